@@ -1,0 +1,8153 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.47"]
+# ///
+"""melee: durable objects and their development server, in one file.
+
+A durable object is a named, long-lived Python object with its own SQLite file and one timer.
+Save this as app.py, beside this file, and run `python melee.py`:
+
+    from melee import App, Durable
+
+    app = App()
+
+    class Clock(Durable):
+        def setup(self):
+            self.timer(every=5)
+
+        def on_timer(self):
+            self.storage.put("ticks", self.ticks() + 1)
+
+        def ticks(self):
+            return self.storage.get("ticks", 0)
+
+    @app.get("/")
+    def home(request):
+        return {"ticks": Clock.get("hall").ticks()}
+
+Five ideas carry the file. A *step* is one run of a method, in one transaction. A *job* is a row of work
+that an object has yet to do. A *receipt* is a stored reply, which makes a message apply once. The *agenda*
+says what is due. A *host* is what a handle talks to: the worker, or its stand-in in another process.
+
+Each section has one job and names only the sections above it:
+
+    Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions     the ground
+    The data folder, Object files, The registry, The app's database                     what is stored
+    Objects, Routes and views, The build                                                what users write
+    The agenda, The worker, Background work, The operator                               what runs it
+    Requests and responses, The site, The wire, The remote host, Development pages      HTTP, with no Trio
+    Threads, The server, The sandbox, The app, Reloading, Commands, The pytest plugin   the ways to run
+"""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import base64
+import binascii
+import builtins
+import concurrent.futures
+import contextlib
+import contextvars
+import copy
+import dis
+import errno
+import fcntl
+import functools
+import gc
+import hashlib
+import heapq
+import hmac
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import io
+import itertools
+import json
+import linecache
+import logging
+import math
+import os
+import re
+import resource
+import select
+import shlex
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import types
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from http import HTTPStatus
+from pathlib import Path
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    BinaryIO,
+    ClassVar,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    cast,
+    overload,
+)
+from urllib.parse import quote, unquote_to_bytes, urlencode
+
+import apsw
+
+
+class _LazyModule:
+    """Imports a module at its first use, so that a command pays only for what it needs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # pytest and doctest probe every global
+            raise AttributeError(attribute)
+        module = globals()[self._name] = importlib.import_module(self._name)
+        return getattr(module, attribute)
+
+
+if TYPE_CHECKING:
+    import argparse
+    import ctypes
+    import ipaddress
+    import mimetypes
+    import tempfile
+
+    import h11
+    import jinja2
+    import trio
+else:
+    for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "tempfile", "h11", "jinja2", "trio"):
+        globals()[_name] = _LazyModule(_name)
+
+__version__ = "0.1.0"
+__all__ = [
+    "FOREVER",
+    "UNKNOWN",
+    "Accepted",
+    "App",
+    "BuildError",
+    "Defect",
+    "Destroyed",
+    "Durable",
+    "Entry",
+    "Error",
+    "Firing",
+    "NotFound",
+    "Operator",
+    "Reject",
+    "Rejected",
+    "RemoteError",
+    "Reply",
+    "Request",
+    "Response",
+    "Sandbox",
+    "Suspended",
+    "Unapplied",
+    "Upload",
+    "call",
+    "halt",
+    "idempotency_key",
+    "live",
+    "now",
+    "operation",
+    "projection",
+    "read",
+    "redirect",
+    "render",
+    "send",
+    "sender",
+]
+
+_T = TypeVar("_T")
+_Ts = TypeVarTuple("_Ts")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Dict = dict[str, Any]
+
+
+# ==== Errors and limits ===================================================================================
+# An error of ours is a sentence that names the cause and the way out, and it knows its HTTP status.
+
+_MAX_ID = 1024  # bytes
+_MAX_VALUE = 64 * 2**20  # bytes of JSON in one stored value or message
+_MAX_NESTING = 200  # levels of lists and dicts in a value
+_MAX_HEAD = 64 * 2**10  # bytes of request line and headers
+_MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
+_MAX_FIELDS = 10_000  # in one query or form
+_MAX_QUEUE = 1024  # callers waiting for one object
+_MAX_CONNECTIONS = 10_000
+_MAX_OPERATIONS = 100  # running side by side
+_MAX_LOADED = 1024  # objects with an open file
+_BATCH = 256  # jobs or log entries that share a sync
+_STEP_SECONDS = 300.0  # for a step that no request waits for
+_IDLE_SECONDS = 60.0  # until an unused object is unloaded
+_KEEP_ALIVE_SECONDS = 15.0  # until a silent connection is closed, or a silent stream gets a comment
+_CHUNK = 2**20  # bytes of a static file in memory at once
+_DAY = 86_400.0
+
+_log = logging.getLogger("melee")
+
+
+class Error(Exception):
+    """The base of melee's errors, and by itself a mistake that its message explains."""
+
+    status = 500
+
+
+class Reject(Error):
+    """A refusal that the program means. The step is rolled back, and the caller gets the reason."""
+
+    status = 422
+
+    def __init__(self, reason: Any) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class NotFound(Error):
+    """There is no such object."""
+
+    status = 404
+
+
+class Suspended(Error):
+    """The object is suspended, and waits for an operator."""
+
+    status = 409
+
+
+class Destroyed(Error):
+    """The step used its object's storage or timer after `destroy()`."""
+
+
+class Defect(Error):
+    """The program broke a rule. Raised by a timer's firing, it suspends the object and is not retried."""
+
+
+class RemoteError(Error):
+    """A call failed: `remote_class` and `message` are those of what was raised."""
+
+    def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
+        super().__init__(remote_class, message, trace)
+        self.remote_class, self.message, self._trace = remote_class, message, trace
+
+    def __str__(self) -> str:
+        return f"{self.remote_class}: {self.message}"
+
+    @property
+    def traceback(self) -> str:
+        """The original traceback, as text."""
+        return self._trace or _explain(self.__cause__ or self)
+
+
+class _UnfitResult(RemoteError, TypeError):
+    """A method returned what cannot cross as JSON."""
+
+
+class _Outage(RemoteError):
+    """A failure of the runtime's own. It is no defect, so it suspends nothing and the work is tried again."""
+
+    def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
+        super().__init__(remote_class, message, trace)
+        self.status = {"Timeout": 504, "Busy": 503, "WorkerError": 503}.get(remote_class, 500)
+
+
+class _BadInput(Error, ValueError):
+    """What was handed in is malformed, or past a limit."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Fault(NamedTuple):
+    """One thing that the build found wrong."""
+
+    path: str
+    line: int
+    message: str
+
+    def __str__(self) -> str:
+        inside = Path(self.path).is_relative_to(os.getcwd())
+        return f"{os.path.relpath(self.path) if inside else self.path}:{self.line}: {self.message}"
+
+
+class BuildError(Error):
+    """The app has faults. The message has each one, with its file and line."""
+
+    def __init__(self, faults: Iterable[_Fault]) -> None:
+        self.faults = sorted(set(faults))
+        super().__init__("\n".join(map(str, self.faults)))
+
+
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Where an error passed, without the frames of melee and of what it runs users' code with."""
+    machinery = ("<frozen importlib", f"{os.sep}jinja2{os.sep}", f"{os.sep}trio{os.sep}", "contextlib.py")
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename != _user_frames.__code__.co_filename
+        and not frame.filename.endswith(".c")  # apsw adds frames for its C source
+        and not any(part in frame.filename for part in machinery)
+    ]
+
+
+def _unfold(error: BaseException) -> tuple[list[traceback.FrameSummary], BaseException]:
+    """The user's frames, continued across each handle, and what was raised at their end."""
+    frames = _user_frames(error)
+    while isinstance(error, RemoteError) and not isinstance(error, _Outage) and error.__cause__:
+        error = error.__cause__
+        frames += _user_frames(error)
+    return frames, error
+
+
+def _headline(error: BaseException) -> str:
+    return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
+
+
+def _explain(error: BaseException) -> str:
+    """An error as a traceback of the user's code alone."""
+    frames, error = _unfold(error)
+    lines = ["Traceback (most recent call last):\n", *traceback.StackSummary.from_list(frames).format()]
+    ending = error._trace if isinstance(error, RemoteError) else ""
+    if error.__cause__ and not isinstance(error, Error):
+        lines.insert(0, f"Caused by {_headline(error.__cause__)}\n")
+    return "".join(lines if frames else []) + (ending or _headline(error))
+
+
+def _log_failure(error: BaseException, headline: str) -> None:
+    _log.error("%s\n%s", _printable(headline), _explain(error))
+
+
+def _printable(text: str) -> str:
+    """Users' text, made safe for one line of a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _backoff(failures: int) -> float:
+    """Seconds until the next try: 2, doubling up to ten minutes."""
+    return min(2.0 ** min(failures, 10), 600.0)
+
+
+# ==== Values ==============================================================================================
+# What crosses into or out of an object is a copy that strict JSON would give back equal to itself.
+
+FOREVER = math.inf
+"""As `keep=`, a reply that never expires."""
+
+_SCALARS = frozenset({str, int, bool, type(None)})
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class _Unfit(Exception):
+    """Carries the path to a bad value up through `_copy`."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem, self.path = problem, ""
+
+
+def _copy(value: Any, depth: int) -> Any:
+    if isinstance(value, dict | list):
+        if depth >= _MAX_NESTING:
+            raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
+        return _copy_dict(value, depth + 1) if isinstance(value, dict) else _copy_list(value, depth + 1)
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise _Unfit(f"is {value}, which JSON cannot hold. Use None or a string")
+        return float(value)
+    if isinstance(value, str | int):  # a subclass, such as an enum, crosses as its plain value
+        return json.loads(_dumps(value))
+    ways_out = {"datetime": "its .timestamp() or .isoformat()", "tuple": "a list", "set": "a list"}
+    way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
+    raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
+
+
+def _copy_list(items: list[Any], depth: int) -> list[Any]:
+    twin = list(items)
+    for index, item in enumerate(twin):
+        if type(item) not in _SCALARS:
+            try:
+                twin[index] = _copy(item, depth)
+            except _Unfit as unfit:
+                unfit.path = f"[{index}]{unfit.path}"
+                raise
+    return twin
+
+
+def _copy_dict(items: dict[Any, Any], depth: int) -> _Dict:
+    twin = dict(items)
+    for key, item in twin.items():
+        if type(key) is not str:
+            if not isinstance(key, str):
+                raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
+            return _copy_dict({_copy(k, 0) if isinstance(k, str) else k: v for k, v in twin.items()}, depth)
+        if type(item) not in _SCALARS:
+            try:
+                twin[key] = _copy(item, depth)
+            except _Unfit as unfit:
+                unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
+                raise
+    return twin
+
+
+def _cross(value: Any, name: str) -> Any:
+    """A copy of a value, or a TypeError that says which part of it is not JSON."""
+    if type(value) in _SCALARS:
+        return value
+    try:
+        return _copy(value, 0)
+    except _Unfit as unfit:
+        raise TypeError(f"{name}{unfit.path[:200]} {unfit.problem}.") from None
+
+
+def _encode(value: Any) -> str:
+    """The stored form of a value that has crossed."""
+    text = _dumps(value)
+    if len(text) > _MAX_VALUE:
+        raise _BadInput(f"The value is {len(text):,} bytes as JSON, past the limit of {_MAX_VALUE:,}.", 413)
+    return text
+
+
+def _parse_json(text: str | bytes, name: str, nesting: int = _MAX_NESTING) -> Any:
+    """Reads JSON that came from outside."""
+    try:
+        value = json.loads(text)
+        return value if type(value) in _SCALARS else _copy(value, _MAX_NESTING - nesting)
+    except RecursionError:
+        raise _BadInput(f"{name} is JSON nested more than {_MAX_NESTING} levels deep.") from None
+    except _Unfit as unfit:
+        raise _BadInput(f"{name} is not valid JSON: a value in it {unfit.problem}.") from None
+    except ValueError as error:
+        raise _BadInput(f"{name} is not valid JSON: {error}.") from None
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _seconds(span: float | timedelta, name: str) -> float:
+    if isinstance(span, timedelta):
+        return span.total_seconds()
+    if isinstance(span, bool) or not isinstance(span, int | float):
+        kinds = "Unix seconds or an aware datetime" if name in ("at", "start") else "seconds or a timedelta"
+        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
+    if not math.isfinite(span):
+        raise ValueError(f"{name}= takes a finite number, not {span}.")
+    return float(span)
+
+
+def _instant(moment: float | datetime, name: str) -> float:
+    if isinstance(moment, timedelta):
+        raise TypeError(f"{name}= takes a moment, not a timedelta. Use after= for a delay.")
+    if not isinstance(moment, datetime):
+        return _seconds(moment, name)
+    if moment.utcoffset() is None:
+        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
+    return moment.timestamp()
+
+
+def _text(value: Any, name: str) -> str:
+    """Checks an id, a key or a topic."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is a string, not {value!r}. Use str() on it.")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError:
+        raise _BadInput(f"{name} must be valid Unicode, and {value[:40]!r} is not.") from None
+    if not 0 < size <= _MAX_ID:
+        raise _BadInput(f"{name} must not be empty or over {_MAX_ID:,} bytes, and this has {size:,}.")
+    return value
+
+
+class _Record(_Dict):
+    """A dict whose keys read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
+
+
+# ==== Databases ===========================================================================================
+# One SQLite connection, in WAL mode. A commit only reaches the system's cache; `sync` puts every commit so
+# far on disk, which is how steps share an fsync. Users' SQL runs under a guard, and ours does not.
+
+_DISK_ERRORS = (
+    *(apsw.BusyError, apsw.CantOpenError, apsw.CorruptError, apsw.FullError, apsw.IOError, apsw.NoMemError),
+    *(apsw.NotADBError, apsw.PermissionsError, apsw.ProtocolError, apsw.ReadOnlyError, OSError),
+)
+_OUR_PRAGMAS = {"journal_mode", "locking_mode", "query_only", "schema_version", "synchronous", "writable_schema"}
+_HARMLESS = {apsw.SQLITE_READ, apsw.SQLITE_SELECT, apsw.SQLITE_FUNCTION, apsw.SQLITE_ANALYZE, apsw.SQLITE_REINDEX}
+# A cached statement skips the guard. apsw caches by text and flags, so a flag keeps users' apart from ours.
+_USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
+
+
+class _OnlyReads(Error):
+    """A write was tried where only reading is allowed."""
+
+
+def _storage_error(path: object, error: BaseException) -> _Outage:
+    return _Outage("StorageError", f"{path}: {getattr(error, 'strerror', None) or error}")
+
+
+@contextlib.contextmanager
+def _touching(path: object) -> Iterator[None]:
+    """Turns what the disk raises into an outage that names the file."""
+    try:
+        yield
+    except _DISK_ERRORS as error:
+        raise _storage_error(path, error) from error
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+class _Database:
+    """A connection, used by one thread at a time. Only `sync` and `interrupt` may come from another."""
+
+    def __init__(self, path: str, connection: apsw.Connection, *, durable: bool) -> None:
+        self.path, self.connection, self.durable = path, connection, durable
+        self.begun = False
+        self.commits = self.synced = self.last_id = 0
+        self.failure: str | None = None
+        self._wal: int | None = None
+        self._syncing = threading.Lock()
+        self._guard: Literal["step", "migration", None] = None
+        self._refusal = ""
+        connection.authorizer = self._authorize
+        connection.set_busy_timeout(5000)
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+
+    @classmethod
+    def open(cls, path: str, *, durable: bool, synchronous: str = "NORMAL") -> Self:
+        """Opens a file that exists."""
+        with _touching(path):
+            left_over = os.path.exists(path + "-wal")
+            db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE), durable=durable)
+        try:
+            db.run(f"PRAGMA synchronous = {synchronous if durable else 'OFF'}")
+            if sys.platform == "darwin":
+                db.run("PRAGMA fullfsync = ON")
+            if left_over:  # a dead process's commits are served, though it may never have synced them
+                db.commits = 1
+                db.sync(1)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    @classmethod
+    def in_memory(cls, name: str = ":memory:") -> Self:
+        return cls(name, apsw.Connection(":memory:"), durable=False)
+
+    def image(self) -> bytes:
+        """A database in memory, as the bytes of a file in WAL mode."""
+        data = self.connection.serialize("main")
+        return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        """Runs SQL of ours."""
+        try:
+            return self.connection.execute(sql, params).fetchall()
+        except _DISK_ERRORS as error:
+            raise _storage_error(self.path, error) from error
+
+    def write(self, sql: str, *params: Any) -> list[Any]:
+        self.begin()
+        return self.run(sql, *params)
+
+    def begin(self, how: str = "BEGIN") -> None:
+        if not self.begun:
+            self.run(how)
+            self.begun = True
+        elif not self.connection.in_transaction:  # from here on, each write would commit by itself
+            raise Error("A failed statement (such as INSERT OR ROLLBACK) rolled back the whole transaction.")
+
+    def wrote(self) -> bool:
+        if not self.begun:
+            return False
+        self.begin()
+        return self.connection.txn_state() == apsw.SQLITE_TXN_WRITE
+
+    def commit(self) -> None:
+        if self.begun:
+            wrote = self.wrote()
+            self.run("COMMIT")
+            self.begun = False
+            self.commits += wrote
+
+    def rollback(self) -> None:
+        self.begun = False
+        if self.connection.in_transaction:
+            self.run("ROLLBACK")
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self.begin("BEGIN IMMEDIATE")
+            yield
+            self.commit()
+        finally:
+            self.rollback()
+
+    def sync(self, commit: int) -> None:
+        """Returns once that commit is on disk."""
+        if self.synced >= commit:
+            return
+        with self._syncing:
+            if self.synced >= commit:
+                return
+            if self.failure:  # a second fsync could report success for pages that the first one dropped
+                raise _Outage("StorageError", self.failure)
+            covered = self.commits
+            try:
+                if self.durable:
+                    if self._wal is None:  # the one file of the three that holds none of SQLite's locks
+                        self._wal = os.open(self.path + "-wal", os.O_RDWR)
+                    _flush_to_disk(self._wal)
+            except OSError as error:
+                self.failure = f"{self.path} could not be synced: {error.strerror}"
+                raise _Outage("StorageError", self.failure) from error
+            self.synced = covered
+
+    def close(self, *, checkpoint: bool = True) -> None:
+        """Closes, whatever state the disk is in. Whoever still waits for a sync gets an error."""
+        with self._syncing:
+            self.failure = self.failure or f"{self.path} was closed before it was synced"
+            with contextlib.suppress(apsw.Error):
+                if not checkpoint:
+                    self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+                self.connection.close(True)
+            if self._wal is not None:
+                os.close(self._wal)
+                self._wal = None
+
+    def execute(
+        self,
+        sql: str,
+        params: Sequence[Any] = (),
+        *,
+        limit: int | None = None,
+        reader: str | None = None,
+        guard: Literal["step", "migration"] = "step",
+    ) -> list[_Dict]:
+        """Runs users' SQL, and gives up to `limit` rows. `reader` names who runs it, if it may only read."""
+        for param in params:
+            if param != param:
+                raise ValueError("An SQL parameter is NaN, which SQLite would store as NULL.")
+        connection = self.connection
+        cursor = connection.cursor()
+        if reader:
+            cursor.exec_trace = functools.partial(self._refuse_writes, reader)
+        connection.set_last_insert_rowid(self.last_id)  # so that our own inserts never show
+        self._guard = guard
+        try:
+            bindings = params[0] if len(params) == 1 and isinstance(params[0], dict) else params
+            cursor.execute(sql, bindings, prepare_flags=_USERS_FLAG, can_cache=guard == "step")
+            return self._rows(cursor, limit, several=";" in sql)
+        except apsw.AuthError:
+            raise Error(self._refusal) from None
+        except _DISK_ERRORS as error:
+            raise _storage_error(self.path, error) from error
+        finally:
+            cursor.close(True)
+            self._guard, self.last_id = None, connection.last_insert_rowid()
+
+    @staticmethod
+    def _rows(cursor: apsw.Cursor, limit: int | None, *, several: bool) -> list[_Dict]:
+        try:
+            names = [column[0] for column in cursor.get_description()]
+        except apsw.ExecutionCompleteError:
+            return []
+        unfinished = several or not cursor.is_readonly
+        rows = [dict(zip(names, row)) for row in itertools.islice(cursor, limit)]  # noqa: B905 (slower)
+        if unfinished:  # the statements after one that gives rows run only once those are read
+            deque(cursor, maxlen=0)
+        return rows
+
+    @staticmethod
+    def _refuse_writes(reader: str, cursor: apsw.Cursor, sql: str, bindings: object) -> bool:
+        if not cursor.is_readonly:
+            raise _OnlyReads(f"{reader} may only read, and this writes: {sql.strip()[:80]}")
+        return True
+
+    def _authorize(self, action: int, first: str | None, second: str | None, *_: str | None) -> int:
+        if self._guard is None or action in _HARMLESS:
+            return apsw.SQLITE_OK
+        first, second = (first or "").lower(), (second or "").lower()
+        if action == apsw.SQLITE_TRANSACTION:
+            self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
+        elif action == apsw.SQLITE_PRAGMA:
+            if first not in _OUR_PRAGMAS or not second:
+                return apsw.SQLITE_OK
+            self._refusal = f"SQL cannot set PRAGMA {first}: melee's promises depend on it."
+        elif action in (apsw.SQLITE_ATTACH, apsw.SQLITE_DETACH):
+            self._refusal = "SQL cannot ATTACH another database: a transaction covers one file."
+        elif first.startswith("_melee_") or second.startswith("_melee_"):
+            self._refusal = "SQL cannot change what is named _melee_*: those tables are melee's own."
+        else:
+            return apsw.SQLITE_OK
+        # Scripts are often written with these around them, and a migration has its own already.
+        if self._guard == "migration" and first in ("begin", "commit", "journal_mode", "synchronous"):
+            return apsw.SQLITE_IGNORE
+        return apsw.SQLITE_DENY
+
+    def user_schema(self, kind: str) -> list[str]:
+        """The names of users' tables, views or triggers."""
+        sql = "SELECT name FROM sqlite_schema WHERE type = ? AND name NOT GLOB '_melee_*' AND name NOT GLOB 'sqlite_*'"
+        return [name for (name,) in self.run(sql, kind)]
+
+
+def _identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+# ==== Migrations ==========================================================================================
+# A database remembers the number and fingerprint of each migration that it has had.
+
+_SQL_TOKEN = re.compile(
+    r"""--[^\n]* | /\*.*?(?:\*/|\Z) | ( (?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | \w+ | \S )""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+class _Migration(NamedTuple):
+    number: int
+    path: str
+    fingerprint: str  # of its tokens, so that comments, spacing and line ends do not count
+    statements: tuple[tuple[int, str], ...]  # each with its line
+
+
+class _MigrationFailed(Exception):
+    def __init__(self, migration: _Migration, line: int, cause: str) -> None:
+        self.fault = _Fault(migration.path, line, cause)
+
+
+@functools.lru_cache(maxsize=512)
+def _parse_migration(number: int, path: str, sql: str) -> _Migration:
+    tokens, statements = [], []
+    start: int | None = None
+    line, counted = 1, 0
+    for token in _SQL_TOKEN.finditer(sql + "\n;"):
+        if not token[1] or (token[1] == ";" and start is None):
+            continue
+        tokens.append(token[1])
+        if start is None:
+            start = token.start()
+            line, counted = line + sql.count("\n", counted, start), start
+        if token[1] == ";" and apsw.complete(sql[start : token.start()] + "\n;"):
+            statements.append((line, sql[start : token.start()]))
+            start = None
+    if start is not None:  # unfinished, which SQLite will say
+        statements.append((line, sql[start:]))
+    return _Migration(number, path, _digest(tokens), tuple(statements))
+
+
+def _migrate(db: _Database, migrations: Sequence[_Migration], reset: str) -> None:
+    """Applies every migration that the database lacks, or none. `reset` is the command that starts it anew."""
+    if not migrations or not _unapplied(db, migrations, reset):
+        return
+    # With foreign keys on, rebuilding a table would cascade into its children.
+    db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
+    try:
+        with db.transaction():
+            for migration in _unapplied(db, migrations, reset):  # another process may have been first
+                _apply_migration(db, migration)
+    finally:
+        db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+
+
+def _unapplied(db: _Database, migrations: Sequence[_Migration], reset: str) -> list[_Migration]:
+    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+    for migration in migrations:
+        if applied.get(migration.number, migration.fingerprint) != migration.fingerprint:
+            ways_out = f"Restore it and put the change in a new migration, or delete the data with `{reset}`."
+            raise _MigrationFailed(migration, 1, f"this file has changed since it was applied. {ways_out}")
+    return [migration for migration in migrations if migration.number not in applied]
+
+
+def _apply_migration(db: _Database, migration: _Migration) -> None:
+    line = 1
+    try:
+        for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
+            db.execute(sql, limit=0, guard="migration")
+        for table, _, parent, _ in db.run("SELECT * FROM pragma_foreign_key_check LIMIT 1"):
+            raise Error(f"it leaves rows of {table} whose foreign key matches nothing in {parent}")
+    except _Outage:
+        raise
+    except (apsw.Error, Error, ValueError) as error:
+        raise _MigrationFailed(migration, line, str(error)) from None
+    db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
+
+
+# ==== Hosts and turns =====================================================================================
+# A thread works for a host under a lease, and has an object or app.db to itself while it holds that one's
+# turn. All waiting is for a turn, so one graph finds every cycle, and cutting a lease ends any wait.
+
+
+class _Host:
+    """What handles, `now()` and `app.db` talk to. An object is named "Class/id"."""
+
+    program: Any
+    sandboxed = False
+
+    def __init__(self, clock: Callable[[], float] | None = None) -> None:
+        self.now: Callable[[], float] = clock or (lambda: time.time())
+        self.leases: set[_Lease] = set()
+        self.after_lease: Callable[[], None] | None = None
+        self.closed: str | None = None  # why it takes no more work
+
+    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+        raise NotImplementedError
+
+    def send(self, name: str, message: _Dict) -> _Dict:
+        raise NotImplementedError
+
+    def query(self, class_name: str, question: _Dict) -> Any:
+        raise NotImplementedError
+
+    def forked(self) -> None:
+        """Called in a forked child, which must leave the parent's files and sockets alone."""
+        raise NotImplementedError
+
+
+class _Lease:
+    """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
+
+    __slots__ = (
+        *("awaits", "bell", "cut", "deadline", "host", "on_cut", "outer", "patience", "seen", "thread"),
+        "transactions",
+    )
+
+    def __init__(
+        self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
+    ) -> None:
+        self.host, self.on_cut = host, on_cut
+        self.patience = patience  # only a request has a deadline of its own, and syncs for itself
+        self.deadline = math.inf if patience is None else time.monotonic() + patience
+        self.cut: tuple[str, str] | None = None
+        self.awaits: _Turn | None = None
+        self.transactions: list[Any] = []
+        self.seen: dict[_Database, int] = {}
+
+    def __enter__(self) -> Self:
+        self.thread = threading.get_ident()
+        self.outer, _here.lease = _here.lease, self
+        self.host.leases.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _here.lease = self.outer
+        self.host.leases.discard(self)
+        if self.host.after_lease and self.outer is None:
+            self.host.after_lease()
+
+    def check(self) -> None:
+        if self.cut:
+            raise _Outage(*self.cut)
+
+    def sync(self, but: _Database | None = None) -> None:
+        """Waits until every commit that this work could have seen is on disk."""
+        for db in list(self.seen):
+            if db is not but:
+                db.sync(self.seen[db])
+                del self.seen[db]
+
+    def stop_waiting(self) -> None:
+        with _waits:
+            if self.awaits:
+                self.awaits.queue.remove(self)
+                self.awaits = None
+                self.bell.release()
+
+    if TYPE_CHECKING:
+        bell: threading.Lock
+
+
+class _Here(threading.local):
+    lease: _Lease | None = None
+
+
+_here = _Here()
+_waits = threading.Lock()  # guards every turn's holder and queue
+_hosts: list[_Host] = []  # open in this process, the one that wins first
+_operating: contextvars.ContextVar[tuple[_Host, str] | None] = contextvars.ContextVar("melee", default=None)
+
+
+class _Turn:
+    """A lock that serves in order of arrival, and refuses a wait that could never end."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.holder: _Lease | None = None
+        self.queue: list[_Lease] = []
+
+    def take(self, lease: _Lease, *, wait: bool = True) -> bool:
+        with _waits:
+            lease.check()
+            if self.holder is None:
+                self.holder = lease
+                return True
+            if not wait:
+                return False
+            self._refuse_cycle(lease)
+            if len(self.queue) >= _MAX_QUEUE:
+                raise _Outage("Busy", f"{self.name} has {_MAX_QUEUE:,} callers waiting. Try again later.")
+            lease.awaits, lease.bell = self, threading.Lock()
+            lease.bell.acquire()
+            self.queue.append(lease)
+        try:
+            lease.bell.acquire()
+            lease.check()
+        except BaseException:
+            lease.stop_waiting()
+            self.release(lease)
+            raise
+        return True
+
+    def release(self, lease: _Lease) -> None:
+        with _waits:
+            if self.holder is lease:
+                self.holder = self.queue.pop(0) if self.queue else None
+                if self.holder:
+                    self.holder.awaits = None
+                    self.holder.bell.release()
+
+    def _refuse_cycle(self, lease: _Lease) -> None:
+        names: list[str] = []
+        turn: _Turn | None = self
+        while turn and turn.holder:
+            held = [transaction.turn for transaction in turn.holder.transactions]
+            names += [each.name for each in (held[held.index(turn) :] if turn in held else [turn])]
+            if turn.holder is lease:
+                cycle = " -> ".join([*names, self.name])
+                way_out = "Call your own methods on self, and reach a caller with self.outbox.send."
+                raise RemoteError("CycleError", f"A cycle of waits: {cycle}. {way_out}")
+            turn = turn.holder.awaits
+
+
+def _nearby_hosts() -> list[_Host]:
+    if lease := _here.lease:
+        return [lease.host, *_hosts]
+    return [operating[0], *_hosts] if (operating := _operating.get()) else _hosts[:]
+
+
+def _find_host(class_name: str | None = None) -> _Host:
+    """The host that this thread works for, or else a sandbox, or else an open app that has the class."""
+    lease = _here.lease
+    if lease and class_name in lease.host.program.classes:
+        return lease.host
+    hosts = _nearby_hosts()
+    for host in hosts:
+        if host.sandboxed or class_name in host.program.classes:
+            return host
+    if not hosts:
+        raise Error(
+            "No app is open in this process. Run `melee dev`, or use `with app.open():` in a script, "
+            "`app.connect()` beside a worker, or `with app.sandbox():` in a test."
+        )
+    return hosts[0]
+
+
+def _enlist(host: _Host) -> None:
+    _hosts.insert(0 if host.sandboxed else sum(other.sandboxed for other in _hosts), host)
+
+
+def _after_fork() -> None:
+    global _waits
+    _waits, _here.lease = threading.Lock(), None
+    for host in _hosts[:]:
+        host.forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _never_free(thing: object) -> None:
+    """Keeps a forked child from closing its parent's databases, which would checkpoint from stale state."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def _on_trio_thread() -> bool:
+    lowlevel = sys.modules.get("trio.lowlevel")
+    return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
+
+
+def now() -> float:
+    """The time in Unix seconds. In a sandbox, and under Trio's MockClock, it is the test's time."""
+    if lease := _here.lease:
+        return lease.host.now()
+    hosts = _nearby_hosts()
+    return hosts[0].now() if hosts else time.time()
+
+
+# ==== Transactions ========================================================================================
+# Users' code reaches a database only through a transaction, one use at a time under its lock. So another
+# thread can take the transaction away from code that is stuck, and that code can never write again.
+
+
+class _Transaction:
+    """Open to users' code from `__enter__` to `__exit__`. Whoever made it then commits or rolls back."""
+
+    db: _Database
+    over = False
+    reader: str | None = None  # who is running, while that may only read
+    broken: _Outage | None = None
+
+    def __init__(self, turn: _Turn, lease: _Lease) -> None:
+        self.turn, self.lease = turn, lease
+        self.lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.lease.transactions.append(self)
+        if self.lease.cut:
+            self.__exit__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.over = True
+            self.lease.transactions.remove(self)
+            self.lease.check()
+        if self.broken:  # whatever the user's code made of it
+            raise self.broken
+
+    def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        with self.lock:
+            if self.over or self.lease.cut:
+                self.lease.check()
+                raise Error(f"{self.turn.name} was used after its step had ended.")
+            try:
+                return work(*args)
+            except _Outage as outage:
+                self.broken = outage
+                raise
+
+    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        """Users' SQL: its rows, and the number that it changed."""
+        return self.use(self._execute, sql, params, limit)
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        self.db.begin()
+        connection = self.db.connection
+        before = connection.total_changes()
+        rows = self.db.execute(sql, params, limit=limit, reader=self.reader)
+        return rows, connection.changes() if connection.total_changes() != before else 0
+
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        self.use(self._save)
+        try:
+            yield
+        except BaseException:
+            self.use(self._restore)
+            raise
+        self.use(self.db.write, "RELEASE _melee_savepoint")
+
+    def _save(self) -> None:
+        self.db.write("SAVEPOINT _melee_savepoint")
+
+    def _restore(self) -> None:
+        if self.db.connection.in_transaction:
+            self.db.run("ROLLBACK TO _melee_savepoint; RELEASE _melee_savepoint")
+
+    def seize(self, heir: _Lease) -> bool:
+        """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
+        while not self.lock.acquire(timeout=0.002):
+            if not self.over:
+                with contextlib.suppress(apsw.Error, AttributeError):
+                    self.db.connection.interrupt()
+        try:
+            with _waits:
+                if self.over or self.turn.holder is not self.lease:
+                    return False
+                self.over, self.turn.holder = True, heir
+                return True
+        finally:
+            self.lock.release()
+
+
+class _Sql:
+    """The SQL calls of `self.storage` and `app.db`. Parameters fill the `?`s."""
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        raise NotImplementedError
+
+    def query(self, sql: str, *params: Any) -> list[_Dict]:
+        """Every row, each as a dict."""
+        return self._execute(sql, params, None)[0]
+
+    def first(self, sql: str, *params: Any) -> _Dict | None:
+        """The first row, or None."""
+        rows = self._execute(sql, params, 1)[0]
+        return rows[0] if rows else None
+
+    def run(self, sql: str, *params: Any) -> int:
+        """Runs a statement, and gives the number of rows that it changed."""
+        return self._execute(sql, params, 0)[1]
+
+    def exec(self, script: str) -> None:
+        """Runs several statements."""
+        self._execute(script, (), 0)
+
+
+# ==== The data folder =====================================================================================
+# Where files live, and who owns them. A file appears whole or not at all, and one process holds the lock.
+
+_FORMAT = 1
+_DEVICE_NAME = re.compile(r"con|prn|aux|nul|com\d|lpt\d")
+
+
+def _file_name(id: str) -> str:
+    """A name that stays the id's own on a case-blind disk, under any Unicode form, and in 255 bytes."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", id) and not _DEVICE_NAME.fullmatch(id):
+        return f"{id}.sqlite"
+    slug = "-".join(re.findall(r"[a-z0-9]+", id.lower()))[:32]
+    return f"{slug or 'id'}~{_digest(id)}.sqlite"
+
+
+def _refuse_newer(path: object, version: int) -> None:
+    if version > _FORMAT:
+        raise Error(f"{path} has format {version}, newer than this melee's {_FORMAT}. Upgrade melee to open it.")
+
+
+class _Owned(Error):
+    """Another process, or another open app, owns the data folder."""
+
+
+class _Folder:
+    """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
+
+    keeps_registry = True
+
+    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
+        self.path, self.durable = os.path.abspath(path), durable
+        self._lock: int | None = None
+        self._secret: bytes | None = None
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def object_path(self, name: str) -> str:
+        class_name, _, id = name.partition("/")
+        return f"{self.path}/objects/{class_name}/{_file_name(id)}"
+
+    def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
+        """The class and path of each object's file."""
+        paths = Path(self.path, "objects").glob(f"{class_name or '*'}/[!.]*.sqlite")
+        return sorted((path.parent.name, str(path)) for path in paths)
+
+    def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
+        return _Database.open(path, durable=self.durable, synchronous=synchronous)
+
+    def exists(self, path: str) -> bool:
+        try:  # os.path.exists would take a folder that cannot be read for one with no such object
+            os.stat(path)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise _storage_error(path, error) from error
+        return True
+
+    def create(self, path: str, image: bytes, synchronous: str = "NORMAL") -> _Database:
+        """Makes a database from a ready image, which is ten times as quick as running its schema."""
+        if os.path.exists(path + "-wal"):  # it would be replayed over the new file
+            self.remove(path)
+        self.write(path, image, settle=False)  # SQLite syncs the folder when it first writes the -wal
+        return self.connect(path, synchronous)
+
+    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
+        with _touching(path):
+            self._make_folder(os.path.dirname(path))
+            try:
+                with open(path + ".new", "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                    file.write(data)
+                    file.flush()
+                    if self.durable:
+                        _flush_to_disk(file.fileno())
+                os.rename(path + ".new", path)
+            except OSError:
+                Path(path + ".new").unlink(missing_ok=True)
+                raise
+            if settle:
+                self._sync_folder(os.path.dirname(path))
+
+    def remove(self, path: str) -> None:
+        with _touching(path):
+            for suffix in ("", "-wal", "-shm", ".new"):  # without its -wal, the main file is an older state
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path + suffix)
+                    if suffix in ("", "-wal"):
+                        self._sync_folder(os.path.dirname(path))
+
+    def move(self, old: str, new: str) -> None:
+        with _touching(old):
+            self.remove(new)
+            self._make_folder(os.path.dirname(new))
+            os.rename(old, new)
+            self._sync_folder(os.path.dirname(new))
+            self._sync_folder(os.path.dirname(old))
+
+    def _make_folder(self, path: str) -> None:
+        if not os.path.isdir(path):
+            self._make_folder(os.path.dirname(path))
+            Path(path).mkdir(exist_ok=True)
+            self._sync_folder(os.path.dirname(path))
+
+    def _sync_folder(self, path: str) -> None:
+        if self.durable:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def check_format(self) -> bool:
+        """Whether the folder has been used before. One of a newer format is refused."""
+        if not self.exists(self / "format"):
+            return False
+        with _touching(self / "format"):
+            version = Path(self / "format").read_bytes().strip()
+        if not version.isdigit():
+            raise Error(f"{self / 'format'} should hold a format's number, such as {_FORMAT}.")
+        _refuse_newer(self.path, int(version))
+        return True
+
+    def prepare(self) -> None:
+        if not self.check_format():
+            with _touching(self.path), contextlib.suppress(FileNotFoundError):
+                self._make_folder(self.path)
+                if set(os.listdir(self.path)) <= {"lock"}:  # someone's own folder is not ours to hide
+                    Path(self / ".gitignore").write_text("*\n")
+
+    def claim(self, role: str, patience: float = 10.0) -> None:
+        """Becomes the owner. A command's hold is brief, so that is waited for."""
+        self.prepare()
+        with _touching(self / "lock"):
+            descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+        started = time.monotonic()
+        while not self._try_lock(descriptor, fcntl.LOCK_EX):
+            owner = self._read_owner()
+            if time.monotonic() - started >= (min(0.2, patience) if "port" in owner else patience):
+                os.close(descriptor)
+                who = f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
+                where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
+                raise _Owned(
+                    f"{self.path} is already owned by {who}{where}. "
+                    "Stop that, reach it with app.connect(), or use another folder with --data."
+                )
+            time.sleep(0.01)
+        self._lock = descriptor
+        try:
+            self._owner = {"role": role, "pid": os.getpid()}
+            self.announce()
+            if not self.check_format():
+                self.write(self / "format", b"%d\n" % _FORMAT)
+        except BaseException:
+            self.release()
+            raise
+
+    def announce(self, token: str | None = None, **address: Any) -> None:
+        """Says in the lock file who owns the folder and, once it listens, where."""
+        assert self._lock is not None
+        if token:
+            _Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
+        with _touching(self / "lock"):
+            os.pwrite(self._lock, json.dumps(self._owner | address).encode().ljust(256), 0)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def owner(self) -> _Dict | None:
+        """What the live owner announced, with its token if it listens, or None."""
+        with _touching(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
+            if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
+                owner = self._read_owner()
+                return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
+        return None
+
+    def _read_owner(self) -> _Dict:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(Path(self / "lock").read_bytes()))
+        return {}
+
+    @staticmethod
+    def _try_lock(descriptor: int, kind: int) -> bool:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    _making_secret = threading.Lock()
+
+    def secret(self) -> bytes:
+        """The key that signs this folder's sessions."""
+        if self._secret is None:
+            with self._making_secret, _touching(self / "secret"):
+                if not self.exists(self / "secret"):
+                    self.write(self / "secret", os.urandom(32).hex().encode(), mode=0o600)
+                self._secret = Path(self / "secret").read_bytes()
+        return self._secret
+
+
+class _Rehearsal(_Folder):
+    """A data folder whose databases are copied into memory as they are opened, so that nothing changes."""
+
+    keeps_registry = False
+
+    def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
+        twin = _Database.in_memory(path)
+        with contextlib.closing(_Database.open(path, durable=False, synchronous="NORMAL")) as source:
+            source.run("PRAGMA synchronous = NORMAL")  # closing it may checkpoint
+            with _touching(path), twin.connection.backup("main", source.connection, "main") as backup:
+                backup.step()
+        return twin
+
+    def create(self, path: str, image: bytes, synchronous: str = "NORMAL") -> _Database:
+        db = _Database.in_memory(path)
+        db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])
+        return db
+
+    def remove(self, path: str) -> None:
+        pass
+
+
+# ==== Object files ========================================================================================
+# The file is the truth about its object. What is asked at every step is mirrored in memory, and `flush`
+# writes the mirror back before a commit. A file whose object has no `created_at` holds no object: its
+# setup never committed, or it was destroyed and the file stays only for the jobs and receipts that it owes.
+
+_SHARED_TABLES = """
+CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);
+CREATE TABLE _melee_receipts (key TEXT PRIMARY KEY, origin, fingerprint, reply, expires) WITHOUT ROWID;
+CREATE INDEX _melee_receipts_expiry ON _melee_receipts (expires);
+"""
+_OBJECT_TABLES = f"""{_SHARED_TABLES}
+CREATE TABLE _melee_object (format, id, created_at, suspension, projection, shape);
+CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE _melee_jobs (seq INTEGER PRIMARY KEY, box, due, key, target, body);
+CREATE INDEX _melee_jobs_box ON _melee_jobs (box, due) WHERE box IS NOT NULL;
+CREATE INDEX _melee_jobs_key ON _melee_jobs (key) WHERE key IS NOT NULL;
+INSERT INTO _melee_object (format) VALUES ({_FORMAT});
+"""
+_TIMER, _FATAL = 0, -1  # the seq of the timer, and of the message that the object died on
+_LOG, _OPERATION = "log", "operation"  # the targets that are not objects
+
+
+@functools.cache
+def _empty_image(schema: str) -> bytes:
+    with contextlib.closing(_Database.in_memory()) as db:
+        db.run(schema)
+        return db.image()
+
+
+class _Job(NamedTuple):
+    """Work that an object has yet to do: its timer, a message, an operation or a publication."""
+
+    seq: int | None  # its place in line; None while it is not stored
+    box: Literal["mailbox", "outbox", "delayed", None]  # the timer is in none
+    due: float  # 0 for at once
+    key: str | None
+    target: str | None  # None for the object itself
+    body: _Dict
+
+
+class _Summary(NamedTuple):
+    """What the registry knows of a file."""
+
+    created_at: float | None = None
+    status: str | None = None
+    timer_at: float | None = None
+    due: float | None = None
+    expires: float | None = None
+    projection: str | None = None
+    shape: str | None = None  # the fingerprint of the code that made the projection
+
+
+class _Receipts:
+    """Stored replies. A caller's expires; a delivery's is dropped once its sender has let go of the job."""
+
+    def __init__(self, db: _Database) -> None:
+        self.db = db
+
+    def find(self, key: str) -> tuple[str, _Dict] | None:
+        rows = self.db.run("SELECT fingerprint, reply FROM _melee_receipts WHERE key = ?", key)
+        return (rows[0][0], json.loads(rows[0][1])) if rows else None
+
+    def keep(self, message: _Dict, reply: _Dict, time: float) -> float | None:
+        expires = None if message["keep"] is None else time + message["keep"]
+        row = (message["receipt"], message.get("origin"), message.get("fingerprint"), _encode(reply), expires)
+        self.db.write("INSERT INTO _melee_receipts VALUES (?, ?, ?, ?, ?)", *row)
+        return expires
+
+    def drop(self, keys: list[str]) -> None:
+        self.db.write("DELETE FROM _melee_receipts WHERE key IN (SELECT value FROM json_each(?))", _dumps(keys))
+
+    def expire(self, time: float) -> int:
+        self.db.write("DELETE FROM _melee_receipts WHERE expires <= ? AND origin IS NULL", time)
+        return self.db.connection.changes()
+
+    def strays(self, time: float) -> list[tuple[str, str]]:
+        """The old receipts of deliveries, with their senders: a crash came before they were dropped."""
+        return self.db.run("SELECT key, origin FROM _melee_receipts WHERE expires <= ? AND origin NOT NULL", time)
+
+
+class _ObjectFile:
+    def __init__(self, db: _Database) -> None:
+        self.db, self.receipts = db, _Receipts(db)
+        self.last_seq = 0
+        try:
+            self.reload()
+        except BaseException:
+            db.close()
+            raise
+
+    def reload(self) -> None:
+        """Fills the mirror from the file."""
+        try:
+            [(version, *state, last_seq, expires)] = self.db.run(
+                "SELECT *, (SELECT max(seq) FROM _melee_jobs), (SELECT min(expires) FROM _melee_receipts)"
+                " FROM _melee_object"
+            )
+        except (apsw.SQLError, ValueError) as error:
+            raise _Outage("StorageError", f"{self.db.path} is not an object's file: {error}") from error
+        _refuse_newer(self.db.path, version)
+        self.id: str = state[0]
+        self.created_at: float | None = state[1]
+        self.suspension: _Dict | None = state[2] and json.loads(state[2])
+        self.projection: str | None = state[3]
+        self.shape: str | None = state[4]
+        self.expires: float | None = expires
+        self.last_seq = max(self.last_seq, last_seq or 0)
+        self.timer: _Job | None = None
+        self.heads: dict[str, float] = {}  # the earliest due time in each box that has a job
+        self.changed: set[Literal["state", "timer", "jobs", "receipts"]] = set()
+        if last_seq is not None:
+            self.timer = next(iter(self.jobs("seq = 0")), None)
+            self._survey()
+
+    def _survey(self) -> None:
+        boxes = ("mailbox", "outbox", "delayed")
+        firsts = ", ".join(f"(SELECT min(due) FROM _melee_jobs WHERE box = '{box}')" for box in boxes)
+        dues = self.db.run(f"SELECT {firsts}")[0]
+        self.heads = {box: due for box, due in zip(boxes, dues, strict=True) if due is not None}
+
+    def flush(self) -> None:
+        changed = self.changed
+        if "timer" in changed:
+            if self.timer:
+                body = _dumps(self.timer.body) if self.timer.body else "{}"
+                self.db.write("REPLACE INTO _melee_jobs (seq, due, body) VALUES (0, ?, ?)", self.timer.due, body)
+            else:
+                self.db.write("DELETE FROM _melee_jobs WHERE seq = 0")
+        if "state" in changed:
+            self.db.write(
+                "UPDATE _melee_object SET id = ?, created_at = ?, suspension = ?, projection = ?, shape = ?",
+                *(self.id, self.created_at, self.suspension and _dumps(self.suspension)),
+                *(self.projection, self.shape),
+            )
+        if "jobs" in changed:
+            self._survey()
+        if "receipts" in changed:
+            [(self.expires,)] = self.db.run("SELECT min(expires) FROM _melee_receipts")
+        changed.clear()
+
+    def update(self, **state: Any) -> None:
+        vars(self).update(state)
+        self.changed.add("state")
+
+    def set_timer(self, due: float | None, body: _Dict | None = None) -> None:
+        self.timer = None if due is None else _Job(_TIMER, None, due, None, None, body or {})
+        self.changed.add("timer")
+
+    def next_due(self) -> float | None:
+        """When the object next has a step of its own to take."""
+        if self.suspension:
+            return None
+        due = self.timer.due if self.timer else None
+        for box, head in self.heads.items():
+            if box != "outbox" and (due is None or head < due):
+                due = head
+        return due
+
+    def summary(self) -> _Summary:
+        timer, status = self.timer, None
+        if self.created_at is not None:
+            status = "suspended" if self.suspension else "failing" if timer and "error" in timer.body else "ok"
+        due = 0 if "outbox" in self.heads else self.next_due()
+        timer_at = timer.due if timer else None
+        return _Summary(self.created_at, status, timer_at, due, self.expires, self.projection, self.shape)
+
+    def is_spent(self) -> bool:
+        """Whether it holds no object and owes nothing."""
+        return self.created_at is None and not self.heads and not self.db.run("SELECT 1 FROM _melee_receipts LIMIT 1")
+
+    def get(self, key: str) -> str | None:
+        rows = self.db.run("SELECT value FROM _melee_values WHERE key = ?", key)
+        return rows[0][0] if rows else None
+
+    def put(self, key: str, text: str) -> None:
+        self.db.write("INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", key, text)
+
+    def delete(self, key: str) -> bool:
+        return bool(self.db.write("DELETE FROM _melee_values WHERE key = ? RETURNING 1", key))
+
+    def jobs(self, where: str, *params: Any) -> list[_Job]:
+        rows = self.db.run(f"SELECT * FROM _melee_jobs WHERE {where}", *params)
+        return [_Job._make((*row[:5], json.loads(row[5]))) for row in rows]
+
+    def job(self, seq: int) -> _Job | None:
+        return self.timer if seq == _TIMER else next(iter(self.jobs("seq = ?", seq)), None)
+
+    def due_jobs(self, time: float, limit: int) -> list[int]:
+        """The mailbox in order of arrival, then the timer and the delayed jobs in order of time."""
+        due = [(self.timer.due, _TIMER)] if self.timer and self.timer.due <= time else []
+        if not self.heads:
+            return [_TIMER] if due else []
+        sql = "SELECT due, seq FROM _melee_jobs WHERE box = ? AND due <= ? ORDER BY due, seq LIMIT ?"
+        mailbox = self.db.run(sql, "mailbox", 0, limit)
+        delayed = self.db.run(sql, "delayed", time, limit) if len(mailbox) != limit else []
+        return [seq for _, seq in mailbox + sorted(due + delayed)]
+
+    def add_job(self, job: _Job) -> None:
+        """Stores a job, last in line unless it has a place."""
+        if job.seq is None:
+            self.last_seq += 1
+        row = (job.seq or self.last_seq, *job[1:5], _encode(job.body))
+        self.db.write("REPLACE INTO _melee_jobs VALUES (?, ?, ?, ?, ?, ?)", *row)
+        self.changed.add("jobs")
+
+    def remove_job(self, job: _Job) -> None:
+        if job.seq is not None:
+            self.db.write("DELETE FROM _melee_jobs WHERE seq = ?", job.seq)
+            self.changed.add("jobs")
+
+    def keep_reply(self, message: _Dict, reply: _Dict, time: float) -> None:
+        if self.expires is not None and self.expires <= time:
+            self.receipts.expire(time)
+            self.changed.add("receipts")
+        expires = self.receipts.keep(message, reply, time)
+        if expires is not None and (self.expires is None or expires < self.expires):
+            self.expires = expires
+
+    def refuse_dropping_operation(self, action: str, key: str | None = None) -> None:
+        which, params = ("key IS NOT NULL", ()) if key is None else ("key = ?", (key,))
+        for job in self.jobs(f"{which} AND target = '{_OPERATION}' LIMIT 1", *params):
+            raise Defect(
+                f"{action} would drop the operation under {job.key!r} before its completion. "
+                "Wait for its `then`; self.outbox.pending() says what is under way."
+            )
+
+    def wipe(self) -> None:
+        """Deletes the object. What it has sent to others, and its receipts, stay."""
+        self.db.write("PRAGMA defer_foreign_keys = ON")
+        doomed = deque((kind, name) for kind in ("trigger", "view", "table") for name in self.db.user_schema(kind))
+        for _ in range(len(doomed) ** 2):
+            if doomed:
+                kind, name = doomed.popleft()
+                try:
+                    self.db.write(f"DROP {kind} IF EXISTS {_identifier(name)}")
+                except (apsw.ConstraintError, apsw.SQLError):  # its children have to go first
+                    doomed.append((kind, name))
+        if doomed:
+            raise Error(f"The table {doomed[0][1]} could not be dropped.")
+        self.db.write(
+            "DELETE FROM _melee_values; DELETE FROM _melee_migrations;"
+            f"DELETE FROM _melee_jobs WHERE target IS NULL OR target = '{_OPERATION}';"
+            "UPDATE _melee_jobs SET key = NULL, body = json_remove(body, '$.then')"
+        )
+        self.update(created_at=None, suspension=None, projection=None, shape=None)
+        self.set_timer(None)
+        self.changed.add("jobs")
+
+
+# ==== The registry ========================================================================================
+# An index over the object files, for listing, the read model, and finding what is due at a start. It is
+# written late and in batches. That is safe because a row is marked, on disk, before its file may differ
+# from it, and stays marked until the file is closed. A start reads the marked files again.
+
+_REGISTRY_TABLES = """
+CREATE TABLE objects (
+    class, id, last_call_at, marked, created_at, status, timer_at, due, expires, projection, shape,
+    UNIQUE (class, id));
+CREATE INDEX by_age ON objects (class, created_at) WHERE status IS NOT NULL;
+CREATE INDEX by_mark ON objects (marked) WHERE marked IS NOT NULL;
+CREATE INDEX by_timer ON objects (timer_at) WHERE timer_at IS NOT NULL;
+CREATE INDEX by_expiry ON objects (expires) WHERE expires IS NOT NULL;
+CREATE INDEX by_trouble ON objects (status) WHERE status <> 'ok';
+"""
+_STORE_SUMMARY = f"""
+INSERT INTO objects (class, id, {", ".join(_Summary._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT DO UPDATE SET ({", ".join(_Summary._fields)}) = (?3, ?4, ?5, ?6, ?7, ?8, ?9)
+WHERE ({", ".join(_Summary._fields)}) IS NOT (?3, ?4, ?5, ?6, ?7, ?8, ?9)
+"""
+_NO_FILE = _Summary()
+
+
+class _Registry:
+    def __init__(self, folder: _Folder) -> None:
+        self._folder, self._path = folder, folder / "registry.sqlite"
+        self._stopped: str | None = None
+        self._lock = threading.RLock()
+        self.marked: set[str] = set()
+        self.shapes: dict[str, str] = {}  # of the classes whose every projection is known to have that shape
+        self.summaries: dict[str, _Summary] = {}  # these three wait for the next flush
+        self.calls: dict[str, float] = {}
+        self._released: set[str] = set()
+        self._db: _Database | None = None
+
+    def recover(self) -> None:
+        """Brings the rows in line with the files, after any kind of stop."""
+        for class_name, id in self.select("SELECT class, id FROM objects WHERE marked IS NOT NULL"):
+            name = f"{class_name}/{id}"
+            self._index(class_name, self._folder.object_path(name), name)
+        self.flush()
+
+    def _index(self, class_name: str, path: str, name: str | None = None) -> None:
+        summary = _NO_FILE
+        try:
+            if self._folder.exists(path):
+                file = _ObjectFile(self._folder.connect(path))
+                with contextlib.closing(file.db):
+                    name = name or (file.id and f"{class_name}/{file.id}")
+                    summary = _NO_FILE if file.is_spent() else file.summary()
+            if name and self._folder.object_path(name) != path:
+                raise Error(f"{path} is a copy of the file of {name}")
+            if summary is _NO_FILE and name not in self.marked:
+                self._folder.remove(path)
+        except Error as error:
+            _log.warning("An object's file was left out of the registry: %s", error)
+            return
+        if name:
+            self.summaries.setdefault(name, summary)
+            if name not in self.marked:
+                self._released.add(name)
+
+    def _open(self, *, anew: bool = False) -> _Database:
+        if self._db:
+            self._db.close()
+            self._db = None
+        if not anew and self._folder.exists(self._path) and self._folder.keeps_registry:
+            db = self._db = self._folder.connect(self._path)
+            if db.run("PRAGMA user_version") == [(_FORMAT,)]:
+                return db
+            db.close()
+        self._db = None
+        self._folder.remove(self._path)
+        db = self._folder.create(self._path, _empty_image(_REGISTRY_TABLES))
+        try:
+            self._rebuild(db)
+        except BaseException:
+            db.close()
+            raise
+        self._db = db
+        return db
+
+    def _rebuild(self, db: _Database) -> None:
+        self.shapes.clear()
+        for name in list(self.marked):
+            self._write_mark(db, name)
+        for class_name, path in self._folder.object_paths() if self._folder.keeps_registry else ():
+            self._index(class_name, path)
+            if len(self.summaries) > 1000:
+                self._write_pending(db)
+        self._write_pending(db)
+        db.run(f"PRAGMA user_version = {_FORMAT}")  # which says that it is complete
+        db.commits += 1
+
+    def _use(self, work: Callable[[_Database], _T]) -> _T:
+        """Runs work on the database. If that turns out to be corrupt, it is rebuilt from the files first."""
+        if self._stopped:
+            raise _Outage("WorkerError", self._stopped)
+        with self._lock:
+            try:
+                return work(self._db if self._db and not self._db.failure else self._open())
+            except _Outage as outage:
+                if not isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError):
+                    raise
+                _log.warning("The registry is corrupt, so it is being rebuilt from the objects' files.")
+                return work(self._open(anew=True))
+
+    def mark(self, name: str) -> None:
+        """Lets this object's file run ahead of its row. The caller holds the object's turn."""
+
+        def write(db: _Database) -> tuple[_Database, int]:
+            if name not in self._released:  # else the last mark still stands
+                with db.transaction():
+                    self._write_mark(db, name)
+            self._released.discard(name)
+            self.marked.add(name)
+            return db, db.commits
+
+        db, commit = self._use(write)
+        try:
+            db.sync(commit)
+        except _Outage:
+            self.marked.discard(name)
+            raise
+
+    @staticmethod
+    def _write_mark(db: _Database, name: str) -> None:
+        sql = "INSERT INTO objects (class, id, marked) VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET marked = 1"
+        db.run(sql, *name.split("/", 1))
+
+    def note(self, name: str, summary: _Summary) -> None:
+        self.summaries[name] = summary
+        class_name = name.partition("/")[0]
+        if summary.status and self.shapes.get(class_name, summary.shape) != summary.shape:
+            self.shapes.pop(class_name, None)
+
+    def release(self, name: str) -> None:
+        """Says that the file is closed and on disk, and that its last summary has been noted."""
+        with self._lock:
+            if name in self.marked:
+                self.marked.remove(name)
+                self._released.add(name)
+
+    def flush(self) -> None:
+        self._use(self._flush)
+
+    def _flush(self, db: _Database) -> None:
+        if self.summaries or self.calls or self._released:
+            self._write_pending(db)
+
+    def _write_pending(self, db: _Database) -> None:
+        # Steps note summaries without the lock, so entries are taken one at a time, and put back on failure.
+        released, self._released = self._released, set()
+        summaries = {name: self.summaries.pop(name) for name in list(self.summaries)}
+        calls = {name: self.calls.pop(name) for name in list(self.calls)}
+        try:
+            with db.transaction():
+                for name, summary in summaries.items():
+                    db.run(_STORE_SUMMARY, *name.split("/", 1), *summary)
+                for name, called in calls.items():
+                    db.run(
+                        "UPDATE objects SET last_call_at = ? WHERE (class, id) = (?, ?)", called, *name.split("/", 1)
+                    )
+                for name in released:
+                    db.run("UPDATE objects SET marked = NULL WHERE (class, id) = (?, ?)", *name.split("/", 1))
+                for name in released | {name for name, summary in summaries.items() if not summary.status}:
+                    db.run(
+                        "DELETE FROM objects WHERE (class, id) = (?, ?)"
+                        " AND coalesce(marked, status, due, expires) IS NULL",
+                        *name.split("/", 1),
+                    )
+        except BaseException:
+            self._released |= released
+            for name, summary in summaries.items():
+                self.summaries.setdefault(name, summary)
+            raise
+
+    def select(self, sql: str, *params: Any) -> list[Any]:
+        def read(db: _Database) -> list[Any]:
+            self._flush(db)
+            return db.run(sql, *params)
+
+        return self._use(read)
+
+    def names(self, where: str, *params: Any) -> list[str]:
+        return [name for (name,) in self.select(f"SELECT class || '/' || id FROM objects WHERE {where}", *params)]
+
+    def with_status(self, status: Literal["failing", "suspended"], class_name: object = None) -> list[str]:
+        return self.names("status <> 'ok' AND +status = ? AND +class = coalesce(?, class)", status, class_name)
+
+    def close(self, *, clean: bool) -> None:
+        with self._lock:
+            if self._db:
+                if clean:
+                    with contextlib.suppress(_Outage):  # the marks cover for it
+                        self._flush(self._db)
+                self._db.close(checkpoint=clean)
+            self.stop("The worker has stopped.")
+
+    def stop(self, reason: str) -> None:
+        self._stopped = reason
+
+
+class _Query:
+    """A question to the read model, as SQL over the registry. Each shape of question gets its own index."""
+
+    _NULL = -math.inf  # stands in for a missing field, so that it sorts first and compares like any value
+
+    def __init__(self, class_name: str, indexed: Sequence[str], where: _Dict | None, order_by: str | None) -> None:
+        self.class_name, self.indexed = class_name, indexed
+        self.everything = f"class = '{class_name}' AND status IS NOT NULL"
+        self.terms, self.params = [self.everything], list[Any]()
+        for name, wanted in (where or {}).items():
+            self._restrict(self._field(name), wanted)
+        self.descending = (order_by or "").startswith("-")
+        order = (order_by or "").removeprefix("-")
+        ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.order = [*map(self._field, ordered), "created_at", "rowid"]
+        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
+        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self.index = _identifier(f"{class_name}:{','.join(self.fields)}") if self.fields else "by_age"
+
+    def _field(self, name: str) -> str:
+        if name not in self.indexed:
+            raise Error(
+                f"{self.class_name} has no index on {name!r}. "
+                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
+            )
+        return f"coalesce(projection ->> '$.{_dumps(name)}', -1e999)"
+
+    def _restrict(self, column: str, wanted: Any) -> None:
+        if isinstance(wanted, dict):
+            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
+                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
+            self.terms += [f"{column} {comparison} ?" for comparison in wanted] + [f"{column} > -1e999"]
+            values = list(wanted.values())
+        else:
+            values = wanted if isinstance(wanted, list) else [wanted]
+            self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
+        if any(isinstance(value, list | dict) for value in values):
+            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        self.params += [self._NULL if value is None else value for value in values]
+
+    def ensure_index(self, registry: _Registry) -> None:
+        if self.fields:
+            columns = ", ".join([*map(self._field, self.fields), "created_at"])
+            registry.select(f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}")
+
+    def count(self, registry: _Registry) -> int:
+        self.ensure_index(registry)
+        sql = f"SELECT count(*) FROM objects INDEXED BY {self.index} WHERE {' AND '.join(self.terms)}"
+        return int(registry.select(sql, *self.params)[0][0])
+
+    def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
+        """Rows of id, last_call_at and the summary's fields, and the cursor to those that follow."""
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
+        self.ensure_index(registry)
+        terms, params, key = self.terms, self.params, ", ".join(self.order)
+        if cursor is not None:
+            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
+            terms = [*terms, f"{self.order[0]} {sign}= ?", f"({key}) {sign} ({', '.join('?' * len(after))})"]
+            params = [*params, after[0], *after]
+        order = ", ".join(column + " DESC" * self.descending for column in self.order)
+        chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
+        rows = registry.select(
+            f"SELECT id, last_call_at, {', '.join(_Summary._fields)}, {key} FROM objects"
+            f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
+            *params,
+            -1 if limit is None else limit + 1,
+        )
+        if not limit or len(rows) <= limit:
+            return rows[:limit], None
+        last = [_digest(order)[:8], *rows[limit - 1][-len(self.order) :]]
+        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
+
+    def _read_cursor(self, cursor: str) -> list[Any]:
+        order = ", ".join(column + " DESC" * self.descending for column in self.order)
+        with contextlib.suppress(ValueError, TypeError):
+            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
+            plain = all(isinstance(value, str | int | float) for value in after)
+            if check == _digest(order)[:8] and len(after) == len(self.order) and plain:
+                return list(after)
+        raise _BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
+
+
+# ==== The app's database ==================================================================================
+# One file for the whole app, which also holds the log and its consumers' cursors. Other processes may use
+# it too, so each commit is synced before it can be seen. Readers never wait for the writer.
+
+_APP_TABLES = f"""{_SHARED_TABLES}
+CREATE TABLE _melee_log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, value, class, id, at);
+CREATE INDEX _melee_log_topic ON _melee_log (topic);
+CREATE TABLE _melee_cursors (name TEXT PRIMARY KEY, topic, position, cause);
+"""
+
+
+class _SharedTransaction(_Transaction):
+    """A transaction on app.db. It takes the writer's turn only when it is first used."""
+
+    def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
+        super().__init__(shared.turn, lease)
+        self.shared = shared
+
+    @property
+    def started(self) -> bool:
+        return self.turn.holder is self.lease
+
+    def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        if not self.started and not self.over:
+            self.turn.take(self.lease)
+            super().use(self._begin)
+        return super().use(work, *args)
+
+    def _begin(self) -> None:
+        self.db = self.shared.writer()
+        self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        self.db.last_id = self.shared.last_id
+        try:
+            return super()._execute(sql, params, limit)
+        finally:
+            self.shared.thread.last_id = self.db.last_id
+
+    def restart(self) -> None:
+        self.db.rollback()
+        self._begin()
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        """Runs SQL of ours."""
+        return self.use(lambda: self.db.write(sql, *params))
+
+
+class _SharedDatabase:
+    def __init__(self, host: _Host, folder: _Folder) -> None:
+        self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
+        self.turn = _Turn("app.db")
+        self.thread = threading.local()
+        self.migrations: Sequence[_Migration] = ()
+        self._migrated: Sequence[_Migration] | None = None
+        self._writer: _Database | None = None
+        self._readers: list[_Database] = []
+
+    @property
+    def last_id(self) -> int:
+        return getattr(self.thread, "last_id", 0)
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def exists(self) -> bool:
+        return self.is_open or self.folder.exists(self.path)
+
+    def writer(self) -> _Database:
+        """The writing connection, opened and migrated. The caller holds the turn."""
+        if self.host.closed:
+            raise _Outage("WorkerError", self.host.closed)
+        if self._writer is None:
+            if self.folder.exists(self.path):
+                self._writer = self.folder.connect(self.path, "FULL")
+            else:
+                self._writer = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
+        if self._migrated is not self.migrations:
+            try:
+                _migrate(self._writer, self.migrations, "melee reset")
+            except _MigrationFailed as failed:
+                raise BuildError([failed.fault]) from None
+            self._migrated = self.migrations
+        return self._writer
+
+    def current(self) -> _SharedTransaction | None:
+        for transaction in _here.lease.transactions if _here.lease else ():
+            if transaction.turn is self.turn:
+                return cast(_SharedTransaction, transaction)
+        return None
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[_SharedTransaction]:
+        if current := self.current():
+            with current.savepoint():
+                yield current
+            return
+        with contextlib.nullcontext(_here.lease) if _here.lease else _Lease(self.host) as lease:
+            transaction = _SharedTransaction(self, lease)
+            try:
+                with transaction:
+                    yield transaction
+                if transaction.started:
+                    lease.sync()  # what is written here may come from an object's commit
+                    transaction.db.commit()
+            finally:
+                if transaction.started:
+                    self.give_up(lease)
+
+    def give_up(self, lease: _Lease) -> None:
+        """Drops whatever is not committed, and passes the turn on."""
+        try:
+            if self._writer:
+                self._writer.rollback()
+        finally:
+            self.turn.release(lease)
+
+    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        if current := self.current():
+            return current.execute(sql, params, limit)
+        if limit != 0 and self._migrated is self.migrations and not isinstance(self.folder, _Rehearsal):
+            with contextlib.suppress(_OnlyReads):
+                return self._read(sql, params, limit), 0
+        with self.transaction() as transaction:
+            return transaction.execute(sql, params, limit)
+
+    def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[_Dict]:
+        if self.host.closed:
+            raise _Outage("WorkerError", self.host.closed)
+        readers = self._readers
+        try:
+            db = readers.pop()
+        except IndexError:
+            db = self.folder.connect(self.path)
+        try:
+            db.last_id = self.last_id
+            return db.execute(sql, params, limit=limit, reader="A reader")
+        finally:
+            if len(readers) < 4 and readers is self._readers:
+                readers.append(db)
+            else:
+                db.close()
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        """Runs SQL of ours, in a transaction of its own."""
+        with self.transaction() as transaction:
+            return transaction.run(sql, *params)
+
+    def close(self, *, clean: bool = True, remove: bool = False) -> None:
+        with _Lease(self.host) as lease:
+            self.turn.take(lease)
+            try:
+                connections, self._readers = [*self._readers, self._writer], []
+                self._writer = self._migrated = None
+                for db in filter(None, connections):
+                    db.close(checkpoint=clean)
+                if remove:
+                    self.folder.remove(self.path)
+            finally:
+                self.turn.release(lease)
+
+
+class _AppDb(_Sql):
+    """`app.db`. A statement outside `transaction()` commits by itself."""
+
+    def __init__(self, find: Callable[[], _SharedDatabase]) -> None:
+        self._find = find
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        return self._find().execute(sql, params, limit)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commits the block's statements together, or none if it raises. It nests."""
+        with self._find().transaction():
+            yield
+
+    @property
+    def last_id(self) -> int:
+        """The row id of this thread's last insert."""
+        return self._find().last_id
+
+
+# ==== Objects =============================================================================================
+# What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
+
+_HOOKS = ("setup", "on_timer", "on_load")
+
+
+class _Step(_Transaction):
+    """One run of a method, as the object sees it."""
+
+    sender: str | None = None
+    destroyed = False
+    job: _Job | None = None  # what is to blame if it never ends
+
+    def __init__(self, turn: _Turn, lease: _Lease, file: _ObjectFile, host: _Host) -> None:
+        super().__init__(turn, lease)
+        self.file, self.db, self.host = file, file.db, host
+
+    def alive(self) -> Self:
+        if self.destroyed:
+            raise Destroyed(f"{self.turn.name} was destroyed earlier in this step.")
+        return self
+
+    def change(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        if self.reader:
+            raise _OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
+        return self.use(work, *args)
+
+    def due(self, after: float | timedelta | None, at: float | datetime | None) -> float | None:
+        if after is not None and at is not None:
+            raise TypeError("Give after= or at=, not both.")
+        if after is not None:
+            return self.host.now() + _seconds(after, "after")
+        return None if at is None else _instant(at, "at")
+
+    def _save(self) -> None:
+        self.file.flush()
+        super()._save()
+
+    def _restore(self) -> None:
+        super()._restore()
+        self.file.reload()
+
+
+class _Storage(_Sql):
+    """`self.storage`: the object's own SQLite database, with a table of keys and values."""
+
+    _step: _Step
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
+        return self._step.alive().execute(sql, params, limit)
+
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes the block's part of the step if the block raises. It nests."""
+        return self._step.alive().savepoint()
+
+    @property
+    def last_id(self) -> int:
+        """The row id of the last insert."""
+        return self._step.alive().db.last_id
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value under a key."""
+        step = self._step.alive()
+        text = step.use(step.file.get, self._key(key))
+        return default if text is None else json.loads(text)
+
+    def put(self, key: str, value: _T) -> _T:
+        """Stores a value under a key, and gives it back."""
+        step = self._step.alive()
+        step.change(step.file.put, self._key(key), _encode(_cross(value, "value")))
+        return value
+
+    def delete(self, key: str) -> bool:
+        """Removes a key, and says whether it was there."""
+        step = self._step.alive()
+        return step.change(step.file.delete, self._key(key))
+
+    @staticmethod
+    def _key(key: str) -> str:
+        if not isinstance(key, str):
+            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
+        return key
+
+
+class _Log:
+    """`self.log` and `request.log`: `log.info("refreshed", feeds=3)`, written to the logger "melee.app"."""
+
+    _logger = logging.getLogger("melee.app")
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+
+    def _write(self, level: int, message: str, /, **fields: Any) -> None:
+        if self._logger.isEnabledFor(level):
+            pairs = [f"{key}={value}" for key, value in fields.items()]
+            line = _printable(" ".join([self._subject, str(message), *pairs]))
+            self._logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
+
+    debug = functools.partialmethod(_write, logging.DEBUG)
+    info = functools.partialmethod(_write, logging.INFO)
+    warning = functools.partialmethod(_write, logging.WARNING)
+    error = functools.partialmethod(_write, logging.ERROR)
+
+
+class _Method:
+    """A method of a durable class, and the arguments that it takes."""
+
+    def __init__(self, class_name: str, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.title, self.function = name, f"{class_name}.{name}", function
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        self.signature = inspect.Signature(parameters)
+        self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
+        self.required = sum(parameter.default is parameter.empty for parameter in parameters)
+
+    def takes(self, count: int) -> bool:
+        return self.required <= count <= len(self.labels)
+
+    def arguments(self, args: Sequence[Any], named: _Dict | None = None) -> list[Any]:
+        """Copies of the arguments, by position."""
+        if named or not self.takes(len(args)):
+            try:
+                bound = self.signature.bind(*args, **named or {})
+            except TypeError as error:
+                raise TypeError(f"{self.title}({', '.join(self.signature.parameters)}): {error}.") from None
+            bound.apply_defaults()
+            args = bound.args
+        return list(map(_cross, args, self.labels)) if args else []
+
+
+class _Inherited:
+    """Stands in a subclass for a method that it inherits, so that `to=Child.show` knows it means Child."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __get__(self, instance: object, asked: type) -> Any:
+        parent: Any = super(self.owner, asked if instance is None else instance)
+        found = getattr(parent, self.name)
+        if instance is not None:
+            return found
+        bound: Any = functools.wraps(found)(lambda *args, **named: found(*args, **named))
+        bound.durable_class = asked
+        return bound
+
+
+def _members(cls: type) -> _Dict:
+    """What the user's code defines on a durable class and its bases."""
+    bases = [base for base in cls.__mro__ if base not in (Durable, object, Generic)]
+    pairs = (pair for base in reversed(bases) for pair in vars(base).items())
+    return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
+
+
+def _is_method(member: object) -> bool:
+    return inspect.isfunction(member) and not hasattr(member, "melee_operation")
+
+
+class _Handle:
+    """Stands for an object, whether or not that exists. Each class has a subclass with its public methods."""
+
+    __slots__ = ("_create", "_id", "_name")
+    _class_name: ClassVar[str]
+    _methods: ClassVar[dict[str, _Method]]  # the private ones too, which an object may send to itself
+    _public: ClassVar[dict[str, _Method]]
+
+    def __init__(self, id: str, create: bool) -> None:
+        self._id, self._create, self._name = id, create, f"{self._class_name}/{id}"
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def __getattr__(self, name: str) -> NoReturn:
+        offered = ", ".join(["id", *self._public])
+        raise AttributeError(f"A handle to {self._class_name} has no {name!r}. It has {offered}.", name=name, obj=self)
+
+    def __repr__(self) -> str:
+        return f"{self._class_name}.get({self._id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Handle) and other._name == self._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def _host(self) -> _Host:
+        host = _find_host(self._class_name)
+        if _here.lease is None and not host.sandboxed and _on_trio_thread():
+            raise Error(
+                f"A call to {self._name} would block Trio's thread. "
+                "From async code, write `await melee.call(handle.method, *args)`."
+            )
+        return host
+
+
+def _handle_type(cls: type[Durable]) -> type[_Handle]:
+    def forwarder(method: _Method) -> Callable[..., Any]:
+        def forward(handle: _Handle, /, *args: Any, **named: Any) -> Any:
+            arguments = method.arguments(args, named)
+            return handle._host().call(handle._name, method.name, arguments, handle._create)
+
+        forward.__name__, forward.__doc__ = method.name, method.function.__doc__
+        return forward
+
+    if "_melee_handle" not in vars(cls):
+        methods = {name: _Method(cls.__name__, name, m) for name, m in _members(cls).items() if _is_method(m)}
+        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in vars(Durable)}
+        namespace = {"__slots__": (), "_class_name": cls.__name__, "_methods": methods, "_public": public}
+        forwarders = {name: forwarder(method) for name, method in public.items()}
+        cls._melee_handle = type(f"{cls.__name__}Handle", (_Handle,), namespace | forwarders)
+    return cls._melee_handle
+
+
+def _addressee(method: Callable[..., Any], user: str) -> tuple[_Handle, _Method]:
+    """The handle and method behind `handle.method` or `self.method`."""
+    owner = getattr(method, "__self__", None)
+    handle = type(owner).get(owner.id) if isinstance(owner, Durable) else owner
+    if not isinstance(handle, _Handle) or method.__name__ not in handle._methods:
+        raise TypeError(f'{user} takes a method of a handle, uncalled, as in Ride.get("r1").end, not {method!r}.')
+    return handle, handle._methods[method.__name__]
+
+
+def _object_id(id: str | tuple[str, ...]) -> str:
+    if isinstance(id, tuple):
+        id = "/".join(quote(_text(part, "A part of an id"), safe="") for part in id)
+    return _text(id, "An id")
+
+
+class _Page(list[_Record]):
+    """Rows from `list()`. Its `cursor` leads to the next page, and is None on the last."""
+
+    cursor: str | None = None
+
+
+class Durable:
+    """A named, long-lived object with its own SQLite file and one timer. Subclass it, and add methods."""
+
+    _melee_handle: ClassVar[type[_Handle]]
+    _melee_storage: _Storage
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        raise TypeError(f'A durable object is not made by calling its class. Use {type(self).__name__}.get("an id").')
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, member in _members(cls).items():
+            if _is_method(member) and not name.startswith("_") and name not in vars(cls):
+                setattr(cls, name, _Inherited(cls, name))
+
+    @classmethod
+    def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
+        """A handle. Its first call creates the object, or with `create=False` raises NotFound."""
+        return cast(Self, _handle_type(cls)(_object_id(id), create))
+
+    @classmethod
+    def list(
+        cls,
+        *,
+        where: _Dict | None = None,
+        order_by: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> _Page:
+        """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
+        question = {"where": _cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
+        answer = _find_host(cls.__name__).query(cls.__name__, question)
+        page = _Page(map(_Record, answer["rows"]))
+        page.cursor = answer["cursor"]
+        return page
+
+    @classmethod
+    def count(cls, *, where: _Dict | None = None) -> int:
+        """How many objects of this class there are."""
+        return int(_find_host(cls.__name__).query(cls.__name__, {"count": True, "where": _cross(where, "where")}))
+
+    def setup(self) -> None:
+        """Runs once, as a step of its own, when the object is created."""
+
+    def on_load(self) -> None:
+        """Runs each time an instance is made, to fill caches. It may only read."""
+
+    def on_timer(self) -> None:
+        """Runs when the timer fires."""
+
+    @property
+    def id(self) -> str:
+        return self._melee_storage._step.turn.name.partition("/")[2]
+
+    @property
+    def storage(self) -> _Storage:
+        return self._melee_storage
+
+    @property
+    def outbox(self) -> _Outbox:
+        return _Outbox(self._melee_storage)
+
+    @property
+    def log(self) -> _Log:
+        return _Log(self._melee_storage._step.turn.name)
+
+    def timer(
+        self,
+        *,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+    ) -> None:
+        """Sets the one timer, in place of any other. With `every` it repeats, without drift."""
+        step = self._melee_storage._step.alive()
+        due, body = step.due(after, at), None
+        if every is not None:
+            period = _seconds(every, "every")
+            if period < 0.001:
+                raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
+            due = step.host.now() + period if due is None else due
+            body = {"every": period, "first": due}
+        if due is None:
+            raise TypeError("timer() takes after=, at= or every=.")
+        step.change(step.file.set_timer, due, body)
+
+    def cancel_timer(self) -> None:
+        """Clears the timer, if it is set."""
+        step = self._melee_storage._step.alive()
+        step.change(step.file.set_timer, None)
+
+    def destroy(self) -> None:
+        """Deletes the object when this step commits. The next call makes a new one."""
+        step = self._melee_storage._step
+        step.change(step.file.refuse_dropping_operation, "destroy()")
+        step.destroyed = True
+
+
+class _Outbox:
+    """`self.outbox`: what leaves the object once its step commits, and never if it rolls back."""
+
+    def __init__(self, storage: _Storage) -> None:
+        self._storage = storage
+
+    def send(
+        self,
+        method: Callable[[*_Ts], Any],
+        *args: *_Ts,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        key: str | None = None,
+        then: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
+        step = self._storage._step
+        handle, receiver = _addressee(method, "outbox.send")
+        body = {"method": receiver.name, "args": receiver.arguments(args), "create": handle._create}
+        body |= {"then": self._own(then, "then", 1), "sender": step.turn.name, "uid": os.urandom(16).hex()}
+        target = None if handle._name == step.turn.name else handle._name
+        if target and receiver.name not in handle._public:
+            raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
+        due = step.due(after, at)
+        if due is None:
+            self._add(_Job(None, "outbox" if target else "mailbox", 0, None, target, body), key)
+        else:
+            self._add(_Job(None, "delayed", due, key, target, body), key)
+
+    def start(
+        self,
+        key: str,
+        operation: Callable[[*_Ts], Any],
+        *args: *_Ts,
+        then: Callable[..., Any] | None = None,
+        failed: Callable[..., Any] | None = None,
+    ) -> None:
+        """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
+        step = self._storage._step
+        policy: _Policy | None = getattr(operation, "melee_operation", None)
+        if policy is None:
+            raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
+        if step.destroyed:
+            raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
+        policy.signature.bind(*args)
+        step.host.program.operations.setdefault(operation.__name__, operation)
+        body = {"operation": operation.__name__, "args": _cross(list(args), "args"), "uid": os.urandom(16).hex()}
+        body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
+        # In a sandbox operations wait for `settle`, yet count as under way from their commit.
+        body |= {"run": cast(Any, step.host).run_id, "begun": policy.at_most_once and step.host.sandboxed}
+        self._add(_Job(None, "outbox", 0, key, _OPERATION, body), _text(key, "An operation's key"))
+
+    def publish(self, topic: str, value: Any) -> None:
+        """Appends an entry to the app's log."""
+        body = {"topic": _text(topic, "A topic"), "value": _cross(value, "value"), "uid": os.urandom(16).hex()}
+        self._add(_Job(None, "outbox", 0, None, _LOG, body | {"at": self._storage._step.host.now()}), None)
+
+    def cancel(self, key: str) -> bool:
+        """Drops the delayed message under a key, and says whether there was one."""
+        return self._storage._step.change(self._free, key, f"cancel({key!r})")
+
+    def pending(self) -> list[str]:
+        """The keys of the delayed messages and the operations under way, oldest first."""
+        step = self._storage._step
+        rows = step.use(step.db.run, "SELECT seq, key FROM _melee_jobs WHERE key IS NOT NULL")
+        return [key for _, key in sorted(rows)]
+
+    def _add(self, job: _Job, key: str | None) -> None:
+        step = self._storage._step
+        if key is not None:
+            step.change(self._free, key, f"Using the key {key!r} again")
+        step.change(step.file.add_job, job)
+
+    def _free(self, key: str, action: str) -> bool:
+        step = self._storage._step
+        step.file.refuse_dropping_operation(action, _text(key, "A key"))
+        jobs = step.file.jobs("key = ?", key)
+        for job in jobs:
+            step.file.remove_job(job)
+        return bool(jobs)
+
+    def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
+        if method is None:
+            return None
+        handle, own = _addressee(method, f"{role}=")
+        if handle._name != self._storage._step.turn.name:
+            raise TypeError(f"{role}= takes a method of this object, such as self.done.")
+        if not own.takes(count):
+            raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
+        return own.name
+
+
+class _Policy(NamedTuple):
+    retries: int
+    at_most_once: bool
+    signature: inspect.Signature
+
+
+@overload
+def operation(function: _F, /) -> _F: ...
+@overload
+def operation(*, retries: int = 0, at_most_once: bool = False) -> Callable[[_F], _F]: ...
+def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool = False) -> Any:
+    """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`."""
+    if type(retries) is not int or retries < 0:
+        raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
+    if function is None:
+        return functools.partial(operation, retries=retries, at_most_once=at_most_once)
+    function.melee_operation = _Policy(retries, at_most_once, inspect.signature(function))
+    return function
+
+
+@overload
+def projection(method: _F, /) -> _F: ...
+@overload
+def projection(*, index: Sequence[str] = ()) -> Callable[[_F], _F]: ...
+def projection(method: Any = None, /, *, index: Sequence[str] = ()) -> Any:
+    """Marks the method whose dict is stored after each change, for `read`, `list` and `count`."""
+    fields = (index,) if isinstance(index, str) else tuple(index)
+    if not all(isinstance(name, str) and re.fullmatch(r"\w[\w -]*", name, re.ASCII) for name in fields):
+        raise ValueError(f"index= takes names of ASCII letters, digits, spaces, _ and -, not {index!r}.")
+    if method is None:
+        return functools.partial(projection, index=fields)
+    method.melee_index = fields
+    return method
+
+
+class _Unknown:
+    def __repr__(self) -> str:
+        return "melee.UNKNOWN"
+
+
+UNKNOWN: Any = _Unknown()
+"""The result of an at-most-once operation that may or may not have run."""
+
+
+@dataclass(frozen=True)
+class Accepted(Generic[_T]):
+    """The message was applied, and its method returned `value`."""
+
+    value: _T
+    status: Literal["Accepted"] = "Accepted"
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """The message's method raised `Reject(reason)`."""
+
+    reason: Any
+    status: Literal["Rejected"] = "Rejected"
+
+
+@dataclass(frozen=True)
+class Unapplied:
+    """The message has no reply: its object is suspended or absent, or its request id stands for another."""
+
+    status: Literal["Suspended", "NotFound", "Reused"]
+
+
+Reply = Accepted[_T] | Rejected | Unapplied
+
+
+def _reply(stored: _Dict) -> Reply[Any]:
+    kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
+    return kinds.get(stored["status"], Unapplied)(**stored)
+
+
+def send(
+    method: Callable[[*_Ts], _T],
+    *args: *_Ts,
+    request_id: str,
+    sender: str | None = None,
+    keep: float | timedelta = _DAY,
+) -> Reply[_T]:
+    """Applies a message once. For `keep` seconds, a retry by the same sender gets the stored reply."""
+    handle, receiver = _addressee(method, "melee.send")
+    arguments = receiver.arguments(args)
+    message = {
+        "method": receiver.name,
+        "args": arguments,
+        "create": handle._create,
+        "sender": None if sender is None else _text(sender, "A sender"),
+        "request_id": _text(request_id, "A request id"),
+        "keep": None if keep == FOREVER else _seconds(keep, "keep"),
+    }
+    return _reply(handle._host().send(handle._name, message))
+
+
+def sender() -> str | None:
+    """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
+    steps = [each for each in _here.lease.transactions if isinstance(each, _Step)] if _here.lease else []
+    return steps[-1].sender if steps else None
+
+
+def idempotency_key() -> str:
+    """Inside an operation, a key that stays the same through its retries and through crashes."""
+    operating = _operating.get()
+    if operating is None:
+        raise Error("idempotency_key() is for use inside an @operation that outbox.start has started.")
+    return operating[1]
+
+
+def read(handle: Durable) -> Any:
+    """An object's stored projection, without loading it, or None if there is no such object."""
+    target: object = handle
+    if not isinstance(target, _Handle):
+        raise TypeError(f'melee.read takes a handle, as in Ride.get("r1"), not {handle!r}.')
+    return _find_host(target._class_name).query(target._class_name, {"id": target.id})
+
+
+async def call(method: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+    """Calls `handle.method`, or any function that uses handles, from Trio."""
+    if _find_host().sandboxed:
+        await trio.lowlevel.checkpoint()
+        return method(*args)
+    return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=_call_limiter())
+
+
+def _call_limiter() -> trio.CapacityLimiter:
+    """Without a limit, since callers of one slow object would use up Trio's threads and delay the others."""
+    return _call_limiters.setdefault(trio.lowlevel.current_root_task(), trio.CapacityLimiter(math.inf))
+
+
+_call_limiters: weakref.WeakKeyDictionary[Any, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a consumer is given: a published value, the object that published it, and when."""
+
+    topic: str
+    value: Any
+    class_name: str
+    id: str
+    at: float
+
+
+# ==== Routes and views ====================================================================================
+# What an app declares for the web, in the form that the build checks and the site serves.
+
+_PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
+
+
+@dataclass(eq=False)
+class _Route:
+    verb: str
+    pattern: str
+    place: tuple[str, int]  # where it was declared
+    csrf: bool = True
+    handler: Callable[..., Any] | None = None
+    to: Callable[..., Any] | None = None  # the rest is for object routes
+    view: str | None = None
+    redirect: str | None = None
+    id: str | tuple[str, ...] | None = None
+    create: bool = False
+    live: bool = False
+
+    def __post_init__(self) -> None:
+        self.segments = self.pattern.split("/")[1:]
+        self.names = [segment[1:] for segment in self.segments if segment.startswith((":", "*"))]
+
+    def id_parts(self) -> tuple[str, ...]:
+        if self.id is None:
+            return tuple(f":{name}" for name in self.names)
+        return (self.id,) if isinstance(self.id, str) else tuple(self.id)
+
+    def pattern_fault(self) -> str | None:
+        if not self.pattern.startswith("/") or "?" in self.pattern:
+            return 'a pattern is a path that starts with "/" and has no query.'
+        if self.segments[0] == "_melee":
+            return "/_melee is melee's own."
+        if any(segment.startswith("*") for segment in self.segments[:-1]):
+            return "*name can only be the last part of a pattern."
+        if not all(name.isidentifier() for name in self.names) or len(set(self.names)) < len(self.names):
+            return "each :name and *name is a whole part of the path, with a name of its own."
+        return None
+
+
+class _Router:
+    """A tree of path segments, so the number of routes does not count. Text wins over :name, :name over *name."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, _Router] = {}
+        self.wild: dict[str, _Router] = {}
+        self.routes: dict[str, _Route] = {}
+
+    def add(self, route: _Route) -> _Route:
+        """Gives the route that now answers that verb and pattern, which is the first one added."""
+        node = self
+        for segment in route.segments:
+            branches, key = (node.wild, segment[0]) if segment.startswith((":", "*")) else (node.texts, segment)
+            node = branches.setdefault(key, _Router())
+        return node.routes.setdefault(route.verb, route)
+
+    def match(self, verb: str, segments: list[str], allowed: set[str], at: int = 0) -> tuple[_Route, list[str]] | None:
+        """The route and its parameters' values. The verbs of other routes that fit are added to `allowed`."""
+        if at == len(segments):
+            if verb in self.routes:
+                return self.routes[verb], []
+            allowed.update(self.routes)
+            return None
+        segment = segments[at]
+        if (node := self.texts.get(segment)) and (found := node.match(verb, segments, allowed, at + 1)):
+            return found
+        if segment and (node := self.wild.get(":")) and (found := node.match(verb, segments, allowed, at + 1)):
+            return found[0], [segment, *found[1]]
+        if (node := self.wild.get("*")) and (found := node.match(verb, [], allowed)):
+            return found[0], ["/".join(segments[at:])]
+        return None
+
+
+class _Views:
+    """Jinja templates by name. They escape everything, and an undefined name is an error."""
+
+    def __init__(self, sources: dict[str, tuple[str, str]]) -> None:
+        self.sources = sources  # by file name under views/: the path and the text
+        self._templates: dict[str, tuple[jinja2.Template, list[str]]] = {}
+
+    @functools.cached_property
+    def environment(self) -> jinja2.Environment:
+        def load(environment: jinja2.Environment, name: str, names: Any = None) -> jinja2.Template:
+            file = self.find(name)
+            if file is None:
+                raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
+            code = _compile_view(file, *self.sources[file])
+            return environment.template_class.from_code(environment, code, names or {})
+
+        environment = _view_environment()
+        environment.loader = jinja2.BaseLoader()
+        environment.loader.load = load  # type: ignore[method-assign,assignment]
+        return environment
+
+    def find(self, name: str) -> str | None:
+        return next((file for file in (f"{name}.html", name) if file in self.sources), None)
+
+    def declared(self, name: str) -> list[str]:
+        """The locals that a view and the layouts around it must be given."""
+        names: list[str] = []
+        seen = set()
+        while (file := self.find(name)) and file not in seen:
+            seen.add(file)
+            source = self.sources[file][1]
+            for line in re.findall(r"\{#-?\s*locals:(.*?)-?#\}", source, re.DOTALL):
+                names += re.findall(r"\w+", line)
+            layout = re.search(r"""\{%-?\s*extends\s+["']([^"']+)""", source)
+            own = set(re.findall(r"\{%-?\s*set\s+(\w+)", source))
+            if not layout or own:  # a view may set what its layout declares
+                break
+            name = layout[1]
+        return names
+
+    def render(self, name: str, values: Mapping[str, Any], giver: str = "render") -> str:
+        if name not in self._templates:
+            self._templates[name] = self.environment.get_template(name), self.declared(name)
+        template, declared = self._templates[name]
+        missing = [local for local in declared if local not in values]
+        if missing:
+            raise Error(f"{giver} gave no {', '.join(map(repr, missing))}, which views/{self.find(name)} declares.")
+        try:
+            return template.render(values)
+        except jinja2.UndefinedError as error:
+            error.args = (f"{error} in views/{self.find(name)}, with what {giver} gave",)
+            raise
+
+
+def _view_environment() -> jinja2.Environment:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
+    attribute = environment.getattr
+
+    def key_or_attribute(value: Any, name: str) -> Any:  # so that `board.items` is the key, not dict.items
+        return value[name] if isinstance(value, dict) and name in value else attribute(value, name)
+
+    environment.getattr = key_or_attribute  # type: ignore[method-assign,assignment]
+    return environment
+
+
+@functools.lru_cache(maxsize=512)
+def _compile_view(name: str, path: str, source: str) -> types.CodeType:
+    return _view_environment().compile(source, name, path)
+
+
+# ==== The build ===========================================================================================
+# Turns an app's declarations and files into a program that never changes, or reports every fault at once.
+# What costs time is cached by the text it came from, so a reload or a sandbox pays only for what is new.
+
+_RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {
+    *(*_HOOKS, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_handle"),
+    *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
+}
+
+
+@dataclass(eq=False)
+class _Declarations:
+    """What an `App` has been told."""
+
+    root: Path | None = None  # None if no folder is to be read
+    namespace: _Dict | None = None  # the app's module, unless classes are listed
+    classes: Sequence[type[Durable]] = ()
+    renames: dict[str, str] = field(default_factory=dict)
+    sweep: float | None = None
+    prune: bool = True
+    timeout: float = 30.0
+    max_body: int = _MAX_BODY
+    routes: list[_Route] = field(default_factory=list)
+    filters: list[Callable[..., Any]] = field(default_factory=list)
+    handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404 and 500
+    consumers: list[tuple[str, Callable[[Entry], Any]]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Class:
+    """A durable class, as built."""
+
+    type: builtins.type[Durable]
+    handle: builtins.type[_Handle]
+    migrations: tuple[_Migration, ...]
+    image: bytes  # a new object's file
+    projection: _Method | None
+    index: tuple[str, ...]
+    shape: str | None
+    loads: bool  # whether it has an on_load
+    projects_cache: bool  # whether its projection uses what on_load sets
+
+    def method(self, name: str, *, public: bool = True) -> _Method:
+        methods = self.handle._public if public else self.handle._methods
+        if name not in methods:
+            offered = ", ".join(self.handle._public) or "none"
+            raise AttributeError(f"{self.type.__name__} has no method {name!r}. Its methods are: {offered}.")
+        return methods[name]
+
+
+@dataclass(eq=False)
+class _Program:
+    """One version of an app."""
+
+    app: _Declarations
+    classes: dict[str, _Class] = field(default_factory=dict)
+    operations: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    consumers: dict[str, tuple[str, Callable[[Entry], Any]]] = field(default_factory=dict)
+    migrations: tuple[_Migration, ...] = ()
+    views: _Views = field(default_factory=lambda: _Views({}))
+    router: _Router = field(default_factory=_Router)
+    targets: dict[_Route, tuple[type[Durable], _Method]] = field(default_factory=dict)
+    blank: bool = False  # it stands in for code that could not be loaded
+
+    def class_named(self, name: str) -> _Class:
+        if name not in self.classes:
+            known = ", ".join(self.classes) or "none"
+            raise Error(
+                f"The app has no durable class {name}. Its classes, from the top level of app.py and lib/ "
+                f"or from App(classes=), are: {known}."
+            )
+        return self.classes[name]
+
+    def current_name(self, name: str) -> str:
+        """The name of a class or object, after `renames`."""
+        class_name, slash, id = name.partition("/")
+        return self.app.renames.get(class_name, class_name) + slash + id
+
+    def stubs(self) -> str:
+        """The text of objects.pyi."""
+        lines = ["# The methods that a handle can call. Written by the build."]
+        for name, built in self.classes.items():
+            lines += ["", f"class {name}:", "    id: str"]
+            for method in built.handle._public.values():
+                signature = inspect.signature(method.function)
+                text = re.sub(r"(: |-> )'([^']*)'", r"\1\2", str(signature))  # annotations that were strings
+                lines.append(f"    def {method.name}{text}: ...")
+        return "\n".join(lines) + "\n"
+
+
+def _source_files(folder: Path, suffix: str = "") -> list[Path]:
+    """The files under a folder, without hidden ones and what editors leave beside them."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
+        found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
+    return sorted(found)
+
+
+def _folder_name(class_name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", class_name).lower()
+
+
+def _place(function: Any) -> tuple[str, int]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return "app.py", 1
+    node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
+    return code.co_filename, node.lineno if node else code.co_firstlineno
+
+
+def _python_source(path: str) -> str:
+    linecache.checkcache(path)
+    return "".join(linecache.getlines(path))
+
+
+class _Outline(NamedTuple):
+    classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
+    functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
+    assignments: dict[str, ast.AST]  # at the top level, by name
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(source: str) -> _Outline:
+    outline = _Outline([], {}, {})
+    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
+        tree = ast.parse(source)
+        for line in tree.body:
+            if isinstance(line, ast.Assign | ast.AnnAssign):
+                for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
+                    outline.assignments[getattr(target, "id", "")] = line
+        statements: deque[ast.AST] = deque(tree.body)
+        while statements:
+            node = statements.popleft()
+            statements += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+            if isinstance(node, ast.ClassDef):
+                outline.classes.append((node, node in tree.body))
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                outline.functions[min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node
+    return outline
+
+
+def _codes(function: types.FunctionType) -> list[types.CodeType]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return codes
+
+
+def _reach(cls: type, functions: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
+    """Some methods and the user's functions that they lead to, each with the values that it names."""
+    members, pending = _members(cls), deque(functions)
+    reached: dict[types.FunctionType, _Dict] = {}
+    while pending:
+        function = pending.popleft()
+        function = function.fget if isinstance(function, property) else getattr(function, "__func__", function)
+        function = inspect.unwrap(function) if callable(function) and not isinstance(function, type) else None
+        if inspect.isfunction(function) and function not in reached and _is_users_file(function.__code__.co_filename):
+            names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
+            scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
+            named = reached[function] = {name: each[name] for each in scopes for name in names if name in each}
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # not yet assigned
+                    named[name] = cell.cell_contents
+            pending += [value for value in named.values() if isinstance(value, _FOLLOWED)]
+    return reached
+
+
+_FOLLOWED = (types.FunctionType, property, staticmethod, classmethod, type(_outline))
+
+
+def _is_users_file(path: str) -> bool:
+    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and _is_users_file(getattr(value, "__file__", None) or __file__)
+
+
+def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tuple[str, bool]:
+    """A fingerprint of the code that decides a projection, and whether `on_load` is part of that."""
+    reached, loading = _reach(cls, [method.function]), _reach(cls, [_members(cls).get("on_load")])
+    read = {name for function in reached for code in _codes(function) for name in code.co_names}
+    cached = {
+        each.argval for function in loading for each in dis.get_instructions(function) if each.opname == "STORE_ATTR"
+    }
+    parts: list[Any] = [migration.fingerprint for migration in migrations]
+    for function, named in (reached | loading if read & cached else reached).items():
+        for code in _codes(function):
+            constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
+            texts = [sorted(map(repr, each)) if isinstance(each, frozenset) else repr(each) for each in constants]
+            parts.append([code.co_code.hex(), code.co_names, texts, repr(function.__defaults__)])
+        # A global counts by its source, since its value may be a counter or a cache that changes as the app runs.
+        assignments = _outline(_python_source(function.__code__.co_filename)).assignments
+        for name, value in named.items():
+            if name in assignments and name not in function.__code__.co_freevars:
+                parts.append(ast.dump(assignments[name]))
+            elif isinstance(value, str | int | float) or (name.isupper() and name not in function.__code__.co_freevars):
+                with contextlib.suppress(TypeError, ValueError):
+                    parts.append(_dumps(value))
+    return _digest(parts), bool(read & cached)
+
+
+@functools.lru_cache(maxsize=256)
+def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
+    """Applies migrations to an empty database, and gives the image that new files start from."""
+    if not migrations:
+        return _empty_image(schema)
+    with contextlib.closing(_Database.in_memory()) as db:
+        db.run(schema)
+        _migrate(db, migrations, "")
+        seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
+        return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
+
+
+class _UsersLoader(importlib.machinery.SourceFileLoader):
+    """Compiles from source, since cached bytecode misses an edit of the same size within a second."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return _compile_module(self.get_data(self.path), self.path)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile_module(source: bytes, path: str) -> types.CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+class _Importer:
+    """While it is entered, imports from an app's folder are fresh from source."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __enter__(self) -> Self:
+        if str(self.root) not in sys.path:
+            sys.path.insert(0, str(self.root))
+        sys.meta_path.insert(0, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if not self.owns(name):
+            return None
+        base = self.root.joinpath(*name.split("."))
+        file = next(
+            (file for file in (base / "__init__.py", base.with_name(f"{base.name}.py")) if file.is_file()), None
+        )
+        if file is None and not base.is_dir():
+            return None
+        if file:
+            return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
+        spec = importlib.machinery.ModuleSpec(name, None)  # a folder with no __init__.py
+        spec.submodule_search_locations = [str(base)]
+        return spec
+
+    def owns_loaded(self, name: str) -> bool:
+        """Whether an imported module stands in the way of the app's, or is an older version of it."""
+        path = getattr(sys.modules.get(name), "__file__", None) or ""
+        return (
+            (name in ("app", "lib") or name.startswith(("lib.")) or path.startswith(str(self.root)))
+            and name != "__main__"
+            and self.owns(name)
+        )
+
+    def owns(self, name: str) -> bool:
+        """Whether a module is the app's: lib, or a file beside app.py."""
+        top = name.partition(".")[0]
+        if top == "lib":
+            return (self.root / "lib").is_dir()
+        return top not in ("melee", *sys.stdlib_module_names) and os.path.isfile(f"{self.root}/{top}.py")
+
+
+def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
+    if isinstance(error, SyntaxError):
+        return _Fault(error.filename or str(path), error.lineno or 1, f"{type(error).__name__}: {error.msg}")
+    frames = [frame for frame in _user_frames(error) if Path(frame.filename).is_relative_to(root)]
+    frames = [frame for frame in frames if _is_users_file(frame.filename)]
+    where = (frames[-1].filename, frames[-1].lineno or 1) if frames else (str(path), 1)
+    return _Fault(*where, _headline(error))
+
+
+class _Build:
+    def __init__(self, app: _Declarations, faults: Iterable[_Fault] = ()) -> None:
+        self.app, self.program, self.faults = app, _Program(app), list(faults)
+        self.complete = not self.faults  # whether every module was imported
+
+    def run(self, *, web: bool = True) -> _Program:
+        """Gives the program, or raises BuildError. Commands that serve no page skip the `web` part."""
+        app, program = self.app, self.program
+        modules = self._modules()
+        found = [value for module in modules for value in list(module.values())]
+        classes = [value for value in found if isinstance(value, type) and issubclass(value, Durable)]
+        self._check_definitions(modules, {"Durable", *(cls.__name__ for cls in classes)})
+        for cls in dict.fromkeys([*app.classes, *classes]):
+            if cls is not Durable:
+                self._add_class(cls)
+        self._add_operations(found)
+        self._add_consumers()
+        for old, new in app.renames.items():
+            if self.complete and (old in program.classes or new not in program.classes):
+                self._fault(
+                    self._app_place(),
+                    f"renames maps {old}, which must be gone, to {new}, which must be a durable class.",
+                )
+        if app.root:
+            program.migrations = self._migrations(app.root / "db/migrations", _APP_TABLES)[0]
+            self._check_migration_folders(app.root / "db/objects")
+        if web:
+            self._add_views()
+            for route in app.routes:
+                self._add_route(route)
+        if self.faults:
+            raise BuildError(self.faults)
+        return program
+
+    def _fault(self, place: tuple[object, int], message: str) -> None:
+        self.faults.append(_Fault(str(place[0]), place[1], message))
+
+    def _app_place(self) -> tuple[str, int]:
+        return (self.app.namespace or {}).get("__file__", "app.py"), 1
+
+    def _read(self, path: Path) -> str | None:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            if "\0" not in text:
+                return text
+            self._fault((path, 1), "this file is not UTF-8 text. Save it as UTF-8.")
+        except UnicodeDecodeError as error:
+            self._fault(
+                (path, error.object.count(b"\n", 0, error.start) + 1), "this file is not UTF-8 text. Save it as UTF-8."
+            )
+        except OSError as error:
+            self._fault((path, 1), f"this file cannot be read: {error.strerror}.")
+        return None
+
+    def _modules(self) -> list[_Dict]:
+        """The namespaces of the app's module and of each file in lib/."""
+        root, modules = self.app.root, [self.app.namespace] if self.app.namespace is not None else []
+        if root is None or not modules or not (paths := _source_files(root / "lib", ".py")):
+            return modules
+        if "lib" in sys.modules and str(root / "lib") not in getattr(sys.modules["lib"], "__path__", ()):
+            for name in [name for name in sys.modules if name.partition(".")[0] == "lib"]:  # another app's
+                del sys.modules[name]
+        if modules[0].get("__name__") == "__main__" and self._app_place()[0].endswith("app.py"):
+            sys.modules.setdefault("app", sys.modules["__main__"])  # so that lib/ can import it
+        with _Importer(root):
+            for path in paths:
+                parts = path.relative_to(root).with_suffix("").parts
+                try:
+                    if not all(part.isidentifier() for part in parts):
+                        raise ImportError(
+                            "this is no name for a Python module. Rename the file, or move it out of lib/."
+                        )
+                    modules.append(vars(importlib.import_module(".".join(parts).removesuffix(".__init__"))))
+                except (Exception, SystemExit) as error:
+                    self.faults.append(_import_fault(error, root, path))
+                    self.complete = False
+        return modules
+
+    def _check_definitions(self, modules: list[_Dict], durable: set[str]) -> None:
+        """Finds in the source the classes that running it hides: nested ones, and the first of two."""
+        for path in dict.fromkeys(module["__file__"] for module in modules if module.get("__file__")):
+            lines: dict[str, int] = {}
+            for node, at_top in _outline(_python_source(path)).classes:
+                if not any(getattr(base, "id", getattr(base, "attr", None)) in durable for base in node.bases):
+                    continue
+                if not at_top:
+                    self._fault(
+                        (path, node.lineno),
+                        f"{node.name} is a durable class, so it must be at the top level of its module.",
+                    )
+                elif lines.setdefault(node.name, node.lineno) != node.lineno:
+                    self._fault(
+                        (path, node.lineno),
+                        f"there are two durable classes named {node.name}: the first is on line {lines[node.name]}.",
+                    )
+
+    @staticmethod
+    def _class_place(cls: type, member: str | None = None) -> tuple[str, int]:
+        functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
+        path = _place(functions[0])[0] if functions else getattr(sys.modules.get(cls.__module__), "__file__", "app.py")
+        for node, _ in _outline(_python_source(path)).classes:
+            if node.name == cls.__name__:
+                for line in node.body:
+                    targets = getattr(line, "targets", [getattr(line, "target", line)])
+                    if member and member in [getattr(each, "id", getattr(each, "name", None)) for each in targets]:
+                        return path, line.lineno
+                return path, node.lineno
+        return _place(functions[0]) if functions else (path, 1)
+
+    def _add_class(self, cls: type[Durable]) -> None:
+        name, members = cls.__name__, _members(cls)
+        for other in self.program.classes.values():
+            if other.type.__name__.lower() == name.lower():  # their folders would be one on some disks
+                where = _Fault(*self._class_place(other.type), f"{other.type.__name__}")
+                return self._fault(
+                    self._class_place(cls),
+                    f"there are two durable classes named {name}: the other is at {where}. Rename one.",
+                )
+        for member_name, member in members.items():
+            if member_name in _RESERVED and member is not None:
+                owner = next(base for base in cls.__mro__ if vars(base).get(member_name) is member)
+                advice = "Use setup or on_load instead." if member_name == "__init__" else "Choose another name."
+                self._fault(
+                    self._class_place(owner, member_name),
+                    f"{owner.__name__}.{member_name} redefines a reserved name. {advice}",
+                )
+            elif _is_method(member) and not member_name.startswith("_"):
+                self._check_method(member)
+        handle, root = _handle_type(cls), self.app.root
+        migrations, image = self._migrations(root and root / "db/objects" / _folder_name(name), _OBJECT_TABLES)
+        marked = [method for method in handle._methods.values() if hasattr(method.function, "melee_index")]
+        if len(marked) > 1 or (marked and not marked[0].takes(0)):
+            self._fault(_place(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
+        view = marked[0] if marked else None
+        index = getattr(view.function, "melee_index", ()) if view else ()
+        shape, projects_cache = _shape(cls, view, migrations) if view else (None, False)
+        self.program.classes[name] = _Class(
+            cls, handle, migrations, image, view, index, shape, "on_load" in members, projects_cache
+        )
+
+    def _check_method(self, member: Callable[..., Any]) -> None:
+        function = inspect.unwrap(member)
+        title, parameters = ".".join(function.__qualname__.split(".")[-2:]), inspect.signature(function).parameters
+        problems = []
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            problems.append("is async, but a durable method is a plain def, which may block. Await in an @operation.")
+        elif inspect.isgeneratorfunction(function):
+            problems.append("uses yield, but a durable method returns one value. Return a list instead.")
+        rule = "but a durable method takes positional parameters only."
+        for name, parameter in parameters.items():
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                problems.append(f"takes *{name}, {rule} Pass a list instead.")
+            elif parameter.kind == parameter.VAR_KEYWORD:
+                problems.append(f"takes **{name}, {rule} Pass a dict instead.")
+            elif parameter.kind == parameter.KEYWORD_ONLY:
+                problems.append(f"takes the keyword-only parameter {name}, {rule} Remove the *.")
+        if not parameters:
+            problems.append("takes no self. Add it as the first parameter.")
+        if function.__name__ in _HOOKS and any(each.default is each.empty for each in list(parameters.values())[1:]):
+            problems.append("is called with no arguments, so it takes only self.")
+        for default in self._computed_defaults(function):
+            problems.append(f"has the default {default}, which is no literal. Use None, and work it out in the method.")
+        for problem in problems:
+            self._fault(_place(function), f"{title} {problem}")
+
+    @staticmethod
+    def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
+        if function.__defaults__:
+            code = function.__code__
+            node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
+            for default in node.args.defaults if node else ():
+                try:
+                    ast.literal_eval(default)
+                except (ValueError, TypeError):
+                    yield ast.unparse(default)
+
+    def _add_operations(self, found: list[Any]) -> None:
+        def marked(values: Iterable[Any]) -> list[Any]:
+            return [value for value in values if inspect.isfunction(value) and hasattr(value, "melee_operation")]
+
+        operations = self.program.operations
+        methods = {built.type: list(_members(built.type).values()) for built in self.program.classes.values()}
+        for cls, members in methods.items():
+            found = [
+                *found,
+                *members,
+                *(
+                    value
+                    for named in _reach(cls, filter(inspect.isfunction, members)).values()
+                    for value in named.values()
+                ),
+            ]
+        for function in marked(found):
+            if operations.setdefault(function.__name__, function) is not function:
+                where = _Fault(*_place(operations[function.__name__]), function.__name__)
+                self._fault(
+                    _place(function),
+                    f"there are two operations named {function.__name__}: the other is at {where}. Rename one.",
+                )
+        for members in methods.values():  # stored work may name one that no method starts any more
+            for method in filter(_is_method, members):
+                for function in marked(list(inspect.unwrap(method).__globals__.values())):
+                    operations.setdefault(function.__name__, function)
+
+    def _add_consumers(self) -> None:
+        for topic, function in self.app.consumers:
+            if self.program.consumers.setdefault(function.__name__, (topic, function)) != (topic, function):
+                self._fault(_place(function), f"there are two consumers named {function.__name__}. Rename one.")
+        app = self.app
+        handlers = [*app.filters, *app.handlers.values(), *(route.handler for route in app.routes if route.handler)]
+        for function in [*handlers, *(function for _, function in app.consumers)]:
+            if inspect.iscoroutinefunction(function):
+                self._fault(
+                    _place(function), f"{function.__name__} is async, but it must be a plain def, which may block."
+                )
+
+    def _migrations(self, folder: Path | None, schema: str) -> tuple[tuple[_Migration, ...], bytes]:
+        by_number: dict[int, _Migration] = {}
+        for path in _source_files(folder, ".sql") if folder else ():
+            numbered = re.match(r"\d{1,18}(?!\d)", path.name, re.ASCII)
+            if not numbered:
+                self._fault((path, 1), "a migration's name starts with its number, as in 001_feeds.sql.")
+            elif other := by_number.get(int(numbered[0])):
+                self._fault((path, 1), f"{Path(other.path).name} has the same number. Renumber or remove one.")
+            elif (sql := self._read(path)) is not None:
+                by_number[int(numbered[0])] = _parse_migration(int(numbered[0]), str(path), sql)
+        # A file that is still empty must not count as applied, or filling it in would be a change.
+        migrations = tuple(migration for migration in sorted(by_number.values()) if migration.statements)
+        try:
+            return migrations, _rehearse(migrations, schema)
+        except _MigrationFailed as failed:
+            self.faults.append(failed.fault)
+            return migrations, b""
+
+    def _check_migration_folders(self, objects: Path) -> None:
+        expected = sorted(map(_folder_name, self.program.classes))
+        for path in _source_files(objects, ".sql") if self.complete else ():
+            folder = path.relative_to(objects).parts[0]
+            if folder not in expected:
+                self._fault(
+                    (path, 1),
+                    f"db/objects/{folder} matches no durable class. Expected: {', '.join(expected) or 'none'}.",
+                )
+
+    def _add_views(self) -> None:
+        folder = self.app.root and self.app.root / "views"
+        for path in _source_files(folder, ".html") if folder else ():
+            if folder and (source := self._read(path)) is not None:
+                name = path.relative_to(folder).as_posix()
+                self.program.views.sources[name] = str(path), source
+                if fault := self._view_fault(name, str(path), source):
+                    self.faults.append(fault)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=512)
+    def _view_fault(name: str, path: str, source: str) -> _Fault | None:
+        try:
+            environment = _view_environment()
+            for node in environment.parse(source, name, path).find_all(jinja2.nodes.Filter):
+                if node.name not in environment.filters:
+                    return _Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
+        except jinja2.TemplateSyntaxError as error:
+            return _Fault(path, error.lineno, error.message or "this template does not parse.")
+        return None
+
+    def _add_route(self, route: _Route) -> None:
+        problems = [problem] if (problem := route.pattern_fault()) else []
+        if not problems and (other := self.program.router.add(route)) is not route:
+            problems.append(f"the route at {_Fault(*other.place, other.pattern)} already answers this.")
+        if route.to is not None:
+            problems += self._object_route_faults(route)
+        elif route.handler is None:
+            problems.append("a route needs a function under it, or to=Class.method.")
+        elif route.view or route.redirect or route.id or route.create or route.live:
+            problems.append("view=, redirect=, id=, create= and live= belong to a route with to=.")
+        for problem in problems:
+            self._fault(route.place, f"{route.verb} {route.pattern}: {problem}")
+
+    def _object_route_faults(self, route: _Route) -> Iterator[str]:
+        if route.handler:
+            yield "a route has a function or to=, never both."
+        if (route.view is None) == (route.redirect is None):
+            yield "a route with to= has exactly one of view= and redirect=."
+        if route.view is not None and not self.program.views.find(route.view):
+            yield f"there is no view {route.view!r}: views/{route.view}.html is missing."
+        if route.redirect is not None and not re.match(r"/(?![/\\])|https?://[\w.-]+(:\d+)?(/|$)", route.redirect):
+            yield 'redirect= is a path that starts with "/", or a URL with a fixed host.'
+        if route.live and (route.view is None or route.verb != "GET"):
+            yield "live=True belongs to a GET route with view=."
+        if route.id is None and len(route.names) != 1:
+            yield 'say which object with id=: a parameter such as ":name", a tuple of them, or a fixed id.'
+        for part in route.id_parts() or (() if route.id is None else ("",)):
+            if not isinstance(part, str) or not part or (part.startswith(":") and part[1:] not in route.names):
+                yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
+        for built in self.program.classes.values():
+            for method in built.handle._public.values():
+                inherited = (
+                    getattr(route.to, "durable_class", None) is built.type
+                    and getattr(route.to, "__name__", "") == method.name
+                )
+                if inherited or vars(built.type).get(method.name) is route.to:
+                    self.program.targets[route] = built.type, method
+                    if method.required > 1:
+                        yield f"{method.title} must take no argument, or one for the request's params."
+                    return
+        if self.complete:
+            given = getattr(route.to, "__qualname__", route.to)
+            yield f"to= takes a public method of one of the app's classes, as in to=Lesson.show, not {given!r}."
+
+
+# ==== The agenda ==========================================================================================
+# What is due, and when. It has no thread and no clock: the server and the sandbox each drive it.
+
+
+class _Lane:
+    """The jobs that one object has ready for one target, in order. An operation has a lane to itself."""
+
+    def __init__(self, sender: str, target: str, key: str) -> None:
+        self.sender, self.target, self.key = sender, target, key
+        self.seqs: deque[int] = deque()
+        self.parked = False
+        self.outcome: tuple[str, Any] | None = None  # an operation's, until it is stored
+
+
+class _Feed:
+    """A method's latest result, as an event shared by all who watch it."""
+
+    def __init__(self, name: str, method: str, args: list[Any], view: str | None) -> None:
+        self.name, self.method, self.args, self.view = name, method, args, view
+        self.stale, self.ended = True, False
+        self.computed = self.shown = (0, b"")  # a count and an event; only what is on disk is shown
+        self.viewers: set[Callable[[], None]] = set()
+        self.lock = threading.Lock()
+
+
+class _Chore(NamedTuple):
+    kind: Literal["consume", "sweep"]
+    name: str = ""
+
+
+_Item = str | _Lane | _Feed | _Chore  # a str is an object with a step of its own to take
+
+
+class _Agenda:
+    """Items by due time, where 0 is at once. An item is never handed out again before it is done."""
+
+    def __init__(self) -> None:
+        self.running: set[_Item] = set()
+        self.wake: Callable[[float], None] = lambda due: None
+        self._dues: dict[_Item, float] = {}
+        self._later: list[tuple[float, int, _Item]] = []  # these two also hold entries that were replaced
+        self._ready: deque[tuple[float, _Item]] = deque()
+        self._order = itertools.count()
+        self._lock = threading.Lock()
+
+    def plan(self, item: _Item, due: float | None, *, unless_earlier: bool = False) -> None:
+        with self._lock:
+            if due is None:
+                self._dues.pop(item, None)
+                return
+            planned = self._dues.get(item, math.inf)
+            if planned == due or (unless_earlier and planned < due):
+                return
+            self._dues[item] = due
+            if item in self.running:
+                return
+            self._enter(item, due)
+        self.wake(due)
+
+    def _enter(self, item: _Item, due: float) -> None:
+        if not due:
+            self._ready.append((due, item))
+            return
+        if len(self._later) > 2 * len(self._dues) + 1000:
+            self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
+        heapq.heappush(self._later, (due, next(self._order), item))
+
+    def take(self, time: float, limit: float = math.inf) -> _Item | None:
+        """The next item that is due, unless `limit` are running."""
+        with self._lock:
+            while self._later and self._later[0][0] <= time:
+                due, _, item = heapq.heappop(self._later)
+                self._ready.append((due, item))
+            while self._ready and len(self.running) < limit:
+                due, item = self._ready.popleft()
+                if self._dues.get(item) == due and item not in self.running:
+                    del self._dues[item]
+                    self.running.add(item)
+                    return item
+            return None
+
+    def done(self, item: _Item) -> None:
+        with self._lock:
+            self.running.remove(item)
+            due = self._dues.get(item)
+            if due is not None:
+                self._enter(item, due)
+        self.wake(due or 0)
+
+    def next_due(self) -> float:
+        """The earliest due time that `take` has not yet reached."""
+        with self._lock:
+            while self._later and self._dues.get(self._later[0][2]) != self._later[0][0]:
+                heapq.heappop(self._later)
+            return self._later[0][0] if self._later else math.inf
+
+
+# ==== The worker ==========================================================================================
+# The one way to an object: `_Visit` takes its turn, `_Commit` makes a transaction of what happens there,
+# and `step` runs a method. It all runs on the caller's thread, and knows nothing of HTTP or of Trio.
+
+
+class _Event(NamedTuple):
+    """A step, an operation or a consumer's run, as the timeline and the sandbox hear of it."""
+
+    kind: Literal["setup", "load", "call", "timer", "message", "operation", "consumer"]
+    name: str
+    method: str
+    at: float
+    seconds: float
+    error: BaseException | None
+
+
+class _Slot(_Turn):
+    """An object's place in memory. Only the holder of its turn touches it."""
+
+    file: _ObjectFile
+    loaded = False
+    built: _Class | None = None  # the version of its class that the file has been migrated for
+    instance: Durable | None = None
+    summary = _NO_FILE
+    taken = 0  # the last job of its outbox that has been put in a lane
+    used = 0.0
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.class_name, _, self.id = name.partition("/")
+        self.lanes: dict[str, _Lane] = {}
+
+    @property
+    def exists(self) -> bool:
+        return self.loaded and self.file.created_at is not None
+
+
+class _Visit:
+    """Holds an object's turn, with its file open if it has one. Outside a request it ends with a sync."""
+
+    __slots__ = ("lease", "load", "name", "own", "slot", "sync", "worker")
+
+    def __init__(self, worker: _Worker, name: str, *, load: bool = True, sync: bool = True) -> None:
+        self.worker, self.name, self.load, self.sync = worker, name, load, sync
+
+    def __enter__(self) -> _Slot:
+        lease = _here.lease
+        self.own = lease is None
+        self.lease = lease or _Lease(self.worker).__enter__()
+        try:
+            self.slot = self.worker.enter(self.name, self.lease, self.load)
+        except BaseException:
+            if self.own:
+                self.lease.__exit__()
+            raise
+        return self.slot
+
+    def __exit__(self, *_: object) -> None:
+        lease = self.lease
+        try:
+            self.worker.leave(self.slot, lease)
+            if self.sync and lease.seen and lease.patience is None:
+                lease.sync()
+        finally:
+            if self.own:
+                lease.__exit__()
+
+
+class _Commit:
+    """Commits what was done to an object's file, or undoes it and drops the instance."""
+
+    __slots__ = ("slot", "worker")
+
+    def __init__(self, worker: _Worker, slot: _Slot) -> None:
+        self.worker, self.slot = worker, slot
+
+    def __enter__(self) -> _ObjectFile:
+        return self.slot.file
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        slot = self.slot
+        if error is None:
+            try:
+                return self.worker.commit(slot)
+            except BaseException:
+                self.worker.undo(slot)
+                raise
+        if slot.holder is _here.lease:  # else the step was cut off, and whoever did that has undone it
+            self.worker.undo(slot)
+
+
+def _as_remote(error: BaseException) -> BaseException:
+    """What the caller gets when a step raises."""
+    if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
+        return error
+    remote = RemoteError(type(error).__name__, str(error))
+    remote.__cause__ = error
+    return remote
+
+
+def _reason(reject: Reject) -> Any:
+    try:
+        return _cross(reject.reason, "reason")
+    except TypeError:
+        return str(reject.reason)
+
+
+def _message_arguments(message: _Dict) -> list[Any]:
+    """A message's arguments, led by the reply or the unknown result that it reports, if it does."""
+    lead = [_reply(message["reply"])] if "reply" in message else [UNKNOWN] if "unknown" in message else []
+    return [*lead, *_cross(message["args"], "args")]  # a copy, since a message that fails is stored
+
+
+def _message_facts(job: _Job) -> _Dict:
+    kind = "Inbound" if "receipt" in job.body else "Internal"
+    return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
+
+
+def _descriptors() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 2**20 if limit == resource.RLIM_INFINITY else limit
+
+
+class _Worker(_Host):
+    program: _Program
+
+    def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
+        super().__init__(clock)
+        self.folder, self.program = folder, program
+        self.registry, self.shared, self.agenda = _Registry(folder), _SharedDatabase(self, folder), _Agenda()
+        self.shared.migrations = program.migrations
+        self.run_id, self.started = os.urandom(8).hex(), self.now()
+        self.slots: dict[str, _Slot] = {}
+        self.loaded: OrderedDict[str, _Slot] = OrderedDict()  # the least recently used first
+        self.capacity = max(4, min(_MAX_LOADED, (_descriptors() - 32) // 8))  # 4 each, and half for sockets
+        self.parked: dict[str, set[_Lane]] = {}  # by the object that they wait for
+        self.feeds: dict[str, weakref.WeakValueDictionary[str, _Feed]] = {}
+        self.retry_now: set[str] = set()  # objects whose failing timer deserves a try under new code
+        self.observer: Callable[[_Event], None] | None = None
+        self.timeline: deque[Any] = deque(maxlen=500)
+        self.resets = 0
+        self.on_fork: Callable[[], None] = lambda: None
+
+    # Taking turns
+
+    def enter(self, name: str, lease: _Lease, load: bool) -> _Slot:
+        while True:
+            slot = self.slots.get(name) or self.slots.setdefault(name, _Slot(name))
+            slot.take(lease)
+            if self.slots.get(name) is slot:
+                break
+            slot.release(lease)  # it was dropped while we waited
+        try:
+            if self.closed:
+                raise _Outage("WorkerError", self.closed)
+            if slot.loaded and slot.file.db.failure:
+                self.unload(slot)
+            if slot.loaded:
+                self.loaded.move_to_end(name)
+            elif load and self.folder.exists(path := self.folder.object_path(name)):
+                self.attach(slot, lambda: self.folder.connect(path))
+        except BaseException:
+            self.leave(slot, lease)
+            raise
+        slot.used = time.monotonic()
+        return slot
+
+    def leave(self, slot: _Slot, lease: _Lease) -> None:
+        if slot.holder is not lease:
+            return
+        try:
+            if slot.loaded:
+                file = slot.file
+                if file.db.commits > file.db.synced:
+                    lease.seen[file.db] = file.db.commits
+                if file.created_at is None and file.is_spent():
+                    self.erase(slot)
+        except _Outage as outage:
+            _log.warning("The file of %s, which is destroyed, could not be removed: %s", slot.name, outage)
+        finally:
+            if not slot.loaded and not slot.lanes and not slot.queue:
+                self.slots.pop(slot.name, None)
+            slot.release(lease)
+
+    # Loading and unloading
+
+    def attach(self, slot: _Slot, connect: Callable[[], _Database]) -> None:
+        self.make_room(len(self.loaded) + 1 - self.capacity)
+        try:
+            slot.file = _ObjectFile(connect())
+        except _Outage as outage:
+            if not isinstance(outage.__cause__, apsw.CantOpenError | OSError):
+                raise
+            self.make_room(len(self.loaded))  # it may have been short of descriptors
+            slot.file = _ObjectFile(connect())
+        slot.file.last_seq = max(slot.file.last_seq, slot.taken)
+        slot.loaded, slot.summary, self.loaded[slot.name] = True, _NO_FILE, slot
+        self._announce(slot, slot.file.summary())
+
+    def make_room(self, count: int, used_before: float = math.inf) -> None:
+        """Unloads up to that many objects that nobody is using. It never waits for one."""
+        if count <= 0:
+            return
+        with _Lease(self) as lease:
+            for slot in list(itertools.islice(self.loaded.values(), count + 8)):
+                if count > 0 and slot.used < used_before and slot.take(lease, wait=False):
+                    count -= 1
+                    try:
+                        self.unload(slot)
+                    finally:
+                        self.leave(slot, lease) if self.slots.get(slot.name) is slot else slot.release(lease)
+
+    def unload(self, slot: _Slot, *, clean: bool = True) -> None:
+        if not slot.loaded:
+            return
+        db = slot.file.db
+        try:
+            if clean:
+                db.sync(db.commits)
+                self.registry.release(slot.name)
+        except _Outage:  # its mark stays, and its file is read again soon
+            self.agenda.plan(slot.name, self.now() + _backoff(1), unless_earlier=True)
+        finally:
+            db.close(checkpoint=clean)
+            slot.loaded, slot.instance, slot.built = False, None, None
+            del self.loaded[slot.name], slot.file
+
+    def erase(self, slot: _Slot) -> None:
+        """Removes an object's file, whatever is in it."""
+        self._mark(slot)
+        if slot.loaded:
+            with contextlib.suppress(_Outage):  # for those who wait on it
+                slot.file.db.sync(slot.file.db.commits)
+            self.unload(slot, clean=False)
+        self.folder.remove(self.folder.object_path(slot.name))
+        self.registry.note(slot.name, _NO_FILE)
+        self.registry.release(slot.name)
+        self.agenda.plan(slot.name, None)
+        self._gone(slot)
+
+    def tidy(self) -> None:
+        """Unloads idle objects, and writes the registry. The server calls it every second."""
+        self.make_room(len(self.loaded), used_before=time.monotonic() - _IDLE_SECONDS)
+        with contextlib.suppress(_Outage):  # whoever asks the registry something will hear of it
+            self.registry.flush()
+
+    def sync_all(self) -> None:
+        """Puts on disk whatever an answer from the registry may reflect."""
+        for slot in list(self.loaded.values()):
+            if (file := getattr(slot, "file", None)) and file.db.commits > file.db.synced:
+                with contextlib.suppress(_Outage):  # that object's own callers hear of it
+                    file.db.sync(file.db.commits)
+
+    # Committing
+
+    def _mark(self, slot: _Slot) -> None:
+        if slot.name not in self.registry.marked:
+            self.registry.mark(slot.name)
+
+    def commit(self, slot: _Slot) -> None:
+        file = slot.file
+        if not file.changed and not file.db.wrote():
+            return file.db.commit()
+        file.flush()
+        summary = file.summary()
+        if summary != slot.summary:
+            self._mark(slot)
+        if slot.holder and slot.holder.seen:  # what is written here may come from another object's commit
+            slot.holder.sync(but=file.db)
+        file.db.commit()
+        self._announce(slot, summary)
+        if slot.name in self.feeds:
+            self._stir(slot.name)
+
+    def undo(self, slot: _Slot) -> None:
+        slot.instance = None
+        try:
+            slot.file.db.rollback()
+            slot.file.reload()
+        except (_Outage, apsw.Error) as error:
+            slot.file.db.failure = str(error)  # the next visit opens it anew
+
+    def _announce(self, slot: _Slot, summary: _Summary) -> None:
+        """Tells the registry and the agenda what the file now holds."""
+        before, file = slot.summary, slot.file
+        if summary != before or summary.due == 0:
+            slot.summary = summary
+            self.registry.note(slot.name, summary)
+            self.agenda.plan(slot.name, 0 if slot.name in self.retry_now else file.next_due())
+            if summary.expires not in (None, before.expires):
+                self.plan_sweep(summary.expires)
+            if before.status and not summary.status:
+                self._gone(slot)
+        if "outbox" in file.heads:
+            sql = "SELECT seq, target FROM _melee_jobs WHERE seq > ? AND +box = 'outbox'"
+            for seq, target in file.db.run(sql, slot.taken):
+                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else target
+                lane = slot.lanes.get(key) or slot.lanes.setdefault(key, _Lane(slot.name, target, key))
+                lane.seqs.append(seq)
+                if len(lane.seqs) == 1:
+                    self.agenda.plan(lane, 0)
+
+    def _gone(self, slot: _Slot) -> None:
+        self.unpark(slot.name)
+        for feed in list(self.feeds.pop(slot.name, {}).values()):
+            feed.ended = True
+            self.agenda.plan(feed, 0)
+
+    def park(self, lane: _Lane, on: str) -> None:
+        """Holds a lane until that object is resumed or the code changes. The caller has the object's turn."""
+        self.parked.setdefault(on, set()).add(lane)
+
+    def unpark(self, on: str) -> None:
+        for lane in sorted(self.parked.pop(on, ()), key=lambda lane: (lane.sender, list(lane.seqs)[:1])):
+            self.agenda.plan(lane, 0)
+
+    def plan_sweep(self, earliest: float | None) -> None:
+        """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
+        if (every := self.program.app.sweep) and earliest is not None:
+            rounds = max((self.now() - self.started) // every + 1, math.ceil((earliest - self.started) / every))
+            self.agenda.plan(_Chore("sweep"), self.started + rounds * every, unless_earlier=True)
+
+    # Steps
+
+    def run(
+        self, slot: _Slot, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
+    ) -> Any:
+        """Runs a method of the instance. This is the only place where an object's code runs."""
+        lease, instance = slot.holder, slot.instance
+        assert lease and instance
+        step = instance._melee_storage._step = _Step(slot, lease, slot.file, self)
+        if job:
+            step.job, step.sender = job, job.body.get("sender")
+        if reading:
+            step.reader = f"{slot.class_name}.{method}"
+        outermost = lease.deadline == math.inf
+        if outermost:
+            lease.deadline = time.monotonic() + _STEP_SECONDS
+        try:
+            with step:
+                result = getattr(instance, method)(*args)
+        finally:
+            if outermost:
+                lease.deadline = math.inf
+        if step.destroyed:
+            slot.file.wipe()
+            slot.instance = slot.built = None
+        return result
+
+    def step(self, slot: _Slot, kind: Any, method: str, args: Sequence[Any] = (), job: _Job | None = None) -> Any:
+        """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
+        with self.observed(kind, slot.name, method), _Commit(self, slot) as file:
+            if job:
+                self._use_up(file, job)
+            result = self.run(slot, method, args, job)
+            if job is None or "receipt" in job.body:
+                try:
+                    result = _cross(result, "result")
+                except TypeError as error:
+                    raise _UnfitResult("TypeError", f"From {slot.class_name}.{method}, {error}") from None
+                if job:
+                    file.keep_reply(job.body, {"status": "Accepted", "value": result}, self.now())
+            if slot.built and slot.built.projection and (file.changed or file.db.wrote()):
+                self.project(slot)
+            return result
+
+    def observed(self, kind: Any, name: str, method: str) -> contextlib.AbstractContextManager[None]:
+        return _Observation(self.observer, kind, name, method, self.now()) if self.observer else _UNOBSERVED
+
+    def keep_timeline(self) -> None:
+        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
+            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
+
+        self.observer = note
+
+    def _use_up(self, file: _ObjectFile, job: _Job) -> None:
+        if job.seq != _TIMER:
+            file.remove_job(job)
+        elif "every" in job.body:  # counted from the first due time, so that rounding does not add up
+            every, first, time = job.body["every"], job.body["first"], self.now()
+            periods = max(0, (time - first) // every + 1)
+            periods += first + periods * every <= time
+            file.set_timer(first + periods * every, {"every": every, "first": first})
+        else:
+            file.set_timer(None)
+
+    def project(self, slot: _Slot) -> None:
+        assert slot.built and slot.built.projection
+        view = self.run(slot, slot.built.projection.name, reading=True)
+        if not isinstance(view, dict):
+            raise TypeError(f"{slot.built.projection.title} is a projection, so it returns a dict, not {view!r}.")
+        text = _encode(_cross(view, "projection"))
+        if (text, slot.built.shape) != (slot.file.projection, slot.file.shape):
+            slot.file.update(projection=text, shape=slot.built.shape)
+
+    # An object's life
+
+    def instantiate(self, slot: _Slot) -> _Class:
+        """Migrates the file for today's class, and makes an instance that has yet to run `on_load`."""
+        built = self.program.class_named(slot.class_name)
+        if slot.built is not built:
+            slot.instance = None
+            try:
+                _migrate(slot.file.db, built.migrations, f"melee reset {slot.class_name}")
+            except _MigrationFailed as failed:
+                raise _Outage("MigrationError", f"{slot.name} cannot be migrated. {failed.fault}") from None
+            slot.built = built
+        slot.instance = object.__new__(built.type)
+        slot.instance._melee_storage = _Storage()
+        return built
+
+    def fill_caches(self, slot: _Slot) -> None:
+        if slot.built and slot.built.loads:
+            with self.observed("load", slot.name, "on_load"):
+                self.run(slot, "on_load", reading=True)
+
+    def _create(self, slot: _Slot, allowed: bool) -> None:
+        if not allowed:
+            raise NotFound(f"There is no {slot.name}.")
+        image = self.program.class_named(slot.class_name).image
+        self._mark(slot)
+        if not slot.loaded:
+            self.attach(slot, lambda: self.folder.create(self.folder.object_path(slot.name), image))
+        built, lease = self.instantiate(slot), slot.holder
+        try:
+            with _Commit(self, slot) as file:
+                file.update(id=slot.id, created_at=self.now(), shape=built.shape)
+                with self.observed("setup", slot.name, "setup"):
+                    self.run(slot, "setup")
+                try:
+                    self.fill_caches(slot)
+                except Exception as error:
+                    if isinstance(error, _Outage) or slot.holder is not lease:
+                        raise
+                    self._record_suspension(slot, {"type": "Activation"}, error)
+                if slot.instance and built.projection and not (file.suspension and built.projects_cache):
+                    self.project(slot)
+        except BaseException as error:
+            raise _as_remote(error)  # noqa: B904 (its cause is set)
+        if file.suspension:
+            slot.instance = None
+
+    def _activate(self, slot: _Slot) -> None:
+        """Has an instance ready for a step, or raises Suspended."""
+        file = slot.file
+        if not file.suspension and not (slot.instance and slot.built is self.program.classes.get(slot.class_name)):
+            self.instantiate(slot)
+            try:
+                with _Commit(self, slot):
+                    self.fill_caches(slot)
+            except (_Outage, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                self.suspend(slot, {"type": "Activation"}, error)
+        if file.suspension:
+            cause = file.suspension["cause"].rpartition("\n")[2]
+            raise Suspended(f"{slot.name} is suspended ({cause}). See `{_command_for('inspect', slot)}`.")
+
+    def admit(self, slot: _Slot, create: bool) -> None:
+        """Readies an object for a call or a message. What was overdue has been caught up with."""
+        if not slot.exists:
+            self._create(slot, create)
+            self.catch_up(slot)
+            if not slot.exists:  # its first firing destroyed it
+                self._create(slot, create)
+            if not slot.exists:
+                raise RemoteError("Destroyed", f"{slot.name} was destroyed by its own setup.")
+        self._activate(slot)
+
+    def catch_up(self, slot: _Slot, limit: int = -1) -> None:
+        """Does the jobs that are due, so that nothing which arrives now overtakes them."""
+        if slot.summary.due is None or not slot.loaded:
+            return
+        file, time = slot.file, self.now()
+        due = file.next_due()
+        if due is None or due > time:
+            return
+        for seq in file.due_jobs(time, limit):
+            job = file.job(seq)
+            if file.suspension:
+                return
+            if job and job.due <= time and job.target:  # a delayed message, now ready to leave
+                with _Commit(self, slot):
+                    file.remove_job(job)
+                    file.add_job(job._replace(seq=None, box="outbox", due=0, key=None))
+            elif job and job.due <= time:
+                self.perform(slot, job)
+
+    def perform(self, slot: _Slot, job: _Job) -> _Dict:
+        """Fires a timer or applies a message, and gives the reply."""
+        try:
+            self._activate(slot)
+        except Suspended:
+            return {"status": "Suspended"}
+        try:
+            if job.seq == _TIMER:
+                self.step(slot, "timer", "on_timer", job=job)
+                _log.info("timer %s -> on_timer", _printable(slot.name))
+                return {"status": "Accepted", "value": None}
+            result = self.step(slot, "message", job.body["method"], _message_arguments(job.body), job)
+            return {"status": "Accepted", "value": result}
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if isinstance(error, _Outage) or slot.holder is not _here.lease:
+                raise
+            return self.blame(slot, job, error)
+
+    def blame(self, slot: _Slot, job: _Job, error: BaseException) -> _Dict:
+        """Deals with a job whose step has been rolled back."""
+        if job.seq == _TIMER and not isinstance(error, Defect):
+            failures = job.body.get("failures", 0) + 1
+            with _Commit(self, slot) as file:
+                file.set_timer(
+                    self.now() + _backoff(failures), job.body | {"failures": failures, "error": _explain(error)}
+                )
+            _log_failure(error, f"timer {slot.name} -> on_timer failed, and is tried again in {_backoff(failures):g} s")
+            return {"status": "Failing", "cause": _explain(error)}
+        if not isinstance(error, Reject):
+            self.suspend(slot, _message_facts(job), error, job)
+            return {"status": "Suspended"}
+        reply = {"status": "Rejected", "reason": _reason(error)}
+        with _Commit(self, slot) as file:
+            file.remove_job(job)
+            if "receipt" in job.body:
+                file.keep_reply(job.body, reply, self.now())
+        return reply
+
+    def suspend(self, slot: _Slot, on: _Dict, error: BaseException, job: _Job | None = None) -> None:
+        with _Commit(self, slot) as file:
+            if job and job.target:  # an operation, which now belongs to no run
+                file.add_job(job._replace(due=0, body=job.body | {"run": None, "failures": 0}))
+            elif job and job.seq != _TIMER:
+                file.remove_job(job)
+                file.add_job(job._replace(seq=_FATAL, box="mailbox", due=0, key=None))
+            if not file.suspension:
+                self._record_suspension(slot, on, error)
+        slot.instance = None
+
+    def _record_suspension(self, slot: _Slot, on: _Dict, error: BaseException) -> None:
+        slot.file.update(suspension={"on": on, "cause": _explain(error), "since": self.now()})
+        next_step = f"Fix the code, then type: {_command_for('resume', slot)}"
+        _log_failure(error, f"{slot.name} is suspended on {_describe_on(on)}. {next_step}")
+
+    def verify(self, slot: _Slot) -> None:
+        """Raises unless the code has every method and operation that the object's jobs name."""
+        names = ", ".join(f"body ->> '{name}'" for name in ("method", "operation", "then", "failed"))
+        for target, method, operation, *own in slot.file.db.run(f"SELECT DISTINCT target, {names} FROM _melee_jobs"):
+            if operation and operation not in self.program.operations:
+                raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
+            receiver = self.program.current_name(target or slot.name).partition("/")[0]
+            for class_name, name in [(receiver, method), *((slot.class_name, name) for name in own)]:
+                if name:
+                    self.program.class_named(class_name).method(name, public=False)
+
+    # What a handle asks
+
+    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+        with _Visit(self, name) as slot:
+            self.catch_up(slot)
+            self.admit(slot, create)
+            self.registry.calls[name] = self.now()
+            try:
+                return self.step(slot, "call", method, args)
+            except BaseException as error:
+                raise _as_remote(error)  # noqa: B904 (its cause is set)
+
+    def send(self, name: str, message: _Dict) -> _Dict:
+        receipt = _dumps([message["sender"], message["request_id"]])
+        call = json.dumps([message["method"], message["args"]], sort_keys=True)
+        if len(call) > _MAX_VALUE // 2:
+            _encode([message, " " * 1024])  # refused now, if it could not be stored later
+        fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
+        with _Visit(self, name) as slot:
+            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
+
+    def receive(self, slot: _Slot, message: _Dict) -> _Dict:
+        """Applies an inbound message, unless its receipt says that it has been."""
+        self.catch_up(slot)
+        if slot.loaded and (receipt := slot.file.receipts.find(message["receipt"])):
+            return receipt[1] if receipt[0] == message.get("fingerprint") else {"status": "Reused"}
+        try:
+            self.admit(slot, message["create"])
+        except (NotFound, Suspended) as refusal:
+            return {"status": type(refusal).__name__}
+        except Reject as reject:
+            return {"status": "Rejected", "reason": _reason(reject)}
+        self.registry.calls[slot.name] = self.now()
+        return self.perform(slot, _Job(None, "mailbox", 0, None, None, message))
+
+    def query(self, class_name: str, question: _Dict) -> Any:
+        return _ReadModel(self, class_name).answer(**question)
+
+    # Live results
+
+    def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> _Feed:
+        """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
+        with _Visit(self, name) as slot:
+            self.catch_up(slot)
+            self.admit(slot, create)
+            feeds = self.feeds.setdefault(name, weakref.WeakValueDictionary())
+            feed = feeds.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view))
+        self.refresh(feed)
+        return feed
+
+    def refresh(self, feed: _Feed) -> None:
+        with _Visit(self, feed.name, load=not feed.ended) as slot:
+            if feed.stale and not feed.ended:
+                self.admit(slot, create=False)
+                try:
+                    result = self.step(slot, "call", feed.method, _cross(feed.args, "args"))
+                except BaseException as error:
+                    raise _as_remote(error)  # noqa: B904 (its cause is set)
+                if feed.view and result is not None:
+                    result = self.program.views.render(feed.view, result, f"{slot.class_name}.{feed.method}")
+                feed.stale, event = False, b"data: %s\n\n" % _dumps(result).encode()
+                feed.computed = (feed.computed[0] + (event != feed.computed[1]), event)
+            computed = feed.computed
+        if _here.lease:
+            _here.lease.sync()
+        with feed.lock:
+            changed, feed.shown = computed > feed.shown, max(computed, feed.shown)
+        for wake in list(feed.viewers) if changed or feed.ended else ():
+            wake()
+
+    def _stir(self, name: str) -> None:
+        for feed in list(self.feeds.get(name, {}).values()):
+            feed.stale = True
+            self.agenda.plan(feed, 0)
+        if not self.feeds.get(name):
+            self.feeds.pop(name, None)
+
+    # Starting, changing code, and stopping
+
+    def install(self, program: _Program) -> None:
+        """Switches to a program, and plans what is due under it. Running steps end on the old one."""
+        self._prepare_shared(program)
+        known = set(self.program.classes) if self.program is not program else set()
+        self.program = program
+        adopted = {new for old, new in program.app.renames.items() if self._adopt(old, new)}
+        for class_name in sorted(set(program.classes) - (known - adopted)):
+            sql = "SELECT id, due FROM objects WHERE class = ? AND due IS NOT NULL ORDER BY rowid"
+            for id, due in self.registry.select(sql, class_name):
+                self.agenda.plan(f"{class_name}/{id}", due, unless_earlier=True)
+        for name in self.registry.with_status("failing"):
+            self.retry_now.add(name)
+            self.agenda.plan(name, 0)
+        for name in list(self.parked):
+            self.unpark(name)
+        for name in list(self.feeds):
+            self._stir(name)
+        for name in program.consumers:
+            self.agenda.plan(_Chore("consume", name), 0)
+        self.plan_sweep(self.now())
+
+    def _prepare_shared(self, program: _Program) -> None:
+        """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
+        shared, before = self.shared, self.shared.migrations
+        if program.migrations != before:
+            shared.migrations = program.migrations
+        if program.consumers or (program.migrations and (self.folder.durable or shared.exists())):
+            try:
+                with shared.transaction() as transaction:
+                    transaction.run("SELECT 1")
+                    for name, (topic, _) in program.consumers.items():
+                        transaction.run("DELETE FROM _melee_cursors WHERE name = ? AND topic <> ?", name, topic)
+                        transaction.run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+            except BaseException:
+                shared.migrations = before
+                raise
+
+    def _adopt(self, old: str, new: str) -> bool:
+        """Moves the files of a renamed class."""
+        ids = self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old)
+        for (id,) in ids:
+            with _Visit(self, f"{old}/{id}") as source, _Visit(self, f"{new}/{id}") as target:
+                if target.loaded:
+                    _log.warning("%s stays orphaned, because %s exists too.", source.name, target.name)
+                elif source.loaded:
+                    if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                        raise Error(f"{source.file.db.path} cannot be moved while another process is reading it.")
+                    self.unload(source)
+                    self._mark(source)
+                    self._mark(target)
+                    path = self.folder.object_path(target.name)
+                    self.folder.move(self.folder.object_path(source.name), path)
+                    self.erase(source)
+                    self.attach(target, functools.partial(self.folder.connect, path))
+        return bool(ids)
+
+    def cut(self, lease: _Lease) -> None:
+        """Takes back all that a lease holds, once its `cut` is set. What it was doing is rolled back."""
+        assert lease.cut
+        lease.stop_waiting()
+        transactions = lease.transactions[:]
+        with _Lease(self) as heir:
+            for transaction in reversed(transactions):
+                if not transaction.seize(heir):
+                    continue
+                if isinstance(transaction, _SharedTransaction):
+                    transaction.shared.give_up(heir)
+                    continue
+                try:
+                    self.undo(transaction.turn)
+                    to_blame = transaction is transactions[0] and lease.patience is None and not self.closed
+                    if transaction.job and to_blame:
+                        self.blame(transaction.turn, transaction.job, RemoteError(*lease.cut))
+                except _Outage as outage:
+                    _log.error("%s", outage)
+                finally:
+                    self.leave(transaction.turn, heir)
+        if lease.on_cut:
+            lease.on_cut(_Outage(*lease.cut))
+
+    def close(self, *, clean: bool = True) -> None:
+        """Stops. Unless it is `clean`, files are left as a dead process leaves them."""
+        if self in _hosts:
+            _hosts.remove(self)
+        if self.closed:
+            return
+        self.closed = "The worker has stopped."
+        for lease in list(self.leases):
+            lease.cut = lease.cut or ("WorkerError", self.closed)
+            self.cut(lease)
+        with _Lease(self) as lease:
+            for slot in list(self.slots.values()):
+                slot.take(lease)
+                self.unload(slot, clean=clean)
+                slot.release(lease)
+        self.shared.close(clean=clean)
+        self.registry.close(clean=clean)
+        self.folder.release()
+
+    def forked(self) -> None:
+        _never_free(self)
+        self.on_fork()
+        self.folder.release()
+        _never_free(self.slots)
+        self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
+        self.closed = (
+            "This process is a fork of the one that opened the app, which still owns the objects. "
+            "Run `melee worker`, and use app.connect() in the processes that fork."
+        )
+        self.registry.stop(self.closed)
+
+
+class _Observation:
+    __slots__ = ("facts", "observer", "started")
+
+    def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
+        self.observer, self.facts = observer, facts
+
+    def __enter__(self) -> None:
+        self.started = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.observer(tuple.__new__(_Event, (*self.facts, time.perf_counter() - self.started, error)))
+
+
+_UNOBSERVED = contextlib.nullcontext()
+
+
+def _command_for(command: str, slot: _Slot) -> str:
+    return f"melee {command} {slot.class_name} {'-- ' * slot.id.startswith('--')}{shlex.quote(slot.id)}"
+
+
+def _describe_on(on: _Dict) -> str:
+    if on["type"] == "Message":
+        return f"the {on['kind'].lower()} message {on['method']}"
+    return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
+
+
+class _ReadModel:
+    """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
+
+    _REBUILT_AT_ONCE = 1000
+
+    def __init__(self, worker: _Worker, class_name: str) -> None:
+        self.worker, self.registry, self.class_name = worker, worker.registry, class_name
+        self.built = worker.program.class_named(class_name)
+
+    def answer(
+        self,
+        id: str | None = None,
+        count: bool = False,
+        where: _Dict | None = None,
+        order_by: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Any:
+        query = _Query(self.class_name, self.built.index, where, order_by)
+        if id is not None:
+            answer = self._read(id)
+        elif count:
+            if where:
+                self._freshen(strictly=True)
+            answer = query.count(self.registry)
+        else:
+            self._freshen(strictly=bool(query.fields))
+            rows, cursor = query.page(self.registry, limit, cursor)
+            answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
+        self.worker.sync_all()
+        return answer
+
+    def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
+        summary = _Summary._make(stored)
+        view = json.loads(summary.projection) if summary.projection and summary.shape == self.built.shape else None
+        times = {"created_at": summary.created_at, "last_call_at": last_call_at, "timer_at": summary.timer_at}
+        return {"id": id, **times, "status": summary.status, "projection": view}
+
+    def _read(self, id: str) -> Any:
+        if self.built.projection is None:
+            raise Error(
+                f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
+            )
+        sql = "SELECT projection, shape FROM objects WHERE (class, id) = (?, ?) AND status IS NOT NULL"
+        rows = self.registry.select(sql, self.class_name, id)
+        if rows and rows[0][1] != self.built.shape:
+            self._refuse_if_failed(self.rebuild([id]))
+            rows = self.registry.select(sql, self.class_name, id)
+        return json.loads(rows[0][0]) if rows and rows[0][0] else None
+
+    def _freshen(self, *, strictly: bool) -> None:
+        shape = self.built.shape
+        if shape is None or self.registry.shapes.get(self.class_name) == shape:
+            return
+        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ? LIMIT ?"
+        stale = [id for (id,) in self.registry.select(sql, self.class_name, shape, self._REBUILT_AT_ONCE + 1)]
+        if len(stale) > self._REBUILT_AT_ONCE:
+            raise Error(f"The projection of {self.class_name} has changed. Run `melee reindex {self.class_name}`.")
+        failed = self.rebuild(stale)
+        if not failed:
+            self.registry.shapes[self.class_name] = shape
+        elif strictly:
+            self._refuse_if_failed(failed)
+
+    def _refuse_if_failed(self, failed: list[_Dict]) -> None:
+        if failed:
+            raise Error(
+                f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
+                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}"
+            )
+
+    def rebuild(self, ids: Iterable[str]) -> list[_Dict]:
+        """Stores these objects' projections again, and gives those that failed."""
+        worker, failed = self.worker, []
+        for id in ids:
+            try:
+                with _Visit(worker, f"{self.class_name}/{id}") as slot:
+                    if slot.exists and self.built.projection:
+                        worker.instantiate(slot)
+                        with _Commit(worker, slot):
+                            if self.built.projects_cache:
+                                worker.fill_caches(slot)
+                            worker.project(slot)
+                        slot.instance = None
+                    self.registry.note(slot.name, slot.summary if slot.loaded else _NO_FILE)
+            except Exception as error:
+                failed.append({"class": self.class_name, "id": id, "cause": _explain(error)})
+        return failed
+
+
+# ==== Background work =====================================================================================
+# Runs the agenda's items. Whatever is handed over goes the same way: sync the sender, commit at the receiver
+# with a receipt, sync, let go at the sender, sync, drop the receipt. An item that fails is tried again.
+
+
+class _Runner:
+    def __init__(self, worker: _Worker, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
+        self.worker, self.agenda, self._await = worker, worker.agenda, await_
+        self.stubs: dict[str, Callable[..., Any]] = {}
+        self.operating = 0
+        self._waiting_operations: deque[_Lane] = deque()
+        self._failures: dict[_Item, int] = {}
+        self._lock = threading.Lock()
+
+    def run(self, item: _Item) -> None:
+        """Runs an item that was taken from the agenda."""
+        unfinished = [item]  # taken by this thread, or by the one that cuts it off
+
+        def finish(error: BaseException | None) -> None:
+            with contextlib.suppress(IndexError):
+                self._finish(unfinished.pop(), error)
+
+        with _Lease(self.worker, on_cut=finish):
+            try:
+                self._dispatch(item)
+            except BaseException as error:
+                finish(error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+            else:
+                finish(None)
+
+    def _dispatch(self, item: _Item) -> None:
+        if isinstance(item, str):
+            self._wake(item)
+        elif isinstance(item, _Lane):
+            self._operate(item) if item.target == _OPERATION else self._deliver(item)
+        elif isinstance(item, _Feed):
+            with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
+                self.worker.refresh(item)
+        elif item.kind == "consume":
+            self._consume(item)
+        else:
+            self._sweep()
+
+    def _finish(self, item: _Item, error: BaseException | None) -> None:
+        if error is None:
+            self._failures.pop(item, None)
+        elif not self.worker.closed and (not isinstance(item, _Feed) or item.viewers):
+            failures = self._failures[item] = self._failures.get(item, 0) + 1
+            self.agenda.plan(item, self.worker.now() + _backoff(failures))
+            _log_failure(error, f"{self._title(item)} failed, and is tried again in {_backoff(failures):g} s")
+        self.agenda.done(item)
+
+    @staticmethod
+    def _title(item: _Item) -> str:
+        if isinstance(item, _Lane):
+            return f"delivery {item.sender} -> {item.target}"
+        if isinstance(item, _Feed):
+            return f"live {item.name} -> {item.method}"
+        return f"waking {item}" if isinstance(item, str) else f"consumer {item.name}"
+
+    def retry_failures(self) -> None:
+        for item in list(self._failures):
+            self.agenda.plan(item, 0)
+
+    def _wake(self, name: str) -> None:
+        worker = self.worker
+        if name.partition("/")[0] not in worker.program.classes:  # orphaned, until its class comes back
+            return
+        with _Visit(worker, name) as slot:
+            retry = name in worker.retry_now
+            worker.retry_now.discard(name)
+            if not slot.loaded:
+                return worker.registry.note(name, _NO_FILE)
+            if retry and slot.summary.status == "failing" and slot.file.timer:
+                worker.perform(slot, slot.file.timer)
+            else:
+                worker.catch_up(slot, _BATCH)
+            self.agenda.plan(name, slot.file.next_due())
+
+    # Messages and publications
+
+    def _deliver(self, lane: _Lane) -> None:
+        worker = self.worker
+        with _Visit(worker, lane.sender) as slot:
+            seqs = list(itertools.islice(lane.seqs, _BATCH))
+            jobs = (
+                slot.file.jobs("seq IN (SELECT value FROM json_each(?)) ORDER BY seq", _dumps(seqs))
+                if slot.loaded
+                else []
+            )
+        facts: _Dict = {"origin": lane.sender, "keep": _DAY, "then": None}
+        messages = {job.seq: job.body | facts | {"receipt": job.body["uid"]} for job in jobs}
+        replies: dict[int | None, _Dict | None] = {seq: None for seq in seqs if seq not in messages}
+        try:
+            self._append(lane, messages, replies) if lane.target == _LOG else self._apply(lane, messages, replies)
+        finally:
+            if replies:
+                self._let_go(lane, replies)
+                self._drop_receipts(lane.target, [messages[seq]["receipt"] for seq in replies if seq in messages])
+
+    def _apply(self, lane: _Lane, messages: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
+        worker = self.worker
+        target, lane.parked = worker.program.current_name(lane.target), False
+        for seq, message in messages.items():
+            with _Visit(worker, target, sync=False) as slot:  # a turn each, so that callers get in between
+                reply = worker.receive(slot, message) if slot.class_name in worker.program.classes else None
+                if reply is None or reply["status"] == "Suspended":
+                    lane.parked = True
+                    return worker.park(lane, target)
+                replies[seq] = reply
+
+    def _append(self, lane: _Lane, entries: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
+        worker = self.worker
+
+        def append(db: _Database) -> None:
+            receipts = _Receipts(db)
+            for entry in entries.values():
+                if not receipts.find(entry["receipt"]):
+                    row = (entry["topic"], _encode(entry["value"]), *lane.sender.split("/", 1), entry["at"])
+                    db.write("INSERT INTO _melee_log VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+                    receipts.keep(entry, {}, worker.now())
+
+        with worker.shared.transaction() as transaction:
+            transaction.use(lambda: append(transaction.db))
+        replies.update(dict.fromkeys(entries))
+        topics = {entry["topic"] for entry in entries.values()}
+        for name, (topic, _) in worker.program.consumers.items():
+            if topic in topics and _Chore("consume", name) not in self._failures:
+                self.agenda.plan(_Chore("consume", name), 0)
+        worker.plan_sweep(worker.now())
+
+    def _let_go(self, lane: _Lane, replies: dict[int | None, _Dict | None]) -> None:
+        """Removes the jobs that have arrived, and leaves each one's `then` in the sender's mailbox."""
+        assert _here.lease
+        _here.lease.sync()
+        with _Visit(self.worker, lane.sender) as slot:
+            if slot.loaded:
+                with _Commit(self.worker, slot) as file:
+                    for seq, reply in replies.items():
+                        sql = "DELETE FROM _melee_jobs WHERE seq = ? RETURNING body ->> 'then'"
+                        for (then,) in file.db.write(sql, seq):
+                            if then:
+                                message = {"method": then, "args": [], "reply": reply}
+                                file.add_job(_Job(None, "mailbox", 0, None, None, message))
+                    file.changed.add("jobs")
+            self._advance(slot, lane, replies)
+
+    def _advance(self, slot: _Slot, lane: _Lane, finished: Container[int | None]) -> None:
+        while lane.seqs and lane.seqs[0] in finished:
+            lane.seqs.popleft()
+        if not lane.seqs:
+            if slot.lanes.get(lane.key) is lane:
+                del slot.lanes[lane.key]
+        elif not lane.parked:
+            self.agenda.plan(lane, 0)
+
+    def _drop_receipts(self, holder: str, keys: list[str]) -> None:
+        with _receipts_of(self.worker, holder) as receipts:
+            if receipts:
+                receipts.drop(keys)
+
+    # Operations
+
+    def _operate(self, lane: _Lane) -> None:
+        if lane.outcome is None:
+            with self._lock:
+                if self.operating >= _MAX_OPERATIONS:
+                    return self._waiting_operations.append(lane)
+                self.operating += 1
+            try:
+                if job := self._begin(lane):
+                    self.agenda.wake(0)  # an operation does not count against the steps that may run
+                    lane.outcome = lane.outcome or self._attempt(lane.sender, job.body)
+            finally:
+                with self._lock:
+                    self.operating -= 1
+                    follower = self._waiting_operations.popleft() if self._waiting_operations else None
+                if follower:
+                    self.agenda.plan(follower, 0)
+        if lane.outcome:
+            self._complete(lane, *lane.outcome)
+
+    def _stored_operation(self, slot: _Slot, lane: _Lane) -> _Job | None:
+        job = slot.file.job(lane.seqs[0]) if slot.loaded and lane.seqs else None
+        if job is None:  # an operator destroyed its object
+            self._advance(slot, lane, list(lane.seqs))
+        return job
+
+    def _begin(self, lane: _Lane) -> _Job | None:
+        """The operation's job, if it is to go ahead now."""
+        worker = self.worker
+        with _Visit(worker, lane.sender) as slot:
+            if not (job := self._stored_operation(slot, lane)):
+                return None
+            function = worker.program.operations.get(job.body["operation"])
+            orphaned = slot.class_name not in worker.program.classes
+            if orphaned or (slot.file.suspension and job.body["run"] != worker.run_id):
+                worker.park(lane, slot.name)
+            elif function is None:
+                missing = Defect(f"The code has no operation named {job.body['operation']}.")
+                self._die(slot, lane, job, missing)
+            elif job.due > worker.now():
+                self.agenda.plan(lane, job.due)
+            else:
+                if job.body["begun"] and (job.body["run"] != worker.run_id or not worker.sandboxed):
+                    lane.outcome = ("unknown", None)
+                elif cast(Any, function).melee_operation.at_most_once:
+                    with _Commit(worker, slot) as file:
+                        file.add_job(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
+                return job
+            return None
+
+    def _attempt(self, name: str, body: _Dict) -> tuple[str, Any]:
+        """Runs the function, outside any step and under no lease, so that it has no deadline."""
+        worker, lease = self.worker, _here.lease
+        assert lease
+        function = self.stubs.get(body["operation"]) or worker.program.operations[body["operation"]]
+        lease.__exit__()
+        token = _operating.set((worker, body["uid"]))
+        try:
+            with worker.observed("operation", name, body["operation"]):
+                started = function(*body["args"])
+                result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
+                _encode([result, body, " " * 1024])  # it must fit in the message that reports it
+            return "result", result
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return "error", error
+        finally:
+            _operating.reset(token)
+            lease.__enter__()
+
+    def _complete(self, lane: _Lane, outcome: str, value: Any) -> None:
+        """Turns the operation's job into the message that reports it, or plans its next try."""
+        worker = self.worker
+        with _Visit(worker, lane.sender) as slot:
+            if slot.class_name in worker.program.classes:
+                worker.catch_up(slot)
+            if not (job := self._stored_operation(slot, lane)):
+                return
+            body, failures = job.body, job.body.get("failures", 0) + 1
+            policy = getattr(worker.program.operations.get(body["operation"]), "melee_operation", None)
+            if outcome == "error" and policy and failures <= policy.retries:
+                retry = job._replace(
+                    due=worker.now() + _backoff(failures), body=body | {"failures": failures, "begun": False}
+                )
+                with _Commit(worker, slot) as file:
+                    file.add_job(retry)
+                self.agenda.plan(lane, retry.due)
+                _log.warning(
+                    "operation %s of %s is tried again in %g s: %s",
+                    body["operation"],
+                    slot.name,
+                    _backoff(failures),
+                    _headline(value),
+                )
+            elif outcome == "error" and not body["failed"]:
+                self._die(slot, lane, job, value)
+            else:
+                message = {
+                    "result": {"method": body["then"], "args": [value, *body["args"]]},
+                    "unknown": {"method": body["then"], "args": body["args"], "unknown": True},
+                    "error": {
+                        "method": body["failed"],
+                        "args": [outcome == "error" and _headline(value), *body["args"]],
+                    },
+                }[outcome]
+                with _Commit(worker, slot) as file:
+                    file.remove_job(job)
+                    if message["method"]:
+                        file.add_job(_Job(None, "mailbox", 0, None, None, message))
+                self._advance(slot, lane, [job.seq])
+            lane.outcome = None
+            if slot.class_name in worker.program.classes:  # in this turn, or a call could find it nowhere
+                worker.catch_up(slot)
+
+    def _die(self, slot: _Slot, lane: _Lane, job: _Job, error: BaseException) -> None:
+        self.worker.suspend(slot, {"type": "Operation", "key": job.key}, error, job)
+        self.worker.park(lane, slot.name)
+
+    # Consumers and the sweep
+
+    def _consume(self, chore: _Chore) -> None:
+        worker, name = self.worker, chore.name
+        if name not in worker.program.consumers:
+            return
+        topic, function = worker.program.consumers[name]
+        rows = worker.shared.run(
+            "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?"
+            " AND position > coalesce((SELECT position FROM _melee_cursors WHERE name = ?), 0)"
+            " ORDER BY position LIMIT ?",
+            *(topic, name, 1 if chore in self._failures else _BATCH),
+        )
+        if not rows:
+            return
+        entries = deque((position, Entry(topic, json.loads(value), *rest)) for position, value, *rest in rows)
+        try:
+            with worker.observed("consumer", name, topic):
+                while entries:
+                    self._feed_consumer(name, function, entries)
+        except Exception as error:
+            with contextlib.suppress(_Outage):
+                worker.shared.run("UPDATE _melee_cursors SET cause = ? WHERE name = ?", _explain(error), name)
+            raise
+        finally:
+            worker.plan_sweep(worker.now())
+        self.agenda.plan(chore, 0)
+
+    def _feed_consumer(self, name: str, function: Callable[[Entry], Any], entries: deque[tuple[int, Entry]]) -> None:
+        """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
+        failure, position, until = None, None, time.monotonic() + 0.02
+        with self.worker.shared.transaction() as transaction:
+            while entries and not failure and (position is None or time.monotonic() < until):
+                next_position, entry = entries.popleft()
+                transaction.lease.deadline, started = time.monotonic() + _STEP_SECONDS, transaction.started
+                try:
+                    with transaction.savepoint() if started else contextlib.nullcontext():
+                        function(entry)
+                    position = next_position
+                except Exception as error:
+                    failure = error
+                    if transaction.started and not started:  # all that is written is this entry's
+                        transaction.use(transaction.restart)
+            if position is not None:
+                transaction.run("REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)", name, entry.topic, position)
+        transaction.lease.deadline = math.inf
+        if failure:
+            raise failure
+
+    def _sweep(self) -> None:
+        worker = self.worker
+        try:
+            _expire(worker)
+            if worker.program.app.prune:
+                _prune(worker)
+            worker.plan_sweep(
+                worker.registry.select("SELECT min(expires) FROM objects WHERE expires IS NOT NULL")[0][0]
+            )
+        except Exception as error:
+            if not worker.closed:
+                _log.warning("The sweep failed, and the next one will try again: %s", _headline(error))
+                worker.plan_sweep(worker.now())
+
+
+@contextlib.contextmanager
+def _receipts_of(worker: _Worker, holder: str) -> Iterator[_Receipts | None]:
+    """The receipts of the log or of an object, in a transaction."""
+    if holder == _LOG:
+        with worker.shared.transaction() as transaction:
+            transaction.run("SELECT 1")
+            yield _Receipts(transaction.db)
+        return
+    with _Visit(worker, worker.program.current_name(holder), sync=False) as slot:
+        if not slot.loaded:
+            yield None
+            return
+        with _Commit(worker, slot) as file:
+            yield file.receipts
+            file.changed.add("receipts")
+
+
+def _expire(worker: _Worker) -> int:
+    """Deletes the replies that are past their time. One broken file does not hold up the rest."""
+    time, count, failure = worker.now(), 0, None
+    holders = worker.registry.names("expires <= ?", time)
+    for holder in holders + [_LOG] * worker.shared.exists():
+        try:
+            with _receipts_of(worker, holder) as receipts:
+                count += receipts.expire(time) if receipts else 0
+                strays = receipts.strays(time) if receipts else []
+            if spent := [key for key, origin in strays if not _still_sending(worker, origin, key)]:
+                with _receipts_of(worker, holder) as receipts:
+                    receipts.drop(spent) if receipts else None
+        except _Outage as outage:
+            failure = outage
+    worker.sync_all()
+    if failure:
+        raise failure
+    return count
+
+
+def _still_sending(worker: _Worker, sender: str, uid: str) -> bool:
+    for name in {sender, worker.program.current_name(sender)}:
+        with _Visit(worker, name) as slot:
+            if slot.loaded and slot.file.jobs("body ->> 'uid' = ?", uid):
+                return True
+    return False
+
+
+def _prune(worker: _Worker) -> int:
+    """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
+    if not worker.shared.exists():
+        return 0
+    count = 0
+    with worker.shared.transaction() as transaction:
+        cursors = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}
+        cursors |= {(name, topic): at for name, topic, at, _ in transaction.run("SELECT * FROM _melee_cursors")}
+        for (topic,) in transaction.run("SELECT DISTINCT topic FROM _melee_log"):
+            read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
+            transaction.run("DELETE FROM _melee_log WHERE topic = ? AND position <= ?", topic, read)
+            count += transaction.db.connection.changes()
+    return count
+
+
+# ==== The operator ========================================================================================
+# One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
+# are JSON. The calls that only look take no turn and run none of the app's code.
+
+_CALLS: dict[str, Callable[..., Any]] = {}
+_ClassArg = type[Durable] | str
+
+
+def _operator_call(method: _F) -> _F:
+    """Enters a method in the table. Where the worker is in another process, the call is sent there."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def dispatch(operator: Operator, *args: Any, **named: Any) -> Any:
+        arguments = dict(list(signature.bind(operator, *args, **named).arguments.items())[1:])
+        if isinstance(arguments.get("cls"), type):
+            arguments["cls"] = arguments["cls"].__name__
+        if arguments.get("cls") is not None and not str(arguments["cls"]).isidentifier():
+            raise _BadInput(f"{arguments['cls']!r} is not the name of a class.")
+        host: Any = operator._find()
+        if not isinstance(host, _Worker):
+            return host.ask(method.__name__.lstrip("_"), arguments)
+        if host.closed:
+            raise _Outage("WorkerError", host.closed)
+        return method(Operator(lambda: host), **arguments)
+
+    _CALLS[method.__name__.lstrip("_")] = dispatch
+    return cast(_F, dispatch)
+
+
+def _shown(value: Any) -> Any:
+    """An SQL value as JSON."""
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _select(db: _Database, sql: str, limit: int | None) -> list[_Dict]:
+    rows = db.execute(sql, limit=limit, reader="This SQL")
+    return [{column: _shown(value) for column, value in row.items()} for row in rows]
+
+
+def _job_facts(job: _Job) -> _Dict:
+    body = job.body
+    if job.target == _OPERATION:
+        facts = {"type": "Operation", "operation": body["operation"], "args": body["args"]}
+    elif job.target == _LOG:
+        facts = {"type": "Publication", "topic": body["topic"], "value": body["value"]}
+    else:
+        facts = _message_facts(job) | {"args": body.get("args", []), "to": job.target, "sender": body.get("sender")}
+        facts["request_id"] = body.get("request_id")
+    return facts | {"key": job.key, "at": job.due or None}
+
+
+def _check(
+    folder: str,
+    program: _Program,
+    cls: str | None,
+    limit: int,
+    clock: Callable[[], float] | None = None,
+    progress: Callable[[list[Any]], Iterable[Any]] = iter,
+) -> _Dict:
+    """Tries a program on copies of the stored objects, in a worker that can change nothing."""
+    report = {kind: {"checked": 0, "failing": 0, "failed": list[_Dict]()} for kind in ("active", "suspended")}
+    with contextlib.closing(_Worker(_Rehearsal(folder, durable=False), program, clock)) as worker:
+        worker.folder.check_format()
+        wanted = program.classes if cls is None else [program.class_named(cls).type.__name__]
+        files = [(program.current_name(name), path) for name, path in worker.folder.object_paths()]
+        for class_name, path in progress([file for file in files if file[0] in wanted]):
+            if result := _check_object(worker, class_name, path):
+                tally: _Dict = report[result.pop("kind")]
+                tally["checked"] += 1
+                tally["failing"] += "cause" in result
+                if "cause" in result and len(tally["failed"]) < limit:
+                    tally["failed"].append(result)
+    return report
+
+
+def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
+    result = {"kind": "active", "class": class_name, "id": Path(path).stem, "on": "Load"}
+    try:
+        file = _ObjectFile(worker.folder.connect(path))
+        with contextlib.closing(file.db):
+            if file.created_at is None:
+                return None
+            result |= {"id": file.id, "kind": "suspended" if file.suspension else "active"}
+            with _Visit(worker, f"{class_name}/{file.id}", load=False) as slot:
+                worker.unload(slot)
+                worker.attach(slot, lambda: file.db)
+                try:
+                    worker.instantiate(slot)
+                    result["on"] = "Activation"
+                    worker.fill_caches(slot)
+                    worker.verify(slot)
+                finally:
+                    worker.unload(slot)
+    except Exception as error:
+        return result | {"cause": _explain(error)} if os.path.exists(path) else None
+    return result
+
+
+class Operator:
+    """`app.operator`: looks after the stored objects. `cls` is a class or its name."""
+
+    def __init__(self, find: Callable[[], _Host]) -> None:
+        self._find = find
+
+    @property
+    def _worker(self) -> _Worker:
+        return cast(_Worker, self._find())
+
+    @contextlib.contextmanager
+    def _snapshot(self, name: str) -> Iterator[_ObjectFile | None]:
+        """The object's file at one moment, through a connection of its own, so that no step is waited for."""
+        folder = self._worker.folder
+        if not folder.exists(path := folder.object_path(name)):
+            yield None
+            return
+        with contextlib.closing(folder.connect(path)) as db:
+            db.begin()
+            file = _ObjectFile(db)
+            db.commits += 1
+            db.sync(db.commits)  # what is shown may be a commit that its own step has yet to sync
+            yield file if file.created_at is not None else None
+
+    @staticmethod
+    def _name(cls: _ClassArg, id: str | tuple[str, ...]) -> str:
+        return f"{cls}/{_object_id(tuple(id) if isinstance(id, list) else id)}"
+
+    def _suspension(self, name: str, file: _ObjectFile) -> _Dict | None:
+        lanes = list(self._worker.parked.get(name, ()))
+        waiting = sorted({lane.sender for lane in lanes if lane.target != _OPERATION})
+        class_name, _, id = name.partition("/")
+        return file.suspension and {"class": class_name, "id": id, **file.suspension, "waiting": waiting}
+
+    # Looking
+
+    @_operator_call
+    def objects(
+        self,
+        cls: _ClassArg | None = None,
+        id: str | None = None,
+        *,
+        search: str | None = None,
+        only: Literal["troubled", "timed", None] = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[_Dict]:
+        """The objects, oldest first; or only the failing and suspended; or those with a timer, the next first."""
+        worker = self._worker
+        given = {"class = ?": cls, "id = ?": id, "instr(lower(class || '/' || id), lower(?))": search or None}
+        terms = ["status IS NOT NULL", *(term for term, value in given.items() if value is not None)]
+        terms += {"troubled": ["status <> 'ok'"], "timed": ["timer_at IS NOT NULL"], None: []}[only]
+        columns = ("class", "id", "created_at", "last_call_at", "timer_at", "status")
+        index = {"troubled": "INDEXED BY by_trouble", "timed": "INDEXED BY by_timer", None: ""}[only]
+        rows = worker.registry.select(
+            f"SELECT {', '.join(columns)} FROM objects {index} WHERE {' AND '.join(terms)}"
+            f" ORDER BY {'timer_at' if only == 'timed' else 'created_at'}, rowid LIMIT ? OFFSET ?",
+            *(value for value in given.values() if value is not None),
+            *(-1 if limit is None else limit, offset),
+        )
+        worker.sync_all()
+        found = [dict(zip(columns, row, strict=True)) for row in rows]
+        for row in found:
+            row["path"] = worker.folder.object_path(f"{row['class']}/{row['id']}")
+            if row["class"] not in worker.program.classes and not worker.program.blank:
+                row["status"] = "orphaned"
+        return found
+
+    @_operator_call
+    def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
+        """The suspended objects, the longest suspended first."""
+        found = []
+        for name in self._worker.registry.with_status("suspended", cls):
+            with self._snapshot(name) as file:
+                found.append(self._suspension(name, file) if file else None)
+        return sorted(filter(None, found), key=lambda suspension: suspension["since"])
+
+    @_operator_call
+    def inspect(self, cls: _ClassArg, id: str | tuple[str, ...], *, limit: int | None = None) -> _Dict | None:
+        """What is stored of one object, or None. `limit` caps the rows of each table."""
+        name, most = self._name(cls, id), -1 if limit is None else limit
+        with self._snapshot(name) as file:
+            if file is None:
+                return None
+            values = file.db.run("SELECT key, value FROM _melee_values ORDER BY key LIMIT ?", most)
+            tables = {
+                table: _select(file.db, f"SELECT * FROM {_identifier(table)}", limit)
+                for table in file.db.user_schema("table")
+            }
+            mailbox = file.jobs("box = 'mailbox' ORDER BY due, seq LIMIT ?", most)
+            if file.timer and file.suspension and file.suspension["on"] == _message_facts(file.timer):
+                mailbox.insert(0, file.timer)
+            return {
+                "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
+                "mailbox": [_job_facts(job) for job in mailbox],
+                "work": [
+                    _job_facts(job) for job in file.jobs("+box IN ('outbox', 'delayed') ORDER BY seq LIMIT ?", most)
+                ],
+                "timer_at": file.timer and file.timer.due,
+                "suspension": self._suspension(name, file),
+                "path": file.db.path,
+            }
+
+    @_operator_call
+    def sql(self, cls: _ClassArg, id: str | tuple[str, ...], sql: str, *, limit: int | None = None) -> list[_Dict]:
+        """The rows of a query on one object's file. It only reads, and has 30 seconds."""
+        with self._snapshot(name := self._name(cls, id)) as file:
+            if file is None:
+                raise NotFound(f"There is no {name}.")
+            deadline = time.monotonic() + 30
+            file.db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+            try:
+                return _select(file.db, sql, limit)
+            except apsw.InterruptError:
+                raise _BadInput("The query ran for over 30 seconds, and was stopped.") from None
+            except (apsw.Error, Error, ValueError) as error:
+                raise _BadInput(str(error)) from None
+
+    @_operator_call
+    def check(self, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
+        """Tries the running code on a copy of each stored object."""
+        worker = self._worker
+        return _check(worker.folder.path, worker.program, cast(str | None, cls), limit, worker.now)
+
+    @_operator_call
+    def consumers(self) -> list[_Dict]:
+        """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
+        worker, found = self._worker, []
+        cursors = {name: (topic, 0, None) for name, (topic, _) in worker.program.consumers.items()}
+        if logged := worker.shared.exists():
+            cursors |= {
+                row["name"]: tuple(row.values())[1:]
+                for row in worker.shared.execute("SELECT * FROM _melee_cursors", (), None)[0]
+            }
+        for name, (topic, position, cause) in sorted(cursors.items()):
+            # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
+            sql = "SELECT count(*) AS unread, min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
+            tally = worker.shared.execute(sql, (topic, position), 1)[0][0] if logged else {"unread": 0, "at": None}
+            status = "gone" if name not in worker.program.consumers else "failing" if cause else "ok"
+            found.append(
+                {
+                    "name": name,
+                    "topic": topic,
+                    "status": status,
+                    "unread": tally["unread"],
+                    "oldest_unread_at": tally["at"],
+                    "cause": cause,
+                }
+            )
+        return found
+
+    @_operator_call
+    def _overview(self) -> _Dict:
+        """The classes, the routes and the latest steps."""
+        worker = self._worker
+        counts = dict(
+            worker.registry.select(
+                "SELECT class, count(*) FROM objects INDEXED BY by_age WHERE status IS NOT NULL GROUP BY class"
+            )
+        )
+        classes = {name: {"objects": count, "methods": None} for name, count in counts.items()}
+        for name, built in worker.program.classes.items():
+            methods = {method.name: list(method.signature.parameters) for method in built.handle._public.values()}
+            classes[name] = {"objects": counts.get(name, 0), "methods": methods}
+        routes = []
+        for route in worker.program.app.routes:
+            target = worker.program.targets.get(route)
+            handler = target[1].title if target else getattr(route.handler, "__name__", "")
+            routes.append({"verb": route.verb, "pattern": route.pattern, "handler": handler})
+        steps = [dict(zip(_Event._fields, event, strict=True)) for event in list(worker.timeline)]
+        return {"now": worker.now(), "classes": dict(sorted(classes.items())), "routes": routes, "steps": steps}
+
+    # Acting on one object
+
+    @_operator_call
+    def call(
+        self, cls: _ClassArg, id: str | tuple[str, ...], method: str, args: Sequence[Any] = (), create: bool = True
+    ) -> Any:
+        """Calls a method by name, as a handle would."""
+        return self._worker.call(self._name(cls, id), method, self._arguments(cls, method, args), create)
+
+    @_operator_call
+    def _send(self, cls: _ClassArg, id: str, message: _Dict) -> _Dict:
+        self._arguments(cls, message["method"], message["args"])
+        return self._worker.send(self._name(cls, id), message)
+
+    @_operator_call
+    def _query(self, cls: _ClassArg, question: _Dict) -> Any:
+        return self._worker.query(str(cls), question)
+
+    def _arguments(self, cls: _ClassArg, method: str, args: Sequence[Any]) -> list[Any]:
+        try:
+            return self._worker.program.class_named(str(cls)).method(method).arguments(args)
+        except (Error, AttributeError, TypeError) as error:
+            raise _BadInput(str(error)) from None
+
+    @_operator_call
+    def fire(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
+        """Fires the pending timer now. `fired` says whether there was one, and `cause` what it raised."""
+        worker = self._worker
+        with _Visit(worker, self._name(cls, id)) as slot:
+            worker.admit(slot, create=False)
+            if slot.file.timer is None:
+                return {"fired": False, "cause": None}
+            reply = worker.perform(slot, slot.file.timer)
+            return {"fired": True, "cause": (slot.file.suspension or reply).get("cause")}
+
+    @_operator_call
+    def destroy(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
+        """Destroys an object, even a suspended or orphaned one, or one whose file is corrupt."""
+        worker, name = self._worker, self._name(cls, id)
+        try:
+            with _Visit(worker, name) as slot:
+                if not slot.exists:
+                    raise NotFound(f"There is no {name}.")
+                if slot.class_name in worker.program.classes and not slot.file.suspension:
+                    slot.file.refuse_dropping_operation(f"Destroying {name}")
+                with _Commit(worker, slot) as file:
+                    file.wipe()
+                slot.instance = slot.built = None
+        except _Outage as outage:
+            if not isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError | apsw.SQLError):
+                raise
+            with _Visit(worker, name, load=False) as slot:
+                worker.erase(slot)
+        return {"destroyed": True}
+
+    @_operator_call
+    def resume(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
+        """Activates a suspended object again. The message that it died on is handled next."""
+        return self._revive(self._name(cls, id), "Resumed")
+
+    @_operator_call
+    def discard(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
+        """Drops the inbound message that an object died on, and activates the object again."""
+        return self._revive(self._name(cls, id), "Discarded")
+
+    def _revive(self, name: str, answer: str) -> _Dict:
+        worker = self._worker
+        with _Visit(worker, name) as slot:
+            if not slot.exists or not (suspension := slot.file.suspension):
+                return {"answer": "NotSuspended" if slot.exists else "NotFound", "cause": None}
+            if answer == "Discarded" and suspension["on"].get("kind") != "Inbound":
+                return {"answer": "NotDiscarded", "cause": suspension["cause"]}
+            try:
+                worker.instantiate(slot)
+                with _Commit(worker, slot) as file:
+                    if answer == "Discarded" and (job := file.job(_FATAL)):
+                        file.remove_job(job)
+                        if "origin" in job.body:  # or the object that sent it would only deliver it again
+                            refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
+                            file.keep_reply(job.body, refusal, worker.now())
+                    worker.fill_caches(slot)
+                    worker.verify(slot)
+                    file.update(suspension=None)
+            except Exception as error:
+                if isinstance(error, _Outage) and error.remote_class != "MigrationError":
+                    raise
+                with _Commit(worker, slot) as file:
+                    file.update(suspension=suspension | {"cause": _explain(error)})
+                return {"answer": "StillSuspended", "cause": _explain(error)}
+            worker.unpark(name)
+            return {"answer": answer, "cause": None}
+
+    # Keeping house
+
+    @_operator_call
+    def expire(self) -> _Dict:
+        """Deletes the stored replies that are past their `keep`."""
+        return {"expired": _expire(self._worker)}
+
+    @_operator_call
+    def prune(self) -> _Dict:
+        """Drops the entries of the log that every consumer of their topic has read."""
+        return {"pruned": _prune(self._worker)}
+
+    @_operator_call
+    def forget(self, name: str) -> _Dict:
+        """Drops the cursor of a consumer that is gone from the code, so that `prune` passes it."""
+        worker = self._worker
+        if name in worker.program.consumers:
+            raise _BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
+        gone = worker.shared.exists() and worker.shared.run(
+            "DELETE FROM _melee_cursors WHERE name = ? RETURNING 1", name
+        )
+        worker.plan_sweep(worker.now())
+        return {"forgotten": bool(gone)}
+
+    @_operator_call
+    def reindex(self, cls: _ClassArg | None = None, *, part: int = 0, parts: int = 1) -> _Dict:
+        """Writes the registry and the read model again from the files, or one of `parts` shares of that."""
+        worker, report = self._worker, {"reindexed": 0, "failed": list[_Dict]()}
+        for class_name in worker.program.classes if cls is None else [str(cls)]:
+            model = _ReadModel(worker, class_name)
+            ids = [
+                id
+                for (id,) in worker.registry.select(
+                    "SELECT id FROM objects WHERE class = ? AND rowid % ? = ?", class_name, parts, part
+                )
+            ]
+            if part == parts - 1:
+                ids += self._unlisted(class_name)
+            failed = model.rebuild(ids)
+            report = {
+                "reindexed": cast(int, report["reindexed"]) + len(ids) - len(failed),
+                "failed": [*cast(list[_Dict], report["failed"]), *failed],
+            }
+        return report
+
+    def _unlisted(self, class_name: str) -> Iterator[str]:
+        """The ids in files that the registry has never heard of, such as those restored from a backup."""
+        folder = self._worker.folder
+        listed = self._worker.registry.select("SELECT class || '/' || id FROM objects WHERE class = ?", class_name)
+        for path in sorted(
+            {path for _, path in folder.object_paths(class_name)} - {folder.object_path(name) for (name,) in listed}
+        ):
+            with contextlib.suppress(_Outage), contextlib.closing(_ObjectFile(folder.connect(path)).db) as db:
+                yield from (id for (id,) in db.run("SELECT id FROM _melee_object WHERE id IS NOT NULL"))
+
+    @_operator_call
+    def reset(self, cls: _ClassArg | None = None) -> _Dict:
+        """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
+        worker = self._worker
+        rows = worker.registry.select(
+            "SELECT class || '/' || id, status FROM objects WHERE class = coalesce(?, class)", cls
+        )
+        unlisted = {path for _, path in worker.folder.object_paths(cast(str | None, cls))}
+        for name, _ in rows:
+            with _Visit(worker, name, load=False) as slot:
+                worker.erase(slot)
+            unlisted.discard(worker.folder.object_path(name))
+        for path in unlisted - {worker.folder.object_path(name) for name in list(worker.slots)}:
+            worker.folder.remove(path)
+        if cls is None:
+            worker.shared.close(remove=True)
+        worker.resets += 1
+        return {"deleted": sum(status is not None for _, status in rows)}
+
+
+# ==== Requests and responses ==============================================================================
+# What a handler is given and gives back. Malformed input raises an error that becomes a 400, and nothing
+# that a header is made from can end its line.
+
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
+_HEADER_OPTION = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\"(?!\s*(?:;|$))|\\)*+)"|([^;\s]*))')
+
+
+class _Headers(dict[str, str]):
+    """Headers, by name in any case."""
+
+    def __getitem__(self, name: str) -> str:
+        return dict.__getitem__(self, name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return dict.__contains__(self, str(name).lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict.get(self, name.lower(), default)
+
+    def __setitem__(self, name: str, value: str) -> None:
+        dict.__setitem__(self, name.lower(), value)
+
+    def __delitem__(self, name: str) -> None:
+        dict.__delitem__(self, name.lower())
+
+    @classmethod
+    def received(cls, pairs: list[tuple[bytes, bytes]]) -> Self:
+        headers = cls({name.decode().lower(): value.decode("latin-1") for name, value in pairs})
+        if len(headers) < len(pairs):
+            repeated: dict[str, list[str]] = {}
+            for name, value in pairs:
+                repeated.setdefault(name.decode().lower(), []).append(value.decode("latin-1"))
+            headers = cls({name: ("; " if name == "cookie" else ", ").join(each) for name, each in repeated.items()})
+        return headers
+
+
+class _MissingField(_BadInput, KeyError):
+    __str__ = Exception.__str__
+
+
+class _Fields(dict[str, _T]):
+    """Named values from a request. A name gives its first value, and `getall` every one."""
+
+    def __init__(self, pairs: Iterable[tuple[str, _T]] = ()) -> None:
+        self.pairs = list(pairs)
+        for name, value in self.pairs:
+            self.setdefault(name, value)
+
+    def getall(self, name: str) -> list[_T]:
+        return [value for each, value in self.pairs if each == name]
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise _MissingField(f"The request has no field {name!r}.")
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An uploaded file. Its `filename` has no folders, but is otherwise the client's text."""
+
+    filename: str
+    content_type: str
+    data: bytes = field(repr=False)
+
+
+def _decode(data: bytes, where: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise _BadInput(f"The {where} is not valid UTF-8.") from None
+
+
+def _unescape(data: bytes, where: str) -> str:
+    if b"%" not in data:
+        return _decode(data, where)
+    if bad := _BAD_ESCAPE.search(data):
+        raise _BadInput(f"The {where} has a bad percent escape: {data[bad.start() :][:3].decode('latin-1')!r}.")
+    # Quoted-printable is the same escape under another sign, and its decoder is in C.
+    return _decode(binascii.a2b_qp(data.replace(b"=", b"%3D").replace(b"%", b"=")), where)
+
+
+def _parse_urlencoded(data: bytes, where: str) -> Iterator[tuple[str, str]]:
+    if data.count(b"&") >= _MAX_FIELDS:
+        raise _BadInput(f"The {where} has more than {_MAX_FIELDS:,} fields.", 413)
+    for pair in filter(None, data.replace(b"+", b" ").split(b"&")):
+        name, _, value = pair.partition(b"=")
+        yield _unescape(name, where), _unescape(value, where)
+
+
+def _parse_cookies(header: str) -> dict[str, str]:
+    """One odd cookie, which any other program on localhost may have set, spoils no other."""
+    cookies: dict[str, str] = {}
+    for name, equals, value in (pair.partition("=") for pair in header.split(";")):
+        value = value.strip()
+        value = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+        if equals and name.strip():
+            cookies.setdefault(name.strip(), unquote_to_bytes(value.encode("latin-1")).decode(errors="replace"))
+    return cookies
+
+
+def _header_options(value: str) -> dict[str, str]:
+    options = _HEADER_OPTION.findall(value)
+    escapes = {'\\"': '"', "%22": '"', "%0D": "\r", "%0A": "\n"}  # as curl and browsers write them
+    return {
+        name.lower(): re.sub(r'\\"|%22|%0D|%0A', lambda found: escapes[found[0]], quoted or bare)
+        for name, quoted, bare in options
+    }
+
+
+def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
+    boundary = _header_options(content_type).get("boundary")
+    if not boundary:
+        raise _BadInput("The multipart form names no boundary in its Content-Type.")
+    # A boundary counts only as a whole line, so that it may begin a longer line in a file.
+    line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
+    delimiter = re.compile(rb"\r\n" + line)
+    mark = re.match(line, body) or delimiter.search(body)
+    for _ in range(_MAX_FIELDS + 1):
+        if mark and mark[1]:
+            return
+        start, mark = mark and mark.end(), mark and delimiter.search(body, mark.end())
+        if not start or not mark:
+            raise _BadInput("The multipart form is truncated: its closing boundary is missing.")
+        head_end = body.find(b"\r\n\r\n", start - 2, min(start + _MAX_HEAD, mark.start() + 2))
+        lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
+        headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}
+        options = _header_options(headers.get("content-disposition", ""))
+        if "name" not in options:
+            raise _BadInput("A part of the multipart form has no name in its headers.")
+        data = body[head_end + 4 : mark.start()]
+        if "filename" not in options:
+            yield options["name"], _decode(data, "form")
+        elif options["filename"] or data:  # else it is a file input that was left empty
+            filename = _CONTROL.sub("", re.split(r"[/\\]", options["filename"])[-1])
+            kind = headers.get("content-type", "application/octet-stream")
+            yield options["name"], Upload(filename if filename.strip(".") else "upload", kind, data)
+    raise _BadInput(f"The multipart form has more than {_MAX_FIELDS:,} fields.", 413)
+
+
+class Request:
+    """An HTTP request."""
+
+    error: BaseException | None = None
+    """For an `@app.error` handler, what was raised."""
+    _peer = "127.0.0.1"
+    _keep_alive = True
+    _route: Sequence[tuple[str, str]] = ()  # the path's parameters
+    _secret: Callable[[], bytes]
+    _session_text = "{}"
+
+    def __init__(self, method: str, target: bytes, headers: _Headers) -> None:
+        self.method, self.headers, self.body = method, headers, b""
+        if not target.startswith(b"/"):
+            if not (url := re.match(rb"https?://([^/?]*)/?", target)):
+                raise _BadInput('The path of a request starts with "/".')
+            headers["host"], target = url[1].decode(), b"/" + target[url.end() :]
+        path, _, self._query = target.partition(b"?")
+        self.path = _unescape(path, "path")
+        self._segments = (
+            [_unescape(part, "path") for part in path.split(b"/")[1:]] if b"%" in path else self.path.split("/")[1:]
+        )
+
+    @functools.cached_property
+    def query(self) -> _Fields[str]:
+        return _Fields(_parse_urlencoded(self._query, "query"))
+
+    @functools.cached_property
+    def form(self) -> _Fields[str]:
+        return _Fields((name, value) for name, value in self._parts if isinstance(value, str))
+
+    @functools.cached_property
+    def files(self) -> _Fields[Upload]:
+        return _Fields((name, value) for name, value in self._parts if isinstance(value, Upload))
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[str, str | Upload]]:
+        content_type = self.headers.get("content-type", "")
+        kind = content_type.partition(";")[0].strip().lower()
+        if kind == "application/x-www-form-urlencoded":
+            return list(_parse_urlencoded(self.body, "form"))
+        return list(_parse_multipart(self.body, content_type)) if kind == "multipart/form-data" else []
+
+    @property
+    def params(self) -> _Fields[str]:
+        """The path's parameters, then the query's, then the form's. The first to have a name wins."""
+        if "params" not in vars(self):
+            query, form = self.query.pairs if self._query else (), self.form.pairs if self.body else ()
+            vars(self)["params"] = _Fields([*self._route, *query, *form])
+        return cast("_Fields[str]", vars(self)["params"])
+
+    @functools.cached_property
+    def cookies(self) -> dict[str, str]:
+        return _parse_cookies(self.headers.get("cookie", ""))
+
+    def json(self) -> Any:
+        """The body, read as JSON."""
+        return _parse_json(self.body, "The body")
+
+    @property
+    def log(self) -> _Log:
+        return _Log(f"{self.method} {self.path}")
+
+    @functools.cached_property
+    def session(self) -> _Dict:
+        """A dict that is kept in a signed cookie. The browser can read it, but not change it."""
+        payload, _, signature = self.cookies.get(self._session_name(), "").rpartition(".")
+        if hmac.compare_digest(self._sign(payload).encode(), signature.encode()):
+            self._session_text = base64.urlsafe_b64decode(payload + "==").decode()
+        return dict(json.loads(self._session_text))
+
+    def _sign(self, text: str) -> str:
+        return hmac.digest(self._secret(), text.encode(), "sha256").hex()
+
+    def _session_name(self) -> str:  # cookies ignore ports, so each data folder needs a name of its own
+        return f"melee_{self._sign('the name of the cookie')[:8]}"
+
+    def _save_session(self, response: Response) -> None:
+        if "session" in vars(self) and (text := _dumps(_cross(self.session, "session"))) != self._session_text:
+            payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+            if len(payload) > 3900:
+                raise Error(
+                    f"The session is {len(payload):,} bytes, more than a cookie holds. Keep large data in an object."
+                )
+            secure = self.headers.get("x-forwarded-proto") == "https"
+            value, max_age = (f"{payload}.{self._sign(payload)}", None) if self.session else ("", 0)
+            response.set_cookie(self._session_name(), value, max_age=max_age, secure=secure)
+
+
+_response_json = json.JSONEncoder(allow_nan=False).encode
+
+
+class Response:
+    """An HTTP response. A str is sent as HTML, a dict or list as JSON, and bytes as they are."""
+
+    _cookies: tuple[str, ...] = ()
+    _file: tuple[BinaryIO, int] | None = None  # what is sent in place of the body, and how much of it
+    _feed: _Feed | None = None
+
+    def __init__(self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | None = None) -> None:
+        if isinstance(body, str):
+            self.body, kind = body.encode(errors="replace"), "text/html; charset=utf-8"
+        elif isinstance(body, dict | list):
+            self.body, kind = _response_json(body).encode(), "application/json"
+        elif body is None or isinstance(body, bytes | bytearray):
+            self.body, kind = bytes(body or b""), "" if body is None else "application/octet-stream"
+        else:
+            raise TypeError(f"A handler returns a str, dict, list, bytes, None or Response, not {body!r}.")
+        self._status, self._implied = status, 204 if body is None else 200
+        self.headers = _Headers({"content-type": kind} if kind else {})
+        for name, value in headers.items() if headers else ():
+            self.headers[name] = value
+
+    @property
+    def status(self) -> int:
+        return self._implied if self._status is None else self._status
+
+    @status.setter
+    def status(self, status: int) -> None:
+        self._status = status
+
+    def set_cookie(
+        self,
+        name: str,
+        value: str,
+        *,
+        max_age: float | timedelta | None = None,
+        http_only: bool = True,
+        secure: bool = False,
+    ) -> None:
+        """Sets a cookie for the whole site, with SameSite=Lax. A `max_age` of 0 removes it."""
+        if not _TOKEN.fullmatch(name):
+            raise _BadInput(f"{name!r} cannot be the name of a cookie.")
+        parts = [
+            f"{name}={quote(value, safe='')}",
+            "Path=/",
+            "SameSite=Lax",
+            *["HttpOnly"] * http_only,
+            *["Secure"] * secure,
+        ]
+        parts += [] if max_age is None else [f"Max-Age={int(_seconds(max_age, 'max_age'))}"]
+        self._cookies += ("; ".join(parts),)
+
+    def _copy(self) -> Response:
+        """A handler may return one response to many requests, so it is never changed in place."""
+        other = copy.copy(self)
+        other.headers = _Headers(self.headers)
+        return other
+
+
+class _Halt(Exception):
+    def __init__(self, response: Response) -> None:
+        super().__init__("halt() is for routes and filters. In a durable method, raise Reject.")
+        self.response = response
+
+
+def halt(status: int, body: Any = None) -> NoReturn:
+    """Ends the request at once, with this status. A bare 404 is answered by `@app.not_found`."""
+    if body is None and status == 404:
+        raise NotFound(_phrase(404))
+    response = _plain(status) if body is None else body._copy() if isinstance(body, Response) else Response(body)
+    response.status = status
+    raise _Halt(response)
+
+
+def redirect(path: str, status: int = 303) -> Response:
+    """Sends the browser to a path or URL."""
+    return Response(b"", status, {"location": quote(path, safe="!#$%&'()*+,/:;=?@[]~"), "content-type": "text/plain"})
+
+
+def render(view: str, /, **locals: Any) -> Response:
+    """The page that views/NAME.html makes from these locals."""
+    return Response(_find_host().program.views.render(view, locals))
+
+
+def live(method: Callable[[*_Ts], Any], *args: *_Ts) -> Response:
+    """A stream of server-sent events: the result of `handle.method`, at once and whenever it changes."""
+    handle, watched = _addressee(method, "live")
+    return _stream(handle, watched.name, watched.arguments(args), None)
+
+
+def _stream(handle: _Handle, method: str, args: list[Any], view: str | None) -> Response:
+    worker = handle._host()
+    if not isinstance(worker, _Worker):
+        raise Error("live() needs the process that hosts the objects, and this one is only connected to it.")
+    response = Response(b"", headers={"content-type": "text/event-stream", "cache-control": "no-store"})
+    response._feed = worker.watch(handle._name, method, args, handle._create, view)
+    return response
+
+
+def _plain(status: int, text: str = "", **headers: str) -> Response:
+    return Response(f"{text or _phrase(status)}\n", status, {"content-type": "text/plain; charset=utf-8", **headers})
+
+
+@functools.cache
+def _phrase(status: int) -> str:
+    return next((each.phrase for each in HTTPStatus if each == status), "Unknown")
+
+
+# ==== The site ============================================================================================
+# Answers a request from a program: the cross-origin check, filters, then a route or a static file.
+
+_SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+_ENDED = b"id: ended\n\n"  # a browser sends this back when it reconnects, and is told to stop
+
+# Keeps the elements marked data-live current. It changes nodes in place, so what is being typed stays.
+_MORPH_SCRIPT = """
+const fields = "input,textarea,select";
+const control = node => node.nodeType == 1 && (node.matches(fields) ? node : node.querySelector(fields));
+const kind = node => [node.nodeName, node.id, node.getAttribute?.("action"), control(node)?.name].join();
+function morph(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
+  for (const {name} of [...old.attributes]) if (!fresh.hasAttribute(name) && name != "open") old.removeAttribute(name);
+  for (const {name, value} of fresh.attributes) if (old.getAttribute(name) != value) old.setAttribute(name, value);
+  const held = [...old.childNodes].filter(control);
+  let at = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const same = control(child) && held.findIndex(node => node.parentNode && kind(node) == kind(child));
+    if (typeof same == "number" && same >= 0) {
+      const kept = held.splice(0, same + 1).pop();
+      while (at != kept) at = at.nextSibling, at.previousSibling.remove();
+    } else if (!at || control(at) || kind(at) != kind(child)) {
+      old.insertBefore(child, at);
+      continue;
+    }
+    morph(at, child), at = at.nextSibling;
+  }
+  while (at) { const next = at.nextSibling; at.remove(); at = next; }
+}
+function show(html) {
+  const fresh = [...new DOMParser().parseFromString(html, "text/html").querySelectorAll("[data-live]")];
+  const top = nodes => nodes.filter(node => !node.parentElement?.closest("[data-live]")), news = top(fresh);
+  top([...document.querySelectorAll("[data-live]")]).forEach((old, index) => {
+    const match = old.id ? news.find(node => node.id == old.id) : news[index];
+    if (match) morph(old, match);
+  });
+}
+"""
+# A hidden tab lets go of its stream, because a browser has only six connections to a host.
+_LIVE_SCRIPT = f"""{_MORPH_SCRIPT}
+let source, ended;
+function connect() {{
+  source?.close();
+  if (document.hidden || ended) return;
+  source = new EventSource(location.href.split("#")[0]);
+  source.onmessage = event => event.data != "null" && show(JSON.parse(event.data));
+  source.addEventListener("ended", () => (ended = true, source.close()));
+  source.onerror = () => (source.close(), setTimeout(connect, 1000));
+}}
+document.addEventListener("visibilitychange", connect), connect();
+"""
+
+
+def _add_script(response: Response, script: str) -> None:
+    at = response.body.rfind(b"</body>")
+    before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
+    response.body = b"%s<script>(() => {%s})()</script>%s" % (before, script.encode(), after)
+
+
+def _refuse_cross_origin(request: Request) -> None:
+    """Browsers say where a request comes from, and other clients have no cookies to be tricked out of."""
+    if request.method in _SAFE_VERBS:
+        return
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site is not None:
+        allowed = site in ("same-origin", "none")
+    else:
+        allowed = origin is None or origin.partition("://")[2].lower() == request.headers.get("host", "?").lower()
+    if not allowed:
+        raise _BadInput(f"This cross-origin {request.method} is refused. To allow it, give the route csrf=False.", 403)
+
+
+class _Site:
+    def __init__(
+        self, worker: _Worker, error_page: Callable[[Request, BaseException], Response | None] | None = None
+    ) -> None:
+        self.worker, self.error_page = worker, error_page
+
+    def respond(self, request: Request) -> Response:
+        program = self.worker.program
+        request._secret = self.worker.folder.secret
+        try:
+            try:
+                response = self._answer(self._dispatch, program, request)
+            except NotFound as missing:
+                handler = program.app.handlers.get(404)
+                response = self._answer(self._handle, handler, request, 404) if handler else _plain(404, str(missing))
+            request._save_session(response)
+            return _checked(response)
+        except BaseException as error:
+            return self._rescue(program, request, error)
+
+    @staticmethod
+    def _answer(source: Callable[..., Any], *args: Any) -> Response:
+        try:
+            result = source(*args)
+        except _Halt as halted:
+            return halted.response._copy()
+        return result._copy() if isinstance(result, Response) else Response(result)
+
+    def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
+        """Runs an @app.not_found or @app.error handler. The second may take the error too."""
+        wants_error = len(inspect.signature(handler).parameters) > 1
+        response = self._answer(handler, *[request, request.error][: 1 + wants_error])
+        response._implied = status
+        return response
+
+    def _rescue(self, program: _Program, request: Request, error: BaseException) -> Response:
+        if isinstance(error, Error) and error.status != 500:
+            if isinstance(error, Reject) and not isinstance(error.reason, str):
+                return Response({"reason": _reason(error)}, 422)
+            if isinstance(error, Suspended | _Outage):  # their messages are for the developer
+                _log.warning("%s %s: %s", request.method, request.path, error)
+                return _plain(error.status, "The object is suspended." if error.status == 409 else "")
+            return _plain(error.status, str(error))
+        _log_failure(error, f"{request.method} {request.path} failed")
+        if (handler := program.app.handlers.get(500)) and request.error is None:
+            request.error = error
+            try:
+                return _checked(self._answer(self._handle, handler, request, 500))
+            except BaseException as second:
+                return self._rescue(program, request, second)
+        return (self.error_page and self.error_page(request, error)) or _plain(500)
+
+    def _dispatch(self, program: _Program, request: Request) -> Any:
+        allowed: set[str] = set()
+        verb = "GET" if request.method == "HEAD" else request.method
+        route, values = program.router.match(verb, request._segments, allowed) or (None, [])
+        if route:
+            request._route = list(zip(route.names, values))  # noqa: B905 (slower)
+        if route is None or route.csrf:
+            _refuse_cross_origin(request)
+        for before in program.app.filters:
+            if (result := before(request)) is not None:
+                return result
+        # A file such as /style.css wins over a route such as /:name.
+        may_be_file = verb == "GET" and (route is None or (values and "." in request._segments[-1]))
+        if may_be_file and program.app.root and (response := _static_file(program.app.root / "public", request)):
+            return response
+        if route is None:
+            if not allowed:
+                raise NotFound(_phrase(404))
+            return _plain(405, allow=", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set()))))
+        if dict.get(request.headers, "last-event-id") == "ended":
+            return None
+        return route.handler(request) if route.handler else self._object_route(program, route, request)
+
+    def _object_route(self, program: _Program, route: _Route, request: Request) -> Response:
+        cls, method = program.targets[route]
+        params = request.params
+        parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
+        try:
+            handle = cast(
+                _Handle, cls.get(parts if isinstance(route.id, tuple | list) else parts[0], create=route.create)
+            )
+        except _BadInput as bad:
+            raise NotFound(str(bad)) from None
+        args = [dict(params)] if method.labels else []
+        if route.live and request.headers.get("accept") == "text/event-stream":
+            return _stream(type(handle)(handle.id, False), method.name, args, route.view)
+        result = self.worker.call(handle._name, method.name, args, route.create)
+        if route.redirect is not None:
+            return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
+        if result is None:
+            raise NotFound(_phrase(404))
+        if not isinstance(result, dict):
+            raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
+        response = Response(program.views.render(route.view or "", result, method.title))
+        if route.live:
+            _add_script(response, _LIVE_SCRIPT)
+        return response
+
+    @staticmethod
+    def _fill(pattern: str, method: _Method, result: _Dict, params: Mapping[str, str]) -> str:
+        def fill(placeholder: re.Match[str]) -> str:
+            value = result.get(placeholder[1])
+            value = params.get(placeholder[1]) if value is None else value
+            if value is None:
+                raise Error(
+                    f"redirect={pattern!r} needs {placeholder[0]}, which neither {method.title} nor the params gave."
+                )
+            return quote(str(value), safe="")
+
+        return re.sub("^/+", "/", _PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
+
+
+def _checked(response: Response) -> Response:
+    if not isinstance(response.status, int) or not 200 <= response.status <= 599:
+        raise ValueError(f"A response's status is a number from 200 to 599, not {response.status!r}.")
+    for name, value in response.headers.items():
+        if not _is_sound_header(name, str(value)):
+            raise _BadInput(
+                f"The response's header {name!r} has a newline or another character that a header cannot hold."
+            )
+    return response
+
+
+@functools.lru_cache(maxsize=256)
+def _is_sound_header(name: str, value: str) -> bool:
+    return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
+
+
+def _static_file(public: Path, request: Request) -> Response | None:
+    parts = [*request._segments[:-1], request._segments[-1] or "index.html"]
+    if any(not part or part.startswith(".") or "/" in part or "\0" in part for part in parts):
+        return None
+    try:
+        root = os.path.realpath(public)
+        path = os.path.realpath(os.path.join(root, *parts))
+        if not path.startswith(root + "/") or "/." in path[len(root) :] or not os.path.isfile(path):
+            return None  # a link may lead anywhere
+        file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
+    except (FileNotFoundError, PermissionError):
+        return None
+    with contextlib.ExitStack() as closing:
+        response = _file_response(closing.enter_context(file), parts[-1], request.headers)
+        if response._file:
+            closing.pop_all()
+        return response
+
+
+def _file_response(file: BinaryIO, name: str, asked: _Headers) -> Response:
+    facts = os.fstat(file.fileno())
+    size, tag = facts.st_size, f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
+    kind, packing = mimetypes.guess_type(name)
+    kind = "application/octet-stream" if packing or not kind else kind + "; charset=utf-8" * kind.startswith("text/")
+    response = Response(
+        b"", 200, {"content-type": kind, "etag": tag, "accept-ranges": "bytes", "cache-control": "no-cache"}
+    )
+    if {tag, f"W/{tag}", "*"} & {each.strip() for each in asked.get("if-none-match", "").split(",")}:
+        response.status = 304
+        return response
+    start, end = 0, size
+    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", asked.get("range", ""))
+    if span and any(span.groups()) and asked.get("if-range", tag) == tag:
+        start = int(span[1]) if span[1] else max(0, size - int(span[2]))
+        end = min(size, int(span[2]) + 1) if span[1] and span[2] else size
+        if start >= end:
+            return _plain(416, **{"content-range": f"bytes */{size}"})
+        response.status, response.headers["content-range"] = 206, f"bytes {start}-{end - 1}/{size}"
+    file.seek(start)
+    if end - start <= _CHUNK:
+        response.body = file.read(end - start)
+    else:
+        response._file = file, end - start
+    return response
+
+
+# ==== The wire ============================================================================================
+# Bytes to requests and responses to bytes, with no I/O. h11 reads every request.
+
+
+class _RequestReader:
+    """The requests of one connection."""
+
+    def __init__(self, max_body: Callable[[Request], int]) -> None:
+        self._max_body = max_body
+        self._parser: h11.Connection | None = None  # one for each request, which is quicker than a new cycle
+        self._request: Request | None = None
+        self._unread = b""
+        self.owes_continue = False
+
+    @property
+    def state(self) -> Literal["idle", "head", "body"]:
+        return "body" if self._request else "head" if self._parser else "idle"
+
+    def read(self, data: bytes) -> Request | None:
+        """Takes bytes, and gives a request if one is complete. Then there may be another: call it with none."""
+        if self._parser is None:
+            data, self._unread = (self._unread + data).lstrip(b"\r\n"), b""
+            if not data:
+                return None
+            self._parser, self._size = h11.Connection(h11.SERVER, _MAX_HEAD), 0
+        elif not data:
+            return None
+        self._parser.receive_data(data)
+        self._size += len(data)
+        try:
+            return self._parse(self._parser)
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == 431:
+                raise self._head_too_large() from None
+            raise _BadInput(f"The request is malformed: {str(error)[:200]}.", error.error_status_hint) from None
+
+    def _parse(self, parser: h11.Connection) -> Request | None:
+        while (event := parser.next_event()) is not h11.NEED_DATA:
+            if type(event) is h11.Request:
+                if self._begin(parser, event):
+                    continue
+            elif type(event) is h11.Data:
+                self._body.write(event.data)
+                self._refuse_body(self._body.tell())
+                continue
+            elif self._request:
+                self._request.body = self._body.getvalue()
+                del self._body
+            request, self._request, self._parser, self.owes_continue = self._request, None, None, False
+            self._unread = parser.trailing_data[0]
+            return request
+        return None
+
+    def _begin(self, parser: h11.Connection, event: h11.Request) -> bool:
+        """Takes in the head, and says whether a body follows."""
+        if self._size > _MAX_HEAD and self._size - len(parser.trailing_data[0]) > _MAX_HEAD:
+            raise self._head_too_large()  # h11 measures only a head that is incomplete
+        headers = _Headers.received(event.headers.raw_items())
+        request = self._request = Request(event.method.decode(), event.target, headers)
+        header = super(_Headers, headers).get  # these names are in lower case already
+        request._keep_alive = event.http_version == b"1.1" and "close" not in header("connection", "").lower()
+        length, chunked = header("content-length", "0"), header("transfer-encoding")
+        if length == "0" and not chunked:
+            return False
+        if chunked and "content-length" in headers:
+            raise _BadInput("The request has both Content-Length and Transfer-Encoding.")
+        self._body, self._limit = io.BytesIO(), self._max_body(request)
+        self._refuse_body(int(length.partition(",")[0]))
+        self.owes_continue = parser.they_are_waiting_for_100_continue
+        return True
+
+    def _refuse_body(self, size: int) -> None:
+        if size > self._limit:
+            raise _BadInput(
+                f"The body is larger than the limit of {self._limit:,} bytes, which App(max_body=) sets.", 413
+            )
+
+    @staticmethod
+    def _head_too_large() -> _BadInput:
+        return _BadInput(f"The request's line and headers are larger than the limit of {_MAX_HEAD:,} bytes.", 431)
+
+
+@functools.lru_cache(maxsize=16)
+def _status_lines(status: int, second: int) -> str:
+    at = time.gmtime(second)
+    weekday, month = time.asctime(at).split()[:2]  # which, unlike strftime's, are English in any locale
+    date = time.strftime(f"{weekday}, %d {month} %Y %H:%M:%S GMT", at)
+    return f"HTTP/1.1 {status:d} {_phrase(status)}\r\nDate: {date}\r\nX-Content-Type-Options: nosniff\r\n"
+
+
+@functools.lru_cache(maxsize=256)
+def _header_line(name: str, value: str) -> str:
+    framing = name.lower() in ("content-length", "transfer-encoding", "connection", "date")
+    return "" if framing else f"{name.title()}: {value}\r\n"
+
+
+def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool]:
+    """A response's head and body, and whether the connection stays open. A file or a feed follows them."""
+    status, body = response.status, response.body
+    keep_alive = request is not None and request._keep_alive and not response._feed
+    head = _status_lines(status, int(time.time()))
+    for name, value in response.headers.items():
+        head += _header_line(name, str(value))
+    for cookie in response._cookies:
+        head += f"Set-Cookie: {cookie}\r\n"
+    bodiless = status in (204, 304)
+    if not bodiless and not response._feed:  # a stream ends with its connection
+        head += f"Content-Length: {response._file[1] if response._file else len(body)}\r\n"
+    if bodiless or (request and request.method == "HEAD"):
+        if response._file:
+            response._file[0].close()
+        body, response._file, response._feed = b"", None, None
+    head += "\r\n" if keep_alive else "Connection: close\r\n\r\n"
+    return head.encode(errors="replace") + body, keep_alive
+
+
+def _farewell(feed: _Feed) -> bytes:
+    return b"event: ended\ndata: null\n\n" if feed.view else _ENDED
+
+
+class _ClientExchange:
+    """The client's side of one request: the bytes to send, and then the response as its bytes come."""
+
+    def __init__(self, verb: str, target: str, headers: Mapping[str, str], body: bytes) -> None:
+        self._parser = h11.Connection(h11.CLIENT, 4 * _MAX_HEAD)
+        framing = {"Content-Length": str(len(body))} if body else {}
+        pairs = [(name.encode(), value.encode()) for name, value in (framing | dict(headers)).items()]
+        self.sent = self._parser.send(h11.Request(method=verb, target=target, headers=pairs)) + body
+        self.status, self.pairs, self.parts = 0, list[tuple[bytes, bytes]](), list[bytes | bytearray]()
+
+    def receive(self, data: bytes) -> bool:
+        """Takes bytes, or none for a closed connection, and says whether the response is complete."""
+        self._parser.receive_data(data)
+        while (event := self._parser.next_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Response):
+                self.status, self.pairs = event.status_code, event.headers.raw_items()
+            elif isinstance(event, h11.Data):
+                self.parts.append(event.data)
+            else:
+                return True
+        return False
+
+
+# ==== The remote host =====================================================================================
+# The operator's table over HTTP, from both ends: POST /_melee/NAME, with the arguments as a JSON object and
+# the owner's token. A call that may have run is never sent again.
+
+_ANSWER_STATUS = {
+    "Resumed": 200,
+    "Discarded": 200,
+    "NotDiscarded": 409,
+    "StillSuspended": 409,
+    "NotSuspended": 409,
+    "NotFound": 404,
+}
+_CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
+    kind.__name__.lstrip("_"): kind
+    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, _UnfitResult, _Outage, _BadInput)
+}
+
+
+def _serve_call(worker: _Worker, name: str, request: Request) -> Response:
+    try:
+        if name not in _CALLS:
+            raise _BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(_CALLS))}.", 404)
+        if request.method != "POST":
+            return _plain(405, allow="POST")
+        arguments = _parse_json(request.body or b"{}", "The body", _MAX_NESTING + 3)
+        operator = Operator(lambda: worker)
+        try:
+            _signature(_CALLS[name]).bind(operator, **arguments)
+        except TypeError as error:
+            raise _BadInput(f"The body is a JSON object of the arguments of {name}: {error}.") from None
+        result = _CALLS[name](operator, **arguments)
+    except Exception as error:
+        return _error_reply(error)
+    status = _ANSWER_STATUS[result["answer"]] if name in ("resume", "discard") else 200
+    status = 404 if name == "inspect" and result is None else status
+    return Response(_dumps(result).encode(), status, {"content-type": "application/json"})
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _error_reply(error: BaseException) -> Response:
+    known = error if isinstance(error, Error) else cast(Error, _as_remote(error))
+    arguments = [_reason(known) if isinstance(known, Reject) else str(known)]
+    if isinstance(known, RemoteError):
+        arguments = [known.remote_class, known.message, known.traceback]
+    reply = {"error": type(known).__name__.lstrip("_"), "message": str(known), "args": arguments}
+    return Response(reply, known.status, {"melee-error": "true"})
+
+
+class _Remote(_Host):
+    """Stands in for the worker that owns a data folder."""
+
+    def __init__(self, folder: _Folder, program: _Program) -> None:
+        super().__init__()
+        self.folder, self.program = folder, program
+        self.shared = _SharedDatabase(self, folder)
+        self.shared.migrations = program.migrations
+        self._idle: list[tuple[socket.socket, _Dict, float]] = []
+
+    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+        class_name, _, id = name.partition("/")
+        return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
+
+    def send(self, name: str, message: _Dict) -> _Dict:
+        class_name, _, id = name.partition("/")
+        return dict(self.ask("send", {"cls": class_name, "id": id, "message": message}))
+
+    def query(self, class_name: str, question: _Dict) -> Any:
+        return self.ask("query", {"cls": class_name, "question": question})
+
+    def ask(self, name: str, arguments: _Dict) -> Any:
+        body = _encode(arguments).encode()
+        connection, owner = self._connect()
+        headers = {"Host": "localhost", "Authorization": f"Bearer {owner['token']}"}
+        exchange = _ClientExchange("POST", f"/_melee/{name}", headers, body)
+        try:
+            connection.settimeout(owner["timeout"] + 10 if name in ("call", "send") else None)
+            connection.sendall(exchange.sent)
+            while not exchange.receive(connection.recv(2**16)):
+                pass
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, OSError | h11.ProtocolError):
+                raise
+            raise _Outage(
+                "WorkerError", "The worker went away before it answered. The call may or may not have run."
+            ) from error
+        self._idle.append((connection, owner, time.monotonic()))
+        answer, reply = b"".join(exchange.parts), _Headers.received(exchange.pairs)
+        if reply.get("content-type") != "application/json":
+            kind = {504: "Timeout"}.get(exchange.status, "WorkerError")
+            raise _Outage(kind, f"The worker answered {exchange.status}: {answer.decode(errors='replace').strip()}")
+        if "melee-error" not in reply:
+            return json.loads(answer)
+        failure = json.loads(answer)
+        raise _CROSSING_ERRORS.get(failure["error"], Error)(*failure["args"])
+
+    def _connect(self) -> tuple[socket.socket, _Dict]:
+        """A kept connection that is still good, or else a new one to whoever owns the folder now."""
+        with contextlib.suppress(IndexError):
+            while True:
+                connection, owner, used = self._idle.pop()
+                closing = select.poll()
+                closing.register(connection, select.POLLIN)
+                if time.monotonic() - used < _KEEP_ALIVE_SECONDS / 3 and not closing.poll(0):
+                    return connection, owner
+                connection.close()
+        deadline = time.monotonic() + 10
+        while (found := self.folder.owner()) and "port" not in found and time.monotonic() < deadline:
+            time.sleep(0.01)  # it is starting
+        if not found or "port" not in found:
+            raise _Outage("WorkerError", f"No worker owns {self.folder.path}. Start one with `melee worker`.")
+        try:
+            connection = socket.create_connection((found["host"], found["port"]), 10)
+        except OSError as error:
+            raise _Outage("WorkerError", f"The worker (pid {found['pid']}) cannot be reached: {error}.") from error
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection, found
+
+    def close(self) -> None:
+        if self in _hosts:
+            _hosts.remove(self)
+        self._hang_up()
+        if not self.closed:
+            self.shared.close()
+
+    def _hang_up(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection, _, _ in idle:
+            connection.close()
+
+    def forked(self) -> None:
+        self._hang_up()
+        if self.shared.is_open:
+            _never_free(self.shared)
+            self.closed = (
+                "app.db was used before this process forked, and SQLite cannot follow a fork. Use it only after."
+            )
+
+
+# ==== Development pages ===================================================================================
+# The error page and the inspector, which `melee dev` shows to this machine alone. The inspector knows the
+# objects only through the operator's table.
+
+_PAGES = {
+    "layout": """<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">
+<meta name="viewport" content="width=device-width, initial-scale=1"><title>{% block title %}{% endblock %} · melee</title>
+<style>
+:root { color-scheme: light dark; --page: light-dark(#f5f4f0, #14161a); --card: light-dark(#fff, #1d2026);
+  --ink: light-dark(#1c2026, #e9e9e6); --dim: light-dark(#5d6470, #a0a6b1); --line: light-dark(#e0ded7, #32363f);
+  --call: light-dark(#2360c4, #7fb0ff); --timer: light-dark(#a85d00, #ffb454); --message: light-dark(#7a3fc4, #c49bff);
+  --ok: light-dark(#17754a, #62d39a); --bad: light-dark(#c22a2a, #ff8580) }
+* { box-sizing: border-box }
+body { margin: 0 auto; padding: 1rem; max-width: 78rem; background: var(--page); color: var(--ink);
+  font: clamp(15px, 1.15vw, 22px)/1.45 system-ui, sans-serif }
+header { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; margin: .3rem 0 1rem }
+h1 { margin: 0; font-size: 1.5em; overflow-wrap: anywhere } h2 { margin: 0 0 .6rem; font-size: 1.05em }
+h3 { margin: 1rem 0 .3rem; font-size: .95em } p { margin: .4rem 0 } a { color: var(--call); text-decoration: none }
+a:hover { text-decoration: underline } :focus-visible { outline: 3px solid var(--call); outline-offset: 2px }
+section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem; padding: 1rem;
+  margin-bottom: 1rem; overflow-x: auto; min-width: 0 } section.bad { border-color: var(--bad); color: inherit }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26rem), 1fr)); gap: 0 1rem }
+table { border-collapse: collapse; width: 100% } th { color: var(--dim); font-size: .85em; font-weight: 500 }
+th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0; font-variant-numeric: tabular-nums }
+td { border-top: 1px solid var(--line); max-width: 34rem; overflow-wrap: break-word }
+code, pre { font: .88em/1.5 ui-monospace, monospace } pre { margin: .4rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
+mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
+form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center; margin: .4rem 0 } input { flex: 1; min-width: 6rem }
+input, button { font: inherit; color: inherit; background: var(--page); border: 1px solid var(--line);
+  border-radius: .4rem; padding: .3rem .8rem } button, summary { cursor: pointer } button:hover { border-color: var(--call) }
+.dim, .orphaned, .gone, .setup, .load { color: var(--dim) } .ok, .operation, .consumer { color: var(--ok) }
+.bad, .failing, .suspended { color: var(--bad) } .call { color: var(--call) } .timer { color: var(--timer) }
+.message { color: var(--message) } .pill { border: 1px solid; border-radius: 1em; padding: 0 .6em; font-size: .85em }
+.lane { display: grid; grid-template-columns: minmax(6rem, 22%) 1fr; gap: .6rem; align-items: center }
+.lane > :first-child { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+svg { width: 100%; height: 1.9em; display: block; overflow: visible; fill: currentColor } line { stroke: var(--line) }
+svg text { font-size: .8em } .now { stroke: var(--ink) } .coming { fill: var(--card); stroke: var(--timer); stroke-width: 2.5 }
+</style><body>{% block body %}{% endblock %}</body></html>""",
+    "parts": """
+{% macro link(class, id) %}<a href="/_melee/object?{{ {'class': class, 'id': id}|urlencode }}">{{ class }}/{{ id }}</a>{% endmacro %}
+{% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
+{% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
+  {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
+  {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
+{% macro objects(rows, when) %}<table><tr><th>Object<th>Status<th>Timer<th>Last call
+  {% for row in rows %}<tr><td>{{ link(row.class, row.id) }}<td>{{ pill(row.status) }}
+  <td class="timer">{{ when(row.timer_at) }}<td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
+{% macro jobs(rows, when) %}{% for job in rows %}<p><span class="pill {{ job.type|lower }}">{{ (job.kind or job.type)|lower
+  if job.type == "Message" else job.type|lower }}</span> <code>{{ job.method|default(job.operation)|default(job.topic) }}(
+  {{- (job.args|default([job.value])|string)[1:-1]|truncate(200) }})</code>
+  <span class="dim">{% if job.key %}under “{{ job.key }}”{% endif %} {% if job.to|default %}to {{ job.to }}{% endif %}
+  {% if job.request_id|default %}request {{ job.request_id }}{% endif %} {{ when(job.at) if job.at else "" }}</span></p>
+  {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}""",
+    "error": """{% extends "layout" %}{% block title %}{{ title }}{% endblock %}{% block body %}
+<header><h1 class="bad">{{ title }}</h1><span class="dim">{{ subject }}</span></header>
+{% if message %}<section class="bad"><pre>{{ message }}</pre></section>{% endif %}
+{% for place in places %}<section><h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
+  {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}<pre>{% for number, text in place.lines -%}
+  {% if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>{% else %}<span class="dim">
+  {{- "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}{% endif %}{% endfor %}</pre></section>{% endfor %}
+<p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}""",
+    "overview": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}{% block body %}
+<header><h1>melee inspector</h1><a href="/">Open the app</a></header>
+<div id="troubled" data-live>{% if troubled %}<section class="bad"><h2>Failing and suspended</h2>
+  {{ parts.objects(troubled, when) }}</section>{% endif %}</div>
+<section id="timeline" data-live><h2>Timeline</h2>
+  {% for name, marks in lanes.items() %}<div class="lane">
+  {{ parts.link(*name.split("/", 1)) if "/" in name else "<span>%s</span>"|safe|format(name) }}
+  <svg role="img" aria-label="Steps and timer"><line x2="100%" y1="50%" y2="50%"/><line class="now" x1="60%" x2="60%" y2="100%"/>
+  {% for mark in marks %}{% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="35%" width="{{ mark.width }}%" height="30%"/>
+  {% endif %}<circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="50%" r=".38em"><title>{{ mark.title }}</title></circle>{% endfor %}
+  </svg></div>{% else %}<p class="dim">Nothing has happened in the last minute, and no timer is set.</p>{% endfor %}
+  <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text><text x="60%" y="70%" text-anchor="middle">now</text>
+  <text x="100%" y="70%" text-anchor="end">40 s or later</text></svg></div>
+  <p><span class="call">● call</span> &ensp;<span class="timer">● firing</span> &ensp;<span class="message">● message</span>
+  &ensp;<span class="operation">● operation</span> &ensp;<span class="bad">● failure</span> &ensp;<span class="timer">○ timer to come</span></p></section>
+<div class="pair"><section><h2>Objects</h2>
+  <form><input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id"><button>Search</button></form>
+  <div id="objects" data-live>{{ parts.objects(objects[:size], when) if objects else "No objects." }}<p>
+  {% if page %}<a href="?{{ {'q': search, 'page': page - 1}|urlencode }}">Previous</a>{% endif %}
+  {% if objects[size:] %}<a href="?{{ {'q': search, 'page': page + 1}|urlencode }}">Next</a>{% endif %}</p></div></section>
+<section id="steps" data-live><h2>Latest steps</h2><table><tr><th>Kind<th>Step<th>Took<th>When
+  {% for step in steps[:-13:-1] %}<tr><td class="{{ step.kind }}">{{ step.kind }}<td>{{ step.name }} → {{ step.method }}
+  {% if step.error %}<br><span class="bad">{{ step.error|truncate(160) }}</span>{% endif %}
+  <td>{{ "%.1f"|format(step.seconds * 1000) }}&nbsp;ms<td class="dim">{{ when(step.at) }}{% endfor %}</table></section></div>
+<div class="pair"><section id="classes" data-live><h2>Classes</h2><table><tr><th>Class<th>Objects<th>Methods
+  {% for name, class in classes.items() %}<tr><td><a href="?{{ {'q': name ~ '/'}|urlencode }}">{{ name }}</a><td>{{ "{:,}".format(class.objects) }}
+  <td>{% if class.methods is none %}{{ parts.pill("orphaned") }}{% else %}{% for method in class.methods %}
+  <code>{{ method }}({{ class.methods[method]|join(", ") }})</code> {% endfor %}{% endif %}{% endfor %}</table></section>
+<section id="routes" data-live><h2>Routes</h2><table>{% for route in routes %}<tr><td class="dim">{{ route.verb }}
+  <td><code>{{ route.pattern }}</code><td>{{ route.handler }}{% endfor %}</table>
+  {% if consumers %}<h3>Consumers</h3><table><tr><th>Name<th>Topic<th>Status<th>Unread{% for each in consumers %}
+  <tr><td>{{ each.name }}<td>{{ each.topic }}<td>{{ parts.pill(each.status) }}{% if each.cause %}<pre>{{ each.cause }}</pre>{% endif %}
+  <td>{{ each.unread }}{% endfor %}</table>{% endif %}</section></div>{% endblock %}""",
+    "object": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ class }}/{{ id }}{% endblock %}{% block body %}
+{% macro button(action, label) %}<button name="action" value="{{ action }}">{{ label }}</button>{% endmacro %}
+<header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ class }}/{{ id }}</h1>{{ parts.pill(row.status) if row else "" }}</header>
+{% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2><pre>{{ outcome[2] }}</pre></section>{% endif %}
+{% if not stored %}<section>There is no such object.</section>{% else %}
+<div id="trouble" data-live>{% if stored.suspension %}<section class="bad">
+  <h2>Suspended {{ when(stored.suspension.since) }}, on {{ describe(stored.suspension.on) }}</h2><pre>{{ stored.suspension.cause }}</pre>
+  {% if stored.suspension.waiting %}<p>Waiting for it: {{ stored.suspension.waiting|join(", ") }}</p>{% endif %}
+  <form method="post" action="{{ here }}">{{ button("resume", "Resume") }}
+  {{ button("discard", "Discard the message") if stored.suspension.on.kind|default == "Inbound" else "" }}</form></section>
+  {% elif failure %}<section class="bad"><h2>Its timer is failing</h2><pre>{{ failure }}</pre></section>{% endif %}</div>
+<div class="pair"><section id="work" data-live><h2>Timer</h2><form method="post" action="{{ here }}">
+  {% if stored.timer_at is none %}<span class="dim">Not set.</span>{% else %}<b class="timer">{{ when(stored.timer_at) }}</b>
+  {{ button("fire", "Fire now") }}{% endif %}</form>
+  <h3>Mailbox</h3>{{ parts.jobs(stored.mailbox, when) }}<h3>Work</h3>{{ parts.jobs(stored.work, when) }}</section>
+<section><h2>Call a method</h2>{% for name in methods %}<form method="post" action="{{ here }}">
+  <input type="hidden" name="method" value="{{ name }}">{{ button("call", name) }}{% if methods[name] %}
+  <input name="args" aria-label="Arguments of {{ name }}" placeholder="{{ methods[name]|join(', ') }} (as JSON)">{% endif %}</form>{% endfor %}</section></div>
+<section id="state" data-live><h2>Values</h2>{% if stored.state["values"] %}<table>{% for key in stored.state["values"] %}
+  <tr><td>{{ key }}<td><code>{{ json(stored.state["values"][key])|truncate(400) }}</code>{% endfor %}</table>{% else %}<p class="dim">None.</p>{% endif %}
+  {% for name in stored.state.tables %}<h3>Table {{ name }}{% if stored.state.tables[name]|length == size %}
+  <span class="dim">(the first {{ size }} rows)</span>{% endif %}</h3>{{ parts.table(stored.state.tables[name]) }}{% endfor %}</section>
+<section><h2>SQL <span class="dim">(read-only)</span></h2><form method="post" action="{{ here }}">
+  <input name="sql" value="{{ sql }}" aria-label="SQL" placeholder="SELECT …">{{ button("sql", "Run") }}</form>
+  {{ parts.table(rows) if rows is not none else "" }}</section>
+<section><h2>File</h2><pre>{{ stored.path }}</pre><form method="post" action="{{ here }}"
+  onsubmit="return confirm('Destroy this object and all its data? There is no undo.')">{{ button("destroy", "Destroy") }}</form></section>
+{% endif %}{% endblock %}""",
+}
+_PAGE_HEADERS = {
+    "x-frame-options": "DENY",
+    "content-security-policy": "frame-ancestors 'none'",
+    "cache-control": "no-store",
+}
+_POLL_SCRIPT = f"""{_MORPH_SCRIPT}
+(async () => {{
+  for (;;) {{
+    await new Promise(done => setTimeout(done, 500));
+    if (!document.hidden) await fetch(location.href).then(reply => reply.ok && reply.text().then(show)).catch(() => {{}});
+  }}
+}})();
+"""
+_REFRESH_SCRIPT = """
+const look = () => fetch("/_melee/version").then(reply => reply.ok && reply.text()).catch(() => {});
+setInterval(async () => {
+  const version = !document.hidden && await look();
+  if (version && version != "%s") location.reload();
+}, 250);
+"""
+
+
+@functools.cache
+def _page_views() -> _Views:
+    return _Views({name: (f"<melee {name}>", source) for name, source in _PAGES.items()})
+
+
+def _page(name: str, status: int = 200, /, **values: Any) -> Response:
+    return Response(_page_views().render(name, values), status, _PAGE_HEADERS)
+
+
+def _error_page(request: Request, error: BaseException) -> Response:
+    def place(path: str, line: int, function: str = "", note: str = "") -> _Dict:
+        with contextlib.suppress(OSError):
+            lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))[
+                max(0, line - 4) : line + 2
+            ]
+            return {
+                "where": str(_Fault(path, line, ""))[:-2],
+                "line": line,
+                "function": function,
+                "note": note,
+                "lines": lines,
+            }
+        return {"where": f"{path}:{line}", "line": line, "function": function, "note": note, "lines": []}
+
+    if isinstance(error, BuildError):
+        places = [place(fault.path, fault.line, note=fault.message) for fault in error.faults]
+        return _page("error", 500, title="The app does not build", subject="", message="", places=places)
+    frames, cause = _unfold(error)
+    frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
+    places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames]
+    title, _, message = _headline(cause).partition(": ")
+    return _page("error", 500, title=title, subject=f"{request.method} {request.path}", message=message, places=places)
+
+
+def _relative(now: float, moment: float | None) -> str:
+    if moment is None:
+        return "-"
+    span = abs(moment - now)
+    size, unit = next(
+        each for each in ((_DAY, "d"), (3600, "h"), (60, "min"), (1, "s")) if span >= 2 * each[0] or each[0] == 1
+    )
+    return (
+        f"in {math.ceil(span) if size == 1 else span // size:.0f} {unit}"
+        if moment > now
+        else f"{span // size:.0f} {unit} ago"
+    )
+
+
+class _Inspector:
+    _SIZE = 25  # rows on a page
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
+
+    def respond(self, request: Request) -> Response:
+        _refuse_cross_origin(request)
+        if request.path.rstrip("/") == "/_melee":
+            response = self._overview(request.query.get("q", ""), request.query.get("page", ""))
+        elif request.path == "/_melee/object":
+            response = self._object(request, request.query["class"], request.query["id"])
+        else:
+            return _plain(404)
+        _add_script(response, _POLL_SCRIPT)
+        return response
+
+    def _overview(self, search: str, page_text: str) -> Response:
+        operator, size = self.operator, self._SIZE
+        facts, page = operator._overview(), int(page_text) if re.fullmatch("[0-9]{1,9}", page_text) else 0
+        return _page(
+            "overview",
+            **facts,
+            **{"search": search, "page": page, "size": size, "when": functools.partial(_relative, facts["now"])},
+            objects=operator.objects(search=search, limit=size + 1, offset=page * size),
+            troubled=operator.objects(only="troubled", limit=size),
+            consumers=operator.consumers(),
+            lanes=self._lanes(facts["now"], facts["steps"], operator.objects(only="timed", limit=6)),
+        )
+
+    @staticmethod
+    def _lanes(now: float, steps: list[_Dict], timed: list[_Dict]) -> dict[str, list[_Dict]]:
+        """The marks of the timeline, by object. A second is one percent of its width, and now is at 60."""
+        lanes: dict[str, list[_Dict]] = {}
+        for step in reversed(steps):
+            if step["at"] > now - 60 and (step["name"] in lanes or len(lanes) < 8):
+                title = f"{step['kind']} {step['method']}, {step['seconds'] * 1000:.1f} ms. {step['error'] or ''}"
+                mark = {"x": round(60 + step["at"] - now, 1), "width": round(step["seconds"], 1), "title": title}
+                lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if step["error"] else step["kind"]})
+        for row in timed:
+            mark = {"x": round(max(60, min(100, 60 + row["timer_at"] - now)), 1), "width": 0, "style": "coming"}
+            lanes.setdefault(f"{row['class']}/{row['id']}", []).append(
+                mark | {"title": f"timer {_relative(now, row['timer_at'])}"}
+            )
+        return dict(sorted(lanes.items()))
+
+    def _object(self, request: Request, cls: str, id: str) -> Response:
+        operator, outcome, rows = self.operator, None, None
+        if request.method == "POST":
+            action = request.form["action"]
+            try:
+                result = self._act(action, cls, id, request.form)
+                if action == "sql":
+                    rows = result
+                else:
+                    outcome = (
+                        "",
+                        f"{request.form.get('method', action)} answered",
+                        json.dumps(result, indent=2, ensure_ascii=False),
+                    )
+            except Error as error:
+                outcome = ("bad", f"{request.form.get('method', action)} failed", _explain(error))
+        facts, stored = operator._overview(), operator.inspect(cls, id, limit=self._SIZE)
+        failures = stored and operator.sql(cls, id, "SELECT body ->> 'error' AS error FROM _melee_jobs WHERE seq = 0")
+        return _page(
+            "object",
+            200 if stored or outcome else 404,
+            **{"class": cls, "id": id, "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"},
+            **{
+                "stored": stored,
+                "outcome": outcome,
+                "rows": rows,
+                "sql": request.form.get("sql", ""),
+                "size": self._SIZE,
+            },
+            row=next(iter(operator.objects(cls, id)), None),
+            failure=failures and failures[0]["error"],
+            methods=facts["classes"].get(cls, {}).get("methods") or {},
+            when=functools.partial(_relative, facts["now"]),
+            describe=_describe_on,
+            json=functools.partial(json.dumps, ensure_ascii=False),
+        )
+
+    def _act(self, action: str, cls: str, id: str, form: _Fields[str]) -> Any:
+        if action == "sql":
+            return self.operator.sql(cls, id, form["sql"], limit=500)
+        if action == "call":
+            args = _parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
+            return self.operator.call(cls, id, form["method"], args, create=False)
+        if action not in ("fire", "resume", "discard", "destroy"):
+            raise _BadInput(f"There is no action {action!r}.")
+        return _CALLS[action](self.operator, cls, id)
+
+
+# ==== The front door ======================================================================================
+# Decides who gets to the site, the operator's calls and the development pages.
+
+_FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
+
+
+@functools.lru_cache(maxsize=64)
+def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allowed", None]:
+    """A name that anyone could point at this machine is refused, since it would make their page our origin."""
+    match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", host.lower())
+    name = (match[1] or match[2]) if match else ""
+    if name == "localhost" or name.endswith(".localhost"):
+        return "loopback"
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(name)
+        return "loopback" if (getattr(address, "ipv4_mapped", None) or address).is_loopback else "allowed"
+    return "allowed" if name and name in allowed else None
+
+
+class _Front:
+    def __init__(
+        self, worker: _Worker, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()
+    ) -> None:
+        self.worker, self.mode, self.token = worker, mode, os.urandom(24).hex()
+        self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
+        self.site = _Site(
+            worker, lambda request, error: _error_page(request, error) if self._is_developer(request) else None
+        )
+        self.fault: BuildError | None = None  # while the code on disk is broken
+        self.version = os.urandom(4).hex()  # of what open pages show
+
+    def max_body(self, request: Request) -> int:
+        return 2 * _MAX_VALUE if self._has_token(request) else self.worker.program.app.max_body
+
+    def _has_token(self, request: Request) -> bool:
+        return hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {self.token}".encode())
+
+    def _is_developer(self, request: Request) -> bool:
+        """Whether it is someone at this machine under `melee dev`, and not a tunnel or a proxy."""
+        peer = f"[{request._peer}]" if ":" in request._peer else request._peer
+        return (
+            self.mode == "dev"
+            and _host_kind(peer, self.allowed)
+            == _host_kind(request.headers.get("host", ""), self.allowed)
+            == "loopback"
+            and not any(map(_FORWARDING.fullmatch, request.headers))
+        )
+
+    def is_timed(self, request: Request) -> bool:
+        """Whether the request's timeout applies. An operator's call over all objects may take longer."""
+        return request._segments[0] != "_melee" or request._segments[-1] not in (
+            "check",
+            "reindex",
+            "reset",
+            "expire",
+            "prune",
+        )
+
+    def respond(self, request: Request) -> Response:
+        host = dict.get(request.headers, "host", "localhost")
+        if _host_kind(host, self.allowed) is None:
+            return _plain(403, f"The host {host!r} is not allowed. To allow it, start the server with --allow-host.")
+        if request._segments[0] == "_melee":
+            return self._own(request)
+        if self.mode == "worker":
+            return _plain(404, "This is a melee worker, which serves no pages.")
+        version = self.version
+        if fault := self.fault:
+            response = _error_page(request, fault) if self._is_developer(request) else _plain(500)
+        else:
+            response = self.site.respond(request)
+        if self.mode == "dev" and "text/html" in dict.get(request.headers, "accept", "") and request.method == "GET":
+            is_page = request.headers.get("sec-fetch-dest") in ("document", "iframe") and response.status != 206
+            if (
+                is_page
+                and response.headers.get("content-type", "").startswith("text/html")
+                and self._is_developer(request)
+            ):
+                _add_script(response, _REFRESH_SCRIPT % version)
+                response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+        return response
+
+    def _own(self, request: Request) -> Response:
+        name = "/".join(request._segments[1:])
+        if self._has_token(request):
+            if self.fault and name in ("call", "send", "fire", "resume", "discard", "reindex", "check"):
+                return _error_reply(self.fault)
+            return _serve_call(self.worker, name, request)
+        if name in _CALLS:
+            return _plain(
+                401, "This needs the token in the data folder, as a bearer token.", **{"www-authenticate": "Bearer"}
+            )
+        if not self._is_developer(request):
+            return _plain(404)
+        if name == "version":
+            return Response(self.version, headers={"cache-control": "no-store"})
+        try:
+            return _Inspector(Operator(lambda: self.worker)).respond(request)
+        except Exception as error:
+            return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _error_page(request, error)
+
+
+# ==== Threads =============================================================================================
+# Users' code runs here, off Trio's thread. Waking a thread costs more than a small request does, so one
+# leader works through all that is queued. If it stalls, others take over within a few milliseconds.
+
+
+class _Pool:
+    _TICK = 0.002
+    _MOST_THREADS = 4096
+
+    def __init__(self) -> None:
+        self.tasks: deque[Callable[[], object]] = deque()
+        self.after_task: Callable[[], None] | None = None
+        self._lock = threading.Lock()
+        self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
+        self._idle: list[threading.Lock] = []
+        self._threads: dict[threading.Lock, threading.Thread] = {}
+        self._begun = 0
+        self._closed = False
+        self._busy = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="melee watcher", daemon=True)
+        self._watcher.start()
+
+    @property
+    def load(self) -> int:
+        """The tasks that are queued or running."""
+        with self._lock:
+            return len(self.tasks) + len(self._threads) - len(self._idle)
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self.tasks.append(task)
+        self.kick()
+
+    def kick(self) -> None:
+        """Makes sure that a thread is on its way to the tasks that were queued."""
+        if self.tasks and self._leader is None:
+            with self._lock:
+                self._leader = self._leader or self._rouse()
+            if not self._busy.is_set():
+                self._busy.set()
+
+    def _rouse(self) -> threading.Lock | None:
+        if self._idle:
+            bell = self._idle.pop()
+            bell.release()
+            return bell
+        if len(self._threads) >= self._MOST_THREADS or self._closed:
+            return None
+        bell = threading.Lock()
+        bell.acquire()
+        thread = self._threads[bell] = threading.Thread(target=self._work, args=(bell,), name="melee", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no more threads, so the tasks wait for those that there are
+            del self._threads[bell]
+            return None
+        return bell
+
+    def _work(self, bell: threading.Lock) -> None:
+        while True:
+            try:
+                task = self.tasks.popleft()
+            except IndexError:
+                pass
+            else:
+                self._begun += 1
+                try:
+                    task()
+                except BaseException:
+                    _log.exception("A task of melee's own failed.")
+                del task
+                if self._leader is bell:
+                    continue
+            if not self._rest(bell):
+                return
+
+    def _rest(self, bell: threading.Lock) -> bool:
+        """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
+        with self._lock:
+            if self._leader is bell:
+                self._leader = None
+            if self.tasks and self._leader is None:
+                self._leader = bell
+                self._busy.set()
+                return True
+            self._idle.append(bell)
+        if self.after_task:
+            self.after_task()
+        if not self._closed and bell.acquire(timeout=10):
+            return True
+        with self._lock:
+            if bell not in self._idle:  # it was roused just now
+                return bell.acquire()
+            self._idle.remove(bell)
+            del self._threads[bell]
+            return False
+
+    def _watch(self) -> None:
+        quiet, helpers = 0, 4
+        while self._busy.wait() and not self._closed:
+            begun = self._begun
+            time.sleep(self._TICK)
+            quiet = 0 if self._leader or self._begun != begun else quiet + 1
+            if quiet > 10:
+                self._busy.clear()
+                if self._leader or self.tasks or self._closed:
+                    self._busy.set()
+            elif self._begun - begun > 1:
+                helpers = max(4, helpers // 2)
+            elif self._leader or self.tasks:
+                with self._lock:
+                    roused = [self._rouse() for _ in range(min(len(self.tasks), helpers + len(self._idle)))]
+                    self._leader = next(iter(roused), None)
+                helpers = min(256, helpers * 4) if roused else helpers
+
+    def close(self) -> None:
+        """Ends the threads. One that is stuck in users' code ends when that does."""
+        with self._lock:
+            self._closed = True
+            threads = [*self._threads.values(), self._watcher]
+            while self._idle:
+                self._rouse()
+        self._busy.set()
+        deadline = time.monotonic() + 0.1
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class _Abandoned(BaseException):
+    """Raised in a thread that goes on computing after it was cut off."""
+
+
+def _is_debugging(lease: _Lease, frames: Mapping[int, types.FrameType]) -> bool:
+    stack = traceback.walk_stack(frames[lease.thread]) if lease.thread in frames else ()
+    return any(frame.f_code.co_name == "interaction" and "pdb" in frame.f_code.co_filename for frame, _ in stack)
+
+
+def _processor_time(thread: int) -> float:
+    if sys.platform == "linux":
+        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+    return time.process_time()
+
+
+class _Deadlines:
+    """Cuts off the leases that are overdue, and stops what then keeps a processor busy."""
+
+    def __init__(self, worker: _Worker, pool: _Pool) -> None:
+        self.worker, self.pool = worker, pool
+        self._spent: dict[_Lease, float] = {}
+
+    def enforce(self) -> None:
+        leases, moment = list(self.worker.leases), time.monotonic()
+        frames = sys._current_frames() if leases else {}
+        if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
+            for lease in leases:  # the others may be waiting for the one at the breakpoint
+                lease.deadline = max(lease.deadline, moment + (lease.patience or _STEP_SECONDS))
+        spent, self._spent = self._spent, {}
+        for lease in leases:
+            if lease.cut and lease.thread in frames and lease in self.worker.leases:
+                self._spent[lease] = _processor_time(lease.thread)
+                spinning = self._spent[lease] - spent.get(lease, math.inf) > 0.01
+                if spinning and sys._current_frames()[lease.thread].f_code.co_filename != __file__:
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                        ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
+                    )
+            elif not lease.cut and lease.deadline < moment:
+                work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
+                lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
+                self.pool.submit(functools.partial(self.worker.cut, lease))
+
+
+class _Console(logging.Handler):
+    """The terminal. A thread of its own writes the lines, so that a slow terminal delays no request."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._lines: deque[str] = deque(maxlen=100_000)
+        self._pending, self._writing = threading.Event(), threading.Lock()
+        threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
+
+    def say(self, line: str, colour: int = 0) -> None:
+        self._lines.append(f"\x1b[{colour}m{line}\x1b[0m\n" if colour and self._coloured else f"{line}\n")
+        if not self._pending.is_set():
+            self._pending.set()
+
+    def request(self, request: Request, status: int, seconds: float) -> None:
+        colour = 31 if status >= 500 else 33 if status >= 400 else 2
+        self.say(f"{request.method} {_printable(request.path[:500])} {status} {seconds * 1000:.1f} ms", colour)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        first, *rest = (record.getMessage() if not record.exc_info else self.format(record)).split("\n")
+        colour = 31 if record.levelno >= logging.ERROR else 33 if record.levelno >= logging.WARNING else 0
+        lines = [_printable(first), *(f"  {_printable(line)}" for line in rest)]
+        self.say("\n".join(lines), colour or 36 * first.startswith("timer "))
+
+    def _write_on(self) -> None:
+        while self._pending.wait():
+            self._pending.clear()
+            self.flush()
+            time.sleep(0.01)
+
+    def flush(self) -> None:
+        if self._lines and self._writing.acquire(timeout=1):
+            try:
+                text = "".join([self._lines.popleft() for _ in range(len(self._lines))])
+                with contextlib.suppress(OSError, ValueError), open(1, "wb", closefd=False) as terminal:
+                    terminal.write(text.encode(errors="backslashreplace"))
+            finally:
+                self._writing.release()
+
+
+# ==== The server ==========================================================================================
+# Trio accepts connections, reads requests, keeps time and watches deadlines. A request goes to the pool,
+# whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, OverflowError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise Error(
+                f"Port {port} is already in use. Stop what is using it, or choose another with --port."
+            ) from None
+        raise Error(f"Cannot listen on {host} port {port}: {error}. Choose another with --host or --port.") from None
+    listener.setblocking(False)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
+    return listener
+
+
+class _Exchange:
+    """One request, from the pool to the socket. It is answered once: by its thread, or by its deadline."""
+
+    __slots__ = ("connection", "lease", "request", "started", "unanswered")
+
+    def __init__(self, connection: _Connection, request: Request) -> None:
+        self.connection, self.request, self.started = connection, request, time.perf_counter()
+        self.unanswered = [True]
+
+    def run(self) -> None:
+        server = self.connection.server
+        patience = server.timeout if server.front.is_timed(self.request) else None
+        self.lease = lease = _Lease(server.worker, patience, self.fail)
+        try:
+            with lease:
+                response = server.front.respond(self.request)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            lease.on_cut = None
+        if lease.cut:
+            self.fail(_Outage(*lease.cut))
+        elif server.pool.tasks:  # behind the requests that are queued, so that they all share a sync
+            server.pool.submit(functools.partial(self.finish, response))
+        else:
+            self.finish(response)
+
+    def finish(self, response: Response) -> None:
+        try:
+            if self.lease.seen:
+                self.lease.sync()
+        except _Outage as outage:
+            return self.fail(outage)
+        self.answer(response)
+
+    def fail(self, error: BaseException) -> None:
+        if self.unanswered:
+            request, front = self.request, self.connection.server.front
+            _log.error("%s %s: %s", request.method, request.path, _headline(error))
+            if front._has_token(request):
+                return self.answer(_error_reply(error))
+            status = error.status if isinstance(error, Error) else 500
+            self.answer(_plain(status, "The request took too long: Gateway Timeout." if status == 504 else ""))
+
+    def answer(self, response: Response) -> None:
+        try:
+            self.unanswered.pop()
+        except IndexError:
+            return
+        request, console = self.request, self.connection.server.console
+        if console and request._segments[0] != "_melee":
+            console.request(request, response.status, time.perf_counter() - self.started)
+        self.connection.respond(request, response)
+
+
+class _Connection:
+    def __init__(self, server: _Server, sock: socket.socket, peer: str) -> None:
+        self.server, self.sock, self.peer = server, sock, peer
+        self.reader = _RequestReader(server.front.max_body)
+        self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
+        self.deadline = time.monotonic() + server.patience
+        self.timed_out = self.hung_up = False
+        self._answered: trio.Event | None = None
+        self._news: trio.Event | None = None
+
+    async def serve(self) -> None:
+        try:
+            try:
+                await self._read_requests()
+                if self.timed_out and self.reader.state != "idle":
+                    raise _BadInput("The request did not arrive in time.", 408)
+            except _BadInput as bad:
+                await self._wait_for_answer()
+                if self.state == "reading":
+                    self.respond(None, _plain(bad.status, str(bad)))
+            while self.state == "closing" and await self._receive():
+                pass  # closing with bytes unread would reset the connection, and could lose the response
+            self.hung_up = True
+            self._wake_stream()
+            await self._wait_for_answer()
+        finally:
+            self.server.connections.discard(self)
+            trio.lowlevel.notify_closing(self.sock)
+            self.sock.close()
+
+    async def _receive(self) -> bytes:
+        while True:
+            await trio.lowlevel.wait_readable(self.sock)
+            try:
+                return self.sock.recv(2**16)
+            except BlockingIOError:
+                continue
+            except OSError:
+                return b""
+
+    async def _read_requests(self) -> None:
+        reader, server = self.reader, self.server
+        while data := await self._receive():
+            was_idle = reader.state == "idle"
+            while request := reader.read(data):
+                if self.state != "reading":
+                    await self._wait_for_answer()
+                if self.state == "closing":
+                    return
+                self.state, request._peer, data = "answering", self.peer, b""
+                server.pool.tasks.append(_Exchange(self, request).run)  # the pool is kicked as Trio goes idle
+            if data and (was_idle or reader.state == "body"):  # a head has one period, and a body one for each part
+                self.deadline = time.monotonic() + server.patience
+            if reader.owes_continue:
+                await self._wait_for_answer()
+                reader.owes_continue = False
+                self._offer(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    async def _wait_for_answer(self) -> None:
+        while self.state not in ("reading", "closing"):
+            self._answered = answered = trio.Event()
+            if self.state not in ("reading", "closing"):  # checked again, since a thread sets it
+                await answered.wait()
+            self._answered = None
+
+    def respond(self, request: Request | None, response: Response) -> None:
+        """Sends a response, from any thread."""
+        data, keep_alive = _serialize(request, response)
+        sent = self._offer(data)
+        if sent is None or (sent == len(data) and not response._file and not response._feed):
+            self._finish(keep_alive and sent is not None)
+        else:
+            self.state, self.deadline = "writing", time.monotonic() + self.server.timeout
+            self.server.spawn(self._send_rest, memoryview(data)[sent:], response, keep_alive)
+
+    def _offer(self, data: bytes | memoryview) -> int | None:
+        """How much the socket took, or None if the client has gone."""
+        try:
+            return self.sock.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return None
+
+    def _finish(self, keep_alive: bool) -> None:
+        if not keep_alive:
+            self._shut(socket.SHUT_WR)
+        self.deadline = time.monotonic() + (_KEEP_ALIVE_SECONDS if keep_alive else 2)
+        self.state = "reading" if keep_alive else "closing"
+        if (answered := self._answered) is not None:
+            self.server.soon(answered.set)
+
+    def _shut(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(how)
+
+    async def _send_rest(self, rest: memoryview, response: Response, keep_alive: bool) -> None:
+        try:
+            await self._send(rest)
+            if response._file:
+                await self._send_file(*response._file)
+            elif response._feed:
+                await self._send_events(response._feed)
+        except (OSError, trio.ClosedResourceError):
+            keep_alive = False
+        finally:
+            if response._file:
+                response._file[0].close()
+            self._finish(keep_alive)
+
+    async def _send(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            self.state, self.deadline = "writing", time.monotonic() + self.server.timeout
+            if (sent := self._offer(rest)) is None:
+                raise BrokenPipeError
+            if rest := rest[sent:]:
+                await trio.lowlevel.wait_writable(self.sock)
+
+    async def _send_file(self, file: BinaryIO, size: int) -> None:
+        while size:
+            chunk = await trio.to_thread.run_sync(file.read, min(size, _CHUNK))
+            if not chunk:
+                raise BrokenPipeError  # it has shrunk, so only hanging up can tell the client
+            size -= len(chunk)
+            await self._send(chunk)
+
+    async def _send_events(self, feed: _Feed) -> None:
+        """Sends the latest event whenever the viewer is ready for one, so a slow viewer piles nothing up."""
+        wake, sent = functools.partial(self.server.soon, self._wake_stream), 0
+        feed.viewers.add(wake)
+        try:
+            while not self.hung_up:
+                self._news = news = trio.Event()
+                count, event = feed.shown
+                await self._send(event if count != sent else b"" if feed.ended else b": still here\n\n")
+                if feed.ended:
+                    return await self._send(_farewell(feed))
+                sent, self.state, self.deadline = count, "streaming", time.monotonic() + _KEEP_ALIVE_SECONDS
+                await news.wait()
+        finally:
+            feed.viewers.discard(wake)
+
+    def _wake_stream(self) -> None:
+        if self._news is not None:
+            self._news.set()
+
+    def expire(self) -> None:
+        """Called while the connection is past its deadline."""
+        if self.state == "streaming":
+            self._wake_stream()
+        elif self.state != "answering":
+            self.timed_out = True
+            self._shut(socket.SHUT_RD if self.state == "reading" else socket.SHUT_RDWR)
+
+
+class _VirtualTime:
+    """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
+
+    def __init__(self, clock: Any) -> None:
+        self.clock, self.origin = clock, math.floor(time.time()) - clock.current_time()
+        self.is_busy: Callable[[], bool] = lambda: False
+        self._threshold: float | None = None
+
+    @classmethod
+    def current(cls) -> Self | None:
+        clock = trio.lowlevel.current_clock()
+        return cls(clock) if hasattr(clock, "autojump_threshold") else None
+
+    def now(self) -> float:
+        return float(self.origin + self.clock.current_time())
+
+    def after_task_step(self, task: object) -> None:
+        self.hold(self.is_busy() or trio.to_thread.current_default_thread_limiter().borrowed_tokens > 0)
+
+    def hold(self, busy: bool) -> None:
+        if busy and self._threshold is None:
+            self._threshold, self.clock.autojump_threshold = self.clock.autojump_threshold, math.inf
+        elif not busy and self._threshold is not None:
+            self._threshold, self.clock.autojump_threshold = None, self._threshold
+
+
+class _Server:
+    """Owns a data folder, listens, and drives the worker's agenda."""
+
+    def __init__(
+        self,
+        front: _Front,
+        role: str,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        console: _Console | None = None,
+    ) -> None:
+        self.front, self.worker, self.console, self._timeout = front, front.worker, console, timeout
+        self.runner = _Runner(self.worker, self._await)
+        self.connections: set[_Connection] = set()
+        self.virtual: _VirtualTime | None = None
+        self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
+        self.timeout, self.patience = self._limits()
+        with contextlib.ExitStack() as undo:
+            self.worker.folder.claim(role)
+            undo.callback(self.worker.close)
+            self.listener = undo.enter_context(_listen(host, port))
+            self.worker.registry.recover()
+            self.worker.install(self.worker.program)
+            address, self.port = self.listener.getsockname()[:2]
+            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
+            self._address = {"host": address, "port": self.port}
+            self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
+            undo.pop_all()
+        self.worker.on_fork = self.listener.close  # or a child would keep the port busy
+        _enlist(self.worker)
+
+    def _limits(self) -> tuple[float, float]:
+        """Seconds for a request to be answered, and for each part of it to arrive."""
+        timeout = self._timeout or self.worker.program.app.timeout
+        return timeout, min(timeout, 10.0)
+
+    def install(self, program: _Program) -> None:
+        self.worker.install(program)
+        self.timeout, self.patience = self._limits()
+        self.front.fault = None
+        self.runner.retry_failures()
+        self.worker.agenda.wake(0)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
+        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
+        self._token, self.pool = trio.lowlevel.current_trio_token(), _Pool()
+
+        async def serve() -> None:
+            try:
+                await self._serve(stop)
+            except Exception as error:
+                failures.append(error)
+            finally:
+                stopped.set()
+
+        trio.lowlevel.spawn_system_task(serve)
+        try:
+            yield
+        finally:
+            stop.set()
+            with trio.CancelScope(shield=True):
+                await stopped.wait()
+        if failures:
+            raise failures[0]
+
+    async def _serve(self, stop: trio.Event) -> None:
+        instruments: list[Any] = [self, *filter(None, [self.virtual])]
+        for instrument in instruments:
+            trio.lowlevel.add_instrument(instrument)
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
+                if self.virtual:
+                    self.virtual.is_busy = lambda: self.pool.load > self._awaiting or bool(self.worker.leases)
+                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
+                else:
+                    self._nursery.start_soon(self._patrol)
+                self._nursery.start_soon(self._keep_time)
+                async with trio.open_nursery() as accepting:
+                    accepting.start_soon(self._accept)
+                    await stop.wait()
+                    accepting.cancel_scope.cancel()
+                self.listener.close()
+                await trio.to_thread.run_sync(self._wind_down)
+                self._nursery.cancel_scope.cancel()
+        finally:
+            self.listener.close()
+            self.worker.close()
+            self.pool.close()
+            if self.virtual:
+                self.virtual.hold(False)
+            for instrument in instruments:
+                trio.lowlevel.remove_instrument(instrument)
+
+    def _wind_down(self) -> None:
+        """Gives what is running half a second. The rest is rolled back, and done after the next start."""
+        self._stopping, deadline = True, time.monotonic() + 0.5
+        while (self.pool.load or self.worker.leases) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        self.worker.close()
+
+    def before_io_wait(self, timeout: float) -> None:
+        """As an instrument: hands the pool all the requests of this round of Trio's at once."""
+        self.pool.kick()
+
+    def soon(self, function: Callable[..., object], *args: Any) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function, *args)
+
+    def spawn(self, task: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """Starts a task, from any thread, unless the server has stopped."""
+
+        def start() -> None:
+            if not self._nursery.cancel_scope.cancel_called:
+                self._nursery.start_soon(task, *args)
+
+        self.soon(contextvars.copy_context().run, start)
+
+    async def _accept(self) -> None:
+        most = min(_MAX_CONNECTIONS, _descriptors() - 4 * self.worker.capacity - 28)
+        while True:
+            await trio.lowlevel.wait_readable(self.listener)
+            try:
+                for _ in range(64):
+                    self._admit(*self.listener.accept(), room=len(self.connections) < most)
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError:  # out of descriptors
+                self.pool.submit(functools.partial(self.worker.make_room, self.worker.capacity // 2))
+                await trio.sleep(0.05)
+
+    def _admit(self, sock: socket.socket, address: Any, *, room: bool) -> None:
+        sock.setblocking(False)
+        if room:
+            connection = _Connection(self, sock, address[0])
+            self.connections.add(connection)
+            self._nursery.start_soon(connection.serve, name="connection")
+            return
+        with sock, contextlib.suppress(OSError):
+            sock.send(_serialize(None, _plain(503, "The server has too many connections open."))[0])
+            sock.recv(2**16)
+
+    def _wake(self, due: float) -> None:
+        """The agenda has changed. Called from any thread."""
+        self._pump()
+        if 0 < due < self._wake_at:
+            self._wake_at = due
+            self.soon(lambda: self._nap.cancel())
+
+    def _pump(self) -> None:
+        """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
+        most = 1 if self.virtual else min(_BATCH, self.worker.capacity) + self._blocked
+        limit = 0 if self.front.fault or self._stopping else most + self.runner.operating
+        while (item := self.worker.agenda.take(self.worker.now(), limit)) is not None:
+            self.pool.submit(functools.partial(self.runner.run, item))
+
+    async def _keep_time(self) -> None:
+        """The timer loop. It reads the wall clock anew each second, since that may step or sleep."""
+        while True:
+            with trio.CancelScope() as self._nap:
+                self._wake_at = math.inf
+                self._pump()
+                self._wake_at = self.worker.agenda.next_due()
+                wait = min(self._wake_at, self.worker.agenda.next_due()) - self.worker.now()
+                await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
+
+    async def _patrol(self) -> None:
+        deadlines = _Deadlines(self.worker, self.pool)
+        for count in itertools.count(1):
+            await trio.sleep(0.1)
+            deadlines.enforce()
+            self._blocked = sum(1 for lease in list(self.worker.leases) if lease.awaits and lease.patience is None)
+            if self._blocked:  # work that waits for one slow object must not hold up the other objects
+                self._pump()
+            moment = time.monotonic()
+            for connection in [each for each in self.connections if each.deadline < moment]:
+                connection.expire()
+            if count % 10 == 0:
+                self.pool.submit(self.worker.tidy)
+
+    def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
+        """Runs an async operation on Trio's thread, and waits for it on this one."""
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        async def run() -> None:
+            self._awaiting += 1
+            try:
+                outcome.set_result(await start())
+            except BaseException as error:
+                outcome.set_exception(error)
+                if self._nursery.cancel_scope.cancel_called and not isinstance(error, Exception):
+                    raise
+            finally:
+                self._awaiting -= 1
+
+        self.spawn(run)
+        return outcome.result()
+
+
+# ==== The sandbox =========================================================================================
+# The server's own worker, runner and front door, under a stopped clock, and driven by a plain loop.
+
+
+@dataclass(frozen=True)
+class Firing:
+    """A timer's firing in a sandbox. As a string, it is the line that the server prints."""
+
+    name: str
+    at: float
+    error: BaseException | None = None
+
+    def __str__(self) -> str:
+        return f"timer {self.name} -> on_timer"
+
+
+class _ClientReply:
+    """What the sandbox's client got."""
+
+    def __init__(self, exchange: _ClientExchange, feed: _Feed | None) -> None:
+        self.status, self.headers = exchange.status, _Headers.received(exchange.pairs)
+        self.body = b"".join(exchange.parts)
+        self._feed, self._count = feed, 0
+        if feed:
+            feed.viewers.add(self._receive)
+            self._receive()
+
+    def _receive(self) -> None:
+        if self._feed and self._feed.shown[0] != self._count:
+            self._count, event = self._feed.shown
+            self.body += event
+
+    @property
+    def text(self) -> str:
+        return self.body.decode()
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    def events(self) -> list[Any]:
+        """The values that a stream has sent so far."""
+        return [json.loads(line[6:]) for line in self.body.split(b"\n") if line.startswith(b"data: ")]
+
+    def __repr__(self) -> str:
+        return f"<{self.status} {self.body[:200]!r}>"
+
+
+class _Client:
+    """Sends requests through h11 and the front door, with no socket. It keeps cookies, and follows no redirect."""
+
+    def __init__(self, front: Callable[[], _Front]) -> None:
+        self._front = front
+        self.cookies: dict[str, str] = {}
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        data: Mapping[str, Any] | str | bytes | None = None,
+        json: Any = None,
+    ) -> _ClientReply:
+        """`data` is a form's fields, or else the body itself."""
+        sent, body = _Headers(host="localhost"), data.encode() if isinstance(data, str) else data
+        if json is not None:
+            sent["content-type"], body = "application/json", _dumps(json).encode()
+        elif isinstance(body, Mapping):
+            sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
+        if self.cookies:
+            sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
+        sent.update({name.lower(): value for name, value in (headers or {}).items()})
+        exchange = _ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body or b"")
+        request, response = self._serve(exchange.sent)
+        exchange.receive(_serialize(request, response)[0])
+        if response._file:
+            with response._file[0] as file:
+                exchange.receive(file.read(response._file[1]))
+        for cookie in response._cookies:
+            name, _, value = cookie.partition(";")[0].partition("=")
+            self.cookies[name] = value
+            if cookie.endswith("Max-Age=0"):
+                del self.cookies[name]
+        return _ClientReply(exchange, response._feed)
+
+    def _serve(self, data: bytes) -> tuple[Request | None, Response]:
+        front = self._front()
+        try:
+            request = _RequestReader(front.max_body).read(data)
+            if request is None:
+                raise _BadInput("The request is incomplete.")
+        except _BadInput as bad:
+            return None, _plain(bad.status, str(bad))
+        with _Lease(front.worker, front.worker.program.app.timeout):
+            return request, front.respond(request)
+
+    get = functools.partialmethod(request, "GET")
+    head = functools.partialmethod(request, "HEAD")
+    post = functools.partialmethod(request, "POST")
+    put = functools.partialmethod(request, "PUT")
+    patch = functools.partialmethod(request, "PATCH")
+    delete = functools.partialmethod(request, "DELETE")
+
+
+def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
+    """Runs an async operation to its end, on a thread of its own in case this one is Trio's."""
+
+    async def run() -> _T:
+        return await start()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        context = contextvars.copy_context()
+        return thread.submit(lambda: context.run(lambda: trio.run(run))).result()
+
+
+class Sandbox:
+    """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
+
+    _MOST_FIRINGS, _MOST_RUNS = 10_000, 200_000  # of one object or job, at one instant
+
+    def __init__(self, app: _Declarations, start: float | datetime | None = None) -> None:
+        program = _Build(app).run()
+        self._now = float(math.floor(time.time())) if start is None else _instant(start, "start")
+        self._stubs: dict[str, Callable[..., Any]] = {}
+        self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
+        self.data = Path(self._temporary.name)
+        """The data folder."""
+        self.operator = Operator(lambda: self._worker)
+        self.client = _Client(lambda: self._front)
+        self._start(program)
+
+    def _start(self, program: _Program) -> None:
+        worker = self._worker = _Worker(_Folder(self.data, durable=False), program, lambda: self._now)
+        worker.sandboxed, worker.after_lease = True, self._refresh_streams
+        self._runner, self._front = _Runner(worker, _await_apart), _Front(worker, "serve")
+        self._runner.stubs = self._stubs
+        try:
+            worker.folder.claim("a sandbox")
+            worker.registry.recover()
+            worker.install(program)
+        except BaseException:
+            worker.close()
+            raise
+        _enlist(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the app, and throws its data away."""
+        self._worker.close(clean=False)
+        self._temporary.cleanup()
+
+    def _refresh_streams(self) -> None:
+        """Streams follow each call at once, as they would with a server running."""
+        worker = self._worker
+        if worker.feeds and not worker.closed:
+            with _Lease(worker), contextlib.suppress(Exception):  # the agenda has them too, and reports errors
+                worker.after_lease = None
+                for feed in [feed for feeds in worker.feeds.values() for feed in feeds.values() if feed.stale]:
+                    worker.refresh(feed)
+            worker.after_lease = self._refresh_streams
+
+    def advance(self, seconds: float | timedelta, *, raises: bool = True) -> list[Firing]:
+        """Moves from due time to due time, running everything. A step that raises fails the test."""
+        __tracebackhide__ = True
+        span, agenda, events = _seconds(seconds, "seconds"), self._worker.agenda, list[_Event]()
+        if span < 0:
+            raise ValueError("advance() goes forward. To set the clock back, use jump().")
+        end, firings, runs = self._now + span, [], Counter[object]()
+        self._worker.observer = events.append
+        try:
+            while True:
+                while (item := agenda.take(self._now)) is not None:
+                    self._runner.run(item)
+                    for event in events:
+                        if event.kind == "timer":
+                            firings.append(Firing(event.name, event.at, event.error))
+                        self._judge(event, runs, raises)
+                    events.clear()
+                if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
+                    break
+                self._now = due
+                runs.clear()
+        finally:
+            self._worker.observer = None
+        self._now = max(self._now, end)
+        return firings
+
+    def _judge(self, event: _Event, runs: Counter[object], raises: bool) -> None:
+        __tracebackhide__ = True
+        refused = isinstance(event.error, Reject) and event.kind != "timer"
+        if raises and event.error and not refused and event.kind not in ("operation", "consumer"):
+            event.error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
+            raise event.error
+        runs[event.name, event.kind] += 1
+        if runs[event.name, event.kind] > (self._MOST_FIRINGS if event.kind == "timer" else self._MOST_RUNS):
+            what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
+            raise Error(f"{event.name} {what} for ever at one instant, so time cannot advance. Give it a delay.")
+
+    def settle(self, *, raises: bool = True) -> list[Firing]:
+        """Runs the timers, operations, deliveries and consumers that are due now."""
+        __tracebackhide__ = True
+        return self.advance(0, raises=raises)
+
+    def jump(self, seconds: float | timedelta) -> None:
+        """Moves the clock and runs nothing, as a closed laptop does."""
+        self._now += _seconds(seconds, "seconds")
+
+    def unload(self) -> None:
+        """Drops every instance."""
+        self._worker.make_room(len(self._worker.loaded))
+
+    def restart(self, app: _HasDeclarations | None = None) -> None:
+        """Stops and starts, with another version of the app if one is given."""
+        program = _Build(app._declarations if app else self._worker.program.app).run()
+        self._worker.close()
+        self._start(program)
+
+    def crash(self) -> None:
+        """Dies, doing nothing that a clean stop does, and starts again."""
+        self._worker.close(clean=False)
+        self._start(self._worker.program)
+
+    def check(self, app: _HasDeclarations, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
+        """The operator's `check`, of another version of the app."""
+        name = cls.__name__ if isinstance(cls, type) else cls
+        return _check(str(self.data), _Build(app._declarations).run(), name, limit, self._worker.now)
+
+    def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
+        """Runs `function` in place of an operation."""
+        if not hasattr(operation, "melee_operation"):
+            raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")
+        self._stubs[operation.__name__] = function
+
+
+class _HasDeclarations(Protocol):
+    """An `App`."""
+
+    _declarations: _Declarations
+
+
+# ==== The app =============================================================================================
+# Collects what the user declares, and offers the ways to run it.
+
+_loading = threading.local()  # set while a command imports app.py
+
+
+def _route_method(verb: str) -> Any:
+    def declare(app: App, pattern: str, **options: Any) -> Callable[[_F], _F]:
+        caller = sys._getframe(1)
+        route = _Route(verb, pattern, (caller.f_code.co_filename, caller.f_lineno), **options)
+        app._declarations.routes.append(route)
+
+        def attach(handler: _F) -> _F:
+            route.handler = handler
+            return handler
+
+        return attach
+
+    return declare
+
+
+class _RouteMethod(Protocol):
+    def __call__(
+        self,
+        pattern: str,
+        *,
+        csrf: bool = True,
+        to: Callable[..., Any] | None = None,
+        view: str | None = None,
+        redirect: str | None = None,
+        id: str | tuple[str, ...] | None = None,
+        create: bool = False,
+        live: bool = False,
+    ) -> Callable[[_F], _F]:
+        """Declares a route: as a decorator, or by itself with `to=`."""
+
+
+class App:
+    """An app. Its folder and classes are the calling module's, unless `classes` lists them for embedding."""
+
+    get: _RouteMethod = _route_method("GET")
+    post: _RouteMethod = _route_method("POST")
+    put: _RouteMethod = _route_method("PUT")
+    patch: _RouteMethod = _route_method("PATCH")
+    delete: _RouteMethod = _route_method("DELETE")
+
+    def __init__(
+        self,
+        *,
+        classes: Iterable[type[Durable]] | None = None,
+        root: str | Path | None = None,
+        data: str | Path | None = None,
+        renames: Mapping[str, str] | None = None,
+        sweep: float | timedelta | None = 300,
+        prune: bool = True,
+        timeout: float | timedelta = 30,
+        max_body: int = _MAX_BODY,
+    ) -> None:
+        namespace = sys._getframe(1).f_globals
+        home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
+        self._data = Path(os.path.abspath(data)) if data else home / ".melee"
+        self._declarations = declared = _Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
+        declared.root = home if root or classes is None else None
+        declared.namespace, declared.classes = namespace if classes is None else None, list(classes or ())
+        declared.sweep, declared.timeout = (
+            None if sweep is None else _seconds(sweep, "sweep"),
+            _seconds(timeout, "timeout"),
+        )
+        if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
+            raise ValueError("timeout= and sweep= take a positive time. To have no sweep, use sweep=None.")
+        for cls in declared.classes:
+            if not (isinstance(cls, type) and issubclass(cls, Durable)):
+                raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
+        self._stop: Callable[[], None] | None = None
+        self.db = _AppDb(lambda: cast(_Worker, self._host()).shared)
+        """The app's own database."""
+        self.operator = Operator(self._host)
+        """The operator's calls."""
+
+    def _host(self) -> _Host:
+        return (
+            next((host for host in _nearby_hosts() if host.sandboxed or host.program.app is self._declarations), None)
+            or _find_host()
+        )
+
+    def _folder(self, data: str | Path | None) -> _Folder:
+        return _Folder(data or os.environ.get("MELEE_DATA") or self._data)
+
+    def before(self, filter: _F) -> _F:
+        """Marks a filter, which runs before every route and may halt or return a response."""
+        self._declarations.filters.append(filter)
+        return filter
+
+    def not_found(self, handler: _F) -> _F:
+        """Marks the handler for what is not found."""
+        self._declarations.handlers[404] = handler
+        return handler
+
+    def error(self, handler: _F) -> _F:
+        """Marks the handler for uncaught errors, which finds the error in `request.error`."""
+        self._declarations.handlers[500] = handler
+        return handler
+
+    def consumer(self, topic: str) -> Callable[[_F], _F]:
+        """Marks a function that is given each entry of a topic. Its writes to `app.db` happen exactly once."""
+        _text(topic, "A consumer's topic")
+
+        def declare(function: _F) -> _F:
+            self._declarations.consumers.append((topic, function))
+            return function
+
+        return declare
+
+    def sandbox(self, start: float | datetime | None = None) -> Sandbox:
+        """For tests: the app on temporary data, with its clock stopped at `start` or now."""
+        return Sandbox(self._declarations, start)
+
+    def open(self, data: str | Path | None = None) -> Self:
+        """Hosts the objects in this process, and fires their timers in the background, until `close`."""
+        if getattr(_loading, "app", False):  # the command that imports it will do the hosting
+            return self
+        self._refuse_second()
+        worker = _Worker(self._folder(data), _Build(self._declarations).run())
+        server = _Server(_Front(worker, "worker"), "app.open()", "127.0.0.1", 0)
+        ready: concurrent.futures.Future[trio.Event] = concurrent.futures.Future()
+
+        async def serve() -> None:
+            async with server.running():
+                ready.set_result(stop := trio.Event())
+                await stop.wait()
+
+        def close() -> None:
+            server.soon(stop.set)
+            thread.join()
+            worker.close()
+
+        # Trio takes over signals only on the main thread, so the host program keeps its own.
+        thread = threading.Thread(target=trio.run, args=(serve,), name="melee server", daemon=True)
+        thread.start()
+        stop = ready.result()
+        return self._opened(close)
+
+    def connect(self, data: str | Path | None = None) -> Self:
+        """Reaches the objects of the process that owns the data folder, such as `melee worker`, until `close`."""
+        if getattr(_loading, "app", False):
+            return self
+        self._refuse_second()
+        remote = _Remote(self._folder(data), _Build(self._declarations).run(web=False))
+        remote.folder.check_format()
+        _enlist(remote)
+        return self._opened(remote.close)
+
+    def _refuse_second(self) -> None:
+        if self._stop:
+            raise Error("This app is already open in this process. Call app.close() first.")
+
+    def _opened(self, stop: Callable[[], None]) -> Self:
+        self._stop = stop
+        atexit.register(self.close)
+        return self
+
+    def close(self) -> None:
+        """Ends what `open` or `connect` began. It also runs as the program exits."""
+        stop, self._stop = self._stop, None
+        if stop:
+            atexit.unregister(self.close)
+            stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.asynccontextmanager
+    async def _serving(
+        self, data: str | Path | None, mode: Any, host: str, port: int, allow_hosts: Iterable[str] = ()
+    ) -> AsyncIterator[_Server]:
+        virtual, program = _VirtualTime.current(), _Build(self._declarations).run()
+        with contextlib.ExitStack() as cleanup:
+            if virtual and not data:  # or a month of virtual time would be left in the real data
+                data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
+            worker = _Worker(self._folder(data), program, virtual.now if virtual else None)
+            server = _Server(_Front(worker, mode, allow_hosts), "a Trio program", host, port)
+            server.virtual = virtual
+            async with server.running():
+                yield server
+
+    @contextlib.asynccontextmanager
+    async def running(self, data: str | Path | None = None) -> AsyncIterator[Self]:
+        """Hosts the objects inside a Trio program, for as long as the block runs."""
+        async with self._serving(data, "worker", "127.0.0.1", 0):
+            yield self
+
+    async def serve(
+        self,
+        port: int = 4567,
+        *,
+        host: str = "127.0.0.1",
+        data: str | Path | None = None,
+        allow_hosts: Iterable[str] = (),
+        task_status: trio.TaskStatus[str] | None = None,
+    ) -> None:
+        """Serves the app inside a Trio program until it is cancelled. `nursery.start` gives its URL."""
+        async with self._serving(data, "serve", host, port, allow_hosts) as server:
+            if task_status:
+                task_status.started(server.url)
+            await trio.sleep_forever()
+
+
+# ==== Reloading ===========================================================================================
+# Imports an app's folder afresh. A new program is built whole before it replaces the old one.
+
+
+def _load(root: Path, *, web: bool = True) -> tuple[App, _Program]:
+    """Runs app.py and lib/ from source, and builds them."""
+    path = root / "app.py"
+    if not path.is_file():
+        raise Error(f"There is no app.py in {root}. Run this in an app's folder, or make one with `melee new DIR`.")
+    with _Importer(root) as importer:
+        former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
+        _loading.app = True
+        try:
+            try:
+                namespace = vars(importlib.import_module("app"))
+            except (Exception, SystemExit) as error:  # the rest may have faults too, which are worth hearing of
+                fault = _import_fault(error, root, path)
+                _Build(_Declarations(root, {"__file__": str(path)}), [fault]).run(web=web)
+                raise
+            app = next((each for each in (namespace.get("app"), *namespace.values()) if isinstance(each, App)), None)
+            if app is None:
+                raise BuildError([_Fault(str(path), 1, "this file makes no app. Add: app = melee.App()")])
+            return app, _Build(app._declarations).run(web=web)
+        except BaseException:
+            sys.modules.update(former)  # for the old code, which goes on running
+            raise
+        finally:
+            _loading.app = False
+
+
+class _Watcher:
+    """Notices saves, by asking after the files. A folder's own time says when to list it again."""
+
+    def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
+        self.root, self.folders, self.beside = root, folders, beside
+        self._paths: list[str] = []
+        self._stamps: list[object] = []
+        self._files: dict[str, object] = {}
+        self.changed()
+
+    @staticmethod
+    def _stamp(path: str) -> object:
+        try:
+            facts = os.stat(path)
+        except OSError:
+            return None
+        return facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino
+
+    def changed(self) -> bool:
+        if self._paths and list(map(self._stamp, self._paths)) == self._stamps:
+            return False
+        tops = [self.root / folder for folder in self.folders]
+        folders = [str(self.root), *(parent for top in tops for parent, _, _ in os.walk(top, followlinks=True))]
+        folders = [folder for folder in folders if "__pycache__" not in folder]
+        stamps = list(map(self._stamp, folders))  # before the listing, so that no new file slips between
+        found = [*self.root.glob(self.beside), *(path for top in tops for path in _source_files(top))]
+        sources = [
+            str(path) for path in found if self.folders == ["public"] or path.suffix.lower() in (".py", ".sql", ".html")
+        ]
+        before, self._files = self._files, {path: self._stamp(path) for path in sources}
+        self._paths, self._stamps = [*folders, *self._files], [*stamps, *self._files.values()]
+        return before != self._files
+
+
+class _Reloader:
+    def __init__(self, root: Path) -> None:
+        self.root, self.code = root, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
+
+    def watch(self, server: _Server) -> None:
+        public, resets = _Watcher(self.root, ["public"], "public"), 0
+        for count in itertools.count():
+            started = time.thread_time()
+            changed = self.code.changed()
+            time.sleep(0.002 if changed else min(1.0, max(0.015, 20 * (time.thread_time() - started))))
+            if server.worker.closed:
+                return
+            while changed and self.code.changed():  # a save may take several writes
+                time.sleep(0.002)
+            if changed or resets != server.worker.resets:  # a reset can mend a migration that was refused
+                resets = server.worker.resets
+                self._reload(server)
+            elif count % 16 or not public.changed():
+                continue
+            server.front.version = os.urandom(4).hex()
+
+    def _reload(self, server: _Server) -> None:
+        started = time.perf_counter()
+        try:
+            program = _load(self.root)[1]
+            server.install(program)
+            _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
+            _write_stubs(server.worker.folder, program)
+        except Exception as error:
+            self.report(server.front, error)
+
+    def report(self, front: _Front, error: Exception) -> None:
+        fault = _Fault(str(self.root / "app.py"), 1, str(error))
+        front.fault = error if isinstance(error, BuildError) else BuildError([fault])
+        _log.error("The app does not build, so its timers wait for the next good save.\n%s", front.fault)
+
+
+def _write_stubs(folder: _Folder, program: _Program) -> None:
+    with contextlib.suppress(OSError):  # it is only there to be read
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+
+
+# ==== Commands ============================================================================================
+# The command line. Most commands are one operator's call, sent to the folder's owner if it has one.
+
+_NEW_APP = {
+    "app.py": '''\
+from melee import App, Durable
+
+app = App()
+
+
+class Guestbook(Durable):
+    """Counts the time that passes, and keeps what visitors write."""
+
+    def setup(self) -> None:
+        self.timer(every=10)
+
+    def on_timer(self) -> None:
+        self.storage.put("ticks", self.storage.get("ticks", 0) + 1)
+
+    def sign(self, params: dict[str, str]) -> None:
+        self.storage.run("INSERT INTO notes (text) VALUES (?)", params.get("text", ""))
+
+    def page(self) -> dict[str, object]:
+        notes = self.storage.query("SELECT text FROM notes ORDER BY id DESC")
+        return {"ticks": self.storage.get("ticks", 0), "notes": notes}
+
+
+app.get("/", to=Guestbook.page, view="guestbook", id="main", create=True, live=True)
+app.post("/sign", to=Guestbook.sign, redirect="/", id="main", create=True)
+''',
+    "db/objects/guestbook/001_notes.sql": "CREATE TABLE notes (id INTEGER PRIMARY KEY, text TEXT NOT NULL);\n",
+    "views/guestbook.html": """\
+{# locals: ticks, notes #}
+<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Guestbook</title>
+<body style="font: 1.2rem/1.5 system-ui; max-width: 30rem; margin: 3rem auto; padding: 0 1rem">
+  <h1>Guestbook</h1>
+  <p data-live>The timer has fired {{ ticks }} times.</p>
+  <form method="post" action="/sign"><input name="text" aria-label="Note" required> <button>Sign</button></form>
+  <ul data-live>{% for note in notes %}<li>{{ note.text }}</li>{% endfor %}</ul>
+</body>
+</html>
+""",
+    "conftest.py": 'pytest_plugins = ["melee"]\n',
+    "tests/test_guestbook.py": """\
+from app import Guestbook
+
+
+def test_the_timer_fires_every_ten_seconds(sandbox):
+    book = Guestbook.get("main")
+    assert book.page()["ticks"] == 0
+    sandbox.advance(60)
+    assert book.page()["ticks"] == 6
+
+
+def test_a_note_shows_on_the_page(sandbox):
+    sandbox.client.post("/sign", data={"text": "Hello"})
+    assert "Hello" in sandbox.client.get("/").text
+""",
+}
+
+
+def _print(text: str) -> None:
+    print("\n".join(map(_printable, text.split("\n"))))
+
+
+def _table(rows: list[_Dict], if_empty: str) -> str:
+    def cell(column: str, value: Any) -> str:
+        if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
+            with contextlib.suppress(OverflowError, ValueError, OSError):
+                return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(value))
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return "-" if value is None else _printable(text)
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, *([cell(column, row.get(column)) for column in columns] for row in rows)]
+    widths = [min(60, max(len(line[index]) for line in lines)) for index in range(len(columns))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else if_empty
+
+
+def _failures(failures: Iterable[_Dict]) -> str:
+    text = ""
+    for each in failures:
+        facts = [f"{each['class']}/{each['id']}"]
+        facts += [f"on {_describe_on(each['on'])}", _relative(time.time(), each["since"])] if "since" in each else []
+        facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
+        facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
+        text += f"\n\n{_printable(', '.join(facts))}\n  " + each["cause"].replace("\n", "\n  ")
+    return text
+
+
+def _progress(items: list[_T]) -> Iterator[_T]:
+    shown = time.monotonic()
+    for count, item in enumerate(items):
+        if sys.stderr.isatty() and time.monotonic() - shown > 0.2:
+            print(f"\r{100 * count // len(items)}% done", end="", file=sys.stderr, flush=True)
+            shown = time.monotonic()
+        yield item
+    if sys.stderr.isatty():
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class _Commands:
+    """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self._root = options, Path.cwd()
+        self._data = options.data or os.environ.get("MELEE_DATA")
+        self._cleanup = contextlib.ExitStack()
+
+    def _operator(self, *, looking: bool = False) -> Operator:
+        """The owner's calls, or else those of a worker of our own, whose agenda nobody drives."""
+        folder, program = _Folder(self._data or self._root / ".melee"), _Program(_Declarations(), blank=True)
+        if not folder.owner():
+            try:
+                app, program = _load(self._root, web=False)
+                folder = app._folder(self._data)
+            except Error:
+                if not looking or not folder.check_format():  # looking at data needs no code
+                    raise
+        if looking and not folder.check_format():
+            folder = _Folder(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
+        host = self._reach(folder, program, looking)
+        return Operator(lambda: host)
+
+    def _reach(self, folder: _Folder, program: _Program, looking: bool) -> _Host:
+        deadline = time.monotonic() + 30
+        while "port" not in (folder.owner() or {}):
+            try:
+                folder.claim("a melee command", patience=0)
+            except _Owned:  # by a server that is starting, or by another command
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+                continue
+            if program.blank and not looking:  # the owner that we saw has gone
+                program = _load(self._root, web=False)[1]
+            worker = self._cleanup.enter_context(contextlib.closing(_Worker(folder, program)))
+            worker.registry.recover()
+            if not looking:
+                worker.install(program)
+            _enlist(worker)
+            return worker
+        return self._cleanup.enter_context(contextlib.closing(_Remote(folder, program)))
+
+    def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
+        _print(json.dumps(result, indent=2) if self._options.json else text)
+        return 0 if ok else 1
+
+    def dev(self) -> int:
+        """Serve the app with reloading, error pages and the inspector (the default)."""
+        return self._serve("dev")
+
+    def serve(self) -> int:
+        """Serve the app, with no reloading, error pages or inspector."""
+        return self._serve("serve")
+
+    def worker(self) -> int:
+        """Host the objects and timers for other processes, which use app.connect()."""
+        return self._serve("worker")
+
+    def _serve(self, mode: Any) -> int:
+        options, console = self._options, _Console()
+        self._cleanup.callback(console.flush)
+        _log.handlers, _log.propagate = [console], False
+        _log.setLevel(logging.INFO)
+        reloader = _Reloader(self._root) if mode == "dev" else None
+
+        def start(folder: _Folder, program: _Program) -> _Server:
+            front = _Front(_Worker(folder, program), mode, options.allow_host)
+            return _Server(front, f"melee {mode}", options.host, options.port, options.timeout, console)
+
+        folder = _Folder(self._data or self._root / ".melee")
+        try:
+            app, program = _load(self._root)
+            server = start(folder := app._folder(self._data), program)
+            _write_stubs(folder, program)
+        except BuildError as fault:
+            if not reloader:
+                raise
+            server = start(folder, _Program(_Declarations(), blank=True))
+            reloader.report(server.front, fault)
+        console.say(f"melee {mode} is listening on {server.url}", 1)
+        if reloader:
+            console.say(f"The inspector is at {server.url}/_melee")
+            server.worker.keep_timeline()
+        trio.run(self._serve_until_signalled, server, reloader)
+        return 0
+
+    @staticmethod
+    async def _serve_until_signalled(server: _Server, reloader: _Reloader | None) -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with server.running():
+                if reloader:
+                    threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
+                gc.freeze()  # the collector need not look at the libraries again
+                await anext(aiter(signals))
+
+    def new(self, dir: str) -> int:
+        """Write a small working app into DIR. Nothing is overwritten."""
+        files, copied = dict(_NEW_APP), __name__ == "__main__" and "-packages" not in __file__
+        if copied and Path(dir, "melee.py").resolve() != Path(__file__).resolve():
+            files["melee.py"] = Path(__file__).read_text("utf-8")
+        if taken := [name for name in files if os.path.lexists(Path(dir, name))]:
+            raise Error(f"{Path(dir, taken[0])} already exists, so nothing was written. Choose another folder.")
+        for name, text in files.items():
+            Path(dir, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(dir, name).write_text(text, "utf-8")
+        start = f"cd {shlex.quote(dir)} && {'python melee.py' if copied else 'melee dev'}"
+        return self._report({"files": list(files)}, f"Made an app in {dir}. Start it with: {start}")
+
+    def build(self) -> int:
+        """Report every fault in the app, and write the callable methods to objects.pyi."""
+        app, program = _load(self._root)
+        folder = app._folder(self._data)
+        folder.prepare()
+        _write_stubs(folder, program)
+        result = {
+            "classes": list(program.classes),
+            "routes": len(program.app.routes),
+            "views": len(program.views.sources),
+        }
+        return self._report(result, f"No faults. Classes: {', '.join(program.classes) or 'none'}.")
+
+    def reset(self, cls: str | None = None, *, yes: bool = False) -> int:
+        """Delete the objects of one class, or all objects and app.db. --yes skips the question."""
+        operator = self._operator(looking=True)
+        self._refuse_unknown(operator, cls)
+        what = f"every {cls} object" if cls else "every object and app.db"
+        if not yes and not (sys.stdin.isatty() and input(f"Delete {what}? [y/N] ").lower() in ("y", "yes")):
+            raise Error(f"Nothing was deleted. To delete {what}, add --yes.")
+        result = operator.reset(cls)
+        return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
+
+    @staticmethod
+    def _refuse_unknown(operator: Operator, cls: str | None) -> None:
+        if (
+            cls is not None
+            and not operator.objects(cls, limit=1)
+            and cls not in (known := operator._overview()["classes"])
+        ):
+            raise Error(f"There is no class {cls}. The classes are: {', '.join(known) or 'none'}.")
+
+    def objects(
+        self, cls: str | None = None, id: str | None = None, *, destroy: bool = False, fire: bool = False
+    ) -> int:
+        """List the objects, oldest first. Given one, --destroy deletes it and --fire fires its timer now."""
+        if destroy or fire:
+            if cls is None or id is None or (destroy and fire):
+                raise Error("Use either --destroy or --fire, with a class and an id: melee objects CLASS ID --fire.")
+            if destroy:
+                return self._report(self._operator().destroy(cls, id), f"Destroyed {cls}/{id}.")
+            result = self._operator().fire(cls, id)
+            text = f"timer {cls}/{id} -> on_timer" if result["fired"] else f"{cls}/{id} has no timer set."
+            ok = result["fired"] and not result["cause"]
+            return self._report(result, f"{text}\n{result['cause'] or ''}".strip(), ok=ok)
+        operator = self._operator(looking=True)
+        if not (rows := operator.objects(cls, id)):
+            self._refuse_unknown(operator, cls)
+        if self._options.json:
+            return self._report(rows, "")
+        if id is not None and not rows:
+            raise NotFound(f"There is no {cls}/{id}.")
+        brief = [{column: row[column] for column in row if column != "path" or id} for row in rows]
+        return self._report(rows, _table(brief, "No objects yet."))
+
+    def call(self, cls: str, id: str, method: str, *json_: str) -> int:
+        """Call a method, and print its result. Each argument is JSON, so text needs quotes: '"like this"'."""
+        args = [_parse_json(text, f"The argument {text[:40]} (text needs quotes, as in '\"text\"')") for text in json_]
+        result = self._operator().call(cls, id, method, args)
+        return self._report(result, json.dumps(result, indent=2, ensure_ascii=False))
+
+    def sql(self, cls: str, id: str, sql: str) -> int:
+        """Run a query on one object's database. It only reads."""
+        rows = self._operator(looking=True).sql(cls, id, sql)
+        return self._report(rows, _table(rows, "No rows."))
+
+    def suspended(self, cls: str | None = None) -> int:
+        """List the suspended objects, the longest suspended first."""
+        self._refuse_unknown(operator := self._operator(looking=True), cls)
+        found = operator.suspended(cls)
+        return self._report(found, f"{len(found)} suspended.{_failures(found)}")
+
+    def inspect(self, cls: str, id: str) -> int:
+        """Show what is stored of one object, without loading it."""
+        stored = self._operator(looking=True).inspect(cls, id, limit=None if self._options.json else 50)
+        if stored is None:
+            return self._report(None, f"There is no {cls}/{id}.", ok=False)
+        text = _table([{"object": f"{cls}/{id}", "timer_at": stored["timer_at"], "path": stored["path"]}], "")
+        values = [{"key": key, "value": value} for key, value in stored["state"]["values"].items()]
+        tables = {f"Table {name}": rows for name, rows in stored["state"]["tables"].items()}
+        for title, rows in {"Values": values, **tables, "Mailbox": stored["mailbox"], "Work": stored["work"]}.items():
+            text += f"\n\n{title}{' (the first 50; --json gives all)' * (len(rows) == 50)}:\n{_table(rows, 'none')}"
+        return self._report(stored, text + _failures(filter(None, [stored["suspension"]])))
+
+    def resume(self, cls: str, id: str) -> int:
+        """Activate a suspended object again. The message that it died on is handled next."""
+        return self._answer(self._operator().resume(cls, id))
+
+    def discard(self, cls: str, id: str) -> int:
+        """Drop the inbound message that an object died on, and activate it again."""
+        return self._answer(self._operator().discard(cls, id))
+
+    def _answer(self, result: _Dict) -> int:
+        text = f"{result['answer']}\n{result['cause'] or ''}".strip()
+        return self._report(result, text, ok=_ANSWER_STATUS[result["answer"]] == 200)
+
+    def check(self, cls: str | None = None, *, limit: int = 10) -> int:
+        """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
+        app, program = _load(self._root)
+        report = _check(app._folder(self._data).path, program, cls, limit, progress=_progress)
+        lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
+        text = "\n".join(lines) + _failures(each for tally in report.values() for each in tally["failed"])
+        return self._report(report, text, ok=not any(tally["failing"] for tally in report.values()))
+
+    def reindex(self, cls: str | None = None) -> int:
+        """Write the registry and the read model again from the objects' files."""
+        operator = self._operator()
+        shares = [operator.reindex(cls, part=part, parts=20) for part in _progress(list(range(20)))]
+        count = sum(share["reindexed"] for share in shares)
+        failed = [each for share in shares for each in share["failed"]]
+        text = f"Objects reindexed: {count:,}. Failed: {len(failed):,}.{_failures(failed[:10])}"
+        return self._report({"reindexed": count, "failed": failed}, text, ok=not failed)
+
+    def expire(self) -> int:
+        """Delete the stored replies that are past their time."""
+        result = self._operator().expire()
+        return self._report(result, f"Replies expired: {result['expired']:,}.")
+
+    def prune(self) -> int:
+        """Drop the log's entries that every consumer has read."""
+        result = self._operator().prune()
+        return self._report(result, f"Entries pruned: {result['pruned']:,}.")
+
+    def consumers(self) -> int:
+        """List the log's consumers, and how far behind each is."""
+        found = self._operator(looking=True).consumers()
+        brief = [each | {"cause": each["cause"] and each["cause"].rpartition("\n")[2]} for each in found]
+        return self._report(found, _table(brief, "No consumers."))
+
+    def forget(self, name: str) -> int:
+        """Forget a consumer that is gone from the code, so that it no longer holds back pruning."""
+        result = self._operator().forget(name)
+        text = f"Forgot {name}." if result["forgotten"] else f"There is no consumer {name}. See `melee consumers`."
+        return self._report(result, text, ok=result["forgotten"])
+
+
+_COMMANDS = {name: method for name, method in vars(_Commands).items() if not name.startswith("_")}
+_AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="melee", description="Durable objects and their development server. Run it in an app's folder."
+    )
+    parser.add_argument("--version", action="version", version=f"melee {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, method in _COMMANDS.items():
+        command = commands.add_parser(name, help=method.__doc__, description=method.__doc__, allow_abbrev=False)
+        add = command.add_argument
+        for parameter in list(inspect.signature(method).parameters.values())[1:]:
+            if parameter.kind == parameter.KEYWORD_ONLY:
+                add(f"--{parameter.name}", action="store_true") if parameter.default is False else add(
+                    f"--{parameter.name}", type=int, default=parameter.default, metavar="N"
+                )
+            else:
+                count: Any = (
+                    "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if parameter.default is None else None
+                )
+                metavar = {"cls": "CLASS"}.get(parameter.name, parameter.name.strip("_").upper())
+                add(parameter.name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
+        add("--data", metavar="DIR", help="the data folder (default: $MELEE_DATA, or .melee)")
+        if name in ("dev", "serve", "worker"):
+            add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
+            add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
+            add("--timeout", type=_positive, metavar="S", help="seconds until a request is answered 504 (default: 30)")
+            add("--allow-host", action="append", default=[], metavar="H", help="also answer to this host name")
+        else:
+            add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _arrange(words: list[str]) -> list[str]:
+    """Puts the command first, `dev` if there is none, then the options, then the rest, which may start with -."""
+    options, rest, remaining = list[str](), list[str](), iter(words)
+    for word in remaining:
+        if word == "--":
+            rest += remaining
+        elif word in ("--data", "--host", "--port", "--timeout", "--allow-host", "--limit"):
+            options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
+        else:
+            (options if word.startswith("--") or word == "-h" else rest).append(word)
+    if not rest:
+        return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
+    return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (2**15, 10_240):  # macOS may refuse the first
+        with contextlib.suppress(ValueError, OSError):
+            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _main() -> int:
+    options = _parser().parse_args(_arrange(sys.argv[1:]))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _raise_descriptor_limit()
+    commands, args, named = _Commands(options), list[Any](), {}
+    for parameter in list(inspect.signature(_COMMANDS[options.command]).parameters.values())[1:]:
+        value = getattr(options, parameter.name)
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            named[parameter.name] = value
+        else:
+            args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
+    try:
+        with commands._cleanup:
+            return int(_COMMANDS[options.command](commands, *args, **named))
+    except KeyboardInterrupt:
+        return 0 if options.command in ("dev", "serve", "worker") else 130
+    except BrokenPipeError:  # as with `melee objects | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError) as error:
+        text = (
+            error.traceback
+            if isinstance(error, RemoteError)
+            else f"Rejected: {error}"
+            if isinstance(error, Reject)
+            else str(error)
+        )
+        with contextlib.redirect_stdout(sys.stderr):
+            _print(text)
+        return 1
+
+
+# ==== The pytest plugin ===================================================================================
+# The fixtures are made only when pytest loads this module as a plugin, so melee never imports pytest.
+
+
+def _project_app(start: Path, top: Path) -> App:
+    """The app of the nearest app.py above a test."""
+    folders = [folder for folder in start.parents if folder.is_relative_to(top) or folder == top.parent]
+    root = next((folder for folder in folders if (folder / "app.py").is_file()), None)
+    if root is None:
+        raise Error(f"There is no app.py above {start}. Define a `melee_app` fixture that returns your App.")
+    module = sys.modules.get("app")
+    if getattr(module, "__file__", None) == str(root / "app.py") and isinstance(getattr(module, "app", None), App):
+        return cast(App, cast(Any, module).app)
+    return _load(root)[0]
+
+
+def pytest_configure(config: Any) -> None:
+    """Gives pytest the fixtures `sandbox` and `melee_app`."""
+    pytest, top = sys.modules["pytest"], Path(config.rootpath)
+
+    def melee_app(request: Any) -> Any:
+        """The app that `sandbox` runs: that of app.py, unless you define this fixture yourself."""
+        with contextlib.suppress(pytest.FixtureLookupError):  # a conftest's own may be registered before ours
+            return request.getfixturevalue("melee_app")
+        return _project_app(request.path, top)
+
+    def sandbox(melee_app: App) -> Iterator[Sandbox]:
+        """The app on temporary data, with a stopped clock."""
+        with melee_app.sandbox() as box:
+            yield box
+
+    if (top / "app.py").is_file() and str(top) not in sys.path:  # so that tests can import it
+        sys.path.append(str(top))
+    if not config.pluginmanager.has_plugin("melee-fixtures"):
+        fixtures = types.ModuleType("melee-fixtures")
+        vars(fixtures).update(melee_app=pytest.fixture(melee_app), sandbox=pytest.fixture(sandbox))
+        config.pluginmanager.register(fixtures, "melee-fixtures")
+
+
+if __name__ == "__main__":
+    sys.modules.setdefault("melee", sys.modules["__main__"])  # or app.py would import a second copy
+    sys.exit(_main())

@@ -1,0 +1,37 @@
+import shutil
+
+import pytest
+from support import Project
+
+pytest_plugins = ["melee"]
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty folder for an app. Its servers are killed when the test ends."""
+    project = Project(tmp_path)
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, driven by Playwright."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        pytest.skip("there is no chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    """A tab in a fresh profile. `page.context.new_page()` opens another."""
+    context = browser.new_context()
+    context.set_default_timeout(15_000)
+    yield context.new_page()
+    context.close()

@@ -1,0 +1,145 @@
+"""What the tests share: an app's folder, the real command, and a real server."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlencode
+
+REPO = Path(__file__).resolve().parent.parent
+# Imported rather than run as a script, so that each process starts from cached bytecode.
+MELEE = [sys.executable, "-c", "import sys, melee; sys.exit(melee._main())"]
+
+
+def wait_for(condition, timeout=15):
+    """Gives the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Server:
+    """A running `melee dev`, `serve` or `worker`. `output` is what it has printed so far."""
+
+    def __init__(self, command, **options):
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        self.lines = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with self.process.stdout as stream:
+            for line in stream:
+                self.lines.append(line.decode())
+
+    @property
+    def output(self):
+        return "".join(self.lines)
+
+    def wait_for_output(self, text, count=1):
+        try:
+            wait_for(lambda: self.output.count(text) >= count or not self._reader.is_alive())
+        finally:
+            assert self.output.count(text) >= count, f"{text!r} was not printed:\n{self.output}"
+
+    def wait_until_listening(self):
+        self.wait_for_output("listening on")
+        self.url, port = re.search(r"listening on (http://\S+:(\d+))", self.output).groups()
+        self.port = int(port)
+
+    def request(self, method, path, *, headers=None, data=None, json_body=None):
+        headers = dict(headers or {})
+        if json_body is not None:
+            data, headers = json.dumps(json_body), {"Content-Type": "application/json"} | headers
+        elif isinstance(data, dict):
+            data, headers = urlencode(data), {"Content-Type": "application/x-www-form-urlencoded"} | headers
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        try:
+            connection.request(method, path, data, headers)
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read())
+        finally:
+            connection.close()
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, **options):
+        return self.request("POST", path, **options)
+
+    def stop(self, how=signal.SIGTERM):
+        """Sends a signal, and gives the exit code."""
+        self.process.send_signal(how)
+        code = self.process.wait(15)
+        self._reader.join(5)
+        return code
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+
+class Project:
+    """An app's folder."""
+
+    def __init__(self, root):
+        self.root, self.data = Path(root), Path(root) / ".melee"
+        self.env = {name: value for name, value in os.environ.items() if name != "MELEE_DATA"}
+        self.env["PYTHONPATH"] = str(REPO)
+        self.servers = []
+
+    def write(self, name, content):
+        """Saves a file. Text is dedented, and bytes are written as they are."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        return path
+
+    def run(self, *command, **options):
+        options = {"cwd": self.root, "env": self.env, "stdin": subprocess.DEVNULL, "timeout": 60} | options
+        return subprocess.run(command, capture_output=True, text=True, **options)
+
+    def melee(self, *args, **options):
+        """Runs a command, and gives the finished process."""
+        return self.run(*MELEE, *args, **options)
+
+    def json(self, *args):
+        """What a command prints with --json."""
+        done = self.melee(args[0], "--json", *args[1:])
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
+
+    def start(self, command="dev", *args, **options):
+        """Starts a server on a free port. Options go to Popen."""
+        options = {"cwd": self.root, "env": self.env, "stdin": subprocess.DEVNULL} | options
+        server = Server([*MELEE, command, "--port", "0", *args], **options)
+        self.servers.append(server)
+        server.wait_until_listening()
+        return server
+
+    def close(self):
+        for server in self.servers:
+            server.kill()
