@@ -1,0 +1,217 @@
+"""What the benchmarks share: servers in temporary folders, load from wrk, and the look of a table."""
+
+import contextlib
+import http.client
+import json
+import os
+import platform
+import py_compile
+import re
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+MELEE = [sys.executable, "-c", "import sys, melee; sys.exit(melee._main())"]  # what the installed command runs
+
+
+class Wrong(Exception):
+    """A figure is void, because the work behind it was not done."""
+
+
+def expect(condition, complaint):
+    if not condition:
+        raise Wrong(complaint)
+
+
+def wait_for(condition, timeout=120, pause=0.001):
+    """Gives the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        expect(time.monotonic() < deadline, f"still waiting after {timeout} s")
+        time.sleep(pause)
+    return value
+
+
+def timed(function, *args):
+    """The seconds that one call takes."""
+    started = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - started
+
+
+def add_melee_option(parser):
+    default = HERE.parent.parent / "melee.py"
+    parser.add_argument("--melee", type=Path, default=default, metavar="PATH", help="the melee.py to time")
+
+
+@contextlib.contextmanager
+def prepared(melee):
+    """Makes a compiled copy of melee.py the one that is imported, here and in children, so edits cannot skew a run."""
+    expect(shutil.which("wrk"), "wrk is not on PATH. On Debian: apt-get install wrk")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+    with tempfile.TemporaryDirectory(prefix="melee-bench-") as folder:
+        py_compile.compile(shutil.copy(melee, Path(folder, "melee.py")), doraise=True)
+        sys.path.insert(0, folder)
+        os.environ["PYTHONPATH"] = folder
+        os.environ.pop("MELEE_DATA", None)
+        yield
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Load(NamedTuple):
+    requests: int
+    rate: float
+    p99: float
+
+
+class Server:
+    """A server on loopback, in its own copy of an app's folder, with its output going to a file."""
+
+    def __init__(self, app, command, env=None):
+        self._temporary = tempfile.TemporaryDirectory(prefix="melee-bench-")
+        self.home = Path(self._temporary.name)
+        self.root, self.log, self.port = self.home / "app", self.home / "log", free_port()
+        shutil.copytree(HERE / app, self.root, ignore=shutil.ignore_patterns(".melee", "__pycache__"))
+        (self.root / "data").mkdir()
+        self.command = [str(word).replace("{port}", str(self.port)) for word in command]
+        self.env = os.environ | {name: value.replace("{home}", str(self.home)) for name, value in (env or {}).items()}
+        self.process = None
+
+    def start(self, path="/version"):
+        """Starts it, and gives the seconds until `path` is first answered."""
+        with self.log.open("ab") as log:
+            started = time.perf_counter()
+            self.process = subprocess.Popen(
+                self.command,
+                cwd=self.root,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        wait_for(lambda: self.poll(path) is not None)
+        return time.perf_counter() - started
+
+    def stop(self, how=signal.SIGKILL):
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, how)
+            self.process.wait()
+            self.process = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.home, ignore_errors=True)  # a child that is still dying may add a file
+        self._temporary.cleanup()
+
+    def connection(self):
+        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
+
+    def ask(self, method, path, body=None, headers=None):
+        """The body of an answer, which must be a success."""
+        with self.connection() as connection:
+            connection.request(method, path, body, headers or {})
+            response = connection.getresponse()
+            text = response.read().decode()
+        expect(response.status < 300, f"{method} {path} was answered {response.status}: {text[:200]}")
+        return text
+
+    def ask_all(self, method, paths):
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(lambda path: self.ask(method, path), paths))
+
+    def poll(self, path):
+        """The answer to a GET, or None while the server is not there to give it."""
+        if self.process.poll() is not None:
+            raise Wrong(f"the server exited:\n{self.log.read_text()[-2000:]}")
+        with contextlib.suppress(OSError, http.client.HTTPException, Wrong):
+            return self.ask("GET", path)
+
+    def load(self, method, path, *, seconds, connections=32, ids=0, first=0, headers=None, body=b""):
+        """Runs wrk. With `ids`, the path ends in each of that many numbers in turn, from `first`."""
+        (self.home / "body").write_bytes(body)
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", HERE / "load.lua"]
+        command += [f"-H{name}: {value}" for name, value in (headers or {}).items()]
+        command += [f"http://127.0.0.1:{self.port}{path}", "--", method, str(ids), str(first), self.home / "body"]
+        summary = json.loads(output(*command).splitlines()[-1])
+        expect(summary["requests"] and not summary["refused"] and not summary["broken"], f"{path}: {summary}")
+        return Load(summary["requests"], summary["requests"] / summary["seconds"], summary["p99"])
+
+    def resident(self):
+        """Bytes in memory, of the server and its children."""
+        rows = [line.split() for line in output("ps", "-A", "-o", "pgid=,rss=").splitlines()]
+        return sum(int(size) * 1024 for group, size in rows if int(group) == self.process.pid)
+
+
+def melee_server(app, command="dev"):
+    return Server(app, [*MELEE, command, "--port", "{port}"])
+
+
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    expect(done.returncode == 0, f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout.strip()
+
+
+def show(value, unit):
+    """A figure as text. Its unit is "/s", "s", "B", "x" or "%"."""
+    if unit == "/s":
+        return f"{value:,.0f}/s" if value >= 100 else f"{value:.3g}/s"
+    if unit == "s":
+        scale, name = (1, "s") if value >= 0.9995 else (1e3, "ms") if abs(value) >= 0.9995e-3 else (1e6, "µs")
+        return f"{value * scale:.3g} {name}"
+    if unit == "B":
+        return f"{value / 1e6:,.0f} MB"
+    return f"{value:.1f}%" if unit == "%" else f"{value:,.0f}x" if value >= 100 else f"{value:.3g}x"
+
+
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_head(*cells):
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def print_setting(*versions):
+    """What a table was measured with."""
+    import importlib.metadata
+
+    import apsw
+
+    import melee
+
+    packages = [f"{name} {importlib.metadata.version(name)}" for name in ("trio", "h11", "jinja2", "apsw")]
+    ours = [f"melee {melee.__version__}", f"Python {platform.python_version()}", *packages]
+    print(f"\nVersions: {', '.join([*ours, f'SQLite {apsw.sqlite_lib_version()}', *versions])}.")
+    model = re.search(r"Model name:\s*(.+)", output("lscpu") if shutil.which("lscpu") else "")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    print(
+        f"Hardware: {os.cpu_count()} cores of {model[1] if model else platform.processor()} ({platform.machine()}),"
+        f" {memory:.0f} GiB, {platform.system()}; a 4 KiB write and its fsync take {show(sync_seconds(), 's')}."
+    )
+
+
+def sync_seconds():
+    with tempfile.TemporaryFile(buffering=0) as file:
+        return sorted(timed(lambda: (file.write(bytes(4096)), os.fsync(file.fileno()))) for _ in range(101))[50]

@@ -1,0 +1,66 @@
+"""melee's side of the comparison. It answers the same paths as ../peer_app/worker.js."""
+
+from melee import App, Durable, render
+
+VERSION = "version-0"
+fired = []  # the objects whose timers have fired, in order
+
+app = App()
+
+
+class Counter(Durable):
+    def value(self):
+        return self.storage.get("n", 0)
+
+    def add(self):
+        return self.storage.put("n", self.value() + 1)
+
+    def arm(self, at):
+        self.timer(at=at)
+        return self.value()
+
+    def on_timer(self):
+        self.add()
+        fired.append(self.id)
+
+
+class Board(Durable):
+    def setup(self):
+        for n in range(1, 21):
+            self.storage.run("INSERT INTO items VALUES (?, ?, ?)", n, f"Item <{n}>", n * 7)
+
+    def items(self):
+        return self.storage.query("SELECT id, title, votes FROM items ORDER BY id")
+
+
+@app.get("/read/:id")
+def read(request):
+    return str(Counter.get(request.params["id"]).value())
+
+
+@app.post("/write/:id")
+def write(request):
+    return str(Counter.get(request.params["id"]).add())
+
+
+@app.post("/arm/:id/:at")
+def arm(request):
+    return str(Counter.get(request.params["id"]).arm(float(request.params["at"])))
+
+
+@app.get("/page/:id")
+def page(request):
+    return render("board", items=Board.get(request.params["id"]).items())
+
+
+@app.get("/fired/:awaited")
+def count_fired(request):
+    count = len(fired)
+    if count >= int(request.params["awaited"]):
+        Counter.get(fired[count - 1]).value()  # which waits for the last firing's commit
+    return str(count)
+
+
+@app.get("/version")
+def version(request):
+    return VERSION

@@ -1,0 +1,265 @@
+"""Times `melee dev`, as it starts by default, against workerd and `wrangler dev`, and prints a Markdown table.
+
+Each row starts every server afresh, measures them turn about for some rounds, and reports the medians.
+A ratio above 1 is in melee's favour. Data goes in the temporary folder, so TMPDIR chooses the disk.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import harness
+from harness import Server, Wrong, expect, output, show, timed, wait_for
+
+PEERS = ("workerd", "wrangler")
+ARCHITECTURE = "arm64" if platform.machine() in ("arm64", "aarch64") else "x64"
+NODE = f"node-bin-darwin-{ARCHITECTURE}" if sys.platform == "darwin" else f"node-linux-{ARCHITECTURE}"
+OFFLINE = {
+    "WRANGLER_SEND_METRICS": "false",
+    "WRANGLER_SEND_ERROR_REPORTS": "false",
+    "WRANGLER_HIDE_BANNER": "true",
+    "CLOUDFLARE_CF_FETCH_ENABLED": "false",
+}
+PAGE = "".join(f'<li id="item-{n}">Item &lt;{n}&gt;: {n * 7}</li>' for n in range(1, 21))
+
+
+class Peers:
+    """workerd, wrangler and Node 22, installed from npm into a folder unless they are there."""
+
+    def __init__(self, folder):
+        self.folder, self.modules = folder, folder / "node_modules"
+        self.node = self.modules / NODE / "bin/node"
+
+    def install(self):
+        if not all((self.modules / name).is_dir() for name in (NODE, *PEERS)):
+            print(f"Installing the peers in {self.folder}", file=sys.stderr)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # Without the tag, npm would choose an old wrangler to suit the Node that npm itself runs on.
+            packages = (f"{NODE}@22", "workerd@latest", "wrangler@latest")
+            output("npm", "install", "--no-audit", "--no-fund", "--prefix", self.folder, *packages)
+
+    def version(self, package):
+        return json.loads((self.modules / package / "package.json").read_text())["version"]
+
+    def server(self, name, *, watching):
+        if name == "melee":
+            return harness.melee_server("melee_app")
+        if name == "workerd":
+            (binary,) = self.modules.glob("@cloudflare/workerd-*/bin/workerd")
+            command = [binary, "serve", "config.capnp", "--socket-addr", "http=127.0.0.1:{port}"]
+            return Server("peer_app", command + ["--watch"] * watching)
+        command = [self.node, self.modules / "wrangler/bin/wrangler.js", "dev", "--local", "--ip", "127.0.0.1"]
+        command += ["--port", "{port}", "--inspector-port", harness.free_port()]
+        path = f"{self.node.parent}{os.pathsep}{os.environ['PATH']}"
+        return Server("peer_app", command, OFFLINE | {"PATH": path, "XDG_CONFIG_HOME": "{home}/config"})
+
+
+# A workload is a generator over a running server. Each `next` is one round, and gives a figure and its p99 or None.
+
+
+def reads(server, options, *, connections):
+    expect(server.ask("POST", "/write/one") == server.ask("GET", "/read/one") == "1", "the read missed a write")
+    yield from steady_gets(server, options, "/read/one", connections)
+
+
+def pages(server, options):
+    expect(PAGE in server.ask("GET", "/page/one"), "the page lacks its rows")
+    yield from steady_gets(server, options, "/page/one", 32)
+
+
+def steady_gets(server, options, path, connections):
+    answer = server.ask("GET", path)
+    server.load("GET", path, seconds=options.warm, connections=connections)
+    while True:
+        load = server.load("GET", path, seconds=options.seconds, connections=connections)
+        expect(server.ask("GET", path) == answer, f"the answer to {path} changed")
+        yield load.rate, load.p99
+
+
+def counted_writes(server, seconds, connections, ids, first=0, before=0):
+    """Gives the load and the counters' sum, which holds each answered write, and at most those in flight besides."""
+    load = server.load("POST", "/write/", seconds=seconds, connections=connections, ids=ids, first=first)
+    touched = min(ids, load.requests + connections + 2) if first else ids
+    total = sum(map(int, server.ask_all("GET", [f"/read/{first + n}" for n in range(touched)])))
+    expect(0 <= total - before - load.requests <= 2 * connections, f"{load.requests} writes added {total - before}")
+    return load, total
+
+
+def writes(server, options, *, objects, connections=32):
+    objects = options.scaled(objects) if objects > 100 else objects
+    server.ask_all("POST", [f"/write/{n}" for n in range(objects)])
+    _, total = counted_writes(server, options.warm, connections, objects, before=objects)
+    while True:
+        load, total = counted_writes(server, options.seconds, connections, objects, before=total)
+        yield load.rate, load.p99
+
+
+def new_objects(server, options):
+    counted_writes(server, options.warm, 32, 1)
+    for first in itertools.count(10**7, 10**7):
+        load, _ = counted_writes(server, options.seconds, 32, 10**7, first)
+        yield load.rate, load.p99
+
+
+def timers(server, options):
+    ids = range(options.scaled(2000))
+    arming = timed(server.ask_all, "GET", [f"/read/{n}" for n in ids])  # arming takes about as long as creating
+    for firings in itertools.count(1):
+        due = round(time.time() + 2 * arming + 1, 3)
+        arming = max(arming, timed(server.ask_all, "POST", [f"/arm/{n}/{due}" for n in ids]))
+        expect(time.time() < due, "the timers came due before all were armed")
+        time.sleep(due - time.time())
+        awaited = firings * len(ids)
+        wait_for(lambda awaited=awaited: int(server.ask("GET", f"/fired/{awaited}")) >= awaited, pause=0.02)
+        seconds = time.time() - due
+        counts = set(server.ask_all("GET", [f"/read/{n}" for n in ids]))
+        expect(counts == {str(firings)}, f"after {firings} firings the objects count {counts}")
+        yield seconds, None
+
+
+def resident(server, options):
+    paths = [f"/write/{n}" for n in range(options.scaled(1000))]
+    for count in itertools.count(1):
+        expect(set(server.ask_all("POST", paths)) == {str(count)}, "a counter is wrong")
+        yield server.resident(), None
+
+
+def starts(server, options):
+    while True:
+        server.stop()
+        yield server.start("/read/one"), None
+
+
+def saves(server, options):
+    (source,) = [*server.root.glob("app.py"), *server.root.glob("worker.js")]
+    for count in itertools.count(1):
+        time.sleep(1)  # for the watcher to settle, as it would between a person's saves
+        version = f"version-{count}"
+        source.write_text(source.read_text().replace(f"version-{count - 1}", version))
+        yield timed(wait_for, lambda version=version: server.poll("/version") == version, 60, 0.002), None
+
+
+class Row(NamedTuple):
+    title: str
+    workload: Callable
+    least: float
+    goal: float
+    unit: str = "/s"
+    against: str = "workerd"
+
+
+ROWS = {
+    "read1": Row("read one object, 1 connection", partial(reads, connections=1), 1.3, 2),
+    "read32": Row("read one object, 32 connections", partial(reads, connections=32), 1.5, 2),
+    "page": Row("a page from 20 rows, 32", pages, 1.2, 2),
+    "write1": Row("durable write, one object, 1", partial(writes, objects=1, connections=1), 1.3, 2),
+    "write32": Row("durable write, one object, 32", partial(writes, objects=1), 2, 3),
+    "spread100": Row("writes over 100 objects, 32", partial(writes, objects=100), 1.3, 2),
+    "spread5000": Row("writes over 5,000 objects, 32", partial(writes, objects=5000), 1, 2),
+    "new": Row("new objects, 32", new_objects, 2, 4),
+    "timers": Row("2,000 timers due at once, until all are committed", timers, 1, 2, "s"),
+    "resident": Row("resident after 1,000 objects", resident, 3, 5, "B"),
+    "start": Row("start to first answer", starts, 4, 6, "s", "wrangler"),
+    "save": Row("save to new code", saves, 4, 10, "s", "wrangler"),
+}
+
+
+def measure(row, peers, options):
+    """Gives each server's median figure and p99, or the reason that it has none."""
+    rounds, failures = {name: [] for name in ("melee", *options.against)}, {}
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(peers.server(name, watching=row.workload is saves)) for name in rounds}
+        workloads = {name: row.workload(server, options) for name, server in servers.items()}
+        for number, name in itertools.product(range(options.rounds), rounds):
+            try:
+                if number == 0:
+                    servers[name].start()
+                if name not in failures:
+                    rounds[name].append(next(workloads[name]))
+            except (Wrong, OSError) as error:
+                failures[name] = error
+                print(f"{name}, {row.title}: {error}", file=sys.stderr)
+    return {
+        name: [None if None in column else statistics.median(column) for column in zip(*figures, strict=True)]
+        for name, figures in rounds.items()
+        if name not in failures
+    }
+
+
+def cells(row, results, against):
+    def figure(name):
+        if name not in results:
+            return "failed"
+        value, p99 = results[name]
+        return show(value, row.unit) + (f", p99 {show(p99, 's')}" if p99 else "")
+
+    ratios = {
+        name: (results["melee"][0] / results[name][0]) ** (1 if row.unit == "/s" else -1)
+        for name in against
+        if name in results and "melee" in results
+    }
+    verdict = ""
+    if ratio := ratios.get(row.against):
+        verdict = "goal met" if ratio >= row.goal else "met" if ratio >= row.least else "short"
+        if row.unit == "/s" and results["melee"][1] > results[row.against][1]:
+            verdict += ", p99 worse"
+    shown = [show(ratios[name], "x") if name in ratios else "" for name in against]
+    target = f"{row.least}x / {row.goal}x {row.against}"
+    return row.title, *map(figure, ("melee", *against)), *shown, target, verdict
+
+
+def parse():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "melee-peers")
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
+    add("--against", default=",".join(PEERS), metavar="NAMES", help="workerd, wrangler, both with a comma, or none")
+    add("--seconds", type=int, default=3, help="of load in each round (default: 3)")
+    add("--warm", type=int, default=2, metavar="SECONDS", help="of load before the first round (default: 2)")
+    add("--rounds", type=int, default=3, help="(default: 3)")
+    add("--size", type=float, default=1, help="scales the rows of 1,000 objects and more, for a quick try")
+    add("--peers", type=Path, default=cache, metavar="DIR", help="where the peers are installed (default: %(default)s)")
+    harness.add_melee_option(parser)
+    options = parser.parse_args()
+    options.against = [name for name in options.against.split(",") if name != "none"]
+    if unknown := [*set(options.rows) - set(ROWS), *set(options.against) - set(PEERS)]:
+        parser.error(f"there is no row or peer called {unknown[0]}")
+    options.scaled = lambda count: max(1, round(count * options.size))
+    return options
+
+
+def main():
+    options, complete = parse(), True
+    peers = Peers(options.peers.resolve())
+    with harness.prepared(options.melee):
+        if options.against:
+            peers.install()
+        ratios = [f"to {name}" for name in options.against]
+        harness.print_head("Workload", "melee dev", *options.against, *ratios, "Least / goal", "Verdict")
+        for row in [ROWS[name] for name in options.rows or ROWS]:
+            results = measure(row, peers, options)
+            complete &= len(results) == 1 + len(options.against)
+            harness.print_row(*cells(row, results, options.against))
+        packages = [*options.against, *[NODE] * ("wrangler" in options.against)]
+        harness.print_setting(*(f"{name} {peers.version(name)}" for name in packages))
+    print(
+        f"Method: the median of {options.rounds} rounds, `wrk -t1` for {options.seconds} s each, size {options.size}."
+    )
+    return 0 if complete else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except Wrong as error:
+        sys.exit(str(error))
