@@ -31,12 +31,13 @@ says what is due. A *host* is what a handle talks to: the worker, or its stand-i
 
 Each section has one job and names only the sections above it:
 
-    Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions     the ground
-    The data folder, Object files, The registry, The app's database                     what is stored
-    Objects, Routes and views, The build                                                what users write
-    The agenda, The worker, Background work, The operator                               what runs it
-    Requests and responses, The site, The wire, The remote host, Development pages      HTTP, with no Trio
-    Threads, The server, The sandbox, The app, Reloading, Commands, The pytest plugin   the ways to run
+    The ground          Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions
+    What is stored      The data folder, Object files, The registry, The app's database
+    What users write    Objects, Routes and views, Users' source, The build
+    What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work, The operator
+    HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
+    Serving             Threads, Deadlines, The terminal, The server
+    The ways in         The sandbox, The app, Reloading, Commands, The pytest plugin
 """
 
 from __future__ import annotations
@@ -82,7 +83,17 @@ import traceback
 import types
 import weakref
 from collections import Counter, OrderedDict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from http import HTTPStatus
@@ -180,7 +191,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _Dict = dict[str, Any]
 
 
-# ==== Errors and limits ===================================================================================
+# ==== Errors and limits ===============================================================================================
 # An error of ours is a sentence that names the cause and the way out, and it knows its HTTP status.
 
 _MAX_ID = 1024  # bytes
@@ -192,7 +203,8 @@ _MAX_FIELDS = 10_000  # in one query or form
 _MAX_QUEUE = 1024  # callers waiting for one object
 _MAX_CONNECTIONS = 10_000
 _MAX_OPERATIONS = 100  # running side by side
-_MAX_LOADED = 1024  # objects with an open file
+_LOADED = (1024, 8192)  # objects with an open file: as a rule, and while more than that keep coming back
+_CACHED = 128  # objects that keep their pages in memory too
 _BATCH = 256  # jobs or log entries that share a sync
 _STEP_SECONDS = 300.0  # for a step that no request waits for
 _IDLE_SECONDS = 60.0  # until an unused object is unloaded
@@ -346,7 +358,7 @@ def _backoff(failures: int) -> float:
     return min(2.0 ** min(failures, 10), 600.0)
 
 
-# ==== Values ==============================================================================================
+# ==== Values ==========================================================================================================
 # What crosses into or out of an object is a copy that strict JSON would give back equal to itself.
 
 FOREVER = math.inf
@@ -486,7 +498,7 @@ class _Record(_Dict):
             raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
 
 
-# ==== Databases ===========================================================================================
+# ==== Databases =======================================================================================================
 # One SQLite connection, in WAL mode. A commit only reaches the system's cache; `sync` puts every commit so
 # far on disk, which is how steps share an fsync. Users' SQL runs under a guard, and ours does not.
 
@@ -517,11 +529,16 @@ def _touching(path: object) -> Iterator[None]:
         raise _storage_error(path, error) from error
 
 
-def _flush_to_disk(descriptor: int) -> None:
-    if sys.platform == "darwin":  # where fsync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(descriptor)
+def _sync_path(path: str) -> None:
+    """Puts a file's data, or a folder's entries, on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":  # where fsync stops at the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class _Database:
@@ -532,7 +549,6 @@ class _Database:
         self.begun = False
         self.commits = self.synced = self.last_id = 0
         self.failure: str | None = None
-        self._wal: int | None = None
         self._syncing = threading.Lock()
         self._guard: Literal["step", "migration", None] = None
         self._refusal = ""
@@ -624,9 +640,7 @@ class _Database:
             covered = self.commits
             try:
                 if self.durable:
-                    if self._wal is None:  # the one file of the three that holds none of SQLite's locks
-                        self._wal = os.open(self.path + "-wal", os.O_RDWR)
-                    _flush_to_disk(self._wal)
+                    _sync_path(self.path + "-wal")  # closing either other file would drop SQLite's locks
             except OSError as error:
                 self.failure = f"{self.path} could not be synced: {error.strerror}"
                 raise _Outage("StorageError", self.failure) from error
@@ -640,9 +654,6 @@ class _Database:
                 if not checkpoint:
                     self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
                 self.connection.close(True)
-            if self._wal is not None:
-                os.close(self._wal)
-                self._wal = None
 
     def execute(
         self,
@@ -724,7 +735,7 @@ def _identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-# ==== Migrations ==========================================================================================
+# ==== Migrations ======================================================================================================
 # A database remembers the number and fingerprint of each migration that it has had.
 
 _SQL_TOKEN = re.compile(
@@ -802,7 +813,7 @@ def _apply_migration(db: _Database, migration: _Migration) -> None:
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
 
 
-# ==== Hosts and turns =====================================================================================
+# ==== Hosts and turns =================================================================================================
 # A thread works for a host under a lease, and has an object or app.db to itself while it holds that one's
 # turn. All waiting is for a turn, so one graph finds every cycle, and cutting a lease ends any wait.
 
@@ -867,6 +878,10 @@ class _Lease:
     def check(self) -> None:
         if self.cut:
             raise _Outage(*self.cut)
+
+    def see(self, db: _Database) -> None:
+        if db.commits > db.synced:
+            self.seen[db] = db.commits
 
     def sync(self, but: _Database | None = None) -> None:
         """Waits until every commit that this work could have seen is on disk."""
@@ -1003,7 +1018,7 @@ def now() -> float:
     return hosts[0].now() if hosts else time.time()
 
 
-# ==== Transactions ========================================================================================
+# ==== Transactions ====================================================================================================
 # Users' code reaches a database only through a transaction, one use at a time under its lock. So another
 # thread can take the transaction away from code that is stuck, and that code can never write again.
 
@@ -1113,7 +1128,7 @@ class _Sql:
         self._execute(script, (), 0)
 
 
-# ==== The data folder =====================================================================================
+# ==== The data folder =================================================================================================
 # Where files live, and who owns them. A file appears whole or not at all, and one process holds the lock.
 
 _FORMAT = 1
@@ -1146,6 +1161,7 @@ class _Folder:
         self.path, self.durable = os.path.abspath(path), durable
         self._lock: int | None = None
         self._secret: bytes | None = None
+        self._settled: set[str] = set()
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -1182,17 +1198,16 @@ class _Folder:
         with _touching(path):
             self._make_folder(os.path.dirname(path))
             try:
-                with open(path + ".new", "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                    file.write(data)
-                    file.flush()
-                    if self.durable:
-                        _flush_to_disk(file.fileno())
+                with open(path + ".new", "wb", 0, opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                    while data:
+                        data = data[file.write(data) :]
+                self._sync(path + ".new")
                 os.rename(path + ".new", path)
             except OSError:
                 Path(path + ".new").unlink(missing_ok=True)
                 raise
             if settle:
-                self._sync_folder(os.path.dirname(path))
+                self._sync(os.path.dirname(path))
 
     def remove(self, path: str) -> None:
         with _touching(path):
@@ -1200,29 +1215,28 @@ class _Folder:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path + suffix)
                     if suffix in ("", "-wal"):
-                        self._sync_folder(os.path.dirname(path))
+                        self._sync(os.path.dirname(path))
 
     def move(self, old: str, new: str) -> None:
         with _touching(old):
             self.remove(new)
             self._make_folder(os.path.dirname(new))
             os.rename(old, new)
-            self._sync_folder(os.path.dirname(new))
-            self._sync_folder(os.path.dirname(old))
+            self._sync(os.path.dirname(new))
+            self._sync(os.path.dirname(old))
 
     def _make_folder(self, path: str) -> None:
-        if not os.path.isdir(path):
+        """One that is there already is synced too, once, since its maker may have died before it did that."""
+        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
             self._make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
-            self._sync_folder(os.path.dirname(path))
+            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
+                self._sync(os.path.dirname(path))
+            self._settled.add(path)
 
-    def _sync_folder(self, path: str) -> None:
+    def _sync(self, path: str) -> None:
         if self.durable:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            _sync_path(path)
 
     def check_format(self) -> bool:
         """Whether the folder has been used before. One of a newer format is refused."""
@@ -1239,8 +1253,8 @@ class _Folder:
         if not self.check_format():
             with _touching(self.path), contextlib.suppress(FileNotFoundError):
                 self._make_folder(self.path)
-                if set(os.listdir(self.path)) <= {"lock"}:  # someone's own folder is not ours to hide
-                    Path(self / ".gitignore").write_text("*\n")
+                if set(os.listdir(self.path)) <= {"lock", ".gitignore.new"}:  # someone's own folder is not ours to hide
+                    self.write(self / ".gitignore", b"*\n")
 
     def claim(self, role: str, patience: float = 10.0) -> None:
         """Becomes the owner. A command's hold is brief, so that is waited for."""
@@ -1337,7 +1351,7 @@ class _Rehearsal(_Folder):
         pass
 
 
-# ==== Object files ========================================================================================
+# ==== Object files ====================================================================================================
 # The file is the truth about its object. What is asked at every step is mirrored in memory, and `flush`
 # writes the mirror back before a commit. A file whose object has no `created_at` holds no object: its
 # setup never committed, or it was destroyed and the file stays only for the jobs and receipts that it owes.
@@ -1347,7 +1361,8 @@ CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);
 CREATE TABLE _melee_receipts (key TEXT PRIMARY KEY, origin, fingerprint, reply, expires) WITHOUT ROWID;
 CREATE INDEX _melee_receipts_expiry ON _melee_receipts (expires);
 """
-_OBJECT_TABLES = f"""{_SHARED_TABLES}
+_OBJECT_TABLES = f"""PRAGMA page_size = 2048; -- most objects are small, and each table and index takes a page
+{_SHARED_TABLES}
 CREATE TABLE _melee_object (format, id, created_at, suspension, projection, shape);
 CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE _melee_jobs (seq INTEGER PRIMARY KEY, box, due, key, target, body);
@@ -1542,6 +1557,11 @@ class _ObjectFile:
         self.db.write("REPLACE INTO _melee_jobs VALUES (?, ?, ?, ?, ?, ?)", *row)
         self.changed.add("jobs")
 
+    def post(self, method: str | None, args: list[Any], **lead: Any) -> None:
+        """Leaves a message in the mailbox for a `then` or `failed` method, if there is one."""
+        if method:
+            self.add_job(_Job(None, "mailbox", 0, None, None, {"method": method, "args": args, **lead}))
+
     def remove_job(self, job: _Job) -> None:
         if job.seq is not None:
             self.db.write("DELETE FROM _melee_jobs WHERE seq = ?", job.seq)
@@ -1586,7 +1606,7 @@ class _ObjectFile:
         self.changed.add("jobs")
 
 
-# ==== The registry ========================================================================================
+# ==== The registry ====================================================================================================
 # An index over the object files, for listing, the read model, and finding what is due at a start. It is
 # written late and in batches. That is safe because a row is marked, on disk, before its file may differ
 # from it, and stays marked until the file is closed. A start reads the marked files again.
@@ -1638,7 +1658,7 @@ class _Registry:
                     summary = _NO_FILE if file.is_spent() else file.summary()
             if name and self._folder.object_path(name) != path:
                 raise Error(f"{path} is a copy of the file of {name}")
-            if summary is _NO_FILE and name not in self.marked:
+            if summary is _NO_FILE and path not in map(self._folder.object_path, list(self.marked)):
                 self._folder.remove(path)
         except Error as error:
             _log.warning("An object's file was left out of the registry: %s", error)
@@ -1789,90 +1809,7 @@ class _Registry:
         self._stopped = reason
 
 
-class _Query:
-    """A question to the read model, as SQL over the registry. Each shape of question gets its own index."""
-
-    _NULL = -math.inf  # stands in for a missing field, so that it sorts first and compares like any value
-
-    def __init__(self, class_name: str, indexed: Sequence[str], where: _Dict | None, order_by: str | None) -> None:
-        self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}' AND status IS NOT NULL"
-        self.terms, self.params = [self.everything], list[Any]()
-        for name, wanted in (where or {}).items():
-            self._restrict(self._field(name), wanted)
-        self.descending = (order_by or "").startswith("-")
-        order = (order_by or "").removeprefix("-")
-        ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.order = [*map(self._field, ordered), "created_at", "rowid"]
-        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
-        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self.index = _identifier(f"{class_name}:{','.join(self.fields)}") if self.fields else "by_age"
-
-    def _field(self, name: str) -> str:
-        if name not in self.indexed:
-            raise Error(
-                f"{self.class_name} has no index on {name!r}. "
-                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
-            )
-        return f"coalesce(projection ->> '$.{_dumps(name)}', -1e999)"
-
-    def _restrict(self, column: str, wanted: Any) -> None:
-        if isinstance(wanted, dict):
-            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
-                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} ?" for comparison in wanted] + [f"{column} > -1e999"]
-            values = list(wanted.values())
-        else:
-            values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
-        if any(isinstance(value, list | dict) for value in values):
-            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        self.params += [self._NULL if value is None else value for value in values]
-
-    def ensure_index(self, registry: _Registry) -> None:
-        if self.fields:
-            columns = ", ".join([*map(self._field, self.fields), "created_at"])
-            registry.select(f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}")
-
-    def count(self, registry: _Registry) -> int:
-        self.ensure_index(registry)
-        sql = f"SELECT count(*) FROM objects INDEXED BY {self.index} WHERE {' AND '.join(self.terms)}"
-        return int(registry.select(sql, *self.params)[0][0])
-
-    def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
-        """Rows of id, last_call_at and the summary's fields, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or limit < 0):
-            raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
-        self.ensure_index(registry)
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
-        if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            terms = [*terms, f"{self.order[0]} {sign}= ?", f"({key}) {sign} ({', '.join('?' * len(after))})"]
-            params = [*params, after[0], *after]
-        order = ", ".join(column + " DESC" * self.descending for column in self.order)
-        chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
-        rows = registry.select(
-            f"SELECT id, last_call_at, {', '.join(_Summary._fields)}, {key} FROM objects"
-            f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
-            *params,
-            -1 if limit is None else limit + 1,
-        )
-        if not limit or len(rows) <= limit:
-            return rows[:limit], None
-        last = [_digest(order)[:8], *rows[limit - 1][-len(self.order) :]]
-        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
-
-    def _read_cursor(self, cursor: str) -> list[Any]:
-        order = ", ".join(column + " DESC" * self.descending for column in self.order)
-        with contextlib.suppress(ValueError, TypeError):
-            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            plain = all(isinstance(value, str | int | float) for value in after)
-            if check == _digest(order)[:8] and len(after) == len(self.order) and plain:
-                return list(after)
-        raise _BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
-
-
-# ==== The app's database ==================================================================================
+# ==== The app's database ==============================================================================================
 # One file for the whole app, which also holds the log and its consumers' cursors. Other processes may use
 # it too, so each commit is synced before it can be seen. Readers never wait for the writer.
 
@@ -2056,7 +1993,7 @@ class _AppDb(_Sql):
         return self._find().last_id
 
 
-# ==== Objects =============================================================================================
+# ==== Objects =========================================================================================================
 # What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
 
 _HOOKS = ("setup", "on_timer", "on_load")
@@ -2624,7 +2561,7 @@ class Entry:
     at: float
 
 
-# ==== Routes and views ====================================================================================
+# ==== Routes and views ================================================================================================
 # What an app declares for the web, in the form that the build checks and the site serves.
 
 _PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
@@ -2768,7 +2705,189 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
     return _view_environment().compile(source, name, path)
 
 
-# ==== The build ===========================================================================================
+# ==== Users' source ===================================================================================================
+# Finds an app's files, imports them, and reads from their code what running it does not show.
+
+
+def _source_files(folder: Path, suffix: str = "") -> list[Path]:
+    """The files under a folder, without hidden ones and what editors leave beside them."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
+        found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
+    return sorted(found)
+
+
+def _python_source(path: str) -> str:
+    linecache.checkcache(path)
+    return "".join(linecache.getlines(path))
+
+
+class _Outline(NamedTuple):
+    classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
+    functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
+    assignments: dict[str, ast.AST]  # at the top level, by name
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(source: str) -> _Outline:
+    outline = _Outline([], {}, {})
+    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
+        tree = ast.parse(source)
+        for line in tree.body:
+            if isinstance(line, ast.Assign | ast.AnnAssign):
+                for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
+                    outline.assignments[getattr(target, "id", "")] = line
+        statements: deque[ast.AST] = deque(tree.body)
+        while statements:
+            node = statements.popleft()
+            statements += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+            if isinstance(node, ast.ClassDef):
+                outline.classes.append((node, node in tree.body))
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                outline.functions[min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node
+    return outline
+
+
+def _place(function: Any) -> tuple[str, int]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return "app.py", 1
+    node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
+    return code.co_filename, node.lineno if node else code.co_firstlineno
+
+
+def _is_users_file(path: str) -> bool:
+    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and _is_users_file(getattr(value, "__file__", None) or __file__)
+
+
+def _codes(function: types.FunctionType) -> list[types.CodeType]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return codes
+
+
+_FOLLOWED = (types.FunctionType, property, staticmethod, classmethod, type(_outline))
+
+
+def _reach(cls: type, functions: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
+    """Some methods and the user's functions that they lead to, each with the values that it names."""
+    members, pending = _members(cls), deque(functions)
+    reached: dict[types.FunctionType, _Dict] = {}
+    while pending:
+        function = pending.popleft()
+        function = function.fget if isinstance(function, property) else getattr(function, "__func__", function)
+        function = inspect.unwrap(function) if callable(function) and not isinstance(function, type) else None
+        if inspect.isfunction(function) and function not in reached and _is_users_file(function.__code__.co_filename):
+            names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
+            scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
+            named = reached[function] = {name: each[name] for each in scopes for name in names if name in each}
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # not yet assigned
+                    named[name] = cell.cell_contents
+            pending += [value for value in named.values() if isinstance(value, _FOLLOWED)]
+    return reached
+
+
+def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tuple[str, bool]:
+    """A fingerprint of the code that decides a projection, and whether `on_load` is part of that."""
+    reached, loading = _reach(cls, [method.function]), _reach(cls, [_members(cls).get("on_load")])
+    read = {name for function in reached for code in _codes(function) for name in code.co_names}
+    cached = {
+        each.argval for function in loading for each in dis.get_instructions(function) if each.opname == "STORE_ATTR"
+    }
+    parts: list[Any] = [migration.fingerprint for migration in migrations]
+    for function, named in (reached | loading if read & cached else reached).items():
+        for code in _codes(function):
+            constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
+            texts = [sorted(map(repr, each)) if isinstance(each, frozenset) else repr(each) for each in constants]
+            parts.append([code.co_code.hex(), code.co_names, texts, repr(function.__defaults__)])
+        # A global counts by its source, since its value may be a counter or a cache that changes as the app runs.
+        assignments = _outline(_python_source(function.__code__.co_filename)).assignments
+        for name, value in named.items():
+            if name in assignments and name not in function.__code__.co_freevars:
+                parts.append(ast.dump(assignments[name]))
+            elif isinstance(value, str | int | float) or (name.isupper() and name not in function.__code__.co_freevars):
+                with contextlib.suppress(TypeError, ValueError):
+                    parts.append(_dumps(value))
+    return _digest(parts), bool(read & cached)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile_module(source: bytes, path: str) -> types.CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+class _UsersLoader(importlib.machinery.SourceFileLoader):
+    """Compiles from source, since cached bytecode misses an edit of the same size within a second."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return _compile_module(self.get_data(self.path), self.path)
+
+
+class _Importer:
+    """While it is entered, imports from an app's folder are fresh from source."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __enter__(self) -> Self:
+        if str(self.root) not in sys.path:
+            sys.path.insert(0, str(self.root))
+        sys.meta_path.insert(0, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if not self.owns(name):
+            return None
+        base = self.root.joinpath(*name.split("."))
+        file = next(
+            (file for file in (base / "__init__.py", base.with_name(f"{base.name}.py")) if file.is_file()), None
+        )
+        if file is None and not base.is_dir():
+            return None
+        if file:
+            return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
+        spec = importlib.machinery.ModuleSpec(name, None)  # a folder with no __init__.py
+        spec.submodule_search_locations = [str(base)]
+        return spec
+
+    def owns_loaded(self, name: str) -> bool:
+        """Whether an imported module stands in the way of the app's, or is an older version of it."""
+        path = getattr(sys.modules.get(name), "__file__", None) or ""
+        return (
+            (name in ("app", "lib") or name.startswith(("lib.")) or path.startswith(str(self.root)))
+            and name != "__main__"
+            and self.owns(name)
+        )
+
+    def owns(self, name: str) -> bool:
+        """Whether a module is the app's: lib, or a file beside app.py."""
+        top = name.partition(".")[0]
+        if top == "lib":
+            return (self.root / "lib").is_dir()
+        return top not in ("melee", *sys.stdlib_module_names) and os.path.isfile(f"{self.root}/{top}.py")
+
+
+def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
+    if isinstance(error, SyntaxError):
+        return _Fault(error.filename or str(path), error.lineno or 1, f"{type(error).__name__}: {error.msg}")
+    frames = [frame for frame in _user_frames(error) if Path(frame.filename).is_relative_to(root)]
+    frames = [frame for frame in frames if _is_users_file(frame.filename)]
+    where = (frames[-1].filename, frames[-1].lineno or 1) if frames else (str(path), 1)
+    return _Fault(*where, _headline(error))
+
+
+# ==== The build =======================================================================================================
 # Turns an app's declarations and files into a program that never changes, or reports every fault at once.
 # What costs time is cached by the text it came from, so a reload or a sandbox pays only for what is new.
 
@@ -2858,118 +2977,8 @@ class _Program:
         return "\n".join(lines) + "\n"
 
 
-def _source_files(folder: Path, suffix: str = "") -> list[Path]:
-    """The files under a folder, without hidden ones and what editors leave beside them."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
-        found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
-    return sorted(found)
-
-
 def _folder_name(class_name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", class_name).lower()
-
-
-def _place(function: Any) -> tuple[str, int]:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
-        return "app.py", 1
-    node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
-    return code.co_filename, node.lineno if node else code.co_firstlineno
-
-
-def _python_source(path: str) -> str:
-    linecache.checkcache(path)
-    return "".join(linecache.getlines(path))
-
-
-class _Outline(NamedTuple):
-    classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
-    functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
-    assignments: dict[str, ast.AST]  # at the top level, by name
-
-
-@functools.lru_cache(maxsize=256)
-def _outline(source: str) -> _Outline:
-    outline = _Outline([], {}, {})
-    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
-        tree = ast.parse(source)
-        for line in tree.body:
-            if isinstance(line, ast.Assign | ast.AnnAssign):
-                for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
-                    outline.assignments[getattr(target, "id", "")] = line
-        statements: deque[ast.AST] = deque(tree.body)
-        while statements:
-            node = statements.popleft()
-            statements += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
-            if isinstance(node, ast.ClassDef):
-                outline.classes.append((node, node in tree.body))
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                outline.functions[min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node
-    return outline
-
-
-def _codes(function: types.FunctionType) -> list[types.CodeType]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return codes
-
-
-def _reach(cls: type, functions: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
-    """Some methods and the user's functions that they lead to, each with the values that it names."""
-    members, pending = _members(cls), deque(functions)
-    reached: dict[types.FunctionType, _Dict] = {}
-    while pending:
-        function = pending.popleft()
-        function = function.fget if isinstance(function, property) else getattr(function, "__func__", function)
-        function = inspect.unwrap(function) if callable(function) and not isinstance(function, type) else None
-        if inspect.isfunction(function) and function not in reached and _is_users_file(function.__code__.co_filename):
-            names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
-            scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
-            named = reached[function] = {name: each[name] for each in scopes for name in names if name in each}
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # not yet assigned
-                    named[name] = cell.cell_contents
-            pending += [value for value in named.values() if isinstance(value, _FOLLOWED)]
-    return reached
-
-
-_FOLLOWED = (types.FunctionType, property, staticmethod, classmethod, type(_outline))
-
-
-def _is_users_file(path: str) -> bool:
-    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
-
-
-def _is_users_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and _is_users_file(getattr(value, "__file__", None) or __file__)
-
-
-def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tuple[str, bool]:
-    """A fingerprint of the code that decides a projection, and whether `on_load` is part of that."""
-    reached, loading = _reach(cls, [method.function]), _reach(cls, [_members(cls).get("on_load")])
-    read = {name for function in reached for code in _codes(function) for name in code.co_names}
-    cached = {
-        each.argval for function in loading for each in dis.get_instructions(function) if each.opname == "STORE_ATTR"
-    }
-    parts: list[Any] = [migration.fingerprint for migration in migrations]
-    for function, named in (reached | loading if read & cached else reached).items():
-        for code in _codes(function):
-            constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
-            texts = [sorted(map(repr, each)) if isinstance(each, frozenset) else repr(each) for each in constants]
-            parts.append([code.co_code.hex(), code.co_names, texts, repr(function.__defaults__)])
-        # A global counts by its source, since its value may be a counter or a cache that changes as the app runs.
-        assignments = _outline(_python_source(function.__code__.co_filename)).assignments
-        for name, value in named.items():
-            if name in assignments and name not in function.__code__.co_freevars:
-                parts.append(ast.dump(assignments[name]))
-            elif isinstance(value, str | int | float) or (name.isupper() and name not in function.__code__.co_freevars):
-                with contextlib.suppress(TypeError, ValueError):
-                    parts.append(_dumps(value))
-    return _digest(parts), bool(read & cached)
 
 
 @functools.lru_cache(maxsize=256)
@@ -2982,74 +2991,6 @@ def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
         _migrate(db, migrations, "")
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
         return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
-
-
-class _UsersLoader(importlib.machinery.SourceFileLoader):
-    """Compiles from source, since cached bytecode misses an edit of the same size within a second."""
-
-    def get_code(self, fullname: str) -> types.CodeType:
-        return _compile_module(self.get_data(self.path), self.path)
-
-
-@functools.lru_cache(maxsize=256)
-def _compile_module(source: bytes, path: str) -> types.CodeType:
-    return compile(source, path, "exec", dont_inherit=True)
-
-
-class _Importer:
-    """While it is entered, imports from an app's folder are fresh from source."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def __enter__(self) -> Self:
-        if str(self.root) not in sys.path:
-            sys.path.insert(0, str(self.root))
-        sys.meta_path.insert(0, self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if not self.owns(name):
-            return None
-        base = self.root.joinpath(*name.split("."))
-        file = next(
-            (file for file in (base / "__init__.py", base.with_name(f"{base.name}.py")) if file.is_file()), None
-        )
-        if file is None and not base.is_dir():
-            return None
-        if file:
-            return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
-        spec = importlib.machinery.ModuleSpec(name, None)  # a folder with no __init__.py
-        spec.submodule_search_locations = [str(base)]
-        return spec
-
-    def owns_loaded(self, name: str) -> bool:
-        """Whether an imported module stands in the way of the app's, or is an older version of it."""
-        path = getattr(sys.modules.get(name), "__file__", None) or ""
-        return (
-            (name in ("app", "lib") or name.startswith(("lib.")) or path.startswith(str(self.root)))
-            and name != "__main__"
-            and self.owns(name)
-        )
-
-    def owns(self, name: str) -> bool:
-        """Whether a module is the app's: lib, or a file beside app.py."""
-        top = name.partition(".")[0]
-        if top == "lib":
-            return (self.root / "lib").is_dir()
-        return top not in ("melee", *sys.stdlib_module_names) and os.path.isfile(f"{self.root}/{top}.py")
-
-
-def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
-    if isinstance(error, SyntaxError):
-        return _Fault(error.filename or str(path), error.lineno or 1, f"{type(error).__name__}: {error.msg}")
-    frames = [frame for frame in _user_frames(error) if Path(frame.filename).is_relative_to(root)]
-    frames = [frame for frame in frames if _is_users_file(frame.filename)]
-    where = (frames[-1].filename, frames[-1].lineno or 1) if frames else (str(path), 1)
-    return _Fault(*where, _headline(error))
 
 
 class _Build:
@@ -3362,7 +3303,7 @@ class _Build:
             yield f"to= takes a public method of one of the app's classes, as in to=Lesson.show, not {given!r}."
 
 
-# ==== The agenda ==========================================================================================
+# ==== The agenda ======================================================================================================
 # What is due, and when. It has no thread and no clock: the server and the sandbox each drive it.
 
 
@@ -3459,20 +3400,9 @@ class _Agenda:
             return self._later[0][0] if self._later else math.inf
 
 
-# ==== The worker ==========================================================================================
-# The one way to an object: `_Visit` takes its turn, `_Commit` makes a transaction of what happens there,
-# and `step` runs a method. It all runs on the caller's thread, and knows nothing of HTTP or of Trio.
-
-
-class _Event(NamedTuple):
-    """A step, an operation or a consumer's run, as the timeline and the sandbox hear of it."""
-
-    kind: Literal["setup", "load", "call", "timer", "message", "operation", "consumer"]
-    name: str
-    method: str
-    at: float
-    seconds: float
-    error: BaseException | None
+# ==== Loaded objects ==================================================================================================
+# The one way to an object's file: `_Visit` takes its turn, and `_Commit` makes a transaction of what happens there.
+# After each commit the registry, the agenda and the object's watchers hear what the file now holds.
 
 
 class _Slot(_Turn):
@@ -3501,7 +3431,7 @@ class _Visit:
 
     __slots__ = ("lease", "load", "name", "own", "slot", "sync", "worker")
 
-    def __init__(self, worker: _Worker, name: str, *, load: bool = True, sync: bool = True) -> None:
+    def __init__(self, worker: _Keeper, name: str, *, load: bool = True, sync: bool = True) -> None:
         self.worker, self.name, self.load, self.sync = worker, name, load, sync
 
     def __enter__(self) -> _Slot:
@@ -3532,7 +3462,7 @@ class _Commit:
 
     __slots__ = ("slot", "worker")
 
-    def __init__(self, worker: _Worker, slot: _Slot) -> None:
+    def __init__(self, worker: _Keeper, slot: _Slot) -> None:
         self.worker, self.slot = worker, slot
 
     def __enter__(self) -> _ObjectFile:
@@ -3550,39 +3480,14 @@ class _Commit:
             self.worker.undo(slot)
 
 
-def _as_remote(error: BaseException) -> BaseException:
-    """What the caller gets when a step raises."""
-    if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
-        return error
-    remote = RemoteError(type(error).__name__, str(error))
-    remote.__cause__ = error
-    return remote
-
-
-def _reason(reject: Reject) -> Any:
-    try:
-        return _cross(reject.reason, "reason")
-    except TypeError:
-        return str(reject.reason)
-
-
-def _message_arguments(message: _Dict) -> list[Any]:
-    """A message's arguments, led by the reply or the unknown result that it reports, if it does."""
-    lead = [_reply(message["reply"])] if "reply" in message else [UNKNOWN] if "unknown" in message else []
-    return [*lead, *_cross(message["args"], "args")]  # a copy, since a message that fails is stored
-
-
-def _message_facts(job: _Job) -> _Dict:
-    kind = "Inbound" if "receipt" in job.body else "Internal"
-    return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
-
-
 def _descriptors() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 2**20 if limit == resource.RLIM_INFINITY else limit
 
 
-class _Worker(_Host):
+class _Keeper(_Host):
+    """The part of the worker that keeps objects loaded, and commits to their files."""
+
     program: _Program
 
     def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
@@ -3593,16 +3498,13 @@ class _Worker(_Host):
         self.run_id, self.started = os.urandom(8).hex(), self.now()
         self.slots: dict[str, _Slot] = {}
         self.loaded: OrderedDict[str, _Slot] = OrderedDict()  # the least recently used first
-        self.capacity = max(4, min(_MAX_LOADED, (_descriptors() - 32) // 8))  # 4 each, and half for sockets
+        self.descriptors, self.sockets = _descriptors(), 0
+        self._wanted = _LOADED[0]
+        self._evicted: OrderedDict[str, None] = OrderedDict()
+        self._cached: OrderedDict[str, _Slot] = OrderedDict()
         self.parked: dict[str, set[_Lane]] = {}  # by the object that they wait for
         self.feeds: dict[str, weakref.WeakValueDictionary[str, _Feed]] = {}
         self.retry_now: set[str] = set()  # objects whose failing timer deserves a try under new code
-        self.observer: Callable[[_Event], None] | None = None
-        self.timeline: deque[Any] = deque(maxlen=500)
-        self.resets = 0
-        self.on_fork: Callable[[], None] = lambda: None
-
-    # Taking turns
 
     def enter(self, name: str, lease: _Lease, load: bool) -> _Slot:
         while True:
@@ -3624,6 +3526,8 @@ class _Worker(_Host):
             self.leave(slot, lease)
             raise
         slot.used = time.monotonic()
+        if name not in self._cached:
+            self._cache(slot, lease)
         return slot
 
     def leave(self, slot: _Slot, lease: _Lease) -> None:
@@ -3632,20 +3536,36 @@ class _Worker(_Host):
         try:
             if slot.loaded:
                 file = slot.file
-                if file.db.commits > file.db.synced:
-                    lease.seen[file.db] = file.db.commits
+                lease.see(file.db)
                 if file.created_at is None and file.is_spent():
                     self.erase(slot)
         except _Outage as outage:
             _log.warning("The file of %s, which is destroyed, could not be removed: %s", slot.name, outage)
         finally:
-            if not slot.loaded and not slot.lanes and not slot.queue:
-                self.slots.pop(slot.name, None)
+            if not slot.loaded and not slot.lanes and not slot.queue and self.slots.get(slot.name) is slot:
+                del self.slots[slot.name]
             slot.release(lease)
 
     # Loading and unloading
 
+    @property
+    def capacity(self) -> int:
+        """How many objects may be loaded. Each has three descriptors, and some are left for everything else."""
+        return max(4, min(self._wanted, (self.descriptors * 7 // 8 - 48 - self.sockets) // 3))
+
+    def _cache(self, slot: _Slot, lease: _Lease) -> None:
+        """Lets an object keep its pages, in place of the one that has kept them longest."""
+        self._cached[slot.name] = slot
+        if len(self._cached) > _CACHED:
+            _, oldest = self._cached.popitem(last=False)
+            if not lease.cut and oldest.take(lease, wait=False):
+                if oldest.loaded:
+                    oldest.file.db.connection.release_memory()
+                oldest.release(lease)
+
     def attach(self, slot: _Slot, connect: Callable[[], _Database]) -> None:
+        came_back = self._evicted.pop(slot.name, False) is None
+        self._wanted = min(_LOADED[1], self._wanted + 1) if came_back else max(_LOADED[0], self._wanted - 1)
         self.make_room(len(self.loaded) + 1 - self.capacity)
         try:
             slot.file = _ObjectFile(connect())
@@ -3668,8 +3588,11 @@ class _Worker(_Host):
                     count -= 1
                     try:
                         self.unload(slot)
+                        self._evicted[slot.name] = None
+                        if len(self._evicted) > _LOADED[1]:
+                            self._evicted.popitem(last=False)
                     finally:
-                        self.leave(slot, lease) if self.slots.get(slot.name) is slot else slot.release(lease)
+                        self.leave(slot, lease)
 
     def unload(self, slot: _Slot, *, clean: bool = True) -> None:
         if not slot.loaded:
@@ -3761,6 +3684,13 @@ class _Worker(_Host):
                 if len(lane.seqs) == 1:
                     self.agenda.plan(lane, 0)
 
+    def _stir(self, name: str) -> None:
+        for feed in list(self.feeds.get(name, {}).values()):
+            feed.stale = True
+            self.agenda.plan(feed, 0)
+        if not self.feeds.get(name):
+            self.feeds.pop(name, None)
+
     def _gone(self, slot: _Slot) -> None:
         self.unpark(slot.name)
         for feed in list(self.feeds.pop(slot.name, {}).values()):
@@ -3781,7 +3711,80 @@ class _Worker(_Host):
             rounds = max((self.now() - self.started) // every + 1, math.ceil((earliest - self.started) / every))
             self.agenda.plan(_Chore("sweep"), self.started + rounds * every, unless_earlier=True)
 
-    # Steps
+
+# ==== Steps ===========================================================================================================
+# A call, a setup, a firing and a message are all one `step`, taken on the caller's thread while it has the object's
+# turn. What a failure leads to is decided in `blame`.
+
+
+class _Event(NamedTuple):
+    """A step, an operation or a consumer's run, as the timeline and the sandbox hear of it."""
+
+    kind: Literal["setup", "load", "call", "timer", "message", "operation", "consumer"]
+    name: str
+    method: str
+    at: float
+    seconds: float
+    error: BaseException | None
+
+
+class _Observation:
+    __slots__ = ("facts", "observer", "started")
+
+    def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
+        self.observer, self.facts = observer, facts
+
+    def __enter__(self) -> None:
+        self.started = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.observer(tuple.__new__(_Event, (*self.facts, time.perf_counter() - self.started, error)))
+
+
+_UNOBSERVED = contextlib.nullcontext()
+
+
+def _as_remote(error: BaseException) -> BaseException:
+    """What the caller gets when a step raises."""
+    if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
+        return error
+    remote = RemoteError(type(error).__name__, str(error))
+    remote.__cause__ = error
+    return remote
+
+
+def _reason(reject: Reject) -> Any:
+    try:
+        return _cross(reject.reason, "reason")
+    except TypeError:
+        return str(reject.reason)
+
+
+def _message_arguments(message: _Dict) -> list[Any]:
+    """A message's arguments, led by the reply or the unknown result that it reports, if it does."""
+    lead = [_reply(message["reply"])] if "reply" in message else [UNKNOWN] if "unknown" in message else []
+    return [*lead, *_cross(message["args"], "args")]  # a copy, since a message that fails is stored
+
+
+def _message_facts(job: _Job) -> _Dict:
+    kind = "Inbound" if "receipt" in job.body else "Internal"
+    return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
+
+
+def _command_for(command: str, slot: _Slot) -> str:
+    return f"melee {command} {slot.class_name} {'-- ' * slot.id.startswith('--')}{shlex.quote(slot.id)}"
+
+
+def _describe_on(on: _Dict) -> str:
+    if on["type"] == "Message":
+        return f"the {on['kind'].lower()} message {on['method']}"
+    return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
+
+
+class _Stepper(_Keeper):
+    """The part of the worker that runs objects' code."""
+
+    observer: Callable[[_Event], None] | None = None
 
     def run(
         self, slot: _Slot, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
@@ -3790,6 +3793,7 @@ class _Worker(_Host):
         lease, instance = slot.holder, slot.instance
         assert lease and instance
         step = instance._melee_storage._step = _Step(slot, lease, slot.file, self)
+        lease.see(step.db)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job, step.sender = job, job.body.get("sender")
         if reading:
@@ -3814,25 +3818,19 @@ class _Worker(_Host):
             if job:
                 self._use_up(file, job)
             result = self.run(slot, method, args, job)
-            if job is None or "receipt" in job.body:
+            if job is None or "receipt" in job.body or job.body.get("then"):
                 try:
                     result = _cross(result, "result")
                 except TypeError as error:
                     raise _UnfitResult("TypeError", f"From {slot.class_name}.{method}, {error}") from None
                 if job:
-                    file.keep_reply(job.body, {"status": "Accepted", "value": result}, self.now())
+                    self._reply_to(job, file, {"status": "Accepted", "value": result})
             if slot.built and slot.built.projection and (file.changed or file.db.wrote()):
                 self.project(slot)
             return result
 
     def observed(self, kind: Any, name: str, method: str) -> contextlib.AbstractContextManager[None]:
         return _Observation(self.observer, kind, name, method, self.now()) if self.observer else _UNOBSERVED
-
-    def keep_timeline(self) -> None:
-        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
-            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
-
-        self.observer = note
 
     def _use_up(self, file: _ObjectFile, job: _Job) -> None:
         if job.seq != _TIMER:
@@ -3853,8 +3851,6 @@ class _Worker(_Host):
         text = _encode(_cross(view, "projection"))
         if (text, slot.built.shape) != (slot.file.projection, slot.file.shape):
             slot.file.update(projection=text, shape=slot.built.shape)
-
-    # An object's life
 
     def instantiate(self, slot: _Slot) -> _Class:
         """Migrates the file for today's class, and makes an instance that has yet to run `on_load`."""
@@ -3983,9 +3979,14 @@ class _Worker(_Host):
         reply = {"status": "Rejected", "reason": _reason(error)}
         with _Commit(self, slot) as file:
             file.remove_job(job)
-            if "receipt" in job.body:
-                file.keep_reply(job.body, reply, self.now())
+            self._reply_to(job, file, reply)
         return reply
+
+    def _reply_to(self, job: _Job, file: _ObjectFile, reply: _Dict) -> None:
+        if "receipt" in job.body:
+            file.keep_reply(job.body, reply, self.now())
+        elif file.created_at is not None:  # the object sent it to itself
+            file.post(job.body.get("then"), [], reply=reply)
 
     def suspend(self, slot: _Slot, on: _Dict, error: BaseException, job: _Job | None = None) -> None:
         with _Commit(self, slot) as file:
@@ -4014,27 +4015,6 @@ class _Worker(_Host):
                 if name:
                     self.program.class_named(class_name).method(name, public=False)
 
-    # What a handle asks
-
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
-        with _Visit(self, name) as slot:
-            self.catch_up(slot)
-            self.admit(slot, create)
-            self.registry.calls[name] = self.now()
-            try:
-                return self.step(slot, "call", method, args)
-            except BaseException as error:
-                raise _as_remote(error)  # noqa: B904 (its cause is set)
-
-    def send(self, name: str, message: _Dict) -> _Dict:
-        receipt = _dumps([message["sender"], message["request_id"]])
-        call = json.dumps([message["method"], message["args"]], sort_keys=True)
-        if len(call) > _MAX_VALUE // 2:
-            _encode([message, " " * 1024])  # refused now, if it could not be stored later
-        fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
-        with _Visit(self, name) as slot:
-            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
-
     def receive(self, slot: _Slot, message: _Dict) -> _Dict:
         """Applies an inbound message, unless its receipt says that it has been."""
         self.catch_up(slot)
@@ -4049,10 +4029,226 @@ class _Worker(_Host):
         self.registry.calls[slot.name] = self.now()
         return self.perform(slot, _Job(None, "mailbox", 0, None, None, message))
 
+
+# ==== The read model ==================================================================================================
+# Answers questions across a class from the registry, and loads an object only if other code made its projection.
+
+
+class _Query:
+    """A question to the read model, as SQL over the registry. Each shape of question gets its own index."""
+
+    _NULL = -math.inf  # stands in for a missing field, so that it sorts first and compares like any value
+
+    def __init__(self, class_name: str, indexed: Sequence[str], where: _Dict | None, order_by: str | None) -> None:
+        self.class_name, self.indexed = class_name, indexed
+        self.everything = f"class = '{class_name}' AND status IS NOT NULL"
+        self.terms, self.params = [self.everything], list[Any]()
+        for name, wanted in (where or {}).items():
+            self._restrict(self._field(name), wanted)
+        self.descending = (order_by or "").startswith("-")
+        order = (order_by or "").removeprefix("-")
+        ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.order = [*map(self._field, ordered), "created_at", "rowid"]
+        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
+        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self.index = _identifier(f"{class_name}:{','.join(self.fields)}") if self.fields else "by_age"
+
+    def _field(self, name: str) -> str:
+        if name not in self.indexed:
+            raise Error(
+                f"{self.class_name} has no index on {name!r}. "
+                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
+            )
+        return f"coalesce(projection ->> '$.{_dumps(name)}', -1e999)"
+
+    def _restrict(self, column: str, wanted: Any) -> None:
+        if isinstance(wanted, dict):
+            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
+                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
+            self.terms += [f"{column} {comparison} ?" for comparison in wanted] + [f"{column} > -1e999"]
+            values = list(wanted.values())
+        else:
+            values = wanted if isinstance(wanted, list) else [wanted]
+            self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
+        if any(isinstance(value, list | dict) for value in values):
+            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        self.params += [self._NULL if value is None else value for value in values]
+
+    def ensure_index(self, registry: _Registry) -> None:
+        if self.fields:
+            columns = ", ".join([*map(self._field, self.fields), "created_at"])
+            registry.select(f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}")
+
+    def count(self, registry: _Registry) -> int:
+        self.ensure_index(registry)
+        sql = f"SELECT count(*) FROM objects INDEXED BY {self.index} WHERE {' AND '.join(self.terms)}"
+        return int(registry.select(sql, *self.params)[0][0])
+
+    def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
+        """Rows of id, last_call_at and the summary's fields, and the cursor to those that follow."""
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
+        self.ensure_index(registry)
+        terms, params, key = self.terms, self.params, ", ".join(self.order)
+        if cursor is not None:
+            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
+            terms = [*terms, f"{self.order[0]} {sign}= ?", f"({key}) {sign} ({', '.join('?' * len(after))})"]
+            params = [*params, after[0], *after]
+        order = ", ".join(column + " DESC" * self.descending for column in self.order)
+        chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
+        rows = registry.select(
+            f"SELECT id, last_call_at, {', '.join(_Summary._fields)}, {key} FROM objects"
+            f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
+            *params,
+            -1 if limit is None else limit + 1,
+        )
+        if not limit or len(rows) <= limit:
+            return rows[:limit], None
+        last = [_digest(order)[:8], *rows[limit - 1][-len(self.order) :]]
+        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
+
+    def _read_cursor(self, cursor: str) -> list[Any]:
+        order = ", ".join(column + " DESC" * self.descending for column in self.order)
+        with contextlib.suppress(ValueError, TypeError):
+            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
+            plain = all(isinstance(value, str | int | float) for value in after)
+            if check == _digest(order)[:8] and len(after) == len(self.order) and plain:
+                return list(after)
+        raise _BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
+
+
+class _ReadModel:
+    """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
+
+    _REBUILT_AT_ONCE = 1000
+
+    def __init__(self, worker: _Stepper, class_name: str) -> None:
+        self.worker, self.registry, self.class_name = worker, worker.registry, class_name
+        self.built = worker.program.class_named(class_name)
+
+    def answer(
+        self,
+        id: str | None = None,
+        count: bool = False,
+        where: _Dict | None = None,
+        order_by: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Any:
+        query = _Query(self.class_name, self.built.index, where, order_by)
+        if id is not None:
+            answer = self._read(id)
+        elif count:
+            if where:
+                self._freshen(strictly=True)
+            answer = query.count(self.registry)
+        else:
+            self._freshen(strictly=bool(query.fields))
+            rows, cursor = query.page(self.registry, limit, cursor)
+            answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
+        self.worker.sync_all()
+        return answer
+
+    def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
+        summary = _Summary._make(stored)
+        view = json.loads(summary.projection) if summary.projection and summary.shape == self.built.shape else None
+        times = {"created_at": summary.created_at, "last_call_at": last_call_at, "timer_at": summary.timer_at}
+        return {"id": id, **times, "status": summary.status, "projection": view}
+
+    def _read(self, id: str) -> Any:
+        if self.built.projection is None:
+            raise Error(
+                f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
+            )
+        sql = "SELECT projection, shape FROM objects WHERE (class, id) = (?, ?) AND status IS NOT NULL"
+        rows = self.registry.select(sql, self.class_name, id)
+        if rows and rows[0][1] != self.built.shape:
+            self._refuse_if_failed(self.rebuild([id]))
+            rows = self.registry.select(sql, self.class_name, id)
+        return json.loads(rows[0][0]) if rows and rows[0][0] else None
+
+    def _freshen(self, *, strictly: bool) -> None:
+        shape = self.built.shape
+        if shape is None or self.registry.shapes.get(self.class_name) == shape:
+            return
+        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ? LIMIT ?"
+        stale = [id for (id,) in self.registry.select(sql, self.class_name, shape, self._REBUILT_AT_ONCE + 1)]
+        if len(stale) > self._REBUILT_AT_ONCE:
+            raise Error(f"The projection of {self.class_name} has changed. Run `melee reindex {self.class_name}`.")
+        failed = self.rebuild(stale)
+        if not failed:
+            self.registry.shapes[self.class_name] = shape
+        elif strictly:
+            self._refuse_if_failed(failed)
+
+    def _refuse_if_failed(self, failed: list[_Dict]) -> None:
+        if failed:
+            raise Error(
+                f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
+                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}"
+            )
+
+    def rebuild(self, ids: Iterable[str]) -> list[_Dict]:
+        """Stores these objects' projections again, and gives those that failed."""
+        worker, failed = self.worker, []
+        for id in ids:
+            try:
+                with _Visit(worker, f"{self.class_name}/{id}") as slot:
+                    if slot.exists and self.built.projection:
+                        worker.instantiate(slot)
+                        with _Commit(worker, slot):
+                            if self.built.projects_cache:
+                                worker.fill_caches(slot)
+                            worker.project(slot)
+                        slot.instance = None
+                    self.registry.note(slot.name, slot.summary if slot.loaded else _NO_FILE)
+            except Exception as error:
+                failed.append({"class": self.class_name, "id": id, "cause": _explain(error)})
+        return failed
+
+
+# ==== The worker ======================================================================================================
+# What a handle talks to, and what a program is installed in. It is handed its clock, and knows nothing of HTTP or
+# of Trio.
+
+
+class _Worker(_Stepper):
+    def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
+        super().__init__(folder, program, clock)
+        self.timeline: deque[Any] = deque(maxlen=500)
+        self.resets = 0
+        self.on_fork: Callable[[], None] = lambda: None
+
+    def keep_timeline(self) -> None:
+        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
+            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
+
+        self.observer = note
+
+    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+        with _Visit(self, name) as slot:
+            self.catch_up(slot)
+            self.admit(slot, create)
+            self.registry.calls[name] = self.now()
+            return self._answer(slot, method, args)
+
+    def _answer(self, slot: _Slot, method: str, args: list[Any]) -> Any:
+        try:
+            return self.step(slot, "call", method, args)
+        except BaseException as error:
+            raise _as_remote(error)  # noqa: B904 (its cause is set)
+
+    def send(self, name: str, message: _Dict) -> _Dict:
+        receipt = _dumps([message["sender"], message["request_id"]])
+        call = json.dumps([message["method"], message["args"]], sort_keys=True)
+        if len(call) > _MAX_VALUE // 2:
+            _encode([message, " " * 1024])  # refused now, if it could not be stored later
+        fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
+        with _Visit(self, name) as slot:
+            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
+
     def query(self, class_name: str, question: _Dict) -> Any:
         return _ReadModel(self, class_name).answer(**question)
-
-    # Live results
 
     def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> _Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
@@ -4068,10 +4264,7 @@ class _Worker(_Host):
         with _Visit(self, feed.name, load=not feed.ended) as slot:
             if feed.stale and not feed.ended:
                 self.admit(slot, create=False)
-                try:
-                    result = self.step(slot, "call", feed.method, _cross(feed.args, "args"))
-                except BaseException as error:
-                    raise _as_remote(error)  # noqa: B904 (its cause is set)
+                result = self._answer(slot, feed.method, _cross(feed.args, "args"))
                 if feed.view and result is not None:
                     result = self.program.views.render(feed.view, result, f"{slot.class_name}.{feed.method}")
                 feed.stale, event = False, b"data: %s\n\n" % _dumps(result).encode()
@@ -4083,15 +4276,6 @@ class _Worker(_Host):
             changed, feed.shown = computed > feed.shown, max(computed, feed.shown)
         for wake in list(feed.viewers) if changed or feed.ended else ():
             wake()
-
-    def _stir(self, name: str) -> None:
-        for feed in list(self.feeds.get(name, {}).values()):
-            feed.stale = True
-            self.agenda.plan(feed, 0)
-        if not self.feeds.get(name):
-            self.feeds.pop(name, None)
-
-    # Starting, changing code, and stopping
 
     def install(self, program: _Program) -> None:
         """Switches to a program, and plans what is due under it. Running steps end on the old one."""
@@ -4205,123 +4389,7 @@ class _Worker(_Host):
         self.registry.stop(self.closed)
 
 
-class _Observation:
-    __slots__ = ("facts", "observer", "started")
-
-    def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
-        self.observer, self.facts = observer, facts
-
-    def __enter__(self) -> None:
-        self.started = time.perf_counter()
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.observer(tuple.__new__(_Event, (*self.facts, time.perf_counter() - self.started, error)))
-
-
-_UNOBSERVED = contextlib.nullcontext()
-
-
-def _command_for(command: str, slot: _Slot) -> str:
-    return f"melee {command} {slot.class_name} {'-- ' * slot.id.startswith('--')}{shlex.quote(slot.id)}"
-
-
-def _describe_on(on: _Dict) -> str:
-    if on["type"] == "Message":
-        return f"the {on['kind'].lower()} message {on['method']}"
-    return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
-
-
-class _ReadModel:
-    """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
-
-    _REBUILT_AT_ONCE = 1000
-
-    def __init__(self, worker: _Worker, class_name: str) -> None:
-        self.worker, self.registry, self.class_name = worker, worker.registry, class_name
-        self.built = worker.program.class_named(class_name)
-
-    def answer(
-        self,
-        id: str | None = None,
-        count: bool = False,
-        where: _Dict | None = None,
-        order_by: str | None = None,
-        limit: int | None = None,
-        cursor: str | None = None,
-    ) -> Any:
-        query = _Query(self.class_name, self.built.index, where, order_by)
-        if id is not None:
-            answer = self._read(id)
-        elif count:
-            if where:
-                self._freshen(strictly=True)
-            answer = query.count(self.registry)
-        else:
-            self._freshen(strictly=bool(query.fields))
-            rows, cursor = query.page(self.registry, limit, cursor)
-            answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
-        self.worker.sync_all()
-        return answer
-
-    def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
-        summary = _Summary._make(stored)
-        view = json.loads(summary.projection) if summary.projection and summary.shape == self.built.shape else None
-        times = {"created_at": summary.created_at, "last_call_at": last_call_at, "timer_at": summary.timer_at}
-        return {"id": id, **times, "status": summary.status, "projection": view}
-
-    def _read(self, id: str) -> Any:
-        if self.built.projection is None:
-            raise Error(
-                f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
-            )
-        sql = "SELECT projection, shape FROM objects WHERE (class, id) = (?, ?) AND status IS NOT NULL"
-        rows = self.registry.select(sql, self.class_name, id)
-        if rows and rows[0][1] != self.built.shape:
-            self._refuse_if_failed(self.rebuild([id]))
-            rows = self.registry.select(sql, self.class_name, id)
-        return json.loads(rows[0][0]) if rows and rows[0][0] else None
-
-    def _freshen(self, *, strictly: bool) -> None:
-        shape = self.built.shape
-        if shape is None or self.registry.shapes.get(self.class_name) == shape:
-            return
-        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ? LIMIT ?"
-        stale = [id for (id,) in self.registry.select(sql, self.class_name, shape, self._REBUILT_AT_ONCE + 1)]
-        if len(stale) > self._REBUILT_AT_ONCE:
-            raise Error(f"The projection of {self.class_name} has changed. Run `melee reindex {self.class_name}`.")
-        failed = self.rebuild(stale)
-        if not failed:
-            self.registry.shapes[self.class_name] = shape
-        elif strictly:
-            self._refuse_if_failed(failed)
-
-    def _refuse_if_failed(self, failed: list[_Dict]) -> None:
-        if failed:
-            raise Error(
-                f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
-                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}"
-            )
-
-    def rebuild(self, ids: Iterable[str]) -> list[_Dict]:
-        """Stores these objects' projections again, and gives those that failed."""
-        worker, failed = self.worker, []
-        for id in ids:
-            try:
-                with _Visit(worker, f"{self.class_name}/{id}") as slot:
-                    if slot.exists and self.built.projection:
-                        worker.instantiate(slot)
-                        with _Commit(worker, slot):
-                            if self.built.projects_cache:
-                                worker.fill_caches(slot)
-                            worker.project(slot)
-                        slot.instance = None
-                    self.registry.note(slot.name, slot.summary if slot.loaded else _NO_FILE)
-            except Exception as error:
-                failed.append({"class": self.class_name, "id": id, "cause": _explain(error)})
-        return failed
-
-
-# ==== Background work =====================================================================================
+# ==== Background work =================================================================================================
 # Runs the agenda's items. Whatever is handed over goes the same way: sync the sender, commit at the receiver
 # with a receipt, sync, let go at the sender, sync, drop the receipt. An item that fails is tried again.
 
@@ -4464,9 +4532,7 @@ class _Runner:
                     for seq, reply in replies.items():
                         sql = "DELETE FROM _melee_jobs WHERE seq = ? RETURNING body ->> 'then'"
                         for (then,) in file.db.write(sql, seq):
-                            if then:
-                                message = {"method": then, "args": [], "reply": reply}
-                                file.add_job(_Job(None, "mailbox", 0, None, None, message))
+                            file.post(then, [], reply=reply)
                     file.changed.add("jobs")
             self._advance(slot, lane, replies)
 
@@ -4583,18 +4649,14 @@ class _Runner:
             elif outcome == "error" and not body["failed"]:
                 self._die(slot, lane, job, value)
             else:
-                message = {
-                    "result": {"method": body["then"], "args": [value, *body["args"]]},
-                    "unknown": {"method": body["then"], "args": body["args"], "unknown": True},
-                    "error": {
-                        "method": body["failed"],
-                        "args": [outcome == "error" and _headline(value), *body["args"]],
-                    },
-                }[outcome]
                 with _Commit(worker, slot) as file:
                     file.remove_job(job)
-                    if message["method"]:
-                        file.add_job(_Job(None, "mailbox", 0, None, None, message))
+                    if outcome == "unknown":
+                        file.post(body["then"], body["args"], unknown=True)
+                    elif outcome == "error":
+                        file.post(body["failed"], [_headline(value), *body["args"]])
+                    else:
+                        file.post(body["then"], [value, *body["args"]])
                 self._advance(slot, lane, [job.seq])
             lane.outcome = None
             if slot.class_name in worker.program.classes:  # in this turn, or a call could find it nowhere
@@ -4728,7 +4790,7 @@ def _prune(worker: _Worker) -> int:
     return count
 
 
-# ==== The operator ========================================================================================
+# ==== The operator ====================================================================================================
 # One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
 # are JSON. The calls that only look take no turn and run none of the app's code.
 
@@ -5168,7 +5230,7 @@ class Operator:
         return {"deleted": sum(status is not None for _, status in rows)}
 
 
-# ==== Requests and responses ==============================================================================
+# ==== Requests and responses ==========================================================================================
 # What a handler is given and gives back. Malformed input raises an error that becomes a 400, and nothing
 # that a header is made from can end its line.
 
@@ -5195,6 +5257,8 @@ class _Headers(dict[str, str]):
 
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name.lower())
+
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # which go through the methods above
 
     @classmethod
     def received(cls, pairs: list[tuple[bytes, bytes]]) -> Self:
@@ -5408,7 +5472,9 @@ class Response:
     _file: tuple[BinaryIO, int] | None = None  # what is sent in place of the body, and how much of it
     _feed: _Feed | None = None
 
-    def __init__(self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
+    ) -> None:
         if isinstance(body, str):
             self.body, kind = body.encode(errors="replace"), "text/html; charset=utf-8"
         elif isinstance(body, dict | list):
@@ -5419,8 +5485,11 @@ class Response:
             raise TypeError(f"A handler returns a str, dict, list, bytes, None or Response, not {body!r}.")
         self._status, self._implied = status, 204 if body is None else 200
         self.headers = _Headers({"content-type": kind} if kind else {})
-        for name, value in headers.items() if headers else ():
-            self.headers[name] = value
+        for name, value in cast(Any, headers.items() if isinstance(headers, Mapping) else headers) if headers else ():
+            if name.lower() == "set-cookie":  # the one header that cannot be joined with others of its name
+                self._cookies += (value,)
+            else:
+                self.headers[name] = value
 
     @property
     def status(self) -> int:
@@ -5508,7 +5577,7 @@ def _phrase(status: int) -> str:
     return next((each.phrase for each in HTTPStatus if each == status), "Unknown")
 
 
-# ==== The site ============================================================================================
+# ==== The site ========================================================================================================
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
@@ -5699,7 +5768,7 @@ class _Site:
 def _checked(response: Response) -> Response:
     if not isinstance(response.status, int) or not 200 <= response.status <= 599:
         raise ValueError(f"A response's status is a number from 200 to 599, not {response.status!r}.")
-    for name, value in response.headers.items():
+    for name, value in [*response.headers.items(), *zip(itertools.repeat("set-cookie"), response._cookies)]:
         if not _is_sound_header(name, str(value)):
             raise _BadInput(
                 f"The response's header {name!r} has a newline or another character that a header cannot hold."
@@ -5758,7 +5827,7 @@ def _file_response(file: BinaryIO, name: str, asked: _Headers) -> Response:
     return response
 
 
-# ==== The wire ============================================================================================
+# ==== The wire ========================================================================================================
 # Bytes to requests and responses to bytes, with no I/O. h11 reads every request.
 
 
@@ -5901,7 +5970,7 @@ class _ClientExchange:
         return False
 
 
-# ==== The remote host =====================================================================================
+# ==== The remote host =================================================================================================
 # The operator's table over HTTP, from both ends: POST /_melee/NAME, with the arguments as a JSON object and
 # the owner's token. A call that may have run is never sent again.
 
@@ -6042,7 +6111,7 @@ class _Remote(_Host):
             )
 
 
-# ==== Development pages ===================================================================================
+# ==== Development pages ===============================================================================================
 # The error page and the inspector, which `melee dev` shows to this machine alone. The inspector knows the
 # objects only through the operator's table.
 
@@ -6329,7 +6398,7 @@ class _Inspector:
         return _CALLS[action](self.operator, cls, id)
 
 
-# ==== The front door ======================================================================================
+# ==== The front door ==================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
@@ -6401,7 +6470,7 @@ class _Front:
         else:
             response = self.site.respond(request)
         if self.mode == "dev" and "text/html" in dict.get(request.headers, "accept", "") and request.method == "GET":
-            is_page = request.headers.get("sec-fetch-dest") in ("document", "iframe") and response.status != 206
+            is_page = request.headers.get("sec-fetch-dest") in ("document", "iframe") and not response._file
             if (
                 is_page
                 and response.headers.get("content-type", "").startswith("text/html")
@@ -6431,7 +6500,7 @@ class _Front:
             return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _error_page(request, error)
 
 
-# ==== Threads =============================================================================================
+# ==== Threads =========================================================================================================
 # Users' code runs here, off Trio's thread. Waking a thread costs more than a small request does, so one
 # leader works through all that is queued. If it stalls, others take over within a few milliseconds.
 
@@ -6558,6 +6627,10 @@ class _Pool:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+# ==== Deadlines =======================================================================================================
+# Work that is overdue loses what it holds at once, whether or not its thread ever comes back.
+
+
 class _Abandoned(BaseException):
     """Raised in a thread that goes on computing after it was cut off."""
 
@@ -6601,6 +6674,10 @@ class _Deadlines:
                 self.pool.submit(functools.partial(self.worker.cut, lease))
 
 
+# ==== The terminal ====================================================================================================
+# One line for each request, firing and log record. Users' text cannot steer the terminal.
+
+
 class _Console(logging.Handler):
     """The terminal. A thread of its own writes the lines, so that a slow terminal delays no request."""
 
@@ -6642,7 +6719,7 @@ class _Console(logging.Handler):
                 self._writing.release()
 
 
-# ==== The server ==========================================================================================
+# ==== The server ======================================================================================================
 # Trio accepts connections, reads requests, keeps time and watches deadlines. A request goes to the pool,
 # whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
 
@@ -6745,6 +6822,7 @@ class _Connection:
             await self._wait_for_answer()
         finally:
             self.server.connections.discard(self)
+            self.server.worker.sockets = len(self.server.connections)
             trio.lowlevel.notify_closing(self.sock)
             self.sock.close()
 
@@ -6874,6 +6952,11 @@ class _Connection:
             self._shut(socket.SHUT_RD if self.state == "reading" else socket.SHUT_RDWR)
 
 
+def _write_stubs(folder: _Folder, program: _Program) -> None:
+    with contextlib.suppress(OSError):  # it is only there to be read
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+
+
 class _VirtualTime:
     """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
 
@@ -6917,13 +7000,12 @@ class _Server:
         self.connections: set[_Connection] = set()
         self.virtual: _VirtualTime | None = None
         self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
-        self.timeout, self.patience = self._limits()
         with contextlib.ExitStack() as undo:
             self.worker.folder.claim(role)
             undo.callback(self.worker.close)
             self.listener = undo.enter_context(_listen(host, port))
             self.worker.registry.recover()
-            self.worker.install(self.worker.program)
+            self.install(self.worker.program)
             address, self.port = self.listener.getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
@@ -6933,17 +7015,14 @@ class _Server:
         self.worker.on_fork = self.listener.close  # or a child would keep the port busy
         _enlist(self.worker)
 
-    def _limits(self) -> tuple[float, float]:
-        """Seconds for a request to be answered, and for each part of it to arrive."""
-        timeout = self._timeout or self.worker.program.app.timeout
-        return timeout, min(timeout, 10.0)
-
     def install(self, program: _Program) -> None:
         self.worker.install(program)
-        self.timeout, self.patience = self._limits()
+        self.timeout = self._timeout or program.app.timeout  # seconds for a request to be answered
+        self.patience = min(self.timeout, 10.0)  # and for each part of it to arrive
         self.front.fault = None
         self.runner.retry_failures()
         self.worker.agenda.wake(0)
+        _write_stubs(self.worker.folder, program)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -7023,7 +7102,7 @@ class _Server:
         self.soon(contextvars.copy_context().run, start)
 
     async def _accept(self) -> None:
-        most = min(_MAX_CONNECTIONS, _descriptors() - 4 * self.worker.capacity - 28)
+        most = min(_MAX_CONNECTIONS, self.worker.descriptors * 3 // 4 - 32)
         while True:
             await trio.lowlevel.wait_readable(self.listener)
             try:
@@ -7040,6 +7119,7 @@ class _Server:
         if room:
             connection = _Connection(self, sock, address[0])
             self.connections.add(connection)
+            self.worker.sockets = len(self.connections)
             self._nursery.start_soon(connection.serve, name="connection")
             return
         with sock, contextlib.suppress(OSError):
@@ -7103,7 +7183,7 @@ class _Server:
         return outcome.result()
 
 
-# ==== The sandbox =========================================================================================
+# ==== The sandbox =====================================================================================================
 # The server's own worker, runner and front door, under a stopped clock, and driven by a plain loop.
 
 
@@ -7174,17 +7254,17 @@ class _Client:
             sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
         if self.cookies:
             sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
-        sent.update({name.lower(): value for name, value in (headers or {}).items()})
+        sent.update(headers or {})
         exchange = _ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body or b"")
         request, response = self._serve(exchange.sent)
         exchange.receive(_serialize(request, response)[0])
         if response._file:
             with response._file[0] as file:
                 exchange.receive(file.read(response._file[1]))
-        for cookie in response._cookies:
+        for cookie in [value.decode() for name, value in exchange.pairs if name.lower() == b"set-cookie"]:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name] = value
-            if cookie.endswith("Max-Age=0"):
+            if re.search(r"(?i);\s*max-age=(0|-)", cookie):
                 del self.cookies[name]
         return _ClientReply(exchange, response._feed)
 
@@ -7348,7 +7428,7 @@ class _HasDeclarations(Protocol):
     _declarations: _Declarations
 
 
-# ==== The app =============================================================================================
+# ==== The app =========================================================================================================
 # Collects what the user declares, and offers the ways to run it.
 
 _loading = threading.local()  # set while a command imports app.py
@@ -7558,7 +7638,7 @@ class App:
             await trio.sleep_forever()
 
 
-# ==== Reloading ===========================================================================================
+# ==== Reloading =======================================================================================================
 # Imports an app's folder afresh. A new program is built whole before it replaces the old one.
 
 
@@ -7623,8 +7703,8 @@ class _Watcher:
 
 
 class _Reloader:
-    def __init__(self, root: Path) -> None:
-        self.root, self.code = root, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
+    def __init__(self, root: Path, data: str | None) -> None:
+        self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
 
     def watch(self, server: _Server) -> None:
         public, resets = _Watcher(self.root, ["public"], "public"), 0
@@ -7646,10 +7726,11 @@ class _Reloader:
     def _reload(self, server: _Server) -> None:
         started = time.perf_counter()
         try:
-            program = _load(self.root)[1]
+            app, program = _load(self.root)
+            if (wanted := app._folder(self.data).path) != server.worker.folder.path:
+                raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
-            _write_stubs(server.worker.folder, program)
         except Exception as error:
             self.report(server.front, error)
 
@@ -7659,12 +7740,7 @@ class _Reloader:
         _log.error("The app does not build, so its timers wait for the next good save.\n%s", front.fault)
 
 
-def _write_stubs(folder: _Folder, program: _Program) -> None:
-    with contextlib.suppress(OSError):  # it is only there to be read
-        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
-
-
-# ==== Commands ============================================================================================
+# ==== Commands ========================================================================================================
 # The command line. Most commands are one operator's call, sent to the folder's owner if it has one.
 
 _NEW_APP = {
@@ -7832,7 +7908,7 @@ class _Commands:
         self._cleanup.callback(console.flush)
         _log.handlers, _log.propagate = [console], False
         _log.setLevel(logging.INFO)
-        reloader = _Reloader(self._root) if mode == "dev" else None
+        reloader = _Reloader(self._root, self._data) if mode == "dev" else None
 
         def start(folder: _Folder, program: _Program) -> _Server:
             front = _Front(_Worker(folder, program), mode, options.allow_host)
@@ -7842,7 +7918,6 @@ class _Commands:
         try:
             app, program = _load(self._root)
             server = start(folder := app._folder(self._data), program)
-            _write_stubs(folder, program)
         except BuildError as fault:
             if not reloader:
                 raise
@@ -8069,7 +8144,13 @@ def _arrange(words: list[str]) -> list[str]:
     return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
 
 
-def _raise_descriptor_limit() -> None:
+def _tune_process() -> None:
+    """What a command may do to a process of its own, and an embedded app must not do to its host's."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not apsw.connections():
+        apsw.shutdown()
+        apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # which would be most of an idle object's memory
+        apsw.initialize()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (2**15, 10_240):  # macOS may refuse the first
         with contextlib.suppress(ValueError, OSError):
@@ -8079,8 +8160,7 @@ def _raise_descriptor_limit() -> None:
 
 def _main() -> int:
     options = _parser().parse_args(_arrange(sys.argv[1:]))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _raise_descriptor_limit()
+    _tune_process()
     commands, args, named = _Commands(options), list[Any](), {}
     for parameter in list(inspect.signature(_COMMANDS[options.command]).parameters.values())[1:]:
         value = getattr(options, parameter.name)
@@ -8109,7 +8189,7 @@ def _main() -> int:
         return 1
 
 
-# ==== The pytest plugin ===================================================================================
+# ==== The pytest plugin ===============================================================================================
 # The fixtures are made only when pytest loads this module as a plugin, so melee never imports pytest.
 
 
