@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode
+
+import apsw
+
+import melee
 
 REPO = Path(__file__).resolve().parent.parent
 # Imported rather than run as a script, so that each process starts from cached bytecode.
@@ -143,3 +148,33 @@ class Project:
     def close(self):
         for server in self.servers:
             server.kill()
+
+
+def crash_at_every_commit(app, scenario, verify):
+    """Runs `scenario(box)`. Then, for each commit in it, gives `verify` the app restarted after dying just there."""
+    moments, recording = [], []
+
+    def record():
+        for folder in recording:
+            paths = [path for path in folder.rglob("*") if path.is_file() and not path.name.endswith("-shm")]
+            moments.append((melee.now(), {path.relative_to(folder): path.read_bytes() for path in paths}))
+        return False  # as a commit hook, this lets the commit go ahead
+
+    apsw.connection_hooks.append(lambda connection: connection.set_commit_hook(record))
+    try:
+        with app.sandbox() as box:
+            recording.append(box.data)
+            scenario(box)
+            record()
+            recording.clear()
+    finally:
+        apsw.connection_hooks.pop()
+    assert len(moments) > 1, "the scenario committed nothing"
+    for moment, files in moments:
+        with app.sandbox(start=moment) as box:
+            shutil.rmtree(box.data)
+            for name, content in files.items():
+                (box.data / name).parent.mkdir(parents=True, exist_ok=True)
+                (box.data / name).write_bytes(content)
+            box.crash()
+            verify(box)
