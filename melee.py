@@ -38,6 +38,8 @@ Each section has one job and names only the sections above it:
     HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
     Serving             Threads, Deadlines, The terminal, The server
     The ways in         The sandbox, The app, Reloading, Commands, The pytest plugin
+
+PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
 """
 
 from __future__ import annotations
@@ -376,7 +378,7 @@ class _Unfit(Exception):
 
 
 def _copy(value: Any, depth: int) -> Any:
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         if depth >= _MAX_NESTING:
             raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
         return _copy_dict(value, depth + 1) if isinstance(value, dict) else _copy_list(value, depth + 1)
@@ -457,7 +459,7 @@ def _digest(*parts: Any) -> str:
 def _seconds(span: float | timedelta, name: str) -> float:
     if isinstance(span, timedelta):
         return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, int | float):
+    if isinstance(span, bool) or not isinstance(span, (int, float)):
         kinds = "Unix seconds or an aware datetime" if name in ("at", "start") else "seconds or a timedelta"
         raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
     if not math.isfinite(span):
@@ -1547,7 +1549,8 @@ class _ObjectFile:
         sql = "SELECT due, seq FROM _melee_jobs WHERE box = ? AND due <= ? ORDER BY due, seq LIMIT ?"
         mailbox = self.db.run(sql, "mailbox", 0, limit)
         delayed = self.db.run(sql, "delayed", time, limit) if len(mailbox) != limit else []
-        return [seq for _, seq in mailbox + sorted(due + delayed)]
+        died_on_timer = self.timer and "fatal" in self.timer.body  # then that comes first of all
+        return [seq for _, seq in (due + mailbox + delayed if died_on_timer else mailbox + sorted(due + delayed))]
 
     def add_job(self, job: _Job) -> None:
         """Stores a job, last in line unless it has a place."""
@@ -1784,11 +1787,11 @@ class _Registry:
             raise
 
     def select(self, sql: str, *params: Any) -> list[Any]:
-        def read(db: _Database) -> list[Any]:
+        def flush_and_run(db: _Database) -> list[Any]:
             self._flush(db)
             return db.run(sql, *params)
 
-        return self._use(read)
+        return self._use(flush_and_run)
 
     def names(self, where: str, *params: Any) -> list[str]:
         return [name for (name,) in self.select(f"SELECT class || '/' || id FROM objects WHERE {where}", *params)]
@@ -2097,6 +2100,13 @@ class _Log:
     error = functools.partialmethod(_write, logging.ERROR)
 
 
+def _bind(title: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **named)
+    except TypeError as error:
+        raise TypeError(f"{title}({', '.join(signature.parameters)}): {error}.") from None
+
+
 class _Method:
     """A method of a durable class, and the arguments that it takes."""
 
@@ -2113,10 +2123,7 @@ class _Method:
     def arguments(self, args: Sequence[Any], named: _Dict | None = None) -> list[Any]:
         """Copies of the arguments, by position."""
         if named or not self.takes(len(args)):
-            try:
-                bound = self.signature.bind(*args, **named or {})
-            except TypeError as error:
-                raise TypeError(f"{self.title}({', '.join(self.signature.parameters)}): {error}.") from None
+            bound = _bind(self.title, self.signature, args, named or {})
             bound.apply_defaults()
             args = bound.args
         return list(map(_cross, args, self.labels)) if args else []
@@ -2368,7 +2375,7 @@ class _Outbox:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
-        policy.signature.bind(*args)
+        _bind(operation.__name__, policy.signature, args, {})
         step.host.program.operations.setdefault(operation.__name__, operation)
         body = {"operation": operation.__name__, "args": _cross(list(args), "args"), "uid": os.urandom(16).hex()}
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
@@ -2501,6 +2508,8 @@ def send(
     """Applies a message once. For `keep` seconds, a retry by the same sender gets the stored reply."""
     handle, receiver = _addressee(method, "melee.send")
     arguments = receiver.arguments(args)
+    if keep != FOREVER and _seconds(keep, "keep") < 0:
+        raise ValueError(f"keep= is how long the reply is kept, so it cannot be {keep}.")
     message = {
         "method": receiver.name,
         "args": arguments,
@@ -2588,11 +2597,13 @@ class _Route:
     def id_parts(self) -> tuple[str, ...]:
         if self.id is None:
             return tuple(f":{name}" for name in self.names)
-        return (self.id,) if isinstance(self.id, str) else tuple(self.id)
+        return tuple(self.id) if isinstance(self.id, tuple | list) else (self.id,)
 
     def pattern_fault(self) -> str | None:
         if not self.pattern.startswith("/") or "?" in self.pattern:
             return 'a pattern is a path that starts with "/" and has no query.'
+        if re.search(r"<.*>|\{.*\}", self.pattern):
+            return "a parameter is written :name, and is read from request.params."
         if self.segments[0] == "_melee":
             return "/_melee is melee's own."
         if any(segment.startswith("*") for segment in self.segments[:-1]):
@@ -2649,7 +2660,9 @@ class _Views:
             if file is None:
                 raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
             code = _compile_view(file, *self.sources[file])
-            return environment.template_class.from_code(environment, code, names or {})
+            template = environment.template_class.from_code(environment, code, dict(names or {}))
+            template.root_render_func.__globals__["escape"] = _escape
+            return template
 
         environment = _view_environment()
         environment.loader = jinja2.BaseLoader()
@@ -2661,19 +2674,30 @@ class _Views:
 
     def declared(self, name: str) -> list[str]:
         """The locals that a view and the layouts around it must be given."""
-        names: list[str] = []
-        seen = set()
+        names, assigned, seen = list[str](), set[str](), set[str]()
         while (file := self.find(name)) and file not in seen:
             seen.add(file)
-            source = self.sources[file][1]
+            path, source = self.sources[file]
             for line in re.findall(r"\{#-?\s*locals:(.*?)-?#\}", source, re.DOTALL):
-                names += re.findall(r"\w+", line)
-            layout = re.search(r"""\{%-?\s*extends\s+["']([^"']+)""", source)
-            own = set(re.findall(r"\{%-?\s*set\s+(\w+)", source))
-            if not layout or own:  # a view may set what its layout declares
-                break
-            name = layout[1]
+                names += [local for local in re.findall(r"\w+", line) if local not in assigned]
+            tree = _parse_view(file, path, source)
+            assigned |= {node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "store"}
+            name = next((getattr(node.template, "value", "") for node in tree.find_all(jinja2.nodes.Extends)), "")
         return names
+
+    def faults(self, file: str) -> Iterator[_Fault]:
+        path, nodes = self.sources[file][0], jinja2.nodes
+        try:
+            references = _view_references(file, *self.sources[file])
+        except jinja2.TemplateSyntaxError as error:
+            yield _Fault(path, error.lineno, error.message or "this template does not parse.")
+            return
+        for node in references:
+            if isinstance(node, nodes.Filter):
+                if node.name not in jinja2.filters.FILTERS:
+                    yield _Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
+            elif isinstance(name := getattr(node.template, "value", None), str) and not self.find(name):
+                yield _Fault(path, node.lineno, f"there is no view named {name!r}.")
 
     def render(self, name: str, values: Mapping[str, Any], giver: str = "render") -> str:
         if name not in self._templates:
@@ -2689,20 +2713,55 @@ class _Views:
             raise
 
 
+def _escape(value: Any) -> str:
+    """What a template writes for a value. Jinja's own makes an object of each, at a third of a page's cost."""
+    if type(value) is str:
+        text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        return text.replace('"', "&#34;").replace("'", "&#39;")
+    return str(value) if type(value) is int else jinja2.filters.FILTERS["escape"](value)
+
+
 def _view_environment() -> jinja2.Environment:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
-    attribute = environment.getattr
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
 
-    def key_or_attribute(value: Any, name: str) -> Any:  # so that `board.items` is the key, not dict.items
-        return value[name] if isinstance(value, dict) and name in value else attribute(value, name)
 
-    environment.getattr = key_or_attribute  # type: ignore[method-assign,assignment]
-    return environment
+@functools.lru_cache(maxsize=512)
+def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
+    return _view_environment().parse(source, name, path)
+
+
+@functools.lru_cache(maxsize=512)
+def _view_references(name: str, path: str, source: str) -> list[Any]:
+    """The filters and the other views that a view cannot do without."""
+    kinds = (
+        jinja2.nodes.Filter,
+        jinja2.nodes.Extends,
+        jinja2.nodes.Include,
+        jinja2.nodes.Import,
+        jinja2.nodes.FromImport,
+    )
+    return [node for node in _parse_view(name, path, source).find_all(kinds) if not getattr(node, "ignore_missing", 0)]
 
 
 @functools.lru_cache(maxsize=512)
 def _compile_view(name: str, path: str, source: str) -> types.CodeType:
-    return _view_environment().compile(source, name, path)
+    class KeysFirst(jinja2.compiler.CodeGenerator):
+        """Makes `board.items` the key, where Jinja would take the dict's method. `board.items()` stays a call."""
+
+        called: object = None
+
+        def visit_Call(self, node: Any, frame: Any, **options: Any) -> None:  # type: ignore[override]
+            self.called = node.node
+            super().visit_Call(node, frame, **options)
+
+        def visit_Getattr(self, node: Any, frame: Any) -> None:
+            self.write("environment.getattr(" if node is self.called else "environment.getitem(")
+            self.visit(node.node, frame)
+            self.write(f", {node.attr!r})")
+
+    environment = _view_environment()
+    environment.code_generator_class = KeysFirst
+    return environment.compile(_parse_view(name, path, source), name, path)
 
 
 # ==== Users' source ===================================================================================================
@@ -2993,6 +3052,14 @@ def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
         return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
 
 
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
 class _Build:
     def __init__(self, app: _Declarations, faults: Iterable[_Fault] = ()) -> None:
         self.app, self.program, self.faults = app, _Program(app), list(faults)
@@ -3010,6 +3077,7 @@ class _Build:
                 self._add_class(cls)
         self._add_operations(found)
         self._add_consumers()
+        self._check_handlers()
         for old, new in app.renames.items():
             if self.complete and (old in program.classes or new not in program.classes):
                 self._fault(
@@ -3020,7 +3088,8 @@ class _Build:
             program.migrations = self._migrations(app.root / "db/migrations", _APP_TABLES)[0]
             self._check_migration_folders(app.root / "db/objects")
         if web:
-            self._add_views()
+            if app.root:
+                self._add_views(app.root / "views")
             for route in app.routes:
                 self._add_route(route)
         if self.faults:
@@ -3201,13 +3270,17 @@ class _Build:
         for topic, function in self.app.consumers:
             if self.program.consumers.setdefault(function.__name__, (topic, function)) != (topic, function):
                 self._fault(_place(function), f"there are two consumers named {function.__name__}. Rename one.")
+
+    def _check_handlers(self) -> None:
         app = self.app
         handlers = [*app.filters, *app.handlers.values(), *(route.handler for route in app.routes if route.handler)]
-        for function in [*handlers, *(function for _, function in app.consumers)]:
+        given = dict.fromkeys(handlers, "request") | {function: "entry" for _, function in app.consumers}
+        for function, parameter in given.items():
+            name = getattr(function, "__name__", "This handler")
             if inspect.iscoroutinefunction(function):
-                self._fault(
-                    _place(function), f"{function.__name__} is async, but it must be a plain def, which may block."
-                )
+                self._fault(_place(function), f"{name} is async, but it must be a plain def, which may block.")
+            elif not _takes(function, 1) and not (function is app.handlers.get(500) and _takes(function, 2)):
+                self._fault(_place(function), f"{name} must take one parameter, as in def {name}({parameter}).")
 
     def _migrations(self, folder: Path | None, schema: str) -> tuple[tuple[_Migration, ...], bytes]:
         by_number: dict[int, _Migration] = {}
@@ -3237,26 +3310,12 @@ class _Build:
                     f"db/objects/{folder} matches no durable class. Expected: {', '.join(expected) or 'none'}.",
                 )
 
-    def _add_views(self) -> None:
-        folder = self.app.root and self.app.root / "views"
-        for path in _source_files(folder, ".html") if folder else ():
-            if folder and (source := self._read(path)) is not None:
-                name = path.relative_to(folder).as_posix()
-                self.program.views.sources[name] = str(path), source
-                if fault := self._view_fault(name, str(path), source):
-                    self.faults.append(fault)
-
-    @staticmethod
-    @functools.lru_cache(maxsize=512)
-    def _view_fault(name: str, path: str, source: str) -> _Fault | None:
-        try:
-            environment = _view_environment()
-            for node in environment.parse(source, name, path).find_all(jinja2.nodes.Filter):
-                if node.name not in environment.filters:
-                    return _Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
-        except jinja2.TemplateSyntaxError as error:
-            return _Fault(path, error.lineno, error.message or "this template does not parse.")
-        return None
+    def _add_views(self, folder: Path) -> None:
+        views = self.program.views
+        for path in _source_files(folder, ".html"):
+            views.sources[path.relative_to(folder).as_posix()] = str(path), self._read(path) or ""
+        for file in views.sources:
+            self.faults += views.faults(file)
 
     def _add_route(self, route: _Route) -> None:
         problems = [problem] if (problem := route.pattern_fault()) else []
@@ -3285,7 +3344,8 @@ class _Build:
         if route.id is None and len(route.names) != 1:
             yield 'say which object with id=: a parameter such as ":name", a tuple of them, or a fixed id.'
         for part in route.id_parts() or (() if route.id is None else ("",)):
-            if not isinstance(part, str) or not part or (part.startswith(":") and part[1:] not in route.names):
+            sound = isinstance(part, str) and 0 < len(part.encode()) <= _MAX_ID
+            if not sound or (part.startswith(":") and part[1:] not in route.names):
                 yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
         for built in self.program.classes.values():
             for method in built.handle._public.values():
@@ -3967,9 +4027,11 @@ class _Stepper(_Keeper):
         """Deals with a job whose step has been rolled back."""
         if job.seq == _TIMER and not isinstance(error, Defect):
             failures = job.body.get("failures", 0) + 1
+            facts = {"failures": failures, "error": _explain(error)}
             with _Commit(self, slot) as file:
                 file.set_timer(
-                    self.now() + _backoff(failures), job.body | {"failures": failures, "error": _explain(error)}
+                    self.now() + _backoff(failures),
+                    {name: job.body[name] for name in ("every", "first") if name in job.body} | facts,
                 )
             _log_failure(error, f"timer {slot.name} -> on_timer failed, and is tried again in {_backoff(failures):g} s")
             return {"status": "Failing", "cause": _explain(error)}
@@ -3992,7 +4054,9 @@ class _Stepper(_Keeper):
         with _Commit(self, slot) as file:
             if job and job.target:  # an operation, which now belongs to no run
                 file.add_job(job._replace(due=0, body=job.body | {"run": None, "failures": 0}))
-            elif job and job.seq != _TIMER:
+            elif job and job.seq == _TIMER:
+                file.set_timer(min(job.due, self.now()), job.body | {"fatal": True})
+            elif job:
                 file.remove_job(job)
                 file.add_job(job._replace(seq=_FATAL, box="mailbox", due=0, key=None))
             if not file.suspension:
@@ -4981,7 +5045,7 @@ class Operator:
                 for table in file.db.user_schema("table")
             }
             mailbox = file.jobs("box = 'mailbox' ORDER BY due, seq LIMIT ?", most)
-            if file.timer and file.suspension and file.suspension["on"] == _message_facts(file.timer):
+            if file.timer and "fatal" in file.timer.body:
                 mailbox.insert(0, file.timer)
             return {
                 "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
@@ -5477,7 +5541,7 @@ class Response:
     ) -> None:
         if isinstance(body, str):
             self.body, kind = body.encode(errors="replace"), "text/html; charset=utf-8"
-        elif isinstance(body, dict | list):
+        elif isinstance(body, (dict, list)):
             self.body, kind = _response_json(body).encode(), "application/json"
         elif body is None or isinstance(body, bytes | bytearray):
             self.body, kind = bytes(body or b""), "" if body is None else "application/octet-stream"
@@ -5581,6 +5645,7 @@ def _phrase(status: int) -> str:
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
 _ENDED = b"id: ended\n\n"  # a browser sends this back when it reconnects, and is told to stop
 
 # Keeps the elements marked data-live current. It changes nodes in place, so what is being typed stays.
@@ -5681,8 +5746,7 @@ class _Site:
 
     def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
         """Runs an @app.not_found or @app.error handler. The second may take the error too."""
-        wants_error = len(inspect.signature(handler).parameters) > 1
-        response = self._answer(handler, *[request, request.error][: 1 + wants_error])
+        response = self._answer(handler, *([request] if _takes(handler, 1) else [request, request.error]))
         response._implied = status
         return response
 
@@ -5804,6 +5868,7 @@ def _file_response(file: BinaryIO, name: str, asked: _Headers) -> Response:
     facts = os.fstat(file.fileno())
     size, tag = facts.st_size, f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
     kind, packing = mimetypes.guess_type(name)
+    kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
     kind = "application/octet-stream" if packing or not kind else kind + "; charset=utf-8" * kind.startswith("text/")
     response = Response(
         b"", 200, {"content-type": kind, "etag": tag, "accept-ranges": "bytes", "cache-control": "no-cache"}
@@ -6516,6 +6581,7 @@ class _Pool:
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
         self._threads: dict[threading.Lock, threading.Thread] = {}
+        self._drained: threading.Lock | None = None
         self._begun = 0
         self._closed = False
         self._busy = threading.Event()
@@ -6539,6 +6605,19 @@ class _Pool:
                 self._leader = self._leader or self._rouse()
             if not self._busy.is_set():
                 self._busy.set()
+
+    def hand_over(self) -> None:
+        """Kicks the pool, and stands back for a moment while it works through a batch.
+
+        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost.
+        """
+        if len(self.tasks) > 1 and self._leader is None:
+            self._drained = drained = threading.Lock()
+            drained.acquire()
+            self.kick()
+            drained.acquire(timeout=2 * self._TICK)
+        else:
+            self.kick()
 
     def _rouse(self) -> threading.Lock | None:
         if self._idle:
@@ -6585,6 +6664,7 @@ class _Pool:
                 self._busy.set()
                 return True
             self._idle.append(bell)
+            self._let_trio_on()
         if self.after_task:
             self.after_task()
         if not self._closed and bell.acquire(timeout=10):
@@ -6595,6 +6675,11 @@ class _Pool:
             self._idle.remove(bell)
             del self._threads[bell]
             return False
+
+    def _let_trio_on(self) -> None:
+        drained, self._drained = self._drained, None
+        if drained:
+            drained.release()
 
     def _watch(self) -> None:
         quiet, helpers = 0, 4
@@ -7086,7 +7171,7 @@ class _Server:
 
     def before_io_wait(self, timeout: float) -> None:
         """As an instrument: hands the pool all the requests of this round of Trio's at once."""
-        self.pool.kick()
+        self.pool.hand_over()
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
         with contextlib.suppress(trio.RunFinishedError):
