@@ -256,9 +256,12 @@ class Defect(Error):
 class RemoteError(Error):
     """A call failed: `remote_class` and `message` are those of what was raised."""
 
+    _STATUSES: ClassVar[dict[str, int]] = {"NotFound": 404, "Suspended": 409}
+
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
         self.remote_class, self.message, self._trace = remote_class, message, trace
+        self.status = self._STATUSES.get(remote_class, 500)
 
     def __str__(self) -> str:
         return f"{self.remote_class}: {self.message}"
@@ -276,9 +279,7 @@ class _UnfitResult(RemoteError, TypeError):
 class _Outage(RemoteError):
     """A failure of the runtime's own. It is no defect, so it suspends nothing and the work is tried again."""
 
-    def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
-        super().__init__(remote_class, message, trace)
-        self.status = {"Timeout": 504, "Busy": 503, "WorkerError": 503}.get(remote_class, 500)
+    _STATUSES: ClassVar[dict[str, int]] = {"Timeout": 504, "Busy": 503, "WorkerError": 503}
 
 
 class _BadInput(Error, ValueError):
@@ -330,6 +331,12 @@ def _unfold(error: BaseException) -> tuple[list[traceback.FrameSummary], BaseExc
     return frames, error
 
 
+def _earlier(error: BaseException) -> BaseException | None:
+    """The error that users' code was handling when it raised this one."""
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return earlier if earlier and not isinstance(error, _Outage) and _user_frames(earlier) else None
+
+
 def _headline(error: BaseException) -> str:
     return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
 
@@ -339,8 +346,8 @@ def _explain(error: BaseException) -> str:
     frames, error = _unfold(error)
     lines = ["Traceback (most recent call last):\n", *traceback.StackSummary.from_list(frames).format()]
     ending = error._trace if isinstance(error, RemoteError) else ""
-    if error.__cause__ and not isinstance(error, Error):
-        lines.insert(0, f"Caused by {_headline(error.__cause__)}\n")
+    if frames and (earlier := _earlier(error)):
+        lines.insert(0, f"Caused by {_headline(earlier)}\n")
     return "".join(lines if frames else []) + (ending or _headline(error))
 
 
@@ -2938,6 +2945,8 @@ class _Importer:
 
 
 def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise error
     if isinstance(error, SyntaxError):
         return _Fault(error.filename or str(path), error.lineno or 1, f"{type(error).__name__}: {error.msg}")
     frames = [frame for frame in _user_frames(error) if Path(frame.filename).is_relative_to(root)]
@@ -3135,7 +3144,7 @@ class _Build:
                             "this is no name for a Python module. Rename the file, or move it out of lib/."
                         )
                     modules.append(vars(importlib.import_module(".".join(parts).removesuffix(".__init__"))))
-                except (Exception, SystemExit) as error:
+                except BaseException as error:
                     self.faults.append(_import_fault(error, root, path))
                     self.complete = False
         return modules
@@ -5115,7 +5124,8 @@ class Operator:
                 "SELECT class, count(*) FROM objects INDEXED BY by_age WHERE status IS NOT NULL GROUP BY class"
             )
         )
-        classes = {name: {"objects": count, "methods": None} for name, count in counts.items()}
+        unknown: _Dict | None = {} if worker.program.blank else None  # None is for a class that is gone
+        classes = {name: {"objects": count, "methods": unknown} for name, count in counts.items()}
         for name, built in worker.program.classes.items():
             methods = {method.name: list(method.signature.parameters) for method in built.handle._public.values()}
             classes[name] = {"objects": counts.get(name, 0), "methods": methods}
@@ -5445,6 +5455,7 @@ class Request:
     _peer = "127.0.0.1"
     _keep_alive = True
     _route: Sequence[tuple[str, str]] = ()  # the path's parameters
+    _declared: tuple[str, int] | None = None  # where its route is
     _secret: Callable[[], bytes]
     _session_text = "{}"
 
@@ -5728,7 +5739,9 @@ class _Site:
         try:
             try:
                 response = self._answer(self._dispatch, program, request)
-            except NotFound as missing:
+            except (NotFound, RemoteError) as missing:
+                if missing.status != 404:
+                    raise
                 handler = program.app.handlers.get(404)
                 response = self._answer(self._handle, handler, request, 404) if handler else _plain(404, str(missing))
             request._save_session(response)
@@ -5754,11 +5767,12 @@ class _Site:
         if isinstance(error, Error) and error.status != 500:
             if isinstance(error, Reject) and not isinstance(error.reason, str):
                 return Response({"reason": _reason(error)}, 422)
-            if isinstance(error, Suspended | _Outage):  # their messages are for the developer
+            if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
                 _log.warning("%s %s: %s", request.method, request.path, error)
                 return _plain(error.status, "The object is suspended." if error.status == 409 else "")
             return _plain(error.status, str(error))
-        _log_failure(error, f"{request.method} {request.path} failed")
+        route = f" ({_Fault(*request._declared, 'its route')})" if request._declared else ""
+        _log_failure(error, f"{request.method} {request.path} failed{route}")
         if (handler := program.app.handlers.get(500)) and request.error is None:
             request.error = error
             try:
@@ -5772,6 +5786,7 @@ class _Site:
         verb = "GET" if request.method == "HEAD" else request.method
         route, values = program.router.match(verb, request._segments, allowed) or (None, [])
         if route:
+            request._declared = route.place
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
         if route is None or route.csrf:
             _refuse_cross_origin(request)
@@ -6216,6 +6231,8 @@ svg text { font-size: .8em } .now { stroke: var(--ink) } .coming { fill: var(--c
 </style><body>{% block body %}{% endblock %}</body></html>""",
     "parts": """
 {% macro link(class, id) %}<a href="/_melee/object?{{ {'class': class, 'id': id}|urlencode }}">{{ class }}/{{ id }}</a>{% endmacro %}
+{% macro broken(fault) %}<div id="fault" data-live>{% if fault %}<section class="bad">
+  <h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>{% endif %}</div>{% endmacro %}
 {% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
 {% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
   {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
@@ -6238,7 +6255,7 @@ svg text { font-size: .8em } .now { stroke: var(--ink) } .coming { fill: var(--c
   {{- "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}{% endif %}{% endfor %}</pre></section>{% endfor %}
 <p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}""",
     "overview": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}{% block body %}
-<header><h1>melee inspector</h1><a href="/">Open the app</a></header>
+<header><h1>melee inspector</h1><a href="/">Open the app</a></header>{{ parts.broken(fault) }}
 <div id="troubled" data-live>{% if troubled %}<section class="bad"><h2>Failing and suspended</h2>
   {{ parts.objects(troubled, when) }}</section>{% endif %}</div>
 <section id="timeline" data-live><h2>Timeline</h2>
@@ -6273,6 +6290,7 @@ svg text { font-size: .8em } .now { stroke: var(--ink) } .coming { fill: var(--c
     "object": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ class }}/{{ id }}{% endblock %}{% block body %}
 {% macro button(action, label) %}<button name="action" value="{{ action }}">{{ label }}</button>{% endmacro %}
 <header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ class }}/{{ id }}</h1>{{ parts.pill(row.status) if row else "" }}</header>
+{{ parts.broken(fault) }}
 {% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2><pre>{{ outcome[2] }}</pre></section>{% endif %}
 {% if not stored %}<section>There is no such object.</section>{% else %}
 <div id="trouble" data-live>{% if stored.suspension %}<section class="bad">
@@ -6351,6 +6369,10 @@ def _error_page(request: Request, error: BaseException) -> Response:
     frames, cause = _unfold(error)
     frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
     places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames]
+    if (earlier := _earlier(cause)) and (passed := _user_frames(earlier)):
+        places.append(place(passed[-1].filename, passed[-1].lineno or 1, note=f"Caused by {_headline(earlier)}"))
+    if not places and request._declared:
+        places.append(place(*request._declared, "the route"))
     title, _, message = _headline(cause).partition(": ")
     return _page("error", 500, title=title, subject=f"{request.method} {request.path}", message=message, places=places)
 
@@ -6372,8 +6394,8 @@ def _relative(now: float, moment: float | None) -> str:
 class _Inspector:
     _SIZE = 25  # rows on a page
 
-    def __init__(self, operator: Operator) -> None:
-        self.operator = operator
+    def __init__(self, operator: Operator, fault: BuildError | None) -> None:
+        self.operator, self.fault = operator, fault
 
     def respond(self, request: Request) -> Response:
         _refuse_cross_origin(request)
@@ -6396,6 +6418,7 @@ class _Inspector:
             objects=operator.objects(search=search, limit=size + 1, offset=page * size),
             troubled=operator.objects(only="troubled", limit=size),
             consumers=operator.consumers(),
+            fault=self.fault,
             lanes=self._lanes(facts["now"], facts["steps"], operator.objects(only="timed", limit=6)),
         )
 
@@ -6449,12 +6472,15 @@ class _Inspector:
             methods=facts["classes"].get(cls, {}).get("methods") or {},
             when=functools.partial(_relative, facts["now"]),
             describe=_describe_on,
+            fault=self.fault,
             json=functools.partial(json.dumps, ensure_ascii=False),
         )
 
     def _act(self, action: str, cls: str, id: str, form: _Fields[str]) -> Any:
         if action == "sql":
             return self.operator.sql(cls, id, form["sql"], limit=500)
+        if self.fault and action != "destroy":
+            raise BuildError(self.fault.faults)
         if action == "call":
             args = _parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
             return self.operator.call(cls, id, form["method"], args, create=False)
@@ -6560,7 +6586,7 @@ class _Front:
         if name == "version":
             return Response(self.version, headers={"cache-control": "no-store"})
         try:
-            return _Inspector(Operator(lambda: self.worker)).respond(request)
+            return _Inspector(Operator(lambda: self.worker), self.fault).respond(request)
         except Exception as error:
             return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _error_page(request, error)
 
@@ -7519,22 +7545,12 @@ class _HasDeclarations(Protocol):
 _loading = threading.local()  # set while a command imports app.py
 
 
-def _route_method(verb: str) -> Any:
-    def declare(app: App, pattern: str, **options: Any) -> Callable[[_F], _F]:
-        caller = sys._getframe(1)
-        route = _Route(verb, pattern, (caller.f_code.co_filename, caller.f_lineno), **options)
-        app._declarations.routes.append(route)
+class _Verb:
+    """`app.get` and its kin: declares a route, as a decorator or by itself with `to=`."""
 
-        def attach(handler: _F) -> _F:
-            route.handler = handler
-            return handler
+    def __init__(self, verb: str, routes: list[_Route]) -> None:
+        self._verb, self._routes = verb, routes
 
-        return attach
-
-    return declare
-
-
-class _RouteMethod(Protocol):
     def __call__(
         self,
         pattern: str,
@@ -7547,17 +7563,23 @@ class _RouteMethod(Protocol):
         create: bool = False,
         live: bool = False,
     ) -> Callable[[_F], _F]:
-        """Declares a route: as a decorator, or by itself with `to=`."""
+        if not isinstance(pattern, str):
+            raise TypeError(f'A route starts with its pattern, as in @app.{self._verb.lower()}("/").')
+        place = sys._getframe(1).f_code.co_filename, sys._getframe(1).f_lineno
+        route = _Route(self._verb, pattern, place, csrf, None, to, view, redirect, id, create, live)
+        self._routes.append(route)
+
+        def attach(handler: _F) -> _F:
+            route.handler = handler
+            return handler
+
+        return attach
+
+    __call__.__qualname__ = "route"  # which is how a TypeError for a wrong option begins
 
 
 class App:
     """An app. Its folder and classes are the calling module's, unless `classes` lists them for embedding."""
-
-    get: _RouteMethod = _route_method("GET")
-    post: _RouteMethod = _route_method("POST")
-    put: _RouteMethod = _route_method("PUT")
-    patch: _RouteMethod = _route_method("PATCH")
-    delete: _RouteMethod = _route_method("DELETE")
 
     def __init__(
         self,
@@ -7587,6 +7609,8 @@ class App:
             if not (isinstance(cls, type) and issubclass(cls, Durable)):
                 raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
         self._stop: Callable[[], None] | None = None
+        verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
+        self.get, self.post, self.put, self.patch, self.delete = verbs
         self.db = _AppDb(lambda: cast(_Worker, self._host()).shared)
         """The app's own database."""
         self.operator = Operator(self._host)
@@ -7738,7 +7762,7 @@ def _load(root: Path, *, web: bool = True) -> tuple[App, _Program]:
         try:
             try:
                 namespace = vars(importlib.import_module("app"))
-            except (Exception, SystemExit) as error:  # the rest may have faults too, which are worth hearing of
+            except BaseException as error:  # the rest may have faults too, which are worth hearing of
                 fault = _import_fault(error, root, path)
                 _Build(_Declarations(root, {"__file__": str(path)}), [fault]).run(web=web)
                 raise
@@ -8029,8 +8053,10 @@ class _Commands:
         files, copied = dict(_NEW_APP), __name__ == "__main__" and "-packages" not in __file__
         if copied and Path(dir, "melee.py").resolve() != Path(__file__).resolve():
             files["melee.py"] = Path(__file__).read_text("utf-8")
-        if taken := [name for name in files if os.path.lexists(Path(dir, name))]:
-            raise Error(f"{Path(dir, taken[0])} already exists, so nothing was written. Choose another folder.")
+        paths = [Path(dir, name) for name in files]
+        paths += [folder for path in paths for folder in path.parents if not folder.is_dir()]
+        if taken := [path for path in paths if os.path.lexists(path)]:
+            raise Error(f"{taken[0]} already exists, so nothing was written. Choose another folder.")
         for name, text in files.items():
             Path(dir, name).parent.mkdir(parents=True, exist_ok=True)
             Path(dir, name).write_text(text, "utf-8")
