@@ -93,7 +93,7 @@ class Server:
         self.process = None
 
     def start(self, path="/version"):
-        """Starts it, and gives the seconds until `path` is first answered."""
+        """Starts it, and gives the seconds until `path` is first answered, or with none until it says it listens."""
         with self.log.open("ab") as log:
             started = time.perf_counter()
             self.process = subprocess.Popen(
@@ -105,13 +105,13 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
-        wait_for(lambda: self.poll(path) is not None)
+        wait_for(lambda: self.poll(path) is not None if path else "listening on" in self.log.read_text())
         return time.perf_counter() - started
 
-    def stop(self, how=signal.SIGKILL):
+    def stop(self):
         if self.process:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, how)
+                os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self.process = None
 
@@ -126,14 +126,19 @@ class Server:
     def connection(self):
         return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
 
-    def ask(self, method, path, body=None, headers=None):
+    def ask(self, method, path, body=None, headers=None, connection=None):
         """The body of an answer, which must be a success."""
-        with self.connection() as connection:
+        with contextlib.nullcontext(connection) if connection else self.connection() as connection:
             connection.request(method, path, body, headers or {})
             response = connection.getresponse()
             text = response.read().decode()
         expect(response.status < 300, f"{method} {path} was answered {response.status}: {text[:200]}")
         return text
+
+    def call(self, cls, method, id, *args, connection=None):
+        """Calls a method through full_app's route for that."""
+        body = json.dumps(args).encode() if args else None
+        return json.loads(self.ask("POST", f"/call/{cls}/{method}/{id}", body, connection=connection))[0]
 
     def ask_all(self, method, paths):
         with ThreadPoolExecutor(16) as pool:
@@ -146,12 +151,11 @@ class Server:
         with contextlib.suppress(OSError, http.client.HTTPException, Wrong):
             return self.ask("GET", path)
 
-    def load(self, method, path, *, seconds, connections=32, ids=0, first=0, headers=None, body=b""):
+    def load(self, method, path, *, seconds, connections=32, ids=0, first=0, headers=None):
         """Runs wrk. With `ids`, the path ends in each of that many numbers in turn, from `first`."""
-        (self.home / "body").write_bytes(body)
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", HERE / "load.lua"]
         command += [f"-H{name}: {value}" for name, value in (headers or {}).items()]
-        command += [f"http://127.0.0.1:{self.port}{path}", "--", method, str(ids), str(first), self.home / "body"]
+        command += [f"http://127.0.0.1:{self.port}{path}", "--", method, str(ids), str(first)]
         summary = json.loads(output(*command).splitlines()[-1])
         expect(summary["requests"] and not summary["refused"] and not summary["broken"], f"{path}: {summary}")
         return Load(summary["requests"], summary["requests"] / summary["seconds"], summary["p99"])
@@ -161,9 +165,13 @@ class Server:
         rows = [line.split() for line in output("ps", "-A", "-o", "pgid=,rss=").splitlines()]
         return sum(int(size) * 1024 for group, size in rows if int(group) == self.process.pid)
 
+    def peak(self):
+        """The most bytes that the server has had in memory."""
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
-def melee_server(app, command="dev"):
-    return Server(app, [*MELEE, command, "--port", "{port}"])
+
+def melee_server(app, command="dev", env=None):
+    return Server(app, [*MELEE, command, "--port", "{port}"], env)
 
 
 def output(*command, **options):

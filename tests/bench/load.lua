@@ -1,11 +1,10 @@
--- For wrk. Arguments: the method, how many ids to go round, the first of them, and a file that holds the body.
+-- For wrk. Arguments: the method, how many ids to go round, and the first of them.
 -- With any ids, each request's path ends in the next one. The summary is a line of JSON.
 
 function init(args)
   wrk.method = args[1]
   local count, first, sent = tonumber(args[2]), tonumber(args[3]), 0
-  wrk.body = assert(io.open(args[4], "rb")):read("*a")
-  if wrk.body == "" and wrk.method == "GET" then wrk.body = nil end
+  if wrk.method == "POST" then wrk.body = "" end -- which gives it a Content-Length
   if count > 0 then
     local before, after = wrk.format(nil, wrk.path .. "\0"):match("^(.-)%z(.*)$")
     request = function()
