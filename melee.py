@@ -4129,7 +4129,7 @@ class _Query:
     def _field(self, name: str) -> str:
         if name not in self.indexed:
             raise Error(
-                f"{self.class_name} has no index on {name!r}. "
+                f"{self.class_name} has no index on a projection's field {name!r}. "
                 f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
             )
         return f"coalesce(projection ->> '$.{_dumps(name)}', -1e999)"
@@ -7075,6 +7075,7 @@ class _VirtualTime:
         self.clock, self.origin = clock, math.floor(time.time()) - clock.current_time()
         self.is_busy: Callable[[], bool] = lambda: False
         self._threshold: float | None = None
+        self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
 
     @classmethod
     def current(cls) -> Self | None:
@@ -7085,7 +7086,7 @@ class _VirtualTime:
         return float(self.origin + self.clock.current_time())
 
     def after_task_step(self, task: object) -> None:
-        self.hold(self.is_busy() or trio.to_thread.current_default_thread_limiter().borrowed_tokens > 0)
+        self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
 
     def hold(self, busy: bool) -> None:
         if busy and self._threshold is None:
@@ -8162,8 +8163,13 @@ class _Commands:
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
         app, program = _load(self._root)
-        report = _check(app._folder(self._data).path, program, cls, limit, progress=_progress)
+        folder = app._folder(self._data)
+        report = _check(folder.path, program, cls, limit, progress=_progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
+        if cls is None and (
+            gone := {program.current_name(name) for name, _ in folder.object_paths()} - set(program.classes)
+        ):
+            lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(gone))}.")
         text = "\n".join(lines) + _failures(each for tally in report.values() for each in tally["failed"])
         return self._report(report, text, ok=not any(tally["failing"] for tally in report.values()))
 
