@@ -1,6 +1,7 @@
 """A tour of melee in five parts. The routes are here, and the objects behind them are in lib/."""
 
 from datetime import date
+from secrets import compare_digest
 from uuid import uuid4
 
 import melee
@@ -27,6 +28,14 @@ def not_found(request: Request) -> Response:
 def home(request: Request) -> Response:
     # Whoever knows the token sees the display, so a real app would ask for a login here.
     return redirect(f"/d/{Household.get('home').token()}")
+
+
+@app.before
+def check_token(request: Request) -> None:
+    if request.path.startswith("/d/"):
+        token = Household.get("home", create=False).token()
+        if not compare_digest(request.params.get("token", "").encode(), token.encode()):
+            halt(404)
 
 
 app.get("/d/:token", to=Household.display, id="home", view="display", live=True)

@@ -1,6 +1,7 @@
 """A feed is a JSON list of events, such as [{"title": "Swimming", "starts_at": "2030-05-17T16:30"}]."""
 
 import json
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import Any
 from urllib import request
@@ -13,12 +14,19 @@ MAX_BYTES = 1_000_000
 @operation
 def fetch_feed(feed: dict[str, Any]) -> list[list[str]]:
     """The local day, the time and the title of each event. A feed with no address is the sample."""
-    text = download(feed["url"]) if feed["url"] else json.dumps(sample_events())
-    try:
-        events = [(datetime.fromisoformat(each["starts_at"]).astimezone(), each["title"]) for each in json.loads(text)]
-        return [[f"{start:%Y-%m-%d}", f"{start:%H:%M}", title.strip()] for start, title in events]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise ValueError("This is not a JSON list of events, each with a title and a starts_at.") from None
+    body = download(feed["url"]) if feed["url"] else json.dumps(sample_events())
+    with suppress(ValueError, RecursionError):
+        if isinstance(events := json.loads(body), list):
+            return [parse_event(event) for event in events]
+    raise ValueError("This is not a JSON list of events, each with a title and a starts_at.")
+
+
+def parse_event(event: object) -> list[str]:
+    match event:
+        case {"title": str(title), "starts_at": str(starts_at)}:
+            start = datetime.fromisoformat(starts_at).astimezone()
+            return [f"{start:%Y-%m-%d}", f"{start:%H:%M}", title.encode().decode()]  # JSON can hold what UTF-8 cannot
+    raise ValueError(event)
 
 
 def download(url: str) -> bytes:
@@ -41,7 +49,7 @@ def download(url: str) -> bytes:
 
 SAMPLE = [  # days from today, time, title
     (0, "07:45", "Bins out: paper and glass"),
-    (0, "08:30", "School run"),
+    (0, "08:30", "Walk the dog"),
     (0, "12:30", "Boiler service"),
     (0, "16:30", "Swimming lesson"),
     (0, "19:00", "Pizza night"),

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from lib.feeds import fetch_feed
-from melee import Durable, NotFound, Reject, now
+from melee import Durable, Reject, now
 
 PERIOD = 60  # seconds from one refresh to the next
 
@@ -49,10 +49,9 @@ class Household(Durable):
         """Whether some feed's events are more than an hour old."""
         return self.storage.first("SELECT 1 FROM feeds WHERE fetched_at < ?", now() - 3600) is not None
 
-    # Its pages. Each is given the request's params.
+    # Its page, and the forms on it.
 
-    def display(self, params: dict[str, str]) -> dict[str, Any]:
-        self._check_token(params)
+    def display(self) -> dict[str, Any]:
         moment = datetime.fromtimestamp(now())
         days = [moment.date() + timedelta(days=ahead) for ahead in range(4)]
         return {
@@ -65,7 +64,6 @@ class Household(Durable):
         }
 
     def add_feed(self, params: dict[str, str]) -> None:
-        self._check_token(params)
         name, url = params.get("name", "").strip(), params.get("url", "").strip()
         if not name or not url.lower().startswith(("http://", "https://")):
             raise Reject("A feed needs a name, and an address that starts with http:// or https://.")
@@ -73,9 +71,4 @@ class Household(Durable):
         self.refresh()
 
     def remove_feed(self, params: dict[str, str]) -> None:
-        self._check_token(params)
         self.storage.run("DELETE FROM feeds WHERE id = ?", params["feed"])
-
-    def _check_token(self, params: dict[str, str]) -> None:
-        if not secrets.compare_digest(params["token"].encode(), self.token().encode()):
-            raise NotFound("There is no such display.")

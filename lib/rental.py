@@ -37,17 +37,20 @@ def send_email(address: str, text: str) -> None:
 class Ride(Durable):
     def start(self, bike: str, address: str) -> None:
         self._expect(None)
-        for key, value in {"status": "Unlocking", "bike": bike, "address": address}.items():
-            self.storage.put(key, value)
+        self.storage.put("status", "Unlocking")
+        self.storage.put("bike", bike)
+        self.storage.put("address", address)
         self.outbox.send(Bike.get(bike).unlock, then=self._unlocked)
 
     def _unlocked(self, reply: Reply[None]) -> None:
         if not isinstance(reply, Accepted):
             self.storage.put("status", "Refused")
             return
-        for key, value in {"status": "Riding", "started_at": now(), "free": True, "email": "Sending"}.items():
-            self.storage.put(key, value)
+        self.storage.put("status", "Riding")
+        self.storage.put("started_at", now())
+        self.storage.put("free", True)
         self.outbox.send(self._end_free_cancellation, after=120, key="cancellation")
+        self.storage.put("email", "Sending")
         self.outbox.start("email", send_email, self.storage.get("address"), "Your ride has begun.", then=self._emailed)
 
     def _emailed(self, result: None, address: str, text: str) -> None:
