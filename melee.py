@@ -832,6 +832,7 @@ class _Host:
 
     program: Any
     sandboxed = False
+    rehearsing = False  # whether it works on copies, and so must keep its work to itself
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or (lambda: time.time())
@@ -974,7 +975,7 @@ class _Turn:
 
 def _nearby_hosts() -> list[_Host]:
     if lease := _here.lease:
-        return [lease.host, *_hosts]
+        return [lease.host] if lease.host.rehearsing else [lease.host, *_hosts]
     return [operating[0], *_hosts] if (operating := _operating.get()) else _hosts[:]
 
 
@@ -1940,7 +1941,7 @@ class _SharedDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
-        if limit != 0 and self._migrated is self.migrations and not isinstance(self.folder, _Rehearsal):
+        if limit != 0 and self._migrated is self.migrations and not self.host.rehearsing:
             with contextlib.suppress(_OnlyReads):
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
@@ -3391,7 +3392,7 @@ class _Feed:
 
     def __init__(self, name: str, method: str, args: list[Any], view: str | None) -> None:
         self.name, self.method, self.args, self.view = name, method, args, view
-        self.stale, self.ended = True, False
+        self.stale, self.ended, self.at = True, False, 0.0
         self.computed = self.shown = (0, b"")  # a count and an event; only what is on disk is shown
         self.viewers: set[Callable[[], None]] = set()
         self.lock = threading.Lock()
@@ -3747,7 +3748,7 @@ class _Keeper(_Host):
         if "outbox" in file.heads:
             sql = "SELECT seq, target FROM _melee_jobs WHERE seq > ? AND +box = 'outbox'"
             for seq, target in file.db.run(sql, slot.taken):
-                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else target
+                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else self.program.current_name(target)
                 lane = slot.lanes.get(key) or slot.lanes.setdefault(key, _Lane(slot.name, target, key))
                 lane.seqs.append(seq)
                 if len(lane.seqs) == 1:
@@ -3894,7 +3895,7 @@ class _Stepper(_Keeper):
                     raise _UnfitResult("TypeError", f"From {slot.class_name}.{method}, {error}") from None
                 if job:
                     self._reply_to(job, file, {"status": "Accepted", "value": result})
-            if slot.built and slot.built.projection and (file.changed or file.db.wrote()):
+            if slot.built and (slot.built.projection or file.shape) and (file.changed or file.db.wrote()):
                 self.project(slot)
             return result
 
@@ -3913,7 +3914,11 @@ class _Stepper(_Keeper):
             file.set_timer(None)
 
     def project(self, slot: _Slot) -> None:
-        assert slot.built and slot.built.projection
+        assert slot.built
+        if (
+            slot.built.projection is None
+        ):  # it is gone from the code, and what is stored must not pass for current later
+            return slot.file.update(projection=None, shape=None)
         view = self.run(slot, slot.built.projection.name, reading=True)
         if not isinstance(view, dict):
             raise TypeError(f"{slot.built.projection.title} is a projection, so it returns a dict, not {view!r}.")
@@ -3966,14 +3971,24 @@ class _Stepper(_Keeper):
         if file.suspension:
             slot.instance = None
 
+    def _try_to_project(self, slot: _Slot) -> None:
+        try:
+            self.project(slot)
+        except _Outage:
+            raise
+        except Exception as error:
+            _log_failure(error, f"The projection of {slot.name} could not be rebuilt")
+
     def _activate(self, slot: _Slot) -> None:
         """Has an instance ready for a step, or raises Suspended."""
         file = slot.file
         if not file.suspension and not (slot.instance and slot.built is self.program.classes.get(slot.class_name)):
-            self.instantiate(slot)
+            built = self.instantiate(slot)
             try:
                 with _Commit(self, slot):
                     self.fill_caches(slot)
+                    if built.shape not in (None, file.shape):  # now, as its own step may ask the read model
+                        self._try_to_project(slot)
             except (_Outage, KeyboardInterrupt):
                 raise
             except BaseException as error:
@@ -4113,6 +4128,8 @@ class _Query:
     _NULL = -math.inf  # stands in for a missing field, so that it sorts first and compares like any value
 
     def __init__(self, class_name: str, indexed: Sequence[str], where: _Dict | None, order_by: str | None) -> None:
+        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
+            raise _BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
         self.class_name, self.indexed = class_name, indexed
         self.everything = f"class = '{class_name}' AND status IS NOT NULL"
         self.terms, self.params = [self.everything], list[Any]()
@@ -4138,8 +4155,12 @@ class _Query:
         if isinstance(wanted, dict):
             if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
                 raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} ?" for comparison in wanted] + [f"{column} > -1e999"]
+            self.terms += [f"{column} {comparison} ?" for comparison in wanted]
             values = list(wanted.values())
+            # SQLite puts all numbers below all text, and a range is of one kind or the other.
+            self.terms += (
+                [f"{column} >= ''"] if isinstance(values[0], str) else [f"{column} > -1e999", f"{column} < ''"]
+            )
         else:
             values = wanted if isinstance(wanted, list) else [wanted]
             self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
@@ -4247,7 +4268,8 @@ class _ReadModel:
         sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ? LIMIT ?"
         stale = [id for (id,) in self.registry.select(sql, self.class_name, shape, self._REBUILT_AT_ONCE + 1)]
         if len(stale) > self._REBUILT_AT_ONCE:
-            raise Error(f"The projection of {self.class_name} has changed. Run `melee reindex {self.class_name}`.")
+            way_out = f"Run `melee reindex {self.class_name}`."
+            raise _Outage("StaleProjection", f"The projection or schema of {self.class_name} has changed. {way_out}")
         failed = self.rebuild(stale)
         if not failed:
             self.registry.shapes[self.class_name] = shape
@@ -4256,9 +4278,10 @@ class _ReadModel:
 
     def _refuse_if_failed(self, failed: list[_Dict]) -> None:
         if failed:
-            raise Error(
+            raise _Outage(
+                "StaleProjection",
                 f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
-                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}"
+                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
             )
 
     def rebuild(self, ids: Iterable[str]) -> list[_Dict]:
@@ -4330,6 +4353,7 @@ class _Worker(_Stepper):
             self.admit(slot, create)
             feeds = self.feeds.setdefault(name, weakref.WeakValueDictionary())
             feed = feeds.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view))
+            feed.stale |= self.now() > feed.at + 1  # it may depend on the time
         self.refresh(feed)
         return feed
 
@@ -4340,7 +4364,7 @@ class _Worker(_Stepper):
                 result = self._answer(slot, feed.method, _cross(feed.args, "args"))
                 if feed.view and result is not None:
                     result = self.program.views.render(feed.view, result, f"{slot.class_name}.{feed.method}")
-                feed.stale, event = False, b"data: %s\n\n" % _dumps(result).encode()
+                feed.stale, feed.at, event = False, self.now(), b"data: %s\n\n" % _dumps(result).encode()
                 feed.computed = (feed.computed[0] + (event != feed.computed[1]), event)
             computed = feed.computed
         if _here.lease:
@@ -4791,9 +4815,11 @@ class _Runner:
     def _sweep(self) -> None:
         worker = self.worker
         try:
-            _expire(worker)
-            if worker.program.app.prune:
-                _prune(worker)
+            try:
+                _expire(worker)
+            finally:
+                if worker.program.app.prune:
+                    _prune(worker)
             worker.plan_sweep(
                 worker.registry.select("SELECT min(expires) FROM objects WHERE expires IS NOT NULL")[0][0]
             )
@@ -4868,6 +4894,11 @@ def _prune(worker: _Worker) -> int:
 # are JSON. The calls that only look take no turn and run none of the app's code.
 
 _CALLS: dict[str, Callable[..., Any]] = {}
+_ARGUMENT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("cls", "name", "method", "sql", "search"), str),
+    **dict.fromkeys(("limit", "offset", "part", "parts"), int),
+    **{"id": (str, list, tuple), "args": (list, tuple), "message": dict, "question": dict},
+}
 _ClassArg = type[Durable] | str
 
 
@@ -4880,13 +4911,19 @@ def _operator_call(method: _F) -> _F:
         arguments = dict(list(signature.bind(operator, *args, **named).arguments.items())[1:])
         if isinstance(arguments.get("cls"), type):
             arguments["cls"] = arguments["cls"].__name__
-        if arguments.get("cls") is not None and not str(arguments["cls"]).isidentifier():
+        for name, value in arguments.items():
+            optional = value is None and signature.parameters[name].default is None
+            if not optional and not isinstance(value, _ARGUMENT_TYPES.get(name, object)):
+                raise _BadInput(f"{method.__name__.lstrip('_')} cannot take {value!r} as its {name}.")
+        if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
             raise _BadInput(f"{arguments['cls']!r} is not the name of a class.")
         host: Any = operator._find()
         if not isinstance(host, _Worker):
             return host.ask(method.__name__.lstrip("_"), arguments)
         if host.closed:
             raise _Outage("WorkerError", host.closed)
+        if method.__name__ in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
+            raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
         return method(Operator(lambda: host), **arguments)
 
     _CALLS[method.__name__.lstrip("_")] = dispatch
@@ -4928,6 +4965,7 @@ def _check(
     """Tries a program on copies of the stored objects, in a worker that can change nothing."""
     report = {kind: {"checked": 0, "failing": 0, "failed": list[_Dict]()} for kind in ("active", "suspended")}
     with contextlib.closing(_Worker(_Rehearsal(folder, durable=False), program, clock)) as worker:
+        worker.rehearsing = True
         worker.folder.check_format()
         wanted = program.classes if cls is None else [program.class_named(cls).type.__name__]
         files = [(program.current_name(name), path) for name, path in worker.folder.object_paths()]
@@ -7419,6 +7457,7 @@ class Sandbox:
         program = _Build(app).run()
         self._now = float(math.floor(time.time())) if start is None else _instant(start, "start")
         self._stubs: dict[str, Callable[..., Any]] = {}
+        self._closed = False
         self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
         self.data = Path(self._temporary.name)
         """The data folder."""
@@ -7426,8 +7465,14 @@ class Sandbox:
         self.client = _Client(lambda: self._front)
         self._start(program)
 
+    @property
+    def _worker(self) -> _Worker:
+        if self._closed:
+            raise Error("This sandbox is closed. Use it inside its `with` block.")
+        return self._front.worker
+
     def _start(self, program: _Program) -> None:
-        worker = self._worker = _Worker(_Folder(self.data, durable=False), program, lambda: self._now)
+        worker = _Worker(_Folder(self.data, durable=False), program, lambda: self._now)
         worker.sandboxed, worker.after_lease = True, self._refresh_streams
         self._runner, self._front = _Runner(worker, _await_apart), _Front(worker, "serve")
         self._runner.stubs = self._stubs
@@ -7448,12 +7493,13 @@ class Sandbox:
 
     def close(self) -> None:
         """Stops the app, and throws its data away."""
-        self._worker.close(clean=False)
+        self._front.worker.close(clean=False)
+        self._closed = True
         self._temporary.cleanup()
 
     def _refresh_streams(self) -> None:
         """Streams follow each call at once, as they would with a server running."""
-        worker = self._worker
+        worker = self._front.worker
         if worker.feeds and not worker.closed:
             with _Lease(worker), contextlib.suppress(Exception):  # the agenda has them too, and reports errors
                 worker.after_lease = None
@@ -7463,11 +7509,10 @@ class Sandbox:
 
     def advance(self, seconds: float | timedelta, *, raises: bool = True) -> list[Firing]:
         """Moves from due time to due time, running everything. A step that raises fails the test."""
-        __tracebackhide__ = True
         span, agenda, events = _seconds(seconds, "seconds"), self._worker.agenda, list[_Event]()
         if span < 0:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
-        end, firings, runs = self._now + span, [], Counter[object]()
+        end, firings, runs = round(self._now + span, 6), [], Counter[object]()
         self._worker.observer = events.append
         try:
             while True:
@@ -7488,7 +7533,6 @@ class Sandbox:
         return firings
 
     def _judge(self, event: _Event, runs: Counter[object], raises: bool) -> None:
-        __tracebackhide__ = True
         refused = isinstance(event.error, Reject) and event.kind != "timer"
         if raises and event.error and not refused and event.kind not in ("operation", "consumer"):
             event.error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
@@ -7500,12 +7544,11 @@ class Sandbox:
 
     def settle(self, *, raises: bool = True) -> list[Firing]:
         """Runs the timers, operations, deliveries and consumers that are due now."""
-        __tracebackhide__ = True
         return self.advance(0, raises=raises)
 
     def jump(self, seconds: float | timedelta) -> None:
         """Moves the clock and runs nothing, as a closed laptop does."""
-        self._now += _seconds(seconds, "seconds")
+        self._now = round(self._now + _seconds(seconds, "seconds"), 6)
 
     def unload(self) -> None:
         """Drops every instance."""
@@ -8337,8 +8380,9 @@ def pytest_configure(config: Any) -> None:
         with melee_app.sandbox() as box:
             yield box
 
-    if (top / "app.py").is_file() and str(top) not in sys.path:  # so that tests can import it
-        sys.path.append(str(top))
+    globals()["__tracebackhide__"] = True  # so that a failure's report shows the user's frames alone
+    if (top / "app.py").is_file():  # so that tests can import it
+        sys.path.insert(0, str(top))
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")
         vars(fixtures).update(melee_app=pytest.fixture(melee_app), sandbox=pytest.fixture(sandbox))
