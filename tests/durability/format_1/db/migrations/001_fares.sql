@@ -1,0 +1,1 @@
+CREATE TABLE fares (ride TEXT, cents INTEGER);
