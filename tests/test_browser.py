@@ -1,0 +1,344 @@
+"""Forms, reloading, live pages and the inspector, in headless Chromium."""
+
+import hashlib
+from urllib.parse import urlencode
+
+import pytest
+from support import Project
+
+MARKUP = "<img src=x onerror=alert(1)>\"'></a></script>&amp;{{ 1 }}"
+APP = """
+import hashlib
+
+import melee
+from melee import App, Durable, redirect, render
+
+app = App()
+
+class Board(Durable):
+    def set(self, items):
+        self.storage.put("items", items)
+
+    def page(self):
+        return {"items": self.storage.get("items", [])}
+
+class Ride(Durable):
+    def start(self, rider):
+        self.storage.put(rider, rider)
+        self.storage.run("INSERT INTO stops VALUES (?)", rider)
+        self.timer(after=3600)
+        return f"started for {rider}"
+
+    def on_timer(self):
+        self.storage.put("timer", "has fired")
+
+    def charge(self, note):
+        if not app.db.first("SELECT * FROM repairs WHERE ride = ?", self.id):
+            raise ValueError(f"the reader is down: {note}")
+        self.storage.put("fare", "is paid")
+
+app.get("/")(lambda request: render("home", user=request.session.get("user", "nobody")))
+app.get("/elsewhere")(lambda request: render("elsewhere", target=request.params["target"]))
+for view in ("keyed", "by_action", "by_hidden_field", "unwrapped", "form"):
+    app.get(f"/{view}/:id", to=Board.page, view=view, live=True, create=True)
+
+@app.post("/login")
+def login(request):
+    request.session["user"] = request.form["user"]
+    return redirect("/")
+
+@app.post("/upload")
+def upload(request):
+    files = [f"{file.filename} {hashlib.sha256(file.data).hexdigest()}" for file in request.files.getall("file")]
+    return render("home", user=" ".join([request.form["caption"], *files]))
+
+@app.post("/set/:id")
+def set_items(request):
+    Board.get(request.params["id"]).set(request.json())
+
+@app.post("/end/:id")
+def end(request):
+    app.operator.destroy(Board, request.params["id"])
+
+@app.post("/suspend")
+def suspend(request):
+    ride = Ride.get(request.json())
+    ride.start(ride.id)
+    melee.send(ride.charge, ride.id, request_id=ride.id)
+
+@app.post("/repair")
+def repair(request):
+    app.db.run("INSERT INTO repairs VALUES (?)", request.json())
+"""
+
+
+def board(item):
+    return (
+        '<!doctype html><h1 data-live>{{ items|join(" ") }}</h1><input id="outside">'
+        "<div data-live>{% for item in items %}" + item + "{% endfor %}</div>"
+    )
+
+
+VIEWS = {
+    "home": """<!doctype html><h1>{{ user }}</h1>
+        <form method="post" action="/login"><input name="user"><button>Log in</button></form>
+        <form method="post" action="/upload" enctype="multipart/form-data"><input name="caption">
+        <input type="file" name="file" multiple><input type="file" name="left"><button>Upload</button></form>""",
+    "elsewhere": '<form method="post" action="{{ target }}"><button name="action" value="destroy">Go</button></form>',
+    "keyed": board('<p id="item-{{ item }}"><b>{{ item }}</b><input name="reply"></p>'),
+    "by_action": board('<div><b>{{ item }}</b><form action="/reply/{{ item }}"><input name="reply"></form></div>'),
+    "by_hidden_field": board(
+        '<form><b>{{ item }}</b><input type="hidden" name="id" value="{{ item }}"><input name="reply">'
+        '<button name="remove">Remove</button></form>'
+    ),
+    "unwrapped": """<!doctype html><main data-live><h1>{{ items|join(" ") }}</h1>
+        {% for item in items %}<p>{{ item }}</p>{% endfor %}
+        <form><input name="text"><textarea name="long"></textarea><input type="checkbox" name="tick">
+        <select name="pick">{% for item in items %}<option>{{ item }}</option>{% endfor %}</select></form>
+        {% for item in items %}<div>{{ item }}</div>{% endfor %}</main>""",
+    "form": """<!doctype html><form data-live><h1>{{ items|join(" ") }}</h1><input name="id"></form>""",
+}
+
+
+def write_app(project):
+    project.write("app.py", APP)
+    project.write("db/migrations/001_repairs.sql", "CREATE TABLE repairs (ride TEXT);")
+    project.write("db/objects/ride/001_stops.sql", "CREATE TABLE stops (place TEXT);")
+    for name, source in VIEWS.items():
+        project.write(f"views/{name}.html", source)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("site"))
+    write_app(project)
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="module")
+def server(browser, site):
+    return site.start("dev")
+
+
+@pytest.fixture
+def page(page):
+    """A tab in which a script's error fails the test."""
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error.message))
+    yield page
+    assert errors == []
+
+
+def see(page, text, where="body"):
+    page.locator(where, has_text=text).first.wait_for()
+
+
+def press(page, name):
+    with page.expect_navigation():
+        page.get_by_role("button", name=name).click()
+
+
+def show_items(server, page, id, items):
+    server.post(f"/set/{id}", json_body=list(items))
+    page.wait_for_function("text => document.querySelector('h1').textContent == text", arg=" ".join(items))
+
+
+def inspector(server, id):
+    return f"{server.url}/_melee/object?{urlencode({'class': 'Ride', 'id': id})}"
+
+
+def test_a_form_posts_with_no_token_and_its_session_is_hidden_from_scripts(server, page):
+    page.goto(server.url)
+    page.fill("[name=user]", "zoë & 100% 🙂")
+    press(page, "Log in")
+    page.reload()
+    assert (page.url, page.inner_text("h1")) == (f"{server.url}/", "zoë & 100% 🙂")
+    assert page.evaluate("document.cookie") == "" and len(page.context.cookies()) == 1
+
+
+def test_files_are_uploaded_byte_for_byte(server, page):
+    files = {'été "1"; a.bin': bytes(range(256)) * 1000 + b"\r\n--", "empty.txt": b""}
+    page.goto(server.url)
+    page.fill("[name=caption]", "Été")
+    page.set_input_files("[name=file]", [{"name": name, "mimeType": "a/b", "buffer": files[name]} for name in files])
+    press(page, "Upload")
+    sums = [f"{name} {hashlib.sha256(data).hexdigest()}" for name, data in files.items()]
+    assert page.inner_text("h1") == " ".join(["Été", *sums])
+
+
+def test_a_page_on_another_port_can_neither_post_to_the_app_nor_use_or_frame_the_inspector(site, server, page):
+    other = site.start("serve", "--data", "other")
+    server.post("/suspend", json_body="guarded")
+    for target in (f"{server.url}/login", inspector(server, "guarded")):
+        page.goto(f"{other.url}/elsewhere?{urlencode({'target': target})}")
+        press(page, "Go")
+        assert "cross-origin POST is refused" in page.inner_text("body")
+    assert server.get(inspector(server, "guarded").removeprefix(server.url)).status == 200
+
+    page.goto(other.url)
+    page.set_content(f'<iframe src="{server.url}/"></iframe><iframe src="{server.url}/_melee"></iframe>')
+    assert [frame.url.startswith(server.url) for frame in page.main_frame.child_frames] == [True, False]
+
+
+def test_an_open_page_follows_saves_through_a_fault_and_back(project, page):
+    write_app(project)
+    project.write("public/style.css", "h1 { order: 1 }")
+    server = project.start("dev")
+    page.goto(server.url)
+    project.write("views/home.html", '<link rel="stylesheet" href="/style.css"><h1>Saved for {{ user }}</h1>')
+    see(page, "Saved for nobody")
+    project.write("public/style.css", "h1 { order: 2 }")
+    page.wait_for_function("getComputedStyle(document.querySelector('h1') ?? document.documentElement).order == 2")
+    project.write("app.py", "broken(")
+    see(page, "app.py:1")
+    project.write("app.py", APP.replace("nobody", "anybody"))
+    see(page, "Saved for anybody")
+
+
+def test_a_live_page_stays_current_in_two_tabs_and_its_markup_stays_text(server, page):
+    tabs = [page, page.context.new_page()]
+    for tab in tabs:
+        tab.goto(f"{server.url}/unwrapped/tabs")
+    for tab, items in zip(tabs * 2, (["a"], ["a", MARKUP], [], ["b"]), strict=True):
+        show_items(server, tab, "tabs", items)
+        assert tab.locator("main > p").all_inner_texts() == items and tab.locator("img").count() == 0
+
+
+def test_a_form_is_left_alone_while_items_come_and_go_around_it(server, page):
+    page.goto(f"{server.url}/unwrapped/around")
+    show_items(server, page, "around", "bc")
+    page.fill("textarea", "two\nlines")
+    page.check("[name=tick]")
+    page.select_option("select", "c")
+    page.focus("[name=text]")
+    page.keyboard.type("[]")
+    page.keyboard.press("ArrowLeft")
+    for count, items in enumerate(["abcd", "c", "xyzc"]):
+        show_items(server, page, "around", items)
+        page.keyboard.type(str(count))
+        assert page.locator("main > p, main > div").all_inner_texts() == list(items * 2)
+    form = page.evaluate("Object.fromEntries(new FormData(document.forms[0]))")
+    assert form == {"text": "[012]", "long": "two\nlines", "tick": "on", "pick": "c"}
+
+
+@pytest.mark.parametrize("view", ["keyed", "by_action", "by_hidden_field"])
+def test_what_is_typed_in_an_items_form_stays_with_that_item(server, page, view):
+    page.goto(f"{server.url}/{view}/{view}")
+    show_items(server, page, view, "abc")
+    page.fill("#outside", "kept")
+    page.locator("[name=reply]").nth(1).focus()
+    typed = ""
+    for items in ["xabc", "bc", "ybz", "zyb", "bzy", "b"]:
+        page.keyboard.type(items[0])
+        typed += items[0]
+        show_items(server, page, view, items)
+        replies = page.eval_on_selector_all("[name=reply]", "fields => fields.map(field => field.value)")
+        assert page.locator("b").all_inner_texts() == list(items)
+        assert replies == [typed if item == "b" else "" for item in items]
+    assert page.input_value("#outside") == "kept"
+
+
+def test_a_form_can_itself_be_live_whatever_its_fields_are_called(server, page):
+    page.goto(f"{server.url}/form/named")
+    page.fill("[name=id]", "7")
+    show_items(server, page, "named", "ab")
+    assert page.input_value("[name=id]") == "7"
+
+
+def test_a_live_page_reconnects_after_a_restart_and_stops_when_its_object_is_destroyed(project, page):
+    write_app(project)
+    server = project.start("serve")
+    page.goto(f"{server.url}/keyed/a")
+    show_items(server, page, "a", "ab")
+    page.fill("#outside", "kept")
+    server.kill()
+    server = project.start("serve", "--port", str(server.port))
+    show_items(server, page, "a", "abc")
+    assert page.input_value("#outside") == "kept"
+
+    page.evaluate(
+        """() => {
+            window.sources = [];
+            window.EventSource = class extends EventSource { constructor(url) { super(url); sources.push(this) } };
+            document.dispatchEvent(new Event("visibilitychange"));
+        }"""
+    )
+    page.wait_for_function("sources.at(-1).readyState == EventSource.OPEN")
+    server.post("/end/a")
+    page.wait_for_function("sources.at(-1).readyState == EventSource.CLOSED")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    assert page.evaluate("sources.length") == 1 and project.json("objects") == []
+
+
+def test_a_suspended_object_appears_by_itself_and_is_inspected_and_resumed_by_clicks(server, page):
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(f"{server.url}/_melee")
+    page.get_by_role("searchbox").fill("half typed")
+    server.post("/suspend", json_body="stuck")
+    see(page, "Ride/stuck", "#timeline")
+    assert page.get_by_role("searchbox").input_value() == "half typed"
+    page.locator("#troubled").get_by_role("link", name="Ride/stuck").click()
+    see(page, "ValueError: the reader is down", "#trouble")
+    server.post("/repair", json_body="stuck")
+    press(page, "Resume")
+    see(page, "Resumed", "[role=status]")
+    see(page, "is paid", "#state")
+    assert "suspended" not in page.inner_text("#head")
+    assert all(url.startswith(server.url) for url in fetched)
+
+
+def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
+    server.post("/suspend", json_body="buttons")
+    page.goto(inspector(server, "buttons"))
+    press(page, "Discard")
+    see(page, "Discarded", "[role=status]")
+
+    page.get_by_label("Arguments of start").fill('"zoë"')
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    see(page, "started for zoë", "[role=status]")
+
+    page.get_by_label("SQL").fill("SELECT count(*) || ' stops' AS total FROM stops")
+    press(page, "Run")
+    see(page, "2 stops", "td")
+
+    press(page, "Fire now")
+    see(page, "has fired", "#state")
+    assert page.get_by_role("button", name="Fire now").count() == 0
+
+    path = inspector(server, "buttons").removeprefix(server.url)
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    page.get_by_role("button", name="Destroy").click()
+    assert server.get(path).status == 200
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Destroy")
+    assert server.get(path).status == 404
+
+
+def test_ids_and_values_full_of_markup_stay_text_in_the_inspector(server, page):
+    server.post("/suspend", json_body=MARKUP)
+    page.goto(f"{server.url}/_melee")
+    page.get_by_role("searchbox").fill(MARKUP)
+    press(page, "Search")
+    assert page.get_by_role("searchbox").input_value() == MARKUP and page.locator("img").count() == 0
+    page.locator("#objects").get_by_role("link").click()
+    see(page, f"Ride/{MARKUP}", "h1")
+    assert page.inner_text("#state").count(MARKUP) >= 2 and MARKUP in page.inner_text("#trouble")
+    page.get_by_label("SQL").fill("SELECT place, 1 AS '<img>' FROM stops")
+    press(page, "Run")
+    assert page.locator("img").count() == 0
+
+
+def test_the_inspector_fits_a_phone_and_follows_the_colour_scheme(server, page):
+    server.post("/suspend", json_body="w" * 200)
+    page.set_viewport_size({"width": 360, "height": 700})
+    for url in (f"{server.url}/_melee", inspector(server, "w" * 200)):
+        page.goto(url)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    backgrounds = set()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2

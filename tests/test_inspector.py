@@ -1,0 +1,283 @@
+"""The inspector's pages, and who gets to them. Its buttons are pressed in test_browser.py."""
+
+import contextlib
+import fcntl
+import html
+import http.client
+import re
+import socket
+from urllib.parse import urlencode
+
+import pytest
+from support import Project, wait_for
+
+SIOCGIFADDR = 0x8915
+APP = """
+import time
+
+import melee
+from melee import App, Durable
+
+app = App()
+
+class Ride(Durable):
+    def on_load(self):
+        self.log.info("loaded", id=self.id)
+
+    def start(self, rider, minutes=10):
+        self.storage.put("rider", rider)
+        self.storage.run("INSERT INTO stops (items, photo) VALUES ('harbour', x'00ff')")
+        self.timer(after=minutes * 60)
+        self.outbox.send(self.remind, "helmet", after=7200, key="reminder")
+
+    def remind(self, what):
+        pass
+
+    def charge(self, cents):
+        raise ValueError("the card reader is down")
+
+    def announce(self):
+        self.outbox.publish("rides", 1)
+        self.outbox.start("photo", develop, then=self.remind)
+
+    def on_timer(self):
+        raise OSError("the lock is jammed")
+
+class Dock(Durable):
+    def open(self):
+        pass
+
+@melee.operation
+def develop():
+    time.sleep(600)
+
+@app.consumer("rides")
+def items(entry):
+    pass
+
+@app.post("/fill")
+def fill(request):
+    for number in range(30):
+        Dock.get(f"d{number:02}").open()
+    for id in ("fine", "stuck", "busy"):
+        Ride.get(id).start("zoë")
+    Ride.get("jammed").start("zoë", 0)
+    melee.send(Ride.get("stuck").charge, 250, request_id="pay-1")
+
+app.post("/announce/:id", to=Ride.announce, redirect="/")
+"""
+
+
+def write_app(project):
+    project.write("app.py", APP)
+    project.write("db/objects/ride/001_stops.sql", "CREATE TABLE stops (items TEXT, photo BLOB);")
+
+
+@pytest.fixture(scope="module")
+def rides(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("rides"))
+    write_app(project)
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="module")
+def server(rides):
+    server = rides.start("dev", "--allow-host", "demo.test")
+    assert server.post("/fill").status == 204
+    wait_for(lambda: "failing" in words(server.get("/_melee?q=jammed"), "objects"))
+    return server
+
+
+def address(id, cls="Ride"):
+    return f"/_melee/object?{urlencode({'class': cls, 'id': id})}"
+
+
+def words(reply, part=None):
+    """The text of a page, or of the section with that id."""
+    assert reply.status == 200, reply.text
+    markup = re.sub(r"(?s)<(style|script)>.*?</\1>", "", reply.text)
+    markup = markup.partition(f'id="{part}"')[2].partition("</section>")[0] if part else markup
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def test_its_address_is_printed_at_the_start(server):
+    server.wait_for_output(f"{server.url}/_melee")
+
+
+def test_the_overview_has_classes_with_their_methods_routes_and_consumers(server):
+    reply = server.get("/_melee")
+    assert "Dock 30 open()" in words(reply, "classes") and "start(rider, minutes)" in words(reply, "classes")
+    assert "on_timer" not in words(reply, "classes")
+    assert "POST /fill fill" in words(reply) and "POST /announce/:id Ride.announce" in words(reply)
+    assert "items rides ok" in words(reply)
+
+
+def test_the_failing_and_suspended_come_first(server):
+    listed = re.findall(r"(?:Ride|Dock)/\w+", words(server.get("/_melee")))
+    assert sorted(listed[:2]) == ["Ride/jammed", "Ride/stuck"]
+
+
+def test_objects_are_paged_and_searchable_with_a_countdown_to_each_timer(server):
+    first, second = (words(server.get(f"/_melee?q=dock/&page={page}"), "objects") for page in (0, 1))
+    assert re.findall(r"Dock/d(\d+)", first + second) == [f"{number:02}" for number in range(30)]
+    assert ("Next" in first, "Previous" in first, "Next" in second, "Previous" in second) == (True, False, False, True)
+    assert re.search(r"Ride/fine ok in (9|10) min", words(server.get("/_melee?q=FINE"), "objects"))
+    assert "Dock/" not in words(server.get("/_melee?q=%25"), "objects")
+
+
+@pytest.mark.parametrize("query", ["page=-1", "page=x", "page=999999999", "page=" + "9" * 30, "q=%00", "q='%22"])
+def test_an_odd_query_still_gives_the_overview(server, query):
+    assert server.get(f"/_melee?{query}").status == 200
+
+
+def test_an_object_shows_its_values_tables_timer_work_and_file(rides, server):
+    shown = words(server.get(address("fine")))
+    for part in ('rider "zoë"', "items photo harbour x'00ff'", "helmet", "reminder", "Fire now"):
+        assert part in shown
+    assert str(rides.data / "objects/Ride/fine.sqlite") in shown
+
+
+def test_a_troubled_object_shows_its_traceback(server):
+    stuck, jammed = words(server.get(address("stuck"))), words(server.get(address("jammed")))
+    for part in ("in charge", "ValueError: the card reader is down", "charge(250)", "pay-1", "Resume", "Discard"):
+        assert part in stuck
+    assert "in on_timer" in jammed and "OSError: the lock is jammed" in jammed and "Resume" not in jammed
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [(address("typed"), 404), (address("a", "Nonesuch"), 404), (address("a", "../x"), 400), (address(""), 400)],
+)
+def test_an_object_that_is_not_there_is_not_made(rides, server, path, status):
+    assert server.get(path).status == status
+    assert server.post(path, data={"action": "call", "method": "announce"}).status < 500
+    assert len(list(rides.data.glob("objects/*/*.sqlite"))) == 34
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM stops",
+        "SELECT 1; DROP TABLE stops",
+        "COMMIT; DELETE FROM stops",
+        "PRAGMA user_version = 7",
+        "ATTACH 'copy.db' AS copy",
+        "VACUUM INTO 'copy.db'",
+        "SELEKT",
+    ],
+)
+def test_the_sql_box_only_reads(rides, server, sql):
+    assert "failed" in words(server.post(address("fine"), data={"action": "sql", "sql": sql}))
+    assert "total 1 " in words(
+        server.post(address("fine"), data={"action": "sql", "sql": "SELECT count(*) total FROM stops"})
+    )
+    assert not (rides.root / "copy.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("form", "complaint"),
+    [
+        ({"method": "start", "args": "zoë"}, "quotes"),
+        ({"method": "start", "args": ""}, "rider"),
+        ({"method": "on_timer"}, "no method"),
+        ({"method": "charge", "args": "1"}, "the card reader is down"),
+        ({"action": "reset"}, "no action"),
+    ],
+)
+def test_an_action_that_fails_says_why(server, form, complaint):
+    assert complaint in words(server.post(address("fine"), data={"action": "call", **form})).partition("failed")[2]
+
+
+def test_the_timeline_draws_each_kind_of_step_and_the_timers_to_come(project):
+    write_app(project)
+    server = project.start("dev")
+    server.post("/fill")
+    server.post("/announce/busy")
+    wait_for(lambda: "consumer rides" in server.get("/_melee").text)
+    marks = re.findall(r"<title>(.*?)</title>", server.get("/_melee").text.partition("<svg")[2])
+    for expected in (r"call start, [\d.]+ ms", "message charge.*card reader", "timer on_timer.*jammed", "timer in "):
+        assert any(re.match(expected, mark) for mark in marks), (expected, marks)
+    assert "operation develop()" in words(server.get(address("busy")))
+
+
+def test_looking_loads_nothing_and_counts_as_no_call(project):
+    write_app(project)
+    project.json("call", "Ride", "quiet", "start", '"zoë"')
+    before = project.json("objects")
+    server = project.start("dev")
+    assert "zoë" in words(server.get(address("quiet")))
+    assert "harbour" in words(server.post(address("quiet"), data={"action": "sql", "sql": "SELECT * FROM stops"}))
+    assert "Ride/quiet" not in words(server.get("/_melee"), "steps")
+    assert project.json("objects") == before
+    server.stop()
+    assert "loaded" not in server.output
+
+
+def test_while_the_code_is_broken_it_says_so_and_still_shows_the_objects(project):
+    write_app(project)
+    project.json("call", "Ride", "quiet", "start", '"zoë"')
+    project.write("app.py", "broken(")
+    server = project.start("dev")
+    assert "zoë" in words(server.get(address("quiet")))
+    overview = words(server.get("/_melee"))
+    assert "Ride/quiet" in overview and "app.py:1" in overview and "orphaned" not in overview
+
+
+@pytest.mark.parametrize("host", ["localhost:1", "shop.localhost", "127.0.0.1", "[::1]:1"])
+def test_a_loopback_client_that_asks_for_a_loopback_name_gets_in(server, host):
+    assert server.get("/_melee", headers={"Host": host}).status == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "demo.test"},
+        {"Host": "192.0.2.7:4567"},
+        {"Host": "0.0.0.0"},
+        *({name: "127.0.0.1"} for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "Via")),
+    ],
+    ids=str,
+)
+def test_a_tunnel_or_a_shared_name_does_not(server, headers):
+    for path in ("/_melee", "/%5Fmelee/", address("fine")):
+        assert server.get(path, headers=headers).status == 404
+    assert server.post(address("fine"), data={"action": "destroy"}, headers=headers).status == 404
+
+
+def own_addresses():
+    """Those of this machine's interfaces, on Linux."""
+    for _, name in socket.if_nameindex():
+        with socket.socket() as sock, contextlib.suppress(OSError):
+            yield socket.inet_ntoa(fcntl.ioctl(sock, SIOCGIFADDR, name.encode().ljust(256, b"\0"))[20:24])
+
+
+def test_a_client_whose_address_is_not_loopback_does_not(server):
+    own = next((address for address in own_addresses() if not address.startswith("127.")), None)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=3, source_address=(own or "", 0))
+    with contextlib.closing(connection):
+        with contextlib.suppress(OSError):
+            connection.connect()
+        if not own or not connection.sock:
+            pytest.skip("this machine cannot reach loopback from another address of its own")
+        connection.sock.settimeout(15)
+        connection.request("GET", "/_melee")
+        assert connection.getresponse().status == 404
+
+
+def test_melee_serve_has_no_inspector(project):
+    write_app(project)
+    server = project.start("serve")
+    assert server.get("/_melee").status == 404 and "inspector" not in server.output
+
+
+@pytest.mark.parametrize("headers", [{"Sec-Fetch-Site": "same-site"}, {"Origin": "http://localhost:1"}], ids=str)
+def test_its_actions_need_a_post_from_its_own_origin(server, headers):
+    assert server.post(address("fine"), data={"action": "destroy"}, headers=headers).status == 403
+    assert "zoë" in words(server.get(address("fine") + "&action=destroy"))
+
+
+@pytest.mark.parametrize("path", ["/_melee", address("fine")])
+def test_it_cannot_be_framed(server, path):
+    headers = server.get(path).headers
+    assert headers["X-Frame-Options"] == "DENY" and "frame-ancestors 'none'" in headers["Content-Security-Policy"]
