@@ -440,7 +440,10 @@ def _cross(value: Any, name: str) -> Any:
 
 def _encode(value: Any) -> str:
     """The stored form of a value that has crossed."""
-    text = _dumps(value)
+    try:
+        text = repr(value) if type(value) is int else _dumps(value)
+    except ValueError:
+        raise TypeError("The value holds an int with too many digits for JSON. Use a string.") from None
     if len(text) > _MAX_VALUE:
         raise _BadInput(f"The value is {len(text):,} bytes as JSON, past the limit of {_MAX_VALUE:,}.", 413)
     return text
@@ -494,7 +497,7 @@ def _text(value: Any, name: str) -> str:
         raise _BadInput(f"{name} must be valid Unicode, and {value[:40]!r} is not.") from None
     if not 0 < size <= _MAX_ID:
         raise _BadInput(f"{name} must not be empty or over {_MAX_ID:,} bytes, and this has {size:,}.")
-    return value
+    return str.__str__(value)  # an enum's own text would be its name
 
 
 class _Record(_Dict):
@@ -651,8 +654,10 @@ class _Database:
                 if self.durable:
                     _sync_path(self.path + "-wal")  # closing either other file would drop SQLite's locks
             except OSError as error:
-                self.failure = f"{self.path} could not be synced: {error.strerror}"
-                raise _Outage("StorageError", self.failure) from error
+                failure = f"{self.path} could not be synced: {error.strerror}"
+                if error.errno not in (errno.EMFILE, errno.ENFILE):  # else no sync was tried
+                    self.failure = failure
+                raise _Outage("StorageError", failure) from error
             self.synced = covered
 
     def close(self, *, checkpoint: bool = True) -> None:
@@ -734,10 +739,29 @@ class _Database:
             return apsw.SQLITE_IGNORE
         return apsw.SQLITE_DENY
 
-    def user_schema(self, kind: str) -> list[str]:
+    def user_schema(self, kind: str, schema: str = "main") -> list[str]:
         """The names of users' tables, views or triggers."""
-        sql = "SELECT name FROM sqlite_schema WHERE type = ? AND name NOT GLOB '_melee_*' AND name NOT GLOB 'sqlite_*'"
-        return [name for (name,) in self.run(sql, kind)]
+        theirs = "name NOT GLOB '_melee_*' AND name NOT GLOB 'sqlite_*'"
+        return [
+            name for (name,) in self.run(f"SELECT name FROM {schema}.sqlite_schema WHERE type = ? AND {theirs}", kind)
+        ]
+
+    def drop_user_schema(self) -> None:
+        self.write("PRAGMA defer_foreign_keys = ON; DELETE FROM _melee_migrations")
+        doomed = deque(
+            f"DROP {kind} IF EXISTS {schema}.{_identifier(name)}"
+            for kind, schema in itertools.product(("trigger", "view", "table"), ("temp", "main"))
+            for name in self.user_schema(kind, schema)
+        )
+        tries = len(doomed) ** 2
+        while doomed:
+            try:
+                self.write(doomed[0])
+                doomed.popleft()
+            except (apsw.ConstraintError, apsw.SQLError):
+                if (tries := tries - 1) < 0:
+                    raise
+                doomed.rotate(-1)  # its children have to go first
 
 
 def _identifier(name: str) -> str:
@@ -857,10 +881,7 @@ class _Host:
 class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
-    __slots__ = (
-        *("awaits", "bell", "cut", "deadline", "host", "on_cut", "outer", "patience", "seen", "thread"),
-        "transactions",
-    )
+    bell: threading.Lock  # what it sleeps on while it awaits a turn
 
     def __init__(
         self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
@@ -872,6 +893,7 @@ class _Lease:
         self.awaits: _Turn | None = None
         self.transactions: list[Any] = []
         self.seen: dict[_Database, int] = {}
+        self.visited = False
 
     def __enter__(self) -> Self:
         self.thread = threading.get_ident()
@@ -906,9 +928,6 @@ class _Lease:
                 self.awaits.queue.remove(self)
                 self.awaits = None
                 self.bell.release()
-
-    if TYPE_CHECKING:
-        bell: threading.Lock
 
 
 class _Here(threading.local):
@@ -967,7 +986,7 @@ class _Turn:
             held = [transaction.turn for transaction in turn.holder.transactions]
             names += [each.name for each in (held[held.index(turn) :] if turn in held else [turn])]
             if turn.holder is lease:
-                cycle = " -> ".join([*names, self.name])
+                cycle = " -> ".join([*dict.fromkeys(names), self.name])
                 way_out = "Call your own methods on self, and reach a caller with self.outbox.send."
                 raise RemoteError("CycleError", f"A cycle of waits: {cycle}. {way_out}")
             turn = turn.holder.awaits
@@ -1596,19 +1615,9 @@ class _ObjectFile:
 
     def wipe(self) -> None:
         """Deletes the object. What it has sent to others, and its receipts, stay."""
-        self.db.write("PRAGMA defer_foreign_keys = ON")
-        doomed = deque((kind, name) for kind in ("trigger", "view", "table") for name in self.db.user_schema(kind))
-        for _ in range(len(doomed) ** 2):
-            if doomed:
-                kind, name = doomed.popleft()
-                try:
-                    self.db.write(f"DROP {kind} IF EXISTS {_identifier(name)}")
-                except (apsw.ConstraintError, apsw.SQLError):  # its children have to go first
-                    doomed.append((kind, name))
-        if doomed:
-            raise Error(f"The table {doomed[0][1]} could not be dropped.")
+        self.db.drop_user_schema()
         self.db.write(
-            "DELETE FROM _melee_values; DELETE FROM _melee_migrations;"
+            "DELETE FROM _melee_values;"
             f"DELETE FROM _melee_jobs WHERE target IS NULL OR target = '{_OPERATION}';"
             "UPDATE _melee_jobs SET key = NULL, body = json_remove(body, '$.then')"
         )
@@ -1724,13 +1733,12 @@ class _Registry:
                 _log.warning("The registry is corrupt, so it is being rebuilt from the objects' files.")
                 return work(self._open(anew=True))
 
-    def mark(self, name: str) -> None:
+    def mark(self, name: str, *, new: bool = False) -> None:
         """Lets this object's file run ahead of its row. The caller holds the object's turn."""
 
         def write(db: _Database) -> tuple[_Database, int]:
-            if name not in self._released:  # else the last mark still stands
-                with db.transaction():
-                    self._write_mark(db, name)
+            if new or name not in self._released:  # else the last mark still stands
+                self._write_mark(db, name, new)
             self._released.discard(name)
             self.marked.add(name)
             return db, db.commits
@@ -1743,9 +1751,11 @@ class _Registry:
             raise
 
     @staticmethod
-    def _write_mark(db: _Database, name: str) -> None:
-        sql = "INSERT INTO objects (class, id, marked) VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET marked = 1"
+    def _write_mark(db: _Database, name: str, new: bool = False) -> None:
+        last = ", rowid = (SELECT max(rowid) + 1 FROM objects)" * new  # which orders objects made at one instant
+        sql = f"INSERT INTO objects (class, id, marked) VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET marked = 1{last}"
         db.run(sql, *name.split("/", 1))
+        db.commits += 1
 
     def note(self, name: str, summary: _Summary) -> None:
         self.summaries[name] = summary
@@ -1942,7 +1952,7 @@ class _SharedDatabase:
         if current := self.current():
             return current.execute(sql, params, limit)
         if limit != 0 and self._migrated is self.migrations and not self.host.rehearsing:
-            with contextlib.suppress(_OnlyReads):
+            with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
             return transaction.execute(sql, params, limit)
@@ -1969,7 +1979,7 @@ class _SharedDatabase:
         with self.transaction() as transaction:
             return transaction.run(sql, *params)
 
-    def close(self, *, clean: bool = True, remove: bool = False) -> None:
+    def close(self, *, clean: bool = True) -> None:
         with _Lease(self.host) as lease:
             self.turn.take(lease)
             try:
@@ -1977,10 +1987,22 @@ class _SharedDatabase:
                 self._writer = self._migrated = None
                 for db in filter(None, connections):
                     db.close(checkpoint=clean)
-                if remove:
-                    self.folder.remove(self.path)
             finally:
                 self.turn.release(lease)
+
+    def empty(self) -> None:
+        """Starts anew. The file stays if it can, since other processes may have it open."""
+        migrations, self.migrations = self.migrations, ()
+        try:
+            with self.transaction() as transaction:
+                transaction.run("DELETE FROM _melee_log; DELETE FROM _melee_cursors; DELETE FROM _melee_receipts")
+                transaction.use(transaction.db.drop_user_schema)
+        except (_Outage, apsw.Error):
+            self.close()
+            self.folder.remove(self.path)
+        finally:
+            self.migrations = migrations
+        self.run("SELECT 1")  # which migrates it
 
 
 class _AppDb(_Sql):
@@ -2044,6 +2066,7 @@ class _Step(_Transaction):
 
     def _restore(self) -> None:
         super()._restore()
+        self.destroyed = False
         self.file.reload()
 
 
@@ -2132,8 +2155,9 @@ class _Method:
         """Copies of the arguments, by position."""
         if named or not self.takes(len(args)):
             bound = _bind(self.title, self.signature, args, named or {})
+            last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
             bound.apply_defaults()
-            args = bound.args
+            args = bound.args[: last + 1]
         return list(map(_cross, args, self.labels)) if args else []
 
 
@@ -2776,6 +2800,9 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 # Finds an app's files, imports them, and reads from their code what running it does not show.
 
 
+_NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
+
+
 def _source_files(folder: Path, suffix: str = "") -> list[Path]:
     """The files under a folder, without hidden ones and what editors leave beside them."""
     found = []
@@ -2888,6 +2915,8 @@ def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tupl
 
 @functools.lru_cache(maxsize=256)
 def _compile_module(source: bytes, path: str) -> types.CodeType:
+    if b"\0" in source:
+        raise SyntaxError(_NOT_UTF8, (path, 1, 0, ""))
     return compile(source, path, "exec", dont_inherit=True)
 
 
@@ -3117,11 +3146,9 @@ class _Build:
             text = path.read_text(encoding="utf-8-sig")
             if "\0" not in text:
                 return text
-            self._fault((path, 1), "this file is not UTF-8 text. Save it as UTF-8.")
+            self._fault((path, 1), _NOT_UTF8)
         except UnicodeDecodeError as error:
-            self._fault(
-                (path, error.object.count(b"\n", 0, error.start) + 1), "this file is not UTF-8 text. Save it as UTF-8."
-            )
+            self._fault((path, error.object.count(b"\n", 0, error.start) + 1), _NOT_UTF8)
         except OSError as error:
             self._fault((path, 1), f"this file cannot be read: {error.strerror}.")
         return None
@@ -3595,7 +3622,7 @@ class _Keeper(_Host):
         except BaseException:
             self.leave(slot, lease)
             raise
-        slot.used = time.monotonic()
+        slot.used, lease.visited = time.monotonic(), True
         if name not in self._cached:
             self._cache(slot, lease)
         return slot
@@ -3621,7 +3648,8 @@ class _Keeper(_Host):
     @property
     def capacity(self) -> int:
         """How many objects may be loaded. Each has three descriptors, and some are left for everything else."""
-        return max(4, min(self._wanted, (self.descriptors * 7 // 8 - 48 - self.sockets) // 3))
+        spare = 32 + min(self.descriptors // 4, 1200)
+        return max(4, min(self._wanted, (self.descriptors - spare - self.sockets) // 3))
 
     def _cache(self, slot: _Slot, lease: _Lease) -> None:
         """Lets an object keep its pages, in place of the one that has kept them longest."""
@@ -3653,7 +3681,7 @@ class _Keeper(_Host):
         if count <= 0:
             return
         with _Lease(self) as lease:
-            for slot in list(itertools.islice(self.loaded.values(), count + 8)):
+            for slot in list(itertools.islice(self.loaded.values(), count + 2 * len(self.leases))):
                 if count > 0 and slot.used < used_before and slot.take(lease, wait=False):
                     count -= 1
                     try:
@@ -3949,7 +3977,7 @@ class _Stepper(_Keeper):
         if not allowed:
             raise NotFound(f"There is no {slot.name}.")
         image = self.program.class_named(slot.class_name).image
-        self._mark(slot)
+        self.registry.mark(slot.name, new=True)
         if not slot.loaded:
             self.attach(slot, lambda: self.folder.create(self.folder.object_path(slot.name), image))
         built, lease = self.instantiate(slot), slot.holder
@@ -4796,6 +4824,8 @@ class _Runner:
         failure, position, until = None, None, time.monotonic() + 0.02
         with self.worker.shared.transaction() as transaction:
             while entries and not failure and (position is None or time.monotonic() < until):
+                if position is not None and transaction.lease.visited:
+                    break  # holding app.db into its next call of an object would make cycles that its code has not
                 next_position, entry = entries.popleft()
                 transaction.lease.deadline, started = time.monotonic() + _STEP_SECONDS, transaction.started
                 try:
@@ -5336,8 +5366,8 @@ class Operator:
             unlisted.discard(worker.folder.object_path(name))
         for path in unlisted - {worker.folder.object_path(name) for name in list(worker.slots)}:
             worker.folder.remove(path)
-        if cls is None:
-            worker.shared.close(remove=True)
+        if cls is None and worker.shared.exists():
+            worker.shared.empty()
         worker.resets += 1
         return {"deleted": sum(status is not None for _, status in rows)}
 
@@ -5699,34 +5729,43 @@ _ENDED = b"id: ended\n\n"  # a browser sends this back when it reconnects, and i
 
 # Keeps the elements marked data-live current. It changes nodes in place, so what is being typed stays.
 _MORPH_SCRIPT = """
-const fields = "input,textarea,select";
-const control = node => node.nodeType == 1 && (node.matches(fields) ? node : node.querySelector(fields));
-const kind = node => [node.nodeName, node.id, node.getAttribute?.("action"), control(node)?.name].join();
+const fields = "form,input,textarea,select", attribute = (node, name) => node.getAttribute?.(name) ?? "";
+const controls = node => node.nodeType != 1 ? [] :
+  [...fields.split(",").includes(node.localName) ? [node] : [], ...node.querySelectorAll(fields)];
+// A node is known by its id, or else by the forms in it: where they post, and what they hide.
+const kind = node => [node.nodeName, attribute(node, "id"), node.nodeName == "OPTION" ? node.value : "",
+  attribute(controls(node).find(each => each.nodeName != "FORM") ?? node, "name")].join();
+const identity = node => attribute(node, "id") ? "#" + node.nodeName + attribute(node, "id") : kind(node) +
+  controls(node).map(each => attribute(each, attribute(each, "type") == "hidden" ? "value" : "action"));
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
-  for (const {name} of [...old.attributes]) if (!fresh.hasAttribute(name) && name != "open") old.removeAttribute(name);
-  for (const {name, value} of fresh.attributes) if (old.getAttribute(name) != value) old.setAttribute(name, value);
-  const held = [...old.childNodes].filter(control);
-  let at = old.firstChild;
-  for (const child of [...fresh.childNodes]) {
-    const same = control(child) && held.findIndex(node => node.parentNode && kind(node) == kind(child));
-    if (typeof same == "number" && same >= 0) {
-      const kept = held.splice(0, same + 1).pop();
-      while (at != kept) at = at.nextSibling, at.previousSibling.remove();
-    } else if (!at || control(at) || kind(at) != kind(child)) {
-      old.insertBefore(child, at);
-      continue;
-    }
-    morph(at, child), at = at.nextSibling;
+  for (const name of old.getAttributeNames())
+    if (!fresh.hasAttribute(name) && name != "open") old.removeAttribute(name);
+  for (const name of fresh.getAttributeNames())
+    if (old.getAttribute(name) != fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+  const olds = [...old.childNodes], news = [...fresh.childNodes], known = Map.groupBy(olds, identity);
+  const pairs = news.map(node => known.get(identity(node))?.shift());
+  const oldKinds = Map.groupBy(olds, kind), newKinds = Map.groupBy(news, kind), kept = new Set(pairs);
+  for (const [name, [node, another]] of newKinds) {  // the only one of its kind is the same one, however it changed
+    const [only, other] = oldKinds.get(name) ?? [];
+    if (only && !other && !another && !kept.has(only)) kept.add(pairs[news.indexOf(node)] = only);
   }
-  while (at) { const next = at.nextSibling; at.remove(); at = next; }
+  for (const node of olds) if (!kept.has(node)) old.removeChild(node);
+  let at = old.firstChild;
+  news.forEach((child, index) => {
+    const node = pairs[index];  // moving what is focused or selected would undo that, so the rest moves around it
+    const inUse = node && (node.selected === true || document.contains.call(node, document.activeElement));
+    if (inUse || (node && node == at)) at = node.nextSibling;
+    else old.insertBefore(node ?? child.cloneNode(true), at);
+    if (node) morph(node, child);
+  });
 }
 function show(html) {
-  const fresh = [...new DOMParser().parseFromString(html, "text/html").querySelectorAll("[data-live]")];
-  const top = nodes => nodes.filter(node => !node.parentElement?.closest("[data-live]")), news = top(fresh);
-  top([...document.querySelectorAll("[data-live]")]).forEach((old, index) => {
-    const match = old.id ? news.find(node => node.id == old.id) : news[index];
+  const top = page => [...page.querySelectorAll("[data-live]:not([data-live] *)")];
+  const news = top(new DOMParser().parseFromString(html, "text/html"));
+  top(document).forEach((old, index) => {
+    const id = attribute(old, "id"), match = id ? news.find(node => attribute(node, "id") == id) : news[index];
     if (match) morph(old, match);
   });
 }
@@ -6233,128 +6272,164 @@ class _Remote(_Host):
 # The error page and the inspector, which `melee dev` shows to this machine alone. The inspector knows the
 # objects only through the operator's table.
 
-_PAGES = {
-    "layout": """<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">
-<meta name="viewport" content="width=device-width, initial-scale=1"><title>{% block title %}{% endblock %} · melee</title>
+_LAYOUT = """<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{% block title %}{% endblock %} · melee</title>
 <style>
 :root { color-scheme: light dark; --page: light-dark(#f5f4f0, #14161a); --card: light-dark(#fff, #1d2026);
   --ink: light-dark(#1c2026, #e9e9e6); --dim: light-dark(#5d6470, #a0a6b1); --line: light-dark(#e0ded7, #32363f);
-  --call: light-dark(#2360c4, #7fb0ff); --timer: light-dark(#a85d00, #ffb454); --message: light-dark(#7a3fc4, #c49bff);
-  --ok: light-dark(#17754a, #62d39a); --bad: light-dark(#c22a2a, #ff8580) }
-* { box-sizing: border-box }
-body { margin: 0 auto; padding: 1rem; max-width: 78rem; background: var(--page); color: var(--ink);
-  font: clamp(15px, 1.15vw, 22px)/1.45 system-ui, sans-serif }
+  --call: light-dark(#2360c4, #7fb0ff); --timer: light-dark(#a85d00, #ffb454); --ok: light-dark(#17754a, #62d39a);
+  --message: light-dark(#7a3fc4, #c49bff); --bad: light-dark(#c22a2a, #ff8580) }
+* { box-sizing: border-box } :focus-visible { outline: 3px solid var(--call); outline-offset: 2px }
+body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink);
+  font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
 header { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; margin: .3rem 0 1rem }
-h1 { margin: 0; font-size: 1.5em; overflow-wrap: anywhere } h2 { margin: 0 0 .6rem; font-size: 1.05em }
-h3 { margin: 1rem 0 .3rem; font-size: .95em } p { margin: .4rem 0 } a { color: var(--call); text-decoration: none }
-a:hover { text-decoration: underline } :focus-visible { outline: 3px solid var(--call); outline-offset: 2px }
+h1 { margin: 0; font-size: 1.5em } h2 { margin: 0 0 .6rem; font-size: 1.05em } h2 .dim { font-weight: 400 }
+h3 { margin: 1rem 0 .3rem; font-size: .95em } p, pre, form { margin: .4rem 0 }
+a { color: var(--call); text-decoration: none } a:hover { text-decoration: underline }
 section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem; padding: 1rem;
   margin-bottom: 1rem; overflow-x: auto; min-width: 0 } section.bad { border-color: var(--bad); color: inherit }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26rem), 1fr)); gap: 0 1rem }
-table { border-collapse: collapse; width: 100% } th { color: var(--dim); font-size: .85em; font-weight: 500 }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26em), 1fr)); gap: 0 1rem;
+  align-items: start }
+table { border-collapse: collapse; width: 100% } #state table { width: auto; min-width: 40% }
 th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0; font-variant-numeric: tabular-nums }
-td { border-top: 1px solid var(--line); max-width: 34rem; overflow-wrap: break-word }
-code, pre { font: .88em/1.5 ui-monospace, monospace } pre { margin: .4rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
+th { color: var(--dim); font-size: .85em; font-weight: 500 } td { border-top: 1px solid var(--line); max-width: 34rem }
+h1, pre, .reason, td a, td code { overflow-wrap: anywhere } td.dim, td.timer, .legend span { white-space: nowrap }
+code, pre { font: .88em/1.5 ui-monospace, monospace } pre, .reason { white-space: pre-wrap }
+.reason { font-size: 1.2em } .source { white-space: pre; width: max-content; min-width: 100% }
 mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
-form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center; margin: .4rem 0 } input { flex: 1; min-width: 6rem }
+form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center } input { flex: 1; min-width: 6rem }
 input, button { font: inherit; color: inherit; background: var(--page); border: 1px solid var(--line);
-  border-radius: .4rem; padding: .3rem .8rem } button, summary { cursor: pointer } button:hover { border-color: var(--call) }
-.dim, .orphaned, .gone, .setup, .load { color: var(--dim) } .ok, .operation, .consumer { color: var(--ok) }
-.bad, .failing, .suspended { color: var(--bad) } .call { color: var(--call) } .timer { color: var(--timer) }
-.message { color: var(--message) } .pill { border: 1px solid; border-radius: 1em; padding: 0 .6em; font-size: .85em }
-.lane { display: grid; grid-template-columns: minmax(6rem, 22%) 1fr; gap: .6rem; align-items: center }
+  border-radius: .4rem; padding: .3rem .8rem } button { cursor: pointer } button:hover { border-color: var(--call) }
+[value=resume] { background: var(--call); color: var(--card) } [value=destroy] { color: var(--bad); border: 1px solid }
+button[value=call] { min-width: 9em; text-align: left; font-family: ui-monospace, monospace }
+.dim, .orphaned, .gone, .setup, .load, ::placeholder { color: var(--dim) } .call { color: var(--call) }
+.ok, .operation, .consumer { color: var(--ok) } .timer { color: var(--timer) } .message { color: var(--message) }
+.bad, .failing, .suspended { color: var(--bad) } #classes code { display: inline-block; margin-right: 1em }
+.pill { border: 1px solid; border-radius: 1em; padding: 0 .6em; font-size: .85em }
+.lane { display: grid; grid-template-columns: minmax(7.5em, 16%) 1fr; gap: .6rem; align-items: center }
 .lane > :first-child { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
-svg { width: 100%; height: 1.9em; display: block; overflow: visible; fill: currentColor } line { stroke: var(--line) }
-svg text { font-size: .8em } .now { stroke: var(--ink) } .coming { fill: var(--card); stroke: var(--timer); stroke-width: 2.5 }
-</style><body>{% block body %}{% endblock %}</body></html>""",
-    "parts": """
-{% macro link(class, id) %}<a href="/_melee/object?{{ {'class': class, 'id': id}|urlencode }}">{{ class }}/{{ id }}</a>{% endmacro %}
+svg { width: 100%; height: 2.2em; display: block; overflow: visible; fill: currentColor } text { font-size: .8em }
+line { stroke: var(--line) } .now { stroke: var(--ink) } .future { fill: var(--timer); opacity: .07 }
+.coming { fill: var(--card); stroke: var(--timer); stroke-width: 2.5 }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1.2em }
+@media (max-width: 36rem) { body, section { padding: .7rem } th, td { padding-right: .5rem }
+  .wide, :is(#troubled, #objects, #steps) tr > :nth-child(4), #steps tr > :first-child { display: none } }
+</style>
+<body>{% block body %}{% endblock %}</body></html>"""
+
+_PARTS = """
+{% macro link(name) %}{% set class, slash, id = name.partition("/") %}{% if not slash %}<span>{{ name }}</span>
+  {%- else %}<a href="/_melee/object?{{ {'class': class, 'id': id}|urlencode }}">{{ name }}</a>{% endif %}{% endmacro %}
+{% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
 {% macro broken(fault) %}<div id="fault" data-live>{% if fault %}<section class="bad">
   <h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>{% endif %}</div>{% endmacro %}
-{% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
 {% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
   {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
   {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
 {% macro objects(rows, when) %}<table><tr><th>Object<th>Status<th>Timer<th>Last call
-  {% for row in rows %}<tr><td>{{ link(row.class, row.id) }}<td>{{ pill(row.status) }}
-  <td class="timer">{{ when(row.timer_at) }}<td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
-{% macro jobs(rows, when) %}{% for job in rows %}<p><span class="pill {{ job.type|lower }}">{{ (job.kind or job.type)|lower
-  if job.type == "Message" else job.type|lower }}</span> <code>{{ job.method|default(job.operation)|default(job.topic) }}(
+  {% for row in rows %}<tr><td>{{ link(row.class ~ "/" ~ row.id) }}<td>{{ pill(row.status) }}
+  {% if row.timer_at and row.status == "suspended" %}<td class="dim">disarmed
+  {% else %}<td class="{{ 'timer' if row.timer_at else 'dim' }}">{{ when(row.timer_at) }}{% endif %}
+  <td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
+{% macro jobs(rows, when) %}{% for job in rows %}
+  <p><span class="pill {{ job.type|lower }}">{{ job.kind|default(job.type)|lower }}</span>
+  <code>{{ job.method|default(job.operation)|default(job.topic) }}(
   {{- (job.args|default([job.value])|string)[1:-1]|truncate(200) }})</code>
   <span class="dim">{% if job.key %}under “{{ job.key }}”{% endif %} {% if job.to|default %}to {{ job.to }}{% endif %}
   {% if job.request_id|default %}request {{ job.request_id }}{% endif %} {{ when(job.at) if job.at else "" }}</span></p>
-  {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}""",
-    "error": """{% extends "layout" %}{% block title %}{{ title }}{% endblock %}{% block body %}
+  {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}"""
+
+_ERROR_PAGE = """{% extends "layout" %}{% block title %}{{ title }}{% endblock %}{% block body %}
 <header><h1 class="bad">{{ title }}</h1><span class="dim">{{ subject }}</span></header>
-{% if message %}<section class="bad"><pre>{{ message }}</pre></section>{% endif %}
+{% if message %}<section class="bad reason">{{ message }}</section>{% endif %}
 {% for place in places %}<section><h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
-  {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}<pre>{% for number, text in place.lines -%}
+  {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
+  <pre class="source">{% for number, text in place.lines -%}
   {% if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>{% else %}<span class="dim">
   {{- "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}{% endif %}{% endfor %}</pre></section>{% endfor %}
-<p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}""",
-    "overview": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}{% block body %}
-<header><h1>melee inspector</h1><a href="/">Open the app</a></header>{{ parts.broken(fault) }}
+<p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}"""
+
+_OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}
+{% block body %}<header><h1>melee inspector</h1><a href="/">Open the app</a></header>{{ parts.broken(fault) }}
 <div id="troubled" data-live>{% if troubled %}<section class="bad"><h2>Failing and suspended</h2>
   {{ parts.objects(troubled, when) }}</section>{% endif %}</div>
 <section id="timeline" data-live><h2>Timeline</h2>
-  {% for name, marks in lanes.items() %}<div class="lane">
-  {{ parts.link(*name.split("/", 1)) if "/" in name else "<span>%s</span>"|safe|format(name) }}
-  <svg role="img" aria-label="Steps and timer"><line x2="100%" y1="50%" y2="50%"/><line class="now" x1="60%" x2="60%" y2="100%"/>
-  {% for mark in marks %}{% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="35%" width="{{ mark.width }}%" height="30%"/>
-  {% endif %}<circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="50%" r=".38em"><title>{{ mark.title }}</title></circle>{% endfor %}
-  </svg></div>{% else %}<p class="dim">Nothing has happened in the last minute, and no timer is set.</p>{% endfor %}
-  <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text><text x="60%" y="70%" text-anchor="middle">now</text>
-  <text x="100%" y="70%" text-anchor="end">40 s or later</text></svg></div>
-  <p><span class="call">● call</span> &ensp;<span class="timer">● firing</span> &ensp;<span class="message">● message</span>
-  &ensp;<span class="operation">● operation</span> &ensp;<span class="bad">● failure</span> &ensp;<span class="timer">○ timer to come</span></p></section>
-<div class="pair"><section><h2>Objects</h2>
-  <form><input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id"><button>Search</button></form>
+  {% for name, marks in lanes.items() %}<div class="lane">{{ parts.link(name) }}
+  <svg role="img" aria-label="Steps and timer"><rect class="future" x="60%" width="40%" height="100%"/>
+  <line x2="100%" y1="50%" y2="50%"/><line class="now" x1="60%" x2="60%" y2="100%"/>
+  {% for mark in marks %}{% set y = {"timer": 27, "message": 73, "operation": 73}.get(mark.style, 50) %}
+  {% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="{{ y - 10 }}%" width="{{ mark.width }}%"
+    height="20%"/>{% endif %}
+  <circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="{{ y }}%" r=".34em"><title>{{ mark.title }}</title></circle>
+  {% if mark.style == "coming" %}<text class="timer wide" x="{{ mark.x }}%" y="42%"
+    dx="{{ -12 if mark.x > 80 else 12 }}" text-anchor="{{ 'end' if mark.x > 80 else 'start' }}">
+    {{- mark.title[6:] }}</text>{% endif %}{% endfor %}</svg></div>
+  {% else %}<p class="dim">Nothing has happened in the last minute, and no timer is set.</p>{% endfor %}
+  <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text>
+  <text x="60%" y="70%" text-anchor="middle">now</text><text x="100%" y="70%" text-anchor="end">later</text></svg></div>
+  <p class="legend"><span class="call">● call</span> <span class="timer">● firing</span>
+  <span class="message">● message</span> <span class="operation">● operation, consumer</span>
+  <span class="bad">● failure</span> <span class="timer">○ timer to come</span></p></section>
+<div class="pair"><section><h2>Objects</h2><form>
+  <input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id">
+  <button>Search</button></form>
   <div id="objects" data-live>{{ parts.objects(objects[:size], when) if objects else "No objects." }}<p>
   {% if page %}<a href="?{{ {'q': search, 'page': page - 1}|urlencode }}">Previous</a>{% endif %}
-  {% if objects[size:] %}<a href="?{{ {'q': search, 'page': page + 1}|urlencode }}">Next</a>{% endif %}</p></div></section>
+  {% if objects[size:] %}<a href="?{{ {'q': search, 'page': page + 1}|urlencode }}">Next</a>{% endif %}</div></section>
 <section id="steps" data-live><h2>Latest steps</h2><table><tr><th>Kind<th>Step<th>Took<th>When
-  {% for step in steps[:-13:-1] %}<tr><td class="{{ step.kind }}">{{ step.kind }}<td>{{ step.name }} → {{ step.method }}
+  {% for step in steps[:-13:-1] %}<tr><td class="{{ step.kind }}">{{ step.kind }}
+  <td>{{ parts.link(step.name) }} → {{ step.method }}
   {% if step.error %}<br><span class="bad">{{ step.error|truncate(160) }}</span>{% endif %}
-  <td>{{ "%.1f"|format(step.seconds * 1000) }}&nbsp;ms<td class="dim">{{ when(step.at) }}{% endfor %}</table></section></div>
-<div class="pair"><section id="classes" data-live><h2>Classes</h2><table><tr><th>Class<th>Objects<th>Methods
-  {% for name, class in classes.items() %}<tr><td><a href="?{{ {'q': name ~ '/'}|urlencode }}">{{ name }}</a><td>{{ "{:,}".format(class.objects) }}
-  <td>{% if class.methods is none %}{{ parts.pill("orphaned") }}{% else %}{% for method in class.methods %}
-  <code>{{ method }}({{ class.methods[method]|join(", ") }})</code> {% endfor %}{% endif %}{% endfor %}</table></section>
+  <td>{{ "%.1f"|format(step.seconds * 1000) }}&nbsp;ms<td class="dim">{{ when(step.at) }}{% endfor %}</table></section>
+</div><div class="pair"><section id="classes" data-live><h2>Classes</h2><table><tr><th>Class<th>Objects<th>Methods
+  {% for name, class in classes.items() %}<tr><td class="dim"><a href="?q={{ name|urlencode }}%2F">{{ name }}</a>
+  <td>{{ "{:,}".format(class.objects) }}<td>{% if class.methods is none %}{{ parts.pill("orphaned") }}{% else %}
+  {% for method in class.methods %}<code>{{ method }}({{ class.methods[method]|join(", ") }})</code> {% endfor %}
+  {% endif %}{% endfor %}</table></section>
 <section id="routes" data-live><h2>Routes</h2><table>{% for route in routes %}<tr><td class="dim">{{ route.verb }}
   <td><code>{{ route.pattern }}</code><td>{{ route.handler }}{% endfor %}</table>
   {% if consumers %}<h3>Consumers</h3><table><tr><th>Name<th>Topic<th>Status<th>Unread{% for each in consumers %}
-  <tr><td>{{ each.name }}<td>{{ each.topic }}<td>{{ parts.pill(each.status) }}{% if each.cause %}<pre>{{ each.cause }}</pre>{% endif %}
-  <td>{{ each.unread }}{% endfor %}</table>{% endif %}</section></div>{% endblock %}""",
-    "object": """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ class }}/{{ id }}{% endblock %}{% block body %}
+  <tr><td>{{ each.name }}<td>{{ each.topic }}<td>{{ parts.pill(each.status) }}
+  {% if each.cause %}<pre>{{ each.cause }}</pre>{% endif %}<td>{{ each.unread }}{% endfor %}</table>{% endif %}
+</section></div>{% endblock %}"""
+
+_OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ name }}{% endblock %}
+{% block body %}{% set form %}<form method="post" action="{{ here }}">{% endset %}
 {% macro button(action, label) %}<button name="action" value="{{ action }}">{{ label }}</button>{% endmacro %}
-<header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ class }}/{{ id }}</h1>{{ parts.pill(row.status) if row else "" }}</header>
-{{ parts.broken(fault) }}
-{% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2><pre>{{ outcome[2] }}</pre></section>{% endif %}
-{% if not stored %}<section>There is no such object.</section>{% else %}
-<div id="trouble" data-live>{% if stored.suspension %}<section class="bad">
-  <h2>Suspended {{ when(stored.suspension.since) }}, on {{ describe(stored.suspension.on) }}</h2><pre>{{ stored.suspension.cause }}</pre>
-  {% if stored.suspension.waiting %}<p>Waiting for it: {{ stored.suspension.waiting|join(", ") }}</p>{% endif %}
-  <form method="post" action="{{ here }}">{{ button("resume", "Resume") }}
-  {{ button("discard", "Discard the message") if stored.suspension.on.kind|default == "Inbound" else "" }}</form></section>
-  {% elif failure %}<section class="bad"><h2>Its timer is failing</h2><pre>{{ failure }}</pre></section>{% endif %}</div>
-<div class="pair"><section id="work" data-live><h2>Timer</h2><form method="post" action="{{ here }}">
-  {% if stored.timer_at is none %}<span class="dim">Not set.</span>{% else %}<b class="timer">{{ when(stored.timer_at) }}</b>
-  {{ button("fire", "Fire now") }}{% endif %}</form>
+<header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ name }}</h1>
+  {{ parts.pill(row.status) if row else "" }}</header>{{ parts.broken(fault) }}
+{% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2>
+  <pre>{{ outcome[2] }}</pre></section>{% endif %}
+{% if not stored %}<section>There is no such object.</section>{% else %}{% set suspension = stored.suspension %}
+<div id="trouble" data-live>{% if suspension %}<section class="bad">
+  <h2>Suspended {{ when(suspension.since) }}, on {{ describe(suspension.on) }}</h2><pre>{{ suspension.cause }}</pre>
+  {% if suspension.waiting %}<p>Waiting for it: {{ suspension.waiting|join(", ") }}</p>{% endif %}
+  {{ form }}{{ button("resume", "Resume") }}
+  {{ button("discard", "Discard the message") if suspension.on.kind|default == "Inbound" else "" }}</form></section>
+  {% elif failure %}<section class="bad"><h2>Its timer is failing</h2><pre>{{ failure }}</pre></section>
+  {% endif %}</div>
+<div class="pair"><section id="work" data-live><h2>Timer</h2>{{ form }}
+  {% if stored.timer_at is none %}<span class="dim">Not set.</span>
+  {% elif suspension %}<span class="dim">Disarmed until it is resumed.</span>
+  {% else %}<b class="timer">{{ when(stored.timer_at) }}</b> {{ button("fire", "Fire now") }}{% endif %}</form>
   <h3>Mailbox</h3>{{ parts.jobs(stored.mailbox, when) }}<h3>Work</h3>{{ parts.jobs(stored.work, when) }}</section>
-<section><h2>Call a method</h2>{% for name in methods %}<form method="post" action="{{ here }}">
-  <input type="hidden" name="method" value="{{ name }}">{{ button("call", name) }}{% if methods[name] %}
-  <input name="args" aria-label="Arguments of {{ name }}" placeholder="{{ methods[name]|join(', ') }} (as JSON)">{% endif %}</form>{% endfor %}</section></div>
-<section id="state" data-live><h2>Values</h2>{% if stored.state["values"] %}<table>{% for key in stored.state["values"] %}
-  <tr><td>{{ key }}<td><code>{{ json(stored.state["values"][key])|truncate(400) }}</code>{% endfor %}</table>{% else %}<p class="dim">None.</p>{% endif %}
-  {% for name in stored.state.tables %}<h3>Table {{ name }}{% if stored.state.tables[name]|length == size %}
-  <span class="dim">(the first {{ size }} rows)</span>{% endif %}</h3>{{ parts.table(stored.state.tables[name]) }}{% endfor %}</section>
-<section><h2>SQL <span class="dim">(read-only)</span></h2><form method="post" action="{{ here }}">
+<section><h2>Call a method</h2>{% for method, parameters in methods.items() %}
+  {{ form }}<input type="hidden" name="method" value="{{ method }}">{{ button("call", method) }}{% if parameters %}
+  <input name="args" aria-label="Arguments of {{ method }}" placeholder="{{ parameters|join(', ') }} (as JSON)">
+  {% endif %}</form>{% endfor %}</section></div>
+<section id="state" data-live><h2>Values</h2><table>{% for key, value in stored.state.values.items() %}
+  <tr><td>{{ key }}<td><code>{{ json(value)|truncate(400) }}</code>{% else %}<tr><th>None.{% endfor %}</table>
+  {% for table, rows in stored.state.tables.items() %}<h3>Table {{ table }}{% if rows|length == size %}
+  <span class="dim">(the first {{ size }} rows)</span>{% endif %}</h3>{{ parts.table(rows) }}{% endfor %}</section>
+<section><h2>SQL <span class="dim">(read-only)</span></h2>{{ form }}
   <input name="sql" value="{{ sql }}" aria-label="SQL" placeholder="SELECT …">{{ button("sql", "Run") }}</form>
   {{ parts.table(rows) if rows is not none else "" }}</section>
 <section><h2>File</h2><pre>{{ stored.path }}</pre><form method="post" action="{{ here }}"
-  onsubmit="return confirm('Destroy this object and all its data? There is no undo.')">{{ button("destroy", "Destroy") }}</form></section>
-{% endif %}{% endblock %}""",
-}
+  onsubmit="return confirm('Destroy this object and all its data? There is no undo.')">
+  {{ button("destroy", "Destroy") }}</form></section>
+{% endif %}{% endblock %}"""
+
 _PAGE_HEADERS = {
     "x-frame-options": "DENY",
     "content-security-policy": "frame-ancestors 'none'",
@@ -6364,7 +6439,8 @@ _POLL_SCRIPT = f"""{_MORPH_SCRIPT}
 (async () => {{
   for (;;) {{
     await new Promise(done => setTimeout(done, 500));
-    if (!document.hidden) await fetch(location.href).then(reply => reply.ok && reply.text().then(show)).catch(() => {{}});
+    const reply = !document.hidden && await fetch(location.href).catch(() => {{}});
+    if (reply?.ok) await reply.text().then(show, () => {{}});
   }}
 }})();
 """
@@ -6379,7 +6455,14 @@ setInterval(async () => {
 
 @functools.cache
 def _page_views() -> _Views:
-    return _Views({name: (f"<melee {name}>", source) for name, source in _PAGES.items()})
+    pages = {
+        "layout": _LAYOUT,
+        "parts": _PARTS,
+        "error": _ERROR_PAGE,
+        "overview": _OVERVIEW_PAGE,
+        "object": _OBJECT_PAGE,
+    }
+    return _Views({name: (f"<melee {name}>", source) for name, source in pages.items()})
 
 
 def _page(name: str, status: int = 200, /, **values: Any) -> Response:
@@ -6406,7 +6489,7 @@ def _error_page(request: Request, error: BaseException) -> Response:
         return _page("error", 500, title="The app does not build", subject="", message="", places=places)
     frames, cause = _unfold(error)
     frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
-    places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames]
+    places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames[::-1]]
     if (earlier := _earlier(cause)) and (passed := _user_frames(earlier)):
         places.append(place(passed[-1].filename, passed[-1].lineno or 1, note=f"Caused by {_headline(earlier)}"))
     if not places and request._declared:
@@ -6469,7 +6552,7 @@ class _Inspector:
                 title = f"{step['kind']} {step['method']}, {step['seconds'] * 1000:.1f} ms. {step['error'] or ''}"
                 mark = {"x": round(60 + step["at"] - now, 1), "width": round(step["seconds"], 1), "title": title}
                 lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if step["error"] else step["kind"]})
-        for row in timed:
+        for row in [row for row in timed if row["status"] != "suspended"]:
             mark = {"x": round(max(60, min(100, 60 + row["timer_at"] - now)), 1), "width": 0, "style": "coming"}
             lanes.setdefault(f"{row['class']}/{row['id']}", []).append(
                 mark | {"title": f"timer {_relative(now, row['timer_at'])}"}
@@ -6497,7 +6580,7 @@ class _Inspector:
         return _page(
             "object",
             200 if stored or outcome else 404,
-            **{"class": cls, "id": id, "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"},
+            **{"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"},
             **{
                 "stored": stored,
                 "outcome": outcome,
@@ -7285,7 +7368,7 @@ class _Server:
 
     def _pump(self) -> None:
         """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
-        most = 1 if self.virtual else min(_BATCH, self.worker.capacity) + self._blocked
+        most = 1 if self.virtual else min(_BATCH, self.worker.capacity // 4) + self._blocked
         limit = 0 if self.front.fault or self._stopping else most + self.runner.operating
         while (item := self.worker.agenda.take(self.worker.now(), limit)) is not None:
             self.pool.submit(functools.partial(self.runner.run, item))
@@ -7451,7 +7534,7 @@ def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
 class Sandbox:
     """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
 
-    _MOST_FIRINGS, _MOST_RUNS = 10_000, 200_000  # of one object or job, at one instant
+    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one object or job, at one instant
 
     def __init__(self, app: _Declarations, start: float | datetime | None = None) -> None:
         program = _Build(app).run()
@@ -8307,6 +8390,8 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """What a command may do to a process of its own, and an embedded app must not do to its host's."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # which would be most of an idle object's memory
@@ -8381,8 +8466,10 @@ def pytest_configure(config: Any) -> None:
             yield box
 
     globals()["__tracebackhide__"] = True  # so that a failure's report shows the user's frames alone
-    if (top / "app.py").is_file():  # so that tests can import it
-        sys.path.insert(0, str(top))
+    if root := next(
+        (folder for folder in [top, *[top.parent] * (top.name == "tests")] if (folder / "app.py").is_file()), None
+    ):
+        sys.path.insert(0, str(root))  # so that tests can import it
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")
         vars(fixtures).update(melee_app=pytest.fixture(melee_app), sandbox=pytest.fixture(sandbox))
