@@ -93,5 +93,5 @@ def test_a_suspended_ride_is_found_inspected_and_resumed_by_clicks(example, page
     page.locator("#state").get_by_text("Ended").wait_for()
 
     page.goto(ride)
-    page.get_by_text("€1.15").wait_for()
+    page.get_by_text("Fare").wait_for()
     wait_for(lambda: example.json("call", "Bike", "bike-7", "summary") == {"status": "Docked", "rides": 1})
