@@ -138,6 +138,11 @@ def test_an_object_shows_its_values_tables_timer_work_and_file(rides, server):
     assert str(rides.data / "objects/Ride/fine.sqlite") in shown
 
 
+def test_a_suspended_objects_timer_does_not_count_down(server):
+    assert "Ride/stuck suspended disarmed" in words(server.get("/_melee"), "troubled")
+    assert "Fire now" not in words(server.get(address("stuck")))
+
+
 def test_a_troubled_object_shows_its_traceback(server):
     stuck, jammed = words(server.get(address("stuck"))), words(server.get(address("jammed")))
     for part in ("in charge", "ValueError: the card reader is down", "charge(250)", "pay-1", "Resume", "Discard"):

@@ -114,6 +114,15 @@ def test_a_method_that_raises_is_a_500_at_first_and_later_only_a_gap(sandbox):
     assert stream.events() == [0, 1]
 
 
+def test_a_stream_waits_out_a_suspension(sandbox):
+    stream = sandbox.client.get("/of/red")
+    melee.send(score.add, ["no key"], request_id="1")
+    assert sandbox.client.get("/of/red").status == 409
+    sandbox.operator.discard(Score, "final")
+    score.add("red")
+    assert stream.events() == [0, 1]
+
+
 def test_a_stream_creates_its_object_or_not_as_the_handle_says(client):
     assert client.get("/existing/final").status == client.get("/page/final", headers=STREAM).status == 404
     assert Score.count() == 0
@@ -212,7 +221,10 @@ def test_a_stream_outlives_the_timeout_and_reloads_and_ends_with_its_object(proj
     server.post("/add")
     read_until(stream, "new", 1)
     server.post("/end")
-    assert b"data:" not in stream.read()
+    farewell = stream.read().decode()
+    assert "data:" not in farewell
+    last_id = farewell.partition("id: ")[2].strip()
+    assert server.get("/0", headers={"Last-Event-ID": last_id}).status == 204  # which stops a browser's retries
     assert project.json("objects") == []
 
 

@@ -116,6 +116,17 @@ def test_each_kind_of_source_is_reloaded_when_it_is_made_changed_or_removed(proj
     wait_for(lambda: version(server) == 3)
 
 
+def test_a_module_that_a_route_imports_as_it_runs_is_reloaded_too(project):
+    project.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    project.write("app.py", APP + "app.get('/late')(lambda request: __import__('beside').TEXT)")
+    path = project.write("beside.py", "TEXT = 'one'")
+    saved, server = path.stat(), project.start("dev")
+    assert server.get("/late").text == "one"
+    path.write_text("TEXT = 'two'")
+    os.utime(path, ns=(saved.st_atime_ns, saved.st_mtime_ns))
+    wait_for(lambda: server.get("/late").text == "two")
+
+
 def test_data_and_what_editors_leave_behind_cause_no_reload(project, server):
     for name in (".app.py.swp", "app.py~", ".#app.py", "#app.py#", "notes.txt", "lib/.#a.py", "tests/test_a.py"):
         project.write(name, "not ( python")
