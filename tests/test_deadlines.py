@@ -1,0 +1,191 @@
+"""A request past its timeout is answered 504, and what it was doing is cut off."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from contract_app import Tally, remote_error, tally_project, wait_at
+from support import wait_for
+
+from melee import App, Durable
+
+SOURCE = """
+    class Stuck(Durable):
+        def setup(self):
+            if self.id == "setup" and not os.path.exists("setup.open"):
+                self.storage.put("written", True)
+                wait_at("setup")
+
+        def stick(self):
+            self.storage.put("written", True)
+            self.timer(after=3600)
+            self.cached = True
+            try:
+                getattr(self, f"_{self.id}")()
+            finally:
+                Path(f"{self.id}.ended").touch()
+
+        def _sleep(self):
+            wait_at("sleep")
+
+        def _spin(self):
+            while True:
+                pass
+
+        def _sql(self):
+            self.storage.query("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n")
+
+        def _nested(self):
+            Tally.get("inner").hang("nested")
+
+        def _shared(self):
+            with app.db.transaction():
+                app.db.exec("CREATE TABLE lost (x)")
+                wait_at("shared")
+
+        def _stubborn(self):
+            wait_at("stubborn")
+            late = [lambda: self.storage.put("written", True), lambda: self.timer(after=0), self.destroy]
+            for write in [*late, Tally.get("late").add, lambda: app.db.exec("CREATE TABLE lost (x)")]:
+                try:
+                    write()
+                except Exception:
+                    pass
+
+        def traces(self):
+            return [self.storage.get("written"), hasattr(self, "cached")]
+
+    class Busy(Durable):
+        def start(self):
+            self.timer(after=0.05)
+
+        def on_timer(self):
+            wait_at("firing")
+            self.storage.put("fired", True)
+
+        def mark(self):
+            self.storage.put("marked", True)
+
+    @app.post("/stuck/:id")
+    def stuck(request):
+        Stuck.get(request.params["id"]).stick()
+
+    @app.post("/busy")
+    def busy(request):
+        Busy.get("b").mark()
+
+    @app.post("/route")
+    def route(request):
+        Tally.get("earlier").add()
+        wait_at("route")
+
+    @app.post("/tables")
+    def tables(request):
+        app.db.exec("CREATE TABLE IF NOT EXISTS kept (x)")
+        return app.db.query("SELECT name FROM sqlite_schema WHERE name IN ('kept', 'lost')")
+"""
+KINDS = ["sleep", "spin", "sql", "nested", "shared", "stubborn", "setup"]
+APP = App(classes=[Tally])
+
+
+@pytest.fixture(scope="module")
+def late(tmp_path_factory):
+    """A server on which every kind of stuck request has been made at once, and the statuses that they got."""
+    with contextlib.closing(tally_project(tmp_path_factory.mktemp("deadlines"), SOURCE)) as project:
+        server = project.start("serve", "--timeout", "2")
+        with APP.connect(data=project.data), ThreadPoolExecutor(16) as threads:
+            APP.operator.call("Busy", "b", "start")
+            wait_for((project.root / "firing.reached").exists)
+            paths = ["/busy", "/route", *(f"/stuck/{kind}" for kind in KINDS)]
+            remote = threads.submit(Tally.get("remote").hang, "remote")
+            statuses = dict(zip(paths, threads.map(lambda path: server.post(path).status, paths), strict=True))
+            yield project, server, statuses, remote
+
+
+def stored(cls, id):
+    return APP.operator.inspect(cls, id)["state"]["values"]
+
+
+def test_every_kind_of_stuck_request_is_answered_504(late):
+    _, server, statuses, _ = late
+    assert set(statuses.values()) == {504}, statuses
+    server.wait_for_output("POST /stuck/sleep 504")
+    assert "melee.py" not in server.output
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_a_running_call_is_rolled_back_and_its_object_serves_the_next_caller(late, kind):
+    assert APP.operator.call("Stuck", kind, "traces") == [None, False]
+    assert APP.operator.inspect("Stuck", kind)["timer_at"] is None
+
+
+@pytest.mark.parametrize("kind", ["spin", "sql"])
+def test_a_call_that_would_keep_a_processor_busy_is_ended(late, kind):
+    wait_for((late[0].root / f"{kind}.ended").exists)
+
+
+def test_every_object_in_a_chain_is_freed(late):
+    assert Tally.get("inner").add() == 1
+
+
+def test_a_stuck_setup_leaves_no_object(late):
+    assert APP.operator.inspect("Stuck", "setup") is None
+    (late[0].root / "setup.open").touch()
+    assert APP.operator.call("Stuck", "setup", "traces") == [None, False]
+
+
+def test_a_stuck_transaction_on_app_db_is_rolled_back_and_frees_it(late):
+    assert late[1].post("/tables").json() == [{"name": "kept"}]
+
+
+def test_a_call_that_wakes_after_it_was_cut_off_can_change_nothing(late):
+    project, server, *_ = late
+    APP.operator.call("Stuck", "stubborn", "traces")
+    (project.root / "stubborn.open").touch()
+    wait_for((project.root / "stubborn.ended").exists)
+    assert (stored("Stuck", "stubborn"), APP.operator.inspect(Tally, "late")) == ({}, None)
+    assert server.post("/tables").json() == [{"name": "kept"}]
+
+
+def test_a_call_that_was_still_waiting_never_runs_and_the_firing_ahead_of_it_goes_on(late):
+    (late[0].root / "firing.open").touch()
+    late[1].wait_for_output("timer Busy/b -> on_timer\n")
+    APP.operator.fire("Busy", "b")  # which takes its turn behind whatever still waits
+    assert stored("Busy", "b") == {"fired": True}
+
+
+def test_steps_that_had_committed_stay(late):
+    assert Tally.get("earlier").total() == 1
+
+
+def test_a_call_from_another_process_times_out_too(late):
+    with remote_error("Timeout"):
+        late[3].result()
+    assert Tally.get("remote").total() == 0
+
+
+class Slow(Durable):
+    def start(self, gate):
+        self.storage.put("gate", gate)
+        self.timer(after=0.01)
+
+    def on_timer(self):
+        self.storage.put("written", True)
+        wait_at(self.storage.get("gate"))
+
+
+def test_a_step_with_no_request_has_five_minutes(tmp_path, monkeypatch):
+    app, real, skipped = App(classes=[Slow]), time.monotonic, [0]
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
+    with app.open(data=tmp_path):
+        for id, seconds in (("first", 200), ("second", 101)):
+            Slow.get(id).start(str(tmp_path / id))
+            wait_for((tmp_path / f"{id}.reached").exists)
+            skipped[0] += seconds
+        wait_for(lambda: Slow.list()[0]["status"] == "failing")
+        assert "written" not in app.operator.inspect(Slow, "first")["state"]["values"]
+        for id in ("first", "second"):
+            (tmp_path / f"{id}.open").touch()
+        wait_for(lambda: "written" in app.operator.inspect(Slow, "second")["state"]["values"])
+        assert Slow.list()[1]["timer_at"] is None
