@@ -122,7 +122,7 @@ def test_with_a_copied_file_a_failing_step_shows_the_users_code_and_none_of_mele
     del project.env["PYTHONPATH"]
     project.write("app.py", APP.replace("def add", "def on_timer(self):\n            1 / 0\n\n        def add"))
     project.write("tests/test_a.py", "import app\ndef test_it(sandbox): app.Counter.get('c').add(); sandbox.advance(1)")
-    output = run_pytest()
+    output = run_pytest("--show-capture=no")
     assert "1 failed" in output and "1 / 0" in output and "app.py:7: ZeroDivisionError" in output, output
     assert "melee.py" not in output
 

@@ -98,15 +98,17 @@ def test_the_file_of_a_destroyed_object_goes_with_its_last_reply():
         assert list(box.data.glob("objects/Ride/r.*")) == []
 
 
-def test_the_sweep_opens_only_objects_that_have_something_to_expire():
+def test_the_sweep_opens_only_objects_that_have_something_to_expire(caplog):
     with version().sandbox() as box:
         Ride.get("idle").act()
         melee.send(Ride.get("later").act, request_id="1")
         melee.send(Ride.get("due").act, request_id="1", keep=1)
         box.settle()
         box.restart()
+        for id in ("idle", "later"):  # opening either would now fail, and warn
+            (box.data / f"objects/Ride/{id}.sqlite").write_bytes(b"not a database" * 100)
         box.advance(300)
-        assert [path.name for path in box.data.glob("objects/*/*-wal")] in ([], ["due.sqlite-wal"])
+        assert caplog.records == []
         assert left_over(box) == (0, 0)
 
 

@@ -14,7 +14,7 @@ import melee
 from melee import App, Durable, Reject, RemoteError, now
 
 DAY = 86_400
-gate = threading.Event()
+at_gate, gate = threading.Event(), threading.Event()
 
 
 @melee.operation
@@ -54,6 +54,7 @@ class Clock(Durable):
 
     def wait_at_gate(self):
         self.note("passed")
+        at_gate.set()
         return gate.wait(30)
 
     def operate(self):
@@ -78,6 +79,7 @@ clock = Clock.get("c")
 def app(tmp_path):
     app = App(classes=[Clock], data=tmp_path / "data")
     app.get("/")(lambda request: {"notes": clock.notes()})
+    at_gate.clear()
     gate.clear()
     yield app
     gate.set()
@@ -157,10 +159,11 @@ async def test_an_error_in_the_block_comes_out_as_itself_and_frees_the_data(app)
 
 async def test_cancelling_stops_cleanly_and_rolls_back_a_step_that_is_stuck(app):
     with trio.CancelScope() as scope:
-        async with app.running():
+        async with app.running(), trio.open_nursery() as nursery:
             await melee.call(clock.note, "kept")
-            scope.deadline = trio.current_time() + 0.05
-            await melee.call(clock.wait_at_gate)
+            nursery.start_soon(melee.call, clock.wait_at_gate)
+            await until(at_gate.is_set)
+            scope.cancel()
     assert scope.cancelled_caught
     gate.set()
     with pytest.raises(melee.Error, match="No app is open"):

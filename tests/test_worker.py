@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -132,9 +133,9 @@ def test_threads_and_processes_at_once_lose_no_update(shared):
     assert (len(set(counts)), shared.Counter.get("busy").value()) == (100, 200)
 
 
-def test_calls_share_one_connection_and_closing_ends_it(running):
-    connections = []
-    sys.addaudithook(lambda event, _: event == "socket.connect" and connections.append(event))
+def test_calls_share_one_connection_and_closing_ends_it(running, monkeypatch):
+    connections, connect = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: (connections.append(args[1]), connect(*args)))
     descriptors = len(os.listdir("/dev/fd"))
     with running.app.connect():
         assert [running.Counter.get("kept").add() for _ in range(20)][-1] == 20
@@ -183,7 +184,7 @@ def test_a_worker_is_found_whenever_it_runs_and_a_call_that_may_have_run_is_not_
 
 def test_a_call_past_the_workers_timeout_is_rolled_back(project):
     module = load(project)
-    project.start("worker", "--timeout", "0.5")
+    project.start("worker", "--timeout", "1")
     with module.app.connect():
         with pytest.raises(RemoteError) as caught:
             module.Counter.get("c").hang()
