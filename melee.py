@@ -111,6 +111,7 @@ from typing import (
     NoReturn,
     Protocol,
     Self,
+    TextIO,
     TypeVar,
     TypeVarTuple,
     cast,
@@ -337,8 +338,15 @@ def _earlier(error: BaseException) -> BaseException | None:
     return earlier if earlier and not isinstance(error, _Outage) and _user_frames(earlier) else None
 
 
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # a fault in its __str__ must not keep the failure from being recorded
+        return "(its message cannot be shown)"
+
+
 def _headline(error: BaseException) -> str:
-    return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {_message(error)}"
 
 
 def _explain(error: BaseException) -> str:
@@ -553,6 +561,17 @@ def _sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+_naming_locks = [threading.RLock() for _ in range(256)]
+
+
+def _naming(path: str) -> threading.RLock:
+    """Held to open, close or remove a database.
+
+    SQLite finds -wal and -shm by name, so a reader of a destroyed object could take over those of its successor.
+    """
+    return _naming_locks[hash(path) % len(_naming_locks)]
+
+
 class _Database:
     """A connection, used by one thread at a time. Only `sync` and `interrupt` may come from another."""
 
@@ -662,7 +681,7 @@ class _Database:
 
     def close(self, *, checkpoint: bool = True) -> None:
         """Closes, whatever state the disk is in. Whoever still waits for a sync gets an error."""
-        with self._syncing:
+        with _naming(self.path), self._syncing:
             self.failure = self.failure or f"{self.path} was closed before it was synced"
             with contextlib.suppress(apsw.Error):
                 if not checkpoint:
@@ -932,6 +951,8 @@ class _Lease:
 
 class _Here(threading.local):
     lease: _Lease | None = None
+    importing = False  # while a command imports app.py
+    queued = False  # set whenever this thread has to wait for a turn
 
 
 _here = _Here()
@@ -959,7 +980,7 @@ class _Turn:
             self._refuse_cycle(lease)
             if len(self.queue) >= _MAX_QUEUE:
                 raise _Outage("Busy", f"{self.name} has {_MAX_QUEUE:,} callers waiting. Try again later.")
-            lease.awaits, lease.bell = self, threading.Lock()
+            lease.awaits, lease.bell, _here.queued = self, threading.Lock(), True
             lease.bell.acquire()
             self.queue.append(lease)
         try:
@@ -1007,6 +1028,10 @@ def _find_host(class_name: str | None = None) -> _Host:
     for host in hosts:
         if host.sandboxed or class_name in host.program.classes:
             return host
+    if not hosts and _here.importing:
+        raise Error(
+            "Objects and app.db cannot be used while the app is being imported. Use them in a route or a method."
+        )
     if not hosts:
         raise Error(
             "No app is open in this process. Run `melee dev`, or use `with app.open():` in a script, "
@@ -1022,6 +1047,7 @@ def _enlist(host: _Host) -> None:
 def _after_fork() -> None:
     global _waits
     _waits, _here.lease = threading.Lock(), None
+    _naming_locks[:] = [threading.RLock() for _ in _naming_locks]
     for host in _hosts[:]:
         host.forked()
 
@@ -1205,7 +1231,8 @@ class _Folder:
         return sorted((path.parent.name, str(path)) for path in paths)
 
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
-        return _Database.open(path, durable=self.durable, synchronous=synchronous)
+        with _naming(path):
+            return _Database.open(path, durable=self.durable, synchronous=synchronous)
 
     def exists(self, path: str) -> bool:
         try:  # os.path.exists would take a folder that cannot be read for one with no such object
@@ -1239,7 +1266,7 @@ class _Folder:
                 self._sync(os.path.dirname(path))
 
     def remove(self, path: str) -> None:
-        with _touching(path):
+        with _naming(path), _touching(path):
             for suffix in ("", "-wal", "-shm", ".new"):  # without its -wal, the main file is an older state
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path + suffix)
@@ -1282,8 +1309,9 @@ class _Folder:
         if not self.check_format():
             with _touching(self.path), contextlib.suppress(FileNotFoundError):
                 self._make_folder(self.path)
-                if set(os.listdir(self.path)) <= {"lock", ".gitignore.new"}:  # someone's own folder is not ours to hide
-                    self.write(self / ".gitignore", b"*\n")
+                if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
+                    Path(self / ".gitignore").write_text("*\n")
+                    self._sync(self / ".gitignore")
 
     def claim(self, role: str, patience: float = 10.0) -> None:
         """Becomes the owner. A command's hold is brief, so that is waited for."""
@@ -1322,6 +1350,9 @@ class _Folder:
 
     def release(self) -> None:
         if self._lock is not None:
+            if self._owner["pid"] == os.getpid():  # or the next owner could be taken for us, for a moment
+                with contextlib.suppress(OSError):
+                    os.pwrite(self._lock, b" " * 256, 0)
             os.close(self._lock)
             self._lock = None
 
@@ -1365,7 +1396,7 @@ class _Rehearsal(_Folder):
 
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
         twin = _Database.in_memory(path)
-        with contextlib.closing(_Database.open(path, durable=False, synchronous="NORMAL")) as source:
+        with contextlib.closing(super().connect(path)) as source:
             source.run("PRAGMA synchronous = NORMAL")  # closing it may checkpoint
             with _touching(path), twin.connection.backup("main", source.connection, "main") as backup:
                 backup.step()
@@ -2844,12 +2875,14 @@ def _outline(source: str) -> _Outline:
     return outline
 
 
-def _place(function: Any) -> tuple[str, int]:
+def _definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
-        return "app.py", 1
-    node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
-    return code.co_filename, node.lineno if node else code.co_firstlineno
+    return code and _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
+
+
+def _place(function: Any) -> tuple[str, int]:
+    code, node = getattr(inspect.unwrap(function), "__code__", None), _definition(function)
+    return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
 
 
 def _is_users_file(path: str) -> bool:
@@ -3069,9 +3102,10 @@ class _Program:
         for name, built in self.classes.items():
             lines += ["", f"class {name}:", "    id: str"]
             for method in built.handle._public.values():
-                signature = inspect.signature(method.function)
-                text = re.sub(r"(: |-> )'([^']*)'", r"\1\2", str(signature))  # annotations that were strings
-                lines.append(f"    def {method.name}{text}: ...")
+                node = _definition(method.function)
+                parameters = ast.unparse(node.args) if node else ", ".join(["self", *method.signature.parameters])
+                result = f" -> {ast.unparse(node.returns)}" if node and node.returns else ""
+                lines.append(f"    def {method.name}({parameters}){result}: ...")
         return "\n".join(lines) + "\n"
 
 
@@ -3089,6 +3123,10 @@ def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
         _migrate(db, migrations, "")
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
         return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
+
+
+def _is_durable(value: object) -> bool:
+    return issubclass(type(value), type) and issubclass(cast(type, value), Durable)
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
@@ -3109,9 +3147,9 @@ class _Build:
         app, program = self.app, self.program
         modules = self._modules()
         found = [value for module in modules for value in list(module.values())]
-        classes = [value for value in found if isinstance(value, type) and issubclass(value, Durable)]
-        self._check_definitions(modules, {"Durable", *(cls.__name__ for cls in classes)})
-        for cls in dict.fromkeys([*app.classes, *classes]):
+        aliases = {name for module in modules for name, value in module.items() if _is_durable(value)}
+        self._check_definitions(modules, {"Durable", *aliases})
+        for cls in dict.fromkeys([*app.classes, *filter(_is_durable, found)]):
             if cls is not Durable:
                 self._add_class(cls)
         self._add_operations(found)
@@ -3218,8 +3256,8 @@ class _Build:
                     f"there are two durable classes named {name}: the other is at {where}. Rename one.",
                 )
         for member_name, member in members.items():
-            if member_name in _RESERVED and member is not None:
-                owner = next(base for base in cls.__mro__ if vars(base).get(member_name) is member)
+            if member_name in _RESERVED and (member_name, member) != ("__hash__", None):
+                owner = next(base for base in cls.__mro__ if member_name in vars(base))
                 advice = "Use setup or on_load instead." if member_name == "__init__" else "Choose another name."
                 self._fault(
                     self._class_place(owner, member_name),
@@ -3266,14 +3304,12 @@ class _Build:
 
     @staticmethod
     def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
-        if function.__defaults__:
-            code = function.__code__
-            node = _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
-            for default in node.args.defaults if node else ():
-                try:
-                    ast.literal_eval(default)
-                except (ValueError, TypeError):
-                    yield ast.unparse(default)
+        node = _definition(function) if function.__defaults__ else None
+        for default in node.args.defaults if node else ():
+            try:
+                ast.literal_eval(default)
+            except (ValueError, TypeError):
+                yield ast.unparse(default)
 
     def _add_operations(self, found: list[Any]) -> None:
         def marked(values: Iterable[Any]) -> list[Any]:
@@ -3846,7 +3882,7 @@ def _as_remote(error: BaseException) -> BaseException:
     """What the caller gets when a step raises."""
     if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
         return error
-    remote = RemoteError(type(error).__name__, str(error))
+    remote = RemoteError(type(error).__name__, _message(error))
     remote.__cause__ = error
     return remote
 
@@ -5046,15 +5082,16 @@ class Operator:
     def _snapshot(self, name: str) -> Iterator[_ObjectFile | None]:
         """The object's file at one moment, through a connection of its own, so that no step is waited for."""
         folder = self._worker.folder
-        if not folder.exists(path := folder.object_path(name)):
-            yield None
-            return
-        with contextlib.closing(folder.connect(path)) as db:
-            db.begin()
-            file = _ObjectFile(db)
-            db.commits += 1
-            db.sync(db.commits)  # what is shown may be a commit that its own step has yet to sync
-            yield file if file.created_at is not None else None
+        file = None
+        with contextlib.ExitStack() as cleanup:
+            with _naming(path := folder.object_path(name)):
+                if folder.exists(path):
+                    db = cleanup.enter_context(contextlib.closing(folder.connect(path)))
+                    db.begin()
+                    file = _ObjectFile(db)
+                    db.commits += 1
+                    db.sync(db.commits)  # what is shown may be a commit that its own step has yet to sync
+            yield file if file and file.created_at is not None else None
 
     @staticmethod
     def _name(cls: _ClassArg, id: str | tuple[str, ...]) -> str:
@@ -5247,6 +5284,7 @@ class Operator:
         try:
             with _Visit(worker, name) as slot:
                 if not slot.exists:
+                    worker.registry.note(name, slot.summary if slot.loaded else _NO_FILE)  # if it was deleted by hand
                     raise NotFound(f"There is no {name}.")
                 if slot.class_name in worker.program.classes and not slot.file.suspension:
                     slot.file.refuse_dropping_operation(f"Destroying {name}")
@@ -6728,7 +6766,6 @@ class _Pool:
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
         self._threads: dict[threading.Lock, threading.Thread] = {}
-        self._drained: threading.Lock | None = None
         self._begun = 0
         self._closed = False
         self._busy = threading.Event()
@@ -6759,10 +6796,10 @@ class _Pool:
         Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost.
         """
         if len(self.tasks) > 1 and self._leader is None:
-            self._drained = drained = threading.Lock()
+            drained = threading.Lock()
             drained.acquire()
-            self.kick()
-            drained.acquire(timeout=2 * self._TICK)
+            self.submit(lambda: self.tasks.append(drained.release))  # behind the batch, and then behind its syncs
+            drained.acquire(timeout=10 * self._TICK)
         else:
             self.kick()
 
@@ -6791,12 +6828,14 @@ class _Pool:
                 pass
             else:
                 self._begun += 1
+                started, _here.queued = time.monotonic(), False
                 try:
                     task()
                 except BaseException:
                     _log.exception("A task of melee's own failed.")
                 del task
-                if self._leader is bell:
+                # Tasks that block need a thread each. More threads would only lengthen a queue for one object.
+                if self._leader is bell or (not _here.queued and time.monotonic() - started > 2 * self._TICK):
                     continue
             if not self._rest(bell):
                 return
@@ -6811,7 +6850,6 @@ class _Pool:
                 self._busy.set()
                 return True
             self._idle.append(bell)
-            self._let_trio_on()
         if self.after_task:
             self.after_task()
         if not self._closed and bell.acquire(timeout=10):
@@ -6823,28 +6861,29 @@ class _Pool:
             del self._threads[bell]
             return False
 
-    def _let_trio_on(self) -> None:
-        drained, self._drained = self._drained, None
-        if drained:
-            drained.release()
-
     def _watch(self) -> None:
-        quiet, helpers = 0, 4
+        quiet = 0
         while self._busy.wait() and not self._closed:
-            begun = self._begun
+            begun, started, spent = self._begun, time.monotonic(), time.process_time()
             time.sleep(self._TICK)
             quiet = 0 if self._leader or self._begun != begun else quiet + 1
             if quiet > 10:
                 self._busy.clear()
                 if self._leader or self.tasks or self._closed:
                     self._busy.set()
-            elif self._begun - begun > 1:
-                helpers = max(4, helpers // 2)
             elif self._leader or self.tasks:
-                with self._lock:
-                    roused = [self._rouse() for _ in range(min(len(self.tasks), helpers + len(self._idle)))]
-                    self._leader = next(iter(roused), None)
-                helpers = min(256, helpers * 4) if roused else helpers
+                # If the threads are blocked, more of them help. If they compute or wait for a processor, one will do.
+                on_time = time.monotonic() - started < 1.5 * self._TICK
+                if on_time and time.process_time() - spent < self._TICK / 3:
+                    self._relieve(max(8, len(self._threads)))
+                elif self._begun == begun:
+                    self._relieve(1)
+
+    def _relieve(self, most: int) -> None:
+        """Leaves the leader to its task, and gives the rest to other threads."""
+        with self._lock:
+            roused = [self._rouse() for _ in range(min(len(self.tasks), most))]
+            self._leader = next(iter(roused), None)
 
     def close(self) -> None:
         """Ends the threads. One that is stuck in users' code ends when that does."""
@@ -6913,9 +6952,9 @@ class _Deadlines:
 class _Console(logging.Handler):
     """The terminal. A thread of its own writes the lines, so that a slow terminal delays no request."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        self._coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)
         self._pending, self._writing = threading.Event(), threading.Lock()
         threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
@@ -6945,7 +6984,7 @@ class _Console(logging.Handler):
         if self._lines and self._writing.acquire(timeout=1):
             try:
                 text = "".join([self._lines.popleft() for _ in range(len(self._lines))])
-                with contextlib.suppress(OSError, ValueError), open(1, "wb", closefd=False) as terminal:
+                with contextlib.suppress(OSError, ValueError), open(self._descriptor, "wb", closefd=False) as terminal:
                     terminal.write(text.encode(errors="backslashreplace"))
             finally:
                 self._writing.release()
@@ -7669,8 +7708,6 @@ class _HasDeclarations(Protocol):
 # ==== The app =========================================================================================================
 # Collects what the user declares, and offers the ways to run it.
 
-_loading = threading.local()  # set while a command imports app.py
-
 
 class _Verb:
     """`app.get` and its kin: declares a route, as a decorator or by itself with `to=`."""
@@ -7733,7 +7770,7 @@ class App:
         if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
             raise ValueError("timeout= and sweep= take a positive time. To have no sweep, use sweep=None.")
         for cls in declared.classes:
-            if not (isinstance(cls, type) and issubclass(cls, Durable)):
+            if not _is_durable(cls):
                 raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
         self._stop: Callable[[], None] | None = None
         verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
@@ -7783,7 +7820,7 @@ class App:
 
     def open(self, data: str | Path | None = None) -> Self:
         """Hosts the objects in this process, and fires their timers in the background, until `close`."""
-        if getattr(_loading, "app", False):  # the command that imports it will do the hosting
+        if _here.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
         worker = _Worker(self._folder(data), _Build(self._declarations).run())
@@ -7808,7 +7845,7 @@ class App:
 
     def connect(self, data: str | Path | None = None) -> Self:
         """Reaches the objects of the process that owns the data folder, such as `melee worker`, until `close`."""
-        if getattr(_loading, "app", False):
+        if _here.importing:
             return self
         self._refuse_second()
         remote = _Remote(self._folder(data), _Build(self._declarations).run(web=False))
@@ -7885,7 +7922,7 @@ def _load(root: Path, *, web: bool = True) -> tuple[App, _Program]:
         raise Error(f"There is no app.py in {root}. Run this in an app's folder, or make one with `melee new DIR`.")
     with _Importer(root) as importer:
         former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
-        _loading.app = True
+        _here.importing = True
         try:
             try:
                 namespace = vars(importlib.import_module("app"))
@@ -7901,7 +7938,7 @@ def _load(root: Path, *, web: bool = True) -> tuple[App, _Program]:
             sys.modules.update(former)  # for the old code, which goes on running
             raise
         finally:
-            _loading.app = False
+            _here.importing = False
 
 
 class _Watcher:
@@ -7911,7 +7948,7 @@ class _Watcher:
         self.root, self.folders, self.beside = root, folders, beside
         self._paths: list[str] = []
         self._stamps: list[object] = []
-        self._files: dict[str, object] = {}
+        self._files: dict[str, Any] = {}
         self.changed()
 
     @staticmethod
@@ -7935,6 +7972,9 @@ class _Watcher:
         ]
         before, self._files = self._files, {path: self._stamp(path) for path in sources}
         self._paths, self._stamps = [*folders, *self._files], [*stamps, *self._files.values()]
+        self.emptied = any(
+            stamp and not stamp[2] and before.get(path, stamp) != stamp for path, stamp in self._files.items()
+        )
         return before != self._files
 
 
@@ -7950,7 +7990,8 @@ class _Reloader:
             time.sleep(0.002 if changed else min(1.0, max(0.015, 20 * (time.thread_time() - started))))
             if server.worker.closed:
                 return
-            while changed and self.code.changed():  # a save may take several writes
+            patience = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
+            while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
                 time.sleep(0.002)
             if changed or resets != server.worker.resets:  # a reset can mend a migration that was refused
                 resets = server.worker.resets
@@ -7961,6 +8002,10 @@ class _Reloader:
 
     def _reload(self, server: _Server) -> None:
         started = time.perf_counter()
+        stuck = threading.Timer(
+            5, _log.warning, ["app.py is still being imported. If it never ends, restart the server."]
+        )
+        stuck.start()
         try:
             app, program = _load(self.root)
             if (wanted := app._folder(self.data).path) != server.worker.folder.path:
@@ -7969,6 +8014,8 @@ class _Reloader:
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
         except Exception as error:
             self.report(server.front, error)
+        finally:
+            stuck.cancel()
 
     def report(self, front: _Front, error: Exception) -> None:
         fault = _Fault(str(self.root / "app.py"), 1, str(error))
@@ -8040,8 +8087,8 @@ def test_a_note_shows_on_the_page(sandbox):
 }
 
 
-def _print(text: str) -> None:
-    print("\n".join(map(_printable, text.split("\n"))))
+def _print(text: str, file: TextIO) -> None:
+    print("\n".join(map(_printable, text.split("\n"))), file=file, flush=True)
 
 
 def _table(rows: list[_Dict], if_empty: str) -> str:
@@ -8084,9 +8131,13 @@ class _Commands:
     """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._root = options, Path.cwd()
+        self._options, self._root, self._out = options, Path.cwd(), sys.stdout
         self._data = options.data or os.environ.get("MELEE_DATA")
         self._cleanup = contextlib.ExitStack()
+        self._console = _Console(sys.stdout if options.command in _SERVERS else sys.stderr)
+        self._cleanup.callback(self._console.flush)
+        _log.handlers, _log.propagate = [self._console], False
+        _log.setLevel(logging.INFO)
 
     def _operator(self, *, looking: bool = False) -> Operator:
         """The owner's calls, or else those of a worker of our own, whose agenda nobody drives."""
@@ -8124,7 +8175,7 @@ class _Commands:
         return self._cleanup.enter_context(contextlib.closing(_Remote(folder, program)))
 
     def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
-        _print(json.dumps(result, indent=2) if self._options.json else text)
+        _print(json.dumps(result, indent=2) if self._options.json else text, self._out)
         return 0 if ok else 1
 
     def dev(self) -> int:
@@ -8140,10 +8191,7 @@ class _Commands:
         return self._serve("worker")
 
     def _serve(self, mode: Any) -> int:
-        options, console = self._options, _Console()
-        self._cleanup.callback(console.flush)
-        _log.handlers, _log.propagate = [console], False
-        _log.setLevel(logging.INFO)
+        options, console = self._options, self._console
         reloader = _Reloader(self._root, self._data) if mode == "dev" else None
 
         def start(folder: _Folder, program: _Program) -> _Server:
@@ -8163,6 +8211,7 @@ class _Commands:
         if reloader:
             console.say(f"The inspector is at {server.url}/_melee")
             server.worker.keep_timeline()
+            self._cleanup.enter_context(_Importer(self._root))  # for what routes import as they run
         trio.run(self._serve_until_signalled, server, reloader)
         return 0
 
@@ -8208,7 +8257,10 @@ class _Commands:
         operator = self._operator(looking=True)
         self._refuse_unknown(operator, cls)
         what = f"every {cls} object" if cls else "every object and app.db"
-        if not yes and not (sys.stdin.isatty() and input(f"Delete {what}? [y/N] ").lower() in ("y", "yes")):
+        if not yes and sys.stdin.isatty():
+            print(f"Delete {what}? [y/N] ", end="", flush=True)
+            yes = sys.stdin.readline().strip().lower() in ("y", "yes")
+        if not yes:
             raise Error(f"Nothing was deleted. To delete {what}, add --yes.")
         result = operator.reset(cls)
         return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
@@ -8231,6 +8283,7 @@ class _Commands:
                 raise Error("Use either --destroy or --fire, with a class and an id: melee objects CLASS ID --fire.")
             if destroy:
                 return self._report(self._operator().destroy(cls, id), f"Destroyed {cls}/{id}.")
+            _log.addFilter(lambda record: not record.getMessage().startswith("timer "))  # the report says it
             result = self._operator().fire(cls, id)
             text = f"timer {cls}/{id} -> on_timer" if result["fired"] else f"{cls}/{id} has no timer set."
             ok = result["fired"] and not result["cause"]
@@ -8332,6 +8385,7 @@ class _Commands:
 
 
 _COMMANDS = {name: method for name, method in vars(_Commands).items() if not name.startswith("_")}
+_SERVERS = ("dev", "serve", "worker")
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 
 
@@ -8362,7 +8416,7 @@ def _parser() -> argparse.ArgumentParser:
                 metavar = {"cls": "CLASS"}.get(parameter.name, parameter.name.strip("_").upper())
                 add(parameter.name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
         add("--data", metavar="DIR", help="the data folder (default: $MELEE_DATA, or .melee)")
-        if name in ("dev", "serve", "worker"):
+        if name in _SERVERS:
             add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
             add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
             add("--timeout", type=_positive, metavar="S", help="seconds until a request is answered 504 (default: 30)")
@@ -8381,7 +8435,7 @@ def _arrange(words: list[str]) -> list[str]:
         elif word in ("--data", "--host", "--port", "--timeout", "--allow-host", "--limit"):
             options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
         else:
-            (options if word.startswith("--") or word == "-h" else rest).append(word)
+            (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
     if not rest:
         return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
     return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
@@ -8391,7 +8445,7 @@ def _tune_process() -> None:
     """What a command may do to a process of its own, and an embedded app must not do to its host's."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # which would be most of an idle object's memory
@@ -8413,25 +8467,24 @@ def _main() -> int:
             named[parameter.name] = value
         else:
             args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
+    serving = options.command in _SERVERS
     try:
-        with commands._cleanup:
-            return int(_COMMANDS[options.command](commands, *args, **named))
+        # What the app prints must stay out of a command's result.
+        with commands._cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
+            code = int(_COMMANDS[options.command](commands, *args, **named))
     except KeyboardInterrupt:
-        return 0 if options.command in ("dev", "serve", "worker") else 130
+        code = 0 if serving else 130
     except BrokenPipeError:  # as with `melee objects | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 1
     except (Error, OSError) as error:
-        text = (
-            error.traceback
-            if isinstance(error, RemoteError)
-            else f"Rejected: {error}"
-            if isinstance(error, Reject)
-            else str(error)
-        )
-        with contextlib.redirect_stdout(sys.stderr):
-            _print(text)
-        return 1
+        prefix = "Rejected: " if isinstance(error, Reject) else ""
+        _print(error.traceback if isinstance(error, RemoteError) else f"{prefix}{error}", sys.stderr)
+        code = 1
+    last_resort = threading.Timer(1, os._exit, [code])  # Python would wait for any thread that the app left running
+    last_resort.daemon = True
+    last_resort.start()
+    return code
 
 
 # ==== The pytest plugin ===============================================================================================
