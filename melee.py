@@ -579,7 +579,8 @@ class _Database:
         self.path, self.connection, self.durable = path, connection, durable
         self.begun = False
         self.commits = self.synced = self.last_id = 0
-        self.failure: str | None = None
+        self.failure: str | None = None  # why it can sync no more
+        self.suspect = False  # whether the disk has failed it, so that it is best opened anew
         self._syncing = threading.Lock()
         self._guard: Literal["step", "migration", None] = None
         self._refusal = ""
@@ -594,6 +595,8 @@ class _Database:
             left_over = os.path.exists(path + "-wal")
             db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE), durable=durable)
         try:
+            if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
+                raise _Outage("StorageError", f"{path}: the file is read-only")
             db.run(f"PRAGMA synchronous = {synchronous if durable else 'OFF'}")
             if sys.platform == "darwin":
                 db.run("PRAGMA fullfsync = ON")
@@ -619,6 +622,7 @@ class _Database:
         try:
             return self.connection.execute(sql, params).fetchall()
         except _DISK_ERRORS as error:
+            self.suspect = True
             raise _storage_error(self.path, error) from error
 
     def write(self, sql: str, *params: Any) -> list[Any]:
@@ -710,10 +714,11 @@ class _Database:
         try:
             bindings = params[0] if len(params) == 1 and isinstance(params[0], dict) else params
             cursor.execute(sql, bindings, prepare_flags=_USERS_FLAG, can_cache=guard == "step")
-            return self._rows(cursor, limit, several=";" in sql)
+            return self._rows(cursor, limit, several=";" in sql.rstrip("; \n"))
         except apsw.AuthError:
             raise Error(self._refusal) from None
         except _DISK_ERRORS as error:
+            self.suspect = True
             raise _storage_error(self.path, error) from error
         finally:
             cursor.close(True)
@@ -725,10 +730,13 @@ class _Database:
             names = [column[0] for column in cursor.get_description()]
         except apsw.ExecutionCompleteError:
             return []
-        unfinished = several or not cursor.is_readonly
-        rows = [dict(zip(names, row)) for row in itertools.islice(cursor, limit)]  # noqa: B905 (slower)
-        if unfinished:  # the statements after one that gives rows run only once those are read
-            deque(cursor, maxlen=0)
+        if not several and cursor.is_readonly:
+            return list(map(dict, map(zip, itertools.repeat(names), itertools.islice(cursor, limit))))
+        rows = [
+            {column[0]: value for column, value in zip(cursor.get_description(), row, strict=True)}
+            for row in itertools.islice(cursor, limit)
+        ]
+        deque(cursor, maxlen=0)  # the statements after one that gives rows run only once those are read
         return rows
 
     @staticmethod
@@ -791,8 +799,9 @@ def _identifier(name: str) -> str:
 # A database remembers the number and fingerprint of each migration that it has had.
 
 _SQL_TOKEN = re.compile(
-    r"""--[^\n]* | /\*.*?(?:\*/|\Z) | ( (?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | \w+ | \S )""",
-    re.DOTALL | re.VERBOSE,
+    r"""--[^\n]* | /\*.*?(?:\*/|\Z)
+    | ( [xX]?(?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | (?:[\w$]|[^\0-\x7f])+ | \S )""",
+    re.ASCII | re.DOTALL | re.VERBOSE,
 )
 
 
@@ -1307,7 +1316,7 @@ class _Folder:
 
     def prepare(self) -> None:
         if not self.check_format():
-            with _touching(self.path), contextlib.suppress(FileNotFoundError):
+            with _touching(self.path):
                 self._make_folder(self.path)
                 if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
                     Path(self / ".gitignore").write_text("*\n")
@@ -1347,6 +1356,10 @@ class _Folder:
             _Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with _touching(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner | address).encode().ljust(256), 0)
+
+    def is_lost(self) -> bool:
+        """Whether the folder has been deleted under its owner, so that another could claim it."""
+        return self._lock is not None and os.fstat(self._lock).st_nlink == 0
 
     def release(self) -> None:
         if self._lock is not None:
@@ -1725,7 +1738,9 @@ class _Registry:
             self._db = None
         if not anew and self._folder.exists(self._path) and self._folder.keeps_registry:
             db = self._db = self._folder.connect(self._path)
-            if db.run("PRAGMA user_version") == [(_FORMAT,)]:
+            if db.run("SELECT user_version FROM pragma_user_version, sqlite_schema WHERE name = 'objects'") == [
+                (_FORMAT,)
+            ]:
                 return db
             db.close()
         self._db = None
@@ -1934,6 +1949,9 @@ class _SharedDatabase:
         """The writing connection, opened and migrated. The caller holds the turn."""
         if self.host.closed:
             raise _Outage("WorkerError", self.host.closed)
+        if self._writer and self._writer.suspect:
+            self._writer.close()
+            self._writer = None
         if self._writer is None:
             if self.folder.exists(self.path):
                 self._writer = self.folder.connect(self.path, "FULL")
@@ -2150,11 +2168,16 @@ class _Log:
     def __init__(self, subject: str) -> None:
         self._subject = subject
 
-    def _write(self, level: int, message: str, /, **fields: Any) -> None:
+    def _write(self, level: int, message: str, /, *args: Any, **fields: Any) -> None:
         if self._logger.isEnabledFor(level):
             pairs = [f"{key}={value}" for key, value in fields.items()]
-            line = _printable(" ".join([self._subject, str(message), *pairs]))
+            line = _printable(" ".join([self._subject, str(message) % args if args else str(message), *pairs]))
             self._logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
+
+    def exception(self, message: str, /, *args: Any, **fields: Any) -> None:
+        """Logs an error, with the one that is being handled."""
+        error = sys.exception()
+        self.error(message, *args, **fields | ({"error": _headline(error)} if error else {}))
 
     debug = functools.partialmethod(_write, logging.DEBUG)
     info = functools.partialmethod(_write, logging.INFO)
@@ -3649,7 +3672,7 @@ class _Keeper(_Host):
         try:
             if self.closed:
                 raise _Outage("WorkerError", self.closed)
-            if slot.loaded and slot.file.db.failure:
+            if slot.loaded and (slot.file.db.failure or slot.file.db.suspect):
                 self.unload(slot)
             if slot.loaded:
                 self.loaded.move_to_end(name)
@@ -4538,16 +4561,17 @@ class _Worker(_Stepper):
         self.folder.release()
 
     def forked(self) -> None:
-        _never_free(self)
-        self.on_fork()
-        self.folder.release()
-        _never_free(self.slots)
-        self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
         self.closed = (
             "This process is a fork of the one that opened the app, which still owns the objects. "
             "Run `melee worker`, and use app.connect() in the processes that fork."
         )
+        for lease in self.leases:
+            lease.cut = ("WorkerError", self.closed)
+        _never_free((self, self.slots))
+        self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
         self.registry.stop(self.closed)
+        self.folder.release()
+        self.on_fork()
 
 
 # ==== Background work =================================================================================================
@@ -4982,7 +5006,7 @@ def _operator_call(method: _F) -> _F:
             if not optional and not isinstance(value, _ARGUMENT_TYPES.get(name, object)):
                 raise _BadInput(f"{method.__name__.lstrip('_')} cannot take {value!r} as its {name}.")
         if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
-            raise _BadInput(f"{arguments['cls']!r} is not the name of a class.")
+            raise _BadInput(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
         host: Any = operator._find()
         if not isinstance(host, _Worker):
             return host.ask(method.__name__.lstrip("_"), arguments)
@@ -5515,12 +5539,10 @@ def _parse_cookies(header: str) -> dict[str, str]:
 
 
 def _header_options(value: str) -> dict[str, str]:
-    options = _HEADER_OPTION.findall(value)
-    escapes = {'\\"': '"', "%22": '"', "%0D": "\r", "%0A": "\n"}  # as curl and browsers write them
-    return {
-        name.lower(): re.sub(r'\\"|%22|%0D|%0A', lambda found: escapes[found[0]], quoted or bare)
-        for name, quoted, bare in options
-    }
+    options = {name.lower(): quoted or bare for name, quoted, bare in _HEADER_OPTION.findall(value)}
+    for escape, char in {'\\"': '"', "%22": '"', "%0D": "\r", "%0A": "\n"}.items():  # as curl and browsers write them
+        options = {name: text.replace(escape, char) for name, text in options.items()}
+    return options
 
 
 def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
@@ -5530,7 +5552,7 @@ def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str 
     # A boundary counts only as a whole line, so that it may begin a longer line in a file.
     line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
     delimiter = re.compile(rb"\r\n" + line)
-    mark = re.match(line, body) or delimiter.search(body)
+    mark, budget = re.match(line, body) or delimiter.search(body), 256 * _MAX_FIELDS
     for _ in range(_MAX_FIELDS + 1):
         if mark and mark[1]:
             return
@@ -5538,6 +5560,8 @@ def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str 
         if not start or not mark:
             raise _BadInput("The multipart form is truncated: its closing boundary is missing.")
         head_end = body.find(b"\r\n\r\n", start - 2, min(start + _MAX_HEAD, mark.start() + 2))
+        if (budget := budget - max(0, head_end - start)) < 0:
+            raise _BadInput("The headers of the multipart form's parts are too large.", 413)
         lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
         headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}
         options = _header_options(headers.get("content-disposition", ""))
@@ -5930,10 +5954,13 @@ class _Site:
             )
         except _BadInput as bad:
             raise NotFound(str(bad)) from None
-        args = [dict(params)] if method.labels else []
+        args = [_Fields(params.items())] if method.labels else []
         if route.live and request.headers.get("accept") == "text/event-stream":
             return _stream(type(handle)(handle.id, False), method.name, args, route.view)
-        result = self.worker.call(handle._name, method.name, args, route.create)
+        try:
+            result = self.worker.call(handle._name, method.name, args, route.create)
+        except RemoteError as error:  # a field that the client left out is a 400 here too
+            raise error.__cause__ if isinstance(error.__cause__, _MissingField) else error  # noqa: B904
         if route.redirect is not None:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
@@ -6396,7 +6423,7 @@ _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block 
   {% for name, marks in lanes.items() %}<div class="lane">{{ parts.link(name) }}
   <svg role="img" aria-label="Steps and timer"><rect class="future" x="60%" width="40%" height="100%"/>
   <line x2="100%" y1="50%" y2="50%"/><line class="now" x1="60%" x2="60%" y2="100%"/>
-  {% for mark in marks %}{% set y = {"timer": 27, "message": 73, "operation": 73}.get(mark.style, 50) %}
+  {% for mark in marks %}{% set y = {"timer": 27, "message": 73}.get(mark.style, 50) %}
   {% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="{{ y - 10 }}%" width="{{ mark.width }}%"
     height="20%"/>{% endif %}
   <circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="{{ y }}%" r=".34em"><title>{{ mark.title }}</title></circle>
@@ -6408,7 +6435,8 @@ _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block 
   <text x="60%" y="70%" text-anchor="middle">now</text><text x="100%" y="70%" text-anchor="end">later</text></svg></div>
   <p class="legend"><span class="call">● call</span> <span class="timer">● firing</span>
   <span class="message">● message</span> <span class="operation">● operation, consumer</span>
-  <span class="bad">● failure</span> <span class="timer">○ timer to come</span></p></section>
+  <span class="setup">● setup, load</span> <span class="bad">● failure</span>
+  <span class="timer">○ timer to come</span></p></section>
 <div class="pair"><section><h2>Objects</h2><form>
   <input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id">
   <button>Search</button></form>
@@ -7271,6 +7299,8 @@ class _Server:
         self.runner = _Runner(self.worker, self._await)
         self.connections: set[_Connection] = set()
         self.virtual: _VirtualTime | None = None
+        self.lost: str | None = None
+        self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
         self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
         with contextlib.ExitStack() as undo:
             self.worker.folder.claim(role)
@@ -7433,7 +7463,13 @@ class _Server:
             moment = time.monotonic()
             for connection in [each for each in self.connections if each.deadline < moment]:
                 connection.expire()
-            if count % 10 == 0:
+            if self.worker.folder.is_lost():
+                self.lost = (
+                    f"{self.worker.folder.path} was deleted while in use. Start again; `melee reset` needs no restart."
+                )
+                await trio.to_thread.run_sync(functools.partial(self.worker.close, clean=False))
+                self.on_lost()
+            elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
 
     def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
@@ -8212,7 +8248,10 @@ class _Commands:
             console.say(f"The inspector is at {server.url}/_melee")
             server.worker.keep_timeline()
             self._cleanup.enter_context(_Importer(self._root))  # for what routes import as they run
+        server.on_lost = lambda: signal.raise_signal(signal.SIGTERM)
         trio.run(self._serve_until_signalled, server, reloader)
+        if server.lost:
+            raise Error(server.lost)
         return 0
 
     @staticmethod
@@ -8389,9 +8428,9 @@ _SERVERS = ("dev", "serve", "worker")
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
+def _timeout_seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise argparse.ArgumentTypeError("it takes a positive number of seconds")
     return float(text)
 
 
@@ -8419,7 +8458,12 @@ def _parser() -> argparse.ArgumentParser:
         if name in _SERVERS:
             add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
             add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
-            add("--timeout", type=_positive, metavar="S", help="seconds until a request is answered 504 (default: 30)")
+            add(
+                "--timeout",
+                type=_timeout_seconds,
+                metavar="S",
+                help="seconds until a request is answered 504 (default: 30)",
+            )
             add("--allow-host", action="append", default=[], metavar="H", help="also answer to this host name")
         else:
             add("--json", action="store_true", help="print the result as JSON")
@@ -8436,6 +8480,8 @@ def _arrange(words: list[str]) -> list[str]:
             options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
         else:
             (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
+    if rest[:1] == ["help"]:
+        return [*rest[1:2], "--help"]
     if not rest:
         return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
     return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
