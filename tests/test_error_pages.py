@@ -156,6 +156,7 @@ def test_a_breakpoint_in_a_route_or_a_method_is_held_past_the_deadline(project):
     project.write(
         "app.py",
         """
+        import pdb  # now, since a busy machine could take the whole timeout over it
         from melee import App, Durable
 
         app = App()

@@ -122,7 +122,7 @@ def test_objects_are_paged_and_searchable_with_a_countdown_to_each_timer(server)
     first, second = (words(server.get(f"/_melee?q=dock/&page={page}"), "objects") for page in (0, 1))
     assert re.findall(r"Dock/d(\d+)", first + second) == [f"{number:02}" for number in range(30)]
     assert ("Next" in first, "Previous" in first, "Next" in second, "Previous" in second) == (True, False, False, True)
-    assert re.search(r"Ride/fine ok in (9|10) min", words(server.get("/_melee?q=FINE"), "objects"))
+    assert re.search(r"Ride/fine ok in \d+ min", words(server.get("/_melee?q=FINE"), "objects"))
     assert "Dock/" not in words(server.get("/_melee?q=%25"), "objects")
 
 

@@ -238,7 +238,8 @@ def test_a_failing_timer_is_tried_again_as_soon_as_it_is_fixed(project):
     project.write("app.py", APP.replace("*self.fired(), VERSION", "1 / 0"))
     server = project.start("dev")
     call(server, "arm", 3600)
-    project.json("objects", "Clock", "a", "--fire")
+    for _ in range(6):  # after which it would wait for a minute
+        server.post("/_melee/object?class=Clock&id=a", data={"action": "fire"})
     assert project.json("objects")[0]["status"] == "failing"
     save(project, "app.py", at_version(2))
     server.wait_for_output("version=2")
