@@ -1,0 +1,233 @@
+"""Ten times the usual size. These run with MELEE_LONG=1, and print their figures.
+
+MELEE_SOAK_MINUTES sets the length of the soak (30), and MELEE_SCALE shrinks the other two (1).
+"""
+
+import http.client
+import itertools
+import json
+import os
+import statistics
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from stored_data import LONG
+from support import wait_for
+from test_limits import memory
+
+pytestmark = pytest.mark.skipif(not LONG, reason="it runs with MELEE_LONG=1")
+SCALE, SOAK_MINUTES = float(os.environ.get("MELEE_SCALE", 1)), float(os.environ.get("MELEE_SOAK_MINUTES", 30))
+MB = 10**6
+
+APP = """
+import melee
+
+VERSION = 0
+app = melee.App(sweep=5)
+
+@melee.operation
+def echo(value):
+    return value
+
+class Item(melee.Durable):
+    def value(self):
+        return self.storage.get("n", 0)
+
+    def add(self):
+        return self.storage.put("n", self.value() + 1)
+
+    def arm(self, after):
+        self.timer(after=after)
+        return melee.now() + after
+
+    def on_timer(self):
+        self.add()
+
+    def work(self, key):
+        self.outbox.send(Item.get("sink").add)
+        self.outbox.start(key, echo, 1, then=self.worked)
+        self.outbox.publish("work", 1)
+
+    def worked(self, result, value):
+        Item.get(f"brief {self.id}").vanish()
+        self.add()
+
+    def vanish(self):
+        self.destroy()
+
+    def fail(self):
+        raise ValueError("on purpose")
+
+    @melee.projection(index=("n",))
+    def summary(self):
+        return {"n": self.value()}
+
+class Archive(melee.Durable):
+    def grow(self, megabytes):
+        for _ in range(megabytes * 10):
+            self.storage.run("INSERT INTO blobs (data) VALUES (randomblob(100000))")
+
+    def size(self):
+        return self.storage.first("SELECT sum(length(data)) AS size FROM blobs")["size"]
+
+    def last(self):
+        return self.storage.first("SELECT max(id) AS id FROM blobs")["id"]
+
+@app.consumer("work")
+def tally(entry):
+    app.db.run("UPDATE tally SET n = n + ?", entry.value)
+
+@app.post("/:cls/:id/:method")
+def call(request):
+    method = getattr(globals()[request.params["cls"]].get(request.params["id"]), request.params["method"])
+    if "request_id" in request.query:
+        return [melee.send(method, *request.json(), request_id=request.query["request_id"], keep=1).value]
+    return [method(*request.json())]
+
+@app.get("/live/:id")
+def live(request):
+    return melee.live(Item.get(request.params["id"]).value)
+
+@app.get("/facts")
+def facts(request):
+    return {"version": VERSION, "items": Item.count(), "tally": app.db.first("SELECT n FROM tally")["n"]}
+"""
+
+
+@pytest.fixture
+def large(project):
+    project.write("app.py", APP)
+    project.write("db/migrations/001_tally.sql", "CREATE TABLE tally (n); INSERT INTO tally VALUES (0);")
+    project.write("db/objects/archive/001_blobs.sql", "CREATE TABLE blobs (id INTEGER PRIMARY KEY, data BLOB);")
+    return project
+
+
+@pytest.fixture
+def report(capsys):
+    def report(text):
+        with capsys.disabled():
+            print(f"\n{text}", end=" ")
+
+    return report
+
+
+def call(server, path, *args):
+    reply = server.post(path, json_body=args)
+    assert reply.status == 200, server.output[-2000:]
+    return reply.json()[0]
+
+
+def restart(project, path):
+    """Gives a new server, its first answer, and the seconds from the start to that."""
+    started = time.monotonic()
+    server = project.start("dev")
+    return server, call(server, path), time.monotonic() - started
+
+
+def test_100_000_objects_take_little_memory_and_slow_no_start(large, report):
+    count, server, started = round(100_000 * SCALE), large.start("dev"), time.monotonic()
+
+    def create(share):  # one connection each, since a connection for each object would use up the ports
+        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+        for n in range(share, count, 8):
+            connection.request("POST", f"/Item/{n}/arm", json.dumps([86_400]).encode())
+            assert json.load(connection.getresponse())[0] > time.time()
+        connection.close()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(create, range(8)))
+    peaks, starts, lateness = [memory(server, "VmHWM")], [], []
+    report(f"{count:,} objects with timers: made in {time.monotonic() - started:.0f} s, peak {peaks[0] // MB} MB.")
+
+    for round_, ending in enumerate(("kill", "stop")):
+        with ThreadPoolExecutor(8) as pool:  # so that it ends with as many files open as it ever has
+            list(pool.map(call, itertools.repeat(server), [f"/Item/{n}/add" for n in range(min(count // 2, 1500))]))
+        ids = range(count - 1, count // 2, -max(1, count // 200))
+        due = max(call(server, f"/Item/{id}/arm", 10) for id in ids)
+        getattr(server, ending)()
+        assert "on_timer" not in server.output.rpartition("/arm 200")[2]
+        time.sleep(max(0, due - time.time()))
+        started = time.monotonic()
+        server, value, seconds = restart(large, "/Item/0/value")
+        server.wait_for_output("on_timer", len(ids))
+        starts.append(seconds), lateness.append(time.monotonic() - started)
+        assert {value, *(call(server, f"/Item/{id}/value") for id in ids)} == {round_ + 1}
+        assert server.get("/facts").json()["items"] == count
+        peaks.append(memory(server, "VmHWM"))
+        report(
+            f"After a {ending}: first answer {seconds:.2f} s from the start,"
+            f" {len(ids)} overdue timers by {lateness[-1]:.2f} s, peak {peaks[-1] // MB} MB."
+        )
+    assert max(peaks) < 150 * MB and max(starts) < 1 and max(lateness) < 2
+
+
+def test_a_1_gb_object_is_never_held_in_memory(large, report):
+    steps, server, started = max(1, round(100 * SCALE)), large.start("dev"), time.monotonic()
+    for _ in range(steps):
+        call(server, "/Archive/one/grow", 10)
+    peak = memory(server, "VmHWM")
+    report(f"An object of {steps * 10:,} MB: written in {time.monotonic() - started:.1f} s, peak {peak // MB} MB.")
+    server.kill()
+    large.write("db/objects/archive/002_note.sql", "ALTER TABLE blobs ADD COLUMN note TEXT;")
+    server, last, seconds = restart(large, "/Archive/one/last")
+    report(f"After a kill, with a new migration: first answer {seconds:.2f} s from the start.")
+    assert (last, call(server, "/Archive/one/size")) == (steps * 100, steps * 10 * MB)
+    assert large.json("sql", "Archive", "one", "SELECT count(*) AS n FROM blobs") == [{"n": last}]
+    assert server.get("/_melee/object?class=Archive&id=one").status == 200
+    started = time.monotonic()
+    assert large.json("check")["active"] == {"checked": 1, "failing": 0, "failed": []}
+    report(f"`melee check` takes {time.monotonic() - started:.1f} s.")
+    started = time.monotonic()
+    assert large.melee("objects", "Archive", "one", "--destroy").returncode == 0
+    peak = max(peak, memory(server, "VmHWM"))
+    report(f"Destroying it takes {time.monotonic() - started:.1f} s. The server's peak is {peak // MB} MB.")
+    assert not list(large.data.glob("objects/Archive/*"))
+    assert peak < 150 * MB and seconds < 1
+
+
+def test_memory_threads_and_descriptors_stay_flat_through_a_soak_with_reloads(large, report):
+    server, done, samples = large.start("dev"), threading.Event(), []
+
+    def use(client):
+        worked = Counter()
+        for n in itertools.takewhile(lambda _: not done.wait(0.02), itertools.count()):
+            id = f"{client}-{n % 25}"
+            call(server, f"/Item/{id}/work?request_id={n}", str(n))
+            worked[id] += 1
+            call(server, f"/Item/timed-{id}/arm", 0.05)
+            assert server.post(f"/Item/{id}/fail", json_body=[]).status == 500
+            viewer = http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)
+            viewer.request("GET", f"/live/{id}")
+            with viewer.getresponse() as stream:
+                assert stream.readline().startswith(b"data: ")
+        return worked
+
+    with ThreadPoolExecutor(4) as pool:
+        clients, end = [pool.submit(use, client) for client in range(4)], time.monotonic() + SOAK_MINUTES * 60
+        try:
+            while time.monotonic() < end and not any(client.done() for client in clients):
+                version = len(samples) + 1
+                large.write("saving", APP.replace("VERSION = 0", f"VERSION = {version}")).rename(large.root / "app.py")
+                wait_for(lambda version=version: server.get("/facts").json()["version"] == version)
+                time.sleep(1)
+                counts = [len(os.listdir(f"/proc/{server.process.pid}/{each}")) for each in ("task", "fd")]
+                samples.append([memory(server, "VmRSS") / MB, *counts])
+                del server.lines[:-1000]
+        finally:
+            done.set()
+    worked = sum((client.result() for client in clients), Counter())
+    wait_for(lambda: call(server, "/Item/sink/value") == server.get("/facts").json()["tally"] == worked.total())
+    wait_for(lambda: {id: call(server, f"/Item/{id}/value") for id in worked} == worked)
+
+    quarter = len(samples) // 4
+    early, late = (
+        [statistics.median(column) for column in zip(*part, strict=True)]
+        for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+    )
+    report(f"{SOAK_MINUTES:g} minutes, {len(samples):,} reloads, {4 * worked.total():,} requests.")
+    for name, before, after in zip(("MB resident", "threads", "descriptors"), early, late, strict=True):
+        report(f"{name}: {before:.0f} in the second quarter, {after:.0f} in the last.")
+    assert all(after < before * 1.1 + 8 for before, after in zip(early, late, strict=True))
