@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import textwrap
 import time
@@ -111,16 +112,17 @@ def wait_at(gate):
 class Probe(Durable):
     """Runs a test's function as a step. See `inside`."""
 
-    actions = []
+    actions = {}
+    numbers = itertools.count()
 
     def run(self, number):
-        return self.actions[number](self)
+        return self.actions.pop(number)(self)
 
 
 def inside(action, id="p"):
     """Runs `action(self)` as one step of a Probe in this process, and gives its result."""
-    Probe.actions.append(action)
-    return Probe.get(id).run(len(Probe.actions) - 1)
+    Probe.actions[number := next(Probe.numbers)] = action
+    return Probe.get(id).run(number)
 
 
 @contextlib.contextmanager

@@ -158,6 +158,18 @@ def test_a_kill_loses_no_write_no_listing_and_no_destroy_and_frees_the_lock(proj
         assert [Tally.get(id).total() for id in "bcd"] == [5, 5, 5]
 
 
+def test_a_server_whose_folder_is_deleted_does_not_go_on_accepting_writes_that_vanish(project):
+    tally_project(project.root, "@app.post('/')\ndef add(request):\n    return [Tally.get('a').add()]")
+    server = project.start()
+    for _ in range(2):
+        server.post("/")
+    shutil.rmtree(project.data)
+    wait_for(lambda: str(project.data) in server.output, timeout=5)
+    with contextlib.suppress(OSError):  # it may have stopped
+        reply = server.post("/")
+        assert reply.status >= 500 or reply.json() == [1]
+
+
 def test_a_second_owner_is_refused_and_told_of_the_first(project):
     server = project.start()
     owner = ["melee dev", f"pid {server.process.pid}", server.url]

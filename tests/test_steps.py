@@ -106,8 +106,7 @@ def test_one_object_takes_one_step_at_a_time(threads):
         time.sleep(0.001)
         return self.storage.put("count", count + 1)
 
-    Probe.actions.append(slow_increment)
-    totals = threads.map(Probe.get("p").run, [len(Probe.actions) - 1] * 100)
+    totals = threads.map(inside, [slow_increment] * 100)
     assert sorted(totals) == list(range(1, 101))
 
 
@@ -130,13 +129,15 @@ def test_a_slow_object_delays_no_other_call_timer_or_listing(threads, tmp_path):
 @pytest.mark.parametrize("ids", ["ab", "abc"])
 def test_objects_that_call_each_other_at_once_get_an_error_that_names_the_cycle(threads, ids):
     together = threading.Barrier(len(ids))
-    Probe.actions += [lambda self: "reached"]
-    reach = len(Probe.actions) - 1
-    Probe.actions += [lambda self: [together.wait(), Probe.get(ids[ids.index(self.id) - 1]).run(reach)][1]]
-    calls = [threads.submit(Probe.get(id).run, reach + 1) for id in ids]
+
+    def call_the_next(self):
+        together.wait()
+        inside(lambda self: None, ids[ids.index(self.id) - 1])
+
+    calls = [threads.submit(inside, call_the_next, id) for id in ids]
     [error] = [each.exception(15) for each in calls if each.exception(15)]
     assert error.remote_class == "CycleError" and all(f"Probe/{id}" in error.message for id in ids)
-    assert [Probe.get(id).run(reach) for id in ids] == ["reached"] * len(ids)
+    assert [inside(lambda self: self.id, id) for id in ids] == list(ids)
 
 
 def test_a_cycle_through_app_db_is_found_too(threads):
@@ -190,11 +191,9 @@ def disk(threads, monkeypatch):
 
 def test_no_result_leaves_before_the_sync_and_queued_steps_share_one(threads, disk):
     ran = []
-    Probe.actions += [lambda self: ran.append(self.storage.put("k", len(ran))), lambda self: ran.append("read")]
-    write, read = len(Probe.actions) - 2, len(Probe.actions) - 1
-    calls = [threads.submit(Probe.get("p").run, write) for _ in range(20)]
+    calls = [threads.submit(inside, lambda self: ran.append(self.storage.put("k", len(ran)))) for _ in range(20)]
     wait_for(lambda: len(ran) == 20)
-    calls.append(threads.submit(Probe.get("p").run, read))
+    calls.append(threads.submit(inside, lambda self: ran.append(self.storage.get("k"))))
     wait_for(lambda: len(ran) == 21 and disk.count)
     assert Tally.get("a").total() == 1  # which saw none of those writes
     assert not any(each.done() for each in calls)

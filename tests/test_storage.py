@@ -71,6 +71,10 @@ def test_a_script_runs_past_statements_that_give_rows(on_db):
     assert on_db(names) == [";", "b"]
 
 
+def test_rows_of_several_statements_keep_their_own_names(on_db):
+    assert on_db(lambda db: db.query("SELECT 1 AS a; SELECT 2 AS b, 3 AS c")) == [{"a": 1}, {"b": 2, "c": 3}]
+
+
 def test_last_id_is_the_last_insert(on_db):
     assert on_db(lambda db: [add(db, "a"), add(db, "b"), names(db), db.last_id])[-1] == 2
 

@@ -1,8 +1,10 @@
 """The one timer: in virtual time for its rules, and in real servers for crashes, load and a clock that steps."""
 
 import copy
+import os
 import resource
 import shutil
+import tempfile
 import time
 from datetime import UTC, date, datetime, timedelta, timezone
 
@@ -355,12 +357,21 @@ def test_a_timer_that_rearms_at_once_fires_every_time_and_lets_requests_in(proje
     assert server.post("/eager/rounds").json() == [max(100, seen + 1)]
 
 
-def test_two_thousand_timers_due_at_once_fire_once_each_on_256_descriptors(project):
+@pytest.fixture
+def quick_folder():
+    """A folder in memory if there is room for one, since thousands of files take long to sync on a busy disk."""
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**30
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None) as folder:
+        yield folder
+
+
+def test_two_thousand_timers_due_at_once_fire_once_each_on_256_descriptors(quick_folder, project):
     with APP.sandbox(start=time.time() - 60) as box:  # which makes the files without waiting for the disk
         for number in range(2000):
             Tally.get(str(number)).arm(30)
         box.restart()
-        shutil.copytree(box.data, project.data)
+        shutil.copytree(box.data, quick_folder, dirs_exist_ok=True)
+    project.env["MELEE_DATA"] = quick_folder
     server = project.start("serve", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
     statuses = set()
 
