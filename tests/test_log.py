@@ -238,6 +238,23 @@ def test_a_consumers_writes_happen_exactly_once_whichever_commit_a_crash_follows
     crash_at_every_commit(app, scenario, verify)
 
 
+def test_a_consumer_that_calls_objects_between_its_writes_still_writes_exactly_once(version):
+    app = version()
+
+    @app.consumer("rides")
+    def takings(entry):
+        if entry.value % 2 == 0:
+            Ride.get("other").publish([])
+        app.db.run("INSERT INTO seen VALUES ('takings', ?)", entry.value)
+        fails_on(6)(entry)
+
+    def verify(box):
+        box.advance(10, raises=False)
+        assert seen(app, "takings") == ride.publish([])[:5]
+
+    crash_at_every_commit(app, lambda box: (ride.publish([1, 2, 3, 4, 5, 6, 7]), box.settle(raises=False)), verify)
+
+
 def test_a_consumer_that_calls_an_object_before_it_writes_makes_no_cycle_with_that_objects_write(tmp_path):
     in_step, asking = threading.Event(), threading.Event()
 
