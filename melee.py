@@ -921,7 +921,7 @@ class _Lease:
         self.awaits: _Turn | None = None
         self.transactions: list[Any] = []
         self.seen: dict[_Database, int] = {}
-        self.visited = False
+        self.before_visit: Callable[[], None] | None = None  # until app.db is next used
 
     def __enter__(self) -> Self:
         self.thread = threading.get_ident()
@@ -1137,18 +1137,18 @@ class _Transaction:
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
-        self.use(self._save)
+        self.use(self.save)
         try:
             yield
         except BaseException:
-            self.use(self._restore)
+            self.use(self.restore)
             raise
         self.use(self.db.write, "RELEASE _melee_savepoint")
 
-    def _save(self) -> None:
+    def save(self) -> None:
         self.db.write("SAVEPOINT _melee_savepoint")
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         if self.db.connection.in_transaction:
             self.db.run("ROLLBACK TO _melee_savepoint; RELEASE _melee_savepoint")
 
@@ -1899,6 +1899,7 @@ class _SharedTransaction(_Transaction):
         return self.turn.holder is self.lease
 
     def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        self.lease.before_visit = None
         if not self.started and not self.over:
             self.turn.take(self.lease)
             super().use(self._begin)
@@ -2109,12 +2110,12 @@ class _Step(_Transaction):
             return self.host.now() + _seconds(after, "after")
         return None if at is None else _instant(at, "at")
 
-    def _save(self) -> None:
+    def save(self) -> None:
         self.file.flush()
-        super()._save()
+        super().save()
 
-    def _restore(self) -> None:
-        super()._restore()
+    def restore(self) -> None:
+        super().restore()
         self.destroyed = False
         self.file.reload()
 
@@ -3663,6 +3664,8 @@ class _Keeper(_Host):
         self.retry_now: set[str] = set()  # objects whose failing timer deserves a try under new code
 
     def enter(self, name: str, lease: _Lease, load: bool) -> _Slot:
+        if lease.before_visit:
+            lease.before_visit()
         while True:
             slot = self.slots.get(name) or self.slots.setdefault(name, _Slot(name))
             slot.take(lease)
@@ -3681,7 +3684,7 @@ class _Keeper(_Host):
         except BaseException:
             self.leave(slot, lease)
             raise
-        slot.used, lease.visited = time.monotonic(), True
+        slot.used = time.monotonic()
         if name not in self._cached:
             self._cache(slot, lease)
         return slot
@@ -4579,6 +4582,57 @@ class _Worker(_Stepper):
 # with a receipt, sync, let go at the sender, sync, drop the receipt. An item that fails is tried again.
 
 
+class _Batch:
+    """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
+
+    def __init__(self, shared: _SharedDatabase, name: str, topic: str) -> None:
+        self._shared, self._name, self._topic = shared, name, topic
+        self._position: int | None = None  # of the last entry that it has taken
+        self._saved = False  # whether the earlier entries' writes lie under a savepoint
+
+    def feed(self, function: Callable[[Entry], Any], entries: deque[tuple[int, Entry]]) -> None:
+        failure, until = None, time.monotonic() + 0.02
+        with self._shared.transaction() as self._transaction:
+            while entries and not failure and (self._position is None or time.monotonic() < until):
+                failure = self._give(function, *entries.popleft())
+            self._move_cursor()
+        if failure:
+            raise failure
+
+    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> Exception | None:
+        transaction, lease = self._transaction, self._transaction.lease
+        self._saved, lease.deadline = transaction.started, time.monotonic() + _STEP_SECONDS
+        if self._saved:
+            transaction.use(transaction.save)
+            lease.before_visit = self._hand_back
+        try:
+            function(entry)
+            if self._saved:
+                transaction.run("RELEASE _melee_savepoint")
+        except Exception as error:
+            if transaction.started:
+                transaction.use(transaction.restore if self._saved else transaction.restart)
+            return error
+        finally:
+            lease.deadline = math.inf
+        self._position = position
+        return None
+
+    def _move_cursor(self) -> None:
+        if self._position is not None:
+            sql = "REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)"
+            self._transaction.run(sql, self._name, self._topic, self._position)
+
+    def _hand_back(self) -> None:
+        """Commits the earlier entries. Holding app.db for them into a call would make cycles that the code has not."""
+        transaction = self._transaction
+        self._move_cursor()
+        transaction.lease.sync()
+        transaction.use(transaction.db.commit)
+        self._saved = False
+        self._shared.give_up(transaction.lease)
+
+
 class _Runner:
     def __init__(self, worker: _Worker, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
         self.worker, self.agenda, self._await = worker, worker.agenda, await_
@@ -4870,7 +4924,7 @@ class _Runner:
         try:
             with worker.observed("consumer", name, topic):
                 while entries:
-                    self._feed_consumer(name, function, entries)
+                    _Batch(worker.shared, name, topic).feed(function, entries)
         except Exception as error:
             with contextlib.suppress(_Outage):
                 worker.shared.run("UPDATE _melee_cursors SET cause = ? WHERE name = ?", _explain(error), name)
@@ -4878,29 +4932,6 @@ class _Runner:
         finally:
             worker.plan_sweep(worker.now())
         self.agenda.plan(chore, 0)
-
-    def _feed_consumer(self, name: str, function: Callable[[Entry], Any], entries: deque[tuple[int, Entry]]) -> None:
-        """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
-        failure, position, until = None, None, time.monotonic() + 0.02
-        with self.worker.shared.transaction() as transaction:
-            while entries and not failure and (position is None or time.monotonic() < until):
-                if position is not None and transaction.lease.visited:
-                    break  # holding app.db into its next call of an object would make cycles that its code has not
-                next_position, entry = entries.popleft()
-                transaction.lease.deadline, started = time.monotonic() + _STEP_SECONDS, transaction.started
-                try:
-                    with transaction.savepoint() if started else contextlib.nullcontext():
-                        function(entry)
-                    position = next_position
-                except Exception as error:
-                    failure = error
-                    if transaction.started and not started:  # all that is written is this entry's
-                        transaction.use(transaction.restart)
-            if position is not None:
-                transaction.run("REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)", name, entry.topic, position)
-        transaction.lease.deadline = math.inf
-        if failure:
-            raise failure
 
     def _sweep(self) -> None:
         worker = self.worker
