@@ -193,7 +193,7 @@ def payment(payer, payee, *amounts):
     return [f"{payer} paid {list(amounts)}", *(line for lines in each for line in lines)]
 
 
-ann, bob, cy, dee = map(Account.get, ("ann", "bob", "Cy Ó/1", "dee"))
+ann, bob, cy = map(Account.get, ("ann", "bob", "Cy Ó/1"))
 
 FIRST_VERSION = [
     action(lambda *_: ann.write("called"), ["ann opened"], ["ann called"]),
@@ -238,6 +238,8 @@ SECOND_VERSION = [
     action(sent(cy.pay, "ann", [4], request_id="f"), payment("Cy Ó/1", "ann", 4), repeatable=True),
     action(lambda *_: Coupon.get("kept").write("renamed"), ["kept renamed"], wait=2000),
     action(lambda app, url: app.operator.reindex()),
+    # Its main file holds a live object, and only its -wal says otherwise.
+    action(lambda *_: Coupon.get("kept").redeem("bob"), ["-kept issued", "-kept renamed", "bob redeemed kept"], wait=1),
     action(
         lambda app, url: app.operator.reset("Book"),
         ["-members saw that Cy Ó/1 opened", "-members posted", "-members reopened"],

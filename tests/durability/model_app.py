@@ -80,7 +80,8 @@ class Cell(Durable):
         self._write("act", plan["tag"])
         for verb, *args in plan["actions"]:
             getattr(self, f"_{verb}")(*args)
-        if plan["ending"] == "destroy":
+        operating = any(key.startswith("#") for key in self.outbox.pending())
+        if plan["ending"] == "destroy" and (World.broken or not operating):  # dropping an operation is a defect
             self.destroy()
         elif plan["ending"] == "reject":
             raise Reject(plan["tag"])

@@ -30,7 +30,6 @@ class Timer:
     every: float | None
     fragile: bool
     failures: int = 0
-    retry_now: bool = False
 
 
 @dataclass
@@ -58,6 +57,7 @@ class Model:
         self.objects, self.messages, self.upgrades = {}, [], []
         self.receipts = {id: {} for id in ids}  # these two outlive their objects
         self.published = {id: [] for id in ids}
+        self.second_chances = set()  # after a start, a failing timer is tried once without waiting
         self.request = None  # the call or message from outside that is under way
         self.resumed_at = float("-inf")  # nothing is late by waiting until the test last let time run
 
@@ -96,15 +96,13 @@ class Model:
         reporting = {message.line.split()[1] for message in self.messages if message.line.startswith("finished")}
         assert must <= set(entry.saw["pending"]) <= must | reporting | set(obj.operations)
 
-    def _assert_punctual(self, entry, due):
-        assert entry.at == max(due, self.resumed_at), f"{entry} was due at {due}"
-
     def _fire(self, obj, entry):
         timer = obj.timer
         assert timer and not obj.fatal, f"{entry} had no right to run"
-        if not timer.retry_now or timer.due <= entry.at:
-            self._assert_punctual(entry, timer.due)
-        timer.retry_now = False
+        if timer.failures and timer.due > entry.at and entry.id in self.second_chances:
+            self.second_chances.remove(entry.id)
+        else:
+            assert entry.at == max(timer.due, self.resumed_at), f"{entry} was due at {timer.due}"
         if timer.fragile and World.broken:
             timer.failures += 1
             timer.due = entry.at + min(2**timer.failures, 600)
@@ -157,7 +155,7 @@ class Model:
         plan = message.plan or {"actions": [], "ending": "return"}
         operating = any(key.startswith("#") for key in entry.saw["pending"])
         operating |= any(verb == "start" for verb, *_ in plan["actions"])
-        if (plan["ending"] == "fragile" and World.broken) or (plan["ending"] == "destroy" and operating):
+        if World.broken and (plan["ending"] == "fragile" or (plan["ending"] == "destroy" and operating)):
             if message is self.request and not message.receipt:
                 message.outcome = "Raised"
             else:
@@ -172,7 +170,7 @@ class Model:
             obj.lines.append(message.line)
             for verb, *args in plan["actions"]:
                 getattr(self, f"_{verb}")(entry.id, entry.at, *args)
-            if plan["ending"] == "destroy":
+            if plan["ending"] == "destroy" and not operating:
                 self.destroy(entry.id)
 
     def _finish(self, obj, message, outcome):
@@ -225,9 +223,8 @@ class Model:
         return answer
 
     def restart(self):
+        self.second_chances = {id for id, obj in self.objects.items() if obj.timer and obj.timer.failures}
         for obj in self.objects.values():
-            if obj.timer and obj.timer.failures and not obj.suspended:
-                obj.timer.retry_now = True
             for operation in obj.operations.values():
                 operation.held = True
                 if operation.name == "once":

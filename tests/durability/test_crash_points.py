@@ -127,14 +127,14 @@ def check_registry(box):
             assert views[id] == {"count": stored["state"]["values"]["count"]}, "the read model and the files disagree"
 
 
-def check_recovery(app, image, events, possible=None):
+def check_recovery(app, image, events, possible=None, look_first=False):
     answers, runs = [answer for (answer,) in notes(events, "answered")], notes(events, "ran")
     # An operation that has begun tells the world that its step committed, as an answer does.
     begun = [number + 1 for number, action in enumerate(SCRIPT) if action.starts in dict(runs)]
     possible = possible or outcomes(max([len(answers), *begun]))
     World.mended, World.ran = True, lambda *run: runs.append(run)
     with restarted(app, image) as box:
-        if len(events) % 2:  # looking loads objects, which could hide that the registry has forgotten their work
+        if look_first or len(events) % 2:  # not always, since loading an object reminds the registry of its work
             check_registry(box)
         resume_all(app)
         box.advance(3 * DAY)
@@ -167,6 +167,9 @@ def test_the_script_does_all_that_it_says_when_nothing_crashes(apps, record):
 @pytest.mark.parametrize("crash", CRASHES)
 def test_nothing_is_lost_or_applied_twice_after(crash, apps, record):
     points = some_points(record, 30)
+    if crash == "a dead process":  # between the steps of removing or moving an object's files
+        moves = [("unlink", "melee"), ("rename", "melee")]
+        points += [point for point, event in enumerate(record, 1) if (event.kind, event.by) in moves]
     if crash == "lost power":  # it costs most just after something has left
         points += points_after(record, "answered") + points_after(record, "ran")
     count = crash_at(points, record, crash, partial(check_recovery, apps[1]))
@@ -249,11 +252,11 @@ def test_no_caller_among_many_is_told_of_a_write_that_lost_power_would_undo(apps
     ("kind", "path", "complaint"),
     [
         pytest.param("sync", "data/objects/*/*-wal", "lost: .*ann", id="the gate's sync"),
-        pytest.param("sync", "data/registry.sqlite-wal", "disagree|lost|undone", id="the sync of the registry's marks"),
+        pytest.param("sync", "data/registry.sqlite-wal", "disagree", id="the sync of the registry's marks"),
         pytest.param("sync_folder", "data/objects", "lost: .*ann", id="the sync of a new folder"),
     ],
 )
 def test_the_check_fails_without(kind, path, complaint, apps, record):
     kept = [event for event in record if (event.kind, event.by) != (kind, "melee") or not Path(event.path).match(path)]
     with pytest.raises(AssertionError, match=complaint):
-        crash_at(points_after(kept, "answered"), kept, "lost power", partial(check_recovery, apps[1]))
+        crash_at(points_after(kept, "answered"), kept, "lost power", partial(check_recovery, apps[1], look_first=True))

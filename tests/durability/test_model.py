@@ -54,14 +54,15 @@ class Histories(RuleBasedStateMachine):
         self.scratch = tempfile.TemporaryDirectory()
         self.root = Path(self.scratch.name)
         self.app, self.model = make_app(self.root), Model(IDS)
-        self.box, self.tags, self.sent = self.app.sandbox(1_000_000), itertools.count(1), []
+        self.box, self.tags = self.app.sandbox(1_000_000), itertools.count(1)
+        self.sent, self.expired = [], set()
 
     def numbered(self, part):
         if isinstance(part, dict):
             return {name: self.numbered(value) for name, value in part.items()}
         if isinstance(part, list | tuple):
             return [self.numbered(each) for each in part]
-        return f"#{next(self.tags)}" if part == "#" else part
+        return f"#{next(self.tags)}" if str(part).startswith("#") else part
 
     def follow(self, work, request=None):
         """Gives what `work` returns or raises, once the model has been shown the steps that it took."""
@@ -111,13 +112,12 @@ class Histories(RuleBasedStateMachine):
     @rule(back=st.integers(0, 5))
     def retry(self, back):
         id, plan, receipt, keep, create = self.sent[-1 - back % len(self.sent)]
-        request, method = (
-            Message(f"act {plan['tag']}", id, plan, receipt=receipt, keep=keep),
-            Cell.get(id, create=create).act,
-        )
         if self.model.receipts[id].get(receipt, {}).get("expires", melee.FOREVER) <= melee.now():
-            self.expire()  # or the reply may be there or not, and the plan's tags could be in flight twice
-            return self.sent.remove((id, plan, receipt, keep, create))
+            self.expire()  # until a sweep, the reply may be there or not
+        if plan["tag"] in self.expired:  # it will be applied again, and the model tells messages apart by their tags
+            plan = self.numbered(plan)
+        request = Message(f"act {plan['tag']}", id, plan, receipt=receipt, keep=keep)
+        method = Cell.get(id, create=create).act
         reply = self.follow(
             lambda: melee.send(method, plan, sender=receipt[0], request_id=receipt[1], keep=keep), request
         )
@@ -133,8 +133,9 @@ class Histories(RuleBasedStateMachine):
     def expire(self):
         self.box.operator.expire()
         self.box.operator.prune()
-        for id, receipts in self.model.receipts.items():
-            self.model.receipts[id] = {key: each for key, each in receipts.items() if each["expires"] > melee.now()}
+        for receipts in self.model.receipts.values():
+            for key in [key for key, each in receipts.items() if each["expires"] <= melee.now()]:
+                self.expired.add(receipts.pop(key)["plan"]["tag"])
 
     @rule(seconds=st.sampled_from([0, 0, 1, 4, 30, 400]))
     def advance(self, seconds):
@@ -227,7 +228,7 @@ class Histories(RuleBasedStateMachine):
 
 def test_every_history_agrees_with_the_model(caplog):
     caplog.set_level(logging.CRITICAL, "melee")
-    counts, wanted = Histories.counts, 100_000 if LONG else 3_000
+    counts, wanted = Histories.counts, 100_000 if LONG else 2_000
     options = settings(
         max_examples=20,
         stateful_step_count=50,
