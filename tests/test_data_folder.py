@@ -121,11 +121,11 @@ def test_a_folder_can_be_moved(data, tmp_path):
     assert listing(data.rename(tmp_path / "moved")) == before
 
 
-def test_an_object_whose_file_was_deleted_by_hand_leaves_the_listing_once_it_is_asked_for(data):
+def test_an_object_whose_file_was_deleted_by_hand_leaves_the_listing_when_it_is_destroyed(data):
     (data / "objects/Tally/home.sqlite").unlink()
     with APP.open(data=data):
         with pytest.raises(Error, match="no Tally/home"):
-            Tally.get("home", create=False).total()
+            APP.operator.destroy(Tally, "home")
         assert [row["id"] for row in Tally.list()] == ["A/b 🏠"]
 
 
