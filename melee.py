@@ -84,7 +84,7 @@ import time
 import traceback
 import types
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -382,6 +382,7 @@ FOREVER = math.inf
 """As `keep=`, a reply that never expires."""
 
 _SCALARS = frozenset({str, int, bool, type(None)})
+_loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
@@ -1359,7 +1360,7 @@ class _Folder:
 
     def is_lost(self) -> bool:
         """Whether the folder has been deleted under its owner, so that another could claim it."""
-        return self._lock is not None and os.fstat(self._lock).st_nlink == 0
+        return self._lock is not None and not os.path.exists(self / "lock")
 
     def release(self) -> None:
         if self._lock is not None:
@@ -2141,7 +2142,7 @@ class _Storage(_Sql):
         """The value under a key."""
         step = self._step.alive()
         text = step.use(step.file.get, self._key(key))
-        return default if text is None else json.loads(text)
+        return default if text is None else _loads(text)[0]
 
     def put(self, key: str, value: _T) -> _T:
         """Stores a value under a key, and gives it back."""
@@ -3607,7 +3608,7 @@ class _Visit:
         lease = self.lease
         try:
             self.worker.leave(self.slot, lease)
-            if self.sync and lease.seen and lease.patience is None:
+            if lease.seen and self.sync and lease.patience is None:
                 lease.sync()
         finally:
             if self.own:
@@ -3803,9 +3804,10 @@ class _Keeper(_Host):
 
     def commit(self, slot: _Slot) -> None:
         file = slot.file
-        if not file.changed and not file.db.wrote():
+        if not file.changed and not (file.db.begun and file.db.wrote()):
             return file.db.commit()
-        file.flush()
+        if file.changed:
+            file.flush()
         summary = file.summary()
         if summary != slot.summary:
             self._mark(slot)
@@ -4644,11 +4646,11 @@ class _Runner:
 
     def run(self, item: _Item) -> None:
         """Runs an item that was taken from the agenda."""
-        unfinished = [item]  # taken by this thread, or by the one that cuts it off
+        once = threading.Lock()  # taken by this thread, or by the one that cuts it off
 
         def finish(error: BaseException | None) -> None:
-            with contextlib.suppress(IndexError):
-                self._finish(unfinished.pop(), error)
+            if once.acquire(False):
+                self._finish(item, error)
 
         with _Lease(self.worker, on_cut=finish):
             try:
@@ -4703,10 +4705,10 @@ class _Runner:
             worker.retry_now.discard(name)
             if not slot.loaded:
                 return worker.registry.note(name, _NO_FILE)
-            if retry and slot.summary.status == "failing" and slot.file.timer:
-                worker.perform(slot, slot.file.timer)
-            else:
-                worker.catch_up(slot, _BATCH)
+            timer = slot.file.timer
+            worker.catch_up(slot, _BATCH)
+            if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
+                worker.perform(slot, timer)
             self.agenda.plan(name, slot.file.next_due())
 
     # Messages and publications
@@ -7072,11 +7074,11 @@ def _listen(host: str, port: int) -> socket.socket:
 class _Exchange:
     """One request, from the pool to the socket. It is answered once: by its thread, or by its deadline."""
 
-    __slots__ = ("connection", "lease", "request", "started", "unanswered")
+    __slots__ = ("connection", "lease", "request", "started", "answered")
 
     def __init__(self, connection: _Connection, request: Request) -> None:
         self.connection, self.request, self.started = connection, request, time.perf_counter()
-        self.unanswered = [True]
+        self.answered = threading.Lock()
 
     def run(self) -> None:
         server = self.connection.server
@@ -7106,7 +7108,7 @@ class _Exchange:
         self.answer(response)
 
     def fail(self, error: BaseException) -> None:
-        if self.unanswered:
+        if not self.answered.locked():
             request, front = self.request, self.connection.server.front
             _log.error("%s %s: %s", request.method, request.path, _headline(error))
             if front._has_token(request):
@@ -7115,9 +7117,7 @@ class _Exchange:
             self.answer(_plain(status, "The request took too long: Gateway Timeout." if status == 504 else ""))
 
     def answer(self, response: Response) -> None:
-        try:
-            self.unanswered.pop()
-        except IndexError:
+        if not self.answered.acquire(False):
             return
         request, console = self.request, self.connection.server.console
         if console and request._segments[0] != "_melee":
@@ -7494,7 +7494,7 @@ class _Server:
             moment = time.monotonic()
             for connection in [each for each in self.connections if each.deadline < moment]:
                 connection.expire()
-            if self.worker.folder.is_lost():
+            if not self.worker.closed and self.worker.folder.is_lost():
                 self.lost = (
                     f"{self.worker.folder.path} was deleted while in use. Start again; `melee reset` needs no restart."
                 )
@@ -7701,7 +7701,7 @@ class Sandbox:
         span, agenda, events = _seconds(seconds, "seconds"), self._worker.agenda, list[_Event]()
         if span < 0:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
-        end, firings, runs = round(self._now + span, 6), [], Counter[object]()
+        end, firings, runs = round(self._now + span, 6), [], dict[object, int]()
         self._worker.observer = events.append
         try:
             while True:
@@ -7721,13 +7721,13 @@ class Sandbox:
         self._now = max(self._now, end)
         return firings
 
-    def _judge(self, event: _Event, runs: Counter[object], raises: bool) -> None:
-        refused = isinstance(event.error, Reject) and event.kind != "timer"
-        if raises and event.error and not refused and event.kind not in ("operation", "consumer"):
+    def _judge(self, event: _Event, runs: dict[object, int], raises: bool) -> None:
+        is_step = event.kind not in ("operation", "consumer")
+        if raises and is_step and event.error and (event.kind == "timer" or not isinstance(event.error, Reject)):
             event.error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
             raise event.error
-        runs[event.name, event.kind] += 1
-        if runs[event.name, event.kind] > (self._MOST_FIRINGS if event.kind == "timer" else self._MOST_RUNS):
+        count = runs[event.name, event.kind] = runs.get((event.name, event.kind), 0) + 1
+        if count > (self._MOST_FIRINGS if event.kind == "timer" else self._MOST_RUNS):
             what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
             raise Error(f"{event.name} {what} for ever at one instant, so time cannot advance. Give it a delay.")
 
