@@ -26,7 +26,7 @@ SCRIPT = """
         return looks
 
     def check():
-        assert app.operator.check()["active"]["failed"] == []
+        assert not (failed := app.operator.check()["active"]["failed"]), failed
         return True
 
     app, note, done = App(classes=[Note]), Note.get("a"), threading.Event()
@@ -48,4 +48,4 @@ SCRIPT = """
 def test_looking_at_an_object_while_it_is_destroyed_and_made_again_harms_neither_side(project):
     project.write("script.py", SCRIPT)
     done = project.run(sys.executable, "script.py", "2000" if LONG else "60", timeout=600)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
