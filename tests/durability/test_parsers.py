@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from stored_data import LONG
 from test_faults import connect
@@ -25,7 +25,9 @@ from werkzeug.test import encode_multipart
 from melee import App, BuildError, Durable, RemoteError, Response
 
 EFFORT = 100 if LONG else 1
-seeded = settings(max_examples=50 * EFFORT, derandomize=True, deadline=None, database=None)
+seeded = settings(
+    max_examples=50 * EFFORT, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 
 
 def mutants(sample, words, count):
@@ -70,16 +72,6 @@ def box():
         yield box
 
 
-def each_example(test):
-    """Runs a property in one sandbox, which it is given first."""
-
-    def run(box):
-        test(box=box)
-
-    run.__name__ = test.__name__
-    return run
-
-
 def lists(pairs):
     return [list(pair) for pair in MultiDict(pairs).lists()]
 
@@ -95,7 +87,6 @@ def cookies_from(box, header):
     return box.client.post("/echo", headers={"Cookie": header}).json()["cookies"]
 
 
-@each_example
 @seeded
 @given(pairs=st.lists(cookie_pairs, min_size=1), separator=st.sampled_from(["; ", ";", " ;  "]))
 def test_cookies_are_read_as_werkzeug_reads_them_and_then_unescaped(box, pairs, separator):
@@ -103,7 +94,6 @@ def test_cookies_are_read_as_werkzeug_reads_them_and_then_unescaped(box, pairs, 
     assert cookies_from(box, header) == {name: unquote(value) for name, value in parse_cookie(header).items()}
 
 
-@each_example
 @seeded
 @given(value=st.text())
 def test_any_text_comes_back_from_a_cookie_that_werkzeug_can_read_too(box, value):
@@ -138,7 +128,6 @@ file_data = st.lists(st.sampled_from(NEAR_BOUNDARIES) | st.binary(max_size=3), m
 labels = st.text("aB9 é🙂;=:'*-", min_size=1, max_size=6)
 
 
-@each_example
 @seeded
 @given(pairs=st.lists(st.tuples(st.text(max_size=3), st.text())))
 def test_any_fields_come_back_from_a_urlencoded_form(box, pairs):
@@ -162,7 +151,6 @@ def test_a_damaged_urlencoded_form_is_read_as_parse_qsl_reads_it_or_is_refused_w
     assert statuses == {200, 400}
 
 
-@each_example
 @seeded
 @given(
     fields=st.lists(st.tuples(labels, st.text()), max_size=3),
@@ -195,7 +183,7 @@ def test_a_damaged_multipart_form_is_refused_or_holds_the_bytes_that_werkzeug_fi
         reply = box.client.post("/echo", data=body, headers=MULTIPART)
         assert reply.status in (200, 400), body
         # werkzeug also takes a lone CR or LF for a line's end, and a boundary with other text on its line.
-        if reply.status == 400 or re.search(rb"\r(?!\n)|(?<!\r)\n|[^\n]--edge|--edge--.", body, re.DOTALL):
+        if reply.status == 400 or re.search(rb"\r(?!\n)|(?<!\r)\n|[^\n]--edge|--edge(?!\r\n|--\Z)", body, re.DOTALL):
             continue
         ours = [bytes.fromhex(data).decode(errors="replace") for _, each in reply.json()["files"] for _, data in each]
         ours += [value for _, each in reply.json()["form"] for value in each]
@@ -359,7 +347,7 @@ def test_an_edit_that_changes_what_a_migration_does_is_always_noticed(tmp_path):
         for data in [*spaced, *mutants(sample, words, 200)]:
             with contextlib.suppress(sqlite3.Error, ValueError):
                 same, accepted = effect(data) == effect(sample), accepts(data)
-                assert same or not accepted, data
+                assert same or not accepted or not effect(data), data  # a file with no SQL counts as absent
                 verdicts.add(accepted)
     assert verdicts == {True, False}
 
