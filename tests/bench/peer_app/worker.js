@@ -1,5 +1,5 @@
 // The peers' side of the comparison. It answers the same paths as ../melee_app/app.py.
-// Objects are reached by `fetch`, which workerd serves faster than a call of a method on the stub.
+// Objects are reached by `fetch`, which costs workerd about the same as a method call for reads, and less for writes.
 
 const VERSION = "version-0";
 const fired = []; // the objects whose timers have fired, in order
