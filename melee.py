@@ -1674,7 +1674,7 @@ class _ObjectFile:
 # ==== The registry ====================================================================================================
 # An index over the object files, for listing, the read model, and finding what is due at a start. It is
 # written late and in batches. That is safe because a row is marked, on disk, before its file may differ
-# from it, and stays marked until the file is closed. A start reads the marked files again.
+# from it, and stays marked until the object is at rest. A start reads the marked files again.
 
 _REGISTRY_TABLES = """
 CREATE TABLE objects (
@@ -1718,7 +1718,9 @@ class _Registry:
         try:
             if self._folder.exists(path):
                 file = _ObjectFile(self._folder.connect(path))
-                with contextlib.closing(file.db):
+                with contextlib.ExitStack() as closing:
+                    # After a crash a checkpoint of each would be most of the start. Its next use makes one.
+                    closing.callback(file.db.close, checkpoint=not file.db.commits)
                     name = name or (file.id and f"{class_name}/{file.id}")
                     summary = _NO_FILE if file.is_spent() else file.summary()
             if name and self._folder.object_path(name) != path:
@@ -1811,7 +1813,7 @@ class _Registry:
             self.shapes.pop(class_name, None)
 
     def release(self, name: str) -> None:
-        """Says that the file is closed and on disk, and that its last summary has been noted."""
+        """Says that the file is on disk, and that its last summary has been noted."""
         with self._lock:
             if name in self.marked:
                 self.marked.remove(name)
@@ -3785,7 +3787,14 @@ class _Keeper(_Host):
 
     def tidy(self) -> None:
         """Unloads idle objects, and writes the registry. The server calls it every second."""
-        self.make_room(len(self.loaded), used_before=time.monotonic() - _IDLE_SECONDS)
+        moment = time.monotonic()
+        self.make_room(len(self.loaded), used_before=moment - _IDLE_SECONDS)
+        with _Lease(self) as lease:  # the fewer marks there are, the quicker a start after a crash
+            for slot in filter(None, map(self.loaded.get, list(self.registry.marked))):
+                if slot.used < moment - 5 and slot.take(lease, wait=False):
+                    if slot.loaded and slot.file.db.synced == slot.file.db.commits and not slot.file.db.suspect:
+                        self.registry.release(slot.name)
+                    slot.release(lease)
         with contextlib.suppress(_Outage):  # whoever asks the registry something will hear of it
             self.registry.flush()
 
@@ -5105,7 +5114,10 @@ def _check(
 def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
     result = {"kind": "active", "class": class_name, "id": Path(path).stem, "on": "Load"}
     try:
-        file = _ObjectFile(worker.folder.connect(path))
+        with _naming(path):
+            if not worker.folder.exists(path):  # it has been destroyed since the check began
+                return None
+            file = _ObjectFile(worker.folder.connect(path))
         with contextlib.closing(file.db):
             if file.created_at is None:
                 return None
@@ -5121,7 +5133,7 @@ def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
                 finally:
                     worker.unload(slot)
     except Exception as error:
-        return result | {"cause": _explain(error)} if os.path.exists(path) else None
+        return result | {"cause": _explain(error)}
     return result
 
 
