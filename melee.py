@@ -36,7 +36,7 @@ Each section has one job and names only the sections above it:
     What users write    Objects, Routes and views, Users' source, The build
     What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work, The operator
     HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
-    Serving             Threads, Deadlines, The terminal, The server
+    Serving             Threads, Deadlines, The terminal, Connections, The server
     The ways in         The sandbox, The app, Reloading, Commands, The pytest plugin
 
 PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
@@ -52,7 +52,6 @@ import builtins
 import concurrent.futures
 import contextlib
 import contextvars
-import copy
 import dis
 import errno
 import fcntl
@@ -75,6 +74,7 @@ import os
 import re
 import resource
 import select
+import selectors
 import shlex
 import signal
 import socket
@@ -206,7 +206,7 @@ _MAX_FIELDS = 10_000  # in one query or form
 _MAX_QUEUE = 1024  # callers waiting for one object
 _MAX_CONNECTIONS = 10_000
 _MAX_OPERATIONS = 100  # running side by side
-_LOADED = (1024, 8192)  # objects with an open file: as a rule, and while more than that keep coming back
+_LOADED = (512, 8192)  # objects with an open file: as a rule, and while more than that keep coming back
 _CACHED = 128  # objects that keep their pages in memory too
 _BATCH = 256  # jobs or log entries that share a sync
 _STEP_SECONDS = 300.0  # for a step that no request waits for
@@ -270,7 +270,7 @@ class RemoteError(Error):
     @property
     def traceback(self) -> str:
         """The original traceback, as text."""
-        return self._trace or _explain(self.__cause__ or self)
+        return self._trace or _explain(self)
 
 
 class _UnfitResult(RemoteError, TypeError):
@@ -2189,6 +2189,10 @@ class _Log:
     error = functools.partialmethod(_write, logging.ERROR)
 
 
+def _signature_after_self(method: Callable[..., Any]) -> inspect.Signature:
+    return inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
+
+
 def _bind(title: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> inspect.BoundArguments:
     try:
         return signature.bind(*args, **named)
@@ -2201,8 +2205,8 @@ class _Method:
 
     def __init__(self, class_name: str, name: str, function: Callable[..., Any]) -> None:
         self.name, self.title, self.function = name, f"{class_name}.{name}", function
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-        self.signature = inspect.Signature(parameters)
+        self.signature = _signature_after_self(function)
+        parameters = self.signature.parameters.values()
         self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
         self.required = sum(parameter.default is parameter.empty for parameter in parameters)
 
@@ -2341,7 +2345,8 @@ class Durable:
     @classmethod
     def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
         """A handle. Its first call creates the object, or with `create=False` raises NotFound."""
-        return cast(Self, _handle_type(cls)(_object_id(id), create))
+        handle: Any = (cls.__dict__.get("_melee_handle") or _handle_type(cls))(_object_id(id), create)
+        return handle  # type: ignore[no-any-return]
 
     @classmethod
     def list(
@@ -4674,8 +4679,10 @@ class _Runner:
     def _dispatch(self, item: _Item) -> None:
         if isinstance(item, str):
             self._wake(item)
+        elif isinstance(item, _Lane) and item.target == _OPERATION:
+            self._operate(item)
         elif isinstance(item, _Lane):
-            self._operate(item) if item.target == _OPERATION else self._deliver(item)
+            self._deliver(item)
         elif isinstance(item, _Feed):
             with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
                 self.worker.refresh(item)
@@ -4726,20 +4733,18 @@ class _Runner:
         worker = self.worker
         with _Visit(worker, lane.sender) as slot:
             seqs = list(itertools.islice(lane.seqs, _BATCH))
-            jobs = (
-                slot.file.jobs("seq IN (SELECT value FROM json_each(?)) ORDER BY seq", _dumps(seqs))
-                if slot.loaded
-                else []
-            )
+            chosen = "seq IN (SELECT value FROM json_each(?)) ORDER BY seq"
+            jobs = slot.file.jobs(chosen, _dumps(seqs)) if slot.loaded else []
         facts: _Dict = {"origin": lane.sender, "keep": _DAY, "then": None}
         messages = {job.seq: job.body | facts | {"receipt": job.body["uid"]} for job in jobs}
         replies: dict[int | None, _Dict | None] = {seq: None for seq in seqs if seq not in messages}
         try:
-            self._append(lane, messages, replies) if lane.target == _LOG else self._apply(lane, messages, replies)
+            hand_over = self._append if lane.target == _LOG else self._apply
+            hand_over(lane, messages, replies)
         finally:
             if replies:
                 self._let_go(lane, replies)
-                self._drop_receipts(lane.target, [messages[seq]["receipt"] for seq in replies if seq in messages])
+                _drop_receipts(worker, lane.target, [messages[seq]["receipt"] for seq in replies if seq in messages])
 
     def _apply(self, lane: _Lane, messages: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
         worker = self.worker
@@ -4794,11 +4799,6 @@ class _Runner:
                 del slot.lanes[lane.key]
         elif not lane.parked:
             self.agenda.plan(lane, 0)
-
-    def _drop_receipts(self, holder: str, keys: list[str]) -> None:
-        with _receipts_of(self.worker, holder) as receipts:
-            if receipts:
-                receipts.drop(keys)
 
     # Operations
 
@@ -4978,6 +4978,12 @@ def _receipts_of(worker: _Worker, holder: str) -> Iterator[_Receipts | None]:
             file.changed.add("receipts")
 
 
+def _drop_receipts(worker: _Worker, holder: str, keys: list[str]) -> None:
+    with _receipts_of(worker, holder) as receipts:
+        if receipts:
+            receipts.drop(keys)
+
+
 def _expire(worker: _Worker) -> int:
     """Deletes the replies that are past their time. One broken file does not hold up the rest."""
     time, count, failure = worker.now(), 0, None
@@ -4988,8 +4994,7 @@ def _expire(worker: _Worker) -> int:
                 count += receipts.expire(time) if receipts else 0
                 strays = receipts.strays(time) if receipts else []
             if spent := [key for key, origin in strays if not _still_sending(worker, origin, key)]:
-                with _receipts_of(worker, holder) as receipts:
-                    receipts.drop(spent) if receipts else None
+                _drop_receipts(worker, holder, spent)
         except _Outage as outage:
             failure = outage
     worker.sync_all()
@@ -5034,31 +5039,43 @@ _ARGUMENT_TYPES: dict[str, Any] = {
 _ClassArg = type[Durable] | str
 
 
+class _BadArguments(_BadInput, TypeError):
+    """An operator's call was given what it cannot take."""
+
+
+def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> _Dict:
+    try:
+        arguments = _bind(name, signature, args, named).arguments
+    except TypeError as error:
+        raise _BadArguments(str(error)) from None
+    if isinstance(arguments.get("cls"), type):
+        arguments["cls"] = arguments["cls"].__name__
+    for parameter, value in arguments.items():
+        optional = value is None and signature.parameters[parameter].default is None
+        if not optional and not isinstance(value, _ARGUMENT_TYPES.get(parameter, object)):
+            raise _BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
+    if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
+        raise _BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
+    return arguments
+
+
 def _operator_call(method: _F) -> _F:
     """Enters a method in the table. Where the worker is in another process, the call is sent there."""
-    signature = inspect.signature(method)
+    name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
 
     @functools.wraps(method)
-    def dispatch(operator: Operator, *args: Any, **named: Any) -> Any:
-        arguments = dict(list(signature.bind(operator, *args, **named).arguments.items())[1:])
-        if isinstance(arguments.get("cls"), type):
-            arguments["cls"] = arguments["cls"].__name__
-        for name, value in arguments.items():
-            optional = value is None and signature.parameters[name].default is None
-            if not optional and not isinstance(value, _ARGUMENT_TYPES.get(name, object)):
-                raise _BadInput(f"{method.__name__.lstrip('_')} cannot take {value!r} as its {name}.")
-        if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
-            raise _BadInput(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
+    def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
+        arguments = _operator_arguments(name, signature, args, named)
         host: Any = operator._find()
         if not isinstance(host, _Worker):
-            return host.ask(method.__name__.lstrip("_"), arguments)
+            return host.ask(name, arguments)
         if host.closed:
             raise _Outage("WorkerError", host.closed)
-        if method.__name__ in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
+        if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
         return method(Operator(lambda: host), **arguments)
 
-    _CALLS[method.__name__.lstrip("_")] = dispatch
+    _CALLS[name] = dispatch
     return cast(_F, dispatch)
 
 
@@ -5632,6 +5649,7 @@ class Request:
     _route: Sequence[tuple[str, str]] = ()  # the path's parameters
     _declared: tuple[str, int] | None = None  # where its route is
     _secret: Callable[[], bytes]
+    _params: _Fields[str] | None = None
     _session_text = "{}"
 
     def __init__(self, method: str, target: bytes, headers: _Headers) -> None:
@@ -5669,10 +5687,10 @@ class Request:
     @property
     def params(self) -> _Fields[str]:
         """The path's parameters, then the query's, then the form's. The first to have a name wins."""
-        if "params" not in vars(self):
+        if self._params is None:
             query, form = self.query.pairs if self._query else (), self.form.pairs if self.body else ()
-            vars(self)["params"] = _Fields([*self._route, *query, *form])
-        return cast("_Fields[str]", vars(self)["params"])
+            self._params = _Fields([*self._route, *query, *form])
+        return self._params
 
     @functools.cached_property
     def cookies(self) -> dict[str, str]:
@@ -5701,7 +5719,7 @@ class Request:
         return f"melee_{self._sign('the name of the cookie')[:8]}"
 
     def _save_session(self, response: Response) -> None:
-        if "session" in vars(self) and (text := _dumps(_cross(self.session, "session"))) != self._session_text:
+        if (text := _dumps(_cross(self.session, "session"))) != self._session_text:
             payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
             if len(payload) > 3900:
                 raise Error(
@@ -5726,7 +5744,7 @@ class Response:
         self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
     ) -> None:
         if isinstance(body, str):
-            self.body, kind = body.encode(errors="replace"), "text/html; charset=utf-8"
+            self.body, kind = body.encode("utf-8", "replace"), "text/html; charset=utf-8"
         elif isinstance(body, (dict, list)):
             self.body, kind = _response_json(body).encode(), "application/json"
         elif body is None or isinstance(body, bytes | bytearray):
@@ -5773,8 +5791,8 @@ class Response:
 
     def _copy(self) -> Response:
         """A handler may return one response to many requests, so it is never changed in place."""
-        other = copy.copy(self)
-        other.headers = _Headers(self.headers)
+        other = object.__new__(Response)
+        vars(other).update(vars(self), headers=_Headers(self.headers))
         return other
 
 
@@ -5928,8 +5946,9 @@ class _Site:
                     raise
                 handler = program.app.handlers.get(404)
                 response = self._answer(self._handle, handler, request, 404) if handler else _plain(404, str(missing))
-            request._save_session(response)
-            return _checked(response)
+            if "session" in vars(request):
+                request._save_session(response)
+            return response
         except BaseException as error:
             return self._rescue(program, request, error)
 
@@ -5938,8 +5957,8 @@ class _Site:
         try:
             result = source(*args)
         except _Halt as halted:
-            return halted.response._copy()
-        return result._copy() if isinstance(result, Response) else Response(result)
+            result = halted.response
+        return _checked(result._copy()) if isinstance(result, Response) else Response(result)
 
     def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
         """Runs an @app.not_found or @app.error handler. The second may take the error too."""
@@ -5960,7 +5979,7 @@ class _Site:
         if (handler := program.app.handlers.get(500)) and request.error is None:
             request.error = error
             try:
-                return _checked(self._answer(self._handle, handler, request, 500))
+                return self._answer(self._handle, handler, request, 500)
             except BaseException as second:
                 return self._rescue(program, request, second)
         return (self.error_page and self.error_page(request, error)) or _plain(500)
@@ -5972,7 +5991,7 @@ class _Site:
         if route:
             request._declared = route.place
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
-        if route is None or route.csrf:
+        if verb != "GET" and (route is None or route.csrf):
             _refuse_cross_origin(request)
         for before in program.app.filters:
             if (result := before(request)) is not None:
@@ -6098,6 +6117,9 @@ def _file_response(file: BinaryIO, name: str, asked: _Headers) -> Response:
 # Bytes to requests and responses to bytes, with no I/O. h11 reads every request.
 
 
+_FRAMING = {"content-length", "transfer-encoding", "connection"}
+
+
 class _RequestReader:
     """The requests of one connection."""
 
@@ -6105,22 +6127,23 @@ class _RequestReader:
         self._max_body = max_body
         self._parser: h11.Connection | None = None  # one for each request, which is quicker than a new cycle
         self._request: Request | None = None
-        self._unread = b""
+        self.unread = b""
         self.owes_continue = False
+        self.progressed = False  # whether the last bytes began a head or were part of a body, and so earn more time
 
     @property
-    def state(self) -> Literal["idle", "head", "body"]:
-        return "body" if self._request else "head" if self._parser else "idle"
+    def is_midway(self) -> bool:
+        return self._parser is not None
 
     def read(self, data: bytes) -> Request | None:
-        """Takes bytes, and gives a request if one is complete. Then there may be another: call it with none."""
+        """Takes bytes, and gives a request if one is complete. If some are left `unread`, call it again."""
         if self._parser is None:
-            data, self._unread = (self._unread + data).lstrip(b"\r\n"), b""
-            if not data:
-                return None
-            self._parser, self._size = h11.Connection(h11.SERVER, _MAX_HEAD), 0
-        elif not data:
+            data, self.unread = (self.unread + data).lstrip(b"\r\n"), b""
+        self.progressed = bool(data) and (self._parser is None or self._request is not None)
+        if not data:
             return None
+        if self._parser is None:
+            self._parser, self._size = h11.Connection(h11.SERVER, _MAX_HEAD), 0
         self._parser.receive_data(data)
         self._size += len(data)
         try:
@@ -6143,7 +6166,7 @@ class _RequestReader:
                 self._request.body = self._body.getvalue()
                 del self._body
             request, self._request, self._parser, self.owes_continue = self._request, None, None, False
-            self._unread = parser.trailing_data[0]
+            self.unread = parser.trailing_data[0]
             return request
         return None
 
@@ -6153,8 +6176,11 @@ class _RequestReader:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
         headers = _Headers.received(event.headers.raw_items())
         request = self._request = Request(event.method.decode(), event.target, headers)
-        header = super(_Headers, headers).get  # these names are in lower case already
-        request._keep_alive = event.http_version == b"1.1" and "close" not in header("connection", "").lower()
+        request._keep_alive = event.http_version == b"1.1"
+        if _FRAMING.isdisjoint(headers):
+            return False
+        header = headers.get
+        request._keep_alive &= "close" not in header("connection", "").lower()
         length, chunked = header("content-length", "0"), header("transfer-encoding")
         if length == "0" and not chunked:
             return False
@@ -6186,8 +6212,7 @@ def _status_lines(status: int, second: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _header_line(name: str, value: str) -> str:
-    framing = name.lower() in ("content-length", "transfer-encoding", "connection", "date")
-    return "" if framing else f"{name.title()}: {value}\r\n"
+    return "" if name in _FRAMING or name == "date" else f"{name.title()}: {value}\r\n"
 
 
 def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool]:
@@ -6207,7 +6232,7 @@ def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool
             response._file[0].close()
         body, response._file, response._feed = b"", None, None
     head += "\r\n" if keep_alive else "Connection: close\r\n\r\n"
-    return head.encode(errors="replace") + body, keep_alive
+    return head.encode("utf-8", "replace") + body, keep_alive
 
 
 def _farewell(feed: _Feed) -> bytes:
@@ -6218,19 +6243,21 @@ class _ClientExchange:
     """The client's side of one request: the bytes to send, and then the response as its bytes come."""
 
     def __init__(self, verb: str, target: str, headers: Mapping[str, str], body: bytes) -> None:
+        headers = {"content-length": str(len(body)), **headers} if body else headers
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        self.sent = f"{verb} {target} HTTP/1.1\r\n{lines}\r\n".encode() + body
+        self.status = 0
+        self.pairs: list[tuple[bytes, bytes]] = []
+        self.parts: list[bytes | bytearray] = []
         self._parser = h11.Connection(h11.CLIENT, 4 * _MAX_HEAD)
-        framing = {"Content-Length": str(len(body))} if body else {}
-        pairs = [(name.encode(), value.encode()) for name, value in (framing | dict(headers)).items()]
-        self.sent = self._parser.send(h11.Request(method=verb, target=target, headers=pairs)) + body
-        self.status, self.pairs, self.parts = 0, list[tuple[bytes, bytes]](), list[bytes | bytearray]()
 
     def receive(self, data: bytes) -> bool:
         """Takes bytes, or none for a closed connection, and says whether the response is complete."""
         self._parser.receive_data(data)
         while (event := self._parser.next_event()) is not h11.NEED_DATA:
-            if isinstance(event, h11.Response):
+            if type(event) is h11.Response:
                 self.status, self.pairs = event.status_code, event.headers.raw_items()
-            elif isinstance(event, h11.Data):
+            elif type(event) is h11.Data:
                 self.parts.append(event.data)
             else:
                 return True
@@ -6251,7 +6278,7 @@ _ANSWER_STATUS = {
 }
 _CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
     kind.__name__.lstrip("_"): kind
-    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, _UnfitResult, _Outage, _BadInput)
+    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, _UnfitResult, _Outage, _BadInput, _BadArguments)
 }
 
 
@@ -6262,20 +6289,14 @@ def _serve_call(worker: _Worker, name: str, request: Request) -> Response:
         if request.method != "POST":
             return _plain(405, allow="POST")
         arguments = _parse_json(request.body or b"{}", "The body", _MAX_NESTING + 3)
-        operator = Operator(lambda: worker)
-        try:
-            _signature(_CALLS[name]).bind(operator, **arguments)
-        except TypeError as error:
-            raise _BadInput(f"The body is a JSON object of the arguments of {name}: {error}.") from None
-        result = _CALLS[name](operator, **arguments)
+        if not isinstance(arguments, dict):
+            raise _BadInput(f"The body is a JSON object of the arguments of {name}.")
+        result = _CALLS[name](Operator(lambda: worker), **arguments)
     except Exception as error:
         return _error_reply(error)
     status = _ANSWER_STATUS[result["answer"]] if name in ("resume", "discard") else 200
     status = 404 if name == "inspect" and result is None else status
     return Response(_dumps(result).encode(), status, {"content-type": "application/json"})
-
-
-_signature = functools.cache(inspect.signature)
 
 
 def _error_reply(error: BaseException) -> Response:
@@ -6314,7 +6335,9 @@ class _Remote(_Host):
         headers = {"Host": "localhost", "Authorization": f"Bearer {owner['token']}"}
         exchange = _ClientExchange("POST", f"/_melee/{name}", headers, body)
         try:
-            connection.settimeout(owner["timeout"] + 10 if name in ("call", "send") else None)
+            patience = owner["timeout"] + 10 if name in ("call", "send") else None
+            if connection.gettimeout() != patience:
+                connection.settimeout(patience)
             connection.sendall(exchange.sent)
             while not exchange.receive(connection.recv(2**16)):
                 pass
@@ -6724,6 +6747,7 @@ class _Inspector:
 # ==== The front door ==================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
+_UNTIMED = {f"/_melee/{name}" for name in ("check", "reindex", "reset", "expire", "prune")}
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
 
@@ -6756,7 +6780,8 @@ class _Front:
         return 2 * _MAX_VALUE if self._has_token(request) else self.worker.program.app.max_body
 
     def _has_token(self, request: Request) -> bool:
-        return hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {self.token}".encode())
+        given = request.headers.get("authorization")
+        return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
 
     def _is_developer(self, request: Request) -> bool:
         """Whether it is someone at this machine under `melee dev`, and not a tunnel or a proxy."""
@@ -6771,13 +6796,7 @@ class _Front:
 
     def is_timed(self, request: Request) -> bool:
         """Whether the request's timeout applies. An operator's call over all objects may take longer."""
-        return request._segments[0] != "_melee" or request._segments[-1] not in (
-            "check",
-            "reindex",
-            "reset",
-            "expire",
-            "prune",
-        )
+        return request.path not in _UNTIMED
 
     def respond(self, request: Request) -> Response:
         host = dict.get(request.headers, "host", "localhost")
@@ -6864,17 +6883,15 @@ class _Pool:
                 self._busy.set()
 
     def hand_over(self) -> None:
-        """Kicks the pool, and stands back for a moment while it works through a batch.
+        """Kicks the pool, and stands back for a moment while it works through what is queued.
 
         Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost.
         """
-        if len(self.tasks) > 1 and self._leader is None:
+        if self.tasks:
             drained = threading.Lock()
             drained.acquire()
             self.submit(lambda: self.tasks.append(drained.release))  # behind the batch, and then behind its syncs
             drained.acquire(timeout=10 * self._TICK)
-        else:
-            self.kick()
 
     def _rouse(self) -> threading.Lock | None:
         if self._idle:
@@ -6901,17 +6918,21 @@ class _Pool:
                 pass
             else:
                 self._begun += 1
-                started, _here.queued = time.monotonic(), False
+                started, spent, _here.queued = time.monotonic(), time.thread_time(), False
                 try:
                     task()
                 except BaseException:
                     _log.exception("A task of melee's own failed.")
                 del task
-                # Tasks that block need a thread each. More threads would only lengthen a queue for one object.
-                if self._leader is bell or (not _here.queued and time.monotonic() - started > 2 * self._TICK):
+                if self._leader is bell or self._was_blocked(started, spent):
                     continue
             if not self._rest(bell):
                 return
+
+    def _was_blocked(self, started: float, spent: float) -> bool:
+        """Tasks that block need a thread each. Those that compute, or queue for one object, are slower for more."""
+        slow, light = time.monotonic() - started > 2 * self._TICK, time.thread_time() - spent < self._TICK / 4
+        return slow and light and not _here.queued
 
     def _rest(self, bell: threading.Lock) -> bool:
         """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
@@ -7063,9 +7084,9 @@ class _Console(logging.Handler):
                 self._writing.release()
 
 
-# ==== The server ======================================================================================================
-# Trio accepts connections, reads requests, keeps time and watches deadlines. A request goes to the pool,
-# whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
+# ==== Connections =====================================================================================================
+# Trio accepts connections and reads requests. A request goes to the pool, whose thread offers the response to the
+# socket. What the socket does not take at once comes back to Trio.
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -7138,70 +7159,75 @@ class _Exchange:
 
 
 class _Connection:
-    def __init__(self, server: _Server, sock: socket.socket, peer: str) -> None:
+    """Read on Trio's thread, one request at a time. Bytes that come during an answer wait in the socket."""
+
+    def __init__(self, server: _Switchboard, sock: socket.socket, peer: str) -> None:
         self.server, self.sock, self.peer = server, sock, peer
         self.reader = _RequestReader(server.front.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.patience
-        self.timed_out = self.hung_up = False
-        self._answered: trio.Event | None = None
-        self._news: trio.Event | None = None
+        self.paused = self.hung_up = False
+        self._news: trio.Event | None = None  # once it is a stream
+        server.selector.register(sock, selectors.EVENT_READ, self)
 
-    async def serve(self) -> None:
+    def receive(self) -> None:
+        """Called when the socket is readable."""
+        if self.state not in ("reading", "closing") and self._news is None:
+            return self._pause()
         try:
-            try:
-                await self._read_requests()
-                if self.timed_out and self.reader.state != "idle":
-                    raise _BadInput("The request did not arrive in time.", 408)
-            except _BadInput as bad:
-                await self._wait_for_answer()
-                if self.state == "reading":
-                    self.respond(None, _plain(bad.status, str(bad)))
-            while self.state == "closing" and await self._receive():
-                pass  # closing with bytes unread would reset the connection, and could lose the response
+            data = self.sock.recv(2**16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if data and self.state == "reading":
+            self._read(data)
+        elif not data and self.state in ("reading", "closing"):
+            self.close()
+        elif not data:
             self.hung_up = True
             self._wake_stream()
-            await self._wait_for_answer()
-        finally:
-            self.server.connections.discard(self)
-            self.server.worker.sockets = len(self.server.connections)
-            trio.lowlevel.notify_closing(self.sock)
-            self.sock.close()
+            self._pause()
+        # Other bytes are dropped: closing with them unread would reset the connection, and could lose the response.
 
-    async def _receive(self) -> bytes:
-        while True:
-            await trio.lowlevel.wait_readable(self.sock)
-            try:
-                return self.sock.recv(2**16)
-            except BlockingIOError:
-                continue
-            except OSError:
-                return b""
+    def _read(self, data: bytes) -> None:
+        reader = self.reader
+        try:
+            request = reader.read(data)
+        except _BadInput as bad:
+            return self.respond(None, _plain(bad.status, str(bad)))
+        if request:
+            self.state, request._peer = "answering", self.peer
+            if reader.unread:
+                self._pause()
+            self.server.pool.tasks.append(_Exchange(self, request).run)
+            return
+        if reader.progressed:
+            self.deadline = time.monotonic() + self.server.patience
+        if reader.owes_continue:
+            reader.owes_continue = False
+            self._offer(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    async def _read_requests(self) -> None:
-        reader, server = self.reader, self.server
-        while data := await self._receive():
-            was_idle = reader.state == "idle"
-            while request := reader.read(data):
-                if self.state != "reading":
-                    await self._wait_for_answer()
-                if self.state == "closing":
-                    return
-                self.state, request._peer, data = "answering", self.peer, b""
-                server.pool.tasks.append(_Exchange(self, request).run)  # the pool is kicked as Trio goes idle
-            if data and (was_idle or reader.state == "body"):  # a head has one period, and a body one for each part
-                self.deadline = time.monotonic() + server.patience
-            if reader.owes_continue:
-                await self._wait_for_answer()
-                reader.owes_continue = False
-                self._offer(b"HTTP/1.1 100 Continue\r\n\r\n")
+    def _pause(self) -> None:
+        self.server.selector.unregister(self.sock)
+        self.paused = True
+        if self.state in ("reading", "closing"):  # the answer's thread finished just now, and may have missed that
+            self._resume()
 
-    async def _wait_for_answer(self) -> None:
-        while self.state not in ("reading", "closing"):
-            self._answered = answered = trio.Event()
-            if self.state not in ("reading", "closing"):  # checked again, since a thread sets it
-                await answered.wait()
-            self._answered = None
+    def _resume(self) -> None:
+        if self.paused and self.state in ("reading", "closing") and self in self.server.connections:
+            self.paused = False
+            self.server.selector.register(self.sock, selectors.EVENT_READ, self)
+            if self.state == "reading":
+                self._read(b"")
+                self.server.pool.kick()
+
+    def close(self) -> None:
+        self.server.connections.remove(self)
+        self.server.worker.sockets = len(self.server.connections)
+        if not self.paused:
+            self.server.selector.unregister(self.sock)
+        self.sock.close()
 
     def respond(self, request: Request | None, response: Response) -> None:
         """Sends a response, from any thread."""
@@ -7227,8 +7253,8 @@ class _Connection:
             self._shut(socket.SHUT_WR)
         self.deadline = time.monotonic() + (_KEEP_ALIVE_SECONDS if keep_alive else 2)
         self.state = "reading" if keep_alive else "closing"
-        if (answered := self._answered) is not None:
-            self.server.soon(answered.set)
+        if self.paused:
+            self.server.soon(self._resume)
 
     def _shut(self, how: int) -> None:
         with contextlib.suppress(OSError):
@@ -7241,7 +7267,7 @@ class _Connection:
                 await self._send_file(*response._file)
             elif response._feed:
                 await self._send_events(response._feed)
-        except (OSError, trio.ClosedResourceError):
+        except OSError:
             keep_alive = False
         finally:
             if response._file:
@@ -7289,149 +7315,28 @@ class _Connection:
         """Called while the connection is past its deadline."""
         if self.state == "streaming":
             self._wake_stream()
+        elif self.state == "writing":
+            self._shut(socket.SHUT_RDWR)
+        elif self.state == "reading" and self.reader.is_midway:
+            self.respond(None, _plain(408, "The request did not arrive in time."))
         elif self.state != "answering":
-            self.timed_out = True
-            self._shut(socket.SHUT_RD if self.state == "reading" else socket.SHUT_RDWR)
+            self.close()
 
 
-def _write_stubs(folder: _Folder, program: _Program) -> None:
-    with contextlib.suppress(OSError):  # it is only there to be read
-        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+class _Switchboard:
+    """The part of the server that accepts connections and reads them."""
 
+    listener: socket.socket
+    pool: _Pool
+    selector: selectors.BaseSelector
+    timeout: float  # seconds for a request to be answered
+    patience: float  # and for each part of it to arrive
+    _nursery: trio.Nursery
+    _token: trio.lowlevel.TrioToken
 
-class _VirtualTime:
-    """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
-
-    def __init__(self, clock: Any) -> None:
-        self.clock, self.origin = clock, math.floor(time.time()) - clock.current_time()
-        self.is_busy: Callable[[], bool] = lambda: False
-        self._threshold: float | None = None
-        self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
-
-    @classmethod
-    def current(cls) -> Self | None:
-        clock = trio.lowlevel.current_clock()
-        return cls(clock) if hasattr(clock, "autojump_threshold") else None
-
-    def now(self) -> float:
-        return float(self.origin + self.clock.current_time())
-
-    def after_task_step(self, task: object) -> None:
-        self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
-
-    def hold(self, busy: bool) -> None:
-        if busy and self._threshold is None:
-            self._threshold, self.clock.autojump_threshold = self.clock.autojump_threshold, math.inf
-        elif not busy and self._threshold is not None:
-            self._threshold, self.clock.autojump_threshold = None, self._threshold
-
-
-class _Server:
-    """Owns a data folder, listens, and drives the worker's agenda."""
-
-    def __init__(
-        self,
-        front: _Front,
-        role: str,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        console: _Console | None = None,
-    ) -> None:
-        self.front, self.worker, self.console, self._timeout = front, front.worker, console, timeout
-        self.runner = _Runner(self.worker, self._await)
+    def __init__(self, front: _Front, console: _Console | None) -> None:
+        self.front, self.worker, self.console = front, front.worker, console
         self.connections: set[_Connection] = set()
-        self.virtual: _VirtualTime | None = None
-        self.lost: str | None = None
-        self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
-        self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
-        with contextlib.ExitStack() as undo:
-            self.worker.folder.claim(role)
-            undo.callback(self.worker.close)
-            self.listener = undo.enter_context(_listen(host, port))
-            self.worker.registry.recover()
-            self.install(self.worker.program)
-            address, self.port = self.listener.getsockname()[:2]
-            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self._address = {"host": address, "port": self.port}
-            self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
-            undo.pop_all()
-        self.worker.on_fork = self.listener.close  # or a child would keep the port busy
-        _enlist(self.worker)
-
-    def install(self, program: _Program) -> None:
-        self.worker.install(program)
-        self.timeout = self._timeout or program.app.timeout  # seconds for a request to be answered
-        self.patience = min(self.timeout, 10.0)  # and for each part of it to arrive
-        self.front.fault = None
-        self.runner.retry_failures()
-        self.worker.agenda.wake(0)
-        _write_stubs(self.worker.folder, program)
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
-        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
-        self._token, self.pool = trio.lowlevel.current_trio_token(), _Pool()
-
-        async def serve() -> None:
-            try:
-                await self._serve(stop)
-            except Exception as error:
-                failures.append(error)
-            finally:
-                stopped.set()
-
-        trio.lowlevel.spawn_system_task(serve)
-        try:
-            yield
-        finally:
-            stop.set()
-            with trio.CancelScope(shield=True):
-                await stopped.wait()
-        if failures:
-            raise failures[0]
-
-    async def _serve(self, stop: trio.Event) -> None:
-        instruments: list[Any] = [self, *filter(None, [self.virtual])]
-        for instrument in instruments:
-            trio.lowlevel.add_instrument(instrument)
-        try:
-            async with trio.open_nursery() as self._nursery:
-                self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
-                if self.virtual:
-                    self.virtual.is_busy = lambda: self.pool.load > self._awaiting or bool(self.worker.leases)
-                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
-                else:
-                    self._nursery.start_soon(self._patrol)
-                self._nursery.start_soon(self._keep_time)
-                async with trio.open_nursery() as accepting:
-                    accepting.start_soon(self._accept)
-                    await stop.wait()
-                    accepting.cancel_scope.cancel()
-                self.listener.close()
-                await trio.to_thread.run_sync(self._wind_down)
-                self._nursery.cancel_scope.cancel()
-        finally:
-            self.listener.close()
-            self.worker.close()
-            self.pool.close()
-            if self.virtual:
-                self.virtual.hold(False)
-            for instrument in instruments:
-                trio.lowlevel.remove_instrument(instrument)
-
-    def _wind_down(self) -> None:
-        """Gives what is running half a second. The rest is rolled back, and done after the next start."""
-        self._stopping, deadline = True, time.monotonic() + 0.5
-        while (self.pool.load or self.worker.leases) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        self.worker.close()
-
-    def before_io_wait(self, timeout: float) -> None:
-        """As an instrument: hands the pool all the requests of this round of Trio's at once."""
-        self.pool.hand_over()
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -7462,14 +7367,169 @@ class _Server:
     def _admit(self, sock: socket.socket, address: Any, *, room: bool) -> None:
         sock.setblocking(False)
         if room:
-            connection = _Connection(self, sock, address[0])
-            self.connections.add(connection)
+            self.connections.add(_Connection(self, sock, address[0]))
             self.worker.sockets = len(self.connections)
-            self._nursery.start_soon(connection.serve, name="connection")
             return
         with sock, contextlib.suppress(OSError):
             sock.send(_serialize(None, _plain(503, "The server has too many connections open."))[0])
             sock.recv(2**16)
+
+    async def _read(self) -> None:
+        """One task reads every connection, which costs half of what a task for each would."""
+        while True:
+            await trio.lowlevel.wait_readable(cast(Any, self.selector))
+            until = time.monotonic() + 0.002  # when Trio's other tasks get their turn
+            while time.monotonic() < until and (ready := self.selector.select(0)):
+                for key, _ in ready:
+                    key.data.receive()
+                self.pool.hand_over()
+
+
+# ==== The server ======================================================================================================
+# Puts it together in one Trio run: the connections, the timer loop, and the patrol that watches deadlines.
+
+
+def _write_stubs(folder: _Folder, program: _Program) -> None:
+    with contextlib.suppress(OSError):  # it is only there to be read
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+
+
+class _VirtualTime:
+    """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
+
+    def __init__(self, clock: Any) -> None:
+        self.clock, self.origin = clock, math.floor(time.time()) - clock.current_time()
+        self._threshold: float | None = None
+        self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
+
+    @classmethod
+    def current(cls) -> Self | None:
+        clock = trio.lowlevel.current_clock()
+        return cls(clock) if hasattr(clock, "autojump_threshold") else None
+
+    def now(self) -> float:
+        return float(self.origin + self.clock.current_time())
+
+    @contextlib.contextmanager
+    def watching(self, is_busy: Callable[[], bool]) -> Iterator[None]:
+        self.is_busy = is_busy
+        trio.lowlevel.add_instrument(cast(Any, self))
+        try:
+            yield
+        finally:
+            trio.lowlevel.remove_instrument(cast(Any, self))
+            self.hold(False)
+
+    def after_task_step(self, task: object) -> None:
+        self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
+
+    def hold(self, busy: bool) -> None:
+        if busy and self._threshold is None:
+            self._threshold, self.clock.autojump_threshold = self.clock.autojump_threshold, math.inf
+        elif not busy and self._threshold is not None:
+            self._threshold, self.clock.autojump_threshold = None, self._threshold
+
+
+class _Server(_Switchboard):
+    """Owns a data folder, listens, and drives the worker's agenda."""
+
+    def __init__(
+        self,
+        front: _Front,
+        role: str,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        console: _Console | None = None,
+    ) -> None:
+        super().__init__(front, console)
+        self.runner, self._timeout = _Runner(self.worker, self._await), timeout
+        self.virtual: _VirtualTime | None = None
+        self.lost: str | None = None
+        self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
+        self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
+        with contextlib.ExitStack() as undo:
+            self.worker.folder.claim(role)
+            undo.callback(self.worker.close)
+            self.listener = undo.enter_context(_listen(host, port))
+            self.worker.registry.recover()
+            self.install(self.worker.program)
+            address, self.port = self.listener.getsockname()[:2]
+            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
+            self._address = {"host": address, "port": self.port}
+            self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
+            undo.pop_all()
+        self.worker.on_fork = self.listener.close  # or a child would keep the port busy
+        _enlist(self.worker)
+
+    def install(self, program: _Program) -> None:
+        self.worker.install(program)
+        self.timeout = self._timeout or program.app.timeout
+        self.patience = min(self.timeout, 10.0)
+        self.front.fault = None
+        self.runner.retry_failures()
+        self.worker.agenda.wake(0)
+        _write_stubs(self.worker.folder, program)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
+        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
+        self._token, self.pool = trio.lowlevel.current_trio_token(), _Pool()
+
+        async def serve() -> None:
+            try:
+                await self._serve(stop)
+            except Exception as error:
+                failures.append(error)
+            finally:
+                stopped.set()
+
+        trio.lowlevel.spawn_system_task(serve)
+        try:
+            yield
+        finally:
+            stop.set()
+            with trio.CancelScope(shield=True):
+                await stopped.wait()
+        if failures:
+            raise failures[0]
+
+    async def _serve(self, stop: trio.Event) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self.selector = cleanup.enter_context(selectors.DefaultSelector())
+            for close in (self._hang_up, self.pool.close, self.worker.close, self.listener.close):
+                cleanup.callback(close)
+            async with trio.open_nursery() as self._nursery:
+                self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
+                if self.virtual:
+                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
+                    cleanup.enter_context(
+                        self.virtual.watching(lambda: self.pool.load > self._awaiting or bool(self.worker.leases))
+                    )
+                else:
+                    self._nursery.start_soon(self._patrol)
+                self._nursery.start_soon(self._keep_time)
+                async with trio.open_nursery() as listening:
+                    listening.start_soon(self._accept)
+                    listening.start_soon(self._read)
+                    await stop.wait()
+                    listening.cancel_scope.cancel()
+                self.listener.close()
+                await trio.to_thread.run_sync(self._wind_down)
+                self._nursery.cancel_scope.cancel()
+
+    def _hang_up(self) -> None:
+        for connection in list(self.connections):
+            connection.close()
+
+    def _wind_down(self) -> None:
+        """Gives what is running half a second. The rest is rolled back, and done after the next start."""
+        self._stopping, deadline = True, time.monotonic() + 0.5
+        while (self.pool.load or self.worker.leases) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        self.worker.close()
 
     def _wake(self, due: float) -> None:
         """The agenda has changed. Called from any thread."""
@@ -8486,7 +8546,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, method in _COMMANDS.items():
         command = commands.add_parser(name, help=method.__doc__, description=method.__doc__, allow_abbrev=False)
         add = command.add_argument
-        for parameter in list(inspect.signature(method).parameters.values())[1:]:
+        for parameter in _signature_after_self(method).parameters.values():
             if parameter.kind == parameter.KEYWORD_ONLY:
                 add(f"--{parameter.name}", action="store_true") if parameter.default is False else add(
                     f"--{parameter.name}", type=int, default=parameter.default, metavar="N"
@@ -8535,6 +8595,9 @@ def _tune_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # which would be most of an idle object's memory
@@ -8550,7 +8613,7 @@ def _main() -> int:
     options = _parser().parse_args(_arrange(sys.argv[1:]))
     _tune_process()
     commands, args, named = _Commands(options), list[Any](), {}
-    for parameter in list(inspect.signature(_COMMANDS[options.command]).parameters.values())[1:]:
+    for parameter in _signature_after_self(_COMMANDS[options.command]).parameters.values():
         value = getattr(options, parameter.name)
         if parameter.kind == parameter.KEYWORD_ONLY:
             named[parameter.name] = value
