@@ -291,6 +291,10 @@ class _BadInput(Error, ValueError):
         self.status = status
 
 
+def _where(path: str, line: int) -> str:
+    return f"{os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path}:{line}"
+
+
 class _Fault(NamedTuple):
     """One thing that the build found wrong."""
 
@@ -299,8 +303,7 @@ class _Fault(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        inside = Path(self.path).is_relative_to(os.getcwd())
-        return f"{os.path.relpath(self.path) if inside else self.path}:{self.line}: {self.message}"
+        return f"{_where(self.path, self.line)}: {self.message}"
 
 
 class BuildError(Error):
@@ -858,7 +861,8 @@ def _unapplied(db: _Database, migrations: Sequence[_Migration], reset: str) -> l
         if applied.get(migration.number, migration.fingerprint) != migration.fingerprint:
             ways_out = f"Restore it and put the change in a new migration, or delete the data with `{reset}`."
             raise _MigrationFailed(migration, 1, f"this file has changed since it was applied. {ways_out}")
-    return [migration for migration in migrations if migration.number not in applied]
+    # A file that is still empty must not count as applied, or filling it in would be a change.
+    return [migration for migration in migrations if migration.number not in applied and migration.statements]
 
 
 def _apply_migration(db: _Database, migration: _Migration) -> None:
@@ -1555,11 +1559,9 @@ class _ObjectFile:
             else:
                 self.db.write("DELETE FROM _melee_jobs WHERE seq = 0")
         if "state" in changed:
-            self.db.write(
-                "UPDATE _melee_object SET id = ?, created_at = ?, suspension = ?, projection = ?, shape = ?",
-                *(self.id, self.created_at, self.suspension and _dumps(self.suspension)),
-                *(self.projection, self.shape),
-            )
+            row = self.id, self.created_at, self.suspension and _dumps(self.suspension), self.projection, self.shape
+            sql = "UPDATE _melee_object SET (id, created_at, suspension, projection, shape) = (?, ?, ?, ?, ?)"
+            self.db.write(sql, *row)
         if "jobs" in changed:
             self._survey()
         if "receipts" in changed:
@@ -1741,9 +1743,8 @@ class _Registry:
             self._db = None
         if not anew and self._folder.exists(self._path) and self._folder.keeps_registry:
             db = self._db = self._folder.connect(self._path)
-            if db.run("SELECT user_version FROM pragma_user_version, sqlite_schema WHERE name = 'objects'") == [
-                (_FORMAT,)
-            ]:
+            version = db.run("SELECT user_version FROM pragma_user_version, sqlite_schema WHERE name = 'objects'")
+            if version == [(_FORMAT,)]:
                 return db
             db.close()
         self._db = None
@@ -1833,20 +1834,16 @@ class _Registry:
         calls = {name: self.calls.pop(name) for name in list(self.calls)}
         try:
             with db.transaction():
+                this = "WHERE (class, id) = (?, ?)"
                 for name, summary in summaries.items():
                     db.run(_STORE_SUMMARY, *name.split("/", 1), *summary)
                 for name, called in calls.items():
-                    db.run(
-                        "UPDATE objects SET last_call_at = ? WHERE (class, id) = (?, ?)", called, *name.split("/", 1)
-                    )
+                    db.run(f"UPDATE objects SET last_call_at = ? {this}", called, *name.split("/", 1))
                 for name in released:
-                    db.run("UPDATE objects SET marked = NULL WHERE (class, id) = (?, ?)", *name.split("/", 1))
+                    db.run(f"UPDATE objects SET marked = NULL {this}", *name.split("/", 1))
                 for name in released | {name for name, summary in summaries.items() if not summary.status}:
-                    db.run(
-                        "DELETE FROM objects WHERE (class, id) = (?, ?)"
-                        " AND coalesce(marked, status, due, expires) IS NULL",
-                        *name.split("/", 1),
-                    )
+                    empty = "coalesce(marked, status, due, expires) IS NULL"
+                    db.run(f"DELETE FROM objects {this} AND {empty}", *name.split("/", 1))
         except BaseException:
             self._released |= released
             for name, summary in summaries.items():
@@ -2246,8 +2243,12 @@ def _members(cls: type) -> _Dict:
     return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
 
 
+def _is_operation(value: object) -> bool:
+    return inspect.isfunction(value) and hasattr(value, "melee_operation")
+
+
 def _is_method(member: object) -> bool:
-    return inspect.isfunction(member) and not hasattr(member, "melee_operation")
+    return inspect.isfunction(member) and not _is_operation(member)
 
 
 class _Handle:
@@ -2935,23 +2936,32 @@ def _codes(function: types.FunctionType) -> list[types.CodeType]:
 _FOLLOWED = (types.FunctionType, property, staticmethod, classmethod, type(_outline))
 
 
-def _reach(cls: type, functions: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
+def _reach(cls: type, methods: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
     """Some methods and the user's functions that they lead to, each with the values that it names."""
-    members, pending = _members(cls), deque(functions)
+    members, pending = _members(cls), deque[Any](filter(inspect.isfunction, methods))
+    homes = {
+        inspect.unwrap(method).__code__.co_filename for method in pending
+    }  # the user's, even if they are installed as a package
     reached: dict[types.FunctionType, _Dict] = {}
     while pending:
-        function = pending.popleft()
-        function = function.fget if isinstance(function, property) else getattr(function, "__func__", function)
-        function = inspect.unwrap(function) if callable(function) and not isinstance(function, type) else None
-        if inspect.isfunction(function) and function not in reached and _is_users_file(function.__code__.co_filename):
-            names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
-            scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
-            named = reached[function] = {name: each[name] for each in scopes for name in names if name in each}
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # not yet assigned
-                    named[name] = cell.cell_contents
-            pending += [value for value in named.values() if isinstance(value, _FOLLOWED)]
+        function = inspect.unwrap(pending.popleft())
+        path = function.__code__.co_filename if inspect.isfunction(function) else __file__
+        if function not in reached and (path in homes or _is_users_file(path)):
+            named = reached[function] = _named_values(function, members)
+            for value in named.values():
+                if isinstance(value, _FOLLOWED):
+                    pending.append(getattr(value, "fget", value))
     return reached
+
+
+def _named_values(function: types.FunctionType, members: _Dict) -> _Dict:
+    names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
+    scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
+    named = {name: each[name] for each in scopes for name in names if name in each}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            named[name] = cell.cell_contents
+    return named
 
 
 def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tuple[str, bool]:
@@ -3208,6 +3218,9 @@ class _Build:
     def _fault(self, place: tuple[object, int], message: str) -> None:
         self.faults.append(_Fault(str(place[0]), place[1], message))
 
+    def _clash(self, kind: str, name: str, place: tuple[str, int], other: tuple[str, int]) -> None:
+        self._fault(place, f"there are two {kind} named {name}: the other is at {_where(*other)}. Rename one.")
+
     def _app_place(self) -> tuple[str, int]:
         return (self.app.namespace or {}).get("__file__", "app.py"), 1
 
@@ -3259,11 +3272,8 @@ class _Build:
                         (path, node.lineno),
                         f"{node.name} is a durable class, so it must be at the top level of its module.",
                     )
-                elif lines.setdefault(node.name, node.lineno) != node.lineno:
-                    self._fault(
-                        (path, node.lineno),
-                        f"there are two durable classes named {node.name}: the first is on line {lines[node.name]}.",
-                    )
+                elif (first := lines.setdefault(node.name, node.lineno)) != node.lineno:
+                    self._clash("durable classes", node.name, (path, node.lineno), (path, first))
 
     @staticmethod
     def _class_place(cls: type, member: str | None = None) -> tuple[str, int]:
@@ -3282,11 +3292,7 @@ class _Build:
         name, members = cls.__name__, _members(cls)
         for other in self.program.classes.values():
             if other.type.__name__.lower() == name.lower():  # their folders would be one on some disks
-                where = _Fault(*self._class_place(other.type), f"{other.type.__name__}")
-                return self._fault(
-                    self._class_place(cls),
-                    f"there are two durable classes named {name}: the other is at {where}. Rename one.",
-                )
+                return self._clash("durable classes", name, self._class_place(cls), self._class_place(other.type))
         for member_name, member in members.items():
             if member_name in _RESERVED and (member_name, member) != ("__hash__", None):
                 owner = next(base for base in cls.__mro__ if member_name in vars(base))
@@ -3344,37 +3350,23 @@ class _Build:
                 yield ast.unparse(default)
 
     def _add_operations(self, found: list[Any]) -> None:
-        def marked(values: Iterable[Any]) -> list[Any]:
-            return [value for value in values if inspect.isfunction(value) and hasattr(value, "melee_operation")]
-
-        operations = self.program.operations
-        methods = {built.type: list(_members(built.type).values()) for built in self.program.classes.values()}
-        for cls, members in methods.items():
-            found = [
-                *found,
-                *members,
-                *(
-                    value
-                    for named in _reach(cls, filter(inspect.isfunction, members)).values()
-                    for value in named.values()
-                ),
-            ]
-        for function in marked(found):
-            if operations.setdefault(function.__name__, function) is not function:
-                where = _Fault(*_place(operations[function.__name__]), function.__name__)
-                self._fault(
-                    _place(function),
-                    f"there are two operations named {function.__name__}: the other is at {where}. Rename one.",
-                )
-        for members in methods.values():  # stored work may name one that no method starts any more
-            for method in filter(_is_method, members):
-                for function in marked(list(inspect.unwrap(method).__globals__.values())):
-                    operations.setdefault(function.__name__, function)
+        operations, scopes = self.program.operations, dict[int, _Dict]()
+        for built in self.program.classes.values():
+            members = list(_members(built.type).values())
+            reached = _reach(built.type, members)
+            found = [*found, *members, *(value for named in reached.values() for value in named.values())]
+            scopes |= {id(function.__globals__): function.__globals__ for function in reached}
+        for function in filter(_is_operation, found):
+            if (other := operations.setdefault(function.__name__, function)) is not function:
+                self._clash("operations", function.__name__, _place(function), _place(other))
+        # Stored work may name an operation that no method starts any more.
+        for function in filter(_is_operation, [value for scope in scopes.values() for value in scope.values()]):
+            operations.setdefault(function.__name__, function)
 
     def _add_consumers(self) -> None:
         for topic, function in self.app.consumers:
-            if self.program.consumers.setdefault(function.__name__, (topic, function)) != (topic, function):
-                self._fault(_place(function), f"there are two consumers named {function.__name__}. Rename one.")
+            if (other := self.program.consumers.setdefault(function.__name__, (topic, function))) != (topic, function):
+                self._clash("consumers", function.__name__, _place(function), _place(other[1]))
 
     def _check_handlers(self) -> None:
         app = self.app
@@ -3397,8 +3389,7 @@ class _Build:
                 self._fault((path, 1), f"{Path(other.path).name} has the same number. Renumber or remove one.")
             elif (sql := self._read(path)) is not None:
                 by_number[int(numbered[0])] = _parse_migration(int(numbered[0]), str(path), sql)
-        # A file that is still empty must not count as applied, or filling it in would be a change.
-        migrations = tuple(migration for migration in sorted(by_number.values()) if migration.statements)
+        migrations = tuple(sorted(by_number.values()))
         try:
             return migrations, _rehearse(migrations, schema)
         except _MigrationFailed as failed:
@@ -3425,7 +3416,7 @@ class _Build:
     def _add_route(self, route: _Route) -> None:
         problems = [problem] if (problem := route.pattern_fault()) else []
         if not problems and (other := self.program.router.add(route)) is not route:
-            problems.append(f"the route at {_Fault(*other.place, other.pattern)} already answers this.")
+            problems.append(f"the route at {_where(*other.place)} already answers this.")
         if route.to is not None:
             problems += self._object_route_faults(route)
         elif route.handler is None:
@@ -4021,9 +4012,7 @@ class _Stepper(_Keeper):
 
     def project(self, slot: _Slot) -> None:
         assert slot.built
-        if (
-            slot.built.projection is None
-        ):  # it is gone from the code, and what is stored must not pass for current later
+        if slot.built.projection is None:  # it is gone from the code, so what is stored must not outlive this change
             return slot.file.update(projection=None, shape=None)
         view = self.run(slot, slot.built.projection.name, reading=True)
         if not isinstance(view, dict):
@@ -4883,19 +4872,7 @@ class _Runner:
             body, failures = job.body, job.body.get("failures", 0) + 1
             policy = getattr(worker.program.operations.get(body["operation"]), "melee_operation", None)
             if outcome == "error" and policy and failures <= policy.retries:
-                retry = job._replace(
-                    due=worker.now() + _backoff(failures), body=body | {"failures": failures, "begun": False}
-                )
-                with _Commit(worker, slot) as file:
-                    file.add_job(retry)
-                self.agenda.plan(lane, retry.due)
-                _log.warning(
-                    "operation %s of %s is tried again in %g s: %s",
-                    body["operation"],
-                    slot.name,
-                    _backoff(failures),
-                    _headline(value),
-                )
+                self._retry(slot, lane, job, failures, value)
             elif outcome == "error" and not body["failed"]:
                 self._die(slot, lane, job, value)
             else:
@@ -4911,6 +4888,14 @@ class _Runner:
             lane.outcome = None
             if slot.class_name in worker.program.classes:  # in this turn, or a call could find it nowhere
                 worker.catch_up(slot)
+
+    def _retry(self, slot: _Slot, lane: _Lane, job: _Job, failures: int, error: BaseException) -> None:
+        wait, title = _backoff(failures), f"operation {job.body['operation']} of {slot.name}"
+        retry = job._replace(due=self.worker.now() + wait, body=job.body | {"failures": failures, "begun": False})
+        with _Commit(self.worker, slot) as file:
+            file.add_job(retry)
+        self.agenda.plan(lane, retry.due)
+        _log.warning("%s is tried again in %g s: %s", title, wait, _headline(error))
 
     def _die(self, slot: _Slot, lane: _Lane, job: _Job, error: BaseException) -> None:
         self.worker.suspend(slot, {"type": "Operation", "key": job.key}, error, job)
@@ -5283,27 +5268,17 @@ class Operator:
     def consumers(self) -> list[_Dict]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
         worker, found = self._worker, []
-        cursors = {name: (topic, 0, None) for name, (topic, _) in worker.program.consumers.items()}
-        if logged := worker.shared.exists():
-            cursors |= {
-                row["name"]: tuple(row.values())[1:]
-                for row in worker.shared.execute("SELECT * FROM _melee_cursors", (), None)[0]
-            }
+        declared, db = worker.program.consumers, _AppDb(lambda: worker.shared) if worker.shared.exists() else None
+        cursors = {name: (topic, 0, None) for name, (topic, _) in declared.items()}
+        for row in db.query("SELECT * FROM _melee_cursors") if db else ():
+            cursors[row["name"]] = row["topic"], row["position"], row["cause"]
         for name, (topic, position, cause) in sorted(cursors.items()):
             # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
             sql = "SELECT count(*) AS unread, min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
-            tally = worker.shared.execute(sql, (topic, position), 1)[0][0] if logged else {"unread": 0, "at": None}
-            status = "gone" if name not in worker.program.consumers else "failing" if cause else "ok"
-            found.append(
-                {
-                    "name": name,
-                    "topic": topic,
-                    "status": status,
-                    "unread": tally["unread"],
-                    "oldest_unread_at": tally["at"],
-                    "cause": cause,
-                }
-            )
+            tally = (db and db.first(sql, topic, position)) or {"unread": 0, "at": None}
+            status = "gone" if name not in declared else "failing" if cause else "ok"
+            behind = {"unread": tally["unread"], "oldest_unread_at": tally["at"]}
+            found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
 
     @_operator_call
@@ -5448,31 +5423,20 @@ class Operator:
     @_operator_call
     def reindex(self, cls: _ClassArg | None = None, *, part: int = 0, parts: int = 1) -> _Dict:
         """Writes the registry and the read model again from the files, or one of `parts` shares of that."""
-        worker, report = self._worker, {"reindexed": 0, "failed": list[_Dict]()}
+        worker, count, failed = self._worker, 0, []
         for class_name in worker.program.classes if cls is None else [str(cls)]:
-            model = _ReadModel(worker, class_name)
-            ids = [
-                id
-                for (id,) in worker.registry.select(
-                    "SELECT id FROM objects WHERE class = ? AND rowid % ? = ?", class_name, parts, part
-                )
-            ]
-            if part == parts - 1:
-                ids += self._unlisted(class_name)
-            failed = model.rebuild(ids)
-            report = {
-                "reindexed": cast(int, report["reindexed"]) + len(ids) - len(failed),
-                "failed": [*cast(list[_Dict], report["failed"]), *failed],
-            }
-        return report
+            names = worker.registry.names("class = ? AND rowid % ? = ?", class_name, parts, part)
+            ids = [name.partition("/")[2] for name in names]
+            ids += self._unlisted(class_name) if part == parts - 1 else ()
+            count += len(ids)
+            failed += _ReadModel(worker, class_name).rebuild(ids)
+        return {"reindexed": count - len(failed), "failed": failed}
 
     def _unlisted(self, class_name: str) -> Iterator[str]:
         """The ids in files that the registry has never heard of, such as those restored from a backup."""
         folder = self._worker.folder
-        listed = self._worker.registry.select("SELECT class || '/' || id FROM objects WHERE class = ?", class_name)
-        for path in sorted(
-            {path for _, path in folder.object_paths(class_name)} - {folder.object_path(name) for (name,) in listed}
-        ):
+        listed = set(map(folder.object_path, self._worker.registry.names("class = ?", class_name)))
+        for path in [path for _, path in folder.object_paths(class_name) if path not in listed]:
             with contextlib.suppress(_Outage), contextlib.closing(_ObjectFile(folder.connect(path)).db) as db:
                 yield from (id for (id,) in db.run("SELECT id FROM _melee_object WHERE id IS NOT NULL"))
 
@@ -5974,7 +5938,7 @@ class _Site:
                 _log.warning("%s %s: %s", request.method, request.path, error)
                 return _plain(error.status, "The object is suspended." if error.status == 409 else "")
             return _plain(error.status, str(error))
-        route = f" ({_Fault(*request._declared, 'its route')})" if request._declared else ""
+        route = f", in the route at {_where(*request._declared)}" if request._declared else ""
         _log_failure(error, f"{request.method} {request.path} failed{route}")
         if (handler := program.app.handlers.get(500)) and request.error is None:
             request.error = error
@@ -6605,18 +6569,11 @@ def _page(name: str, status: int = 200, /, **values: Any) -> Response:
 
 def _error_page(request: Request, error: BaseException) -> Response:
     def place(path: str, line: int, function: str = "", note: str = "") -> _Dict:
+        lines = []
         with contextlib.suppress(OSError):
-            lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))[
-                max(0, line - 4) : line + 2
-            ]
-            return {
-                "where": str(_Fault(path, line, ""))[:-2],
-                "line": line,
-                "function": function,
-                "note": note,
-                "lines": lines,
-            }
-        return {"where": f"{path}:{line}", "line": line, "function": function, "note": note, "lines": []}
+            lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
+        excerpt = lines[max(0, line - 4) : line + 2]
+        return {"where": _where(path, line), "line": line, "function": function, "note": note, "lines": excerpt}
 
     if isinstance(error, BuildError):
         places = [place(fault.path, fault.line, note=fault.message) for fault in error.faults]
@@ -6635,15 +6592,10 @@ def _error_page(request: Request, error: BaseException) -> Response:
 def _relative(now: float, moment: float | None) -> str:
     if moment is None:
         return "-"
-    span = abs(moment - now)
-    size, unit = next(
-        each for each in ((_DAY, "d"), (3600, "h"), (60, "min"), (1, "s")) if span >= 2 * each[0] or each[0] == 1
-    )
-    return (
-        f"in {math.ceil(span) if size == 1 else span // size:.0f} {unit}"
-        if moment > now
-        else f"{span // size:.0f} {unit} ago"
-    )
+    seconds = math.ceil(moment - now) if moment > now else math.floor(now - moment)
+    units = [(size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * size]
+    size, unit = units[0] if units else (1, "s")
+    return f"in {seconds // size} {unit}" if moment > now else f"{seconds // size} {unit} ago"
 
 
 class _Inspector:
@@ -6663,19 +6615,17 @@ class _Inspector:
         _add_script(response, _POLL_SCRIPT)
         return response
 
+    def _show(self, view: str, status: int, facts: _Dict, /, **values: Any) -> Response:
+        when = functools.partial(_relative, facts["now"])
+        return _page(view, status, **facts, **values, when=when, size=self._SIZE, fault=self.fault)
+
     def _overview(self, search: str, page_text: str) -> Response:
         operator, size = self.operator, self._SIZE
         facts, page = operator._overview(), int(page_text) if re.fullmatch("[0-9]{1,9}", page_text) else 0
-        return _page(
-            "overview",
-            **facts,
-            **{"search": search, "page": page, "size": size, "when": functools.partial(_relative, facts["now"])},
-            objects=operator.objects(search=search, limit=size + 1, offset=page * size),
-            troubled=operator.objects(only="troubled", limit=size),
-            consumers=operator.consumers(),
-            fault=self.fault,
-            lanes=self._lanes(facts["now"], facts["steps"], operator.objects(only="timed", limit=6)),
-        )
+        objects = operator.objects(search=search, limit=size + 1, offset=page * size)
+        facts |= {"troubled": operator.objects(only="troubled", limit=size), "consumers": operator.consumers()}
+        lanes = self._lanes(facts["now"], facts["steps"], operator.objects(only="timed", limit=6))
+        return self._show("overview", 200, facts, search=search, page=page, objects=objects, lanes=lanes)
 
     @staticmethod
     def _lanes(now: float, steps: list[_Dict], timed: list[_Dict]) -> dict[str, list[_Dict]]:
@@ -6694,42 +6644,26 @@ class _Inspector:
         return dict(sorted(lanes.items()))
 
     def _object(self, request: Request, cls: str, id: str) -> Response:
-        operator, outcome, rows = self.operator, None, None
-        if request.method == "POST":
-            action = request.form["action"]
-            try:
-                result = self._act(action, cls, id, request.form)
-                if action == "sql":
-                    rows = result
-                else:
-                    outcome = (
-                        "",
-                        f"{request.form.get('method', action)} answered",
-                        json.dumps(result, indent=2, ensure_ascii=False),
-                    )
-            except Error as error:
-                outcome = ("bad", f"{request.form.get('method', action)} failed", _explain(error))
+        operator, form = self.operator, request.form
+        outcome, rows = self._outcome(cls, id, form) if request.method == "POST" else (None, None)
         facts, stored = operator._overview(), operator.inspect(cls, id, limit=self._SIZE)
-        failures = stored and operator.sql(cls, id, "SELECT body ->> 'error' AS error FROM _melee_jobs WHERE seq = 0")
-        return _page(
-            "object",
-            200 if stored or outcome else 404,
-            **{"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"},
-            **{
-                "stored": stored,
-                "outcome": outcome,
-                "rows": rows,
-                "sql": request.form.get("sql", ""),
-                "size": self._SIZE,
-            },
-            row=next(iter(operator.objects(cls, id)), None),
-            failure=failures and failures[0]["error"],
-            methods=facts["classes"].get(cls, {}).get("methods") or {},
-            when=functools.partial(_relative, facts["now"]),
-            describe=_describe_on,
-            fault=self.fault,
-            json=functools.partial(json.dumps, ensure_ascii=False),
-        )
+        timers = stored and operator.sql(cls, id, "SELECT body ->> 'error' AS error FROM _melee_jobs WHERE seq = 0")
+        facts |= {"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"}
+        facts |= {"row": next(iter(operator.objects(cls, id)), None), "failure": timers and timers[0]["error"]}
+        facts |= {"methods": facts["classes"].get(cls, {}).get("methods") or {}, "sql": form.get("sql", "")}
+        facts |= {"describe": _describe_on, "json": functools.partial(json.dumps, ensure_ascii=False)}
+        return self._show("object", 200 if stored or outcome else 404, facts, stored=stored, outcome=outcome, rows=rows)
+
+    def _outcome(self, cls: str, id: str, form: _Fields[str]) -> tuple[tuple[str, str, str] | None, Any]:
+        """What a button did, as a style, a heading and a text; or else the rows of a query."""
+        action = form["action"]
+        try:
+            result = self._act(action, cls, id, form)
+        except Error as error:
+            return ("bad", f"{form.get('method', action)} failed", _explain(error)), None
+        if action == "sql":
+            return None, result
+        return ("", f"{form.get('method', action)} answered", json.dumps(result, indent=2, ensure_ascii=False)), None
 
     def _act(self, action: str, cls: str, id: str, form: _Fields[str]) -> Any:
         if action == "sql":
@@ -6811,16 +6745,15 @@ class _Front:
             response = _error_page(request, fault) if self._is_developer(request) else _plain(500)
         else:
             response = self.site.respond(request)
-        if self.mode == "dev" and "text/html" in dict.get(request.headers, "accept", "") and request.method == "GET":
-            is_page = request.headers.get("sec-fetch-dest") in ("document", "iframe") and not response._file
-            if (
-                is_page
-                and response.headers.get("content-type", "").startswith("text/html")
-                and self._is_developer(request)
-            ):
-                _add_script(response, _REFRESH_SCRIPT % version)
-                response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+        if dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe") and self._refreshes(request, response):
+            _add_script(response, _REFRESH_SCRIPT % version)
+            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
         return response
+
+    def _refreshes(self, request: Request, response: Response) -> bool:
+        """Whether a page that a browser opens is to refresh itself after a save."""
+        is_html = response.headers.get("content-type", "").startswith("text/html")
+        return is_html and request.method == "GET" and not response._file and self._is_developer(request)
 
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
@@ -8537,6 +8470,18 @@ def _timeout_seconds(text: str) -> float:
     return float(text)
 
 
+def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
+    name, default = parameter.name, parameter.default
+    if default is False:
+        command.add_argument(f"--{name}", action="store_true")
+    elif parameter.kind == parameter.KEYWORD_ONLY:
+        command.add_argument(f"--{name}", type=int, default=default, metavar="N")
+    else:
+        count: Any = "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if default is None else None
+        metavar = "CLASS" if name == "cls" else name.strip("_").upper()
+        command.add_argument(name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="melee", description="Durable objects and their development server. Run it in an app's folder."
@@ -8547,26 +8492,12 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=method.__doc__, description=method.__doc__, allow_abbrev=False)
         add = command.add_argument
         for parameter in _signature_after_self(method).parameters.values():
-            if parameter.kind == parameter.KEYWORD_ONLY:
-                add(f"--{parameter.name}", action="store_true") if parameter.default is False else add(
-                    f"--{parameter.name}", type=int, default=parameter.default, metavar="N"
-                )
-            else:
-                count: Any = (
-                    "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if parameter.default is None else None
-                )
-                metavar = {"cls": "CLASS"}.get(parameter.name, parameter.name.strip("_").upper())
-                add(parameter.name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
+            _add_argument(command, parameter)
         add("--data", metavar="DIR", help="the data folder (default: $MELEE_DATA, or .melee)")
         if name in _SERVERS:
             add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
             add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
-            add(
-                "--timeout",
-                type=_timeout_seconds,
-                metavar="S",
-                help="seconds until a request is answered 504 (default: 30)",
-            )
+            add("--timeout", type=_timeout_seconds, metavar="S", help="seconds until a 504 (default: 30)")
             add("--allow-host", action="append", default=[], metavar="H", help="also answer to this host name")
         else:
             add("--json", action="store_true", help="print the result as JSON")
