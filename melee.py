@@ -407,7 +407,12 @@ def _copy(value: Any, depth: int) -> Any:
         return float(value)
     if isinstance(value, str | int):  # a subclass, such as an enum, crosses as its plain value
         return json.loads(_dumps(value))
-    ways_out = {"datetime": "its .timestamp() or .isoformat()", "tuple": "a list", "set": "a list"}
+    ways_out = {
+        "datetime": "its .timestamp() or .isoformat()",
+        "tuple": "a list",
+        "set": "a list",
+        "Response": "plain data, and make the response in the route",
+    }
     way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
     raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
 
@@ -601,7 +606,7 @@ class _Database:
         try:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
                 raise _Outage("StorageError", f"{path}: the file is read-only")
-            db.run(f"PRAGMA synchronous = {synchronous if durable else 'OFF'}")
+            db.run(f"PRAGMA synchronous = {synchronous if durable else 'OFF'}", again=False)
             if sys.platform == "darwin":
                 db.run("PRAGMA fullfsync = ON")
             if left_over:  # a dead process's commits are served, though it may never have synced them
@@ -621,10 +626,10 @@ class _Database:
         data = self.connection.serialize("main")
         return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
-        """Runs SQL of ours."""
+    def run(self, sql: str, *params: Any, again: bool = True) -> list[Any]:
+        """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
-            return self.connection.execute(sql, params).fetchall()
+            return self.connection.execute(sql, params, can_cache=again).fetchall()
         except _DISK_ERRORS as error:
             self.suspect = True
             raise _storage_error(self.path, error) from error
@@ -706,7 +711,8 @@ class _Database:
         guard: Literal["step", "migration"] = "step",
     ) -> list[_Dict]:
         """Runs users' SQL, and gives up to `limit` rows. `reader` names who runs it, if it may only read."""
-        for param in params:
+        bindings = params[0] if len(params) == 1 and isinstance(params[0], (dict, tuple)) else params
+        for param in bindings.values() if isinstance(bindings, dict) else bindings:
             if param != param:
                 raise ValueError("An SQL parameter is NaN, which SQLite would store as NULL.")
         connection = self.connection
@@ -716,7 +722,6 @@ class _Database:
         connection.set_last_insert_rowid(self.last_id)  # so that our own inserts never show
         self._guard = guard
         try:
-            bindings = params[0] if len(params) == 1 and isinstance(params[0], dict) else params
             cursor.execute(sql, bindings, prepare_flags=_USERS_FLAG, can_cache=guard == "step")
             return self._rows(cursor, limit, several=";" in sql.rstrip("; \n"))
         except apsw.AuthError:
@@ -856,7 +861,7 @@ def _migrate(db: _Database, migrations: Sequence[_Migration], reset: str) -> Non
 
 
 def _unapplied(db: _Database, migrations: Sequence[_Migration], reset: str) -> list[_Migration]:
-    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations", again=False))
     for migration in migrations:
         if applied.get(migration.number, migration.fingerprint) != migration.fingerprint:
             ways_out = f"Restore it and put the change in a new migration, or delete the data with `{reset}`."
@@ -1341,7 +1346,7 @@ class _Folder:
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
                 raise _Owned(
                     f"{self.path} is already owned by {who}{where}. "
-                    "Stop that, reach it with app.connect(), or use another folder with --data."
+                    "Stop that, reach it with app.connect(), or use another folder with --data or data=."
                 )
             time.sleep(0.01)
         self._lock = descriptor
@@ -1525,7 +1530,8 @@ class _ObjectFile:
         try:
             [(version, *state, last_seq, expires)] = self.db.run(
                 "SELECT *, (SELECT max(seq) FROM _melee_jobs), (SELECT min(expires) FROM _melee_receipts)"
-                " FROM _melee_object"
+                " FROM _melee_object",
+                again=False,
             )
         except (apsw.SQLError, ValueError) as error:
             raise _Outage("StorageError", f"{self.db.path} is not an object's file: {error}") from error
@@ -1805,7 +1811,20 @@ class _Registry:
         last = ", rowid = (SELECT max(rowid) + 1 FROM objects)" * new  # which orders objects made at one instant
         sql = f"INSERT INTO objects (class, id, marked) VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET marked = 1{last}"
         db.run(sql, *name.split("/", 1))
-        db.commits += 1
+        db.commits += not db.begun
+
+    def mark_ahead(self, name: str, others: Callable[[], Iterable[str]]) -> None:
+        """Unless this object has its mark, writes it along with those of others, so that they share a sync."""
+
+        def write(db: _Database) -> None:
+            names = {name, *others()} - self.marked - self._released
+            with db.transaction():
+                for each in names:
+                    self._write_mark(db, each)
+            self._released |= names
+
+        if name not in self.marked and name not in self._released:
+            self._use(write)
 
     def note(self, name: str, summary: _Summary) -> None:
         self.summaries[name] = summary
@@ -2154,6 +2173,12 @@ class _Storage(_Sql):
         step = self._step.alive()
         return step.change(step.file.delete, self._key(key))
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            offered = "get, put, delete, query, first, run, exec, transaction and last_id"
+            raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
+
     @staticmethod
     def _key(key: str) -> str:
         if not isinstance(key, str):
@@ -2378,6 +2403,7 @@ class Durable:
 
     def on_timer(self) -> None:
         """Runs when the timer fires."""
+        self.log.warning("has a timer, but its class has no on_timer")
 
     @property
     def id(self) -> str:
@@ -4711,6 +4737,7 @@ class _Runner:
             if not slot.loaded:
                 return worker.registry.note(name, _NO_FILE)
             timer = slot.file.timer
+            worker.registry.mark_ahead(name, lambda: [item for item in list(self.agenda.running) if type(item) is str])
             worker.catch_up(slot, _BATCH)
             if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
                 worker.perform(slot, timer)
@@ -5777,6 +5804,8 @@ def halt(status: int, body: Any = None) -> NoReturn:
 
 def redirect(path: str, status: int = 303) -> Response:
     """Sends the browser to a path or URL."""
+    if not isinstance(path, str):
+        raise TypeError(f"redirect takes a path or URL as a string, not {path!r}.")
     return Response(b"", status, {"location": quote(path, safe="!#$%&'()*+,/:;=?@[]~"), "content-type": "text/plain"})
 
 
@@ -5852,11 +5881,14 @@ function morph(old, fresh) {
 }
 function show(html) {
   const top = page => [...page.querySelectorAll("[data-live]:not([data-live] *)")];
-  const news = top(new DOMParser().parseFromString(html, "text/html"));
-  top(document).forEach((old, index) => {
-    const id = attribute(old, "id"), match = id ? news.find(node => attribute(node, "id") == id) : news[index];
-    if (match) morph(old, match);
+  const page = new DOMParser().parseFromString(html, "text/html"), olds = top(document), news = top(page);
+  const matches = olds.map((old, index) => {
+    const id = attribute(old, "id");
+    return id ? news.find(node => attribute(node, "id") == id) : news[index];
   });
+  // If live elements have come or gone, only the whole page can say where they belong.
+  if (olds.length != news.length || matches.includes(undefined)) morph(document.body, page.body);
+  else olds.forEach((old, index) => morph(old, matches[index]));
 }
 """
 # A hidden tab lets go of its stream, because a browser has only six connections to a host.
@@ -5867,7 +5899,10 @@ function connect() {{
   if (document.hidden || ended) return;
   source = new EventSource(location.href.split("#")[0]);
   source.onmessage = event => event.data != "null" && show(JSON.parse(event.data));
-  source.addEventListener("ended", () => (ended = true, source.close()));
+  source.addEventListener("ended", () => {{
+    ended = true, source.close();
+    document.documentElement.toggleAttribute("data-ended", true);
+  }});
   source.onerror = () => (source.close(), setTimeout(connect, 1000));
 }}
 document.addEventListener("visibilitychange", connect), connect();
@@ -6223,6 +6258,8 @@ class _ClientExchange:
                 self.status, self.pairs = event.status_code, event.headers.raw_items()
             elif type(event) is h11.Data:
                 self.parts.append(event.data)
+            elif not self.status:
+                raise ConnectionResetError
             else:
                 return True
         return False
@@ -6399,7 +6436,7 @@ form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center } input {
 input, button { font: inherit; color: inherit; background: var(--page); border: 1px solid var(--line);
   border-radius: .4rem; padding: .3rem .8rem } button { cursor: pointer } button:hover { border-color: var(--call) }
 [value=resume] { background: var(--call); color: var(--card) } [value=destroy] { color: var(--bad); border: 1px solid }
-button[value=call] { min-width: 9em; text-align: left; font-family: ui-monospace, monospace }
+button[value=call] { color: var(--call); min-width: 9em; text-align: left; font-family: ui-monospace, monospace }
 .dim, .orphaned, .gone, .setup, .load, ::placeholder { color: var(--dim) } .call { color: var(--call) }
 .ok, .operation, .consumer { color: var(--ok) } .timer { color: var(--timer) } .message { color: var(--message) }
 .bad, .failing, .suspended { color: var(--bad) } #classes code { display: inline-block; margin-right: 1em }
@@ -6635,7 +6672,8 @@ class _Inspector:
             if step["at"] > now - 60 and (step["name"] in lanes or len(lanes) < 8):
                 title = f"{step['kind']} {step['method']}, {step['seconds'] * 1000:.1f} ms. {step['error'] or ''}"
                 mark = {"x": round(60 + step["at"] - now, 1), "width": round(step["seconds"], 1), "title": title}
-                lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if step["error"] else step["kind"]})
+                failed = step["error"] and not step["error"].startswith("Reject:")
+                lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if failed else step["kind"]})
         for row in [row for row in timed if row["status"] != "suspended"]:
             mark = {"x": round(max(60, min(100, 60 + row["timer_at"] - now)), 1), "width": 0, "style": "coming"}
             lanes.setdefault(f"{row['class']}/{row['id']}", []).append(
@@ -6782,6 +6820,7 @@ class _Front:
 
 class _Pool:
     _TICK = 0.002
+    _HEAVY, _FEW = 0.0003, 3  # a task this long is mostly in SQLite or the kernel, where a few threads overlap
     _MOST_THREADS = 4096
 
     def __init__(self) -> None:
@@ -6801,7 +6840,11 @@ class _Pool:
     def load(self) -> int:
         """The tasks that are queued or running."""
         with self._lock:
-            return len(self.tasks) + len(self._threads) - len(self._idle)
+            return len(self.tasks) + self._working
+
+    @property
+    def _working(self) -> int:
+        return len(self._threads) - len(self._idle)
 
     def submit(self, task: Callable[[], object]) -> None:
         self.tasks.append(task)
@@ -6857,15 +6900,18 @@ class _Pool:
                 except BaseException:
                     _log.exception("A task of melee's own failed.")
                 del task
-                if self._leader is bell or self._was_blocked(started, spent):
+                if self._leader is bell or self._is_worth_its_thread(started, spent):
                     continue
             if not self._rest(bell):
                 return
 
-    def _was_blocked(self, started: float, spent: float) -> bool:
-        """Tasks that block need a thread each. Those that compute, or queue for one object, are slower for more."""
-        slow, light = time.monotonic() - started > 2 * self._TICK, time.thread_time() - spent < self._TICK / 4
-        return slow and light and not _here.queued
+    def _is_worth_its_thread(self, started: float, spent: float) -> bool:
+        """Judges by a thread's last task whether it should go on beside the leader."""
+        took = time.monotonic() - started
+        if _here.queued:  # more threads would only lengthen the queue for one object
+            return False
+        blocked = took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4
+        return blocked or (took > self._HEAVY and self._working <= self._FEW)
 
     def _rest(self, bell: threading.Lock) -> bool:
         """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
@@ -6900,10 +6946,11 @@ class _Pool:
                     self._busy.set()
             elif self._leader or self.tasks:
                 # If the threads are blocked, more of them help. If they compute or wait for a processor, one will do.
+                heavy = (self._begun - begun) * self._HEAVY < self._TICK
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 if on_time and time.process_time() - spent < self._TICK / 3:
                     self._relieve(max(8, len(self._threads)))
-                elif self._begun == begun:
+                elif self._begun == begun or (heavy and self._working < self._FEW):
                     self._relieve(1)
 
     def _relieve(self, most: int) -> None:
