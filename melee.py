@@ -257,12 +257,9 @@ class Defect(Error):
 class RemoteError(Error):
     """A call failed: `remote_class` and `message` are those of what was raised."""
 
-    _STATUSES: ClassVar[dict[str, int]] = {"NotFound": 404, "Suspended": 409}
-
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
         self.remote_class, self.message, self._trace = remote_class, message, trace
-        self.status = self._STATUSES.get(remote_class, 500)
 
     def __str__(self) -> str:
         return f"{self.remote_class}: {self.message}"
@@ -280,7 +277,11 @@ class _UnfitResult(RemoteError, TypeError):
 class _Outage(RemoteError):
     """A failure of the runtime's own. It is no defect, so it suspends nothing and the work is tried again."""
 
-    _STATUSES: ClassVar[dict[str, int]] = {"Timeout": 504, "Busy": 503, "WorkerError": 503}
+    reached: str | None = None  # the last object whose method it passed through, on its way from somewhere else
+
+    def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
+        super().__init__(remote_class, message, trace)
+        self.status = {"Timeout": 504, "Busy": 503, "WorkerError": 503}.get(remote_class, 500)
 
 
 class _BadInput(Error, ValueError):
@@ -1104,6 +1105,7 @@ class _Transaction:
     over = False
     reader: str | None = None  # who is running, while that may only read
     broken: _Outage | None = None
+    job: Any = None  # a step's, which is to blame if it never ends
 
     def __init__(self, turn: _Turn, lease: _Lease) -> None:
         self.turn, self.lease = turn, lease
@@ -1582,13 +1584,13 @@ class _ObjectFile:
         self.timer = None if due is None else _Job(_TIMER, None, due, None, None, body or {})
         self.changed.add("timer")
 
-    def next_due(self) -> float | None:
+    def next_due(self, but: str = "outbox") -> float | None:
         """When the object next has a step of its own to take."""
         if self.suspension:
             return None
         due = self.timer.due if self.timer else None
         for box, head in self.heads.items():
-            if box != "outbox" and (due is None or head < due):
+            if box not in ("outbox", but) and (due is None or head < due):
                 due = head
         return due
 
@@ -1902,7 +1904,7 @@ class _Registry:
 _APP_TABLES = f"""{_SHARED_TABLES}
 CREATE TABLE _melee_log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, value, class, id, at);
 CREATE INDEX _melee_log_topic ON _melee_log (topic);
-CREATE TABLE _melee_cursors (name TEXT PRIMARY KEY, topic, position, cause);
+CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
 """
 
 
@@ -1911,16 +1913,16 @@ class _SharedTransaction(_Transaction):
 
     def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
         super().__init__(shared.turn, lease)
-        self.shared = shared
+        self.shared, self._begun = shared, False
 
     @property
     def started(self) -> bool:
-        return self.turn.holder is self.lease
+        return self._begun and self.turn.holder is self.lease
 
     def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
         self.lease.before_visit = None
         if not self.started and not self.over:
-            self.turn.take(self.lease)
+            self._begun = self.turn.take(self.lease)
             super().use(self._begin)
         return super().use(work, *args)
 
@@ -1986,9 +1988,12 @@ class _SharedDatabase:
         return self._writer
 
     def current(self) -> _SharedTransaction | None:
-        for transaction in _here.lease.transactions if _here.lease else ():
+        """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
+        for transaction in reversed(_here.lease.transactions) if _here.lease else ():
             if transaction.turn is self.turn:
                 return cast(_SharedTransaction, transaction)
+            if transaction.job and transaction.job.seq is not None:
+                break
         return None
 
     @contextlib.contextmanager
@@ -2106,7 +2111,6 @@ class _Step(_Transaction):
 
     sender: str | None = None
     destroyed = False
-    job: _Job | None = None  # what is to blame if it never ends
 
     def __init__(self, turn: _Turn, lease: _Lease, file: _ObjectFile, host: _Host) -> None:
         super().__init__(turn, lease)
@@ -2231,17 +2235,20 @@ class _Method:
         parameters = self.signature.parameters.values()
         self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
         self.required = sum(parameter.default is parameter.empty for parameter in parameters)
+        # A list or dict as a default is passed as a copy too, or every object of the class would share it.
+        mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
+        self._given = max([self.required, *mutable])
 
     def takes(self, count: int) -> bool:
         return self.required <= count <= len(self.labels)
 
     def arguments(self, args: Sequence[Any], named: _Dict | None = None) -> list[Any]:
         """Copies of the arguments, by position."""
-        if named or not self.takes(len(args)):
+        if named or not self._given <= len(args) <= len(self.labels):
             bound = _bind(self.title, self.signature, args, named or {})
             last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
             bound.apply_defaults()
-            args = bound.args[: last + 1]
+            args = bound.args[: max(last + 1, self._given)]
         return list(map(_cross, args, self.labels)) if args else []
 
 
@@ -3407,7 +3414,7 @@ class _Build:
 
     def _migrations(self, folder: Path | None, schema: str) -> tuple[tuple[_Migration, ...], bytes]:
         by_number: dict[int, _Migration] = {}
-        for path in _source_files(folder, ".sql") if folder else ():
+        for path in [path for path in _source_files(folder, ".sql") if path.parent == folder] if folder else ():
             numbered = re.match(r"\d{1,18}(?!\d)", path.name, re.ASCII)
             if not numbered:
                 self._fault((path, 1), "a migration's name starts with its number, as in 001_feeds.sql.")
@@ -3942,7 +3949,7 @@ def _as_remote(error: BaseException) -> BaseException:
     if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
         return error
     remote = RemoteError(type(error).__name__, _message(error))
-    remote.__cause__ = error
+    remote.__cause__, remote.status = error, error.status if isinstance(error, NotFound | Suspended) else 500
     return remote
 
 
@@ -3997,6 +4004,9 @@ class _Stepper(_Keeper):
         try:
             with step:
                 result = getattr(instance, method)(*args)
+        except _Outage as outage:
+            outage.reached = None if step.broken or lease.cut else slot.name
+            raise
         finally:
             if outermost:
                 lease.deadline = math.inf
@@ -4129,24 +4139,37 @@ class _Stepper(_Keeper):
                 raise RemoteError("Destroyed", f"{slot.name} was destroyed by its own setup.")
         self._activate(slot)
 
-    def catch_up(self, slot: _Slot, limit: int = -1) -> None:
-        """Does the jobs that are due, so that nothing which arrives now overtakes them."""
+    def catch_up(self, slot: _Slot, limit: int = -1) -> _Outage | None:
+        """Does the jobs that are due, so that nothing which arrives now overtakes them.
+
+        If a message is stuck on another object's outage, it gives that. Calls may go past it, but no message.
+        """
         if slot.summary.due is None or not slot.loaded:
-            return
-        file, time = slot.file, self.now()
-        due = file.next_due()
-        if due is None or due > time:
-            return
-        for seq in file.due_jobs(time, limit):
-            job = file.job(seq)
-            if file.suspension:
-                return
-            if job and job.due <= time and job.target:  # a delayed message, now ready to leave
-                with _Commit(self, slot):
-                    file.remove_job(job)
-                    file.add_job(job._replace(seq=None, box="outbox", due=0, key=None))
-            elif job and job.due <= time:
-                self.perform(slot, job)
+            return None
+        file, time, stuck = slot.file, self.now(), None
+        for round in range(_BATCH if limit < 0 else 1):  # a job may set another for a time that has passed too
+            due = file.next_due() if round == 0 else file.next_due(but="mailbox")
+            if due is None or due > time or (round and due == time) or stuck:
+                break
+            for seq in file.due_jobs(time, limit):
+                job = file.job(seq)
+                if job and job.due <= time and not file.suspension and (seq == _TIMER or not stuck):
+                    stuck = self._do(slot, job) or stuck
+        return stuck
+
+    def _do(self, slot: _Slot, job: _Job) -> _Outage | None:
+        if job.target:  # a delayed message, now ready to leave
+            with _Commit(self, slot) as file:
+                file.remove_job(job)
+                file.add_job(job._replace(seq=None, box="outbox", due=0, key=None))
+            return None
+        try:
+            self.perform(slot, job)
+        except _Outage as outage:
+            if outage.reached != slot.name:
+                raise
+            return outage
+        return None
 
     def perform(self, slot: _Slot, job: _Job) -> _Dict:
         """Fires a timer or applies a message, and gives the reply."""
@@ -4164,7 +4187,13 @@ class _Stepper(_Keeper):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if isinstance(error, _Outage) or slot.holder is not _here.lease:
+            lease = _here.lease
+            if lease is None or slot.holder is not lease:  # it was cut off
+                raise
+            if lease.transactions and (job.seq is not None) and getattr(error, "remote_class", "") == "CycleError":
+                # With its caller's work out of the way, as the agenda will run it, the job may meet no cycle.
+                raise _Outage("CycleError", cast(RemoteError, error).message) from error
+            if isinstance(error, _Outage) and not (job.seq == _TIMER and error.reached == slot.name):
                 raise
             return self.blame(slot, job, error)
 
@@ -4226,7 +4255,8 @@ class _Stepper(_Keeper):
 
     def receive(self, slot: _Slot, message: _Dict) -> _Dict:
         """Applies an inbound message, unless its receipt says that it has been."""
-        self.catch_up(slot)
+        if stuck := self.catch_up(slot):
+            raise stuck
         if slot.loaded and (receipt := slot.file.receipts.find(message["receipt"])):
             return receipt[1] if receipt[0] == message.get("fingerprint") else {"status": "Reused"}
         try:
@@ -4287,23 +4317,23 @@ class _Query:
             self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
         if any(isinstance(value, list | dict) for value in values):
             raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        values = [float(value) if isinstance(value, int) and abs(value) >= 2**63 else value for value in values]
         self.params += [self._NULL if value is None else value for value in values]
 
-    def ensure_index(self, registry: _Registry) -> None:
-        if self.fields:
+    def _select(self, registry: _Registry, sql: str, *params: Any) -> list[Any]:
+        if self.fields:  # in one go with the query, since the registry may be rebuilt at any time
             columns = ", ".join([*map(self._field, self.fields), "created_at"])
-            registry.select(f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}")
+            sql = f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}; {sql}"
+        return registry.select(sql, *params)
 
     def count(self, registry: _Registry) -> int:
-        self.ensure_index(registry)
         sql = f"SELECT count(*) FROM objects INDEXED BY {self.index} WHERE {' AND '.join(self.terms)}"
-        return int(registry.select(sql, *self.params)[0][0])
+        return int(self._select(registry, sql, *self.params)[0][0])
 
     def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
         """Rows of id, last_call_at and the summary's fields, and the cursor to those that follow."""
         if limit is not None and (type(limit) is not int or limit < 0):
             raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
-        self.ensure_index(registry)
         terms, params, key = self.terms, self.params, ", ".join(self.order)
         if cursor is not None:
             after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
@@ -4311,7 +4341,8 @@ class _Query:
             params = [*params, after[0], *after]
         order = ", ".join(column + " DESC" * self.descending for column in self.order)
         chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
-        rows = registry.select(
+        rows = self._select(
+            registry,
             f"SELECT id, last_call_at, {', '.join(_Summary._fields)}, {key} FROM objects"
             f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
             *params,
@@ -4526,7 +4557,6 @@ class _Worker(_Stepper):
                 with shared.transaction() as transaction:
                     transaction.run("SELECT 1")
                     for name, (topic, _) in program.consumers.items():
-                        transaction.run("DELETE FROM _melee_cursors WHERE name = ? AND topic <> ?", name, topic)
                         transaction.run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
             except BaseException:
                 shared.migrations = before
@@ -4738,7 +4768,8 @@ class _Runner:
                 return worker.registry.note(name, _NO_FILE)
             timer = slot.file.timer
             worker.registry.mark_ahead(name, lambda: [item for item in list(self.agenda.running) if type(item) is str])
-            worker.catch_up(slot, _BATCH)
+            if stuck := worker.catch_up(slot, _BATCH):
+                raise stuck
             if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
                 worker.perform(slot, timer)
             self.agenda.plan(name, slot.file.next_due())
@@ -4798,6 +4829,9 @@ class _Runner:
         assert _here.lease
         _here.lease.sync()
         with _Visit(self.worker, lane.sender) as slot:
+            if slot.class_name in self.worker.program.classes:
+                with contextlib.suppress(_Outage):  # which its own wake reports
+                    self.worker.catch_up(slot, _BATCH)  # an overdue timer goes before a reply, as before any message
             if slot.loaded:
                 with _Commit(self.worker, slot) as file:
                     for seq, reply in replies.items():
@@ -4936,9 +4970,9 @@ class _Runner:
             return
         topic, function = worker.program.consumers[name]
         rows = worker.shared.run(
-            "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?"
-            " AND position > coalesce((SELECT position FROM _melee_cursors WHERE name = ?), 0)"
-            " ORDER BY position LIMIT ?",
+            "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?1"
+            " AND position > coalesce((SELECT position FROM _melee_cursors WHERE name = ?2 AND topic = ?1), 0)"
+            " ORDER BY position LIMIT ?3",
             *(topic, name, 1 if chore in self._failures else _BATCH),
         )
         if not rows:
@@ -4950,7 +4984,8 @@ class _Runner:
                     _Batch(worker.shared, name, topic).feed(function, entries)
         except Exception as error:
             with contextlib.suppress(_Outage):
-                worker.shared.run("UPDATE _melee_cursors SET cause = ? WHERE name = ?", _explain(error), name)
+                sql = "UPDATE _melee_cursors SET cause = ? WHERE name = ? AND topic = ?"
+                worker.shared.run(sql, _explain(error), name, topic)
             raise
         finally:
             worker.plan_sweep(worker.now())
@@ -5296,14 +5331,14 @@ class Operator:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
         worker, found = self._worker, []
         declared, db = worker.program.consumers, _AppDb(lambda: worker.shared) if worker.shared.exists() else None
-        cursors = {name: (topic, 0, None) for name, (topic, _) in declared.items()}
+        cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()}
         for row in db.query("SELECT * FROM _melee_cursors") if db else ():
-            cursors[row["name"]] = row["topic"], row["position"], row["cause"]
-        for name, (topic, position, cause) in sorted(cursors.items()):
+            cursors[row["name"], row["topic"]] = row["position"], row["cause"]
+        for (name, topic), (position, cause) in sorted(cursors.items()):
             # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
             sql = "SELECT count(*) AS unread, min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
             tally = (db and db.first(sql, topic, position)) or {"unread": 0, "at": None}
-            status = "gone" if name not in declared else "failing" if cause else "ok"
+            status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
             behind = {"unread": tally["unread"], "oldest_unread_at": tally["at"]}
             found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
@@ -5437,13 +5472,13 @@ class Operator:
 
     @_operator_call
     def forget(self, name: str) -> _Dict:
-        """Drops the cursor of a consumer that is gone from the code, so that `prune` passes it."""
+        """Drops the cursor of a consumer that is gone from the code, or from a topic, so that `prune` passes it."""
         worker = self._worker
-        if name in worker.program.consumers:
+        topic, _ = worker.program.consumers.get(name, (None, None))
+        sql = "DELETE FROM _melee_cursors WHERE name = ? AND topic IS NOT ? RETURNING 1"
+        gone = worker.shared.exists() and worker.shared.run(sql, name, topic)
+        if topic and not gone:
             raise _BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
-        gone = worker.shared.exists() and worker.shared.run(
-            "DELETE FROM _melee_cursors WHERE name = ? RETURNING 1", name
-        )
         worker.plan_sweep(worker.now())
         return {"forgotten": bool(gone)}
 
@@ -5944,7 +5979,7 @@ class _Site:
                 if missing.status != 404:
                     raise
                 handler = program.app.handlers.get(404)
-                response = self._answer(self._handle, handler, request, 404) if handler else _plain(404, str(missing))
+                response = self._answer(self._handle, handler, request, 404) if handler else _plain(404)
             if "session" in vars(request):
                 request._save_session(response)
             return response
@@ -6003,7 +6038,9 @@ class _Site:
             if not allowed:
                 raise NotFound(_phrase(404))
             return _plain(405, allow=", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set()))))
-        if dict.get(request.headers, "last-event-id") == "ended":
+        if dict.get(request.headers, "last-event-id") == "ended" and "event-stream" in request.headers.get(
+            "accept", ""
+        ):
             return None
         return route.handler(request) if route.handler else self._object_route(program, route, request)
 
@@ -6305,7 +6342,8 @@ def _error_reply(error: BaseException) -> Response:
     arguments = [_reason(known) if isinstance(known, Reject) else str(known)]
     if isinstance(known, RemoteError):
         arguments = [known.remote_class, known.message, known.traceback]
-    reply = {"error": type(known).__name__.lstrip("_"), "message": str(known), "args": arguments}
+    kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
+    reply = {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}
     return Response(reply, known.status, {"melee-error": "true"})
 
 
@@ -6357,7 +6395,9 @@ class _Remote(_Host):
         if "melee-error" not in reply:
             return json.loads(answer)
         failure = json.loads(answer)
-        raise _CROSSING_ERRORS.get(failure["error"], Error)(*failure["args"])
+        remote = _CROSSING_ERRORS.get(failure["error"], Error)(*failure["args"])
+        remote.status = exchange.status
+        raise remote
 
     def _connect(self) -> tuple[socket.socket, _Dict]:
         """A kept connection that is still good, or else a new one to whoever owns the folder now."""
