@@ -7192,7 +7192,7 @@ class _Connection:
 
     def receive(self) -> None:
         """Called when the socket is readable."""
-        if self.state not in ("reading", "closing") and self._news is None:
+        if not self._wants_bytes():
             return self._pause()
         try:
             data = self.sock.recv(2**16)
@@ -7228,14 +7228,17 @@ class _Connection:
             reader.owes_continue = False
             self._offer(b"HTTP/1.1 100 Continue\r\n\r\n")
 
+    def _wants_bytes(self) -> bool:
+        """A stream is read too, to learn when its viewer leaves."""
+        return self.state in ("reading", "closing") or (self._news is not None and not self.hung_up)
+
     def _pause(self) -> None:
         self.server.selector.unregister(self.sock)
         self.paused = True
-        if self.state in ("reading", "closing"):  # the answer's thread finished just now, and may have missed that
-            self._resume()
+        self._resume()  # in case the answer's thread finished just now, and missed that
 
     def _resume(self) -> None:
-        if self.paused and self.state in ("reading", "closing") and self in self.server.connections:
+        if self.paused and self._wants_bytes() and self in self.server.connections:
             self.paused = False
             self.server.selector.register(self.sock, selectors.EVENT_READ, self)
             if self.state == "reading":
@@ -7318,6 +7321,7 @@ class _Connection:
         try:
             while not self.hung_up:
                 self._news = news = trio.Event()
+                self._resume()
                 count, event = feed.shown
                 await self._send(event if count != sent else b"" if feed.ended else b": still here\n\n")
                 if feed.ended:
