@@ -342,3 +342,17 @@ def test_the_inspector_fits_a_phone_and_follows_the_colour_scheme(server, page):
         page.emulate_media(color_scheme=scheme)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+
+
+def test_live_elements_may_come_and_go(project, page):
+    write_app(project)
+    project.write(
+        "views/form.html", "<body>{% if items %}<p data-live id=sold>Sold</p>{% else %}<b data-live>Open</b>{% endif %}"
+    )
+    server = project.start("serve")
+    page.goto(f"{server.url}/form/a")
+    server.post("/set/a", json_body=["a"])
+    page.wait_for_selector("#sold")
+    assert page.inner_text("body") == "Sold"
+    server.post("/end/a")
+    page.wait_for_selector("html[data-ended]")

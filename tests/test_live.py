@@ -224,7 +224,8 @@ def test_a_stream_outlives_the_timeout_and_reloads_and_ends_with_its_object(proj
     farewell = stream.read().decode()
     assert "data:" not in farewell
     last_id = farewell.partition("id: ")[2].strip()
-    assert server.get("/0", headers={"Last-Event-ID": last_id}).status == 204  # which stops a browser's retries
+    again = {"Last-Event-ID": last_id, "Accept": "text/event-stream"}
+    assert server.get("/0", headers=again).status == 204  # which stops a browser's retries
     assert project.json("objects") == []
 
 

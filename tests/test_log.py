@@ -316,3 +316,31 @@ def test_a_server_killed_inside_a_consumer_repeats_none_of_its_writes(project):
     server = project.start("serve")
     wait_for(lambda: 399 in server.get("/").json())
     assert server.get("/").json() == list(range(400))
+
+
+def test_a_consumer_that_leaves_its_topic_and_comes_back_goes_on_where_it_was():
+    seen = []
+
+    def version(topic):
+        app = App(classes=[Ride])
+
+        @app.consumer(topic)
+        def tally(entry):
+            seen.append(entry.value)
+
+        return app
+
+    with version("rides").sandbox() as box:
+        Ride.get("r").publish([1])
+        box.settle()
+        box.restart(version("ridez"))
+        Ride.get("r").publish([2])
+        box.advance(600)
+        assert [(each["topic"], each["status"]) for each in box.operator.consumers()] == [
+            ("rides", "gone"),
+            ("ridez", "ok"),
+        ]
+        box.restart(version("rides"))
+        box.settle()
+        assert (seen, box.operator.forget("tally")) == ([1, 2], {"forgotten": True})
+        assert [each["topic"] for each in box.operator.consumers()] == ["rides"]

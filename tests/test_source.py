@@ -47,7 +47,7 @@ def test_each_section_names_only_the_sections_above_it():
 
 
 def test_the_map_at_the_top_lists_the_sections_in_order():
-    rows = ast.get_docstring(TREE).partition("names only the sections above it:")[2].strip().splitlines()
+    rows = ast.get_docstring(TREE).split("\n\n")[-2].splitlines()
     listed = [title for row in rows for title in re.split(r"\s{2,}", row.strip())[1].split(", ")]
     assert listed == list(BANNERS.values())
 

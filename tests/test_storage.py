@@ -87,7 +87,7 @@ def test_parameters_keep_their_types(on_db):
     on_db(check)
 
 
-@pytest.mark.parametrize("value", [float("nan"), datetime(2030, 1, 1), 2**63, ["a"], ("a",)], ids=repr)
+@pytest.mark.parametrize("value", [float("nan"), datetime(2030, 1, 1), 2**63, ["a"]], ids=repr)
 def test_a_parameter_that_sqlite_would_mangle_is_refused(on_db, value):
     def check(db):
         with pytest.raises((TypeError, ValueError, OverflowError)):
@@ -276,3 +276,10 @@ def test_storage_that_is_kept_past_its_step_refuses_to_work(sandbox):
     inside(lambda self: kept.append(self.storage))
     with pytest.raises(Error, match="after its step"):
         kept[0].put("k", 1)
+
+
+def test_parameters_may_come_as_one_tuple(on_db):
+    def check(db):
+        assert db.first("SELECT ? AS a, ? AS b", (1, "x")) == {"a": 1, "b": "x"}
+
+    on_db(check)
