@@ -8370,25 +8370,28 @@ class _Commands:
                 raise
             server = start(folder, _Program(_Declarations(), blank=True))
             reloader.report(server.front, fault)
-        console.say(f"melee {mode} is listening on {server.url}", 1)
         if reloader:
-            console.say(f"The inspector is at {server.url}/_melee")
             server.worker.keep_timeline()
             self._cleanup.enter_context(_Importer(self._root))  # for what routes import as they run
-        server.on_lost = lambda: signal.raise_signal(signal.SIGTERM)
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
         return 0
 
-    @staticmethod
-    async def _serve_until_signalled(server: _Server, reloader: _Reloader | None) -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            async with server.running():
-                if reloader:
-                    threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
-                gc.freeze()  # the collector need not look at the libraries again
-                await anext(aiter(signals))
+    async def _serve_until_signalled(self, server: _Server, reloader: _Reloader | None) -> None:
+        stop = trio.Event()
+        async with server.running():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: server.soon(stop.set))
+            server.on_lost = stop.set
+            self._console.say(f"melee {server.front.mode} is listening on {server.url}", 1)
+            if reloader:
+                self._console.say(f"The inspector is at {server.url}/_melee")
+                threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
+            gc.freeze()  # the collector need not look at the libraries again
+            await stop.wait()
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not break into the exit
+            signal.signal(number, signal.SIG_IGN)
 
     def new(self, dir: str) -> int:
         """Write a small working app into DIR. Nothing is overwritten."""
