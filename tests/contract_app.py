@@ -21,6 +21,10 @@ ODD_IDS = [
 ]
 
 
+class TooLow(Reject):
+    """A program's own kind of refusal."""
+
+
 class Tally(Durable):
     """A number, and a timer that adds a hundred to it."""
 
@@ -63,7 +67,7 @@ class Tally(Durable):
 
     def refuse(self, reason):
         self.add()
-        raise Reject(reason)
+        raise TooLow(reason) if reason == "too low" else Reject(reason)
 
     def ask(self, path, method, args):
         """Passes a call along a path of other tallies."""
