@@ -3775,8 +3775,10 @@ class _Keeper(_Host):
         if count <= 0:
             return
         with _Lease(self) as lease:
-            for slot in list(itertools.islice(self.loaded.values(), count + 2 * len(self.leases))):
-                if count > 0 and slot.used < used_before and slot.take(lease, wait=False):
+            for slot in list(self.loaded.values()):  # copied in one call, since other threads change it
+                if count <= 0:
+                    break
+                if slot.used < used_before and slot.take(lease, wait=False):
                     count -= 1
                     try:
                         self.unload(slot)
@@ -3800,6 +3802,8 @@ class _Keeper(_Host):
             db.close(checkpoint=clean)
             slot.loaded, slot.instance, slot.built = False, None, None
             del self.loaded[slot.name], slot.file
+            if not self.feeds.get(slot.name):  # nobody watches it any more
+                self.feeds.pop(slot.name, None)
 
     def erase(self, slot: _Slot) -> None:
         """Removes an object's file, whatever is in it."""
@@ -3853,7 +3857,7 @@ class _Keeper(_Host):
             slot.holder.sync(but=file.db)
         file.db.commit()
         self._announce(slot, summary)
-        if slot.name in self.feeds:
+        if self.feeds.get(slot.name):
             self._stir(slot.name)
 
     def undo(self, slot: _Slot) -> None:
@@ -3885,11 +3889,11 @@ class _Keeper(_Host):
                     self.agenda.plan(lane, 0)
 
     def _stir(self, name: str) -> None:
-        for feed in list(self.feeds.get(name, {}).values()):
-            feed.stale = True
-            self.agenda.plan(feed, 0)
-        if not self.feeds.get(name):
-            self.feeds.pop(name, None)
+        feeds = self.feeds.get(name)
+        for reference in feeds.valuerefs() if feeds else ():  # a list, which a new viewer cannot disturb
+            if feed := reference():
+                feed.stale = True
+                self.agenda.plan(feed, 0)
 
     def _gone(self, slot: _Slot) -> None:
         self.unpark(slot.name)
