@@ -1333,6 +1333,7 @@ class _Folder:
                 if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
                     Path(self / ".gitignore").write_text("*\n")
                     self._sync(self / ".gitignore")
+                    self._sync(self.path)  # before anything else is there
 
     def claim(self, role: str, patience: float = 10.0) -> None:
         """Becomes the owner. A command's hold is brief, so that is waited for."""
