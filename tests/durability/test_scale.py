@@ -205,13 +205,18 @@ def test_memory_threads_and_descriptors_stay_flat_through_a_soak_with_reloads(la
                 assert stream.readline().startswith(b"data: ")
         return worked
 
+    def served_version():
+        reply = server.get("/facts")
+        assert reply.status == 200, reply.text[-3000:]
+        return reply.json()["version"]
+
     with ThreadPoolExecutor(4) as pool:
         clients, end = [pool.submit(use, client) for client in range(4)], time.monotonic() + SOAK_MINUTES * 60
         try:
             while time.monotonic() < end and not any(client.done() for client in clients):
                 version = len(samples) + 1
                 large.write("saving", APP.replace("VERSION = 0", f"VERSION = {version}")).rename(large.root / "app.py")
-                wait_for(lambda version=version: server.get("/facts").json()["version"] == version)
+                wait_for(lambda version=version: served_version() == version)
                 time.sleep(1)
                 counts = [len(os.listdir(f"/proc/{server.process.pid}/{each}")) for each in ("task", "fd")]
                 samples.append([memory(server, "VmRSS") / MB, *counts])
