@@ -2916,6 +2916,14 @@ def _python_source(path: str) -> str:
     return "".join(linecache.getlines(path))
 
 
+def _syntax_tree(source: str) -> ast.Module:
+    # Some releases of Python 3.11 raise SystemError if another thread parses meanwhile, as a traceback does.
+    for _ in range(20):
+        with contextlib.suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)
+
+
 class _Outline(NamedTuple):
     classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
     functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
@@ -2926,7 +2934,7 @@ class _Outline(NamedTuple):
 def _outline(source: str) -> _Outline:
     outline = _Outline([], {}, {})
     with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
-        tree = ast.parse(source)
+        tree = _syntax_tree(source)
         for line in tree.body:
             if isinstance(line, ast.Assign | ast.AnnAssign):
                 for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
