@@ -4545,10 +4545,11 @@ class _Worker(_Stepper):
         known = set(self.program.classes) if self.program is not program else set()
         self.program = program
         adopted = {new for old, new in program.app.renames.items() if self._adopt(old, new)}
-        for class_name in sorted(set(program.classes) - (known - adopted)):
-            sql = "SELECT id, due FROM objects WHERE class = ? AND due IS NOT NULL ORDER BY rowid"
-            for id, due in self.registry.select(sql, class_name):
-                self.agenda.plan(f"{class_name}/{id}", due, unless_earlier=True)
+        if newcomers := list(set(program.classes) - (known - adopted)):
+            chosen = "due IS NOT NULL AND +class IN (SELECT value FROM json_each(?))"  # one pass, with no index
+            sql = f"SELECT class || '/' || id, due FROM objects WHERE {chosen} ORDER BY rowid"
+            for name, due in self.registry.select(sql, _dumps(newcomers)):
+                self.agenda.plan(name, due, unless_earlier=True)
         for name in self.registry.with_status("failing"):
             self.retry_now.add(name)
             self.agenda.plan(name, 0)
