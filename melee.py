@@ -1251,6 +1251,13 @@ class _Folder:
         paths = Path(self.path, "objects").glob(f"{class_name or '*'}/[!.]*.sqlite")
         return sorted((path.parent.name, str(path)) for path in paths)
 
+    def written_at(self, name: str) -> float:
+        """When an object last committed, if its file was never closed since, and otherwise 0."""
+        try:
+            return os.path.getmtime(self.object_path(name) + "-wal")
+        except OSError:
+            return 0
+
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
         with _naming(path):
             return _Database.open(path, durable=self.durable, synchronous=synchronous)
@@ -1685,7 +1692,8 @@ class _ObjectFile:
 # ==== The registry ====================================================================================================
 # An index over the object files, for listing, the read model, and finding what is due at a start. It is
 # written late and in batches. That is safe because a row is marked, on disk, before its file may differ
-# from it, and stays marked until the object is at rest. A start reads the marked files again.
+# from it, and stays marked until the object is at rest. After a crash each marked file is read again, before
+# its object is used and before the registry answers a question.
 
 _REGISTRY_TABLES = """
 CREATE TABLE objects (
@@ -1702,12 +1710,16 @@ INSERT INTO objects (class, id, {", ".join(_Summary._fields)}) VALUES (?, ?, ?, 
 ON CONFLICT DO UPDATE SET ({", ".join(_Summary._fields)}) = (?3, ?4, ?5, ?6, ?7, ?8, ?9)
 WHERE ({", ".join(_Summary._fields)}) IS NOT (?3, ?4, ?5, ?6, ?7, ?8, ?9)
 """
+_WITH_STATUS = """
+SELECT class || '/' || id FROM objects WHERE status <> 'ok' AND +status = ? AND +class = coalesce(?, class)
+"""
 _NO_FILE = _Summary()
 
 
 class _Registry:
-    def __init__(self, folder: _Folder) -> None:
+    def __init__(self, folder: _Folder, plan: Callable[[str, float], None]) -> None:
         self._folder, self._path = folder, folder / "registry.sqlite"
+        self._plan = plan  # told when a file that was left marked is due
         self._stopped: str | None = None
         self._lock = threading.RLock()
         self.marked: set[str] = set()
@@ -1715,36 +1727,63 @@ class _Registry:
         self.summaries: dict[str, _Summary] = {}  # these three wait for the next flush
         self.calls: dict[str, float] = {}
         self._released: set[str] = set()
+        self._left: dict[str, threading.Lock] = {}  # the marks of an earlier owner, whose files are yet to be read
         self._db: _Database | None = None
 
-    def recover(self) -> None:
-        """Brings the rows in line with the files, after any kind of stop."""
-        for class_name, id in self.select("SELECT class, id FROM objects WHERE marked IS NOT NULL"):
-            name = f"{class_name}/{id}"
-            self._index(class_name, self._folder.object_path(name), name)
-        self.flush()
+    def take_over(self) -> None:
+        """Takes on the marks that the last owner left. It reads none of their files, so a start does not wait."""
+        self._left = {name: threading.Lock() for name in self.names("marked IS NOT NULL")}
+        self.marked.update(self._left)
 
-    def _index(self, class_name: str, path: str, name: str | None = None) -> None:
-        summary = _NO_FILE
+    def recover_all(self, *, latest_first: bool = False) -> None:
+        """The files that were written last are those whose rows may lack a timer, so they can be taken first."""
+        names = list(self._left)
+        if latest_first:
+            names.sort(key=self._folder.written_at, reverse=True)
+        for name in names:
+            self.recover(name)
+
+    def recover(self, name: str) -> None:
+        """Brings an object's row in line with its file, if the last owner left it marked."""
+        with self._left.get(name) or contextlib.nullcontext():
+            if name not in self._left:
+                return
+            try:
+                _, summary = self._read(path := self._folder.object_path(name))
+                if summary is _NO_FILE:
+                    self._folder.remove(path)
+                self.note(name, summary)
+                self.release(name)
+                due = summary.due
+            except Error as error:  # its mark stays, and it is woken until it can be read
+                _log.warning("An object's file was left out of the registry: %s", error)
+                due = 0
+            self._left.pop(name, None)
+        if due is not None:
+            self._plan(name, due)
+
+    def _read(self, path: str) -> tuple[str | None, _Summary]:
+        """The id in a file, and its summary."""
+        if not self._folder.exists(path):
+            return None, _NO_FILE
+        file = _ObjectFile(self._folder.connect(path))
         try:
-            if self._folder.exists(path):
-                file = _ObjectFile(self._folder.connect(path))
-                with contextlib.ExitStack() as closing:
-                    # After a crash a checkpoint of each would be most of the start. Its next use makes one.
-                    closing.callback(file.db.close, checkpoint=not file.db.commits)
-                    name = name or (file.id and f"{class_name}/{file.id}")
-                    summary = _NO_FILE if file.is_spent() else file.summary()
-            if name and self._folder.object_path(name) != path:
+            return file.id, _NO_FILE if file.is_spent() else file.summary()
+        finally:  # after a crash a checkpoint of each would be most of the work, and its next use makes one
+            file.db.close(checkpoint=not file.db.commits)
+
+    def _index(self, class_name: str, path: str) -> None:
+        try:
+            id, summary = self._read(path)
+            name = f"{class_name}/{id}"
+            if id and self._folder.object_path(name) != path:
                 raise Error(f"{path} is a copy of the file of {name}")
-            if summary is _NO_FILE and path not in map(self._folder.object_path, list(self.marked)):
+            if summary is not _NO_FILE:
+                self.summaries.setdefault(name, summary)
+            elif path not in map(self._folder.object_path, list(self.marked)):
                 self._folder.remove(path)
         except Error as error:
             _log.warning("An object's file was left out of the registry: %s", error)
-            return
-        if name:
-            self.summaries.setdefault(name, summary)
-            if name not in self.marked:
-                self._released.add(name)
 
     def _open(self, *, anew: bool = False) -> _Database:
         if self._db:
@@ -1781,9 +1820,9 @@ class _Registry:
 
     def _use(self, work: Callable[[_Database], _T]) -> _T:
         """Runs work on the database. If that turns out to be corrupt, it is rebuilt from the files first."""
-        if self._stopped:
-            raise _Outage("WorkerError", self._stopped)
         with self._lock:
+            if self._stopped:
+                raise _Outage("WorkerError", self._stopped)
             try:
                 return work(self._db if self._db and not self._db.failure else self._open())
             except _Outage as outage:
@@ -1873,6 +1912,12 @@ class _Registry:
             raise
 
     def select(self, sql: str, *params: Any) -> list[Any]:
+        self.recover_all()
+        return self.glance(sql, *params)
+
+    def glance(self, sql: str, *params: Any) -> list[Any]:
+        """Selects from the rows as they stand, which after a crash may be behind their files."""
+
         def flush_and_run(db: _Database) -> list[Any]:
             self._flush(db)
             return db.run(sql, *params)
@@ -1882,20 +1927,22 @@ class _Registry:
     def names(self, where: str, *params: Any) -> list[str]:
         return [name for (name,) in self.select(f"SELECT class || '/' || id FROM objects WHERE {where}", *params)]
 
-    def with_status(self, status: Literal["failing", "suspended"], class_name: object = None) -> list[str]:
-        return self.names("status <> 'ok' AND +status = ? AND +class = coalesce(?, class)", status, class_name)
-
     def close(self, *, clean: bool) -> None:
+        self._stopped = "The worker has stopped."
+        left, self._left = self._left, {}
+        for lock in list(left.values()):
+            with lock:  # no file may be touched once the folder has another owner
+                pass
         with self._lock:
             if self._db:
                 if clean:
                     with contextlib.suppress(_Outage):  # the marks cover for it
                         self._flush(self._db)
                 self._db.close(checkpoint=clean)
-            self.stop("The worker has stopped.")
 
-    def stop(self, reason: str) -> None:
-        self._stopped = reason
+    def forked(self, reason: str) -> None:
+        """Stops in a forked child, where the locks may be held by threads that it does not have."""
+        self._stopped, self._left, self._lock = reason, {}, threading.RLock()
 
 
 # ==== The app's database ==============================================================================================
@@ -1921,11 +1968,15 @@ class _SharedTransaction(_Transaction):
         return self._begun and self.turn.holder is self.lease
 
     def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        self.start()
+        return super().use(work, *args)
+
+    def start(self) -> None:
+        """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
         self.lease.before_visit = None
         if not self.started and not self.over:
             self._begun = self.turn.take(self.lease)
             super().use(self._begin)
-        return super().use(work, *args)
 
     def _begin(self) -> None:
         self.db = self.shared.writer()
@@ -2077,7 +2128,8 @@ class _SharedDatabase:
             self.folder.remove(self.path)
         finally:
             self.migrations = migrations
-        self.run("SELECT 1")  # which migrates it
+        with self.transaction() as transaction:
+            transaction.start()
 
 
 class _AppDb(_Sql):
@@ -3527,8 +3579,8 @@ class _Feed:
 
 
 class _Chore(NamedTuple):
-    kind: Literal["consume", "sweep"]
-    name: str = ""
+    kind: Literal["plan", "consume", "sweep"]
+    name: str = ""  # the classes to plan for, or the consumer
 
 
 _Item = str | _Lane | _Feed | _Chore  # a str is an object with a step of its own to take
@@ -3691,7 +3743,8 @@ class _Keeper(_Host):
     def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
         super().__init__(clock)
         self.folder, self.program = folder, program
-        self.registry, self.shared, self.agenda = _Registry(folder), _SharedDatabase(self, folder), _Agenda()
+        self.shared, self.agenda = _SharedDatabase(self, folder), _Agenda()
+        self.registry = _Registry(folder, functools.partial(self.agenda.plan, unless_earlier=True))
         self.shared.migrations = program.migrations
         self.run_id, self.started = os.urandom(8).hex(), self.now()
         self.slots: dict[str, _Slot] = {}
@@ -3720,8 +3773,10 @@ class _Keeper(_Host):
                 self.unload(slot)
             if slot.loaded:
                 self.loaded.move_to_end(name)
-            elif load and self.folder.exists(path := self.folder.object_path(name)):
-                self.attach(slot, lambda: self.folder.connect(path))
+            else:
+                self.registry.recover(name)
+                if load and self.folder.exists(path := self.folder.object_path(name)):
+                    self.attach(slot, lambda: self.folder.connect(path))
         except BaseException:
             self.leave(slot, lease)
             raise
@@ -4539,18 +4594,13 @@ class _Worker(_Stepper):
         for wake in list(feed.viewers) if changed or feed.ended else ():
             wake()
 
-    def install(self, program: _Program) -> None:
-        """Switches to a program, and plans what is due under it. Running steps end on the old one."""
+    def install(self, program: _Program) -> list[str]:
+        """Switches to a program, and gives the classes to `plan_stored` for. Running steps end on the old one."""
         self._prepare_shared(program)
         known = set(self.program.classes) if self.program is not program else set()
         self.program = program
         adopted = {new for old, new in program.app.renames.items() if self._adopt(old, new)}
-        if newcomers := list(set(program.classes) - (known - adopted)):
-            chosen = "due IS NOT NULL AND +class IN (SELECT value FROM json_each(?))"  # one pass, with no index
-            sql = f"SELECT class || '/' || id, due FROM objects WHERE {chosen} ORDER BY rowid"
-            for name, due in self.registry.select(sql, _dumps(newcomers)):
-                self.agenda.plan(name, due, unless_earlier=True)
-        for name in self.registry.with_status("failing"):
+        for (name,) in self.registry.glance(_WITH_STATUS, "failing", None):
             self.retry_now.add(name)
             self.agenda.plan(name, 0)
         for name in list(self.parked):
@@ -4560,6 +4610,15 @@ class _Worker(_Stepper):
         for name in program.consumers:
             self.agenda.plan(_Chore("consume", name), 0)
         self.plan_sweep(self.now())
+        return [name for name in program.classes if name in adopted or name not in known]
+
+    def plan_stored(self, classes: list[str]) -> None:
+        """Plans what the objects of these classes have stored. This takes time, so a server answers meanwhile."""
+        chosen = "due IS NOT NULL AND +class IN (SELECT value FROM json_each(?))"  # one pass, with no index
+        sql = f"SELECT class || '/' || id, due FROM objects WHERE {chosen} ORDER BY rowid"
+        for name, due in self.registry.glance(sql, _dumps(classes)):
+            self.agenda.plan(name, due, unless_earlier=True)
+        self.registry.recover_all(latest_first=True)
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
@@ -4569,7 +4628,7 @@ class _Worker(_Stepper):
         if program.consumers or (program.migrations and (self.folder.durable or shared.exists())):
             try:
                 with shared.transaction() as transaction:
-                    transaction.run("SELECT 1")
+                    transaction.start()
                     for name, (topic, _) in program.consumers.items():
                         transaction.run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
             except BaseException:
@@ -4647,7 +4706,7 @@ class _Worker(_Stepper):
             lease.cut = ("WorkerError", self.closed)
         _never_free((self, self.slots))
         self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
-        self.registry.stop(self.closed)
+        self.registry.forked(self.closed)
         self.folder.release()
         self.on_fork()
 
@@ -4745,6 +4804,8 @@ class _Runner:
         elif isinstance(item, _Feed):
             with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
                 self.worker.refresh(item)
+        elif item.kind == "plan":
+            self.worker.plan_stored(item.name.split())
         elif item.kind == "consume":
             self._consume(item)
         else:
@@ -4765,7 +4826,9 @@ class _Runner:
             return f"delivery {item.sender} -> {item.target}"
         if isinstance(item, _Feed):
             return f"live {item.name} -> {item.method}"
-        return f"waking {item}" if isinstance(item, str) else f"consumer {item.name}"
+        if isinstance(item, str):
+            return f"waking {item}"
+        return "finding what is due" if item.kind == "plan" else f"consumer {item.name}"
 
     def retry_failures(self) -> None:
         for item in list(self._failures):
@@ -5027,7 +5090,7 @@ def _receipts_of(worker: _Worker, holder: str) -> Iterator[_Receipts | None]:
     """The receipts of the log or of an object, in a transaction."""
     if holder == _LOG:
         with worker.shared.transaction() as transaction:
-            transaction.run("SELECT 1")
+            transaction.start()
             yield _Receipts(transaction.db)
         return
     with _Visit(worker, worker.program.current_name(holder), sync=False) as slot:
@@ -5288,7 +5351,7 @@ class Operator:
     def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
         """The suspended objects, the longest suspended first."""
         found = []
-        for name in self._worker.registry.with_status("suspended", cls):
+        for (name,) in self._worker.registry.select(_WITH_STATUS, "suspended", cls):
             with self._snapshot(name) as file:
                 found.append(self._suspension(name, file) if file else None)
         return sorted(filter(None, found), key=lambda suspension: suspension["since"])
@@ -7490,7 +7553,7 @@ class _Server(_Switchboard):
             self.worker.folder.claim(role)
             undo.callback(self.worker.close)
             self.listener = undo.enter_context(_listen(host, port))
-            self.worker.registry.recover()
+            self.worker.registry.take_over()
             self.install(self.worker.program)
             address, self.port = self.listener.getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
@@ -7502,7 +7565,8 @@ class _Server(_Switchboard):
         _enlist(self.worker)
 
     def install(self, program: _Program) -> None:
-        self.worker.install(program)
+        if newcomers := self.worker.install(program):
+            self.worker.agenda.plan(_Chore("plan", " ".join(newcomers)), 0)
         self.timeout = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
         self.front.fault = None
@@ -7777,8 +7841,9 @@ class Sandbox:
         self._runner.stubs = self._stubs
         try:
             worker.folder.claim("a sandbox")
-            worker.registry.recover()
-            worker.install(program)
+            worker.registry.take_over()
+            worker.registry.recover_all()
+            worker.plan_stored(worker.install(program))
         except BaseException:
             worker.close()
             raise
@@ -8344,7 +8409,7 @@ class _Commands:
             if program.blank and not looking:  # the owner that we saw has gone
                 program = _load(self._root, web=False)[1]
             worker = self._cleanup.enter_context(contextlib.closing(_Worker(folder, program)))
-            worker.registry.recover()
+            worker.registry.take_over()
             if not looking:
                 worker.install(program)
             _enlist(worker)
