@@ -14,6 +14,11 @@ def project(tmp_path):
     project.close()
 
 
+@pytest.fixture
+def client(sandbox):
+    return sandbox.client
+
+
 @pytest.fixture(scope="module")
 def browser():
     """Headless Chromium, driven by Playwright."""

@@ -139,6 +139,27 @@ def press(page, name):
         page.get_by_role("button", name=name).click()
 
 
+def tab_to(page, target):
+    """Presses Tab until the target has the focus, and checks that this shows."""
+    target.wait_for()
+    for _ in range(200):
+        page.keyboard.press("Tab")
+        if has_focus(target):
+            assert target.evaluate("node => getComputedStyle(node).outlineStyle") != "none"
+            return
+    pytest.fail(f"Tab never reaches {target}")
+
+
+def has_focus(target):
+    return target.evaluate("node => node == document.activeElement")
+
+
+def enter(page, text=""):
+    page.keyboard.type(text)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+
+
 def show_items(server, page, id, items):
     server.post(f"/set/{id}", json_body=list(items))
     page.wait_for_function("text => document.querySelector('h1').textContent == text", arg=" ".join(items))
@@ -296,8 +317,7 @@ def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
     see(page, "Discarded", "[role=status]")
 
     page.get_by_label("Arguments of start").fill('"zoë"')
-    with page.expect_navigation():
-        page.keyboard.press("Enter")
+    enter(page)
     see(page, "started for zoë", "[role=status]")
 
     page.get_by_label("SQL").fill("SELECT count(*) || ' stops' AS total FROM stops")
@@ -315,6 +335,42 @@ def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Destroy")
     assert server.get(path).status == 404
+
+
+def test_the_inspector_is_used_by_keyboard_alone_and_the_focus_stays_put_as_it_refreshes(server, page):
+    server.post("/suspend", json_body="keys")
+    page.goto(f"{server.url}/_melee")
+    tab_to(page, page.get_by_role("searchbox"))
+    enter(page, "keys")
+    link = page.locator("#objects").get_by_role("link", name="Ride/keys", exact=True)
+    tab_to(page, link)
+    server.post("/suspend", json_body="keys too")
+    see(page, "Ride/keys too", "#objects")
+    assert has_focus(link)
+    enter(page)
+
+    resume = page.get_by_role("button", name="Resume")
+    tab_to(page, resume)
+    server.post("/repair", json_body="keys")
+    shown = page.inner_text("#trouble h2")  # which counts the seconds
+    page.wait_for_function("shown => document.querySelector('#trouble h2').innerText != shown", arg=shown)
+    assert has_focus(resume)
+    enter(page)
+    see(page, "is paid", "#state")
+
+    tab_to(page, page.get_by_label("Arguments of start"))
+    enter(page, '"ann"')
+    see(page, "started for ann", "[role=status]")
+    tab_to(page, page.get_by_role("button", name="Fire now"))
+    enter(page)
+    see(page, "has fired", "#state")
+    tab_to(page, page.get_by_label("SQL"))
+    enter(page, "SELECT count(*) || ' stops' FROM stops")
+    see(page, "2 stops", "td")
+    tab_to(page, page.get_by_role("button", name="Destroy"))
+    page.once("dialog", lambda dialog: dialog.accept())
+    enter(page)
+    see(page, "There is no such object")
 
 
 def test_ids_and_values_full_of_markup_stay_text_in_the_inspector(server, page):

@@ -66,6 +66,47 @@ def fill(request):
 
 app.post("/announce/:id", to=Ride.announce, redirect="/")
 """
+BUSY_APP = """
+import contextlib
+import gc
+import weakref
+
+from melee import App, Durable, RemoteError
+
+app = App()
+locals_seen = []
+
+class Local:
+    pass
+
+class Till(Durable):
+    def early(self):
+        pass
+
+    def late(self):
+        pass
+
+    def fail(self, argument):
+        local = Local()
+        locals_seen.append(weakref.ref(local))
+        raise ValueError("the drawer is stuck")
+
+@app.post("/repeat/:method")
+def repeat(request):
+    for _ in range(request.json()):
+        getattr(Till.get("a"), request.params["method"])()
+
+@app.post("/fail")
+def fail(request):
+    with contextlib.suppress(RemoteError):
+        Till.get("a").fail({"an argument": []})
+
+@app.get("/alive")
+def alive(request):
+    gc.collect()
+    arguments = sum(type(each) is dict and "an argument" in each for each in gc.get_objects())
+    return {"locals": [local() is not None for local in locals_seen], "arguments": arguments}
+"""
 
 
 def write_app(project):
@@ -99,6 +140,11 @@ def words(reply, part=None):
     markup = re.sub(r"(?s)<(style|script)>.*?</\1>", "", reply.text)
     markup = markup.partition(f'id="{part}"')[2].partition("</section>")[0] if part else markup
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def marks(server):
+    """The titles of the timeline's marks."""
+    return re.findall(r"<title>(.*?)</title>", server.get("/_melee").text.partition("<svg")[2])
 
 
 def test_its_address_is_printed_at_the_start(server):
@@ -200,10 +246,26 @@ def test_the_timeline_draws_each_kind_of_step_and_the_timers_to_come(project):
     server.post("/fill")
     server.post("/announce/busy")
     wait_for(lambda: "consumer rides" in server.get("/_melee").text)
-    marks = re.findall(r"<title>(.*?)</title>", server.get("/_melee").text.partition("<svg")[2])
+    drawn = marks(server)
     for expected in (r"call start, [\d.]+ ms", "message charge.*card reader", "timer on_timer.*jammed", "timer in "):
-        assert any(re.match(expected, mark) for mark in marks), (expected, marks)
+        assert any(re.match(expected, mark) for mark in drawn), (expected, drawn)
     assert "operation develop()" in words(server.get(address("busy")))
+
+
+def test_the_timeline_keeps_the_last_500_steps(project):
+    project.write("app.py", BUSY_APP)
+    server = project.start("dev")
+    server.post("/repeat/early", json_body=100)
+    server.post("/repeat/late", json_body=499)
+    assert [mark.partition(",")[0] for mark in marks(server)] == ["call early"] + ["call late"] * 499
+
+
+def test_the_timeline_keeps_a_failed_steps_error_but_not_its_frames_or_arguments(project):
+    project.write("app.py", BUSY_APP)
+    server = project.start("dev")
+    server.post("/fail")
+    assert "ValueError: the drawer is stuck" in marks(server)[-1]
+    assert server.get("/alive").json() == {"locals": [False], "arguments": 0}
 
 
 def test_looking_loads_nothing_and_counts_as_no_call(project):

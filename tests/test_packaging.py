@@ -23,6 +23,45 @@ A_USERS_TEST = """
         sandbox.advance(60)
         assert Counter.get("home").hit() == 1
 """
+# A line that mypy must refuse says so in a comment, with the error's code.
+A_TYPED_PROGRAM = """
+    from typing import assert_type
+
+    import melee
+
+    @melee.operation
+    def charge(cents: int) -> str:
+        return "receipt"
+
+    class Account(melee.Durable):
+        def add(self, cents: int) -> int:
+            return cents
+
+        def charged(self, receipt: str, cents: int) -> None:
+            self.outbox.publish("receipts", receipt)
+
+        def pay(self, to: str) -> None:
+            self.outbox.send(Account.get(to).add, 5, after=60, key="fee")
+            self.outbox.send(Account.get(to).add, "5")  # refused: arg-type
+            self.outbox.send(self.ad, 5)  # refused: attr-defined
+            self.outbox.start("card", charge, 5, then=self.charged)
+            self.outbox.start("card", charge, "5")  # refused: arg-type
+
+    account = Account.get("a")
+    assert_type(account.add(5), int)
+    account.ad(5)  # refused: attr-defined
+    account.add("5")  # refused: arg-type
+
+    reply = melee.send(account.add, 5, request_id="1")
+    if isinstance(reply, melee.Accepted):
+        assert_type(reply.value, int)
+    melee.send(account.add, "5", request_id="1")  # refused: arg-type
+    melee.send(account.add, request_id="1")  # refused: arg-type
+
+    async def from_trio() -> None:
+        assert_type(await melee.call(account.add, 5), int)
+        await melee.call(account.add, "5")  # refused: arg-type
+"""
 
 
 @pytest.fixture
@@ -80,6 +119,18 @@ def test_the_wheel_installs_the_command_and_the_pytest_fixture(outside, wheel):
     assert outside.run(scripts / "melee", "call", "Counter", "home", "hit").stdout == "1\n"
     tested = outside.run(scripts / "python", "-P", "-m", "pytest")
     assert "1 passed in" in tested.stdout, tested.stdout + tested.stderr
+
+
+def test_with_the_wheel_mypy_accepts_right_calls_and_refuses_wrong_names_and_arguments(outside, wheel):
+    pytest.importorskip("mypy", reason="mypy comes with the lint extra")
+    python = new_environment(outside.root / ".venv") / "python"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(next(outside.root.glob(".venv/lib/*/site-packages")))
+    lines = outside.write("typed.py", A_TYPED_PROGRAM).read_text().splitlines()
+    checked = outside.run(python, "-m", "mypy", "--strict", "typed.py")
+    refused = {f"typed.py:{n}": line.split()[-1] for n, line in enumerate(lines, 1) if "# refused" in line}
+    errors = re.findall(r"(?m)^(\S+): error: .*\[(.*)\]$", checked.stdout)
+    assert errors == list(refused.items()), checked.stdout + checked.stderr
 
 
 def test_a_projects_own_app_wins_over_the_example_that_an_editable_install_exposes(outside):

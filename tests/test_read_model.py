@@ -1,6 +1,10 @@
 """The read model: projections, and questions across objects that load none of them."""
 
+import itertools
 import operator
+import os
+import pty
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +14,33 @@ from support import crash_at_every_commit
 import melee
 from melee import App, Durable, RemoteError
 
+SERVED_APP = """
+import time
+from pathlib import Path
+
+import melee
+from melee import App, Durable
+
+app = App()
+
+class Ride(Durable):
+    def add(self):
+        self.storage.put("fare", self.storage.get("fare", 0) + 1)
+
+    @melee.projection(index=("fare",))
+    def view(self):
+        fare = self.storage.get("fare", 0)
+        if Path("pause").exists():
+            time.sleep(float(Path("pause").read_text()))
+        return {"fare": fare}
+
+app.post("/:id")(lambda request: Ride.get(request.params["id"]).add())
+app.get("/")(lambda request: {row.id: row.projection for row in Ride.list(order_by="fare")})
+
+@app.get("/files")
+def files(request):
+    return {row.id: app.operator.inspect(Ride, row.id)["state"]["values"] for row in Ride.list()}
+"""
 loads = []
 
 
@@ -286,6 +317,44 @@ def test_with_too_many_to_rebuild_at_once_questions_are_refused_until_reindex(sa
         Ride.count(where={"status": "RIDING"})
     assert sandbox.operator.reindex() == {"reindexed": 1001, "failed": []}
     assert Ride.count(where={"status": "RIDING"}) == 1001
+
+
+def test_reindex_shows_its_progress_on_a_terminal_and_not_in_a_pipe(project):
+    project.write("app.py", SERVED_APP)
+    project.json("call", "Ride", "a", "add")
+    project.write("pause", "0.25")  # quick work shows no progress anywhere
+    piped = project.melee("reindex")
+    assert (piped.stdout, piped.stderr) == ("Objects reindexed: 1. Failed: 0.\n", "")
+
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb", buffering=0) as screen:
+        assert project.melee("reindex", preexec_fn=lambda: os.dup2(theirs, 2)).stdout == piped.stdout
+        screen.write(b"$")
+        shown = b""
+        while not shown.endswith(b"$"):
+            shown += terminal.read(1000)
+    assert b"% done" in shown and shown.endswith(b"\r\x1b[K$")
+
+
+def test_reindex_beside_a_stream_of_writes_leaves_the_read_model_equal_to_the_files(project):
+    project.write("app.py", SERVED_APP)
+    project.write("pause", "0.01")
+    server, fares = project.start("serve"), dict.fromkeys("abcdef", 1)
+    for id in fares:
+        server.post(f"/{id}")
+
+    def write_until(done, id):
+        while not done():
+            assert server.post(f"/{id}").status == 204
+            fares[id] += 1
+            assert server.get("/").json()[id] == {"fare": fares[id]}  # or the next write would hide a stale row
+
+    with ThreadPoolExecutor(1 + len(fares)) as threads:
+        report = threads.submit(project.json, "reindex")
+        list(threads.map(write_until, itertools.repeat(report.done), fares))
+    assert report.result() == {"reindexed": 6, "failed": []}
+    assert server.get("/").json() == {id: {"fare": fare} for id, fare in fares.items()}
+    assert server.get("/files").json() == server.get("/").json()
 
 
 def test_the_read_model_agrees_with_the_files_whichever_commit_a_crash_follows():

@@ -47,6 +47,32 @@ app.get("/page")(lambda request: render("page"))
 app.post("/:method")(lambda request: [getattr(Clock.get("a"), request.params["method"])(*request.json())])
 """
 HELPED = APP.replace("VERSION = 1", "from lib.deep.helper import VERSION")
+# Some releases of Python 3.11 raise SystemError from a parse if another parse happens while its tree is being made.
+# A collection is where threads can switch in there, so this lets another thread parse at some of them.
+MEDDLING = """
+import ast
+import gc
+import sys
+import threading
+
+parses = []
+
+
+def meddle(phase, info):
+    frame = sys._getframe().f_back
+    if frame and frame.f_code is ast.parse.__code__ and frame not in parses and len(parses) < 3:
+        parses.append(frame)
+        other = threading.Thread(target=compile, args=("1", "other", "eval", ast.PyCF_ONLY_AST))
+        other.start()
+        other.join()
+        Path("meddled").touch()
+
+
+@app.post("/meddle/now")
+def start_meddling(request):
+    gc.set_threshold(50)
+    gc.callbacks.append(meddle)
+"""
 
 
 def save(project, name, text):
@@ -93,6 +119,22 @@ def test_the_last_of_several_quick_saves_is_served_by_the_same_process(project, 
         save(project, "app.py", at_version(number))
     wait_for(lambda: version(server) == 6)
     assert server.get("/").json()["pid"] == server.process.pid
+
+
+def test_a_save_that_empties_the_file_and_writes_it_in_parts_is_served_and_loses_no_timer(project, server):
+    source = at_version(2).encode()
+    cut, cut_in_a_call = source.index(b"class Clock"), source.index(b"[*self.fired()")
+    call(server, "arm", 0, True)
+    with open(project.root / "app.py", "wb", buffering=0) as file:
+        wait_for_fault(server, "app.py:1")
+        file.write(source[:cut])  # an app that builds, but has no class for the timer
+        wait_for(lambda: server.get("/").status == 404)
+        wait_for(lambda: project.json("objects")[0]["timer_at"] < time.time() - 0.1)  # it was re-armed every 0.02 s
+        file.write(source[cut:cut_in_a_call])
+        wait_for_fault(server, "SyntaxError")
+        file.write(source[cut_in_a_call:])
+    wait_for(lambda: version(server) == 2)
+    server.wait_for_output("version=2", count=3)
 
 
 def test_each_kind_of_source_is_reloaded_when_it_is_made_changed_or_removed(project, server):
@@ -209,6 +251,16 @@ def test_each_kind_of_fault_is_shown_at_its_line_and_healed_by_the_next_good_sav
         save(project, name, good)
         wait_for(lambda: version(server) == 1)
     assert "melee.py" not in server.output
+
+
+def test_a_reload_is_not_upset_by_another_thread_that_parses_meanwhile(project):
+    project.write("app.py", APP + MEDDLING)
+    server = project.start("dev")
+    assert server.post("/meddle/now").status == 204
+    save(project, "app.py", at_version(2))
+    wait_for(lambda: "reloaded" in server.output or "does not build" in server.output)
+    assert version(server) == 2, server.output
+    assert (project.root / "meddled").exists()
 
 
 def test_an_app_py_that_goes_away_and_comes_back_heals(project, server):

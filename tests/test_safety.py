@@ -30,11 +30,6 @@ def melee_app():
     return app
 
 
-@pytest.fixture
-def client(sandbox):
-    return sandbox.client
-
-
 @pytest.mark.parametrize(
     "host", ["localhost", "LOCALHOST:4567", "shop.localhost:1", "127.0.0.1:4567", "[::1]:4567", "192.0.2.7"]
 )

@@ -37,11 +37,6 @@ def melee_app():
     return app
 
 
-@pytest.fixture
-def client(sandbox):
-    return sandbox.client
-
-
 def test_a_session_starts_empty_and_sets_no_cookie_until_it_changes(client):
     first = client.get("/")
     assert first.json() == {} and "Set-Cookie" not in first.headers
