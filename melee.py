@@ -374,6 +374,14 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def _parsing(parse: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+    """Runs what uses `ast.parse`. In some releases of Python 3.11 that fails if another thread parses meanwhile."""
+    for _ in range(20):
+        with contextlib.suppress(SystemError):
+            return parse(*args)
+    return parse(*args)
+
+
 def _backoff(failures: int) -> float:
     """Seconds until the next try: 2, doubling up to ten minutes."""
     return min(2.0 ** min(failures, 10), 600.0)
@@ -2909,7 +2917,7 @@ def _view_environment() -> jinja2.Environment:
 
 @functools.lru_cache(maxsize=512)
 def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
-    return _view_environment().parse(source, name, path)
+    return _parsing(_view_environment().parse, source, name, path)
 
 
 @functools.lru_cache(maxsize=512)
@@ -2968,14 +2976,6 @@ def _python_source(path: str) -> str:
     return "".join(linecache.getlines(path))
 
 
-def _syntax_tree(source: str) -> ast.Module:
-    # Some releases of Python 3.11 raise SystemError if another thread parses meanwhile, as a traceback does.
-    for _ in range(20):
-        with contextlib.suppress(SystemError):
-            return ast.parse(source)
-    return ast.parse(source)
-
-
 class _Outline(NamedTuple):
     classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
     functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
@@ -2986,7 +2986,7 @@ class _Outline(NamedTuple):
 def _outline(source: str) -> _Outline:
     outline = _Outline([], {}, {})
     with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
-        tree = _syntax_tree(source)
+        tree = _parsing(ast.parse, source)
         for line in tree.body:
             if isinstance(line, ast.Assign | ast.AnnAssign):
                 for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
@@ -3267,7 +3267,7 @@ def _is_durable(value: object) -> bool:
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+        _parsing(lambda: inspect.signature(function, follow_wrapped=False)).bind(*[None] * count)
     except TypeError:
         return False
     return True
@@ -5962,11 +5962,13 @@ _MORPH_SCRIPT = """
 const fields = "form,input,textarea,select", attribute = (node, name) => node.getAttribute?.(name) ?? "";
 const controls = node => node.nodeType != 1 ? [] :
   [...fields.split(",").includes(node.localName) ? [node] : [], ...node.querySelectorAll(fields)];
-// A node is known by its id, or else by the forms in it: where they post, and what they hide.
+const links = node => node.nodeType != 1 || controls(node).length ? [] : [node, ...node.querySelectorAll("a")];
+// A node is known by its id, or else by the forms in it (where they post, and what they hide), or else by its links.
 const kind = node => [node.nodeName, attribute(node, "id"), node.nodeName == "OPTION" ? node.value : "",
   attribute(controls(node).find(each => each.nodeName != "FORM") ?? node, "name")].join();
 const identity = node => attribute(node, "id") ? "#" + node.nodeName + attribute(node, "id") : kind(node) +
-  controls(node).map(each => attribute(each, attribute(each, "type") == "hidden" ? "value" : "action"));
+  controls(node).map(each => attribute(each, attribute(each, "type") == "hidden" ? "value" : "action")) +
+  links(node).map(each => attribute(each, "href"));
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
