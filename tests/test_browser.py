@@ -412,3 +412,15 @@ def test_live_elements_may_come_and_go(project, page):
     assert page.inner_text("body") == "Sold"
     server.post("/end/a")
     page.wait_for_selector("html[data-ended]")
+
+
+@pytest.mark.parametrize("part", ["#timeline", "#steps"])
+def test_the_focus_stays_on_its_link_when_another_appears_above_it(project, page, part):
+    write_app(project)
+    server = project.start("dev")
+    server.post("/suspend", json_body="m")
+    page.goto(f"{server.url}/_melee")
+    tab_to(page, page.locator(part).get_by_role("link", name="Ride/m").first)
+    server.post("/suspend", json_body="a")
+    see(page, "Ride/a", part)
+    assert page.evaluate("document.activeElement.textContent") == "Ride/m"

@@ -59,11 +59,6 @@ def melee_app(project):
     return app
 
 
-@pytest.fixture
-def client(sandbox):
-    return sandbox.client
-
-
 def test_a_stream_has_the_value_at_once_and_again_whenever_it_changes(client):
     score.add("red")
     stream = client.get("/of/red")

@@ -79,11 +79,6 @@ def melee_app(app):
     return app
 
 
-@pytest.fixture
-def client(sandbox):
-    return sandbox.client
-
-
 def ids(cls=Lesson):
     return [row["id"] for row in cls.list()]
 

@@ -58,9 +58,9 @@ import threading
 parses = []
 
 
-def meddle(phase, info):
-    frame = sys._getframe().f_back
-    if frame and frame.f_code is ast.parse.__code__ and frame not in parses and len(parses) < 3:
+def meddle(text, frame):
+    is_parsing = frame and frame.f_code is ast.parse.__code__ and text in frame.f_locals["source"]
+    if is_parsing and frame not in parses and len(parses) < 3:
         parses.append(frame)
         other = threading.Thread(target=compile, args=("1", "other", "eval", ast.PyCF_ONLY_AST))
         other.start()
@@ -70,8 +70,8 @@ def meddle(phase, info):
 
 @app.post("/meddle/now")
 def start_meddling(request):
-    gc.set_threshold(50)
-    gc.callbacks.append(meddle)
+    gc.set_threshold(1)
+    gc.callbacks.append(lambda *_, text=request.json(): meddle(text, sys._getframe().f_back))
 """
 
 
@@ -253,13 +253,22 @@ def test_each_kind_of_fault_is_shown_at_its_line_and_healed_by_the_next_good_sav
     assert "melee.py" not in server.output
 
 
-def test_a_reload_is_not_upset_by_another_thread_that_parses_meanwhile(project):
+@pytest.mark.parametrize(
+    ("parsed", "name", "text"),
+    [
+        ("VERSION = 2", "app.py", at_version(2)),
+        ("1.5", "views/page.html", "{{ 1.5 }}"),  # Jinja has Python parse a float
+        ("def foo", "app.py", at_version(2) + "app.get('/builtin')(repr)"),  # and so does inspect a C signature
+    ],
+    ids=["a module", "a view", "a builtin as a handler"],
+)
+def test_a_reload_is_not_upset_by_another_thread_that_parses_meanwhile(project, parsed, name, text):
     project.write("app.py", APP + MEDDLING)
     server = project.start("dev")
-    assert server.post("/meddle/now").status == 204
-    save(project, "app.py", at_version(2))
+    assert server.post("/meddle/now", json_body=parsed).status == 204
+    save(project, name, text)
     wait_for(lambda: "reloaded" in server.output or "does not build" in server.output)
-    assert version(server) == 2, server.output
+    assert "does not build" not in server.output
     assert (project.root / "meddled").exists()
 
 

@@ -18,11 +18,6 @@ def melee_app(project):
     return app
 
 
-@pytest.fixture
-def client(sandbox):
-    return sandbox.client
-
-
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
