@@ -137,10 +137,10 @@ class Project:
         assert done.stdout, done.stderr
         return json.loads(done.stdout)
 
-    def start(self, command="dev", *args, **options):
+    def start(self, command="dev", *args, program=MELEE, **options):
         """Starts a server on a free port. Options go to Popen."""
         options = {"cwd": self.root, "env": self.env, "stdin": subprocess.DEVNULL} | options
-        server = Server([*MELEE, command, "--port", "0", *args], **options)
+        server = Server([*program, command, "--port", "0", *args], **options)
         self.servers.append(server)
         server.wait_until_listening()
         return server

@@ -3,11 +3,14 @@
 MELEE_SOAK_MINUTES sets the length of the soak (30), and MELEE_SCALE shrinks the other two (1).
 """
 
+import contextlib
 import http.client
 import itertools
 import json
 import os
+import random
 import statistics
+import sys
 import threading
 import time
 from collections import Counter
@@ -15,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from stored_data import LONG
-from support import wait_for
+from support import REPO, wait_for
 from test_limits import memory
 
 pytestmark = pytest.mark.skipif(not LONG, reason="it runs with MELEE_LONG=1")
@@ -121,47 +124,56 @@ def call(server, path, *args):
 
 
 def restart(project, path):
-    """Gives a new server, its first answer, and the seconds from the start to that."""
+    """Gives a new server, its first answer, and the seconds from the start to that. A script is the slowest start."""
     started = time.monotonic()
-    server = project.start("dev")
+    server = project.start("dev", program=[sys.executable, str(REPO / "melee.py")])
     return server, call(server, path), time.monotonic() - started
+
+
+def call_each(server, method, ids, *args):
+    """Gives the results. It keeps eight connections, since one for each call would use up the ports."""
+
+    def call_share(share):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+            for id in share:
+                connection.request("POST", f"/Item/{id}/{method}", json.dumps(args).encode())
+                yield json.load(connection.getresponse())[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(itertools.chain(*pool.map(list, [call_share(ids[n::8]) for n in range(8)])))
 
 
 def test_100_000_objects_take_little_memory_and_slow_no_start(large, report):
     count, server, started = round(100_000 * SCALE), large.start("dev"), time.monotonic()
+    assert min(call_each(server, "arm", range(count), 86_400)) > time.time()
+    report(f"{count:,} objects with timers: made in {time.monotonic() - started:.0f} s.")
 
-    def create(share):  # one connection each, since a connection for each object would use up the ports
-        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-        for n in range(share, count, 8):
-            connection.request("POST", f"/Item/{n}/arm", json.dumps([86_400]).encode())
-            assert json.load(connection.getresponse())[0] > time.time()
-        connection.close()
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(create, range(8)))
-    peaks, starts, lateness = [memory(server, "VmHWM")], [], []
-    report(f"{count:,} objects with timers: made in {time.monotonic() - started:.0f} s, peak {peaks[0] // MB} MB.")
-
-    for round_, ending in enumerate(("kill", "stop")):
-        with ThreadPoolExecutor(8) as pool:  # so that it ends with as many files open as it ever has
-            list(pool.map(call, itertools.repeat(server), [f"/Item/{n}/add" for n in range(min(count // 2, 1500))]))
-        ids = range(count - 1, count // 2, -max(1, count // 200))
-        due = max(call(server, f"/Item/{id}/arm", 10) for id in ids)
+    scattered, steady = random.Random(0).choices(range(count // 2), k=count // 10), [*range(count // 20)] * 3
+    rounds = [("scattered", scattered, "kill"), ("scattered", scattered, "stop"), ("steady", steady, "kill")]
+    timed, peaks, starts, lateness = range(count - 1, count // 2, -max(1, count // 200)), {}, [], []
+    for number, (use, ids, ending) in enumerate(rounds, 1):
+        call_each(server, "add", ids)  # so that it ends with as many files open and marked as this use ever has
+        peak = memory(server, "VmHWM")
+        peaks[use] = max(peak, peaks.get(use, 0))
+        due = max(call_each(server, "arm", timed, 10))
         getattr(server, ending)()
         assert "on_timer" not in server.output.rpartition("/arm 200")[2]
         time.sleep(max(0, due - time.time()))
         started = time.monotonic()
-        server, value, seconds = restart(large, "/Item/0/value")
-        server.wait_for_output("on_timer", len(ids))
+        server, value, seconds = restart(large, f"/Item/{count // 2}/add")
+        server.wait_for_output("on_timer", len(timed))
         starts.append(seconds), lateness.append(time.monotonic() - started)
-        assert {value, *(call(server, f"/Item/{id}/value") for id in ids)} == {round_ + 1}
         assert server.get("/facts").json()["items"] == count
-        peaks.append(memory(server, "VmHWM"))
+        counted = time.monotonic() - started
+        assert {value, *call_each(server, "value", timed)} == {number}
         report(
-            f"After a {ending}: first answer {seconds:.2f} s from the start,"
-            f" {len(ids)} overdue timers by {lateness[-1]:.2f} s, peak {peaks[-1] // MB} MB."
+            f"{len(ids):,} writes over {len(set(ids)):,} objects, peak {peak // MB} MB.\n"
+            f"From the start after a {ending}: first answer {seconds:.2f} s,"
+            f" {len(timed)} overdue timers {lateness[-1]:.2f} s, a count {counted:.2f} s."
         )
-    assert max(peaks) < 150 * MB and max(starts) < 1 and max(lateness) < 2
+    # Objects in steady use stay open, and their memory is that of the cache, not of the number stored.
+    assert peaks["scattered"] < 150 * MB and peaks["steady"] < 150 * MB + len(set(steady)) * 100_000
+    assert max(starts) < 1 and max(lateness) < 2
 
 
 def test_a_1_gb_object_is_never_held_in_memory(large, report):
