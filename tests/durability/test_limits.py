@@ -196,9 +196,10 @@ def test_a_json_number_that_fills_the_body_is_refused(server):
 @pytest.mark.parametrize("method", ["keep", "post"])
 def test_a_value_or_message_of_over_64_mib_is_refused_and_leaves_the_old_one(server, method):
     server.post(f"/store/keep/{method}", json_body=[5])
+    refusals = server.output.count(refusal := "past the limit of 67,108,864")  # other tests share the server
     with capped(server, 4 * 64):
         assert server.post(f"/store/{method}/{method}", json_body=[VALUE - len(json.dumps("")) + 1]).status >= 400
-    server.wait_for_output("past the limit of 67,108,864", count=1 + (method == "post"))
+    server.wait_for_output(refusal, count=refusals + 1)
     assert server.post(f"/store/size/{method}", json_body=[]).json() == [5]
 
 
