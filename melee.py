@@ -1752,37 +1752,42 @@ class _Registry:
             self.recover(name)
 
     def recover(self, name: str) -> None:
-        """Brings an object's row in line with its file, if the last owner left it marked."""
+        """Brings an object's row in line with its file, if the last owner left it marked. The mark stays."""
         with self._left.get(name) or contextlib.nullcontext():
             if name not in self._left:
                 return
             try:
-                _, summary = self._read(path := self._folder.object_path(name))
-                if summary is _NO_FILE:
-                    self._folder.remove(path)
+                _, summary = self._read(self._folder.object_path(name))
                 self.note(name, summary)
-                self.release(name)
                 due = summary.due
-            except Error as error:  # its mark stays, and it is woken until it can be read
+            except Error as error:
                 _log.warning("An object's file was left out of the registry: %s", error)
-                due = 0
+                due = 0  # it is woken until it can be read
             self._left.pop(name, None)
         if due is not None:
             self._plan(name, due)
 
-    def _read(self, path: str) -> tuple[str | None, _Summary]:
-        """The id in a file, and its summary."""
+    def lay_to_rest(self, name: str) -> None:
+        """Does what a crash kept from being done to an object that is not loaded. The caller holds its turn."""
+        _, summary = self._read(path := self._folder.object_path(name), checkpoint=True)
+        if summary is _NO_FILE:
+            self._folder.remove(path)
+        self.note(name, summary)
+        self.release(name)
+
+    def _read(self, path: str, *, checkpoint: bool = False) -> tuple[str | None, _Summary]:
+        """The id in a file, and its summary. A checkpoint of what a crash left takes longer than the reading."""
         if not self._folder.exists(path):
             return None, _NO_FILE
         file = _ObjectFile(self._folder.connect(path))
         try:
             return file.id, _NO_FILE if file.is_spent() else file.summary()
-        finally:  # after a crash a checkpoint of each would be most of the work, and its next use makes one
-            file.db.close(checkpoint=not file.db.commits)
+        finally:
+            file.db.close(checkpoint=checkpoint or not file.db.commits)
 
     def _index(self, class_name: str, path: str) -> None:
         try:
-            id, summary = self._read(path)
+            id, summary = self._read(path, checkpoint=True)
             name = f"{class_name}/{id}"
             if id and self._folder.object_path(name) != path:
                 raise Error(f"{path} is a copy of the file of {name}")
@@ -1936,12 +1941,8 @@ class _Registry:
         return [name for (name,) in self.select(f"SELECT class || '/' || id FROM objects WHERE {where}", *params)]
 
     def close(self, *, clean: bool) -> None:
-        self._stopped = "The worker has stopped."
-        left, self._left = self._left, {}
-        for lock in list(left.values()):
-            with lock:  # no file may be touched once the folder has another owner
-                pass
         with self._lock:
+            self._stopped, self._left = "The worker has stopped.", {}
             if self._db:
                 if clean:
                     with contextlib.suppress(_Outage):  # the marks cover for it
@@ -4619,6 +4620,10 @@ class _Worker(_Stepper):
         for name, due in self.registry.glance(sql, _dumps(classes)):
             self.agenda.plan(name, due, unless_earlier=True)
         self.registry.recover_all(latest_first=True)
+        for name in sorted(self.registry.marked.difference(list(self.slots))):
+            with contextlib.suppress(Error), _Visit(self, name, load=False) as slot:  # its own wake reports a fault
+                if not slot.loaded:
+                    self.registry.lay_to_rest(name)
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
