@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract_app import Tally, tally_project
+from support import wait_for
 
 from melee import App
 
@@ -51,6 +52,14 @@ def test_a_second_kill_before_the_files_are_read_loses_nothing(killed):
         assert killed.json("call", "Tally", "quick", "add") == 3
         server.kill()
     assert [(row["id"], bool(row["timer_at"])) for row in killed.json("objects")] == [("slow", True), ("quick", False)]
+
+
+def test_each_object_is_soon_one_file_again_though_nobody_calls_it(killed):
+    folder = killed.data / "objects/Tally"
+    assert len(killed.json("objects")) == 2 and (folder / "slow.sqlite-wal").exists()
+    with APP.open(data=killed.data):
+        wait_for(lambda: {path.name for path in folder.iterdir()} == {"quick.sqlite", "slow.sqlite"})
+        assert [Tally.get(id).total() for id in ("slow", "quick")] == [1, 2]
 
 
 def test_the_timer_in_a_file_that_cannot_be_read_at_the_start_fires_once_it_can():
