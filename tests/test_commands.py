@@ -117,6 +117,18 @@ def test_an_odd_id_works_in_a_command(site, id):
     assert site.json("call", "Tally", *["--"] * id.startswith("--"), id, "name") == id
 
 
+@pytest.mark.parametrize("id", ["..", "-x 🏠/../../a+b 100%"])
+def test_an_odd_id_is_fired_queried_and_destroyed_by_commands(site, id):
+    with site.reach():
+        Tally.get(id).arm(3600)
+        path = Path(APP.operator.inspect(Tally, id)["path"])
+    assert path.resolve().parent == site.data / "objects/Tally"
+    assert site.melee("objects", "Tally", id, "--fire").stdout == f"timer Tally/{id} -> on_timer\n"
+    assert site.json("sql", "Tally", id, "SELECT value FROM _melee_values WHERE key = 'total'") == [{"value": "100"}]
+    assert site.melee("objects", "Tally", id, "--destroy").returncode == 0
+    assert f"Tally/{id}" not in names(site) and not path.exists()
+
+
 def test_a_method_that_raises_shows_the_users_traceback(site):
     done = site.melee("call", "Tally", "a", "fail", '"no milk"')
     assert done.returncode != 0 and "in fail" in done.stderr and "ValueError: no milk" in done.stderr

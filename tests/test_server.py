@@ -393,6 +393,23 @@ def test_one_signal_stops_a_busy_server_and_the_firing_commits_once_after_a_rest
     assert (again.port, again.get("/sleeper/firings").json()) == (server.port, [1])
 
 
+def test_a_firing_that_ends_while_the_server_stops_commits_once(project, connect):
+    server = project.start()
+
+    def is_stopping():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", server.port)) != 0
+
+    connect(server).ask(head("GET /sleeper/start"))
+    wait_for((project.root / "firing.reached").exists)
+    server.process.send_signal(signal.SIGINT)
+    wait_for(is_stopping)
+    (project.root / "firing.open").touch()
+    assert server.process.wait(15) == 0
+    assert project.json("call", "Sleeper", "s", "firings") == 1  # a firing that was left over would go first
+    assert "Traceback" not in server.output
+
+
 def test_impatient_ctrl_cs_bring_no_traceback(project):
     server = project.start()
     server.get("/sleeper/start")
