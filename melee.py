@@ -278,6 +278,7 @@ class _Outage(RemoteError):
     """A failure of the runtime's own. It is no defect, so it suspends nothing and the work is tried again."""
 
     reached: str | None = None  # the last object whose method it passed through, on its way from somewhere else
+    timer_at = math.inf  # of the object whose message is stuck on it, which must be woken by then
 
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
@@ -556,6 +557,11 @@ class _OnlyReads(Error):
 
 def _storage_error(path: object, error: BaseException) -> _Outage:
     return _Outage("StorageError", f"{path}: {getattr(error, 'strerror', None) or error}")
+
+
+def _is_damage(outage: _Outage) -> bool:
+    """Whether the fault is in a file's content, and so will not pass by itself."""
+    return isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError)
 
 
 @contextlib.contextmanager
@@ -1175,8 +1181,8 @@ class _Transaction:
     def seize(self, heir: _Lease) -> bool:
         """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
         while not self.lock.acquire(timeout=0.002):
-            if not self.over:
-                with contextlib.suppress(apsw.Error, AttributeError):
+            with _waits, contextlib.suppress(apsw.Error, AttributeError):
+                if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
                     self.db.connection.interrupt()
         try:
             with _waits:
@@ -1256,8 +1262,15 @@ class _Folder:
 
     def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
         """The class and path of each object's file."""
-        paths = Path(self.path, "objects").glob(f"{class_name or '*'}/[!.]*.sqlite")
-        return sorted((path.parent.name, str(path)) for path in paths)
+        classes = [class_name] if class_name else filter(str.isidentifier, self._list("objects"))
+        files = ((name, file) for name in classes for file in self._list(f"objects/{name}") if file.endswith(".sqlite"))
+        return sorted((name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith("."))
+
+    def _list(self, folder: str) -> list[str]:
+        """A glob would take a folder that cannot be read for an empty one."""
+        with _touching(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self / folder)
+        return []
 
     def written_at(self, name: str) -> float:
         """When an object last committed, if its file was never closed since, and otherwise 0."""
@@ -1387,7 +1400,9 @@ class _Folder:
 
     def is_lost(self) -> bool:
         """Whether the folder has been deleted under its owner, so that another could claim it."""
-        return self._lock is not None and not os.path.exists(self / "lock")
+        with contextlib.suppress(_Outage):  # one that cannot be read just now is still there
+            return self._lock is not None and not self.exists(self / "lock")
+        return False
 
     def release(self) -> None:
         if self._lock is not None:
@@ -1727,7 +1742,7 @@ _NO_FILE = _Summary()
 class _Registry:
     def __init__(self, folder: _Folder, plan: Callable[[str, float], None]) -> None:
         self._folder, self._path = folder, folder / "registry.sqlite"
-        self._plan = plan  # told when a file that was left marked is due
+        self._plan = plan  # told what is due in a file that is read late
         self._stopped: str | None = None
         self._lock = threading.RLock()
         self.marked: set[str] = set()
@@ -1736,6 +1751,7 @@ class _Registry:
         self.calls: dict[str, float] = {}
         self._released: set[str] = set()
         self._left: dict[str, threading.Lock] = {}  # the marks of an earlier owner, whose files are yet to be read
+        self._unread: set[tuple[str, str]] = set()  # the class and path of each file that a rebuild could not open
         self._db: _Database | None = None
 
     def take_over(self) -> None:
@@ -1786,6 +1802,9 @@ class _Registry:
             file.db.close(checkpoint=checkpoint or not file.db.commits)
 
     def _index(self, class_name: str, path: str) -> None:
+        """Gives a file its row, in a registry that is being rebuilt."""
+        is_retry = (class_name, path) in self._unread
+        self._unread.discard((class_name, path))
         try:
             id, summary = self._read(path, checkpoint=True)
             name = f"{class_name}/{id}"
@@ -1793,10 +1812,15 @@ class _Registry:
                 raise Error(f"{path} is a copy of the file of {name}")
             if summary is not _NO_FILE:
                 self.summaries.setdefault(name, summary)
-            elif path not in map(self._folder.object_path, list(self.marked)):
-                self._folder.remove(path)
+                if is_retry and summary.due is not None:
+                    self._plan(name, summary.due)
+            elif id:
+                self._plan(name, 0)  # only the holder of its turn may remove it, which a visit does
         except Error as error:
-            _log.warning("An object's file was left out of the registry: %s", error)
+            if isinstance(error, _Outage) and not _is_damage(error):
+                self._unread.add((class_name, path))
+            if not is_retry:
+                _log.warning("An object's file was left out of the registry: %s", error)
 
     def _open(self, *, anew: bool = False) -> _Database:
         if self._db:
@@ -1820,16 +1844,20 @@ class _Registry:
         return db
 
     def _rebuild(self, db: _Database) -> None:
-        self.shapes.clear()
         for name in list(self.marked):
             self._write_mark(db, name)
-        for class_name, path in self._folder.object_paths() if self._folder.keeps_registry else ():
+        self._fill(db, self._folder.object_paths() if self._folder.keeps_registry else [])
+
+    def _fill(self, db: _Database, files: list[tuple[str, str]]) -> None:
+        self.shapes.clear()
+        for class_name, path in files:
             self._index(class_name, path)
             if len(self.summaries) > 1000:
                 self._write_pending(db)
         self._write_pending(db)
-        db.run(f"PRAGMA user_version = {_FORMAT}")  # which says that it is complete
-        db.commits += 1
+        if not self._unread:
+            db.run(f"PRAGMA user_version = {_FORMAT}")  # which says that it is complete
+            db.commits += 1
 
     def _use(self, work: Callable[[_Database], _T]) -> _T:
         """Runs work on the database. If that turns out to be corrupt, it is rebuilt from the files first."""
@@ -1839,7 +1867,7 @@ class _Registry:
             try:
                 return work(self._db if self._db and not self._db.failure else self._open())
             except _Outage as outage:
-                if not isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError):
+                if not _is_damage(outage):
                     raise
                 _log.warning("The registry is corrupt, so it is being rebuilt from the objects' files.")
                 return work(self._open(anew=True))
@@ -1898,6 +1926,8 @@ class _Registry:
         self._use(self._flush)
 
     def _flush(self, db: _Database) -> None:
+        if self._unread:
+            self._fill(db, sorted(self._unread))
         if self.summaries or self.calls or self._released:
             self._write_pending(db)
 
@@ -3757,6 +3787,7 @@ class _Keeper(_Host):
         self.parked: dict[str, set[_Lane]] = {}  # by the object that they wait for
         self.feeds: dict[str, weakref.WeakValueDictionary[str, _Feed]] = {}
         self.retry_now: set[str] = set()  # objects whose failing timer deserves a try under new code
+        self.adopting: Mapping[str, str] = {}  # the renames whose files are yet to be moved
 
     def enter(self, name: str, lease: _Lease, load: bool) -> _Slot:
         if lease.before_visit:
@@ -3778,12 +3809,14 @@ class _Keeper(_Host):
                 self.registry.recover(name)
                 if load and self.folder.exists(path := self.folder.object_path(name)):
                     self.attach(slot, lambda: self.folder.connect(path))
+                elif load and self.adopting:
+                    self._adopt(slot)
+            if name not in self._cached:
+                self._cache(slot, lease)
         except BaseException:
             self.leave(slot, lease)
             raise
         slot.used = time.monotonic()
-        if name not in self._cached:
-            self._cache(slot, lease)
         return slot
 
     def leave(self, slot: _Slot, lease: _Lease) -> None:
@@ -3815,7 +3848,7 @@ class _Keeper(_Host):
         self._cached[slot.name] = slot
         if len(self._cached) > _CACHED:
             _, oldest = self._cached.popitem(last=False)
-            if not lease.cut and oldest.take(lease, wait=False):
+            if oldest.take(lease, wait=False):
                 if oldest.loaded:
                     oldest.file.db.connection.release_memory()
                 oldest.release(lease)
@@ -3834,6 +3867,24 @@ class _Keeper(_Host):
         slot.file.last_seq = max(slot.file.last_seq, slot.taken)
         slot.loaded, slot.summary, self.loaded[slot.name] = True, _NO_FILE, slot
         self._announce(slot, slot.file.summary())
+
+    def _adopt(self, target: _Slot) -> None:
+        """Gives an object that has no file the one that it had under its class's former name."""
+        for old in [old for old, new in self.adopting.items() if new == target.class_name]:
+            with _Visit(self, f"{old}/{target.id}") as source:
+                if not source.loaded:
+                    continue
+                if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                    raise Error(f"{source.file.db.path} cannot be moved while another process is reading it.")
+                self.unload(source)
+                self._mark(source)
+                self._mark(target)
+                path = self.folder.object_path(target.name)
+                self.folder.move(self.folder.object_path(source.name), path)
+                while source.lanes:  # its jobs get new lanes, so a delivery that is under way must end
+                    source.lanes.popitem()[1].seqs.clear()
+                self.erase(source)
+                return self.attach(target, functools.partial(self.folder.connect, path))
 
     def make_room(self, count: int, used_before: float = math.inf) -> None:
         """Unloads up to that many objects that nobody is using. It never waits for one."""
@@ -3900,8 +3951,11 @@ class _Keeper(_Host):
         """Puts on disk whatever an answer from the registry may reflect."""
         for slot in list(self.loaded.values()):
             if (file := getattr(slot, "file", None)) and file.db.commits > file.db.synced:
-                with contextlib.suppress(_Outage):  # that object's own callers hear of it
+                try:
                     file.db.sync(file.db.commits)
+                except _Outage:
+                    self.agenda.plan(slot.name, 0)  # a visit opens the file anew
+                    raise
 
     # Committing
 
@@ -4534,6 +4588,7 @@ class _Worker(_Stepper):
         super().__init__(folder, program, clock)
         self.timeline: deque[Any] = deque(maxlen=500)
         self.resets = 0
+        self._planned: set[str] = set()  # the classes whose stored work is on the agenda
         self.on_fork: Callable[[], None] = lambda: None
 
     def keep_timeline(self) -> None:
@@ -4598,9 +4653,11 @@ class _Worker(_Stepper):
     def install(self, program: _Program) -> list[str]:
         """Switches to a program, and gives the classes to `plan_stored` for. Running steps end on the old one."""
         self._prepare_shared(program)
-        known = set(self.program.classes) if self.program is not program else set()
-        self.program = program
-        adopted = {new for old, new in program.app.renames.items() if self._adopt(old, new)}
+        self._planned &= set(program.classes)
+        self.adopting, self.program = program.app.renames, program
+        for old, new in program.app.renames.items():
+            self._adopt_all(old, new)
+        self.adopting = {}
         for (name,) in self.registry.glance(_WITH_STATUS, "failing", None):
             self.retry_now.add(name)
             self.agenda.plan(name, 0)
@@ -4611,7 +4668,8 @@ class _Worker(_Stepper):
         for name in program.consumers:
             self.agenda.plan(_Chore("consume", name), 0)
         self.plan_sweep(self.now())
-        return [name for name in program.classes if name in adopted or name not in known]
+        known, self._planned = self._planned, set(program.classes)
+        return [name for name in program.classes if name not in known]
 
     def plan_stored(self, classes: list[str]) -> None:
         """Plans what the objects of these classes have stored. This takes time, so a server answers meanwhile."""
@@ -4640,24 +4698,11 @@ class _Worker(_Stepper):
                 shared.migrations = before
                 raise
 
-    def _adopt(self, old: str, new: str) -> bool:
-        """Moves the files of a renamed class."""
-        ids = self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old)
-        for (id,) in ids:
-            with _Visit(self, f"{old}/{id}") as source, _Visit(self, f"{new}/{id}") as target:
-                if target.loaded:
-                    _log.warning("%s stays orphaned, because %s exists too.", source.name, target.name)
-                elif source.loaded:
-                    if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                        raise Error(f"{source.file.db.path} cannot be moved while another process is reading it.")
-                    self.unload(source)
-                    self._mark(source)
-                    self._mark(target)
-                    path = self.folder.object_path(target.name)
-                    self.folder.move(self.folder.object_path(source.name), path)
-                    self.erase(source)
-                    self.attach(target, functools.partial(self.folder.connect, path))
-        return bool(ids)
+    def _adopt_all(self, old: str, new: str) -> None:
+        for (id,) in self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old):
+            with _Visit(self, f"{new}/{id}") as target:  # which moves the file, unless a caller's visit has
+                if self.folder.exists(self.folder.object_path(f"{old}/{id}")):
+                    _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
 
     def cut(self, lease: _Lease) -> None:
         """Takes back all that a lease holds, once its `cut` is set. What it was doing is rolled back."""
@@ -4802,10 +4847,11 @@ class _Runner:
     def _dispatch(self, item: _Item) -> None:
         if isinstance(item, str):
             self._wake(item)
-        elif isinstance(item, _Lane) and item.target == _OPERATION:
-            self._operate(item)
         elif isinstance(item, _Lane):
-            self._deliver(item)
+            program = self.worker.program
+            (self._operate if item.target == _OPERATION else self._deliver)(item)
+            if item.seqs and self.worker.program is not program:  # it may have parked too late for that reload
+                self.agenda.plan(item, 0)
         elif isinstance(item, _Feed):
             with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
                 self.worker.refresh(item)
@@ -4817,11 +4863,12 @@ class _Runner:
             self._sweep()
 
     def _finish(self, item: _Item, error: BaseException | None) -> None:
-        if error is None:
+        if error is None or (isinstance(item, _Feed) and not item.viewers):
             self._failures.pop(item, None)
-        elif not self.worker.closed and (not isinstance(item, _Feed) or item.viewers):
+        elif not self.worker.closed:
             failures = self._failures[item] = self._failures.get(item, 0) + 1
-            self.agenda.plan(item, self.worker.now() + _backoff(failures))
+            latest = error.timer_at if isinstance(error, _Outage) else math.inf
+            self.agenda.plan(item, min(latest, self.worker.now() + _backoff(failures)))
             _log_failure(error, f"{self._title(item)} failed, and is tried again in {_backoff(failures):g} s")
         self.agenda.done(item)
 
@@ -4851,6 +4898,7 @@ class _Runner:
             timer = slot.file.timer
             worker.registry.mark_ahead(name, lambda: [item for item in list(self.agenda.running) if type(item) is str])
             if stuck := worker.catch_up(slot, _BATCH):
+                stuck.timer_at = slot.file.timer.due if slot.file.timer else math.inf
                 raise stuck
             if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
                 worker.perform(slot, timer)
@@ -4871,8 +4919,7 @@ class _Runner:
             hand_over = self._append if lane.target == _LOG else self._apply
             hand_over(lane, messages, replies)
         finally:
-            if replies:
-                self._let_go(lane, replies)
+            if replies and self._let_go(lane, replies):
                 _drop_receipts(worker, lane.target, [messages[seq]["receipt"] for seq in replies if seq in messages])
 
     def _apply(self, lane: _Lane, messages: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
@@ -4880,6 +4927,8 @@ class _Runner:
         target, lane.parked = worker.program.current_name(lane.target), False
         for seq, message in messages.items():
             with _Visit(worker, target, sync=False) as slot:  # a turn each, so that callers get in between
+                if not lane.seqs:  # its sender has been renamed
+                    return
                 reply = worker.receive(slot, message) if slot.class_name in worker.program.classes else None
                 if reply is None or reply["status"] == "Suspended":
                     lane.parked = True
@@ -4891,7 +4940,7 @@ class _Runner:
 
         def append(db: _Database) -> None:
             receipts = _Receipts(db)
-            for entry in entries.values():
+            for entry in entries.values() if lane.seqs else ():  # none, once its sender has been renamed
                 if not receipts.find(entry["receipt"]):
                     row = (entry["topic"], _encode(entry["value"]), *lane.sender.split("/", 1), entry["at"])
                     db.write("INSERT INTO _melee_log VALUES (NULL, ?, ?, ?, ?, ?)", *row)
@@ -4906,14 +4955,20 @@ class _Runner:
                 self.agenda.plan(_Chore("consume", name), 0)
         worker.plan_sweep(worker.now())
 
-    def _let_go(self, lane: _Lane, replies: dict[int | None, _Dict | None]) -> None:
-        """Removes the jobs that have arrived, and leaves each one's `then` in the sender's mailbox."""
+    def _let_go(self, lane: _Lane, replies: dict[int | None, _Dict | None]) -> bool:
+        """Removes the jobs that have arrived, and leaves each one's `then` in the sender's mailbox.
+
+        Says whether their receipts may go. Those of a sender that has been renamed are still needed.
+        """
         assert _here.lease
         _here.lease.sync()
         with _Visit(self.worker, lane.sender) as slot:
+            if not lane.seqs:
+                return False
             if slot.class_name in self.worker.program.classes:
                 with contextlib.suppress(_Outage):  # which its own wake reports
                     self.worker.catch_up(slot, _BATCH)  # an overdue timer goes before a reply, as before any message
+                _here.lease.check()  # if that timer was cut off, the turn is another's by now
             if slot.loaded:
                 with _Commit(self.worker, slot) as file:
                     for seq, reply in replies.items():
@@ -4922,6 +4977,7 @@ class _Runner:
                             file.post(then, [], reply=reply)
                     file.changed.add("jobs")
             self._advance(slot, lane, replies)
+        return True
 
     def _advance(self, slot: _Slot, lane: _Lane, finished: Container[int | None]) -> None:
         while lane.seqs and lane.seqs[0] in finished:
@@ -5497,7 +5553,7 @@ class Operator:
                     file.wipe()
                 slot.instance = slot.built = None
         except _Outage as outage:
-            if not isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError | apsw.SQLError):
+            if not _is_damage(outage):
                 raise
             with _Visit(worker, name, load=False) as slot:
                 worker.erase(slot)
@@ -7104,9 +7160,27 @@ class _Abandoned(BaseException):
     """Raised in a thread that goes on computing after it was cut off."""
 
 
+def _current_frames() -> dict[int, types.FrameType]:
+    """Python 3.11 may collect garbage in here, under a lock that freeing a `threading.local` takes too."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _is_debugging(lease: _Lease, frames: Mapping[int, types.FrameType]) -> bool:
     stack = traceback.walk_stack(frames[lease.thread]) if lease.thread in frames else ()
     return any(frame.f_code.co_name == "interaction" and "pdb" in frame.f_code.co_filename for frame, _ in stack)
+
+
+def _runs_users_code(frame: types.FrameType | None) -> bool:
+    """The standard library counts as the code that called it."""
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename != __file__
 
 
 def _processor_time(thread: int) -> float:
@@ -7124,7 +7198,7 @@ class _Deadlines:
 
     def enforce(self) -> None:
         leases, moment = list(self.worker.leases), time.monotonic()
-        frames = sys._current_frames() if leases else {}
+        frames = _current_frames() if any(lease.cut or "pdb" in sys.modules for lease in leases) else {}
         if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.patience or _STEP_SECONDS))
@@ -7133,7 +7207,7 @@ class _Deadlines:
             if lease.cut and lease.thread in frames and lease in self.worker.leases:
                 self._spent[lease] = _processor_time(lease.thread)
                 spinning = self._spent[lease] - spent.get(lease, math.inf) > 0.01
-                if spinning and sys._current_frames()[lease.thread].f_code.co_filename != __file__:
+                if spinning and _runs_users_code(_current_frames().get(lease.thread)):
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(
                         ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
                     )
@@ -7343,7 +7417,7 @@ class _Connection:
         if sent is None or (sent == len(data) and not response._file and not response._feed):
             self._finish(keep_alive and sent is not None)
         else:
-            self.state, self.deadline = "writing", time.monotonic() + self.server.timeout
+            self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
             self.server.spawn(self._send_rest, memoryview(data)[sent:], response, keep_alive)
 
     def _offer(self, data: bytes | memoryview) -> int | None:
@@ -7374,7 +7448,7 @@ class _Connection:
                 await self._send_file(*response._file)
             elif response._feed:
                 await self._send_events(response._feed)
-        except OSError:
+        except (OSError, RuntimeError):  # or there was no thread to read the file on
             keep_alive = False
         finally:
             if response._file:
@@ -7384,7 +7458,7 @@ class _Connection:
     async def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            self.state, self.deadline = "writing", time.monotonic() + self.server.timeout
+            self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
             if (sent := self._offer(rest)) is None:
                 raise BrokenPipeError
             if rest := rest[sent:]:
@@ -7419,15 +7493,17 @@ class _Connection:
         if self._news is not None:
             self._news.set()
 
-    def expire(self) -> None:
-        """Called while the connection is past its deadline."""
+    def expire(self, moment: float) -> None:
+        """Acts if the connection is past its deadline. An answer's thread sets the next deadline before the state."""
+        if self.state == "answering" or self.deadline >= moment:
+            return
         if self.state == "streaming":
             self._wake_stream()
         elif self.state == "writing":
             self._shut(socket.SHUT_RDWR)
         elif self.state == "reading" and self.reader.is_midway:
             self.respond(None, _plain(408, "The request did not arrive in time."))
-        elif self.state != "answering":
+        else:
             self.close()
 
 
@@ -7560,6 +7636,7 @@ class _Server(_Switchboard):
             self.worker.folder.claim(role)
             undo.callback(self.worker.close)
             self.listener = undo.enter_context(_listen(host, port))
+            self.selector = undo.enter_context(selectors.DefaultSelector())
             self.worker.registry.take_over()
             self.install(self.worker.program)
             address, self.port = self.listener.getsockname()[:2]
@@ -7592,6 +7669,8 @@ class _Server(_Switchboard):
                 await self._serve(stop)
             except Exception as error:
                 failures.append(error)
+                self.lost = f"The server has stopped on an error: {error!r}"
+                self.on_lost()
             finally:
                 stopped.set()
 
@@ -7607,7 +7686,7 @@ class _Server(_Switchboard):
 
     async def _serve(self, stop: trio.Event) -> None:
         with contextlib.ExitStack() as cleanup:
-            self.selector = cleanup.enter_context(selectors.DefaultSelector())
+            cleanup.enter_context(self.selector)
             for close in (self._hang_up, self.pool.close, self.worker.close, self.listener.close):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
@@ -7673,8 +7752,8 @@ class _Server(_Switchboard):
             if self._blocked:  # work that waits for one slow object must not hold up the other objects
                 self._pump()
             moment = time.monotonic()
-            for connection in [each for each in self.connections if each.deadline < moment]:
-                connection.expire()
+            for connection in list(self.connections):
+                connection.expire(moment)
             if not self.worker.closed and self.worker.folder.is_lost():
                 self.lost = (
                     f"{self.worker.folder.path} was deleted while in use. Start again; `melee reset` needs no restart."
@@ -8081,13 +8160,23 @@ class App:
                 ready.set_result(stop := trio.Event())
                 await stop.wait()
 
+        def run() -> None:
+            try:
+                trio.run(serve)
+            except BaseException as error:
+                if ready.done():
+                    raise
+                for undo in (server.selector.close, server.listener.close, worker.close):
+                    undo()
+                ready.set_exception(error)
+
         def close() -> None:
             server.soon(stop.set)
             thread.join()
             worker.close()
 
         # Trio takes over signals only on the main thread, so the host program keeps its own.
-        thread = threading.Thread(target=trio.run, args=(serve,), name="melee server", daemon=True)
+        thread = threading.Thread(target=run, name="melee server", daemon=True)
         thread.start()
         stop = ready.result()
         return self._opened(close)
