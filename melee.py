@@ -350,8 +350,15 @@ def _message(error: BaseException) -> str:
         return "(its message cannot be shown)"
 
 
+def _class_of(error: BaseException) -> str:
+    """The name of an error's class. Ours that users cannot import go by one that they can catch."""
+    if isinstance(error, Error) and type(error).__module__ == __name__ and type(error).__name__ not in __all__:
+        return next(kind.__name__ for kind in (KeyError, TypeError, ValueError, Error) if isinstance(error, kind))
+    return type(error).__name__
+
+
 def _headline(error: BaseException) -> str:
-    return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {_message(error)}"
+    return str(error) if isinstance(error, RemoteError) else f"{_class_of(error)}: {_message(error)}"
 
 
 def _explain(error: BaseException) -> str:
@@ -465,6 +472,11 @@ def _cross(value: Any, name: str) -> Any:
         raise TypeError(f"{name}{unfit.path[:200]} {unfit.problem}.") from None
 
 
+def _cross_each(args: Sequence[Any]) -> list[Any]:
+    """Copies of arguments, each of which may be nested as deeply as any value."""
+    return [_cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
+
+
 def _encode(value: Any) -> str:
     """The stored form of a value that has crossed."""
     try:
@@ -555,8 +567,19 @@ class _OnlyReads(Error):
     """A write was tried where only reading is allowed."""
 
 
+_LIKELY_CAUSES: dict[type, str] = {  # which SQLite's own words do not give
+    apsw.CantOpenError: ". Is the process out of file descriptors (ulimit -n), or is the file not accessible?",
+    apsw.IOError: ". Is the disk full?",
+}
+
+
 def _storage_error(path: object, error: BaseException) -> _Outage:
-    return _Outage("StorageError", f"{path}: {getattr(error, 'strerror', None) or error}")
+    cause = getattr(error, "strerror", None) or error
+    return _Outage("StorageError", f"{path}: {cause}{_LIKELY_CAUSES.get(type(error), '')}")
+
+
+def _is_out_of_descriptors(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def _is_damage(outage: _Outage) -> bool:
@@ -702,7 +725,7 @@ class _Database:
                     _sync_path(self.path + "-wal")  # closing either other file would drop SQLite's locks
             except OSError as error:
                 failure = f"{self.path} could not be synced: {error.strerror}"
-                if error.errno not in (errno.EMFILE, errno.ENFILE):  # else no sync was tried
+                if not _is_out_of_descriptors(error):  # else no sync was tried
                     self.failure = failure
                 raise _Outage("StorageError", failure) from error
             self.synced = covered
@@ -897,6 +920,23 @@ def _apply_migration(db: _Database, migration: _Migration) -> None:
     except (apsw.Error, Error, ValueError) as error:
         raise _MigrationFailed(migration, line, str(error)) from None
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
+
+
+def _refuse_lost_parents(db: _Database, migrations: Sequence[_Migration]) -> None:
+    """Foreign keys follow a table that is renamed. If it is then dropped, every write to its children fails."""
+    for child, parent in db.run(
+        """SELECT child.name, key."table" FROM sqlite_schema child, pragma_foreign_key_list(child.name) key
+        WHERE child.type = 'table' AND key."table" COLLATE NOCASE NOT IN (SELECT name FROM sqlite_schema)"""
+    ):
+        renaming = re.compile(rf"\bRENAME\s+TO\W+{re.escape(parent)}(?!\w)", re.IGNORECASE)
+        for migration in reversed(migrations):
+            for line in [line for line, sql in migration.statements if renaming.search(sql)]:
+                raise _MigrationFailed(
+                    migration,
+                    line,
+                    f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
+                    "create the new one, copy the rows, drop the old one, and only then rename the new one.",
+                )
 
 
 # ==== Hosts and turns =================================================================================================
@@ -1417,7 +1457,8 @@ class _Folder:
         with _touching(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
             if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
                 owner = self._read_owner()
-                return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
+                with _touching(self / "token"):
+                    return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
         return None
 
     def _read_owner(self) -> _Dict:
@@ -1439,7 +1480,7 @@ class _Folder:
         """The key that signs this folder's sessions."""
         if self._secret is None:
             with self._making_secret, _touching(self / "secret"):
-                if not self.exists(self / "secret"):
+                if not self.exists(self / "secret") or not Path(self / "secret").read_bytes().strip():
                     self.write(self / "secret", os.urandom(32).hex().encode(), mode=0o600)
                 self._secret = Path(self / "secret").read_bytes()
         return self._secret
@@ -1665,11 +1706,11 @@ class _ObjectFile:
         died_on_timer = self.timer and "fatal" in self.timer.body  # then that comes first of all
         return [seq for _, seq in (due + mailbox + delayed if died_on_timer else mailbox + sorted(due + delayed))]
 
-    def add_job(self, job: _Job) -> None:
-        """Stores a job, last in line unless it has a place."""
+    def add_job(self, job: _Job, encode: Callable[[Any], str] = _dumps) -> None:
+        """Stores a job, last in line unless it has a place. Only a new one's size is checked, by its `encode`."""
         if job.seq is None:
             self.last_seq += 1
-        row = (job.seq or self.last_seq, *job[1:5], _encode(job.body))
+        row = (job.seq or self.last_seq, *job[1:5], encode(job.body))
         self.db.write("REPLACE INTO _melee_jobs VALUES (?, ?, ?, ?, ?, ?)", *row)
         self.changed.add("jobs")
 
@@ -2598,7 +2639,7 @@ class _Outbox:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
         _bind(operation.__name__, policy.signature, args, {})
         step.host.program.operations.setdefault(operation.__name__, operation)
-        body = {"operation": operation.__name__, "args": _cross(list(args), "args"), "uid": os.urandom(16).hex()}
+        body: _Dict = {"operation": operation.__name__, "args": _cross_each(args), "uid": os.urandom(16).hex()}
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
         # In a sandbox operations wait for `settle`, yet count as under way from their commit.
         body |= {"run": cast(Any, step.host).run_id, "begun": policy.at_most_once and step.host.sandboxed}
@@ -2623,7 +2664,7 @@ class _Outbox:
         step = self._storage._step
         if key is not None:
             step.change(self._free, key, f"Using the key {key!r} again")
-        step.change(step.file.add_job, job)
+        step.change(step.file.add_job, job, _encode)
 
     def _free(self, key: str, action: str) -> bool:
         step = self._storage._step
@@ -2994,8 +3035,13 @@ _NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
 
 def _source_files(folder: Path, suffix: str = "") -> list[Path]:
     """The files under a folder, without hidden ones and what editors leave beside them."""
+
+    def refuse_to_skip(error: OSError) -> None:
+        if _is_out_of_descriptors(error):
+            raise error
+
     found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse_to_skip, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
         found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
@@ -3128,10 +3174,14 @@ class _UsersLoader(importlib.machinery.SourceFileLoader):
 
 
 class _Importer:
-    """While it is entered, imports from an app's folder are fresh from source."""
+    """While it is entered, imports from an app's folder are fresh from source.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    A reloader gives it `follow`, to hear of each path that an import depends on. Only then does it take packages
+    other than lib for the app's, since elsewhere they may be those of a host program or of its tests.
+    """
+
+    def __init__(self, root: Path, follow: Callable[[Path], None] | None = None) -> None:
+        self.root, self.follow = root, follow
 
     def __enter__(self) -> Self:
         if str(self.root) not in sys.path:
@@ -3146,9 +3196,11 @@ class _Importer:
         if not self.owns(name):
             return None
         base = self.root.joinpath(*name.split("."))
-        file = next(
-            (file for file in (base / "__init__.py", base.with_name(f"{base.name}.py")) if file.is_file()), None
-        )
+        files = [base / "__init__.py", base.with_name(f"{base.name}.py")]
+        file = next(filter(Path.is_file, files), None)
+        if self.follow:
+            for awaited in [file] if file else files if base.is_dir() else [*files, base]:
+                self.follow(awaited)
         if file is None and not base.is_dir():
             return None
         if file:
@@ -3159,19 +3211,25 @@ class _Importer:
 
     def owns_loaded(self, name: str) -> bool:
         """Whether an imported module stands in the way of the app's, or is an older version of it."""
-        path = getattr(sys.modules.get(name), "__file__", None) or ""
-        return (
-            (name in ("app", "lib") or name.startswith(("lib.")) or path.startswith(str(self.root)))
-            and name != "__main__"
-            and self.owns(name)
-        )
+        path = getattr(sys.modules.get(name), "__file__", None)
+        may_be_ours = path is None or path.startswith(str(self.root)) or name.partition(".")[0] in ("app", "lib")
+        return may_be_ours and name != "__main__" and self.owns(name)
 
     def owns(self, name: str) -> bool:
-        """Whether a module is the app's: lib, or a file beside app.py."""
+        """Whether a module is the app's: lib, or a file or package beside app.py."""
         top = name.partition(".")[0]
         if top == "lib":
             return (self.root / "lib").is_dir()
-        return top not in ("melee", *sys.stdlib_module_names) and os.path.isfile(f"{self.root}/{top}.py")
+        if top == "melee" or top in sys.stdlib_module_names:
+            return False
+        return os.path.isfile(f"{self.root}/{top}.py") or (self.follow is not None and self._is_package(top))
+
+    def _is_package(self, name: str) -> bool:
+        """Not every folder is one: an installed package may have its name, or pip may have put it there."""
+        if not (self.root / name).is_dir() or any(self.root.glob("*.dist-info")):
+            return False
+        spec = importlib.machinery.PathFinder().find_spec(name)
+        return spec is None or set(spec.submodule_search_locations or ()) == {str(self.root / name)}
 
 
 def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
@@ -3288,6 +3346,7 @@ def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
     with contextlib.closing(_Database.in_memory()) as db:
         db.run(schema)
         _migrate(db, migrations, "")
+        _refuse_lost_parents(db, migrations)
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
         return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
 
@@ -3875,7 +3934,7 @@ class _Keeper(_Host):
                 if not source.loaded:
                     continue
                 if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                    raise Error(f"{source.file.db.path} cannot be moved while another process is reading it.")
+                    raise _Outage("Busy", f"{source.file.db.path} cannot be moved while another process is reading it.")
                 self.unload(source)
                 self._mark(source)
                 self._mark(target)
@@ -4071,7 +4130,7 @@ def _as_remote(error: BaseException) -> BaseException:
     """What the caller gets when a step raises."""
     if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
         return error
-    remote = RemoteError(type(error).__name__, _message(error))
+    remote = RemoteError(_class_of(error), _message(error))
     remote.__cause__, remote.status = error, error.status if isinstance(error, NotFound | Suspended) else 500
     return remote
 
@@ -4086,7 +4145,7 @@ def _reason(reject: Reject) -> Any:
 def _message_arguments(message: _Dict) -> list[Any]:
     """A message's arguments, led by the reply or the unknown result that it reports, if it does."""
     lead = [_reply(message["reply"])] if "reply" in message else [UNKNOWN] if "unknown" in message else []
-    return [*lead, *_cross(message["args"], "args")]  # a copy, since a message that fails is stored
+    return [*lead, *_cross_each(message["args"])]  # a copy, since a message that fails is stored
 
 
 def _message_facts(job: _Job) -> _Dict:
@@ -4614,7 +4673,7 @@ class _Worker(_Stepper):
         receipt = _dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > _MAX_VALUE // 2:
-            _encode([message, " " * 1024])  # refused now, if it could not be stored later
+            _encode(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
         with _Visit(self, name) as slot:
             return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
@@ -4637,7 +4696,7 @@ class _Worker(_Stepper):
         with _Visit(self, feed.name, load=not feed.ended) as slot:
             if feed.stale and not feed.ended:
                 self.admit(slot, create=False)
-                result = self._answer(slot, feed.method, _cross(feed.args, "args"))
+                result = self._answer(slot, feed.method, _cross_each(feed.args))
                 if feed.view and result is not None:
                     result = self.program.views.render(feed.view, result, f"{slot.class_name}.{feed.method}")
                 feed.stale, feed.at, event = False, self.now(), b"data: %s\n\n" % _dumps(result).encode()
@@ -5050,7 +5109,7 @@ class _Runner:
             with worker.observed("operation", name, body["operation"]):
                 started = function(*body["args"])
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
-                _encode([result, body, " " * 1024])  # it must fit in the message that reports it
+                _encode(result)  # which refuses one past the limit
             return "result", result
         except KeyboardInterrupt:
             raise
@@ -5070,7 +5129,11 @@ class _Runner:
                 return
             body, failures = job.body, job.body.get("failures", 0) + 1
             policy = getattr(worker.program.operations.get(body["operation"]), "melee_operation", None)
-            if outcome == "error" and policy and failures <= policy.retries:
+            retries = policy.retries if policy else 0
+            if outcome == "error" and isinstance(value, _Outage) and failures > retries and not body["failed"]:
+                # The runtime broke it, so it is treated as after a crash, and suspends nothing.
+                outcome, retries = "unknown" if body["begun"] else "error", failures
+            if outcome == "error" and failures <= retries:
                 self._retry(slot, lane, job, failures, value)
             elif outcome == "error" and not body["failed"]:
                 self._die(slot, lane, job, value)
@@ -5120,10 +5183,10 @@ class _Runner:
             with worker.observed("consumer", name, topic):
                 while entries:
                     _Batch(worker.shared, name, topic).feed(function, entries)
-        except Exception as error:
+        except BaseException as error:
             with contextlib.suppress(_Outage):
                 sql = "UPDATE _melee_cursors SET cause = ? WHERE name = ? AND topic = ?"
-                worker.shared.run(sql, _explain(error), name, topic)
+                worker.shared.run(sql, _explain(error).encode(errors="backslashreplace").decode(), name, topic)
             raise
         finally:
             worker.plan_sweep(worker.now())
@@ -6172,7 +6235,8 @@ class _Site:
                 return result
         # A file such as /style.css wins over a route such as /:name.
         may_be_file = verb == "GET" and (route is None or (values and "." in request._segments[-1]))
-        if may_be_file and program.app.root and (response := _static_file(program.app.root / "public", request)):
+        public = program.app.root / "public" if may_be_file and program.app.root else None
+        if public and (response := _static_file(public, request, self.worker.folder)):
             return response
         if route is None:
             if not allowed:
@@ -6242,7 +6306,7 @@ def _is_sound_header(name: str, value: str) -> bool:
     return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
 
 
-def _static_file(public: Path, request: Request) -> Response | None:
+def _static_file(public: Path, request: Request, data: _Folder) -> Response | None:
     parts = [*request._segments[:-1], request._segments[-1] or "index.html"]
     if any(not part or part.startswith(".") or "/" in part or "\0" in part for part in parts):
         return None
@@ -6251,6 +6315,8 @@ def _static_file(public: Path, request: Request) -> Response | None:
         path = os.path.realpath(os.path.join(root, *parts))
         if not path.startswith(root + "/") or "/." in path[len(root) :] or not os.path.isfile(path):
             return None  # a link may lead anywhere
+        if (hidden := os.path.realpath(data.path) + "/").startswith(root + "/") and path.startswith(hidden):
+            return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):
         return None
@@ -7139,6 +7205,10 @@ class _Pool:
             roused = [self._rouse() for _ in range(min(len(self.tasks), most))]
             self._leader = next(iter(roused), None)
 
+    def forked(self) -> None:
+        """In a forked child, lets its one thread end, and leaves the tasks to the parent."""
+        self._closed, self._lock, self._busy, self.tasks = True, threading.Lock(), threading.Event(), deque(maxlen=0)
+
     def close(self) -> None:
         """Ends the threads. One that is stuck in users' code ends when that does."""
         with self._lock:
@@ -7645,7 +7715,7 @@ class _Server(_Switchboard):
             self._address = {"host": address, "port": self.port}
             self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
             undo.pop_all()
-        self.worker.on_fork = self.listener.close  # or a child would keep the port busy
+        self.worker.on_fork = self._forked
         _enlist(self.worker)
 
     def install(self, program: _Program) -> None:
@@ -7711,6 +7781,13 @@ class _Server(_Switchboard):
     def _hang_up(self) -> None:
         for connection in list(self.connections):
             connection.close()
+
+    def _forked(self) -> None:
+        """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
+        for sock in (self.listener, *(connection.sock for connection in self.connections)):
+            sock.close()
+        if hasattr(self, "pool"):
+            self.pool.forked()
 
     def _wind_down(self) -> None:
         """Gives what is running half a second. The rest is rolled back, and done after the next start."""
@@ -8101,6 +8178,7 @@ class App:
             if not _is_durable(cls):
                 raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
         self._stop: Callable[[], None] | None = None
+        self._opened_by = 0
         verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
         self.get, self.post, self.put, self.patch, self.delete = verbs
         self.db = _AppDb(lambda: cast(_Worker, self._host()).shared)
@@ -8192,11 +8270,11 @@ class App:
         return self._opened(remote.close)
 
     def _refuse_second(self) -> None:
-        if self._stop:
+        if self._stop and self._opened_by == os.getpid():  # a forked child may connect to its parent
             raise Error("This app is already open in this process. Call app.close() first.")
 
     def _opened(self, stop: Callable[[], None]) -> Self:
-        self._stop = stop
+        self._stop, self._opened_by = stop, os.getpid()
         atexit.register(self.close)
         return self
 
@@ -8253,12 +8331,12 @@ class App:
 # Imports an app's folder afresh. A new program is built whole before it replaces the old one.
 
 
-def _load(root: Path, *, web: bool = True) -> tuple[App, _Program]:
+def _load(root: Path, *, web: bool = True, follow: Callable[[Path], None] | None = None) -> tuple[App, _Program]:
     """Runs app.py and lib/ from source, and builds them."""
     path = root / "app.py"
     if not path.is_file():
         raise Error(f"There is no app.py in {root}. Run this in an app's folder, or make one with `melee new DIR`.")
-    with _Importer(root) as importer:
+    with _Importer(root, follow) as importer:
         former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
         _here.importing = True
         try:
@@ -8284,6 +8362,7 @@ class _Watcher:
 
     def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
         self.root, self.folders, self.beside = root, folders, beside
+        self.followed: dict[str, object] = {}  # other paths that count, each with its stamp
         self._paths: list[str] = []
         self._stamps: list[object] = []
         self._files: dict[str, Any] = {}
@@ -8297,14 +8376,26 @@ class _Watcher:
             return None
         return facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino
 
+    def follow(self, path: str | Path) -> None:
+        if str(path) not in self._files:
+            self.followed.setdefault(str(path), self._stamp(str(path)))
+
     def changed(self) -> bool:
+        listed = self._listing_changed()
+        before = self.followed.copy()  # an import on another thread may add to it
+        stamps = {path: self._stamp(path) for path in before}
+        self.followed.update(stamps)
+        return listed or stamps != before
+
+    def _listing_changed(self) -> bool:
         if self._paths and list(map(self._stamp, self._paths)) == self._stamps:
             return False
         tops = [self.root / folder for folder in self.folders]
         folders = [str(self.root), *(parent for top in tops for parent, _, _ in os.walk(top, followlinks=True))]
         folders = [folder for folder in folders if "__pycache__" not in folder]
         stamps = list(map(self._stamp, folders))  # before the listing, so that no new file slips between
-        found = [*self.root.glob(self.beside), *(path for top in tops for path in _source_files(top))]
+        found = [path for path in self.root.iterdir() if path.match(self.beside)]
+        found += [path for top in tops for path in _source_files(top)]
         sources = [
             str(path) for path in found if self.folders == ["public"] or path.suffix.lower() in (".py", ".sql", ".html")
         ]
@@ -8319,46 +8410,65 @@ class _Watcher:
 class _Reloader:
     def __init__(self, root: Path, data: str | None) -> None:
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
+        self._public = _Watcher(root, ["public"], "public")
+        self._resets, self._retry_at = 0, math.inf
 
     def watch(self, server: _Server) -> None:
-        public, resets = _Watcher(self.root, ["public"], "public"), 0
         for count in itertools.count():
-            started = time.thread_time()
-            changed = self.code.changed()
-            time.sleep(0.002 if changed else min(1.0, max(0.015, 20 * (time.thread_time() - started))))
             if server.worker.closed:
                 return
-            patience = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
-            while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
-                time.sleep(0.002)
-            if changed or resets != server.worker.resets:  # a reset can mend a migration that was refused
-                resets = server.worker.resets
-                self._reload(server)
-            elif count % 16 or not public.changed():
-                continue
-            server.front.version = os.urandom(4).hex()
+            try:
+                if self._is_due(server):
+                    self._reload(server)
+                elif count % 16 or not self._public.changed():
+                    continue
+                server.front.version = os.urandom(4).hex()
+            except OSError:  # a watcher that could not list its files does so at its next look
+                time.sleep(0.1)
+
+    def _is_due(self, server: _Server) -> bool:
+        """Waits a moment, and says whether there is cause to reload."""
+        started = time.thread_time()
+        if changed := self.code.changed():
+            self._retry_at = 0
+        time.sleep(0.002 if changed else min(1.0, max(0.015, 20 * (time.thread_time() - started))))
+        patience = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
+        while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
+            time.sleep(0.002)
+        was_reset = self._resets != server.worker.resets  # which can mend a migration that was refused
+        return (was_reset or self._retry_at <= time.monotonic()) and not server.worker.closed
 
     def _reload(self, server: _Server) -> None:
-        started = time.perf_counter()
-        stuck = threading.Timer(
-            5, _log.warning, ["app.py is still being imported. If it never ends, restart the server."]
-        )
-        stuck.start()
+        started, self._resets, self._retry_at = time.perf_counter(), server.worker.resets, math.inf
+        self.code.followed.clear()
         try:
-            app, program = _load(self.root)
+            app, program = self._import()
             if (wanted := app._folder(self.data).path) != server.worker.folder.path:
                 raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
         except Exception as error:
             self.report(server.front, error)
+
+    def _import(self) -> tuple[App, _Program]:
+        warning = "app.py is still being imported. If it never ends, restart the server."
+        stuck = threading.Timer(5, _log.warning, [warning])
+        stuck.start()
+        try:
+            return _load(self.root, follow=self.code.follow)
         finally:
             stuck.cancel()
 
     def report(self, front: _Front, error: Exception) -> None:
         fault = _Fault(str(self.root / "app.py"), 1, str(error))
         front.fault = error if isinstance(error, BuildError) else BuildError([fault])
-        _log.error("The app does not build, so its timers wait for the next good save.\n%s", front.fault)
+        for each in front.fault.faults:  # the mend may be in a file elsewhere, or be a new package
+            self.code.follow(self.root if "ModuleNotFoundError" in each.message else each.path)
+        if isinstance(error, _Outage | OSError | RuntimeError) or os.strerror(errno.EMFILE) in str(error):
+            self._retry_at = time.monotonic() + _backoff(1)  # the fault is the machine's, and no save need follow
+            _log.error("The app could not be reloaded, which is tried again in %g s.\n%s", _backoff(1), front.fault)
+        else:
+            _log.error("The app does not build, so its timers wait for the next good save.\n%s", front.fault)
 
 
 # ==== Commands ========================================================================================================
@@ -8470,7 +8580,8 @@ class _Commands:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._root, self._out = options, Path.cwd(), sys.stdout
-        self._data = options.data or os.environ.get("MELEE_DATA")
+        data = options.data or os.environ.get("MELEE_DATA")
+        self._data = os.path.abspath(data) if data else None  # the app may change the working folder
         self._cleanup = contextlib.ExitStack()
         self._console = _Console(sys.stdout if options.command in _SERVERS else sys.stderr)
         self._cleanup.callback(self._console.flush)
@@ -8538,7 +8649,7 @@ class _Commands:
 
         folder = _Folder(self._data or self._root / ".melee")
         try:
-            app, program = _load(self._root)
+            app, program = _load(self._root, follow=reloader.code.follow if reloader else None)
             server = start(folder := app._folder(self._data), program)
         except BuildError as fault:
             if not reloader:
@@ -8547,7 +8658,9 @@ class _Commands:
             reloader.report(server.front, fault)
         if reloader:
             server.worker.keep_timeline()
-            self._cleanup.enter_context(_Importer(self._root))  # for what routes import as they run
+            self._cleanup.enter_context(
+                _Importer(self._root, reloader.code.follow)
+            )  # for what routes import as they run
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
