@@ -656,8 +656,10 @@ class _Database:
         return db
 
     @classmethod
-    def in_memory(cls, name: str = ":memory:") -> Self:
-        return cls(name, apsw.Connection(":memory:"), durable=False)
+    def in_memory(cls, name: str = ":memory:", schema: str = "") -> Self:
+        db = cls(name, apsw.Connection(":memory:"), durable=False)
+        db.run(schema)
+        return db
 
     def image(self) -> bytes:
         """A database in memory, as the bytes of a file in WAL mode."""
@@ -1139,6 +1141,15 @@ def _on_trio_thread() -> bool:
     return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
 
 
+def _current_task() -> object:
+    """The task of Trio or asyncio that this thread is running, if any."""
+    if _on_trio_thread():
+        return trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+        return sys.modules["asyncio"].current_task()
+    return None
+
+
 def now() -> float:
     """The time in Unix seconds. In a sandbox, and under Trio's MockClock, it is the test's time."""
     if lease := _here.lease:
@@ -1339,6 +1350,16 @@ class _Folder:
         self.write(path, image, settle=False)  # SQLite syncs the folder when it first writes the -wal
         return self.connect(path, synchronous)
 
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Held to make a file that other processes may be making too. Any of them may be the folder's first user."""
+        self.prepare()
+        with _touching(self.path), contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+
     def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
         with _touching(path):
             self._make_folder(os.path.dirname(path))
@@ -1504,6 +1525,10 @@ class _Rehearsal(_Folder):
         db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])
         return db
 
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        yield
+
     def remove(self, path: str) -> None:
         pass
 
@@ -1533,8 +1558,7 @@ _LOG, _OPERATION = "log", "operation"  # the targets that are not objects
 
 @functools.cache
 def _empty_image(schema: str) -> bytes:
-    with contextlib.closing(_Database.in_memory()) as db:
-        db.run(schema)
+    with contextlib.closing(_Database.in_memory(schema=schema)) as db:
         return db.image()
 
 
@@ -1792,6 +1816,7 @@ class _Registry:
         self.calls: dict[str, float] = {}
         self._released: set[str] = set()
         self._left: dict[str, threading.Lock] = {}  # the marks of an earlier owner, whose files are yet to be read
+        self.doubted: dict[str, bool] = {}  # those whose files could not be read, each with whether that may pass
         self._unread: set[tuple[str, str]] = set()  # the class and path of each file that a rebuild could not open
         self._db: _Database | None = None
 
@@ -1819,10 +1844,17 @@ class _Registry:
                 due = summary.due
             except Error as error:
                 _log.warning("An object's file was left out of the registry: %s", error)
+                self.doubted[name] = isinstance(error, _Outage) and not _is_damage(error)
                 due = 0  # it is woken until it can be read
             self._left.pop(name, None)
         if due is not None:
             self._plan(name, due)
+
+    def in_doubt(self, class_name: object = None) -> list[str]:
+        """The objects whose rows may be behind files that a passing fault has kept from being read."""
+        self.recover_all()
+        passing = [name for name, may_pass in self.doubted.copy().items() if may_pass]
+        return [name for name in passing if class_name in (None, name.partition("/")[0])]
 
     def lay_to_rest(self, name: str) -> None:
         """Does what a crash kept from being done to an object that is not loaded. The caller holds its turn."""
@@ -1952,6 +1984,7 @@ class _Registry:
 
     def note(self, name: str, summary: _Summary) -> None:
         self.summaries[name] = summary
+        self.doubted.pop(name, None)
         class_name = name.partition("/")[0]
         if summary.status and self.shapes.get(class_name, summary.shape) != summary.shape:
             self.shapes.pop(class_name, None)
@@ -2041,7 +2074,7 @@ class _SharedTransaction(_Transaction):
 
     def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
         super().__init__(shared.turn, lease)
-        self.shared, self._begun = shared, False
+        self.shared, self._begun, self.task = shared, False, _current_task()
 
     @property
     def started(self) -> bool:
@@ -2079,6 +2112,8 @@ class _SharedTransaction(_Transaction):
 
 
 class _SharedDatabase:
+    _inherited: ClassVar[set[str]] = set()  # open at a fork, so SQLite takes the parent's locks on them for its own
+
     def __init__(self, host: _Host, folder: _Folder) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
         self.turn = _Turn("app.db")
@@ -2099,30 +2134,44 @@ class _SharedDatabase:
     def exists(self) -> bool:
         return self.is_open or self.folder.exists(self.path)
 
-    def writer(self) -> _Database:
-        """The writing connection, opened and migrated. The caller holds the turn."""
+    def forked(self) -> None:
+        if self.is_open:
+            self._inherited.add(os.path.realpath(self.path))
+            _never_free((self._writer, self._readers))
+        self._writer, self._readers, self.turn = None, [], _Turn("app.db")
+
+    def _check_usable(self) -> None:
         if self.host.closed:
             raise _Outage("WorkerError", self.host.closed)
+        if self._inherited and os.path.realpath(self.path) in self._inherited:
+            reason = "app.db was used before this process forked, and SQLite cannot follow a fork. Use it only after."
+            raise _Outage("WorkerError", reason)
+
+    def writer(self) -> _Database:
+        """The writing connection, opened and migrated. The caller holds the turn."""
+        self._check_usable()
         if self._writer and self._writer.suspect:
             self._writer.close()
             self._writer = None
-        if self._writer is None:
-            if self.folder.exists(self.path):
-                self._writer = self.folder.connect(self.path, "FULL")
-            else:
-                self._writer = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
-        if self._migrated is not self.migrations:
+        if self._writer is None and not self.folder.exists(self.path):
+            with self.folder.alone():
+                if not self.folder.exists(self.path):
+                    self._writer = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
+        self._writer = self._writer or self.folder.connect(self.path, "FULL")
+        if self._migrated is not (migrations := self.migrations):  # which a reload may replace meanwhile
             try:
-                _migrate(self._writer, self.migrations, "melee reset")
+                _migrate(self._writer, migrations, "melee reset")
             except _MigrationFailed as failed:
                 raise BuildError([failed.fault]) from None
-            self._migrated = self.migrations
+            self._migrated = migrations
         return self._writer
 
     def current(self) -> _SharedTransaction | None:
         """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
         for transaction in reversed(_here.lease.transactions) if _here.lease else ():
             if transaction.turn is self.turn:
+                if transaction.task is not None and transaction.task is not _current_task():
+                    raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
                 return cast(_SharedTransaction, transaction)
             if transaction.job and transaction.job.seq is not None:
                 break
@@ -2164,8 +2213,7 @@ class _SharedDatabase:
             return transaction.execute(sql, params, limit)
 
     def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[_Dict]:
-        if self.host.closed:
-            raise _Outage("WorkerError", self.host.closed)
+        self._check_usable()
         readers = self._readers
         try:
             db = readers.pop()
@@ -2203,7 +2251,9 @@ class _SharedDatabase:
             with self.transaction() as transaction:
                 transaction.run("DELETE FROM _melee_log; DELETE FROM _melee_cursors; DELETE FROM _melee_receipts")
                 transaction.use(transaction.db.drop_user_schema)
-        except (_Outage, apsw.Error):
+        except (_Outage, apsw.Error) as error:
+            if isinstance(error, _Outage) and not _is_damage(error):
+                raise
             self.close()
             self.folder.remove(self.path)
         finally:
@@ -2365,7 +2415,9 @@ class _Method:
     def __init__(self, class_name: str, name: str, function: Callable[..., Any]) -> None:
         self.name, self.title, self.function = name, f"{class_name}.{name}", function
         self.signature = _signature_after_self(function)
-        parameters = self.signature.parameters.values()
+        declared = self.signature.parameters.values()  # those of a private method may include *args
+        parameters = [each for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._most = math.inf if any(each.kind == each.VAR_POSITIONAL for each in declared) else len(parameters)
         self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
         self.required = sum(parameter.default is parameter.empty for parameter in parameters)
         # A list or dict as a default is passed as a copy too, or every object of the class would share it.
@@ -2373,10 +2425,12 @@ class _Method:
         self._given = max([self.required, *mutable])
 
     def takes(self, count: int) -> bool:
-        return self.required <= count <= len(self.labels)
+        return self.required <= count <= self._most
 
     def arguments(self, args: Sequence[Any], named: _Dict | None = None) -> list[Any]:
         """Copies of the arguments, by position."""
+        if len(self.labels) < len(args) <= self._most:
+            return _cross_each(args)
         if named or not self._given <= len(args) <= len(self.labels):
             bound = _bind(self.title, self.signature, args, named or {})
             last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
@@ -3033,15 +3087,15 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 _NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
 
 
-def _source_files(folder: Path, suffix: str = "") -> list[Path]:
+def _source_files(folder: Path, suffix: str, unreadable: Callable[[OSError], None]) -> list[Path]:
     """The files under a folder, without hidden ones and what editors leave beside them."""
 
-    def refuse_to_skip(error: OSError) -> None:
-        if _is_out_of_descriptors(error):
-            raise error
+    def report(error: OSError) -> None:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            unreadable(error)
 
     found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse_to_skip, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=report, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
         found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
@@ -3343,8 +3397,7 @@ def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
     """Applies migrations to an empty database, and gives the image that new files start from."""
     if not migrations:
         return _empty_image(schema)
-    with contextlib.closing(_Database.in_memory()) as db:
-        db.run(schema)
+    with contextlib.closing(_Database.in_memory(schema=schema)) as db:
         _migrate(db, migrations, "")
         _refuse_lost_parents(db, migrations)
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
@@ -3408,6 +3461,13 @@ class _Build:
     def _app_place(self) -> tuple[str, int]:
         return (self.app.namespace or {}).get("__file__", "app.py"), 1
 
+    def _files(self, folder: Path, suffix: str) -> list[Path]:
+        def unreadable(error: OSError) -> None:
+            self._fault((error.filename, 1), f"this folder cannot be read: {error.strerror}.")
+            self.complete = False
+
+        return _source_files(folder, suffix, unreadable)
+
     def _read(self, path: Path) -> str | None:
         try:
             text = path.read_text(encoding="utf-8-sig")
@@ -3423,7 +3483,7 @@ class _Build:
     def _modules(self) -> list[_Dict]:
         """The namespaces of the app's module and of each file in lib/."""
         root, modules = self.app.root, [self.app.namespace] if self.app.namespace is not None else []
-        if root is None or not modules or not (paths := _source_files(root / "lib", ".py")):
+        if root is None or not modules or not (paths := self._files(root / "lib", ".py")):
             return modules
         if "lib" in sys.modules and str(root / "lib") not in getattr(sys.modules["lib"], "__path__", ()):
             for name in [name for name in sys.modules if name.partition(".")[0] == "lib"]:  # another app's
@@ -3565,7 +3625,7 @@ class _Build:
 
     def _migrations(self, folder: Path | None, schema: str) -> tuple[tuple[_Migration, ...], bytes]:
         by_number: dict[int, _Migration] = {}
-        for path in [path for path in _source_files(folder, ".sql") if path.parent == folder] if folder else ():
+        for path in [path for path in self._files(folder, ".sql") if path.parent == folder] if folder else ():
             numbered = re.match(r"\d{1,18}(?!\d)", path.name, re.ASCII)
             if not numbered:
                 self._fault((path, 1), "a migration's name starts with its number, as in 001_feeds.sql.")
@@ -3582,7 +3642,7 @@ class _Build:
 
     def _check_migration_folders(self, objects: Path) -> None:
         expected = sorted(map(_folder_name, self.program.classes))
-        for path in _source_files(objects, ".sql") if self.complete else ():
+        for path in self._files(objects, ".sql") if self.complete else ():
             folder = path.relative_to(objects).parts[0]
             if folder not in expected:
                 self._fault(
@@ -3592,7 +3652,7 @@ class _Build:
 
     def _add_views(self, folder: Path) -> None:
         views = self.program.views
-        for path in _source_files(folder, ".html"):
+        for path in self._files(folder, ".html"):
             views.sources[path.relative_to(folder).as_posix()] = str(path), self._read(path) or ""
         for file in views.sources:
             self.faults += views.faults(file)
@@ -3889,6 +3949,7 @@ class _Keeper(_Host):
                     self.erase(slot)
         except _Outage as outage:
             _log.warning("The file of %s, which is destroyed, could not be removed: %s", slot.name, outage)
+            self.agenda.plan(slot.name, self.now() + _backoff(2))
         finally:
             if not slot.loaded and not slot.lanes and not slot.queue and self.slots.get(slot.name) is slot:
                 del self.slots[slot.name]
@@ -3940,8 +4001,6 @@ class _Keeper(_Host):
                 self._mark(target)
                 path = self.folder.object_path(target.name)
                 self.folder.move(self.folder.object_path(source.name), path)
-                while source.lanes:  # its jobs get new lanes, so a delivery that is under way must end
-                    source.lanes.popitem()[1].seqs.clear()
                 self.erase(source)
                 return self.attach(target, functools.partial(self.folder.connect, path))
 
@@ -3966,13 +4025,16 @@ class _Keeper(_Host):
     def unload(self, slot: _Slot, *, clean: bool = True) -> None:
         if not slot.loaded:
             return
-        db = slot.file.db
+        db, at_rest = slot.file.db, False
         try:
-            if clean:
-                db.sync(db.commits)
+            with contextlib.suppress(_Outage):
+                if clean:
+                    db.sync(db.commits)
+                    at_rest = not db.suspect
+            if at_rest:
                 self.registry.release(slot.name)
-        except _Outage:  # its mark stays, and its file is read again soon
-            self.agenda.plan(slot.name, self.now() + _backoff(1), unless_earlier=True)
+            elif clean and slot.name in self.registry.marked:  # its row may be wrong, so its file is read again soon
+                self.agenda.plan(slot.name, self.now() + _backoff(1), unless_earlier=True)
         finally:
             db.close(checkpoint=clean)
             slot.loaded, slot.instance, slot.built = False, None, None
@@ -3983,6 +4045,8 @@ class _Keeper(_Host):
     def erase(self, slot: _Slot) -> None:
         """Removes an object's file, whatever is in it."""
         self._mark(slot)
+        while slot.lanes:  # a delivery that is under way must end with its jobs
+            slot.lanes.popitem()[1].seqs.clear()
         if slot.loaded:
             with contextlib.suppress(_Outage):  # for those who wait on it
                 slot.file.db.sync(slot.file.db.commits)
@@ -4060,11 +4124,19 @@ class _Keeper(_Host):
         if "outbox" in file.heads:
             sql = "SELECT seq, target FROM _melee_jobs WHERE seq > ? AND +box = 'outbox'"
             for seq, target in file.db.run(sql, slot.taken):
-                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else self.program.current_name(target)
+                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else self._lane_key(slot, target)
                 lane = slot.lanes.get(key) or slot.lanes.setdefault(key, _Lane(slot.name, target, key))
                 lane.seqs.append(seq)
                 if len(lane.seqs) == 1:
                     self.agenda.plan(lane, 0)
+
+    def _lane_key(self, slot: _Slot, target: str) -> str:
+        """The receiver's name, or its former one while a lane from before the rename has messages to go first."""
+        key = self.program.current_name(target)
+        for old, new in self.program.app.renames.items():
+            if key.startswith(f"{new}/") and (former := old + key.removeprefix(new)) in slot.lanes:
+                return former
+        return key
 
     def _stir(self, name: str) -> None:
         feeds = self.feeds.get(name)
@@ -4564,6 +4636,7 @@ class _ReadModel:
         cursor: str | None = None,
     ) -> Any:
         query = _Query(self.class_name, self.built.index, where, order_by)
+        self._settle_doubts(id)
         if id is not None:
             answer = self._read(id)
         elif count:
@@ -4576,6 +4649,13 @@ class _ReadModel:
             answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
         self.worker.sync_all()
         return answer
+
+    def _settle_doubts(self, id: str | None) -> None:
+        """Fails rather than answer from a row that a crash left behind its file. A corrupt file fails only `read`."""
+        names = self.registry.in_doubt(self.class_name)
+        for name in names if id is None else self.registry.doubted.keys() & {f"{self.class_name}/{id}"}:
+            with _Visit(self.worker, name):
+                pass
 
     def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
         summary = _Summary._make(stored)
@@ -4657,11 +4737,16 @@ class _Worker(_Stepper):
         self.observer = note
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
-        with _Visit(self, name) as slot:
-            self.catch_up(slot)
-            self.admit(slot, create)
-            self.registry.calls[name] = self.now()
-            return self._answer(slot, method, args)
+        outer = _here.lease
+        try:
+            with _Visit(self, name) as slot:
+                self.catch_up(slot)
+                self.admit(slot, create)
+                self.registry.calls[name] = self.now()
+                return self._answer(slot, method, args)
+        except BaseException:
+            self.mend_interrupt(outer)
+            raise
 
     def _answer(self, slot: _Slot, method: str, args: list[Any]) -> Any:
         try:
@@ -4675,8 +4760,13 @@ class _Worker(_Stepper):
         if len(call) > _MAX_VALUE // 2:
             _encode(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
-        with _Visit(self, name) as slot:
-            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
+        outer = _here.lease
+        try:
+            with _Visit(self, name) as slot:
+                return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
+        except BaseException:
+            self.mend_interrupt(outer)
+            raise
 
     def query(self, class_name: str, question: _Dict) -> Any:
         return _ReadModel(self, class_name).answer(**question)
@@ -4714,9 +4804,7 @@ class _Worker(_Stepper):
         self._prepare_shared(program)
         self._planned &= set(program.classes)
         self.adopting, self.program = program.app.renames, program
-        for old, new in program.app.renames.items():
-            self._adopt_all(old, new)
-        self.adopting = {}
+        self.adopting = {old: new for old, new in program.app.renames.items() if not self._adopt_all(old, new)}
         for (name,) in self.registry.glance(_WITH_STATUS, "failing", None):
             self.retry_now.add(name)
             self.agenda.plan(name, 0)
@@ -4757,11 +4845,20 @@ class _Worker(_Stepper):
                 shared.migrations = before
                 raise
 
-    def _adopt_all(self, old: str, new: str) -> None:
+    def _adopt_all(self, old: str, new: str) -> bool:
+        """Says whether it is done. A corrupt file is left, and fails the calls to its object alone."""
+        done = True
         for (id,) in self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old):
-            with _Visit(self, f"{new}/{id}") as target:  # which moves the file, unless a caller's visit has
-                if self.folder.exists(self.folder.object_path(f"{old}/{id}")):
-                    _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
+            try:
+                with _Visit(self, f"{new}/{id}") as target:  # which moves the file, unless a caller's visit has
+                    if self.folder.exists(self.folder.object_path(f"{old}/{id}")):
+                        _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
+            except _Outage as outage:
+                if not _is_damage(outage):
+                    raise
+                _log.error("%s/%s cannot be renamed yet. %s", old, id, outage)
+                done = False
+        return done
 
     def cut(self, lease: _Lease) -> None:
         """Takes back all that a lease holds, once its `cut` is set. What it was doing is rolled back."""
@@ -4787,8 +4884,30 @@ class _Worker(_Stepper):
         if lease.on_cut:
             lease.on_cut(_Outage(*lease.cut))
 
+    def mend_interrupt(self, outer: _Lease | None = None) -> None:
+        """Follows a Ctrl-C out of this thread's work, unless that goes on under an `outer` lease.
+
+        It may have landed anywhere in our own code. So nothing in memory is trusted, and every turn is taken back.
+        """
+        if outer or self.closed or not isinstance(sys.exception(), KeyboardInterrupt):
+            return
+        _here.lease, thread = None, threading.get_ident()
+        for lease in [lease for lease in list(self.leases) if lease.thread == thread]:
+            lease.stop_waiting()
+            self.leases.discard(lease)
+        for slot in list(self.slots.values()):
+            if file := getattr(slot, "file", None):
+                file.db.suspect = True
+            if (holder := slot.holder) and holder.thread == thread:
+                slot.release(holder)
+        if (holder := self.shared.turn.holder) and holder.thread == thread:
+            self.shared.give_up(holder)
+        for name in list(self.registry.marked):
+            self.agenda.plan(name, 0)
+
     def close(self, *, clean: bool = True) -> None:
         """Stops. Unless it is `clean`, files are left as a dead process leaves them."""
+        self.mend_interrupt()
         if self in _hosts:
             _hosts.remove(self)
         if self.closed:
@@ -4816,6 +4935,7 @@ class _Worker(_Stepper):
         _never_free((self, self.slots))
         self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
         self.registry.forked(self.closed)
+        self.shared.forked()
         self.folder.release()
         self.on_fork()
 
@@ -4834,7 +4954,7 @@ class _Batch:
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
 
     def feed(self, function: Callable[[Entry], Any], entries: deque[tuple[int, Entry]]) -> None:
-        failure, until = None, time.monotonic() + 0.02
+        failure, until, self._entries = None, time.monotonic() + 0.02, entries
         with self._shared.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
@@ -4863,8 +4983,10 @@ class _Batch:
 
     def _move_cursor(self) -> None:
         if self._position is not None:
-            sql = "REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)"
-            self._transaction.run(sql, self._name, self._topic, self._position)
+            sql = "REPLACE INTO _melee_cursors SELECT ?, ?, position, NULL FROM _melee_log WHERE position = ?"
+            if not self._transaction.run(f"{sql} RETURNING 1", self._name, self._topic, self._position):
+                self._transaction.use(self._transaction.restart)  # a reset has deleted these entries
+                self._entries.clear()
 
     def _hand_back(self) -> None:
         """Commits the earlier entries. Holding app.db for them into a call would make cycles that the code has not."""
@@ -4883,6 +5005,7 @@ class _Runner:
         self.operating = 0
         self._waiting_operations: deque[_Lane] = deque()
         self._failures: dict[_Item, int] = {}
+        self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
         self._lock = threading.Lock()
 
     def run(self, item: _Item) -> None:
@@ -4986,7 +5109,7 @@ class _Runner:
         target, lane.parked = worker.program.current_name(lane.target), False
         for seq, message in messages.items():
             with _Visit(worker, target, sync=False) as slot:  # a turn each, so that callers get in between
-                if not lane.seqs:  # its sender has been renamed
+                if not lane.seqs:  # its sender has been renamed or reset
                     return
                 reply = worker.receive(slot, message) if slot.class_name in worker.program.classes else None
                 if reply is None or reply["status"] == "Suspended":
@@ -4999,7 +5122,7 @@ class _Runner:
 
         def append(db: _Database) -> None:
             receipts = _Receipts(db)
-            for entry in entries.values() if lane.seqs else ():  # none, once its sender has been renamed
+            for entry in entries.values() if lane.seqs else ():  # none, once its sender has been renamed or reset
                 if not receipts.find(entry["receipt"]):
                     row = (entry["topic"], _encode(entry["value"]), *lane.sender.split("/", 1), entry["at"])
                     db.write("INSERT INTO _melee_log VALUES (NULL, ?, ?, ?, ?, ?)", *row)
@@ -5132,6 +5255,8 @@ class _Runner:
             retries = policy.retries if policy else 0
             if outcome == "error" and isinstance(value, _Outage) and failures > retries and not body["failed"]:
                 # The runtime broke it, so it is treated as after a crash, and suspends nothing.
+                if body["begun"]:
+                    _log.warning("operation %s of %s has an unknown result: %s", body["operation"], slot.name, value)
                 outcome, retries = "unknown" if body["begun"] else "error", failures
             if outcome == "error" and failures <= retries:
                 self._retry(slot, lane, job, failures, value)
@@ -5174,7 +5299,7 @@ class _Runner:
             "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?1"
             " AND position > coalesce((SELECT position FROM _melee_cursors WHERE name = ?2 AND topic = ?1), 0)"
             " ORDER BY position LIMIT ?3",
-            *(topic, name, 1 if chore in self._failures else _BATCH),
+            *(topic, name, 1 if self._singly.get(name) else _BATCH),
         )
         if not rows:
             return
@@ -5183,9 +5308,11 @@ class _Runner:
             with worker.observed("consumer", name, topic):
                 while entries:
                     _Batch(worker.shared, name, topic).feed(function, entries)
+            self._singly[name] = max(0, self._singly.get(name, 0) - 1)
         except BaseException as error:
+            self._singly[name] = max(self._singly.get(name, 0), len(rows))  # a failed commit names no entry
             with contextlib.suppress(_Outage):
-                sql = "UPDATE _melee_cursors SET cause = ? WHERE name = ? AND topic = ?"
+                sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
                 worker.shared.run(sql, _explain(error).encode(errors="backslashreplace").decode(), name, topic)
             raise
         finally:
@@ -5474,8 +5601,9 @@ class Operator:
     @_operator_call
     def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
         """The suspended objects, the longest suspended first."""
-        found = []
-        for (name,) in self._worker.registry.select(_WITH_STATUS, "suspended", cls):
+        registry, found = self._worker.registry, []
+        listed = [name for (name,) in registry.select(_WITH_STATUS, "suspended", cls)]
+        for name in dict.fromkeys(listed + registry.in_doubt(cls)):
             with self._snapshot(name) as file:
                 found.append(self._suspension(name, file) if file else None)
         return sorted(filter(None, found), key=lambda suspension: suspension["since"])
@@ -5531,17 +5659,19 @@ class Operator:
     def consumers(self) -> list[_Dict]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
         worker, found = self._worker, []
-        declared, db = worker.program.consumers, _AppDb(lambda: worker.shared) if worker.shared.exists() else None
-        cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()}
-        for row in db.query("SELECT * FROM _melee_cursors") if db else ():
-            cursors[row["name"], row["topic"]] = row["position"], row["cause"]
-        for (name, topic), (position, cause) in sorted(cursors.items()):
-            # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
-            sql = "SELECT count(*) AS unread, min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
-            tally = (db and db.first(sql, topic, position)) or {"unread": 0, "at": None}
-            status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
-            behind = {"unread": tally["unread"], "oldest_unread_at": tally["at"]}
-            found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
+        declared, shared = worker.program.consumers, worker.shared
+        # A connection of its own, since the app's would migrate the file.
+        db = worker.folder.connect(shared.path) if shared.exists() else _Database.in_memory(schema=_APP_TABLES)
+        with contextlib.closing(db):
+            cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()}
+            cursors |= {(name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")}
+            for (name, topic), (position, cause) in sorted(cursors.items()):
+                # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
+                sql = "SELECT count(*), min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
+                [(unread, _, oldest)] = db.run(sql, topic, position)
+                status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
+                behind = {"unread": unread, "oldest_unread_at": oldest}
+                found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
 
     @_operator_call
@@ -5711,10 +5841,11 @@ class Operator:
             "SELECT class || '/' || id, status FROM objects WHERE class = coalesce(?, class)", cls
         )
         unlisted = {path for _, path in worker.folder.object_paths(cast(str | None, cls))}
-        for name, _ in rows:
-            with _Visit(worker, name, load=False) as slot:
-                worker.erase(slot)
-            unlisted.discard(worker.folder.object_path(name))
+        for _ in range(5):  # until its sender is erased, a message can make an erased object again
+            for name in worker.registry.names("class = coalesce(?, class)", cls):
+                with _Visit(worker, name, load=False) as slot:
+                    worker.erase(slot)
+                unlisted.discard(worker.folder.object_path(name))
         for path in unlisted - {worker.folder.object_path(name) for name in list(worker.slots)}:
             worker.folder.remove(path)
         if cls is None and worker.shared.exists():
@@ -6631,8 +6762,7 @@ class _Remote(_Host):
         if self in _hosts:
             _hosts.remove(self)
         self._hang_up()
-        if not self.closed:
-            self.shared.close()
+        self.shared.close()
 
     def _hang_up(self) -> None:
         idle, self._idle = self._idle, []
@@ -6641,11 +6771,7 @@ class _Remote(_Host):
 
     def forked(self) -> None:
         self._hang_up()
-        if self.shared.is_open:
-            _never_free(self.shared)
-            self.closed = (
-                "app.db was used before this process forked, and SQLite cannot follow a fork. Use it only after."
-            )
+        self.shared.forked()
 
 
 # ==== Development pages ===============================================================================================
@@ -7042,7 +7168,7 @@ class _Front:
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
         if self._has_token(request):
-            if self.fault and name in ("call", "send", "fire", "resume", "discard", "reindex", "check"):
+            if self.fault and name in ("call", "send", "fire", "resume", "discard", "reindex", "check", "forget"):
                 return _error_reply(self.fault)
             return _serve_call(self.worker, name, request)
         if name in _CALLS:
@@ -7536,7 +7662,7 @@ class _Connection:
 
     async def _send_file(self, file: BinaryIO, size: int) -> None:
         while size:
-            chunk = await trio.to_thread.run_sync(file.read, min(size, _CHUNK))
+            chunk = await trio.to_thread.run_sync(file.read, min(size, _CHUNK), limiter=_call_limiter())
             if not chunk:
                 raise BrokenPipeError  # it has shrunk, so only hanging up can tell the client
             size -= len(chunk)
@@ -7651,8 +7777,10 @@ def _write_stubs(folder: _Folder, program: _Program) -> None:
 class _VirtualTime:
     """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
 
+    _origins: ClassVar[weakref.WeakKeyDictionary[Any, float]] = weakref.WeakKeyDictionary()  # so a restart goes on
+
     def __init__(self, clock: Any) -> None:
-        self.clock, self.origin = clock, math.floor(time.time()) - clock.current_time()
+        self.clock, self.origin = clock, self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
         self._threshold: float | None = None
         self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
 
@@ -7665,8 +7793,8 @@ class _VirtualTime:
         return float(self.origin + self.clock.current_time())
 
     @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool]) -> Iterator[None]:
-        self.is_busy = is_busy
+    def watching(self, is_busy: Callable[[], bool], is_stepping: Callable[[], bool]) -> Iterator[None]:
+        self.is_busy, self.is_stepping = is_busy, is_stepping
         trio.lowlevel.add_instrument(cast(Any, self))
         try:
             yield
@@ -7676,6 +7804,12 @@ class _VirtualTime:
 
     def after_task_step(self, task: object) -> None:
         self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
+
+    def before_io_wait(self, timeout: float) -> None:
+        """A short wait with no task to run is `wait_all_tasks_blocked`, which is to wait for due steps too."""
+        if timeout < 1 and self.is_stepping() and not trio.lowlevel.current_statistics().tasks_runnable:
+            time.sleep(0.0002)
+            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
 
     def hold(self, busy: bool) -> None:
         if busy and self._threshold is None:
@@ -7763,9 +7897,7 @@ class _Server(_Switchboard):
                 self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
                 if self.virtual:
                     self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
-                    cleanup.enter_context(
-                        self.virtual.watching(lambda: self.pool.load > self._awaiting or bool(self.worker.leases))
-                    )
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._is_stepping))
                 else:
                     self._nursery.start_soon(self._patrol)
                 self._nursery.start_soon(self._keep_time)
@@ -7775,8 +7907,15 @@ class _Server(_Switchboard):
                     await stop.wait()
                     listening.cancel_scope.cancel()
                 self.listener.close()
-                await trio.to_thread.run_sync(self._wind_down)
+                await trio.to_thread.run_sync(self._wind_down, limiter=_call_limiter())
                 self._nursery.cancel_scope.cancel()
+
+    def _is_busy(self) -> bool:
+        return self.pool.load > self._awaiting or bool(self.worker.leases)
+
+    def _is_stepping(self) -> bool:
+        """Whether the agenda's steps are running. An operation or a request may be waiting for the test."""
+        return self.pool.load > self.runner.operating + sum(each.state == "answering" for each in self.connections)
 
     def _hang_up(self) -> None:
         for connection in list(self.connections):
@@ -7835,7 +7974,7 @@ class _Server(_Switchboard):
                 self.lost = (
                     f"{self.worker.folder.path} was deleted while in use. Start again; `melee reset` needs no restart."
                 )
-                await trio.to_thread.run_sync(functools.partial(self.worker.close, clean=False))
+                await trio.to_thread.run_sync(lambda: self.worker.close(clean=False), limiter=_call_limiter())
                 self.on_lost()
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
@@ -8249,6 +8388,7 @@ class App:
                 ready.set_exception(error)
 
         def close() -> None:
+            worker.mend_interrupt()
             server.soon(stop.set)
             thread.join()
             worker.close()
@@ -8376,6 +8516,11 @@ class _Watcher:
             return None
         return facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino
 
+    @staticmethod
+    def _unreadable(error: OSError) -> None:
+        if _is_out_of_descriptors(error):  # any other cause is the build's to report, and its end changes a stamp
+            raise error
+
     def follow(self, path: str | Path) -> None:
         if str(path) not in self._files:
             self.followed.setdefault(str(path), self._stamp(str(path)))
@@ -8391,11 +8536,12 @@ class _Watcher:
         if self._paths and list(map(self._stamp, self._paths)) == self._stamps:
             return False
         tops = [self.root / folder for folder in self.folders]
-        folders = [str(self.root), *(parent for top in tops for parent, _, _ in os.walk(top, followlinks=True))]
-        folders = [folder for folder in folders if "__pycache__" not in folder]
+        walks = itertools.chain.from_iterable(os.walk(top, followlinks=True) for top in tops)
+        inner = [f"{parent}/{name}" for parent, names, _ in walks for name in names]
+        folders = [folder for folder in [*map(str, [self.root, *tops]), *inner] if "__pycache__" not in folder]
         stamps = list(map(self._stamp, folders))  # before the listing, so that no new file slips between
         found = [path for path in self.root.iterdir() if path.match(self.beside)]
-        found += [path for top in tops for path in _source_files(top)]
+        found += [path for top in tops for path in _source_files(top, "", self._unreadable)]
         sources = [
             str(path) for path in found if self.folders == ["public"] or path.suffix.lower() in (".py", ".sql", ".html")
         ]
