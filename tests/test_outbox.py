@@ -335,3 +335,21 @@ def test_senders_on_real_threads_each_keep_their_order(tmp_path):
                 sender.tell("c", [[sender.id, batch * 10 + n] for n in range(10)])
         wait_for(lambda: len(c.notes()) >= 80)
         assert sorted(c.notes(), key=lambda note: note[0]) == [[id, n] for id in "ab" for n in range(40)]
+
+
+class Gatherer(Durable):
+    def begin(self, values):
+        self.outbox.send(self._keep, *values)
+
+    def _keep(self, first, *rest):
+        self.storage.put("kept", [first, *rest])
+
+    def kept(self):
+        return self.storage.get("kept")
+
+
+@pytest.mark.parametrize("values", [[1], [1, 2], [1, 2, 3]], ids=len)
+def test_a_private_method_with_star_args_gets_every_argument(values):
+    with App(classes=[Gatherer]).sandbox():
+        Gatherer.get("g").begin(values)
+        assert Gatherer.get("g").kept() == values

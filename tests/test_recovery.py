@@ -5,7 +5,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from contract_app import Tally, tally_project
+from contract_app import Tally, remote_error, tally_project
 from support import wait_for
 
 from melee import App
@@ -62,7 +62,8 @@ def test_each_object_is_soon_one_file_again_though_nobody_calls_it(killed):
         assert [Tally.get(id).total() for id in ("slow", "quick")] == [1, 2]
 
 
-def test_the_timer_in_a_file_that_cannot_be_read_at_the_start_fires_once_it_can():
+@pytest.mark.parametrize("asked", [True, False])
+def test_a_file_that_cannot_be_read_at_the_start_fails_queries_and_its_timer_fires_once_it_can(asked):
     with APP.sandbox() as box:
         Tally.get("a").arm(60)
         file = box.data / "objects/Tally/a.sqlite"
@@ -70,6 +71,11 @@ def test_the_timer_in_a_file_that_cannot_be_read_at_the_start_fires_once_it_can(
         file.mkdir()
         box.crash()
         assert box.advance(100) == []
+        for question in (Tally.list, Tally.count, box.operator.suspended):
+            with remote_error("StorageError", "a.sqlite"):
+                question()
         file.rmdir()
         aside.rename(file)
+        if asked:  # which finds the file sooner
+            assert Tally.count() == 1
         assert [str(firing) for firing in box.advance(600)] == ["timer Tally/a -> on_timer"]

@@ -257,3 +257,35 @@ async def test_in_virtual_time_the_data_is_temporary_unless_named(app, autojump_
         async with app.running(data=data):
             assert await melee.call(clock.notes) == kept
     assert [path.name for path in tmp_path.iterdir()] == ["named"]
+
+
+async def test_virtual_time_goes_on_through_a_restart(app, autojump_clock, tmp_path):
+    async with app.running(tmp_path):
+        started = await melee.call(Clock.get("a").arm, {"after": 100})
+        await trio.sleep(90)
+    async with app.running(tmp_path):
+        await trio.sleep(20)
+        assert await melee.call(Clock.get("a").notes) == [started + 100]
+
+
+async def test_waiting_until_all_tasks_are_blocked_waits_for_the_steps_that_a_jump_made_due(app, mock_clock):
+    async with app.running():
+        for count in range(1, 6):
+            await melee.call(Clock.get("a").arm, {"after": 100})
+            mock_clock.jump(100)
+            await trio.testing.wait_all_tasks_blocked()
+            assert len(app.operator.inspect(Clock, "all")["state"]["values"]["notes"]) == count
+
+
+async def test_it_stops_while_the_program_holds_all_of_trios_threads(app, tmp_path):
+    trio.to_thread.current_default_thread_limiter().total_tokens = 1
+    stopped = threading.Event()
+
+    async def hold_a_thread():
+        assert await trio.to_thread.run_sync(stopped.wait, 15), "the stop waited for this thread"
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(hold_a_thread)
+        async with app.running(tmp_path):
+            await trio.testing.wait_all_tasks_blocked()
+        stopped.set()
