@@ -136,6 +136,15 @@ def remote_error(remote_class, match=None):
     assert caught.value.remote_class == remote_class, caught.value.traceback
 
 
+def corrupt(sandbox, name):
+    """Ruins the file of an object, such as "Tally/a". Gives a function that mends it."""
+    sandbox.unload()
+    path = sandbox.data / f"objects/{name}.sqlite"
+    sound = path.read_bytes()
+    path.write_bytes(b"not a database" * 1000)
+    return lambda: path.write_bytes(sound)
+
+
 def tally_project(root, source=""):
     """An app's folder that has Tally, and then `source`. Its processes import neither pytest nor the tests."""
     project = Project(root)

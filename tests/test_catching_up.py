@@ -1,6 +1,7 @@
 """What is overdue goes before what arrives, and one object's trouble stays its own."""
 
 import pytest
+from contract_app import corrupt
 
 import melee
 from melee import App, Durable, RemoteError, now
@@ -64,6 +65,10 @@ class Diary(Durable):
         Neighbour.get("n").ping()
         self.note(text)
 
+    def repeat(self, text):
+        self.note(now())
+        self.timer(after=10)
+
     def record(self, text):
         app.db.run("INSERT INTO records VALUES (?)", text)
         self.note(text)
@@ -87,11 +92,7 @@ def melee_app():
 def corrupt_the_neighbour(sandbox):
     """Gives a function that mends it."""
     Neighbour.get("n").ping()
-    sandbox.unload()
-    path = sandbox.data / "objects/Neighbour/n.sqlite"
-    sound = path.read_bytes()
-    path.write_bytes(b"not a database" * 1000)
-    return lambda: path.write_bytes(sound)
+    return corrupt(sandbox, "Neighbour/n")
 
 
 @pytest.mark.parametrize("how", ["timer", "message"])
@@ -130,6 +131,15 @@ def test_a_message_that_meets_a_broken_neighbour_holds_up_messages_but_no_call(s
     mend()
     assert melee.send(diary.note, "sent", request_id="1").status == "Accepted"
     assert diary.notes() == ["delayed", "sent"]
+
+
+def test_a_message_that_meets_a_broken_neighbour_does_not_put_the_timer_on_its_backoff(sandbox):
+    corrupt_the_neighbour(sandbox)
+    diary, start = Diary.get("a"), now()
+    diary.arm("repeat")
+    diary.later("visit")
+    sandbox.advance(105, raises=False)
+    assert diary.notes() == pytest.approx([start + seconds for seconds in range(10, 101, 10)], abs=0.001, rel=0)
 
 
 def test_a_firing_ahead_of_a_call_is_no_part_of_the_callers_transaction(sandbox):

@@ -1,6 +1,7 @@
 """The data folder: its files, its registry, its one owner and its format."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
@@ -168,6 +169,27 @@ def test_a_server_whose_folder_is_deleted_does_not_go_on_accepting_writes_that_v
     with contextlib.suppress(OSError):  # it may have stopped
         reply = server.post("/")
         assert reply.status >= 500 or reply.json() == [1]
+
+
+def test_a_folder_that_cannot_be_searched_for_a_moment_is_not_taken_for_deleted(data, monkeypatch, caplog):
+    def refuse(path, **options):
+        if str(path) != str(data / "lock"):
+            return stat(path, **options)
+        refusals.append(path)
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    stat, refusals = os.stat, []
+    with APP.open(data=data):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", refuse)  # since root pays no heed to a folder's mode
+            wait_for(lambda: len(refusals) > 1 or "deleted" in caplog.text)
+        assert Tally.get("home").add() == 2
+
+
+def test_a_token_that_was_deleted_under_a_server_is_named(project):
+    project.start()
+    (project.data / "token").unlink()
+    assert_refused(project.melee("call", "Tally", "a", "add"), str(project.data / "token"))
 
 
 def test_a_second_owner_is_refused_and_told_of_the_first(project):

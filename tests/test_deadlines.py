@@ -1,14 +1,17 @@
 """A request past its timeout is answered 504, and what it was doing is cut off."""
 
 import contextlib
+import sys
+import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract_app import Tally, remote_error, tally_project, wait_at
 from support import wait_for
 
-from melee import App, Durable
+from melee import App, Durable, Reject
 
 SOURCE = """
     class Stuck(Durable):
@@ -189,3 +192,95 @@ def test_a_step_with_no_request_has_five_minutes(tmp_path, monkeypatch):
             (tmp_path / f"{id}.open").touch()
         wait_for(lambda: "written" in app.operator.inspect(Slow, "second")["state"]["values"])
         assert Slow.list()[1]["timer_at"] is None
+
+
+def test_a_collection_that_frees_a_thread_local_does_not_hang_the_server_at_a_deadline(project):
+    # Python 3.11 can collect inside sys._current_frames(), under a lock that freeing a threading.local takes too.
+    source = """
+        import gc, threading
+
+        @app.post("/spin")
+        def spin(request):
+            gc.callbacks.append(lambda *_: threading.local())
+            gc.set_threshold(1)
+            try:
+                while True:
+                    pass
+            finally:
+                Path("ended").touch()
+    """
+    tally_project(project.root, source)
+    assert project.start("serve", "--timeout", "1").post("/spin").status == 504
+    wait_for((project.root / "ended").exists)
+
+
+def when_this_task_ends(notify):
+    """Calls `notify` once this thread is back in the loop of melee's that gave it its work."""
+    *_, task, _loop = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals["__name__"] == "melee")
+    sys.setprofile(lambda frame, event, _: frame is task and event == "return" and notify())
+
+
+def test_a_firing_that_is_cut_off_during_a_delivery_commits_no_part_of_a_later_step(tmp_path, monkeypatch):
+    class Till(Durable):
+        def start(self):
+            self.timer(after=3600)
+            self.outbox.send(Till.get("other").pass_an_hour)
+
+        def pass_an_hour(self):  # so that the delivery is the first to find its sender's timer due
+            skipped["time"] = 3600
+
+        def on_timer(self):
+            if not (tmp_path / "firing.reached").exists():
+                when_this_task_ends(unwound.set)
+                wait_at(tmp_path / "firing")
+
+        def refuse(self):
+            self.storage.put("half", True)
+            wait_at(tmp_path / "step")
+            raise Reject("no")
+
+    app, unwound, skipped = App(classes=[Till]), threading.Event(), {"time": 0, "monotonic": 0}
+    for clock, real in (("time", time.time), ("monotonic", time.monotonic)):
+        monkeypatch.setattr(time, clock, lambda clock=clock, real=real: real() + skipped[clock])
+    with ThreadPoolExecutor(1) as thread, app.open(data=tmp_path / "data"), contextlib.ExitStack() as stack:
+        for gate in ("firing", "step"):
+            stack.callback((tmp_path / f"{gate}.open").touch)
+        Till.get("t").start()
+        wait_for((tmp_path / "firing.reached").exists)
+        skipped["monotonic"] = 301
+        wait_for(lambda: Till.list()[0]["status"] == "failing")
+        refusal = thread.submit(Till.get("t").refuse)
+        wait_for((tmp_path / "step.reached").exists)
+        (tmp_path / "firing.open").touch()
+        wait_for(unwound.is_set)
+        (tmp_path / "step.open").touch()
+        assert isinstance(refusal.exception(), Reject)
+        assert app.operator.inspect(Till, "t")["state"]["values"] == {}
+
+
+def test_a_deadline_that_passes_while_a_reply_is_being_stored_suspends_nothing(project):
+    source = """
+        import json, types
+
+        def dawdle(encoder, value, encode=json.JSONEncoder.iterencode, clock=time.monotonic, **options):
+            end = clock() + 1.5 * ("a huge reply" in str(value))
+            while clock() < end:
+                pass
+            return encode(encoder, value, **options)
+
+        # With json's globals it passes for the standard library, at work on a value that takes this long.
+        json.JSONEncoder.iterencode = types.FunctionType(dawdle.__code__, vars(json), argdefs=dawdle.__defaults__)
+
+        class Report(Durable):
+            def build(self):
+                return "a huge reply"
+
+        @app.post("/")
+        def build(request):
+            send(Report.get("r").build, request_id="1")
+    """
+    tally_project(project.root, source)
+    server = project.start("serve", "--timeout", "1")
+    assert server.post("/").status in (204, 504)
+    assert server.stop() == 0
+    assert project.json("suspended") == []

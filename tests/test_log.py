@@ -146,6 +146,20 @@ def test_a_consumer_that_raises_backs_off_shows_its_cause_and_holds_up_no_other(
         assert states(box) == {"picky": ("ok", 0), "steady": ("ok", 0)}
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"), [(ValueError("\udcff"), r"ValueError: \udcff"), (SystemExit(3), "SystemExit: 3")]
+)
+def test_a_consumer_that_exits_or_raises_a_lone_surrogate_shows_its_cause_too(version, error, cause):
+    def fail(entry):
+        raise error
+
+    with version(odd=fail).sandbox() as box:
+        ride.publish([1])
+        box.advance(1, raises=False)
+        assert states(box) == {"odd": ("failing", 1)}
+        assert box.operator.consumers()[0]["cause"].endswith(cause)
+
+
 def test_a_consumer_that_rolls_back_the_whole_transaction_loses_and_doubles_nothing(version):
     def violate(entry):
         if entry.value == 3:

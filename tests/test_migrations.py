@@ -90,6 +90,33 @@ def test_a_table_rebuild_keeps_its_childrens_rows(home):
     assert home.column("SELECT feed FROM events") == []
 
 
+def test_a_table_rebuild_that_renames_first_is_a_fault_at_the_rename(home):
+    home.deploy({"001.sql": FEEDS + "CREATE TABLE events (feed REFERENCES feeds ON DELETE CASCADE);"})
+    rebuild = f"""-- the key of events follows the rename
+        ALTER TABLE feeds RENAME TO old_feeds;
+        {FEEDS}
+        INSERT INTO feeds SELECT * FROM old_feeds;
+        DROP TABLE old_feeds;
+    """
+    with pytest.raises(BuildError, match="002.sql:2: .*foreign key of events.*old_feeds"):
+        home.deploy({"002.sql": rebuild})
+
+
+def test_a_foreign_key_may_name_a_table_that_setup_creates(project):
+    class Reader(Durable):
+        def setup(self):
+            self.storage.exec(FEEDS + "INSERT INTO feeds (id) VALUES (1);")
+
+        def add(self, feed):
+            return self.storage.query("INSERT INTO events VALUES (?) RETURNING feed", feed)
+
+    project.write("db/objects/reader/001.sql", "CREATE TABLE events (feed REFERENCES feeds);")
+    with App(classes=[Reader], root=project.root).sandbox():
+        assert Reader.get("r").add(1) == [{"feed": 1}]
+        with remote_error("ConstraintError", "FOREIGN KEY"):
+            Reader.get("r").add(2)
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -176,6 +176,23 @@ def test_a_forked_child_is_told_what_to_do_and_leaves_the_parent_working(project
     assert run_script(project, script) == ["WorkerError True", "2"]
 
 
+def test_a_forked_child_can_connect_to_its_parent(project):
+    script = """
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+
+    with app.open():
+        counter.add()
+        if os.fork() == 0:
+            with app.connect():
+                print(counter.add())
+            sys.exit()
+        os.wait()
+        print(counter.add())
+    """
+    assert run_script(project, script) == ["2", "3"]
+
+
 def test_the_commands_see_its_objects_while_it_runs(project):
     project.write("script.py", EMBEDS + "\n    app.open()\n    print(counter.add(), flush=True)\n    sys.stdin.read()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

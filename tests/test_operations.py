@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import trio
+from contract_app import Tally, corrupt
 from support import crash_at_every_commit, wait_for
 
 import melee
@@ -73,11 +74,17 @@ class Job(Durable):
     def results(self):
         return self.storage.get("results", [])
 
+    def start_to_measure(self):
+        self.outbox.start("k", fetch, 1, then=self.measure, failed=self.measure)
+
+    def measure(self, text, value):
+        self.done([text[:10], len(text)], value)
+
     def pending(self):
         return self.outbox.pending()
 
 
-app = App(classes=[Job])
+app = App(classes=[Job, Tally])
 job = Job.get("j")
 
 
@@ -180,6 +187,63 @@ def test_a_result_that_is_not_json_is_a_failure_that_says_where(sandbox):
     job.start("k", "fetch", 1)
     sandbox.settle()
     assert 'failed: TypeError: result["tags"] is a set' in job.results()[0][0]
+
+
+def test_a_result_at_the_size_limit_is_delivered(sandbox):
+    size = 64 * 2**20 - len('""')
+    sandbox.stub(fetch, lambda value: "x" * size)
+    job.start_to_measure()
+    sandbox.settle()
+    assert job.results() == [[["x" * 10, size], 1]]
+
+
+def test_an_error_whose_text_is_past_the_size_limit_reaches_failed(sandbox):
+    def fail(value):
+        raise ValueError("x" * 64 * 2**20)
+
+    sandbox.stub(fetch, fail)
+    job.start_to_measure()
+    sandbox.settle()
+    [[[start, _], _]] = job.results()
+    assert (start, job.pending()) == ("ValueError", [])
+
+
+def meet_a_corrupt_file(sandbox, operation, *, handles_failure):
+    """Runs an operation that calls an object whose file is corrupt for a minute. Gives the key of each try."""
+
+    def call(value):
+        tries.append(melee.idempotency_key())
+        return Tally.get("t").total()
+
+    tries = []
+    Tally.get("t").add(7)
+    mend = corrupt(sandbox, "Tally/t")
+    sandbox.stub(operation, call)
+    job.start("k", operation.__name__, 1, handles_failure)
+    sandbox.advance(60, raises=False)
+    assert sandbox.operator.suspended() == []
+    mend()
+    sandbox.advance(3600)
+    return tries
+
+
+@pytest.mark.parametrize("operation", [fetch, flaky])
+def test_a_storage_error_suspends_nothing_and_the_operation_is_tried_until_it_passes(sandbox, operation):
+    tries = meet_a_corrupt_file(sandbox, operation, handles_failure=False)
+    assert job.results() == [[7, 1]]
+    assert len(tries) > 3 and len(set(tries)) == 1
+
+
+def test_an_at_most_once_operation_that_ends_on_a_storage_error_is_unknown(sandbox):
+    tries = meet_a_corrupt_file(sandbox, email, handles_failure=False)
+    assert (job.results(), len(tries)) == ([["unknown", 1]], 1)
+
+
+@pytest.mark.parametrize(("operation", "count"), [(fetch, 1), (email, 1), (flaky, 3)])
+def test_a_storage_error_goes_to_failed_if_there_is_one(sandbox, operation, count):
+    tries = meet_a_corrupt_file(sandbox, operation, handles_failure=True)
+    [[result, _]] = job.results()
+    assert result.startswith("failed: StorageError") and len(tries) == count
 
 
 @pytest.mark.parametrize("how", ["crash", "restart"])

@@ -284,6 +284,15 @@ def test_a_change_of_data_folder_asks_for_a_restart(project, server):
     wait_for_fault(server, "Restart the server")
 
 
+def test_an_app_that_changes_its_working_folder_keeps_a_data_folder_given_by_a_relative_path(project):
+    project.write("app.py", APP + "app.get('/leave')(lambda request: os.chdir('elsewhere'))")
+    (project.root / "elsewhere").mkdir()
+    server = project.start("dev", "--data", "data")
+    assert server.get("/leave").status == 204
+    save(project, "app.py", at_version(2))
+    wait_for(lambda: version(server) == 2)
+
+
 def test_a_server_started_on_broken_code_shows_it_and_then_fires_what_was_due(project):
     project.write("app.py", APP)
     project.json("call", "Clock", "a", "arm", "0")

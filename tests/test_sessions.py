@@ -102,6 +102,15 @@ def test_each_data_folder_has_a_cookie_name_and_a_secret_of_its_own():
         assert second.client.get("/").json() == {}
 
 
+@pytest.mark.parametrize("blank", [b"", b"\n"])
+def test_an_empty_secret_is_replaced_and_signs_nothing(sandbox, client, blank):
+    (secret := sandbox.data / "secret").write_bytes(blank)
+    client.post("/login", json={"user": "a"})
+    assert len(secret.read_bytes()) >= 32
+    sandbox.restart()
+    assert client.get("/").json() == {"user": "a"}
+
+
 def test_a_session_too_large_for_a_cookie_is_an_error_and_the_old_one_stays(client, caplog):
     client.post("/login", json={"user": "a"})
     assert client.post("/login", json={"essay": "x" * 4000}).status == 500

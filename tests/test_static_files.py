@@ -142,3 +142,13 @@ def test_a_large_file_arrives_whole_or_in_part_over_a_socket(project):
     assert server.get("/film.mp4", headers={"Range": "bytes=5-3000000"}).body == data[5:3000001]
     shown = server.get("/report.html", headers={"Accept": "text/html", "Sec-Fetch-Dest": "document"}).body
     assert (shown[:12], shown[-7:]) == (b"<body>words ", b"</body>")
+
+
+def test_a_data_folder_in_public_is_not_served(project):
+    project.write("app.py", "from melee import App\napp = App()")
+    project.write("public/database.txt", "beside it")
+    server = project.start("serve", "--data", "public/data")
+    for name in ("token", "registry.sqlite"):
+        assert (project.root / "public/data" / name).is_file()
+        assert server.get(f"/data/{name}").status == 404
+    assert server.get("/database.txt").text == "beside it"

@@ -10,7 +10,8 @@ import pytest
 from contract_app import Probe, Tally, inside, remote_error, tally_project
 from support import wait_for
 
-from melee import App, Reject, RemoteError
+import melee
+from melee import App, Durable, Reject, RemoteError
 
 APP = App(classes=[Probe, Tally])
 
@@ -224,3 +225,28 @@ def test_a_full_disk_fails_the_call_and_loses_nothing(project):
         resource.prlimit(*limit, before)
         Tally.get("a").keep("x" * 1_000_000)
         assert len(Tally.get("a").kept()) == 1_000_000
+
+
+class Scribbler(Durable):
+    def write(self):
+        self.storage.put("written", True)
+
+    @melee.projection
+    def view(self):
+        if self.storage.get("written"):
+            self.storage.put("by", "the projection")
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("fail", "remote_class"),
+    [
+        (lambda: Scribbler.get("s").write(), "Error"),
+        (lambda: inside(lambda self: Probe.list(where=1)), "ValueError"),
+    ],
+    ids=["a projection that writes", "a malformed question"],
+)
+def test_remote_class_is_never_a_private_name(fail, remote_class):
+    with App(classes=[Probe, Scribbler]).sandbox(), remote_error(remote_class) as caught:
+        fail()
+    assert str(caught.value).startswith(f"{remote_class}: ")

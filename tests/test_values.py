@@ -15,6 +15,7 @@ from contract_app import Probe, Tally, inside, remote_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import melee
 from melee import App
 
 APP = App(classes=[Probe, Tally])
@@ -65,6 +66,29 @@ def test_a_value_that_contains_itself_is_a_type_error(sandbox):
     with pytest.raises(TypeError, match="contains itself") as caught:
         Tally.get("a").echo(loop)
     assert len(str(caught.value)) < 500
+
+
+@melee.operation
+def pass_on(value):
+    Tally.get("a").keep(value)
+
+
+@pytest.mark.parametrize(
+    "hand_over",
+    [
+        lambda value: melee.send(Tally.get("a").keep, value, request_id="1"),
+        lambda value: inside(lambda self: self.outbox.send(Tally.get("a").keep, value)),
+        lambda value: inside(lambda self: self.outbox.start("k", pass_on, value)),
+    ],
+    ids=["send", "outbox", "operation"],
+)
+def test_an_argument_that_is_nested_to_the_limit_arrives(sandbox, hand_over):
+    value = json.loads("[" * 200 + "1" + "]" * 200)
+    with pytest.raises(TypeError, match="nested"):
+        Tally.get("a").echo([value])
+    hand_over(value)
+    sandbox.settle()
+    assert Tally.get("a").kept() == value
 
 
 def test_subclasses_that_equal_their_json_cross_as_plain_values(sandbox):

@@ -56,7 +56,7 @@ class Counter(Durable):
 app = App(classes=[Counter])
 
 SERVED = """
-import multiprocessing, os, threading, time
+import multiprocessing, os, signal, threading, time
 import melee
 
 app = melee.App()
@@ -94,6 +94,14 @@ class Counter(melee.Durable):
         child.start()
         child.join()
         return child.exitcode
+
+    def split(self):
+        self.add()
+        if (child := os.fork()) == 0:
+            signal.alarm(40)  # in case it never ends
+            raise SystemExit  # which unwinds through the request's handler
+        os.waitpid(child, 0)
+        return self.value()
 
 @app.post("/:method/:id")
 def call(request):
@@ -310,6 +318,19 @@ def test_what_could_not_be_synced_is_neither_acknowledged_nor_shown(tmp_path, fa
         failing_syncs.clear()
         assert melee.send(sick.add, request_id="once").value == sick.value() == 2
         assert statuses(app.operator) == {"sick": "ok", "well": "ok"}
+
+
+def test_the_read_model_does_not_show_what_could_not_be_synced(tmp_path, failing_syncs):
+    with app.open(data=tmp_path):
+        sick = Counter.get("sick")
+        sick.add()
+        failing_syncs.add("sick.sqlite-wal")
+        with storage_error("Input/output error"):
+            sick.add()
+        with contextlib.suppress(RemoteError):  # it may answer only from what it has since put on disk
+            assert melee.read(sick) == {"n": 1} or not (tmp_path / "objects/Counter/sick.sqlite-wal").stat().st_size
+        failing_syncs.clear()
+        assert sick.value() == melee.read(sick)["n"]
 
 
 @pytest.mark.parametrize("name", ["registry.sqlite-wal", "new.sqlite.new", "new.sqlite-wal"])
@@ -619,4 +640,10 @@ def test_a_child_forked_in_a_step_is_refused_that_steps_storage(served):
     server = served.start("serve")
     assert call(server, "share", "a") == 1
     server.wait_for_output("is a fork")
+    assert call(server, "add", "a") == 2
+
+
+def test_a_child_that_leaves_its_step_ends_without_answering_the_parents_client(served):
+    server = served.start("serve")
+    assert call(server, "split", "a") == 1
     assert call(server, "add", "a") == 2
