@@ -242,3 +242,12 @@ def test_modules_that_do_not_import_are_all_reported_with_the_other_faults(proje
 def test_a_first_app_gone_wrong_gets_a_sentence(project, source, phrases):
     project.write("app.py", source)
     assert_refused(project.melee("build"), *phrases)
+
+
+@pytest.mark.parametrize("folder", ["lib", "views", "db/migrations", "db/objects"])
+def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(project, folder):
+    project.write("app.py", "import melee\napp = melee.App()")
+    (project.root / "db").mkdir()
+    (project.root / folder).symlink_to(project.root / folder)  # which even root cannot open
+    done = project.melee("build")
+    assert done.returncode == 1 and f"{folder}:1: this folder cannot be read" in done.stderr

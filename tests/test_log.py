@@ -358,3 +358,13 @@ def test_a_consumer_that_leaves_its_topic_and_comes_back_goes_on_where_it_was():
         box.settle()
         assert (seen, box.operator.forget("tally")) == ([1, 2], {"forgotten": True})
         assert [each["topic"] for each in box.operator.consumers()] == ["rides"]
+
+
+def test_an_entry_that_fails_only_at_the_commit_holds_up_none_before_it(project, version):
+    project.write("db/migrations/002_known.sql", "CREATE TABLE known (id PRIMARY KEY);")
+    project.write("db/migrations/003_used.sql", "CREATE TABLE used (id REFERENCES known DEFERRABLE INITIALLY DEFERRED)")
+    app = version(takings=lambda entry: entry.value == 20 and app.db.run("INSERT INTO used VALUES (1)"))
+    with app.sandbox() as box:
+        ride.publish(list(range(21)))
+        box.advance(2)
+        assert (seen(app, "takings"), states(box)) == (list(range(20)), {"takings": ("failing", 1)})

@@ -88,3 +88,19 @@ def test_a_class_that_comes_back_in_a_reload_whose_rename_fails_has_its_timers_a
     save(project, "app.py", both + "\n")
     server.wait_for_output("timer Tally/t -> on_timer")
     assert server.post("/add/a").json() == [2]
+
+
+def test_a_message_does_not_overtake_those_sent_before_its_receiver_was_renamed(project):
+    source = BEFORE.replace("n == 199", "n == 0") + 'app.get("/receiver")(lambda request: "Sink")'
+    project.write("app.py", source)
+    server = project.start("dev")
+    server.post("/tell/a")
+    wait_for((project.root / "delivery.reached").exists)
+    save(project, "app.py", source.replace("Sink", "Drain").replace("renames={}", "renames={'Sink': 'Drain'}"))
+    try:
+        wait_for(lambda: server.get("/receiver").text == "Drain")
+        server.post("/tell/a")
+    finally:
+        project.write("delivery.open", "")
+    wait_for(lambda: not server.get("/inspect/Old/a").json()["work"])
+    assert server.get("/inspect/Drain/s").json()["state"]["values"]["taken"] == [*range(200)] * 2

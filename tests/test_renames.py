@@ -1,6 +1,7 @@
 """A class that is gone from the code leaves orphans, which `App(renames=)` adopts."""
 
 import pytest
+from contract_app import corrupt, remote_error
 from support import crash_at_every_commit, wait_for
 
 import melee
@@ -172,3 +173,14 @@ def test_stored_work_survives_moving_its_class_and_operation_to_another_module(p
     project.write("lib/feeds.py", "        import melee\n" + code)
     project.start("worker")
     assert wait_for(lambda: project.json("call", "Feed", "f", "source")) == "lib.feeds"
+
+
+def test_a_corrupt_file_fails_its_own_object_alone_and_is_adopted_once_it_is_restored(sandbox):
+    old.note("kept"), Old.get("y").note("sound")
+    mend = corrupt(sandbox, "Old/x")
+    sandbox.restart(after)
+    assert New.get("y").notes() == ["sound"]
+    with remote_error("StorageError", "Old/x.sqlite"):
+        new.notes()
+    mend()
+    assert new.notes() == ["kept"]
