@@ -699,7 +699,7 @@ class _Database:
             self.commits += wrote
 
     def rollback(self) -> None:
-        self.begun = False
+        self.begun, self._guard = False, None  # a Ctrl-C may have left the guard up
         if self.connection.in_transaction:
             self.run("ROLLBACK")
 
@@ -968,6 +968,14 @@ class _Host:
     def query(self, class_name: str, question: _Dict) -> Any:
         raise NotImplementedError
 
+    def mend_interrupt(self) -> None:
+        """Takes back all that this thread holds. A Ctrl-C can land anywhere in our code, and skip any cleanup."""
+        _here.lease = None
+        for lease in list(self.leases):
+            if lease.is_mine:
+                lease.stop_waiting()
+                self.leases.discard(lease)
+
     def forked(self) -> None:
         """Called in a forked child, which must leave the parent's files and sockets alone."""
         raise NotImplementedError
@@ -1002,6 +1010,10 @@ class _Lease:
         if self.host.after_lease and self.outer is None:
             self.host.after_lease()
 
+    @property
+    def is_mine(self) -> bool:
+        return self.thread == threading.get_ident()
+
     def check(self) -> None:
         if self.cut:
             raise _Outage(*self.cut)
@@ -1023,6 +1035,22 @@ class _Lease:
                 self.awaits.queue.remove(self)
                 self.awaits = None
                 self.bell.release()
+
+
+class _Interruptible:
+    """Stands around each way into a host that the main thread can take, and mends what a Ctrl-C leaves."""
+
+    __slots__ = ("host", "outer")
+
+    def __init__(self, host: _Host) -> None:
+        self.host, self.outer = host, _here.lease
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if kind is KeyboardInterrupt and self.outer is None and not self.host.closed:
+            self.host.mend_interrupt()
 
 
 class _Here(threading.local):
@@ -1139,15 +1167,6 @@ def _never_free(thing: object) -> None:
 def _on_trio_thread() -> bool:
     lowlevel = sys.modules.get("trio.lowlevel")
     return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
-
-
-def _current_task() -> object:
-    """The task of Trio or asyncio that this thread is running, if any."""
-    if _on_trio_thread():
-        return trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
-    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
-        return sys.modules["asyncio"].current_task()
-    return None
 
 
 def now() -> float:
@@ -1816,7 +1835,7 @@ class _Registry:
         self.calls: dict[str, float] = {}
         self._released: set[str] = set()
         self._left: dict[str, threading.Lock] = {}  # the marks of an earlier owner, whose files are yet to be read
-        self.doubted: dict[str, bool] = {}  # those whose files could not be read, each with whether that may pass
+        self._doubted: dict[str, bool] = {}  # those whose files could not be read, each with whether that may pass
         self._unread: set[tuple[str, str]] = set()  # the class and path of each file that a rebuild could not open
         self._db: _Database | None = None
 
@@ -1844,16 +1863,26 @@ class _Registry:
                 due = summary.due
             except Error as error:
                 _log.warning("An object's file was left out of the registry: %s", error)
-                self.doubted[name] = isinstance(error, _Outage) and not _is_damage(error)
+                self._doubted[name] = isinstance(error, _Outage) and not _is_damage(error)
                 due = 0  # it is woken until it can be read
             self._left.pop(name, None)
         if due is not None:
             self._plan(name, due)
 
-    def in_doubt(self, class_name: object = None) -> list[str]:
-        """The objects whose rows may be behind files that a passing fault has kept from being read."""
+    def in_doubt(self, class_name: object = None, id: str | None = None) -> list[str]:
+        """The objects that a question is about, but whose rows may be behind their files, which could not be read.
+
+        A corrupt file counts only if it is asked for by id, since it would fail every listing for good.
+        """
         self.recover_all()
-        passing = [name for name, may_pass in self.doubted.copy().items() if may_pass]
+        if self._unread:
+            self.flush()
+        for of, path in self._unread.copy():  # these have no row, and so no known name
+            if class_name in (None, of) and (id is None or path == self._folder.object_path(f"{of}/{id}")):
+                raise _Outage("StorageError", f"{path} cannot be opened, and the registry is being rebuilt from it.")
+        if id is not None:
+            return [name] if (name := f"{class_name}/{id}") in self._doubted else []
+        passing = [name for name, may_pass in self._doubted.copy().items() if may_pass]
         return [name for name in passing if class_name in (None, name.partition("/")[0])]
 
     def lay_to_rest(self, name: str) -> None:
@@ -1984,7 +2013,7 @@ class _Registry:
 
     def note(self, name: str, summary: _Summary) -> None:
         self.summaries[name] = summary
-        self.doubted.pop(name, None)
+        self._doubted.pop(name, None)
         class_name = name.partition("/")[0]
         if summary.status and self.shapes.get(class_name, summary.shape) != summary.shape:
             self.shapes.pop(class_name, None)
@@ -2069,12 +2098,16 @@ CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, to
 """
 
 
+# The transactions that this task is in. Tasks share their thread's lease, but only children inherit this.
+_within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
+
+
 class _SharedTransaction(_Transaction):
     """A transaction on app.db. It takes the writer's turn only when it is first used."""
 
     def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
         super().__init__(shared.turn, lease)
-        self.shared, self._begun, self.task = shared, False, _current_task()
+        self.shared, self._begun = shared, False
 
     @property
     def started(self) -> bool:
@@ -2170,7 +2203,7 @@ class _SharedDatabase:
         """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
         for transaction in reversed(_here.lease.transactions) if _here.lease else ():
             if transaction.turn is self.turn:
-                if transaction.task is not None and transaction.task is not _current_task():
+                if transaction not in _within.get():
                     raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
                 return cast(_SharedTransaction, transaction)
             if transaction.job and transaction.job.seq is not None:
@@ -2184,14 +2217,16 @@ class _SharedDatabase:
                 yield current
             return
         with contextlib.nullcontext(_here.lease) if _here.lease else _Lease(self.host) as lease:
-            transaction = _SharedTransaction(self, lease)
+            transaction, outer = _SharedTransaction(self, lease), _within.get()
             try:
+                _within.set((*outer, transaction))
                 with transaction:
                     yield transaction
                 if transaction.started:
                     lease.sync()  # what is written here may come from an object's commit
                     transaction.db.commit()
             finally:
+                _within.set(outer)
                 if transaction.started:
                     self.give_up(lease)
 
@@ -2202,6 +2237,10 @@ class _SharedDatabase:
                 self._writer.rollback()
         finally:
             self.turn.release(lease)
+
+    def mend_interrupt(self) -> None:
+        if (holder := self.turn.holder) and holder.is_mine:
+            self.give_up(holder)
 
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
@@ -2269,12 +2308,15 @@ class _AppDb(_Sql):
         self._find = find
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
-        return self._find().execute(sql, params, limit)
+        shared = self._find()
+        with _Interruptible(shared.host):
+            return shared.execute(sql, params, limit)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Commits the block's statements together, or none if it raises. It nests."""
-        with self._find().transaction():
+        shared = self._find()
+        with _Interruptible(shared.host), shared.transaction():
             yield
 
     @property
@@ -3236,6 +3278,7 @@ class _Importer:
 
     def __init__(self, root: Path, follow: Callable[[Path], None] | None = None) -> None:
         self.root, self.follow = root, follow
+        self._compiled: dict[str, bool] = {}  # whether a package has an extension, which cannot be imported anew
 
     def __enter__(self) -> Self:
         if str(self.root) not in sys.path:
@@ -3250,12 +3293,15 @@ class _Importer:
         if not self.owns(name):
             return None
         base = self.root.joinpath(*name.split("."))
+        in_lib = name.partition(".")[0] == "lib"
+        if path and not in_lib and next(iter(path)) != str(base.parent):  # its package has changed its __path__
+            return None
         files = [base / "__init__.py", base.with_name(f"{base.name}.py")]
         file = next(filter(Path.is_file, files), None)
         if self.follow:
             for awaited in [file] if file else files if base.is_dir() else [*files, base]:
                 self.follow(awaited)
-        if file is None and not base.is_dir():
+        if file is None and not (in_lib and base.is_dir()):  # importlib.resources needs Python's own namespace
             return None
         if file:
             return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
@@ -3283,7 +3329,11 @@ class _Importer:
         if not (self.root / name).is_dir() or any(self.root.glob("*.dist-info")):
             return False
         spec = importlib.machinery.PathFinder().find_spec(name)
-        return spec is None or set(spec.submodule_search_locations or ()) == {str(self.root / name)}
+        if spec is not None and set(spec.submodule_search_locations or ()) != {str(self.root / name)}:
+            return False
+        if name not in self._compiled:
+            self._compiled[name] = any((self.root / name).rglob("*.so"))
+        return not self._compiled[name]
 
 
 def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
@@ -4636,7 +4686,9 @@ class _ReadModel:
         cursor: str | None = None,
     ) -> Any:
         query = _Query(self.class_name, self.built.index, where, order_by)
-        self._settle_doubts(id)
+        for name in self.registry.in_doubt(self.class_name, id):
+            with _Visit(self.worker, name):  # which mends its row, or says why it cannot
+                pass
         if id is not None:
             answer = self._read(id)
         elif count:
@@ -4649,13 +4701,6 @@ class _ReadModel:
             answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
         self.worker.sync_all()
         return answer
-
-    def _settle_doubts(self, id: str | None) -> None:
-        """Fails rather than answer from a row that a crash left behind its file. A corrupt file fails only `read`."""
-        names = self.registry.in_doubt(self.class_name)
-        for name in names if id is None else self.registry.doubted.keys() & {f"{self.class_name}/{id}"}:
-            with _Visit(self.worker, name):
-                pass
 
     def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
         summary = _Summary._make(stored)
@@ -4737,16 +4782,11 @@ class _Worker(_Stepper):
         self.observer = note
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
-        outer = _here.lease
-        try:
-            with _Visit(self, name) as slot:
-                self.catch_up(slot)
-                self.admit(slot, create)
-                self.registry.calls[name] = self.now()
-                return self._answer(slot, method, args)
-        except BaseException:
-            self.mend_interrupt(outer)
-            raise
+        with _Interruptible(self), _Visit(self, name) as slot:
+            self.catch_up(slot)
+            self.admit(slot, create)
+            self.registry.calls[name] = self.now()
+            return self._answer(slot, method, args)
 
     def _answer(self, slot: _Slot, method: str, args: list[Any]) -> Any:
         try:
@@ -4760,16 +4800,12 @@ class _Worker(_Stepper):
         if len(call) > _MAX_VALUE // 2:
             _encode(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
-        outer = _here.lease
-        try:
-            with _Visit(self, name) as slot:
-                return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
-        except BaseException:
-            self.mend_interrupt(outer)
-            raise
+        with _Interruptible(self), _Visit(self, name) as slot:
+            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
 
     def query(self, class_name: str, question: _Dict) -> Any:
-        return _ReadModel(self, class_name).answer(**question)
+        with _Interruptible(self):
+            return _ReadModel(self, class_name).answer(**question)
 
     def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> _Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
@@ -4884,30 +4920,20 @@ class _Worker(_Stepper):
         if lease.on_cut:
             lease.on_cut(_Outage(*lease.cut))
 
-    def mend_interrupt(self, outer: _Lease | None = None) -> None:
-        """Follows a Ctrl-C out of this thread's work, unless that goes on under an `outer` lease.
-
-        It may have landed anywhere in our own code. So nothing in memory is trusted, and every turn is taken back.
-        """
-        if outer or self.closed or not isinstance(sys.exception(), KeyboardInterrupt):
-            return
-        _here.lease, thread = None, threading.get_ident()
-        for lease in [lease for lease in list(self.leases) if lease.thread == thread]:
-            lease.stop_waiting()
-            self.leases.discard(lease)
+    def mend_interrupt(self) -> None:
+        """No loaded object is trusted to agree with its file, so each is opened anew."""
+        super().mend_interrupt()
         for slot in list(self.slots.values()):
             if file := getattr(slot, "file", None):
                 file.db.suspect = True
-            if (holder := slot.holder) and holder.thread == thread:
+            if (holder := slot.holder) and holder.is_mine:
                 slot.release(holder)
-        if (holder := self.shared.turn.holder) and holder.thread == thread:
-            self.shared.give_up(holder)
+        self.shared.mend_interrupt()
         for name in list(self.registry.marked):
             self.agenda.plan(name, 0)
 
     def close(self, *, clean: bool = True) -> None:
         """Stops. Unless it is `clean`, files are left as a dead process leaves them."""
-        self.mend_interrupt()
         if self in _hosts:
             _hosts.remove(self)
         if self.closed:
@@ -5448,7 +5474,8 @@ def _operator_call(method: _F) -> _F:
             raise _Outage("WorkerError", host.closed)
         if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
-        return method(Operator(lambda: host), **arguments)
+        with _Interruptible(host):
+            return method(Operator(lambda: host), **arguments)
 
     _CALLS[name] = dispatch
     return cast(_F, dispatch)
@@ -6769,6 +6796,10 @@ class _Remote(_Host):
         for connection, _, _ in idle:
             connection.close()
 
+    def mend_interrupt(self) -> None:
+        super().mend_interrupt()
+        self.shared.mend_interrupt()
+
     def forked(self) -> None:
         self._hang_up()
         self.shared.forked()
@@ -7202,7 +7233,7 @@ class _Pool:
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
         self._threads: dict[threading.Lock, threading.Thread] = {}
-        self._begun = 0
+        self.begun = 0  # tasks so far
         self._closed = False
         self._busy = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="melee watcher", daemon=True)
@@ -7265,7 +7296,7 @@ class _Pool:
             except IndexError:
                 pass
             else:
-                self._begun += 1
+                self.begun += 1
                 started, spent, _here.queued = time.monotonic(), time.thread_time(), False
                 try:
                     task()
@@ -7309,20 +7340,20 @@ class _Pool:
     def _watch(self) -> None:
         quiet = 0
         while self._busy.wait() and not self._closed:
-            begun, started, spent = self._begun, time.monotonic(), time.process_time()
+            begun, started, spent = self.begun, time.monotonic(), time.process_time()
             time.sleep(self._TICK)
-            quiet = 0 if self._leader or self._begun != begun else quiet + 1
+            quiet = 0 if self._leader or self.begun != begun else quiet + 1
             if quiet > 10:
                 self._busy.clear()
                 if self._leader or self.tasks or self._closed:
                     self._busy.set()
             elif self._leader or self.tasks:
                 # If the threads are blocked, more of them help. If they compute or wait for a processor, one will do.
-                heavy = (self._begun - begun) * self._HEAVY < self._TICK
+                heavy = (self.begun - begun) * self._HEAVY < self._TICK
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 if on_time and time.process_time() - spent < self._TICK / 3:
                     self._relieve(max(8, len(self._threads)))
-                elif self._begun == begun or (heavy and self._working < self._FEW):
+                elif self.begun == begun or (heavy and self._working < self._FEW):
                     self._relieve(1)
 
     def _relieve(self, most: int) -> None:
@@ -7782,6 +7813,8 @@ class _VirtualTime:
     def __init__(self, clock: Any) -> None:
         self.clock, self.origin = clock, self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
         self._threshold: float | None = None
+        self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
+        self._patience = 0.0  # and until when
         self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
 
     @classmethod
@@ -7793,8 +7826,8 @@ class _VirtualTime:
         return float(self.origin + self.clock.current_time())
 
     @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool], is_stepping: Callable[[], bool]) -> Iterator[None]:
-        self.is_busy, self.is_stepping = is_busy, is_stepping
+    def watching(self, is_busy: Callable[[], bool], step: Callable[[], int | None]) -> Iterator[None]:
+        self.is_busy, self.step = is_busy, step
         trio.lowlevel.add_instrument(cast(Any, self))
         try:
             yield
@@ -7806,8 +7839,16 @@ class _VirtualTime:
         self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
 
     def before_io_wait(self, timeout: float) -> None:
-        """A short wait with no task to run is `wait_all_tasks_blocked`, which is to wait for due steps too."""
-        if timeout < 1 and self.is_stepping() and not trio.lowlevel.current_statistics().tasks_runnable:
+        """A short wait with no task to run is `wait_all_tasks_blocked`, which is to wait for due steps too.
+
+        A step gets a second, since it may be waiting for the test. On a clock that runs, all of them share that second.
+        """
+        if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
+            return
+        before, self._awaited = self._awaited, self.step()
+        if before is None or (before != self._awaited and not self.clock.rate):
+            self._patience = time.monotonic() + 1
+        if self._awaited is not None and time.monotonic() < self._patience:
             time.sleep(0.0002)
             trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
 
@@ -7897,7 +7938,7 @@ class _Server(_Switchboard):
                 self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
                 if self.virtual:
                     self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
-                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._is_stepping))
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
                 else:
                     self._nursery.start_soon(self._patrol)
                 self._nursery.start_soon(self._keep_time)
@@ -7913,9 +7954,10 @@ class _Server(_Switchboard):
     def _is_busy(self) -> bool:
         return self.pool.load > self._awaiting or bool(self.worker.leases)
 
-    def _is_stepping(self) -> bool:
-        """Whether the agenda's steps are running. An operation or a request may be waiting for the test."""
-        return self.pool.load > self.runner.operating + sum(each.state == "answering" for each in self.connections)
+    def _step(self) -> int | None:
+        """A number for the agenda's step that is running. An operation or a request may be waiting for the test."""
+        others = self.runner.operating + sum(each.state == "answering" for each in self.connections)
+        return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
         for connection in list(self.connections):
@@ -8183,7 +8225,8 @@ class Sandbox:
         try:
             while True:
                 while (item := agenda.take(self._now)) is not None:
-                    self._runner.run(item)
+                    with _Interruptible(self._worker):
+                        self._runner.run(item)
                     for event in events:
                         if event.kind == "timer":
                             firings.append(Firing(event.name, event.at, event.error))
@@ -8388,7 +8431,6 @@ class App:
                 ready.set_exception(error)
 
         def close() -> None:
-            worker.mend_interrupt()
             server.soon(stop.set)
             thread.join()
             worker.close()
@@ -8764,7 +8806,8 @@ class _Commands:
             worker = self._cleanup.enter_context(contextlib.closing(_Worker(folder, program)))
             worker.registry.take_over()
             if not looking:
-                worker.install(program)
+                with _Interruptible(worker):
+                    worker.install(program)
             _enlist(worker)
             return worker
         return self._cleanup.enter_context(contextlib.closing(_Remote(folder, program)))
