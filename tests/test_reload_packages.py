@@ -48,3 +48,21 @@ def test_an_installed_package_wins_over_a_mere_folder_of_its_name(project, tmp_p
     server.wait_for_output("reloaded")
     assert version(server) == 8
     assert server.output.count("the installed shop is imported") == 1
+
+
+def test_a_package_with_a_compiled_extension_is_imported_once(project):
+    project.write("app.py", USES_A_PACKAGE)
+    project.write("shop/prices.py", "print('the prices are imported')\nVERSION = 1")
+    project.write("shop/_fast.so", b"")
+    server = project.start("dev")
+    save(project, "app.py", USES_A_PACKAGE + "VERSION += 1")
+    wait_for(lambda: version(server) == 2)
+    server.wait_for_output("reloaded")
+    assert server.output.count("the prices are imported") == 1
+
+
+def test_a_folder_of_data_can_be_read_as_a_packages_resources(project):
+    reading = "import importlib.resources\nVERSION = int((importlib.resources.files('shop') / 'version').read_text())"
+    project.write("app.py", APP.replace("VERSION = 1", reading))
+    project.write("shop/version", "5")
+    assert version(project.start("dev")) == 5

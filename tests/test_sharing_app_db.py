@@ -74,6 +74,18 @@ async def test_a_task_does_not_join_the_transaction_that_another_awaits_in(tmp_p
         assert app.db.query("SELECT x FROM t") == [{"x": "held"}]
 
 
+async def test_a_task_that_is_started_inside_a_transaction_is_part_of_it(tmp_path):
+    async def insert():
+        app.db.run("INSERT INTO t VALUES ('child')")
+
+    async with (app := App(classes=[])).running(tmp_path):
+        app.db.exec("CREATE TABLE t (x)")
+        with app.db.transaction():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(insert)
+        assert app.db.query("SELECT x FROM t") == [{"x": "child"}]
+
+
 def test_listing_the_consumers_applies_no_migration(project):
     project.write("app.py", "import melee\napp = melee.App()")
     project.write("db/migrations/001_t.sql", "CREATE TABLE t (x);")

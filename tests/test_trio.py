@@ -289,3 +289,17 @@ async def test_it_stops_while_the_program_holds_all_of_trios_threads(app, tmp_pa
         async with app.running(tmp_path):
             await trio.testing.wait_all_tasks_blocked()
         stopped.set()
+
+
+async def test_a_step_that_waits_for_the_test_does_not_hold_that_wait_for_ever(mock_clock):
+    class Waiter(Clock):
+        def on_timer(self):
+            self.note(self.wait_at_gate())
+
+    gate.clear()
+    async with App(classes=[Waiter]).running():
+        await melee.call(Waiter.get("a").arm, {"after": 100})
+        mock_clock.jump(100)
+        await trio.testing.wait_all_tasks_blocked()
+        gate.set()
+        assert await melee.call(Waiter.get("a").notes) == ["passed", True]

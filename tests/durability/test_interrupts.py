@@ -1,5 +1,6 @@
 """Ctrl-C at each place where it can land in a script's call: the step is whole or undone, and nothing is left held."""
 
+import contextlib
 import itertools
 import sys
 
@@ -15,11 +16,8 @@ class Alarm(Durable):
         self.storage.put("at", melee.now() + after)
         self.timer(after=after)
 
-    def at(self):
-        return self.storage.get("at")
-
     def on_timer(self):
-        pass
+        self.arm(1000)
 
 
 def is_interrupted(place, call):
@@ -32,26 +30,44 @@ def is_interrupted(place, call):
 
     sys.setprofile(interrupt)
     try:
-        call()
-    except KeyboardInterrupt:
-        return True
+        with contextlib.suppress(KeyboardInterrupt):
+            call()
     finally:
         sys.setprofile(None)
-    return False
+    return next(places) > place
+
+
+def use_app_db():
+    with app.db.transaction():
+        app.db.run("INSERT INTO t VALUES (1)")
+        alarm.arm(10)
+        app.db.run("INSERT INTO t VALUES (-1)")
+
+
+app, alarm = App(classes=[Alarm]), Alarm.get("a")
+WAYS = {
+    "call": lambda: alarm.arm(10),
+    "send": lambda: melee.send(alarm.arm, 10, request_id="r"),
+    "fire": lambda: app.operator.fire(Alarm, "a"),
+    "list": Alarm.list,
+    "app.db": use_app_db,
+}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a generator's close
 @pytest.mark.parametrize("restart", [False, True], ids=["going on", "after a restart"])
-@pytest.mark.parametrize("way", ["call", "send"])
+@pytest.mark.parametrize("way", WAYS)
 def test_the_timer_that_was_stored_is_the_one_that_fires(way, restart):
-    alarm = Alarm.get("a")
-    call = {"call": lambda: alarm.arm(10), "send": lambda: melee.send(alarm.arm, 10, request_id="r")}[way]
     for place in itertools.count(step=1 if LONG or way == "call" else 3):
-        with App(classes=[Alarm]).sandbox() as box:
+        with app.sandbox() as box:
+            app.db.exec("CREATE TABLE t (n); INSERT INTO t VALUES (0)")
             alarm.arm(100)
-            if not is_interrupted(place, call):
+            if not is_interrupted(place, WAYS[way]):
                 break
             if restart:
                 box.restart()
-            assert [firing.at for firing in box.advance(100)] == [alarm.at()], f"at place {place}"
+            at = app.operator.inspect(Alarm, "a")["state"]["values"]["at"]  # which loads nothing
+            assert [firing.at for firing in box.advance(at - melee.now())] == [at], f"at place {place}"
+            app.db.run("INSERT INTO t VALUES (0)")
+            assert app.db.first("SELECT sum(n) AS n FROM t") == {"n": 0}, f"at place {place}"
     assert place > 50
