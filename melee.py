@@ -368,7 +368,8 @@ def _explain(error: BaseException) -> str:
     ending = error._trace if isinstance(error, RemoteError) else ""
     if frames and (earlier := _earlier(error)):
         lines.insert(0, f"Caused by {_headline(earlier)}\n")
-    return "".join(lines if frames else []) + (ending or _headline(error))
+    text = "".join(lines if frames else []) + (ending or _headline(error))
+    return text.encode(errors="backslashreplace").decode()  # a lone surrogate could be neither stored nor logged
 
 
 def _log_failure(error: BaseException, headline: str) -> None:
@@ -5339,7 +5340,7 @@ class _Runner:
             self._singly[name] = max(self._singly.get(name, 0), len(rows))  # a failed commit names no entry
             with contextlib.suppress(_Outage):
                 sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
-                worker.shared.run(sql, _explain(error).encode(errors="backslashreplace").decode(), name, topic)
+                worker.shared.run(sql, _explain(error), name, topic)
             raise
         finally:
             worker.plan_sweep(worker.now())
