@@ -149,7 +149,7 @@ else:
     for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "tempfile", "h11", "jinja2", "trio"):
         globals()[_name] = _LazyModule(_name)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FOREVER",
     "UNKNOWN",
