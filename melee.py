@@ -4449,8 +4449,8 @@ class _Stepper(_Keeper):
 
         If a message is stuck on another object's outage, it gives that. Calls may go past it, but no message.
         """
-        if slot.summary.due is None or not slot.loaded:
-            return None
+        if slot.summary.due is None or not slot.loaded or slot.class_name not in self.program.classes:
+            return None  # an orphan's jobs wait for its class
         file, time, stuck = slot.file, self.now(), None
         for round in range(_BATCH if limit < 0 else 1):  # a job may set another for a time that has passed too
             due = file.next_due() if round == 0 else file.next_due(but="mailbox")
@@ -4975,13 +4975,13 @@ class _Worker(_Stepper):
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
-    def __init__(self, shared: _SharedDatabase, name: str, topic: str) -> None:
-        self._shared, self._name, self._topic = shared, name, topic
+    def __init__(self, shared: _SharedDatabase, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
+        self._shared, self._name, self._topic, self._entries = shared, name, topic, entries
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
 
-    def feed(self, function: Callable[[Entry], Any], entries: deque[tuple[int, Entry]]) -> None:
-        failure, until, self._entries = None, time.monotonic() + 0.02, entries
+    def feed(self, function: Callable[[Entry], Any]) -> None:
+        failure, until, entries = None, time.monotonic() + 0.02, self._entries
         with self._shared.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
@@ -5174,10 +5174,9 @@ class _Runner:
         with _Visit(self.worker, lane.sender) as slot:
             if not lane.seqs:
                 return False
-            if slot.class_name in self.worker.program.classes:
-                with contextlib.suppress(_Outage):  # which its own wake reports
-                    self.worker.catch_up(slot, _BATCH)  # an overdue timer goes before a reply, as before any message
-                _here.lease.check()  # if that timer was cut off, the turn is another's by now
+            with contextlib.suppress(_Outage):  # which its own wake reports
+                self.worker.catch_up(slot, _BATCH)  # an overdue timer goes before a reply, as before any message
+            _here.lease.check()  # if that timer was cut off, the turn is another's by now
             if slot.loaded:
                 with _Commit(self.worker, slot) as file:
                     for seq, reply in replies.items():
@@ -5273,8 +5272,7 @@ class _Runner:
         """Turns the operation's job into the message that reports it, or plans its next try."""
         worker = self.worker
         with _Visit(worker, lane.sender) as slot:
-            if slot.class_name in worker.program.classes:
-                worker.catch_up(slot)
+            worker.catch_up(slot)
             if not (job := self._stored_operation(slot, lane)):
                 return
             body, failures = job.body, job.body.get("failures", 0) + 1
@@ -5300,8 +5298,7 @@ class _Runner:
                         file.post(body["then"], [value, *body["args"]])
                 self._advance(slot, lane, [job.seq])
             lane.outcome = None
-            if slot.class_name in worker.program.classes:  # in this turn, or a call could find it nowhere
-                worker.catch_up(slot)
+            worker.catch_up(slot)  # in this turn, or a call could find it nowhere
 
     def _retry(self, slot: _Slot, lane: _Lane, job: _Job, failures: int, error: BaseException) -> None:
         wait, title = _backoff(failures), f"operation {job.body['operation']} of {slot.name}"
@@ -5334,7 +5331,7 @@ class _Runner:
         try:
             with worker.observed("consumer", name, topic):
                 while entries:
-                    _Batch(worker.shared, name, topic).feed(function, entries)
+                    _Batch(worker.shared, name, topic, entries).feed(function)
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
         except BaseException as error:
             self._singly[name] = max(self._singly.get(name, 0), len(rows))  # a failed commit names no entry
