@@ -583,9 +583,10 @@ def _is_out_of_descriptors(error: OSError) -> bool:
     return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-def _is_damage(outage: _Outage) -> bool:
-    """Whether the fault is in a file's content, and so will not pass by itself."""
-    return isinstance(outage.__cause__, apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError)
+def _may_pass(error: BaseException) -> bool:
+    """Whether it is an outage that can end by itself, which damage to a file's content does not."""
+    damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
+    return isinstance(error, _Outage) and not isinstance(error.__cause__, damage)
 
 
 @contextlib.contextmanager
@@ -1864,7 +1865,7 @@ class _Registry:
                 due = summary.due
             except Error as error:
                 _log.warning("An object's file was left out of the registry: %s", error)
-                self._doubted[name] = isinstance(error, _Outage) and not _is_damage(error)
+                self._doubted[name] = _may_pass(error)
                 due = 0  # it is woken until it can be read
             self._left.pop(name, None)
         if due is not None:
@@ -1920,7 +1921,7 @@ class _Registry:
             elif id:
                 self._plan(name, 0)  # only the holder of its turn may remove it, which a visit does
         except Error as error:
-            if isinstance(error, _Outage) and not _is_damage(error):
+            if _may_pass(error):
                 self._unread.add((class_name, path))
             if not is_retry:
                 _log.warning("An object's file was left out of the registry: %s", error)
@@ -1970,7 +1971,7 @@ class _Registry:
             try:
                 return work(self._db if self._db and not self._db.failure else self._open())
             except _Outage as outage:
-                if not _is_damage(outage):
+                if _may_pass(outage):
                     raise
                 _log.warning("The registry is corrupt, so it is being rebuilt from the objects' files.")
                 return work(self._open(anew=True))
@@ -2292,7 +2293,7 @@ class _SharedDatabase:
                 transaction.run("DELETE FROM _melee_log; DELETE FROM _melee_cursors; DELETE FROM _melee_receipts")
                 transaction.use(transaction.db.drop_user_schema)
         except (_Outage, apsw.Error) as error:
-            if isinstance(error, _Outage) and not _is_damage(error):
+            if _may_pass(error):
                 raise
             self.close()
             self.folder.remove(self.path)
@@ -4891,7 +4892,7 @@ class _Worker(_Stepper):
                     if self.folder.exists(self.folder.object_path(f"{old}/{id}")):
                         _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
             except _Outage as outage:
-                if not _is_damage(outage):
+                if _may_pass(outage):
                     raise
                 _log.error("%s/%s cannot be renamed yet. %s", old, id, outage)
                 done = False
@@ -5277,13 +5278,15 @@ class _Runner:
                 return
             body, failures = job.body, job.body.get("failures", 0) + 1
             policy = getattr(worker.program.operations.get(body["operation"]), "melee_operation", None)
-            retries = policy.retries if policy else 0
-            if outcome == "error" and isinstance(value, _Outage) and failures > retries and not body["failed"]:
+            again = outcome == "error" and policy is not None and failures <= policy.retries
+            if isinstance(value, _Outage) and not again and not body["failed"]:
                 # The runtime broke it, so it is treated as after a crash, and suspends nothing.
                 if body["begun"]:
                     _log.warning("operation %s of %s has an unknown result: %s", body["operation"], slot.name, value)
-                outcome, retries = "unknown" if body["begun"] else "error", failures
-            if outcome == "error" and failures <= retries:
+                    outcome = "unknown"
+                else:
+                    again = True
+            if again:
                 self._retry(slot, lane, job, failures, value)
             elif outcome == "error" and not body["failed"]:
                 self._die(slot, lane, job, value)
@@ -5771,7 +5774,7 @@ class Operator:
                     file.wipe()
                 slot.instance = slot.built = None
         except _Outage as outage:
-            if not _is_damage(outage):
+            if _may_pass(outage):
                 raise
             with _Visit(worker, name, load=False) as slot:
                 worker.erase(slot)
@@ -5862,9 +5865,7 @@ class Operator:
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
         worker = self._worker
-        rows = worker.registry.select(
-            "SELECT class || '/' || id, status FROM objects WHERE class = coalesce(?, class)", cls
-        )
+        [(count,)] = worker.registry.select("SELECT count(status) FROM objects WHERE class = coalesce(?, class)", cls)
         unlisted = {path for _, path in worker.folder.object_paths(cast(str | None, cls))}
         for _ in range(5):  # until its sender is erased, a message can make an erased object again
             for name in worker.registry.names("class = coalesce(?, class)", cls):
@@ -5876,7 +5877,7 @@ class Operator:
         if cls is None and worker.shared.exists():
             worker.shared.empty()
         worker.resets += 1
-        return {"deleted": sum(status is not None for _, status in rows)}
+        return {"deleted": count}
 
 
 # ==== Requests and responses ==========================================================================================
