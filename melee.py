@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.47"]
+# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54"]
 # ///
 """melee: durable objects and their development server, in one file.
 
@@ -33,7 +33,7 @@ Each section has one job and names only the sections above it:
 
     The ground          Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions
     What is stored      The data folder, Object files, The registry, The app's database
-    What users write    Objects, Routes and views, Users' source, The build
+    What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
     What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work, The operator
     HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
     Serving             Threads, Deadlines, The terminal, Connections, The server
@@ -52,7 +52,9 @@ import builtins
 import concurrent.futures
 import contextlib
 import contextvars
-import dis
+import copy
+import dataclasses
+import encodings.aliases
 import errno
 import fcntl
 import functools
@@ -69,6 +71,7 @@ import itertools
 import json
 import linecache
 import logging
+import marshal
 import math
 import os
 import re
@@ -95,6 +98,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -121,6 +125,9 @@ from urllib.parse import quote, unquote_to_bytes, urlencode
 
 import apsw
 
+if [int(part) for part in apsw.apswversion().split(".")[:2]] < [3, 54]:  # a copied file has no installer to check
+    raise ImportError(f"melee needs apsw 3.54 or later, not {apsw.apswversion()}. Run: pip install --upgrade apsw")
+
 
 class _LazyModule:
     """Imports a module at its first use, so that a command pays only for what it needs."""
@@ -140,13 +147,14 @@ if TYPE_CHECKING:
     import ctypes
     import ipaddress
     import mimetypes
+    import subprocess
     import tempfile
 
     import h11
     import jinja2
     import trio
 else:
-    for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "tempfile", "h11", "jinja2", "trio"):
+    for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "subprocess", "tempfile", "h11", "jinja2", "trio"):
         globals()[_name] = _LazyModule(_name)
 
 __version__ = "0.2.0"
@@ -199,6 +207,8 @@ _Dict = dict[str, Any]
 
 _MAX_ID = 1024  # bytes
 _MAX_VALUE = 64 * 2**20  # bytes of JSON in one stored value or message
+_MAX_CALL = 2**30  # bytes of JSON in a call's argument or result, which is not stored
+_MAX_KEY = 2**20  # characters in the key of a stored value
 _MAX_NESTING = 200  # levels of lists and dicts in a value
 _MAX_HEAD = 64 * 2**10  # bytes of request line and headers
 _MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
@@ -303,6 +313,7 @@ class _Fault(NamedTuple):
     path: str
     line: int
     message: str
+    raised: bool = False  # whether an import raised it, which may depend on what the process has run before
 
     def __str__(self) -> str:
         return f"{_where(self.path, self.line)}: {self.message}"
@@ -314,6 +325,11 @@ class BuildError(Error):
     def __init__(self, faults: Iterable[_Fault]) -> None:
         self.faults = sorted(set(faults))
         super().__init__("\n".join(map(str, self.faults)))
+
+
+def _is_ctrl_c(error: BaseException) -> bool:
+    """Python raises Ctrl-C on the main thread alone. On any other, it is an error of the code like the rest."""
+    return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
 
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -408,74 +424,107 @@ _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class _Unfit(Exception):
-    """Carries the path to a bad value up through `_copy`."""
+    """Carries the path to a bad value up through a survey."""
 
     def __init__(self, problem: str) -> None:
         self.problem, self.path = problem, ""
 
 
-def _copy(value: Any, depth: int) -> Any:
-    if isinstance(value, (dict, list)):
+class _Survey:
+    """Checks that a value is JSON, and finds the least size that it can have as text.
+
+    A small value in memory can be vast as text, if it holds one list many times. So nothing is copied or encoded
+    before this has run, and this enters each list or dict once.
+    """
+
+    __slots__ = ("_seen", "has_subclass")
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, int, object]] = {}  # size, depth, and the container, to keep its id in use
+        self.has_subclass = False
+
+    def size(self, value: Any, depth: int) -> int:
+        if type(value) is not dict and type(value) is not list:
+            self.has_subclass |= type(value) is not float
+            if not isinstance(value, (dict, list)):
+                return self._scalar_size(value)
+        seen = self._seen.get(id(value))
+        if seen and seen[1] >= depth:
+            return seen[0]
         if depth >= _MAX_NESTING:
             raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
-        return _copy_dict(value, depth + 1) if isinstance(value, dict) else _copy_list(value, depth + 1)
-    if isinstance(value, float):
-        if not math.isfinite(value):
+        size = 2 * len(value) + (self._keys_size(value) if isinstance(value, dict) else 0)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            kind = type(item)
+            if kind is str:
+                size += len(item)
+            elif kind is int:
+                size += item.bit_length() >> 2
+            elif item is not None and kind is not bool:
+                try:
+                    size += self.size(item, depth + 1)
+                except _Unfit as unfit:
+                    unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
+                    raise
+        self._seen[id(value)] = size, depth, value
+        return size
+
+    def _keys_size(self, items: dict[Any, Any]) -> int:
+        size = 0
+        for key in items:
+            if type(key) is not str:
+                if not isinstance(key, str):
+                    raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
+                self.has_subclass = True
+            size += len(key)
+        return size
+
+    @staticmethod
+    def _scalar_size(value: Any) -> int:
+        if isinstance(value, float) and not math.isfinite(value):
             raise _Unfit(f"is {value}, which JSON cannot hold. Use None or a string")
-        return float(value)
-    if isinstance(value, str | int):  # a subclass, such as an enum, crosses as its plain value
-        return json.loads(_dumps(value))
-    ways_out = {
-        "datetime": "its .timestamp() or .isoformat()",
-        "tuple": "a list",
-        "set": "a list",
-        "Response": "plain data, and make the response in the route",
-    }
-    way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
-    raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
+        if isinstance(value, (float, int, str)):
+            return len(value) if isinstance(value, str) else 0
+        ways_out = {
+            "datetime": "its .timestamp() or .isoformat()",
+            "tuple": "a list",
+            "set": "a list",
+            "Response": "plain data, and make the response in the route",
+        }
+        way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
+        raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
 
 
-def _copy_list(items: list[Any], depth: int) -> list[Any]:
-    twin = list(items)
-    for index, item in enumerate(twin):
-        if type(item) not in _SCALARS:
-            try:
-                twin[index] = _copy(item, depth)
-            except _Unfit as unfit:
-                unfit.path = f"[{index}]{unfit.path}"
-                raise
-    return twin
-
-
-def _copy_dict(items: dict[Any, Any], depth: int) -> _Dict:
-    twin = dict(items)
-    for key, item in twin.items():
-        if type(key) is not str:
-            if not isinstance(key, str):
-                raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
-            return _copy_dict({_copy(k, 0) if isinstance(k, str) else k: v for k, v in twin.items()}, depth)
-        if type(item) not in _SCALARS:
-            try:
-                twin[key] = _copy(item, depth)
-            except _Unfit as unfit:
-                unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
-                raise
-    return twin
-
-
-def _cross(value: Any, name: str) -> Any:
-    """A copy of a value, or a TypeError that says which part of it is not JSON."""
-    if type(value) in _SCALARS:
-        return value
+def _check_value(value: Any, name: str, limit: int = _MAX_VALUE) -> _Survey:
+    """Raises a TypeError that says which part of a value is not JSON, or an error that says it is too large."""
+    survey = _Survey()
     try:
-        return _copy(value, 0)
+        size = 0 if type(value) in _SCALARS else survey.size(value, 0)
     except _Unfit as unfit:
         raise TypeError(f"{name}{unfit.path[:200]} {unfit.problem}.") from None
+    if size > limit:
+        raise _BadInput(f"{name} is at least {size:,} bytes as JSON, past the limit of {limit:,}.", 413)
+    return survey
+
+
+def _cross(value: Any, name: str, limit: int = _MAX_VALUE) -> Any:
+    """A checked copy of a value. A subclass, such as an enum, crosses as its plain value."""
+    if type(value) in _SCALARS:
+        return value
+    if _check_value(value, name, limit).has_subclass:
+        return _loads(_dumps(value))[0]
+    return marshal.loads(marshal.dumps(value, 2))  # the quickest deep copy. Version 2 shares no part with another
 
 
 def _cross_each(args: Sequence[Any]) -> list[Any]:
     """Copies of arguments, each of which may be nested as deeply as any value."""
     return [_cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
+
+
+def _stored_form(value: Any, name: str) -> str:
+    if type(value) not in _SCALARS:
+        _check_value(value, name)
+    return _encode(value)
 
 
 def _encode(value: Any) -> str:
@@ -493,7 +542,9 @@ def _parse_json(text: str | bytes, name: str, nesting: int = _MAX_NESTING) -> An
     """Reads JSON that came from outside."""
     try:
         value = json.loads(text)
-        return value if type(value) in _SCALARS else _copy(value, _MAX_NESTING - nesting)
+        if type(value) not in _SCALARS:
+            _Survey().size(value, _MAX_NESTING - nesting)
+        return value
     except RecursionError:
         raise _BadInput(f"{name} is JSON nested more than {_MAX_NESTING} levels deep.") from None
     except _Unfit as unfit:
@@ -558,7 +609,10 @@ _DISK_ERRORS = (
     *(apsw.BusyError, apsw.CantOpenError, apsw.CorruptError, apsw.FullError, apsw.IOError, apsw.NoMemError),
     *(apsw.NotADBError, apsw.PermissionsError, apsw.ProtocolError, apsw.ReadOnlyError, OSError),
 )
-_OUR_PRAGMAS = {"journal_mode", "locking_mode", "query_only", "schema_version", "synchronous", "writable_schema"}
+_OUR_PRAGMAS = {
+    *("checkpoint_fullfsync", "fullfsync", "journal_mode", "locking_mode", "query_only", "schema_version"),
+    *("synchronous", "writable_schema"),
+}
 _HARMLESS = {apsw.SQLITE_READ, apsw.SQLITE_SELECT, apsw.SQLITE_FUNCTION, apsw.SQLITE_ANALYZE, apsw.SQLITE_REINDEX}
 # A cached statement skips the guard. apsw caches by text and flags, so a flag keeps users' apart from ours.
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
@@ -673,8 +727,15 @@ class _Database:
         try:
             return self.connection.execute(sql, params, can_cache=again).fetchall()
         except _DISK_ERRORS as error:
-            self.suspect = True
-            raise _storage_error(self.path, error) from error
+            self._raise_disk_fault(error)
+
+    def _raise_disk_fault(self, error: BaseException) -> NoReturn:
+        # A virtual table calls itself corrupt when it is misused, as by a wrong 'delete' on an FTS5 index.
+        if getattr(error, "extendedresult", None) == apsw.SQLITE_CORRUPT_VTAB:
+            error.args = (f"{error}. A virtual table disagrees with what was written to it. Is a 'delete' wrong?",)
+            raise error
+        self.suspect = True
+        raise _storage_error(self.path, error) from error
 
     def write(self, sql: str, *params: Any) -> list[Any]:
         self.begin()
@@ -769,8 +830,7 @@ class _Database:
         except apsw.AuthError:
             raise Error(self._refusal) from None
         except _DISK_ERRORS as error:
-            self.suspect = True
-            raise _storage_error(self.path, error) from error
+            self._raise_disk_fault(error)
         finally:
             cursor.close(True)
             self._guard, self.last_id = None, connection.last_insert_rowid()
@@ -802,6 +862,9 @@ class _Database:
         first, second = (first or "").lower(), (second or "").lower()
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
+        elif action == apsw.SQLITE_SAVEPOINT and self._guard == "step":  # it would leave the timer and outbox behind
+            verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
+            self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
             if first not in _OUR_PRAGMAS or not second:
                 return apsw.SQLITE_OK
@@ -847,7 +910,8 @@ def _identifier(name: str) -> str:
 
 
 # ==== Migrations ======================================================================================================
-# A database remembers the number and fingerprint of each migration that it has had.
+# A database remembers the number and fingerprint of each migration that it has had, and that history must be the
+# start of the list in the folder. What another tool marks as the way down, in a name or in a comment, never runs.
 
 _SQL_TOKEN = re.compile(
     r"""--[^\n]* | /\*.*?(?:\*/|\Z)
@@ -856,20 +920,77 @@ _SQL_TOKEN = re.compile(
 )
 
 
+_TOOLS_MARK = re.compile(r"--\s*(?:\+\s*[a-z]+\s+|migrate:\s*|//\s*@|!)(up|down|undo)s?\b", re.IGNORECASE)
+_BARE_MARK = re.compile(r"--[^\w;]*(up|down|undo|rollback)(?:\s+migration)?[^\w;]*\Z", re.IGNORECASE)
+_RETIRED = "-- melee: retired"
+
+
 class _Migration(NamedTuple):
     number: int
     path: str
-    fingerprint: str  # of its tokens, so that comments, spacing and line ends do not count
-    statements: tuple[tuple[int, str], ...]  # each with its line
+    statements: tuple[tuple[int, str], ...]  # of the way up, each with its line
+    fingerprint: str  # of their tokens, so that comments, spacing and line ends do not count
+    whole_fingerprint: str  # with the way down too, which is what version 0.2 stored
+    retired: bool  # it stands in for a file that was removed on purpose
+
+
+class _Schema(NamedTuple):
+    """The migrations of app.db or of one class."""
+
+    folder: str | None = None  # None if the app reads no folder, and so knows nothing of them
+    reset: str = ""  # the command that starts these databases anew
+    migrations: tuple[_Migration, ...] = ()
 
 
 class _MigrationFailed(Exception):
-    def __init__(self, migration: _Migration, line: int, cause: str) -> None:
-        self.fault = _Fault(migration.path, line, cause)
+    def __init__(self, path: str, line: int, cause: str) -> None:
+        self.fault = _Fault(path, line, cause)
 
 
-@functools.lru_cache(maxsize=512)
-def _parse_migration(number: int, path: str, sql: str) -> _Migration:
+def _migration_number(name: str, *, is_folder: bool) -> int | None:
+    """The number that a name starts with: 001_feeds.sql, V1__feeds.sql, or a folder 2024-01-31-120000_feeds."""
+    dated = re.match(r"\d{4}-\d\d-\d\d-\d{6}(?!\d)", name, re.ASCII) if is_folder else None
+    found = dated or re.match(r"\d{1,18}(?!\d)|V\d{1,18}(?=__|\.sql$)", name, re.ASCII)
+    return int(re.sub(r"\D", "", found[0])) if found else None
+
+
+def _is_way_down(path: Path, folder: Path) -> bool:
+    """Whether a file's name says so. 003_mark_down.sql does not, unless 003_mark_up.sql is beside it."""
+    name = path.relative_to(folder).as_posix()
+    if re.search(r"(?i:(^|[./])(down|undo|rollback)(\.sql$|/))|^U\d[\d._]*(__|\.sql$)", name):
+        return True
+    twin = re.sub(r"(?<=[-_])down(?=\.sql$)", "up", path.name)
+    return twin != path.name and path.with_name(twin).is_file()
+
+
+def _way_up(path: str, sql: str) -> str:
+    """A script without the parts that its comments mark as the way down. Each line keeps its number."""
+    pieces, start, going_up = [], 0, True
+    last_token, has_marks, doubtful = "", False, None
+    for token in _SQL_TOKEN.finditer(sql):
+        if token[1] and doubtful:
+            raise _MigrationFailed(
+                path,
+                sql.count("\n", 0, doubtful.start()) + 1,
+                f"`{doubtful[0].strip()}` may mark a way down, and SQL follows it. "
+                "If that SQL must not run, write `-- migrate:down`. If it must, reword the comment.",
+            )
+        last_token = token[1] or last_token
+        mark = _TOOLS_MARK.match(token[0])
+        if not mark and last_token in ("", ";") and (mark := _BARE_MARK.match(token[0])):
+            # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
+            is_up = mark[1].lower() == "up"
+            if not has_marks and (last_token or not is_up):
+                mark, doubtful = None, doubtful if is_up else token
+        if mark:
+            piece = sql[start : token.start()]
+            pieces.append(piece if going_up else ";" + "\n" * piece.count("\n"))
+            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() == "up", True, None
+    return "".join(pieces) + (sql[start:] if going_up else "")
+
+
+def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
+    """A script's statements, each with its line, and the fingerprint of their tokens."""
     tokens, statements = [], []
     start: int | None = None
     line, counted = 1, 0
@@ -885,31 +1006,55 @@ def _parse_migration(number: int, path: str, sql: str) -> _Migration:
             start = None
     if start is not None:  # unfinished, which SQLite will say
         statements.append((line, sql[start:]))
-    return _Migration(number, path, _digest(tokens), tuple(statements))
+    return tuple(statements), _digest(tokens)
 
 
-def _migrate(db: _Database, migrations: Sequence[_Migration], reset: str) -> None:
-    """Applies every migration that the database lacks, or none. `reset` is the command that starts it anew."""
-    if not migrations or not _unapplied(db, migrations, reset):
+@functools.lru_cache(maxsize=512)
+def _parse_migration(number: int, path: str, sql: str) -> _Migration:
+    way_up = _way_up(path, sql)
+    statements, fingerprint = _split_script(way_up)
+    whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
+    retired = not statements and _RETIRED in " ".join(sql.split())
+    return _Migration(number, path, statements, fingerprint, whole_fingerprint, retired)
+
+
+def _migrate(db: _Database, schema: _Schema) -> None:
+    """Applies every migration that the database lacks, or none."""
+    if not _unapplied(db, schema):
         return
     # With foreign keys on, rebuilding a table would cascade into its children.
     db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
     try:
         with db.transaction():
-            for migration in _unapplied(db, migrations, reset):  # another process may have been first
+            for migration in _unapplied(db, schema):  # another process may have been first
                 _apply_migration(db, migration)
     finally:
         db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
 
 
-def _unapplied(db: _Database, migrations: Sequence[_Migration], reset: str) -> list[_Migration]:
+def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
+    """The migrations that a database lacks. It raises if its history is not the start of the schema's."""
+    if schema.folder is None:
+        return []
     applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations", again=False))
-    for migration in migrations:
-        if applied.get(migration.number, migration.fingerprint) != migration.fingerprint:
-            ways_out = f"Restore it and put the change in a new migration, or delete the data with `{reset}`."
-            raise _MigrationFailed(migration, 1, f"this file has changed since it was applied. {ways_out}")
-    # A file that is still empty must not count as applied, or filling it in would be a change.
-    return [migration for migration in migrations if migration.number not in applied and migration.statements]
+    last_resort = f"or delete the data with `{schema.reset}`."
+    for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
+        cause = f"migration {number} was applied, and its file is gone. Restore it, or keep the data as it is with"
+        ways_out = f"a file {number:03}_retired.sql that holds only `{_RETIRED}`, {last_resort}"
+        raise _MigrationFailed(schema.folder, 1, f"{cause} {ways_out}")
+    lacking, latest = [], max(applied, default=-1)
+    for migration in schema.migrations:
+        if migration.number in applied:
+            fingerprints = migration.fingerprint, migration.whole_fingerprint
+            if applied[migration.number] not in fingerprints and not migration.retired:
+                ways_out = f"Restore it and put the change in a new migration, {last_resort}"
+                raise _MigrationFailed(migration.path, 1, f"this file has changed since it was applied. {ways_out}")
+        elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
+            if migration.number < latest:
+                cause = f"this file is numbered below migration {latest}, which was applied without it."
+                raise _MigrationFailed(migration.path, 1, f"{cause} Renumber it above {latest}, {last_resort}")
+            lacking.append(migration)
+    return lacking
 
 
 def _apply_migration(db: _Database, migration: _Migration) -> None:
@@ -922,7 +1067,7 @@ def _apply_migration(db: _Database, migration: _Migration) -> None:
     except _Outage:
         raise
     except (apsw.Error, Error, ValueError) as error:
-        raise _MigrationFailed(migration, line, str(error)) from None
+        raise _MigrationFailed(migration.path, line, str(error)) from None
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
 
 
@@ -936,7 +1081,7 @@ def _refuse_lost_parents(db: _Database, migrations: Sequence[_Migration]) -> Non
         for migration in reversed(migrations):
             for line in [line for line, sql in migration.statements if renaming.search(sql)]:
                 raise _MigrationFailed(
-                    migration,
+                    migration.path,
                     line,
                     f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
                     "create the new one, copy the rows, drop the old one, and only then rename the new one.",
@@ -987,6 +1132,7 @@ class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     bell: threading.Lock  # what it sleeps on while it awaits a turn
+    spinning = False  # whether it has gone on computing since it was cut off
 
     def __init__(
         self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
@@ -1051,7 +1197,7 @@ class _Interruptible:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if kind is KeyboardInterrupt and self.outer is None and not self.host.closed:
+        if error is not None and _is_ctrl_c(error) and self.outer is None and not self.host.closed:
             self.host.mend_interrupt()
 
 
@@ -1337,6 +1483,13 @@ class _Folder:
         classes = [class_name] if class_name else filter(str.isidentifier, self._list("objects"))
         files = ((name, file) for name in classes for file in self._list(f"objects/{name}") if file.endswith(".sqlite"))
         return sorted((name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith("."))
+
+    def share_a_folder(self, first: str, second: str) -> bool:
+        """Whether two classes have one folder, as they do on a disk that ignores case if they differ only in that."""
+        with contextlib.suppress(OSError):
+            alike = first != second and first.lower() == second.lower()
+            return alike and os.path.samefile(self / f"objects/{first}", self / f"objects/{second}")
+        return False
 
     def _list(self, folder: str) -> list[str]:
         """A glob would take a folder that cannot be read for an empty one."""
@@ -2153,8 +2306,8 @@ class _SharedDatabase:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
         self.turn = _Turn("app.db")
         self.thread = threading.local()
-        self.migrations: Sequence[_Migration] = ()
-        self._migrated: Sequence[_Migration] | None = None
+        self.schema = _Schema()
+        self._migrated: _Schema | None = None
         self._writer: _Database | None = None
         self._readers: list[_Database] = []
 
@@ -2193,12 +2346,12 @@ class _SharedDatabase:
                 if not self.folder.exists(self.path):
                     self._writer = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
         self._writer = self._writer or self.folder.connect(self.path, "FULL")
-        if self._migrated is not (migrations := self.migrations):  # which a reload may replace meanwhile
+        if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
             try:
-                _migrate(self._writer, migrations, "melee reset")
+                _migrate(self._writer, schema)
             except _MigrationFailed as failed:
                 raise BuildError([failed.fault]) from None
-            self._migrated = migrations
+            self._migrated = schema
         return self._writer
 
     def current(self) -> _SharedTransaction | None:
@@ -2247,7 +2400,7 @@ class _SharedDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
-        if limit != 0 and self._migrated is self.migrations and not self.host.rehearsing:
+        if limit != 0 and self._migrated is self.schema and not self.host.rehearsing:
             with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
@@ -2287,7 +2440,7 @@ class _SharedDatabase:
 
     def empty(self) -> None:
         """Starts anew. The file stays if it can, since other processes may have it open."""
-        migrations, self.migrations = self.migrations, ()
+        schema, self.schema = self.schema, _Schema()
         try:
             with self.transaction() as transaction:
                 transaction.run("DELETE FROM _melee_log; DELETE FROM _melee_cursors; DELETE FROM _melee_receipts")
@@ -2298,7 +2451,7 @@ class _SharedDatabase:
             self.close()
             self.folder.remove(self.path)
         finally:
-            self.migrations = migrations
+            self.schema = schema
         with self.transaction() as transaction:
             transaction.start()
 
@@ -2325,6 +2478,119 @@ class _AppDb(_Sql):
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
         return self._find().last_id
+
+
+# ==== Fingerprints of code ============================================================================================
+# Says whether the code behind a stored projection may have changed. It errs towards yes, which costs only a rebuild.
+# A fingerprint is taken from the syntax tree, so comments, layout and the version of Python do not count.
+
+
+def _python_source(path: str) -> str:
+    linecache.checkcache(path)
+    return "".join(linecache.getlines(path))
+
+
+def _is_users_file(path: str) -> bool:
+    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
+
+
+def _tree_fingerprint(tree: ast.AST) -> str:
+    """`ast.dump` will not do, since each version of Python adds empty fields to it and pads f-strings differently."""
+    nodes, words = [tree], []
+    for node in nodes:
+        words.append(type(node).__name__)
+        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
+            words.append(ascii(cast(Any, node.value).value.split()))  # a docstring, which formatters indent anew
+            continue
+        for name, value in ast.iter_fields(node):
+            for item in value if isinstance(value, list) else () if value is None else [value]:
+                if not isinstance(item, ast.AST):
+                    words.append(f"{name}={hex(item) if type(item) is int else item!a}")
+                elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):
+                    words.append(name)
+                    nodes.append(item)
+    return _digest(words)
+
+
+class _ModuleFacts(NamedTuple):
+    fingerprint: str
+    imports: list[tuple[int, list[str]]]  # how many leading dots each has, and the parts of its name
+    functions: dict[int, list[ast.AST]]  # lambdas too, by the line on which their code starts
+
+
+@functools.lru_cache(maxsize=256)
+def _module_facts(source: str) -> _ModuleFacts:
+    try:
+        tree = _parsing(ast.parse, source)
+    except (SyntaxError, ValueError):  # importing it reports that
+        return _ModuleFacts(_digest(source), [], {})
+    facts = _ModuleFacts(_tree_fingerprint(tree), [], {})
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            facts.imports.extend((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            facts.imports.extend((node.level, [*package, alias.name]) for alias in node.names)
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            line = min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
+            facts.functions.setdefault(line, []).append(node)
+    return facts
+
+
+def _imported_files(path: str, package: str) -> list[str]:
+    """A module's file, and those of the app's modules that it imports, directly or not.
+
+    They are looked for on the disk, since an import inside a function may not have run yet.
+    """
+    parts = package.split(".") if package else []
+    home = os.path.normpath(os.path.join(path, *[".."] * (len(parts) + 1)))  # where its top package lies
+    roots = [root for root in dict.fromkeys([home, *map(os.path.abspath, sys.path)]) if _is_users_file(root)]
+    files = [path]
+    for file in files:
+        for dots, names in _module_facts(_python_source(file)).imports:
+            if dots:
+                bases = [os.path.normpath(os.path.join(file, *[".."] * dots))]
+            elif names[0] == "melee" or names[0] in sys.stdlib_module_names:
+                continue
+            else:
+                bases = [home] if names[:1] == parts[:1] else roots  # its own package counts even if it is installed
+            found = next(filter(None, (_files_along(base, names) for base in bases)), [])
+            files += [each for each in found if each not in files]
+    return files
+
+
+def _files_along(base: str, names: list[str]) -> list[str]:
+    """The files that an import of a dotted name runs: that of each package on the way, and the module's."""
+    stems = [os.path.join(base, *names[:count]) for count in range(len(names) + 1)]
+    candidates = [stem + ending for stem in stems for ending in ("/__init__.py", ".py")]
+    return list(filter(os.path.isfile, candidates[2:]))
+
+
+def _class_fingerprint(cls: type, members: _Dict) -> str:
+    """A fingerprint of the modules that define a class and its methods, and of the app's modules that they import."""
+    functions = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}
+    functions = {name: function for name, function in functions.items() if inspect.isfunction(function)}
+    module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    scopes = [function.__globals__ for function in functions.values() if _is_users_file(function.__code__.co_filename)]
+    homes = {scope.get("__file__") or "": scope.get("__package__") or "" for scope in [module, *scopes]}
+    if not all(map(_python_source, homes)):  # as in a notebook, where any cell may have changed
+        return os.urandom(16).hex()
+    files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
+    parts: list[Any] = [_module_facts(_python_source(file)).fingerprint for file in files]
+    # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
+    for name, function in functions.items():
+        if (code := function.__code__).co_filename in files:
+            nodes = _module_facts(_python_source(code.co_filename)).functions.get(code.co_firstlineno, [])
+            enclosed = [repr(value) for value in _enclosed(function) if isinstance(value, str | int | float)]
+            parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
+    return _digest(parts)
+
+
+def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+    """The values that a function takes from the functions around it."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
 
 
 # ==== Objects =========================================================================================================
@@ -2396,7 +2662,9 @@ class _Storage(_Sql):
     def put(self, key: str, value: _T) -> _T:
         """Stores a value under a key, and gives it back."""
         step = self._step.alive()
-        step.change(step.file.put, self._key(key), _encode(_cross(value, "value")))
+        if len(self._key(key)) > _MAX_KEY:
+            raise _BadInput(f"A key has at most {_MAX_KEY:,} characters, and this has {len(key):,}.", 413)
+        step.change(step.file.put, key, _stored_form(value, "value"))
         return value
 
     def delete(self, key: str) -> bool:
@@ -2442,8 +2710,16 @@ class _Log:
     error = functools.partialmethod(_write, logging.ERROR)
 
 
+def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """From Python 3.14, this would evaluate annotations, whose names may be imported for type checkers alone."""
+    options: _Dict = {"follow_wrapped": follow_wrapped}
+    if sys.version_info >= (3, 14):
+        options["annotation_format"] = importlib.import_module("annotationlib").Format.STRING
+    return inspect.signature(function, **options)
+
+
 def _signature_after_self(method: Callable[..., Any]) -> inspect.Signature:
-    return inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
+    return inspect.Signature(list(_signature(method).parameters.values())[1:])
 
 
 def _bind(title: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> inspect.BoundArguments:
@@ -2471,7 +2747,7 @@ class _Method:
     def takes(self, count: int) -> bool:
         return self.required <= count <= self._most
 
-    def arguments(self, args: Sequence[Any], named: _Dict | None = None) -> list[Any]:
+    def arguments(self, args: Sequence[Any], named: _Dict | None = None, limit: int = _MAX_VALUE) -> list[Any]:
         """Copies of the arguments, by position."""
         if len(self.labels) < len(args) <= self._most:
             return _cross_each(args)
@@ -2480,7 +2756,7 @@ class _Method:
             last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
             bound.apply_defaults()
             args = bound.args[: max(last + 1, self._given)]
-        return list(map(_cross, args, self.labels)) if args else []
+        return list(map(_cross, args, self.labels, itertools.repeat(limit))) if args else []
 
 
 class _Inherited:
@@ -2506,8 +2782,53 @@ def _members(cls: type) -> _Dict:
     return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
 
 
+def _is_mutable_data(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_mutable_data, value))
+    containers = (list, dict, set, deque, bytearray, types.SimpleNamespace)
+    return isinstance(value, containers) or dataclasses.is_dataclass(type(value))
+
+
+class _Unshared:
+    """Stands for a class attribute such as `items = []`, and gives each instance a copy at its first use."""
+
+    def __init__(self, name: str, value: object) -> None:
+        self.name, self.value = name, value
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if not isinstance(instance, Durable):
+            return self.value
+        parts, seen, kept = [self.value], set(), {}
+        for part in parts:
+            if not _is_mutable_data(part):
+                kept[id(part)] = part  # a lock or a client in it is meant to be shared, and may not copy
+            elif id(part) not in seen:
+                seen.add(id(part))
+                parts += gc.get_referents(part)
+        return vars(instance).setdefault(self.name, copy.deepcopy(self.value, kept))
+
+
+def _has_attribute_defaults(cls: type) -> bool:
+    """Whether a class gives a value to an attribute that is not written as a constant."""
+    return any(
+        isinstance(value, _Unshared) or not hasattr(value, "__get__")
+        for name, value in _members(cls).items()
+        if not name.isupper() and not name.startswith(("__", "_melee_"))
+    )
+
+
+def _unshare_attributes(cls: type) -> None:
+    """Python shares a class's list or dict among its instances, which would show one object another's data."""
+    for base in cls.__mro__:
+        for name, value in list(vars(base).items()):
+            if not (name.startswith("__") and name.endswith("__")) and _is_mutable_data(value):
+                is_table = name.isupper() and isinstance(value, Sized) and len(value) > 1000  # too dear to copy
+                if not is_table:
+                    setattr(base, name, _Unshared(name, value))
+
+
 def _is_operation(value: object) -> bool:
-    return inspect.isfunction(value) and hasattr(value, "melee_operation")
+    return type(value) is types.FunctionType and hasattr(value, "melee_operation")
 
 
 def _is_method(member: object) -> bool:
@@ -2555,7 +2876,7 @@ class _Handle:
 def _handle_type(cls: type[Durable]) -> type[_Handle]:
     def forwarder(method: _Method) -> Callable[..., Any]:
         def forward(handle: _Handle, /, *args: Any, **named: Any) -> Any:
-            arguments = method.arguments(args, named)
+            arguments = method.arguments(args, named, _MAX_CALL)
             return handle._host().call(handle._name, method.name, arguments, handle._create)
 
         forward.__name__, forward.__doc__ = method.name, method.function.__doc__
@@ -2596,15 +2917,20 @@ class Durable:
 
     _melee_handle: ClassVar[type[_Handle]]
     _melee_storage: _Storage
+    _melee_fingerprint: ClassVar[str]
 
     def __init__(self, *args: Any, **named: Any) -> None:
         raise TypeError(f'A durable object is not made by calling its class. Use {type(self).__name__}.get("an id").')
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name, member in _members(cls).items():
+        members = _members(cls)
+        for name, member in members.items():
             if _is_method(member) and not name.startswith("_") and name not in vars(cls):
                 setattr(cls, name, _Inherited(cls, name))
+        # The source is read now, since by the time of the build it may no longer be what was imported.
+        if any(_is_method(member) and getattr(member, "melee_version", "") is None for member in members.values()):
+            cls._melee_fingerprint = _class_fingerprint(cls, members)
 
     @classmethod
     def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
@@ -2799,22 +3125,27 @@ def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool =
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
     if function is None:
         return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    function.melee_operation = _Policy(retries, at_most_once, inspect.signature(function))
+    function.melee_operation = _Policy(retries, at_most_once, _signature(function))
     return function
 
 
 @overload
 def projection(method: _F, /) -> _F: ...
 @overload
-def projection(*, index: Sequence[str] = ()) -> Callable[[_F], _F]: ...
-def projection(method: Any = None, /, *, index: Sequence[str] = ()) -> Any:
-    """Marks the method whose dict is stored after each change, for `read`, `list` and `count`."""
+def projection(*, index: Sequence[str] = (), version: str | int | None = None) -> Callable[[_F], _F]: ...
+def projection(method: Any = None, /, *, index: Sequence[str] = (), version: str | int | None = None) -> Any:
+    """Marks the method whose dict is stored after each change, for `read`, `list` and `count`.
+
+    Stored ones are rebuilt when the source changes or, if it is given, when `version` does.
+    """
+    if not isinstance(version, str | int | float | None):
+        raise TypeError(f"version= takes a string or a number, not {version!r}.")
     fields = (index,) if isinstance(index, str) else tuple(index)
     if not all(isinstance(name, str) and re.fullmatch(r"\w[\w -]*", name, re.ASCII) for name in fields):
         raise ValueError(f"index= takes names of ASCII letters, digits, spaces, _ and -, not {index!r}.")
     if method is None:
-        return functools.partial(projection, index=fields)
-    method.melee_index = fields
+        return functools.partial(projection, index=fields, version=version)
+    method.melee_index, method.melee_version = fields, version
     return method
 
 
@@ -3006,11 +3337,29 @@ class _Router:
         return None
 
 
+_NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
+
+
+def _read_text(path: Path) -> str:
+    """The text of a view or a migration, or a BuildError that says why it has none."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" not in text:
+            return text
+        line, problem = 1, _NOT_UTF8
+    except UnicodeDecodeError as error:
+        line, problem = error.object.count(b"\n", 0, error.start) + 1, _NOT_UTF8
+    except OSError as error:
+        line, problem = 1, f"this file cannot be read: {error.strerror}."
+    raise BuildError([_Fault(str(path), line, problem)])
+
+
 class _Views:
     """Jinja templates by name. They escape everything, and an undefined name is an error."""
 
     def __init__(self, sources: dict[str, tuple[str, str]]) -> None:
         self.sources = sources  # by file name under views/: the path and the text
+        self.others: dict[str, Path] = {}  # the files that are not HTML, which are read only if they are used
         self._templates: dict[str, tuple[jinja2.Template, list[str]]] = {}
 
     @functools.cached_property
@@ -3030,6 +3379,8 @@ class _Views:
         return environment
 
     def find(self, name: str) -> str | None:
+        if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
+            self.sources[name] = str(self.others[name]), _read_text(self.others[name])
         return next((file for file in (f"{name}.html", name) if file in self.sources), None)
 
     def declared(self, name: str) -> list[str]:
@@ -3056,8 +3407,16 @@ class _Views:
             if isinstance(node, nodes.Filter):
                 if node.name not in jinja2.filters.FILTERS:
                     yield _Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
-            elif isinstance(name := getattr(node.template, "value", None), str) and not self.find(name):
-                yield _Fault(path, node.lineno, f"there is no view named {name!r}.")
+            elif isinstance(name := getattr(node.template, "value", None), str):
+                problem = self.problem(name, f"there is no view named {name!r}.")
+                yield from [_Fault(path, node.lineno, problem)] if problem else []
+
+    def problem(self, name: str, if_missing: str) -> str | None:
+        """Why there is no view of that name to use, or None if there is one."""
+        try:
+            return None if self.find(name) else if_missing
+        except BuildError as error:
+            return f"views/{name} cannot be a view: {error.faults[0].message}"
 
     def render(self, name: str, values: Mapping[str, Any], giver: str = "render") -> str:
         if name not in self._templates:
@@ -3128,10 +3487,7 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 # Finds an app's files, imports them, and reads from their code what running it does not show.
 
 
-_NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
-
-
-def _source_files(folder: Path, suffix: str, unreadable: Callable[[OSError], None]) -> list[Path]:
+def _source_files(folder: Path, suffix: str | tuple[str, ...], unreadable: Callable[[OSError], None]) -> list[Path]:
     """The files under a folder, without hidden ones and what editors leave beside them."""
 
     def report(error: OSError) -> None:
@@ -3144,11 +3500,6 @@ def _source_files(folder: Path, suffix: str, unreadable: Callable[[OSError], Non
         kept = (name for name in names if not name.startswith((".", "#")) and name.lower().endswith(suffix))
         found += [Path(parent, name) for name in kept if not name.endswith(("~", ".bak", ".orig", ".swp", ".tmp"))]
     return sorted(found)
-
-
-def _python_source(path: str) -> str:
-    linecache.checkcache(path)
-    return "".join(linecache.getlines(path))
 
 
 class _Outline(NamedTuple):
@@ -3187,74 +3538,27 @@ def _place(function: Any) -> tuple[str, int]:
     return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
 
 
-def _is_users_file(path: str) -> bool:
-    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
-
-
 def _is_users_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and _is_users_file(getattr(value, "__file__", None) or __file__)
+    return type(value) is types.ModuleType and _is_users_file(vars(value).get("__file__") or __file__)
 
 
-def _codes(function: types.FunctionType) -> list[types.CodeType]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return codes
-
-
-_FOLLOWED = (types.FunctionType, property, staticmethod, classmethod, type(_outline))
-
-
-def _reach(cls: type, methods: Iterable[Any]) -> dict[types.FunctionType, _Dict]:
-    """Some methods and the user's functions that they lead to, each with the values that it names."""
-    members, pending = _members(cls), deque[Any](filter(inspect.isfunction, methods))
-    homes = {
-        inspect.unwrap(method).__code__.co_filename for method in pending
-    }  # the user's, even if they are installed as a package
-    reached: dict[types.FunctionType, _Dict] = {}
-    while pending:
-        function = inspect.unwrap(pending.popleft())
-        path = function.__code__.co_filename if inspect.isfunction(function) else __file__
-        if function not in reached and (path in homes or _is_users_file(path)):
-            named = reached[function] = _named_values(function, members)
-            for value in named.values():
-                if isinstance(value, _FOLLOWED):
-                    pending.append(getattr(value, "fget", value))
-    return reached
-
-
-def _named_values(function: types.FunctionType, members: _Dict) -> _Dict:
-    names, scope = [name for code in _codes(function) for name in code.co_names], function.__globals__
-    scopes = [*(vars(scope[name]) for name in names if _is_users_module(scope.get(name))), members, scope]
-    named = {name: each[name] for each in scopes for name in names if name in each}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            named[name] = cell.cell_contents
-    return named
-
-
-def _shape(cls: type, method: _Method, migrations: Sequence[_Migration]) -> tuple[str, bool]:
-    """A fingerprint of the code that decides a projection, and whether `on_load` is part of that."""
-    reached, loading = _reach(cls, [method.function]), _reach(cls, [_members(cls).get("on_load")])
-    read = {name for function in reached for code in _codes(function) for name in code.co_names}
-    cached = {
-        each.argval for function in loading for each in dis.get_instructions(function) if each.opname == "STORE_ATTR"
-    }
-    parts: list[Any] = [migration.fingerprint for migration in migrations]
-    for function, named in (reached | loading if read & cached else reached).items():
-        for code in _codes(function):
-            constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
-            texts = [sorted(map(repr, each)) if isinstance(each, frozenset) else repr(each) for each in constants]
-            parts.append([code.co_code.hex(), code.co_names, texts, repr(function.__defaults__)])
-        # A global counts by its source, since its value may be a counter or a cache that changes as the app runs.
-        assignments = _outline(_python_source(function.__code__.co_filename)).assignments
-        for name, value in named.items():
-            if name in assignments and name not in function.__code__.co_freevars:
-                parts.append(ast.dump(assignments[name]))
-            elif isinstance(value, str | int | float) or (name.isupper() and name not in function.__code__.co_freevars):
-                with contextlib.suppress(TypeError, ValueError):
-                    parts.append(_dumps(value))
-    return _digest(parts), bool(read & cached)
+def _reachable(functions: Iterable[Any]) -> list[Any]:
+    """The values that some functions can name, through the app's modules and functions, nearest first."""
+    values = [inspect.unwrap(function) for function in functions if inspect.isfunction(function)]
+    homes = {function.__code__.co_filename for function in values if inspect.isfunction(function)}  # even if installed
+    seen: set[int] = set()
+    for value in values:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is types.FunctionType:
+            if value.__code__.co_filename in homes or _is_users_file(value.__code__.co_filename):
+                values += [*_enclosed(value), *(() if id(value.__globals__) in seen else value.__globals__.values())]
+                seen.add(id(value.__globals__))
+            values.append(getattr(value, "__wrapped__", None))
+        elif _is_users_module(value):
+            values += vars(value).values()
+    return values
 
 
 @functools.lru_cache(maxsize=256)
@@ -3339,14 +3643,14 @@ class _Importer:
 
 
 def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
-    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+    if _is_ctrl_c(error):
         raise error
     if isinstance(error, SyntaxError):
         return _Fault(error.filename or str(path), error.lineno or 1, f"{type(error).__name__}: {error.msg}")
     frames = [frame for frame in _user_frames(error) if Path(frame.filename).is_relative_to(root)]
     frames = [frame for frame in frames if _is_users_file(frame.filename)]
     where = (frames[-1].filename, frames[-1].lineno or 1) if frames else (str(path), 1)
-    return _Fault(*where, _headline(error))
+    return _Fault(*where, _headline(error), raised=True)
 
 
 # ==== The build =======================================================================================================
@@ -3374,7 +3678,7 @@ class _Declarations:
     routes: list[_Route] = field(default_factory=list)
     filters: list[Callable[..., Any]] = field(default_factory=list)
     handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404 and 500
-    consumers: list[tuple[str, Callable[[Entry], Any]]] = field(default_factory=list)
+    consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
 
 
 @dataclass(eq=False)
@@ -3383,13 +3687,12 @@ class _Class:
 
     type: builtins.type[Durable]
     handle: builtins.type[_Handle]
-    migrations: tuple[_Migration, ...]
+    schema: _Schema
     image: bytes  # a new object's file
     projection: _Method | None
     index: tuple[str, ...]
-    shape: str | None
+    shape: str | None  # a fingerprint of all that decides its projection
     loads: bool  # whether it has an on_load
-    projects_cache: bool  # whether its projection uses what on_load sets
 
     def method(self, name: str, *, public: bool = True) -> _Method:
         methods = self.handle._public if public else self.handle._methods
@@ -3407,7 +3710,7 @@ class _Program:
     classes: dict[str, _Class] = field(default_factory=dict)
     operations: dict[str, Callable[..., Any]] = field(default_factory=dict)
     consumers: dict[str, tuple[str, Callable[[Entry], Any]]] = field(default_factory=dict)
-    migrations: tuple[_Migration, ...] = ()
+    schema: _Schema = _Schema()  # of app.db
     views: _Views = field(default_factory=lambda: _Views({}))
     router: _Router = field(default_factory=_Router)
     targets: dict[_Route, tuple[type[Durable], _Method]] = field(default_factory=dict)
@@ -3445,15 +3748,22 @@ def _folder_name(class_name: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _rehearse(migrations: tuple[_Migration, ...], schema: str) -> bytes:
-    """Applies migrations to an empty database, and gives the image that new files start from."""
-    if not migrations:
-        return _empty_image(schema)
-    with contextlib.closing(_Database.in_memory(schema=schema)) as db:
-        _migrate(db, migrations, "")
-        _refuse_lost_parents(db, migrations)
+def _rehearse(schema: _Schema, tables: str) -> bytes:
+    """Applies migrations to a database with only our tables, and gives the image that new files start from."""
+    if not schema.migrations:
+        return _empty_image(tables)
+    with contextlib.closing(_Database.in_memory(schema=tables)) as db:
+        _migrate(db, schema)
+        _refuse_lost_parents(db, schema.migrations)
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
-        return _empty_image(schema) if seeded else db.image()  # seed rows may hold the time, or random()
+        return _empty_image(tables) if seeded else db.image()  # seed rows may hold the time, or random()
+
+
+def _shape(cls: type[Durable], view: _Method, schema: _Schema) -> str:
+    code = getattr(view.function, "melee_version", None)
+    if code is None:
+        code = vars(cls).get("_melee_fingerprint") or _class_fingerprint(cls, _members(cls))
+    return _digest(code, [migration.fingerprint for migration in schema.migrations if migration.statements])
 
 
 def _is_durable(value: object) -> bool:
@@ -3462,7 +3772,7 @@ def _is_durable(value: object) -> bool:
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
     try:
-        _parsing(lambda: inspect.signature(function, follow_wrapped=False)).bind(*[None] * count)
+        _parsing(lambda: _signature(function, follow_wrapped=False)).bind(*[None] * count)
     except TypeError:
         return False
     return True
@@ -3493,7 +3803,7 @@ class _Build:
                     f"renames maps {old}, which must be gone, to {new}, which must be a durable class.",
                 )
         if app.root:
-            program.migrations = self._migrations(app.root / "db/migrations", _APP_TABLES)[0]
+            program.schema = self._schema("db/migrations", "melee reset", _APP_TABLES)[0]
             self._check_migration_folders(app.root / "db/objects")
         if web:
             if app.root:
@@ -3513,24 +3823,19 @@ class _Build:
     def _app_place(self) -> tuple[str, int]:
         return (self.app.namespace or {}).get("__file__", "app.py"), 1
 
-    def _files(self, folder: Path, suffix: str) -> list[Path]:
+    def _files(self, folder: Path, suffix: str | tuple[str, ...]) -> list[Path]:
         def unreadable(error: OSError) -> None:
             self._fault((error.filename, 1), f"this folder cannot be read: {error.strerror}.")
             self.complete = False
 
         return _source_files(folder, suffix, unreadable)
 
-    def _read(self, path: Path) -> str | None:
+    def _read(self, path: Path) -> str:
         try:
-            text = path.read_text(encoding="utf-8-sig")
-            if "\0" not in text:
-                return text
-            self._fault((path, 1), _NOT_UTF8)
-        except UnicodeDecodeError as error:
-            self._fault((path, error.object.count(b"\n", 0, error.start) + 1), _NOT_UTF8)
-        except OSError as error:
-            self._fault((path, 1), f"this file cannot be read: {error.strerror}.")
-        return None
+            return _read_text(path)
+        except BuildError as error:
+            self.faults += error.faults
+            return ""
 
     def _modules(self) -> list[_Dict]:
         """The namespaces of the app's module and of each file in lib/."""
@@ -3599,21 +3904,20 @@ class _Build:
                 )
             elif _is_method(member) and not member_name.startswith("_"):
                 self._check_method(member)
-        handle, root = _handle_type(cls), self.app.root
-        migrations, image = self._migrations(root and root / "db/objects" / _folder_name(name), _OBJECT_TABLES)
+        _unshare_attributes(cls)
+        handle = _handle_type(cls)
+        schema, image = self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", _OBJECT_TABLES)
         marked = [method for method in handle._methods.values() if hasattr(method.function, "melee_index")]
         if len(marked) > 1 or (marked and not marked[0].takes(0)):
             self._fault(_place(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
         view = marked[0] if marked else None
         index = getattr(view.function, "melee_index", ()) if view else ()
-        shape, projects_cache = _shape(cls, view, migrations) if view else (None, False)
-        self.program.classes[name] = _Class(
-            cls, handle, migrations, image, view, index, shape, "on_load" in members, projects_cache
-        )
+        shape = _shape(cls, view, schema) if view else None
+        self.program.classes[name] = _Class(cls, handle, schema, image, view, index, shape, "on_load" in members)
 
     def _check_method(self, member: Callable[..., Any]) -> None:
         function = inspect.unwrap(member)
-        title, parameters = ".".join(function.__qualname__.split(".")[-2:]), inspect.signature(function).parameters
+        title, parameters = ".".join(function.__qualname__.split(".")[-2:]), _signature(function).parameters
         problems = []
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             problems.append("is async, but a durable method is a plain def, which may block. Await in an @operation.")
@@ -3646,28 +3950,24 @@ class _Build:
                 yield ast.unparse(default)
 
     def _add_operations(self, found: list[Any]) -> None:
-        operations, scopes = self.program.operations, dict[int, _Dict]()
-        for built in self.program.classes.values():
-            members = list(_members(built.type).values())
-            reached = _reach(built.type, members)
-            found = [*found, *members, *(value for named in reached.values() for value in named.values())]
-            scopes |= {id(function.__globals__): function.__globals__ for function in reached}
-        for function in filter(_is_operation, found):
-            if (other := operations.setdefault(function.__name__, function)) is not function:
+        """Stored work names an operation by its name alone, so all that the classes can reach must differ in that."""
+        members = [member for built in self.program.classes.values() for member in _members(built.type).values()]
+        declared = list(filter(_is_operation, [*found, *members]))
+        for function in dict.fromkeys([*declared, *filter(_is_operation, _reachable(members))]):
+            other = self.program.operations.setdefault(function.__name__, function)
+            # A script that is also imported makes each of its functions twice, which is no clash.
+            if other is not function and (function in declared or _place(function) != _place(other)):
                 self._clash("operations", function.__name__, _place(function), _place(other))
-        # Stored work may name an operation that no method starts any more.
-        for function in filter(_is_operation, [value for scope in scopes.values() for value in scope.values()]):
-            operations.setdefault(function.__name__, function)
 
     def _add_consumers(self) -> None:
-        for topic, function in self.app.consumers:
-            if (other := self.program.consumers.setdefault(function.__name__, (topic, function))) != (topic, function):
-                self._clash("consumers", function.__name__, _place(function), _place(other[1]))
+        for name, topic, function in self.app.consumers:
+            if (other := self.program.consumers.setdefault(name, (topic, function))) != (topic, function):
+                self._clash("consumers", name, _place(function), _place(other[1]))
 
     def _check_handlers(self) -> None:
         app = self.app
         handlers = [*app.filters, *app.handlers.values(), *(route.handler for route in app.routes if route.handler)]
-        given = dict.fromkeys(handlers, "request") | {function: "entry" for _, function in app.consumers}
+        given = dict.fromkeys(handlers, "request") | {function: "entry" for *_, function in app.consumers}
         for function, parameter in given.items():
             name = getattr(function, "__name__", "This handler")
             if inspect.iscoroutinefunction(function):
@@ -3675,39 +3975,69 @@ class _Build:
             elif not _takes(function, 1) and not (function is app.handlers.get(500) and _takes(function, 2)):
                 self._fault(_place(function), f"{name} must take one parameter, as in def {name}({parameter}).")
 
-    def _migrations(self, folder: Path | None, schema: str) -> tuple[tuple[_Migration, ...], bytes]:
-        by_number: dict[int, _Migration] = {}
-        for path in [path for path in self._files(folder, ".sql") if path.parent == folder] if folder else ():
-            numbered = re.match(r"\d{1,18}(?!\d)", path.name, re.ASCII)
-            if not numbered:
-                self._fault((path, 1), "a migration's name starts with its number, as in 001_feeds.sql.")
-            elif other := by_number.get(int(numbered[0])):
-                self._fault((path, 1), f"{Path(other.path).name} has the same number. Renumber or remove one.")
-            elif (sql := self._read(path)) is not None:
-                by_number[int(numbered[0])] = _parse_migration(int(numbered[0]), str(path), sql)
-        migrations = tuple(sorted(by_number.values()))
+    def _schema(self, place: str, reset: str, tables: str) -> tuple[_Schema, bytes]:
+        """The migrations in a folder of the app, and the image that a new database starts from."""
+        if self.app.root is None:
+            return _Schema(), _empty_image(tables)
+        folder, known_faults, migrations = self.app.root / place, len(self.faults), []
         try:
-            return migrations, _rehearse(migrations, schema)
+            for number, path in sorted(self._migration_files(folder).items()):
+                migrations.append(_parse_migration(number, str(path), self._read(path)))
+            schema = _Schema(str(folder), reset, tuple(migrations))
+            if len(self.faults) == known_faults:  # or a file is missing, and those after it would fail for no fault
+                return schema, _rehearse(schema, tables)
         except _MigrationFailed as failed:
             self.faults.append(failed.fault)
-            return migrations, b""
+        return _Schema(), b""
+
+    def _migration_files(self, folder: Path) -> dict[int, Path]:
+        """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
+        files: dict[int, Path] = {}
+        strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
+        for path in self._files(folder, (".sql", ".sql.txt", ".go", ".java")):
+            name, *inner = path.relative_to(folder).parts
+            number, is_sql = _migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
+            if _is_way_down(path, folder) or (number is None and not is_sql):
+                continue
+            if not is_sql:
+                kind, problem = "language", "this is numbered as a migration, but only a .sql file can be one."
+            elif number is None or len(inner) > 1:
+                kind, problem = "name", "a migration's name starts with its number, as in 001_feeds.sql"
+                problem += " or 001_feeds/up.sql. Rename this file, or move it out."
+            elif (other := files.setdefault(number, path)) != path:
+                kind, problem = "number", f"{other.relative_to(folder)} has the same number. Renumber or remove one."
+            else:
+                continue
+            strays.setdefault(kind, []).append((path, problem))
+        self._fault_once_each(strays.values())
+        return files
+
+    def _fault_once_each(self, groups: Iterable[list[tuple[Path, str]]]) -> None:
+        """Reports the first file of each group, so that a folder from another tool gets one short error."""
+        for (path, problem), *others in groups:
+            self._fault((path, 1), problem + f" Other files like it: {len(others):,}." * bool(others))
 
     def _check_migration_folders(self, objects: Path) -> None:
         expected = sorted(map(_folder_name, self.program.classes))
+        strays: dict[Path, list[tuple[Path, str]]] = {}
         for path in self._files(objects, ".sql") if self.complete else ():
-            folder = path.relative_to(objects).parts[0]
-            if folder not in expected:
-                self._fault(
-                    (path, 1),
-                    f"db/objects/{folder} matches no durable class. Expected: {', '.join(expected) or 'none'}.",
-                )
+            name, *inner = path.relative_to(objects).parts
+            if name not in expected:
+                problem = f"db/objects/{name} matches no durable class. Expected: {', '.join(expected) or 'none'}."
+                strays.setdefault(objects / name if inner else objects, []).append((path, problem))
+        self._fault_once_each(strays.values())
 
     def _add_views(self, folder: Path) -> None:
         views = self.program.views
-        for path in self._files(folder, ".html"):
-            views.sources[path.relative_to(folder).as_posix()] = str(path), self._read(path) or ""
-        for file in views.sources:
-            self.faults += views.faults(file)
+        for path in self._files(folder, ""):
+            if path.suffix.lower() == ".html":
+                views.sources[path.relative_to(folder).as_posix()] = str(path), self._read(path)
+            else:
+                views.others[path.relative_to(folder).as_posix()] = path
+        checked: set[str] = set()
+        while unchecked := views.sources.keys() - checked:  # a view may bring in one that is not HTML
+            checked |= unchecked
+            self.faults += [fault for file in unchecked for fault in views.faults(file)]
 
     def _add_route(self, route: _Route) -> None:
         problems = [problem] if (problem := route.pattern_fault()) else []
@@ -3727,8 +4057,9 @@ class _Build:
             yield "a route has a function or to=, never both."
         if (route.view is None) == (route.redirect is None):
             yield "a route with to= has exactly one of view= and redirect=."
-        if route.view is not None and not self.program.views.find(route.view):
-            yield f"there is no view {route.view!r}: views/{route.view}.html is missing."
+        missing = f"there is no view {route.view!r}: views/{route.view}.html is missing."
+        if route.view is not None and (problem := self.program.views.problem(route.view, missing)):
+            yield problem
         if route.redirect is not None and not re.match(r"/(?![/\\])|https?://[\w.-]+(:\d+)?(/|$)", route.redirect):
             yield 'redirect= is a path that starts with "/", or a URL with a fixed host.'
         if route.live and (route.view is None or route.verb != "GET"):
@@ -3781,8 +4112,8 @@ class _Feed:
 
 
 class _Chore(NamedTuple):
-    kind: Literal["plan", "consume", "sweep"]
-    name: str = ""  # the classes to plan for, or the consumer
+    kind: Literal["plan", "project", "consume", "sweep"]
+    name: str = ""  # the classes to plan for, the class to project, or the consumer
 
 
 _Item = str | _Lane | _Feed | _Chore  # a str is an object with a step of its own to take
@@ -3947,7 +4278,7 @@ class _Keeper(_Host):
         self.folder, self.program = folder, program
         self.shared, self.agenda = _SharedDatabase(self, folder), _Agenda()
         self.registry = _Registry(folder, functools.partial(self.agenda.plan, unless_earlier=True))
-        self.shared.migrations = program.migrations
+        self.shared.schema = program.schema
         self.run_id, self.started = os.urandom(8).hex(), self.now()
         self.slots: dict[str, _Slot] = {}
         self.loaded: OrderedDict[str, _Slot] = OrderedDict()  # the least recently used first
@@ -4044,7 +4375,7 @@ class _Keeper(_Host):
         """Gives an object that has no file the one that it had under its class's former name."""
         for old in [old for old, new in self.adopting.items() if new == target.class_name]:
             with _Visit(self, f"{old}/{target.id}") as source:
-                if not source.loaded:
+                if not source.loaded or self.folder.share_a_folder(old, target.class_name):
                     continue
                 if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
                     raise _Outage("Busy", f"{source.file.db.path} cannot be moved while another process is reading it.")
@@ -4250,9 +4581,14 @@ class _Observation:
 _UNOBSERVED = contextlib.nullcontext()
 
 
+def _is_codes_fault(error: BaseException) -> bool:
+    """Whatever users' code raises is its own failure, SystemExit and the like included."""
+    return not isinstance(error, _Outage) and not _is_ctrl_c(error)
+
+
 def _as_remote(error: BaseException) -> BaseException:
     """What the caller gets when a step raises."""
-    if isinstance(error, Reject | RemoteError | KeyboardInterrupt):
+    if isinstance(error, Reject | RemoteError) or _is_ctrl_c(error):
         return error
     remote = RemoteError(_class_of(error), _message(error))
     remote.__cause__, remote.status = error, error.status if isinstance(error, NotFound | Suspended) else 500
@@ -4264,6 +4600,8 @@ def _reason(reject: Reject) -> Any:
         return _cross(reject.reason, "reason")
     except TypeError:
         return str(reject.reason)
+    except _BadInput as too_large:
+        return str(too_large)
 
 
 def _message_arguments(message: _Dict) -> list[Any]:
@@ -4275,6 +4613,14 @@ def _message_arguments(message: _Dict) -> list[Any]:
 def _message_facts(job: _Job) -> _Dict:
     kind = "Inbound" if "receipt" in job.body else "Internal"
     return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
+
+
+def _warn_unheard(sender: str, receiver: str, method: str, reply: _Dict) -> None:
+    """Says that a message came to nothing, when it has no `then` to hear that."""
+    if reply["status"] != "Accepted":
+        outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
+        what = f"The message {method} from {sender} to {receiver} {outcome}"
+        _log.warning("%s, and has no then= to hear of it.", _printable(what))
 
 
 def _command_for(command: str, slot: _Slot) -> str:
@@ -4329,7 +4675,7 @@ class _Stepper(_Keeper):
             result = self.run(slot, method, args, job)
             if job is None or "receipt" in job.body or job.body.get("then"):
                 try:
-                    result = _cross(result, "result")
+                    result = _cross(result, "result", _MAX_VALUE if job else _MAX_CALL)
                 except TypeError as error:
                     raise _UnfitResult("TypeError", f"From {slot.class_name}.{method}, {error}") from None
                 if job:
@@ -4359,7 +4705,7 @@ class _Stepper(_Keeper):
         view = self.run(slot, slot.built.projection.name, reading=True)
         if not isinstance(view, dict):
             raise TypeError(f"{slot.built.projection.title} is a projection, so it returns a dict, not {view!r}.")
-        text = _encode(_cross(view, "projection"))
+        text = _stored_form(view, "projection")
         if (text, slot.built.shape) != (slot.file.projection, slot.file.shape):
             slot.file.update(projection=text, shape=slot.built.shape)
 
@@ -4369,7 +4715,7 @@ class _Stepper(_Keeper):
         if slot.built is not built:
             slot.instance = None
             try:
-                _migrate(slot.file.db, built.migrations, f"melee reset {slot.class_name}")
+                _migrate(slot.file.db, built.schema)
             except _MigrationFailed as failed:
                 raise _Outage("MigrationError", f"{slot.name} cannot be migrated. {failed.fault}") from None
             slot.built = built
@@ -4397,23 +4743,40 @@ class _Stepper(_Keeper):
                     self.run(slot, "setup")
                 try:
                     self.fill_caches(slot)
-                except Exception as error:
-                    if isinstance(error, _Outage) or slot.holder is not lease:
+                except BaseException as error:
+                    if not _is_codes_fault(error) or slot.holder is not lease:
                         raise
                     self._record_suspension(slot, {"type": "Activation"}, error)
-                if slot.instance and built.projection and not (file.suspension and built.projects_cache):
+                    file.update(shape=None)  # so that the first query makes its projection
+                if slot.instance and built.projection and not file.suspension:
                     self.project(slot)
         except BaseException as error:
             raise _as_remote(error)  # noqa: B904 (its cause is set)
         if file.suspension:
             slot.instance = None
 
+    def reproject(self, slot: _Slot) -> None:
+        """Stores an object's projection anew, without a step of the object's own."""
+        built = self.instantiate(slot)
+        with _Commit(self, slot):
+            try:
+                if built.loads:
+                    self.run(slot, "on_load", reading=True)
+            except BaseException as error:
+                # One object's broken on_load must not fail every query, so the projection is tried without it. If it
+                # needs a cache it then raises, unless the class has a default for that, which would give a wrong one.
+                if not _is_codes_fault(error) or _has_attribute_defaults(built.type):
+                    raise
+                self.instantiate(slot)
+            self.project(slot)
+        slot.instance = None
+
     def _try_to_project(self, slot: _Slot) -> None:
         try:
             self.project(slot)
-        except _Outage:
-            raise
-        except Exception as error:
+        except BaseException as error:
+            if not _is_codes_fault(error):
+                raise
             _log_failure(error, f"The projection of {slot.name} could not be rebuilt")
 
     def _activate(self, slot: _Slot) -> None:
@@ -4426,9 +4789,9 @@ class _Stepper(_Keeper):
                     self.fill_caches(slot)
                     if built.shape not in (None, file.shape):  # now, as its own step may ask the read model
                         self._try_to_project(slot)
-            except (_Outage, KeyboardInterrupt):
-                raise
             except BaseException as error:
+                if not _is_codes_fault(error):
+                    raise
                 self.suspend(slot, {"type": "Activation"}, error)
         if file.suspension:
             cause = file.suspension["cause"].rpartition("\n")[2]
@@ -4490,11 +4853,9 @@ class _Stepper(_Keeper):
                 return {"status": "Accepted", "value": None}
             result = self.step(slot, "message", job.body["method"], _message_arguments(job.body), job)
             return {"status": "Accepted", "value": result}
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
             lease = _here.lease
-            if lease is None or slot.holder is not lease:  # it was cut off
+            if _is_ctrl_c(error) or lease is None or slot.holder is not lease:  # or it was cut off
                 raise
             if lease.transactions and (job.seq is not None) and getattr(error, "remote_class", "") == "CycleError":
                 # With its caller's work out of the way, as the agenda will run it, the job may meet no cycle.
@@ -4522,6 +4883,8 @@ class _Stepper(_Keeper):
         with _Commit(self, slot) as file:
             file.remove_job(job)
             self._reply_to(job, file, reply)
+        if "receipt" not in job.body and not job.body.get("then"):
+            _warn_unheard(slot.name, slot.name, job.body["method"], reply)
         return reply
 
     def _reply_to(self, job: _Job, file: _ObjectFile, reply: _Dict) -> None:
@@ -4582,7 +4945,9 @@ class _Stepper(_Keeper):
 class _Query:
     """A question to the read model, as SQL over the registry. Each shape of question gets its own index."""
 
-    _NULL = -math.inf  # stands in for a missing field, so that it sorts first and compares like any value
+    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
+    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
+    _VALUE = "coalesce(? ->> '$', -1e999)"
 
     def __init__(self, class_name: str, indexed: Sequence[str], where: _Dict | None, order_by: str | None) -> None:
         if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
@@ -4595,6 +4960,7 @@ class _Query:
         self.descending = (order_by or "").startswith("-")
         order = (order_by or "").removeprefix("-")
         ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.ordered = ordered
         self.order = [*map(self._field, ordered), "created_at", "rowid"]
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
         self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
@@ -4612,7 +4978,7 @@ class _Query:
         if isinstance(wanted, dict):
             if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
                 raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} ?" for comparison in wanted]
+            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
             values = list(wanted.values())
             # SQLite puts all numbers below all text, and a range is of one kind or the other.
             self.terms += (
@@ -4620,11 +4986,10 @@ class _Query:
             )
         else:
             values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join('?' * len(values))})")
+            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
         if any(isinstance(value, list | dict) for value in values):
             raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        values = [float(value) if isinstance(value, int) and abs(value) >= 2**63 else value for value in values]
-        self.params += [self._NULL if value is None else value for value in values]
+        self.params += map(_encode, values)
 
     def _select(self, registry: _Registry, sql: str, *params: Any) -> list[Any]:
         if self.fields:  # in one go with the query, since the registry may be rebuilt at any time
@@ -4637,42 +5002,50 @@ class _Query:
         return int(self._select(registry, sql, *self.params)[0][0])
 
     def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
-        """Rows of id, last_call_at and the summary's fields, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or limit < 0):
+        """Rows of id, rowid, last_call_at and the summary's fields, and the cursor to those that follow."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
             raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
         terms, params, key = self.terms, self.params, ", ".join(self.order)
         if cursor is not None:
             after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            terms = [*terms, f"{self.order[0]} {sign}= ?", f"({key}) {sign} ({', '.join('?' * len(after))})"]
+            marks = ", ".join([self._VALUE] * len(after))
+            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
             params = [*params, after[0], *after]
         order = ", ".join(column + " DESC" * self.descending for column in self.order)
         chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
         rows = self._select(
             registry,
-            f"SELECT id, last_call_at, {', '.join(_Summary._fields)}, {key} FROM objects"
+            f"SELECT id, rowid, last_call_at, {', '.join(_Summary._fields)} FROM objects"
             f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
             *params,
             -1 if limit is None else limit + 1,
         )
         if not limit or len(rows) <= limit:
             return rows[:limit], None
-        last = [_digest(order)[:8], *rows[limit - 1][-len(self.order) :]]
+        _, rowid, _, *stored = rows[limit - 1]
+        summary = _Summary._make(stored)
+        view = json.loads(summary.projection or "{}")
+        last = [_digest(order)[:8], *map(view.get, self.ordered), summary.created_at, rowid]
         return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
     def _read_cursor(self, cursor: str) -> list[Any]:
         order = ", ".join(column + " DESC" * self.descending for column in self.order)
-        with contextlib.suppress(ValueError, TypeError):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
             check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            plain = all(isinstance(value, str | int | float) for value in after)
-            if check == _digest(order)[:8] and len(after) == len(self.order) and plain:
-                return list(after)
+            if check == _digest(order)[:8] and len(after) == len(self.order):
+                return list(map(_dumps, after))
         raise _BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
+
+
+class _Reloaded(Error):
+    """The code changed during a rebuild, which must start again."""
+
+    def __str__(self) -> str:
+        return "The app was reloaded while its projections were being rebuilt. Try again."
 
 
 class _ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
-
-    _REBUILT_AT_ONCE = 1000
 
     def __init__(self, worker: _Stepper, class_name: str) -> None:
         self.worker, self.registry, self.class_name = worker, worker.registry, class_name
@@ -4695,12 +5068,16 @@ class _ReadModel:
             answer = self._read(id)
         elif count:
             if where:
-                self._freshen(strictly=True)
+                self._refuse_if_failed(self.freshen())
             answer = query.count(self.registry)
         else:
-            self._freshen(strictly=bool(query.fields))
-            rows, cursor = query.page(self.registry, limit, cursor)
-            answer = {"rows": [self._row(*row[:9]) for row in rows], "cursor": cursor}
+            if query.fields:
+                self._refuse_if_failed(self.freshen())
+            rows, following = query.page(self.registry, limit, cursor)
+            if self.built.shape and (stale := [row[0] for row in rows if row[-1] != self.built.shape]):
+                self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
+                rows, following = query.page(self.registry, limit, cursor)
+            answer = {"rows": [self._row(*row[:1], *row[2:]) for row in rows], "cursor": following}
         self.worker.sync_all()
         return answer
 
@@ -4722,20 +5099,19 @@ class _ReadModel:
             rows = self.registry.select(sql, self.class_name, id)
         return json.loads(rows[0][0]) if rows and rows[0][0] else None
 
-    def _freshen(self, *, strictly: bool) -> None:
+    def freshen(self) -> list[_Dict]:
+        """Rebuilds every stale projection, and gives those that failed."""
         shape = self.built.shape
         if shape is None or self.registry.shapes.get(self.class_name) == shape:
-            return
-        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ? LIMIT ?"
-        stale = [id for (id,) in self.registry.select(sql, self.class_name, shape, self._REBUILT_AT_ONCE + 1)]
-        if len(stale) > self._REBUILT_AT_ONCE:
-            way_out = f"Run `melee reindex {self.class_name}`."
-            raise _Outage("StaleProjection", f"The projection or schema of {self.class_name} has changed. {way_out}")
-        failed = self.rebuild(stale)
-        if not failed:
+            return []
+        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ?"
+        failed = self.rebuild([id for (id,) in self.registry.select(sql, self.class_name, shape)])
+        if not failed and self._is_current():
             self.registry.shapes[self.class_name] = shape
-        elif strictly:
-            self._refuse_if_failed(failed)
+        return failed
+
+    def _is_current(self) -> bool:
+        return self.worker.program.classes.get(self.class_name) is self.built
 
     def _refuse_if_failed(self, failed: list[_Dict]) -> None:
         if failed:
@@ -4745,21 +5121,20 @@ class _ReadModel:
                 f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
             )
 
-    def rebuild(self, ids: Iterable[str]) -> list[_Dict]:
+    def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[_Dict]:
         """Stores these objects' projections again, and gives those that failed."""
         worker, failed = self.worker, []
         for id in ids:
+            if not self._is_current():
+                raise _Reloaded
             try:
                 with _Visit(worker, f"{self.class_name}/{id}") as slot:
-                    if slot.exists and self.built.projection:
-                        worker.instantiate(slot)
-                        with _Commit(worker, slot):
-                            if self.built.projects_cache:
-                                worker.fill_caches(slot)
-                            worker.project(slot)
-                        slot.instance = None
+                    if slot.exists and self.built.projection and (even_fresh or slot.file.shape != self.built.shape):
+                        worker.reproject(slot)
                     self.registry.note(slot.name, slot.summary if slot.loaded else _NO_FILE)
-            except Exception as error:
+            except BaseException as error:
+                if _is_ctrl_c(error) or worker.closed or (_here.lease and _here.lease.cut):
+                    raise
                 failed.append({"class": self.class_name, "id": id, "cause": _explain(error)})
         return failed
 
@@ -4767,6 +5142,30 @@ class _ReadModel:
 # ==== The worker ======================================================================================================
 # What a handle talks to, and what a program is installed in. It is handed its clock, and knows nothing of HTTP or
 # of Trio.
+
+
+def _waiting_consumers(cursors: Iterable[tuple[str, str]], program: _Program) -> dict[str, str]:
+    """The new consumers that may be a gone one under another name, each with that one's name."""
+    stored, declared = set(cursors), {(name, topic) for name, (topic, _) in program.consumers.items()}
+    gone = {topic: name for name, topic in sorted(stored - declared)}
+    return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
+
+
+def _enrol_consumers(run: Callable[..., list[Any]], program: _Program) -> dict[str, str]:
+    """Gives each new consumer a cursor at the start of the log, except those that must wait, which it names."""
+    waiting = _waiting_consumers(run("SELECT name, topic FROM _melee_cursors"), program)
+    for name, (topic, _) in program.consumers.items():
+        if name not in waiting:
+            run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+    return waiting
+
+
+def _why_waiting(topic: str, gone: str) -> str:
+    return (
+        f"It is new and {gone} is gone, so it may be a rename. To go on where {gone} stopped, mark it "
+        f"@app.consumer({_dumps(topic)}, name={_dumps(gone)}). To start from the oldest entry, "
+        f"type: melee forget {shlex.quote(gone)}"
+    )
 
 
 class _Worker(_Stepper):
@@ -4806,8 +5205,9 @@ class _Worker(_Stepper):
             return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
 
     def query(self, class_name: str, question: _Dict) -> Any:
-        with _Interruptible(self):
-            return _ReadModel(self, class_name).answer(**question)
+        while True:
+            with _Interruptible(self), contextlib.suppress(_Reloaded):
+                return _ReadModel(self, class_name).answer(**question)
 
     def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> _Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
@@ -4852,6 +5252,8 @@ class _Worker(_Stepper):
             self._stir(name)
         for name in program.consumers:
             self.agenda.plan(_Chore("consume", name), 0)
+        for name in [name for name, built in program.classes.items() if built.projection]:
+            self.agenda.plan(_Chore("project", name), 0)
         self.plan_sweep(self.now())
         known, self._planned = self._planned, set(program.classes)
         return [name for name in program.classes if name not in known]
@@ -4870,26 +5272,33 @@ class _Worker(_Stepper):
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
-        shared, before = self.shared, self.shared.migrations
-        if program.migrations != before:
-            shared.migrations = program.migrations
-        if program.consumers or (program.migrations and (self.folder.durable or shared.exists())):
+        shared, before = self.shared, self.shared.schema
+        if program.schema != before:
+            shared.schema = program.schema
+        is_needed = program.consumers or (program.schema.migrations and self.folder.durable)
+        if is_needed or (program.schema.folder and shared.exists()):
             try:
                 with shared.transaction() as transaction:
                     transaction.start()
-                    for name, (topic, _) in program.consumers.items():
-                        transaction.run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+                    waiting = _enrol_consumers(transaction.run, program)
             except BaseException:
-                shared.migrations = before
+                shared.schema = before
                 raise
+            for name, gone in waiting.items():
+                _log.warning("The consumer %s waits. %s", name, _why_waiting(program.consumers[name][0], gone))
 
     def _adopt_all(self, old: str, new: str) -> bool:
         """Says whether it is done. A corrupt file is left, and fails the calls to its object alone."""
-        done = True
+        done, in_place = True, self.folder.share_a_folder(old, new)
+        if in_place:
+            with contextlib.suppress(OSError):  # only the case of its name changes
+                os.rename(self.folder / f"objects/{old}", self.folder / f"objects/{new}")
         for (id,) in self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old):
             try:
                 with _Visit(self, f"{new}/{id}") as target:  # which moves the file, unless a caller's visit has
-                    if self.folder.exists(self.folder.object_path(f"{old}/{id}")):
+                    if in_place:
+                        self._forget_alias(f"{old}/{id}", target)
+                    elif self.folder.exists(self.folder.object_path(f"{old}/{id}")):
                         _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
             except _Outage as outage:
                 if _may_pass(outage):
@@ -4897,6 +5306,21 @@ class _Worker(_Stepper):
                 _log.error("%s/%s cannot be renamed yet. %s", old, id, outage)
                 done = False
         return done
+
+    def _forget_alias(self, former: str, target: _Slot) -> None:
+        """Drops the row of an object's former name, which leads to the very file that it now has."""
+        self._mark(target)
+        with _Visit(self, former, load=False) as source:
+            self.unload(source)
+            self.registry.note(former, _NO_FILE)
+            self.registry.release(former)
+
+    def refuse_alias(self, class_name: str) -> None:
+        """Keeps a deletion under one class's name from taking another's files."""
+        stored = [name for (name,) in self.registry.select("SELECT DISTINCT class FROM objects")]
+        for other in [*self.program.classes, *stored]:
+            if self.folder.share_a_folder(class_name, other):
+                raise _BadInput(f"On this disk, {class_name} names the files of {other}. Nothing was deleted.", 409)
 
     def cut(self, lease: _Lease) -> None:
         """Takes back all that a lease holds, once its `cut` is set. What it was doing is rolled back."""
@@ -4973,6 +5397,10 @@ class _Worker(_Stepper):
 # with a receipt, sync, let go at the sender, sync, drop the receipt. An item that fails is tried again.
 
 
+class _Interrupted(Error):
+    """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
+
+
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
@@ -4990,7 +5418,7 @@ class _Batch:
         if failure:
             raise failure
 
-    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> Exception | None:
+    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> BaseException | None:
         transaction, lease = self._transaction, self._transaction.lease
         self._saved, lease.deadline = transaction.started, time.monotonic() + _STEP_SECONDS
         if self._saved:
@@ -5000,7 +5428,9 @@ class _Batch:
             function(entry)
             if self._saved:
                 transaction.run("RELEASE _melee_savepoint")
-        except Exception as error:
+        except BaseException as error:
+            if _is_ctrl_c(error):
+                raise
             if transaction.started:
                 transaction.use(transaction.restore if self._saved else transaction.restart)
             return error
@@ -5049,7 +5479,7 @@ class _Runner:
                 self._dispatch(item)
             except BaseException as error:
                 finish(error)
-                if isinstance(error, KeyboardInterrupt):
+                if _is_ctrl_c(error):
                     raise
             else:
                 finish(None)
@@ -5067,6 +5497,8 @@ class _Runner:
                 self.worker.refresh(item)
         elif item.kind == "plan":
             self.worker.plan_stored(item.name.split())
+        elif item.kind == "project":
+            self._project(item.name)
         elif item.kind == "consume":
             self._consume(item)
         else:
@@ -5090,7 +5522,8 @@ class _Runner:
             return f"live {item.name} -> {item.method}"
         if isinstance(item, str):
             return f"waking {item}"
-        return "finding what is due" if item.kind == "plan" else f"consumer {item.name}"
+        titles = {"plan": "finding what is due", "project": f"rebuilding the projections of {item.name}"}
+        return titles.get(item.kind, f"consumer {item.name}")
 
     def retry_failures(self) -> None:
         for item in list(self._failures):
@@ -5113,6 +5546,12 @@ class _Runner:
             if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
                 worker.perform(slot, timer)
             self.agenda.plan(name, slot.file.next_due())
+
+    def _project(self, class_name: str) -> None:
+        with contextlib.suppress(_Reloaded):  # the reload has planned this again
+            if class_name in self.worker.program.classes and (failed := _ReadModel(self.worker, class_name).freshen()):
+                first = f"{class_name}/{_printable(failed[0]['id'])}"
+                _log.error("Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"])
 
     # Messages and publications
 
@@ -5181,9 +5620,11 @@ class _Runner:
             if slot.loaded:
                 with _Commit(self.worker, slot) as file:
                     for seq, reply in replies.items():
-                        sql = "DELETE FROM _melee_jobs WHERE seq = ? RETURNING body ->> 'then'"
-                        for (then,) in file.db.write(sql, seq):
+                        sql = "DELETE FROM _melee_jobs WHERE seq = ? RETURNING body ->> 'then', body ->> 'method'"
+                        for then, method in file.db.write(sql, seq):
                             file.post(then, [], reply=reply)
+                            if reply and not then:
+                                _warn_unheard(lane.sender, lane.target, method, reply)
                     file.changed.add("jobs")
             self._advance(slot, lane, replies)
         return True
@@ -5261,9 +5702,9 @@ class _Runner:
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
                 _encode(result)  # which refuses one past the limit
             return "result", result
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
+            if _is_ctrl_c(error) or isinstance(error, _Interrupted):
+                raise
             return "error", error
         finally:
             _operating.reset(token)
@@ -5318,16 +5759,19 @@ class _Runner:
     # Consumers and the sweep
 
     def _consume(self, chore: _Chore) -> None:
-        worker, name = self.worker, chore.name
-        if name not in worker.program.consumers:
+        worker, program, name = self.worker, self.worker.program, chore.name
+        if name not in program.consumers:
             return
-        topic, function = worker.program.consumers[name]
-        rows = worker.shared.run(
-            "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?1"
-            " AND position > coalesce((SELECT position FROM _melee_cursors WHERE name = ?2 AND topic = ?1), 0)"
-            " ORDER BY position LIMIT ?3",
-            *(topic, name, 1 if self._singly.get(name) else _BATCH),
-        )
+        topic, function = program.consumers[name]
+        with worker.shared.transaction() as transaction:
+            if name in _enrol_consumers(transaction.run, program):
+                return
+            rows = transaction.run(
+                "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?1"
+                " AND position > (SELECT position FROM _melee_cursors WHERE name = ?2 AND topic = ?1)"
+                " ORDER BY position LIMIT ?3",
+                *(topic, name, 1 if self._singly.get(name) else _BATCH),
+            )
         if not rows:
             return
         entries = deque((position, Entry(topic, json.loads(value), *rest)) for position, value, *rest in rows)
@@ -5436,7 +5880,13 @@ _CALLS: dict[str, Callable[..., Any]] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
-    **{"id": (str, list, tuple), "args": (list, tuple), "message": dict, "question": dict},
+    **{"id": (str, list, tuple), "args": (list, tuple), "message": dict, "question": dict, "create": bool},
+}
+_SELECTIONS = {  # what `objects(only=)` takes: a condition, and the index that serves it
+    "troubled": ("status <> 'ok'", "by_trouble"),
+    "failing": ("status <> 'ok' AND +status = 'failing'", "by_trouble"),
+    "suspended": ("status <> 'ok' AND +status = 'suspended'", "by_trouble"),
+    "timed": ("timer_at IS NOT NULL", "by_timer"),
 }
 _ClassArg = type[Durable] | str
 
@@ -5456,6 +5906,10 @@ def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[
         optional = value is None and signature.parameters[parameter].default is None
         if not optional and not isinstance(value, _ARGUMENT_TYPES.get(parameter, object)):
             raise _BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
+        if not optional and _ARGUMENT_TYPES.get(parameter) is int and not 0 <= value < 2**62:
+            raise _BadArguments(f"{name} takes a number from 0 to 2**62 as its {parameter}, not {value}.")
+    if arguments.get("only") not in (None, *_SELECTIONS):
+        raise _BadArguments(f"only= takes one of {', '.join(map(repr, _SELECTIONS))}, not {arguments['only']!r}.")
     if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
         raise _BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
     return arguments
@@ -5475,6 +5929,8 @@ def _operator_call(method: _F) -> _F:
             raise _Outage("WorkerError", host.closed)
         if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
+        if name in ("reset", "destroy") and arguments.get("cls") not in (None, *host.program.classes):
+            host.refuse_alias(arguments["cls"])
         with _Interruptible(host):
             return method(Operator(lambda: host), **arguments)
 
@@ -5521,6 +5977,9 @@ def _check(
         worker.folder.check_format()
         wanted = program.classes if cls is None else [program.class_named(cls).type.__name__]
         files = [(program.current_name(name), path) for name, path in worker.folder.object_paths()]
+        if cls is None and (cause := _check_shared(worker)):
+            failure = {"class": "app.db", "id": None, "on": "Load", "cause": cause}
+            report["active"] |= {"failing": 1, "failed": [failure][:limit]}
         for class_name, path in progress([file for file in files if file[0] in wanted]):
             if result := _check_object(worker, class_name, path):
                 tally: _Dict = report[result.pop("kind")]
@@ -5529,6 +5988,22 @@ def _check(
                 if "cause" in result and len(tally["failed"]) < limit:
                     tally["failed"].append(result)
     return report
+
+
+def _check_shared(worker: _Worker) -> str | None:
+    """Why app.db cannot be migrated, if it cannot. It is copied only if it lacks a migration."""
+    shared = worker.shared
+    try:
+        if shared.exists():
+            with contextlib.closing(_Folder(worker.folder.path).connect(shared.path)) as db:
+                lacking = _unapplied(db, shared.schema)
+            if lacking:
+                shared.run("SELECT 1")
+    except _MigrationFailed as failed:
+        return str(failed.fault)
+    except (Error, apsw.Error) as error:
+        return str(error)
+    return None
 
 
 def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
@@ -5552,7 +6027,9 @@ def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
                     worker.verify(slot)
                 finally:
                     worker.unload(slot)
-    except Exception as error:
+    except BaseException as error:
+        if _is_ctrl_c(error):
+            raise
         return result | {"cause": _explain(error)}
     return result
 
@@ -5598,20 +6075,21 @@ class Operator:
     def objects(
         self,
         cls: _ClassArg | None = None,
-        id: str | None = None,
+        id: str | tuple[str, ...] | None = None,
         *,
         search: str | None = None,
-        only: Literal["troubled", "timed", None] = None,
+        only: Literal["troubled", "failing", "suspended", "timed", None] = None,
         limit: int | None = None,
         offset: int = 0,
     ) -> list[_Dict]:
         """The objects, oldest first; or only the failing and suspended; or those with a timer, the next first."""
         worker = self._worker
+        id = _object_id(tuple(id)) if isinstance(id, list | tuple) else id
         given = {"class = ?": cls, "id = ?": id, "instr(lower(class || '/' || id), lower(?))": search or None}
         terms = ["status IS NOT NULL", *(term for term, value in given.items() if value is not None)]
-        terms += {"troubled": ["status <> 'ok'"], "timed": ["timer_at IS NOT NULL"], None: []}[only]
+        terms += [_SELECTIONS[only][0]] if only else []
         columns = ("class", "id", "created_at", "last_call_at", "timer_at", "status")
-        index = {"troubled": "INDEXED BY by_trouble", "timed": "INDEXED BY by_timer", None: ""}[only]
+        index = f"INDEXED BY {_SELECTIONS[only][1]}" if only else ""
         rows = worker.registry.select(
             f"SELECT {', '.join(columns)} FROM objects {index} WHERE {' AND '.join(terms)}"
             f" ORDER BY {'timer_at' if only == 'timed' else 'created_at'}, rowid LIMIT ? OFFSET ?",
@@ -5691,13 +6169,16 @@ class Operator:
         # A connection of its own, since the app's would migrate the file.
         db = worker.folder.connect(shared.path) if shared.exists() else _Database.in_memory(schema=_APP_TABLES)
         with contextlib.closing(db):
-            cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()}
-            cursors |= {(name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")}
+            stored = {(name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")}
+            cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
+            waiting = _waiting_consumers(stored, worker.program)
             for (name, topic), (position, cause) in sorted(cursors.items()):
                 # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
                 sql = "SELECT count(*), min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
                 [(unread, _, oldest)] = db.run(sql, topic, position)
                 status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
+                if status == "ok" and name in waiting:
+                    status, cause = "waiting", _why_waiting(topic, waiting[name])
                 behind = {"unread": unread, "oldest_unread_at": oldest}
                 found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
@@ -5744,7 +6225,7 @@ class Operator:
 
     def _arguments(self, cls: _ClassArg, method: str, args: Sequence[Any]) -> list[Any]:
         try:
-            return self._worker.program.class_named(str(cls)).method(method).arguments(args)
+            return self._worker.program.class_named(str(cls)).method(method).arguments(args, limit=_MAX_CALL)
         except (Error, AttributeError, TypeError) as error:
             raise _BadInput(str(error)) from None
 
@@ -5808,8 +6289,8 @@ class Operator:
                     worker.fill_caches(slot)
                     worker.verify(slot)
                     file.update(suspension=None)
-            except Exception as error:
-                if isinstance(error, _Outage) and error.remote_class != "MigrationError":
+            except BaseException as error:
+                if not _is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
                     raise
                 with _Commit(worker, slot) as file:
                     file.update(suspension=suspension | {"cause": _explain(error)})
@@ -5838,6 +6319,8 @@ class Operator:
         gone = worker.shared.exists() and worker.shared.run(sql, name, topic)
         if topic and not gone:
             raise _BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
+        for other in worker.program.consumers:  # one may have been waiting for this
+            worker.agenda.plan(_Chore("consume", other), 0)
         worker.plan_sweep(worker.now())
         return {"forgotten": bool(gone)}
 
@@ -5850,7 +6333,7 @@ class Operator:
             ids = [name.partition("/")[2] for name in names]
             ids += self._unlisted(class_name) if part == parts - 1 else ()
             count += len(ids)
-            failed += _ReadModel(worker, class_name).rebuild(ids)
+            failed += _ReadModel(worker, class_name).rebuild(ids, even_fresh=True)
         return {"reindexed": count - len(failed), "failed": failed}
 
     def _unlisted(self, class_name: str) -> Iterator[str]:
@@ -5886,7 +6369,9 @@ class Operator:
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
+_BARE_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
+_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
+_SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
 _HEADER_OPTION = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\"(?!\s*(?:;|$))|\\)*+)"|([^;\s]*))')
 
 
@@ -5949,18 +6434,26 @@ class Upload:
     data: bytes = field(repr=False)
 
 
-def _decode(data: bytes, where: str) -> str:
+def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
     try:
-        return data.decode()
+        return data.decode(charset)
     except UnicodeDecodeError:
-        raise _BadInput(f"The {where} is not valid UTF-8.") from None
+        raise _BadInput(f"The {where} is not valid {charset}.") from None
+
+
+def _decode_field(data: bytes, charset: str) -> str:
+    """Python has codecs that are no character sets, some of them very slow. Only the others have aliases."""
+    name, aliases = re.sub(r"[^a-z0-9]+", "_", charset.lower()), encodings.aliases.aliases
+    with contextlib.suppress(LookupError):
+        if name in aliases or name in aliases.values() or name in ("koi8_u", "cp874"):
+            return _decode(data, "form", "UTF-8" if name == "utf_8" else name)
+    raise _BadInput(f"The form names the charset {charset[:40]!r}, which is unknown.")
 
 
 def _unescape(data: bytes, where: str) -> str:
     if b"%" not in data:
         return _decode(data, where)
-    if bad := _BAD_ESCAPE.search(data):
-        raise _BadInput(f"The {where} has a bad percent escape: {data[bad.start() :][:3].decode('latin-1')!r}.")
+    data = _BARE_PERCENT.sub(b"%25", data)  # a % that starts no escape is plain text, as the URL standard says
     # Quoted-printable is the same escape under another sign, and its decoder is in C.
     return _decode(binascii.a2b_qp(data.replace(b"=", b"%3D").replace(b"%", b"=")), where)
 
@@ -5992,6 +6485,35 @@ def _header_options(value: str) -> dict[str, str]:
 
 
 def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
+    """The fields and files of a form, as RFC 7578 has them."""
+    parts, fields = list(_split_multipart(body, content_type)), []
+    for headers, data in parts:
+        options = _header_options(headers.get("content-disposition", ""))
+        if "name" not in options:
+            raise _BadInput("A part of the multipart form has no name in its headers.")
+        fields.append((options, headers.get("content-type"), _undo_transfer_encoding(headers, data)))
+    default = next((data.decode("latin-1") for options, _, data in fields if options["name"] == "_charset_"), "")
+    for options, kind, data in fields:
+        if "filename" not in options:
+            charset = _header_options(kind or "").get("charset") or default[:100] or "utf-8"
+            yield options["name"], _decode_field(data, charset)
+        elif options["filename"] or data:  # else it is a file input that was left empty
+            filename = _CONTROL.sub("", re.split(r"[/\\]", options["filename"])[-1])
+            filename = filename if filename.strip(".") else "upload"
+            yield options["name"], Upload(filename, kind or "application/octet-stream", data)
+
+
+def _undo_transfer_encoding(headers: dict[str, str], data: bytes) -> bytes:
+    encoding = headers.get("content-transfer-encoding", "").lower()
+    try:
+        if encoding == "base64":
+            return binascii.a2b_base64(b"".join(data.split()), strict_mode=True)
+    except binascii.Error:
+        raise _BadInput("A part of the multipart form is not valid base64.") from None
+    return binascii.a2b_qp(data) if encoding == "quoted-printable" else data
+
+
+def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str, str], bytes]]:
     boundary = _header_options(content_type).get("boundary")
     if not boundary:
         raise _BadInput("The multipart form names no boundary in its Content-Type.")
@@ -5999,6 +6521,8 @@ def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str 
     line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
     delimiter = re.compile(rb"\r\n" + line)
     mark, budget = re.match(line, body) or delimiter.search(body), 256 * _MAX_FIELDS
+    if body and (not mark or (mark[1] and body[: mark.start()].strip())):
+        raise _BadInput("The multipart form has no part that starts with the boundary in its Content-Type.")
     for _ in range(_MAX_FIELDS + 1):
         if mark and mark[1]:
             return
@@ -6010,16 +6534,7 @@ def _parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str 
             raise _BadInput("The headers of the multipart form's parts are too large.", 413)
         lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
         headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}
-        options = _header_options(headers.get("content-disposition", ""))
-        if "name" not in options:
-            raise _BadInput("A part of the multipart form has no name in its headers.")
-        data = body[head_end + 4 : mark.start()]
-        if "filename" not in options:
-            yield options["name"], _decode(data, "form")
-        elif options["filename"] or data:  # else it is a file input that was left empty
-            filename = _CONTROL.sub("", re.split(r"[/\\]", options["filename"])[-1])
-            kind = headers.get("content-type", "application/octet-stream")
-            yield options["name"], Upload(filename if filename.strip(".") else "upload", kind, data)
+        yield headers, body[head_end + 4 : mark.start()]
     raise _BadInput(f"The multipart form has more than {_MAX_FIELDS:,} fields.", 413)
 
 
@@ -6138,8 +6653,10 @@ class Response:
         self._status, self._implied = status, 204 if body is None else 200
         self.headers = _Headers({"content-type": kind} if kind else {})
         for name, value in cast(Any, headers.items() if isinstance(headers, Mapping) else headers) if headers else ():
-            if name.lower() == "set-cookie":  # the one header that cannot be joined with others of its name
+            if name.lower() == "set-cookie":  # it may come many times, but cannot be joined into a list
                 self._cookies += (value,)
+            elif name in self.headers and name.lower() not in _SINGLE_HEADERS:
+                self.headers[name] = f"{self.headers[name]}, {value}"
             else:
                 self.headers[name] = value
 
@@ -6203,8 +6720,19 @@ def redirect(path: str, status: int = 303) -> Response:
 
 
 def render(view: str, /, **locals: Any) -> Response:
-    """The page that views/NAME.html makes from these locals."""
-    return Response(_find_host().program.views.render(view, locals))
+    """The page that views/NAME.html makes from these locals. A view such as feed.xml has the type of its name."""
+    views = _find_host().program.views
+    response = Response(views.render(view, locals))
+    if not (file := views.find(view) or "").lower().endswith(".html"):
+        response.headers["content-type"] = _content_type(file, "text/plain")
+    return response
+
+
+def _content_type(name: str, unknown: str = "application/octet-stream") -> str:
+    kind, packing = mimetypes.guess_type(name)
+    kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
+    kind = unknown if packing or not kind else kind
+    return kind + "; charset=utf-8" * kind.startswith("text/")
 
 
 def live(method: Callable[[*_Ts], Any], *args: *_Ts) -> Response:
@@ -6235,7 +6763,6 @@ def _phrase(status: int) -> str:
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
-_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
 _ENDED = b"id: ended\n\n"  # a browser sends this back when it reconnects, and is told to stop
 
 # Keeps the elements marked data-live current. It changes nodes in place, so what is being typed stays.
@@ -6463,42 +6990,62 @@ def _is_sound_header(name: str, value: str) -> bool:
     return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
 
 
+def _is_hidden(parts: Sequence[str]) -> bool:
+    """Whether a path under public/ has a hidden part. /.well-known/ is meant to be found (RFC 8615)."""
+    return any(part.startswith(".") for part in (parts[1:] if parts[0] == ".well-known" else parts))
+
+
+def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
+    """Some disks ignore case or the form of an accent. A filter does not, so /ADMIN would get past one on /admin."""
+    for depth, part in enumerate(parts):
+        folder, others = os.path.join(root, *parts[:depth]), {part.lower(), part.upper(), part.title()} - {part}
+        if not part.isascii() or any(os.path.lexists(f"{folder}/{other}") for other in others):
+            real = os.path.basename(os.path.realpath(f"{folder}/{part}"))
+            if part not in os.listdir(folder) or (real != part and real.casefold() == part.casefold()):
+                return True
+    return False
+
+
 def _static_file(public: Path, request: Request, data: _Folder) -> Response | None:
     parts = [*request._segments[:-1], request._segments[-1] or "index.html"]
-    if any(not part or part.startswith(".") or "/" in part or "\0" in part for part in parts):
+    if _is_hidden(parts) or any(not part or "/" in part or "\0" in part for part in parts):
         return None
     try:
         root = os.path.realpath(public)
         path = os.path.realpath(os.path.join(root, *parts))
-        if not path.startswith(root + "/") or "/." in path[len(root) :] or not os.path.isfile(path):
+        if not path.startswith(root + "/") or _is_hidden(path[len(root) + 1 :].split("/")) or not os.path.isfile(path):
             return None  # a link may lead anywhere
+        if _is_misspelt(root, parts):
+            return None
         if (hidden := os.path.realpath(data.path) + "/").startswith(root + "/") and path.startswith(hidden):
             return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):
         return None
     with contextlib.ExitStack() as closing:
-        response = _file_response(closing.enter_context(file), parts[-1], request.headers)
+        response = _file_response(closing.enter_context(file), parts[-1], request)
         if response._file:
             closing.pop_all()
         return response
 
 
-def _file_response(file: BinaryIO, name: str, asked: _Headers) -> Response:
-    facts = os.fstat(file.fileno())
+def _entity_tags(header: str) -> set[str]:
+    return {each.strip() for each in header.split(",")}
+
+
+def _file_response(file: BinaryIO, name: str, request: Request) -> Response:
+    facts, asked = os.fstat(file.fileno()), request.headers
     size, tag = facts.st_size, f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
-    kind, packing = mimetypes.guess_type(name)
-    kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
-    kind = "application/octet-stream" if packing or not kind else kind + "; charset=utf-8" * kind.startswith("text/")
-    response = Response(
-        b"", 200, {"content-type": kind, "etag": tag, "accept-ranges": "bytes", "cache-control": "no-cache"}
-    )
-    if {tag, f"W/{tag}", "*"} & {each.strip() for each in asked.get("if-none-match", "").split(",")}:
+    headers = {"content-type": _content_type(name), "etag": tag, "accept-ranges": "bytes", "cache-control": "no-cache"}
+    response = Response(b"", 200, headers)
+    if not {tag, "*"} & _entity_tags(asked.get("if-match", "*")):
+        return _plain(412)
+    if {tag, f"W/{tag}", "*"} & _entity_tags(asked.get("if-none-match", "")):
         response.status = 304
         return response
     start, end = 0, size
-    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", asked.get("range", ""))
-    if span and any(span.groups()) and asked.get("if-range", tag) == tag:
+    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", asked.get("range", "").lower())
+    if span and any(span.groups()) and request.method == "GET" and asked.get("if-range", tag) == tag:
         start = int(span[1]) if span[1] else max(0, size - int(span[2]))
         end = min(size, int(span[2]) + 1) if span[1] and span[2] else size
         if start >= end:
@@ -6717,7 +7264,7 @@ class _Remote(_Host):
         super().__init__()
         self.folder, self.program = folder, program
         self.shared = _SharedDatabase(self, folder)
-        self.shared.migrations = program.migrations
+        self.shared.schema = program.schema
         self._idle: list[tuple[socket.socket, _Dict, float]] = []
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
@@ -7402,11 +7949,40 @@ def _is_debugging(lease: _Lease, frames: Mapping[int, types.FrameType]) -> bool:
     return any(frame.f_code.co_name == "interaction" and "pdb" in frame.f_code.co_filename for frame, _ in stack)
 
 
-def _runs_users_code(frame: types.FrameType | None) -> bool:
-    """The standard library counts as the code that called it."""
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
+def _can_be_stopped(frame: types.FrameType | None) -> bool:
+    """Whether a thread is in users' code, or in a part of the standard library that it can be thrown out of.
+
+    Logging and threading take their locks in Python, so an exception at the wrong line would leave one held.
+    """
+    while frame and (module := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names:
+        if module in ("logging", "threading"):
+            return False
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename != __file__
+
+
+@functools.cache
+def _stop_loops_as_they_log() -> None:
+    """A loop that logs is nearly always inside logging. It is stopped as it makes a record, before any lock."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_or_stop(name: str, *args: Any, **named: Any) -> logging.LogRecord:
+        if (lease := _here.lease) and lease.spinning and name != _log.name:
+            lease.spinning = False
+            raise _Abandoned
+        return make_record(name, *args, **named)
+
+    logging.setLogRecordFactory(make_or_stop)
+
+
+def _abandon(lease: _Lease) -> None:
+    _stop_loops_as_they_log()
+    lease.spinning = True
+    # All is made ready first, so that the thread does not run between the look at it and the exception.
+    throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
+    if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
+        throw(*arguments)
 
 
 def _processor_time(thread: int) -> float:
@@ -7432,11 +8008,8 @@ class _Deadlines:
         for lease in leases:
             if lease.cut and lease.thread in frames and lease in self.worker.leases:
                 self._spent[lease] = _processor_time(lease.thread)
-                spinning = self._spent[lease] - spent.get(lease, math.inf) > 0.01
-                if spinning and _runs_users_code(_current_frames().get(lease.thread)):
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                        ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
-                    )
+                if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
+                    _abandon(lease)
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
                 lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
@@ -7493,19 +8066,44 @@ class _Console(logging.Handler):
 # socket. What the socket does not take at once comes back to Trio.
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise Error(
-                f"Port {port} is already in use. Stop what is using it, or choose another with --port."
-            ) from None
-        raise Error(f"Cannot listen on {host} port {port}: {error}. Choose another with --host or --port.") from None
-    listener.setblocking(False)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
-    return listener
+_INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a `melee dev` that has restarted itself
+
+
+def _listen(host: str, port: int) -> list[socket.socket]:
+    """Listens on one port at each address of a host, since a client may try any of them."""
+    if inherited := os.environ.pop(_INHERITED_SOCKETS, ""):
+        listeners = [socket.socket(fileno=int(descriptor)) for descriptor in inherited.split()]
+    else:
+        try:
+            listeners = _bind_all(host, port)
+        except (OSError, OverflowError, UnicodeError) as error:
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                cause = f"Port {port} is already in use. Stop what is using it, or choose another with --port."
+            else:
+                cause = f"Cannot listen on {host} port {port}: {error}. Choose another with --host or --port."
+            raise Error(cause) from None
+    for listener in listeners:
+        listener.set_inheritable(False)
+        listener.setblocking(False)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
+    return listeners
+
+
+def _bind_all(host: str, port: int) -> list[socket.socket]:
+    # Browsers take localhost for both loopback addresses, whatever /etc/hosts says (RFC 6761).
+    names = ["127.0.0.1", "::1"] if host.lower() == "localhost" else [host.strip("[]") or "0.0.0.0"]
+    found = [each for name in names for each in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    listeners: list[socket.socket] = []
+    with contextlib.ExitStack() as undo:
+        for family, (address, _, *scope) in sorted({(each[0], cast(Any, each[4])) for each in found}):
+            try:
+                where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
+                listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
+            except OSError as error:  # one address is enough on a machine that lacks the others, as with no IPv6
+                if not listeners or (error.errno == errno.EADDRINUSE and port):
+                    raise
+        undo.pop_all()
+    return listeners
 
 
 class _Exchange:
@@ -7733,10 +8331,20 @@ class _Connection:
             self.close()
 
 
+@functools.cache
+def _uninterrupted() -> Callable[..., Any]:
+    """What runs a task of ours. Trio then raises Ctrl-C in the program's main task, and never in that one."""
+
+    async def run(task: Callable[..., Awaitable[object]], *args: Any) -> None:
+        await task(*args)
+
+    return trio.lowlevel.enable_ki_protection(run)
+
+
 class _Switchboard:
     """The part of the server that accepts connections and reads them."""
 
-    listener: socket.socket
+    listeners: list[socket.socket]
     pool: _Pool
     selector: selectors.BaseSelector
     timeout: float  # seconds for a request to be answered
@@ -7757,17 +8365,17 @@ class _Switchboard:
 
         def start() -> None:
             if not self._nursery.cancel_scope.cancel_called:
-                self._nursery.start_soon(task, *args)
+                self._nursery.start_soon(_uninterrupted(), task, *args)
 
         self.soon(contextvars.copy_context().run, start)
 
-    async def _accept(self) -> None:
+    async def _accept(self, listener: socket.socket) -> None:
         most = min(_MAX_CONNECTIONS, self.worker.descriptors * 3 // 4 - 32)
         while True:
-            await trio.lowlevel.wait_readable(self.listener)
+            await trio.lowlevel.wait_readable(listener)
             try:
                 for _ in range(64):
-                    self._admit(*self.listener.accept(), room=len(self.connections) < most)
+                    self._admit(*listener.accept(), room=len(self.connections) < most)
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # out of descriptors
@@ -7873,17 +8481,20 @@ class _Server(_Switchboard):
         super().__init__(front, console)
         self.runner, self._timeout = _Runner(self.worker, self._await), timeout
         self.virtual: _VirtualTime | None = None
+        self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
+        self.restarting = False  # whether the stop is for a restart, and so must cut nothing short
         self.lost: str | None = None
         self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
         self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
         with contextlib.ExitStack() as undo:
             self.worker.folder.claim(role)
             undo.callback(self.worker.close)
-            self.listener = undo.enter_context(_listen(host, port))
+            self.listeners = _listen(host, port)
+            undo.callback(self.close_listeners)
             self.selector = undo.enter_context(selectors.DefaultSelector())
             self.worker.registry.take_over()
             self.install(self.worker.program)
-            address, self.port = self.listener.getsockname()[:2]
+            address, self.port = self.listeners[0].getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
             self._address = {"host": address, "port": self.port}
@@ -7931,7 +8542,7 @@ class _Server(_Switchboard):
     async def _serve(self, stop: trio.Event) -> None:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.selector)
-            for close in (self._hang_up, self.pool.close, self.worker.close, self.listener.close):
+            for close in (self._hang_up, self.pool.close, self.worker.close, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
                 self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
@@ -7939,16 +8550,34 @@ class _Server(_Switchboard):
                     self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
                     cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
                 else:
-                    self._nursery.start_soon(self._patrol)
-                self._nursery.start_soon(self._keep_time)
-                async with trio.open_nursery() as listening:
-                    listening.start_soon(self._accept)
-                    listening.start_soon(self._read)
-                    await stop.wait()
-                    listening.cancel_scope.cancel()
-                self.listener.close()
+                    self._nursery.start_soon(_uninterrupted(), self._patrol)
+                self._nursery.start_soon(_uninterrupted(), self._keep_time)
+                await self._take_requests(stop)
+                self.close_listeners()
                 await trio.to_thread.run_sync(self._wind_down, limiter=_call_limiter())
                 self._nursery.cancel_scope.cancel()
+
+    async def _take_requests(self, stop: trio.Event) -> None:
+        async with trio.open_nursery() as reading:
+            reading.start_soon(_uninterrupted(), self._read)
+            async with trio.open_nursery() as accepting:
+                for listener in self.listeners:
+                    accepting.start_soon(_uninterrupted(), self._accept, listener)
+                await stop.wait()
+                accepting.cancel_scope.cancel()
+            if self.restarting:  # for the first request of a client that was accepted just now
+                await trio.sleep(0.05)
+            reading.cancel_scope.cancel()
+
+    def close_listeners(self) -> None:
+        for listener in self.listeners:
+            listener.close()
+
+    def finish_background_work(self) -> None:
+        """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
+        self._stopping = True
+        while self.worker.agenda.running and not self.worker.closed:
+            time.sleep(0.01)
 
     def _is_busy(self) -> bool:
         return self.pool.load > self._awaiting or bool(self.worker.leases)
@@ -7964,17 +8593,21 @@ class _Server(_Switchboard):
 
     def _forked(self) -> None:
         """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
-        for sock in (self.listener, *(connection.sock for connection in self.connections)):
+        for sock in (*self.listeners, *(connection.sock for connection in self.connections)):
             sock.close()
         if hasattr(self, "pool"):
             self.pool.forked()
 
     def _wind_down(self) -> None:
         """Gives what is running half a second. The rest is rolled back, and done after the next start."""
-        self._stopping, deadline = True, time.monotonic() + 0.5
-        while (self.pool.load or self.worker.leases) and time.monotonic() < deadline:
+        self._stopping, started = True, time.monotonic()
+        while self._is_answering() and time.monotonic() - started < (self.timeout if self.restarting else 0.5):
             time.sleep(0.002)
         self.worker.close()
+
+    def _is_answering(self) -> bool:
+        is_writing = self.restarting and any(each.state == "writing" for each in list(self.connections))
+        return bool(self.pool.load or self.worker.leases or is_writing)
 
     def _wake(self, due: float) -> None:
         """The agenda has changed. Called from any thread."""
@@ -8024,11 +8657,18 @@ class _Server(_Switchboard):
         """Runs an async operation on Trio's thread, and waits for it on this one."""
         outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
+        @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
+        async def operate() -> Any:
+            return await start()
+
         async def run() -> None:
             self._awaiting += 1
             try:
-                outcome.set_result(await start())
+                outcome.set_result(await operate())
             except BaseException as error:
+                if self.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(_is_ctrl_c):
+                    outcome.set_exception(_Interrupted("It was interrupted by Ctrl-C."))
+                    return signal.raise_signal(signal.SIGINT)  # which Trio now hands to the main task
                 outcome.set_exception(error)
                 if self._nursery.cancel_scope.cancel_called and not isinstance(error, Exception):
                     raise
@@ -8391,12 +9031,16 @@ class App:
         self._declarations.handlers[500] = handler
         return handler
 
-    def consumer(self, topic: str) -> Callable[[_F], _F]:
-        """Marks a function that is given each entry of a topic. Its writes to `app.db` happen exactly once."""
-        _text(topic, "A consumer's topic")
+    def consumer(self, topic: str, *, name: str | None = None) -> Callable[[_F], _F]:
+        """Marks a function that is given each entry of a topic. Its writes to `app.db` happen exactly once.
+
+        Its place in the log is kept under `name`, which is by default the function's.
+        """
+        topic = _text(topic, "A consumer's topic")
 
         def declare(function: _F) -> _F:
-            self._declarations.consumers.append((topic, function))
+            known_as = function.__name__ if name is None else _text(name, "A consumer's name")
+            self._declarations.consumers.append((known_as, topic, function))
             return function
 
         return declare
@@ -8425,7 +9069,7 @@ class App:
             except BaseException as error:
                 if ready.done():
                     raise
-                for undo in (server.selector.close, server.listener.close, worker.close):
+                for undo in (server.selector.close, server.close_listeners, worker.close):
                     undo()
                 ready.set_exception(error)
 
@@ -8482,7 +9126,7 @@ class App:
                 data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             worker = _Worker(self._folder(data), program, virtual.now if virtual else None)
             server = _Server(_Front(worker, mode, allow_hosts), "a Trio program", host, port)
-            server.virtual = virtual
+            server.virtual, server.passes_ctrl_c_on = virtual, True
             async with server.running():
                 yield server
 
@@ -8573,6 +9217,10 @@ class _Watcher:
         self.followed.update(stamps)
         return listed or stamps != before
 
+    def _counts(self, path: Path) -> bool:
+        """Any file may be served or included. Elsewhere only code and SQL count, since the app may write there."""
+        return path.relative_to(self.root).parts[0] in ("public", "views") or path.suffix.lower() in (".py", ".sql")
+
     def _listing_changed(self) -> bool:
         if self._paths and list(map(self._stamp, self._paths)) == self._stamps:
             return False
@@ -8583,9 +9231,7 @@ class _Watcher:
         stamps = list(map(self._stamp, folders))  # before the listing, so that no new file slips between
         found = [path for path in self.root.iterdir() if path.match(self.beside)]
         found += [path for top in tops for path in _source_files(top, "", self._unreadable)]
-        sources = [
-            str(path) for path in found if self.folders == ["public"] or path.suffix.lower() in (".py", ".sql", ".html")
-        ]
+        sources = [str(path) for path in found if self._counts(path)]
         before, self._files = self._files, {path: self._stamp(path) for path in sources}
         self._paths, self._stamps = [*folders, *self._files], [*stamps, *self._files.values()]
         self.emptied = any(
@@ -8599,6 +9245,9 @@ class _Reloader:
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
         self._public = _Watcher(root, ["public"], "public")
         self._resets, self._retry_at = 0, math.inf
+        self._environment = dict(os.environ)  # as it is before the app has changed it
+        self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
+        self.stop_server: Callable[[], None] = lambda: None
 
     def watch(self, server: _Server) -> None:
         for count in itertools.count():
@@ -8635,7 +9284,39 @@ class _Reloader:
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
         except Exception as error:
+            if isinstance(error, BuildError) and self._needs_fresh_process(error, server):
+                return self._stop_for_restart(server, error)
             self.report(server.front, error)
+
+    def _needs_fresh_process(self, error: BuildError, server: _Server) -> bool:
+        """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
+        if not all(fault.raised for fault in error.faults) or os.strerror(errno.EMFILE) in str(error):
+            return False
+        if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
+            return True
+        command = [sys.executable, "-P", os.path.abspath(__file__), "build", "--data", server.worker.folder.path]
+        quiet: _Dict = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        try:
+            return subprocess.run(command, cwd=self.root, env=self._environment, timeout=60, **quiet).returncode == 0
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+
+    def _stop_for_restart(self, server: _Server, error: BuildError) -> None:
+        _log.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
+        server.finish_background_work()
+        self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
+        server.restarting, self._retry_at = True, math.inf
+        self.stop_server()
+        while not server.worker.closed:  # a save from here on is for the new process
+            time.sleep(0.01)
+
+    def restart(self) -> None:
+        """Replaces this process with the command that started it."""
+        for descriptor in self._listeners:
+            os.set_inheritable(descriptor, True)
+        os.chdir(self.root)
+        environment = self._environment | {_INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
     def _import(self) -> tuple[App, _Program]:
         warning = "app.py is still being imported. If it never ends, restart the server."
@@ -8743,7 +9424,7 @@ def _table(rows: list[_Dict], if_empty: str) -> str:
 def _failures(failures: Iterable[_Dict]) -> str:
     text = ""
     for each in failures:
-        facts = [f"{each['class']}/{each['id']}"]
+        facts = ["/".join(filter(None, [each["class"], each["id"]]))]  # app.db has no id
         facts += [f"on {_describe_on(each['on'])}", _relative(time.time(), each["since"])] if "since" in each else []
         facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
         facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
@@ -8762,6 +9443,38 @@ def _progress(items: list[_T]) -> Iterator[_T]:
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
+class _Signals:
+    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
+
+    def __init__(self) -> None:
+        self._ours: dict[int, Any] = {}
+        self._forking = threading.local()
+
+    def handle(self, handler: Any, *numbers: int) -> None:
+        if not self._ours:
+            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
+        for number in numbers:
+            self._ours[number] = handler
+            signal.signal(number, handler)
+
+    def _block(self) -> None:
+        """A signal that reached the child before its handlers were dropped would be lost."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _drop(self) -> None:
+        for number, handler in self._ours.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        self._unblock()
+
+
+_signals = _Signals()
+
+
 class _Commands:
     """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
 
@@ -8769,7 +9482,9 @@ class _Commands:
         self._options, self._root, self._out = options, Path.cwd(), sys.stdout
         data = options.data or os.environ.get("MELEE_DATA")
         self._data = os.path.abspath(data) if data else None  # the app may change the working folder
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._pid = contextlib.ExitStack(), os.getpid()
+        self._successor: Callable[[], None] | None = None  # what replaces this process as it exits
+        atexit.register(self._hand_over)
         self._console = _Console(sys.stdout if options.command in _SERVERS else sys.stderr)
         self._cleanup.callback(self._console.flush)
         _log.handlers, _log.propagate = [self._console], False
@@ -8852,22 +9567,34 @@ class _Commands:
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
+        if reloader and server.restarting:
+            self._successor = reloader.restart
         return 0
 
     async def _serve_until_signalled(self, server: _Server, reloader: _Reloader | None) -> None:
         stop = trio.Event()
+
+        def on_signal(*_: object) -> None:
+            server.restarting = False
+            server.soon(stop.set)
+
         async with server.running():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: server.soon(stop.set))
+            _signals.handle(on_signal, signal.SIGINT, signal.SIGTERM)
             server.on_lost = stop.set
             self._console.say(f"melee {server.front.mode} is listening on {server.url}", 1)
             if reloader:
                 self._console.say(f"The inspector is at {server.url}/_melee")
+                reloader.stop_server = functools.partial(server.soon, stop.set)
                 threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
             gc.freeze()  # the collector need not look at the libraries again
             await stop.wait()
-        for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not break into the exit
-            signal.signal(number, signal.SIG_IGN)
+        # A second Ctrl-C must not break into the exit. A restart would inherit that, and so has the default.
+        _signals.handle(signal.SIG_DFL if server.restarting else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM)
+
+    def _hand_over(self) -> None:
+        """The last thing that the process does, after the app's own exit handlers."""
+        if self._successor and os.getpid() == self._pid:
+            self._successor()
 
     def new(self, dir: str) -> int:
         """Write a small working app into DIR. Nothing is overwritten."""
@@ -9093,7 +9820,7 @@ def _arrange(words: list[str]) -> list[str]:
 
 def _tune_process() -> None:
     """What a command may do to a process of its own, and an embedded app must not do to its host's."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _signals.handle(signal.default_int_handler, signal.SIGTERM)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
@@ -9134,7 +9861,12 @@ def _main() -> int:
         prefix = "Rejected: " if isinstance(error, Reject) else ""
         _print(error.traceback if isinstance(error, RemoteError) else f"{prefix}{error}", sys.stderr)
         code = 1
-    last_resort = threading.Timer(1, os._exit, [code])  # Python would wait for any thread that the app left running
+
+    def leave_now() -> None:
+        commands._hand_over()
+        os._exit(code)
+
+    last_resort = threading.Timer(1, leave_now)  # Python would wait for any thread that the app left running
     last_resort.daemon = True
     last_resort.start()
     return code
