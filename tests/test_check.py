@@ -27,6 +27,9 @@ def version(root=None, *, without=None, on_load=lambda self: None):
         def stop_at(self, place):
             self.storage.run("INSERT INTO stops VALUES (?)", place)
 
+        def stops(self):
+            return len(self.storage.query("SELECT * FROM stops"))
+
         def plan(self):
             self.outbox.send(self.remind, after=60)
             self.outbox.send(Bike.get("b").dock, after=60, then=self.docked)
@@ -115,6 +118,38 @@ def test_a_migration_that_one_objects_rows_violate_fails_on_load_and_is_applied_
     Ride.get("once").stop_at("park")
 
 
+@pytest.mark.parametrize("folder, name", [("db/objects/ride", "Ride"), ("db/migrations", "app.db")])
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"002_merged.sql": "DELETE FROM stops;"}, "002_merged.sql"),
+        ({"003_tags.sql": "CREATE TABLE tags (y);"}, "changed"),
+        ({"003_tags.sql": None}, "-- melee: retired"),
+        ({"001_stops.sql": None, "003_tags.sql": None}, "-- melee: retired"),
+        ({"004_unique.sql": "CREATE UNIQUE INDEX one_each ON stops (place);"}, "UNIQUE"),
+        ({"004_clear.sql": "DELETE FROM stops;"}, None),
+        ({"003_tags.sql": "-- melee: retired"}, None),
+    ],
+    ids=["below", "changed", "gone", "all gone", "failing", "sound", "retired"],
+)
+def test_migrations_are_tried_against_those_applied_and_nothing_changes(sandbox, project, folder, name, changes, words):
+    def stops():
+        return len(app.db.query("SELECT * FROM stops")) if name == "app.db" else Ride.get("r").stops()
+
+    project.write(f"{folder}/001_stops.sql", "CREATE TABLE stops (place); INSERT INTO stops VALUES (1);")
+    project.write(f"{folder}/003_tags.sql", "CREATE TABLE tags (x);")
+    sandbox.restart(version(project.root)[0])
+    app.db.run("INSERT INTO stops VALUES (1)") if name == "app.db" else Ride.get("r").stop_at(1)
+    for file, sql in changes.items():
+        project.write(f"{folder}/{file}", sql) if sql else (project.root / folder / file).unlink()
+
+    report = sandbox.check(version(project.root)[0])["active"]
+    assert [(each["class"], words in each["cause"]) for each in report["failed"]] == [(name, True)] * bool(words)
+    assert report["failing"] == bool(words)
+    sandbox.crash()
+    assert stops() == 2
+
+
 def test_a_file_that_cannot_be_read_fails_on_load_and_the_rest_are_checked(sandbox):
     for id in "ab":
         Ride.get(id).put(1)
@@ -176,3 +211,14 @@ def test_the_command_tries_the_code_on_disk_while_the_old_code_serves(project):
         done = project.melee("check", preexec_fn=lambda: os.dup2(theirs, 2))
         assert done.returncode == 0
         assert b"% done" in terminal.read(1000)
+
+
+def test_the_command_fails_on_a_migration_that_app_db_would_refuse(project):
+    project.write("app.py", APP)
+    project.write("db/migrations/003_stops.sql", "CREATE TABLE stops (place);")
+    App(classes=[], root=project.root).open().close()
+    project.write("db/migrations/002_merged.sql", "CREATE TABLE merged (x);")
+    done = project.melee("check")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "app.db" in done.stdout and "db/migrations/002_merged.sql" in done.stdout
+    assert "None" not in done.stdout

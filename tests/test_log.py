@@ -228,6 +228,120 @@ def test_a_consumer_that_is_gone_holds_back_prune_until_it_is_forgotten(version)
         assert states(box) == {"stays": ("ok", 0)}
 
 
+@pytest.fixture
+def renamed(version):
+    """A sandbox where the consumer `old` read 1, and then became `new`, with 2 unread."""
+    with version(old=fine, steady=fine).sandbox() as box:
+        ride.publish([1])
+        box.settle()
+        ride.publish([2])
+        box.restart(version(new=fine, steady=fine))
+        yield box
+
+
+def test_a_new_consumer_beside_a_gone_one_waits_and_says_so(version, renamed, caplog):
+    app = version()
+    for restart in (renamed.restart, renamed.crash):
+        renamed.advance(86_400)
+        assert states(renamed) == {"new": ("waiting", 2), "old": ("gone", 1), "steady": ("ok", 0)}
+        restart()
+    assert (seen(app, "new"), seen(app, "steady")) == ([], [1, 2])
+    assert "melee forget old" in caplog.text and 'name="old"' in caplog.text
+
+
+def test_a_waiting_consumer_starts_at_the_oldest_entry_once_the_gone_one_is_forgotten(version, renamed):
+    renamed.settle()
+    assert seen(version(), "new") == []
+    renamed.operator.forget("old")
+    renamed.settle()
+    assert (seen(version(), "new"), states(renamed)) == ([1, 2], {"new": ("ok", 0), "steady": ("ok", 0)})
+
+
+def test_a_renamed_consumer_that_is_given_its_old_name_goes_on_where_it_was(version, renamed):
+    renamed.settle()
+    app, values = version(steady=fine), []
+
+    @app.consumer("rides", name="old")
+    def new(entry):
+        values.append(entry.value)
+
+    renamed.restart(app)
+    renamed.settle()
+    assert (values, states(renamed)) == ([2], {"old": ("ok", 0), "steady": ("ok", 0)})
+    assert renamed.operator.prune() == {"pruned": 2}
+
+
+def test_a_rename_that_is_taken_back_leaves_no_trace(version, renamed):
+    renamed.settle()
+    renamed.restart(version(old=fine, steady=fine))
+    renamed.settle()
+    assert (seen(version(), "old"), states(renamed)) == ([1, 2], {"old": ("ok", 0), "steady": ("ok", 0)})
+
+
+def test_a_new_consumer_waits_until_every_gone_one_of_its_topic_is_forgotten(version, renamed):
+    renamed.restart(version(new=fine))
+    for name in ("old", "steady"):
+        renamed.settle()
+        assert seen(version(), "new") == []
+        renamed.operator.forget(name)
+    renamed.settle()
+    assert seen(version(), "new") == [1, 2]
+
+
+def test_a_gone_consumer_of_another_topic_holds_up_no_new_one(version):
+    with version("refunds", old=fine).sandbox() as box:
+        ride.publish([1])
+        box.restart(version(new=fine))
+        box.settle()
+        assert (seen(version(), "new"), states(box)["new"]) == ([1], ("ok", 0))
+
+
+def test_forget_sets_a_waiting_consumer_going_in_a_running_server(project):
+    code = """
+        import melee
+
+        app, values = melee.App(prune=False), []
+
+        class Ride(melee.Durable):
+            def publish(self):
+                self.outbox.publish("rides", 1)
+
+        @app.consumer("rides")
+        def takings(entry):
+            values.append(entry.value)
+
+        app.post("/")(lambda request: Ride.get("r").publish())
+        app.get("/")(lambda request: values)
+    """
+    project.write("app.py", code)
+    server = project.start("dev")
+    server.post("/")
+    wait_for(lambda: server.get("/").json())
+    project.write("app.py", code.replace("takings", "earnings"))
+    server.wait_for_output("melee forget takings")
+    assert server.get("/").json() == []
+    assert project.melee("forget", "takings").returncode == 0
+    assert wait_for(lambda: server.get("/").json()) == [1]
+
+
+def test_one_function_can_be_two_consumers_under_two_names(version):
+    app, values = version(), []
+    for topic in ("rides", "refunds"):
+        app.consumer(topic, name=f"all_{topic}")(lambda entry: values.append(entry.topic))
+    with app.sandbox() as box:
+        ride.publish([1])
+        ride.publish([2], "refunds")
+        box.settle()
+        assert (sorted(values), sorted(states(box))) == (["refunds", "rides"], ["all_refunds", "all_rides"])
+
+
+def test_a_given_name_may_not_be_another_consumers(version):
+    app = version(takings=fine)
+    app.consumer("rides", name="takings")(fine)
+    with pytest.raises(melee.BuildError, match="two consumers named takings"):
+        app.sandbox()
+
+
 def test_two_consumers_of_one_name_do_not_build(version):
     app = version(fine=fine)
     app.consumer("refunds")(fine)

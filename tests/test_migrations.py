@@ -3,7 +3,7 @@
 import pytest
 from contract_app import Probe, assert_refused, inside, remote_error, tally_project
 
-from melee import App, BuildError, Durable
+from melee import App, BuildError, Durable, Error
 
 FEEDS = "CREATE TABLE feeds (id INTEGER PRIMARY KEY, name TEXT DEFAULT 'a  -- b');\n"
 
@@ -22,6 +22,16 @@ class Home:
     def deploy(self, files):
         self.save(files)
         self.box.restart()
+
+    def remove(self, *names):
+        for name in names:
+            (self.project.root / self.folder / name).unlink()
+
+    def refuses(self, words):
+        """A restart, or else the first use after it, fails with these words."""
+        with pytest.raises(Error, match=words):
+            self.box.restart()
+            self.query("SELECT 1")
 
     def query(self, sql):
         return inside(lambda self: self.storage.query(sql)) if self.kind == "object" else self.app.db.query(sql)
@@ -50,8 +60,6 @@ def test_migrations_run_once_in_the_order_of_their_numbers(home):
     assert home.column("SELECT n FROM log") == [9, 10]
     home.deploy({"20300101120000_later.sql": "INSERT INTO log VALUES (11)"})
     assert home.column("SELECT n FROM log") == [9, 10, 11]
-    home.deploy({"005_from_a_branch.sql": "INSERT INTO log VALUES (5)"})
-    assert home.column("SELECT n FROM log") == [9, 10, 11, 5]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +154,88 @@ def test_changing_an_applied_files_sql_is_an_error_with_ways_out(home, edit):
         home.query("SELECT 1")
     home.deploy({"001_feeds.sql": FEEDS})
     assert home.column("SELECT id FROM feeds") == [1]
+
+
+@pytest.fixture
+def applied(home):
+    """A database that has had 001 and 003, and holds a row."""
+    home.deploy({"001_feeds.sql": FEEDS, "003_tags.sql": "CREATE TABLE tags (x);"})
+    home.query("INSERT INTO feeds (id) VALUES (1)")
+    return home
+
+
+def test_a_migration_numbered_below_an_applied_one_is_an_error_until_it_is_renumbered(applied):
+    applied.save({"002_merged.sql": "INSERT INTO feeds (id) VALUES (2);"})
+    applied.refuses(r"002_merged\.sql.*3.*melee reset")
+    applied.remove("002_merged.sql")
+    applied.deploy({"004_merged.sql": "INSERT INTO feeds (id) VALUES (2);"})
+    assert applied.column("SELECT id FROM feeds") == [1, 2]
+
+
+def test_a_file_left_empty_cannot_be_filled_in_once_a_later_one_is_applied(applied):
+    applied.deploy({"002_later.sql": "-- to do\n"})
+    assert applied.column("SELECT id FROM feeds") == [1]
+    applied.save({"002_later.sql": "DELETE FROM feeds;"})
+    applied.refuses(r"002_later\.sql")
+
+
+@pytest.mark.parametrize("names", [["001_feeds.sql"], ["003_tags.sql"], ["001_feeds.sql", "003_tags.sql"]], ids=str)
+def test_an_applied_migration_that_is_gone_is_an_error_until_it_is_retired(applied, names):
+    applied.remove(*names)
+    applied.refuses("(?=.*-- melee: retired)(?=.*melee reset)")
+    applied.deploy({f"{name[:3]}_retired.sql": "-- melee: retired\n" for name in names})
+    assert applied.column("SELECT id FROM feeds") == [1]
+    applied.deploy({"004_next.sql": "CREATE TABLE next (x);"})
+    assert applied.query("SELECT * FROM next") == []
+
+
+def test_a_folder_of_applied_migrations_that_is_gone_is_an_error_until_it_is_back(applied):
+    folder = applied.project.root / applied.folder
+    away = folder.rename(applied.project.root / "away")
+    applied.refuses("-- melee: retired")
+    away.rename(folder)
+    applied.box.restart()
+    assert applied.column("SELECT id FROM feeds") == [1]
+
+
+def test_nothing_new_is_applied_while_an_applied_migration_is_gone(applied):
+    applied.remove("003_tags.sql")
+    applied.save({"004_clear.sql": "DELETE FROM feeds;"})
+    applied.refuses("-- melee: retired")
+    applied.remove("004_clear.sql")
+    applied.deploy({"003_tags.sql": "CREATE TABLE tags (x);"})
+    assert applied.column("SELECT id FROM feeds") == [1]
+
+
+@pytest.mark.parametrize("text", ["-- melee: retired", "\ufeff-- melee: retired\r\n", "\n-- melee: retired \n\n"])
+def test_a_file_is_retired_however_an_editor_saves_the_line(applied, text):
+    applied.deploy({"003_tags.sql": text})
+    assert applied.query("SELECT * FROM tags") == []
+
+
+@pytest.mark.parametrize("text", ["", "-- CREATE TABLE tags (x);", "-- melee: retired\nDROP TABLE tags;"])
+def test_an_applied_file_is_not_retired_by_emptying_it_or_while_it_holds_sql(applied, text):
+    applied.save({"003_tags.sql": text})
+    applied.refuses(r"003_tags\.sql")
+
+
+def test_a_retired_migration_holds_up_no_database_that_never_had_it(objects):
+    objects.deploy({"001.sql": FEEDS, "003.sql": "INSERT INTO feeds (id) VALUES (3);"})
+    objects.query("SELECT 1")
+    objects.deploy({"002.sql": "-- melee: retired\n", "004.sql": "INSERT INTO feeds (id) VALUES (4);"})
+    for id in ("p", "new"):
+        assert inside(lambda self: self.storage.query("SELECT id FROM feeds"), id) == [{"id": 3}, {"id": 4}]
+
+
+def test_an_app_with_no_root_reads_no_migrations_and_misses_none(applied):
+    applied.box.restart(App(classes=[Probe]))
+    assert applied.column("SELECT id FROM feeds") == [1]
+
+
+def test_an_applied_file_can_be_moved_into_a_folder_of_its_number(applied):
+    applied.remove("001_feeds.sql")
+    applied.deploy({"001_feeds/up.sql": FEEDS, "001_feeds/down.sql": "DROP TABLE feeds;"})
+    assert applied.column("SELECT id FROM feeds") == [1]
 
 
 def test_an_applied_file_can_be_renamed(home):

@@ -42,6 +42,7 @@ def files(request):
     return {row.id: app.operator.inspect(Ride, row.id)["state"]["values"] for row in Ride.list()}
 """
 loads = []
+versions = itertools.count(1)
 
 
 class Base(Durable):
@@ -75,8 +76,8 @@ class Ride(Base):
 
 
 def version(view=None, index=("status", "fare"), **members):
-    """The app with another projection of Ride, or with none."""
-    members |= {"view": melee.projection(index=index)(view)} if view else {}
+    """The app with another projection of Ride, or with none. They share this file, so each needs a version."""
+    members |= {"view": melee.projection(index=index, version=next(versions))(view)} if view else {}
     return App(classes=[type("Ride", (Base,), members)])
 
 
@@ -199,6 +200,21 @@ def test_a_cursor_keeps_its_place_while_objects_come_and_go(rides):
     assert ids(order_by="fare", cursor=cursor) == "aec"
 
 
+def test_a_lone_surrogate_in_an_indexed_field_lists_filters_and_pages(sandbox):
+    statuses = ["a", "a\ud83d", "a\ud83e", "b", "\ud83d", "\ud83d", "\udcff"]
+    for id, status in enumerate(statuses):
+        Ride.get(str(id)).set({"status": status})
+    assert [row.projection["status"] for row in Ride.list(order_by="status")] == statuses
+    assert ids(where={"status": "\ud83d"}) == "45"
+    assert ids(where={"status": ["a\ud83e", "\udcff", "?", "\ufffd"]}) == "26"
+    assert ids(where={"status": {">": "a\ud83d", "<": "\udcff"}}) == "2345"
+    for order_by, expected in [("status", "0123456"), ("-status", "6543210")]:
+        pages = [Ride.list(order_by=order_by, limit=1)]
+        while pages[-1].cursor and len(pages) < 10:
+            pages.append(Ride.list(order_by=order_by, limit=1, cursor=pages[-1].cursor))
+        assert "".join(row.id for page in pages for row in page) == expected
+
+
 def test_a_range_of_numbers_matches_no_text(rides):
     ride.set({"fare": "unpaid"})
     assert ids(where={"fare": {">": 5}}) == "c"
@@ -274,13 +290,6 @@ def test_the_first_question_after_a_change_of_projection_is_not_stale(rides, que
     assert question()
 
 
-def test_a_change_to_a_method_that_the_projection_calls_counts_too(rides):
-    rides.restart(version(lambda self: self.label(), label=lambda self: {"status": "one"}))
-    assert Ride.count(where={"status": "one"}) == 4
-    rides.restart(version(lambda self: self.label(), label=lambda self: {"status": "two"}))
-    assert Ride.count(where={"status": "two"}) == 4
-
-
 def test_a_newly_indexed_field_can_be_asked_for_at_once(rides):
     rides.restart(version(lambda self: self.fields(), index=("note",)))
     assert ids(where={"note": ["b", "d"]}, order_by="-note") == "db"
@@ -309,13 +318,10 @@ def test_a_projection_that_cannot_be_rebuilt_refuses_questions_and_reindex_names
     assert ids(order_by="fare") == "abdc"
 
 
-def test_with_too_many_to_rebuild_at_once_questions_are_refused_until_reindex(sandbox):
+def test_a_question_waits_for_the_rebuild_however_many_objects_there_are(sandbox):
     for n in range(1001):
         Ride.get(str(n)).set({"status": "riding"})
     sandbox.restart(version(shouting))
-    with pytest.raises(melee.Error, match="melee reindex Ride"):
-        Ride.count(where={"status": "RIDING"})
-    assert sandbox.operator.reindex() == {"reindexed": 1001, "failed": []}
     assert Ride.count(where={"status": "RIDING"}) == 1001
 
 
