@@ -86,6 +86,7 @@ import threading
 import time
 import traceback
 import types
+import unicodedata
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import (
@@ -157,7 +158,7 @@ else:
     for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "subprocess", "tempfile", "h11", "jinja2", "trio"):
         globals()[_name] = _LazyModule(_name)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FOREVER",
     "UNKNOWN",
@@ -208,7 +209,7 @@ _Dict = dict[str, Any]
 _MAX_ID = 1024  # bytes
 _MAX_VALUE = 64 * 2**20  # bytes of JSON in one stored value or message
 _MAX_CALL = 2**30  # bytes of JSON in a call's argument or result, which is not stored
-_MAX_KEY = 2**20  # characters in the key of a stored value
+_MAX_KEY = 2**20  # bytes in the key of a stored value
 _MAX_NESTING = 200  # levels of lists and dicts in a value
 _MAX_HEAD = 64 * 2**10  # bytes of request line and headers
 _MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
@@ -920,8 +921,11 @@ _SQL_TOKEN = re.compile(
 )
 
 
-_TOOLS_MARK = re.compile(r"--\s*(?:\+\s*[a-z]+\s+|migrate:\s*|//\s*@|!)(up|down|undo)s?\b", re.IGNORECASE)
-_BARE_MARK = re.compile(r"--[^\w;]*(up|down|undo|rollback)(?:\s+migration)?[^\w;]*\Z", re.IGNORECASE)
+_TOOLS_MARK = re.compile(  # as goose, sql-migrate, dbmate, MyBatis, Play and tern write them
+    r"--\s*(?:\+\s*[a-z]+\s+|migrate:\s*|//\s*@|!|-+ create above / )(up|down|undo|drop)s?\b", re.IGNORECASE
+)
+_BARE_MARK = re.compile(r"--[^\w;]*(?:\w+:\s*)?(up|down|undo|rollback)(?:\s+migration)?[^\w;]*\Z", re.IGNORECASE)
+_NOT_SQL = (".go", ".java", ".kt", ".js", ".ts", ".sql.txt")  # a numbered file of these kinds is meant to run
 _RETIRED = "-- melee: retired"
 
 
@@ -949,24 +953,26 @@ class _MigrationFailed(Exception):
 
 def _migration_number(name: str, *, is_folder: bool) -> int | None:
     """The number that a name starts with: 001_feeds.sql, V1__feeds.sql, or a folder 2024-01-31-120000_feeds."""
-    dated = re.match(r"\d{4}-\d\d-\d\d-\d{6}(?!\d)", name, re.ASCII) if is_folder else None
+    dated = re.match(r"\d{4}[-_]\d\d[-_]\d\d[-_]\d{6}(?!\d)", name, re.ASCII) if is_folder else None
     found = dated or re.match(r"\d{1,18}(?!\d)|V\d{1,18}(?=__|\.sql$)", name, re.ASCII)
     return int(re.sub(r"\D", "", found[0])) if found else None
 
 
 def _is_way_down(path: Path, folder: Path) -> bool:
-    """Whether a file's name says so. 003_mark_down.sql does not, unless 003_mark_up.sql is beside it."""
+    """Whether a file's name says so. 003_mark_down.sql does only beside 003_mark_up.sql or 003_mark.sql."""
     name = path.relative_to(folder).as_posix()
-    if re.search(r"(?i:(^|[./])(down|undo|rollback)(\.sql$|/))|^U\d[\d._]*(__|\.sql$)", name):
+    if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
         return True
-    twin = re.sub(r"(?<=[-_])down(?=\.sql$)", "up", path.name)
-    return twin != path.name and path.with_name(twin).is_file()
+    stem = re.fullmatch(r"(.+)([-_])(?:down|undo|rollback)\.sql", path.name)
+    return bool(stem) and any(
+        path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql") if stem
+    )
 
 
 def _way_up(path: str, sql: str) -> str:
     """A script without the parts that its comments mark as the way down. Each line keeps its number."""
     pieces, start, going_up = [], 0, True
-    last_token, has_marks, doubtful = "", False, None
+    last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
     for token in _SQL_TOKEN.finditer(sql):
         if token[1] and doubtful:
             raise _MigrationFailed(
@@ -975,12 +981,13 @@ def _way_up(path: str, sql: str) -> str:
                 f"`{doubtful[0].strip()}` may mark a way down, and SQL follows it. "
                 "If that SQL must not run, write `-- migrate:down`. If it must, reword the comment.",
             )
-        last_token = token[1] or last_token
+        last = token if token[1] else last
         mark = _TOOLS_MARK.match(token[0])
-        if not mark and last_token in ("", ";") and (mark := _BARE_MARK.match(token[0])):
+        stands_alone = not last or (last[1] == ";" and sql.find("\n", last.end(), token.start()) >= 0)
+        if not mark and stands_alone and (mark := _BARE_MARK.match(token[0])):
             # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
             is_up = mark[1].lower() == "up"
-            if not has_marks and (last_token or not is_up):
+            if not has_marks and (last or not is_up):
                 mark, doubtful = None, doubtful if is_up else token
         if mark:
             piece = sql[start : token.start()]
@@ -1039,9 +1046,14 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
     applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations", again=False))
     last_resort = f"or delete the data with `{schema.reset}`."
     for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
-        cause = f"migration {number} was applied, and its file is gone. Restore it, or keep the data as it is with"
-        ways_out = f"a file {number:03}_retired.sql that holds only `{_RETIRED}`, {last_resort}"
-        raise _MigrationFailed(schema.folder, 1, f"{cause} {ways_out}")
+        raise _MigrationFailed(
+            schema.folder,
+            1,
+            f"migration {number} was applied, and its file is gone or marked as a way down. Restore it. If new data "
+            f"needs none of it, keep the old data with a file {number:03}_retired.sql that holds only `{_RETIRED}`, "
+            f"{last_resort}",
+        )
+    retired = {applied.get(migration.number): migration.number for migration in schema.migrations if migration.retired}
     lacking, latest = [], max(applied, default=-1)
     for migration in schema.migrations:
         if migration.number in applied:
@@ -1053,6 +1065,9 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
             if migration.number < latest:
                 cause = f"this file is numbered below migration {latest}, which was applied without it."
                 raise _MigrationFailed(migration.path, 1, f"{cause} Renumber it above {latest}, {last_resort}")
+            if migration.fingerprint in retired:
+                cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
+                raise _MigrationFailed(migration.path, 1, f"{cause} Give it that number again, {last_resort}")
             lacking.append(migration)
     return lacking
 
@@ -2491,7 +2506,8 @@ def _python_source(path: str) -> str:
 
 
 def _is_users_file(path: str) -> bool:
-    return path != __file__ and "-packages" not in path and not path.startswith(os.path.dirname(os.__file__))
+    is_installed = "/site-packages" in path or "/dist-packages" in path
+    return path != __file__ and not is_installed and not path.startswith(os.path.dirname(os.__file__))
 
 
 def _tree_fingerprint(tree: ast.AST) -> str:
@@ -2549,7 +2565,8 @@ def _imported_files(path: str, package: str) -> list[str]:
     for file in files:
         for dots, names in _module_facts(_python_source(file)).imports:
             if dots:
-                bases = [os.path.normpath(os.path.join(file, *[".."] * dots))]
+                base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
+                bases, names = [base], [own_package, *names]
             elif names[0] == "melee" or names[0] in sys.stdlib_module_names:
                 continue
             else:
@@ -2561,9 +2578,8 @@ def _imported_files(path: str, package: str) -> list[str]:
 
 def _files_along(base: str, names: list[str]) -> list[str]:
     """The files that an import of a dotted name runs: that of each package on the way, and the module's."""
-    stems = [os.path.join(base, *names[:count]) for count in range(len(names) + 1)]
-    candidates = [stem + ending for stem in stems for ending in ("/__init__.py", ".py")]
-    return list(filter(os.path.isfile, candidates[2:]))
+    stems = [os.path.join(base, *names[:count]) for count in range(1, len(names) + 1)]
+    return list(filter(os.path.isfile, [stem + ending for stem in stems for ending in ("/__init__.py", ".py")]))
 
 
 def _class_fingerprint(cls: type, members: _Dict) -> str:
@@ -2662,8 +2678,8 @@ class _Storage(_Sql):
     def put(self, key: str, value: _T) -> _T:
         """Stores a value under a key, and gives it back."""
         step = self._step.alive()
-        if len(self._key(key)) > _MAX_KEY:
-            raise _BadInput(f"A key has at most {_MAX_KEY:,} characters, and this has {len(key):,}.", 413)
+        if len(self._key(key)) > _MAX_KEY // 4 and len(key[: _MAX_KEY + 1].encode()) > _MAX_KEY:
+            raise _BadInput(f"The key is past the limit of {_MAX_KEY:,} bytes.", 413)
         step.change(step.file.put, key, _stored_form(value, "value"))
         return value
 
@@ -3994,7 +4010,7 @@ class _Build:
         """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
         files: dict[int, Path] = {}
         strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
-        for path in self._files(folder, (".sql", ".sql.txt", ".go", ".java")):
+        for path in self._files(folder, (".sql", *_NOT_SQL)):
             name, *inner = path.relative_to(folder).parts
             number, is_sql = _migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
             if _is_way_down(path, folder) or (number is None and not is_sql):
@@ -4002,8 +4018,8 @@ class _Build:
             if not is_sql:
                 kind, problem = "language", "this is numbered as a migration, but only a .sql file can be one."
             elif number is None or len(inner) > 1:
-                kind, problem = "name", "a migration's name starts with its number, as in 001_feeds.sql"
-                problem += " or 001_feeds/up.sql. Rename this file, or move it out."
+                kind, problem = "name", "a migration's name starts with its number, a whole one, as in 001_feeds.sql"
+                problem += " or 001_feeds/up.sql, and it lies in no other folder. Rename this file, or move it out."
             elif (other := files.setdefault(number, path)) != path:
                 kind, problem = "number", f"{other.relative_to(folder)} has the same number. Renumber or remove one."
             else:
@@ -4588,6 +4604,13 @@ def _is_codes_fault(error: BaseException) -> bool:
 
 def _as_remote(error: BaseException) -> BaseException:
     """What the caller gets when a step raises."""
+    if isinstance(error, Reject):
+        try:
+            with contextlib.suppress(TypeError):  # a reason need not be JSON until it leaves the process
+                _check_value(error.reason, "The reason of a Reject")
+        except _BadInput as too_large:
+            error = too_large.with_traceback(error.__traceback__)
+            error.__suppress_context__ = True
     if isinstance(error, Reject | RemoteError) or _is_ctrl_c(error):
         return error
     remote = RemoteError(_class_of(error), _message(error))
@@ -5511,7 +5534,8 @@ class _Runner:
             failures = self._failures[item] = self._failures.get(item, 0) + 1
             latest = error.timer_at if isinstance(error, _Outage) else math.inf
             self.agenda.plan(item, min(latest, self.worker.now() + _backoff(failures)))
-            _log_failure(error, f"{self._title(item)} failed, and is tried again in {_backoff(failures):g} s")
+            if not isinstance(error, _Interrupted):
+                _log_failure(error, f"{self._title(item)} failed, and is tried again in {_backoff(failures):g} s")
         self.agenda.done(item)
 
     @staticmethod
@@ -6453,9 +6477,14 @@ def _decode_field(data: bytes, charset: str) -> str:
 def _unescape(data: bytes, where: str) -> str:
     if b"%" not in data:
         return _decode(data, where)
-    data = _BARE_PERCENT.sub(b"%25", data)  # a % that starts no escape is plain text, as the URL standard says
-    # Quoted-printable is the same escape under another sign, and its decoder is in C.
-    return _decode(binascii.a2b_qp(data.replace(b"=", b"%3D").replace(b"%", b"=")), where)
+    pieces = re.finditer(rb"(?s).{1,65536}[^%]{0,2}", data)  # which split no escape, and keep the memory small
+    return _decode(b"".join([_unquote(piece[0]) for piece in pieces]), where)
+
+
+def _unquote(data: bytes) -> bytes:
+    """Quoted-printable is the same escape under another sign, and its decoder is in C."""
+    escaped = _BARE_PERCENT.sub(b"%25", data.replace(b"=", b"%3D"))  # as the URL standard says, that % is plain text
+    return binascii.a2b_qp(escaped.replace(b"%", b"="))
 
 
 def _parse_urlencoded(data: bytes, where: str) -> Iterator[tuple[str, str]]:
@@ -6521,8 +6550,8 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
     line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
     delimiter = re.compile(rb"\r\n" + line)
     mark, budget = re.match(line, body) or delimiter.search(body), 256 * _MAX_FIELDS
-    if body and (not mark or (mark[1] and body[: mark.start()].strip())):
-        raise _BadInput("The multipart form has no part that starts with the boundary in its Content-Type.")
+    if not mark or (mark[1] and body.strip() != mark[0].strip()):
+        raise _BadInput("The multipart form is truncated, or no part starts with the boundary in its Content-Type.")
     for _ in range(_MAX_FIELDS + 1):
         if mark and mark[1]:
             return
@@ -6995,13 +7024,17 @@ def _is_hidden(parts: Sequence[str]) -> bool:
     return any(part.startswith(".") for part in (parts[1:] if parts[0] == ".well-known" else parts))
 
 
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()
+
+
 def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
     """Some disks ignore case or the form of an accent. A filter does not, so /ADMIN would get past one on /admin."""
     for depth, part in enumerate(parts):
         folder, others = os.path.join(root, *parts[:depth]), {part.lower(), part.upper(), part.title()} - {part}
         if not part.isascii() or any(os.path.lexists(f"{folder}/{other}") for other in others):
             real = os.path.basename(os.path.realpath(f"{folder}/{part}"))
-            if part not in os.listdir(folder) or (real != part and real.casefold() == part.casefold()):
+            if part not in os.listdir(folder) or (real != part and _fold(real) == _fold(part)):
                 return True
     return False
 
@@ -9284,22 +9317,29 @@ class _Reloader:
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
         except Exception as error:
-            if isinstance(error, BuildError) and self._needs_fresh_process(error, server):
-                return self._stop_for_restart(server, error)
+            if isinstance(error, BuildError) and all(fault.raised for fault in error.faults):
+                if not (faults := self._faults_in_fresh_process(error, server)):
+                    return self._stop_for_restart(server, error)
+                return self.report(server.front, BuildError(faults))
             self.report(server.front, error)
 
-    def _needs_fresh_process(self, error: BuildError, server: _Server) -> bool:
+    def _faults_in_fresh_process(self, error: BuildError, server: _Server) -> list[_Fault]:
         """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
-        if not all(fault.raised for fault in error.faults) or os.strerror(errno.EMFILE) in str(error):
-            return False
         if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
-            return True
+            return []
         command = [sys.executable, "-P", os.path.abspath(__file__), "build", "--data", server.worker.folder.path]
-        quiet: _Dict = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        options: _Dict = {"cwd": self.root, "env": self._environment, "stdin": subprocess.DEVNULL, "errors": "replace"}
         try:
-            return subprocess.run(command, cwd=self.root, env=self._environment, timeout=60, **quiet).returncode == 0
+            trial = subprocess.run(command, capture_output=True, timeout=60, **options)
         except (OSError, subprocess.TimeoutExpired):
-            return False
+            return error.faults
+        if trial.returncode == 0:
+            return error.faults if os.strerror(errno.EMFILE) in str(error) else []  # which a later reload gets past
+        printed = re.findall(r"^(.+?):(\d+): (.*)", trial.stderr, re.MULTILINE)
+        found = [_Fault(str(self.root / path), int(line), message) for path, line, message in printed]
+        found = [fault for fault in found if os.path.exists(fault.path) and "Warning: " not in fault.message]
+        is_same = {fault[:2] for fault in found} <= {fault[:2] for fault in error.faults}
+        return error.faults if is_same else found  # an error further on is hidden here by the one that is no fault
 
     def _stop_for_restart(self, server: _Server, error: BuildError) -> None:
         _log.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
