@@ -113,19 +113,19 @@ def wait_at(gate):
         time.sleep(0.005)
 
 
+_actions, _numbers = {}, itertools.count()
+
+
 class Probe(Durable):
     """Runs a test's function as a step. See `inside`."""
 
-    actions = {}
-    numbers = itertools.count()
-
     def run(self, number):
-        return self.actions.pop(number)(self)
+        return _actions.pop(number)(self)
 
 
 def inside(action, id="p"):
     """Runs `action(self)` as one step of a Probe in this process, and gives its result."""
-    Probe.actions[number := next(Probe.numbers)] = action
+    _actions[number := next(_numbers)] = action
     return Probe.get(id).run(number)
 
 

@@ -284,3 +284,35 @@ def test_a_deadline_that_passes_while_a_reply_is_being_stored_suspends_nothing(p
     assert server.post("/").status in (204, 504)
     assert server.stop() == 0
     assert project.json("suspended") == []
+
+
+@pytest.mark.parametrize("log", ["logging.getLogger('chatter').warning", "self.log.info"])
+def test_loops_that_log_end_at_their_deadline_and_others_go_on_logging(project, log):
+    source = f"""
+        import logging
+
+        logging.getLogger("chatter").addHandler(logging.FileHandler(os.devnull))
+        logging.getLogger("chatter").propagate = False
+
+        class Chatter(Durable):
+            def loop(self):
+                try:
+                    while True:
+                        {log}("again")
+                finally:
+                    Path(self.id + ".ended").touch()
+
+            def once(self):
+                {log}("once")
+
+        app.post("/loop/:id")(lambda request: Chatter.get(request.params["id"]).loop())
+        app.post("/once")(lambda request: Chatter.get("other").once())
+    """
+    tally_project(project.root, source)
+    server, ids = project.start("serve", "--timeout", "1"), "abcd"  # several, so that they wait for the handler's lock
+    with ThreadPoolExecutor(len(ids)) as threads:
+        assert set(threads.map(lambda id: server.post(f"/loop/{id}").status, ids)) == {504}
+    wait_for(lambda: all((project.root / f"{id}.ended").exists() for id in ids))
+    assert server.post("/once").status == 204
+    server.wait_for_output("POST /once 204")
+    assert server.stop() == 0

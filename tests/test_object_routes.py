@@ -133,7 +133,7 @@ def test_a_view_needs_a_dict(client, caplog, result):
 def test_filters_and_the_cross_origin_check_come_before_the_object(client):
     assert client.post("/echo/a/b?stranger").status == 401
     assert client.post("/echo/a/b", headers={"Sec-Fetch-Site": "cross-site"}).status == 403
-    assert client.post("/echo/a/b?bad=%zz").status == 400
+    assert client.post("/echo/a/b?bad=%ff").status == 400
     assert ids() == []
 
 

@@ -360,3 +360,64 @@ def test_with_no_server_the_commands_act_on_the_files_and_fire_nothing(project):
     assert project.json("prune") == {"pruned": 1}
     with local.app.open():
         wait_for(lambda: local.app.operator.inspect("Ride", "r")["state"]["values"] == {"ends": 1})
+
+
+def test_objects_can_be_narrowed_to_each_kind_of_trouble_or_to_those_with_a_timer():
+    class Alarm(melee.Durable):
+        def arm(self, after):
+            self.timer(after=after)
+
+        def on_timer(self):
+            raise ValueError("it cannot ring")
+
+        def end(self):
+            raise ValueError("it cannot be ended")
+
+        def touch(self):
+            pass
+
+    with melee.App(classes=[Alarm]).sandbox() as box:
+        Alarm.get("plain").touch()
+        Alarm.get("later").arm(3600)
+        Alarm.get("failing").arm(1)
+        suspend(Alarm.get("suspended"))
+        box.advance(1, raises=False)
+        expected = {
+            None: ["plain", "later", "failing", "suspended"],
+            "failing": ["failing"],
+            "suspended": ["suspended"],
+            "troubled": ["failing", "suspended"],
+            "timed": ["failing", "later"],
+        }
+        assert {only: [row["id"] for row in box.operator.objects(only=only)] for only in expected} == expected
+        assert [row["id"] for row in box.operator.objects(Alarm, only="troubled", limit=1, offset=1)] == ["suspended"]
+        assert box.operator.objects(limit=0) == []
+
+
+@pytest.mark.parametrize("only", ["broken", "", "FAILING", True, ["failing"]], ids=repr)
+def test_an_unknown_kind_of_object_is_an_error_that_gives_the_choices(served, only):
+    with pytest.raises((melee.Error, ValueError, TypeError)) as caught:
+        served.app.operator.objects(only=only)
+    reply = post(served, "objects", only=only)
+    assert reply.status == 400
+    for text in (str(caught.value), reply.json()["message"]):
+        assert all(choice in text for choice in ("failing", "suspended", "troubled", "timed"))
+
+
+@pytest.mark.parametrize("value", [-1, 2**63, 1.5, "3"], ids=repr)
+@pytest.mark.parametrize("name", ["limit", "offset"])
+def test_a_limit_or_offset_that_is_no_count_is_an_error_that_names_it(served, name, value):
+    with pytest.raises((melee.Error, ValueError, TypeError), match=name):
+        served.app.operator.objects(**{name: value})
+    reply = post(served, "objects", **{name: value})
+    assert reply.status == 400 and name in reply.json()["message"]
+
+
+@pytest.mark.parametrize("limit", [-1, 2**63])
+@pytest.mark.parametrize(
+    ("call", "args"), [("inspect", ["Ride", "r"]), ("sql", ["Ride", "r", "SELECT 1"]), ("check", [])]
+)
+def test_the_limit_of_any_other_call_is_checked_in_the_same_way(local, call, args, limit):
+    local.Ride.get("r").visit("park")
+    with pytest.raises((melee.Error, ValueError), match="limit"):
+        getattr(local.app.operator, call)(*args, limit=limit)

@@ -27,9 +27,9 @@ class Node(Durable):
         self.storage.put("last", {"sender": melee.sender(), "at": melee.now()})
         return len(self.notes())
 
-    def refuse(self):
+    def refuse(self, outcome=None):
         self.note("rolled back")
-        raise Reject("no")
+        raise Reject("out of stock")
 
     def notes(self):
         return self.storage.get("notes", [])
@@ -142,7 +142,7 @@ def test_then_gets_the_reply(sandbox, to):
     a.ask(to, "cancel", ["k"])
     a.ask(to, "refuse", [])
     sandbox.settle()
-    assert a.notes() == [{"status": "Accepted", "value": False}, {"status": "Rejected", "reason": "no"}]
+    assert a.notes() == [{"status": "Accepted", "value": False}, {"status": "Rejected", "reason": "out of stock"}]
 
 
 def test_then_hears_that_there_is_no_such_object(sandbox):
@@ -353,3 +353,59 @@ def test_a_private_method_with_star_args_gets_every_argument(values):
     with App(classes=[Gatherer]).sandbox():
         Gatherer.get("g").begin(values)
         assert Gatherer.get("g").kept() == values
+
+
+def warnings(caplog):
+    return [each.getMessage() for each in caplog.records if (each.name, each.levelname) == ("melee", "WARNING")]
+
+
+@pytest.mark.parametrize("after", [None, 5])
+@pytest.mark.parametrize("target", [lambda self: b, lambda self: a, lambda self: self], ids=["other", "own id", "self"])
+def test_a_message_that_is_rejected_with_no_then_is_one_warning(sandbox, caplog, target, after):
+    step(a, lambda self: self.outbox.send(target(self).refuse, after=after))
+    sandbox.advance(60)
+    [warning] = warnings(caplog)
+    assert "Node/a" in warning and "refuse" in warning and "out of stock" in warning
+
+
+def test_a_message_that_finds_no_object_with_no_then_is_one_warning(sandbox, caplog):
+    step(a, lambda self: self.outbox.send(Node.get("absent", create=False).note, 1))
+    sandbox.advance(60)
+    [warning] = warnings(caplog)
+    assert "Node/a" in warning and "Node/absent" in warning
+
+
+@melee.operation
+def succeed():
+    pass
+
+
+@melee.operation
+def fail():
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        lambda self: self.outbox.send(b.note, 1, then=self.refuse),
+        lambda self: self.outbox.start("k", succeed, then=self.refuse),
+        lambda self: self.outbox.start("k", fail, failed=self.refuse),
+    ],
+    ids=["a message's then", "an operation's then", "failed"],
+)
+def test_a_then_that_rejects_is_one_warning(sandbox, caplog, script):
+    step(a, script)
+    sandbox.advance(60)
+    [warning] = [each for each in warnings(caplog) if "out of stock" in each]
+    assert "Node/a" in warning and "refuse" in warning
+
+
+def test_a_reply_that_somebody_gets_or_an_accepted_one_is_no_warning(sandbox, caplog):
+    a.ask("b", "refuse", [])
+    a.ask("absent", "note", [1], False)
+    step(a, lambda self: self.outbox.send(self.refuse, then=self.answered))
+    a.tell("b", [1])
+    assert melee.send(b.refuse, request_id="1").status == "Rejected"
+    sandbox.advance(60)
+    assert (len(a.notes()), warnings(caplog)) == (3, [])

@@ -158,11 +158,10 @@ def test_an_upload_that_is_cut_short_anywhere_is_a_400(client):
 @pytest.mark.parametrize(
     ("path", "body", "headers", "cause"),
     [
-        ("/fields/%zz", b"", {}, "path has a bad percent escape: '%zz'"),
         ("/fields/%ff", b"", {}, "path is not valid UTF-8"),
-        ("/fields/x?q=100%", b"", {}, "query has a bad percent escape"),
+        ("/fields/x?q=100%%E9", b"", {}, "query is not valid UTF-8"),
         ("/fields/x?q=%E9", b"", {}, "query is not valid UTF-8"),
-        ("/fields/x", b"q=%4", FORM, "form has a bad percent escape"),
+        ("/fields/x", b"q=%E9%4", FORM, "form is not valid UTF-8"),
         ("/fields/x", b"q=\xe9", FORM, "form is not valid UTF-8"),
         ("/fields/x", b"x", {"Content-Type": "multipart/form-data"}, "no boundary"),
         ("/fields/x", multipart(("filename=f", b"1")), MULTIPART, "no name"),
@@ -205,3 +204,83 @@ def test_one_odd_cookie_spoils_no_other(client):
     header = 'a=1; junk; prefs={"x": [1, 2]}; =; quoted="two words"; bad=%zz%ff; raw=é; b=x=y; a=2'
     cookies = client.get("/cookies", headers={"Cookie": header}).json()
     assert [cookies[name] for name in ("a", "quoted", "raw", "b")] == ["1", "two words", "é", "x=y"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "text"),
+    [("100%", "100%"), ("%zz", "%zz"), ("%4", "%4"), ("%%41%", "%A%"), ("5%=%C3%A9", "5%=é"), ("%2541%", "%41%")],
+)
+def test_a_percent_sign_that_begins_no_escape_is_text(client, sent, text):
+    seen = client.post(f"/fields/{sent}?q={sent}", data=f"f={sent}", headers=FORM).json()
+    assert seen["params"] == {"a": text, "q": text, "f": text}
+
+
+LATIN = "name=b\r\nContent-Type: text/plain; charset=ISO-8859-1"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        pytest.param([(LATIN, b"caf\xe9")], id="its own charset"),
+        pytest.param([('name=b\r\ncontent-type: text/plain;CHARSET="utf-16"', "café".encode("utf-16"))], id="quoted"),
+        pytest.param([("name=_charset_", b"windows-1252"), ("name=b", b"caf\xe9")], id="the form's"),
+        pytest.param([("name=b", b"caf\xe9"), ("name=_charset_", b"windows-1252")], id="the form's, given last"),
+        pytest.param([("name=_charset_", b"utf-8"), (LATIN, b"caf\xe9")], id="its own before the form's"),
+        pytest.param([("name=_charset_", b""), ("name=b", "café".encode())], id="the form's left blank"),
+        pytest.param([("name=b\r\nContent-Transfer-Encoding: 8bit", "café".encode())], id="8bit"),
+        pytest.param([("name=b\r\nContent-Transfer-Encoding: BASE64", b"Y2Fm\r\nw6k=")], id="base64"),
+        pytest.param([(f"{LATIN}\r\nContent-Transfer-Encoding: quoted-printable", b"ca=\r\nf=E9")], id="printable"),
+    ],
+)
+def test_a_multipart_field_is_read_in_its_charset_and_transfer_encoding(client, parts):
+    reply = upload(client, multipart(*parts))
+    assert reply.status == 200, reply.text
+    assert reply.json()["form"]["b"] == ["café"]
+
+
+def test_an_upload_loses_its_transfer_encoding_but_keeps_its_bytes_whatever_its_charset(client):
+    head = "name=f; filename=f\r\nContent-Type: text/plain; charset=nonesuch\r\nContent-Transfer-Encoding: base64"
+    assert upload(client, multipart((head, b"6QD/"))).json()["files"]["f"][0][2] == "e900ff"
+
+
+@pytest.mark.parametrize("charset", ["nonesuch", "hex", "zlib", "rot13", "undefined", "unicode_escape", "punycode"])
+def test_a_name_that_is_no_charset_is_a_400(client, charset):
+    own = multipart((f"name=b\r\nContent-Type: text/plain; charset={charset}", b"61"))
+    for body in (own, multipart(("name=_charset_", charset.encode()), ("name=b", b"61"))):
+        reply = upload(client, body)
+        assert reply.status == 400 and charset in reply.text
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [("name=b\r\nContent-Type: text/plain; charset=ascii", b"\xe9")],
+        [("name=b\r\nContent-Transfer-Encoding: base64", b"Y")],
+        [("name=_charset_", b"a\0b"), ("name=b", b"1")],
+        [("name=_charset_", b"\xff"), ("name=b", b"1")],
+    ],
+)
+def test_a_field_that_is_not_what_it_is_said_to_be_is_a_400(client, parts):
+    assert upload(client, multipart(*parts)).status == 400
+
+
+ONE_FIELD = multipart(("name=b", b"1"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(ONE_FIELD.replace(b"--cut", b"--other"), id="throughout"),
+        pytest.param(ONE_FIELD.replace(b"--cut", b"----cut"), id="with more dashes before it"),
+        pytest.param(ONE_FIELD.replace(b"--cut", b"--cut--"), id="with dashes after it"),
+        pytest.param(ONE_FIELD.replace(b"--cut", b"--other", 1), id="at the opening"),
+        pytest.param(ONE_FIELD.replace(b"--cut", b"cut", 1), id="with no dashes at the opening"),
+    ],
+)
+def test_a_multipart_form_with_the_wrong_boundary_is_a_400(client, body):
+    reply = upload(client, body)
+    assert reply.status == 400 and "boundary" in reply.text
+
+
+def test_a_multipart_form_with_no_fields_is_empty(client):
+    assert upload(client, multipart()).json()["form"] == {}  # as a browser sends an empty FormData

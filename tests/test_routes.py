@@ -262,3 +262,16 @@ def test_a_handler_that_takes_no_request_is_a_build_fault(app, kind):
     declare(app, kind)(home)
     with pytest.raises(BuildError, match=r"home.*request"):
         app.sandbox().close()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("Vary", ["Cookie", "Accept"]), ("Link", ["</a.css>; rel=preload", "</b>; rel=next"])]
+)
+def test_a_header_that_is_given_twice_keeps_both_values(app, name, values):
+    app.get("/")(says(Response("text", headers=[(name, values[0]), (name.lower(), values[1])])))
+    assert ask(app).headers[name] == ", ".join(values)
+
+
+def test_a_content_type_among_pairs_of_headers_replaces_the_implied_one(app):
+    app.get("/")(says(Response("a,b", headers=[("Vary", "A"), ("Content-Type", "text/csv"), ("Vary", "B")])))
+    assert ask(app).headers["Content-Type"] == "text/csv"

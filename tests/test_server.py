@@ -434,3 +434,17 @@ def test_a_thread_that_the_app_left_running_does_not_hold_up_ctrl_c(project):
         wire.send(head("GET /"))
         wait_for((project.root / "fetch.reached").exists)
         assert server.stop(signal.SIGINT) == 0
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_localhost_is_both_loopback_addresses(project, address):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    server = project.start("serve", "--host", "localhost")
+    with contextlib.closing(http.client.HTTPConnection(address, server.port, timeout=15)) as connection:
+        connection.request("GET", "/")
+        assert connection.getresponse().read().decode() == "héllo"
+    assert project.json("call", "Tally", "a", "add") == 1
+    assert server.stop() == 0

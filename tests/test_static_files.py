@@ -152,3 +152,43 @@ def test_a_data_folder_in_public_is_not_served(project):
         assert (project.root / "public/data" / name).is_file()
         assert server.get(f"/data/{name}").status == 404
     assert server.get("/database.txt").text == "beside it"
+
+
+@pytest.mark.parametrize("others", [{}, {"Range": "bytes=2-4"}, {"If-None-Match": "*"}], ids=str)
+def test_a_stale_if_match_is_412(client, others):
+    tag = client.get("/digits.txt").headers["ETag"]
+    for stale in ('"old"', f"W/{tag}"):  # the comparison is the strong one
+        reply = client.get("/digits.txt", headers={"If-Match": stale} | others)
+        assert reply.status == 412 and "234" not in reply.text
+
+
+def test_a_current_if_match_changes_nothing(client):
+    tag = client.get("/digits.txt").headers["ETag"]
+    for asked in (tag, "*", f'"other", {tag}'):
+        reply = client.get("/digits.txt", headers={"If-Match": asked, "Range": "bytes=2-4"})
+        assert (reply.status, reply.text) == (206, "234")
+
+
+@pytest.mark.parametrize("asked", ["bytes=2-4", "bytes=10-"])
+def test_a_range_on_head_is_ignored(client, asked):
+    reply = client.head("/digits.txt", headers={"Range": asked})
+    assert (reply.status, reply.headers["Content-Length"], reply.headers.get("Content-Range")) == (200, "10", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        *((".well-known/security.txt", 200), (".well-known/acme-challenge/token", 200), (".well-known/.env", 404)),
+        *((".well-known/.git/config", 404), ("deep/.well-known/x", 404), (".well-known-not/x", 404)),
+    ],
+)
+def test_well_known_is_the_one_hidden_folder_that_is_served(project, client, name, status):
+    project.write(f"public/{name}", "text")
+    assert client.get(f"/{name}").status == status
+
+
+def test_well_known_leads_to_no_other_hidden_file(project, client):
+    project.write("public/.env", "secret")
+    project.write("public/.well-known/x", "text")
+    (project.root / "public/.well-known/link").symlink_to("../.env")
+    assert [client.get(f"/.well-known/{name}").status for name in ("../.env", "link", "")] == [404] * 3

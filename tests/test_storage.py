@@ -7,7 +7,7 @@ import apsw
 import pytest
 from contract_app import Probe, inside, remote_error
 
-from melee import App, Error
+from melee import App, Durable, Error
 
 SCHEMA = """
 CREATE TABLE lists (id INTEGER PRIMARY KEY, name TEXT UNIQUE);
@@ -159,7 +159,9 @@ def test_a_caught_insert_or_rollback_cannot_commit_half_a_transaction(on_db, aft
     assert on_db(names) == []
 
 
+SAVEPOINTS = ["SAVEPOINT s", "RELEASE s", "ROLLBACK TO s", "SELECT 1; rollback transaction to savepoint s"]
 FORBIDDEN = [
+    *SAVEPOINTS,
     *("COMMIT", "end transaction", "ROLLBACK", "BEGIN", "SELECT 1; /* then */ COMMIT", "RELEASE _melee_savepoint"),
     *("DELETE FROM _melee_receipts", 'DROP TABLE "_MELEE_receipts"', "UPDATE main._melee_migrations SET number = 2"),
     *("CREATE TABLE _melee_mine (x)", "ALTER TABLE _melee_receipts ADD x", "DROP INDEX _melee_receipts_expiry"),
@@ -186,12 +188,10 @@ def test_sql_cannot_end_the_transaction_or_touch_what_is_melees(on_db, call):
 def test_sqlites_own_features_are_there(on_db):
     def check(db):
         db.exec("CREATE VIRTUAL TABLE search USING fts5(text); INSERT INTO search VALUES ('oat milk'); ANALYZE")
-        db.exec("SAVEPOINT mine; INSERT INTO lists VALUES (1, 'a'); ROLLBACK TO mine; RELEASE mine")
         db.exec("ALTER TABLE items RENAME TO things; ALTER TABLE things RENAME text TO label")
         assert db.query("SELECT * FROM search('milk')") == [{"text": "oat milk"}]
         assert db.first("SELECT ? ->> 'a' AS a", '{"a": 1}') == {"a": 1}
         assert [column["name"] for column in db.query("PRAGMA table_info(things)")] == ["list", "label"]
-        assert names(db) == []
 
     on_db(check)
 
@@ -283,3 +283,54 @@ def test_parameters_may_come_as_one_tuple(on_db):
         assert db.first("SELECT ? AS a, ? AS b", (1, "x")) == {"a": 1, "b": "x"}
 
     on_db(check)
+
+
+def test_a_savepoint_cannot_be_reached_from_within_a_transaction_either(on_db):
+    def check(db):
+        with db.transaction():
+            add(db, "kept")
+            for sql in SAVEPOINTS:
+                with pytest.raises(Error, match=r"SQL cannot.*transaction\(\)"):
+                    db.exec(sql)
+
+    on_db(check)
+    assert on_db(names) == ["kept"]
+
+
+def test_a_migration_may_use_savepoints(project):
+    script = "CREATE TABLE t (n); SAVEPOINT s; INSERT INTO t VALUES (1); ROLLBACK TO s; RELEASE s;"
+    for folder in ("migrations", "objects/probe"):
+        project.write(f"db/{folder}/001_t.sql", script + "INSERT INTO t VALUES (2);")
+    app = App(classes=[Probe], root=project.root)
+    with app.sandbox():
+        assert (
+            app.db.query("SELECT n FROM t") == inside(lambda self: self.storage.query("SELECT n FROM t")) == [{"n": 2}]
+        )
+
+
+SEARCH = "CREATE VIRTUAL TABLE search USING fts5(text, content=''); INSERT INTO search (rowid, text) VALUES (1, 'milk')"
+WRONG_DELETE = "INSERT INTO search (search, rowid, text) VALUES ('delete', 1, 'never was put there')"
+
+
+def test_a_wrong_delete_from_a_search_table_is_the_codes_error(on_db):
+    on_db(lambda db: db.exec(SEARCH))
+    with pytest.raises((Error, apsw.Error)) as caught:
+        on_db(lambda db: db.run(WRONG_DELETE))
+    assert getattr(caught.value, "remote_class", None) != "StorageError"
+    assert on_db(lambda db: db.query("SELECT rowid FROM search('milk')")) == [{"rowid": 1}]
+
+
+def test_a_wrong_delete_from_a_search_table_in_a_message_suspends_its_object():
+    class Index(Durable):
+        def fill(self):
+            self.storage.exec(SEARCH)
+            self.outbox.send(self.remove)
+
+        def remove(self):
+            self.storage.run(WRONG_DELETE)
+
+    with App(classes=[Index]).sandbox() as box:
+        Index.get("a").fill()
+        box.settle(raises=False)
+        [suspended] = box.operator.suspended()
+        assert suspended["on"]["method"] == "remove" and "StorageError" not in suspended["cause"]

@@ -1,6 +1,8 @@
 """Templates: escaping, layouts, declared locals and faults."""
 
 import pytest
+from support import wait_for
+from test_reload import APP, save
 
 from melee import App, BuildError, render
 
@@ -109,3 +111,37 @@ def test_a_view_cannot_be_taken_from_outside_views(show, project):
 def test_a_view_that_cannot_work_is_a_build_fault_at_its_line(show, line):
     with pytest.raises(BuildError, match=r"views/unused\.html:2: "):
         show({"page": "fine", "unused": f"<p>\n{line}"})
+
+
+@pytest.mark.parametrize("name", ["icon.svg", "parts/site.css", "note.txt", "LICENSE"])
+def test_any_text_file_in_views_can_be_included(show, project, name):
+    project.write(f"views/{name}", "<é>{{ text }}")
+    assert (
+        show({"page": f'{{% include "{name}" %}}|{{% include name %}}'}, name=name, text="<").text == "<é>&lt;|<é>&lt;"
+    )
+
+
+def test_a_file_that_no_view_includes_need_not_be_text_or_a_template(show, project):
+    project.write("views/logo.png", b"\x89PNG\r\n\x1a\n\x00\xff")
+    project.write("views/notes.md", "Write {% if to begin a condition.")
+    assert show({"page": "fine"}).text == "fine"
+
+
+def test_including_a_binary_file_is_an_error_that_says_why(show, project, caplog):
+    project.write("views/logo.png", b"\x89PNG\r\n\x1a\n\x00\xff")
+    try:
+        assert show({"page": '{% include "logo.png" %}'}).status == 500
+        said = caplog.text
+    except BuildError as error:
+        said = str(error)
+    assert "logo.png" in said and ("UTF-8" in said or "text" in said)
+
+
+def test_an_included_file_follows_a_save(project):
+    project.write("app.py", APP)
+    project.write("views/page.html", '{% include "icon.svg" %}')
+    project.write("views/icon.svg", "<svg>old</svg>")
+    server = project.start("dev")
+    assert "<svg>old</svg>" in server.get("/page").text
+    save(project, "views/icon.svg", "<svg>new</svg>")
+    wait_for(lambda: "<svg>new</svg>" in server.get("/page").text)

@@ -165,13 +165,14 @@ def test_a_query_or_form_may_have_10_000_fields_and_no_more(server, post):
     [
         pytest.param(lambda: urlencoded(b"a&" * (BODY // 2)), 413, id="fields"),
         pytest.param(lambda: urlencoded(b"a=" + b"%41" * (BODY // 3 - 1)), 200, id="escapes"),
-        pytest.param(lambda: urlencoded(b"a=" + b"%" * (BODY - 2)), 400, id="bad escapes"),
+        pytest.param(lambda: urlencoded(b"a=" + b"%" * (BODY - 2)), 200, id="percent signs"),
+        pytest.param(lambda: urlencoded(b"a=" + b"%%41" * (BODY // 4 - 1)), 200, id="percent signs among escapes"),
         pytest.param(lambda: multipart(*[b"; name=a"] * (BODY // 60)), 413, id="parts"),
         pytest.param(lambda: multipart(b"; name=" + b"a" * (BODY - 100)), 400, id="one part's head"),
         pytest.param(lambda: multipart(*[b'; name=a; b="' + b'\\" ' * 20_000] * 250), None, id="open quotes"),
         pytest.param(lambda: multipart(*[b"; name=a" + b";b=" * 20_000] * 250), None, id="options"),
         pytest.param(lambda: multipart(*[b"; name=a" + b"\r\nb:" * 15_000] * 250), None, id="parts' headers"),
-        pytest.param(lambda: multipart() | {"data": b"\r\n--b " * (BODY // 6)}, 400, id="near boundaries"),
+        pytest.param(lambda: multipart() | {"data": b"\r\n--b " * (BODY // 6)}, None, id="near boundaries"),
     ],
 )
 def test_a_form_that_fills_the_body_has_a_bounded_cost(server, form, status):

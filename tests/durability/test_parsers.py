@@ -143,7 +143,7 @@ def test_a_damaged_urlencoded_form_is_read_as_parse_qsl_reads_it_or_is_refused_w
             pairs = [[each.encode("latin-1").decode() for each in pair] for pair in pairs]
         except UnicodeDecodeError:
             pairs = None
-        if pairs is None or re.search(rb"%(?![0-9a-fA-F]{2})", body):
+        if pairs is None:
             assert reply.status == 400, body
         else:
             assert reply.json()["form"] == lists(pairs), body
