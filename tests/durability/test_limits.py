@@ -172,7 +172,7 @@ def test_a_query_or_form_may_have_10_000_fields_and_no_more(server, post):
         pytest.param(lambda: multipart(*[b'; name=a; b="' + b'\\" ' * 20_000] * 250), None, id="open quotes"),
         pytest.param(lambda: multipart(*[b"; name=a" + b";b=" * 20_000] * 250), None, id="options"),
         pytest.param(lambda: multipart(*[b"; name=a" + b"\r\nb:" * 15_000] * 250), None, id="parts' headers"),
-        pytest.param(lambda: multipart() | {"data": b"\r\n--b " * (BODY // 6)}, None, id="near boundaries"),
+        pytest.param(lambda: multipart() | {"data": b"\r\n--b " * (BODY // 6)}, 400, id="near boundaries"),
     ],
 )
 def test_a_form_that_fills_the_body_has_a_bounded_cost(server, form, status):
