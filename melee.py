@@ -438,15 +438,16 @@ class _Survey:
     before this has run, and this enters each list or dict once.
     """
 
-    __slots__ = ("_seen", "has_subclass")
+    __slots__ = ("_exact", "_seen", "has_subclass")
 
-    def __init__(self) -> None:
+    def __init__(self, *, exact: bool = False) -> None:
+        self._exact = exact  # whether to encode each string and float, which can be twelve times its quick estimate
         self._seen: dict[int, tuple[int, int, object]] = {}  # size, depth, and the container, to keep its id in use
         self.has_subclass = False
 
     def size(self, value: Any, depth: int) -> int:
         if type(value) is not dict and type(value) is not list:
-            self.has_subclass |= type(value) is not float
+            self.has_subclass |= type(value) not in (float, str)
             if not isinstance(value, (dict, list)):
                 return self._scalar_size(value)
         seen = self._seen.get(id(value))
@@ -457,7 +458,7 @@ class _Survey:
         size = 2 * len(value) + (self._keys_size(value) if isinstance(value, dict) else 0)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             kind = type(item)
-            if kind is str:
+            if kind is str and not self._exact:
                 size += len(item)
             elif kind is int:
                 size += item.bit_length() >> 2
@@ -477,15 +478,18 @@ class _Survey:
                 if not isinstance(key, str):
                     raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
                 self.has_subclass = True
-            size += len(key)
+            size += self._scalar_size(key) if self._exact else len(key)
         return size
 
-    @staticmethod
-    def _scalar_size(value: Any) -> int:
+    def _scalar_size(self, value: Any) -> int:
         if isinstance(value, float) and not math.isfinite(value):
             raise _Unfit(f"is {value}, which JSON cannot hold. Use None or a string")
+        if isinstance(value, str) and self._exact:
+            if id(value) not in self._seen:
+                self._seen[id(value)] = len(_dumps(value)) - 1, 0, value
+            return self._seen[id(value)][0]
         if isinstance(value, (float, int, str)):
-            return len(value) if isinstance(value, str) else 0
+            return len(value) if isinstance(value, str) else len(_dumps(value)) - 1 if self._exact else 0
         ways_out = {
             "datetime": "its .timestamp() or .isoformat()",
             "tuple": "a list",
@@ -496,25 +500,36 @@ class _Survey:
         raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
 
 
-def _check_value(value: Any, name: str, limit: int = _MAX_VALUE) -> _Survey:
-    """Raises a TypeError that says which part of a value is not JSON, or an error that says it is too large."""
+def _check_value(value: Any, name: str, limit: int = _MAX_VALUE) -> bool:
+    """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
     survey = _Survey()
     try:
         size = 0 if type(value) in _SCALARS else survey.size(value, 0)
     except _Unfit as unfit:
         raise TypeError(f"{name}{unfit.path[:200]} {unfit.problem}.") from None
+    if limit == _MAX_VALUE and limit // 12 < size <= limit:
+        size = _Survey(exact=True).size(value, 0)
     if size > limit:
         raise _BadInput(f"{name} is at least {size:,} bytes as JSON, past the limit of {limit:,}.", 413)
-    return survey
+    return size < 2**22 and not survey.has_subclass
 
 
 def _cross(value: Any, name: str, limit: int = _MAX_VALUE) -> Any:
-    """A checked copy of a value. A subclass, such as an enum, crosses as its plain value."""
+    """A checked copy of a value."""
     if type(value) in _SCALARS:
         return value
-    if _check_value(value, name, limit).has_subclass:
-        return _loads(_dumps(value))[0]
-    return marshal.loads(marshal.dumps(value, 2))  # the quickest deep copy. Version 2 shares no part with another
+    if _check_value(value, name, limit):
+        return marshal.loads(marshal.dumps(value, 2))  # the quickest deep copy. Version 2 shares no part with another
+    return _plain_copy(value)
+
+
+def _plain_copy(value: Any) -> Any:
+    """Shares the strings, which may be large. A subclass, such as an enum, becomes its plain value."""
+    if type(value) in _SCALARS or type(value) is float:
+        return value
+    if isinstance(value, dict):
+        return {_plain_copy(key): _plain_copy(item) for key, item in value.items()}
+    return list(map(_plain_copy, value)) if isinstance(value, list) else _loads(_dumps(value))[0]
 
 
 def _cross_each(args: Sequence[Any]) -> list[Any]:
@@ -6483,7 +6498,8 @@ def _unescape(data: bytes, where: str) -> str:
 
 def _unquote(data: bytes) -> bytes:
     """Quoted-printable is the same escape under another sign, and its decoder is in C."""
-    escaped = _BARE_PERCENT.sub(b"%25", data.replace(b"=", b"%3D"))  # as the URL standard says, that % is plain text
+    # As the URL standard says, a % that starts no escape is plain text. A replace is quicker for a run of them.
+    escaped = _BARE_PERCENT.sub(b"%25", data.replace(b"=", b"%3D").replace(b"%%", b"%25%").replace(b"%%", b"%25%"))
     return binascii.a2b_qp(escaped.replace(b"%", b"="))
 
 
@@ -6559,6 +6575,8 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
         if not start or not mark:
             raise _BadInput("The multipart form is truncated: its closing boundary is missing.")
         head_end = body.find(b"\r\n\r\n", start - 2, min(start + _MAX_HEAD, mark.start() + 2))
+        if head_end < 0:
+            raise _BadInput("A part of the multipart form has no name in its headers.")
         if (budget := budget - max(0, head_end - start)) < 0:
             raise _BadInput("The headers of the multipart form's parts are too large.", 413)
         lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
