@@ -2534,7 +2534,7 @@ def _tree_fingerprint(tree: ast.AST) -> str:
             words.append(ascii(cast(Any, node.value).value.split()))  # a docstring, which formatters indent anew
             continue
         for name, value in ast.iter_fields(node):
-            for item in value if isinstance(value, list) else () if value is None else [value]:
+            for item in value if isinstance(value, list) else () if value is None or name == "kind" else [value]:
                 if not isinstance(item, ast.AST):
                     words.append(f"{name}={hex(item) if type(item) is int else item!a}")
                 elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):

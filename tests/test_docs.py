@@ -87,7 +87,7 @@ def test_every_limit_is_in_the_guarantees():
     stated = set(re.findall(r"\| ([\d,]+(?: [KM]iB)?)", PAGES["guarantees.md"]))
     assert limits
     for name, value in limits.items():
-        assert stated & {f"{value:,}", f"{value / 2**10:g} KiB", f"{value / 2**20:g} MiB"}, name
+        assert stated & {f"{value:,}", f"{value / 2**10:g} KiB", f"{value / 2**20:,g} MiB"}, name
 
 
 def test_links_lead_to_a_page_and_a_heading():

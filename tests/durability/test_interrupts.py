@@ -25,6 +25,8 @@ def is_interrupted(place, call):
     places = itertools.count()
 
     def interrupt(frame, event, argument):
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # only Python 3.14 can be interrupted here, where it then skips __exit__ of any `with`
         if event in ("call", "c_return") and frame.f_code.co_filename == melee.__file__ and next(places) == place:
             raise KeyboardInterrupt  # which also ends the profiling
 
