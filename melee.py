@@ -25,14 +25,23 @@ Save this as app.py, beside this file, and run `python melee.py`:
     def home(request):
         return {"ticks": Clock.get("hall").ticks()}
 
-Five ideas carry the file. A *step* is one run of a method, in one transaction. A *job* is a row of work
-that an object has yet to do. A *receipt* is a stored reply, which makes a message apply once. The *agenda*
-says what is due. A *host* is what a handle talks to: the worker, or its stand-in in another process.
+These words carry the file:
+
+    step     one run of a method, in one transaction
+    store    the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
+    job      a row of the store, for work that an object has yet to do: a timer, a message or an operation
+    receipt  a stored reply, which makes a `melee.send` apply once
+    agenda   when each background *task* is next worth running
+    host     what a handle talks to: the worker, or its stand-in in another process
+    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's
+    lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    outage   a failure of the machine or of melee, as opposed to one of the app's code
 
 Each section has one job and names only the sections above it:
 
     The ground          Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions
-    What is stored      The data folder, Object files, The registry, The app's database
+    What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
+    What is shared      The app's database
     What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
     What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work, The operator
     HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
@@ -81,6 +90,7 @@ import selectors
 import shlex
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -93,7 +103,6 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
-    Container,
     Iterable,
     Iterator,
     Mapping,
@@ -216,10 +225,12 @@ _MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
 _MAX_FIELDS = 10_000  # in one query or form
 _MAX_QUEUE = 1024  # callers waiting for one object
 _MAX_CONNECTIONS = 10_000
+_MAX_TASKS = 128  # of the agenda's, running side by side
 _MAX_OPERATIONS = 100  # running side by side
-_LOADED = (512, 8192)  # objects with an open file: as a rule, and while more than that keep coming back
-_CACHED = 128  # objects that keep their pages in memory too
-_BATCH = 256  # jobs or log entries that share a sync
+_LOADED = 512  # idle objects that stay in memory
+_CACHED = 256 * 2**20  # bytes of their pages, at most
+_BATCH = 256  # jobs or log entries that one task does before it lets others run
+_LOCK_MILLISECONDS = 5000  # of waiting for another process's lock on a file
 _STEP_SECONDS = 300.0  # for a step that no request waits for
 _IDLE_SECONDS = 60.0  # until an unused object is unloaded
 _KEEP_ALIVE_SECONDS = 15.0  # until a silent connection is closed, or a silent stream gets a comment
@@ -287,9 +298,6 @@ class _UnfitResult(RemoteError, TypeError):
 
 class _Outage(RemoteError):
     """A failure of the runtime's own. It is no defect, so it suspends nothing and the work is tried again."""
-
-    reached: str | None = None  # the last object whose method it passed through, on its way from somewhere else
-    timer_at = math.inf  # of the object whose message is stuck on it, which must be woken by then
 
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
@@ -618,8 +626,7 @@ class _Record(_Dict):
 
 
 # ==== Databases =======================================================================================================
-# One SQLite connection, in WAL mode. A commit only reaches the system's cache; `sync` puts every commit so
-# far on disk, which is how steps share an fsync. Users' SQL runs under a guard, and ours does not.
+# One SQLite connection, and the write-ahead log of a file. Users' SQL runs under a guard, and ours does not.
 
 _DISK_ERRORS = (
     *(apsw.BusyError, apsw.CantOpenError, apsw.CorruptError, apsw.FullError, apsw.IOError, apsw.NoMemError),
@@ -630,8 +637,12 @@ _OUR_PRAGMAS = {
     *("synchronous", "writable_schema"),
 }
 _HARMLESS = {apsw.SQLITE_READ, apsw.SQLITE_SELECT, apsw.SQLITE_FUNCTION, apsw.SQLITE_ANALYZE, apsw.SQLITE_REINDEX}
+_ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 # A cached statement skips the guard. apsw caches by text and flags, so a flag keeps users' apart from ours.
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
+
+
+_Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
 
 
 class _OnlyReads(Error):
@@ -644,9 +655,10 @@ _LIKELY_CAUSES: dict[type, str] = {  # which SQLite's own words do not give
 }
 
 
-def _storage_error(path: object, error: BaseException) -> _Outage:
+def _storage_error(path: object, error: BaseException, if_corrupt: str = "") -> _Outage:
     cause = getattr(error, "strerror", None) or error
-    return _Outage("StorageError", f"{path}: {cause}{_LIKELY_CAUSES.get(type(error), '')}")
+    advice = f". {if_corrupt}" if if_corrupt and isinstance(error, apsw.CorruptError | apsw.NotADBError) else ""
+    return _Outage("StorageError", f"{path}: {cause}{_LIKELY_CAUSES.get(type(error), advice)}")
 
 
 def _is_out_of_descriptors(error: OSError) -> bool:
@@ -668,69 +680,159 @@ def _touching(path: object) -> Iterator[None]:
         raise _storage_error(path, error) from error
 
 
-def _sync_path(path: str) -> None:
+def _sync_descriptor(descriptor: int) -> None:
     """Puts a file's data, or a folder's entries, on disk."""
+    if sys.platform != "darwin":
+        return os.fdatasync(descriptor)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # since fsync stops at the drive's cache there
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+            raise
+        os.fsync(descriptor)
+
+
+def _sync_path(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        if sys.platform == "darwin":  # where fsync stops at the drive's cache
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fdatasync(descriptor)
+        _sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
 
-_naming_locks = [threading.RLock() for _ in range(256)]
+def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
+    """Takes or drops a lock that SQLite's own locks respect, and says whether it was free.
 
-
-def _naming(path: str) -> threading.RLock:
-    """Held to open, close or remove a database.
-
-    SQLite finds -wal and -shm by name, so a reader of a destroyed object could take over those of its successor.
+    It belongs to this descriptor. SQLite's belong to the process, which drops them as it closes any one of the file.
     """
-    return _naming_locks[hash(path) % len(_naming_locks)]
+    try:
+        if sys.platform == "linux":
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
+        else:  # on macOS and the BSDs, this counts as a lock on all of its bytes
+            how = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}[kind]
+            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+class _Wal:
+    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
+
+    The writer counts the `commits`, and `_syncing` guards the rest. It syncs through a descriptor that it keeps, since
+    Linux tells a failed write only to those that were open at the time.
+    """
+
+    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
+    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
+    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
+
+    def __init__(self, path: str, *, durable: bool) -> None:
+        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
+        self.failure: str | None = None  # why it can sync no more
+        self.is_replaced = False
+        self._syncing = threading.Lock()
+        self._files: dict[str, tuple[int, os.stat_result]] = {}
+        try:
+            with _touching(path):
+                for suffix in ("", "-wal", "-shm") if durable else ():
+                    descriptor = os.open(path + suffix, os.O_RDONLY)
+                    self._files[suffix] = descriptor, os.fstat(descriptor)
+                    if sys.platform == "linux" and suffix in self._IN_USE:
+                        _lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                if durable:
+                    _sync_path(os.path.dirname(path))
+            self.sync(1)  # a dead process's commits are served, though it may never have synced them
+        except BaseException:
+            self.close(lambda: None)
+            raise
+
+    def sync(self, commit: int) -> None:
+        """Returns once that commit is on disk, in the file that has the log's name."""
+        if self.synced >= commit:
+            return
+        with self._syncing:
+            if self.synced >= commit:
+                return
+            covered = self.commits
+            try:
+                if not self.failure:  # a second fsync could report success for pages that the first one dropped
+                    _sync_descriptor(self._files["-wal"][0])
+            except OSError as error:
+                self.fail(f"{self.path} could not be synced: {error.strerror}")
+            self.verify()
+            self.synced = covered
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+
+    def verify(self) -> None:
+        """Raises if it has failed, or if what is written here is no longer in the data folder."""
+        for suffix in ("", "-wal") if self._files and not self.failure else ():
+            try:
+                is_ours = os.path.samestat(self._files[suffix][1], os.stat(self.path + suffix))
+            except OSError as error:  # one that cannot be looked at just now is still there
+                is_ours = not isinstance(error, FileNotFoundError | NotADirectoryError)
+            if not is_ours:
+                self.is_replaced = True
+                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+        if self.failure:
+            raise _Outage("StorageError", self.failure)
+
+    def close(self, close_database: Callable[[], None]) -> None:
+        """Whoever still waits for a sync gets an error."""
+        with self._syncing:
+            self.fail(f"{self.path} was closed before it was synced")
+            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
+                _lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+            close_database()
+            self._close_files()
+
+    def _close_files(self) -> None:
+        files, self._files = self._files, {}
+        for descriptor, _ in files.values():
+            os.close(descriptor)
+
+    def forked(self) -> None:
+        self._syncing = threading.Lock()
+        self.fail(f"{self.path} belongs to the parent of this process.")
+        self._close_files()
 
 
 class _Database:
-    """A connection, used by one thread at a time. Only `sync` and `interrupt` may come from another."""
+    """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
-    def __init__(self, path: str, connection: apsw.Connection, *, durable: bool) -> None:
-        self.path, self.connection, self.durable = path, connection, durable
-        self.begun = False
-        self.commits = self.synced = self.last_id = 0
-        self.failure: str | None = None  # why it can sync no more
+    if_corrupt = ""  # what to do then
+
+    def __init__(self, path: str, connection: apsw.Connection) -> None:
+        self.path, self.connection = path, connection
+        self.begun, self.last_id = False, 0
         self.suspect = False  # whether the disk has failed it, so that it is best opened anew
-        self._syncing = threading.Lock()
-        self._guard: Literal["step", "migration", None] = None
+        self._guard: _Guard | None = None
         self._refusal = ""
-        connection.authorizer = self._authorize
-        connection.set_busy_timeout(5000)
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
 
     @classmethod
-    def open(cls, path: str, *, durable: bool, synchronous: str = "NORMAL") -> Self:
+    def open(cls, path: str, synchronous: str) -> Self:
         """Opens a file that exists."""
         with _touching(path):
-            left_over = os.path.exists(path + "-wal")
-            db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE), durable=durable)
+            db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE))
         try:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
                 raise _Outage("StorageError", f"{path}: the file is read-only")
-            db.run(f"PRAGMA synchronous = {synchronous if durable else 'OFF'}", again=False)
+            db.connection.set_busy_timeout(_LOCK_MILLISECONDS)
+            db.run(f"PRAGMA synchronous = {synchronous}", again=False)
             if sys.platform == "darwin":
                 db.run("PRAGMA fullfsync = ON")
-            if left_over:  # a dead process's commits are served, though it may never have synced them
-                db.commits = 1
-                db.sync(1)
         except BaseException:
-            db.close()
+            db.close(checkpoint=False)
             raise
         return db
 
     @classmethod
-    def in_memory(cls, name: str = ":memory:", schema: str = "") -> Self:
-        db = cls(name, apsw.Connection(":memory:"), durable=False)
-        db.run(schema)
+    def in_memory(cls, name: str = ":memory:", tables: str = "") -> Self:
+        db = cls(name, apsw.Connection(":memory:"))
+        db.run(tables)
         return db
 
     def image(self) -> bytes:
@@ -745,13 +847,30 @@ class _Database:
         except _DISK_ERRORS as error:
             self._raise_disk_fault(error)
 
+    def define(self, name: str, function: Callable[[str], str]) -> None:
+        """Lets SQL call a function, whose results must not change during one statement."""
+        self.connection.create_scalar_function(name, cast(Any, function), 1, deterministic=True)
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        try:
+            self.connection.executemany(sql, rows)
+        except _DISK_ERRORS as error:
+            self._raise_disk_fault(error)
+
+    def stream(self, sql: str, *params: Any) -> Iterator[Any]:
+        """Gives the rows of our query one by one, for when they may be too many to hold."""
+        try:
+            yield from self.connection.execute(sql, params)
+        except _DISK_ERRORS as error:
+            self._raise_disk_fault(error)
+
     def _raise_disk_fault(self, error: BaseException) -> NoReturn:
         # A virtual table calls itself corrupt when it is misused, as by a wrong 'delete' on an FTS5 index.
         if getattr(error, "extendedresult", None) == apsw.SQLITE_CORRUPT_VTAB:
             error.args = (f"{error}. A virtual table disagrees with what was written to it. Is a 'delete' wrong?",)
             raise error
         self.suspect = True
-        raise _storage_error(self.path, error) from error
+        raise _storage_error(self.path, error, self.if_corrupt) from error
 
     def write(self, sql: str, *params: Any) -> list[Any]:
         self.begin()
@@ -772,10 +891,9 @@ class _Database:
 
     def commit(self) -> None:
         if self.begun:
-            wrote = self.wrote()
+            self.begin()
             self.run("COMMIT")
             self.begun = False
-            self.commits += wrote
 
     def rollback(self) -> None:
         self.begun, self._guard = False, None  # a Ctrl-C may have left the guard up
@@ -791,34 +909,12 @@ class _Database:
         finally:
             self.rollback()
 
-    def sync(self, commit: int) -> None:
-        """Returns once that commit is on disk."""
-        if self.synced >= commit:
-            return
-        with self._syncing:
-            if self.synced >= commit:
-                return
-            if self.failure:  # a second fsync could report success for pages that the first one dropped
-                raise _Outage("StorageError", self.failure)
-            covered = self.commits
-            try:
-                if self.durable:
-                    _sync_path(self.path + "-wal")  # closing either other file would drop SQLite's locks
-            except OSError as error:
-                failure = f"{self.path} could not be synced: {error.strerror}"
-                if not _is_out_of_descriptors(error):  # else no sync was tried
-                    self.failure = failure
-                raise _Outage("StorageError", failure) from error
-            self.synced = covered
-
     def close(self, *, checkpoint: bool = True) -> None:
-        """Closes, whatever state the disk is in. Whoever still waits for a sync gets an error."""
-        with _naming(self.path), self._syncing:
-            self.failure = self.failure or f"{self.path} was closed before it was synced"
-            with contextlib.suppress(apsw.Error):
-                if not checkpoint:
-                    self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-                self.connection.close(True)
+        """Closes, whatever state the disk is in."""
+        with contextlib.suppress(apsw.Error):
+            if not checkpoint:
+                self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+            self.connection.close(True)
 
     def execute(
         self,
@@ -827,7 +923,7 @@ class _Database:
         *,
         limit: int | None = None,
         reader: str | None = None,
-        guard: Literal["step", "migration"] = "step",
+        guard: _Guard = "step",
     ) -> list[_Dict]:
         """Runs users' SQL, and gives up to `limit` rows. `reader` names who runs it, if it may only read."""
         bindings = params[0] if len(params) == 1 and isinstance(params[0], (dict, tuple)) else params
@@ -835,6 +931,8 @@ class _Database:
             if param != param:
                 raise ValueError("An SQL parameter is NaN, which SQLite would store as NULL.")
         connection = self.connection
+        if connection.authorizer is None:  # not before, since it slows the preparing of our own SQL
+            connection.authorizer = self._authorize
         cursor = connection.cursor()
         if reader:
             cursor.exec_trace = functools.partial(self._refuse_writes, reader)
@@ -878,7 +976,9 @@ class _Database:
         first, second = (first or "").lower(), (second or "").lower()
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
-        elif action == apsw.SQLITE_SAVEPOINT and self._guard == "step":  # it would leave the timer and outbox behind
+        elif (
+            action == apsw.SQLITE_SAVEPOINT and self._guard != "migration"
+        ):  # it would leave the timer and outbox behind
             verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
             self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
@@ -887,6 +987,8 @@ class _Database:
             self._refusal = f"SQL cannot set PRAGMA {first}: melee's promises depend on it."
         elif action in (apsw.SQLITE_ATTACH, apsw.SQLITE_DETACH):
             self._refusal = "SQL cannot ATTACH another database: a transaction covers one file."
+        elif self._guard == "edit" and first == "_melee_values" and action in _ROW_CHANGES:
+            return apsw.SQLITE_OK
         elif first.startswith("_melee_") or second.startswith("_melee_"):
             self._refusal = "SQL cannot change what is named _melee_*: those tables are melee's own."
         else:
@@ -929,6 +1031,7 @@ def _identifier(name: str) -> str:
 # A database remembers the number and fingerprint of each migration that it has had, and that history must be the
 # start of the list in the folder. What another tool marks as the way down, in a name or in a comment, never runs.
 
+_MIGRATIONS_TABLE = "CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);"
 _SQL_TOKEN = re.compile(
     r"""--[^\n]* | /\*.*?(?:\*/|\Z)
     | ( [xX]?(?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | (?:[\w$]|[^\0-\x7f])+ | \S )""",
@@ -1127,6 +1230,7 @@ class _Host:
     """What handles, `now()` and `app.db` talk to. An object is named "Class/id"."""
 
     program: Any
+    run_id = ""  # new at each start
     sandboxed = False
     rehearsing = False  # whether it works on copies, and so must keep its work to itself
 
@@ -1172,8 +1276,9 @@ class _Lease:
         self.deadline = math.inf if patience is None else time.monotonic() + patience
         self.cut: tuple[str, str] | None = None
         self.awaits: _Turn | None = None
+        self.turns: list[_Turn] = []  # that it holds, in the order taken. `_waits` guards this and `awaits`
         self.transactions: list[Any] = []
-        self.seen: dict[_Database, int] = {}
+        self.seen: dict[_Wal, int] = {}  # the last commit in each store that it may have read, until that is synced
         self.before_visit: Callable[[], None] | None = None  # until app.db is next used
 
     def __enter__(self) -> Self:
@@ -1196,16 +1301,16 @@ class _Lease:
         if self.cut:
             raise _Outage(*self.cut)
 
-    def see(self, db: _Database) -> None:
-        if db.commits > db.synced:
-            self.seen[db] = db.commits
+    def see(self, wal: _Wal | None, commit: int) -> None:
+        if wal and commit > wal.synced and commit > self.seen.get(wal, 0):
+            self.seen[wal] = commit
 
-    def sync(self, but: _Database | None = None) -> None:
+    def sync(self, but: _Wal | None = None) -> None:
         """Waits until every commit that this work could have seen is on disk."""
-        for db in list(self.seen):
-            if db is not but:
-                db.sync(self.seen[db])
-                del self.seen[db]
+        for wal in list(self.seen):
+            if wal is not but:
+                wal.sync(self.seen[wal])
+                del self.seen[wal]
 
     def stop_waiting(self) -> None:
         with _waits:
@@ -1251,20 +1356,27 @@ class _Turn:
         self.holder: _Lease | None = None
         self.queue: list[_Lease] = []
 
-    def take(self, lease: _Lease, *, wait: bool = True) -> bool:
+    def take(self, lease: _Lease) -> None:
         with _waits:
-            lease.check()
-            if self.holder is None:
-                self.holder = lease
-                return True
-            if not wait:
-                return False
-            self._refuse_cycle(lease)
-            if len(self.queue) >= _MAX_QUEUE:
-                raise _Outage("Busy", f"{self.name} has {_MAX_QUEUE:,} callers waiting. Try again later.")
-            lease.awaits, lease.bell, _here.queued = self, threading.Lock(), True
-            lease.bell.acquire()
-            self.queue.append(lease)
+            must_wait = self.join(lease)
+        if must_wait:
+            self.wait(lease)
+
+    def join(self, lease: _Lease) -> bool:
+        """Under `_waits`, takes the turn or else a place in its queue. Says whether the lease must then `wait`."""
+        lease.check()
+        if self.holder is None:
+            self.hand_to(lease)
+            return False
+        self._refuse_cycle(lease)
+        if len(self.queue) >= _MAX_QUEUE:
+            raise _Outage("Busy", f"{self.name} has {_MAX_QUEUE:,} callers waiting. Try again later.")
+        lease.awaits, lease.bell, _here.queued = self, threading.Lock(), True
+        lease.bell.acquire()
+        self.queue.append(lease)
+        return True
+
+    def wait(self, lease: _Lease) -> None:
         try:
             lease.bell.acquire()
             lease.check()
@@ -1272,22 +1384,35 @@ class _Turn:
             lease.stop_waiting()
             self.release(lease)
             raise
+
+    def hand_to(self, heir: _Lease | None) -> None:
+        """Under `_waits`."""
+        former, self.holder = self.holder, heir
+        if heir:
+            heir.turns += [self]
+        if former:
+            former.turns.remove(self)
+
+    def pass_on(self, lease: _Lease) -> bool:
+        """Under `_waits`, gives the turn to the next in line. Says whether the lease had it."""
+        if self.holder is not lease:
+            return False
+        self.hand_to(heir := self.queue.pop(0) if self.queue else None)
+        if heir:
+            heir.awaits = None
+            heir.bell.release()
         return True
 
     def release(self, lease: _Lease) -> None:
         with _waits:
-            if self.holder is lease:
-                self.holder = self.queue.pop(0) if self.queue else None
-                if self.holder:
-                    self.holder.awaits = None
-                    self.holder.bell.release()
+            self.pass_on(lease)
 
     def _refuse_cycle(self, lease: _Lease) -> None:
         names: list[str] = []
         turn: _Turn | None = self
         while turn and turn.holder:
-            held = [transaction.turn for transaction in turn.holder.transactions]
-            names += [each.name for each in (held[held.index(turn) :] if turn in held else [turn])]
+            held = turn.holder.turns
+            names += [each.name for each in held[held.index(turn) :]]
             if turn.holder is lease:
                 cycle = " -> ".join([*dict.fromkeys(names), self.name])
                 way_out = "Call your own methods on self, and reach a caller with self.outbox.send."
@@ -1329,7 +1454,6 @@ def _enlist(host: _Host) -> None:
 def _after_fork() -> None:
     global _waits
     _waits, _here.lease = threading.Lock(), None
-    _naming_locks[:] = [threading.RLock() for _ in _naming_locks]
     for host in _hosts[:]:
         host.forked()
 
@@ -1356,8 +1480,8 @@ def now() -> float:
 
 
 # ==== Transactions ====================================================================================================
-# Users' code reaches a database only through a transaction, one use at a time under its lock. So another
-# thread can take the transaction away from code that is stuck, and that code can never write again.
+# Users' code reaches a database only through a transaction, one use at a time under its lock. Once that is over, or
+# its lease has been cut, the code gets an error, from whichever thread it tries.
 
 
 class _Transaction:
@@ -1369,8 +1493,8 @@ class _Transaction:
     broken: _Outage | None = None
     job: Any = None  # a step's, which is to blame if it never ends
 
-    def __init__(self, turn: _Turn, lease: _Lease) -> None:
-        self.turn, self.lease = turn, lease
+    def __init__(self, name: str, lease: _Lease) -> None:
+        self.name, self.lease = name, lease
         self.lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -1391,7 +1515,7 @@ class _Transaction:
         with self.lock:
             if self.over or self.lease.cut:
                 self.lease.check()
-                raise Error(f"{self.turn.name} was used after its step had ended.")
+                raise Error(f"{self.name} was used after its step had ended.")
             try:
                 return work(*args)
             except _Outage as outage:
@@ -1426,21 +1550,6 @@ class _Transaction:
         if self.db.connection.in_transaction:
             self.db.run("ROLLBACK TO _melee_savepoint; RELEASE _melee_savepoint")
 
-    def seize(self, heir: _Lease) -> bool:
-        """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
-        while not self.lock.acquire(timeout=0.002):
-            with _waits, contextlib.suppress(apsw.Error, AttributeError):
-                if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
-                    self.db.connection.interrupt()
-        try:
-            with _waits:
-                if self.over or self.turn.holder is not self.lease:
-                    return False
-                self.over, self.turn.holder = True, heir
-                return True
-        finally:
-            self.lock.release()
-
 
 class _Sql:
     """The SQL calls of `self.storage` and `app.db`. Parameters fill the `?`s."""
@@ -1469,7 +1578,8 @@ class _Sql:
 # ==== The data folder =================================================================================================
 # Where files live, and who owns them. A file appears whole or not at all, and one process holds the lock.
 
-_FORMAT = 1
+_FORMAT = 2
+_RESERVE = 2**19  # bytes
 _DEVICE_NAME = re.compile(r"con|prn|aux|nul|com\d|lpt\d")
 
 
@@ -1479,6 +1589,12 @@ def _file_name(id: str) -> str:
         return f"{id}.sqlite"
     slug = "-".join(re.findall(r"[a-z0-9]+", id.lower()))[:32]
     return f"{slug or 'id'}~{_digest(id)}.sqlite"
+
+
+def _file_of(name: str) -> str:
+    """Where in the data folder an object's file is."""
+    class_name, _, id = name.partition("/")
+    return f"objects/{class_name}/{_file_name(id)}"
 
 
 def _refuse_newer(path: object, version: int) -> None:
@@ -1493,8 +1609,6 @@ class _Owned(Error):
 class _Folder:
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
-    keeps_registry = True
-
     def __init__(self, path: str | Path, *, durable: bool = True) -> None:
         self.path, self.durable = os.path.abspath(path), durable
         self._lock: int | None = None
@@ -1505,8 +1619,7 @@ class _Folder:
         return f"{self.path}/{name}"
 
     def object_path(self, name: str) -> str:
-        class_name, _, id = name.partition("/")
-        return f"{self.path}/objects/{class_name}/{_file_name(id)}"
+        return self / _file_of(name)
 
     def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
         """The class and path of each object's file."""
@@ -1527,21 +1640,23 @@ class _Folder:
             return os.listdir(self / folder)
         return []
 
-    def written_at(self, name: str) -> float:
-        """When an object last committed, if its file was never closed since, and otherwise 0."""
-        try:
-            return os.path.getmtime(self.object_path(name) + "-wal")
-        except OSError:
-            return 0
-
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
-        with _naming(path):
-            return _Database.open(path, durable=self.durable, synchronous=synchronous)
+        return _Database.open(path, synchronous if self.durable else "OFF")
+
+    def copy_databases(self, path: str) -> _Folder:
+        """A copy of each database, each as of a moment of its own. One that is corrupt is copied as no database."""
+        twin = _Folder(path, durable=False)
+        for source in [self / "registry.sqlite", self / "app.sqlite", *(path for _, path in self.object_paths())]:
+            if self.exists(source):
+                twin.write(target := twin / os.path.relpath(source, self.path), b"")
+                with contextlib.suppress(apsw.Error, _Outage), contextlib.closing(_Folder(path).connect(source)) as db:
+                    db.run("VACUUM INTO ?", target)
+        return twin
 
     def exists(self, path: str) -> bool:
         try:  # os.path.exists would take a folder that cannot be read for one with no such object
             os.stat(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError as error:
             raise _storage_error(path, error) from error
@@ -1566,7 +1681,7 @@ class _Folder:
 
     def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
         with _touching(path):
-            self._make_folder(os.path.dirname(path))
+            self.make_folder(os.path.dirname(path))
             try:
                 with open(path + ".new", "wb", 0, opener=lambda name, flags: os.open(name, flags, mode)) as file:
                     while data:
@@ -1580,49 +1695,77 @@ class _Folder:
                 self._sync(os.path.dirname(path))
 
     def remove(self, path: str) -> None:
-        with _naming(path), _touching(path):
+        with _touching(path):
             for suffix in ("", "-wal", "-shm", ".new"):  # without its -wal, the main file is an older state
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path + suffix)
                     if suffix in ("", "-wal"):
                         self._sync(os.path.dirname(path))
 
-    def move(self, old: str, new: str) -> None:
-        with _touching(old):
-            self.remove(new)
-            self._make_folder(os.path.dirname(new))
+    def move(self, old: str, new: str | None) -> None:
+        """Renames a file if it is there, or with no new name deletes it. The caller syncs the folders."""
+        with _touching(new or old):
+            if not os.path.lexists(old):
+                return
+            if new is None:
+                return os.unlink(old)
+            if os.path.lexists(new) and not os.path.samefile(old, new):
+                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
+            self.make_folder(os.path.dirname(new))
             os.rename(old, new)
-            self._sync(os.path.dirname(new))
-            self._sync(os.path.dirname(old))
 
-    def _make_folder(self, path: str) -> None:
+    def make_folder(self, path: str) -> None:
         """One that is there already is synced too, once, since its maker may have died before it did that."""
         if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
-            self._make_folder(os.path.dirname(path))
+            self.make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
             with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
                 self._sync(os.path.dirname(path))
             self._settled.add(path)
 
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Puts the names of these files on disk."""
+        for folder in set(map(os.path.dirname, paths)):
+            with _touching(folder), contextlib.suppress(FileNotFoundError):
+                self._sync(folder)
+
     def _sync(self, path: str) -> None:
         if self.durable:
             _sync_path(path)
 
-    def check_format(self) -> bool:
-        """Whether the folder has been used before. One of a newer format is refused."""
+    def is_nearly_full(self) -> bool:
+        with _touching(self.path):
+            disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize < 2 * _RESERVE
+
+    def keep_reserve(self) -> None:
+        """Holds some of the disk back, so that a full one still has room for the commit of a deletion."""
+        with contextlib.suppress(OSError, _Outage):
+            if not self.exists(self / "reserve") and not self.is_nearly_full():
+                with open(self / "reserve", "wb") as file:
+                    if sys.platform == "linux":
+                        os.posix_fallocate(file.fileno(), 0, _RESERVE)
+                    else:
+                        file.write(bytes(_RESERVE))
+
+    def drop_reserve(self) -> None:
+        self.move(self / "reserve", None)
+
+    def check_format(self) -> int | None:
+        """The folder's format, if it has been used before. One that is newer than ours is refused."""
         if not self.exists(self / "format"):
-            return False
+            return None
         with _touching(self / "format"):
             version = Path(self / "format").read_bytes().strip()
         if not version.isdigit():
             raise Error(f"{self / 'format'} should hold a format's number, such as {_FORMAT}.")
         _refuse_newer(self.path, int(version))
-        return True
+        return int(version)
 
     def prepare(self) -> None:
         if not self.check_format():
             with _touching(self.path):
-                self._make_folder(self.path)
+                self.make_folder(self.path)
                 if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
                     Path(self / ".gitignore").write_text("*\n")
                     self._sync(self / ".gitignore")
@@ -1649,8 +1792,6 @@ class _Folder:
         try:
             self._owner = {"role": role, "pid": os.getpid()}
             self.announce()
-            if not self.check_format():
-                self.write(self / "format", b"%d\n" % _FORMAT)
         except BaseException:
             self.release()
             raise
@@ -1664,10 +1805,11 @@ class _Folder:
             os.pwrite(self._lock, json.dumps(self._owner | address).encode().ljust(256), 0)
 
     def is_lost(self) -> bool:
-        """Whether the folder has been deleted under its owner, so that another could claim it."""
-        with contextlib.suppress(_Outage):  # one that cannot be read just now is still there
-            return self._lock is not None and not self.exists(self / "lock")
-        return False
+        """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
+        try:
+            return self._lock is not None and not os.path.samestat(os.fstat(self._lock), os.stat(self / "lock"))
+        except OSError as error:  # one that cannot be read just now is still there
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -1714,8 +1856,6 @@ class _Folder:
 class _Rehearsal(_Folder):
     """A data folder whose databases are copied into memory as they are opened, so that nothing changes."""
 
-    keeps_registry = False
-
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
         twin = _Database.in_memory(path)
         with contextlib.closing(super().connect(path)) as source:
@@ -1737,548 +1877,1509 @@ class _Rehearsal(_Folder):
         pass
 
 
-# ==== Object files ====================================================================================================
-# The file is the truth about its object. What is asked at every step is mirrored in memory, and `flush`
-# writes the mirror back before a commit. A file whose object has no `created_at` holds no object: its
-# setup never committed, or it was destroyed and the file stays only for the jobs and receipts that it owes.
+# ==== The store =======================================================================================================
+# The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
+# those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
+#
+# A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
+# Pages lie in layers, of which a later one wins. An object has one layer as a rule. A huge step fills another, which
+# belongs to no object until that step commits. A layer that no object or step has is garbage.
+#
+# Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `_waits`, the
+# agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 
-_SHARED_TABLES = """
-CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);
-CREATE TABLE _melee_receipts (key TEXT PRIMARY KEY, origin, fingerprint, reply, expires) WITHOUT ROWID;
-CREATE INDEX _melee_receipts_expiry ON _melee_receipts (expires);
+_STORE_TABLES = f"""
+PRAGMA page_size = 8192; -- three of an object's pages fit in one of ours
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA user_version = {_FORMAT};
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS (substr(name, length(class) + 2)),
+    created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
+CREATE INDEX objects_by_age ON objects (class, created_at);
+CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
+CREATE TABLE jobs (seq INTEGER PRIMARY KEY, object, queue, kind, due, key, sender, receiver, reply_to, cause, body);
+CREATE INDEX jobs_in_order ON jobs (object, queue, due, kind DESC);
+CREATE UNIQUE INDEX jobs_by_key ON jobs (object, kind, key) WHERE key NOT NULL;
+CREATE INDEX jobs_by_sender ON jobs (sender) WHERE sender <> object;
+CREATE INDEX jobs_failing ON jobs (object) WHERE cause NOT NULL;
+CREATE TABLE receipts (object, key, fingerprint, expires, reply, UNIQUE (object, key));
+CREATE INDEX receipts_by_expiry ON receipts (object, expires) WHERE expires NOT NULL;
+CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, publisher, at, value);
+CREATE INDEX log_by_topic ON log (topic);
+CREATE TABLE layers (id INTEGER PRIMARY KEY, object);
+CREATE INDEX layers_by_object ON layers (object);
+CREATE TABLE pages (at INTEGER PRIMARY KEY, data);
+CREATE TABLE moves (path PRIMARY KEY, target); -- files that are yet to be renamed or, with no target, deleted
+CREATE INDEX moves_by_target ON moves (target);
 """
-_OBJECT_TABLES = f"""PRAGMA page_size = 2048; -- most objects are small, and each table and index takes a page
-{_SHARED_TABLES}
-CREATE TABLE _melee_object (format, id, created_at, suspension, projection, shape);
-CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
-CREATE TABLE _melee_jobs (seq INTEGER PRIMARY KEY, box, due, key, target, body);
-CREATE INDEX _melee_jobs_box ON _melee_jobs (box, due) WHERE box IS NOT NULL;
-CREATE INDEX _melee_jobs_key ON _melee_jobs (key) WHERE key IS NOT NULL;
-INSERT INTO _melee_object (format) VALUES ({_FORMAT});
-"""
-_TIMER, _FATAL = 0, -1  # the seq of the timer, and of the message that the object died on
-_LOG, _OPERATION = "log", "operation"  # the targets that are not objects
+_PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its number
+_LAST_PAGE = 2**_PAGE_BITS - 1
+_WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
+_LOST_STORE = (
+    "Put back a backup of the folder, or take the objects' files as they are with `melee reindex --from-files`."
+)
 
 
 @functools.cache
-def _empty_image(schema: str) -> bytes:
-    with contextlib.closing(_Database.in_memory(schema=schema)) as db:
+def _empty_image(tables: str) -> bytes:
+    with contextlib.closing(_Database.in_memory(tables=tables)) as db:
         return db.image()
 
 
+def _names_in(class_name: str | None) -> tuple[str, str]:
+    """Bounds for BETWEEN, of the names of one class's objects, or of all."""
+    return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
+
+
+class _Backlog:
+    """What the checkpointer needs to know of an object that has pages in the store."""
+
+    def __init__(self) -> None:
+        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
+        self.is_copied = False  # whether its file is current, though not yet synced
+        self.at = time.monotonic()  # when it was last written
+        self.retry_at = 0.0
+
+
+class _StoreView:
+    """What both a store and a snapshot of one offer."""
+
+    wal: _Wal | None = None
+
+    def __init__(self, folder: _Folder) -> None:
+        self.folder, self.lock = folder, threading.RLock()
+        self.serial = itertools.count(2**61)  # for the numbers of objects and the order of jobs. Any thread may draw
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        """Runs a statement that takes no time."""
+        raise NotImplementedError
+
+    def scan(self, sql: str, *params: Any) -> list[Any]:
+        """Runs a query that may take a while."""
+        return self.run(sql, *params)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        """The clause that has a query use such an index on the objects, which is made if need be."""
+        return ""
+
+
+class _Snapshot(_StoreView):
+    """A store as it is at the first query. It holds up no writer, and that may be in another process."""
+
+    def __init__(self, folder: _Folder, db: _Database) -> None:
+        super().__init__(folder)
+        self.db, db.if_corrupt = db, _LOST_STORE
+        self.renew()
+
+    def renew(self) -> None:
+        self.db.rollback()
+        self.db.begin()
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        return self.db.run(sql, *params)
+
+
+class _Store(_StoreView):
+    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
+
+    wal: _Wal
+
+    def __init__(self, folder: _Folder) -> None:
+        super().__init__(folder)
+        self.path = folder / "store.sqlite"
+        self.stopped: str | None = None  # why it can be used no more
+        self.backlogs: dict[int, _Backlog] = {}  # by the object's number, the least recently written first
+        self.staging: set[int] = set()  # the layers that running steps are filling
+        self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
+        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
+        self._indexes: set[str] = set()  # those that are known to be there
+        self._readers: list[_Database] = []  # idle connections. They need no lock: a thread owns what it has popped
+        self._unsynced = threading.Event()
+        self._open()
+        sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
+        self.serial = itertools.count(self.run(sql)[0][0] + 1)
+        if folder.durable:
+            threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
+
+    def _open(self) -> None:
+        db = self.folder.connect(self.path)
+        db.if_corrupt = _LOST_STORE
+        try:
+            # SQLite's own checkpoints would hide a failed sync from us.
+            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * 8192}")
+            db.connection.set_wal_hook(self._count_frames)
+            db.define("file_of", _file_of)
+            db.define("current_name", lambda name: self.current_name(name))
+            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
+                self.backlogs.setdefault(number, _Backlog()).is_copied = False
+            self.wal = _Wal(self.path, durable=self.folder.durable)
+        except BaseException:
+            db.close(checkpoint=False)
+            raise
+        self._db, self._frames, self._most_frames = db, 0, _WAL_FRAMES
+        self._top_layers.clear()
+        self._indexes.clear()
+
+    def _count_frames(self, connection: object, name: str, frames: int) -> int:
+        self._most_frames = _WAL_FRAMES if frames < self._frames else self._most_frames  # the log has started over
+        self._frames = frames
+        return apsw.SQLITE_OK
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            return self._db.run(sql, *params)
+
+    def _refuse(self) -> NoReturn:
+        self.check_running()
+        raise _Outage("StorageError", cast(str, self.wal.failure))
+
+    def check_running(self) -> None:
+        if self.stopped:
+            raise _Outage("WorkerError", self.stopped)
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[_Snapshot]:
+        self.check_running()
+        readers = self._readers
+        try:
+            db = readers.pop()
+        except IndexError:
+            db = self.folder.connect(self.path)
+        try:
+            yield _Snapshot(self.folder, db)
+        finally:
+            db.rollback()
+            if len(readers) < 4 and readers is self._readers:
+                readers.append(db)
+            else:
+                db.close(checkpoint=False)
+
+    def scan(self, sql: str, *params: Any) -> list[Any]:
+        with self.snapshot() as snapshot:
+            return snapshot.run(sql, *params)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        if (name := f"objects_{_digest(columns, where)}") not in self._indexes:
+            with self.lock:
+                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
+                self.write(self.run, sql, awaited=False)
+                self._indexes.add(name)
+        return f"INDEXED BY {name}"
+
+    def write_or_retry(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        """For work that can be run again. On a full disk, the log may still start over in the room that it has."""
+        try:
+            return self.write(work, *args)
+        except _Outage as outage:
+            if not isinstance(outage.__cause__, apsw.FullError):
+                raise
+        self.empty_wal()
+        return self.write(work, *args)
+
+    def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True) -> _T:
+        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk."""
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            try:
+                self._db.run("BEGIN IMMEDIATE")
+                result = work(*args)
+                self._db.run("COMMIT")
+            except BaseException:
+                self._top_layers.clear()
+                self._db.rollback()
+                raise
+            finally:
+                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
+            if self._frames > self._most_frames:
+                self.empty_wal()
+        if awaited and not self._unsynced.is_set():
+            self._unsynced.set()
+        return result
+
+    def empty_wal(self, how: str = "PASSIVE") -> None:
+        """Has SQLite copy its log into the store, so that the log can start over."""
+        with self.lock:
+            self._most_frames = self._frames + _WAL_FRAMES  # a reader may keep it from starting over
+            try:
+                self.run(f"PRAGMA wal_checkpoint({how})")
+            except _Outage as outage:
+                if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
+                    self.wal.fail(outage.message)
+
+    def see_all(self, lease: _Lease) -> None:
+        """Notes that a lease may have read any commit so far."""
+        with self.lock:
+            lease.see(self.wal, self.wal.commits)
+
+    def sync(self) -> None:
+        with self.lock:
+            wal, commit = self.wal, self.wal.commits
+        wal.sync(commit)
+
+    def _sync_soon(self) -> None:
+        """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
+        while self._unsynced.wait() and not self.stopped:
+            self._unsynced.clear()
+            wal, commit = self.wal, self.wal.commits
+            time.sleep(0.004)
+            with contextlib.suppress(_Outage):  # the store's next user hears of it
+                wal.sync(commit)
+
+    def reopen(self) -> bool:
+        """Starts over from what the disk has, after a sync has failed. Says whether that was still to do."""
+        with self.lock:
+            self.check_running()
+            if not self.wal.failure:
+                return False
+            if self.wal.is_replaced or self.folder.is_lost():
+                self._refuse()
+            self._disconnect(checkpoint=False)
+            self._open()
+            try:
+                self.run("PRAGMA wal_checkpoint(TRUNCATE)")  # which writes again what the failed sync may have lost
+            except _Outage as outage:
+                self.wal.fail(outage.message)
+                raise
+            return True
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        readers, self._readers = self._readers, []
+        for db in readers:
+            db.close(checkpoint=False)
+        self.wal.close(lambda: self._db.close(checkpoint=checkpoint))
+
+    def close(self, *, clean: bool = True) -> None:
+        """Unless it is `clean`, the files are left as a dead process leaves them."""
+        with self.lock:
+            if not self.stopped:
+                self.stopped = "The worker has stopped."
+                self._unsynced.set()
+                self._disconnect(checkpoint=clean and not self.wal.failure)
+
+    def forked(self, reason: str) -> None:
+        """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
+        self.stopped, self.lock = reason, threading.RLock()
+        self.wal.forked()
+
+    # Pages. These run inside `write`.
+
+    def new_layer(self, number: int | None) -> int:
+        return int(self.run("INSERT INTO layers (object) VALUES (?) RETURNING id", number)[0][0])
+
+    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
+        sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << _PAGE_BITS
+        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+
+    def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
+        """Makes these an object's pages, along with those that its step has `staged` in a layer of its own."""
+        backlog = self.backlogs.pop(number, None) or _Backlog()
+        self.backlogs[number] = backlog  # so that they stay in the order of their last write
+        backlog.changed.update(pages, staged[1] if staged else ())
+        backlog.is_copied, backlog.at = False, time.monotonic()
+        if staged:
+            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged[0])
+            self._top_layers[number] = staged[0]
+        elif number not in self._top_layers:
+            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
+            self._top_layers[number] = layer or self.new_layer(number)
+        self.put_pages(self._top_layers[number], pages)
+
+    def drop_layer(self, layer: int, number: int | None) -> None:
+        self.run("DELETE FROM layers WHERE id = ?", layer)
+        self._top_layers.pop(number or 0, None)
+
+    def forget_pages(self, number: int) -> None:
+        """For an object that has no layer any more."""
+        self.backlogs.pop(number, None)
+        self._top_layers.pop(number, None)
+
+
+# ==== Jobs and effects ================================================================================================
+# A job is a row of the store, in one of the three queues of the object whose turn it needs:
+#
+#     own        its timers, its delayed messages, and the messages that it sent itself. A call waits for those due
+#     inbox      messages and replies from other objects. Calls take turns with them
+#     operation  its operations under way
+#
+# A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
+
+_AT_ONCE, _FIRST = -(2.0**60), -(2.0**61)  # due times: in order of arrival, and for what an object was suspended on
+_TIMER_KEY = "on_timer"
+_TIMER_AT = (
+    "(SELECT min(coalesce(body ->> 'due', due)) FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)"
+)
+_FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
+_FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
+_STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
+    WHEN EXISTS (SELECT 1 FROM {_FAILING_TIMERS} AND object = name) THEN 'failing'
+    ELSE 'ok' END"""
+
+
 class _Job(NamedTuple):
-    """Work that an object has yet to do: its timer, a message, an operation or a publication."""
+    seq: int | None  # its place in line. A message of `melee.send` is not stored, and has none
+    object: str
+    queue: Literal["own", "inbox", "operation"]
+    kind: Literal["timer", "message", "operation"]
+    due: float
+    key: str | None = None
+    sender: str | None = None  # the object that sent a message
+    receiver: str | None = None  # of a delayed message to another object, which its sender keeps until it is due
+    reply_to: str | None = None  # the sender's `then`
+    cause: str | None = None  # why the last try failed
+    body: _Dict = {}
 
-    seq: int | None  # its place in line; None while it is not stored
-    box: Literal["mailbox", "outbox", "delayed", None]  # the timer is in none
-    due: float  # 0 for at once
-    key: str | None
-    target: str | None  # None for the object itself
-    body: _Dict
-
-
-class _Summary(NamedTuple):
-    """What the registry knows of a file."""
-
-    created_at: float | None = None
-    status: str | None = None
-    timer_at: float | None = None
-    due: float | None = None
-    expires: float | None = None
-    projection: str | None = None
-    shape: str | None = None  # the fingerprint of the code that made the projection
+    @property
+    def is_inbound(self) -> bool:
+        return "receipt" in self.body or self.sender not in (None, self.object)
 
 
-class _Receipts:
-    """Stored replies. A caller's expires; a delivery's is dropped once its sender has let go of the job."""
+def _jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_Job]:
+    return [_Job._make((*row[:-1], _loads(row[-1])[0])) for row in run(f"SELECT * FROM jobs {where}", *params)]
 
-    def __init__(self, db: _Database) -> None:
-        self.db = db
 
-    def find(self, key: str) -> tuple[str, _Dict] | None:
-        rows = self.db.run("SELECT fingerprint, reply FROM _melee_receipts WHERE key = ?", key)
-        return (rows[0][0], json.loads(rows[0][1])) if rows else None
+class _Task(NamedTuple):
+    """What the agenda hands out. Its subject is an object's name, or what the kind says."""
 
-    def keep(self, message: _Dict, reply: _Dict, time: float) -> float | None:
-        expires = None if message["keep"] is None else time + message["keep"]
-        row = (message["receipt"], message.get("origin"), message.get("fingerprint"), _encode(reply), expires)
-        self.db.write("INSERT INTO _melee_receipts VALUES (?, ?, ?, ?, ?)", *row)
-        return expires
+    kind: Literal["own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "sweep"]
+    subject: Any = None
 
-    def drop(self, keys: list[str]) -> None:
-        self.db.write("DELETE FROM _melee_receipts WHERE key IN (SELECT value FROM json_each(?))", _dumps(keys))
 
-    def expire(self, time: float) -> int:
-        self.db.write("DELETE FROM _melee_receipts WHERE expires <= ? AND origin IS NULL", time)
-        return self.db.connection.changes()
+def _forget_objects(objects: str, jobs: str) -> list[str]:
+    """The statements that delete some objects, given as conditions. What others have sent them stays."""
+    return [
+        f"UPDATE moves SET target = NULL WHERE target IN (SELECT file_of(name) FROM objects WHERE {objects})",
+        f"INSERT OR IGNORE INTO moves SELECT file_of(name), NULL FROM objects WHERE {objects}",
+        f"UPDATE layers SET object = NULL WHERE object IN (SELECT number FROM objects WHERE {objects})",
+        f"DELETE FROM objects WHERE {objects}",
+        f"UPDATE jobs SET queue = 'inbox', due = {_AT_ONCE} WHERE {jobs} AND queue = 'own' AND sender <> object",
+        f"DELETE FROM jobs WHERE {jobs} AND receiver IS NULL AND (sender <> object) IS NOT TRUE",
+    ]
 
-    def strays(self, time: float) -> list[tuple[str, str]]:
-        """The old receipts of deliveries, with their senders: a crash came before they were dropped."""
-        return self.db.run("SELECT key, origin FROM _melee_receipts WHERE expires <= ? AND origin NOT NULL", time)
+
+def _rename_class(store: _Store, old: str, new: str, clashes: list[str]) -> None:
+    """Runs inside `write`. An object that clashes keeps its name, and loses only the messages from others."""
+    columns = "name", "object", "sender"
+    to = {column: f"?3 || substr({column}, ?4)" for column in columns}
+    goes = {each: f"{each} BETWEEN ?1 AND ?2 AND {each} NOT IN (SELECT value FROM json_each(?5))" for each in columns}
+    files = f"(SELECT file_of(name) AS old, file_of({to['name']}) AS new FROM objects WHERE {goes['name']})"
+    for sql in (
+        f"INSERT OR IGNORE INTO moves SELECT * FROM {files} WHERE NOT EXISTS (SELECT 1 FROM moves WHERE target = old)",
+        f"UPDATE moves SET target = new FROM {files} WHERE target = old",
+        f"UPDATE objects SET name = {to['name']}, class = ?3 WHERE {goes['name']}",
+        f"UPDATE OR IGNORE receipts SET object = {to['object']} WHERE {goes['object']}",
+        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']}",
+        f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
+    ):
+        store.run(sql, *_names_in(old), new, len(old) + 1, _dumps(clashes))
+    sql = f"UPDATE jobs SET object = {to['object']} WHERE object BETWEEN ?1 AND ?2 AND queue = 'inbox'"
+    store.run(f"{sql} AND sender NOT NULL", *_names_in(old), new, len(old) + 1)
+    store.run("DELETE FROM moves WHERE path = target")
+
+
+def _reset_class(store: _Store, class_name: str | None, files: list[str]) -> int:
+    """Runs inside `write`, and gives the number of objects. `files` may have some that the store does not know."""
+    bounds = _names_in(class_name)
+    [(count,)] = store.run("SELECT count(*) FROM objects WHERE name BETWEEN ? AND ?", *bounds)
+    for sql in (
+        *_forget_objects("name BETWEEN ?1 AND ?2", "object BETWEEN ?1 AND ?2"),
+        "DELETE FROM jobs WHERE sender BETWEEN ?1 AND ?2 AND sender <> object",
+        "DELETE FROM jobs WHERE object BETWEEN ?1 AND ?2 AND receiver NOT NULL",
+        "DELETE FROM receipts WHERE object BETWEEN ?1 AND ?2",
+    ):
+        store.run(sql, *bounds)
+    for path in files:
+        store.run("INSERT OR IGNORE INTO moves VALUES (?, NULL)", path.removeprefix(store.folder / ""))
+    if class_name is None:
+        store.run("DELETE FROM log")
+    return int(count)
+
+
+def _dropping_operation(action: str, key: str) -> Defect:
+    return Defect(
+        f"{action} would drop the operation under {key!r} before its completion. "
+        "Wait for its `then`; self.outbox.pending() says what is under way."
+    )
+
+
+class _Effects:
+    """What a step does beside writing to its database, as statements that its commit runs in the store.
+
+    In each, ?1 is the object's name. That is bound at the commit, since its class may be renamed meanwhile.
+    """
+
+    def __init__(self, store: _StoreView) -> None:
+        self._store = store
+        self._spool: BinaryIO | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        if self._spool:
+            self._spool.close()
+        self.statements: list[tuple[str, tuple[Any, ...]]] = []
+        self.columns: _Dict = {}  # of the object's row, as the commit leaves them
+        self.tasks: list[_Task] = []  # that are due once it has committed
+        self.expires: float | None = None  # of the receipt that it stores
+        self.destroys = False
+        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
+        self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
+        self._size, self._spool = 0, None
+
+    def apply(self, run: Callable[..., list[Any]], name: str) -> None:
+        for sql, params in self.statements:
+            run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
+
+    def _add(self, sql: str, *params: Any) -> None:
+        self.statements.append((sql, params))
+
+    def _spooled(self, text: str) -> str | Callable[[], str]:
+        """Past a few megabytes, what a step sends waits in a temporary file."""
+        self._size += len(text)
+        if self._size < 2**23:
+            return text
+        with _touching(self._store.folder.path):
+            spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)  # noqa: SIM115
+            size, start = len(text), spool.tell()
+            spool.write(text.encode())
+            spool.flush()
+        return lambda: os.pread(spool.fileno(), size, start).decode()
+
+    def undo_to(self, count: int) -> None:
+        """Takes back all but the first statements. A task that is left over does no harm."""
+        del self.statements[count:]
+        if self._keys and self._keys[-1][0] >= count:
+            uses, self._keys, self._latest = self._keys, [], {}
+            for use in [use for use in uses if use[0] < count]:
+                self._note_key(*use)
+
+    # Jobs
+
+    def _note_key(self, place: int, key: str, kind: str | None) -> None:
+        self._keys.append((place, key, kind))
+        self._latest.pop(key, None)
+        self._latest[key] = kind
+
+    def _stored_keys(self, name: str, where: str, *params: Any) -> dict[str, str]:
+        sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
+        return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
+
+    def keys(self, name: str) -> list[str]:
+        """The keys of the delayed messages and operations, oldest first."""
+        return [*self._stored_keys(name, "kind IN ('message', 'operation')"), *filter(self._latest.get, self._latest)]
+
+    def free(self, name: str, key: str, action: str) -> bool:
+        """Drops the delayed message under a key, and says whether there was one."""
+        stored = self._stored_keys(name, "kind IN ('message', 'operation') AND key = ?", key)
+        kind = stored.get(key) or self._latest.get(key)
+        if kind == "operation":
+            raise _dropping_operation(action, key)
+        if kind:
+            self._note_key(len(self.statements), key, None)
+            self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'message', ?2)", key)
+        return bool(kind)
+
+    def refuse_dropping_operation(self, name: str, action: str) -> None:
+        for key, kind in (self._stored_keys(name, "kind = 'operation'") | self._latest).items():
+            if kind == "operation":
+                raise _dropping_operation(action, key)
+
+    def _insert(self, job: _Job, body: str) -> None:
+        """Stores a job in one of this object's queues, in place of any that has its place or its key."""
+        if job.key is not None and job.kind != "timer":
+            self._note_key(len(self.statements), job.key, job.kind)
+        seq = job.seq or next(self._store.serial)
+        sql = "REPLACE INTO jobs VALUES (?2, ?1, ?3, ?4, ?5, ?6, iif(?7, ?1, NULL), ?8, ?9, ?10, ?11)"
+        self._add(sql, seq, job.queue, job.kind, job.due, job.key, bool(job.sender), *job[7:10], self._spooled(body))
+        if job.kind == "operation" and job.seq is None:
+            self.tasks.append(_Task("operation", seq))
+
+    def add(self, job: _Job) -> None:
+        self._insert(job, _encode(job.body))
+
+    def restore(self, job: _Job) -> None:
+        """Stores a job again, which is not held to the limit on size since it has been accepted."""
+        self._insert(job, _dumps(job.body))
+
+    def set_timer(self, due: float, body: _Dict, cause: str | None = None, key: str = _TIMER_KEY) -> None:
+        sql = "REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body) VALUES (?2, ?1, 'own', 'timer'"
+        self._add(f"{sql}, ?3, ?4, ?5, ?6)", next(self._store.serial), due, key, cause, _dumps(body) if body else "{}")
+
+    def cancel_timer(self, key: str = _TIMER_KEY) -> None:
+        self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)", key)
+
+    def remove(self, job: _Job) -> None:
+        if job.key is not None and job.kind != "timer":
+            self._note_key(len(self.statements), job.key, None)
+        if job.seq is not None:
+            self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
+
+    def post(self, method: str | None, args: list[Any], **lead: Any) -> None:
+        """Leaves the object a message for the `then` or `failed` of an operation, if it has one."""
+        if method:
+            self.restore(_Job(None, "", "own", "message", _AT_ONCE, body={"method": method, "args": args, **lead}))
+
+    def send(self, receiver: str, reply_to: str | None, body: _Dict) -> None:
+        sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
+            VALUES (?2, current_name(?3), 'inbox', 'message', {_AT_ONCE}, ?1, ?4, ?5)"""
+        self._add(sql, next(self._store.serial), receiver, reply_to, self._spooled(_encode(body)))
+        self.tasks.append(_Task("inbox", receiver))
+
+    def forward(self, job: _Job) -> None:
+        """Moves a delayed message that is due to the end of its receiver's inbox."""
+        moved = f"(?2, current_name(receiver), 'inbox', {_AT_ONCE}, NULL, NULL, NULL)"
+        sql = f"UPDATE jobs SET (seq, object, queue, due, key, receiver, cause) = {moved} WHERE seq = ?3"
+        self._add(sql, next(self._store.serial), job.seq)
+        self.tasks.append(_Task("inbox", job.receiver))
+
+    def put_first(self, job: _Job, time: float) -> None:
+        """Keeps the job that the object is suspended on, ahead of all its others."""
+        if job.kind == "timer":
+            sql = "UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3"
+            self._add(sql, _FIRST, job.seq, _dumps({"due": min(job.due, time)} | job.body))
+        elif job.seq is None:
+            self.restore(job._replace(due=_FIRST))
+        else:
+            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", _FIRST, job.seq)
+
+    def reply(self, job: _Job, reply: _Dict, time: float) -> None:
+        """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
+        if "receipt" in job.body:
+            self.expires = None if job.body["keep"] is None else time + job.body["keep"]
+            self._add("DELETE FROM receipts WHERE object = ?1 AND expires <= ?2", time)
+            row = job.body["receipt"], job.body["fingerprint"], self.expires, _encode(reply)
+            self._add("REPLACE INTO receipts VALUES (?1, ?2, ?3, ?4, ?5)", *row)
+        elif job.reply_to:
+            # It is made from the message's row, since the sender may have been destroyed or renamed meanwhile.
+            sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, body)
+                SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {_AT_ONCE}, ?3
+                FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
+            body = _encode({"method": job.reply_to, "args": [], "reply": reply})
+            self.statements.insert(0, (sql, (next(self._store.serial), body, job.seq)))
+            self.tasks += [_Task("inbox", job.sender)] * job.is_inbound
+
+    def publish(self, topic: str, value: str, time: float) -> None:
+        self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))
+        self.tasks.append(_Task("topic", topic))
+
+    # The object's row
+
+    def create(self, number: int, page_size: int, time: float) -> None:
+        sql = "INSERT INTO objects (number, name, class, created_at, page_size)"
+        self._add(f"{sql} VALUES (?2, ?1, substr(?1, 1, instr(?1, '/') - 1), ?3, ?4)", number, time, page_size)
+        self.columns["number"] = number
+
+    def update(self, **columns: str | None) -> None:
+        settings = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))
+        self._add(f"UPDATE objects SET {settings} WHERE name = ?1", *columns.values())
+        self.columns |= columns
+
+    def destroy(self) -> None:
+        """Deletes the object. Its receipts stay, and so do its messages to others, though no reply will reach it."""
+        for sql in _forget_objects("name = ?1", "object = ?1"):
+            self._add(sql)
+        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even one that the store does not know
+        self._add("UPDATE jobs SET key = NULL, reply_to = NULL WHERE object = ?1 AND receiver NOT NULL")
+        self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
+        self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
+
+
+# ==== Pages ===========================================================================================================
+# An object's connection reads and writes through a VFS of ours. Its writes collect in a dict, which only a commit
+# to the store makes real, so closing the connection undoes any step. A read tries the dict, the store, then the file.
+#
+# A file is known by its size, and by a stamp in the header field that SQLite changes at every write. The store has
+# the stamp of the file as it was last synced, and the number of copies made to it since. Each copy has its own stamp.
+
+_PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
+_OBJECT_TABLES = f"""PRAGMA page_size = {_PAGE_SIZE};
+{_MIGRATIONS_TABLE}
+CREATE TABLE _melee_object (format, id, created_at);
+CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
+"""
+_STAGED_PAGES = 512  # that a step may hold in memory
+_LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
+_SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
+_READ_PAGES = f"""SELECT at & {_LAST_PAGE}, data FROM layers CROSS JOIN pages
+    ON at BETWEEN (layers.id << {_PAGE_BITS}) + ?2 AND (layers.id << {_PAGE_BITS}) + ?3
+    WHERE layers.object = ?1 ORDER BY layers.id"""
+
+
+class _WrongFile(_Outage):
+    """An object's file is not the one that the store's pages belong on."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        ways_out = "Put the right one back, accept it with `melee reindex --from-files`, or destroy the object."
+        super().__init__("StorageError", f"{path} {problem}. {ways_out} To edit by hand, use `melee sql --write`.")
+
+
+class _FileState(NamedTuple):
+    """What the store knows of an object's file."""
+
+    name: str
+    page_size: int
+    stamp: int | None  # None until it is first synced, and so long the store has all of its pages
+    size: int | None
+    copies: int
+    number: int
+    created_at: float
+
+    def stamp_of(self, copy: int) -> int:
+        first = binascii.crc32(b"%d %r %r" % (self.number, self.created_at, self.stamp))
+        return (first + copy * _STAMP_STRIDE) % 2**32
+
+    def verify(self, path: str, descriptor: int | None) -> None:
+        header = os.pread(descriptor, 100, 0) if descriptor is not None else b""
+        if self.stamp is None and not any(header):  # a crash may have come before its first copy was whole
+            return
+        if descriptor is None:
+            raise _WrongFile(path, "is missing")
+        stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
+        copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
+        is_ours = stamp == self.stamp or (not rest and 0 < copy <= self.copies)
+        fits = size >= (self.size or 0) if self.copies else size == self.size
+        if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
+            raise _WrongFile(path, "is not as melee left it: it is older, edited or damaged")
+
+
+def _file_states(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_FileState]:
+    return list(map(_FileState._make, run(f"SELECT {', '.join(_FileState._fields)} FROM objects {where}", *params)))
+
+
+def _with_header(page: bytes, stamp: bytes) -> bytes:
+    """A file's first page with a stamp, and in the mode that needs no log beside it."""
+    return b"".join([page[:18], b"\1\1", page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
 class _ObjectFile:
-    def __init__(self, db: _Database) -> None:
-        self.db, self.receipts = db, _Receipts(db)
-        self.last_seq = 0
+    """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
+
+    def __init__(self, store: _StoreView, name: str, number: int, image: bytes = b"") -> None:
+        """Opens a stored object's, or else starts a new one from an `image`."""
+        self.store, self.number, self.path = store, number, store.folder.object_path(name)
+        self._run, self._is_snapshot = store.run, isinstance(store, _Snapshot)
+        self._dirty: dict[int, bytes] = {}
+        self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
+        self._window: dict[int, bytes] = {}  # pages that were read ahead. It lasts for one step
+        self._descriptor: int | None = None  # so does this, which is why loaded objects take none
+        self._next, self._ahead, self._is_closed, self._is_large = 0, 16, False, False
         try:
-            self.reload()
+            self._find_first_page(image)
+            self.db = _Database(self.path, _page_vfs().connect(self))
+            self.db.run("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY", again=False)
+            self._mind_size()
         except BaseException:
-            db.close()
+            self.close()
             raise
 
-    def reload(self) -> None:
-        """Fills the mirror from the file."""
-        try:
-            [(version, *state, last_seq, expires)] = self.db.run(
-                "SELECT *, (SELECT max(seq) FROM _melee_jobs), (SELECT min(expires) FROM _melee_receipts)"
-                " FROM _melee_object",
-                again=False,
-            )
-        except (apsw.SQLError, ValueError) as error:
-            raise _Outage("StorageError", f"{self.db.path} is not an object's file: {error}") from error
-        _refuse_newer(self.db.path, version)
-        self.id: str = state[0]
-        self.created_at: float | None = state[1]
-        self.suspension: _Dict | None = state[2] and json.loads(state[2])
-        self.projection: str | None = state[3]
-        self.shape: str | None = state[4]
-        self.expires: float | None = expires
-        self.last_seq = max(self.last_seq, last_seq or 0)
-        self.timer: _Job | None = None
-        self.heads: dict[str, float] = {}  # the earliest due time in each box that has a job
-        self.changed: set[Literal["state", "timer", "jobs", "receipts"]] = set()
-        if last_seq is not None:
-            self.timer = next(iter(self.jobs("seq = 0")), None)
-            self._survey()
+    def _find_first_page(self, image: bytes) -> None:
+        if image:
+            self.page_size = _PAGE_SIZE
+            self._dirty = {at // _PAGE_SIZE: image[at : at + _PAGE_SIZE] for at in range(0, len(image), _PAGE_SIZE)}
+            self._first = self._dirty[0] = _with_header(self._dirty[0], image[24:28])
+        else:
+            self.page_size = self._open_file(always=True).page_size
+            self._first = self._read(0)
+        self.size = int.from_bytes(self._first[28:32]) * self.page_size
 
-    def _survey(self) -> None:
-        boxes = ("mailbox", "outbox", "delayed")
-        firsts = ", ".join(f"(SELECT min(due) FROM _melee_jobs WHERE box = '{box}')" for box in boxes)
-        dues = self.db.run(f"SELECT {firsts}")[0]
-        self.heads = {box: due for box, due in zip(boxes, dues, strict=True) if due is not None}
+    def _state(self) -> _FileState:
+        for state in _file_states(self._run, "WHERE number = ?", self.number):
+            return state
+        raise _Outage("StorageError", f"{self.path} was deleted while it was being read.")
 
-    def flush(self) -> None:
-        changed = self.changed
-        if "timer" in changed:
-            if self.timer:
-                body = _dumps(self.timer.body) if self.timer.body else "{}"
-                self.db.write("REPLACE INTO _melee_jobs (seq, due, body) VALUES (0, ?, ?)", self.timer.due, body)
-            else:
-                self.db.write("DELETE FROM _melee_jobs WHERE seq = 0")
-        if "state" in changed:
-            row = self.id, self.created_at, self.suspension and _dumps(self.suspension), self.projection, self.shape
-            sql = "UPDATE _melee_object SET (id, created_at, suspension, projection, shape) = (?, ?, ?, ?, ?)"
-            self.db.write(sql, *row)
-        if "jobs" in changed:
-            self._survey()
-        if "receipts" in changed:
-            [(self.expires,)] = self.db.run("SELECT min(expires) FROM _melee_receipts")
-        changed.clear()
-
-    def update(self, **state: Any) -> None:
-        vars(self).update(state)
-        self.changed.add("state")
-
-    def set_timer(self, due: float | None, body: _Dict | None = None) -> None:
-        self.timer = None if due is None else _Job(_TIMER, None, due, None, None, body or {})
-        self.changed.add("timer")
-
-    def next_due(self, but: str = "outbox") -> float | None:
-        """When the object next has a step of its own to take."""
-        if self.suspension:
-            return None
-        due = self.timer.due if self.timer else None
-        for box, head in self.heads.items():
-            if box not in ("outbox", but) and (due is None or head < due):
-                due = head
-        return due
-
-    def summary(self) -> _Summary:
-        timer, status = self.timer, None
-        if self.created_at is not None:
-            status = "suspended" if self.suspension else "failing" if timer and "error" in timer.body else "ok"
-        due = 0 if "outbox" in self.heads else self.next_due()
-        timer_at = timer.due if timer else None
-        return _Summary(self.created_at, status, timer_at, due, self.expires, self.projection, self.shape)
-
-    def is_spent(self) -> bool:
-        """Whether it holds no object and owes nothing."""
-        return self.created_at is None and not self.heads and not self.db.run("SELECT 1 FROM _melee_receipts LIMIT 1")
-
-    def get(self, key: str) -> str | None:
-        rows = self.db.run("SELECT value FROM _melee_values WHERE key = ?", key)
-        return rows[0][0] if rows else None
-
-    def put(self, key: str, text: str) -> None:
-        self.db.write("INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", key, text)
-
-    def delete(self, key: str) -> bool:
-        return bool(self.db.write("DELETE FROM _melee_values WHERE key = ? RETURNING 1", key))
-
-    def jobs(self, where: str, *params: Any) -> list[_Job]:
-        rows = self.db.run(f"SELECT * FROM _melee_jobs WHERE {where}", *params)
-        return [_Job._make((*row[:5], json.loads(row[5]))) for row in rows]
-
-    def job(self, seq: int) -> _Job | None:
-        return self.timer if seq == _TIMER else next(iter(self.jobs("seq = ?", seq)), None)
-
-    def due_jobs(self, time: float, limit: int) -> list[int]:
-        """The mailbox in order of arrival, then the timer and the delayed jobs in order of time."""
-        due = [(self.timer.due, _TIMER)] if self.timer and self.timer.due <= time else []
-        if not self.heads:
-            return [_TIMER] if due else []
-        sql = "SELECT due, seq FROM _melee_jobs WHERE box = ? AND due <= ? ORDER BY due, seq LIMIT ?"
-        mailbox = self.db.run(sql, "mailbox", 0, limit)
-        delayed = self.db.run(sql, "delayed", time, limit) if len(mailbox) != limit else []
-        died_on_timer = self.timer and "fatal" in self.timer.body  # then that comes first of all
-        return [seq for _, seq in (due + mailbox + delayed if died_on_timer else mailbox + sorted(due + delayed))]
-
-    def add_job(self, job: _Job, encode: Callable[[Any], str] = _dumps) -> None:
-        """Stores a job, last in line unless it has a place. Only a new one's size is checked, by its `encode`."""
-        if job.seq is None:
-            self.last_seq += 1
-        row = (job.seq or self.last_seq, *job[1:5], encode(job.body))
-        self.db.write("REPLACE INTO _melee_jobs VALUES (?, ?, ?, ?, ?, ?)", *row)
-        self.changed.add("jobs")
-
-    def post(self, method: str | None, args: list[Any], **lead: Any) -> None:
-        """Leaves a message in the mailbox for a `then` or `failed` method, if there is one."""
-        if method:
-            self.add_job(_Job(None, "mailbox", 0, None, None, {"method": method, "args": args, **lead}))
-
-    def remove_job(self, job: _Job) -> None:
-        if job.seq is not None:
-            self.db.write("DELETE FROM _melee_jobs WHERE seq = ?", job.seq)
-            self.changed.add("jobs")
-
-    def keep_reply(self, message: _Dict, reply: _Dict, time: float) -> None:
-        if self.expires is not None and self.expires <= time:
-            self.receipts.expire(time)
-            self.changed.add("receipts")
-        expires = self.receipts.keep(message, reply, time)
-        if expires is not None and (self.expires is None or expires < self.expires):
-            self.expires = expires
-
-    def refuse_dropping_operation(self, action: str, key: str | None = None) -> None:
-        which, params = ("key IS NOT NULL", ()) if key is None else ("key = ?", (key,))
-        for job in self.jobs(f"{which} AND target = '{_OPERATION}' LIMIT 1", *params):
-            raise Defect(
-                f"{action} would drop the operation under {job.key!r} before its completion. "
-                "Wait for its `then`; self.outbox.pending() says what is under way."
-            )
-
-    def wipe(self) -> None:
-        """Deletes the object. What it has sent to others, and its receipts, stay."""
-        self.db.drop_user_schema()
-        self.db.write(
-            "DELETE FROM _melee_values;"
-            f"DELETE FROM _melee_jobs WHERE target IS NULL OR target = '{_OPERATION}';"
-            "UPDATE _melee_jobs SET key = NULL, body = json_remove(body, '$.then')"
-        )
-        self.update(created_at=None, suspension=None, projection=None, shape=None)
-        self.set_timer(None)
-        self.changed.add("jobs")
-
-
-# ==== The registry ====================================================================================================
-# An index over the object files, for listing, the read model, and finding what is due at a start. It is
-# written late and in batches. That is safe because a row is marked, on disk, before its file may differ
-# from it, and stays marked until the object is at rest. After a crash each marked file is read again, before
-# its object is used and before the registry answers a question.
-
-_REGISTRY_TABLES = """
-CREATE TABLE objects (
-    class, id, last_call_at, marked, created_at, status, timer_at, due, expires, projection, shape,
-    UNIQUE (class, id));
-CREATE INDEX by_age ON objects (class, created_at) WHERE status IS NOT NULL;
-CREATE INDEX by_mark ON objects (marked) WHERE marked IS NOT NULL;
-CREATE INDEX by_timer ON objects (timer_at) WHERE timer_at IS NOT NULL;
-CREATE INDEX by_expiry ON objects (expires) WHERE expires IS NOT NULL;
-CREATE INDEX by_trouble ON objects (status) WHERE status <> 'ok';
-"""
-_STORE_SUMMARY = f"""
-INSERT INTO objects (class, id, {", ".join(_Summary._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
-ON CONFLICT DO UPDATE SET ({", ".join(_Summary._fields)}) = (?3, ?4, ?5, ?6, ?7, ?8, ?9)
-WHERE ({", ".join(_Summary._fields)}) IS NOT (?3, ?4, ?5, ?6, ?7, ?8, ?9)
-"""
-_WITH_STATUS = """
-SELECT class || '/' || id FROM objects WHERE status <> 'ok' AND +status = ? AND +class = coalesce(?, class)
-"""
-_NO_FILE = _Summary()
-
-
-class _Registry:
-    def __init__(self, folder: _Folder, plan: Callable[[str, float], None]) -> None:
-        self._folder, self._path = folder, folder / "registry.sqlite"
-        self._plan = plan  # told what is due in a file that is read late
-        self._stopped: str | None = None
-        self._lock = threading.RLock()
-        self.marked: set[str] = set()
-        self.shapes: dict[str, str] = {}  # of the classes whose every projection is known to have that shape
-        self.summaries: dict[str, _Summary] = {}  # these three wait for the next flush
-        self.calls: dict[str, float] = {}
-        self._released: set[str] = set()
-        self._left: dict[str, threading.Lock] = {}  # the marks of an earlier owner, whose files are yet to be read
-        self._doubted: dict[str, bool] = {}  # those whose files could not be read, each with whether that may pass
-        self._unread: set[tuple[str, str]] = set()  # the class and path of each file that a rebuild could not open
-        self._db: _Database | None = None
-
-    def take_over(self) -> None:
-        """Takes on the marks that the last owner left. It reads none of their files, so a start does not wait."""
-        self._left = {name: threading.Lock() for name in self.names("marked IS NOT NULL")}
-        self.marked.update(self._left)
-
-    def recover_all(self, *, latest_first: bool = False) -> None:
-        """The files that were written last are those whose rows may lack a timer, so they can be taken first."""
-        names = list(self._left)
-        if latest_first:
-            names.sort(key=self._folder.written_at, reverse=True)
-        for name in names:
-            self.recover(name)
-
-    def recover(self, name: str) -> None:
-        """Brings an object's row in line with its file, if the last owner left it marked. The mark stays."""
-        with self._left.get(name) or contextlib.nullcontext():
-            if name not in self._left:
-                return
+    def _open_file(self, *, always: bool = False) -> _FileState:
+        """Opens the file, if it has pages that the store lacks. A checkpoint may change its stamp meanwhile."""
+        state = self._state()
+        while state.stamp is not None or (always and state.copies):
             try:
-                _, summary = self._read(self._folder.object_path(name))
-                self.note(name, summary)
-                due = summary.due
-            except Error as error:
-                _log.warning("An object's file was left out of the registry: %s", error)
-                self._doubted[name] = _may_pass(error)
-                due = 0  # it is woken until it can be read
-            self._left.pop(name, None)
-        if due is not None:
-            self._plan(name, due)
-
-    def in_doubt(self, class_name: object = None, id: str | None = None) -> list[str]:
-        """The objects that a question is about, but whose rows may be behind their files, which could not be read.
-
-        A corrupt file counts only if it is asked for by id, since it would fail every listing for good.
-        """
-        self.recover_all()
-        if self._unread:
-            self.flush()
-        for of, path in self._unread.copy():  # these have no row, and so no known name
-            if class_name in (None, of) and (id is None or path == self._folder.object_path(f"{of}/{id}")):
-                raise _Outage("StorageError", f"{path} cannot be opened, and the registry is being rebuilt from it.")
-        if id is not None:
-            return [name] if (name := f"{class_name}/{id}") in self._doubted else []
-        passing = [name for name, may_pass in self._doubted.copy().items() if may_pass]
-        return [name for name in passing if class_name in (None, name.partition("/")[0])]
-
-    def lay_to_rest(self, name: str) -> None:
-        """Does what a crash kept from being done to an object that is not loaded. The caller holds its turn."""
-        _, summary = self._read(path := self._folder.object_path(name), checkpoint=True)
-        if summary is _NO_FILE:
-            self._folder.remove(path)
-        self.note(name, summary)
-        self.release(name)
-
-    def _read(self, path: str, *, checkpoint: bool = False) -> tuple[str | None, _Summary]:
-        """The id in a file, and its summary. A checkpoint of what a crash left takes longer than the reading."""
-        if not self._folder.exists(path):
-            return None, _NO_FILE
-        file = _ObjectFile(self._folder.connect(path))
-        try:
-            return file.id, _NO_FILE if file.is_spent() else file.summary()
-        finally:
-            file.db.close(checkpoint=checkpoint or not file.db.commits)
-
-    def _index(self, class_name: str, path: str) -> None:
-        """Gives a file its row, in a registry that is being rebuilt."""
-        is_retry = (class_name, path) in self._unread
-        self._unread.discard((class_name, path))
-        try:
-            id, summary = self._read(path, checkpoint=True)
-            name = f"{class_name}/{id}"
-            if id and self._folder.object_path(name) != path:
-                raise Error(f"{path} is a copy of the file of {name}")
-            if summary is not _NO_FILE:
-                self.summaries.setdefault(name, summary)
-                if is_retry and summary.due is not None:
-                    self._plan(name, summary.due)
-            elif id:
-                self._plan(name, 0)  # only the holder of its turn may remove it, which a visit does
-        except Error as error:
-            if _may_pass(error):
-                self._unread.add((class_name, path))
-            if not is_retry:
-                _log.warning("An object's file was left out of the registry: %s", error)
-
-    def _open(self, *, anew: bool = False) -> _Database:
-        if self._db:
-            self._db.close()
-            self._db = None
-        if not anew and self._folder.exists(self._path) and self._folder.keeps_registry:
-            db = self._db = self._folder.connect(self._path)
-            version = db.run("SELECT user_version FROM pragma_user_version, sqlite_schema WHERE name = 'objects'")
-            if version == [(_FORMAT,)]:
-                return db
-            db.close()
-        self._db = None
-        self._folder.remove(self._path)
-        db = self._folder.create(self._path, _empty_image(_REGISTRY_TABLES))
-        try:
-            self._rebuild(db)
-        except BaseException:
-            db.close()
-            raise
-        self._db = db
-        return db
-
-    def _rebuild(self, db: _Database) -> None:
-        for name in list(self.marked):
-            self._write_mark(db, name)
-        self._fill(db, self._folder.object_paths() if self._folder.keeps_registry else [])
-
-    def _fill(self, db: _Database, files: list[tuple[str, str]]) -> None:
-        self.shapes.clear()
-        for class_name, path in files:
-            self._index(class_name, path)
-            if len(self.summaries) > 1000:
-                self._write_pending(db)
-        self._write_pending(db)
-        if not self._unread:
-            db.run(f"PRAGMA user_version = {_FORMAT}")  # which says that it is complete
-            db.commits += 1
-
-    def _use(self, work: Callable[[_Database], _T]) -> _T:
-        """Runs work on the database. If that turns out to be corrupt, it is rebuilt from the files first."""
-        with self._lock:
-            if self._stopped:
-                raise _Outage("WorkerError", self._stopped)
-            try:
-                return work(self._db if self._db and not self._db.failure else self._open())
-            except _Outage as outage:
-                if _may_pass(outage):
+                with _touching(self.path):
+                    self._descriptor = self._find_file(state.name)
+                    if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
+                        _wait_for_lock(self._descriptor, self.path)
+                    state.verify(self.path, self._descriptor)
+                break
+            except BaseException as error:
+                self._close_file()
+                if not isinstance(error, _WrongFile) or state == (state := self._state()):
                     raise
-                _log.warning("The registry is corrupt, so it is being rebuilt from the objects' files.")
-                return work(self._open(anew=True))
+        if state.stamp is None:
+            self._close_file()
+        return state
 
-    def mark(self, name: str, *, new: bool = False) -> None:
-        """Lets this object's file run ahead of its row. The caller holds the object's turn."""
+    def _find_file(self, name: str) -> int | None:
+        """A file that is being renamed is at its old place, or else at its new one."""
+        path = _file_of(name)
+        former = self._run("SELECT path FROM moves WHERE target = ?", path)
+        for place in [*(path for (path,) in former), path]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                descriptor = os.open(self.store.folder / place, os.O_RDONLY)
+                self.path = self.store.folder / place
+                return descriptor
+        return None
 
-        def write(db: _Database) -> tuple[_Database, int]:
-            if new or name not in self._released:  # else the last mark still stands
-                self._write_mark(db, name, new)
-            self._released.discard(name)
-            self.marked.add(name)
-            return db, db.commits
+    def _close_file(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
-        db, commit = self._use(write)
+    def _read(self, first: int) -> bytes:
+        """Reads a page, and more of those after it the longer the reads have been in order."""
+        self._ahead = min(2 * self._ahead, 128) if 0 <= first - self._next < 8 else 1
+        size, self._next = self.page_size, first + self._ahead
+        # The rows come first. One that is dropped after this is in the file by then.
+        window = dict(self._run(_READ_PAGES, self.number, first, self._next - 1))
+        if self._staged:
+            base, sql = self._staged[0] << _PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
+            window.update(self._run(sql, base, base + first, base + self._next - 1))
+        if first not in window and self._descriptor is None:
+            self._open_file()
+        if self._descriptor is not None and len(window) < self._ahead:
+            with _touching(self.path):
+                data = os.pread(self._descriptor, self._ahead * size, first * size)
+            pages = enumerate(range(0, len(data) - size + 1, size), first)
+            window = {page: data[at : at + size] for page, at in pages} | window
+        if 0 in window:
+            window[0] = _with_header(window[0], window[0][24:28])
+        self._window = window
+        return window.get(first) or bytes(size)  # SQLite does not write the pages that it has never used
+
+    def _stage(self, store: _Store) -> None:
+        """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
+        with store.lock:
+            self._staged = layer, pages = self._staged or (store.write(store.new_layer, None, awaited=False), set())
+            store.staging.add(layer)
+            store.write(store.put_pages, layer, self._dirty, awaited=False)
+        pages.update(self._dirty)
+        self._dirty, self._window = {}, {}
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._dirty or self._staged)
+
+    def commit_to(self, store: _Store) -> None:
+        """Runs inside the store's transaction. `committed` follows if that succeeds."""
+        store.commit_pages(self.number, self._dirty, self._staged)
+
+    def committed(self) -> None:
+        self._dirty, self._window = {}, {}
+        self._stop_staging()
+        self._mind_size()
+
+    def _stop_staging(self) -> None:
+        if self._staged:
+            with self.store.lock:
+                cast(_Store, self.store).staging.discard(self._staged[0])
+            self._staged = None
+
+    def _mind_size(self) -> None:
+        if self.size > _LARGE_FILE and not self._is_large:  # in memory, the journal has each page that a step changes
+            self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
+            self._is_large = True
+
+    def rest(self) -> None:
+        """Lets go of what lasts for one step."""
+        if self._window:
+            self._window = {}
+        if self._descriptor is not None and not self._is_snapshot:
+            self._close_file()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if hasattr(self, "db"):
+            self.db.close()
+        self._close_file()
+        self._stop_staging()
+
+    # What SQLite calls
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        number, start = divmod(offset, self.page_size)
+        page = self._dirty.get(number) or self._window.get(number) or self._read(number)
+        return page if amount == self.page_size else page[start : start + amount]
+
+    def xWrite(self, data: bytes, offset: int) -> None:
+        page = bytes(data)
+        if self._is_closed or (offset == 0 and _with_header(page, self._first[24:28]) == self._first):
+            return  # a rollback that nobody will read, or a header whose only news is SQLite's count of changes
+        self._first = self._first if offset else page
+        self._dirty[offset // self.page_size] = page
+        if offset >= self.size:
+            self.size = offset + self.page_size
+        if len(self._dirty) > _STAGED_PAGES and isinstance(self.store, _Store):
+            self._stage(self.store)
+
+    def xTruncate(self, size: int) -> None:
+        self.size = size
+        self._dirty = {number: page for number, page in self._dirty.items() if number * self.page_size < size}
+
+    def xFileSize(self) -> int:
+        return self.size
+
+    def xSectorSize(self) -> int:
+        return 512
+
+    def xFileControl(self, *_: object) -> bool:
+        return False
+
+    def xLock(self, *_: object) -> int:
+        return 0
+
+    xUnlock = xSync = xClose = xCheckReservedLock = xDeviceCharacteristics = xLock
+
+
+class _PageVfs(apsw.VFS):
+    def __init__(self) -> None:
+        self._name, self._opening = f"melee-{id(self)}", threading.local()
+        super().__init__(self._name, "unix")
+
+    def connect(self, file: _ObjectFile) -> apsw.Connection:
+        self._opening.file = file
         try:
-            db.sync(commit)
-        except _Outage:
-            self.marked.discard(name)
-            raise
+            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self._name)
+        finally:
+            del self._opening.file
 
-    @staticmethod
-    def _write_mark(db: _Database, name: str, new: bool = False) -> None:
-        last = ", rowid = (SELECT max(rowid) + 1 FROM objects)" * new  # which orders objects made at one instant
-        sql = f"INSERT INTO objects (class, id, marked) VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET marked = 1{last}"
-        db.run(sql, *name.split("/", 1))
-        db.commits += not db.begun
+    def xOpen(self, name: Any, flags: list[int]) -> Any:
+        if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
+            return self._opening.file
+        # A journal is only there to undo a statement or a savepoint, so it is a temporary file like the others.
+        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
+        return apsw.VFSFile("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
 
-    def mark_ahead(self, name: str, others: Callable[[], Iterable[str]]) -> None:
-        """Unless this object has its mark, writes it along with those of others, so that they share a sync."""
+    def xFullPathname(self, name: str) -> str:
+        return name
 
-        def write(db: _Database) -> None:
-            names = {name, *others()} - self.marked - self._released
-            with db.transaction():
-                for each in names:
-                    self._write_mark(db, each)
-            self._released |= names
+    def xAccess(self, pathname: str, flags: int) -> bool:
+        return False
 
-        if name not in self.marked and name not in self._released:
-            self._use(write)
+    def xDelete(self, filename: str, syncdir: bool) -> None:
+        pass
 
-    def note(self, name: str, summary: _Summary) -> None:
-        self.summaries[name] = summary
-        self._doubted.pop(name, None)
-        class_name = name.partition("/")[0]
-        if summary.status and self.shapes.get(class_name, summary.shape) != summary.shape:
-            self.shapes.pop(class_name, None)
 
-    def release(self, name: str) -> None:
-        """Says that the file is on disk, and that its last summary has been noted."""
+_page_vfs = functools.cache(_PageVfs)
+
+
+def _wait_for_lock(descriptor: int, path: str) -> None:
+    deadline = time.monotonic() + _LOCK_MILLISECONDS / 1000
+    while not _lock_bytes(descriptor, fcntl.F_RDLCK, *_SQLITE_LOCKS):
+        if time.monotonic() > deadline:
+            raise _Outage("StorageError", f"{path} is locked by another process, or by a long checkpoint.")
+        time.sleep(0.002)
+
+
+def _check_object_file(db: _Database, id: str) -> None:
+    """A file of format 1 loses the tables whose rows went into the store."""
+    try:
+        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object", again=False)
+    except (apsw.SQLError, ValueError) as error:
+        raise _Outage("StorageError", f"{db.path} is not an object's file: {error}") from error
+    if own_id != id:
+        raise _WrongFile(db.path, "is another object's file")
+    if version == 1:
+        db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
+        for column in ("suspension", "projection", "shape"):
+            db.write(f"ALTER TABLE _melee_object DROP {column}")
+        db.write("UPDATE _melee_object SET format = ?", _FORMAT)
+
+
+@contextlib.contextmanager
+def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Database | None]]:
+    """The store and one object's database as of one moment, for which no step is waited for or held up."""
+    for tries_left in reversed(range(5)):
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            db = None
+            try:
+                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
+                    db = cleanup.enter_context(contextlib.closing(_ObjectFile(snapshot, name, number))).db
+                    _check_object_file(db, name.partition("/")[2])
+            except _WrongFile:
+                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
+                    continue
+                raise
+            yield snapshot, db
+            return
+
+
+# ==== Checkpoints =====================================================================================================
+# Brings the objects' files up to date, which no answer waits for. A crash at any point here needs no recovery:
+#
+#     1. Count the copy in the store, and sync the store. So no file is ever ahead of it.
+#     2. Copy the pages to the file, under the lock that SQLite's readers respect.
+#     3. Later, when the object is idle or the store is large, do both again and sync the file. That *settles* it,
+#        and only then are its rows dropped.
+
+
+class _Copy(NamedTuple):
+    state: _FileState
+    backlog: _Backlog
+    layers: list[int]
+
+
+class _Checkpointer:
+    """The only writer of the objects' files. Its lock is held for all that it does."""
+
+    _TICK = 0.2  # seconds between rounds, and so the shortest pause that counts as a quiet moment
+    _IDLE = 5.0  # seconds without a write, after which a file is settled
+    _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
+    _MOST_PAGES = 256  # of one object, which are copied again and again until it is settled
+
+    def __init__(self, store: _Store, on_wrong_file: Callable[[str], None] = lambda name: None) -> None:
+        self.store, self.folder, self._on_wrong_file = store, store.folder, on_wrong_file
+        self._lock, self._stop = threading.RLock(), threading.Event()
+        self._warned_at = -math.inf
+
+    def start(self) -> None:
+        threading.Thread(target=self._work, name="melee checkpoints", daemon=True).start()
+
+    def _work(self) -> None:
+        commits = 0
+        while not self._stop.wait(self._TICK):
+            is_busy = self.store.wal.commits - commits > 50
+            with self._attempt():
+                if not self._stop.is_set():
+                    self._round(is_busy)
+            commits = self.store.wal.commits
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """A checkpoint that fails loses nothing, so it is only reported."""
         with self._lock:
-            if name in self.marked:
-                self.marked.remove(name)
-                self._released.add(name)
+            try:
+                yield
+            except _Outage as outage:
+                self._warn(outage)
 
-    def flush(self) -> None:
-        self._use(self._flush)
+    def _warn(self, outage: _Outage) -> None:
+        if not self.store.stopped and time.monotonic() > self._warned_at + 10:
+            self._warned_at = time.monotonic()
+            _log.warning("An object's file is behind, and its data stays in the store. %s", outage.message)
 
-    def _flush(self, db: _Database) -> None:
-        if self._unread:
-            self._fill(db, sorted(self._unread))
-        if self.summaries or self.calls or self._released:
-            self._write_pending(db)
+    def _round(self, is_busy: bool) -> None:
+        """While the server is busy, it does only a little more than it must."""
+        self._move_files()
+        with self.store.lock:
+            backlogs, moment = list(self.store.backlogs.items()), time.monotonic()
+        ready = [(number, backlog) for number, backlog in backlogs if backlog.retry_at <= moment]
+        excess = max(0, len(ready) - self._MOST_OBJECTS)
+        behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
+        idle = [number for number, backlog in ready[excess:] if backlog.is_copied and backlog.at < moment - self._IDLE]
+        self._copy(behind[:16] if is_busy else behind, settle=False)
+        self._copy([number for number, _ in ready[:excess]] + idle[: 8 if is_busy else 512], settle=True)
+        self._collect(spare_pages=2048)
 
-    def _write_pending(self, db: _Database) -> None:
-        # Steps note summaries without the lock, so entries are taken one at a time, and put back on failure.
-        released, self._released = self._released, set()
-        summaries = {name: self.summaries.pop(name) for name in list(self.summaries)}
-        calls = {name: self.calls.pop(name) for name in list(self.calls)}
-        try:
-            with db.transaction():
-                this = "WHERE (class, id) = (?, ?)"
-                for name, summary in summaries.items():
-                    db.run(_STORE_SUMMARY, *name.split("/", 1), *summary)
-                for name, called in calls.items():
-                    db.run(f"UPDATE objects SET last_call_at = ? {this}", called, *name.split("/", 1))
-                for name in released:
-                    db.run(f"UPDATE objects SET marked = NULL {this}", *name.split("/", 1))
-                for name in released | {name for name, summary in summaries.items() if not summary.status}:
-                    empty = "coalesce(marked, status, due, expires) IS NULL"
-                    db.run(f"DELETE FROM objects {this} AND {empty}", *name.split("/", 1))
-        except BaseException:
-            self._released |= released
-            for name, summary in summaries.items():
-                self.summaries.setdefault(name, summary)
-            raise
-
-    def select(self, sql: str, *params: Any) -> list[Any]:
-        self.recover_all()
-        return self.glance(sql, *params)
-
-    def glance(self, sql: str, *params: Any) -> list[Any]:
-        """Selects from the rows as they stand, which after a crash may be behind their files."""
-
-        def flush_and_run(db: _Database) -> list[Any]:
-            self._flush(db)
-            return db.run(sql, *params)
-
-        return self._use(flush_and_run)
-
-    def names(self, where: str, *params: Any) -> list[str]:
-        return [name for (name,) in self.select(f"SELECT class || '/' || id FROM objects WHERE {where}", *params)]
+    def flush(self, *, settle: bool = False, only: Callable[[int, _Backlog], bool] = lambda *_: True) -> None:
+        """Brings the files up to date now."""
+        with self._attempt():
+            self._move_files()
+            with self.store.lock:
+                backlogs = [each for each in self.store.backlogs.items() if only(*each)]
+            self._copy([number for number, backlog in backlogs if settle or not backlog.is_copied], settle=settle)
+            if settle:
+                self._collect(spare_pages=0)
 
     def close(self, *, clean: bool) -> None:
+        self._stop.set()
         with self._lock:
-            self._stopped, self._left = "The worker has stopped.", {}
-            if self._db:
-                if clean:
-                    with contextlib.suppress(_Outage):  # the marks cover for it
-                        self._flush(self._db)
-                self._db.close(checkpoint=clean)
+            if clean:
+                self.flush(settle=True)
 
-    def forked(self, reason: str) -> None:
-        """Stops in a forked child, where the locks may be held by threads that it does not have."""
-        self._stopped, self._left, self._lock = reason, {}, threading.RLock()
+    @contextlib.contextmanager
+    def deleting(self) -> Iterator[None]:
+        """Stands around a deletion, and then gives its room back to the disk. A full disk has the reserve for that."""
+        if is_full := self.folder.is_nearly_full():
+            self.folder.drop_reserve()
+            self.store.empty_wal()
+        try:
+            yield
+        finally:
+            with self._attempt():
+                self._move_files()
+                if is_full:
+                    self._collect(spare_pages=0)
+                    self.store.empty_wal("TRUNCATE")
+            self.folder.keep_reserve()
+
+    def _move_files(self) -> None:
+        """Deletes the files of destroyed objects, and then moves those of renamed ones, which may take their place."""
+        for which in ("target IS NULL", "target NOT IN (SELECT path FROM moves)"):
+            if moves := self.store.run(f"SELECT path, target FROM moves WHERE {which}"):
+                self._sync_store()
+                done = [move for move in moves if self._move(*move)]
+                self.folder.sync_folders(self.folder / path for move in done for path in move if path)
+                sql = "DELETE FROM moves WHERE path = ? AND target IS ?"
+                self._in_slices(self.store.run(sql, *move) for move in done)
+
+    def _move(self, path: str, target: str | None) -> bool:
+        try:
+            self.folder.move(self.folder / path, target and self.folder / target)
+        except _Outage as outage:
+            self._warn(outage)
+            return False
+        return True
+
+    def _sync_store(self) -> None:
+        self.store.sync()
+        self.store.wal.verify()  # or the files of another folder could be written
+
+    def _copy(self, numbers: list[int], *, settle: bool) -> None:
+        for start in range(0, len(numbers), 128):
+            with self.store.snapshot() as snapshot, contextlib.ExitStack() as undo:
+                with self.store.lock:
+                    wal, copies = self.store.wal, self.store.write(self._count_copies, numbers[start : start + 128])
+                    snapshot.run("SELECT 1 FROM moves LIMIT 1")  # the snapshot must be of this very moment
+                    undo.callback(self._mark_behind, copies)
+                    for each in copies:
+                        each.backlog.changed, each.backlog.is_copied = set(), True
+                self._sync_store()
+                sizes = {each.state: self._try_to_write(snapshot.db, each, settle) for each in copies}
+                undo.pop_all()
+            settled = [(each, size) for each in copies if (size := sizes[each.state])]
+            new = [each.state.name for each, _ in settled if each.state.stamp is None]
+            self.folder.sync_folders(map(self.folder.object_path, new))
+            if settled:
+                self._in_slices((step for each, size in settled for step in self._drop_settled(each, size)), wal)
+
+    def _count_copies(self, numbers: list[int]) -> list[_Copy]:
+        store, copies = self.store, []
+        chosen = "WHERE number IN (SELECT value FROM json_each(?))"
+        if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
+            chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
+        store.run(f"UPDATE objects SET copies = copies + 1 {chosen}", _dumps(numbers))
+        layers: dict[int, list[int]] = {number: [] for number in numbers}
+        sql = "SELECT object, id FROM layers WHERE object IN (SELECT value FROM json_each(?)) ORDER BY id"
+        for number, layer in store.run(sql, _dumps(numbers)):
+            layers[number].append(layer)
+        for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
+            store.forget_pages(number)
+        for state in _file_states(store.run, chosen, _dumps(numbers)):
+            if layers[state.number]:
+                copies.append(_Copy(state, store.backlogs[state.number], layers[state.number]))
+        return copies
+
+    def _mark_behind(self, copies: list[_Copy], wait: float = 0) -> None:
+        with self.store.lock:
+            for each in copies:
+                each.backlog.is_copied, each.backlog.retry_at = False, time.monotonic() + wait
+
+    def _try_to_write(self, db: _Database, copy: _Copy, settle: bool) -> int | None:
+        """Gives the file's size, if it was synced."""
+        path = self.folder.object_path(copy.state.name)
+        try:
+            with self._locked_file(path, copy.state) as descriptor:
+                count = self._write_pages(db, copy.state, descriptor)
+                if settle or count > self._MOST_PAGES:
+                    if self.folder.durable:
+                        _sync_descriptor(descriptor)
+                    return os.fstat(descriptor).st_size
+        except BlockingIOError:  # another process is reading it
+            self._mark_behind([copy])
+        except (OSError, _Outage) as error:
+            self._mark_behind([copy], wait=_backoff(1))
+            self._warn(error if isinstance(error, _Outage) else _storage_error(path, error))
+            if isinstance(error, _WrongFile):
+                self._on_wrong_file(copy.state.name)
+        return None
+
+    @contextlib.contextmanager
+    def _locked_file(self, path: str, state: _FileState) -> Iterator[int]:
+        if state.stamp is None:
+            self.folder.make_folder(os.path.dirname(path))
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT * (state.stamp is None), 0o644)
+        except FileNotFoundError:
+            raise _WrongFile(path, "is missing") from None
+        try:
+            if not _lock_bytes(descriptor, fcntl.F_WRLCK, *_SQLITE_LOCKS):
+                raise BlockingIOError
+            state.verify(path, descriptor)
+            yield descriptor
+        finally:
+            _lock_bytes(descriptor, fcntl.F_UNLCK, *_SQLITE_LOCKS)  # a forked child may share the descriptor
+            os.close(descriptor)
+
+    @staticmethod
+    def _write_pages(db: _Database, state: _FileState, descriptor: int) -> int:
+        """Copies all of an object's rows, and gives their number. The new stamp goes first."""
+        stamp, size, count = state.stamp_of(state.copies).to_bytes(4), state.page_size, 0
+        if state.stamp is not None:
+            _write_at(descriptor, _with_header(os.pread(descriptor, 100, 0), stamp), 0)
+        first, run = 0, list[bytes]()  # pages that follow each other are written in one call
+        for page, data in db.stream(_READ_PAGES, state.number, 0, _LAST_PAGE):
+            if page != first + len(run) or len(run) == 512:
+                _write_at(descriptor, b"".join(run), first * size)
+                first, run = page, []
+            run.append(data if page else _with_header(data, stamp))
+            count += 1
+        _write_at(descriptor, b"".join(run), first * size)
+        return count
+
+    def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:
+        store, state = self.store, copy.state
+        sql = "UPDATE objects SET stamp = ?, size = ?, copies = 0 WHERE number = ?"
+        store.run(sql, state.stamp_of(state.copies), size, state.number)
+        for layer in copy.layers:  # the earliest first, or an older page would show through
+            yield from self._drop_rows(layer, copy.backlog, state.number)
+        if not copy.backlog.changed:
+            store.forget_pages(state.number)
+
+    def _drop_rows(self, layer: int, backlog: _Backlog, number: int | None) -> Iterator[None]:
+        """Deletes a layer, but for the pages that have changed since the copy."""
+        store, first = self.store, layer << _PAGE_BITS
+        start, last = first, first + _LAST_PAGE
+        while found := store.run("SELECT at FROM pages WHERE at BETWEEN ? AND ? LIMIT 256", start, last):
+            doomed = [at for (at,) in found if at - first not in backlog.changed]
+            store.run("DELETE FROM pages WHERE at IN (SELECT value FROM json_each(?))", _dumps(doomed))
+            if len(found) < 256:
+                break
+            start = found[-1][0] + 1
+            yield
+        if not backlog.changed:
+            store.drop_layer(layer, number)
+        yield
+
+    def _collect(self, spare_pages: int) -> None:
+        """Deletes the garbage layers, and gives the store's free pages back to the disk."""
+        store = self.store
+        with store.lock:
+            garbage = {layer for (layer,) in store.run("SELECT id FROM layers WHERE object IS NULL")} - store.staging
+        if garbage:
+            self._in_slices(step for layer in garbage for step in self._drop_rows(layer, _Backlog(), None))
+        if (free := store.run("PRAGMA freelist_count")[0][0] - spare_pages) > 0:
+            self._in_slices(store.run("PRAGMA incremental_vacuum(32)") for _ in range(0, free, 32))
+
+    def _in_slices(self, steps: Iterator[object], wal: _Wal | None = None) -> None:
+        """Takes steps in transactions of a few milliseconds each, so that other commits get in between."""
+        wal = wal or self.store.wal
+
+        def take_some() -> bool:
+            if wal is not self.store.wal:
+                raise _Outage("StorageError", "The store was opened anew, and may have lost the earlier slices.")
+            until = time.monotonic() + 0.004
+            return any(time.monotonic() > until for _ in steps)
+
+        while self.store.write(take_some):
+            time.sleep(0.001)
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+# ==== Opening the store ===============================================================================================
+# A store is made whole beside its place and then moved there: empty for a new folder, from the files of format 1,
+# or from whatever files are left when it has been lost. One that should be there and is not is never made anew.
+
+
+def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
+    """Shows how far long work has come: in place on a terminal, and otherwise, if it has a name, in the log."""
+    shown, on_terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
+    for count, item in enumerate(items):
+        if time.monotonic() - shown > (0.2 if on_terminal else 2):
+            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{100 * count // len(items)}% done"
+            if on_terminal:
+                print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            elif what:
+                _log.warning("%s", line)
+        yield item
+    if on_terminal:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _open_store(folder: _Folder) -> _Store:
+    """The store of a folder that this process has claimed."""
+    path = folder / "store.sqlite"
+    if folder.is_nearly_full():  # SQLite needs some room to open it
+        folder.drop_reserve()
+    if folder.check_format() == 1 or not (folder.check_format() or folder.exists(path)):
+        _Import(folder).upgrade()
+    else:
+        _refuse_lost_store(folder)
+    if folder.check_format() != _FORMAT:
+        folder.write(folder / "format", b"%d\n" % _FORMAT)
+    store = _Store(folder)
+    try:
+        if folder.exists(folder / "registry.sqlite"):
+            _finish_upgrade(store)
+        folder.keep_reserve()
+    except BaseException:
+        store.close(clean=False)
+        raise
+    return store
+
+
+def _refuse_lost_store(folder: _Folder) -> None:
+    path = folder / "store.sqlite"
+    if not folder.exists(path):
+        raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
+    left_over = folder.exists(f"{path}-wal")
+    try:
+        if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
+            raise apsw.CorruptError("it is empty")
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback((db := folder.connect(path)).close, checkpoint=not left_over)
+            _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
+            for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
+                db.run(f"SELECT 1 FROM {table} LIMIT 1")
+            if os.path.getsize(path) < 2**22 and (found := db.run("PRAGMA quick_check(1)")[0][0]) != "ok":
+                raise apsw.CorruptError(found.rpartition("\n")[2])  # in a large store, damage is found as it is met
+    except (_Outage, apsw.Error) as error:
+        if _may_pass(error):
+            raise
+        raise _LostStore(f"{path} is corrupt ({error.__cause__ or error}). {_LOST_STORE}") from None
+
+
+class _LostStore(Error):
+    """The store is missing or corrupt."""
+
+
+class _Import:
+    """Enters objects' files in a store, as they are. It works through `db`, inside one transaction."""
+
+    db: _Database
+
+    def __init__(self, folder: _Folder) -> None:
+        self.folder, self.taken, self.skipped = folder, list[str](), list[str]()
+        self._serial = itertools.count(1)
+
+    @contextlib.contextmanager
+    def new_store(self) -> Iterator[None]:
+        folder, path, draft = self.folder, self.folder / "store.sqlite", self.folder / "store.draft"
+        folder.remove(draft)
+        with contextlib.closing(folder.create(draft, _empty_image(_STORE_TABLES))) as self.db:
+            with self.db.transaction():
+                yield
+            self.db.run("PRAGMA wal_checkpoint(TRUNCATE)")
+        folder.remove(path)
+        folder.move(draft, path)
+        folder.sync_folders([path])
+
+    @contextlib.contextmanager
+    def _opened(self, class_name: str, path: str) -> Iterator[tuple[_Database, str | None, int]]:
+        """A file with no log beside it, its object's name, and its format. A damaged one is skipped, with a warning."""
+        with contextlib.closing(self.folder.connect(path)) as file:
+            if file.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise _Outage("Busy", f"{path} is in use by another process. Close that, and try again.")
+            [(version, id)] = file.run("SELECT format, id FROM _melee_object")
+            _refuse_newer(path, version)
+            if id is not None and self.folder.object_path(f"{class_name}/{id}") != path:
+                raise ValueError(f"it is a copy of the file of {class_name}/{id}")
+            yield file, None if id is None else f"{class_name}/{id}", version
+
+    def each_file(self, files: list[tuple[str, str]], take: Callable[[_Database, str | None, int], None]) -> None:
+        for class_name, path in _progress(files, f"Reading the files of {self.folder.path}"):
+            self.db.run("SAVEPOINT file")
+            try:
+                with self._opened(class_name, path) as (file, name, version):
+                    take(file, name, version)
+            except (_Outage, apsw.Error, ValueError) as error:
+                if _may_pass(error):
+                    raise
+                self.db.run("ROLLBACK TO file")
+                self.skipped.append(path)
+                _log.warning("%s is left out, and is kept as it is: %s", path, error.__cause__ or error)
+            self.db.run("RELEASE file")
+        self.folder.sync_folders(path for _, path in files)  # or a log that was deleted could come back
+
+    def add_object(self, file: _Database, name: str) -> None:
+        """Its empty layer has the next checkpoint give the file a stamp of its own."""
+        [(created_at, page_size)] = file.run("SELECT created_at, page_size FROM _melee_object, pragma_page_size")
+        with _touching(file.path), open(file.path, "rb") as raw:
+            stamp, size = int.from_bytes(raw.read(28)[24:]), os.fstat(raw.fileno()).st_size
+        [(number,)] = self.db.run(
+            """INSERT INTO objects (name, class, created_at, page_size, stamp, size) VALUES (?, ?, ?, ?, ?, ?)
+            ON CONFLICT DO UPDATE SET (created_at, page_size, stamp, size, copies, shape) = (?3, ?4, ?5, ?6, 0, '')
+            RETURNING number""",
+            *(name, name.partition("/")[0], created_at, page_size, stamp, size),
+        )
+        self.db.run("UPDATE layers SET object = NULL WHERE object = ?", number)
+        self.db.run("INSERT INTO layers VALUES (NULL, ?)", number)
+
+    def take(self, file: _Database, name: str | None, version: int) -> None:
+        """Enters a file's object, if it holds one, and none of the work that a file of format 1 may have."""
+        if name and file.run("SELECT 1 FROM _melee_object WHERE created_at NOT NULL"):
+            if (found := file.run("PRAGMA quick_check(1)")[0][0]) != "ok":
+                raise ValueError(found.rpartition("\n")[2])
+            self.add_object(file, name)
+            self.taken.append(name)
+
+    # Format 1, in which each file had its own jobs and receipts, and app.db had the log
+
+    def upgrade(self) -> None:
+        """Until the folder's format is written, all of this changes nothing that format 1 can see."""
+        folder = self.folder
+        files = folder.object_paths()
+        if not files and not folder.check_format():
+            return folder.write(folder / "store.sqlite", _empty_image(_STORE_TABLES))
+        with self.new_store():
+            self.db.run("CREATE TEMP TABLE delivered (uid PRIMARY KEY, reply)")
+            self._import_registry({path for _, path in files})
+            self._import_log()
+            self.each_file(files, self._import_file)
+            self._end_deliveries()
+            self.db.run("DELETE FROM objects WHERE created_at IS NULL")
+        Path(folder / "registry.sqlite").touch()  # which stays until `_finish_upgrade` is done
+
+    def _import_registry(self, paths: set[str]) -> None:
+        """It has the order of the objects, and the names of those whose files are corrupt. It may itself be lost."""
+        with contextlib.suppress(_Outage, apsw.Error), contextlib.ExitStack() as cleanup:
+            registry = cleanup.enter_context(contextlib.closing(self.folder.connect(self.folder / "registry.sqlite")))
+            sql = "SELECT class || '/' || id, class, created_at, last_call_at FROM objects ORDER BY rowid"
+            rows = [row for row in registry.run(sql) if self.folder.object_path(row[0]) in paths]
+            columns = "name, class, created_at, last_call_at, page_size, stamp, size"
+            self.db.run_many(f"INSERT INTO objects ({columns}) VALUES (?, ?, ?, ?, {_PAGE_SIZE}, -1, -1)", rows)
+
+    def _import_log(self) -> None:
+        if not self.folder.exists(path := self.folder / "app.sqlite"):
+            return
+        with contextlib.closing(self.folder.connect(path)) as shared:
+            if shared.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
+                entries = shared.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
+                self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
+                self.db.run_many(
+                    "INSERT INTO delivered VALUES (?, '{}')", shared.run("SELECT key FROM _melee_receipts")
+                )
+            self.start_log_after_cursors(shared)
+
+    def start_log_after_cursors(self, shared: _Database) -> None:
+        """A consumer would skip a new entry that had the position of one that it has read."""
+        [(read,)] = shared.run("SELECT coalesce(max(position), 0) FROM _melee_cursors")
+        self.db.run("INSERT OR IGNORE INTO log VALUES (?1, NULL, NULL, NULL, NULL)", read)
+        self.db.run("DELETE FROM log WHERE topic IS NULL")
+
+    def _import_file(self, file: _Database, name: str | None, version: int) -> None:
+        if version != 1:
+            raise _LostStore(f"{self.folder / 'store.sqlite'} is missing, and {file.path} needs it. {_LOST_STORE}")
+        [(created_at, suspension)] = file.run("SELECT created_at, suspension FROM _melee_object")
+        if name is None or created_at is None:  # it was kept only for what it still owed
+            self.db.run("INSERT INTO moves VALUES (?, NULL)", os.path.relpath(file.path, self.folder.path))
+            self.db.run("DELETE FROM objects WHERE name = ?", name)
+        else:
+            self.add_object(file, name)
+            self.db.run("UPDATE objects SET suspension = ? WHERE name = ?", suspension, name)
+        for key, origin, *receipt in file.stream(
+            "SELECT key, origin, fingerprint, expires, reply FROM _melee_receipts"
+        ):
+            if origin:
+                self.db.run("REPLACE INTO delivered VALUES (?, ?)", key, receipt[-1])
+            else:
+                self.db.run("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", name, key, *receipt)
+        for seq, box, due, key, target, body in file.stream("SELECT * FROM _melee_jobs ORDER BY seq"):
+            job = self._job(name or "", seq, box, due, key, target, json.loads(body))
+            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job[:-1], _dumps(job.body))
+
+    def _job(self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, body: _Dict) -> _Job:
+        job = _Job(next(self._serial), name, "own", "message", due if box == "delayed" else _AT_ONCE, key, body=body)
+        if seq == 0:
+            cause, is_fatal = body.pop("error", None), body.pop("fatal", False)
+            body |= {"due": due} if is_fatal else {}
+            return job._replace(kind="timer", due=_FIRST if is_fatal else due, key=_TIMER_KEY, cause=cause)
+        if target == "operation":
+            return job._replace(queue="operation", kind="operation", due=due or _AT_ONCE)
+        if "origin" in body:  # a message that its receiver died on, of which its sender has the original
+            return job._replace(kind=cast(Any, "fatal copy"), key=body["receipt"])
+        job = job._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
+        if target is None:
+            return job._replace(due=_FIRST) if seq == -1 else job
+        return job._replace(receiver=target) if box == "delayed" else job._replace(object=target, queue="inbox")
+
+    def _end_deliveries(self) -> None:
+        """A message was in its sender's file until some time after it had arrived, as its receipt there showed."""
+        arrived = "FROM jobs JOIN delivered ON uid = body ->> 'uid' WHERE queue = 'inbox' AND kind = 'message'"
+        self.db.run(f"""
+            CREATE TEMP TABLE fatal AS SELECT key AS uid, object AS holder FROM jobs WHERE kind = 'fatal copy';
+            DELETE FROM jobs WHERE kind = 'fatal copy';
+            UPDATE jobs SET (object, queue, due) = (holder, 'own', {_FIRST}) FROM fatal WHERE uid = body ->> 'uid';
+            INSERT INTO jobs (object, queue, kind, due, body) SELECT sender, 'inbox', 'message', {_AT_ONCE},
+                json_object('method', reply_to, 'args', json('[]'), 'reply', json(reply))
+                {arrived} AND reply_to NOT NULL ORDER BY seq;
+            DELETE FROM jobs WHERE seq IN (SELECT seq {arrived});
+            INSERT INTO log (topic, publisher, at, value)
+                SELECT body ->> 'topic', sender, body ->> 'at', body -> 'value'
+                FROM jobs WHERE object = 'log' ORDER BY seq;
+            DELETE FROM jobs WHERE object = 'log'""")
+
+
+def _finish_upgrade(store: _Store) -> None:
+    """Clears away what only format 1 needed, and gives each file its stamp."""
+    folder, checkpointer = store.folder, _Checkpointer(store)
+    for share in _progress(list(range(20)), f"Upgrading {folder.path}"):
+        checkpointer.flush(settle=True, only=functools.partial(lambda share, number, _: number % 20 == share, share))
+    if folder.exists(path := folder / "app.sqlite"):
+        with contextlib.closing(folder.connect(path, "FULL")) as shared:
+            shared.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
+    folder.remove(folder / "registry.sqlite")
+
+
+def _rebuild_store(folder: _Folder) -> _Dict:
+    """Takes the objects' files as they are, and says what was lost. A store that can be read keeps all the rest."""
+    path, importer = folder / "store.sqlite", _Import(folder)
+    aside = next(each for count in itertools.count(1) if not folder.exists(each := folder / f"store.{count}.old"))
+    if (wrong := _wrong_files(folder)) is None:
+        for suffix in ("-wal", ""):
+            folder.move(path + suffix, aside + suffix)
+        with importer.new_store():
+            importer.each_file(folder.object_paths(), importer.take)
+            if folder.exists(folder / "app.sqlite"):
+                with contextlib.closing(folder.connect(folder / "app.sqlite")) as shared:
+                    importer.start_log_after_cursors(shared)
+        folder.write(folder / "format", b"%d\n" % _FORMAT)
+        lost = ["Every timer, message, operation, stored reply, suspension and unread entry of the log."]
+        lost += ["Any change that had not yet reached its object's file."]
+    else:
+        with contextlib.closing(folder.connect(path, "FULL")) as importer.db:
+            importer.db.run("VACUUM INTO ?", aside)
+            lost = _accept_files(importer, wrong)
+    lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]
+    return {"old_store": aside if folder.exists(aside) else None, "taken": len(importer.taken), "lost": lost}
+
+
+def _wrong_files(folder: _Folder) -> set[str] | None:
+    """Brings the files up to date, and names the objects whose files are wrong. It gives None if the store is lost."""
+    try:
+        with contextlib.closing(_open_store(folder)) as store:
+            if store.run("PRAGMA quick_check(1)") != [("ok",)]:
+                return None
+            _Checkpointer(store).flush(settle=True)
+            wrong = set()
+            for name, number in store.run("SELECT name, number FROM objects"):
+                try:
+                    with contextlib.closing(_ObjectFile(store, name, number)) as file:
+                        _check_object_file(file.db, name.partition("/")[2])
+                except _Outage as outage:
+                    if _may_pass(outage) and not isinstance(outage, _WrongFile):
+                        raise
+                    wrong.add(name)
+            return wrong
+    except (_LostStore, _Outage) as error:
+        if _may_pass(error):
+            raise
+        return None
+
+
+def _accept_files(importer: _Import, wrong: set[str]) -> list[str]:
+    """Makes a store agree with the files that are missing, put back or new, and says what that loses."""
+    db, folder = importer.db, importer.folder
+    db.define("file_of", _file_of)
+    right = {folder.object_path(name) for (name,) in db.run("SELECT name FROM objects") if name not in wrong}
+    right |= {folder / path for (path,) in db.run("SELECT path FROM moves")}
+    missing = [name for name in sorted(wrong) if not folder.exists(folder.object_path(name))]
+    with db.transaction():
+        for name, sql in itertools.product(missing, _forget_objects("name = ?1", "object = ?1")):
+            db.run(sql, name)
+        importer.each_file([file for file in folder.object_paths() if file[1] not in right], importer.take)
+    lost = [f"{name}: its file is missing, so it is gone." for name in missing]
+    return lost + [f"{name}: whatever its file lacks of its latest state." for name in importer.taken if name in wrong]
 
 
 # ==== The app's database ==============================================================================================
-# One file for the whole app, which also holds the log and its consumers' cursors. Other processes may use
+# One ordinary file for the whole app, which also holds the consumers' places in the log. Other processes may use
 # it too, so each commit is synced before it can be seen. Readers never wait for the writer.
 
-_APP_TABLES = f"""{_SHARED_TABLES}
-CREATE TABLE _melee_log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, value, class, id, at);
-CREATE INDEX _melee_log_topic ON _melee_log (topic);
+_APP_TABLES = f"""{_MIGRATIONS_TABLE}
 CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
 """
 
@@ -2291,8 +3392,8 @@ class _SharedTransaction(_Transaction):
     """A transaction on app.db. It takes the writer's turn only when it is first used."""
 
     def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
-        super().__init__(shared.turn, lease)
-        self.shared, self._begun = shared, False
+        super().__init__("app.db", lease)
+        self.shared, self.turn, self._begun = shared, shared.turn, False
 
     @property
     def started(self) -> bool:
@@ -2306,7 +3407,8 @@ class _SharedTransaction(_Transaction):
         """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
         self.lease.before_visit = None
         if not self.started and not self.over:
-            self._begun = self.turn.take(self.lease)
+            self.turn.take(self.lease)
+            self._begun = True
             super().use(self._begin)
 
     def _begin(self) -> None:
@@ -2328,8 +3430,31 @@ class _SharedTransaction(_Transaction):
         """Runs SQL of ours."""
         return self.use(lambda: self.db.write(sql, *params))
 
+    def commit(self) -> None:
+        self.lease.sync()  # what is written here may come from an object's commit
+        self.db.commit()
+        self.shared.verify()
+
+    def seize(self, heir: _Lease) -> bool:
+        """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
+        while not self.lock.acquire(timeout=0.002):
+            with _waits, contextlib.suppress(apsw.Error, AttributeError):
+                if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
+                    self.db.connection.interrupt()
+        try:
+            with _waits:
+                if self.over or self.turn.holder is not self.lease:
+                    return False
+                self.over = True
+                self.turn.hand_to(heir)
+                return True
+        finally:
+            self.lock.release()
+
 
 class _SharedDatabase:
+    """app.db in this process. Its turn guards the writer. A thread owns the reader that it has popped."""
+
     _inherited: ClassVar[set[str]] = set()  # open at a fork, so SQLite takes the parent's locks on them for its own
 
     def __init__(self, host: _Host, folder: _Folder) -> None:
@@ -2339,6 +3464,7 @@ class _SharedDatabase:
         self.schema = _Schema()
         self._migrated: _Schema | None = None
         self._writer: _Database | None = None
+        self._wal: _Wal | None = None
         self._readers: list[_Database] = []
 
     @property
@@ -2356,7 +3482,9 @@ class _SharedDatabase:
         if self.is_open:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
-        self._writer, self._readers, self.turn = None, [], _Turn("app.db")
+        if self._wal:
+            self._wal.forked()
+        self._writer, self._wal, self._readers, self.turn = None, None, [], _Turn("app.db")
 
     def _check_usable(self) -> None:
         if self.host.closed:
@@ -2368,14 +3496,13 @@ class _SharedDatabase:
     def writer(self) -> _Database:
         """The writing connection, opened and migrated. The caller holds the turn."""
         self._check_usable()
+        try:
+            self.verify()
+        except _Outage:  # nothing is lost by starting over, on the file that is there now
+            self._disconnect(checkpoint=False)
         if self._writer and self._writer.suspect:
-            self._writer.close()
-            self._writer = None
-        if self._writer is None and not self.folder.exists(self.path):
-            with self.folder.alone():
-                if not self.folder.exists(self.path):
-                    self._writer = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
-        self._writer = self._writer or self.folder.connect(self.path, "FULL")
+            self._disconnect(checkpoint=True)
+        self._writer = self._writer or self._connect()
         if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
             try:
                 _migrate(self._writer, schema)
@@ -2384,13 +3511,45 @@ class _SharedDatabase:
             self._migrated = schema
         return self._writer
 
+    def _connect(self) -> _Database:
+        if self.folder.is_lost():
+            raise _Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
+        db = None
+        if not self.folder.exists(self.path):
+            with self.folder.alone():
+                if not self.folder.exists(self.path):
+                    db = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
+        db = db or self.folder.connect(self.path, "FULL")
+        try:
+            is_logged = db.run("PRAGMA journal_mode") == [("wal",)]  # a copy that was put back may not be
+            self._wal = _Wal(self.path, durable=self.folder.durable and is_logged)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def verify(self) -> None:
+        """Raises unless the file that is open is still the one in the data folder."""
+        if self._wal:
+            self._wal.verify()
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        connections, wal = [*self._readers, self._writer], self._wal
+        self._readers, self._writer, self._wal, self._migrated = [], None, None, None
+
+        def close_all() -> None:
+            for db in filter(None, connections):
+                db.close(checkpoint=checkpoint)
+
+        wal.close(close_all) if wal else close_all()
+
     def current(self) -> _SharedTransaction | None:
         """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
         for transaction in reversed(_here.lease.transactions) if _here.lease else ():
-            if transaction.turn is self.turn:
+            if isinstance(transaction, _SharedTransaction) and transaction.turn is self.turn:
                 if transaction not in _within.get():
                     raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
-                return cast(_SharedTransaction, transaction)
+                return transaction
             if transaction.job and transaction.job.seq is not None:
                 break
         return None
@@ -2408,8 +3567,7 @@ class _SharedDatabase:
                 with transaction:
                     yield transaction
                 if transaction.started:
-                    lease.sync()  # what is written here may come from an object's commit
-                    transaction.db.commit()
+                    transaction.commit()
             finally:
                 _within.set(outer)
                 if transaction.started:
@@ -2461,10 +3619,7 @@ class _SharedDatabase:
         with _Lease(self.host) as lease:
             self.turn.take(lease)
             try:
-                connections, self._readers = [*self._readers, self._writer], []
-                self._writer = self._migrated = None
-                for db in filter(None, connections):
-                    db.close(checkpoint=clean)
+                self._disconnect(checkpoint=clean and not self.folder.is_lost())
             finally:
                 self.turn.release(lease)
 
@@ -2473,7 +3628,7 @@ class _SharedDatabase:
         schema, self.schema = self.schema, _Schema()
         try:
             with self.transaction() as transaction:
-                transaction.run("DELETE FROM _melee_log; DELETE FROM _melee_cursors; DELETE FROM _melee_receipts")
+                transaction.run("DELETE FROM _melee_cursors")
                 transaction.use(transaction.db.drop_user_schema)
         except (_Outage, apsw.Error) as error:
             if _may_pass(error):
@@ -2636,13 +3791,13 @@ class _Step(_Transaction):
     sender: str | None = None
     destroyed = False
 
-    def __init__(self, turn: _Turn, lease: _Lease, file: _ObjectFile, host: _Host) -> None:
-        super().__init__(turn, lease)
-        self.file, self.db, self.host = file, file.db, host
+    def __init__(self, name: str, lease: _Lease, db: _Database, effects: _Effects, host: _Host) -> None:
+        super().__init__(name, lease)
+        self.db, self.effects, self.host = db, effects, host
 
     def alive(self) -> Self:
         if self.destroyed:
-            raise Destroyed(f"{self.turn.name} was destroyed earlier in this step.")
+            raise Destroyed(f"{self.name} was destroyed earlier in this step.")
         return self
 
     def change(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
@@ -2657,14 +3812,16 @@ class _Step(_Transaction):
             return self.host.now() + _seconds(after, "after")
         return None if at is None else _instant(at, "at")
 
-    def save(self) -> None:
-        self.file.flush()
-        super().save()
-
-    def restore(self) -> None:
-        super().restore()
-        self.destroyed = False
-        self.file.reload()
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        count = len(self.effects.statements)
+        try:
+            with super().savepoint():
+                yield
+        except BaseException:
+            self.use(self.effects.undo_to, count)
+            self.destroyed = False
+            raise
 
 
 class _Storage(_Sql):
@@ -2687,21 +3844,22 @@ class _Storage(_Sql):
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
         step = self._step.alive()
-        text = step.use(step.file.get, self._key(key))
-        return default if text is None else _loads(text)[0]
+        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
+        return _loads(rows[0][0])[0] if rows else default
 
     def put(self, key: str, value: _T) -> _T:
         """Stores a value under a key, and gives it back."""
         step = self._step.alive()
         if len(self._key(key)) > _MAX_KEY // 4 and len(key[: _MAX_KEY + 1].encode()) > _MAX_KEY:
             raise _BadInput(f"The key is past the limit of {_MAX_KEY:,} bytes.", 413)
-        step.change(step.file.put, key, _stored_form(value, "value"))
+        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+        step.change(step.db.write, sql, key, _stored_form(value, "value"))
         return value
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._step.alive()
-        return step.change(step.file.delete, self._key(key))
+        return bool(step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key)))
 
     if not TYPE_CHECKING:
 
@@ -3002,7 +4160,7 @@ class Durable:
 
     @property
     def id(self) -> str:
-        return self._melee_storage._step.turn.name.partition("/")[2]
+        return self._melee_storage._step.name.partition("/")[2]
 
     @property
     def storage(self) -> _Storage:
@@ -3014,7 +4172,7 @@ class Durable:
 
     @property
     def log(self) -> _Log:
-        return _Log(self._melee_storage._step.turn.name)
+        return _Log(self._melee_storage._step.name)
 
     def timer(
         self,
@@ -3025,7 +4183,7 @@ class Durable:
     ) -> None:
         """Sets the one timer, in place of any other. With `every` it repeats, without drift."""
         step = self._melee_storage._step.alive()
-        due, body = step.due(after, at), None
+        due, body = step.due(after, at), {}
         if every is not None:
             period = _seconds(every, "every")
             if period < 0.001:
@@ -3034,17 +4192,17 @@ class Durable:
             body = {"every": period, "first": due}
         if due is None:
             raise TypeError("timer() takes after=, at= or every=.")
-        step.change(step.file.set_timer, due, body)
+        step.change(step.effects.set_timer, due, body)
 
     def cancel_timer(self) -> None:
         """Clears the timer, if it is set."""
         step = self._melee_storage._step.alive()
-        step.change(step.file.set_timer, None)
+        step.change(step.effects.cancel_timer)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_storage._step
-        step.change(step.file.refuse_dropping_operation, "destroy()")
+        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
 
 
@@ -3067,15 +4225,18 @@ class _Outbox:
         step = self._storage._step
         handle, receiver = _addressee(method, "outbox.send")
         body = {"method": receiver.name, "args": receiver.arguments(args), "create": handle._create}
-        body |= {"then": self._own(then, "then", 1), "sender": step.turn.name, "uid": os.urandom(16).hex()}
-        target = None if handle._name == step.turn.name else handle._name
+        body["sender"], reply_to = step.name, self._own(then, "then", 1)
+        target = None if handle._name == step.name else handle._name
         if target and receiver.name not in handle._public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
-        if due is None:
-            self._add(_Job(None, "outbox" if target else "mailbox", 0, None, target, body), key)
-        else:
-            self._add(_Job(None, "delayed", due, key, target, body), key)
+        self._free(key)
+        if target and due is None:
+            return step.change(step.effects.send, target, reply_to, body)
+        due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
+        step.change(
+            step.effects.add, _Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, None, body)
+        )
 
     def start(
         self,
@@ -3096,44 +4257,35 @@ class _Outbox:
         step.host.program.operations.setdefault(operation.__name__, operation)
         body: _Dict = {"operation": operation.__name__, "args": _cross_each(args), "uid": os.urandom(16).hex()}
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
-        # In a sandbox operations wait for `settle`, yet count as under way from their commit.
-        body |= {"run": cast(Any, step.host).run_id, "begun": policy.at_most_once and step.host.sandboxed}
-        self._add(_Job(None, "outbox", 0, key, _OPERATION, body), _text(key, "An operation's key"))
+        body |= {"run": step.host.run_id, "begun": False}
+        self._free(key := _text(key, "An operation's key"))
+        step.change(step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body))
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
-        body = {"topic": _text(topic, "A topic"), "value": _cross(value, "value"), "uid": os.urandom(16).hex()}
-        self._add(_Job(None, "outbox", 0, None, _LOG, body | {"at": self._storage._step.host.now()}), None)
+        step = self._storage._step
+        step.change(step.effects.publish, _text(topic, "A topic"), _stored_form(value, "value"), step.host.now())
 
     def cancel(self, key: str) -> bool:
         """Drops the delayed message under a key, and says whether there was one."""
-        return self._storage._step.change(self._free, key, f"cancel({key!r})")
+        step = self._storage._step
+        return step.change(step.effects.free, step.name, _text(key, "A key"), f"cancel({key!r})")
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
         step = self._storage._step
-        rows = step.use(step.db.run, "SELECT seq, key FROM _melee_jobs WHERE key IS NOT NULL")
-        return [key for _, key in sorted(rows)]
+        return step.use(step.effects.keys, step.name)
 
-    def _add(self, job: _Job, key: str | None) -> None:
+    def _free(self, key: str | None) -> None:
         step = self._storage._step
         if key is not None:
-            step.change(self._free, key, f"Using the key {key!r} again")
-        step.change(step.file.add_job, job, _encode)
-
-    def _free(self, key: str, action: str) -> bool:
-        step = self._storage._step
-        step.file.refuse_dropping_operation(action, _text(key, "A key"))
-        jobs = step.file.jobs("key = ?", key)
-        for job in jobs:
-            step.file.remove_job(job)
-        return bool(jobs)
+            step.change(step.effects.free, step.name, _text(key, "A key"), f"Using the key {key!r} again")
 
     def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
         if method is None:
             return None
         handle, own = _addressee(method, f"{role}=")
-        if handle._name != self._storage._step.turn.name:
+        if handle._name != self._storage._step.name:
             raise TypeError(f"{role}= takes a method of this object, such as self.done.")
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
@@ -3722,7 +4874,7 @@ class _Class:
     image: bytes  # a new object's file
     projection: _Method | None
     index: tuple[str, ...]
-    shape: str | None  # a fingerprint of all that decides its projection
+    shape: str  # a fingerprint of all that decides its projection
     loads: bool  # whether it has an on_load
 
     def method(self, name: str, *, public: bool = True) -> _Method:
@@ -3783,7 +4935,7 @@ def _rehearse(schema: _Schema, tables: str) -> bytes:
     """Applies migrations to a database with only our tables, and gives the image that new files start from."""
     if not schema.migrations:
         return _empty_image(tables)
-    with contextlib.closing(_Database.in_memory(schema=tables)) as db:
+    with contextlib.closing(_Database.in_memory(tables=tables)) as db:
         _migrate(db, schema)
         _refuse_lost_parents(db, schema.migrations)
         seeded = any(db.run(f"SELECT 1 FROM {_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
@@ -3943,7 +5095,7 @@ class _Build:
             self._fault(_place(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
         view = marked[0] if marked else None
         index = getattr(view.function, "melee_index", ()) if view else ()
-        shape = _shape(cls, view, schema) if view else None
+        shape = _shape(cls, view, schema) if view else ""
         self.program.classes[name] = _Class(cls, handle, schema, image, view, index, shape, "on_load" in members)
 
     def _check_method(self, member: Callable[..., Any]) -> None:
@@ -4118,92 +5270,66 @@ class _Build:
 
 
 # ==== The agenda ======================================================================================================
-# What is due, and when. It has no thread and no clock: the server and the sandbox each drive it.
-
-
-class _Lane:
-    """The jobs that one object has ready for one target, in order. An operation has a lane to itself."""
-
-    def __init__(self, sender: str, target: str, key: str) -> None:
-        self.sender, self.target, self.key = sender, target, key
-        self.seqs: deque[int] = deque()
-        self.parked = False
-        self.outcome: tuple[str, Any] | None = None  # an operation's, until it is stored
-
-
-class _Feed:
-    """A method's latest result, as an event shared by all who watch it."""
-
-    def __init__(self, name: str, method: str, args: list[Any], view: str | None) -> None:
-        self.name, self.method, self.args, self.view = name, method, args, view
-        self.stale, self.ended, self.at = True, False, 0.0
-        self.computed = self.shown = (0, b"")  # a count and an event; only what is on disk is shown
-        self.viewers: set[Callable[[], None]] = set()
-        self.lock = threading.Lock()
-
-
-class _Chore(NamedTuple):
-    kind: Literal["plan", "project", "consume", "sweep"]
-    name: str = ""  # the classes to plan for, the class to project, or the consumer
-
-
-_Item = str | _Lane | _Feed | _Chore  # a str is an object with a step of its own to take
+# When each task is next worth running. It has no thread and no clock: the server and the sandbox each drive it.
+# It holds hints and no facts. A task asks the store what is due, so one that runs too early does no harm, and the
+# task "plan" fills an empty agenda from the store.
 
 
 class _Agenda:
-    """Items by due time, where 0 is at once. An item is never handed out again before it is done."""
+    """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
 
     def __init__(self) -> None:
-        self.running: set[_Item] = set()
+        self.running: set[_Task] = set()
         self.wake: Callable[[float], None] = lambda due: None
-        self._dues: dict[_Item, float] = {}
-        self._later: list[tuple[float, int, _Item]] = []  # these two also hold entries that were replaced
-        self._ready: deque[tuple[float, _Item]] = deque()
+        self._dues: dict[_Task, float] = {}
+        self._later: list[tuple[float, int, _Task]] = []  # these two also hold entries that were replaced
+        self._ready: deque[tuple[float, _Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
 
-    def plan(self, item: _Item, due: float | None, *, unless_earlier: bool = False) -> None:
+    def plan(self, task: _Task, due: float | None, *, unless_earlier: bool = False) -> None:
         with self._lock:
             if due is None:
-                self._dues.pop(item, None)
+                self._dues.pop(task, None)
                 return
-            planned = self._dues.get(item, math.inf)
+            due = 0 if due <= _AT_ONCE else due
+            planned = self._dues.get(task, math.inf)
             if planned == due or (unless_earlier and planned < due):
                 return
-            self._dues[item] = due
-            if item in self.running:
+            self._dues[task] = due
+            if task in self.running:
                 return
-            self._enter(item, due)
+            self._enter(task, due)
         self.wake(due)
 
-    def _enter(self, item: _Item, due: float) -> None:
+    def _enter(self, task: _Task, due: float) -> None:
         if not due:
-            self._ready.append((due, item))
+            self._ready.append((due, task))
             return
         if len(self._later) > 2 * len(self._dues) + 1000:
             self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
-        heapq.heappush(self._later, (due, next(self._order), item))
+        heapq.heappush(self._later, (due, next(self._order), task))
 
-    def take(self, time: float, limit: float = math.inf) -> _Item | None:
-        """The next item that is due, unless `limit` are running."""
+    def take(self, time: float, limit: float = math.inf) -> _Task | None:
+        """The next task that is due, unless `limit` are running."""
         with self._lock:
             while self._later and self._later[0][0] <= time:
-                due, _, item = heapq.heappop(self._later)
-                self._ready.append((due, item))
+                due, _, task = heapq.heappop(self._later)
+                self._ready.append((due, task))
             while self._ready and len(self.running) < limit:
-                due, item = self._ready.popleft()
-                if self._dues.get(item) == due and item not in self.running:
-                    del self._dues[item]
-                    self.running.add(item)
-                    return item
+                due, task = self._ready.popleft()
+                if self._dues.get(task) == due and task not in self.running:
+                    del self._dues[task]
+                    self.running.add(task)
+                    return task
             return None
 
-    def done(self, item: _Item) -> None:
+    def done(self, task: _Task) -> None:
         with self._lock:
-            self.running.remove(item)
-            due = self._dues.get(item)
+            self.running.remove(task)
+            due = self._dues.get(task)
             if due is not None:
-                self._enter(item, due)
+                self._enter(task, due)
         self.wake(due or 0)
 
     def next_due(self) -> float:
@@ -4214,370 +5340,411 @@ class _Agenda:
             return self._later[0][0] if self._later else math.inf
 
 
+class _Sweeps:
+    """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
+
+    def __init__(self, host: _Host, agenda: _Agenda) -> None:
+        self._host, self._agenda, self._started = host, agenda, host.now()
+
+    def plan(self, earliest: float | None) -> None:
+        if (every := self._host.program.app.sweep) and earliest is not None:
+            past, until = self._host.now() - self._started, earliest - self._started
+            rounds = max(past // every + 1, math.ceil(until / every))
+            self._agenda.plan(_Task("sweep"), self._started + rounds * every, unless_earlier=True)
+
+
+class _Feed:
+    """A method's latest result, as an event shared by all who watch it. The object's turn guards all but `shown`."""
+
+    def __init__(self, name: str, method: str, args: list[Any], view: str | None, group: object) -> None:
+        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
+        self.stale, self.ended, self.at = True, False, 0.0
+        self.computed = self.shown = (0, b"")  # a count and an event; only what is on disk is shown
+        self.viewers: set[Callable[[], None]] = set()
+        self.lock = threading.Lock()  # for `shown`
+
+
+class _Feeds:
+    """The feeds that someone is watching. Each keeps its object's group alive, so what nobody holds goes by itself."""
+
+    def __init__(self, agenda: _Agenda) -> None:
+        self._agenda, self._lock = agenda, threading.Lock()
+        self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, _Feed]]
+        self._groups = weakref.WeakValueDictionary()
+
+    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> _Feed:
+        with self._lock:
+            group = self._groups.setdefault(name, weakref.WeakValueDictionary())
+            return group.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view, group))
+
+    def all(self) -> list[_Feed]:
+        with self._lock:
+            return [feed for group in self._groups.values() for feed in group.values()] if self._groups else []
+
+    def invalidate(self, name: str, *, ended: bool = False) -> None:
+        if name in self._groups:
+            with self._lock:
+                feeds = list((self._groups.pop if ended else self._groups.get)(name, {}).values())
+            for feed in feeds:
+                feed.stale, feed.ended = True, ended
+                self._agenda.plan(_Task("feed", feed), 0)
+
+
 # ==== Loaded objects ==================================================================================================
-# The one way to an object's file: `_Visit` takes its turn, and `_Commit` makes a transaction of what happens there.
-# After each commit the registry, the agenda and the object's watchers hear what the file now holds.
+# The one way to an object is a `_Visit`, which holds its turn. What the visitor does stays private to its `_Object`
+# until `commit`. So there is one way to abort, for an error, a Ctrl-C and a deadline alike: the object is dropped,
+# and the next visitor loads it anew. A thread that is stuck keeps its dropped object, and can commit it nowhere.
 
 
-class _Slot(_Turn):
-    """An object's place in memory. Only the holder of its turn touches it."""
+class _ObjectTurn(_Turn):
+    """An object's turn, and what is loaded of it. `_waits` guards every attribute."""
 
-    file: _ObjectFile
-    loaded = False
+    def __init__(self, table: _Objects, name: str) -> None:
+        super().__init__(name)
+        self.table, self.class_name = table, name.partition("/")[0]
+        self.object: _Object | None = None
+        self.used, self.weight = 0.0, 0  # while it is idle: since when, and the bytes of pages that it may have cached
+
+    def release(self, lease: _Lease) -> None:
+        with _waits:
+            evicted = self.table.rest(self) if self.pass_on(lease) and self.holder is None else ()
+        for obj in evicted:
+            obj.drop_step()
+
+
+class _Object:
+    """An object as its visitor has it. Its columns are as last committed."""
+
+    lease: _Lease  # its visitor's
+    file: _ObjectFile | None = None  # opened when it is first needed
     built: _Class | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
-    summary = _NO_FILE
-    taken = 0  # the last job of its outbox that has been put in a lane
-    used = 0.0
+    is_stale = False  # whether the store has changed under it, so that it is not to be visited again
+    is_void = False  # whether a reset has come after it in the order, and so has erased whatever it still does
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.class_name, _, self.id = name.partition("/")
-        self.lanes: dict[str, _Lane] = {}
+    def __init__(self, turn: _ObjectTurn, store: _StoreView) -> None:
+        self.turn, self.wal, self.effects = turn, store.wal, _Effects(store)
+        self.commit = store.wal.commits if store.wal else 0  # the last one that may have changed it
+        [(number, suspension, projection, shape, due)] = store.run(
+            f"SELECT number, suspension, projection, coalesce(shape, ''), ({_FIRST_DUE})"
+            " FROM (SELECT 1) LEFT JOIN objects ON name = ?1",
+            turn.name,
+        )
+        self.number: int | None = number  # None if there is no such object
+        self.suspension: str | None = suspension
+        self.projection: str | None = projection
+        self.shape: str = shape
+        self.due: float | None = due  # of the first job in its own queue
 
     @property
-    def exists(self) -> bool:
-        return self.loaded and self.file.created_at is not None
+    def name(self) -> str:
+        return self.turn.name
+
+    @property
+    def id(self) -> str:
+        return self.turn.name.partition("/")[2]
+
+    def wrote(self) -> bool:
+        return bool(self.effects.statements) or (self.file is not None and self.file.db.wrote())
+
+    def drop_step(self) -> None:
+        """Undoes all that has not been committed, and drops the instance."""
+        file, self.file, self.built, self.instance = self.file, None, None, None
+        self.effects.clear()
+        if file:
+            file.close()
 
 
 class _Visit:
-    """Holds an object's turn, with its file open if it has one. Outside a request it ends with a sync."""
+    """Holds an object's turn. If it is no part of a request or a task, it ends with a sync.
 
-    __slots__ = ("lease", "load", "name", "own", "slot", "sync", "worker")
+    So does one that `answers` a call made in the background, as by a consumer, unless that comes from a step.
+    """
 
-    def __init__(self, worker: _Keeper, name: str, *, load: bool = True, sync: bool = True) -> None:
-        self.worker, self.name, self.load, self.sync = worker, name, load, sync
+    __slots__ = ("answers", "lease", "name", "obj", "objects", "own")
 
-    def __enter__(self) -> _Slot:
+    def __init__(self, objects: _Objects, name: str, *, answers: bool = False) -> None:
+        self.objects, self.name, self.answers = objects, name, answers
+
+    def __enter__(self) -> _Object:
         lease = _here.lease
         self.own = lease is None
-        self.lease = lease or _Lease(self.worker).__enter__()
+        self.lease = lease or _Lease(self.objects.host).__enter__()
         try:
-            self.slot = self.worker.enter(self.name, self.lease, self.load)
+            self.obj = self.objects.enter(self.name, self.lease)
         except BaseException:
             if self.own:
                 self.lease.__exit__()
             raise
-        return self.slot
+        return self.obj
 
-    def __exit__(self, *_: object) -> None:
-        lease = self.lease
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            self.worker.leave(self.slot, lease)
-            if lease.seen and self.sync and lease.patience is None:
+            self.objects.leave(self.obj, keep=error is None)
+            lease = self.lease
+            if lease.seen and (self.own or (self.answers and lease.patience is None and not lease.turns)):
                 lease.sync()
         finally:
             if self.own:
-                lease.__exit__()
+                self.lease.__exit__()
 
 
 class _Commit:
-    """Commits what was done to an object's file, or undoes it and drops the instance."""
+    """Commits what the block did to an object, or else drops that."""
 
-    __slots__ = ("slot", "worker")
+    __slots__ = ("obj", "objects")
 
-    def __init__(self, worker: _Keeper, slot: _Slot) -> None:
-        self.worker, self.slot = worker, slot
+    def __init__(self, objects: _Objects, obj: _Object) -> None:
+        self.objects, self.obj = objects, obj
 
-    def __enter__(self) -> _ObjectFile:
-        return self.slot.file
+    def __enter__(self) -> _Effects:
+        return self.obj.effects
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        slot = self.slot
-        if error is None:
-            try:
-                return self.worker.commit(slot)
-            except BaseException:
-                self.worker.undo(slot)
-                raise
-        if slot.holder is _here.lease:  # else the step was cut off, and whoever did that has undone it
-            self.worker.undo(slot)
+        if error is not None:
+            return self.obj.drop_step()
+        try:
+            self.objects.commit(self.obj)
+        except BaseException:
+            self.obj.drop_step()
+            raise
 
 
-def _descriptors() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 2**20 if limit == resource.RLIM_INFINITY else limit
+class _Objects:
+    """The turns of the objects that are being visited, and the idle objects that stay loaded. `_waits` guards both."""
 
+    def __init__(self, host: _Host, store: _StoreView, agenda: _Agenda) -> None:
+        self.host, self.store, self.agenda = host, store, agenda
+        self.feeds, self.sweeps = _Feeds(agenda), _Sweeps(host, agenda)
+        self._visited: dict[str, _ObjectTurn] = {}
+        self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
+        self._weight = 0  # of the idle ones
+        self.calls: dict[str, float] = {}  # when each was last called, until that is stored. It is only approximate
 
-class _Keeper(_Host):
-    """The part of the worker that keeps objects loaded, and commits to their files."""
-
-    program: _Program
-
-    def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
-        super().__init__(clock)
-        self.folder, self.program = folder, program
-        self.shared, self.agenda = _SharedDatabase(self, folder), _Agenda()
-        self.registry = _Registry(folder, functools.partial(self.agenda.plan, unless_earlier=True))
-        self.shared.schema = program.schema
-        self.run_id, self.started = os.urandom(8).hex(), self.now()
-        self.slots: dict[str, _Slot] = {}
-        self.loaded: OrderedDict[str, _Slot] = OrderedDict()  # the least recently used first
-        self.descriptors, self.sockets = _descriptors(), 0
-        self._wanted = _LOADED[0]
-        self._evicted: OrderedDict[str, None] = OrderedDict()
-        self._cached: OrderedDict[str, _Slot] = OrderedDict()
-        self.parked: dict[str, set[_Lane]] = {}  # by the object that they wait for
-        self.feeds: dict[str, weakref.WeakValueDictionary[str, _Feed]] = {}
-        self.retry_now: set[str] = set()  # objects whose failing timer deserves a try under new code
-        self.adopting: Mapping[str, str] = {}  # the renames whose files are yet to be moved
-
-    def enter(self, name: str, lease: _Lease, load: bool) -> _Slot:
+    def enter(self, name: str, lease: _Lease) -> _Object:
         if lease.before_visit:
             lease.before_visit()
-        while True:
-            slot = self.slots.get(name) or self.slots.setdefault(name, _Slot(name))
-            slot.take(lease)
-            if self.slots.get(name) is slot:
-                break
-            slot.release(lease)  # it was dropped while we waited
+        self.recover()
+        with _waits:
+            lease.check()
+            if (turn := self._visited.get(name)) is None:
+                turn = self._visited[name] = self._idle.pop(name) if name in self._idle else _ObjectTurn(self, name)
+                self._weight -= turn.weight
+            must_wait = turn.join(lease)
+        if must_wait:
+            turn.wait(lease)
         try:
-            if self.closed:
-                raise _Outage("WorkerError", self.closed)
-            if slot.loaded and (slot.file.db.failure or slot.file.db.suspect):
-                self.unload(slot)
-            if slot.loaded:
-                self.loaded.move_to_end(name)
-            else:
-                self.registry.recover(name)
-                if load and self.folder.exists(path := self.folder.object_path(name)):
-                    self.attach(slot, lambda: self.folder.connect(path))
-                elif load and self.adopting:
-                    self._adopt(slot)
-            if name not in self._cached:
-                self._cache(slot, lease)
+            return self.load(turn, lease)
         except BaseException:
-            self.leave(slot, lease)
+            turn.release(lease)
             raise
-        slot.used = time.monotonic()
-        return slot
 
-    def leave(self, slot: _Slot, lease: _Lease) -> None:
-        if slot.holder is not lease:
+    def load(self, turn: _ObjectTurn, lease: _Lease) -> _Object:
+        with _waits:
+            lease.check()  # or the turn may be another's by now
+            obj = turn.object
+        if obj is None or obj.is_stale:
+            if obj:
+                obj.drop_step()
+            with self.store.lock:  # so that no rename or reset comes between the reading and the turn's knowing of it
+                obj = _Object(turn, self.store)
+                with _waits:
+                    lease.check()
+                    turn.object = obj
+        obj.lease = lease
+        return obj
+
+    def leave(self, obj: _Object, *, keep: bool) -> None:
+        turn, lease = obj.turn, obj.lease
+        lease.see(obj.wal, obj.commit)
+        if not keep or obj.number is None or obj.is_stale:
+            obj.is_stale = True
+            obj.drop_step()
+        elif obj.file:
+            obj.file.rest()
+        turn.release(lease)
+
+    def rest(self, turn: _ObjectTurn) -> Sequence[_Object]:
+        """Takes in a turn that nobody holds, under `_waits`. Gives the objects that are to be unloaded for it."""
+        del self._visited[turn.name]
+        if (obj := turn.object) is None or obj.is_stale:
+            return ()
+        turn.used, turn.weight = time.monotonic(), min(obj.file.size, 2**21) if obj.file else 0
+        self._idle[turn.name] = turn
+        self._weight += turn.weight
+        if len(self._idle) <= _LOADED and self._weight <= _CACHED:
+            return ()
+        return self._evict(lambda _: len(self._idle) > _LOADED or self._weight > _CACHED)
+
+    def _evict(self, goes: Callable[[_ObjectTurn], bool]) -> list[_Object]:
+        evicted = []
+        while self._idle and goes(next(iter(self._idle.values()))):
+            turn = self._idle.popitem(last=False)[1]
+            self._weight -= turn.weight
+            evicted.append(turn.object)
+            turn.object = None
+        return list(filter(None, evicted))
+
+    def unload(self, used_before: float = math.inf) -> None:
+        with _waits:
+            evicted = self._evict(lambda turn: turn.used < used_before)
+        for obj in evicted:
+            obj.drop_step()
+
+    def invalidate(self, chosen: Callable[[_ObjectTurn], bool], *, void: bool = False) -> None:
+        """Has some objects loaded anew at their next visit."""
+        with _waits:
+            for turn in filter(chosen, [*self._visited.values(), *self._idle.values()]):
+                if turn.object:
+                    turn.object.is_stale, turn.object.is_void = True, turn.object.is_void or void
+
+    def mend_interrupt(self) -> None:
+        self.invalidate(lambda turn: True)
+        with _waits:
+            held = [(turn, turn.holder) for turn in self._visited.values() if turn.holder and turn.holder.is_mine]
+        for turn, lease in held:
+            turn.release(lease)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Stands around a question to the store, whose answer may reflect any commit so far."""
+        self.recover()
+        yield
+        if isinstance(self.store, _Store):
+            if (lease := _here.lease) and lease.patience is not None:  # a request syncs as it ends
+                return self.store.see_all(lease)
+            self.store.sync()
+
+    def store_calls(self) -> None:
+        if self.calls and isinstance(store := self.store, _Store):
+            calls, self.calls = self.calls, {}
+            sql = "UPDATE objects SET last_call_at = value FROM json_each(?) WHERE name = key"
+            with contextlib.suppress(_Outage):  # a full disk must not fail a listing
+                store.write(store.run, sql, _dumps(calls.copy()), awaited=False)
+
+    def rename(self, store: _Store, old: str, new: str) -> list[str]:
+        """Renames a class in one transaction, and its turns with their visitors in them. Gives the names that clash."""
+        bounds, tail = _names_in(old), len(old)
+        with store.lock, _waits:
+            visited = [name for name in self._visited if name.startswith(bounds[0])]
+            sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
+            clashes = [name for (name,) in store.run(sql, old, f"{new}/")]
+            clashes += [name for name in visited if new + name[tail:] in self._visited and name not in clashes]
+            self.calls |= {
+                new + name[tail:]: at for name, at in self.calls.copy().items() if name.startswith(bounds[0])
+            }
+            store.write(_rename_class, store, old, new, clashes)
+            for name in set(visited) - set(clashes):
+                turn = self._visited[new + name[tail:]] = self._visited.pop(name)
+                turn.name, turn.class_name = new + name[tail:], new
+        self.invalidate(lambda turn: turn.class_name in (old, new))
+        return clashes
+
+    def reset(self, store: _Store, class_name: str | None, files: list[str]) -> int:
+        """Deletes a class's objects, or all, in one transaction. A running step counts as having come before."""
+        with store.lock:
+            count = store.write_or_retry(_reset_class, store, class_name, files)
+            self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
+        for feed in self.feeds.all():
+            if class_name in (None, feed.name.partition("/")[0]):
+                self.feeds.invalidate(feed.name, ended=True)
+        self.agenda.plan(_Task("plan"), 0)  # for the messages that were waiting for a suspended one
+        return count
+
+    def recover(self) -> None:
+        """After a failed sync, nothing in memory is known to agree with the store."""
+        if self.host.closed:
+            raise _Outage("WorkerError", self.host.closed)
+        if not (self.store.wal and self.store.wal.failure):
             return
-        try:
-            if slot.loaded:
-                file = slot.file
-                lease.see(file.db)
-                if file.created_at is None and file.is_spent():
-                    self.erase(slot)
-        except _Outage as outage:
-            _log.warning("The file of %s, which is destroyed, could not be removed: %s", slot.name, outage)
-            self.agenda.plan(slot.name, self.now() + _backoff(2))
-        finally:
-            if not slot.loaded and not slot.lanes and not slot.queue and self.slots.get(slot.name) is slot:
-                del self.slots[slot.name]
-            slot.release(lease)
+        with self.store.lock:
+            if reopened := isinstance(self.store, _Store) and self.store.reopen():
+                self.invalidate(lambda turn: True)
+        if reopened:
+            self.agenda.plan(_Task("plan"), 0)
 
-    # Loading and unloading
+    def open_file(self, obj: _Object, image: bytes = b"") -> _ObjectFile:
+        """The object's database, which starts from the `image` if the object is new."""
+        if obj.file is None and obj.number is None:
+            if self.has_unknown_file(obj.name):
+                raise _WrongFile(self.store.folder.object_path(obj.name), "is a file that the store does not know")
+            obj.file = _ObjectFile(self.store, obj.name, next(self.store.serial), image)
+        elif obj.file is None:
+            obj.file = _ObjectFile(self.store, obj.name, cast(int, obj.number))
+            with _Commit(self, obj):
+                _check_object_file(obj.file.db, obj.id)
+        return obj.file
 
-    @property
-    def capacity(self) -> int:
-        """How many objects may be loaded. Each has three descriptors, and some are left for everything else."""
-        spare = 32 + min(self.descriptors // 4, 1200)
-        return max(4, min(self._wanted, (self.descriptors - spare - self.sockets) // 3))
+    def has_unknown_file(self, name: str) -> bool:
+        """Whether an object that does not exist has a file, which someone must have put there."""
+        folder, sql = self.store.folder, "SELECT 1 FROM moves WHERE path = ?"
+        path = folder.object_path(name)
+        # A file that is leaving goes before its row does, which is why it is looked for again.
+        return folder.exists(path) and not self.store.run(sql, _file_of(name)) and folder.exists(path)
 
-    def _cache(self, slot: _Slot, lease: _Lease) -> None:
-        """Lets an object keep its pages, in place of the one that has kept them longest."""
-        self._cached[slot.name] = slot
-        if len(self._cached) > _CACHED:
-            _, oldest = self._cached.popitem(last=False)
-            if oldest.take(lease, wait=False):
-                if oldest.loaded:
-                    oldest.file.db.connection.release_memory()
-                oldest.release(lease)
-
-    def attach(self, slot: _Slot, connect: Callable[[], _Database]) -> None:
-        came_back = self._evicted.pop(slot.name, False) is None
-        self._wanted = min(_LOADED[1], self._wanted + 1) if came_back else max(_LOADED[0], self._wanted - 1)
-        self.make_room(len(self.loaded) + 1 - self.capacity)
-        try:
-            slot.file = _ObjectFile(connect())
-        except _Outage as outage:
-            if not isinstance(outage.__cause__, apsw.CantOpenError | OSError):
-                raise
-            self.make_room(len(self.loaded))  # it may have been short of descriptors
-            slot.file = _ObjectFile(connect())
-        slot.file.last_seq = max(slot.file.last_seq, slot.taken)
-        slot.loaded, slot.summary, self.loaded[slot.name] = True, _NO_FILE, slot
-        self._announce(slot, slot.file.summary())
-
-    def _adopt(self, target: _Slot) -> None:
-        """Gives an object that has no file the one that it had under its class's former name."""
-        for old in [old for old, new in self.adopting.items() if new == target.class_name]:
-            with _Visit(self, f"{old}/{target.id}") as source:
-                if not source.loaded or self.folder.share_a_folder(old, target.class_name):
-                    continue
-                if source.file.db.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                    raise _Outage("Busy", f"{source.file.db.path} cannot be moved while another process is reading it.")
-                self.unload(source)
-                self._mark(source)
-                self._mark(target)
-                path = self.folder.object_path(target.name)
-                self.folder.move(self.folder.object_path(source.name), path)
-                self.erase(source)
-                return self.attach(target, functools.partial(self.folder.connect, path))
-
-    def make_room(self, count: int, used_before: float = math.inf) -> None:
-        """Unloads up to that many objects that nobody is using. It never waits for one."""
-        if count <= 0:
+    def commit(self, obj: _Object) -> None:
+        """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
+        file, effects, store = obj.file, obj.effects, self.store
+        if file and file.db.begun:
+            file.db.commit()
+        if not effects.statements and not (file and file.has_writes):
             return
-        with _Lease(self) as lease:
-            for slot in list(self.loaded.values()):  # copied in one call, since other threads change it
-                if count <= 0:
-                    break
-                if slot.used < used_before and slot.take(lease, wait=False):
-                    count -= 1
-                    try:
-                        self.unload(slot)
-                        self._evicted[slot.name] = None
-                        if len(self._evicted) > _LOADED[1]:
-                            self._evicted.popitem(last=False)
-                    finally:
-                        self.leave(slot, lease)
+        if len(obj.lease.seen) > (obj.wal in obj.lease.seen):  # what is written may come from another app's store
+            obj.lease.sync(but=obj.wal)
+        due_before = None if obj.suspension else obj.due
+        if isinstance(store, _Store):
+            self._write(store, obj)
+        vars(obj).update(effects.columns)
+        tasks, expires, destroyed = effects.tasks, effects.expires, effects.destroys
+        if destroyed:
+            obj.drop_step()
+        effects.clear()
+        if (due := None if obj.suspension else obj.due) != due_before:
+            self.agenda.plan(_Task("own", obj.name), due)
+        for task in dict.fromkeys([*tasks, _Task("inbox", obj.name)] if destroyed else tasks):
+            self.agenda.plan(task, 0)
+        if expires is not None:
+            self.sweeps.plan(expires)
+        self.feeds.invalidate(obj.name, ended=destroyed)
 
-    def unload(self, slot: _Slot, *, clean: bool = True) -> None:
-        if not slot.loaded:
-            return
-        db, at_rest = slot.file.db, False
-        try:
-            with contextlib.suppress(_Outage):
-                if clean:
-                    db.sync(db.commits)
-                    at_rest = not db.suspect
-            if at_rest:
-                self.registry.release(slot.name)
-            elif clean and slot.name in self.registry.marked:  # its row may be wrong, so its file is read again soon
-                self.agenda.plan(slot.name, self.now() + _backoff(1), unless_earlier=True)
-        finally:
-            db.close(checkpoint=clean)
-            slot.loaded, slot.instance, slot.built = False, None, None
-            del self.loaded[slot.name], slot.file
-            if not self.feeds.get(slot.name):  # nobody watches it any more
-                self.feeds.pop(slot.name, None)
+    def _write(self, store: _Store, obj: _Object) -> None:
+        with store.lock:
+            obj.lease.check()  # the fence: whoever cuts a lease off takes this lock before passing its turns on
+            if obj.wal is not store.wal:
+                raise _Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
+            if obj.is_void:
+                obj.due = None
+                return
+            try:
+                obj.due = store.write_or_retry(self._apply, store, obj)
+            except _Outage as outage:
+                message = f"The step of {store.folder.object_path(obj.name)} could not be stored. {outage.message}"
+                raise _Outage(outage.remote_class, message) from outage.__cause__
+            obj.commit = store.wal.commits
+        if obj.file and not obj.effects.destroys:
+            obj.file.committed()
 
-    def erase(self, slot: _Slot) -> None:
-        """Removes an object's file, whatever is in it."""
-        self._mark(slot)
-        while slot.lanes:  # a delivery that is under way must end with its jobs
-            slot.lanes.popitem()[1].seqs.clear()
-        if slot.loaded:
-            with contextlib.suppress(_Outage):  # for those who wait on it
-                slot.file.db.sync(slot.file.db.commits)
-            self.unload(slot, clean=False)
-        self.folder.remove(self.folder.object_path(slot.name))
-        self.registry.note(slot.name, _NO_FILE)
-        self.registry.release(slot.name)
-        self.agenda.plan(slot.name, None)
-        self._gone(slot)
+    @staticmethod
+    def _apply(store: _Store, obj: _Object) -> float | None:
+        if obj.file and obj.file.has_writes and not obj.effects.destroys:
+            obj.file.commit_to(store)
+        if not obj.effects.statements:
+            return obj.due
+        obj.effects.apply(store.run, obj.name)
+        due: float | None = store.run(_FIRST_DUE, obj.name)[0][0]
+        return due
 
-    def tidy(self) -> None:
-        """Unloads idle objects, and writes the registry. The server calls it every second."""
-        moment = time.monotonic()
-        self.make_room(len(self.loaded), used_before=moment - _IDLE_SECONDS)
-        with _Lease(self) as lease:  # the fewer marks there are, the quicker a start after a crash
-            for slot in filter(None, map(self.loaded.get, list(self.registry.marked))):
-                if slot.used < moment - 5 and slot.take(lease, wait=False):
-                    if slot.loaded and slot.file.db.synced == slot.file.db.commits and not slot.file.db.suspect:
-                        self.registry.release(slot.name)
-                    slot.release(lease)
-        with contextlib.suppress(_Outage):  # whoever asks the registry something will hear of it
-            self.registry.flush()
-
-    def sync_all(self) -> None:
-        """Puts on disk whatever an answer from the registry may reflect."""
-        for slot in list(self.loaded.values()):
-            if (file := getattr(slot, "file", None)) and file.db.commits > file.db.synced:
-                try:
-                    file.db.sync(file.db.commits)
-                except _Outage:
-                    self.agenda.plan(slot.name, 0)  # a visit opens the file anew
-                    raise
-
-    # Committing
-
-    def _mark(self, slot: _Slot) -> None:
-        if slot.name not in self.registry.marked:
-            self.registry.mark(slot.name)
-
-    def commit(self, slot: _Slot) -> None:
-        file = slot.file
-        if not file.changed and not (file.db.begun and file.db.wrote()):
-            return file.db.commit()
-        if file.changed:
-            file.flush()
-        summary = file.summary()
-        if summary != slot.summary:
-            self._mark(slot)
-        if slot.holder and slot.holder.seen:  # what is written here may come from another object's commit
-            slot.holder.sync(but=file.db)
-        file.db.commit()
-        self._announce(slot, summary)
-        if self.feeds.get(slot.name):
-            self._stir(slot.name)
-
-    def undo(self, slot: _Slot) -> None:
-        slot.instance = None
-        try:
-            slot.file.db.rollback()
-            slot.file.reload()
-        except (_Outage, apsw.Error) as error:
-            slot.file.db.failure = str(error)  # the next visit opens it anew
-
-    def _announce(self, slot: _Slot, summary: _Summary) -> None:
-        """Tells the registry and the agenda what the file now holds."""
-        before, file = slot.summary, slot.file
-        if summary != before or summary.due == 0:
-            slot.summary = summary
-            self.registry.note(slot.name, summary)
-            self.agenda.plan(slot.name, 0 if slot.name in self.retry_now else file.next_due())
-            if summary.expires not in (None, before.expires):
-                self.plan_sweep(summary.expires)
-            if before.status and not summary.status:
-                self._gone(slot)
-        if "outbox" in file.heads:
-            sql = "SELECT seq, target FROM _melee_jobs WHERE seq > ? AND +box = 'outbox'"
-            for seq, target in file.db.run(sql, slot.taken):
-                slot.taken, key = seq, f"{target} {seq}" if target == _OPERATION else self._lane_key(slot, target)
-                lane = slot.lanes.get(key) or slot.lanes.setdefault(key, _Lane(slot.name, target, key))
-                lane.seqs.append(seq)
-                if len(lane.seqs) == 1:
-                    self.agenda.plan(lane, 0)
-
-    def _lane_key(self, slot: _Slot, target: str) -> str:
-        """The receiver's name, or its former one while a lane from before the rename has messages to go first."""
-        key = self.program.current_name(target)
-        for old, new in self.program.app.renames.items():
-            if key.startswith(f"{new}/") and (former := old + key.removeprefix(new)) in slot.lanes:
-                return former
-        return key
-
-    def _stir(self, name: str) -> None:
-        feeds = self.feeds.get(name)
-        for reference in feeds.valuerefs() if feeds else ():  # a list, which a new viewer cannot disturb
-            if feed := reference():
-                feed.stale = True
-                self.agenda.plan(feed, 0)
-
-    def _gone(self, slot: _Slot) -> None:
-        self.unpark(slot.name)
-        for feed in list(self.feeds.pop(slot.name, {}).values()):
-            feed.ended = True
-            self.agenda.plan(feed, 0)
-
-    def park(self, lane: _Lane, on: str) -> None:
-        """Holds a lane until that object is resumed or the code changes. The caller has the object's turn."""
-        self.parked.setdefault(on, set()).add(lane)
-
-    def unpark(self, on: str) -> None:
-        for lane in sorted(self.parked.pop(on, ()), key=lambda lane: (lane.sender, list(lane.seqs)[:1])):
-            self.agenda.plan(lane, 0)
-
-    def plan_sweep(self, earliest: float | None) -> None:
-        """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
-        if (every := self.program.app.sweep) and earliest is not None:
-            rounds = max((self.now() - self.started) // every + 1, math.ceil((earliest - self.started) / every))
-            self.agenda.plan(_Chore("sweep"), self.started + rounds * every, unless_earlier=True)
+    def fence(self, turn: _ObjectTurn, lease: _Lease, heir: _Lease) -> bool:
+        """Takes a turn from a lease that has been cut, unless its thread has let go by itself."""
+        with self.store.lock, _waits:  # a commit that is under way ends first, and a later one sees the cut
+            if turn.holder is not lease:
+                return False
+            obj, turn.object = turn.object, None
+            turn.hand_to(heir)
+        if obj and (file := obj.file):
+            with contextlib.suppress(apsw.Error, AttributeError):  # it may be closing
+                file.db.connection.interrupt()
+        return True
 
 
 # ==== Steps ===========================================================================================================
@@ -4648,21 +5815,25 @@ def _message_arguments(message: _Dict) -> list[Any]:
     return [*lead, *_cross_each(message["args"])]  # a copy, since a message that fails is stored
 
 
+class _NeighbourOutage(_Outage):
+    """An outage that came to a step from something that it called, and not from its own object."""
+
+
 def _message_facts(job: _Job) -> _Dict:
-    kind = "Inbound" if "receipt" in job.body else "Internal"
+    kind = "Inbound" if job.is_inbound else "Internal"
     return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
 
 
-def _warn_unheard(sender: str, receiver: str, method: str, reply: _Dict) -> None:
+def _warn_unheard(job: _Job, reply: _Dict) -> None:
     """Says that a message came to nothing, when it has no `then` to hear that."""
-    if reply["status"] != "Accepted":
+    if "receipt" not in job.body and not job.reply_to:
         outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
-        what = f"The message {method} from {sender} to {receiver} {outcome}"
+        what = f"The message {job.body['method']} from {job.sender or job.object} to {job.object} {outcome}"
         _log.warning("%s, and has no then= to hear of it.", _printable(what))
 
 
-def _command_for(command: str, slot: _Slot) -> str:
-    return f"melee {command} {slot.class_name} {'-- ' * slot.id.startswith('--')}{shlex.quote(slot.id)}"
+def _command_for(command: str, obj: _Object) -> str:
+    return f"melee {command} {obj.turn.class_name} {'-- ' * obj.id.startswith('--')}{shlex.quote(obj.id)}"
 
 
 def _describe_on(on: _Dict) -> str:
@@ -4671,23 +5842,26 @@ def _describe_on(on: _Dict) -> str:
     return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
 
 
-class _Stepper(_Keeper):
-    """The part of the worker that runs objects' code."""
+class _Steps:
+    """Runs objects' code. Its caller is visiting the object that it hands in."""
 
     observer: Callable[[_Event], None] | None = None
 
+    def __init__(self, host: _Host, objects: _Objects) -> None:
+        self.host, self.objects, self.store = host, objects, objects.store
+
     def run(
-        self, slot: _Slot, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
+        self, obj: _Object, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
     ) -> Any:
         """Runs a method of the instance. This is the only place where an object's code runs."""
-        lease, instance = slot.holder, slot.instance
-        assert lease and instance
-        step = instance._melee_storage._step = _Step(slot, lease, slot.file, self)
-        lease.see(step.db)  # the method may pass on what it reads, before the visit ends
+        lease, instance = obj.lease, obj.instance
+        assert instance and obj.file
+        step = instance._melee_storage._step = _Step(obj.turn.name, lease, obj.file.db, obj.effects, self.host)
+        lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job, step.sender = job, job.body.get("sender")
         if reading:
-            step.reader = f"{slot.class_name}.{method}"
+            step.reader = f"{obj.turn.class_name}.{method}"
         outermost = lease.deadline == math.inf
         if outermost:
             lease.deadline = time.monotonic() + _STEP_SECONDS
@@ -4695,293 +5869,326 @@ class _Stepper(_Keeper):
             with step:
                 result = getattr(instance, method)(*args)
         except _Outage as outage:
-            outage.reached = None if step.broken or lease.cut else slot.name
-            raise
+            if job is None or step.broken or lease.cut:
+                raise
+            raise _NeighbourOutage(*outage.args).with_traceback(outage.__traceback__) from outage
         finally:
             if outermost:
                 lease.deadline = math.inf
         if step.destroyed:
-            slot.file.wipe()
-            slot.instance = slot.built = None
+            obj.effects.destroy()
         return result
 
-    def step(self, slot: _Slot, kind: Any, method: str, args: Sequence[Any] = (), job: _Job | None = None) -> Any:
+    def step(self, obj: _Object, kind: Any, method: str, args: Sequence[Any] = (), job: _Job | None = None) -> Any:
         """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
-        with self.observed(kind, slot.name, method), _Commit(self, slot) as file:
+        with self.observed(kind, obj.turn.name, method), _Commit(self.objects, obj) as effects:
             if job:
-                self._use_up(file, job)
-            result = self.run(slot, method, args, job)
-            if job is None or "receipt" in job.body or job.body.get("then"):
+                self._use_up(effects, job)
+            result = self.run(obj, method, args, job)
+            if job is None or job.reply_to or "receipt" in job.body:
                 try:
                     result = _cross(result, "result", _MAX_VALUE if job else _MAX_CALL)
                 except TypeError as error:
-                    raise _UnfitResult("TypeError", f"From {slot.class_name}.{method}, {error}") from None
+                    raise _UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if job:
-                    self._reply_to(job, file, {"status": "Accepted", "value": result})
-            if slot.built and (slot.built.projection or file.shape) and (file.changed or file.db.wrote()):
-                self.project(slot)
+                    effects.reply(job, {"status": "Accepted", "value": result}, self.host.now())
+            if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
+                self.project(obj)
             return result
 
     def observed(self, kind: Any, name: str, method: str) -> contextlib.AbstractContextManager[None]:
-        return _Observation(self.observer, kind, name, method, self.now()) if self.observer else _UNOBSERVED
+        return _Observation(self.observer, kind, name, method, self.host.now()) if self.observer else _UNOBSERVED
 
-    def _use_up(self, file: _ObjectFile, job: _Job) -> None:
-        if job.seq != _TIMER:
-            file.remove_job(job)
-        elif "every" in job.body:  # counted from the first due time, so that rounding does not add up
-            every, first, time = job.body["every"], job.body["first"], self.now()
+    def _use_up(self, effects: _Effects, job: _Job) -> None:
+        if job.kind == "timer" and "every" in job.body:
+            # It is counted from the first due time, so that rounding does not add up.
+            every, first, time = job.body["every"], job.body["first"], self.host.now()
             periods = max(0, (time - first) // every + 1)
             periods += first + periods * every <= time
-            file.set_timer(first + periods * every, {"every": every, "first": first})
+            effects.set_timer(first + periods * every, {"every": every, "first": first})
         else:
-            file.set_timer(None)
+            effects.remove(job)
 
-    def project(self, slot: _Slot) -> None:
-        assert slot.built
-        if slot.built.projection is None:  # it is gone from the code, so what is stored must not outlive this change
-            return slot.file.update(projection=None, shape=None)
-        view = self.run(slot, slot.built.projection.name, reading=True)
-        if not isinstance(view, dict):
-            raise TypeError(f"{slot.built.projection.title} is a projection, so it returns a dict, not {view!r}.")
-        text = _stored_form(view, "projection")
-        if (text, slot.built.shape) != (slot.file.projection, slot.file.shape):
-            slot.file.update(projection=text, shape=slot.built.shape)
+    # Projections
 
-    def instantiate(self, slot: _Slot) -> _Class:
-        """Migrates the file for today's class, and makes an instance that has yet to run `on_load`."""
-        built = self.program.class_named(slot.class_name)
-        if slot.built is not built:
-            slot.instance = None
-            try:
-                _migrate(slot.file.db, built.schema)
-            except _MigrationFailed as failed:
-                raise _Outage("MigrationError", f"{slot.name} cannot be migrated. {failed.fault}") from None
-            slot.built = built
-        slot.instance = object.__new__(built.type)
-        slot.instance._melee_storage = _Storage()
-        return built
+    def project(self, obj: _Object) -> None:
+        assert obj.built
+        text = None  # if the projection is gone from the code, what is stored must not outlive this change
+        if method := obj.built.projection:
+            view = self.run(obj, method.name, reading=True)
+            if not isinstance(view, dict):
+                raise TypeError(f"{method.title} is a projection, so it returns a dict, not {view!r}.")
+            text = _stored_form(view, "projection")
+        if (text, obj.built.shape) != (obj.projection, obj.shape):
+            obj.effects.update(projection=text, shape=obj.built.shape)
 
-    def fill_caches(self, slot: _Slot) -> None:
-        if slot.built and slot.built.loads:
-            with self.observed("load", slot.name, "on_load"):
-                self.run(slot, "on_load", reading=True)
-
-    def _create(self, slot: _Slot, allowed: bool) -> None:
-        if not allowed:
-            raise NotFound(f"There is no {slot.name}.")
-        image = self.program.class_named(slot.class_name).image
-        self.registry.mark(slot.name, new=True)
-        if not slot.loaded:
-            self.attach(slot, lambda: self.folder.create(self.folder.object_path(slot.name), image))
-        built, lease = self.instantiate(slot), slot.holder
-        try:
-            with _Commit(self, slot) as file:
-                file.update(id=slot.id, created_at=self.now(), shape=built.shape)
-                with self.observed("setup", slot.name, "setup"):
-                    self.run(slot, "setup")
-                try:
-                    self.fill_caches(slot)
-                except BaseException as error:
-                    if not _is_codes_fault(error) or slot.holder is not lease:
-                        raise
-                    self._record_suspension(slot, {"type": "Activation"}, error)
-                    file.update(shape=None)  # so that the first query makes its projection
-                if slot.instance and built.projection and not file.suspension:
-                    self.project(slot)
-        except BaseException as error:
-            raise _as_remote(error)  # noqa: B904 (its cause is set)
-        if file.suspension:
-            slot.instance = None
-
-    def reproject(self, slot: _Slot) -> None:
+    def reproject(self, obj: _Object) -> None:
         """Stores an object's projection anew, without a step of the object's own."""
-        built = self.instantiate(slot)
-        with _Commit(self, slot):
+        built = self.instantiate(obj)
+        with _Commit(self.objects, obj):
             try:
                 if built.loads:
-                    self.run(slot, "on_load", reading=True)
+                    self.run(obj, "on_load", reading=True)
             except BaseException as error:
                 # One object's broken on_load must not fail every query, so the projection is tried without it. If it
                 # needs a cache it then raises, unless the class has a default for that, which would give a wrong one.
                 if not _is_codes_fault(error) or _has_attribute_defaults(built.type):
                     raise
-                self.instantiate(slot)
-            self.project(slot)
-        slot.instance = None
+                self.instantiate(obj)
+            self.project(obj)
+        obj.instance = None
 
-    def _try_to_project(self, slot: _Slot) -> None:
+    # Getting an object ready
+
+    def instantiate(self, obj: _Object) -> _Class:
+        """Migrates the database for today's class, and makes an instance that has yet to run `on_load`."""
+        built: _Class = self.host.program.class_named(obj.turn.class_name)
+        if obj.built is not built:
+            obj.instance, file = None, self.objects.open_file(obj, built.image)
+            try:
+                _migrate(file.db, built.schema)
+                if obj.number is not None:  # a new object's migrations commit with its setup
+                    self.objects.commit(obj)
+            except BaseException as error:
+                obj.drop_step()
+                if isinstance(error, _MigrationFailed):
+                    raise _Outage("MigrationError", f"{obj.name} cannot be migrated. {error.fault}") from None
+                raise
+            obj.built = built
+        obj.instance = object.__new__(built.type)
+        obj.instance._melee_storage = _Storage()
+        return built
+
+    def fill_caches(self, obj: _Object) -> None:
+        if obj.built and obj.built.loads:
+            with self.observed("load", obj.name, "on_load"):
+                self.run(obj, "on_load", reading=True)
+
+    def _create(self, obj: _Object, allowed: bool) -> None:
+        if not allowed:
+            raise NotFound(f"There is no {obj.name}.")
+        built, time = self.instantiate(obj), self.host.now()
         try:
-            self.project(slot)
+            with _Commit(self.objects, obj) as effects:
+                assert obj.file
+                effects.create(obj.file.number, obj.file.page_size, time)
+                obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", _FORMAT, obj.id, time)
+                with self.observed("setup", obj.name, "setup"):
+                    self.run(obj, "setup")
+                if not effects.destroys and self._load_new(obj) and built.projection:
+                    self.project(obj)
+        except BaseException as error:
+            raise _as_remote(error)  # noqa: B904 (its cause is set)
+        if obj.suspension:
+            obj.instance = None
+
+    def _load_new(self, obj: _Object) -> bool:
+        """An object whose first `on_load` raises still exists. The first query then makes its projection."""
+        try:
+            self.fill_caches(obj)
         except BaseException as error:
             if not _is_codes_fault(error):
                 raise
-            _log_failure(error, f"The projection of {slot.name} could not be rebuilt")
+            self._record_suspension(obj, {"type": "Activation"}, error)
+            return False
+        return True
 
-    def _activate(self, slot: _Slot) -> None:
+    def _activate(self, obj: _Object) -> None:
         """Has an instance ready for a step, or raises Suspended."""
-        file = slot.file
-        if not file.suspension and not (slot.instance and slot.built is self.program.classes.get(slot.class_name)):
-            built = self.instantiate(slot)
+        is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
+        if not obj.suspension and not is_ready:
+            built = self.instantiate(obj)
             try:
-                with _Commit(self, slot):
-                    self.fill_caches(slot)
-                    if built.shape not in (None, file.shape):  # now, as its own step may ask the read model
-                        self._try_to_project(slot)
+                with _Commit(self.objects, obj):
+                    self.fill_caches(obj)
+                    if built.projection and built.shape != obj.shape:  # now, as its own step may ask the read model
+                        self._try_to_project(obj)
             except BaseException as error:
                 if not _is_codes_fault(error):
                     raise
-                self.suspend(slot, {"type": "Activation"}, error)
-        if file.suspension:
-            cause = file.suspension["cause"].rpartition("\n")[2]
-            raise Suspended(f"{slot.name} is suspended ({cause}). See `{_command_for('inspect', slot)}`.")
+                self.suspend(obj, {"type": "Activation"}, error)
+        if obj.suspension:
+            cause = json.loads(obj.suspension)["cause"].rpartition("\n")[2]
+            raise Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
 
-    def admit(self, slot: _Slot, create: bool) -> None:
+    def _try_to_project(self, obj: _Object) -> None:
+        try:
+            self.project(obj)
+        except BaseException as error:
+            if not _is_codes_fault(error):
+                raise
+            _log_failure(error, f"The projection of {obj.name} could not be rebuilt")
+
+    def admit(self, obj: _Object, create: bool) -> None:
         """Readies an object for a call or a message. What was overdue has been caught up with."""
-        if not slot.exists:
-            self._create(slot, create)
-            self.catch_up(slot)
-            if not slot.exists:  # its first firing destroyed it
-                self._create(slot, create)
-            if not slot.exists:
-                raise RemoteError("Destroyed", f"{slot.name} was destroyed by its own setup.")
-        self._activate(slot)
+        if obj.number is None:
+            self._create(obj, create)
+            self.catch_up(obj)
+            if obj.number is None:  # its first firing destroyed it
+                self._create(obj, create)
+            if obj.number is None:
+                raise RemoteError("Destroyed", f"{obj.name} was destroyed by its own setup.")
+        self._activate(obj)
 
-    def catch_up(self, slot: _Slot, limit: int = -1) -> _Outage | None:
-        """Does the jobs that are due, so that nothing which arrives now overtakes them.
+    # Jobs
+
+    def is_orphan(self, obj: _Object) -> bool:
+        """Whether its class is gone from the code. Its jobs wait until that comes back."""
+        return obj.turn.class_name not in self.host.program.classes
+
+    def catch_up(self, obj: _Object, limit: int | None = None) -> _Outage | None:
+        """Does the object's own jobs that are due, so that nothing which arrives now overtakes them.
 
         If a message is stuck on another object's outage, it gives that. Calls may go past it, but no message.
         """
-        if slot.summary.due is None or not slot.loaded or slot.class_name not in self.program.classes:
-            return None  # an orphan's jobs wait for its class
-        file, time, stuck = slot.file, self.now(), None
-        for round in range(_BATCH if limit < 0 else 1):  # a job may set another for a time that has passed too
-            due = file.next_due() if round == 0 else file.next_due(but="mailbox")
-            if due is None or due > time or (round and due == time) or stuck:
+        if obj.due is None or obj.due > (time := self.host.now()) or self.is_orphan(obj) or self.host.rehearsing:
+            return None
+        for _ in range(1 if limit else _BATCH):
+            for job in itertools.islice(self._due_jobs(obj, time), limit):
+                if stuck := self._do(obj, job):
+                    for timer in self._due_jobs(obj, time, "AND kind = 'timer'"):
+                        self._do(obj, timer)
+                    return stuck
+            # A job may have set another for a time that has passed too, such as a deadline.
+            sql = "SELECT 1 FROM jobs WHERE object = ? AND queue = 'own' AND due > ? AND due < ? LIMIT 1"
+            if (
+                obj.due is None
+                or obj.due >= time
+                or obj.suspension
+                or not self.store.run(sql, obj.name, _AT_ONCE, time)
+            ):
                 break
-            for seq in file.due_jobs(time, limit):
-                job = file.job(seq)
-                if job and job.due <= time and not file.suspension and (seq == _TIMER or not stuck):
-                    stuck = self._do(slot, job) or stuck
-        return stuck
+        return None
 
-    def _do(self, slot: _Slot, job: _Job) -> _Outage | None:
-        if job.target:  # a delayed message, now ready to leave
-            with _Commit(self, slot) as file:
-                file.remove_job(job)
-                file.add_job(job._replace(seq=None, box="outbox", due=0, key=None))
+    def _due_jobs(self, obj: _Object, time: float, also: str = "") -> Iterator[_Job]:
+        """Those that are stored by now, in order. Each is read when its turn comes, since another may cancel it."""
+        newest, start = next(self.store.serial), _FIRST
+        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {also}"
+        while obj.due is not None and obj.due <= time and not obj.suspension:
+            jobs = _jobs(self.store.run, f"{where} ORDER BY due, kind DESC, seq LIMIT 1", obj.name, start, time, newest)
+            if not jobs:
+                return
+            yield jobs[0]
+            start = jobs[0].due
+
+    def _do(self, obj: _Object, job: _Job) -> _Outage | None:
+        if job.receiver:
+            with _Commit(self.objects, obj) as effects:
+                effects.forward(job)
             return None
         try:
-            self.perform(slot, job)
-        except _Outage as outage:
-            if outage.reached != slot.name:
-                raise
+            self.perform(obj, job)
+        except _NeighbourOutage as outage:
             return outage
         return None
 
-    def perform(self, slot: _Slot, job: _Job) -> _Dict:
+    def deliver(self, obj: _Object, job: _Job) -> _Dict:
+        """Applies a message from outside the object, which it may have to create first, and gives the reply."""
+        try:
+            self.admit(obj, job.body.get("create", False))
+        except Suspended:
+            return {"status": "Suspended"}
+        except (NotFound, Reject) as refusal:
+            reply = {"status": "Rejected", "reason": _reason(refusal)} if isinstance(refusal, Reject) else None
+            reply = reply or {"status": "NotFound"}
+            return reply if job.seq is None else self._refuse(obj, job, reply)
+        if job.is_inbound:
+            self.objects.calls[obj.name] = self.host.now()
+        return self.perform(obj, job)
+
+    def perform(self, obj: _Object, job: _Job) -> _Dict:
         """Fires a timer or applies a message, and gives the reply."""
         try:
-            self._activate(slot)
+            self._activate(obj)
         except Suspended:
             return {"status": "Suspended"}
         try:
-            if job.seq == _TIMER:
-                self.step(slot, "timer", "on_timer", job=job)
-                _log.info("timer %s -> on_timer", _printable(slot.name))
+            if job.kind == "timer":
+                self.step(obj, "timer", "on_timer", job=job)
+                _log.info("timer %s -> on_timer", _printable(obj.name))
                 return {"status": "Accepted", "value": None}
-            result = self.step(slot, "message", job.body["method"], _message_arguments(job.body), job)
+            result = self.step(obj, "message", job.body["method"], _message_arguments(job.body), job)
             return {"status": "Accepted", "value": result}
         except BaseException as error:
-            lease = _here.lease
-            if _is_ctrl_c(error) or lease is None or slot.holder is not lease:  # or it was cut off
+            if _is_ctrl_c(error) or obj.lease.cut:
                 raise
-            if lease.transactions and (job.seq is not None) and getattr(error, "remote_class", "") == "CycleError":
+            if obj.lease.transactions and job.seq is not None and getattr(error, "remote_class", "") == "CycleError":
                 # With its caller's work out of the way, as the agenda will run it, the job may meet no cycle.
                 raise _Outage("CycleError", cast(RemoteError, error).message) from error
-            if isinstance(error, _Outage) and not (job.seq == _TIMER and error.reached == slot.name):
+            if isinstance(error, _Outage) and not (job.kind == "timer" and isinstance(error, _NeighbourOutage)):
                 raise
-            return self.blame(slot, job, error)
+            return self.blame(obj, job, error)
 
-    def blame(self, slot: _Slot, job: _Job, error: BaseException) -> _Dict:
+    def blame(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
         """Deals with a job whose step has been rolled back."""
-        if job.seq == _TIMER and not isinstance(error, Defect):
-            failures = job.body.get("failures", 0) + 1
-            facts = {"failures": failures, "error": _explain(error)}
-            with _Commit(self, slot) as file:
-                file.set_timer(
-                    self.now() + _backoff(failures),
-                    {name: job.body[name] for name in ("every", "first") if name in job.body} | facts,
-                )
-            _log_failure(error, f"timer {slot.name} -> on_timer failed, and is tried again in {_backoff(failures):g} s")
-            return {"status": "Failing", "cause": _explain(error)}
-        if not isinstance(error, Reject):
-            self.suspend(slot, _message_facts(job), error, job)
-            return {"status": "Suspended"}
-        reply = {"status": "Rejected", "reason": _reason(error)}
-        with _Commit(self, slot) as file:
-            file.remove_job(job)
-            self._reply_to(job, file, reply)
-        if "receipt" not in job.body and not job.body.get("then"):
-            _warn_unheard(slot.name, slot.name, job.body["method"], reply)
+        if job.kind == "timer" and not isinstance(error, Defect):
+            failures, cause = job.body.get("failures", 0) + 1, _explain(error)
+            body = {name: job.body[name] for name in ("every", "first") if name in job.body} | {"failures": failures}
+            with _Commit(self.objects, obj) as effects:
+                effects.set_timer(self.host.now() + _backoff(failures), body, cause)
+            _log_failure(error, f"timer {obj.name} -> on_timer failed, and is tried again in {_backoff(failures):g} s")
+            return {"status": "Failing", "cause": cause}
+        if isinstance(error, Reject):
+            return self._refuse(obj, job, {"status": "Rejected", "reason": _reason(error)})
+        self.suspend(obj, _message_facts(job), error, job)
+        return {"status": "Suspended"}
+
+    def _refuse(self, obj: _Object, job: _Job, reply: _Dict) -> _Dict:
+        with _Commit(self.objects, obj) as effects:
+            effects.remove(job)
+            effects.reply(job, reply, self.host.now())
+        _warn_unheard(job, reply)
         return reply
 
-    def _reply_to(self, job: _Job, file: _ObjectFile, reply: _Dict) -> None:
-        if "receipt" in job.body:
-            file.keep_reply(job.body, reply, self.now())
-        elif file.created_at is not None:  # the object sent it to itself
-            file.post(job.body.get("then"), [], reply=reply)
-
-    def suspend(self, slot: _Slot, on: _Dict, error: BaseException, job: _Job | None = None) -> None:
-        with _Commit(self, slot) as file:
-            if job and job.target:  # an operation, which now belongs to no run
-                file.add_job(job._replace(due=0, body=job.body | {"run": None, "failures": 0}))
-            elif job and job.seq == _TIMER:
-                file.set_timer(min(job.due, self.now()), job.body | {"fatal": True})
+    def suspend(self, obj: _Object, on: _Dict, error: BaseException, job: _Job | None = None) -> None:
+        with _Commit(self.objects, obj) as effects:
+            if job and job.kind == "operation":  # it now belongs to no run, and so waits for the resume
+                effects.restore(job._replace(due=_AT_ONCE, body=job.body | {"run": None, "failures": 0}))
             elif job:
-                file.remove_job(job)
-                file.add_job(job._replace(seq=_FATAL, box="mailbox", due=0, key=None))
-            if not file.suspension:
-                self._record_suspension(slot, on, error)
-        slot.instance = None
+                effects.put_first(job, self.host.now())
+            if not obj.suspension:
+                self._record_suspension(obj, on, error)
+        obj.instance = None
 
-    def _record_suspension(self, slot: _Slot, on: _Dict, error: BaseException) -> None:
-        slot.file.update(suspension={"on": on, "cause": _explain(error), "since": self.now()})
-        next_step = f"Fix the code, then type: {_command_for('resume', slot)}"
-        _log_failure(error, f"{slot.name} is suspended on {_describe_on(on)}. {next_step}")
+    def _record_suspension(self, obj: _Object, on: _Dict, error: BaseException) -> None:
+        obj.effects.update(suspension=_dumps({"on": on, "cause": _explain(error), "since": self.host.now()}))
+        next_step = f"Fix the code, then type: {_command_for('resume', obj)}"
+        _log_failure(error, f"{obj.name} is suspended on {_describe_on(on)}. {next_step}")
 
-    def verify(self, slot: _Slot) -> None:
-        """Raises unless the code has every method and operation that the object's jobs name."""
+    def verify(self, obj: _Object, but: int | None = None) -> None:
+        """Raises unless the code has every method and operation that the object's stored work names."""
+        program, own_class = self.host.program, obj.turn.class_name
         names = ", ".join(f"body ->> '{name}'" for name in ("method", "operation", "then", "failed"))
-        for target, method, operation, *own in slot.file.db.run(f"SELECT DISTINCT target, {names} FROM _melee_jobs"):
-            if operation and operation not in self.program.operations:
+        mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
+        sql = f"SELECT DISTINCT coalesce(receiver, object), {names}, iif(sender = ?1, reply_to, NULL) FROM jobs"
+        for receiver, method, operation, *own in self.store.scan(
+            f"{sql} WHERE ({mine}) AND seq IS NOT ?2", obj.name, but
+        ):
+            if operation and operation not in program.operations:
                 raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
-            receiver = self.program.current_name(target or slot.name).partition("/")[0]
-            for class_name, name in [(receiver, method), *((slot.class_name, name) for name in own)]:
+            receivers_class = program.current_name(receiver).partition("/")[0]
+            for class_name, name in [(receivers_class, method), *((own_class, name) for name in own)]:
                 if name:
-                    self.program.class_named(class_name).method(name, public=False)
-
-    def receive(self, slot: _Slot, message: _Dict) -> _Dict:
-        """Applies an inbound message, unless its receipt says that it has been."""
-        if stuck := self.catch_up(slot):
-            raise stuck
-        if slot.loaded and (receipt := slot.file.receipts.find(message["receipt"])):
-            return receipt[1] if receipt[0] == message.get("fingerprint") else {"status": "Reused"}
-        try:
-            self.admit(slot, message["create"])
-        except (NotFound, Suspended) as refusal:
-            return {"status": type(refusal).__name__}
-        except Reject as reject:
-            return {"status": "Rejected", "reason": _reason(reject)}
-        self.registry.calls[slot.name] = self.now()
-        return self.perform(slot, _Job(None, "mailbox", 0, None, None, message))
+                    program.class_named(class_name).method(name, public=False)
 
 
 # ==== The read model ==================================================================================================
-# Answers questions across a class from the registry, and loads an object only if other code made its projection.
+# Answers questions across a class from the store, and loads an object only if other code made its projection.
+
+
+class _Listed(NamedTuple):
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: str | None
+    shape: str
+    number: int
 
 
 class _Query:
-    """A question to the read model, as SQL over the registry. Each shape of question gets its own index."""
+    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
 
     # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
     # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
@@ -4991,7 +6198,7 @@ class _Query:
         if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
             raise _BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
         self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}' AND status IS NOT NULL"
+        self.everything = f"class = '{class_name}'"
         self.terms, self.params = [self.everything], list[Any]()
         for name, wanted in (where or {}).items():
             self._restrict(self._field(name), wanted)
@@ -4999,10 +6206,9 @@ class _Query:
         order = (order_by or "").removeprefix("-")
         ordered = [] if order in ("", "created_at") and order not in indexed else [order]
         self.ordered = ordered
-        self.order = [*map(self._field, ordered), "created_at", "rowid"]
+        self.order = [*map(self._field, ordered), "created_at", "number"]
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
         self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self.index = _identifier(f"{class_name}:{','.join(self.fields)}") if self.fields else "by_age"
 
     def _field(self, name: str) -> str:
         if name not in self.indexed:
@@ -5029,18 +6235,17 @@ class _Query:
             raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
         self.params += map(_encode, values)
 
-    def _select(self, registry: _Registry, sql: str, *params: Any) -> list[Any]:
-        if self.fields:  # in one go with the query, since the registry may be rebuilt at any time
-            columns = ", ".join([*map(self._field, self.fields), "created_at"])
-            sql = f"CREATE INDEX IF NOT EXISTS {self.index} ON objects ({columns}) WHERE {self.everything}; {sql}"
-        return registry.select(sql, *params)
+    def _source(self, store: _StoreView) -> str:
+        if not self.fields:
+            return "objects INDEXED BY objects_by_age"
+        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
 
-    def count(self, registry: _Registry) -> int:
-        sql = f"SELECT count(*) FROM objects INDEXED BY {self.index} WHERE {' AND '.join(self.terms)}"
-        return int(self._select(registry, sql, *self.params)[0][0])
+    def count(self, store: _StoreView) -> int:
+        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        return int(store.scan(sql, *self.params)[0][0])
 
-    def page(self, registry: _Registry, limit: int | None, cursor: str | None) -> tuple[list[Any], str | None]:
-        """Rows of id, rowid, last_call_at and the summary's fields, and the cursor to those that follow."""
+    def page(self, store: _StoreView, limit: int | None, cursor: str | None) -> tuple[list[_Listed], str | None]:
+        """Some rows, and the cursor to those that follow."""
         if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
             raise _BadInput(f"limit= is a number of rows, not {limit!r}.")
         terms, params, key = self.terms, self.params, ", ".join(self.order)
@@ -5050,20 +6255,19 @@ class _Query:
             terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
             params = [*params, after[0], *after]
         order = ", ".join(column + " DESC" * self.descending for column in self.order)
-        chosen = f"SELECT rowid FROM objects INDEXED BY {self.index} WHERE {' AND '.join(terms)} ORDER BY {order}"
-        rows = self._select(
-            registry,
-            f"SELECT id, rowid, last_call_at, {', '.join(_Summary._fields)} FROM objects"
-            f" WHERE rowid IN ({chosen} LIMIT ?) ORDER BY {order}",
-            *params,
-            -1 if limit is None else limit + 1,
-        )
+        chosen = f"SELECT number FROM {self._source(store)} WHERE {' AND '.join(terms)} ORDER BY {order} LIMIT ?"
+        columns = f"id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, projection, shape, number"
+        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {order}"
+        rows = list(map(_Listed._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
         if not limit or len(rows) <= limit:
             return rows[:limit], None
-        _, rowid, _, *stored = rows[limit - 1]
-        summary = _Summary._make(stored)
-        view = json.loads(summary.projection or "{}")
-        last = [_digest(order)[:8], *map(view.get, self.ordered), summary.created_at, rowid]
+        row = rows[limit - 1]
+        last = [
+            _digest(order)[:8],
+            *map(json.loads(row.projection or "{}").get, self.ordered),
+            row.created_at,
+            row.number,
+        ]
         return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
     def _read_cursor(self, cursor: str) -> list[Any]:
@@ -5085,9 +6289,9 @@ class _Reloaded(Error):
 class _ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
 
-    def __init__(self, worker: _Stepper, class_name: str) -> None:
-        self.worker, self.registry, self.class_name = worker, worker.registry, class_name
-        self.built = worker.program.class_named(class_name)
+    def __init__(self, steps: _Steps, class_name: str) -> None:
+        self.steps, self.store, self.class_name = steps, steps.store, class_name
+        self.built: _Class = steps.host.program.class_named(class_name)
 
     def answer(
         self,
@@ -5099,57 +6303,43 @@ class _ReadModel:
         cursor: str | None = None,
     ) -> Any:
         query = _Query(self.class_name, self.built.index, where, order_by)
-        for name in self.registry.in_doubt(self.class_name, id):
-            with _Visit(self.worker, name):  # which mends its row, or says why it cannot
-                pass
         if id is not None:
-            answer = self._read(id)
-        elif count:
-            if where:
-                self._refuse_if_failed(self.freshen())
-            answer = query.count(self.registry)
-        else:
-            if query.fields:
-                self._refuse_if_failed(self.freshen())
-            rows, following = query.page(self.registry, limit, cursor)
-            if self.built.shape and (stale := [row[0] for row in rows if row[-1] != self.built.shape]):
-                self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
-                rows, following = query.page(self.registry, limit, cursor)
-            answer = {"rows": [self._row(*row[:1], *row[2:]) for row in rows], "cursor": following}
-        self.worker.sync_all()
-        return answer
+            return self._read(id)
+        if query.fields:
+            self._refuse_if_failed(self.freshen())
+        if count:
+            return query.count(self.store)
+        self.steps.objects.store_calls()
+        rows, following = query.page(self.store, limit, cursor)
+        if self.built.shape and (stale := [row.id for row in rows if row.shape != self.built.shape]):
+            self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
+            rows, following = query.page(self.store, limit, cursor)
+        return {"rows": list(map(self._row, rows)), "cursor": following}
 
-    def _row(self, id: str, last_call_at: float | None, *stored: Any) -> _Dict:
-        summary = _Summary._make(stored)
-        view = json.loads(summary.projection) if summary.projection and summary.shape == self.built.shape else None
-        times = {"created_at": summary.created_at, "last_call_at": last_call_at, "timer_at": summary.timer_at}
-        return {"id": id, **times, "status": summary.status, "projection": view}
+    def _row(self, row: _Listed) -> _Dict:
+        view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
+        return dict(zip(_Listed._fields, row[:5], strict=False), projection=view)
 
     def _read(self, id: str) -> Any:
         if self.built.projection is None:
             raise Error(
                 f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
             )
-        sql = "SELECT projection, shape FROM objects WHERE (class, id) = (?, ?) AND status IS NOT NULL"
-        rows = self.registry.select(sql, self.class_name, id)
+        sql, name = "SELECT projection, shape FROM objects WHERE name = ?", f"{self.class_name}/{id}"
+        rows = self.store.run(sql, name)
         if rows and rows[0][1] != self.built.shape:
             self._refuse_if_failed(self.rebuild([id]))
-            rows = self.registry.select(sql, self.class_name, id)
+            rows = self.store.run(sql, name)
         return json.loads(rows[0][0]) if rows and rows[0][0] else None
 
     def freshen(self) -> list[_Dict]:
         """Rebuilds every stale projection, and gives those that failed."""
-        shape = self.built.shape
-        if shape is None or self.registry.shapes.get(self.class_name) == shape:
+        if not self.built.shape:
             return []
-        sql = "SELECT id FROM objects WHERE class = ? AND status IS NOT NULL AND shape IS NOT ?"
-        failed = self.rebuild([id for (id,) in self.registry.select(sql, self.class_name, shape)])
-        if not failed and self._is_current():
-            self.registry.shapes[self.class_name] = shape
-        return failed
-
-    def _is_current(self) -> bool:
-        return self.worker.program.classes.get(self.class_name) is self.built
+        mine = f"class = '{self.class_name}'"
+        ids = f"SELECT number, id FROM objects {self.store.indexed_by('shape', mine)} WHERE {mine}"
+        stale = self.store.scan(f"{ids} AND shape < ?1 UNION ALL {ids} AND shape > ?1", self.built.shape)
+        return self.rebuild([id for _, id in sorted(stale)])
 
     def _refuse_if_failed(self, failed: list[_Dict]) -> None:
         if failed:
@@ -5161,17 +6351,16 @@ class _ReadModel:
 
     def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[_Dict]:
         """Stores these objects' projections again, and gives those that failed."""
-        worker, failed = self.worker, []
+        steps, failed = self.steps, []
         for id in ids:
-            if not self._is_current():
+            if steps.host.program.classes.get(self.class_name) is not self.built:
                 raise _Reloaded
             try:
-                with _Visit(worker, f"{self.class_name}/{id}") as slot:
-                    if slot.exists and self.built.projection and (even_fresh or slot.file.shape != self.built.shape):
-                        worker.reproject(slot)
-                    self.registry.note(slot.name, slot.summary if slot.loaded else _NO_FILE)
+                with _Visit(steps.objects, f"{self.class_name}/{id}") as obj:
+                    if obj.number is not None and (even_fresh or obj.shape != self.built.shape):
+                        steps.reproject(obj) if self.built.projection else steps.objects.open_file(obj)
             except BaseException as error:
-                if _is_ctrl_c(error) or worker.closed or (_here.lease and _here.lease.cut):
+                if _is_ctrl_c(error) or steps.host.closed or (_here.lease and _here.lease.cut):
                     raise
                 failed.append({"class": self.class_name, "id": id, "cause": _explain(error)})
         return failed
@@ -5206,65 +6395,68 @@ def _why_waiting(topic: str, gone: str) -> str:
     )
 
 
-class _Worker(_Stepper):
-    def __init__(self, folder: _Folder, program: _Program, clock: Callable[[], float] | None = None) -> None:
-        super().__init__(folder, program, clock)
-        self.timeline: deque[Any] = deque(maxlen=500)
-        self.resets = 0
-        self._planned: set[str] = set()  # the classes whose stored work is on the agenda
-        self.on_fork: Callable[[], None] = lambda: None
+class _Worker(_Host):
+    program: _Program
 
-    def keep_timeline(self) -> None:
-        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
-            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
-
-        self.observer = note
+    def __init__(self, store: _StoreView, program: _Program, clock: Callable[[], float] | None = None) -> None:
+        super().__init__(clock)
+        self.folder, self.program, self.agenda = store.folder, program, _Agenda()
+        self.objects = _Objects(self, store, self.agenda)
+        self.steps = _Steps(self, self.objects)
+        self.shared = _SharedDatabase(self, store.folder)
+        self.shared.schema = program.schema
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
-        with _Interruptible(self), _Visit(self, name) as slot:
-            self.catch_up(slot)
-            self.admit(slot, create)
-            self.registry.calls[name] = self.now()
-            return self._answer(slot, method, args)
+        with _Interruptible(self), _Visit(self.objects, name, answers=True) as obj:
+            self.steps.catch_up(obj)
+            self.steps.admit(obj, create)
+            self.objects.calls[name] = self.now()
+            return self._answer(obj, method, args)
 
-    def _answer(self, slot: _Slot, method: str, args: list[Any]) -> Any:
+    def _answer(self, obj: _Object, method: str, args: list[Any]) -> Any:
         try:
-            return self.step(slot, "call", method, args)
+            return self.steps.step(obj, "call", method, args)
         except BaseException as error:
             raise _as_remote(error)  # noqa: B904 (its cause is set)
 
     def send(self, name: str, message: _Dict) -> _Dict:
+        """Applies a message of `melee.send`, unless its receipt says that it has been."""
         receipt = _dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > _MAX_VALUE // 2:
             _encode(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
-        with _Interruptible(self), _Visit(self, name) as slot:
-            return self.receive(slot, message | {"receipt": receipt, "fingerprint": fingerprint})
+        with _Interruptible(self), _Visit(self.objects, name, answers=True) as obj:
+            if stuck := self.steps.catch_up(obj):
+                raise stuck
+            sql = "SELECT fingerprint, reply FROM receipts WHERE (object, key) = (?, ?)"
+            for earlier, reply in self.objects.store.run(sql, obj.name, receipt):
+                return dict(json.loads(reply)) if earlier == fingerprint else {"status": "Reused"}
+            body = message | {"receipt": receipt, "fingerprint": fingerprint}
+            return self.steps.deliver(obj, _Job(None, obj.name, "own", "message", _AT_ONCE, body=body))
 
     def query(self, class_name: str, question: _Dict) -> Any:
         while True:
-            with _Interruptible(self), contextlib.suppress(_Reloaded):
-                return _ReadModel(self, class_name).answer(**question)
+            with _Interruptible(self), contextlib.suppress(_Reloaded), self.objects.reading():
+                return _ReadModel(self.steps, class_name).answer(**question)
 
     def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> _Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
-        with _Visit(self, name) as slot:
-            self.catch_up(slot)
-            self.admit(slot, create)
-            feeds = self.feeds.setdefault(name, weakref.WeakValueDictionary())
-            feed = feeds.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view))
+        with _Visit(self.objects, name) as obj:
+            self.steps.catch_up(obj)
+            self.steps.admit(obj, create)
+            feed = self.objects.feeds.feed(name, method, args, view)
             feed.stale |= self.now() > feed.at + 1  # it may depend on the time
         self.refresh(feed)
         return feed
 
     def refresh(self, feed: _Feed) -> None:
-        with _Visit(self, feed.name, load=not feed.ended) as slot:
+        with _Visit(self.objects, feed.name) as obj:
             if feed.stale and not feed.ended:
-                self.admit(slot, create=False)
-                result = self._answer(slot, feed.method, _cross_each(feed.args))
+                self.steps.admit(obj, create=False)
+                result = self._answer(obj, feed.method, _cross_each(feed.args))
                 if feed.view and result is not None:
-                    result = self.program.views.render(feed.view, result, f"{slot.class_name}.{feed.method}")
+                    result = self.program.views.render(feed.view, result, f"{obj.turn.class_name}.{feed.method}")
                 feed.stale, feed.at, event = False, self.now(), b"data: %s\n\n" % _dumps(result).encode()
                 feed.computed = (feed.computed[0] + (event != feed.computed[1]), event)
             computed = feed.computed
@@ -5275,38 +6467,64 @@ class _Worker(_Stepper):
         for wake in list(feed.viewers) if changed or feed.ended else ():
             wake()
 
-    def install(self, program: _Program) -> list[str]:
-        """Switches to a program, and gives the classes to `plan_stored` for. Running steps end on the old one."""
-        self._prepare_shared(program)
-        self._planned &= set(program.classes)
-        self.adopting, self.program = program.app.renames, program
-        self.adopting = {old: new for old, new in program.app.renames.items() if not self._adopt_all(old, new)}
-        for (name,) in self.registry.glance(_WITH_STATUS, "failing", None):
-            self.retry_now.add(name)
-            self.agenda.plan(name, 0)
-        for name in list(self.parked):
-            self.unpark(name)
-        for name in list(self.feeds):
-            self._stir(name)
-        for name in program.consumers:
-            self.agenda.plan(_Chore("consume", name), 0)
-        for name in [name for name, built in program.classes.items() if built.projection]:
-            self.agenda.plan(_Chore("project", name), 0)
-        self.plan_sweep(self.now())
-        known, self._planned = self._planned, set(program.classes)
-        return [name for name in program.classes if name not in known]
 
-    def plan_stored(self, classes: list[str]) -> None:
-        """Plans what the objects of these classes have stored. This takes time, so a server answers meanwhile."""
-        chosen = "due IS NOT NULL AND +class IN (SELECT value FROM json_each(?))"  # one pass, with no index
-        sql = f"SELECT class || '/' || id, due FROM objects WHERE {chosen} ORDER BY rowid"
-        for name, due in self.registry.glance(sql, _dumps(classes)):
-            self.agenda.plan(name, due, unless_earlier=True)
-        self.registry.recover_all(latest_first=True)
-        for name in sorted(self.registry.marked.difference(list(self.slots))):
-            with contextlib.suppress(Error), _Visit(self, name, load=False) as slot:  # its own wake reports a fault
-                if not slot.loaded:
-                    self.registry.lay_to_rest(name)
+class _Owner(_Worker):
+    """The worker of a data folder that this process owns. A server, a sandbox and a command all `start` one."""
+
+    def __init__(self, store: _Store, program: _Program, clock: Callable[[], float] | None) -> None:
+        super().__init__(store, program, clock)
+        self.store, self.run_id = store, os.urandom(8).hex()
+        self.checkpointer = _Checkpointer(store, lambda name: self.objects.invalidate(lambda turn: turn.name == name))
+        self.timeline: deque[Any] = deque(maxlen=500)
+        self.resets = 0
+        self.on_fork: Callable[[], None] = lambda: None
+
+    @classmethod
+    def start(
+        cls,
+        folder: _Folder,
+        program: _Program,
+        role: str,
+        clock: Callable[[], float] | None = None,
+        *,
+        patience: float = 10.0,
+        install: bool = True,
+    ) -> Self:
+        """Claims the folder and opens its store. Without `install`, nothing is migrated or renamed."""
+        with contextlib.ExitStack() as undo:
+            folder.claim(role, patience)
+            undo.callback(folder.release)
+            worker = cls(_open_store(folder), program, clock)
+            undo.callback(worker.close, clean=False)
+            if install:
+                with _Interruptible(worker):
+                    worker.install(program)
+            undo.pop_all()
+        return worker
+
+    def keep_timeline(self) -> None:
+        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
+            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
+
+        self.steps.observer = note
+
+    def install(self, program: _Program) -> None:
+        """Switches to a program. Running steps end on the old one."""
+        self._prepare_shared(program)
+        with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
+            for old, new in program.app.renames.items():
+                for name in self.objects.rename(self.store, old, new):
+                    _log.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
+            self.program, self.store.current_name = program, program.current_name
+        self.checkpointer.flush(only=lambda *_: False)  # which moves the files of the renamed
+        tasks = [_Task("plan"), *(_Task("feed", feed) for feed in self.objects.feeds.all())]
+        # A failing timer deserves a try under new code.
+        tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
+        tasks += [_Task("projections", name) for name, built in program.classes.items() if built.projection]
+        for feed in self.objects.feeds.all():
+            feed.stale = True
+        for task in tasks:
+            self.agenda.plan(task, 0)
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
@@ -5325,76 +6543,47 @@ class _Worker(_Stepper):
             for name, gone in waiting.items():
                 _log.warning("The consumer %s waits. %s", name, _why_waiting(program.consumers[name][0], gone))
 
-    def _adopt_all(self, old: str, new: str) -> bool:
-        """Says whether it is done. A corrupt file is left, and fails the calls to its object alone."""
-        done, in_place = True, self.folder.share_a_folder(old, new)
-        if in_place:
-            with contextlib.suppress(OSError):  # only the case of its name changes
-                os.rename(self.folder / f"objects/{old}", self.folder / f"objects/{new}")
-        for (id,) in self.registry.select("SELECT id FROM objects WHERE class = ? ORDER BY rowid", old):
-            try:
-                with _Visit(self, f"{new}/{id}") as target:  # which moves the file, unless a caller's visit has
-                    if in_place:
-                        self._forget_alias(f"{old}/{id}", target)
-                    elif self.folder.exists(self.folder.object_path(f"{old}/{id}")):
-                        _log.warning("%s/%s stays orphaned, because %s exists too.", old, id, target.name)
-            except _Outage as outage:
-                if _may_pass(outage):
-                    raise
-                _log.error("%s/%s cannot be renamed yet. %s", old, id, outage)
-                done = False
-        return done
-
-    def _forget_alias(self, former: str, target: _Slot) -> None:
-        """Drops the row of an object's former name, which leads to the very file that it now has."""
-        self._mark(target)
-        with _Visit(self, former, load=False) as source:
-            self.unload(source)
-            self.registry.note(former, _NO_FILE)
-            self.registry.release(former)
-
-    def refuse_alias(self, class_name: str) -> None:
-        """Keeps a deletion under one class's name from taking another's files."""
-        stored = [name for (name,) in self.registry.select("SELECT DISTINCT class FROM objects")]
-        for other in [*self.program.classes, *stored]:
-            if self.folder.share_a_folder(class_name, other):
-                raise _BadInput(f"On this disk, {class_name} names the files of {other}. Nothing was deleted.", 409)
+    def tidy(self) -> None:
+        """The server calls this every second."""
+        self.objects.unload(used_before=time.monotonic() - _IDLE_SECONDS)
+        with contextlib.suppress(_Outage):  # the store's next user hears of it
+            self.objects.recover()
+            self.objects.store_calls()
 
     def cut(self, lease: _Lease) -> None:
-        """Takes back all that a lease holds, once its `cut` is set. What it was doing is rolled back."""
+        """Takes back all that a lease holds, once its `cut` is set. What it was doing is never committed."""
         assert lease.cut
         lease.stop_waiting()
-        transactions = lease.transactions[:]
+        transactions, turns = lease.transactions[:], lease.turns[:]
+        # A job that no request waits for has had its time, and counts as having raised.
+        job = transactions[0].job if transactions and lease.patience is None and not self.closed else None
         with _Lease(self) as heir:
-            for transaction in reversed(transactions):
-                if not transaction.seize(heir):
-                    continue
-                if isinstance(transaction, _SharedTransaction):
+            for transaction in transactions:
+                if isinstance(transaction, _SharedTransaction) and transaction.seize(heir):
                     transaction.shared.give_up(heir)
-                    continue
-                try:
-                    self.undo(transaction.turn)
-                    to_blame = transaction is transactions[0] and lease.patience is None and not self.closed
-                    if transaction.job and to_blame:
-                        self.blame(transaction.turn, transaction.job, RemoteError(*lease.cut))
-                except _Outage as outage:
-                    _log.error("%s", outage)
-                finally:
-                    self.leave(transaction.turn, heir)
+            for turn in reversed(turns):
+                if isinstance(turn, _ObjectTurn) and turn.table.fence(turn, lease, heir):
+                    try:
+                        if job and turn is turns[0]:
+                            self._blame_overdue(self.objects.load(turn, heir), job, RemoteError(*lease.cut))
+                    except _Outage as outage:
+                        _log.error("%s", outage)
+                    finally:
+                        turn.release(heir)
         if lease.on_cut:
             lease.on_cut(_Outage(*lease.cut))
 
+    def _blame_overdue(self, obj: _Object, job: _Job, error: Error) -> None:
+        obj.is_stale = True  # since no visit will end it
+        if obj.number is not None:
+            self.steps.blame(obj, job, error)
+
     def mend_interrupt(self) -> None:
-        """No loaded object is trusted to agree with its file, so each is opened anew."""
+        """The interrupt may have come between a commit and the planning of what that brought."""
         super().mend_interrupt()
-        for slot in list(self.slots.values()):
-            if file := getattr(slot, "file", None):
-                file.db.suspect = True
-            if (holder := slot.holder) and holder.is_mine:
-                slot.release(holder)
+        self.objects.mend_interrupt()
         self.shared.mend_interrupt()
-        for name in list(self.registry.marked):
-            self.agenda.plan(name, 0)
+        self.agenda.plan(_Task("plan"), 0)
 
     def close(self, *, clean: bool = True) -> None:
         """Stops. Unless it is `clean`, files are left as a dead process leaves them."""
@@ -5403,17 +6592,19 @@ class _Worker(_Stepper):
         if self.closed:
             return
         self.closed = "The worker has stopped."
-        for lease in list(self.leases):
-            lease.cut = lease.cut or ("WorkerError", self.closed)
-            self.cut(lease)
-        with _Lease(self) as lease:
-            for slot in list(self.slots.values()):
-                slot.take(lease)
-                self.unload(slot, clean=clean)
-                slot.release(lease)
-        self.shared.close(clean=clean)
-        self.registry.close(clean=clean)
-        self.folder.release()
+        with contextlib.ExitStack() as rest:  # a Ctrl-C in a long checkpoint must still free the folder
+            rest.callback(self.folder.release)
+            rest.callback(self.store.close, clean=clean)
+            rest.callback(self.shared.close, clean=clean)
+            for lease in list(self.leases):
+                lease.cut = lease.cut or ("WorkerError", self.closed)
+                self.cut(lease)
+            self.objects.unload()
+            if clean:
+                with contextlib.suppress(_Outage):
+                    self.store.sync()  # for the answers that are waiting
+                    self.objects.store_calls()
+            self.checkpointer.close(clean=clean)
 
     def forked(self) -> None:
         self.closed = (
@@ -5422,28 +6613,36 @@ class _Worker(_Stepper):
         )
         for lease in self.leases:
             lease.cut = ("WorkerError", self.closed)
-        _never_free((self, self.slots))
-        self.slots, self.loaded, self.leases = {}, OrderedDict(), set()
-        self.registry.forked(self.closed)
+        _never_free(self)
+        self.leases = set()
+        self.store.forked(self.closed)
         self.shared.forked()
         self.folder.release()
         self.on_fork()
 
 
 # ==== Background work =================================================================================================
-# Runs the agenda's items. Whatever is handed over goes the same way: sync the sender, commit at the receiver
-# with a receipt, sync, let go at the sender, sync, drop the receipt. An item that fails is tried again.
+# Runs the agenda's tasks. One that fails is tried again, with backoff. A step's commit need not be on disk before the
+# next step runs, since they share one order. An operation and a consumer reach the world, and so wait for the sync.
 
 
 class _Interrupted(Error):
     """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
 
 
+class _Stuck(Exception):
+    """An object's own message cannot go on for now. Its timer must still fire when it is due."""
+
+    def __init__(self, outage: _Outage, timer_at: float | None) -> None:
+        self.outage, self.timer_at = outage, timer_at
+
+
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
-    def __init__(self, shared: _SharedDatabase, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._shared, self._name, self._topic, self._entries = shared, name, topic, entries
+    def __init__(self, worker: _Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
+        self._store, self._shared = worker.store, worker.shared
+        self._name, self._topic, self._entries = name, topic, entries
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
 
@@ -5479,8 +6678,9 @@ class _Batch:
 
     def _move_cursor(self) -> None:
         if self._position is not None:
-            sql = "REPLACE INTO _melee_cursors SELECT ?, ?, position, NULL FROM _melee_log WHERE position = ?"
-            if not self._transaction.run(f"{sql} RETURNING 1", self._name, self._topic, self._position):
+            sql = "REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)"
+            self._transaction.run(sql, self._name, self._topic, self._position)
+            if not self._store.run("SELECT 1 FROM log WHERE position = ?", self._position):
                 self._transaction.use(self._transaction.restart)  # a reset has deleted these entries
                 self._entries.clear()
 
@@ -5488,256 +6688,135 @@ class _Batch:
         """Commits the earlier entries. Holding app.db for them into a call would make cycles that the code has not."""
         transaction = self._transaction
         self._move_cursor()
-        transaction.lease.sync()
-        transaction.use(transaction.db.commit)
+        transaction.use(transaction.commit)
         self._saved = False
         self._shared.give_up(transaction.lease)
 
 
-class _Runner:
-    def __init__(self, worker: _Worker, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
-        self.worker, self.agenda, self._await = worker, worker.agenda, await_
-        self.stubs: dict[str, Callable[..., Any]] = {}
-        self.operating = 0
-        self._waiting_operations: deque[_Lane] = deque()
-        self._failures: dict[_Item, int] = {}
+class _Consumers:
+    """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
+
+    def __init__(self, worker: _Owner) -> None:
+        self.worker = worker
         self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
-        self._lock = threading.Lock()
 
-    def run(self, item: _Item) -> None:
-        """Runs an item that was taken from the agenda."""
-        once = threading.Lock()  # taken by this thread, or by the one that cuts it off
-
-        def finish(error: BaseException | None) -> None:
-            if once.acquire(False):
-                self._finish(item, error)
-
-        with _Lease(self.worker, on_cut=finish):
-            try:
-                self._dispatch(item)
-            except BaseException as error:
-                finish(error)
-                if _is_ctrl_c(error):
-                    raise
-            else:
-                finish(None)
-
-    def _dispatch(self, item: _Item) -> None:
-        if isinstance(item, str):
-            self._wake(item)
-        elif isinstance(item, _Lane):
-            program = self.worker.program
-            (self._operate if item.target == _OPERATION else self._deliver)(item)
-            if item.seqs and self.worker.program is not program:  # it may have parked too late for that reload
-                self.agenda.plan(item, 0)
-        elif isinstance(item, _Feed):
-            with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
-                self.worker.refresh(item)
-        elif item.kind == "plan":
-            self.worker.plan_stored(item.name.split())
-        elif item.kind == "project":
-            self._project(item.name)
-        elif item.kind == "consume":
-            self._consume(item)
-        else:
-            self._sweep()
-
-    def _finish(self, item: _Item, error: BaseException | None) -> None:
-        if error is None or (isinstance(item, _Feed) and not item.viewers):
-            self._failures.pop(item, None)
-        elif not self.worker.closed:
-            failures = self._failures[item] = self._failures.get(item, 0) + 1
-            latest = error.timer_at if isinstance(error, _Outage) else math.inf
-            self.agenda.plan(item, min(latest, self.worker.now() + _backoff(failures)))
-            if not isinstance(error, _Interrupted):
-                _log_failure(error, f"{self._title(item)} failed, and is tried again in {_backoff(failures):g} s")
-        self.agenda.done(item)
-
-    @staticmethod
-    def _title(item: _Item) -> str:
-        if isinstance(item, _Lane):
-            return f"delivery {item.sender} -> {item.target}"
-        if isinstance(item, _Feed):
-            return f"live {item.name} -> {item.method}"
-        if isinstance(item, str):
-            return f"waking {item}"
-        titles = {"plan": "finding what is due", "project": f"rebuilding the projections of {item.name}"}
-        return titles.get(item.kind, f"consumer {item.name}")
-
-    def retry_failures(self) -> None:
-        for item in list(self._failures):
-            self.agenda.plan(item, 0)
-
-    def _wake(self, name: str) -> None:
-        worker = self.worker
-        if name.partition("/")[0] not in worker.program.classes:  # orphaned, until its class comes back
+    def consume(self, name: str) -> None:
+        worker, program = self.worker, self.worker.program
+        if name not in program.consumers or not (entries := self._unread(name, program)):
             return
-        with _Visit(worker, name) as slot:
-            retry = name in worker.retry_now
-            worker.retry_now.discard(name)
-            if not slot.loaded:
-                return worker.registry.note(name, _NO_FILE)
-            timer = slot.file.timer
-            worker.registry.mark_ahead(name, lambda: [item for item in list(self.agenda.running) if type(item) is str])
-            if stuck := worker.catch_up(slot, _BATCH):
-                stuck.timer_at = slot.file.timer.due if slot.file.timer else math.inf
-                raise stuck
-            if retry and timer and timer == slot.file.timer and slot.summary.status == "failing":
-                worker.perform(slot, timer)
-            self.agenda.plan(name, slot.file.next_due())
-
-    def _project(self, class_name: str) -> None:
-        with contextlib.suppress(_Reloaded):  # the reload has planned this again
-            if class_name in self.worker.program.classes and (failed := _ReadModel(self.worker, class_name).freshen()):
-                first = f"{class_name}/{_printable(failed[0]['id'])}"
-                _log.error("Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"])
-
-    # Messages and publications
-
-    def _deliver(self, lane: _Lane) -> None:
-        worker = self.worker
-        with _Visit(worker, lane.sender) as slot:
-            seqs = list(itertools.islice(lane.seqs, _BATCH))
-            chosen = "seq IN (SELECT value FROM json_each(?)) ORDER BY seq"
-            jobs = slot.file.jobs(chosen, _dumps(seqs)) if slot.loaded else []
-        facts: _Dict = {"origin": lane.sender, "keep": _DAY, "then": None}
-        messages = {job.seq: job.body | facts | {"receipt": job.body["uid"]} for job in jobs}
-        replies: dict[int | None, _Dict | None] = {seq: None for seq in seqs if seq not in messages}
+        (topic, function), count = program.consumers[name], len(entries)
         try:
-            hand_over = self._append if lane.target == _LOG else self._apply
-            hand_over(lane, messages, replies)
+            with worker.steps.observed("consumer", name, topic):
+                while entries:
+                    _Batch(worker, name, topic, entries).feed(function)
+            self._singly[name] = max(0, self._singly.get(name, 0) - 1)
+        except BaseException as error:
+            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
+            with contextlib.suppress(_Outage):
+                sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
+                worker.shared.run(sql, _explain(error), name, topic)
+            raise
         finally:
-            if replies and self._let_go(lane, replies):
-                _drop_receipts(worker, lane.target, [messages[seq]["receipt"] for seq in replies if seq in messages])
+            worker.objects.sweeps.plan(worker.now())
+        worker.agenda.plan(_Task("consumer", name), 0)
 
-    def _apply(self, lane: _Lane, messages: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
-        worker = self.worker
-        target, lane.parked = worker.program.current_name(lane.target), False
-        for seq, message in messages.items():
-            with _Visit(worker, target, sync=False) as slot:  # a turn each, so that callers get in between
-                if not lane.seqs:  # its sender has been renamed or reset
-                    return
-                reply = worker.receive(slot, message) if slot.class_name in worker.program.classes else None
-                if reply is None or reply["status"] == "Suspended":
-                    lane.parked = True
-                    return worker.park(lane, target)
-                replies[seq] = reply
+    def _unread(self, name: str, program: _Program) -> deque[tuple[int, Entry]]:
+        """The next entries, up to a few megabytes. They are on disk, since a consumer may tell the world of them."""
+        store, topic, entries, size = self.worker.store, program.consumers[name][0], deque[tuple[int, Entry]](), 0
+        with self.worker.shared.transaction() as transaction:
+            if name in _enrol_consumers(transaction.run, program):
+                return entries
+            [(place,)] = transaction.run(
+                "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)", name, topic
+            )
+        sql = (
+            "SELECT position, publisher, at, value FROM log WHERE topic = ? AND position > ? ORDER BY position LIMIT ?"
+        )
+        with store.snapshot() as snapshot:
+            for position, publisher, at, value in snapshot.db.stream(
+                sql, topic, place, 1 if self._singly.get(name) else _BATCH
+            ):
+                class_name, _, id = publisher.partition("/")
+                entries.append((position, Entry(topic, json.loads(value), class_name, id, at)))
+                if (size := size + len(value)) > 2**22:
+                    break
+        if entries:
+            store.sync()
+        return entries
 
-    def _append(self, lane: _Lane, entries: dict[int | None, _Dict], replies: dict[int | None, _Dict | None]) -> None:
-        worker = self.worker
 
-        def append(db: _Database) -> None:
-            receipts = _Receipts(db)
-            for entry in entries.values() if lane.seqs else ():  # none, once its sender has been renamed or reset
-                if not receipts.find(entry["receipt"]):
-                    row = (entry["topic"], _encode(entry["value"]), *lane.sender.split("/", 1), entry["at"])
-                    db.write("INSERT INTO _melee_log VALUES (NULL, ?, ?, ?, ?, ?)", *row)
-                    receipts.keep(entry, {}, worker.now())
+class _Operations:
+    """Runs operations, outside any step. A stored one is in one of these states, and each change is a commit:
 
-        with worker.shared.transaction() as transaction:
-            transaction.use(lambda: append(transaction.db))
-        replies.update(dict.fromkeys(entries))
-        topics = {entry["topic"] for entry in entries.values()}
-        for name, (topic, _) in worker.program.consumers.items():
-            if topic in topics and _Chore("consume", name) not in self._failures:
-                self.agenda.plan(_Chore("consume", name), 0)
-        worker.plan_sweep(worker.now())
+    waiting  --due-->  running ("begun" is stored first if it is at most once)
+    running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
+    running  --raises, with retries left-->  waiting
+    running  --raises otherwise-->  waiting, with its object suspended on it
+    begun    --the process stops-->  a message to its `then`, with UNKNOWN
+    """
 
-    def _let_go(self, lane: _Lane, replies: dict[int | None, _Dict | None]) -> bool:
-        """Removes the jobs that have arrived, and leaves each one's `then` in the sender's mailbox.
+    def __init__(self, worker: _Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
+        self.worker, self.steps, self._await = worker, worker.steps, await_
+        self.stubs: dict[str, Callable[..., Any]] = {}
+        self._lock = threading.Lock()  # for the next two
+        self.running = 0
+        self._waiting: deque[int] = deque()
+        self._outcomes: dict[int, tuple[str, Any]] = {}  # until they are stored. Only its own task touches an entry
 
-        Says whether their receipts may go. Those of a sender that has been renamed are still needed.
-        """
-        assert _here.lease
-        _here.lease.sync()
-        with _Visit(self.worker, lane.sender) as slot:
-            if not lane.seqs:
-                return False
-            with contextlib.suppress(_Outage):  # which its own wake reports
-                self.worker.catch_up(slot, _BATCH)  # an overdue timer goes before a reply, as before any message
-            _here.lease.check()  # if that timer was cut off, the turn is another's by now
-            if slot.loaded:
-                with _Commit(self.worker, slot) as file:
-                    for seq, reply in replies.items():
-                        sql = "DELETE FROM _melee_jobs WHERE seq = ? RETURNING body ->> 'then', body ->> 'method'"
-                        for then, method in file.db.write(sql, seq):
-                            file.post(then, [], reply=reply)
-                            if reply and not then:
-                                _warn_unheard(lane.sender, lane.target, method, reply)
-                    file.changed.add("jobs")
-            self._advance(slot, lane, replies)
-        return True
-
-    def _advance(self, slot: _Slot, lane: _Lane, finished: Container[int | None]) -> None:
-        while lane.seqs and lane.seqs[0] in finished:
-            lane.seqs.popleft()
-        if not lane.seqs:
-            if slot.lanes.get(lane.key) is lane:
-                del slot.lanes[lane.key]
-        elif not lane.parked:
-            self.agenda.plan(lane, 0)
-
-    # Operations
-
-    def _operate(self, lane: _Lane) -> None:
-        if lane.outcome is None:
+    def operate(self, seq: int) -> None:
+        if seq not in self._outcomes:
             with self._lock:
-                if self.operating >= _MAX_OPERATIONS:
-                    return self._waiting_operations.append(lane)
-                self.operating += 1
+                if self.running >= _MAX_OPERATIONS:
+                    return self._waiting.append(seq)
+                self.running += 1
             try:
-                if job := self._begin(lane):
-                    self.agenda.wake(0)  # an operation does not count against the steps that may run
-                    lane.outcome = lane.outcome or self._attempt(lane.sender, job.body)
+                if (job := self._begin(seq)) and seq not in self._outcomes:
+                    self.worker.agenda.wake(0)  # an operation does not count against the steps that may run
+                    self._outcomes[seq] = self._attempt(job)
             finally:
                 with self._lock:
-                    self.operating -= 1
-                    follower = self._waiting_operations.popleft() if self._waiting_operations else None
+                    self.running -= 1
+                    follower = self._waiting.popleft() if self._waiting else None
                 if follower:
-                    self.agenda.plan(follower, 0)
-        if lane.outcome:
-            self._complete(lane, *lane.outcome)
+                    self.worker.agenda.plan(_Task("operation", follower), 0)
+        if seq in self._outcomes:
+            with _visit_for(self.worker, seq) as (obj, job):
+                if obj and job:
+                    self._complete(obj, job, *self._outcomes[seq])
+                del self._outcomes[seq]
+                if obj:
+                    self.steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
 
-    def _stored_operation(self, slot: _Slot, lane: _Lane) -> _Job | None:
-        job = slot.file.job(lane.seqs[0]) if slot.loaded and lane.seqs else None
-        if job is None:  # an operator destroyed its object
-            self._advance(slot, lane, list(lane.seqs))
-        return job
-
-    def _begin(self, lane: _Lane) -> _Job | None:
+    def _begin(self, seq: int) -> _Job | None:
         """The operation's job, if it is to go ahead now."""
         worker = self.worker
-        with _Visit(worker, lane.sender) as slot:
-            if not (job := self._stored_operation(slot, lane)):
+        with _visit_for(worker, seq, catch_up=False) as (obj, job):
+            if not obj or not job or self.steps.is_orphan(obj) or (obj.suspension and job.body["run"] != worker.run_id):
                 return None
-            function = worker.program.operations.get(job.body["operation"])
-            orphaned = slot.class_name not in worker.program.classes
-            if orphaned or (slot.file.suspension and job.body["run"] != worker.run_id):
-                worker.park(lane, slot.name)
-            elif function is None:
-                missing = Defect(f"The code has no operation named {job.body['operation']}.")
-                self._die(slot, lane, job, missing)
-            elif job.due > worker.now():
-                self.agenda.plan(lane, job.due)
-            else:
-                if job.body["begun"] and (job.body["run"] != worker.run_id or not worker.sandboxed):
-                    lane.outcome = ("unknown", None)
-                elif cast(Any, function).melee_operation.at_most_once:
-                    with _Commit(worker, slot) as file:
-                        file.add_job(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
-                return job
-            return None
+            if (function := worker.program.operations.get(job.body["operation"])) is None:
+                self._suspend(obj, job, Defect(f"The code has no operation named {job.body['operation']}."))
+                return None
+            if job.due > worker.now():
+                worker.agenda.plan(_Task("operation", seq), job.due)
+                return None
+            if job.body["begun"]:
+                self._outcomes[seq] = ("unknown", None)
+            elif cast(Any, function).melee_operation.at_most_once:
+                with _Commit(worker.objects, obj) as effects:
+                    effects.restore(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
+            return job
 
-    def _attempt(self, name: str, body: _Dict) -> tuple[str, Any]:
-        """Runs the function, outside any step and under no lease, so that it has no deadline."""
-        worker, lease = self.worker, _here.lease
+    def _attempt(self, job: _Job) -> tuple[str, Any]:
+        """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
+        worker, lease, name = self.worker, _here.lease, job.body["operation"]
         assert lease
-        function = self.stubs.get(body["operation"]) or worker.program.operations[body["operation"]]
+        lease.sync()
+        function = self.stubs.get(name) or worker.program.operations[name]
         lease.__exit__()
-        token = _operating.set((worker, body["uid"]))
+        token = _operating.set((worker, job.body["uid"]))
         try:
-            with worker.observed("operation", name, body["operation"]):
-                started = function(*body["args"])
+            with self.steps.observed("operation", job.object, name):
+                started = function(*job.body["args"])
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
                 _encode(result)  # which refuses one past the limit
             return "result", result
@@ -5749,87 +6828,223 @@ class _Runner:
             _operating.reset(token)
             lease.__enter__()
 
-    def _complete(self, lane: _Lane, outcome: str, value: Any) -> None:
+    def _complete(self, obj: _Object, job: _Job, outcome: str, value: Any) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
-        worker = self.worker
-        with _Visit(worker, lane.sender) as slot:
-            worker.catch_up(slot)
-            if not (job := self._stored_operation(slot, lane)):
-                return
-            body, failures = job.body, job.body.get("failures", 0) + 1
-            policy = getattr(worker.program.operations.get(body["operation"]), "melee_operation", None)
-            again = outcome == "error" and policy is not None and failures <= policy.retries
-            if isinstance(value, _Outage) and not again and not body["failed"]:
-                # The runtime broke it, so it is treated as after a crash, and suspends nothing.
-                if body["begun"]:
-                    _log.warning("operation %s of %s has an unknown result: %s", body["operation"], slot.name, value)
-                    outcome = "unknown"
-                else:
-                    again = True
-            if again:
-                self._retry(slot, lane, job, failures, value)
-            elif outcome == "error" and not body["failed"]:
-                self._die(slot, lane, job, value)
+        body, failures = job.body, job.body.get("failures", 0) + 1
+        policy = getattr(self.worker.program.operations.get(body["operation"]), "melee_operation", None)
+        again = outcome == "error" and policy is not None and failures <= policy.retries
+        if isinstance(value, _Outage) and not again and not body["failed"]:
+            # The runtime broke it, so it is treated as after a crash, and suspends nothing.
+            if body["begun"]:
+                _log.warning("operation %s of %s has an unknown result: %s", body["operation"], obj.name, value)
+                outcome = "unknown"
             else:
-                with _Commit(worker, slot) as file:
-                    file.remove_job(job)
-                    if outcome == "unknown":
-                        file.post(body["then"], body["args"], unknown=True)
-                    elif outcome == "error":
-                        file.post(body["failed"], [_headline(value), *body["args"]])
-                    else:
-                        file.post(body["then"], [value, *body["args"]])
-                self._advance(slot, lane, [job.seq])
-            lane.outcome = None
-            worker.catch_up(slot)  # in this turn, or a call could find it nowhere
+                again = True
+        if again:
+            return self._retry(obj, job, failures, value)
+        if outcome == "error" and not body["failed"]:
+            return self._suspend(obj, job, value)
+        with _Commit(self.worker.objects, obj) as effects:
+            effects.remove(job)
+            if outcome == "unknown":
+                effects.post(body["then"], body["args"], unknown=True)
+            elif outcome == "error":
+                effects.post(body["failed"], [_headline(value), *body["args"]])
+            else:
+                effects.post(body["then"], [value, *body["args"]])
 
-    def _retry(self, slot: _Slot, lane: _Lane, job: _Job, failures: int, error: BaseException) -> None:
-        wait, title = _backoff(failures), f"operation {job.body['operation']} of {slot.name}"
+    def _retry(self, obj: _Object, job: _Job, failures: int, error: BaseException) -> None:
+        wait, title = _backoff(failures), f"operation {job.body['operation']} of {obj.name}"
         retry = job._replace(due=self.worker.now() + wait, body=job.body | {"failures": failures, "begun": False})
-        with _Commit(self.worker, slot) as file:
-            file.add_job(retry)
-        self.agenda.plan(lane, retry.due)
+        with _Commit(self.worker.objects, obj) as effects:
+            effects.restore(retry)
+        self.worker.agenda.plan(_Task("operation", job.seq), retry.due)
         _log.warning("%s is tried again in %g s: %s", title, wait, _headline(error))
 
-    def _die(self, slot: _Slot, lane: _Lane, job: _Job, error: BaseException) -> None:
-        self.worker.suspend(slot, {"type": "Operation", "key": job.key}, error, job)
-        self.worker.park(lane, slot.name)
+    def _suspend(self, obj: _Object, job: _Job, error: BaseException) -> None:
+        self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)
 
-    # Consumers and the sweep
 
-    def _consume(self, chore: _Chore) -> None:
-        worker, program, name = self.worker, self.worker.program, chore.name
-        if name not in program.consumers:
-            return
-        topic, function = program.consumers[name]
-        with worker.shared.transaction() as transaction:
-            if name in _enrol_consumers(transaction.run, program):
+@contextlib.contextmanager
+def _visit_for(worker: _Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[_Object | None, _Job | None]]:
+    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
+    sql = "SELECT object FROM jobs WHERE seq = ?"
+    while found := worker.store.run(sql, seq):
+        with _Visit(worker.objects, found[0][0]) as obj:
+            if catch_up:
+                worker.steps.catch_up(obj)
+            job = next(iter(_jobs(worker.store.run, "WHERE seq = ?", seq)), None)
+            if job is None or job.object == obj.name:  # or it was renamed before the visit began
+                yield obj, job
                 return
-            rows = transaction.run(
-                "SELECT position, value, class, id, at FROM _melee_log WHERE topic = ?1"
-                " AND position > (SELECT position FROM _melee_cursors WHERE name = ?2 AND topic = ?1)"
-                " ORDER BY position LIMIT ?3",
-                *(topic, name, 1 if self._singly.get(name) else _BATCH),
-            )
-        if not rows:
-            return
-        entries = deque((position, Entry(topic, json.loads(value), *rest)) for position, value, *rest in rows)
-        try:
-            with worker.observed("consumer", name, topic):
-                while entries:
-                    _Batch(worker.shared, name, topic, entries).feed(function)
-            self._singly[name] = max(0, self._singly.get(name, 0) - 1)
-        except BaseException as error:
-            self._singly[name] = max(self._singly.get(name, 0), len(rows))  # a failed commit names no entry
-            with contextlib.suppress(_Outage):
-                sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
-                worker.shared.run(sql, _explain(error), name, topic)
-            raise
-        finally:
-            worker.plan_sweep(worker.now())
-        self.agenda.plan(chore, 0)
+    yield None, None
 
-    def _sweep(self) -> None:
+
+def _delete_rows(store: _Store, table: str, where: str, *params: Any) -> int:
+    """Deletes in small transactions, so that other commits get in between."""
+    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
+    sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
+    for start in range(0, len(doomed), _BATCH):
+        count += len(
+            store.write_or_retry(functools.partial(store.run, sql, *params, _dumps(doomed[start : start + _BATCH])))
+        )
+    return count
+
+
+def _expire(worker: _Owner) -> int:
+    """Deletes the replies that are past their time."""
+    with worker.checkpointer.deleting():
+        return _delete_rows(worker.store, "receipts", "expires <= ?", worker.now())
+
+
+def _prune(worker: _Owner) -> int:
+    """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
+    cursors, count = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}, 0
+    with worker.checkpointer.deleting():
+        if worker.shared.exists():
+            cursors |= {(name, topic): at for name, topic, at, _ in worker.shared.run("SELECT * FROM _melee_cursors")}
+        for (topic,) in worker.store.scan("SELECT DISTINCT topic FROM log"):
+            read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
+            count += _delete_rows(worker.store, "log", "topic = ? AND position <= ?", topic, read)
+    return count
+
+
+class _Runner:
+    """Runs the agenda's tasks. Each task runs on one thread at a time, which guards its entry in `_failures`."""
+
+    _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
+
+    def __init__(self, worker: _Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
+        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, worker.store, worker.steps
+        self.operations, self._failures = _Operations(worker, await_), dict[_Task, int]()
+        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
+            "own": (self._do_own_jobs, "waking {}"),
+            "inbox": (self._empty_inbox, "delivery to {}"),
+            "retry": (self._retry_timer, "a timer's next try"),
+            "operation": (self.operations.operate, "an operation"),
+            "feed": (self._refresh, "live {0.name} -> {0.method}"),
+            "topic": (self._wake_consumers, "waking the consumers of {}"),
+            "consumer": (_Consumers(worker).consume, "consumer {}"),
+            "projections": (self._project, "rebuilding the projections of {}"),
+            "plan": (self._plan, "finding what is due"),
+            "sweep": (self._sweep, "the sweep"),
+        }
+
+    def run(self, task: _Task) -> None:
+        """Runs a task that was taken from the agenda."""
+        once = threading.Lock()  # taken by this thread, or by the one that cuts it off
+
+        def finish(error: BaseException | None) -> None:
+            if once.acquire(False):
+                self._finish(task, error)
+
+        with _Lease(self.worker, on_cut=finish):
+            try:
+                self._kinds[task.kind][0](task.subject)
+            except BaseException as error:
+                finish(error)
+                if _is_ctrl_c(error):
+                    raise
+            else:
+                finish(None)
+
+    def _finish(self, task: _Task, error: BaseException | None) -> None:
+        try:
+            if error is None or (task.kind == "feed" and not task.subject.viewers):
+                self._failures.pop(task, None)
+            elif not self.worker.closed:
+                self._back_off(task, error)
+        finally:
+            self.agenda.done(task)
+
+    def _back_off(self, task: _Task, error: BaseException) -> None:
+        failures = self._failures[task] = self._failures.get(task, 0) + 1
+        due = self.worker.now() + _backoff(failures)
+        if isinstance(error, _Stuck):
+            due, error = min(due, error.timer_at or due), error.outage
+        self.agenda.plan(task, due)
+        if _is_ctrl_c(error) or isinstance(error, _Interrupted):
+            return
+        title = self._kinds[task.kind][1].format(task.subject)
+        _log_failure(error, f"{title} failed, and is tried again in {_backoff(failures):g} s")
+        if task.kind in ("own", "inbox"):  # so that it is listed among the troubled, until that job is done
+            first = "SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 ORDER BY due, kind DESC, seq"
+            sql, name = (
+                f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})",
+                self.worker.program.current_name(task.subject),
+            )
+            with contextlib.suppress(_Outage):
+                self.store.write(self.store.run, sql, _explain(error), name, task.kind, self.worker.now())
+
+    def retry_failures(self) -> None:
+        for task in list(self._failures):
+            self.agenda.plan(task, 0)
+
+    def _plan(self, _: None) -> None:
+        """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
+        now, ahead = self.worker.now(), 0
+        self.worker.objects.recover()
+        with self.store.snapshot() as snapshot:
+            sql = """SELECT queue, object, min(due) AS first, seq FROM jobs WHERE queue <> 'operation'
+                GROUP BY object, queue ORDER BY first, seq"""
+            for queue, name, due, _seq in snapshot.db.stream(sql):
+                if (ahead := ahead + (due > now)) > self._PLANNED_AHEAD:
+                    self.agenda.plan(_Task("plan"), due, unless_earlier=True)
+                    break
+                self.agenda.plan(_Task(queue, name), due, unless_earlier=True)
+            for (seq,) in snapshot.run(
+                "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
+            ):
+                self.agenda.plan(_Task("operation", seq), 0)
+        for name in self.worker.program.consumers:
+            if _Task("consumer", name) not in self._failures:
+                self.agenda.plan(_Task("consumer", name), 0)
+        self.worker.objects.sweeps.plan(now)
+
+    def _do_own_jobs(self, name: str) -> None:
+        with _Visit(self.worker.objects, name) as obj:
+            if stuck := self.steps.catch_up(obj, _BATCH):
+                raise _Stuck(stuck, self.store.run(f"SELECT {_TIMER_AT} FROM (SELECT ? AS name)", obj.name)[0][0])
+            if not obj.suspension and not self.steps.is_orphan(obj):  # else a resume or a reload plans it again
+                self.agenda.plan(_Task("own", obj.name), obj.due)
+
+    def _empty_inbox(self, name: str) -> None:
+        """Each message has a turn of its own, so that callers get in between."""
+        sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'inbox' ORDER BY due, kind DESC, seq LIMIT 2"
+        for _ in range(_BATCH):
+            with _Visit(self.worker.objects, self.worker.program.current_name(name)) as obj:
+                if stuck := self.steps.catch_up(obj):
+                    raise stuck
+                if obj.suspension or self.steps.is_orphan(obj) or not (first := self.store.run(sql, obj.name)):
+                    return
+                for job in _jobs(self.store.run, "WHERE seq = ?", first[0][0]):
+                    self.steps.deliver(obj, job)
+                if len(first) == 1:  # one that has arrived since has planned this task again
+                    return
+        self.agenda.plan(_Task("inbox", name), 0)
+
+    def _retry_timer(self, seq: int) -> None:
+        with _visit_for(self.worker, seq) as (obj, job):
+            if obj and job and not obj.suspension and not self.steps.is_orphan(obj):
+                self.steps.perform(obj, job)
+
+    def _refresh(self, feed: _Feed) -> None:
+        with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
+            self.worker.refresh(feed)
+
+    def _wake_consumers(self, topic: str) -> None:
+        for name, (of, _) in self.worker.program.consumers.items():
+            if of == topic and _Task("consumer", name) not in self._failures:
+                self.agenda.plan(_Task("consumer", name), 0)
+        self.worker.objects.sweeps.plan(self.worker.now())
+
+    def _project(self, class_name: str) -> None:
+        with contextlib.suppress(_Reloaded):  # the reload has planned this again
+            if class_name in self.worker.program.classes and (failed := _ReadModel(self.steps, class_name).freshen()):
+                first = f"{class_name}/{_printable(failed[0]['id'])}"
+                _log.error("Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"])
+
+    def _sweep(self, _: None) -> None:
         worker = self.worker
         try:
             try:
@@ -5837,78 +7052,13 @@ class _Runner:
             finally:
                 if worker.program.app.prune:
                     _prune(worker)
-            worker.plan_sweep(
-                worker.registry.select("SELECT min(expires) FROM objects WHERE expires IS NOT NULL")[0][0]
+            worker.objects.sweeps.plan(
+                self.store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")[0][0]
             )
         except Exception as error:
             if not worker.closed:
                 _log.warning("The sweep failed, and the next one will try again: %s", _headline(error))
-                worker.plan_sweep(worker.now())
-
-
-@contextlib.contextmanager
-def _receipts_of(worker: _Worker, holder: str) -> Iterator[_Receipts | None]:
-    """The receipts of the log or of an object, in a transaction."""
-    if holder == _LOG:
-        with worker.shared.transaction() as transaction:
-            transaction.start()
-            yield _Receipts(transaction.db)
-        return
-    with _Visit(worker, worker.program.current_name(holder), sync=False) as slot:
-        if not slot.loaded:
-            yield None
-            return
-        with _Commit(worker, slot) as file:
-            yield file.receipts
-            file.changed.add("receipts")
-
-
-def _drop_receipts(worker: _Worker, holder: str, keys: list[str]) -> None:
-    with _receipts_of(worker, holder) as receipts:
-        if receipts:
-            receipts.drop(keys)
-
-
-def _expire(worker: _Worker) -> int:
-    """Deletes the replies that are past their time. One broken file does not hold up the rest."""
-    time, count, failure = worker.now(), 0, None
-    holders = worker.registry.names("expires <= ?", time)
-    for holder in holders + [_LOG] * worker.shared.exists():
-        try:
-            with _receipts_of(worker, holder) as receipts:
-                count += receipts.expire(time) if receipts else 0
-                strays = receipts.strays(time) if receipts else []
-            if spent := [key for key, origin in strays if not _still_sending(worker, origin, key)]:
-                _drop_receipts(worker, holder, spent)
-        except _Outage as outage:
-            failure = outage
-    worker.sync_all()
-    if failure:
-        raise failure
-    return count
-
-
-def _still_sending(worker: _Worker, sender: str, uid: str) -> bool:
-    for name in {sender, worker.program.current_name(sender)}:
-        with _Visit(worker, name) as slot:
-            if slot.loaded and slot.file.jobs("body ->> 'uid' = ?", uid):
-                return True
-    return False
-
-
-def _prune(worker: _Worker) -> int:
-    """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
-    if not worker.shared.exists():
-        return 0
-    count = 0
-    with worker.shared.transaction() as transaction:
-        cursors = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}
-        cursors |= {(name, topic): at for name, topic, at, _ in transaction.run("SELECT * FROM _melee_cursors")}
-        for (topic,) in transaction.run("SELECT DISTINCT topic FROM _melee_log"):
-            read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
-            transaction.run("DELETE FROM _melee_log WHERE topic = ? AND position <= ?", topic, read)
-            count += transaction.db.connection.changes()
-    return count
+                worker.objects.sweeps.plan(worker.now())
 
 
 # ==== The operator ====================================================================================================
@@ -5919,14 +7069,33 @@ _CALLS: dict[str, Callable[..., Any]] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
-    **{"id": (str, list, tuple), "args": (list, tuple), "message": dict, "question": dict, "create": bool},
+    **{
+        "id": (str, list, tuple),
+        "args": (list, tuple),
+        "message": dict,
+        "question": dict,
+        "create": bool,
+        "write": bool,
+    },
 }
-_SELECTIONS = {  # what `objects(only=)` takes: a condition, and the index that serves it
-    "troubled": ("status <> 'ok'", "by_trouble"),
-    "failing": ("status <> 'ok' AND +status = 'failing'", "by_trouble"),
-    "suspended": ("status <> 'ok' AND +status = 'suspended'", "by_trouble"),
-    "timed": ("timer_at IS NOT NULL", "by_timer"),
+_TROUBLED = """SELECT name, substr(name, 1, instr(name, '/') - 1) AS class, substr(name, instr(name, '/') + 1) AS id,
+        number, created_at, last_call_at, suspension,
+        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
+    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
+        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL) LEFT JOIN objects USING (name)"""
+_TIMED = """SELECT objects.*, NULL AS cause, due FROM jobs INDEXED BY jobs_in_order CROSS JOIN objects ON name = object
+    WHERE kind = 'timer'"""
+_SELECTIONS = {  # what `objects(only=)` takes: the rows, and their order. A message may wait for an object to be made
+    "troubled": (_TROUBLED, "created_at, number"),
+    "failing": (f"{_TROUBLED} WHERE suspension IS NULL", "created_at, number"),
+    "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", "created_at, number"),
+    "timed": (_TIMED, "due, number"),
 }
+# What `inspect` shows of an object's jobs. A message to another object is its sender's work until it is applied.
+_MAILBOX = f"""SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL))
+    AND due <= {_AT_ONCE} ORDER BY due, seq LIMIT ?2"""
+_WORK = f"""SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object UNION ALL SELECT seq FROM jobs WHERE object = ?1
+    AND (queue = 'operation' OR (queue = 'own' AND kind = 'message' AND due > {_AT_ONCE})) ORDER BY 1 LIMIT ?2"""
 _ClassArg = type[Durable] | str
 
 
@@ -5962,15 +7131,15 @@ def _operator_call(method: _F) -> _F:
     def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
         arguments = _operator_arguments(name, signature, args, named)
         host: Any = operator._find()
-        if not isinstance(host, _Worker):
+        if not isinstance(host, _Owner):
             return host.ask(name, arguments)
         if host.closed:
             raise _Outage("WorkerError", host.closed)
         if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
-        if name in ("reset", "destroy") and arguments.get("cls") not in (None, *host.program.classes):
-            host.refuse_alias(arguments["cls"])
-        with _Interruptible(host):
+        # The calls of a handle sync for themselves, and only as far as they have seen.
+        reading = contextlib.nullcontext() if name in ("call", "send", "query") else host.objects.reading()
+        with _Interruptible(host), reading:
             return method(Operator(lambda: host), **arguments)
 
     _CALLS[name] = dispatch
@@ -5984,93 +7153,133 @@ def _shown(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _select(db: _Database, sql: str, limit: int | None) -> list[_Dict]:
-    rows = db.execute(sql, limit=limit, reader="This SQL")
+def _select(db: _Database, sql: str, limit: int | None, guard: _Guard = "step") -> list[_Dict]:
+    rows = db.execute(sql, limit=limit, reader=None if guard == "edit" else "This SQL", guard=guard)
     return [{column: _shown(value) for column, value in row.items()} for row in rows]
 
 
-def _job_facts(job: _Job) -> _Dict:
-    body = job.body
-    if job.target == _OPERATION:
+@contextlib.contextmanager
+def _by_hand(db: _Database) -> Iterator[None]:
+    """Gives an operator's SQL its 30 seconds, and makes its errors the operator's."""
+    deadline = time.monotonic() + 30
+    db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+    try:
+        yield
+    except apsw.InterruptError:
+        raise _BadInput("The query ran for over 30 seconds, and was stopped.") from None
+    except _OnlyReads as error:
+        raise _BadInput(f"{error}\nTo change the object, use `melee sql --write`.") from None
+    except _Outage:
+        raise
+    except (apsw.Error, Error, ValueError) as error:
+        raise _BadInput(str(error)) from None
+    finally:
+        with contextlib.suppress(apsw.ConnectionClosedError):
+            db.connection.set_progress_handler(None)
+
+
+def _job_facts(job: _Job, name: str) -> _Dict:
+    """A job as the object of that name has it: in its mailbox, or among the work that it has started."""
+    body, due = job.body, job.body.get("due", job.due) if job.kind == "timer" else job.due
+    if job.kind == "operation":
         facts = {"type": "Operation", "operation": body["operation"], "args": body["args"]}
-    elif job.target == _LOG:
-        facts = {"type": "Publication", "topic": body["topic"], "value": body["value"]}
     else:
-        facts = _message_facts(job) | {"args": body.get("args", []), "to": job.target, "sender": body.get("sender")}
-        facts["request_id"] = body.get("request_id")
-    return facts | {"key": job.key, "at": job.due or None}
+        to = job.receiver or (None if job.object == name else job.object)
+        facts = _message_facts(job._replace(object=name)) | {"args": body.get("args", []), "to": to}
+        facts |= {"sender": body.get("sender"), "request_id": body.get("request_id")}
+    facts |= {"key": None if job.kind == "timer" else job.key, "at": due if due > _AT_ONCE else None}
+    return facts | ({"cause": job.cause} if job.cause else {})
 
 
-def _check(
-    folder: str,
-    program: _Program,
-    cls: str | None,
-    limit: int,
-    clock: Callable[[], float] | None = None,
-    progress: Callable[[list[Any]], Iterable[Any]] = iter,
-) -> _Dict:
-    """Tries a program on copies of the stored objects, in a worker that can change nothing."""
-    report = {kind: {"checked": 0, "failing": 0, "failed": list[_Dict]()} for kind in ("active", "suspended")}
-    with contextlib.closing(_Worker(_Rehearsal(folder, durable=False), program, clock)) as worker:
-        worker.rehearsing = True
-        worker.folder.check_format()
-        wanted = program.classes if cls is None else [program.class_named(cls).type.__name__]
-        files = [(program.current_name(name), path) for name, path in worker.folder.object_paths()]
-        if cls is None and (cause := _check_shared(worker)):
-            failure = {"class": "app.db", "id": None, "on": "Load", "cause": cause}
-            report["active"] |= {"failing": 1, "failed": [failure][:limit]}
-        for class_name, path in progress([file for file in files if file[0] in wanted]):
-            if result := _check_object(worker, class_name, path):
-                tally: _Dict = report[result.pop("kind")]
-                tally["checked"] += 1
-                tally["failing"] += "cause" in result
-                if "cause" in result and len(tally["failed"]) < limit:
-                    tally["failed"].append(result)
-    return report
+def _suspension_facts(store: _StoreView, name: str, suspension: str) -> _Dict:
+    senders = store.scan("SELECT DISTINCT sender FROM jobs WHERE object = ? AND +sender <> object ORDER BY 1", name)
+    class_name, _, id = name.partition("/")
+    return {"class": class_name, "id": id, **json.loads(suspension), "waiting": [sender for (sender,) in senders]}
 
 
-def _check_shared(worker: _Worker) -> str | None:
-    """Why app.db cannot be migrated, if it cannot. It is copied only if it lacks a migration."""
-    shared = worker.shared
-    try:
-        if shared.exists():
-            with contextlib.closing(_Folder(worker.folder.path).connect(shared.path)) as db:
-                lacking = _unapplied(db, shared.schema)
-            if lacking:
-                shared.run("SELECT 1")
-    except _MigrationFailed as failed:
-        return str(failed.fault)
-    except (Error, apsw.Error) as error:
-        return str(error)
-    return None
+class _Check:
+    """Tries a program on the stored objects, in a worker whose store is a snapshot and so takes no commit."""
 
+    def __init__(self, program: _Program, clock: Callable[[], float] | None = None) -> None:
+        self.program, self.clock = program, clock
+        self.orphans: set[str] = set()  # the stored classes that the program lacks
 
-def _check_object(worker: _Worker, class_name: str, path: str) -> _Dict | None:
-    result = {"kind": "active", "class": class_name, "id": Path(path).stem, "on": "Load"}
-    try:
-        with _naming(path):
-            if not worker.folder.exists(path):  # it has been destroyed since the check began
-                return None
-            file = _ObjectFile(worker.folder.connect(path))
-        with contextlib.closing(file.db):
-            if file.created_at is None:
-                return None
-            result |= {"id": file.id, "kind": "suspended" if file.suspension else "active"}
-            with _Visit(worker, f"{class_name}/{file.id}", load=False) as slot:
-                worker.unload(slot)
-                worker.attach(slot, lambda: file.db)
-                try:
-                    worker.instantiate(slot)
-                    result["on"] = "Activation"
-                    worker.fill_caches(slot)
-                    worker.verify(slot)
-                finally:
-                    worker.unload(slot)
-    except BaseException as error:
-        if _is_ctrl_c(error):
-            raise
-        return result | {"cause": _explain(error)}
-    return result
+    def run(
+        self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
+    ) -> _Dict:
+        wanted = self.program.classes if cls is None else [self.program.class_named(cls).type.__name__]
+        report: _Dict = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
+        with self._worker(path) as (worker, snapshot):
+            if cls is None and (cause := self._try_shared(worker)):
+                failure = {"class": "app.db", "id": None, "on": "Load", "cause": cause}
+                report["active"] |= {"failing": 1, "failed": [failure][:limit]}
+            names = [name for (name,) in snapshot.run("SELECT name FROM objects ORDER BY name")]
+            classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
+            self.orphans = set(classes.values()) - set(self.program.classes)
+            for name in progress([name for name in names if classes[name] in wanted]):
+                if result := self._try_object(worker, snapshot, name, classes[name]):
+                    tally = report[result.pop("kind")]
+                    tally["checked"] += 1
+                    tally["failing"] += "cause" in result
+                    if "cause" in result and len(tally["failed"]) < limit:
+                        tally["failed"].append(result)
+        return report
+
+    @contextlib.contextmanager
+    def _worker(self, path: str) -> Iterator[tuple[_Worker, _Snapshot]]:
+        with contextlib.ExitStack() as cleanup:
+            folder = _Folder(path, durable=False)
+            if folder.check_format() == _FORMAT:
+                _refuse_lost_store(folder)
+            else:  # it is not ours to upgrade, and an earlier melee may be serving it
+                folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
+                _open_store(folder).close()
+            db = cleanup.enter_context(contextlib.closing(_Folder(folder.path).connect(folder / "store.sqlite")))
+            snapshot = _Snapshot(_Rehearsal(folder.path, durable=False), db)
+            worker = _Worker(snapshot, self.program, self.clock)
+            worker.rehearsing = True
+            cleanup.callback(worker.shared.close)
+            yield worker, snapshot
+
+    @staticmethod
+    def _try_shared(worker: _Worker) -> str | None:
+        """Why app.db cannot be migrated, if it cannot. It is copied only if it lacks a migration."""
+        shared = worker.shared
+        try:
+            if shared.exists():
+                with contextlib.closing(_Folder(worker.folder.path).connect(shared.path)) as db:
+                    lacking = _unapplied(db, shared.schema)
+                if lacking:
+                    shared.run("SELECT 1")
+        except _MigrationFailed as failed:
+            return str(failed.fault)
+        except (Error, apsw.Error) as error:
+            return str(error)
+        return None
+
+    def _try_object(
+        self, worker: _Worker, snapshot: _Snapshot, name: str, class_name: str, tries: int = 5
+    ) -> _Dict | None:
+        result = {"kind": "active", "class": class_name, "id": name.partition("/")[2], "on": "Load"}
+        snapshot.renew()
+        try:
+            with _Visit(worker.objects, name) as obj:
+                if obj.number is None:  # it has been destroyed since the check began
+                    return None
+                obj.turn.class_name, result["kind"] = class_name, "suspended" if obj.suspension else "active"
+                worker.steps.instantiate(obj)
+                result["on"] = "Activation"
+                worker.steps.fill_caches(obj)
+                worker.steps.verify(obj)
+        except BaseException as error:
+            if _is_ctrl_c(error):
+                raise
+            if isinstance(error, _WrongFile) and tries:  # a checkpoint may have come since the snapshot
+                return self._try_object(worker, snapshot, name, class_name, tries - 1)
+            return result | {"cause": _explain(error)}
+        finally:
+            worker.objects.unload()
+        return result
 
 
 class Operator:
@@ -6080,33 +7289,12 @@ class Operator:
         self._find = find
 
     @property
-    def _worker(self) -> _Worker:
-        return cast(_Worker, self._find())
-
-    @contextlib.contextmanager
-    def _snapshot(self, name: str) -> Iterator[_ObjectFile | None]:
-        """The object's file at one moment, through a connection of its own, so that no step is waited for."""
-        folder = self._worker.folder
-        file = None
-        with contextlib.ExitStack() as cleanup:
-            with _naming(path := folder.object_path(name)):
-                if folder.exists(path):
-                    db = cleanup.enter_context(contextlib.closing(folder.connect(path)))
-                    db.begin()
-                    file = _ObjectFile(db)
-                    db.commits += 1
-                    db.sync(db.commits)  # what is shown may be a commit that its own step has yet to sync
-            yield file if file and file.created_at is not None else None
+    def _worker(self) -> _Owner:
+        return cast(_Owner, self._find())
 
     @staticmethod
     def _name(cls: _ClassArg, id: str | tuple[str, ...]) -> str:
         return f"{cls}/{_object_id(tuple(id) if isinstance(id, list) else id)}"
-
-    def _suspension(self, name: str, file: _ObjectFile) -> _Dict | None:
-        lanes = list(self._worker.parked.get(name, ()))
-        waiting = sorted({lane.sender for lane in lanes if lane.target != _OPERATION})
-        class_name, _, id = name.partition("/")
-        return file.suspension and {"class": class_name, "id": id, **file.suspension, "waiting": waiting}
 
     # Looking
 
@@ -6121,116 +7309,131 @@ class Operator:
         limit: int | None = None,
         offset: int = 0,
     ) -> list[_Dict]:
-        """The objects, oldest first; or only the failing and suspended; or those with a timer, the next first."""
-        worker = self._worker
-        id = _object_id(tuple(id)) if isinstance(id, list | tuple) else id
-        given = {"class = ?": cls, "id = ?": id, "instr(lower(class || '/' || id), lower(?))": search or None}
-        terms = ["status IS NOT NULL", *(term for term, value in given.items() if value is not None)]
-        terms += [_SELECTIONS[only][0]] if only else []
-        columns = ("class", "id", "created_at", "last_call_at", "timer_at", "status")
-        index = f"INDEXED BY {_SELECTIONS[only][1]}" if only else ""
-        rows = worker.registry.select(
-            f"SELECT {', '.join(columns)} FROM objects {index} WHERE {' AND '.join(terms)}"
-            f" ORDER BY {'timer_at' if only == 'timed' else 'created_at'}, rowid LIMIT ? OFFSET ?",
+        """The objects, oldest first; or only those in trouble; or those with a timer, the next first."""
+        worker, id = self._worker, _object_id(tuple(id)) if isinstance(id, list | tuple) else id
+        given: _Dict = {"class = ?": cls, "id = ?": id} if cls is None or id is None else {"name = ?": f"{cls}/{id}"}
+        given |= {"instr(lower(name), lower(?))": search or None}
+        chosen = " AND ".join(["TRUE", *(term for term, value in given.items() if value is not None)])
+        source, order = _SELECTIONS[only] if only else ("SELECT *, NULL AS cause FROM objects", "created_at, number")
+        worker.objects.store_calls()
+        rows = worker.store.scan(
+            f"SELECT class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause"
+            f" FROM (SELECT * FROM ({source}) WHERE {chosen} ORDER BY {order} LIMIT ? OFFSET ?)",
             *(value for value in given.values() if value is not None),
             *(-1 if limit is None else limit, offset),
         )
-        worker.sync_all()
-        found = [dict(zip(columns, row, strict=True)) for row in rows]
-        for row in found:
+        columns, found = ("class", "id", "created_at", "last_call_at", "timer_at", "status"), []
+        for *values, cause in rows:
+            row = dict(zip(columns, values, strict=True))
             row["path"] = worker.folder.object_path(f"{row['class']}/{row['id']}")
+            if cause:
+                row |= {"status": "failing" if row["status"] == "ok" else row["status"], "cause": cause}
             if row["class"] not in worker.program.classes and not worker.program.blank:
                 row["status"] = "orphaned"
+            found.append(row)
         return found
 
     @_operator_call
     def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
         """The suspended objects, the longest suspended first."""
-        registry, found = self._worker.registry, []
-        listed = [name for (name,) in registry.select(_WITH_STATUS, "suspended", cls)]
-        for name in dict.fromkeys(listed + registry.in_doubt(cls)):
-            with self._snapshot(name) as file:
-                found.append(self._suspension(name, file) if file else None)
-        return sorted(filter(None, found), key=lambda suspension: suspension["since"])
+        with self._worker.store.snapshot() as snapshot:
+            sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
+            found = [_suspension_facts(snapshot, *row) for row in snapshot.run(sql, cls)]
+        return sorted(found, key=lambda suspension: suspension["since"])
 
     @_operator_call
     def inspect(self, cls: _ClassArg, id: str | tuple[str, ...], *, limit: int | None = None) -> _Dict | None:
         """What is stored of one object, or None. `limit` caps the rows of each table."""
         name, most = self._name(cls, id), -1 if limit is None else limit
-        with self._snapshot(name) as file:
-            if file is None:
+        with _object_snapshot(self._worker.store, name) as (snapshot, db):
+            if db is None:
                 return None
-            values = file.db.run("SELECT key, value FROM _melee_values ORDER BY key LIMIT ?", most)
+            values = db.run("SELECT key, value FROM _melee_values ORDER BY key LIMIT ?", most)
             tables = {
-                table: _select(file.db, f"SELECT * FROM {_identifier(table)}", limit)
-                for table in file.db.user_schema("table")
+                table: _select(db, f"SELECT * FROM {_identifier(table)}", limit) for table in db.user_schema("table")
             }
-            mailbox = file.jobs("box = 'mailbox' ORDER BY due, seq LIMIT ?", most)
-            if file.timer and "fatal" in file.timer.body:
-                mailbox.insert(0, file.timer)
+            [(timer_at, suspension)] = snapshot.run(f"SELECT {_TIMER_AT}, suspension FROM objects WHERE name = ?", name)
+            mailbox, work = (_jobs(snapshot.run, f"WHERE seq IN ({seqs})", name, most) for seqs in (_MAILBOX, _WORK))
             return {
                 "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
-                "mailbox": [_job_facts(job) for job in mailbox],
-                "work": [
-                    _job_facts(job) for job in file.jobs("+box IN ('outbox', 'delayed') ORDER BY seq LIMIT ?", most)
-                ],
-                "timer_at": file.timer and file.timer.due,
-                "suspension": self._suspension(name, file),
-                "path": file.db.path,
+                "mailbox": [_job_facts(job, name) for job in sorted(mailbox, key=lambda job: job.due)],
+                "work": [_job_facts(job, name) for job in work],
+                "timer_at": timer_at,
+                "suspension": suspension and _suspension_facts(snapshot, name, suspension),
+                "path": db.path,
             }
 
     @_operator_call
-    def sql(self, cls: _ClassArg, id: str | tuple[str, ...], sql: str, *, limit: int | None = None) -> list[_Dict]:
-        """The rows of a query on one object's file. It only reads, and has 30 seconds."""
-        with self._snapshot(name := self._name(cls, id)) as file:
-            if file is None:
+    def sql(
+        self, cls: _ClassArg, id: str | tuple[str, ...], sql: str, *, limit: int | None = None, write: bool = False
+    ) -> list[_Dict]:
+        """The rows of SQL on one object's database. It has 30 seconds, and only reads unless it may `write`."""
+        if write:
+            return self._edit(self._name(cls, id), sql, limit)
+        with _object_snapshot(self._worker.store, name := self._name(cls, id)) as (_, db):
+            if db is None:
                 raise NotFound(f"There is no {name}.")
-            deadline = time.monotonic() + 30
-            file.db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+            with _by_hand(db):
+                return _select(db, sql, limit)
+
+    def _edit(self, name: str, sql: str, limit: int | None) -> list[_Dict]:
+        """A step that runs none of the object's code, so it can mend one that is suspended or cannot be migrated."""
+        worker = self._worker
+        with _Visit(worker.objects, name) as obj:
             try:
-                return _select(file.db, sql, limit)
-            except apsw.InterruptError:
-                raise _BadInput("The query ran for over 30 seconds, and was stopped.") from None
-            except (apsw.Error, Error, ValueError) as error:
-                raise _BadInput(str(error)) from None
+                worker.steps.catch_up(obj)
+            except _Outage as outage:
+                if outage.remote_class != "MigrationError":
+                    raise
+            if obj.number is None:
+                raise NotFound(f"There is no {name}.")
+            db, obj.instance = worker.objects.open_file(obj).db, None
+            with _by_hand(db), _Commit(worker.objects, obj) as effects:
+                db.begin()
+                rows = _select(db, sql, limit, guard="edit")
+                for (key,) in db.run("SELECT key FROM _melee_values WHERE json_valid(value) IS NOT 1 LIMIT 1"):
+                    raise _BadInput(
+                        f"The value under {key!r} would not be JSON. Text needs its quotes: json_quote('text')."
+                    )
+                if obj.wrote() and obj.shape:
+                    effects.update(projection=obj.projection, shape="")  # which has it rebuilt before it is next read
+                    effects.tasks.append(_Task("projections", obj.turn.class_name))
+            return rows
 
     @_operator_call
     def check(self, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
         """Tries the running code on a copy of each stored object."""
         worker = self._worker
-        return _check(worker.folder.path, worker.program, cast(str | None, cls), limit, worker.now)
+        return _Check(worker.program, worker.now).run(worker.folder.path, cast(str | None, cls), limit)
 
     @_operator_call
     def consumers(self) -> list[_Dict]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
-        worker, found = self._worker, []
+        worker, found, stored = self._worker, [], {}
         declared, shared = worker.program.consumers, worker.shared
-        # A connection of its own, since the app's would migrate the file.
-        db = worker.folder.connect(shared.path) if shared.exists() else _Database.in_memory(schema=_APP_TABLES)
-        with contextlib.closing(db):
-            stored = {(name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")}
-            cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
-            waiting = _waiting_consumers(stored, worker.program)
-            for (name, topic), (position, cause) in sorted(cursors.items()):
-                # With one min() in a query, SQLite takes the bare column from the row that has the minimum.
-                sql = "SELECT count(*), min(position), at FROM _melee_log WHERE topic = ? AND position > ?"
-                [(unread, _, oldest)] = db.run(sql, topic, position)
-                status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
-                if status == "ok" and name in waiting:
-                    status, cause = "waiting", _why_waiting(topic, waiting[name])
-                behind = {"unread": unread, "oldest_unread_at": oldest}
-                found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
+        if shared.exists():  # through a connection of its own, since the app's would migrate the file
+            with contextlib.closing(worker.folder.connect(shared.path)) as db:
+                stored = {
+                    (name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")
+                }
+        cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
+        waiting = _waiting_consumers(stored, worker.program)
+        for (name, topic), (position, cause) in sorted(cursors.items()):
+            unread = "FROM log WHERE topic = ?1 AND position > ?2"
+            sql = f"SELECT count(*), (SELECT at {unread} ORDER BY position LIMIT 1) {unread}"
+            [(count, oldest)] = worker.store.scan(sql, topic, position)
+            status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
+            if status == "ok" and name in waiting:
+                status, cause = "waiting", _why_waiting(topic, waiting[name])
+            behind = {"unread": count, "oldest_unread_at": oldest}
+            found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
 
     @_operator_call
     def _overview(self) -> _Dict:
         """The classes, the routes and the latest steps."""
         worker = self._worker
-        counts = dict(
-            worker.registry.select(
-                "SELECT class, count(*) FROM objects INDEXED BY by_age WHERE status IS NOT NULL GROUP BY class"
-            )
-        )
+        counts = dict(worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
         unknown: _Dict | None = {} if worker.program.blank else None  # None is for a class that is gone
         classes = {name: {"objects": count, "methods": unknown} for name, count in counts.items()}
         for name, built in worker.program.classes.items():
@@ -6272,33 +7475,40 @@ class Operator:
     def fire(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
         """Fires the pending timer now. `fired` says whether there was one, and `cause` what it raised."""
         worker = self._worker
-        with _Visit(worker, self._name(cls, id)) as slot:
-            worker.admit(slot, create=False)
-            if slot.file.timer is None:
-                return {"fired": False, "cause": None}
-            reply = worker.perform(slot, slot.file.timer)
-            return {"fired": True, "cause": (slot.file.suspension or reply).get("cause")}
+        with _Visit(worker.objects, self._name(cls, id)) as obj:
+            worker.steps.admit(obj, create=False)
+            for timer in _jobs(worker.store.run, "WHERE (object, kind, key) = (?, 'timer', ?)", obj.name, _TIMER_KEY):
+                reply = worker.steps.perform(obj, timer)
+                return {"fired": True, "cause": (json.loads(obj.suspension) if obj.suspension else reply).get("cause")}
+            return {"fired": False, "cause": None}
 
     @_operator_call
     def destroy(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
         """Destroys an object, even a suspended or orphaned one, or one whose file is corrupt."""
         worker, name = self._worker, self._name(cls, id)
-        try:
-            with _Visit(worker, name) as slot:
-                if not slot.exists:
-                    worker.registry.note(name, slot.summary if slot.loaded else _NO_FILE)  # if it was deleted by hand
-                    raise NotFound(f"There is no {name}.")
-                if slot.class_name in worker.program.classes and not slot.file.suspension:
-                    slot.file.refuse_dropping_operation(f"Destroying {name}")
-                with _Commit(worker, slot) as file:
-                    file.wipe()
-                slot.instance = slot.built = None
-        except _Outage as outage:
-            if _may_pass(outage):
-                raise
-            with _Visit(worker, name, load=False) as slot:
-                worker.erase(slot)
+        with worker.checkpointer.deleting(), _Visit(worker.objects, name) as obj:
+            if obj.number is None and not (self._has_own_folder(str(cls)) and worker.objects.has_unknown_file(name)):
+                raise NotFound(f"There is no {name}.")
+            if not obj.suspension and not worker.steps.is_orphan(obj) and self._is_readable(obj):
+                obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
+            with _Commit(worker.objects, obj) as effects:
+                effects.destroy()
         return {"destroyed": True}
+
+    def _is_readable(self, obj: _Object) -> bool:
+        try:
+            return obj.number is not None and bool(self._worker.objects.open_file(obj))
+        except _Outage:
+            return False
+
+    def _has_own_folder(self, class_name: str) -> bool:
+        """On a disk that ignores case, the files under one class's name may be those of another."""
+        worker = self._worker
+        others = [
+            *worker.program.classes,
+            *(name for (name,) in worker.store.scan("SELECT DISTINCT class FROM objects")),
+        ]
+        return not any(worker.folder.share_a_folder(class_name, other) for other in others)
 
     @_operator_call
     def resume(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
@@ -6312,30 +7522,38 @@ class Operator:
 
     def _revive(self, name: str, answer: str) -> _Dict:
         worker = self._worker
-        with _Visit(worker, name) as slot:
-            if not slot.exists or not (suspension := slot.file.suspension):
-                return {"answer": "NotSuspended" if slot.exists else "NotFound", "cause": None}
+        with _Visit(worker.objects, name) as obj:
+            if not obj.suspension:
+                return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
+            suspension = json.loads(obj.suspension)
             if answer == "Discarded" and suspension["on"].get("kind") != "Inbound":
                 return {"answer": "NotDiscarded", "cause": suspension["cause"]}
             try:
-                worker.instantiate(slot)
-                with _Commit(worker, slot) as file:
-                    if answer == "Discarded" and (job := file.job(_FATAL)):
-                        file.remove_job(job)
-                        if "origin" in job.body:  # or the object that sent it would only deliver it again
-                            refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
-                            file.keep_reply(job.body, refusal, worker.now())
-                    worker.fill_caches(slot)
-                    worker.verify(slot)
-                    file.update(suspension=None)
+                self._activate_again(obj, discard=answer == "Discarded")
             except BaseException as error:
                 if not _is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
                     raise
-                with _Commit(worker, slot) as file:
-                    file.update(suspension=suspension | {"cause": _explain(error)})
+                with _Commit(worker.objects, obj) as effects:
+                    effects.update(suspension=_dumps(suspension | {"cause": _explain(error)}))
                 return {"answer": "StillSuspended", "cause": _explain(error)}
-            worker.unpark(name)
             return {"answer": answer, "cause": None}
+
+    def _activate_again(self, obj: _Object, *, discard: bool) -> None:
+        worker, own = self._worker, "WHERE (object, queue, due) = (?, 'own', ?)"
+        discarded = _jobs(worker.store.run, own, obj.name, _FIRST) if discard else []
+        worker.steps.instantiate(obj)
+        with _Commit(worker.objects, obj) as effects:
+            worker.steps.fill_caches(obj)
+            worker.steps.verify(obj, but=discarded[0].seq if discarded else None)
+            for job in discarded:
+                effects.remove(job)
+                if job.sender:  # whereas a `melee.send` gets no stored reply, so that its retry is a new message
+                    effects.reply(job, {"status": "Rejected", "reason": "An operator discarded the message."}, 0)
+            effects.update(suspension=None)
+            held = worker.store.run(
+                "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1", obj.name
+            )
+            effects.tasks += [_Task("inbox", obj.name), *(_Task("operation", seq) for (seq,) in held)]
 
     # Keeping house
 
@@ -6359,45 +7577,31 @@ class Operator:
         if topic and not gone:
             raise _BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
         for other in worker.program.consumers:  # one may have been waiting for this
-            worker.agenda.plan(_Chore("consume", other), 0)
-        worker.plan_sweep(worker.now())
+            worker.agenda.plan(_Task("consumer", other), 0)
+        worker.objects.sweeps.plan(worker.now())
         return {"forgotten": bool(gone)}
 
     @_operator_call
     def reindex(self, cls: _ClassArg | None = None, *, part: int = 0, parts: int = 1) -> _Dict:
-        """Writes the registry and the read model again from the files, or one of `parts` shares of that."""
+        """Opens each object and stores its projection again, or does one of `parts` shares of that."""
         worker, count, failed = self._worker, 0, []
         for class_name in worker.program.classes if cls is None else [str(cls)]:
-            names = worker.registry.names("class = ? AND rowid % ? = ?", class_name, parts, part)
-            ids = [name.partition("/")[2] for name in names]
-            ids += self._unlisted(class_name) if part == parts - 1 else ()
+            sql = "SELECT id FROM objects WHERE class = ? AND number % ? = ?"
+            ids = [id for (id,) in worker.store.scan(sql, class_name, parts, part)]
             count += len(ids)
-            failed += _ReadModel(worker, class_name).rebuild(ids, even_fresh=True)
+            failed += _ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
         return {"reindexed": count - len(failed), "failed": failed}
-
-    def _unlisted(self, class_name: str) -> Iterator[str]:
-        """The ids in files that the registry has never heard of, such as those restored from a backup."""
-        folder = self._worker.folder
-        listed = set(map(folder.object_path, self._worker.registry.names("class = ?", class_name)))
-        for path in [path for _, path in folder.object_paths(class_name) if path not in listed]:
-            with contextlib.suppress(_Outage), contextlib.closing(_ObjectFile(folder.connect(path)).db) as db:
-                yield from (id for (id,) in db.run("SELECT id FROM _melee_object WHERE id IS NOT NULL"))
 
     @_operator_call
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
-        worker = self._worker
-        [(count,)] = worker.registry.select("SELECT count(status) FROM objects WHERE class = coalesce(?, class)", cls)
-        unlisted = {path for _, path in worker.folder.object_paths(cast(str | None, cls))}
-        for _ in range(5):  # until its sender is erased, a message can make an erased object again
-            for name in worker.registry.names("class = coalesce(?, class)", cls):
-                with _Visit(worker, name, load=False) as slot:
-                    worker.erase(slot)
-                unlisted.discard(worker.folder.object_path(name))
-        for path in unlisted - {worker.folder.object_path(name) for name in list(worker.slots)}:
-            worker.folder.remove(path)
+        worker, class_name = self._worker, cast(str | None, cls)
+        files = worker.folder.object_paths(class_name) if class_name is None or self._has_own_folder(class_name) else []
+        with worker.checkpointer.deleting():
+            count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
         if cls is None and worker.shared.exists():
-            worker.shared.empty()
+            with worker.checkpointer.deleting():
+                worker.shared.empty()
         worker.resets += 1
         return {"deleted": count}
 
@@ -7281,7 +8485,7 @@ _CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
 }
 
 
-def _serve_call(worker: _Worker, name: str, request: Request) -> Response:
+def _serve_call(worker: _Owner, name: str, request: Request) -> Response:
     try:
         if name not in _CALLS:
             raise _BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(_CALLS))}.", 404)
@@ -7468,8 +8672,8 @@ _PARTS = """
   <td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
 {% macro jobs(rows, when) %}{% for job in rows %}
   <p><span class="pill {{ job.type|lower }}">{{ job.kind|default(job.type)|lower }}</span>
-  <code>{{ job.method|default(job.operation)|default(job.topic) }}(
-  {{- (job.args|default([job.value])|string)[1:-1]|truncate(200) }})</code>
+  <code>{{ job.method|default(job.operation) }}(
+  {{- (job.args|string)[1:-1]|truncate(200) }})</code>
   <span class="dim">{% if job.key %}under “{{ job.key }}”{% endif %} {% if job.to|default %}to {{ job.to }}{% endif %}
   {% if job.request_id|default %}request {{ job.request_id }}{% endif %} {{ when(job.at) if job.at else "" }}</span></p>
   {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}"""
@@ -7536,13 +8740,17 @@ _OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block ti
   {{ parts.pill(row.status) if row else "" }}</header>{{ parts.broken(fault) }}
 {% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2>
   <pre>{{ outcome[2] }}</pre></section>{% endif %}
-{% if not stored %}<section>There is no such object.</section>{% else %}{% set suspension = stored.suspension %}
+{% if not stored %}<section>There is no such object.</section>{% if failure %}<section class="bad">
+  <h2>A message is waiting to make it</h2><pre>{{ failure }}</pre></section>{% endif %}
+{% else %}{% set suspension = stored.suspension %}
 <div id="trouble" data-live>{% if suspension %}<section class="bad">
   <h2>Suspended {{ when(suspension.since) }}, on {{ describe(suspension.on) }}</h2><pre>{{ suspension.cause }}</pre>
   {% if suspension.waiting %}<p>Waiting for it: {{ suspension.waiting|join(", ") }}</p>{% endif %}
   {{ form }}{{ button("resume", "Resume") }}
   {{ button("discard", "Discard the message") if suspension.on.kind|default == "Inbound" else "" }}</form></section>
-  {% elif failure %}<section class="bad"><h2>Its timer is failing</h2><pre>{{ failure }}</pre></section>
+  {% elif failure %}<section class="bad"><h2>
+  {{- "A message is stuck" if row and row.status == "ok" else "Its timer is failing" }}</h2>
+  <pre>{{ failure }}</pre></section>
   {% endif %}</div>
 <div class="pair"><section id="work" data-live><h2>Timer</h2>{{ form }}
   {% if stored.timer_at is none %}<span class="dim">Not set.</span>
@@ -7685,9 +8893,9 @@ class _Inspector:
         operator, form = self.operator, request.form
         outcome, rows = self._outcome(cls, id, form) if request.method == "POST" else (None, None)
         facts, stored = operator._overview(), operator.inspect(cls, id, limit=self._SIZE)
-        timers = stored and operator.sql(cls, id, "SELECT body ->> 'error' AS error FROM _melee_jobs WHERE seq = 0")
+        failing = operator.objects(cls, id, only="failing")
         facts |= {"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"}
-        facts |= {"row": next(iter(operator.objects(cls, id)), None), "failure": timers and timers[0]["error"]}
+        facts |= {"row": next(iter(operator.objects(cls, id)), None), "failure": failing and failing[0]["cause"]}
         facts |= {"methods": facts["classes"].get(cls, {}).get("methods") or {}, "sql": form.get("sql", "")}
         facts |= {"describe": _describe_on, "json": functools.partial(json.dumps, ensure_ascii=False)}
         return self._show("object", 200 if stored or outcome else 404, facts, stored=stored, outcome=outcome, rows=rows)
@@ -7738,7 +8946,7 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
 
 class _Front:
     def __init__(
-        self, worker: _Worker, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()
+        self, worker: _Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()
     ) -> None:
         self.worker, self.mode, self.token = worker, mode, os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
@@ -8045,7 +9253,7 @@ def _processor_time(thread: int) -> float:
 class _Deadlines:
     """Cuts off the leases that are overdue, and stops what then keeps a processor busy."""
 
-    def __init__(self, worker: _Worker, pool: _Pool) -> None:
+    def __init__(self, worker: _Owner, pool: _Pool) -> None:
         self.worker, self.pool = worker, pool
         self._spent: dict[_Lease, float] = {}
 
@@ -8280,7 +9488,6 @@ class _Connection:
 
     def close(self) -> None:
         self.server.connections.remove(self)
-        self.server.worker.sockets = len(self.server.connections)
         if not self.paused:
             self.server.selector.unregister(self.sock)
         self.sock.close()
@@ -8392,6 +9599,11 @@ def _uninterrupted() -> Callable[..., Any]:
     return trio.lowlevel.enable_ki_protection(run)
 
 
+def _descriptors() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 2**20 if limit == resource.RLIM_INFINITY else limit
+
+
 class _Switchboard:
     """The part of the server that accepts connections and reads them."""
 
@@ -8421,7 +9633,7 @@ class _Switchboard:
         self.soon(contextvars.copy_context().run, start)
 
     async def _accept(self, listener: socket.socket) -> None:
-        most = min(_MAX_CONNECTIONS, self.worker.descriptors * 3 // 4 - 32)
+        most = min(_MAX_CONNECTIONS, _descriptors() * 3 // 4 - 32)
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
@@ -8430,14 +9642,12 @@ class _Switchboard:
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # out of descriptors
-                self.pool.submit(functools.partial(self.worker.make_room, self.worker.capacity // 2))
                 await trio.sleep(0.05)
 
     def _admit(self, sock: socket.socket, address: Any, *, room: bool) -> None:
         sock.setblocking(False)
         if room:
             self.connections.add(_Connection(self, sock, address[0]))
-            self.worker.sockets = len(self.connections)
             return
         with sock, contextlib.suppress(OSError):
             sock.send(_serialize(None, _plain(503, "The server has too many connections open."))[0])
@@ -8518,12 +9728,11 @@ class _VirtualTime:
 
 
 class _Server(_Switchboard):
-    """Owns a data folder, listens, and drives the worker's agenda."""
+    """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
 
     def __init__(
         self,
         front: _Front,
-        role: str,
         host: str,
         port: int,
         timeout: float | None = None,
@@ -8538,13 +9747,11 @@ class _Server(_Switchboard):
         self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
         self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
         with contextlib.ExitStack() as undo:
-            self.worker.folder.claim(role)
             undo.callback(self.worker.close)
             self.listeners = _listen(host, port)
             undo.callback(self.close_listeners)
             self.selector = undo.enter_context(selectors.DefaultSelector())
-            self.worker.registry.take_over()
-            self.install(self.worker.program)
+            self._follow(self.worker.program)
             address, self.port = self.listeners[0].getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
@@ -8552,11 +9759,14 @@ class _Server(_Switchboard):
             self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
             undo.pop_all()
         self.worker.on_fork = self._forked
+        self.worker.checkpointer.start()
         _enlist(self.worker)
 
     def install(self, program: _Program) -> None:
-        if newcomers := self.worker.install(program):
-            self.worker.agenda.plan(_Chore("plan", " ".join(newcomers)), 0)
+        self.worker.install(program)
+        self._follow(program)
+
+    def _follow(self, program: _Program) -> None:
         self.timeout = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
         self.front.fault = None
@@ -8635,7 +9845,7 @@ class _Server(_Switchboard):
 
     def _step(self) -> int | None:
         """A number for the agenda's step that is running. An operation or a request may be waiting for the test."""
-        others = self.runner.operating + sum(each.state == "answering" for each in self.connections)
+        others = self.runner.operations.running + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
@@ -8669,10 +9879,10 @@ class _Server(_Switchboard):
 
     def _pump(self) -> None:
         """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
-        most = 1 if self.virtual else min(_BATCH, self.worker.capacity // 4) + self._blocked
-        limit = 0 if self.front.fault or self._stopping else most + self.runner.operating
-        while (item := self.worker.agenda.take(self.worker.now(), limit)) is not None:
-            self.pool.submit(functools.partial(self.runner.run, item))
+        most = 1 if self.virtual else _MAX_TASKS + self._blocked
+        limit = 0 if self.front.fault or self._stopping else most + self.runner.operations.running
+        while (task := self.worker.agenda.take(self.worker.now(), limit)) is not None:
+            self.pool.submit(functools.partial(self.runner.run, task))
 
     async def _keep_time(self) -> None:
         """The timer loop. It reads the wall clock anew each second, since that may step or sleep."""
@@ -8695,10 +9905,9 @@ class _Server(_Switchboard):
             moment = time.monotonic()
             for connection in list(self.connections):
                 connection.expire(moment)
-            if not self.worker.closed and self.worker.folder.is_lost():
-                self.lost = (
-                    f"{self.worker.folder.path} was deleted while in use. Start again; `melee reset` needs no restart."
-                )
+            if not self.worker.closed and (self.worker.folder.is_lost() or self.worker.store.wal.is_replaced):
+                self.lost = f"{self.worker.folder.path} was deleted or replaced while in use. "
+                self.lost += "Start again; `melee reset` needs no restart."
                 await trio.to_thread.run_sync(lambda: self.worker.close(clean=False), limiter=_call_limiter())
                 self.on_lost()
             elif count % 10 == 0:
@@ -8856,32 +10065,40 @@ class Sandbox:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
-        self.data = Path(self._temporary.name)
-        """The data folder."""
         self.operator = Operator(lambda: self._worker)
         self.client = _Client(lambda: self._front)
         self._start(program)
 
     @property
-    def _worker(self) -> _Worker:
+    def data(self) -> Path:
+        """The data folder. Nothing runs in the background here, so asking for it brings its files up to date."""
+        if not self._closed:
+            self._worker.checkpointer.flush(only=lambda _, backlog: bool(backlog.changed))
+        return Path(self._temporary.name)
+
+    @property
+    def _worker(self) -> _Owner:
         if self._closed:
             raise Error("This sandbox is closed. Use it inside its `with` block.")
         return self._front.worker
 
     def _start(self, program: _Program) -> None:
-        worker = _Worker(_Folder(self.data, durable=False), program, lambda: self._now)
+        worker = _Owner.start(_Folder(self._temporary.name, durable=False), program, "a sandbox", lambda: self._now)
         worker.sandboxed, worker.after_lease = True, self._refresh_streams
         self._runner, self._front = _Runner(worker, _await_apart), _Front(worker, "serve")
-        self._runner.stubs = self._stubs
-        try:
-            worker.folder.claim("a sandbox")
-            worker.registry.take_over()
-            worker.registry.recover_all()
-            worker.plan_stored(worker.install(program))
-        except BaseException:
-            worker.close()
-            raise
+        self._runner.operations.stubs = self._stubs
         _enlist(worker)
+
+    def _start_again(self, program: _Program, *, clean: bool) -> None:
+        """Operations wait for `settle` here, yet count as under way from their commit, as they are on a server."""
+        operations = self._worker.program.operations
+        once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
+        self._worker.close(clean=clean)
+        self._start(program)
+        sql = f"""UPDATE jobs SET body = json_set(body, '$.begun', json('true')) WHERE kind = 'operation'
+            AND due = {_AT_ONCE} AND body ->> 'operation' IN (SELECT value FROM json_each(?))"""
+        if once:
+            self._worker.store.write(self._worker.store.run, sql, _dumps(once))
 
     def __enter__(self) -> Self:
         return self
@@ -8898,10 +10115,10 @@ class Sandbox:
     def _refresh_streams(self) -> None:
         """Streams follow each call at once, as they would with a server running."""
         worker = self._front.worker
-        if worker.feeds and not worker.closed:
+        if not worker.closed and (feeds := worker.objects.feeds.all()):
             with _Lease(worker), contextlib.suppress(Exception):  # the agenda has them too, and reports errors
                 worker.after_lease = None
-                for feed in [feed for feeds in worker.feeds.values() for feed in feeds.values() if feed.stale]:
+                for feed in [feed for feed in feeds if feed.stale]:
                     worker.refresh(feed)
             worker.after_lease = self._refresh_streams
 
@@ -8911,12 +10128,12 @@ class Sandbox:
         if span < 0:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
         end, firings, runs = round(self._now + span, 6), [], dict[object, int]()
-        self._worker.observer = events.append
+        self._worker.steps.observer = events.append
         try:
             while True:
-                while (item := agenda.take(self._now)) is not None:
+                while (task := agenda.take(self._now)) is not None:
                     with _Interruptible(self._worker):
-                        self._runner.run(item)
+                        self._runner.run(task)
                     for event in events:
                         if event.kind == "timer":
                             firings.append(Firing(event.name, event.at, event.error))
@@ -8927,8 +10144,9 @@ class Sandbox:
                 self._now = due
                 runs.clear()
         finally:
-            self._worker.observer = None
+            self._worker.steps.observer = None
         self._now = max(self._now, end)
+        self._worker.checkpointer.flush()
         return firings
 
     def _judge(self, event: _Event, runs: dict[object, int], raises: bool) -> None:
@@ -8951,23 +10169,21 @@ class Sandbox:
 
     def unload(self) -> None:
         """Drops every instance."""
-        self._worker.make_room(len(self._worker.loaded))
+        self._worker.objects.unload()
+        self._worker.checkpointer.flush(settle=True)
 
     def restart(self, app: _HasDeclarations | None = None) -> None:
         """Stops and starts, with another version of the app if one is given."""
-        program = _Build(app._declarations if app else self._worker.program.app).run()
-        self._worker.close()
-        self._start(program)
+        self._start_again(_Build(app._declarations if app else self._worker.program.app).run(), clean=True)
 
     def crash(self) -> None:
         """Dies, doing nothing that a clean stop does, and starts again."""
-        self._worker.close(clean=False)
-        self._start(self._worker.program)
+        self._start_again(self._worker.program, clean=False)
 
     def check(self, app: _HasDeclarations, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
-        return _check(str(self.data), _Build(app._declarations).run(), name, limit, self._worker.now)
+        return _Check(_Build(app._declarations).run(), self._worker.now).run(self._temporary.name, name, limit)
 
     def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
         """Runs `function` in place of an operation."""
@@ -9105,8 +10321,8 @@ class App:
         if _here.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
-        worker = _Worker(self._folder(data), _Build(self._declarations).run())
-        server = _Server(_Front(worker, "worker"), "app.open()", "127.0.0.1", 0)
+        worker = _Owner.start(self._folder(data), _Build(self._declarations).run(), "app.open()")
+        server = _Server(_Front(worker, "worker"), "127.0.0.1", 0)
         ready: concurrent.futures.Future[trio.Event] = concurrent.futures.Future()
 
         async def serve() -> None:
@@ -9175,8 +10391,8 @@ class App:
         with contextlib.ExitStack() as cleanup:
             if virtual and not data:  # or a month of virtual time would be left in the real data
                 data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
-            worker = _Worker(self._folder(data), program, virtual.now if virtual else None)
-            server = _Server(_Front(worker, mode, allow_hosts), "a Trio program", host, port)
+            worker = _Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
+            server = _Server(_Front(worker, mode, allow_hosts), host, port)
             server.virtual, server.passes_ctrl_c_on = virtual, True
             async with server.running():
                 yield server
@@ -9490,17 +10706,6 @@ def _failures(failures: Iterable[_Dict]) -> str:
     return text
 
 
-def _progress(items: list[_T]) -> Iterator[_T]:
-    shown = time.monotonic()
-    for count, item in enumerate(items):
-        if sys.stderr.isatty() and time.monotonic() - shown > 0.2:
-            print(f"\r{100 * count // len(items)}% done", end="", file=sys.stderr, flush=True)
-            shown = time.monotonic()
-        yield item
-    if sys.stderr.isatty():
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-
 class _Signals:
     """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
 
@@ -9566,20 +10771,18 @@ class _Commands:
     def _reach(self, folder: _Folder, program: _Program, looking: bool) -> _Host:
         deadline = time.monotonic() + 30
         while "port" not in (folder.owner() or {}):
+            if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
+                program = _load(self._root, web=False)[1]
             try:
-                folder.claim("a melee command", patience=0)
+                if program.blank and not looking:
+                    raise _Owned(f"{folder.path} is owned by another process, which does not answer.")
+                worker = _Owner.start(folder, program, "a melee command", patience=0, install=not looking)
             except _Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
                 continue
-            if program.blank and not looking:  # the owner that we saw has gone
-                program = _load(self._root, web=False)[1]
-            worker = self._cleanup.enter_context(contextlib.closing(_Worker(folder, program)))
-            worker.registry.take_over()
-            if not looking:
-                with _Interruptible(worker):
-                    worker.install(program)
+            self._cleanup.callback(worker.close)
             _enlist(worker)
             return worker
         return self._cleanup.enter_context(contextlib.closing(_Remote(folder, program)))
@@ -9605,8 +10808,8 @@ class _Commands:
         reloader = _Reloader(self._root, self._data) if mode == "dev" else None
 
         def start(folder: _Folder, program: _Program) -> _Server:
-            front = _Front(_Worker(folder, program), mode, options.allow_host)
-            return _Server(front, f"melee {mode}", options.host, options.port, options.timeout, console)
+            front = _Front(_Owner.start(folder, program, f"melee {mode}"), mode, options.allow_host)
+            return _Server(front, options.host, options.port, options.timeout, console)
 
         folder = _Folder(self._data or self._root / ".melee")
         try:
@@ -9726,7 +10929,10 @@ class _Commands:
         if id is not None and not rows:
             raise NotFound(f"There is no {cls}/{id}.")
         brief = [{column: row[column] for column in row if column != "path" or id} for row in rows]
-        return self._report(rows, _table(brief, "No objects yet."))
+        listed = {(row["class"], row["id"]) for row in rows if row["status"] != "ok"}
+        stuck = [row for row in operator.objects(cls, id, only="failing") if (row["class"], row["id"]) not in listed]
+        trouble = f"\n\nMessages are stuck at {len(stuck):,}:{_failures(stuck[:10])}" if stuck else ""
+        return self._report(rows, _table(brief, "No objects yet.") + trouble)
 
     def call(self, cls: str, id: str, method: str, *json_: str) -> int:
         """Call a method, and print its result. Each argument is JSON, so text needs quotes: '"like this"'."""
@@ -9734,10 +10940,10 @@ class _Commands:
         result = self._operator().call(cls, id, method, args)
         return self._report(result, json.dumps(result, indent=2, ensure_ascii=False))
 
-    def sql(self, cls: str, id: str, sql: str) -> int:
-        """Run a query on one object's database. It only reads."""
-        rows = self._operator(looking=True).sql(cls, id, sql)
-        return self._report(rows, _table(rows, "No rows."))
+    def sql(self, cls: str, id: str, sql: str, *, write: bool = False) -> int:
+        """Run a query on one object's database. With --write it may change it, as a step of that object."""
+        rows = self._operator(looking=not write).sql(cls, id, sql, write=write)
+        return self._report(rows, _table(rows, "Done." if write else "No rows."))
 
     def suspended(self, cls: str | None = None) -> int:
         """List the suspended objects, the longest suspended first."""
@@ -9772,24 +10978,35 @@ class _Commands:
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
         app, program = _load(self._root)
-        folder = app._folder(self._data)
-        report = _check(folder.path, program, cls, limit, progress=_progress)
+        check = _Check(program)
+        report = check.run(app._folder(self._data).path, cls, limit, _progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
-        if cls is None and (
-            gone := {program.current_name(name) for name, _ in folder.object_paths()} - set(program.classes)
-        ):
-            lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(gone))}.")
+        if cls is None and check.orphans:
+            lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(check.orphans))}.")
         text = "\n".join(lines) + _failures(each for tally in report.values() for each in tally["failed"])
         return self._report(report, text, ok=not any(tally["failing"] for tally in report.values()))
 
-    def reindex(self, cls: str | None = None) -> int:
-        """Write the registry and the read model again from the objects' files."""
+    def reindex(self, cls: str | None = None, *, from_files: bool = False) -> int:
+        """Store each projection again. --from-files first rebuilds the store around the objects' files as they are."""
+        result = self._rebuild_from_files() if from_files else {}
         operator = self._operator()
         shares = [operator.reindex(cls, part=part, parts=20) for part in _progress(list(range(20)))]
         count = sum(share["reindexed"] for share in shares)
         failed = [each for share in shares for each in share["failed"]]
         text = f"Objects reindexed: {count:,}. Failed: {len(failed):,}.{_failures(failed[:10])}"
-        return self._report({"reindexed": count, "failed": failed}, text, ok=not failed)
+        if from_files:
+            kept = f"The old store is kept as {result['old_store']}. " if result["old_store"] else ""
+            lost = "".join(f"\n  {line}" for line in result["lost"]) or " nothing."
+            text = f"{kept}Files taken as they are: {result['taken']:,}. Lost:{lost}\n{text}"
+        return self._report({"reindexed": count, "failed": failed} | result, text, ok=not failed)
+
+    def _rebuild_from_files(self) -> _Dict:
+        folder = _load(self._root, web=False)[0]._folder(self._data)
+        folder.claim("melee reindex --from-files")
+        try:
+            return _rebuild_store(folder)
+        finally:
+            folder.release()
 
     def expire(self) -> int:
         """Delete the stored replies that are past their time."""
@@ -9828,7 +11045,7 @@ def _timeout_seconds(text: str) -> float:
 def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
     name, default = parameter.name, parameter.default
     if default is False:
-        command.add_argument(f"--{name}", action="store_true")
+        command.add_argument(f"--{name.replace('_', '-')}", action="store_true")
     elif parameter.kind == parameter.KEYWORD_ONLY:
         command.add_argument(f"--{name}", type=int, default=default, metavar="N")
     else:
