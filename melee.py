@@ -1656,9 +1656,11 @@ class _Folder:
     def exists(self, path: str) -> bool:
         try:  # os.path.exists would take a folder that cannot be read for one with no such object
             os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return False
         except OSError as error:
+            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
+                return False
             raise _storage_error(path, error) from error
         return True
 
@@ -1733,23 +1735,27 @@ class _Folder:
         if self.durable:
             _sync_path(path)
 
-    def is_nearly_full(self) -> bool:
+    def free_bytes(self) -> int:
         with _touching(self.path):
             disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize < 2 * _RESERVE
+        return disk.f_bavail * disk.f_frsize
 
     def keep_reserve(self) -> None:
         """Holds some of the disk back, so that a full one still has room for the commit of a deletion."""
         with contextlib.suppress(OSError, _Outage):
-            if not self.exists(self / "reserve") and not self.is_nearly_full():
-                with open(self / "reserve", "wb") as file:
+            if self.free_bytes() > 2 * _RESERVE:
+                with open(self / "reserve", "ab") as file:
                     if sys.platform == "linux":
                         os.posix_fallocate(file.fileno(), 0, _RESERVE)
                     else:
-                        file.write(bytes(_RESERVE))
+                        file.write(bytes(max(0, _RESERVE - file.tell())))
 
-    def drop_reserve(self) -> None:
-        self.move(self / "reserve", None)
+    def use_reserve(self, wanted: int = _RESERVE) -> bool:
+        """Gives back that much of it, if the disk has less than that free. Says whether it had."""
+        if is_short := self.free_bytes() < wanted:
+            with contextlib.suppress(OSError):
+                os.truncate(self / "reserve", max(0, os.path.getsize(self / "reserve") - wanted))
+        return is_short
 
     def check_format(self) -> int | None:
         """The folder's format, if it has been used before. One that is newer than ours is refused."""
@@ -1888,12 +1894,18 @@ class _Rehearsal(_Folder):
 # Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `_waits`, the
 # agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 
+
+def _tail(column: str, head: str) -> str:
+    """SQL for a name without its head. As text, substr would stop at a NUL, which an id may have."""
+    return f"CAST(substr(CAST({column} AS BLOB), octet_length({head}) + 1) AS TEXT)"
+
+
 _STORE_TABLES = f"""
 PRAGMA page_size = 8192; -- three of an object's pages fit in one of ours
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA user_version = {_FORMAT};
 CREATE TABLE objects (
-    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS (substr(name, length(class) + 2)),
+    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS ({_tail("name", "class || '/'")}),
     created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
 CREATE INDEX objects_by_age ON objects (class, created_at);
 CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
@@ -2016,14 +2028,23 @@ class _Store(_StoreView):
         except BaseException:
             db.close(checkpoint=False)
             raise
-        self._db, self._frames, self._most_frames = db, 0, _WAL_FRAMES
+        self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
+        self._is_worth_a_look = False
         self._top_layers.clear()
         self._indexes.clear()
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
-        self._most_frames = _WAL_FRAMES if frames < self._frames else self._most_frames  # the log has started over
-        self._frames = frames
+        if frames < self._frames:  # the log has started over
+            self._copied_frames = 0
+        self._is_worth_a_look, self._frames = frames // 16 != self._frames // 16, frames
         return apsw.SQLITE_OK
+
+    def _mind_wal(self) -> None:
+        """The log is kept short, and on a disk that is filling it must leave the store room to take its pages."""
+        self._is_worth_a_look, waiting = False, self._frames - self._copied_frames
+        with contextlib.suppress(_Outage):
+            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * 8192 + _RESERVE:
+                self.empty_wal()
 
     def run(self, sql: str, *params: Any) -> list[Any]:
         with self.lock:
@@ -2093,8 +2114,8 @@ class _Store(_StoreView):
                 raise
             finally:
                 self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
-            if self._frames > self._most_frames:
-                self.empty_wal()
+            if self._is_worth_a_look:
+                self._mind_wal()
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
@@ -2102,7 +2123,7 @@ class _Store(_StoreView):
     def empty_wal(self, how: str = "PASSIVE") -> None:
         """Has SQLite copy its log into the store, so that the log can start over."""
         with self.lock:
-            self._most_frames = self._frames + _WAL_FRAMES  # a reader may keep it from starting over
+            self._copied_frames = self._frames  # a reader may keep it from starting over
             try:
                 self.run(f"PRAGMA wal_checkpoint({how})")
             except _Outage as outage:
@@ -2262,7 +2283,7 @@ def _forget_objects(objects: str, jobs: str) -> list[str]:
 def _rename_class(store: _Store, old: str, new: str, clashes: list[str]) -> None:
     """Runs inside `write`. An object that clashes keeps its name, and loses only the messages from others."""
     columns = "name", "object", "sender"
-    to = {column: f"?3 || substr({column}, ?4)" for column in columns}
+    to = {column: f"?3 || {_tail(column, '?4')}" for column in columns}
     goes = {each: f"{each} BETWEEN ?1 AND ?2 AND {each} NOT IN (SELECT value FROM json_each(?5))" for each in columns}
     files = f"(SELECT file_of(name) AS old, file_of({to['name']}) AS new FROM objects WHERE {goes['name']})"
     for sql in (
@@ -2273,9 +2294,9 @@ def _rename_class(store: _Store, old: str, new: str, clashes: list[str]) -> None
         f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']}",
         f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
     ):
-        store.run(sql, *_names_in(old), new, len(old) + 1, _dumps(clashes))
+        store.run(sql, *_names_in(old), new, old, _dumps(clashes))
     sql = f"UPDATE jobs SET object = {to['object']} WHERE object BETWEEN ?1 AND ?2 AND queue = 'inbox'"
-    store.run(f"{sql} AND sender NOT NULL", *_names_in(old), new, len(old) + 1)
+    store.run(f"{sql} AND sender NOT NULL", *_names_in(old), new, old)
     store.run("DELETE FROM moves WHERE path = target")
 
 
@@ -2888,9 +2909,7 @@ class _Checkpointer:
     @contextlib.contextmanager
     def deleting(self) -> Iterator[None]:
         """Stands around a deletion, and then gives its room back to the disk. A full disk has the reserve for that."""
-        if is_full := self.folder.is_nearly_full():
-            self.folder.drop_reserve()
-            self.store.empty_wal()
+        is_full = self.folder.use_reserve()
         try:
             yield
         finally:
@@ -2899,7 +2918,7 @@ class _Checkpointer:
                 if is_full:
                     self._collect(spare_pages=0)
                     self.store.empty_wal("TRUNCATE")
-            self.folder.keep_reserve()
+                    self.folder.keep_reserve()
 
     def _move_files(self) -> None:
         """Deletes the files of destroyed objects, and then moves those of renamed ones, which may take their place."""
@@ -3092,8 +3111,7 @@ def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
 def _open_store(folder: _Folder) -> _Store:
     """The store of a folder that this process has claimed."""
     path = folder / "store.sqlite"
-    if folder.is_nearly_full():  # SQLite needs some room to open it
-        folder.drop_reserve()
+    folder.use_reserve(2**16)  # SQLite needs some room to open it
     if folder.check_format() == 1 or not (folder.check_format() or folder.exists(path)):
         _Import(folder).upgrade()
     else:
@@ -5332,6 +5350,12 @@ class _Agenda:
                 self._enter(task, due)
         self.wake(due or 0)
 
+    def mend_interrupt(self) -> None:
+        """A Ctrl-C may have come between noting a task's time and putting it in line."""
+        with self._lock:
+            for task, due in list(self._dues.items()):
+                self._enter(task, due)
+
     def next_due(self) -> float:
         """The earliest due time that `take` has not yet reached."""
         with self._lock:
@@ -5718,7 +5742,8 @@ class _Objects:
             try:
                 obj.due = store.write_or_retry(self._apply, store, obj)
             except _Outage as outage:
-                message = f"The step of {store.folder.object_path(obj.name)} could not be stored. {outage.message}"
+                cause = outage.message.removeprefix(f"{store.path}: ")
+                message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
                 raise _Outage(outage.remote_class, message) from outage.__cause__
             obj.commit = store.wal.commits
         if obj.file and not obj.effects.destroys:
@@ -6583,6 +6608,7 @@ class _Owner(_Worker):
         super().mend_interrupt()
         self.objects.mend_interrupt()
         self.shared.mend_interrupt()
+        self.agenda.mend_interrupt()
         self.agenda.plan(_Task("plan"), 0)
 
     def close(self, *, clean: bool = True) -> None:
@@ -7078,8 +7104,8 @@ _ARGUMENT_TYPES: dict[str, Any] = {
         "write": bool,
     },
 }
-_TROUBLED = """SELECT name, substr(name, 1, instr(name, '/') - 1) AS class, substr(name, instr(name, '/') + 1) AS id,
-        number, created_at, last_call_at, suspension,
+_TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
+        {_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
         coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
     FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
         UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL) LEFT JOIN objects USING (name)"""
@@ -7596,7 +7622,10 @@ class Operator:
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
         worker, class_name = self._worker, cast(str | None, cls)
-        files = worker.folder.object_paths(class_name) if class_name is None or self._has_own_folder(class_name) else []
+        has_own_folder = class_name is None or self._has_own_folder(class_name)
+        if not has_own_folder and cls not in worker.program.classes and not self.objects(cls, limit=1):
+            raise _BadInput(f"On this disk, {cls} names the files of another class. Nothing was deleted.", 409)
+        files = worker.folder.object_paths(class_name) if has_own_folder else []
         with worker.checkpointer.deleting():
             count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
         if cls is None and worker.shared.exists():
@@ -10065,7 +10094,7 @@ class Sandbox:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
-        self.operator = Operator(lambda: self._worker)
+        self.operator = Operator(self._with_current_files)
         self.client = _Client(lambda: self._front)
         self._start(program)
 
@@ -10073,8 +10102,13 @@ class Sandbox:
     def data(self) -> Path:
         """The data folder. Nothing runs in the background here, so asking for it brings its files up to date."""
         if not self._closed:
-            self._worker.checkpointer.flush(only=lambda _, backlog: bool(backlog.changed))
+            self._with_current_files()
         return Path(self._temporary.name)
+
+    def _with_current_files(self) -> _Owner:
+        """What was left by a crash stays as it is, until time passes."""
+        self._worker.checkpointer.flush(only=lambda _, backlog: bool(backlog.changed))
+        return self._worker
 
     @property
     def _worker(self) -> _Owner:
@@ -10941,7 +10975,7 @@ class _Commands:
         return self._report(result, json.dumps(result, indent=2, ensure_ascii=False))
 
     def sql(self, cls: str, id: str, sql: str, *, write: bool = False) -> int:
-        """Run a query on one object's database. With --write it may change it, as a step of that object."""
+        """Run SQL on one object's database. It only reads, unless --write makes it a step of that object."""
         rows = self._operator(looking=not write).sql(cls, id, sql, write=write)
         return self._report(rows, _table(rows, "Done." if write else "No rows."))
 
