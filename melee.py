@@ -803,6 +803,7 @@ class _Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
     if_corrupt = ""  # what to do then
+    has_own_state = False  # whether users' SQL may have changed the connection itself
 
     def __init__(self, path: str, connection: apsw.Connection) -> None:
         self.path, self.connection = path, connection
@@ -970,10 +971,11 @@ class _Database:
             raise _OnlyReads(f"{reader} may only read, and this writes: {sql.strip()[:80]}")
         return True
 
-    def _authorize(self, action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    def _authorize(self, action: int, first: str | None, second: str | None, schema: str | None, *_: object) -> int:
         if self._guard is None or action in _HARMLESS:
             return apsw.SQLITE_OK
         first, second = (first or "").lower(), (second or "").lower()
+        self.has_own_state |= action == apsw.SQLITE_PRAGMA or schema == "temp"
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
         elif (
@@ -1161,7 +1163,7 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
     """The migrations that a database lacks. It raises if its history is not the start of the schema's."""
     if schema.folder is None:
         return []
-    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations", again=False))
+    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
     last_resort = f"or delete the data with `{schema.reset}`."
     for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
         raise _MigrationFailed(
@@ -1580,12 +1582,12 @@ class _Sql:
 
 _FORMAT = 2
 _RESERVE = 2**19  # bytes
-_DEVICE_NAME = re.compile(r"con|prn|aux|nul|com\d|lpt\d")
+_PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9][a-z0-9_-]{0,63}")  # and no device's name
 
 
 def _file_name(id: str) -> str:
     """A name that stays the id's own on a case-blind disk, under any Unicode form, and in 255 bytes."""
-    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", id) and not _DEVICE_NAME.fullmatch(id):
+    if _PLAIN_ID.fullmatch(id):
         return f"{id}.sqlite"
     slug = "-".join(re.findall(r"[a-z0-9]+", id.lower()))[:32]
     return f"{slug or 'id'}~{_digest(id)}.sqlite"
@@ -2579,15 +2581,12 @@ class _ObjectFile:
 
     def __init__(self, store: _StoreView, name: str, number: int, image: bytes = b"") -> None:
         """Opens a stored object's, or else starts a new one from an `image`."""
-        self.store, self.number, self.path = store, number, store.folder.object_path(name)
-        self._run, self._is_snapshot = store.run, isinstance(store, _Snapshot)
-        self._dirty: dict[int, bytes] = {}
+        self.store, self._run, self._is_snapshot = store, store.run, isinstance(store, _Snapshot)
         self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
-        self._window: dict[int, bytes] = {}  # pages that were read ahead. It lasts for one step
-        self._descriptor: int | None = None  # so does this, which is why loaded objects take none
-        self._next, self._ahead, self._is_closed, self._is_large = 0, 16, False, False
+        self._descriptor: int | None = None  # it lasts for one step, so loaded objects take no descriptors
+        self._is_closed = self._is_large = False
         try:
-            self._find_first_page(image)
+            self._point_at(name, number, image)
             self.db = _Database(self.path, _page_vfs().connect(self))
             self.db.run("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY", again=False)
             self._mind_size()
@@ -2595,11 +2594,45 @@ class _ObjectFile:
             self.close()
             raise
 
-    def _find_first_page(self, image: bytes) -> None:
+    # Parsing a schema and statements is most of the cost of a load, so a connection can pass from one object to another
+    # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
+
+    def let_go(self) -> bool:
+        """Leaves its object, and says whether it is fit for another. A virtual table or a pragma has state of its own."""
+        if self.db.has_own_state or self._is_large:
+            return False
+        self.db.run("PRAGMA locking_mode = NORMAL")
+        self._former_schema = self._schema()  # the end of this read is when SQLite lets go
+        self.rest()
+        return "VIRTUAL" not in self._former_schema
+
+    def reuse_for(self, name: str, number: int, image: bytes) -> bool:
+        """Turns to another object, or else closes."""
+        fits, page_size = False, self.page_size
+        try:
+            self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
+            self.db.path, self.db.last_id = self.path, 0
+            if self.page_size == page_size and self.size <= _LARGE_FILE:
+                self.db.run("PRAGMA locking_mode = EXCLUSIVE")
+                fits = self._schema() == self._former_schema
+        finally:
+            if not fits:
+                self.close()
+        return fits
+
+    def _schema(self) -> str:
+        return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
+
+    def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
+        self.number, self.path = number, self.store.folder.object_path(name)
+        self._counter = counter  # SQLite's count of changes as it last saw it. It keeps its cache while that stands
+        self._dirty: dict[int, bytes] = {}
+        self._window: dict[int, bytes] = {}  # pages that were read ahead, until the step ends
+        self._next, self._ahead = 0, 16
         if image:
             self.page_size = _PAGE_SIZE
             self._dirty = {at // _PAGE_SIZE: image[at : at + _PAGE_SIZE] for at in range(0, len(image), _PAGE_SIZE)}
-            self._first = self._dirty[0] = _with_header(self._dirty[0], image[24:28])
+            self._first = self._dirty[0] = _with_header(self._dirty[0], counter)
         else:
             self.page_size = self._open_file(always=True).page_size
             self._first = self._read(0)
@@ -2662,7 +2695,7 @@ class _ObjectFile:
             pages = enumerate(range(0, len(data) - size + 1, size), first)
             window = {page: data[at : at + size] for page, at in pages} | window
         if 0 in window:
-            window[0] = _with_header(window[0], window[0][24:28])
+            window[0] = _with_header(window[0], self._counter)
         self._window = window
         return window.get(first) or bytes(size)  # SQLite does not write the pages that it has never used
 
@@ -2722,9 +2755,13 @@ class _ObjectFile:
 
     def xWrite(self, data: bytes, offset: int) -> None:
         page = bytes(data)
-        if self._is_closed or (offset == 0 and _with_header(page, self._first[24:28]) == self._first):
-            return  # a rollback that nobody will read, or a header whose only news is SQLite's count of changes
-        self._first = self._first if offset else page
+        if self._is_closed:  # a rollback that nobody will read
+            return
+        if offset == 0:
+            self._counter, former, self._first = page[24:28], self._first, page
+            if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
+                self._window.pop(0, None)
+                return  # its only news is the count, which is not worth a row
         self._dirty[offset // self.page_size] = page
         if offset >= self.size:
             self.size = offset + self.page_size
@@ -2793,7 +2830,7 @@ def _wait_for_lock(descriptor: int, path: str) -> None:
 def _check_object_file(db: _Database, id: str) -> None:
     """A file of format 1 loses the tables whose rows went into the store."""
     try:
-        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object", again=False)
+        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
     except (apsw.SQLError, ValueError) as error:
         raise _Outage("StorageError", f"{db.path} is not an object's file: {error}") from error
     if own_id != id:
@@ -5433,7 +5470,7 @@ class _ObjectTurn(_Turn):
         with _waits:
             evicted = self.table.rest(self) if self.pass_on(lease) and self.holder is None else ()
         for obj in evicted:
-            obj.drop_step()
+            self.table.set_aside(obj)
 
 
 class _Object:
@@ -5543,6 +5580,7 @@ class _Objects:
         self._visited: dict[str, _ObjectTurn] = {}
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
+        self._spares: dict[str, _ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
         self.calls: dict[str, float] = {}  # when each was last called, until that is stored. It is only approximate
 
     def enter(self, name: str, lease: _Lease) -> _Object:
@@ -5689,15 +5727,25 @@ class _Objects:
 
     def open_file(self, obj: _Object, image: bytes = b"") -> _ObjectFile:
         """The object's database, which starts from the `image` if the object is new."""
-        if obj.file is None and obj.number is None:
-            if self.has_unknown_file(obj.name):
-                raise _WrongFile(self.store.folder.object_path(obj.name), "is a file that the store does not know")
-            obj.file = _ObjectFile(self.store, obj.name, next(self.store.serial), image)
-        elif obj.file is None:
-            obj.file = _ObjectFile(self.store, obj.name, cast(int, obj.number))
+        if obj.file:
+            return obj.file
+        if obj.number is None and self.has_unknown_file(obj.name):
+            raise _WrongFile(self.store.folder.object_path(obj.name), "is a file that the store does not know")
+        which = (obj.name, next(self.store.serial), image) if obj.number is None else (obj.name, obj.number, b"")
+        spare = self._spares.pop(obj.turn.class_name, None)
+        file = obj.file = spare if spare and spare.reuse_for(*which) else _ObjectFile(self.store, *which)
+        if obj.number is not None:
             with _Commit(self, obj):
-                _check_object_file(obj.file.db, obj.id)
-        return obj.file
+                _check_object_file(file.db, obj.id)
+        return file
+
+    def set_aside(self, obj: _Object) -> None:
+        """Unloads an object to make room, and keeps its connection for the next one of its class."""
+        file, class_name = obj.file, obj.turn.class_name
+        with contextlib.suppress(_Outage):
+            if file and class_name not in self._spares and file.let_go():
+                obj.file = None if self._spares.setdefault(class_name, file) is file else file
+        obj.drop_step()
 
     def has_unknown_file(self, name: str) -> bool:
         """Whether an object that does not exist has a file, which someone must have put there."""
@@ -9057,7 +9105,6 @@ class _Front:
 
 class _Pool:
     _TICK = 0.002
-    _HEAVY, _FEW = 0.0003, 3  # a task this long is mostly in SQLite or the kernel, where a few threads overlap
     _MOST_THREADS = 4096
 
     def __init__(self) -> None:
@@ -9077,11 +9124,7 @@ class _Pool:
     def load(self) -> int:
         """The tasks that are queued or running."""
         with self._lock:
-            return len(self.tasks) + self._working
-
-    @property
-    def _working(self) -> int:
-        return len(self._threads) - len(self._idle)
+            return len(self.tasks) + len(self._threads) - len(self._idle)
 
     def submit(self, task: Callable[[], object]) -> None:
         self.tasks.append(task)
@@ -9147,8 +9190,7 @@ class _Pool:
         took = time.monotonic() - started
         if _here.queued:  # more threads would only lengthen the queue for one object
             return False
-        blocked = took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4
-        return blocked or (took > self._HEAVY and self._working <= self._FEW)
+        return took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4  # it was blocked
 
     def _rest(self, bell: threading.Lock) -> bool:
         """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
@@ -9183,11 +9225,10 @@ class _Pool:
                     self._busy.set()
             elif self._leader or self.tasks:
                 # If the threads are blocked, more of them help. If they compute or wait for a processor, one will do.
-                heavy = (self.begun - begun) * self._HEAVY < self._TICK
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 if on_time and time.process_time() - spent < self._TICK / 3:
                     self._relieve(max(8, len(self._threads)))
-                elif self.begun == begun or (heavy and self._working < self._FEW):
+                elif self.begun == begun:
                     self._relieve(1)
 
     def _relieve(self, most: int) -> None:
