@@ -8,10 +8,12 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+from stored_data import LONG
+
 import melee
 from melee import App, Durable, Reject
 
-DAY = 86_400
+DAY, PARTS = 86_400, 12
 LINES = "CREATE TABLE lines (line TEXT);"
 REBUILD = """
 CREATE TABLE rebuilt (line TEXT, version DEFAULT 2);
@@ -115,7 +117,24 @@ class Account(Lined, Durable):
 
 
 class Book(Lined, Durable):
-    """It has no timer and no projection, so its steps never mark the registry."""
+    """It has no timer and no projection, so its steps write nothing but pages."""
+
+    def fill(self, letter):
+        """A step of over a megabyte, which is too much to keep in memory until it commits."""
+        for number in range(PARTS):
+            self.storage.put(f"part {number}", letter * 100_000)
+        return self.write(f"filled with {self.storage.put('letter', letter)}")
+
+    def lines(self):
+        parts = {self.storage.get(f"part {number}", "") for number in range(PARTS)}
+        assert parts == {self.storage.get("letter", "") * 100_000}, f"half of a huge step was applied to {self.id}"
+        return super().lines()
+
+    def relay(self, hops):
+        World.ran("hop", hops)
+        self.write(f"relayed {hops}")
+        if hops:
+            self.outbox.send(Book.get(f"relay-{hops % 5}").relay, hops - 1)
 
 
 class Redeemable(Lined):
@@ -178,10 +197,30 @@ class Action(NamedTuple):
     wait: float  # seconds that pass afterwards
     repeatable: bool  # it has a request id, so doing it again gives the same answer and changes nothing
     starts: str | None  # an operation
+    until: object  # what the script then waits for, as a function of the recorder
 
 
-def action(do, *stages, wait=0, repeatable=False, starts=None):
-    return Action(do, stages, wait, repeatable, starts)
+def action(do, *stages, wait=0, repeatable=False, starts=None, until=lambda recorder: True):
+    return Action(do, stages, wait, repeatable, starts, until)
+
+
+def copied(name, line):
+    """A checkpoint has brought that line to an object's file."""
+
+    def condition(recorder):
+        path = recorder.root / f"data/objects/{name}.sqlite"
+        return path.exists() and line.encode() in path.read_bytes()
+
+    return condition
+
+
+def deleted(name):
+    return lambda recorder: not (recorder.root / f"data/objects/{name}.sqlite").exists()
+
+
+def synced(name, times=1):
+    sync = "sync", f"data/objects/{name}.sqlite"
+    return lambda recorder: sum(event[:2] == sync for event in recorder.events) >= times
 
 
 def sent(method, *args, request_id, keep=melee.FOREVER):
@@ -197,7 +236,11 @@ ann, bob, cy = map(Account.get, ("ann", "bob", "Cy Ó/1"))
 
 FIRST_VERSION = [
     action(lambda *_: ann.write("called"), ["ann opened"], ["ann called"]),
-    action(lambda app, url: post(url, "/Account/ann/write", "posted"), ["ann posted"]),
+    action(
+        lambda app, url: post(url, "/Account/ann/write", "posted"),
+        ["ann posted"],
+        until=copied("Account/ann", "posted"),
+    ),
     action(
         sent(ann.pay, "bob", [1, 2], request_id="a"),
         ["bob opened", *payment("ann", "bob", 1, 2)],
@@ -207,7 +250,7 @@ FIRST_VERSION = [
     action(sent(ann.refuse, request_id="b"), repeatable=True),
     action(lambda app, url: post(url, "/Account/ann/refuse")),
     action(lambda *_: bob.arm(2), ["bob rang", "bob rang"], wait=15),
-    action(lambda *_: cy.enrol(), ["Cy Ó/1 opened"], ["members saw that Cy Ó/1 opened"]),
+    ENROL := action(lambda *_: cy.enrol(), ["Cy Ó/1 opened"], ["members saw that Cy Ó/1 opened"]),
     action(lambda app, url: post(url, "/Book/members/write", "posted"), ["members posted"]),
     action(lambda *_: ann.remind("ann", "too late", DAY), ["ann too late"]),
     action(lambda *_: ann.remind("bob", "reminded", 5), ["-ann too late", "bob reminded"], wait=10),
@@ -216,13 +259,13 @@ FIRST_VERSION = [
     action(lambda *_: cy.shop("phone"), ["Cy Ó/1 gave up phone"], starts="phone", wait=5),
     action(lambda app, url: app.db.run("INSERT INTO lines (line) VALUES ('shared')"), ["shared"]),
     # Destroying, with a message still owed, and creating again.
-    action(lambda *_: Voucher.get("v").write("issued"), ["v issued"]),
+    action(lambda *_: Voucher.get("v").write("issued"), ["v issued"], until=copied("Voucher/v", "issued")),
     action(lambda *_: Voucher.get("v").redeem("bob"), ["-v issued", "bob redeemed v"], wait=1),
-    action(lambda *_: Voucher.get("v").write("issued again"), ["v issued again"]),
+    action(lambda *_: Voucher.get("v").write("issued again"), ["v issued again"], until=copied("Voucher/v", "again")),
     action(lambda app, url: app.operator.destroy("Voucher", "v"), ["-v issued again"]),
     action(lambda *_: Voucher.get("kept").write("issued"), ["kept issued"]),
     action(lambda *_: Voucher.get("late").lapse(1000), ["ann redeemed late"]),
-    # A reply that expires, and the sweep. Listing writes the registry.
+    # A reply that expires, and the sweep.
     action(sent(cy.write, "briefly", request_id="c", keep=10), ["Cy Ó/1 briefly"], wait=400),
     action(lambda *_: Account.list()),
     action(lambda *_: Book.get("members").write("reopened"), ["members reopened"]),
@@ -236,22 +279,47 @@ FIRST_VERSION = [
 SECOND_VERSION = [
     action(lambda app, url: app.operator.resume("Account", "bob"), wait=1),
     action(sent(cy.pay, "ann", [4], request_id="f"), payment("Cy Ó/1", "ann", 4), repeatable=True),
-    action(lambda *_: Coupon.get("kept").write("renamed"), ["kept renamed"], wait=2000),
+    action(
+        lambda *_: Coupon.get("kept").write("renamed"),
+        ["kept renamed"],
+        wait=2000,
+        until=copied("Coupon/kept", "renamed"),
+    ),
     action(lambda app, url: app.operator.reindex()),
-    # Its main file holds a live object, and only its -wal says otherwise.
+    # Its file holds a live object, and only the store says otherwise. Then another object needs that file's name.
     action(lambda *_: Coupon.get("kept").redeem("bob"), ["-kept issued", "-kept renamed", "bob redeemed kept"], wait=1),
+    action(lambda *_: Coupon.get("kept").write("anew"), ["kept anew"], until=copied("Coupon/kept", "anew")),
+    action(
+        lambda *_: Coupon.get("kept").redeem("ann"), ["-kept anew", "ann redeemed kept"], until=deleted("Coupon/kept")
+    ),
     action(
         lambda app, url: app.operator.reset("Book"),
         ["-members saw that Cy Ó/1 opened", "-members posted", "-members reopened"],
     ),
+    action(lambda *_: Book.get("members").write("began again"), ["members began again"]),
 ]
 SCRIPT = FIRST_VERSION + SECOND_VERSION
 
+big = Book.get("big")
+# A huge step's file is synced at once. The second action commits between that copy and its sync.
+HUGE_STEPS = [
+    action(lambda *_: big.fill("a"), ["big filled with a"]),
+    action(lambda *_: big.write("meanwhile"), ["big meanwhile"], until=copied("Book/big", "meanwhile")),
+    # The store still has that write's pages, and this step has newer ones. It overwrites a file that has been synced.
+    action(lambda *_: big.fill("b"), ["big filled with b"], until=synced("Book/big", 2)),
+    # A small write is synced once its object has been idle for some seconds, which only the long form waits for.
+    action(
+        lambda *_: big.write("after"),
+        ["big after"],
+        until=synced("Book/big", 3) if LONG else copied("Book/big", "after"),
+    ),
+]
 
-def outcomes(acknowledged):
+
+def outcomes(acknowledged, script=SCRIPT):
     """The lines that may be there in the end, if that many actions were answered and the next may have begun."""
     lines, possible = Counter(), []
-    for number, each in enumerate(SCRIPT[: acknowledged + 1]):
+    for number, each in enumerate(script[: acknowledged + 1]):
         if number == acknowledged:
             possible.append(+lines)
         for stage in each.stages:

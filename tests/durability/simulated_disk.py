@@ -7,15 +7,23 @@ folder that holds it is synced. A rename is atomic.
 import contextlib
 import itertools
 import os
+import random
+import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import apsw
+from stored_data import LONG, sandbox_on
 
 FOLDER, GONE = "folder", "gone"  # what a name may stand for, other than a file's number
 SECTOR = 512
+CRASHES = {
+    "a dead process": lambda disk, point: disk.after_death(),
+    "lost power": lambda disk, point: disk.after_power_loss(),
+    "lost power with torn writes": lambda disk, point: disk.after_power_loss(random.Random(point)),
+}
 
 
 class Event(NamedTuple):
@@ -23,6 +31,7 @@ class Event(NamedTuple):
     path: str
     args: tuple = ()
     by: str = "melee"
+    thread: str = ""
 
 
 def _write(content, offset, data):
@@ -133,15 +142,36 @@ def lay_out(image, root):
             (root / f"{path[:-4]}-shm").write_bytes(b"stale" * 100)
 
 
+def history_of(root):
+    """Events that make what is in a real folder, and put it all on disk."""
+    events, files = [], itertools.count()
+    for real in sorted(root.rglob("*")):
+        path = real.relative_to(root).as_posix()
+        if real.is_dir():
+            events.append(Event("mkdir", path))
+        elif not path.endswith("-shm"):
+            file = next(files)
+            events += [Event("create", path), Event("write", path, (file, 0, real.read_bytes()))]
+            events.append(Event("sync", path, (file,)))
+        events.append(Event("sync_folder", os.path.dirname(path)))
+    return events
+
+
+def _content(path):
+    """The reserve only takes up room, so it counts as empty."""
+    return b"" if path.name == "reserve" else path.read_bytes()
+
+
 class Recorder:
     """While it is entered, adds to `events` what SQLite and Python do under `root`, which it makes.
 
-    Given earlier events, it starts from what a process that died after them left.
+    Given earlier events, it starts from what a process that died after them left. `before_sync(path)` may hold up
+    the thread that is about to sync, unless that is SQLite's doing.
     """
 
     def __init__(self, root, events=()):
         self.root, self.events, self.disk = root, list(events), Disk(events)
-        self.lock = threading.RLock()
+        self.lock, self.before_sync = threading.RLock(), lambda path: None
         lay_out(self.disk.after_death(), root)
 
     def __enter__(self):
@@ -151,13 +181,15 @@ class Recorder:
             self._undo.enter_context(mock.patch.object(os, name, self._naming(name, getattr(os, name))))
         for name in ("fsync", "fdatasync"):
             self._undo.enter_context(mock.patch.object(os, name, self._sync, create=True))
+        self._open, self._pwrite = os.open, os.pwrite
+        self._undo.enter_context(mock.patch.multiple(os, open=self._recorded_open, pwrite=self._recorded_pwrite))
         return self
 
     def __exit__(self, kind, *_):
         self._undo.close()
         if kind is None:
             self._notice_plain_files()
-            real = {self.inside(path): None if path.is_dir() else path.read_bytes() for path in self._walk()}
+            real = {self.inside(path): None if path.is_dir() else _content(path) for path in self._walk()}
             assert real == self.disk.after_death(), "a change to the files went unrecorded"
 
     def _walk(self):
@@ -171,19 +203,19 @@ class Recorder:
 
     def add(self, kind, path, *args, by="melee"):
         with self.lock:
-            self.events.append(Event(kind, path, args, by))
+            self.events.append(Event(kind, path, args, by, threading.current_thread().name))
             self.disk.apply(self.events[-1])
 
     def note(self, what, *details):
         self.add("note", what, *details)
 
     def _notice_plain_files(self):
-        """Finds Python's writes by their result, whichever call made them. Opening a database would drop its locks."""
+        """Finds the writes of Python's file objects by their result. Opening a database would drop its locks."""
         for real in self._walk():
-            if not real.name.endswith((".sqlite", "-wal")) and real.is_file():
+            if not real.name.endswith((".sqlite", ".draft", "-wal")) and real.is_file():
                 if (path := self.inside(real)) not in self.disk.names:
                     self.add("create", path)
-                file, content = self.disk.names[path], real.read_bytes()
+                file, content = self.disk.names[path], _content(real)
                 if len(content) < len(self.disk.contents[file]):
                     self.add("write", path, file, len(content), None)
                 if content != self.disk.contents[file]:
@@ -203,12 +235,34 @@ class Recorder:
 
         return call
 
+    def _recorded_open(self, name, flags, *args, **named):
+        if not flags & os.O_CREAT or (path := self.inside(name)) is None:
+            return self._open(name, flags, *args, **named)
+        with self.lock:
+            descriptor = self._open(name, flags, *args, **named)
+            if path not in self.disk.names:
+                self.add("create", path)
+            return descriptor
+
+    def _recorded_pwrite(self, descriptor, data, offset):
+        with self.lock:
+            written = self._pwrite(descriptor, data, offset)
+            for path, file in self._names_of(descriptor):
+                self.add("write", path, file, offset, bytes(data[:written]))
+            return written
+
     def _sync(self, descriptor):
+        for path, _ in self._names_of(descriptor):
+            self.before_sync(path)
         with self.lock:
             self._notice_plain_files()
-            for path, file in [("", FOLDER), *self.disk.names.items()]:
-                if os.path.samestat(os.fstat(descriptor), os.stat(f"{self.root}/{path}")):
-                    return self.add("sync_folder", path) if file == FOLDER else self.add("sync", path, file)
+            for path, file in self._names_of(descriptor):
+                self.add("sync_folder", path) if file == FOLDER else self.add("sync", path, file)
+
+    def _names_of(self, descriptor):
+        with self.lock:
+            opened, names = os.fstat(descriptor), [("", FOLDER), *self.disk.names.items()]
+            return [(path, file) for path, file in names if os.path.samestat(opened, os.stat(f"{self.root}/{path}"))]
 
 
 class _Vfs(apsw.VFS):
@@ -262,3 +316,54 @@ class _File(apsw.VFSFile):
         if self.owes_folder:
             self.owes_folder = False
             self.recorder.add("sync_folder", os.path.dirname(self.path), by="SQLite")
+
+
+# Crashes. A point is the number of events that came before one.
+
+
+def notes(events, what):
+    return [event.args for event in events if event.kind == "note" and event.path == what]
+
+
+def points_after(events, what):
+    return [point for point, event in enumerate(events, 1) if (event.kind, event.path) == ("note", what)]
+
+
+def points_of(events, kind, pattern="*"):
+    """The points just after melee itself, and not SQLite, has done that to such a path."""
+    chosen = ((point, event) for point, event in enumerate(events, 1) if (event.kind, event.by) == (kind, "melee"))
+    return [point for point, event in chosen if Path("/", event.path).match(pattern)]
+
+
+def some_points(events, count, after=0):
+    """The long form takes them all."""
+    points = [point for point, event in enumerate(events, 1) if event.kind != "note" and point > after]
+    if LONG:
+        return points
+    rare = [point for point in points if events[point - 1].kind != "write"]  # writes outnumber all the rest
+    return random.Random(0).sample(points, count // 3) + random.Random(0).sample(rare, count - count // 3)
+
+
+def crash_at(points, events, crash, check):
+    """Calls `check(image, the events so far)` for each point, and gives how many there were."""
+    disk, points, last = Disk(), set(points), None
+    for point, event in enumerate(events, 1):
+        disk.apply(event)
+        if event.kind == "note":  # more may be owed from here on
+            last = None
+        if point in points and (image := CRASHES[crash](disk, point)) != last:
+            last = image
+            try:
+                check(image, events[:point])
+            except Exception as error:
+                error.add_note(f"After {crash}, at event {point} of {len(events)}: {event.kind} {event.path}")
+                raise
+    return len(points)
+
+
+def restarted(app, image, start=None):
+    """The app, started on what a crash left."""
+    with tempfile.TemporaryDirectory() as scratch:
+        lay_out(image | {"data": None}, Path(scratch, "disk"))
+        data = Path(scratch, "disk/data").rename(f"{scratch}-data")
+    return sandbox_on(app, data, start)

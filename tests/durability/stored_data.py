@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import tarfile
 from contextlib import closing
 from unittest import mock
 
@@ -17,13 +18,23 @@ def sandbox_on(app, folder, start=None):
     return box
 
 
+def unpack(fixture, folder):
+    """Lays out a fixture's data, and gives what the outside world knew when that was made."""
+    with tarfile.open(fixture / "data.tar.xz") as archive:
+        for member in archive:
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return json.loads((folder / "outside.json").read_text())
+
+
 def read_files(folder):
-    """What the objects' files say, by (class, id). No worker in this process may have them open."""
+    """The values in the objects' files, by (class, id), as any SQLite tool reads them."""
     found = {}
     for path in folder.glob("objects/*/*.sqlite"):
-        with closing(sqlite3.connect(path)) as db:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)], f"{path} is corrupt"
-            [(id, created_at, projection)] = db.execute("SELECT id, created_at, projection FROM _melee_object")
-        if created_at is not None:
-            found[path.parent.name, id] = projection and json.loads(projection)
+            assert db.execute("SELECT 1 FROM sqlite_schema").fetchall(), f"{path} is empty"
+            [(id,)] = db.execute("SELECT id FROM _melee_object")
+            values = db.execute("SELECT key, value FROM _melee_values")
+            found[path.parent.name, id] = {key: json.loads(value) for key, value in values}
     return found

@@ -1,13 +1,11 @@
 """Every version must open, whole, the data folder that format_1/make.py once wrote."""
 
-import json
 import shutil
-import tarfile
 from types import SimpleNamespace
 
 import pytest
 from format_1.make import HERE, IDS, START, VALUE, load
-from stored_data import sandbox_on
+from stored_data import sandbox_on, unpack
 
 import melee
 
@@ -23,19 +21,10 @@ TIMERS = {"once": START + 1000, "repeating": START + 401, "failing": START + 3, 
 OTHERS = ["full", "replies", "delayed", "paying", "waiting", "retrying", "unsure", *IDS[:-1], "math/a%2Fb"]
 
 
-def unpack(folder):
-    """Gives what the outside world knew when the data was made."""
-    with tarfile.open(HERE / "data.tar.xz") as archive:
-        for member in archive:
-            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / member.name).write_bytes(archive.extractfile(member).read())
-    return json.loads((folder / "outside.json").read_text())
-
-
 @pytest.fixture(params=["with its registry", "without its registry"])
 def old(request, tmp_path):
     """The frozen app's names, its sandbox on the old data at the moment that the data was left, and `outside`."""
-    frozen, outside = load(), unpack(tmp_path)
+    frozen, outside = load(), unpack(HERE, tmp_path)
     if request.param == "without its registry":
         for path in tmp_path.glob("data/registry.*"):
             path.unlink()
@@ -122,7 +111,7 @@ def test_suspended_objects_stay_so_and_resume_where_they_died(old):
 
 def test_a_consumer_goes_on_from_its_cursor(old):
     [consumer] = old.box.operator.consumers()
-    assert (consumer["name"], consumer["status"], consumer["unread"]) == ("bill", "failing", 1)
+    assert (consumer["name"], consumer["status"], consumer["unread"]) == ("bill", "failing", 2)
     old.box.settle()
     assert old.app.db.query("SELECT * FROM fares") == [{"ride": "paying", "cents": cents} for cents in (50, 150, 250)]
 
@@ -134,5 +123,5 @@ def test_a_session_cookie_is_still_good(old):
 
 def test_the_commands_open_it(project):
     shutil.copytree(HERE, project.root, dirs_exist_ok=True)
-    unpack(project.root)
+    unpack(HERE, project.root)
     assert_everything_is_listed(project.json("objects", "--data", "data"))
