@@ -735,8 +735,8 @@ class _Wal:
         self._files: dict[str, tuple[int, os.stat_result]] = {}
         try:
             with _touching(path):
-                for suffix in ("", "-wal", "-shm") if durable else ():
-                    descriptor = os.open(path + suffix, os.O_RDONLY)
+                for suffix in ("", "-wal", "-shm") if durable else ("",):
+                    descriptor = os.open(path + suffix, os.O_RDONLY if suffix else os.O_RDWR)
                     self._files[suffix] = descriptor, os.fstat(descriptor)
                     if sys.platform == "linux" and suffix in self._IN_USE:
                         _lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
@@ -746,6 +746,11 @@ class _Wal:
         except BaseException:
             self.close(lambda: None)
             raise
+
+    @property
+    def descriptor(self) -> int:
+        """Of the database itself."""
+        return self._files[""][0]
 
     def sync(self, commit: int) -> None:
         """Returns once that commit is on disk, in the file that has the log's name."""
@@ -768,7 +773,7 @@ class _Wal:
 
     def verify(self) -> None:
         """Raises if it has failed, or if what is written here is no longer in the data folder."""
-        for suffix in ("", "-wal") if self._files and not self.failure else ():
+        for suffix in ("", "-wal") if "-wal" in self._files and not self.failure else ():
             try:
                 is_ours = os.path.samestat(self._files[suffix][1], os.stat(self.path + suffix))
             except OSError as error:  # one that cannot be looked at just now is still there
@@ -1645,13 +1650,26 @@ class _Folder:
     def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
         return _Database.open(path, synchronous if self.durable else "OFF")
 
+    @contextlib.contextmanager
+    def look_at(self, path: str) -> Iterator[_Database]:
+        """A connection that leaves a database's files as they are, even if they are damaged or were left by a crash."""
+        with _touching(path):
+            if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
+                raise apsw.CorruptError("it is empty")
+        had_log, db = self.exists(f"{path}-wal"), None
+        try:
+            yield (db := _Database.open(path, "NORMAL"))
+        finally:
+            if db:
+                db.close(checkpoint=not had_log)
+
     def copy_databases(self, path: str) -> _Folder:
         """A copy of each database, each as of a moment of its own. One that is corrupt is copied as no database."""
         twin = _Folder(path, durable=False)
         for source in [self / "registry.sqlite", self / "app.sqlite", *(path for _, path in self.object_paths())]:
             if self.exists(source):
                 twin.write(target := twin / os.path.relpath(source, self.path), b"")
-                with contextlib.suppress(apsw.Error, _Outage), contextlib.closing(_Folder(path).connect(source)) as db:
+                with contextlib.suppress(apsw.Error, _Outage), self.look_at(source) as db:
                     db.run("VACUUM INTO ?", target)
         return twin
 
@@ -1698,21 +1716,20 @@ class _Folder:
             if settle:
                 self._sync(os.path.dirname(path))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, *, settle: bool = True) -> None:
+        """Deletes a database. The main file goes first, since without its log it would be an older state."""
         with _touching(path):
-            for suffix in ("", "-wal", "-shm", ".new"):  # without its -wal, the main file is an older state
-                with contextlib.suppress(FileNotFoundError):
+            for suffix in ("", "-wal", "-shm", "-journal", ".new"):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(path + suffix)
-                    if suffix in ("", "-wal"):
+                    if settle and suffix in ("", "-wal"):
                         self._sync(os.path.dirname(path))
 
-    def move(self, old: str, new: str | None) -> None:
-        """Renames a file if it is there, or with no new name deletes it. The caller syncs the folders."""
-        with _touching(new or old):
+    def move(self, old: str, new: str) -> None:
+        """Renames a file, if it is there. The caller syncs the folders."""
+        with _touching(new):
             if not os.path.lexists(old):
                 return
-            if new is None:
-                return os.unlink(old)
             if os.path.lexists(new) and not os.path.samefile(old, new):
                 raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
             self.make_folder(os.path.dirname(new))
@@ -1881,7 +1898,7 @@ class _Rehearsal(_Folder):
     def alone(self) -> Iterator[None]:
         yield
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, *, settle: bool = True) -> None:
         pass
 
 
@@ -1911,7 +1928,8 @@ CREATE TABLE objects (
     created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
 CREATE INDEX objects_by_age ON objects (class, created_at);
 CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
-CREATE TABLE jobs (seq INTEGER PRIMARY KEY, object, queue, kind, due, key, sender, receiver, reply_to, cause, body);
+CREATE TABLE jobs (
+    seq INTEGER PRIMARY KEY, object TEXT, queue, kind, due, key, sender TEXT, receiver, reply_to, cause, body);
 CREATE INDEX jobs_in_order ON jobs (object, queue, due, kind DESC);
 CREATE UNIQUE INDEX jobs_by_key ON jobs (object, kind, key) WHERE key NOT NULL;
 CREATE INDEX jobs_by_sender ON jobs (sender) WHERE sender <> object;
@@ -1920,7 +1938,7 @@ CREATE TABLE receipts (object, key, fingerprint, expires, reply, UNIQUE (object,
 CREATE INDEX receipts_by_expiry ON receipts (object, expires) WHERE expires NOT NULL;
 CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, publisher, at, value);
 CREATE INDEX log_by_topic ON log (topic);
-CREATE TABLE layers (id INTEGER PRIMARY KEY, object);
+CREATE TABLE layers (id INTEGER PRIMARY KEY, object INTEGER);
 CREATE INDEX layers_by_object ON layers (object);
 CREATE TABLE pages (at INTEGER PRIMARY KEY, data);
 CREATE TABLE moves (path PRIMARY KEY, target); -- files that are yet to be renamed or, with no target, deleted
@@ -2012,6 +2030,7 @@ class _Store(_StoreView):
         self._open()
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
         self.serial = itertools.count(self.run(sql)[0][0] + 1)
+        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
         if folder.durable:
             threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
 
@@ -2021,6 +2040,7 @@ class _Store(_StoreView):
         try:
             # SQLite's own checkpoints would hide a failed sync from us.
             db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * 8192}")
+            db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", _file_of)
             db.define("current_name", lambda name: self.current_name(name))
@@ -2031,7 +2051,7 @@ class _Store(_StoreView):
             db.close(checkpoint=False)
             raise
         self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
-        self._is_worth_a_look = False
+        self._is_worth_a_look, self._room = False, 0  # the bytes of disk that the store's own file is known to have
         self._top_layers.clear()
         self._indexes.clear()
 
@@ -2042,7 +2062,7 @@ class _Store(_StoreView):
         return apsw.SQLITE_OK
 
     def _mind_wal(self) -> None:
-        """The log is kept short, and on a disk that is filling it must leave the store room to take its pages."""
+        """The log is kept short, and the more so on a disk that is filling."""
         self._is_worth_a_look, waiting = False, self._frames - self._copied_frames
         with contextlib.suppress(_Outage):
             if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * 8192 + _RESERVE:
@@ -2084,22 +2104,12 @@ class _Store(_StoreView):
             return snapshot.run(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
-        if (name := f"objects_{_digest(columns, where)}") not in self._indexes:
+        if (name := f"query_{_digest(columns, where)}") not in self._indexes:
             with self.lock:
                 sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
                 self.write(self.run, sql, awaited=False)
                 self._indexes.add(name)
         return f"INDEXED BY {name}"
-
-    def write_or_retry(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
-        """For work that can be run again. On a full disk, the log may still start over in the room that it has."""
-        try:
-            return self.write(work, *args)
-        except _Outage as outage:
-            if not isinstance(outage.__cause__, apsw.FullError):
-                raise
-        self.empty_wal()
-        return self.write(work, *args)
 
     def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True) -> _T:
         """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk."""
@@ -2109,6 +2119,8 @@ class _Store(_StoreView):
             try:
                 self._db.run("BEGIN IMMEDIATE")
                 result = work(*args)
+                if (size := self._db.run("PRAGMA page_count")[0][0] * 8192) > self._room:
+                    self._make_room(size)
                 self._db.run("COMMIT")
             except BaseException:
                 self._top_layers.clear()
@@ -2122,12 +2134,26 @@ class _Store(_StoreView):
             self._unsynced.set()
         return result
 
+    def _make_room(self, size: int) -> None:
+        """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
+        for room in (size + 2**18 * (self._frames > 32), size) if sys.platform == "linux" else ():
+            try:
+                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
+            except OSError as error:
+                if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    full = apsw.FullError("database or disk is full")
+                    raise _storage_error(self.path, full) from full
+            else:
+                self._room = room
+                return
+
     def empty_wal(self, how: str = "PASSIVE") -> None:
         """Has SQLite copy its log into the store, so that the log can start over."""
         with self.lock:
             self._copied_frames = self._frames  # a reader may keep it from starting over
             try:
                 self.run(f"PRAGMA wal_checkpoint({how})")
+                self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
             except _Outage as outage:
                 if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
                     self.wal.fail(outage.message)
@@ -2144,7 +2170,7 @@ class _Store(_StoreView):
 
     def _sync_soon(self) -> None:
         """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
-        while self._unsynced.wait() and not self.stopped:
+        while not self.stopped and self._unsynced.wait():
             self._unsynced.clear()
             wal, commit = self.wal, self.wal.commits
             time.sleep(0.004)
@@ -2162,7 +2188,8 @@ class _Store(_StoreView):
             self._disconnect(checkpoint=False)
             self._open()
             try:
-                self.run("PRAGMA wal_checkpoint(TRUNCATE)")  # which writes again what the failed sync may have lost
+                if self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:  # it writes again what the sync may have lost
+                    raise _Outage("StorageError", f"{self.path} cannot be mended while it is being read.")
             except _Outage as outage:
                 self.wal.fail(outage.message)
                 raise
@@ -2190,7 +2217,9 @@ class _Store(_StoreView):
     # Pages. These run inside `write`.
 
     def new_layer(self, number: int | None) -> int:
-        return int(self.run("INSERT INTO layers (object) VALUES (?) RETURNING id", number)[0][0])
+        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
+        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
+        return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
         sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << _PAGE_BITS
@@ -2259,8 +2288,12 @@ class _Job(NamedTuple):
         return "receipt" in self.body or self.sender not in (None, self.object)
 
 
+def _job_from(row: Sequence[Any]) -> _Job:
+    return _Job._make((*row[:-1], _loads(row[-1])[0]))
+
+
 def _jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_Job]:
-    return [_Job._make((*row[:-1], _loads(row[-1])[0])) for row in run(f"SELECT * FROM jobs {where}", *params)]
+    return list(map(_job_from, run(f"SELECT * FROM jobs {where}", *params)))
 
 
 class _Task(NamedTuple):
@@ -2293,7 +2326,8 @@ def _rename_class(store: _Store, old: str, new: str, clashes: list[str]) -> None
         f"UPDATE moves SET target = new FROM {files} WHERE target = old",
         f"UPDATE objects SET name = {to['name']}, class = ?3 WHERE {goes['name']}",
         f"UPDATE OR IGNORE receipts SET object = {to['object']} WHERE {goes['object']}",
-        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']}",
+        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']} AND sender <> object",
+        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['object']} AND sender = object",
         f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
     ):
         store.run(sql, *_names_in(old), new, old, _dumps(clashes))
@@ -2561,7 +2595,9 @@ class _FileState(NamedTuple):
             raise _WrongFile(path, "is missing")
         stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
         copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
-        is_ours = stamp == self.stamp or (not rest and 0 < copy <= self.copies)
+        is_ours = stamp == self.stamp or (
+            not rest and (0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32)
+        )
         fits = size >= (self.size or 0) if self.copies else size == self.size
         if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
             raise _WrongFile(path, "is not as melee left it: it is older, edited or damaged")
@@ -2571,7 +2607,7 @@ def _file_states(run: Callable[..., list[Any]], where: str, *params: Any) -> lis
     return list(map(_FileState._make, run(f"SELECT {', '.join(_FileState._fields)} FROM objects {where}", *params)))
 
 
-def _with_header(page: bytes, stamp: bytes) -> bytes:
+def _with_header(page: bytes | bytearray, stamp: bytes) -> bytes:
     """A file's first page with a stamp, and in the mode that needs no log beside it."""
     return b"".join([page[:18], b"\1\1", page[20:24], stamp, page[28:92], stamp, page[96:]])
 
@@ -2589,7 +2625,7 @@ class _ObjectFile:
             self._point_at(name, number, image)
             self.db = _Database(self.path, _page_vfs().connect(self))
             self.db.run("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY", again=False)
-            self._mind_size()
+            self.mind_size()
         except BaseException:
             self.close()
             raise
@@ -2598,7 +2634,7 @@ class _ObjectFile:
     # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
 
     def let_go(self) -> bool:
-        """Leaves its object, and says whether it is fit for another. A virtual table or a pragma has state of its own."""
+        """Leaves its object, and says whether it is fit for another. A virtual table or a pragma leaves state."""
         if self.db.has_own_state or self._is_large:
             return False
         self.db.run("PRAGMA locking_mode = NORMAL")
@@ -2624,18 +2660,18 @@ class _ObjectFile:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
     def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
-        self.number, self.path = number, self.store.folder.object_path(name)
+        self.number, self.path, self._wal = number, self.store.folder.object_path(name), self.store.wal
         self._counter = counter  # SQLite's count of changes as it last saw it. It keeps its cache while that stands
         self._dirty: dict[int, bytes] = {}
-        self._window: dict[int, bytes] = {}  # pages that were read ahead, until the step ends
-        self._next, self._ahead = 0, 16
+        self._forget_window()
+        self._ahead = 8
         if image:
             self.page_size = _PAGE_SIZE
             self._dirty = {at // _PAGE_SIZE: image[at : at + _PAGE_SIZE] for at in range(0, len(image), _PAGE_SIZE)}
             self._first = self._dirty[0] = _with_header(self._dirty[0], counter)
         else:
             self.page_size = self._open_file(always=True).page_size
-            self._first = self._read(0)
+            self._first = bytes(self.xRead(self.page_size, 0))
         self.size = int.from_bytes(self._first[28:32]) * self.page_size
 
     def _state(self) -> _FileState:
@@ -2678,35 +2714,46 @@ class _ObjectFile:
         if descriptor is not None:
             os.close(descriptor)
 
-    def _read(self, first: int) -> bytes:
-        """Reads a page, and more of those after it the longer the reads have been in order."""
-        self._ahead = min(2 * self._ahead, 128) if 0 <= first - self._next < 8 else 1
-        size, self._next = self.page_size, first + self._ahead
+    def _forget_window(self) -> None:
+        self._window, self._start, self._end = memoryview(b""), 0, 0  # the stored pages that were read last, and where
+
+    def _read(self, offset: int) -> None:
+        """Fills the window from a page on, and the further the longer the reads have been in order."""
+        size, first = self.page_size, offset // self.page_size
+        self._ahead = min(2 * self._ahead, 128) if 0 <= offset - self._end < 8 * size else 1
         # The rows come first. One that is dropped after this is in the file by then.
-        window = dict(self._run(_READ_PAGES, self.number, first, self._next - 1))
+        rows = dict(self._run(_READ_PAGES, self.number, first, first + self._ahead - 1))
         if self._staged:
             base, sql = self._staged[0] << _PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
-            window.update(self._run(sql, base, base + first, base + self._next - 1))
-        if first not in window and self._descriptor is None:
+            rows.update(self._run(sql, base, base + first, base + first + self._ahead - 1))
+        if first not in rows and self._descriptor is None:
             self._open_file()
-        if self._descriptor is not None and len(window) < self._ahead:
-            with _touching(self.path):
-                data = os.pread(self._descriptor, self._ahead * size, first * size)
-            pages = enumerate(range(0, len(data) - size + 1, size), first)
-            window = {page: data[at : at + size] for page, at in pages} | window
-        if 0 in window:
-            window[0] = _with_header(window[0], self._counter)
-        self._window = window
-        return window.get(first) or bytes(size)  # SQLite does not write the pages that it has never used
+        # Without the file, the window ends where the rows do. SQLite does not write a page that it has never used.
+        count = next(n for n in itertools.count(1) if first + n not in rows)
+        count = count if self._descriptor is None else self._ahead
+        window = bytearray(count * size)
+        if self._descriptor is not None and len(rows) < count:
+            try:
+                os.preadv(self._descriptor, [window], first * size)
+            except OSError as error:
+                raise _storage_error(self.path, error) from error
+        for number in [number for number in rows if number < first + count]:
+            window[(number - first) * size : (number - first + 1) * size] = rows[number]
+        if first == 0:
+            window[:size] = _with_header(window[:size], self._counter)
+        self._window, self._start, self._end = memoryview(window), first * size, (first + count) * size
 
     def _stage(self, store: _Store) -> None:
         """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
         with store.lock:
+            if store.wal is not self._wal:
+                raise _Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
             self._staged = layer, pages = self._staged or (store.write(store.new_layer, None, awaited=False), set())
             store.staging.add(layer)
             store.write(store.put_pages, layer, self._dirty, awaited=False)
         pages.update(self._dirty)
-        self._dirty, self._window = {}, {}
+        self._dirty = {}
+        self._forget_window()
 
     @property
     def has_writes(self) -> bool:
@@ -2717,9 +2764,9 @@ class _ObjectFile:
         store.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
-        self._dirty, self._window = {}, {}
+        self._dirty = {}
+        self.rest()
         self._stop_staging()
-        self._mind_size()
 
     def _stop_staging(self) -> None:
         if self._staged:
@@ -2727,15 +2774,16 @@ class _ObjectFile:
                 cast(_Store, self.store).staging.discard(self._staged[0])
             self._staged = None
 
-    def _mind_size(self) -> None:
-        if self.size > _LARGE_FILE and not self._is_large:  # in memory, the journal has each page that a step changes
+    def mind_size(self) -> None:
+        """The undo journal has each page that a step changes, so a large object's is kept on disk."""
+        if self.size > _LARGE_FILE and not self._is_large:
             self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
             self._is_large = True
 
     def rest(self) -> None:
         """Lets go of what lasts for one step."""
-        if self._window:
-            self._window = {}
+        if self._end:
+            self._forget_window()
         if self._descriptor is not None and not self._is_snapshot:
             self._close_file()
 
@@ -2748,10 +2796,13 @@ class _ObjectFile:
 
     # What SQLite calls
 
-    def xRead(self, amount: int, offset: int) -> bytes:
-        number, start = divmod(offset, self.page_size)
-        page = self._dirty.get(number) or self._window.get(number) or self._read(number)
-        return page if amount == self.page_size else page[start : start + amount]
+    def xRead(self, amount: int, offset: int) -> Any:
+        if self._dirty and (page := self._dirty.get(offset // self.page_size)):
+            return page[offset % self.page_size :][:amount]
+        if not self._start <= offset < self._end:
+            self._read(offset)
+        offset -= self._start
+        return self._window[offset : offset + amount]
 
     def xWrite(self, data: bytes, offset: int) -> None:
         page = bytes(data)
@@ -2760,7 +2811,7 @@ class _ObjectFile:
         if offset == 0:
             self._counter, former, self._first = page[24:28], self._first, page
             if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
-                self._window.pop(0, None)
+                self._forget_window()
                 return  # its only news is the count, which is not worth a row
         self._dirty[offset // self.page_size] = page
         if offset >= self.size:
@@ -2837,9 +2888,7 @@ def _check_object_file(db: _Database, id: str) -> None:
         raise _WrongFile(db.path, "is another object's file")
     if version == 1:
         db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
-        for column in ("suspension", "projection", "shape"):
-            db.write(f"ALTER TABLE _melee_object DROP {column}")
-        db.write("UPDATE _melee_object SET format = ?", _FORMAT)
+        db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", _FORMAT)
 
 
 @contextlib.contextmanager
@@ -2881,7 +2930,7 @@ class _Checkpointer:
     _TICK = 0.2  # seconds between rounds, and so the shortest pause that counts as a quiet moment
     _IDLE = 5.0  # seconds without a write, after which a file is settled
     _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
-    _MOST_PAGES = 256  # of one object, which are copied again and again until it is settled
+    _MOST_PAGES = 256  # of one object, and copies of them, until it is settled even though it is in use
 
     def __init__(self, store: _Store, on_wrong_file: Callable[[str], None] = lambda name: None) -> None:
         self.store, self.folder, self._on_wrong_file = store, store.folder, on_wrong_file
@@ -2908,6 +2957,8 @@ class _Checkpointer:
                 yield
             except _Outage as outage:
                 self._warn(outage)
+            except apsw.Error as error:
+                self._warn(_storage_error(self.store.path, error))
 
     def _warn(self, outage: _Outage) -> None:
         if not self.store.stopped and time.monotonic() > self._warned_at + 10:
@@ -2923,7 +2974,8 @@ class _Checkpointer:
         excess = max(0, len(ready) - self._MOST_OBJECTS)
         behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
         idle = [number for number, backlog in ready[excess:] if backlog.is_copied and backlog.at < moment - self._IDLE]
-        self._copy(behind[:16] if is_busy else behind, settle=False)
+        large = [number for number, backlog in ready[excess:] if len(backlog.changed) > self._MOST_PAGES]
+        self._copy(list({*large, *behind[:16]}) if is_busy else behind, settle=False)
         self._copy([number for number, _ in ready[:excess]] + idle[: 8 if is_busy else 512], settle=True)
         self._collect(spare_pages=2048)
 
@@ -2937,6 +2989,10 @@ class _Checkpointer:
             if settle:
                 self._collect(spare_pages=0)
 
+    def move_files(self) -> None:
+        with self._attempt():
+            self._move_files()
+
     def close(self, *, clean: bool) -> None:
         self._stop.set()
         with self._lock:
@@ -2946,13 +3002,15 @@ class _Checkpointer:
     @contextlib.contextmanager
     def deleting(self) -> Iterator[None]:
         """Stands around a deletion, and then gives its room back to the disk. A full disk has the reserve for that."""
-        is_full = self.folder.use_reserve()
+        if is_full := self.folder.use_reserve():
+            self.store.empty_wal()  # the log can then start over, in the room that it has
         try:
             yield
         finally:
             with self._attempt():
                 self._move_files()
                 if is_full:
+                    self.store.empty_wal()
                     self._collect(spare_pages=0)
                     self.store.empty_wal("TRUNCATE")
                     self.folder.keep_reserve()
@@ -2969,7 +3027,10 @@ class _Checkpointer:
 
     def _move(self, path: str, target: str | None) -> bool:
         try:
-            self.folder.move(self.folder / path, target and self.folder / target)
+            if target:
+                self.folder.move(self.folder / path, self.folder / target)
+            else:
+                self.folder.remove(self.folder / path, settle=False)
         except _Outage as outage:
             self._warn(outage)
             return False
@@ -3025,12 +3086,12 @@ class _Checkpointer:
         try:
             with self._locked_file(path, copy.state) as descriptor:
                 count = self._write_pages(db, copy.state, descriptor)
-                if settle or count > self._MOST_PAGES:
+                if settle or max(count, copy.state.copies) > self._MOST_PAGES:
                     if self.folder.durable:
                         _sync_descriptor(descriptor)
                     return os.fstat(descriptor).st_size
         except BlockingIOError:  # another process is reading it
-            self._mark_behind([copy])
+            self._mark_behind([copy], wait=0.3)
         except (OSError, _Outage) as error:
             self._mark_behind([copy], wait=_backoff(1))
             self._warn(error if isinstance(error, _Outage) else _storage_error(path, error))
@@ -3103,7 +3164,7 @@ class _Checkpointer:
         if garbage:
             self._in_slices(step for layer in garbage for step in self._drop_rows(layer, _Backlog(), None))
         if (free := store.run("PRAGMA freelist_count")[0][0] - spare_pages) > 0:
-            self._in_slices(store.run("PRAGMA incremental_vacuum(32)") for _ in range(0, free, 32))
+            self._in_slices(store.run("PRAGMA incremental_vacuum(8)") for _ in range(0, free, 8))
 
     def _in_slices(self, steps: Iterator[object], wal: _Wal | None = None) -> None:
         """Takes steps in transactions of a few milliseconds each, so that other commits get in between."""
@@ -3112,7 +3173,7 @@ class _Checkpointer:
         def take_some() -> bool:
             if wal is not self.store.wal:
                 raise _Outage("StorageError", "The store was opened anew, and may have lost the earlier slices.")
-            until = time.monotonic() + 0.004
+            until = time.monotonic() + (0.004 if self.folder.free_bytes() > 2**24 else 0)  # a short log must hold it
             return any(time.monotonic() > until for _ in steps)
 
         while self.store.write(take_some):
@@ -3170,12 +3231,9 @@ def _refuse_lost_store(folder: _Folder) -> None:
     path = folder / "store.sqlite"
     if not folder.exists(path):
         raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
-    left_over = folder.exists(f"{path}-wal")
+    had_log = folder.exists(f"{path}-wal")
     try:
-        if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
-            raise apsw.CorruptError("it is empty")
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback((db := folder.connect(path)).close, checkpoint=not left_over)
+        with folder.look_at(path) as db:
             _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
             for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
                 db.run(f"SELECT 1 FROM {table} LIMIT 1")
@@ -3184,6 +3242,8 @@ def _refuse_lost_store(folder: _Folder) -> None:
     except (_Outage, apsw.Error) as error:
         if _may_pass(error):
             raise
+        for suffix in () if had_log else ("-wal", "-shm"):  # which SQLite makes, and leaves beside a corrupt file
+            Path(path + suffix).unlink(missing_ok=True)
         raise _LostStore(f"{path} is corrupt ({error.__cause__ or error}). {_LOST_STORE}") from None
 
 
@@ -3215,14 +3275,15 @@ class _Import:
     @contextlib.contextmanager
     def _opened(self, class_name: str, path: str) -> Iterator[tuple[_Database, str | None, int]]:
         """A file with no log beside it, its object's name, and its format. A damaged one is skipped, with a warning."""
-        with contextlib.closing(self.folder.connect(path)) as file:
-            if file.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                raise _Outage("Busy", f"{path} is in use by another process. Close that, and try again.")
+        with self.folder.look_at(path) as file:
             [(version, id)] = file.run("SELECT format, id FROM _melee_object")
             _refuse_newer(path, version)
             if id is not None and self.folder.object_path(f"{class_name}/{id}") != path:
                 raise ValueError(f"it is a copy of the file of {class_name}/{id}")
+            if file.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise _Outage("Busy", f"{path} is in use by another process. Close that, and try again.")
             yield file, None if id is None else f"{class_name}/{id}", version
+            file.close()  # which clears the empty log away
 
     def each_file(self, files: list[tuple[str, str]], take: Callable[[_Database, str | None, int], None]) -> None:
         for class_name, path in _progress(files, f"Reading the files of {self.folder.path}"):
@@ -3272,7 +3333,13 @@ class _Import:
         with self.new_store():
             self.db.run("CREATE TEMP TABLE delivered (uid PRIMARY KEY, reply)")
             self._import_registry({path for _, path in files})
-            self._import_log()
+            try:
+                self._import_log()
+            except (_Outage, apsw.Error) as error:
+                advice = "" if _may_pass(error) else " Put back a backup of it, or move it away to go on without it."
+                raise Error(
+                    f"{folder.path} cannot be upgraded, since app.db cannot be read: {error}.{advice}"
+                ) from None
             self.each_file(files, self._import_file)
             self._end_deliveries()
             self.db.run("DELETE FROM objects WHERE created_at IS NULL")
@@ -3280,8 +3347,7 @@ class _Import:
 
     def _import_registry(self, paths: set[str]) -> None:
         """It has the order of the objects, and the names of those whose files are corrupt. It may itself be lost."""
-        with contextlib.suppress(_Outage, apsw.Error), contextlib.ExitStack() as cleanup:
-            registry = cleanup.enter_context(contextlib.closing(self.folder.connect(self.folder / "registry.sqlite")))
+        with contextlib.suppress(_Outage, apsw.Error), self.folder.look_at(self.folder / "registry.sqlite") as registry:
             sql = "SELECT class || '/' || id, class, created_at, last_call_at FROM objects ORDER BY rowid"
             rows = [row for row in registry.run(sql) if self.folder.object_path(row[0]) in paths]
             columns = "name, class, created_at, last_call_at, page_size, stamp, size"
@@ -3290,7 +3356,7 @@ class _Import:
     def _import_log(self) -> None:
         if not self.folder.exists(path := self.folder / "app.sqlite"):
             return
-        with contextlib.closing(self.folder.connect(path)) as shared:
+        with self.folder.look_at(path) as shared:
             if shared.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
                 entries = shared.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
                 self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
@@ -3364,9 +3430,10 @@ def _finish_upgrade(store: _Store) -> None:
     for share in _progress(list(range(20)), f"Upgrading {folder.path}"):
         checkpointer.flush(settle=True, only=functools.partial(lambda share, number, _: number % 20 == share, share))
     if folder.exists(path := folder / "app.sqlite"):
-        with contextlib.closing(folder.connect(path, "FULL")) as shared:
+        with contextlib.suppress(_Outage), contextlib.closing(folder.connect(path, "FULL")) as shared:
             shared.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
-    folder.remove(folder / "registry.sqlite")
+    for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):  # the last says that this is undone
+        folder.remove(folder / name)
 
 
 def _rebuild_store(folder: _Folder) -> _Dict:
@@ -3379,7 +3446,7 @@ def _rebuild_store(folder: _Folder) -> _Dict:
         with importer.new_store():
             importer.each_file(folder.object_paths(), importer.take)
             if folder.exists(folder / "app.sqlite"):
-                with contextlib.closing(folder.connect(folder / "app.sqlite")) as shared:
+                with contextlib.suppress(_Outage), folder.look_at(folder / "app.sqlite") as shared:
                     importer.start_log_after_cursors(shared)
         folder.write(folder / "format", b"%d\n" % _FORMAT)
         lost = ["Every timer, message, operation, stored reply, suspension and unread entry of the log."]
@@ -3395,7 +3462,11 @@ def _rebuild_store(folder: _Folder) -> _Dict:
 def _wrong_files(folder: _Folder) -> set[str] | None:
     """Brings the files up to date, and names the objects whose files are wrong. It gives None if the store is lost."""
     try:
-        with contextlib.closing(_open_store(folder)) as store:
+        store = _open_store(folder)
+    except _LostStore:
+        return None
+    try:
+        with contextlib.closing(store):
             if store.run("PRAGMA quick_check(1)") != [("ok",)]:
                 return None
             _Checkpointer(store).flush(settle=True)
@@ -3409,7 +3480,7 @@ def _wrong_files(folder: _Folder) -> set[str] | None:
                         raise
                     wrong.add(name)
             return wrong
-    except (_LostStore, _Outage) as error:
+    except _Outage as error:
         if _may_pass(error):
             raise
         return None
@@ -3576,8 +3647,8 @@ class _SharedDatabase:
                     db = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
         db = db or self.folder.connect(self.path, "FULL")
         try:
-            is_logged = db.run("PRAGMA journal_mode") == [("wal",)]  # a copy that was put back may not be
-            self._wal = _Wal(self.path, durable=self.folder.durable and is_logged)
+            if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
+                self._wal = _Wal(self.path, durable=True)
         except BaseException:
             db.close()
             raise
@@ -5342,14 +5413,11 @@ class _Agenda:
         self._order = itertools.count()
         self._lock = threading.Lock()
 
-    def plan(self, task: _Task, due: float | None, *, unless_earlier: bool = False) -> None:
+    def plan(self, task: _Task, due: float, *, postpone: bool = False) -> None:
+        """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
         with self._lock:
-            if due is None:
-                self._dues.pop(task, None)
-                return
-            due = 0 if due <= _AT_ONCE else due
-            planned = self._dues.get(task, math.inf)
-            if planned == due or (unless_earlier and planned < due):
+            due, planned = 0 if due <= _AT_ONCE else due, self._dues.get(task, math.inf)
+            if planned == due or (planned < due and not postpone):
                 return
             self._dues[task] = due
             if task in self.running:
@@ -5411,7 +5479,7 @@ class _Sweeps:
         if (every := self._host.program.app.sweep) and earliest is not None:
             past, until = self._host.now() - self._started, earliest - self._started
             rounds = max(past // every + 1, math.ceil(until / every))
-            self._agenda.plan(_Task("sweep"), self._started + rounds * every, unless_earlier=True)
+            self._agenda.plan(_Task("sweep"), self._started + rounds * every)
 
 
 class _Feed:
@@ -5439,11 +5507,13 @@ class _Feeds:
             return group.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view, group))
 
     def all(self) -> list[_Feed]:
+        if not self._groups:
+            return []
         with self._lock:
-            return [feed for group in self._groups.values() for feed in group.values()] if self._groups else []
+            return [feed for group in self._groups.values() for feed in group.values()]
 
     def invalidate(self, name: str, *, ended: bool = False) -> None:
-        if name in self._groups:
+        if self._groups and name in self._groups:
             with self._lock:
                 feeds = list((self._groups.pop if ended else self._groups.get)(name, {}).values())
             for feed in feeds:
@@ -5580,6 +5650,7 @@ class _Objects:
         self._visited: dict[str, _ObjectTurn] = {}
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
+        self.has_destroyed = False  # for a driver with no checkpoints in the background, which clears it
         self._spares: dict[str, _ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
         self.calls: dict[str, float] = {}  # when each was last called, until that is stored. It is only approximate
 
@@ -5671,11 +5742,14 @@ class _Objects:
     def reading(self) -> Iterator[None]:
         """Stands around a question to the store, whose answer may reflect any commit so far."""
         self.recover()
-        yield
-        if isinstance(self.store, _Store):
-            if (lease := _here.lease) and lease.patience is not None:  # a request syncs as it ends
-                return self.store.see_all(lease)
-            self.store.sync()
+        try:
+            yield
+        finally:
+            if isinstance(self.store, _Store):
+                lease = _here.lease
+                self.store.see_all(
+                    lease
+                ) if lease and lease.patience else self.store.sync()  # a request syncs as it ends
 
     def store_calls(self) -> None:
         if self.calls and isinstance(store := self.store, _Store):
@@ -5705,8 +5779,11 @@ class _Objects:
     def reset(self, store: _Store, class_name: str | None, files: list[str]) -> int:
         """Deletes a class's objects, or all, in one transaction. A running step counts as having come before."""
         with store.lock:
-            count = store.write_or_retry(_reset_class, store, class_name, files)
+            count = store.write(_reset_class, store, class_name, files)
             self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
+            self.invalidate(
+                lambda turn: bool(turn.object and turn.object.due == _FIRST)
+            )  # the class may have sent that
         for feed in self.feeds.all():
             if class_name in (None, feed.name.partition("/")[0]):
                 self.feeds.invalidate(feed.name, ended=True)
@@ -5763,21 +5840,30 @@ class _Objects:
             return
         if len(obj.lease.seen) > (obj.wal in obj.lease.seen):  # what is written may come from another app's store
             obj.lease.sync(but=obj.wal)
-        due_before = None if obj.suspension else obj.due
         if isinstance(store, _Store):
             self._write(store, obj)
         vars(obj).update(effects.columns)
-        tasks, expires, destroyed = effects.tasks, effects.expires, effects.destroys
-        if destroyed:
-            obj.drop_step()
-        effects.clear()
-        if (due := None if obj.suspension else obj.due) != due_before:
-            self.agenda.plan(_Task("own", obj.name), due)
-        for task in dict.fromkeys([*tasks, _Task("inbox", obj.name)] if destroyed else tasks):
+        destroyed = effects.destroys
+        if effects.statements:
+            self._plan_what_follows(obj)
+            obj.drop_step() if destroyed else effects.clear()
+        self.feeds.invalidate(obj.turn.name, ended=destroyed)
+        if obj.file:
+            obj.file.mind_size()
+
+    def _plan_what_follows(self, obj: _Object) -> None:
+        self.plan_own_jobs(obj)
+        for task in dict.fromkeys(obj.effects.tasks):
             self.agenda.plan(task, 0)
-        if expires is not None:
-            self.sweeps.plan(expires)
-        self.feeds.invalidate(obj.name, ended=destroyed)
+        if obj.effects.destroys:  # messages may have been waiting while it was suspended
+            self.has_destroyed = True
+            self.agenda.plan(_Task("inbox", obj.name), 0)
+        if obj.effects.expires is not None:
+            self.sweeps.plan(obj.effects.expires)
+
+    def plan_own_jobs(self, obj: _Object) -> None:
+        if obj.due is not None and not obj.suspension:
+            self.agenda.plan(_Task("own", obj.turn.name), obj.due)
 
     def _write(self, store: _Store, obj: _Object) -> None:
         with store.lock:
@@ -5785,10 +5871,10 @@ class _Objects:
             if obj.wal is not store.wal:
                 raise _Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
             if obj.is_void:
-                obj.due = None
+                obj.due, obj.commit = None, store.wal.commits
                 return
             try:
-                obj.due = store.write_or_retry(self._apply, store, obj)
+                obj.due = store.write(self._apply, store, obj)
             except _Outage as outage:
                 cause = outage.message.removeprefix(f"{store.path}: ")
                 message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
@@ -6280,6 +6366,7 @@ class _Query:
         ordered = [] if order in ("", "created_at") and order not in indexed else [order]
         self.ordered = ordered
         self.order = [*map(self._field, ordered), "created_at", "number"]
+        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
         self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
 
@@ -6327,16 +6414,17 @@ class _Query:
             marks = ", ".join([self._VALUE] * len(after))
             terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
             params = [*params, after[0], *after]
-        order = ", ".join(column + " DESC" * self.descending for column in self.order)
-        chosen = f"SELECT number FROM {self._source(store)} WHERE {' AND '.join(terms)} ORDER BY {order} LIMIT ?"
+        chosen = (
+            f"SELECT number FROM {self._source(store)} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
+        )
         columns = f"id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, projection, shape, number"
-        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {order}"
+        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
         rows = list(map(_Listed._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
         if not limit or len(rows) <= limit:
             return rows[:limit], None
         row = rows[limit - 1]
         last = [
-            _digest(order)[:8],
+            _digest(self.order_by)[:8],
             *map(json.loads(row.projection or "{}").get, self.ordered),
             row.created_at,
             row.number,
@@ -6344,10 +6432,9 @@ class _Query:
         return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
     def _read_cursor(self, cursor: str) -> list[Any]:
-        order = ", ".join(column + " DESC" * self.descending for column in self.order)
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            if check == _digest(order)[:8] and len(after) == len(self.order):
+            if check == _digest(self.order_by)[:8] and len(after) == len(self.order):
                 return list(map(_dumps, after))
         raise _BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
 
@@ -6584,12 +6671,13 @@ class _Owner(_Worker):
     def install(self, program: _Program) -> None:
         """Switches to a program. Running steps end on the old one."""
         self._prepare_shared(program)
+        self.checkpointer.move_files()  # an earlier rename may have been cut short
         with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
             for old, new in program.app.renames.items():
                 for name in self.objects.rename(self.store, old, new):
                     _log.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
             self.program, self.store.current_name = program, program.current_name
-        self.checkpointer.flush(only=lambda *_: False)  # which moves the files of the renamed
+        self.checkpointer.move_files()
         tasks = [_Task("plan"), *(_Task("feed", feed) for feed in self.objects.feeds.all())]
         # A failing timer deserves a try under new code.
         tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
@@ -6959,9 +7047,7 @@ def _delete_rows(store: _Store, table: str, where: str, *params: Any) -> int:
     doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
     sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
     for start in range(0, len(doomed), _BATCH):
-        count += len(
-            store.write_or_retry(functools.partial(store.run, sql, *params, _dumps(doomed[start : start + _BATCH])))
-        )
+        count += len(store.write(functools.partial(store.run, sql, *params, _dumps(doomed[start : start + _BATCH]))))
     return count
 
 
@@ -7036,7 +7122,7 @@ class _Runner:
         due = self.worker.now() + _backoff(failures)
         if isinstance(error, _Stuck):
             due, error = min(due, error.timer_at or due), error.outage
-        self.agenda.plan(task, due)
+        self.agenda.plan(task, due, postpone=True)
         if _is_ctrl_c(error) or isinstance(error, _Interrupted):
             return
         title = self._kinds[task.kind][1].format(task.subject)
@@ -7063,37 +7149,35 @@ class _Runner:
                 GROUP BY object, queue ORDER BY first, seq"""
             for queue, name, due, _seq in snapshot.db.stream(sql):
                 if (ahead := ahead + (due > now)) > self._PLANNED_AHEAD:
-                    self.agenda.plan(_Task("plan"), due, unless_earlier=True)
+                    self.agenda.plan(_Task("plan"), due)
                     break
-                self.agenda.plan(_Task(queue, name), due, unless_earlier=True)
+                self.agenda.plan(_Task(queue, name), due)
             for (seq,) in snapshot.run(
                 "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
             ):
                 self.agenda.plan(_Task("operation", seq), 0)
-        for name in self.worker.program.consumers:
-            if _Task("consumer", name) not in self._failures:
-                self.agenda.plan(_Task("consumer", name), 0)
-        self.worker.objects.sweeps.plan(now)
+        self._wake_consumers(None)
 
     def _do_own_jobs(self, name: str) -> None:
         with _Visit(self.worker.objects, name) as obj:
             if stuck := self.steps.catch_up(obj, _BATCH):
                 raise _Stuck(stuck, self.store.run(f"SELECT {_TIMER_AT} FROM (SELECT ? AS name)", obj.name)[0][0])
-            if not obj.suspension and not self.steps.is_orphan(obj):  # else a resume or a reload plans it again
-                self.agenda.plan(_Task("own", obj.name), obj.due)
+            if not self.steps.is_orphan(obj):  # else a reload plans it again
+                self.worker.objects.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
         """Each message has a turn of its own, so that callers get in between."""
-        sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'inbox' ORDER BY due, kind DESC, seq LIMIT 2"
+        inbox = "FROM jobs WHERE object = ?1 AND queue = 'inbox'"
+        sql = f"SELECT (SELECT 1 {inbox} LIMIT 1 OFFSET 1), * {inbox} ORDER BY due, kind DESC, seq LIMIT 1"
         for _ in range(_BATCH):
             with _Visit(self.worker.objects, self.worker.program.current_name(name)) as obj:
                 if stuck := self.steps.catch_up(obj):
                     raise stuck
-                if obj.suspension or self.steps.is_orphan(obj) or not (first := self.store.run(sql, obj.name)):
+                if obj.suspension or self.steps.is_orphan(obj) or not (rows := self.store.run(sql, obj.name)):
                     return
-                for job in _jobs(self.store.run, "WHERE seq = ?", first[0][0]):
-                    self.steps.deliver(obj, job)
-                if len(first) == 1:  # one that has arrived since has planned this task again
+                self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
+                self.steps.deliver(obj, _job_from(rows[0][1:]))
+                if not rows[0][0]:  # one that has arrived since has planned this task again
                     return
         self.agenda.plan(_Task("inbox", name), 0)
 
@@ -7106,9 +7190,9 @@ class _Runner:
         with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
             self.worker.refresh(feed)
 
-    def _wake_consumers(self, topic: str) -> None:
+    def _wake_consumers(self, topic: str | None) -> None:
         for name, (of, _) in self.worker.program.consumers.items():
-            if of == topic and _Task("consumer", name) not in self._failures:
+            if topic in (None, of) and _Task("consumer", name) not in self._failures:
                 self.agenda.plan(_Task("consumer", name), 0)
         self.worker.objects.sweeps.plan(self.worker.now())
 
@@ -10159,7 +10243,7 @@ class Sandbox:
 
     def _start(self, program: _Program) -> None:
         worker = _Owner.start(_Folder(self._temporary.name, durable=False), program, "a sandbox", lambda: self._now)
-        worker.sandboxed, worker.after_lease = True, self._refresh_streams
+        worker.sandboxed, worker.after_lease = True, self._follow_call
         self._runner, self._front = _Runner(worker, _await_apart), _Front(worker, "serve")
         self._runner.operations.stubs = self._stubs
         _enlist(worker)
@@ -10187,15 +10271,18 @@ class Sandbox:
         self._closed = True
         self._temporary.cleanup()
 
-    def _refresh_streams(self) -> None:
-        """Streams follow each call at once, as they would with a server running."""
+    def _follow_call(self) -> None:
+        """Streams follow each call at once, and a destroyed object's file goes, as with a server running."""
         worker = self._front.worker
+        if worker.objects.has_destroyed:
+            worker.objects.has_destroyed = False
+            worker.checkpointer.move_files()
         if not worker.closed and (feeds := worker.objects.feeds.all()):
             with _Lease(worker), contextlib.suppress(Exception):  # the agenda has them too, and reports errors
                 worker.after_lease = None
                 for feed in [feed for feed in feeds if feed.stale]:
                     worker.refresh(feed)
-            worker.after_lease = self._refresh_streams
+            worker.after_lease = self._follow_call
 
     def advance(self, seconds: float | timedelta, *, raises: bool = True) -> list[Firing]:
         """Moves from due time to due time, running everything. A step that raises fails the test."""
