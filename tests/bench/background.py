@@ -52,6 +52,19 @@ def messages(bench):
 
 
 @benchmark
+def chain(bench):
+    hops = bench.scaled(5000)
+    with app.open(data=bench.folder()):
+        ping, pong, awaited = Counter.get("ping"), Counter.get("pong"), ran["add"] + 2 * hops
+        started = time.perf_counter()
+        ping.bounce("pong", 2 * hops - 1)
+        wait_for(lambda: ran["add"] >= awaited, timeout=600, pause=0.005)
+        expect(ping.value() == pong.value() == hops, "a message was not applied once")
+        seconds = time.perf_counter() - started
+    yield Figure("a chain of messages, each sent by the last", 2 * hops / seconds, "/s", least=5000)
+
+
+@benchmark
 def drains(bench):
     for name, queue in QUEUES.items():
         tenth = bench.scaled(1000 if name == "operations" else 10_000)

@@ -38,6 +38,11 @@ class Counter(Durable):
         for _ in range(count):
             self.outbox.send(Counter.get(id).add)
 
+    def bounce(self, id, hops):
+        self.add()
+        if hops:
+            self.outbox.send(Counter.get(id).bounce, self.id, hops - 1)
+
     def remind(self, count):
         for key in range(count):
             self.outbox.send(self.add, after=0, key=str(key))
@@ -99,6 +104,13 @@ class Shelf(Durable):
 
     def items(self):
         return self.storage.query("SELECT id, title, votes FROM items ORDER BY id")
+
+    def heap(self, megabytes):
+        rows = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < ?) SELECT i FROM n"
+        return self.storage.run(f"INSERT INTO items SELECT i, hex(randomblob(100)), 1 FROM ({rows})", megabytes * 4700)
+
+    def votes(self):
+        return self.storage.first("SELECT sum(votes) AS votes FROM items")["votes"]
 
 
 @app.get("/version")
