@@ -2989,6 +2989,10 @@ class _Checkpointer:
             if settle:
                 self._collect(spare_pages=0)
 
+    def flush_recent(self) -> None:
+        """For a sandbox, where what a crash has left stays as it is until time passes."""
+        self.flush(only=lambda _, backlog: bool(backlog.changed))
+
     def move_files(self) -> None:
         with self._attempt():
             self._move_files()
@@ -7295,6 +7299,8 @@ def _operator_call(method: _F) -> _F:
             raise _Outage("WorkerError", host.closed)
         if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
+        if host.sandboxed and name in ("objects", "inspect"):  # they give paths, whose files must be there
+            host.checkpointer.flush_recent()
         # The calls of a handle sync for themselves, and only as far as they have seen.
         reading = contextlib.nullcontext() if name in ("call", "send", "query") else host.objects.reading()
         with _Interruptible(host), reading:
@@ -10219,7 +10225,7 @@ class Sandbox:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
-        self.operator = Operator(self._with_current_files)
+        self.operator = Operator(lambda: self._worker)
         self.client = _Client(lambda: self._front)
         self._start(program)
 
@@ -10227,13 +10233,8 @@ class Sandbox:
     def data(self) -> Path:
         """The data folder. Nothing runs in the background here, so asking for it brings its files up to date."""
         if not self._closed:
-            self._with_current_files()
+            self._worker.checkpointer.flush_recent()
         return Path(self._temporary.name)
-
-    def _with_current_files(self) -> _Owner:
-        """What was left by a crash stays as it is, until time passes."""
-        self._worker.checkpointer.flush(only=lambda _, backlog: bool(backlog.changed))
-        return self._worker
 
     @property
     def _worker(self) -> _Owner:
