@@ -3628,7 +3628,8 @@ class _SharedDatabase:
         self._check_usable()
         try:
             self.verify()
-        except _Outage:  # nothing is lost by starting over, on the file that is there now
+        except _Outage as outage:  # nothing more is lost by starting over, on the file that is there now
+            _log.warning("app.db is opened anew. %s", outage.message)
             self._disconnect(checkpoint=False)
         if self._writer and self._writer.suspect:
             self._disconnect(checkpoint=True)
@@ -7317,8 +7318,8 @@ def _shown(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _select(db: _Database, sql: str, limit: int | None, guard: _Guard = "step") -> list[_Dict]:
-    rows = db.execute(sql, limit=limit, reader=None if guard == "edit" else "This SQL", guard=guard)
+def _select(db: _Database, sql: str, limit: int | None, *, write: bool = False) -> list[_Dict]:
+    rows = db.execute(sql, limit=limit, reader=None if write else "This SQL", guard="edit")
     return [{column: _shown(value) for column, value in row.items()} for row in rows]
 
 
@@ -7340,6 +7341,14 @@ def _by_hand(db: _Database) -> Iterator[None]:
     finally:
         with contextlib.suppress(apsw.ConnectionClosedError):
             db.connection.set_progress_handler(None)
+
+
+def _check_edited_values(db: _Database) -> None:
+    """Refuses a row that `put` could not have stored."""
+    for key, value in db.stream("SELECT key, value FROM _melee_values") if db.wrote() else ():
+        if not isinstance(key, str) or not isinstance(value, str) or value[:1].isspace():
+            raise _BadInput(f"A key is text, and its value is JSON as text with no space before it, unlike {key!r}.")
+        _parse_json(value, f"The value under {key!r} (text needs its quotes, which json_quote gives)")
 
 
 def _job_facts(job: _Job, name: str) -> _Dict:
@@ -7554,11 +7563,8 @@ class Operator:
             db, obj.instance = worker.objects.open_file(obj).db, None
             with _by_hand(db), _Commit(worker.objects, obj) as effects:
                 db.begin()
-                rows = _select(db, sql, limit, guard="edit")
-                for (key,) in db.run("SELECT key FROM _melee_values WHERE json_valid(value) IS NOT 1 LIMIT 1"):
-                    raise _BadInput(
-                        f"The value under {key!r} would not be JSON. Text needs its quotes: json_quote('text')."
-                    )
+                rows = _select(db, sql, limit, write=True)
+                _check_edited_values(db)
                 if obj.wrote() and obj.shape:
                     effects.update(projection=obj.projection, shape="")  # which has it rebuilt before it is next read
                     effects.tasks.append(_Task("projections", obj.turn.class_name))
@@ -11089,12 +11095,12 @@ class _Commands:
             self._refuse_unknown(operator, cls)
         if self._options.json:
             return self._report(rows, "")
-        if id is not None and not rows:
-            raise NotFound(f"There is no {cls}/{id}.")
         brief = [{column: row[column] for column in row if column != "path" or id} for row in rows]
         listed = {(row["class"], row["id"]) for row in rows if row["status"] != "ok"}
         stuck = [row for row in operator.objects(cls, id, only="failing") if (row["class"], row["id"]) not in listed]
         trouble = f"\n\nMessages are stuck at {len(stuck):,}:{_failures(stuck[:10])}" if stuck else ""
+        if id is not None and not rows:
+            raise NotFound(f"There is no {cls}/{id}.{trouble}")
         return self._report(rows, _table(brief, "No objects yet.") + trouble)
 
     def call(self, cls: str, id: str, method: str, *json_: str) -> int:
