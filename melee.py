@@ -2619,7 +2619,7 @@ class _ObjectFile:
         """Opens a stored object's, or else starts a new one from an `image`."""
         self.store, self._run, self._is_snapshot = store, store.run, isinstance(store, _Snapshot)
         self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
-        self._descriptor: int | None = None  # it lasts for one step, so loaded objects take no descriptors
+        self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
         self._is_closed = self._is_large = False
         try:
             self._point_at(name, number, image)
@@ -2663,6 +2663,7 @@ class _ObjectFile:
         self.number, self.path, self._wal = number, self.store.folder.object_path(name), self.store.wal
         self._counter = counter  # SQLite's count of changes as it last saw it. It keeps its cache while that stands
         self._dirty: dict[int, bytes] = {}
+        self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
         self._forget_window()
         self._ahead = 8
         if image:
@@ -2752,7 +2753,7 @@ class _ObjectFile:
             store.staging.add(layer)
             store.write(store.put_pages, layer, self._dirty, awaited=False)
         pages.update(self._dirty)
-        self._dirty = {}
+        self._dirty, self._recent = {}, {}
         self._forget_window()
 
     @property
@@ -2764,8 +2765,8 @@ class _ObjectFile:
         store.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
-        self._dirty = {}
-        self.rest()
+        self._forget_window()
+        self._recent, self._dirty = self._dirty, {}
         self._stop_staging()
 
     def _stop_staging(self) -> None:
@@ -2781,8 +2782,9 @@ class _ObjectFile:
             self._is_large = True
 
     def rest(self) -> None:
-        """Lets go of what lasts for one step."""
-        if self._end:
+        """Lets go of what lasts for one visit."""
+        if self._end or self._recent:
+            self._recent = {}
             self._forget_window()
         if self._descriptor is not None and not self._is_snapshot:
             self._close_file()
@@ -2797,8 +2799,10 @@ class _ObjectFile:
     # What SQLite calls
 
     def xRead(self, amount: int, offset: int) -> Any:
-        if self._dirty and (page := self._dirty.get(offset // self.page_size)):
-            return page[offset % self.page_size :][:amount]
+        if self._dirty or self._recent:
+            number, start = divmod(offset, self.page_size)
+            if page := self._dirty.get(number) or (number and self._recent.get(number)):
+                return page[start : start + amount]
         if not self._start <= offset < self._end:
             self._read(offset)
         offset -= self._start
@@ -7346,9 +7350,14 @@ def _by_hand(db: _Database) -> Iterator[None]:
 def _check_edited_values(db: _Database) -> None:
     """Refuses a row that `put` could not have stored."""
     for key, value in db.stream("SELECT key, value FROM _melee_values") if db.wrote() else ():
-        if not isinstance(key, str) or not isinstance(value, str) or value[:1].isspace():
-            raise _BadInput(f"A key is text, and its value is JSON as text with no space before it, unlike {key!r}.")
-        _parse_json(value, f"The value under {key!r} (text needs its quotes, which json_quote gives)")
+        if not isinstance(key, str):
+            raise _BadInput(f"A key is text, and {key!r} is not.")
+        try:
+            _check_value(_loads(value)[0], "It")
+            json.loads(value)  # which finds what follows the value
+        except (TypeError, ValueError, RecursionError):
+            advice = "Text needs its quotes: json_quote('text')."
+            raise _BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
 
 
 def _job_facts(job: _Job, name: str) -> _Dict:
