@@ -1,11 +1,13 @@
 """What the tests share: an app's folder, the real command, and a real server."""
 
+import contextlib
 import http.client
 import json
 import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -31,6 +33,16 @@ def wait_for(condition, timeout=15):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def stored_values(path):
+    """What `storage.put` has left in an object's file, as another program reads it."""
+    if not path.exists():
+        return {}
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        if not db.execute("SELECT 1 FROM sqlite_schema").fetchall():  # it is just being made
+            return {}
+        return {key: json.loads(value) for key, value in db.execute("SELECT key, value FROM _melee_values")}
 
 
 @dataclass

@@ -82,6 +82,7 @@ def test_objects_as_json_has_unix_times_and_the_path(stocked):
 
 
 def test_destroy_deletes_one_object(stocked):
+    wait_for((stocked.data / "objects/Tally/home.sqlite").exists)
     assert stocked.melee("objects", "Tally", "home", "--destroy").returncode == 0
     assert names(stocked) == ["Shelf/top", "Tally/attic"]
     assert list(stocked.data.glob("objects/Tally/home*")) == []
@@ -122,6 +123,7 @@ def test_an_odd_id_is_fired_queried_and_destroyed_by_commands(site, id):
     with site.reach():
         Tally.get(id).arm(3600)
         path = Path(APP.operator.inspect(Tally, id)["path"])
+    wait_for(path.exists)
     assert path.resolve().parent == site.data / "objects/Tally"
     assert site.melee("objects", "Tally", id, "--fire").stdout == f"timer Tally/{id} -> on_timer\n"
     assert site.json("sql", "Tally", id, "SELECT value FROM _melee_values WHERE key = 'total'") == [{"value": "100"}]

@@ -258,8 +258,10 @@ def test_a_destroyed_object_is_gone_until_its_next_call(way):
     Tally.get("a").note("old")
     Tally.get("a").arm(600)
     path = Path(way.operator.inspect(Tally, "a")["path"])
+    way.until(path.exists)
     assert Tally.get("a").close() == "closed"
-    assert (Tally.list(), path.exists(), way.operator.inspect(Tally, "a")) == ([], False, None)
+    assert (Tally.list(), way.operator.inspect(Tally, "a")) == ([], None)
+    way.until(lambda: not path.exists())
     assert Tally.get("a").note("new") == [{"id": 1, "text": "new"}]
     assert way.row("a")["timer_at"] is None
 

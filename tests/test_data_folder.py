@@ -1,4 +1,4 @@
-"""The data folder: its files, its registry, its one owner and its format."""
+"""The data folder: where it is, its one owner and its format."""
 
 import contextlib
 import errno
@@ -76,7 +76,8 @@ def test_commands_find_the_server_of_an_app_that_names_its_folder(project):
     source.write_text(source.read_text().replace("App()", "App(data='state')"))
     project.start("serve")
     assert project.json("call", "Tally", "a", "add") == 1
-    assert (project.root / "state/objects/Tally/a.sqlite").exists() and not project.data.exists()
+    wait_for((project.root / "state/objects/Tally/a.sqlite").exists)
+    assert not project.data.exists()
 
 
 def test_a_folder_with_other_files_in_it_is_not_hidden_from_git(project):
@@ -89,34 +90,6 @@ def test_a_file_in_place_of_the_folder_gets_a_sentence(project):
     assert_refused(project.melee("serve", "--port", "0", "--data", "app.py"), "app.py", "directory")
 
 
-def test_another_process_reads_an_objects_file_while_it_is_served(project):
-    project.start("worker")
-    with APP.connect(data=project.data):
-        Tally.get("home").note("milk")
-        with contextlib.closing(sqlite3.connect(project.data / "objects/Tally/home.sqlite")) as reader:
-            reader.execute("BEGIN")
-            assert reader.execute("SELECT text FROM notes").fetchall() == [("milk",)]
-            assert len(Tally.get("home").note("eggs")) == 2
-            tables = {name for (name,) in reader.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")}
-            assert {name for name in tables if not name.startswith("_melee_")} == {"notes"}
-
-
-@pytest.mark.parametrize("damage", [None, b"", b"not a database" * 500], ids=["deleted", "emptied", "overwritten"])
-def test_the_registry_is_rebuilt_from_the_files(data, damage):
-    before, registry = listing(data), data / "registry.sqlite"
-    registry.unlink() if damage is None else registry.write_bytes(damage)
-    (data / "objects/Tally/.DS_Store").write_bytes(b"litter")
-    shutil.copy(data / "objects/Tally/home.sqlite", data / "objects/Tally/home copy.sqlite")
-    assert listing(data) == before and len(before) == 2
-
-
-def test_one_file_is_a_whole_object(data, tmp_path):
-    [file] = [path for path in (data / "objects/Tally").iterdir() if path.name != "home.sqlite"]
-    (tmp_path / "other/objects/Tally").mkdir(parents=True)
-    shutil.copy(file, tmp_path / "other/objects/Tally")
-    assert listing(tmp_path / "other") == listing(data)[1:]
-
-
 def test_a_folder_can_be_moved(data, tmp_path):
     before = listing(data)
     assert listing(data.rename(tmp_path / "moved")) == before
@@ -125,8 +98,7 @@ def test_a_folder_can_be_moved(data, tmp_path):
 def test_an_object_whose_file_was_deleted_by_hand_leaves_the_listing_when_it_is_destroyed(data):
     (data / "objects/Tally/home.sqlite").unlink()
     with APP.open(data=data):
-        with pytest.raises(Error, match="no Tally/home"):
-            APP.operator.destroy(Tally, "home")
+        APP.operator.destroy(Tally, "home")
         assert [row["id"] for row in Tally.list()] == ["A/b 🏠"]
 
 
@@ -157,18 +129,6 @@ def test_a_kill_loses_no_write_no_listing_and_no_destroy_and_frees_the_lock(proj
     with APP.open(data=project.data):
         assert [(row["id"], bool(row["timer_at"])) for row in Tally.list()] == [("b", True), ("c", False), ("d", False)]
         assert [Tally.get(id).total() for id in "bcd"] == [5, 5, 5]
-
-
-def test_a_server_whose_folder_is_deleted_does_not_go_on_accepting_writes_that_vanish(project):
-    tally_project(project.root, "@app.post('/')\ndef add(request):\n    return [Tally.get('a').add()]")
-    server = project.start()
-    for _ in range(2):
-        server.post("/")
-    shutil.rmtree(project.data)
-    wait_for(lambda: str(project.data) in server.output, timeout=5)
-    with contextlib.suppress(OSError):  # it may have stopped
-        reply = server.post("/")
-        assert reply.status >= 500 or reply.json() == [1]
 
 
 def test_a_folder_that_cannot_be_searched_for_a_moment_is_not_taken_for_deleted(data, monkeypatch, caplog):
@@ -232,11 +192,10 @@ def test_a_newer_format_is_refused_untouched(project, data, command):
     assert contents(data) == before
 
 
-def test_an_objects_file_of_a_newer_format_is_refused_untouched(data):
-    file = data / "objects/Tally/home.sqlite"
-    with contextlib.closing(sqlite3.connect(file)) as db, db:
-        db.execute("UPDATE _melee_object SET format = 99")
-    before = file.read_bytes()
-    with APP.open(data=data), pytest.raises(Error, match="format 99"):
-        Tally.get("home").add()
-    assert file.read_bytes() == before
+def test_a_store_of_a_newer_format_is_refused_untouched(data):
+    with contextlib.closing(sqlite3.connect(data / "store.sqlite")) as db:
+        db.execute("PRAGMA user_version = 99")
+    before = contents(data)
+    with pytest.raises(Error, match="format 99"):
+        APP.open(data=data)
+    assert contents(data) == before

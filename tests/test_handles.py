@@ -278,10 +278,13 @@ def test_a_sandbox_wins_over_an_open_app_from_any_thread(melee_app, tmp_path):
 
 
 def test_an_idle_object_is_unloaded(melee_app, tmp_path, monkeypatch):
+    def hit_an_hour_later():
+        hours.append(3600)
+        time.sleep(0.3)  # for the host to notice
+        return Cached.get("a").hit()
+
+    real, hours = time.monotonic, []
     with melee_app.open(data=tmp_path):
-        assert Cached.get("a").hit() == 11
-        assert (tmp_path / "objects/Cached/a.sqlite-wal").exists()
-        real = time.monotonic
-        monkeypatch.setattr(time, "monotonic", lambda: real() + 3600)
-        wait_for(lambda: not (tmp_path / "objects/Cached/a.sqlite-wal").exists())
-        assert Cached.get("a").hit() == 11
+        assert [Cached.get("a").hit(), Cached.get("a").hit()] == [11, 12]
+        monkeypatch.setattr(time, "monotonic", lambda: real() + sum(hours))
+        wait_for(lambda: hit_an_hour_later() == 11, timeout=50 * 3600)

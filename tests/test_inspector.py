@@ -203,7 +203,7 @@ def test_a_troubled_object_shows_its_traceback(server):
 def test_an_object_that_is_not_there_is_not_made(rides, server, path, status):
     assert server.get(path).status == status
     assert server.post(path, data={"action": "call", "method": "announce"}).status < 500
-    assert len(list(rides.data.glob("objects/*/*.sqlite"))) == 34
+    assert len(rides.json("objects")) == 34
 
 
 @pytest.mark.parametrize(

@@ -329,7 +329,7 @@ def test_a_class_has_its_own_folder_named_in_snake_case(project, name, folder):
         ("CREATE TABLE a (x);\nINSERT INTO a VALUES (?);", "001.sql:2: .*bindings"),
         ("CREATE TABLE a (x);\nROLLBACK;", "001.sql:2: .*ROLLBACK"),
         ("CREATE TABLE a (x);\nVACUUM;", "001.sql:2: .*VACUUM"),
-        ("DROP TABLE _melee_receipts;", "001.sql:1: .*_melee_"),
+        ("DROP TABLE _melee_migrations;", "001.sql:1: .*_melee_"),
         ("CREATE TABLE a (x);".encode("utf-16"), "001.sql:1: .*UTF-8"),
         ("CREATE TABLE a (x);\n-- café".encode("latin-1"), "001.sql:2: .*UTF-8"),
     ],

@@ -139,10 +139,7 @@ def test_inspect_gives_everything_stored_of_an_object_that_is_not_suspended(loca
         "suspension": None,
         "path": str(local.box.data / "objects/Ride/r.sqlite"),
     }
-    assert [(each["type"], each["key"], each["at"]) for each in work] == [
-        ("Message", "end", 1060),
-        ("Publication", None, None),
-    ]
+    assert [(each["type"], each["key"], each["at"]) for each in work] == [("Message", "end", 1060)]
 
 
 def test_looking_creates_loads_migrates_and_fires_nothing(local):

@@ -177,10 +177,12 @@ def test_stored_work_survives_moving_its_class_and_operation_to_another_module(p
 
 def test_a_corrupt_file_fails_its_own_object_alone_and_is_adopted_once_it_is_restored(sandbox):
     old.note("kept"), Old.get("y").note("sound")
-    mend = corrupt(sandbox, "Old/x")
+    sandbox.unload()
+    sound = (sandbox.data / "objects/Old/x.sqlite").read_bytes()
+    corrupt(sandbox, "Old/x")
     sandbox.restart(after)
     assert New.get("y").notes() == ["sound"]
-    with remote_error("StorageError", "Old/x.sqlite"):
+    with remote_error("StorageError", "New/x.sqlite"):
         new.notes()
-    mend()
+    (sandbox.data / "objects/New/x.sqlite").write_bytes(sound)
     assert new.notes() == ["kept"]

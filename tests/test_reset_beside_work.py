@@ -1,7 +1,8 @@
-"""A reset while deliveries, consumers and other processes are at work: nothing old comes back, nothing new is lost."""
+"""A reset beside steps, deliveries, consumers and other processes: nothing old comes back, nothing new is lost."""
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import apsw
 import pytest
@@ -29,6 +30,17 @@ class Source(Durable):
     def tell(self, numbers):
         for n in numbers:
             self.outbox.send(Sink.get("s").take, n)
+
+    def work(self, size):
+        self.storage.put("padding", "x" * size)
+        self.timer(after=3600)
+        self.tell([2])
+        self.publish([2])
+        pause()
+        self.storage.put("more", "x" * size)
+
+    def on_timer(self):
+        pass
 
     def publish(self, numbers):
         for n in numbers:
@@ -85,3 +97,33 @@ def test_an_app_db_that_another_connection_is_writing_to_is_not_deleted_under_it
         with remote_error("StorageError", "locked"):
             app.operator.reset()
     assert app.db.query("SELECT n FROM seen") == [{"n": 7}]
+
+
+@pytest.mark.parametrize("size", [10, 3_000_000], ids=["small", "huge"])
+@pytest.mark.parametrize("cls", [Source, None], ids=["its class", "everything"])
+def test_a_reset_waits_for_no_running_step_and_nothing_of_that_step_comes_back(app, project, cls, size):
+    Source.get("a").tell([])
+    wait_for((project.data / "objects/Source/a.sqlite").exists)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(Source.get("a").work, size)
+        assert at_gate.wait(15)
+        app.operator.reset(cls)
+        gate.set()
+        running.result()
+    assert (app.operator.objects(), list(project.data.glob("objects/*/*"))) == ([], [])
+    Source.get("a").publish([5])
+    stored = app.operator.inspect(Source, "a")
+    assert (stored["state"]["values"], stored["timer_at"], Sink.get("s").take(7)) == ({}, None, [7])
+    assert wait_for(lambda: app.db.query("SELECT n FROM seen")) == [{"n": 20}]
+
+
+def test_a_running_step_of_another_class_commits_after_a_reset(app):
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(Source.get("a").work, 3_000_000)
+        assert at_gate.wait(15)
+        app.operator.reset(Sink)
+        gate.set()
+        running.result()
+    wait_for(lambda: not app.operator.inspect(Source, "a")["work"])
+    assert app.operator.inspect(Source, "a")["state"]["values"] == dict.fromkeys(("more", "padding"), "x" * 3_000_000)
+    assert Sink.get("s").take(7) == [2, 7]

@@ -148,7 +148,7 @@ def test_a_data_folder_in_public_is_not_served(project):
     project.write("app.py", "from melee import App\napp = App()")
     project.write("public/database.txt", "beside it")
     server = project.start("serve", "--data", "public/data")
-    for name in ("token", "registry.sqlite"):
+    for name in ("token", "store.sqlite"):
         assert (project.root / "public/data" / name).is_file()
         assert server.get(f"/data/{name}").status == 404
     assert server.get("/database.txt").text == "beside it"

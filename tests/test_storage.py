@@ -163,9 +163,17 @@ SAVEPOINTS = ["SAVEPOINT s", "RELEASE s", "ROLLBACK TO s", "SELECT 1; rollback t
 FORBIDDEN = [
     *SAVEPOINTS,
     *("COMMIT", "end transaction", "ROLLBACK", "BEGIN", "SELECT 1; /* then */ COMMIT", "RELEASE _melee_savepoint"),
-    *("DELETE FROM _melee_receipts", 'DROP TABLE "_MELEE_receipts"', "UPDATE main._melee_migrations SET number = 2"),
-    *("CREATE TABLE _melee_mine (x)", "ALTER TABLE _melee_receipts ADD x", "DROP INDEX _melee_receipts_expiry"),
-    "CREATE TRIGGER spy AFTER INSERT ON _melee_receipts BEGIN SELECT 1; END",
+    *(
+        "DELETE FROM _melee_migrations",
+        'DROP TABLE "_MELEE_migrations"',
+        "UPDATE main._melee_migrations SET number = 2",
+    ),
+    *(
+        "CREATE TABLE _melee_mine (x)",
+        "ALTER TABLE _melee_migrations ADD x",
+        "CREATE INDEX spy ON _melee_migrations (number)",
+    ),
+    "CREATE TRIGGER spy AFTER INSERT ON _melee_migrations BEGIN SELECT 1; END",
     *(
         "PRAGMA synchronous = OFF",
         "PRAGMA journal_mode = DELETE",

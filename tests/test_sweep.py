@@ -1,7 +1,9 @@
 """The sweep: `expire` and then `prune`, at an interval, so that the data stops growing."""
 
+import contextlib
 from datetime import timedelta
 
+import apsw
 import pytest
 from support import crash_at_every_commit, wait_for
 
@@ -89,45 +91,40 @@ def test_a_step_that_stores_a_reply_deletes_only_its_own_objects_expired_ones():
         assert box.operator.expire() == {"expired": 1}
 
 
-def test_the_file_of_a_destroyed_object_goes_with_its_last_reply():
+def test_the_reply_of_a_destroyed_object_outlasts_its_file_until_it_is_swept():
     with version().sandbox() as box:
         melee.send(ride.end, "", request_id="1", keep=600)
         box.advance(599)
-        assert (box.data / "objects/Ride/r.sqlite").exists()
-        box.advance(1)
         assert list(box.data.glob("objects/Ride/r.*")) == []
+        assert melee.send(ride.act, request_id="1").status == "Reused"
+        box.advance(1)
+        assert melee.send(ride.act, request_id="1").value == 1
 
 
-def test_the_sweep_opens_only_objects_that_have_something_to_expire(caplog):
+def test_the_sweep_opens_no_objects_file(caplog):
     with version().sandbox() as box:
         Ride.get("idle").act()
         melee.send(Ride.get("later").act, request_id="1")
         melee.send(Ride.get("due").act, request_id="1", keep=1)
         box.settle()
         box.restart()
-        for id in ("idle", "later"):  # opening either would now fail, and warn
+        for id in ("idle", "later", "due"):  # opening any would now fail, and warn
             (box.data / f"objects/Ride/{id}.sqlite").write_bytes(b"not a database" * 100)
         box.advance(300)
         assert caplog.records == []
         assert left_over(box) == (0, 0)
 
 
-def test_a_failed_sweep_warns_spares_no_other_object_and_the_next_one_runs(caplog):
+def test_a_failed_sweep_warns_and_the_next_one_runs(caplog):
     with version().sandbox() as box:
-        for id in ("broken", "sound"):
-            melee.send(Ride.get(id).act, request_id="1", keep=1)
+        melee.send(ride.act, request_id="1", keep=1)
         box.settle()
-        box.unload()
-        path = box.data / "objects/Ride/broken.sqlite"
-        intact = path.read_bytes()
-        path.write_bytes(b"not a database" * 100)
-        box.advance(600)
-        assert [(record.levelname, "broken.sqlite" in record.message) for record in caplog.records] == [
-            ("WARNING", True)
-        ] * 2
-        assert melee.send(Ride.get("sound").pass_on, "", request_id="1").status == "Accepted"
-        assert box.operator.prune() == {"pruned": 0}
-        path.write_bytes(intact)
+        with contextlib.closing(apsw.Connection(str(box.data / "app.sqlite"))) as other:
+            other.execute("ALTER TABLE _melee_cursors RENAME TO aside")  # without which the log cannot be pruned
+            box.advance(600)
+            other.execute("ALTER TABLE aside RENAME TO _melee_cursors")
+        assert [(each.levelname, "sweep failed" in each.message) for each in caplog.records] == [("WARNING", True)] * 2
+        assert box.operator.expire() == {"expired": 0}
         box.advance(300)
         assert left_over(box) == (0, 0)
         assert len(caplog.records) == 2
@@ -161,7 +158,7 @@ def test_under_steady_traffic_for_a_week_the_data_stops_growing():
                 melee.send(ride.pass_on, "x" * 1000, request_id=id)
                 melee.send(Ride.get(id).end, "x" * 1000, request_id=id)
                 box.advance(3600)
-            box.restart()  # which folds each write-ahead log into its file
+            box.restart()  # which leaves no page in the store
             sizes.append(sum(path.stat().st_size for path in box.data.rglob("*") if path.is_file()))
         assert Ride.get("bike").act() == 2 * 7 * 24 + 1
     assert max(sizes[2:]) <= sizes[1] + 2 * 4096, sizes
@@ -170,4 +167,4 @@ def test_under_steady_traffic_for_a_week_the_data_stops_growing():
 def test_a_real_host_sweeps_by_itself(tmp_path):
     with version(sweep=0.05).open(data=tmp_path):
         melee.send(ride.end, "", request_id="1", keep=0.05)
-        wait_for(lambda: not (tmp_path / "objects/Ride/r.sqlite").exists())
+        wait_for(lambda: melee.send(ride.act, request_id="1").status != "Reused")

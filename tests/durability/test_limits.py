@@ -13,9 +13,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from faults_app import SERVED, answer, call, connect, connections, limited, posting, stuck_callers
 from stored_data import LONG
 from support import Project, wait_for
-from test_faults import SERVED, answer, call, connect, connections, limited, posting, stuck_callers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads costs from /proc")
 MIB = 2**20

@@ -182,7 +182,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule()
     def look(self):
-        """A rule and not an invariant, since looking writes the registry, which a crash should often find stale."""
+        """A rule and not an invariant, since looking updates the files, which a crash should often find behind."""
         listed = {row.id: row for row in Cell.list()}
         assert set(listed) == set(self.model.objects)
         for id, obj in self.model.objects.items():

@@ -1,6 +1,6 @@
-"""Ten times the usual size. These run with MELEE_LONG=1, and print their figures.
+"""Ten times the usual size. These run with MELEE_LONG=1, print their figures, and want a quiet machine.
 
-MELEE_SOAK_MINUTES sets the length of the soak (30), and MELEE_SCALE shrinks the other two (1).
+MELEE_SOAK_MINUTES sets the length of the soak (30), and MELEE_SCALE shrinks the others (1).
 """
 
 import contextlib
@@ -73,6 +73,9 @@ class Archive(melee.Durable):
         for _ in range(megabytes * 10):
             self.storage.run("INSERT INTO blobs (data) VALUES (randomblob(100000))")
 
+    def rewrite(self):
+        self.storage.run("UPDATE blobs SET data = randomblob(100000)")
+
     def size(self):
         return self.storage.first("SELECT sum(length(data)) AS size FROM blobs")["size"]
 
@@ -93,6 +96,10 @@ def call(request):
 @app.get("/live/:id")
 def live(request):
     return melee.live(Item.get(request.params["id"]).value)
+
+@app.get("/first")
+def first(request):
+    return [row.id for row in Item.list(limit=50)]
 
 @app.get("/facts")
 def facts(request):
@@ -143,37 +150,74 @@ def call_each(server, method, ids, *args):
         return list(itertools.chain(*pool.map(list, [call_share(ids[n::8]) for n in range(8)])))
 
 
+def descriptors(server):
+    return len(os.listdir(f"/proc/{server.process.pid}/fd"))
+
+
+def test_5_000_busy_objects_take_little_memory_and_few_descriptors(large, report):
+    ids, server, most = range(round(5_000 * SCALE)), large.start("dev"), 0
+    with ThreadPoolExecutor(1) as thread:
+        load = thread.submit(lambda: [set(call_each(server, "add", ids)) for _ in range(10)])
+        while not load.done():
+            most = max(most, descriptors(server))
+            time.sleep(0.01)
+    assert load.result() == [{count} for count in range(1, 11)]
+    peak = memory(server, "VmHWM")
+    report(f"{len(ids):,} busy objects: peak {peak // MB} MB, and {most:,} descriptors.")
+    assert peak < 150 * MB and most < 1000
+
+
 def test_100_000_objects_take_little_memory_and_slow_no_start(large, report):
     count, server, started = round(100_000 * SCALE), large.start("dev"), time.monotonic()
     assert min(call_each(server, "arm", range(count), 86_400)) > time.time()
     report(f"{count:,} objects with timers: made in {time.monotonic() - started:.0f} s.")
 
     scattered, steady = random.Random(0).choices(range(count // 2), k=count // 10), [*range(count // 20)] * 3
-    rounds = [("scattered", scattered, "kill"), ("scattered", scattered, "stop"), ("steady", steady, "kill")]
-    timed, peaks, starts, lateness = range(count - 1, count // 2, -max(1, count // 200)), {}, [], []
-    for number, (use, ids, ending) in enumerate(rounds, 1):
-        call_each(server, "add", ids)  # so that it ends with as many files open and marked as this use ever has
-        peak = memory(server, "VmHWM")
-        peaks[use] = max(peak, peaks.get(use, 0))
+    timed, peaks, starts, lateness = range(count - 1, count // 2, -max(1, count // 200)), [], [], []
+    for number, (ids, ending) in enumerate([(scattered, "kill"), (scattered, "stop"), (steady, "kill")], 1):
+        call_each(server, "add", ids)  # so that it ends with as many files behind as this use ever has
         due = max(call_each(server, "arm", timed, 10))
+        peaks.append(memory(server, "VmHWM"))
         getattr(server, ending)()
         assert "on_timer" not in server.output.rpartition("/arm 200")[2]
         time.sleep(max(0, due - time.time()))
         started = time.monotonic()
-        server, value, seconds = restart(large, f"/Item/{count // 2}/add")
+        server, value, answered = restart(large, f"/Item/{count // 2}/add")
+        assert (len(server.get("/first").json()), server.get("/facts").json()["items"]) == (50, count)
+        starts.append(time.monotonic() - started)
         server.wait_for_output("on_timer", len(timed))
-        starts.append(seconds), lateness.append(time.monotonic() - started)
-        assert server.get("/facts").json()["items"] == count
-        counted = time.monotonic() - started
+        lateness.append(time.monotonic() - started)
         assert {value, *call_each(server, "value", timed)} == {number}
         report(
-            f"{len(ids):,} writes over {len(set(ids)):,} objects, peak {peak // MB} MB.\n"
-            f"From the start after a {ending}: first answer {seconds:.2f} s,"
-            f" {len(timed)} overdue timers {lateness[-1]:.2f} s, a count {counted:.2f} s."
+            f"{len(ids):,} writes over {len(set(ids)):,} objects, peak {peaks[-1] // MB} MB.\n"
+            f"From the start after a {ending}: first answer {answered:.2f} s, a list and a count {starts[-1]:.2f} s,"
+            f" {len(timed)} overdue timers {lateness[-1]:.2f} s."
         )
-    # Objects in steady use stay open, and their memory is that of the cache, not of the number stored.
-    assert peaks["scattered"] < 150 * MB and peaks["steady"] < 150 * MB + len(set(steady)) * 100_000
+    assert max(peaks) < 150 * MB
     assert max(starts) < 1 and max(lateness) < 2
+
+
+def test_a_step_of_200_mb_is_never_held_in_memory_and_holds_up_no_other_object(large, report):
+    megabytes, server, slowest = max(2, round(200 * SCALE)), large.start("dev"), []
+    call(server, "/Item/small/add")
+    for method, args in [("grow", [megabytes]), ("rewrite", [])]:
+        with ThreadPoolExecutor(1) as thread:
+            started, waits = time.monotonic(), []
+            step = thread.submit(call, server, f"/Archive/one/{method}", *args)
+            while not waits or not step.done():
+                asked = time.monotonic()
+                call(server, "/Item/small/add")
+                waits.append(time.monotonic() - asked)
+        step.result(), slowest.append(max(waits))
+        report(
+            f"A step that does {method} on {megabytes} MB: {time.monotonic() - started:.1f} s."
+            f" The slowest of {len(waits):,} writes beside it: {1000 * max(waits):.0f} ms."
+        )
+    peak = memory(server, "VmHWM")
+    report(f"The server's peak is {peak // MB} MB.")
+    server.kill()
+    assert large.json("call", "Archive", "one", "size") == megabytes * MB
+    assert peak < 150 * MB and max(slowest) < 0.1
 
 
 def test_a_1_gb_object_is_never_held_in_memory(large, report):

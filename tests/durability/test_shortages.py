@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import resource
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from faults_app import answer, call, connect, limited, posting
 from support import wait_for
 from test_reload import APP, at_version, save, version
 
@@ -107,3 +109,26 @@ def test_a_large_file_for_which_no_thread_can_be_started_costs_only_its_own_conn
         server.get("/film.mp4")
     short.unlink()
     assert server.get("/film.mp4").body == film
+
+
+def test_with_128_descriptors_it_serves_more_objects_than_that_and_outlasts_a_leak(served):
+    server, ids = served.start("serve", preexec_fn=limited(128)), range(130)
+    with ThreadPoolExecutor(16) as pool:
+        for count in (1, 2):
+            assert set(pool.map(lambda id: call(server, "add", id), ids)) == {count}
+
+    with connect(server) as client:
+
+        def post(path):
+            client.sendall(posting(path))
+            return answer(client)
+
+        assert post("/hoard")[0] == 204
+        assert post("/add/0") == (200, b"[3]")  # by unloading the others
+        assert post("/hoard")[0] == post("/hoard")[0] == 204
+        with connect(server, posting("/add/1")) as latecomer:
+            assert post("/release")[0] == 204
+            status, body = answer(latecomer)
+    assert (status, body) == (200, b"[3]") or status == 500
+    assert (call(server, "value", "1"), call(server, "add", "2")) == (2 + (status == 200), 3)
+    assert {row["status"] for row in served.json("objects")} == {"ok"}
