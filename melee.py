@@ -716,94 +716,6 @@ def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
     return True
 
 
-class _Wal:
-    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
-
-    The writer counts the `commits`, and `_syncing` guards the rest. It syncs through a descriptor that it keeps, since
-    Linux tells a failed write only to those that were open at the time.
-    """
-
-    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
-    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
-    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
-
-    def __init__(self, path: str, *, durable: bool) -> None:
-        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
-        self.failure: str | None = None  # why it can sync no more
-        self.is_replaced = False
-        self._syncing = threading.Lock()
-        self._files: dict[str, tuple[int, os.stat_result]] = {}
-        try:
-            with _touching(path):
-                for suffix in ("", "-wal", "-shm") if durable else ("",):
-                    descriptor = os.open(path + suffix, os.O_RDONLY if suffix else os.O_RDWR)
-                    self._files[suffix] = descriptor, os.fstat(descriptor)
-                    if sys.platform == "linux" and suffix in self._IN_USE:
-                        _lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
-                if durable:
-                    _sync_path(os.path.dirname(path))
-            self.sync(1)  # a dead process's commits are served, though it may never have synced them
-        except BaseException:
-            self.close(lambda: None)
-            raise
-
-    @property
-    def descriptor(self) -> int:
-        """Of the database itself."""
-        return self._files[""][0]
-
-    def sync(self, commit: int) -> None:
-        """Returns once that commit is on disk, in the file that has the log's name."""
-        if self.synced >= commit:
-            return
-        with self._syncing:
-            if self.synced >= commit:
-                return
-            covered = self.commits
-            try:
-                if not self.failure:  # a second fsync could report success for pages that the first one dropped
-                    _sync_descriptor(self._files["-wal"][0])
-            except OSError as error:
-                self.fail(f"{self.path} could not be synced: {error.strerror}")
-            self.verify()
-            self.synced = covered
-
-    def fail(self, why: str) -> None:
-        self.failure = self.failure or why
-
-    def verify(self) -> None:
-        """Raises if it has failed, or if what is written here is no longer in the data folder."""
-        for suffix in ("", "-wal") if "-wal" in self._files and not self.failure else ():
-            try:
-                is_ours = os.path.samestat(self._files[suffix][1], os.stat(self.path + suffix))
-            except OSError as error:  # one that cannot be looked at just now is still there
-                is_ours = not isinstance(error, FileNotFoundError | NotADirectoryError)
-            if not is_ours:
-                self.is_replaced = True
-                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
-        if self.failure:
-            raise _Outage("StorageError", self.failure)
-
-    def close(self, close_database: Callable[[], None]) -> None:
-        """Whoever still waits for a sync gets an error."""
-        with self._syncing:
-            self.fail(f"{self.path} was closed before it was synced")
-            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
-                _lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
-            close_database()
-            self._close_files()
-
-    def _close_files(self) -> None:
-        files, self._files = self._files, {}
-        for descriptor, _ in files.values():
-            os.close(descriptor)
-
-    def forked(self) -> None:
-        self._syncing = threading.Lock()
-        self.fail(f"{self.path} belongs to the parent of this process.")
-        self._close_files()
-
-
 class _Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
@@ -1028,6 +940,94 @@ class _Database:
                 if (tries := tries - 1) < 0:
                     raise
                 doomed.rotate(-1)  # its children have to go first
+
+
+class _Wal:
+    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
+
+    The writer counts the `commits`, and `_syncing` guards the rest. It syncs through a descriptor that it keeps, since
+    Linux tells a failed write only to those that were open at the time.
+    """
+
+    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
+    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
+    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
+
+    def __init__(self, path: str, *, durable: bool) -> None:
+        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
+        self.failure: str | None = None  # why it can sync no more
+        self.is_replaced = False
+        self._syncing = threading.Lock()
+        self._files: dict[str, tuple[int, os.stat_result]] = {}
+        try:
+            with _touching(path):
+                for suffix in ("", "-wal", "-shm") if durable else ("",):
+                    descriptor = os.open(path + suffix, os.O_RDONLY if suffix else os.O_RDWR)
+                    self._files[suffix] = descriptor, os.fstat(descriptor)
+                    if sys.platform == "linux" and suffix in self._IN_USE:
+                        _lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                if durable:
+                    _sync_path(os.path.dirname(path))
+            self.sync(1)  # a dead process's commits are served, though it may never have synced them
+        except BaseException:
+            self._close_files()
+            raise
+
+    @property
+    def descriptor(self) -> int:
+        """Of the database itself."""
+        return self._files[""][0]
+
+    def sync(self, commit: int) -> None:
+        """Returns once that commit is on disk, in the file that has the log's name."""
+        if self.synced >= commit:
+            return
+        with self._syncing:
+            if self.synced >= commit:
+                return
+            covered = self.commits
+            try:
+                if not self.failure:  # a second fsync could report success for pages that the first one dropped
+                    _sync_descriptor(self._files["-wal"][0])
+            except OSError as error:
+                self.fail(f"{self.path} could not be synced: {error.strerror}")
+            self.verify()
+            self.synced = covered
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+
+    def verify(self) -> None:
+        """Raises if it has failed, or if what is written here is no longer in the data folder."""
+        for suffix in ("", "-wal") if "-wal" in self._files and not self.failure else ():
+            try:
+                is_ours = os.path.samestat(self._files[suffix][1], os.stat(self.path + suffix))
+            except OSError as error:  # one that cannot be looked at just now is still there
+                is_ours = not isinstance(error, FileNotFoundError | NotADirectoryError)
+            if not is_ours:
+                self.is_replaced = True
+                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+        if self.failure:
+            raise _Outage("StorageError", self.failure)
+
+    def close(self, db: _Database, *, checkpoint: bool) -> None:
+        """Closes it with its database. Whoever still waits for a sync gets an error."""
+        with self._syncing:
+            self.fail(f"{self.path} was closed before it was synced")
+            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
+                _lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+            db.close(checkpoint=checkpoint)
+            self._close_files()
+
+    def _close_files(self) -> None:
+        files, self._files = self._files, {}
+        for descriptor, _ in files.values():
+            os.close(descriptor)
+
+    def forked(self) -> None:
+        self._syncing = threading.Lock()
+        self.fail(f"{self.path} belongs to the parent of this process.")
+        self._close_files()
 
 
 def _identifier(name: str) -> str:
@@ -1878,6 +1878,32 @@ class _Folder:
         return self._secret
 
 
+class _Readers:
+    """Connections that only read a database, a few of which are kept. A thread owns the one that it has taken."""
+
+    def __init__(self, folder: _Folder, path: str) -> None:
+        self._folder, self._path, self._idle = folder, path, list[_Database]()
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[_Database]:
+        idle = self._idle
+        try:
+            db = idle.pop()
+        except IndexError:
+            db = self._folder.connect(self._path)
+        try:
+            yield db
+        finally:
+            db.rollback()
+            idle.append(db) if len(idle) < 4 and idle is self._idle else db.close(checkpoint=False)
+
+    def close(self) -> None:
+        """Those that are in use are closed as they come back."""
+        idle, self._idle = self._idle, []
+        for db in idle:
+            db.close(checkpoint=False)
+
+
 class _Rehearsal(_Folder):
     """A data folder whose databases are copied into memory as they are opened, so that nothing changes."""
 
@@ -1919,8 +1945,9 @@ def _tail(column: str, head: str) -> str:
     return f"CAST(substr(CAST({column} AS BLOB), octet_length({head}) + 1) AS TEXT)"
 
 
+_STORE_PAGE_SIZE = 8192  # three of an object's pages fit in one of these
 _STORE_TABLES = f"""
-PRAGMA page_size = 8192; -- three of an object's pages fit in one of ours
+PRAGMA page_size = {_STORE_PAGE_SIZE};
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA user_version = {_FORMAT};
 CREATE TABLE objects (
@@ -2025,7 +2052,7 @@ class _Store(_StoreView):
         self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # those that are known to be there
-        self._readers: list[_Database] = []  # idle connections. They need no lock: a thread owns what it has popped
+        self._readers = _Readers(folder, self.path)
         self._unsynced = threading.Event()
         self._open()
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
@@ -2039,7 +2066,7 @@ class _Store(_StoreView):
         db.if_corrupt = _LOST_STORE
         try:
             # SQLite's own checkpoints would hide a failed sync from us.
-            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * 8192}")
+            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * _STORE_PAGE_SIZE}")
             db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", _file_of)
@@ -2051,7 +2078,8 @@ class _Store(_StoreView):
             db.close(checkpoint=False)
             raise
         self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
-        self._is_worth_a_look, self._room = False, 0  # the bytes of disk that the store's own file is known to have
+        self._is_worth_a_look = False  # whether the log has grown enough for `_mind_wal`
+        self._room = 0  # the bytes of disk that the store's own file is known to have
         self._top_layers.clear()
         self._indexes.clear()
 
@@ -2065,7 +2093,7 @@ class _Store(_StoreView):
         """The log is kept short, and the more so on a disk that is filling."""
         self._is_worth_a_look, waiting = False, self._frames - self._copied_frames
         with contextlib.suppress(_Outage):
-            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * 8192 + _RESERVE:
+            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * _STORE_PAGE_SIZE + _RESERVE:
                 self.empty_wal()
 
     def run(self, sql: str, *params: Any) -> list[Any]:
@@ -2085,19 +2113,8 @@ class _Store(_StoreView):
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[_Snapshot]:
         self.check_running()
-        readers = self._readers
-        try:
-            db = readers.pop()
-        except IndexError:
-            db = self.folder.connect(self.path)
-        try:
+        with self._readers.one() as db:
             yield _Snapshot(self.folder, db)
-        finally:
-            db.rollback()
-            if len(readers) < 4 and readers is self._readers:
-                readers.append(db)
-            else:
-                db.close(checkpoint=False)
 
     def scan(self, sql: str, *params: Any) -> list[Any]:
         with self.snapshot() as snapshot:
@@ -2119,7 +2136,7 @@ class _Store(_StoreView):
             try:
                 self._db.run("BEGIN IMMEDIATE")
                 result = work(*args)
-                if (size := self._db.run("PRAGMA page_count")[0][0] * 8192) > self._room:
+                if (size := self._db.run("PRAGMA page_count")[0][0] * _STORE_PAGE_SIZE) > self._room:
                     self._make_room(size)
                 self._db.run("COMMIT")
             except BaseException:
@@ -2136,7 +2153,8 @@ class _Store(_StoreView):
 
     def _make_room(self, size: int) -> None:
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
-        for room in (size + 2**18 * (self._frames > 32), size) if sys.platform == "linux" else ():
+        spare = 2**18 if self._frames > 32 else 0  # so that a store in real use seldom has to ask
+        for room in (size + spare, size) if sys.platform == "linux" else ():
             try:
                 os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
             except OSError as error:
@@ -2196,10 +2214,8 @@ class _Store(_StoreView):
             return True
 
     def _disconnect(self, *, checkpoint: bool) -> None:
-        readers, self._readers = self._readers, []
-        for db in readers:
-            db.close(checkpoint=False)
-        self.wal.close(lambda: self._db.close(checkpoint=checkpoint))
+        self._readers.close()
+        self.wal.close(self._db, checkpoint=checkpoint)
 
     def close(self, *, clean: bool = True) -> None:
         """Unless it is `clean`, the files are left as a dead process leaves them."""
@@ -2442,8 +2458,9 @@ class _Effects:
             if kind == "operation":
                 raise _dropping_operation(action, key)
 
-    def _insert(self, job: _Job, body: str) -> None:
-        """Stores a job in one of this object's queues, in place of any that has its place or its key."""
+    def add(self, job: _Job, encode: Callable[[Any], str] = _dumps) -> None:
+        """Stores a job of this object's, in place of any that has its place or its key. `encode` may limit its size."""
+        body = encode(job.body)
         if job.key is not None and job.kind != "timer":
             self._note_key(len(self.statements), job.key, job.kind)
         seq = job.seq or next(self._store.serial)
@@ -2451,13 +2468,6 @@ class _Effects:
         self._add(sql, seq, job.queue, job.kind, job.due, job.key, bool(job.sender), *job[7:10], self._spooled(body))
         if job.kind == "operation" and job.seq is None:
             self.tasks.append(_Task("operation", seq))
-
-    def add(self, job: _Job) -> None:
-        self._insert(job, _encode(job.body))
-
-    def restore(self, job: _Job) -> None:
-        """Stores a job again, which is not held to the limit on size since it has been accepted."""
-        self._insert(job, _dumps(job.body))
 
     def set_timer(self, due: float, body: _Dict, cause: str | None = None, key: str = _TIMER_KEY) -> None:
         sql = "REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body) VALUES (?2, ?1, 'own', 'timer'"
@@ -2475,7 +2485,7 @@ class _Effects:
     def post(self, method: str | None, args: list[Any], **lead: Any) -> None:
         """Leaves the object a message for the `then` or `failed` of an operation, if it has one."""
         if method:
-            self.restore(_Job(None, "", "own", "message", _AT_ONCE, body={"method": method, "args": args, **lead}))
+            self.add(_Job(None, "", "own", "message", _AT_ONCE, body={"method": method, "args": args, **lead}))
 
     def send(self, receiver: str, reply_to: str | None, body: _Dict) -> None:
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
@@ -2496,7 +2506,7 @@ class _Effects:
             sql = "UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3"
             self._add(sql, _FIRST, job.seq, _dumps({"due": min(job.due, time)} | job.body))
         elif job.seq is None:
-            self.restore(job._replace(due=_FIRST))
+            self.add(job._replace(due=_FIRST))
         else:
             self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", _FIRST, job.seq)
 
@@ -3587,7 +3597,7 @@ class _SharedTransaction(_Transaction):
 
 
 class _SharedDatabase:
-    """app.db in this process. Its turn guards the writer. A thread owns the reader that it has popped."""
+    """app.db in this process. Its turn guards the writer."""
 
     _inherited: ClassVar[set[str]] = set()  # open at a fork, so SQLite takes the parent's locks on them for its own
 
@@ -3599,7 +3609,7 @@ class _SharedDatabase:
         self._migrated: _Schema | None = None
         self._writer: _Database | None = None
         self._wal: _Wal | None = None
-        self._readers: list[_Database] = []
+        self._readers = _Readers(folder, self.path)
 
     @property
     def last_id(self) -> int:
@@ -3616,9 +3626,10 @@ class _SharedDatabase:
         if self.is_open:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
+            self._readers = _Readers(self.folder, self.path)
         if self._wal:
             self._wal.forked()
-        self._writer, self._wal, self._readers, self.turn = None, None, [], _Turn("app.db")
+        self._writer, self._wal, self.turn = None, None, _Turn("app.db")
 
     def _check_usable(self) -> None:
         if self.host.closed:
@@ -3669,14 +3680,10 @@ class _SharedDatabase:
             self._wal.verify()
 
     def _disconnect(self, *, checkpoint: bool) -> None:
-        connections, wal = [*self._readers, self._writer], self._wal
-        self._readers, self._writer, self._wal, self._migrated = [], None, None, None
-
-        def close_all() -> None:
-            for db in filter(None, connections):
-                db.close(checkpoint=checkpoint)
-
-        wal.close(close_all) if wal else close_all()
+        self._readers.close()
+        writer, wal, self._writer, self._wal, self._migrated = self._writer, self._wal, None, None, None
+        if writer:
+            wal.close(writer, checkpoint=checkpoint) if wal else writer.close(checkpoint=checkpoint)
 
     def current(self) -> _SharedTransaction | None:
         """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
@@ -3731,19 +3738,9 @@ class _SharedDatabase:
 
     def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[_Dict]:
         self._check_usable()
-        readers = self._readers
-        try:
-            db = readers.pop()
-        except IndexError:
-            db = self.folder.connect(self.path)
-        try:
+        with self._readers.one() as db:
             db.last_id = self.last_id
             return db.execute(sql, params, limit=limit, reader="A reader")
-        finally:
-            if len(readers) < 4 and readers is self._readers:
-                readers.append(db)
-            else:
-                db.close()
 
     def run(self, sql: str, *params: Any) -> list[Any]:
         """Runs SQL of ours, in a transaction of its own."""
@@ -4370,7 +4367,9 @@ class _Outbox:
             return step.change(step.effects.send, target, reply_to, body)
         due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
         step.change(
-            step.effects.add, _Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, None, body)
+            step.effects.add,
+            _Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, None, body),
+            _encode,
         )
 
     def start(
@@ -4394,7 +4393,9 @@ class _Outbox:
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
         body |= {"run": step.host.run_id, "begun": False}
         self._free(key := _text(key, "An operation's key"))
-        step.change(step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body))
+        step.change(
+            step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body), _encode
+        )
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
@@ -6311,7 +6312,7 @@ class _Steps:
     def suspend(self, obj: _Object, on: _Dict, error: BaseException, job: _Job | None = None) -> None:
         with _Commit(self.objects, obj) as effects:
             if job and job.kind == "operation":  # it now belongs to no run, and so waits for the resume
-                effects.restore(job._replace(due=_AT_ONCE, body=job.body | {"run": None, "failures": 0}))
+                effects.add(job._replace(due=_AT_ONCE, body=job.body | {"run": None, "failures": 0}))
             elif job:
                 effects.put_first(job, self.host.now())
             if not obj.suspension:
@@ -6974,7 +6975,7 @@ class _Operations:
                 self._outcomes[seq] = ("unknown", None)
             elif cast(Any, function).melee_operation.at_most_once:
                 with _Commit(worker.objects, obj) as effects:
-                    effects.restore(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
+                    effects.add(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
             return job
 
     def _attempt(self, job: _Job) -> tuple[str, Any]:
@@ -7028,7 +7029,7 @@ class _Operations:
         wait, title = _backoff(failures), f"operation {job.body['operation']} of {obj.name}"
         retry = job._replace(due=self.worker.now() + wait, body=job.body | {"failures": failures, "begun": False})
         with _Commit(self.worker.objects, obj) as effects:
-            effects.restore(retry)
+            effects.add(retry)
         self.worker.agenda.plan(_Task("operation", job.seq), retry.due)
         _log.warning("%s is tried again in %g s: %s", title, wait, _headline(error))
 
