@@ -103,6 +103,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Collection,
     Iterable,
     Iterator,
     Mapping,
@@ -1179,7 +1180,8 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
             f"{last_resort}",
         )
     retired = {applied.get(migration.number): migration.number for migration in schema.migrations if migration.retired}
-    lacking, latest = [], max(applied, default=-1)
+    _refuse_gaps(applied, schema)
+    lacking = []
     for migration in schema.migrations:
         if migration.number in applied:
             fingerprints = migration.fingerprint, migration.whole_fingerprint
@@ -1187,14 +1189,20 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
                 ways_out = f"Restore it and put the change in a new migration, {last_resort}"
                 raise _MigrationFailed(migration.path, 1, f"this file has changed since it was applied. {ways_out}")
         elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
-            if migration.number < latest:
-                cause = f"this file is numbered below migration {latest}, which was applied without it."
-                raise _MigrationFailed(migration.path, 1, f"{cause} Renumber it above {latest}, {last_resort}")
             if migration.fingerprint in retired:
                 cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
                 raise _MigrationFailed(migration.path, 1, f"{cause} Give it that number again, {last_resort}")
             lacking.append(migration)
     return lacking
+
+
+def _refuse_gaps(applied: Collection[int], schema: _Schema) -> None:
+    latest = max(applied, default=-1)
+    for migration in schema.migrations:
+        if migration.statements and migration.number < latest and migration.number not in applied:
+            cause = f"this file is numbered below migration {latest}, which was applied without it."
+            ways_out = f"Renumber it above {latest}, or delete the data with `{schema.reset}`."
+            raise _MigrationFailed(migration.path, 1, f"{cause} {ways_out}")
 
 
 def _apply_migration(db: _Database, migration: _Migration) -> None:
@@ -6018,6 +6026,7 @@ class _Steps:
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
         self.host, self.objects, self.store = host, objects, objects.store
+        self._in_order: weakref.WeakSet[_Class] = weakref.WeakSet()  # a cache, which threads only add to
 
     def run(
         self, obj: _Object, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
@@ -6115,6 +6124,8 @@ class _Steps:
         if obj.built is not built:
             obj.instance, file = None, self.objects.open_file(obj, built.image)
             try:
+                if obj.number is None and len(built.schema.migrations) > 1 and built not in self._in_order:
+                    self._refuse_other_order(obj.turn.class_name, built)
                 _migrate(file.db, built.schema)
                 if obj.number is not None:  # a new object's migrations commit with its setup
                     self.objects.commit(obj)
@@ -6127,6 +6138,16 @@ class _Steps:
         obj.instance = object.__new__(built.type)
         obj.instance._melee_storage = _Storage()
         return built
+
+    def _refuse_other_order(self, class_name: str, built: _Class) -> None:
+        """A new object must not take a migration that others have passed over, or no number could suit both."""
+        self.objects.store_calls()
+        sql = "SELECT name FROM objects WHERE class = ? ORDER BY coalesce(last_call_at, created_at) DESC LIMIT 1"
+        for (name,) in self.store.scan(sql, class_name) if isinstance(self.store, _Store) else ():
+            with contextlib.suppress(_Outage), _object_snapshot(cast(_Store, self.store), name) as (_, db):
+                applied = db.run("SELECT number FROM _melee_migrations") if db else []
+                _refuse_gaps([number for (number,) in applied], built.schema)
+        self._in_order.add(built)
 
     def fill_caches(self, obj: _Object) -> None:
         if obj.built and obj.built.loads:

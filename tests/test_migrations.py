@@ -172,6 +172,18 @@ def test_a_migration_numbered_below_an_applied_one_is_an_error_until_it_is_renum
     assert applied.column("SELECT id FROM feeds") == [1, 2]
 
 
+def test_no_new_object_takes_a_migration_that_the_others_have_passed_over(objects):
+    objects.deploy({"001_feeds.sql": FEEDS, "003_three.sql": "INSERT INTO feeds (id) VALUES (3);"})
+    assert objects.column("SELECT id FROM feeds") == [3]
+    objects.deploy({"002_merged.sql": "UPDATE feeds SET id = 10 * id;"})
+    with remote_error("MigrationError", r"002_merged\.sql"):
+        inside(lambda self: None, "new")
+    objects.remove("002_merged.sql")
+    objects.deploy({"004_merged.sql": "UPDATE feeds SET id = 10 * id;"})
+    assert inside(lambda self: self.storage.query("SELECT id FROM feeds"), "new") == [{"id": 30}]
+    assert objects.column("SELECT id FROM feeds") == [30]
+
+
 def test_a_file_left_empty_cannot_be_filled_in_once_a_later_one_is_applied(applied):
     applied.deploy({"002_later.sql": "-- to do\n"})
     assert applied.column("SELECT id FROM feeds") == [1]
