@@ -2136,17 +2136,16 @@ class _Store(_StoreView):
                 self._indexes.add(name)
         return f"INDEXED BY {name}"
 
-    def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True) -> _T:
-        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk."""
+    def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True, alone: bool = False) -> _T:
+        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
+
+        Work that is one statement, and takes no new room, commits `alone`. That saves a third of a small write.
+        """
         with self.lock:
             if self.wal.failure:
                 self._refuse()
             try:
-                self._db.run("BEGIN IMMEDIATE")
-                result = work(*args)
-                if (size := self._db.run("PRAGMA page_count")[0][0] * _STORE_PAGE_SIZE) > self._room:
-                    self._make_room(size)
-                self._db.run("COMMIT")
+                result = work(*args) if alone else self._in_transaction(work, *args)
             except BaseException:
                 self._top_layers.clear()
                 self._db.rollback()
@@ -2157,6 +2156,14 @@ class _Store(_StoreView):
                 self._mind_wal()
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
+        return result
+
+    def _in_transaction(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        self._db.run("BEGIN IMMEDIATE")
+        result = work(*args)
+        if (size := self._db.run("PRAGMA page_count")[0][0] * _STORE_PAGE_SIZE) > self._room:
+            self._make_room(size)
+        self._db.run("COMMIT")
         return result
 
     def _make_room(self, size: int) -> None:
@@ -2248,6 +2255,10 @@ class _Store(_StoreView):
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
         sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << _PAGE_BITS
         self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+
+    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
+        """Whether these are one page, which has been written lately and so has a row already."""
+        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
 
     def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
         """Makes these an object's pages, along with those that its step has `staged` in a layer of its own."""
@@ -2739,7 +2750,7 @@ class _ObjectFile:
     def _read(self, offset: int) -> None:
         """Fills the window from a page on, and the further the longer the reads have been in order."""
         size, first = self.page_size, offset // self.page_size
-        self._ahead = min(2 * self._ahead, 128) if 0 <= offset - self._end < 8 * size else 1
+        self._ahead = min(2 * self._ahead, 64) if 0 <= offset - self._end < 8 * size else 1
         # The rows come first. One that is dropped after this is in the file by then.
         rows = dict(self._run(_READ_PAGES, self.number, first, first + self._ahead - 1))
         if self._staged:
@@ -2777,6 +2788,9 @@ class _ObjectFile:
     @property
     def has_writes(self) -> bool:
         return bool(self._dirty or self._staged)
+
+    def rewrites_one_row(self, store: _Store) -> bool:
+        return not self._staged and store.has_row_for(self.number, self._dirty)
 
     def commit_to(self, store: _Store) -> None:
         """Runs inside the store's transaction. `committed` follows if that succeeds."""
@@ -5892,7 +5906,8 @@ class _Objects:
                 obj.due, obj.commit = None, store.wal.commits
                 return
             try:
-                obj.due = store.write(self._apply, store, obj)
+                alone = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
+                obj.due = store.write(self._apply, store, obj, alone=alone)
             except _Outage as outage:
                 cause = outage.message.removeprefix(f"{store.path}: ")
                 message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
