@@ -963,7 +963,7 @@ class _Wal:
         try:
             with _touching(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
-                    descriptor = os.open(path + suffix, os.O_RDONLY if suffix else os.O_RDWR)
+                    descriptor = os.open(path + suffix, os.O_RDWR)
                     self._files[suffix] = descriptor, os.fstat(descriptor)
                     if sys.platform == "linux" and suffix in self._IN_USE:
                         _lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
@@ -994,6 +994,19 @@ class _Wal:
                 self.fail(f"{self.path} could not be synced: {error.strerror}")
             self.verify()
             self.synced = covered
+
+    def commits_by_all(self) -> bytes:
+        """SQLite's count of the commits that any process has made, from the head of the log's index."""
+        return os.pread(self._files["-shm"][0], 4, 8)
+
+    def confirm_writer(self, commits_at_start: bytes) -> None:
+        """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 120)
+            if self.commits_by_all() == commits_at_start:
+                return
+        cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
+        raise _Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
 
     def fail(self, why: str) -> None:
         self.failure = self.failure or why
@@ -1048,9 +1061,12 @@ _SQL_TOKEN = re.compile(
 
 
 _TOOLS_MARK = re.compile(  # as goose, sql-migrate, dbmate, MyBatis, Play and tern write them
-    r"--\s*(?:\+\s*[a-z]+\s+|migrate:\s*|//\s*@|!|-+ create above / )(up|down|undo|drop)s?\b", re.IGNORECASE
+    r"--\s*(?:\+[a-z]+\s+|migrate:|//\s*@|!|-+ create above / (?=drop))(up|down|undo|(?<=/ )drop)s?\b", re.IGNORECASE
 )
-_BARE_MARK = re.compile(r"--[^\w;]*(?:\w+:\s*)?(up|down|undo|rollback)(?:\s+migration)?[^\w;]*\Z", re.IGNORECASE)
+_HEADING = re.compile(  # a comment that opens with a direction, and whatever follows that
+    r"[-/][^\w;\n]*(?:\w+:\s*|migrat\w+\s+)?(up|down|undo|rollback|revert)\b(?:\s+migration\b)?[^\w;]*(.*)",
+    re.IGNORECASE | re.DOTALL,
+)
 _NOT_SQL = (".go", ".java", ".kt", ".js", ".ts", ".sql.txt")  # a numbered file of these kinds is meant to run
 _RETIRED = "-- melee: retired"
 
@@ -1109,12 +1125,14 @@ def _way_up(path: str, sql: str) -> str:
             )
         last = token if token[1] else last
         mark = _TOOLS_MARK.match(token[0])
-        stands_alone = not last or (last[1] == ";" and sql.find("\n", last.end(), token.start()) >= 0)
-        if not mark and stands_alone and (mark := _BARE_MARK.match(token[0])):
+        if not mark and not token[1] and (not last or last[1] == ";") and (heading := _HEADING.match(token[0])):
             # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
-            is_up = mark[1].lower() == "up"
-            if not has_marks and (last or not is_up):
-                mark, doubtful = None, doubtful if is_up else token
+            is_up, is_bare = heading[1].lower() == "up", not heading[2]
+            starts_line = not last or sql.find("\n", last.end(), token.start()) >= 0
+            if is_bare and starts_line and (has_marks or (is_up and not last)):
+                mark = heading
+            elif going_up and not is_up and (has_marks or (is_bare and starts_line)):
+                doubtful = token
         if mark:
             piece = sql[start : token.start()]
             pieces.append(piece if going_up else ";" + "\n" * piece.count("\n"))
@@ -1281,7 +1299,7 @@ class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     bell: threading.Lock  # what it sleeps on while it awaits a turn
-    spinning = False  # whether it has gone on computing since it was cut off
+    spinning = False  # whether it was cut off, computes on, and is to be stopped as it next logs
 
     def __init__(
         self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
@@ -3063,7 +3081,8 @@ class _Checkpointer:
                 done = [move for move in moves if self._move(*move)]
                 self.folder.sync_folders(self.folder / path for move in done for path in move if path)
                 sql = "DELETE FROM moves WHERE path = ? AND target IS ?"
-                self._in_slices(self.store.run(sql, *move) for move in done)
+                if done:
+                    self._in_slices(self.store.run(sql, *move) for move in done)
 
     def _move(self, path: str, target: str | None) -> bool:
         try:
@@ -3176,8 +3195,9 @@ class _Checkpointer:
         store, state = self.store, copy.state
         sql = "UPDATE objects SET stamp = ?, size = ?, copies = 0 WHERE number = ?"
         store.run(sql, state.stamp_of(state.copies), size, state.number)
-        for layer in copy.layers:  # the earliest first, or an older page would show through
-            yield from self._drop_rows(layer, copy.backlog, state.number)
+        # The earliest goes first, or an older page would show through. Only the last can have had new pages since.
+        for layer in copy.layers:
+            yield from self._drop_rows(layer, copy.backlog if layer == copy.layers[-1] else _Backlog(), state.number)
         if not copy.backlog.changed:
             store.forget_pages(state.number)
 
@@ -3289,6 +3309,15 @@ def _refuse_lost_store(folder: _Folder) -> None:
 
 class _LostStore(Error):
     """The store is missing or corrupt."""
+
+
+_FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
+
+
+def _start_log_after(run: Callable[..., list[Any]], position: int) -> None:
+    """A consumer would skip a new entry that had the position of one that it has read."""
+    run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
+    run("DELETE FROM log WHERE topic IS NULL")
 
 
 class _Import:
@@ -3403,13 +3432,7 @@ class _Import:
                 self.db.run_many(
                     "INSERT INTO delivered VALUES (?, '{}')", shared.run("SELECT key FROM _melee_receipts")
                 )
-            self.start_log_after_cursors(shared)
-
-    def start_log_after_cursors(self, shared: _Database) -> None:
-        """A consumer would skip a new entry that had the position of one that it has read."""
-        [(read,)] = shared.run("SELECT coalesce(max(position), 0) FROM _melee_cursors")
-        self.db.run("INSERT OR IGNORE INTO log VALUES (?1, NULL, NULL, NULL, NULL)", read)
-        self.db.run("DELETE FROM log WHERE topic IS NULL")
+            _start_log_after(self.db.run, shared.run(_FURTHEST_CURSOR)[0][0])
 
     def _import_file(self, file: _Database, name: str | None, version: int) -> None:
         if version != 1:
@@ -3485,9 +3508,6 @@ def _rebuild_store(folder: _Folder) -> _Dict:
             folder.move(path + suffix, aside + suffix)
         with importer.new_store():
             importer.each_file(folder.object_paths(), importer.take)
-            if folder.exists(folder / "app.sqlite"):
-                with contextlib.suppress(_Outage), folder.look_at(folder / "app.sqlite") as shared:
-                    importer.start_log_after_cursors(shared)
         folder.write(folder / "format", b"%d\n" % _FORMAT)
         lost = ["Every timer, message, operation, stored reply, suspension and unread entry of the log."]
         lost += ["Any change that had not yet reached its object's file."]
@@ -3580,6 +3600,7 @@ class _SharedTransaction(_Transaction):
     def _begin(self) -> None:
         self.db = self.shared.writer()
         self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
+        self._commits_at_start = self.shared.wal.commits_by_all() if self.shared.wal else b""
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         self.db.last_id = self.shared.last_id
@@ -3598,6 +3619,8 @@ class _SharedTransaction(_Transaction):
 
     def commit(self) -> None:
         self.lease.sync()  # what is written here may come from an object's commit
+        if self.shared.wal and self.db.wrote():
+            self.shared.wal.confirm_writer(self._commits_at_start)
         self.db.commit()
         self.shared.verify()
 
@@ -3630,7 +3653,7 @@ class _SharedDatabase:
         self.schema = _Schema()
         self._migrated: _Schema | None = None
         self._writer: _Database | None = None
-        self._wal: _Wal | None = None
+        self.wal: _Wal | None = None
         self._readers = _Readers(folder, self.path)
 
     @property
@@ -3649,9 +3672,9 @@ class _SharedDatabase:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
             self._readers = _Readers(self.folder, self.path)
-        if self._wal:
-            self._wal.forked()
-        self._writer, self._wal, self.turn = None, None, _Turn("app.db")
+        if self.wal:
+            self.wal.forked()
+        self._writer, self.wal, self.turn = None, None, _Turn("app.db")
 
     def _check_usable(self) -> None:
         if self.host.closed:
@@ -3690,7 +3713,7 @@ class _SharedDatabase:
         db = db or self.folder.connect(self.path, "FULL")
         try:
             if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
-                self._wal = _Wal(self.path, durable=True)
+                self.wal = _Wal(self.path, durable=True)
         except BaseException:
             db.close()
             raise
@@ -3698,12 +3721,12 @@ class _SharedDatabase:
 
     def verify(self) -> None:
         """Raises unless the file that is open is still the one in the data folder."""
-        if self._wal:
-            self._wal.verify()
+        if self.wal:
+            self.wal.verify()
 
     def _disconnect(self, *, checkpoint: bool) -> None:
         self._readers.close()
-        writer, wal, self._writer, self._wal, self._migrated = self._writer, self._wal, None, None, None
+        writer, wal, self._writer, self.wal, self._migrated = self._writer, self.wal, None, None, None
         if writer:
             wal.close(writer, checkpoint=checkpoint) if wal else writer.close(checkpoint=checkpoint)
 
@@ -3834,6 +3857,10 @@ def _is_users_file(path: str) -> bool:
     return path != __file__ and not is_installed and not path.startswith(os.path.dirname(os.__file__))
 
 
+def _is_users_module(value: object) -> bool:
+    return type(value) is types.ModuleType and _is_users_file(vars(value).get("__file__") or __file__)
+
+
 def _tree_fingerprint(tree: ast.AST) -> str:
     """`ast.dump` will not do, since each version of Python adds empty fields to it and pads f-strings differently."""
     nodes, words = [tree], []
@@ -3891,7 +3918,7 @@ def _imported_files(path: str, package: str) -> list[str]:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
                 bases, names = [base], [own_package, *names]
-            elif names[0] == "melee" or names[0] in sys.stdlib_module_names:
+            elif names[0] == "melee":
                 continue
             else:
                 bases = [home] if names[:1] == parts[:1] else roots  # its own package counts even if it is installed
@@ -3912,8 +3939,10 @@ def _class_fingerprint(cls: type, members: _Dict) -> str:
     functions = {name: function for name, function in functions.items() if inspect.isfunction(function)}
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     scopes = [function.__globals__ for function in functions.values() if _is_users_file(function.__code__.co_filename)]
+    # A module that is already imported counts too, whatever brought it in: a star, or a path that has since changed.
+    scopes += [vars(value) for value in list(module.values()) if _is_users_module(value)]
     homes = {scope.get("__file__") or "": scope.get("__package__") or "" for scope in [module, *scopes]}
-    if not all(map(_python_source, homes)):  # as in a notebook, where any cell may have changed
+    if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
     parts: list[Any] = [_module_facts(_python_source(file)).fingerprint for file in files]
@@ -4148,7 +4177,11 @@ class _Unshared:
             elif id(part) not in seen:
                 seen.add(id(part))
                 parts += gc.get_referents(part)
-        return vars(instance).setdefault(self.name, copy.deepcopy(self.value, kept))
+        try:
+            return vars(instance).setdefault(self.name, copy.deepcopy(self.value, kept))
+        except Exception as error:
+            what = f"{owner.__name__}.{self.name} cannot be copied for each object ({_headline(error)})."
+            raise TypeError(f"{what} To share it among them, move it out of the class.") from None
 
 
 def _has_attribute_defaults(cls: type) -> bool:
@@ -4164,7 +4197,8 @@ def _unshare_attributes(cls: type) -> None:
     """Python shares a class's list or dict among its instances, which would show one object another's data."""
     for base in cls.__mro__:
         for name, value in list(vars(base).items()):
-            if not (name.startswith("__") and name.endswith("__")) and _is_mutable_data(value):
+            is_descriptor = hasattr(type(value), "__get__") or hasattr(type(value), "__set__")
+            if not (name.startswith("__") and name.endswith("__")) and not is_descriptor and _is_mutable_data(value):
                 is_table = name.isupper() and isinstance(value, Sized) and len(value) > 1000  # too dear to copy
                 if not is_table:
                     setattr(base, name, _Unshared(name, value))
@@ -4879,12 +4913,8 @@ def _place(function: Any) -> tuple[str, int]:
     return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
 
 
-def _is_users_module(value: object) -> bool:
-    return type(value) is types.ModuleType and _is_users_file(vars(value).get("__file__") or __file__)
-
-
 def _reachable(functions: Iterable[Any]) -> list[Any]:
-    """The values that some functions can name, through the app's modules and functions, nearest first."""
+    """The values that some functions can name, through the app's modules, classes and functions, nearest first."""
     values = [inspect.unwrap(function) for function in functions if inspect.isfunction(function)]
     homes = {function.__code__.co_filename for function in values if inspect.isfunction(function)}  # even if installed
     seen: set[int] = set()
@@ -4899,6 +4929,12 @@ def _reachable(functions: Iterable[Any]) -> list[Any]:
             values.append(getattr(value, "__wrapped__", None))
         elif _is_users_module(value):
             values += vars(value).values()
+        elif issubclass(type(value), type) and _is_users_module(sys.modules.get(value.__module__)):
+            values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
+        elif type(value) is types.ModuleType:
+            values += filter(_is_operation, list(vars(value).values()))
+        elif type(value) in (dict, list, tuple) and len(value) <= 1000:  # a table of operations, as opposed to data
+            values += filter(_is_operation, list(value.values() if type(value) is dict else value))
     return values
 
 
@@ -6177,6 +6213,10 @@ class _Steps:
             with _Commit(self.objects, obj) as effects:
                 assert obj.file
                 effects.create(obj.file.number, obj.file.page_size, time)
+                if self.store.run(
+                    "SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name
+                ):  # it was waiting for a setup that works
+                    effects.tasks.append(_Task("inbox", obj.name))
                 obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", _FORMAT, obj.id, time)
                 with self.observed("setup", obj.name, "setup"):
                     self.run(obj, "setup")
@@ -6744,6 +6784,12 @@ class _Owner(_Worker):
                 with shared.transaction() as transaction:
                     transaction.start()
                     waiting = _enrol_consumers(transaction.run, program)
+                    [(read,)] = transaction.run(_FURTHEST_CURSOR)
+                    if read > self.store.run("SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'")[0][0]:
+                        _log.warning(
+                            "app.db is newer than the store, so its consumers have read entries that are lost."
+                        )
+                        self.store.write(_start_log_after, self.store.run, read)
             except BaseException:
                 shared.schema = before
                 raise
@@ -6836,13 +6882,6 @@ class _Owner(_Worker):
 
 class _Interrupted(Error):
     """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
-
-
-class _Stuck(Exception):
-    """An object's own message cannot go on for now. Its timer must still fire when it is due."""
-
-    def __init__(self, outage: _Outage, timer_at: float | None) -> None:
-        self.outage, self.timer_at = outage, timer_at
 
 
 class _Batch:
@@ -7165,10 +7204,12 @@ class _Runner:
 
     def _back_off(self, task: _Task, error: BaseException) -> None:
         failures = self._failures[task] = self._failures.get(task, 0) + 1
-        due = self.worker.now() + _backoff(failures)
-        if isinstance(error, _Stuck):
-            due, error = min(due, error.timer_at or due), error.outage
-        self.agenda.plan(task, due, postpone=True)
+        self.agenda.plan(task, self.worker.now() + _backoff(failures), postpone=True)
+        if task.kind == "own" and isinstance(error, _NeighbourOutage):  # a stuck message must not hold up the timer
+            with contextlib.suppress(_Outage):
+                [(timer_at,)] = self.store.run(f"SELECT {_TIMER_AT} FROM (SELECT ? AS name)", task.subject)
+                if timer_at is not None:
+                    self.agenda.plan(task, timer_at)
         if _is_ctrl_c(error) or isinstance(error, _Interrupted):
             return
         title = self._kinds[task.kind][1].format(task.subject)
@@ -7207,7 +7248,7 @@ class _Runner:
     def _do_own_jobs(self, name: str) -> None:
         with _Visit(self.worker.objects, name) as obj:
             if stuck := self.steps.catch_up(obj, _BATCH):
-                raise _Stuck(stuck, self.store.run(f"SELECT {_TIMER_AT} FROM (SELECT ? AS name)", obj.name)[0][0])
+                raise stuck
             if not self.steps.is_orphan(obj):  # else a reload plans it again
                 self.worker.objects.plan_own_jobs(obj)
 
@@ -7906,6 +7947,7 @@ def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
 def _decode_field(data: bytes, charset: str) -> str:
     """Python has codecs that are no character sets, some of them very slow. Only the others have aliases."""
     name, aliases = re.sub(r"[^a-z0-9]+", "_", charset.lower()), encodings.aliases.aliases
+    name = {"us_ascii": "utf_8", "ascii": "utf_8", "windows_874": "cp874", "windows_31j": "cp932"}.get(name, name)
     with contextlib.suppress(LookupError):
         if name in aliases or name in aliases.values() or name in ("koi8_u", "cp874"):
             return _decode(data, "form", "UTF-8" if name == "utf_8" else name)
@@ -9448,11 +9490,11 @@ def _stop_loops_as_they_log() -> None:
 
 def _abandon(lease: _Lease) -> None:
     _stop_loops_as_they_log()
-    lease.spinning = True
     # All is made ready first, so that the thread does not run between the look at it and the exception.
     throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
-    if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
+    lease.spinning = not _can_be_stopped(_current_frames().get(lease.thread))
+    if not lease.spinning and lease in lease.host.leases:
         throw(*arguments)
 
 

@@ -140,3 +140,25 @@ def test_only_a_name_in_capitals_with_over_a_thousand_items_is_taken_for_a_const
 
     with App(classes=[Words]).sandbox():
         assert Words.get("a").shared() == ["LARGE"]
+
+
+def test_a_descriptor_that_is_a_dataclass_goes_on_working():
+    @dataclasses.dataclass
+    class Stored:
+        key: str
+
+        def __get__(self, instance, owner):
+            return instance.storage.get(self.key)
+
+        def __set__(self, instance, value):
+            instance.storage.put(self.key, value)
+
+    class Page(Durable):
+        title = Stored("title")
+
+        def name(self, title):
+            self.title = title
+            return self.storage.get("title")
+
+    with App(classes=[Page]).sandbox():
+        assert Page.get("p").name("Home") == "Home"

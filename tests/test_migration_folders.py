@@ -292,3 +292,27 @@ def test_what_version_0_2_recorded_of_a_file_still_matches_it(project, name, sql
         db.execute("UPDATE _melee_migrations SET number = ?, fingerprint = ?", (number, fingerprint))
     with app.open():
         assert app.db.query("SELECT * FROM notes") == KEPT * 2
+
+
+@pytest.mark.parametrize(
+    "comment", ["-- Migrate: drop the old rows", "-- + also drop these", "-- migrate: down the line"]
+)
+def test_a_comment_that_only_has_the_words_of_a_mark_hides_no_sql(project, comment):
+    assert notes(project, {"001.sql": f"{CREATE}{comment}\n{SEED}"}) == KEPT
+
+
+@pytest.mark.parametrize(
+    "up, down",
+    [
+        ("-- Up", "\n-- Down (rollback)"),
+        ("-- Up", "\n-- Down: remove the table"),
+        ("-- Up", " -- Down"),
+        ("-- migrate up", "\n-- migrate down"),
+        ("/* Up */", "\n/* Down */"),
+    ],
+)
+def test_a_way_down_under_a_heading_of_ones_own_is_skipped_or_asked_about(project, up, down):
+    try:
+        assert notes(project, {"001.sql": f"{up}\n{CREATE}{SEED.strip()}{down}\n{CLEAR}"}) == KEPT
+    except BuildError as error:
+        assert "may mark a way down" in str(error)
