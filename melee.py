@@ -1695,8 +1695,12 @@ class _Folder:
         for source in [self / "registry.sqlite", self / "app.sqlite", *(path for _, path in self.object_paths())]:
             if self.exists(source):
                 twin.write(target := twin / os.path.relpath(source, self.path), b"")
-                with contextlib.suppress(apsw.Error, _Outage), self.look_at(source) as db:
-                    db.run("VACUUM INTO ?", target)
+                try:
+                    with self.look_at(source) as db:
+                        db.run("VACUUM INTO ?", target)
+                except (apsw.Error, _Outage) as error:
+                    if _may_pass(error) and self.exists(source):
+                        raise Error(f"{error}. It was being copied to {path}, which TMPDIR chooses.") from error
         return twin
 
     def exists(self, path: str) -> bool:
@@ -6213,9 +6217,8 @@ class _Steps:
             with _Commit(self.objects, obj) as effects:
                 assert obj.file
                 effects.create(obj.file.number, obj.file.page_size, time)
-                if self.store.run(
-                    "SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name
-                ):  # it was waiting for a setup that works
+                # A message that has failed was waiting for a setup that works.
+                if self.store.run("SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name):
                     effects.tasks.append(_Task("inbox", obj.name))
                 obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", _FORMAT, obj.id, time)
                 with self.observed("setup", obj.name, "setup"):

@@ -3,13 +3,15 @@
 import contextlib
 import shutil
 import sqlite3
+import subprocess
 import sys
 
 import pytest
 from contract_app import tally_project
 from faults_app import Counter, app, contents, storage_error
+from stored_data import sandbox_on
 
-from melee import RemoteError
+from melee import App, RemoteError
 
 ROUTES = """
     import shutil, sqlite3
@@ -130,3 +132,42 @@ def test_a_handler_that_opens_the_databases_itself_costs_no_later_write(project,
         assert (server.post("/add").json(), server.post("/row").status) == ([total], 204)
     server.kill()
     assert (project.json("call", "Tally", "a", "total"), rows(project)) == (6, 6)
+
+
+def test_a_transaction_that_has_lost_its_lock_does_not_overwrite_another_process(tmp_path):
+    path = tmp_path / "app.sqlite"
+    other = f"import sqlite3; sqlite3.connect({str(path)!r}).executescript('INSERT INTO rows VALUES (2)')"
+    with app.open(data=tmp_path):
+        app.db.run("CREATE TABLE rows (n)")
+        with storage_error("written by another process"), app.db.transaction():
+            app.db.run("INSERT INTO rows VALUES (1)")
+            path.with_name("app.sqlite-shm").read_bytes()  # closing any descriptor drops the process's locks
+            subprocess.run([sys.executable, "-c", other], check=True)
+        app.db.run("INSERT INTO rows VALUES (3)")
+        assert app.db.query("SELECT n FROM rows") == [{"n": 2}, {"n": 3}]
+
+
+def test_a_consumer_skips_nothing_when_app_db_is_newer_than_the_store(tmp_path, caplog):
+    consuming, told = App(classes=[Counter]), []
+
+    @consuming.consumer("told")
+    def listen(entry):
+        told.append(entry.value)
+
+    def tell(data, ids):
+        with sandbox_on(consuming, shutil.copytree(data, tmp_path / "box"), 1e9) as box:
+            for id in ids:
+                Counter.get("a").tell(id)
+            box.settle()
+            shutil.rmtree(data)
+            shutil.copytree(box.data, data)
+
+    (new := tmp_path / "new").mkdir()
+    tell(new, "b")
+    old = shutil.copytree(new, tmp_path / "old")
+    tell(new, "cde")
+    for path in new.glob("app.sqlite*"):
+        shutil.copy(path, old)
+    tell(old, "fghij")
+    assert "".join(told) == "bcdefghij"
+    assert "app.db is newer than the store" in caplog.text

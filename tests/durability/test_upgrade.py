@@ -1,7 +1,10 @@
 """A folder of format 1 that kill -9 left is upgraded whole, whatever happens to the upgrade."""
 
+import contextlib
+import resource
 import shutil
 import signal
+import sqlite3
 import sys
 import tempfile
 import time
@@ -229,3 +232,13 @@ def test_check_reads_the_folder_and_changes_nothing(project, data):
     assert report["suspended"] == {"checked": 1, "failing": 0, "failed": []}
     after = contents(data)
     assert [name for name in sorted(before | after) if before.get(name) != after.get(name)] == []
+
+
+def test_check_blames_no_object_when_there_is_no_room_for_its_copy(project, data):
+    with contextlib.closing(sqlite3.connect(data / "objects/Peer/idle.sqlite")) as db:
+        db.executescript("CREATE TABLE large AS SELECT zeroblob(2000000)")
+    done = project.melee(
+        "check", "--data", "data", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+    )
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "idle.sqlite" in done.stderr and "TMPDIR" in done.stderr
