@@ -444,7 +444,7 @@ class _Survey:
     """Checks that a value is JSON, and finds the least size that it can have as text.
 
     A small value in memory can be vast as text, if it holds one list many times. So nothing is copied or encoded
-    before this has run, and this enters each list or dict once.
+    before this has run, and this enters each list or dict once, unless it is tiny.
     """
 
     __slots__ = ("_exact", "_seen", "has_subclass")
@@ -455,40 +455,40 @@ class _Survey:
         self.has_subclass = False
 
     def size(self, value: Any, depth: int) -> int:
-        if type(value) is not dict and type(value) is not list:
+        is_dict, quick = type(value) is dict, not self._exact
+        if not is_dict and type(value) is not list:
             self.has_subclass |= type(value) not in (float, str)
             if not isinstance(value, (dict, list)):
                 return self._scalar_size(value)
-        seen = self._seen.get(id(value))
-        if seen and seen[1] >= depth:
+            is_dict = isinstance(value, dict)
+        if self._seen and (seen := self._seen.get(id(value))) and seen[1] >= depth:
             return seen[0]
         if depth >= _MAX_NESTING:
             raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
-        size = 2 * len(value) + (self._keys_size(value) if isinstance(value, dict) else 0)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        size = 2 * len(value)
+        for key, item in value.items() if is_dict else enumerate(value):
+            if is_dict:
+                size += len(key) if type(key) is str and quick else self._key_size(key)
             kind = type(item)
-            if kind is str and not self._exact:
+            if kind is str and quick:
                 size += len(item)
             elif kind is int:
                 size += item.bit_length() >> 2
-            elif item is not None and kind is not bool:
+            elif item is not None and kind is not bool and not (kind is float and quick and math.isfinite(item)):
                 try:
                     size += self.size(item, depth + 1)
                 except _Unfit as unfit:
                     unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
                     raise
-        self._seen[id(value)] = size, depth, value
+        if size > 64 or not quick:  # to enter a tiny one again costs less than to remember them all
+            self._seen[id(value)] = size, depth, value
         return size
 
-    def _keys_size(self, items: dict[Any, Any]) -> int:
-        size = 0
-        for key in items:
-            if type(key) is not str:
-                if not isinstance(key, str):
-                    raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
-                self.has_subclass = True
-            size += self._scalar_size(key) if self._exact else len(key)
-        return size
+    def _key_size(self, key: object) -> int:
+        if not isinstance(key, str):
+            raise _Unfit(f"has the key {key!r}, but a JSON key is a string. Use str(key)")
+        self.has_subclass |= type(key) is not str
+        return self._scalar_size(key)
 
     def _scalar_size(self, value: Any) -> int:
         if isinstance(value, float) and not math.isfinite(value):
