@@ -4934,7 +4934,8 @@ def _reachable(functions: Iterable[Any]) -> list[Any]:
         elif _is_users_module(value):
             values += vars(value).values()
         elif issubclass(type(value), type) and _is_users_module(sys.modules.get(value.__module__)):
-            values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
+            if Durable not in value.__mro__:  # the app names its own, and any other may be of another version
+                values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
         elif type(value) is types.ModuleType:
             values += filter(_is_operation, list(vars(value).values()))
         elif type(value) in (dict, list, tuple) and len(value) <= 1000:  # a table of operations, as opposed to data

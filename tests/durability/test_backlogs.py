@@ -63,7 +63,8 @@ def test_a_backlog_from_many_senders_takes_no_thread_for_each_and_calls_take_tur
         opened.set()
         wait_for(sink.value)
         counts = [sink.value() for _ in range(10)]
-        assert counts[0] < counts[-1] < senders
+        wait_for(lambda: sink.value() > counts[-1])
+        assert sink.value() < senders
 
 
 @pytest.fixture
