@@ -461,7 +461,7 @@ class _Survey:
             if not isinstance(value, (dict, list)):
                 return self._scalar_size(value)
             is_dict = isinstance(value, dict)
-        if self._seen and (seen := self._seen.get(id(value))) and seen[1] >= depth:
+        if (seen := self._seen.get(id(value))) and seen[1] >= depth:
             return seen[0]
         if depth >= _MAX_NESTING:
             raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
@@ -480,7 +480,8 @@ class _Survey:
                 except _Unfit as unfit:
                     unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
                     raise
-        if size > 64 or not quick:  # to enter a tiny one again costs less than to remember them all
+        # Tiny ones are too many to remember, apart from the first few, which may be repeated as in [row] * n.
+        if size > 64 or not quick or len(self._seen) < 64:
             self._seen[id(value)] = size, depth, value
         return size
 
