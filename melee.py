@@ -702,6 +702,14 @@ def _sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def _is_replaced(path: str, opened: os.stat_result) -> bool:
+    """Whether a file that is open has been deleted, or another has taken its name."""
+    try:
+        return not os.path.samestat(opened, os.stat(path))
+    except OSError as error:  # one that cannot be looked at just now is still there
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+
 def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
     """Takes or drops a lock that SQLite's own locks respect, and says whether it was free.
 
@@ -897,9 +905,8 @@ class _Database:
         self.has_own_state |= action == apsw.SQLITE_PRAGMA or schema == "temp"
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
-        elif (
-            action == apsw.SQLITE_SAVEPOINT and self._guard != "migration"
-        ):  # it would leave the timer and outbox behind
+        elif action == apsw.SQLITE_SAVEPOINT and self._guard != "migration":
+            # A rollback to one would leave the timer and outbox behind.
             verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
             self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
@@ -1015,11 +1022,7 @@ class _Wal:
     def verify(self) -> None:
         """Raises if it has failed, or if what is written here is no longer in the data folder."""
         for suffix in ("", "-wal") if "-wal" in self._files and not self.failure else ():
-            try:
-                is_ours = os.path.samestat(self._files[suffix][1], os.stat(self.path + suffix))
-            except OSError as error:  # one that cannot be looked at just now is still there
-                is_ours = not isinstance(error, FileNotFoundError | NotADirectoryError)
-            if not is_ours:
+            if _is_replaced(self.path + suffix, self._files[suffix][1]):
                 self.is_replaced = True
                 self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
         if self.failure:
@@ -1862,10 +1865,9 @@ class _Folder:
 
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
-        try:
-            return self._lock is not None and not os.path.samestat(os.fstat(self._lock), os.stat(self / "lock"))
-        except OSError as error:  # one that cannot be read just now is still there
-            return isinstance(error, FileNotFoundError | NotADirectoryError)
+        with contextlib.suppress(OSError):  # another thread may be releasing it
+            return self._lock is not None and _is_replaced(self / "lock", os.fstat(self._lock))
+        return False
 
     def release(self) -> None:
         if self._lock is not None:
@@ -3123,18 +3125,18 @@ class _Checkpointer:
                 self._in_slices((step for each, size in settled for step in self._drop_settled(each, size)), wal)
 
     def _count_copies(self, numbers: list[int]) -> list[_Copy]:
-        store, copies = self.store, []
+        store, copies, listed = self.store, [], _dumps(numbers)
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
-        store.run(f"UPDATE objects SET copies = copies + 1 {chosen}", _dumps(numbers))
+        store.run(f"UPDATE objects SET copies = copies + 1 {chosen}", listed)
         layers: dict[int, list[int]] = {number: [] for number in numbers}
         sql = "SELECT object, id FROM layers WHERE object IN (SELECT value FROM json_each(?)) ORDER BY id"
-        for number, layer in store.run(sql, _dumps(numbers)):
+        for number, layer in store.run(sql, listed):
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
             store.forget_pages(number)
-        for state in _file_states(store.run, chosen, _dumps(numbers)):
+        for state in _file_states(store.run, chosen, listed):
             if layers[state.number]:
                 copies.append(_Copy(state, store.backlogs[state.number], layers[state.number]))
         return copies
@@ -3348,7 +3350,7 @@ class _Import:
 
     @contextlib.contextmanager
     def _opened(self, class_name: str, path: str) -> Iterator[tuple[_Database, str | None, int]]:
-        """A file with no log beside it, its object's name, and its format. A damaged one is skipped, with a warning."""
+        """A file with no log beside it, its object's name, and its format."""
         with self.folder.look_at(path) as file:
             [(version, id)] = file.run("SELECT format, id FROM _melee_object")
             _refuse_newer(path, version)
@@ -3360,6 +3362,7 @@ class _Import:
             file.close()  # which clears the empty log away
 
     def each_file(self, files: list[tuple[str, str]], take: Callable[[_Database, str | None, int], None]) -> None:
+        """A damaged one is skipped, with a warning."""
         for class_name, path in _progress(files, f"Reading the files of {self.folder.path}"):
             self.db.run("SAVEPOINT file")
             try:
@@ -5820,10 +5823,10 @@ class _Objects:
             yield
         finally:
             if isinstance(self.store, _Store):
-                lease = _here.lease
-                self.store.see_all(
-                    lease
-                ) if lease and lease.patience else self.store.sync()  # a request syncs as it ends
+                if (lease := _here.lease) and lease.patience:  # a request syncs as it ends
+                    self.store.see_all(lease)
+                else:
+                    self.store.sync()
 
     def store_calls(self) -> None:
         if self.calls and isinstance(store := self.store, _Store):
@@ -5855,9 +5858,8 @@ class _Objects:
         with store.lock:
             count = store.write(_reset_class, store, class_name, files)
             self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
-            self.invalidate(
-                lambda turn: bool(turn.object and turn.object.due == _FIRST)
-            )  # the class may have sent that
+            # The message that another object is suspended on may have come from the class, and is then gone.
+            self.invalidate(lambda turn: bool(turn.object and turn.object.due == _FIRST))
         for feed in self.feeds.all():
             if class_name in (None, feed.name.partition("/")[0]):
                 self.feeds.invalidate(feed.name, ended=True)
@@ -7221,10 +7223,8 @@ class _Runner:
         _log_failure(error, f"{title} failed, and is tried again in {_backoff(failures):g} s")
         if task.kind in ("own", "inbox"):  # so that it is listed among the troubled, until that job is done
             first = "SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 ORDER BY due, kind DESC, seq"
-            sql, name = (
-                f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})",
-                self.worker.program.current_name(task.subject),
-            )
+            sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
+            name = self.worker.program.current_name(task.subject)
             with contextlib.suppress(_Outage):
                 self.store.write(self.store.run, sql, _explain(error), name, task.kind, self.worker.now())
 
