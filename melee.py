@@ -1,10 +1,10 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54"]
+# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54", "cronsim>=2.6", "time-machine>=2.19"]
 # ///
 """melee: durable objects and their development server, in one file.
 
-A durable object is a named, long-lived Python object with its own SQLite file and one timer.
+A durable object is a named, long-lived Python object with its own SQLite file and timers.
 Save this as app.py, beside this file, and run `python melee.py`:
 
     from melee import App, Durable
@@ -39,14 +39,15 @@ These words carry the file:
 
 Each section has one job and names only the sections above it:
 
-    The ground          Errors and limits, Values, Databases, Migrations, Hosts and turns, Transactions
+    The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
     What is shared      The app's database
     What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
-    What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work, The operator
+    What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work
+    What steers it      Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
     Serving             Threads, Deadlines, The terminal, Connections, The server
-    The ways in         The sandbox, The app, Reloading, Commands, The pytest plugin
+    The ways in         Seeds, The sandbox, The app, Reloading, Commands, The pytest plugin
 
 PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
 """
@@ -83,6 +84,7 @@ import logging
 import marshal
 import math
 import os
+import random
 import re
 import resource
 import select
@@ -112,7 +114,7 @@ from collections.abc import (
     Sized,
 )
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from pathlib import Path
 from typing import (
@@ -160,12 +162,13 @@ if TYPE_CHECKING:
     import mimetypes
     import subprocess
     import tempfile
+    import zoneinfo
 
     import h11
     import jinja2
     import trio
 else:
-    for _name in ("argparse", "ctypes", "ipaddress", "mimetypes", "subprocess", "tempfile", "h11", "jinja2", "trio"):
+    for _name in "argparse ctypes ipaddress mimetypes subprocess tempfile zoneinfo h11 jinja2 trio".split():  # noqa: SIM905
         globals()[_name] = _LazyModule(_name)
 
 __version__ = "0.3.0"
@@ -193,6 +196,7 @@ __all__ = [
     "Suspended",
     "Unapplied",
     "Upload",
+    "attempt",
     "call",
     "halt",
     "idempotency_key",
@@ -417,6 +421,15 @@ def _parsing(parse: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
     return parse(*args)
 
 
+def _library(name: str, feature: str) -> Any:
+    """Imports a package that only one feature needs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.replace("_", "-")
+        raise Error(f"{feature} needs the package {package} ({error}). Run: pip install {package}") from None
+
+
 def _backoff(failures: int) -> float:
     """Seconds until the next try: 2, doubling up to ten minutes."""
     return min(2.0 ** min(failures, 10), 600.0)
@@ -583,27 +596,6 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _seconds(span: float | timedelta, name: str) -> float:
-    if isinstance(span, timedelta):
-        return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, (int, float)):
-        kinds = "Unix seconds or an aware datetime" if name in ("at", "start") else "seconds or a timedelta"
-        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
-    if not math.isfinite(span):
-        raise ValueError(f"{name}= takes a finite number, not {span}.")
-    return float(span)
-
-
-def _instant(moment: float | datetime, name: str) -> float:
-    if isinstance(moment, timedelta):
-        raise TypeError(f"{name}= takes a moment, not a timedelta. Use after= for a delay.")
-    if not isinstance(moment, datetime):
-        return _seconds(moment, name)
-    if moment.utcoffset() is None:
-        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
-    return moment.timestamp()
-
-
 def _text(value: Any, name: str) -> str:
     """Checks an id, a key or a topic."""
     if not isinstance(value, str):
@@ -625,6 +617,133 @@ class _Record(_Dict):
             return self[name]
         except KeyError:
             raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
+
+
+# ==== Time ============================================================================================================
+# Spans, moments and schedules, and the one place where Python's own clocks are made to follow a clock of ours.
+
+
+def _seconds(span: float | timedelta, name: str) -> float:
+    if isinstance(span, timedelta):
+        return span.total_seconds()
+    if isinstance(span, bool) or not isinstance(span, (int, float)):
+        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
+        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
+    if not math.isfinite(span):
+        raise ValueError(f"{name}= takes a finite number, not {span}.")
+    return float(span)
+
+
+def _instant(moment: float | datetime, name: str) -> float:
+    if isinstance(moment, timedelta):
+        raise TypeError(f"{name}= takes a moment, not a timedelta. Use after= for a delay.")
+    if not isinstance(moment, datetime):
+        return _seconds(moment, name)
+    if moment.utcoffset() is None:
+        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
+    return moment.timestamp()
+
+
+def _cron_schedule(cron: str, tz: str | zoneinfo.ZoneInfo | None) -> _Dict:
+    zone = "UTC" if tz is None else getattr(tz, "key", tz)
+    if not isinstance(zone, str):
+        raise TypeError(f'tz= takes the IANA name of a zone, such as "Europe/Berlin", not {tz!r}.')
+    if len(_text(cron, "cron=").split()) != 5:
+        raise ValueError(
+            f'cron= takes five fields (minute, hour, day, month, weekday), as in "0 9 * * MON", not {cron!r}.'
+        )
+    return {"cron": cron, "tz": zone}
+
+
+@functools.lru_cache(maxsize=256)
+def _next_on_calendar(cron: str, tz: str, second: int) -> float:
+    cronsim = _library("cronsim", "cron=")
+    try:
+        zone = UTC if tz == "UTC" else zoneinfo.ZoneInfo(tz)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, IsADirectoryError):
+        advice = 'Use an IANA name, such as "Europe/Berlin". On a system with no zones at all, run: pip install tzdata'
+        raise ValueError(f"tz={tz!r} is no time zone. {advice}") from None
+    try:
+        for moment in cronsim.CronSim(cron, datetime.fromtimestamp(second, zone)):
+            if moment.timestamp() > second:  # in an hour that comes twice, cronsim may give one of its first pass
+                return float(moment.timestamp())
+    except cronsim.CronSimError as error:
+        raise ValueError(f"cron={cron!r} is not valid, or never comes: {str(error).lower()}.") from None
+    raise ValueError(f"cron={cron!r} never comes.")
+
+
+def _next_time(schedule: _Dict, moment: float) -> float | None:
+    """When a timer is next due after a moment, however many times it has missed. None if it does not repeat."""
+    if "cron" in schedule:
+        return _next_on_calendar(schedule["cron"], schedule["tz"], math.floor(moment))
+    if "every" not in schedule:
+        return None
+    # It is counted from the first due time, so that rounding does not add up.
+    every, first = schedule["every"], schedule["first"]
+    periods = max(0, (moment - first) // every + 1)
+    periods += first + periods * every <= moment
+    return float(first + periods * every)
+
+
+class _Clock(Protocol):
+    """A clock that is not the real one."""
+
+    def now(self) -> float: ...
+
+    @property
+    def is_running(self) -> bool: ...
+
+
+class _PythonClocks:
+    """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks, through time-machine.
+
+    They share one journey of time-machine's, since it can end its journeys only in the reverse of their order.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # for all that follows
+        self._clocks: list[_Clock] = []
+        self._journey: Any = None
+        self._traveller: Any = None
+        self._real: Callable[[], float] | None = None
+
+    def real_time(self) -> float:
+        return (self._real or time.time)()
+
+    def follow(self, clock: _Clock) -> None:
+        """It raises if time-machine is missing. A test's own freezegun keeps the clocks, as the two cannot mix."""
+        if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
+            return
+        time_machine = _library("time_machine", "Moving Python's clocks")
+        with self._lock:
+            if not self._clocks:
+                self._journey = time_machine.travel(time.time())
+                self._traveller, self._real = self._journey.start(), time_machine.escape_hatch.time.time
+            self._clocks.append(clock)
+            self.update()
+
+    def update(self) -> None:
+        """To be called when a clock has moved."""
+        with self._lock:
+            if self._clocks:
+                # Apart, so that the conversion to nanoseconds is exact.
+                seconds, fraction = divmod(self._clocks[-1].now(), 1)
+                self._traveller.move_to(int(seconds), tick=self._clocks[-1].is_running)
+                if fraction:
+                    self._traveller.shift(round(fraction, 6))
+                time.time()  # a running clock starts at its first reading
+
+    def leave(self, clock: _Clock) -> None:
+        with self._lock:
+            if clock in self._clocks:
+                self._clocks.remove(clock)
+                self.update()
+                if not self._clocks:
+                    self._real = None
+                    self._journey.stop()
+
+
+_python_clocks = _PythonClocks()
 
 
 # ==== Databases =======================================================================================================
@@ -741,10 +860,10 @@ class _Database:
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
 
     @classmethod
-    def open(cls, path: str, synchronous: str) -> Self:
+    def open(cls, path: str, synchronous: str, vfs: str | None = None) -> Self:
         """Opens a file that exists."""
         with _touching(path):
-            db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE))
+            db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE, vfs=vfs))
         try:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
                 raise _Outage("StorageError", f"{path}: the file is read-only")
@@ -1272,7 +1391,8 @@ class _Host:
     rehearsing = False  # whether it works on copies, and so must keep its work to itself
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
-        self.now: Callable[[], float] = clock or (lambda: time.time())
+        self.now: Callable[[], float] = clock or _python_clocks.real_time
+        self.has_own_clock = clock is not None
         self.leases: set[_Lease] = set()
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
@@ -1382,7 +1502,17 @@ class _Here(threading.local):
 _here = _Here()
 _waits = threading.Lock()  # guards every turn's holder and queue
 _hosts: list[_Host] = []  # open in this process, the one that wins first
-_operating: contextvars.ContextVar[tuple[_Host, str] | None] = contextvars.ContextVar("melee", default=None)
+
+
+class _Run(NamedTuple):
+    """One run of an operation."""
+
+    host: _Host
+    idempotency_key: str
+    attempt: int
+
+
+_operating: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("melee", default=None)
 
 
 class _Turn:
@@ -1460,7 +1590,7 @@ class _Turn:
 def _nearby_hosts() -> list[_Host]:
     if lease := _here.lease:
         return [lease.host] if lease.host.rehearsing else [lease.host, *_hosts]
-    return [operating[0], *_hosts] if (operating := _operating.get()) else _hosts[:]
+    return [operating.host, *_hosts] if (operating := _operating.get()) else _hosts[:]
 
 
 def _find_host(class_name: str | None = None) -> _Host:
@@ -1499,8 +1629,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _never_free(thing: object) -> None:
-    """Keeps a forked child from closing its parent's databases, which would checkpoint from stale state."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    """Keeps a forked child from closing its parent's databases, as apsw too would when the child exits.
+
+    That could checkpoint from stale state, or wait for a lock of SQLite's that a thread of the parent had at the fork.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((thing, apsw)))
 
 
 def _on_trio_thread() -> bool:
@@ -1514,6 +1647,17 @@ def now() -> float:
         return lease.host.now()
     hosts = _nearby_hosts()
     return hosts[0].now() if hosts else time.time()
+
+
+class _ClockVfs(apsw.VFS):
+    """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
+
+    def __init__(self, base: str = "") -> None:
+        self.name = f"melee-{id(self)}"
+        super().__init__(self.name, base)
+
+    def xCurrentTimeInt64(self) -> int:
+        return math.floor(now() * 1000 + 0.001) + 210_866_760_000_000  # milliseconds since Julian day 0
 
 
 # ==== Transactions ====================================================================================================
@@ -1677,8 +1821,8 @@ class _Folder:
             return os.listdir(self / folder)
         return []
 
-    def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
-        return _Database.open(path, synchronous if self.durable else "OFF")
+    def connect(self, path: str, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
+        return _Database.open(path, synchronous if self.durable else "OFF", vfs.name if vfs else None)
 
     @contextlib.contextmanager
     def look_at(self, path: str) -> Iterator[_Database]:
@@ -1718,12 +1862,12 @@ class _Folder:
             raise _storage_error(path, error) from error
         return True
 
-    def create(self, path: str, image: bytes, synchronous: str = "NORMAL") -> _Database:
+    def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
         """Makes a database from a ready image, which is ten times as quick as running its schema."""
         if os.path.exists(path + "-wal"):  # it would be replayed over the new file
             self.remove(path)
         self.write(path, image, settle=False)  # SQLite syncs the folder when it first writes the -wal
-        return self.connect(path, synchronous)
+        return self.connect(path, synchronous, vfs)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -1914,8 +2058,8 @@ class _Folder:
 class _Readers:
     """Connections that only read a database, a few of which are kept. A thread owns the one that it has taken."""
 
-    def __init__(self, folder: _Folder, path: str) -> None:
-        self._folder, self._path, self._idle = folder, path, list[_Database]()
+    def __init__(self, connect: Callable[[], _Database]) -> None:
+        self._connect, self._idle = connect, list[_Database]()
 
     @contextlib.contextmanager
     def one(self) -> Iterator[_Database]:
@@ -1923,7 +2067,7 @@ class _Readers:
         try:
             db = idle.pop()
         except IndexError:
-            db = self._folder.connect(self._path)
+            db = self._connect()
         try:
             yield db
         finally:
@@ -1940,7 +2084,7 @@ class _Readers:
 class _Rehearsal(_Folder):
     """A data folder whose databases are copied into memory as they are opened, so that nothing changes."""
 
-    def connect(self, path: str, synchronous: str = "NORMAL") -> _Database:
+    def connect(self, path: str, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
         twin = _Database.in_memory(path)
         with contextlib.closing(super().connect(path)) as source:
             source.run("PRAGMA synchronous = NORMAL")  # closing it may checkpoint
@@ -1948,7 +2092,7 @@ class _Rehearsal(_Folder):
                 backup.step()
         return twin
 
-    def create(self, path: str, image: bytes, synchronous: str = "NORMAL") -> _Database:
+    def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
         db = _Database.in_memory(path)
         db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])
         return db
@@ -2085,7 +2229,7 @@ class _Store(_StoreView):
         self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # those that are known to be there
-        self._readers = _Readers(folder, self.path)
+        self._readers = _Readers(functools.partial(folder.connect, self.path))
         self._unsynced = threading.Event()
         self._open()
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
@@ -2319,10 +2463,16 @@ class _Store(_StoreView):
 # A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
 
 _AT_ONCE, _FIRST = -(2.0**60), -(2.0**61)  # due times: in order of arrival, and for what an object was suspended on
-_TIMER_KEY = "on_timer"
-_TIMER_AT = (
-    "(SELECT min(coalesce(body ->> 'due', due)) FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)"
-)
+_ON_TIMER = "on_timer"  # the method of a timer that names none, and so also its key
+_IN_ORDER = "ORDER BY due, kind DESC, seq"
+_SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
+    VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
+_CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
+_TIMERS = f"WHERE (object, queue, +kind) = (?1, 'own', 'timer') {_IN_ORDER} LIMIT ?2"
+# The first test spares an object with no timer a walk through its delayed messages.
+_TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
+    THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
+        WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
 _FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
 _FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 _STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
@@ -2347,6 +2497,16 @@ class _Job(NamedTuple):
     def is_inbound(self) -> bool:
         return "receipt" in self.body or self.sender not in (None, self.object)
 
+    @property
+    def method(self) -> str:
+        return str(self.body.get("method", _ON_TIMER))
+
+    def timer_facts(self) -> _Dict:
+        """A timer as users see it. One that its object is suspended on keeps its own time in its body."""
+        body = self.body
+        facts = {"key": self.key, "method": self.method, "args": body.get("args", []), "at": body.get("due", self.due)}
+        return facts | {name: body.get(name) for name in ("every", "cron", "tz")}
+
 
 def _job_from(row: Sequence[Any]) -> _Job:
     return _Job._make((*row[:-1], _loads(row[-1])[0]))
@@ -2359,7 +2519,9 @@ def _jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_Job]
 class _Task(NamedTuple):
     """What the agenda hands out. Its subject is an object's name, or what the kind says."""
 
-    kind: Literal["own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "sweep"]
+    kind: Literal[
+        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+    ]
     subject: Any = None
 
 
@@ -2505,7 +2667,7 @@ class _Effects:
     def add(self, job: _Job, encode: Callable[[Any], str] = _dumps) -> None:
         """Stores a job of this object's, in place of any that has its place or its key. `encode` may limit its size."""
         body = encode(job.body)
-        if job.key is not None and job.kind != "timer":
+        if job.key is not None:
             self._note_key(len(self.statements), job.key, job.kind)
         seq = job.seq or next(self._store.serial)
         sql = "REPLACE INTO jobs VALUES (?2, ?1, ?3, ?4, ?5, ?6, iif(?7, ?1, NULL), ?8, ?9, ?10, ?11)"
@@ -2513,15 +2675,27 @@ class _Effects:
         if job.kind == "operation" and job.seq is None:
             self.tasks.append(_Task("operation", seq))
 
-    def set_timer(self, due: float, body: _Dict, cause: str | None = None, key: str = _TIMER_KEY) -> None:
-        sql = "REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body) VALUES (?2, ?1, 'own', 'timer'"
-        self._add(f"{sql}, ?3, ?4, ?5, ?6)", next(self._store.serial), due, key, cause, _dumps(body) if body else "{}")
+    def set_timer(self, key: str | None, due: float, body: _Dict, cause: str | None = None) -> None:
+        self._add(_SET_TIMER, next(self._store.serial), key, due, cause, self._spooled(_encode(body)))
 
-    def cancel_timer(self, key: str = _TIMER_KEY) -> None:
-        self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)", key)
+    def cancel_timer(self, key: str | None) -> None:
+        self._add(_CANCEL_TIMER, key)
+
+    def timers(self, name: str) -> list[_Dict]:
+        """The object's timers as this step has left them so far, soonest first."""
+        timers = {job.key: job for job in _jobs(self._store.run, _TIMERS, name, -1)}
+        for sql, params in self.statements:
+            if sql is _CANCEL_TIMER:
+                timers.pop(params[0], None)
+            elif sql is _SET_TIMER:
+                seq, key, due, _, body = params
+                body = json.loads(body() if callable(body) else body)
+                timers[key] = _Job(seq, name, "own", "timer", due, key, body=body)
+        return [job.timer_facts() for job in sorted(timers.values(), key=lambda job: (job.due, job.seq))]
 
     def remove(self, job: _Job) -> None:
-        if job.key is not None and job.kind != "timer":
+        """Drops a message or an operation."""
+        if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
             self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
@@ -2899,15 +3073,13 @@ class _ObjectFile:
     xUnlock = xSync = xClose = xCheckReservedLock = xDeviceCharacteristics = xLock
 
 
-class _PageVfs(apsw.VFS):
-    def __init__(self) -> None:
-        self._name, self._opening = f"melee-{id(self)}", threading.local()
-        super().__init__(self._name, "unix")
+class _PageVfs(_ClockVfs):
+    _opening = threading.local()
 
     def connect(self, file: _ObjectFile) -> apsw.Connection:
         self._opening.file = file
         try:
-            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self._name)
+            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self.name)
         finally:
             del self._opening.file
 
@@ -2928,7 +3100,7 @@ class _PageVfs(apsw.VFS):
         pass
 
 
-_page_vfs = functools.cache(_PageVfs)
+_page_vfs = functools.cache(lambda: _PageVfs("unix"))
 
 
 def _wait_for_lock(descriptor: int, path: str) -> None:
@@ -3468,7 +3640,9 @@ class _Import:
         if seq == 0:
             cause, is_fatal = body.pop("error", None), body.pop("fatal", False)
             body |= {"due": due} if is_fatal else {}
-            return job._replace(kind="timer", due=_FIRST if is_fatal else due, key=_TIMER_KEY, cause=cause)
+            if "every" in body and due > body["first"]:  # it has fired, and at the latest then
+                body["since"] = due - body["every"]
+            return job._replace(kind="timer", due=_FIRST if is_fatal else due, key=_ON_TIMER, cause=cause)
         if target == "operation":
             return job._replace(queue="operation", kind="operation", due=due or _AT_ONCE)
         if "origin" in body:  # a message that its receiver died on, of which its sender has the original
@@ -3662,7 +3836,12 @@ class _SharedDatabase:
         self._migrated: _Schema | None = None
         self._writer: _Database | None = None
         self.wal: _Wal | None = None
-        self._readers = _Readers(folder, self.path)
+        self._readers = _Readers(self._open)
+        # A VFS that is written in Python costs time, so there is one only if SQL has to follow a clock of ours.
+        self._vfs = _ClockVfs() if host.has_own_clock else None
+
+    def _open(self) -> _Database:
+        return self.folder.connect(self.path, "FULL", self._vfs)
 
     @property
     def last_id(self) -> int:
@@ -3679,7 +3858,7 @@ class _SharedDatabase:
         if self.is_open:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
-            self._readers = _Readers(self.folder, self.path)
+            self._readers = _Readers(self._open)
         if self.wal:
             self.wal.forked()
         self._writer, self.wal, self.turn = None, None, _Turn("app.db")
@@ -3717,8 +3896,8 @@ class _SharedDatabase:
         if not self.folder.exists(self.path):
             with self.folder.alone():
                 if not self.folder.exists(self.path):
-                    db = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL")
-        db = db or self.folder.connect(self.path, "FULL")
+                    db = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL", self._vfs)
+        db = db or self._open()
         try:
             if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
                 self.wal = _Wal(self.path, durable=True)
@@ -3974,6 +4153,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 # What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
 
 _HOOKS = ("setup", "on_timer", "on_load")
+_UNRESERVED = ("timers",)  # names of Durable's that a class may take for a method of its own
 
 
 class _Step(_Transaction):
@@ -4002,6 +4182,25 @@ class _Step(_Transaction):
         if after is not None:
             return self.host.now() + _seconds(after, "after")
         return None if at is None else _instant(at, "at")
+
+    def schedule(self, after: Any, at: Any, every: Any, cron: Any, tz: Any) -> tuple[float, _Dict]:
+        """A timer's first due time, and what it stores in order to repeat."""
+        due, moment = self.due(after, at), self.host.now()
+        if cron is not None:
+            if due is not None or every is not None:
+                raise TypeError("cron= takes the place of after=, at= and every=. Give only one.")
+            schedule = _cron_schedule(cron, tz)
+            return cast(float, _next_time(schedule, moment)), schedule | {"since": moment}
+        if tz is not None:
+            raise TypeError("tz= is the zone of cron=. With at=, give an aware datetime.")
+        if every is None:
+            if due is None:
+                raise TypeError("timer() takes after=, at= or every=, or else cron=.")
+            return due, {}
+        if (period := _seconds(every, "every")) < 0.001:
+            raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
+        due = moment + period if due is None else due
+        return due, {"every": period, "first": due}
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -4269,7 +4468,8 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
 
     if "_melee_handle" not in vars(cls):
         methods = {name: _Method(cls.__name__, name, m) for name, m in _members(cls).items() if _is_method(m)}
-        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in vars(Durable)}
+        ours = vars(Durable).keys() - _UNRESERVED
+        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
         namespace = {"__slots__": (), "_class_name": cls.__name__, "_methods": methods, "_public": public}
         forwarders = {name: forwarder(method) for name, method in public.items()}
         cls._melee_handle = type(f"{cls.__name__}Handle", (_Handle,), namespace | forwarders)
@@ -4285,6 +4485,16 @@ def _addressee(method: Callable[..., Any], user: str) -> tuple[_Handle, _Method]
     return handle, handle._methods[method.__name__]
 
 
+def _own_method(method: Callable[..., Any], name: str, user: str) -> _Method:
+    """The method behind `self.method`, for an object of that name to run later."""
+    handle, own = _addressee(method, user)
+    if handle._name != name:
+        raise TypeError(f"{user} takes a method of this object, such as self.done.")
+    if inspect.iscoroutinefunction(own.function) or inspect.isgeneratorfunction(own.function):
+        raise TypeError(f"{user} takes a plain def, and {own.title} is async or uses yield.")
+    return own
+
+
 def _object_id(id: str | tuple[str, ...]) -> str:
     if isinstance(id, tuple):
         id = "/".join(quote(_text(part, "A part of an id"), safe="") for part in id)
@@ -4298,7 +4508,7 @@ class _Page(list[_Record]):
 
 
 class Durable:
-    """A named, long-lived object with its own SQLite file and one timer. Subclass it, and add methods."""
+    """A named, long-lived object with its own SQLite file and timers. Subclass it, and add methods."""
 
     _melee_handle: ClassVar[type[_Handle]]
     _melee_storage: _Storage
@@ -4351,7 +4561,7 @@ class Durable:
         """Runs each time an instance is made, to fill caches. It may only read."""
 
     def on_timer(self) -> None:
-        """Runs when the timer fires."""
+        """Runs when a timer fires that names no other method."""
         self.log.warning("has a timer, but its class has no on_timer")
 
     @property
@@ -4372,34 +4582,52 @@ class Durable:
 
     def timer(
         self,
-        *,
+        method: Callable[..., Any] | None = None,
+        *args: Any,
+        key: str | None = None,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
         every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
     ) -> None:
-        """Sets the one timer, in place of any other. With `every` it repeats, without drift."""
-        step = self._melee_storage._step.alive()
-        due, body = step.due(after, at), {}
-        if every is not None:
-            period = _seconds(every, "every")
-            if period < 0.001:
-                raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
-            due = step.host.now() + period if due is None else due
-            body = {"every": period, "first": due}
-        if due is None:
-            raise TypeError("timer() takes after=, at= or every=.")
-        step.change(step.effects.set_timer, due, body)
+        """Sets a timer that runs `method(*args)`, by default `on_timer()`, in place of any other under its `key`.
 
-    def cancel_timer(self) -> None:
-        """Clears the timer, if it is set."""
+        The key is by default the method's name. With `every` it repeats without drift, and with `cron` by the calendar.
+        """
         step = self._melee_storage._step.alive()
-        step.change(step.effects.cancel_timer)
+        body = _timer_call(self, method, args)
+        due, schedule = step.schedule(after, at, every, cron, tz)
+        key = body["method"] if key is None else _text(key, "A timer's key")
+        step.change(step.effects.set_timer, key, due, body | schedule)
+
+    def cancel_timer(self, key: str | Callable[..., Any] = _ON_TIMER) -> None:
+        """Clears the timer under a key, or under a method's name, if it is set."""
+        step = self._melee_storage._step.alive()
+        step.change(step.effects.cancel_timer, _text(key.__name__ if callable(key) else key, "A timer's key"))
+
+    def timers(self) -> builtins.list[_Dict]:
+        """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
+        step = self._melee_storage._step.alive()
+        return step.use(step.effects.timers, step.name)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_storage._step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
+
+
+def _timer_call(instance: Durable, method: Callable[..., Any] | None, args: Sequence[Any]) -> _Dict:
+    """What a timer stores of the call that it is to make."""
+    if method is None or method == instance.on_timer:
+        if not args:  # which also suits a class that has no on_timer of its own
+            return {"method": _ON_TIMER}
+        method = instance.on_timer
+    if not hasattr(method, "__self__"):
+        raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
+    own = _own_method(method, instance.storage._step.name, "timer()")
+    return {"method": own.name, "args": own.arguments(args)}
 
 
 class _Outbox:
@@ -4484,9 +4712,7 @@ class _Outbox:
     def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
         if method is None:
             return None
-        handle, own = _addressee(method, f"{role}=")
-        if handle._name != self._storage._step.name:
-            raise TypeError(f"{role}= takes a method of this object, such as self.done.")
+        own = _own_method(method, self._storage._step.name, f"{role}=")
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
         return own.name
@@ -4601,12 +4827,20 @@ def sender() -> str | None:
     return steps[-1].sender if steps else None
 
 
+def _current_run(asker: str) -> _Run:
+    if (run := _operating.get()) is None:
+        raise Error(f"{asker}() is for use inside an @operation that outbox.start has started.")
+    return run
+
+
 def idempotency_key() -> str:
     """Inside an operation, a key that stays the same through its retries and through crashes."""
-    operating = _operating.get()
-    if operating is None:
-        raise Error("idempotency_key() is for use inside an @operation that outbox.start has started.")
-    return operating[1]
+    return _current_run("idempotency_key").idempotency_key
+
+
+def attempt() -> int:
+    """Inside an operation, which run this is. It counts from 1, through retries and restarts."""
+    return _current_run("attempt").attempt
 
 
 def read(handle: Durable) -> Any:
@@ -4947,6 +5181,19 @@ def _reachable(functions: Iterable[Any]) -> list[Any]:
     return values
 
 
+def _clock_readings(cls: type) -> Iterator[_Fault]:
+    """Where a class's methods call `time.time()`, `datetime.now()` or `date.today()`, under whatever name."""
+    for function in map(inspect.unwrap, filter(_is_method, _members(cls).values())):
+        for node in ast.walk(_definition(function) or ast.Pass()):
+            if isinstance(node, ast.Call):
+                first, *rest = (written := ast.unparse(node.func)).split(".")
+                value = function.__globals__.get(first)
+                home = ["time"] if getattr(value, "__self__", None) is time else []
+                called = ".".join([*home, getattr(value, "__name__", first), *rest])
+                if re.fullmatch(r"time\.time(_ns)?|(datetime\.)?(datetime\.(now|utcnow|today)|date\.today)", called):
+                    yield _Fault(function.__code__.co_filename, node.lineno, f"{cls.__name__} calls {written}()")
+
+
 @functools.lru_cache(maxsize=256)
 def _compile_module(source: bytes, path: str) -> types.CodeType:
     if b"\0" in source:
@@ -5044,7 +5291,7 @@ def _import_fault(error: BaseException, root: Path, path: Path) -> _Fault:
 # What costs time is cached by the text it came from, so a reload or a sandbox pays only for what is new.
 
 _RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {
-    *(*_HOOKS, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_handle"),
+    *(*_HOOKS, *_UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_handle"),
     *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
 }
 
@@ -5127,6 +5374,17 @@ class _Program:
                 result = f" -> {ast.unparse(node.returns)}" if node and node.returns else ""
                 lines.append(f"    def {method.name}({parameters}){result}: ...")
         return "\n".join(lines) + "\n"
+
+
+def _move_python_clocks(program: _Program, clock: _Clock) -> None:
+    """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
+    try:
+        _python_clocks.follow(clock)
+    except Error as missing:
+        for reading in (each for built in program.classes.values() for each in _clock_readings(built.type)):
+            raise Error(
+                f"{reading}, which would give the wrong time. Use melee.now(), or move it too. {missing}"
+            ) from None
 
 
 def _folder_name(class_name: str) -> str:
@@ -5484,6 +5742,8 @@ class _Agenda:
     def __init__(self) -> None:
         self.running: set[_Task] = set()
         self.wake: Callable[[float], None] = lambda due: None
+        self.reorder: Callable[[deque[tuple[float, _Task]]], None] | None = None  # a seed's, for the tasks that are due
+        self._latest = -math.inf  # time that `take` was given
         self._dues: dict[_Task, float] = {}
         self._later: list[tuple[float, int, _Task]] = []  # these two also hold entries that were replaced
         self._ready: deque[tuple[float, _Task]] = deque()
@@ -5513,9 +5773,15 @@ class _Agenda:
     def take(self, time: float, limit: float = math.inf) -> _Task | None:
         """The next task that is due, unless `limit` are running."""
         with self._lock:
+            if time < self._latest - 1:  # the clock has been set back
+                self._dues[_Task("clock")] = 0
+                self._enter(_Task("clock"), 0)
+            self._latest = time
             while self._later and self._later[0][0] <= time:
                 due, _, task = heapq.heappop(self._later)
                 self._ready.append((due, task))
+            if self.reorder:
+                self.reorder(self._ready)
             while self._ready and len(self.running) < limit:
                 due, task = self._ready.popleft()
                 if self._dues.get(task) == due and task not in self.running:
@@ -5624,6 +5890,8 @@ class _Object:
     """An object as its visitor has it. Its columns are as last committed."""
 
     lease: _Lease  # its visitor's
+    arrived = 0.0  # when that visitor came, which may be long before its turn
+    left = math.inf  # when the last one went
     file: _ObjectFile | None = None  # opened when it is first needed
     built: _Class | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
@@ -5735,6 +6003,7 @@ class _Objects:
         if lease.before_visit:
             lease.before_visit()
         self.recover()
+        arrived = self.host.now()
         with _waits:
             lease.check()
             if (turn := self._visited.get(name)) is None:
@@ -5744,10 +6013,14 @@ class _Objects:
         if must_wait:
             turn.wait(lease)
         try:
-            return self.load(turn, lease)
+            obj = self.load(turn, lease)
         except BaseException:
             turn.release(lease)
             raise
+        obj.arrived = arrived
+        if arrived - obj.left >= _IDLE_SECONDS:  # on a clock that has been moved, as it would have been unloaded by now
+            obj.instance = None
+        return obj
 
     def load(self, turn: _ObjectTurn, lease: _Lease) -> _Object:
         with _waits:
@@ -5765,7 +6038,7 @@ class _Objects:
         return obj
 
     def leave(self, obj: _Object, *, keep: bool) -> None:
-        turn, lease = obj.turn, obj.lease
+        turn, lease, obj.left = obj.turn, obj.lease, self.host.now()
         lease.see(obj.wal, obj.commit)
         if not keep or obj.number is None or obj.is_stale:
             obj.is_stale = True
@@ -5994,6 +6267,7 @@ class _Event(NamedTuple):
     kind: Literal["setup", "load", "call", "timer", "message", "operation", "consumer"]
     name: str
     method: str
+    job: _Job | None
     at: float
     seconds: float
     error: BaseException | None
@@ -6045,10 +6319,14 @@ def _reason(reject: Reject) -> Any:
         return str(too_large)
 
 
-def _message_arguments(message: _Dict) -> list[Any]:
-    """A message's arguments, led by the reply or the unknown result that it reports, if it does."""
-    lead = [_reply(message["reply"])] if "reply" in message else [UNKNOWN] if "unknown" in message else []
-    return [*lead, *_cross_each(message["args"])]  # a copy, since a message that fails is stored
+def _job_arguments(body: _Dict) -> list[Any]:
+    """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
+    lead = [_reply(body["reply"])] if "reply" in body else [UNKNOWN] if "unknown" in body else []
+    return lead + _cross_each(body["args"]) if body.get("args") else lead  # a copy, since a job that fails is stored
+
+
+class _CutShort(Exception):
+    """Under a seed, this undoes a job just before its commit, as a crash might. The job is then run again."""
 
 
 class _NeighbourOutage(_Outage):
@@ -6057,7 +6335,15 @@ class _NeighbourOutage(_Outage):
 
 def _message_facts(job: _Job) -> _Dict:
     kind = "Inbound" if job.is_inbound else "Internal"
-    return {"type": "Message", "kind": kind, "method": job.body.get("method", "on_timer")}
+    return {"type": "Message", "kind": kind, "method": job.method}
+
+
+def _rearmed(timer: _Job, time: float) -> _Dict:
+    """A timer's body after a firing. With `since`, the time of that, it can tell if the clock is later set back."""
+    body = timer.body | {"since": time}
+    body.pop("failures", None)
+    body.pop("due", None)
+    return body
 
 
 def _warn_unheard(job: _Job, reply: _Dict) -> None:
@@ -6082,6 +6368,7 @@ class _Steps:
     """Runs objects' code. Its caller is visiting the object that it hands in."""
 
     observer: Callable[[_Event], None] | None = None
+    liberty: Callable[[str], bool] | None = None  # under a seed: whether to do what is described, as production might
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
         self.host, self.objects, self.store = host, objects, objects.store
@@ -6118,7 +6405,7 @@ class _Steps:
 
     def step(self, obj: _Object, kind: Any, method: str, args: Sequence[Any] = (), job: _Job | None = None) -> Any:
         """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
-        with self.observed(kind, obj.turn.name, method), _Commit(self.objects, obj) as effects:
+        with self.observed(kind, obj.turn.name, method, job), _Commit(self.objects, obj) as effects:
             if job:
                 self._use_up(effects, job)
             result = self.run(obj, method, args, job)
@@ -6131,20 +6418,22 @@ class _Steps:
                     effects.reply(job, {"status": "Accepted", "value": result}, self.host.now())
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
+            if job and self.liberty and self.liberty(f"{kind} {obj.name} -> {method} was cut short, and run again"):
+                raise _CutShort
             return result
 
-    def observed(self, kind: Any, name: str, method: str) -> contextlib.AbstractContextManager[None]:
-        return _Observation(self.observer, kind, name, method, self.host.now()) if self.observer else _UNOBSERVED
+    def observed(
+        self, kind: Any, name: str, method: str, job: _Job | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        return _Observation(self.observer, kind, name, method, job, self.host.now()) if self.observer else _UNOBSERVED
 
     def _use_up(self, effects: _Effects, job: _Job) -> None:
-        if job.kind == "timer" and "every" in job.body:
-            # It is counted from the first due time, so that rounding does not add up.
-            every, first, time = job.body["every"], job.body["first"], self.host.now()
-            periods = max(0, (time - first) // every + 1)
-            periods += first + periods * every <= time
-            effects.set_timer(first + periods * every, {"every": every, "first": first})
-        else:
+        if job.kind != "timer":
             effects.remove(job)
+        elif (due := _next_time(job.body, time := self.host.now())) is None:
+            effects.cancel_timer(job.key)
+        else:
+            effects.set_timer(job.key, due, _rearmed(job, time))
 
     # Projections
 
@@ -6247,6 +6536,8 @@ class _Steps:
 
     def _activate(self, obj: _Object) -> None:
         """Has an instance ready for a step, or raises Suspended."""
+        if obj.instance and self.liberty and self.liberty(f"the instance of {obj.name} was dropped"):
+            obj.instance = None
         is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
             built = self.instantiate(obj)
@@ -6275,6 +6566,7 @@ class _Steps:
         """Readies an object for a call or a message. What was overdue has been caught up with."""
         if obj.number is None:
             self._create(obj, create)
+            obj.arrived = self.host.now()  # for a timer that its setup has set for now
             self.catch_up(obj)
             if obj.number is None:  # its first firing destroyed it
                 self._create(obj, create)
@@ -6289,11 +6581,11 @@ class _Steps:
         return obj.turn.class_name not in self.host.program.classes
 
     def catch_up(self, obj: _Object, limit: int | None = None) -> _Outage | None:
-        """Does the object's own jobs that are due, so that nothing which arrives now overtakes them.
+        """Does the object's own jobs that were due when its visitor arrived, so that the visitor overtakes none.
 
         If a message is stuck on another object's outage, it gives that. Calls may go past it, but no message.
         """
-        if obj.due is None or obj.due > (time := self.host.now()) or self.is_orphan(obj) or self.host.rehearsing:
+        if obj.due is None or obj.due > (time := obj.arrived) or self.is_orphan(obj) or self.host.rehearsing:
             return None
         for _ in range(1 if limit else _BATCH):
             for job in itertools.islice(self._due_jobs(obj, time), limit):
@@ -6317,7 +6609,7 @@ class _Steps:
         newest, start = next(self.store.serial), _FIRST
         where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {also}"
         while obj.due is not None and obj.due <= time and not obj.suspension:
-            jobs = _jobs(self.store.run, f"{where} ORDER BY due, kind DESC, seq LIMIT 1", obj.name, start, time, newest)
+            jobs = _jobs(self.store.run, f"{where} {_IN_ORDER} LIMIT 1", obj.name, start, time, newest)
             if not jobs:
                 return
             yield jobs[0]
@@ -6355,12 +6647,12 @@ class _Steps:
         except Suspended:
             return {"status": "Suspended"}
         try:
+            result = self.step(obj, job.kind, job.method, _job_arguments(job.body), job)
             if job.kind == "timer":
-                self.step(obj, "timer", "on_timer", job=job)
-                _log.info("timer %s -> on_timer", _printable(obj.name))
-                return {"status": "Accepted", "value": None}
-            result = self.step(obj, "message", job.body["method"], _message_arguments(job.body), job)
+                _log.info("timer %s -> %s", _printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
+        except _CutShort:
+            return self.perform(obj, job)
         except BaseException as error:
             if _is_ctrl_c(error) or obj.lease.cut:
                 raise
@@ -6374,11 +6666,11 @@ class _Steps:
     def blame(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
         """Deals with a job whose step has been rolled back."""
         if job.kind == "timer" and not isinstance(error, Defect):
-            failures, cause = job.body.get("failures", 0) + 1, _explain(error)
-            body = {name: job.body[name] for name in ("every", "first") if name in job.body} | {"failures": failures}
+            failures, cause, time = job.body.get("failures", 0) + 1, _explain(error), self.host.now()
+            wait, title = _backoff(failures), f"timer {obj.name} -> {job.method}"
             with _Commit(self.objects, obj) as effects:
-                effects.set_timer(self.host.now() + _backoff(failures), body, cause)
-            _log_failure(error, f"timer {obj.name} -> on_timer failed, and is tried again in {_backoff(failures):g} s")
+                effects.set_timer(job.key, time + wait, _rearmed(job, time) | {"failures": failures}, cause)
+            _log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
             return {"status": "Failing", "cause": cause}
         if isinstance(error, Reject):
             return self._refuse(obj, job, {"status": "Rejected", "reason": _reason(error)})
@@ -6407,6 +6699,18 @@ class _Steps:
         next_step = f"Fix the code, then type: {_command_for('resume', obj)}"
         _log_failure(error, f"{obj.name} is suspended on {_describe_on(on)}. {next_step}")
 
+    def follow_clock_back(self) -> None:
+        """Brings in the repeating timers whose next time was worked out on a clock that has since been set back."""
+        # A calendar timer sits out a step of under a minute, which would only repeat its last firing.
+        ahead = """kind = 'timer' AND key NOT NULL AND due > ?1 AND body ->> 'since' > ?1
+            AND (body ->> 'every' NOT NULL OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
+        for (name,) in self.store.scan(f"SELECT DISTINCT object FROM jobs NOT INDEXED WHERE {ahead}", self.host.now()):
+            with _Visit(self.objects, name) as obj, _Commit(self.objects, obj) as effects:
+                for job in _jobs(self.store.run, f"WHERE object = ?2 AND {ahead}", time := self.host.now(), name):
+                    body: _Dict = job.body | {"since": time} | ({"first": time} if "every" in job.body else {})
+                    due = time + _backoff(body["failures"]) if "failures" in body else _next_time(body, time)
+                    effects.set_timer(job.key, cast(float, due), body, job.cause)
+
     def verify(self, obj: _Object, but: int | None = None) -> None:
         """Raises unless the code has every method and operation that the object's stored work names."""
         program, own_class = self.host.program, obj.turn.class_name
@@ -6420,7 +6724,7 @@ class _Steps:
                 raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
             receivers_class = program.current_name(receiver).partition("/")[0]
             for class_name, name in [(receivers_class, method), *((own_class, name) for name in own)]:
-                if name:
+                if name and name != _ON_TIMER:  # which every class has
                     program.class_named(class_name).method(name, public=False)
 
 
@@ -6757,7 +7061,8 @@ class _Owner(_Worker):
 
     def keep_timeline(self) -> None:
         def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
-            self.timeline.append(event if event.error is None else (*event[:5], _headline(event.error)[:500]))
+            kind, name, method, _, at, seconds, error = event
+            self.timeline.append((kind, name, method, None, at, seconds, error and _headline(error)[:500]))
 
         self.steps.observer = note
 
@@ -6771,7 +7076,7 @@ class _Owner(_Worker):
                     _log.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
             self.program, self.store.current_name = program, program.current_name
         self.checkpointer.move_files()
-        tasks = [_Task("plan"), *(_Task("feed", feed) for feed in self.objects.feeds.all())]
+        tasks = [_Task("plan"), _Task("clock"), *(_Task("feed", feed) for feed in self.objects.feeds.all())]
         # A failing timer deserves a try under new code.
         tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
         tasks += [_Task("projections", name) for name, built in program.classes.items() if built.projection]
@@ -6895,7 +7200,7 @@ class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
     def __init__(self, worker: _Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._shared = worker.store, worker.shared
+        self._store, self._shared, self._liberty = worker.store, worker.shared, worker.steps.liberty
         self._name, self._topic, self._entries = name, topic, entries
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
@@ -6905,6 +7210,8 @@ class _Batch:
         with self._shared.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
+            if self._liberty and not failure and self._liberty(f"consumer {self._name} was cut short, and run again"):
+                raise _CutShort
             self._move_cursor()
         if failure:
             raise failure
@@ -6950,8 +7257,8 @@ class _Batch:
 class _Consumers:
     """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
 
-    def __init__(self, worker: _Owner) -> None:
-        self.worker = worker
+    def __init__(self, worker: _Owner, batch: int) -> None:
+        self.worker, self._batch = worker, batch
         self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
 
     def consume(self, name: str) -> None:
@@ -6960,7 +7267,7 @@ class _Consumers:
             return
         (topic, function), count = program.consumers[name], len(entries)
         try:
-            with worker.steps.observed("consumer", name, topic):
+            with worker.steps.observed("consumer", name, topic), contextlib.suppress(_CutShort):
                 while entries:
                     _Batch(worker, name, topic, entries).feed(function)
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
@@ -6988,7 +7295,7 @@ class _Consumers:
         )
         with store.snapshot() as snapshot:
             for position, publisher, at, value in snapshot.db.stream(
-                sql, topic, place, 1 if self._singly.get(name) else _BATCH
+                sql, topic, place, 1 if self._singly.get(name) else self._batch
             ):
                 class_name, _, id = publisher.partition("/")
                 entries.append((position, Entry(topic, json.loads(value), class_name, id, at)))
@@ -7002,9 +7309,9 @@ class _Consumers:
 class _Operations:
     """Runs operations, outside any step. A stored one is in one of these states, and each change is a commit:
 
-    waiting  --due-->  running ("begun" is stored first if it is at most once)
+    waiting  --due-->  running (the run is counted first, and "begun" is stored if it is at most once)
     running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
-    running  --raises, with retries left-->  waiting
+    running  --raises anything but Reject, with retries left-->  waiting
     running  --raises otherwise-->  waiting, with its object suspended on it
     begun    --the process stops-->  a message to its `then`, with UNKNOWN
     """
@@ -7026,7 +7333,7 @@ class _Operations:
             try:
                 if (job := self._begin(seq)) and seq not in self._outcomes:
                     self.worker.agenda.wake(0)  # an operation does not count against the steps that may run
-                    self._outcomes[seq] = self._attempt(job)
+                    self._run(seq, job)
             finally:
                 with self._lock:
                     self.running -= 1
@@ -7055,10 +7362,23 @@ class _Operations:
                 return None
             if job.body["begun"]:
                 self._outcomes[seq] = ("unknown", None)
-            elif cast(Any, function).melee_operation.at_most_once:
-                with _Commit(worker.objects, obj) as effects:
-                    effects.add(job._replace(body=job.body | {"begun": True, "run": worker.run_id}))
+                return job
+            run = {"begun": cast(Any, function).melee_operation.at_most_once, "run": worker.run_id}
+            runs: int = job.body.get("runs") or job.body.get("failures", 0)  # format 1 counted only those
+            job = job._replace(body=job.body | run | {"runs": runs + 1})
+            with _Commit(worker.objects, obj) as effects:
+                effects.add(job)
             return job
+
+    def _run(self, seq: int, job: _Job) -> None:
+        """Notes the outcome of a run, unless a seed has that lost as a crash would. `_begin` then decides anew."""
+        liberty, title = self.steps.liberty, f"operation {job.body['operation']} of {job.object}"
+        if not (liberty and job.body["begun"] and liberty(f"{title} never ran, and gave UNKNOWN")):
+            outcome, effect = self._attempt(job), "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
+            if not (liberty and outcome[0] == "result" and liberty(f"{title} {effect}")):
+                self._outcomes[seq] = outcome
+                return
+        self.worker.agenda.plan(_Task("operation", seq), 0)
 
     def _attempt(self, job: _Job) -> tuple[str, Any]:
         """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
@@ -7067,9 +7387,9 @@ class _Operations:
         lease.sync()
         function = self.stubs.get(name) or worker.program.operations[name]
         lease.__exit__()
-        token = _operating.set((worker, job.body["uid"]))
+        token = _operating.set(_Run(worker, job.body["uid"], job.body["runs"]))
         try:
-            with self.steps.observed("operation", job.object, name):
+            with self.steps.observed("operation", job.object, name, job):
                 started = function(*job.body["args"])
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
                 _encode(result)  # which refuses one past the limit
@@ -7086,7 +7406,7 @@ class _Operations:
         """Turns the operation's job into the message that reports it, or plans its next try."""
         body, failures = job.body, job.body.get("failures", 0) + 1
         policy = getattr(self.worker.program.operations.get(body["operation"]), "melee_operation", None)
-        again = outcome == "error" and policy is not None and failures <= policy.retries
+        again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
         if isinstance(value, _Outage) and not again and not body["failed"]:
             # The runtime broke it, so it is treated as after a crash, and suspends nothing.
             if body["begun"]:
@@ -7166,8 +7486,11 @@ class _Runner:
 
     _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
 
-    def __init__(self, worker: _Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
+    def __init__(
+        self, worker: _Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any], batch: int = _BATCH
+    ) -> None:
         self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, worker.store, worker.steps
+        self._batch = batch
         self.operations, self._failures = _Operations(worker, await_), dict[_Task, int]()
         self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
             "own": (self._do_own_jobs, "waking {}"),
@@ -7176,9 +7499,10 @@ class _Runner:
             "operation": (self.operations.operate, "an operation"),
             "feed": (self._refresh, "live {0.name} -> {0.method}"),
             "topic": (self._wake_consumers, "waking the consumers of {}"),
-            "consumer": (_Consumers(worker).consume, "consumer {}"),
+            "consumer": (_Consumers(worker, batch).consume, "consumer {}"),
             "projections": (self._project, "rebuilding the projections of {}"),
             "plan": (self._plan, "finding what is due"),
+            "clock": (lambda _: self.steps.follow_clock_back(), "following a clock that was set back"),
             "sweep": (self._sweep, "the sweep"),
         }
 
@@ -7222,7 +7546,7 @@ class _Runner:
         title = self._kinds[task.kind][1].format(task.subject)
         _log_failure(error, f"{title} failed, and is tried again in {_backoff(failures):g} s")
         if task.kind in ("own", "inbox"):  # so that it is listed among the troubled, until that job is done
-            first = "SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 ORDER BY due, kind DESC, seq"
+            first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {_IN_ORDER}"
             sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
             name = self.worker.program.current_name(task.subject)
             with contextlib.suppress(_Outage):
@@ -7252,26 +7576,30 @@ class _Runner:
 
     def _do_own_jobs(self, name: str) -> None:
         with _Visit(self.worker.objects, name) as obj:
-            if stuck := self.steps.catch_up(obj, _BATCH):
+            if stuck := self.steps.catch_up(obj, self._batch):
                 raise stuck
             if not self.steps.is_orphan(obj):  # else a reload plans it again
                 self.worker.objects.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
         """Each message has a turn of its own, so that callers get in between."""
-        inbox = "FROM jobs WHERE object = ?1 AND queue = 'inbox'"
-        sql = f"SELECT (SELECT 1 {inbox} LIMIT 1 OFFSET 1), * {inbox} ORDER BY due, kind DESC, seq LIMIT 1"
-        for _ in range(_BATCH):
-            with _Visit(self.worker.objects, self.worker.program.current_name(name)) as obj:
+        worker, inbox = self.worker, "WHERE object = ? AND queue = 'inbox'"
+        worker.objects.recover()
+        with self.store.lock:  # so that no rename comes between the name and its use
+            sql = f"SELECT seq FROM jobs {inbox} {_IN_ORDER} LIMIT {self._batch}"
+            waiting, arrived = self.store.run(sql, worker.program.current_name(name)), worker.now()
+        for (seq,) in waiting:
+            with _Visit(worker.objects, worker.program.current_name(name)) as obj:
+                obj.arrived = arrived
                 if stuck := self.steps.catch_up(obj):
                     raise stuck
-                if obj.suspension or self.steps.is_orphan(obj) or not (rows := self.store.run(sql, obj.name)):
+                if obj.suspension or self.steps.is_orphan(obj):
                     return
-                self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
-                self.steps.deliver(obj, _job_from(rows[0][1:]))
-                if not rows[0][0]:  # one that has arrived since has planned this task again
-                    return
-        self.agenda.plan(_Task("inbox", name), 0)
+                for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, seq):
+                    self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
+                    self.steps.deliver(obj, job)
+        if len(waiting) == self._batch:  # one that has arrived since has planned this task again by itself
+            self.agenda.plan(_Task("inbox", name), 0)
 
     def _retry_timer(self, seq: int) -> None:
         with _visit_for(self.worker, seq) as (obj, job):
@@ -7311,13 +7639,68 @@ class _Runner:
                 worker.objects.sweeps.plan(worker.now())
 
 
+# ==== Advancing the clock =============================================================================================
+# The loop that runs an app through a stretch of time, from one due time to the next.
+
+
+class _MovableClock(_Clock, Protocol):
+    def move_to(self, moment: float) -> None: ...
+
+
+class _Treadmill:
+    """Counts the work that one instant has itself brought, in order to find work that would never let time pass."""
+
+    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
+
+    def __init__(self, store: _Store) -> None:
+        self._newest = next(store.serial)  # of the jobs that were stored before
+        self._runs: dict[tuple[str | None, ...], int] = {}
+
+    def count(self, event: _Event) -> None:
+        if event.job and (event.job.seq or 0) < self._newest:
+            return
+        is_endless = self._tally(event.name, event.kind) > self._MOST_RUNS
+        if event.job and event.kind == "timer":
+            is_endless |= self._tally(event.name, event.kind, event.job.key) > self._MOST_FIRINGS
+        if is_endless:
+            what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
+            raise Error(f"{event.name} {what} for ever at one instant, so time cannot advance. Give it a delay.")
+
+    def _tally(self, *which: str | None) -> int:
+        count = self._runs[which] = self._runs.get(which, 0) + 1
+        return count
+
+
+def _advance(
+    worker: _Owner, clock: _MovableClock, end: float, run: Callable[[_Task], None], hear: Callable[[_Event], None]
+) -> None:
+    """Runs all that falls due until `end`, each task at its own time. `hear` may raise, which stops it there."""
+    agenda, events, treadmill = worker.agenda, deque[_Event](), _Treadmill(worker.store)
+    worker.steps.observer = events.append
+    try:
+        while True:
+            while (task := agenda.take(clock.now())) is not None:
+                run(task)
+                while events:
+                    if not isinstance((event := events.popleft()).error, _CutShort):
+                        hear(event)
+                        treadmill.count(event)
+            if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
+                break
+            clock.move_to(due)
+            treadmill = _Treadmill(worker.store)
+    finally:
+        worker.steps.observer = None
+    clock.move_to(max(clock.now(), end))
+
+
 # ==== The operator ====================================================================================================
 # One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
 # are JSON. The calls that only look take no turn and run none of the app's code.
 
 _CALLS: dict[str, Callable[..., Any]] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("cls", "name", "method", "sql", "search"), str),
+    **dict.fromkeys(("cls", "name", "method", "sql", "search", "key"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
     **{
         "id": (str, list, tuple),
@@ -7333,19 +7716,22 @@ _TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
         coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
     FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
         UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL) LEFT JOIN objects USING (name)"""
-_TIMED = """SELECT objects.*, NULL AS cause, due FROM jobs INDEXED BY jobs_in_order CROSS JOIN objects ON name = object
-    WHERE kind = 'timer'"""
+_DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {_AT_ONCE}"
+_SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
+    SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
+    ) CROSS JOIN objects ON name = object"""
 _SELECTIONS = {  # what `objects(only=)` takes: the rows, and their order. A message may wait for an object to be made
     "troubled": (_TROUBLED, "created_at, number"),
     "failing": (f"{_TROUBLED} WHERE suspension IS NULL", "created_at, number"),
     "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", "created_at, number"),
-    "timed": (_TIMED, "due, number"),
+    "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
+    "coming": (_SOONEST.format(f"kind = 'timer' OR {_DELAYED}"), "due, number"),
 }
 # What `inspect` shows of an object's jobs. A message to another object is its sender's work until it is applied.
 _MAILBOX = f"""SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL))
     AND due <= {_AT_ONCE} ORDER BY due, seq LIMIT ?2"""
 _WORK = f"""SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object UNION ALL SELECT seq FROM jobs WHERE object = ?1
-    AND (queue = 'operation' OR (queue = 'own' AND kind = 'message' AND due > {_AT_ONCE})) ORDER BY 1 LIMIT ?2"""
+    AND (queue = 'operation' OR ({_DELAYED})) ORDER BY 1 LIMIT ?2"""
 _ClassArg = type[Durable] | str
 
 
@@ -7454,6 +7840,10 @@ def _job_facts(job: _Job, name: str) -> _Dict:
         facts |= {"sender": body.get("sender"), "request_id": body.get("request_id")}
     facts |= {"key": None if job.kind == "timer" else job.key, "at": due if due > _AT_ONCE else None}
     return facts | ({"cause": job.cause} if job.cause else {})
+
+
+def _timer_facts(job: _Job) -> _Dict:
+    return job.timer_facts() | ({"cause": job.cause} if "failures" in job.body else {})
 
 
 def _suspension_facts(store: _StoreView, name: str, suspension: str) -> _Dict:
@@ -7570,11 +7960,11 @@ class Operator:
         id: str | tuple[str, ...] | None = None,
         *,
         search: str | None = None,
-        only: Literal["troubled", "failing", "suspended", "timed", None] = None,
+        only: Literal["troubled", "failing", "suspended", "timed", "coming", None] = None,
         limit: int | None = None,
         offset: int = 0,
     ) -> list[_Dict]:
-        """The objects, oldest first; or only those in trouble; or those with a timer, the next first."""
+        """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
         worker, id = self._worker, _object_id(tuple(id)) if isinstance(id, list | tuple) else id
         given: _Dict = {"class = ?": cls, "id = ?": id} if cls is None or id is None else {"name = ?": f"{cls}/{id}"}
         given |= {"instr(lower(name), lower(?))": search or None}
@@ -7582,15 +7972,18 @@ class Operator:
         source, order = _SELECTIONS[only] if only else ("SELECT *, NULL AS cause FROM objects", "created_at, number")
         worker.objects.store_calls()
         rows = worker.store.scan(
-            f"SELECT class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause"
+            f"SELECT class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause,"
+            f" (SELECT due FROM jobs WHERE object = name AND {_DELAYED} ORDER BY due LIMIT 1)"
             f" FROM (SELECT * FROM ({source}) WHERE {chosen} ORDER BY {order} LIMIT ? OFFSET ?)",
             *(value for value in given.values() if value is not None),
             *(-1 if limit is None else limit, offset),
         )
         columns, found = ("class", "id", "created_at", "last_call_at", "timer_at", "status"), []
-        for *values, cause in rows:
+        for *values, cause, message_at in rows:
             row = dict(zip(columns, values, strict=True))
             row["path"] = worker.folder.object_path(f"{row['class']}/{row['id']}")
+            if message_at is not None:
+                row["message_at"] = message_at
             if cause:
                 row |= {"status": "failing" if row["status"] == "ok" else row["status"], "cause": cause}
             if row["class"] not in worker.program.classes and not worker.program.blank:
@@ -7624,6 +8017,7 @@ class Operator:
                 "mailbox": [_job_facts(job, name) for job in sorted(mailbox, key=lambda job: job.due)],
                 "work": [_job_facts(job, name) for job in work],
                 "timer_at": timer_at,
+                "timers": [_timer_facts(job) for job in _jobs(snapshot.run, _TIMERS, name, most)],
                 "suspension": suspension and _suspension_facts(snapshot, name, suspension),
                 "path": db.path,
             }
@@ -7734,15 +8128,23 @@ class Operator:
             raise _BadInput(str(error)) from None
 
     @_operator_call
-    def fire(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
-        """Fires the pending timer now. `fired` says whether there was one, and `cause` what it raised."""
-        worker = self._worker
+    def fire(self, cls: _ClassArg, id: str | tuple[str, ...], key: str | None = None) -> _Dict:
+        """Fires the timer under a key, or the soonest. `fired` says if there was one, and `cause` what it raised."""
+        result = self._fire_timer(cls, id, key)
+        return {"fired": bool(result["method"]), "cause": result["cause"]}
+
+    @_operator_call
+    def _fire_timer(self, cls: _ClassArg, id: str | tuple[str, ...], key: str | None = None) -> _Dict:
+        """The same, with the `method` that ran."""
+        worker, keyed = self._worker, "WHERE (object, kind, key) = (?, 'timer', ?)"
         with _Visit(worker.objects, self._name(cls, id)) as obj:
             worker.steps.admit(obj, create=False)
-            for timer in _jobs(worker.store.run, "WHERE (object, kind, key) = (?, 'timer', ?)", obj.name, _TIMER_KEY):
+            where, param = (_TIMERS, 1) if key is None else (keyed, _text(key, "A timer's key"))
+            for timer in _jobs(worker.store.run, where, obj.name, param):
                 reply = worker.steps.perform(obj, timer)
-                return {"fired": True, "cause": (json.loads(obj.suspension) if obj.suspension else reply).get("cause")}
-            return {"fired": False, "cause": None}
+                cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
+                return {"method": timer.method, "cause": cause}
+            return {"method": None, "cause": None}
 
     @_operator_call
     def destroy(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
@@ -8686,7 +9088,7 @@ def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool
     """A response's head and body, and whether the connection stays open. A file or a feed follows them."""
     status, body = response.status, response.body
     keep_alive = request is not None and request._keep_alive and not response._feed
-    head = _status_lines(status, int(time.time()))
+    head = _status_lines(status, int(_python_clocks.real_time()))
     for name, value in response.headers.items():
         head += _header_line(name, str(value))
     for cookie in response._cookies:
@@ -8931,9 +9333,11 @@ _PARTS = """
 {% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
   {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
   {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
-{% macro objects(rows, when) %}<table><tr><th>Object<th>Status<th>Timer<th>Last call
+{% macro objects(rows, when) %}<table><tr><th>Object<th>Status<th>Due<th>Last call
   {% for row in rows %}<tr><td>{{ link(row.class ~ "/" ~ row.id) }}<td>{{ pill(row.status) }}
   {% if row.timer_at and row.status == "suspended" %}<td class="dim">disarmed
+  {% elif "message_at" in row and (not row.timer_at or row.message_at < row.timer_at) %}
+  <td class="message">message {{ when(row.message_at) }}
   {% else %}<td class="{{ 'timer' if row.timer_at else 'dim' }}">{{ when(row.timer_at) }}{% endif %}
   <td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
 {% macro jobs(rows, when) %}{% for job in rows %}
@@ -8966,16 +9370,16 @@ _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block 
   {% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="{{ y - 10 }}%" width="{{ mark.width }}%"
     height="20%"/>{% endif %}
   <circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="{{ y }}%" r=".34em"><title>{{ mark.title }}</title></circle>
-  {% if mark.style == "coming" %}<text class="timer wide" x="{{ mark.x }}%" y="42%"
+  {% if mark.style == "coming" %}<text class="{{ mark.title.split()[0] }} wide" x="{{ mark.x }}%" y="42%"
     dx="{{ -12 if mark.x > 80 else 12 }}" text-anchor="{{ 'end' if mark.x > 80 else 'start' }}">
-    {{- mark.title[6:] }}</text>{% endif %}{% endfor %}</svg></div>
+    {{- mark.title.removeprefix("timer ") }}</text>{% endif %}{% endfor %}</svg></div>
   {% else %}<p class="dim">Nothing has happened in the last minute, and no timer is set.</p>{% endfor %}
   <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text>
   <text x="60%" y="70%" text-anchor="middle">now</text><text x="100%" y="70%" text-anchor="end">later</text></svg></div>
   <p class="legend"><span class="call">● call</span> <span class="timer">● firing</span>
   <span class="message">● message</span> <span class="operation">● operation, consumer</span>
   <span class="setup">● setup, load</span> <span class="bad">● failure</span>
-  <span class="timer">○ timer to come</span></p></section>
+  <span class="timer">○ timer or message to come</span></p></section>
 <div class="pair"><section><h2>Objects</h2><form>
   <input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id">
   <button>Search</button></form>
@@ -9018,10 +9422,17 @@ _OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block ti
   {{- "A message is stuck" if row and row.status == "ok" else "Its timer is failing" }}</h2>
   <pre>{{ failure }}</pre></section>
   {% endif %}</div>
-<div class="pair"><section id="work" data-live><h2>Timer</h2>{{ form }}
-  {% if stored.timer_at is none %}<span class="dim">Not set.</span>
-  {% elif suspension %}<span class="dim">Disarmed until it is resumed.</span>
-  {% else %}<b class="timer">{{ when(stored.timer_at) }}</b> {{ button("fire", "Fire now") }}{% endif %}</form>
+<div class="pair"><section id="work" data-live><h2>Timers{% if stored.timers|length == size %}
+  <span class="dim">(the next {{ size }})</span>{% endif %}</h2>{% for timer in stored.timers %}
+  {{ form }}<input type="hidden" name="key" value="{{ timer.key }}">
+  <code class="{{ 'bad' if 'cause' in timer else '' }}">{{ timer.method }}(
+  {{- (timer.args|string)[1:-1]|truncate(200) }})</code>
+  <span class="dim">{% if timer.key != timer.method %}under “{{ timer.key }}”{% endif %}
+  {% if timer.every %}every {{ "%g"|format(timer.every) }} s{% endif %}
+  {% if timer.cron %}at <code>{{ timer.cron }}</code> in {{ timer.tz }}{% endif %}</span>
+  {% if suspension %}<span class="dim">Disarmed until it is resumed.</span>
+  {% else %}<b class="timer">{{ when(timer.at) }}</b> {{ button("fire", "Fire now") }}{% endif %}</form>
+  {% else %}<p class="dim">Not set.</p>{% endfor %}
   <h3>Mailbox</h3>{{ parts.jobs(stored.mailbox, when) }}<h3>Work</h3>{{ parts.jobs(stored.work, when) }}</section>
 <section><h2>Call a method</h2>{% for method, parameters in methods.items() %}
   {{ form }}<input type="hidden" name="method" value="{{ method }}">{{ button("call", method) }}{% if parameters %}
@@ -9135,11 +9546,11 @@ class _Inspector:
         facts, page = operator._overview(), int(page_text) if re.fullmatch("[0-9]{1,9}", page_text) else 0
         objects = operator.objects(search=search, limit=size + 1, offset=page * size)
         facts |= {"troubled": operator.objects(only="troubled", limit=size), "consumers": operator.consumers()}
-        lanes = self._lanes(facts["now"], facts["steps"], operator.objects(only="timed", limit=6))
+        lanes = self._lanes(facts["now"], facts["steps"], operator.objects(only="coming", limit=6))
         return self._show("overview", 200, facts, search=search, page=page, objects=objects, lanes=lanes)
 
     @staticmethod
-    def _lanes(now: float, steps: list[_Dict], timed: list[_Dict]) -> dict[str, list[_Dict]]:
+    def _lanes(now: float, steps: list[_Dict], coming: list[_Dict]) -> dict[str, list[_Dict]]:
         """The marks of the timeline, by object. A second is one percent of its width, and now is at 60."""
         lanes: dict[str, list[_Dict]] = {}
         for step in reversed(steps):
@@ -9148,11 +9559,12 @@ class _Inspector:
                 mark = {"x": round(60 + step["at"] - now, 1), "width": round(step["seconds"], 1), "title": title}
                 failed = step["error"] and not step["error"].startswith("Reject:")
                 lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if failed else step["kind"]})
-        for row in [row for row in timed if row["status"] != "suspended"]:
-            mark = {"x": round(max(60, min(100, 60 + row["timer_at"] - now)), 1), "width": 0, "style": "coming"}
-            lanes.setdefault(f"{row['class']}/{row['id']}", []).append(
-                mark | {"title": f"timer {_relative(now, row['timer_at'])}"}
+        for row in [row for row in coming if row["status"] != "suspended"]:
+            at, kind = min(
+                (row[f"{kind}_at"], kind) for kind in ("timer", "message") if row.get(f"{kind}_at") is not None
             )
+            mark = {"x": round(max(60, min(100, 60 + at - now)), 1), "width": 0, "style": "coming"}
+            lanes.setdefault(f"{row['class']}/{row['id']}", []).append(mark | {"title": f"{kind} {_relative(now, at)}"})
         return dict(sorted(lanes.items()))
 
     def _object(self, request: Request, cls: str, id: str) -> Response:
@@ -9185,7 +9597,9 @@ class _Inspector:
         if action == "call":
             args = _parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
             return self.operator.call(cls, id, form["method"], args, create=False)
-        if action not in ("fire", "resume", "discard", "destroy"):
+        if action == "fire":
+            return self.operator.fire(cls, id, form.get("key"))
+        if action not in ("resume", "discard", "destroy"):
             raise _BadInput(f"There is no action {action!r}.")
         return _CALLS[action](self.operator, cls, id)
 
@@ -9194,6 +9608,7 @@ class _Inspector:
 # Decides who gets to the site, the operator's calls and the development pages.
 
 _UNTIMED = {f"/_melee/{name}" for name in ("check", "reindex", "reset", "expire", "prune")}
+_NEED_CODE = ("call", "send", "fire", "fire_timer", "resume", "discard", "reindex", "check", "forget")
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
 
@@ -9270,7 +9685,7 @@ class _Front:
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
         if self._has_token(request):
-            if self.fault and name in ("call", "send", "fire", "resume", "discard", "reindex", "check", "forget"):
+            if self.fault and name in _NEED_CODE:
                 return _error_reply(self.fault)
             return _serve_call(self.worker, name, request)
         if name in _CALLS:
@@ -9940,6 +10355,7 @@ class _VirtualTime:
     def __init__(self, clock: Any) -> None:
         self.clock, self.origin = clock, self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
         self._threshold: float | None = None
+        self._followed = 0.0  # the time to which Python's clocks were last moved
         self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
         self._patience = 0.0  # and until when
         self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
@@ -9951,6 +10367,15 @@ class _VirtualTime:
 
     def now(self) -> float:
         return float(self.origin + self.clock.current_time())
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.clock.rate)
+
+    def before_task_step(self, task: object) -> None:
+        if (moment := self.now()) != self._followed:
+            self._followed = moment
+            _python_clocks.update()
 
     @contextlib.contextmanager
     def watching(self, is_busy: Callable[[], bool], step: Callable[[], int | None]) -> Iterator[None]:
@@ -10198,6 +10623,91 @@ class _Server(_Switchboard):
         return outcome.result()
 
 
+# ==== Seeds ===========================================================================================================
+# A seeded sandbox takes, at random, the liberties that production may take. None takes time or breaks a promise.
+# The core asks before each that is its own to take, and the rest are made here, by reordering what is waiting.
+
+
+class _Shaker:
+    """Makes a seed's choices, and remembers them for the report of a failure."""
+
+    _CHANCE = 0.25  # of each liberty, wherever it could be taken
+    _APPS_TASKS: ClassVar = {
+        "own": "the timers and own messages of {}",
+        "inbox": "a message to {}",
+        "operation": "an operation",
+        "consumer": "consumer {}",
+    }
+
+    def __init__(self, seed: int, clock: _Clock) -> None:
+        if type(seed) is not int:
+            raise TypeError(f"seed= takes a whole number, not {seed!r}.")
+        self.seed, self._random, self._clock, self._start = seed, random.Random(seed), clock, clock.now()
+        self._done: deque[tuple[float, str]] = deque(maxlen=40)
+        self._count = 0
+        self._shuffled = {"log": 0, "jobs": 0}  # the last row that has had its turn
+
+    def attach(self, worker: _Owner) -> None:
+        worker.steps.liberty, worker.agenda.reorder = self._take, self._reorder_tasks
+        self._store = worker.store
+        self._shuffled["jobs"] = 0  # their numbers may start over
+
+    def _note(self, what: str) -> None:
+        self._count += 1
+        self._done.append((self._clock.now() - self._start, what))
+
+    def _take(self, what: str) -> bool:
+        if is_taken := self._random.random() < self._CHANCE:
+            self._note(what)
+        return is_taken
+
+    def _reorder_tasks(self, due: deque[tuple[float, _Task]]) -> None:
+        place = self._random.randrange(len(due)) if due else 0
+        if place:
+            passed = next((task for _, task in itertools.islice(due, place) if task.kind in self._APPS_TASKS), None)
+            if passed and (chosen := due[place][1]).kind in self._APPS_TASKS and chosen != passed:
+                titles = (self._APPS_TASKS[task.kind].format(task.subject) for task in (chosen, passed))
+                self._note(" went ahead of ".join(titles))
+            due.rotate(-place)
+
+    def reorder_rows(self) -> None:
+        """Shuffles the new messages of each inbox, and the new entries of each topic. A sender's keep their order."""
+        # A reply does not say whose it is, so nothing may pass one.
+        inboxes = """SELECT seq, object, sender, count(*) FILTER (WHERE sender IS NULL)
+            OVER (PARTITION BY object ORDER BY seq) FROM jobs WHERE +queue = 'inbox' AND seq > ?"""
+        self._shuffle("jobs", inboxes, "messages to {} from different senders changed places")
+        topics = "SELECT position, topic, publisher, 0 FROM log WHERE position > ?"
+        self._shuffle("log", topics, "entries of the topic {} from different objects changed places")
+
+    def _shuffle(self, table: str, sql: str, what: str) -> None:
+        lines: dict[tuple[str, int], list[tuple[int, str]]] = {}
+        for place, line, sender, stretch in sorted(self._store.run(sql, self._shuffled[table])):
+            self._shuffled[table] = place
+            if sender is not None:
+                lines.setdefault((line, stretch), []).append((place, sender))
+        for (line, _), rows in lines.items():
+            senders = self._random.sample([sender for _, sender in rows], len(rows))
+            # A stable sort pairs each sender's rows, in their order, with the places that it has drawn.
+            drawn = sorted(zip((place for place, _ in rows), senders, strict=True), key=lambda row: row[1])
+            moves = [(old, new) for (old, _), (new, _) in zip(sorted(rows, key=lambda row: row[1]), drawn, strict=True)]
+            if any(old != new for old, new in moves):
+                self._store.write(self._move_rows, table, moves)
+                self._note(what.format(line))
+
+    def _move_rows(self, table: str, moves: list[tuple[int, int]]) -> None:
+        for old, new in moves:  # by way of negative numbers, so that no two rows ever have one
+            self._store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
+        self._store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+
+    def report(self) -> str:
+        lines = [f"  at {seconds:g} s, {_printable(what)}" for seconds, what in self._done]
+        cut = f", of which these are the last {len(lines)}" * (self._count > len(lines))
+        did = f"took these liberties ({self._count:,}{cut}):" if lines else "took no liberty."
+        return "\n".join(
+            [f"Under seed {self.seed} the sandbox {did}", *lines, f"To run it again: --melee-seed {self.seed}"]
+        )
+
+
 # ==== The sandbox =====================================================================================================
 # The server's own worker, runner and front door, under a stopped clock, and driven by a plain loop.
 
@@ -10209,9 +10719,11 @@ class Firing:
     name: str
     at: float
     error: BaseException | None = None
+    key: str = _ON_TIMER
+    method: str = _ON_TIMER
 
     def __str__(self) -> str:
-        return f"timer {self.name} -> on_timer"
+        return f"timer {self.name} -> {self.method}"
 
 
 class _ClientReply:
@@ -10313,27 +10825,53 @@ def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
         return thread.submit(lambda: context.run(lambda: trio.run(run))).result()
 
 
+class _StoppedClock:
+    is_running = False
+
+    def __init__(self, moment: float) -> None:
+        self._moment = moment
+
+    def now(self) -> float:
+        return self._moment
+
+    def move_to(self, moment: float) -> None:
+        self._moment = moment
+        _python_clocks.update()
+
+
 class Sandbox:
     """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
 
-    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one object or job, at one instant
-
-    def __init__(self, app: _Declarations, start: float | datetime | None = None) -> None:
+    def __init__(
+        self,
+        app: _Declarations,
+        start: float | datetime | None = None,
+        *,
+        seed: int | None = None,
+        patch_time: bool = True,
+    ) -> None:
         program = _Build(app).run()
-        self._now = float(math.floor(time.time())) if start is None else _instant(start, "start")
+        self._clock = _StoppedClock(float(math.floor(time.time())) if start is None else _instant(start, "start"))
+        self.seed, self._shaker = seed, None if seed is None else _Shaker(seed, self._clock)
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
-        self._temporary = tempfile.TemporaryDirectory(prefix="melee-")
         self.operator = Operator(lambda: self._worker)
         self.client = _Client(lambda: self._front)
-        self._start(program)
+        with contextlib.ExitStack() as cleanup:
+            if patch_time:
+                _move_python_clocks(program, self._clock)
+                cleanup.callback(_python_clocks.leave, self._clock)
+            self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
+            self._start(program)
+            cleanup.callback(lambda: self._front.worker.close(clean=False))
+            self._cleanup = cleanup.pop_all()
 
     @property
     def data(self) -> Path:
         """The data folder. Nothing runs in the background here, so asking for it brings its files up to date."""
         if not self._closed:
             self._worker.checkpointer.flush_recent()
-        return Path(self._temporary.name)
+        return Path(self._path)
 
     @property
     def _worker(self) -> _Owner:
@@ -10342,10 +10880,16 @@ class Sandbox:
         return self._front.worker
 
     def _start(self, program: _Program) -> None:
-        worker = _Owner.start(_Folder(self._temporary.name, durable=False), program, "a sandbox", lambda: self._now)
+        worker = _Owner.start(_Folder(self._path, durable=False), program, "a sandbox", self._clock.now)
         worker.sandboxed, worker.after_lease = True, self._follow_call
-        self._runner, self._front = _Runner(worker, _await_apart), _Front(worker, "serve")
+        # Under a seed each task does one job, so that any other can come between two.
+        self._runner, self._front = (
+            _Runner(worker, _await_apart, 1 if self._shaker else _BATCH),
+            _Front(worker, "serve"),
+        )
         self._runner.operations.stubs = self._stubs
+        if self._shaker:
+            self._shaker.attach(worker)
         _enlist(worker)
 
     def _start_again(self, program: _Program, *, clean: bool) -> None:
@@ -10362,14 +10906,18 @@ class Sandbox:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._explain(error)
         self.close()
 
+    def _explain(self, error: BaseException | None) -> None:
+        if error is not None and self._shaker:
+            error.add_note(self._shaker.report())
+
     def close(self) -> None:
-        """Stops the app, and throws its data away."""
-        self._front.worker.close(clean=False)
+        """Stops the app, throws its data away, and gives the real clock back."""
         self._closed = True
-        self._temporary.cleanup()
+        self._cleanup.close()
 
     def _follow_call(self) -> None:
         """Streams follow each call at once, and a destroyed object's file goes, as with a server running."""
@@ -10384,42 +10932,42 @@ class Sandbox:
                     worker.refresh(feed)
             worker.after_lease = self._follow_call
 
-    def advance(self, seconds: float | timedelta, *, raises: bool = True) -> list[Firing]:
-        """Moves from due time to due time, running everything. A step that raises fails the test."""
-        span, agenda, events = _seconds(seconds, "seconds"), self._worker.agenda, list[_Event]()
-        if span < 0:
+    def advance(
+        self, seconds: float | timedelta | None = None, *, to: float | datetime | None = None, raises: bool = True
+    ) -> list[Firing]:
+        """Moves from due time to due time, by some seconds or `to` a moment. A step that raises fails the test."""
+        if (seconds is None) == (to is None):
+            raise TypeError("advance() takes either some seconds, or to= and a moment.")
+        now, firings = self._clock.now(), list[Firing]()
+        end = _instant(to, "to") if to is not None else now + _seconds(cast(float, seconds), "seconds")
+        if end < now - 1e-6:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
-        end, firings, runs = round(self._now + span, 6), [], dict[object, int]()
-        self._worker.steps.observer = events.append
-        try:
-            while True:
-                while (task := agenda.take(self._now)) is not None:
-                    with _Interruptible(self._worker):
-                        self._runner.run(task)
-                    for event in events:
-                        if event.kind == "timer":
-                            firings.append(Firing(event.name, event.at, event.error))
-                        self._judge(event, runs, raises)
-                    events.clear()
-                if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
-                    break
-                self._now = due
-                runs.clear()
-        finally:
-            self._worker.steps.observer = None
-        self._now = max(self._now, end)
+
+        def hear(event: _Event) -> None:
+            if event.error:
+                self._judge(event, event.error, raises)
+            if event.job and event.kind == "timer":
+                firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
+
+        _advance(self._worker, self._clock, round(end, 6), self._run, hear)
         self._worker.checkpointer.flush()
         return firings
 
-    def _judge(self, event: _Event, runs: dict[object, int], raises: bool) -> None:
-        is_step = event.kind not in ("operation", "consumer")
-        if raises and is_step and event.error and (event.kind == "timer" or not isinstance(event.error, Reject)):
-            event.error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
-            raise event.error
-        count = runs[event.name, event.kind] = runs.get((event.name, event.kind), 0) + 1
-        if count > (self._MOST_FIRINGS if event.kind == "timer" else self._MOST_RUNS):
-            what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
-            raise Error(f"{event.name} {what} for ever at one instant, so time cannot advance. Give it a delay.")
+    def _run(self, task: _Task) -> None:
+        with _Interruptible(self._worker):
+            if self._shaker and task.kind in ("inbox", "consumer"):
+                self._shaker.reorder_rows()
+            self._runner.run(task)
+
+    def _judge(self, event: _Event, error: BaseException, raises: bool) -> None:
+        if event.kind in ("operation", "consumer"):
+            is_tests_own = isinstance(error, AssertionError) or type(error).__name__ == "Failed"  # as by pytest.fail
+            if event.kind == "operation" and event.method in self._stubs and is_tests_own:
+                error.add_note(f"It was raised in the stub of {event.method}, for {event.name}.")
+                raise error
+        elif raises and (event.kind == "timer" or not isinstance(error, Reject)):
+            error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
+            raise error
 
     def settle(self, *, raises: bool = True) -> list[Firing]:
         """Runs the timers, operations, deliveries and consumers that are due now."""
@@ -10427,7 +10975,10 @@ class Sandbox:
 
     def jump(self, seconds: float | timedelta) -> None:
         """Moves the clock and runs nothing, as a closed laptop does."""
-        self._now = round(self._now + _seconds(seconds, "seconds"), 6)
+        span = _seconds(seconds, "seconds")
+        self._clock.move_to(round(self._clock.now() + span, 6))
+        if span < 0:
+            self._worker.steps.follow_clock_back()
 
     def unload(self) -> None:
         """Drops every instance."""
@@ -10445,7 +10996,7 @@ class Sandbox:
     def check(self, app: _HasDeclarations, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
-        return _Check(_Build(app._declarations).run(), self._worker.now).run(self._temporary.name, name, limit)
+        return _Check(_Build(app._declarations).run(), self._worker.now).run(self._path, name, limit)
 
     def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
         """Runs `function` in place of an operation."""
@@ -10574,9 +11125,14 @@ class App:
 
         return declare
 
-    def sandbox(self, start: float | datetime | None = None) -> Sandbox:
-        """For tests: the app on temporary data, with its clock stopped at `start` or now."""
-        return Sandbox(self._declarations, start)
+    def sandbox(
+        self, start: float | datetime | None = None, *, seed: int | None = None, patch_time: bool = True
+    ) -> Sandbox:
+        """For tests: the app on temporary data, with every clock stopped at `start` or now.
+
+        With a `seed`, it takes at random the liberties that production may take.
+        """
+        return Sandbox(self._declarations, start, seed=seed, patch_time=patch_time)
 
     def open(self, data: str | Path | None = None) -> Self:
         """Hosts the objects in this process, and fires their timers in the background, until `close`."""
@@ -10653,6 +11209,9 @@ class App:
         with contextlib.ExitStack() as cleanup:
             if virtual and not data:  # or a month of virtual time would be left in the real data
                 data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
+            if virtual:
+                _move_python_clocks(program, virtual)
+                cleanup.callback(_python_clocks.leave, virtual)
             worker = _Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
             server = _Server(_Front(worker, mode, allow_hosts), host, port)
             server.virtual, server.passes_ctrl_c_on = virtual, True
@@ -11170,19 +11729,23 @@ class _Commands:
             raise Error(f"There is no class {cls}. The classes are: {', '.join(known) or 'none'}.")
 
     def objects(
-        self, cls: str | None = None, id: str | None = None, *, destroy: bool = False, fire: bool = False
+        self,
+        cls: str | None = None,
+        id: str | None = None,
+        key: str | None = None,
+        *,
+        destroy: bool = False,
+        fire: bool = False,
     ) -> int:
-        """List the objects, oldest first. Given one, --destroy deletes it and --fire fires its timer now."""
-        if destroy or fire:
-            if cls is None or id is None or (destroy and fire):
-                raise Error("Use either --destroy or --fire, with a class and an id: melee objects CLASS ID --fire.")
+        """List the objects, oldest first. Given one, --destroy deletes it, and --fire fires its next timer or KEY."""
+        if destroy or fire or key is not None:
+            if cls is None or id is None or destroy == fire or (destroy and key is not None):
+                raise Error(
+                    "Use either --destroy or --fire, with a class and an id: melee objects CLASS ID --fire [KEY]."
+                )
             if destroy:
                 return self._report(self._operator().destroy(cls, id), f"Destroyed {cls}/{id}.")
-            _log.addFilter(lambda record: not record.getMessage().startswith("timer "))  # the report says it
-            result = self._operator().fire(cls, id)
-            text = f"timer {cls}/{id} -> on_timer" if result["fired"] else f"{cls}/{id} has no timer set."
-            ok = result["fired"] and not result["cause"]
-            return self._report(result, f"{text}\n{result['cause'] or ''}".strip(), ok=ok)
+            return self._fire(cls, id, key)
         operator = self._operator(looking=True)
         if not (rows := operator.objects(cls, id)):
             self._refuse_unknown(operator, cls)
@@ -11195,6 +11758,14 @@ class _Commands:
         if id is not None and not rows:
             raise NotFound(f"There is no {cls}/{id}.{trouble}")
         return self._report(rows, _table(brief, "No objects yet.") + trouble)
+
+    def _fire(self, cls: str, id: str, key: str | None) -> int:
+        _log.addFilter(lambda record: not record.getMessage().startswith("timer "))  # the report says it
+        fired = self._operator()._fire_timer(cls, id, key)
+        method, cause, which = fired["method"], fired["cause"], "set" if key is None else f"under the key {key!r}"
+        text = f"timer {cls}/{id} -> {method}" if method else f"{cls}/{id} has no timer {which}."
+        result = {"fired": bool(method), "cause": cause}
+        return self._report(result, f"{text}\n{cause or ''}".strip(), ok=bool(method) and not cause)
 
     def call(self, cls: str, id: str, method: str, *json_: str) -> int:
         """Call a method, and print its result. Each argument is JSON, so text needs quotes: '"like this"'."""
@@ -11221,7 +11792,8 @@ class _Commands:
         text = _table([{"object": f"{cls}/{id}", "timer_at": stored["timer_at"], "path": stored["path"]}], "")
         values = [{"key": key, "value": value} for key, value in stored["state"]["values"].items()]
         tables = {f"Table {name}": rows for name, rows in stored["state"]["tables"].items()}
-        for title, rows in {"Values": values, **tables, "Mailbox": stored["mailbox"], "Work": stored["work"]}.items():
+        coming = {"Timers": stored["timers"], "Mailbox": stored["mailbox"], "Work": stored["work"]}
+        for title, rows in {"Values": values, **tables, **coming}.items():
             text += f"\n\n{title}{' (the first 50; --json gives all)' * (len(rows) == 50)}:\n{_table(rows, 'none')}"
         return self._report(stored, text + _failures(filter(None, [stored["suspension"]])))
 
@@ -11425,8 +11997,30 @@ def _project_app(start: Path, top: Path) -> App:
     return _load(root)[0]
 
 
+def pytest_addoption(parser: Any) -> None:
+    """Gives pytest the options that choose seeds."""
+    add = parser.getgroup("melee").addoption
+    add("--melee-seeds", type=int, metavar="N", help="run each test that uses the sandbox under the seeds 1 to N")
+    add("--melee-seed", type=int, metavar="K", help="run each test that uses the sandbox under this one seed")
+
+
+def pytest_generate_tests(metafunc: Any) -> None:
+    """Makes one test of each that uses the sandbox, for each seed that was asked for."""
+    count, one = metafunc.config.getoption("melee_seeds", None), metafunc.config.getoption("melee_seed", None)
+    seeds = [one] if one is not None else range(1, (count or 0) + 1)
+    if seeds and "melee_seed" in metafunc.fixturenames:
+        metafunc.parametrize("melee_seed", seeds, ids=lambda seed: f"seed{seed}")
+
+
+def pytest_runtest_makereport(item: Any, call: Any) -> None:
+    """Has a failure under a seed say what was done to it."""
+    for value in (getattr(item, "funcargs", None) or {}).values():
+        if call.excinfo and isinstance(value, Sandbox):
+            value._explain(call.excinfo.value)
+
+
 def pytest_configure(config: Any) -> None:
-    """Gives pytest the fixtures `sandbox` and `melee_app`."""
+    """Gives pytest the fixtures `sandbox`, `melee_app` and `melee_seed`."""
     pytest, top = sys.modules["pytest"], Path(config.rootpath)
 
     def melee_app(request: Any) -> Any:
@@ -11435,9 +12029,13 @@ def pytest_configure(config: Any) -> None:
             return request.getfixturevalue("melee_app")
         return _project_app(request.path, top)
 
-    def sandbox(melee_app: App) -> Iterator[Sandbox]:
+    def melee_seed() -> int | None:
+        """The seed that --melee-seeds or --melee-seed has chosen for this run of the test, or None."""
+        return None
+
+    def sandbox(melee_app: App, melee_seed: int | None) -> Iterator[Sandbox]:
         """The app on temporary data, with a stopped clock."""
-        with melee_app.sandbox() as box:
+        with melee_app.sandbox(seed=melee_seed) as box:
             yield box
 
     globals()["__tracebackhide__"] = True  # so that a failure's report shows the user's frames alone
@@ -11447,7 +12045,7 @@ def pytest_configure(config: Any) -> None:
         sys.path.insert(0, str(root))  # so that tests can import it
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")
-        vars(fixtures).update(melee_app=pytest.fixture(melee_app), sandbox=pytest.fixture(sandbox))
+        vars(fixtures).update({each.__name__: pytest.fixture(each) for each in (melee_app, melee_seed, sandbox)})
         config.pluginmanager.register(fixtures, "melee-fixtures")
 
 

@@ -127,6 +127,6 @@ def test_with_a_copied_file_a_failing_step_shows_the_users_code_and_none_of_mele
     assert "melee.py" not in output
 
 
-def test_using_a_sandbox_does_not_import_pytest(project):
-    code = "import sys, melee; melee.App(classes=[]).sandbox().close(); print('pytest' in sys.modules)"
+def test_melee_itself_does_not_import_pytest(project):
+    code = "import sys, melee; melee.App(classes=[]).sandbox(patch_time=False).close(); print('pytest' in sys.modules)"
     assert project.run(sys.executable, "-c", code).stdout == "False\n"

@@ -136,6 +136,9 @@ def test_inspect_gives_everything_stored_of_an_object_that_is_not_suspended(loca
         "state": {"values": {"last": "park"}, "tables": {"stops": [{"place": "park", "photo": "x'00ff'"}]}},
         "mailbox": [],
         "timer_at": 4600,
+        "timers": [
+            {"key": "on_timer", "method": "on_timer", "args": [], "at": 4600} | dict.fromkeys(("every", "cron", "tz"))
+        ],
         "suspension": None,
         "path": str(local.box.data / "objects/Ride/r.sqlite"),
     }

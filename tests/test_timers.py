@@ -273,7 +273,7 @@ def test_a_renamed_class_keeps_its_timer_until_it_is_renamed_back(box):
 
 
 def test_a_clock_that_is_set_back_fires_nothing_early(box):
-    Alarm.get("a").arm({"every": 60})
+    Alarm.get("a").arm({"after": 120})
     box.advance(60)
     box.jump(-3600)
     assert times(box.advance(3600 + 60)) == [120]
