@@ -35,6 +35,11 @@ def version(root=None, *, without=None, on_load=lambda self: None):
             self.outbox.send(Bike.get("b").dock, after=60, then=self.docked)
             self.outbox.start("k", fetch, then=self.fetched, failed=self.gave_up)
 
+        def arm(self):
+            self.timer(after=60)
+            self.timer(self._expire, key="trial", cron="0 9 * * *")
+
+        def _expire(self): ...
         def remind(self): ...
         def docked(self, reply): ...
         def fetched(self, result): ...
@@ -103,6 +108,20 @@ def test_whatever_stored_work_names_must_still_be_there(sandbox, missing):
     assert report["active"] == NONE | {"checked": 1}
     assert failures(report["suspended"]) == [("Ride", "r", "Activation")]
     assert missing in report["suspended"]["failed"][0]["cause"]
+
+
+def test_a_timer_whose_method_is_gone_is_found_and_after_a_deploy_fails_until_it_is_back(sandbox):
+    Ride.get("r").arm()
+    assert sandbox.check(app)["active"] == NONE | {"checked": 1}
+    without = version(without="_expire")[0]
+    report = sandbox.check(without)["active"]
+    assert failures(report) == [("Ride", "r", "Activation")] and "_expire" in report["failed"][0]["cause"]
+
+    sandbox.restart(without)
+    assert "_expire" in sandbox.operator.fire("Ride", "r", "trial")["cause"]
+    assert sandbox.operator.objects()[0]["status"] == "failing"
+    sandbox.restart(app)
+    assert [(firing.key, firing.error) for firing in sandbox.settle()] == [("trial", None)]
 
 
 def test_a_migration_that_one_objects_rows_violate_fails_on_load_and_is_applied_to_none(sandbox, project):

@@ -29,6 +29,13 @@ SOURCE = """
         def stock(self):
             print("a line for debugging")
             return 3
+
+        def plan(self):
+            self.timer(self._restock, "tea", key="weekly", cron="0 9 * * MON", tz="Europe/Berlin")
+            self.outbox.send(self._restock, "jam", at=4_000_000_000)
+
+        def _restock(self, what):
+            pass
 """
 
 
@@ -94,6 +101,21 @@ def test_fire_runs_the_pending_timer_and_says_when_there_is_none(stocked):
     assert again.returncode != 0 and "no timer" in again.stdout
     with stocked.reach():
         assert Tally.get("home").total() == 100
+
+
+def test_fire_takes_a_key_and_the_listing_and_inspect_show_what_is_coming(stocked):
+    stocked.melee("call", "Shelf", "top", "plan")
+    fired, unknown = (stocked.melee("objects", "Shelf", "top", "--fire", key) for key in ("weekly", "daily"))
+    assert (fired.returncode, fired.stdout) == (0, "timer Shelf/top -> _restock\n"), fired.stderr
+    assert (unknown.returncode, unknown.stdout) == (1, "Shelf/top has no timer under the key 'daily'.\n")
+    shown = stocked.melee("inspect", "Shelf", "top").stdout
+    assert re.search(r"Timers:\n.*\nweekly +_restock .*tea.* 0 9 \* \* MON +Europe/Berlin", shown), shown
+    listed = stocked.melee("objects").stdout
+    assert "message_at" in listed and re.search(r"Shelf .* 2096-10-", listed), listed
+
+
+def test_a_key_without_fire_is_refused(project):
+    assert_refused(project.melee("objects", "Tally", "home", "weekly", "--destroy"), "--fire [KEY]")
 
 
 def test_a_firing_that_raises_is_shown_once_and_fails_the_command(stocked):

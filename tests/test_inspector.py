@@ -184,6 +184,45 @@ def test_an_object_shows_its_values_tables_timer_work_and_file(rides, server):
     assert str(rides.data / "objects/Ride/fine.sqlite") in shown
 
 
+def test_each_timer_is_shown_with_its_own_button_and_a_delayed_message_counts_as_coming(project):
+    project.write(
+        "app.py",
+        """
+        from melee import App, Durable
+
+        app = App()
+
+        class Ride(Durable):
+            def plan(self):
+                self.timer(self.note, "<i>", key='"monthly"', every=30 * 86400)
+                self.timer(self.note, "digest", key="yearly", cron="0 9 1 1 *", tz="Europe/Berlin")
+                self.timer(self.note, "last", after=10**9)
+
+            def send(self):
+                self.outbox.send(self.note, "sent", after=1800)
+
+            def note(self, text):
+                self.storage.put("note", text)
+
+        app.post("/plan")(lambda request: Ride.get("r").plan() or Ride.get("s").send())
+        """,
+    )
+    server = project.start()
+    server.post("/plan")
+    reply = server.get(address("r"))
+    shown = words(reply, "work")
+    for part in ("note('<i>')", '"monthly"', "every", "0 9 1 1 *", "Europe/Berlin"):
+        assert part in shown
+    keys = [html.unescape(key) for key in re.findall(r'name="key" value="(.*?)"', reply.text)]
+    assert (sorted(keys), shown.count("Fire now")) == (['"monthly"', "note", "yearly"], 3)
+
+    server.post(address("r"), data={"action": "fire", "key": "note"})
+    assert 'note "last"' in words(server.get(address("r")), "state")
+    assert re.search(r"Ride/s ok message in \d+ min", words(server.get("/_melee"), "objects"))
+    assert any(re.fullmatch(r"message in \d+ min", mark) for mark in marks(server))
+    assert "e+06" not in shown, "a period of a month is unreadable"
+
+
 def test_a_suspended_objects_timer_does_not_count_down(server):
     assert "Ride/stuck suspended disarmed" in words(server.get("/_melee"), "troubled")
     assert "Fire now" not in words(server.get(address("stuck")))

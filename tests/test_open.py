@@ -176,6 +176,26 @@ def test_a_forked_child_is_told_what_to_do_and_leaves_the_parent_working(project
     assert run_script(project, script) == ["WorkerError True", "2"]
 
 
+def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_unclosed(project):
+    script = """
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+
+    app.open()
+    counter.add()
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        os.close(writing)
+        os.read(reading, 1)  # which returns when the parent is dead
+        sys.exit()
+    print(counter.add(), flush=True)
+    os._exit(0)
+    """
+    assert run_script(project, script) == ["2"]
+    # Closing the last connection would have made a checkpoint, with no right to the folder, and deleted this.
+    assert (project.data / "store.sqlite-wal").exists()
+
+
 def test_a_forked_child_can_connect_to_its_parent(project):
     script = """
     import os, warnings

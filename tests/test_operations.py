@@ -122,6 +122,62 @@ def test_the_idempotency_key_is_only_for_operations(sandbox):
         melee.idempotency_key()
 
 
+def test_the_attempt_is_only_for_operations(sandbox):
+    with pytest.raises(melee.Error, match=r"attempt\(\) is for use inside an @operation"):
+        melee.attempt()
+
+
+@pytest.mark.parametrize("event", ["settle", "restart", "crash"])
+def test_attempts_count_from_one_through_retries_and_restarts_and_anew_for_each_start(sandbox, event):
+    seen = []
+    sandbox.stub(flaky, lambda value: seen.append(melee.attempt()) or 1 / 0)
+    for _ in range(2):
+        job.start("k", "flaky", 1)
+        for wait in (0, 2, 4):
+            sandbox.advance(wait)
+            getattr(sandbox, event)()
+    assert seen == [1, 2, 3, 1, 2, 3]
+
+
+def test_an_async_operation_knows_its_attempt(sandbox):
+    async def count(value):
+        await trio.sleep(0)
+        return melee.attempt() if melee.attempt() > 1 else 1 / 0
+
+    sandbox.stub(flaky, count)
+    job.start("k", "flaky", 1)
+    sandbox.advance(2)
+    assert job.results() == [[2, 1]]
+
+
+@pytest.fixture
+def declined(sandbox):
+    """The attempts of `flaky`, which now raises Reject."""
+    seen = []
+
+    def decline(value):
+        seen.append(melee.attempt())
+        raise melee.Reject("the card is declined")
+
+    sandbox.stub(flaky, decline)
+    return seen
+
+
+def test_an_operation_that_raises_reject_is_not_retried(sandbox, declined):
+    job.start("k", "flaky", 1)
+    sandbox.advance(3600)
+    assert (declined, job.results()) == ([1], [["failed: Reject: the card is declined", 1]])
+
+
+def test_with_no_failed_a_reject_suspends_at_once_and_attempts_go_on_after_a_resume(sandbox, declined):
+    job.start("k", "flaky", 1, False)
+    sandbox.advance(3600)
+    assert (declined, sandbox.operator.suspended()[0]["on"]) == ([1], {"type": "Operation", "key": "k"})
+    sandbox.operator.resume(Job, "j")
+    sandbox.advance(3600)
+    assert declined == [1, 2]
+
+
 def test_a_step_that_raises_starts_nothing(sandbox):
     ran = []
     sandbox.stub(fetch, ran.append)
@@ -346,7 +402,7 @@ SERVED = """
 
     def begin(name):
         with open(f"{name}.attempts", "a") as attempts:
-            print(melee.idempotency_key(), file=attempts)
+            print(f"{melee.idempotency_key()}:{melee.attempt()}", file=attempts)
 
     @melee.operation
     async def fetch():
@@ -412,6 +468,6 @@ def test_a_new_server_repeats_an_operation_under_its_key_or_reports_it_unknown(p
     getattr(busy_server, how)()
     assert "Traceback" not in busy_server.output
     assert results_once_released(project, project.start()) == ["v1 fetched", "v1 melee.UNKNOWN"]
-    first, second = attempts(project, "fetch")
-    assert first == second
+    first, second = (attempt.rpartition(":") for attempt in attempts(project, "fetch"))
+    assert (first[0], first[2], second[2]) == (second[0], "1", "2")
     assert len(attempts(project, "email")) == 1

@@ -394,6 +394,35 @@ def test_objects_can_be_narrowed_to_each_kind_of_trouble_or_to_those_with_a_time
         assert box.operator.objects(limit=0) == []
 
 
+def test_coming_work_is_timers_and_delayed_messages_and_lists_each_object_once_by_its_soonest():
+    class Diary(melee.Durable):
+        def plan(self, timers, messages):
+            for after in timers:
+                self.timer(self.ring, key=str(after), after=after)
+            for after in messages:
+                self.outbox.send(Diary.get("idle").ring, after=after)
+
+        def ring(self):
+            pass
+
+    with melee.App(classes=[Diary]).sandbox(start=1000) as box:
+        Diary.get("idle").plan([], [None])
+        Diary.get("timers").plan([50, 30, 40], [])
+        Diary.get("messages").plan([], [70, 20])
+        Diary.get("both").plan([60], [10])
+        rows = box.operator.objects(only="coming")
+        assert [(row["id"], row["timer_at"], row.get("message_at")) for row in rows] == [
+            ("both", 1060, 1010),
+            ("messages", None, 1020),
+            ("timers", 1030, None),
+        ]
+        assert box.operator.objects()[1:] == rows[::-1] and "message_at" not in box.operator.objects()[0]
+        assert [row["id"] for row in box.operator.objects(only="timed")] == ["timers", "both"]
+        assert [timer["key"] for timer in box.operator.inspect(Diary, "timers", limit=2)["timers"]] == ["30", "40"]
+        box.advance(70)
+        assert box.operator.objects(only="coming") == []
+
+
 @pytest.mark.parametrize("only", ["broken", "", "FAILING", True, ["failing"]], ids=repr)
 def test_an_unknown_kind_of_object_is_an_error_that_gives_the_choices(served, only):
     with pytest.raises((melee.Error, ValueError, TypeError)) as caught:
@@ -401,7 +430,7 @@ def test_an_unknown_kind_of_object_is_an_error_that_gives_the_choices(served, on
     reply = post(served, "objects", only=only)
     assert reply.status == 400
     for text in (str(caught.value), reply.json()["message"]):
-        assert all(choice in text for choice in ("failing", "suspended", "troubled", "timed"))
+        assert all(choice in text for choice in ("failing", "suspended", "troubled", "timed", "coming"))
 
 
 @pytest.mark.parametrize("value", [-1, 2**63, 1.5, "3"], ids=repr)

@@ -44,6 +44,9 @@ A_TYPED_PROGRAM = """
             self.outbox.send(Account.get(to).add, 5, after=60, key="fee")
             self.outbox.send(Account.get(to).add, "5")  # refused: arg-type
             self.outbox.send(self.ad, 5)  # refused: attr-defined
+            self.timer(self.add, 5, key="fee", cron="0 9 * * MON", tz="Europe/Berlin")
+            self.cancel_timer(self.add)
+            self.timer(self.ad, after=60)  # refused: attr-defined
             self.outbox.start("card", charge, 5, then=self.charged)
             self.outbox.start("card", charge, "5")  # refused: arg-type
 
@@ -95,6 +98,14 @@ def test_the_file_copied_alone_serves_the_readmes_app(outside):
     outside.servers.append(server)
     server.wait_until_listening()
     assert [server.get("/").json() for _ in range(2)] == [{"hits": 1}, {"hits": 2}]
+
+
+def test_the_readmes_app_and_its_test_need_neither_cronsim_nor_time_machine(outside):
+    shutil.copy(REPO / "melee.py", outside.root)
+    outside.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    without = "import sys, pytest; sys.modules.update(cronsim=None, time_machine=None); pytest.main(['-p', 'melee'])"
+    tested = outside.run(sys.executable, "-c", without)
+    assert "1 passed in" in tested.stdout, tested.stdout + tested.stderr
 
 
 def test_the_files_script_block_asks_for_what_the_distribution_does():

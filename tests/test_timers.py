@@ -1,4 +1,4 @@
-"""The one timer: in virtual time for its rules, and in real servers for crashes, load and a clock that steps."""
+"""Timers: in virtual time for their rules, and in real servers for crashes, load and a clock that steps."""
 
 import copy
 import os
