@@ -16,8 +16,8 @@ from lib.rental import Bike, Ride
 
 
 @pytest.fixture
-def sandbox(melee_app):
-    with melee_app.sandbox(start=datetime(2030, 5, 17, 9).astimezone()) as box:
+def sandbox(melee_app, melee_seed):
+    with melee_app.sandbox(start=datetime(2030, 5, 17, 9).astimezone(), seed=melee_seed) as box:
         yield box
 
 
@@ -182,14 +182,15 @@ def act(sandbox, ride, action, request_id=None):
 
 def test_a_ride_whose_forms_are_sent_twice_is_emailed_docked_and_paid_once(sandbox, capsys):
     assert [act(sandbox, "r1", "start").status for _ in range(2)] == [303, 303]
-    assert "bike-7 Riding Start email Sent" in words(sandbox, "/rides/r1")
+    email = re.search(r"bike-7 Riding Start email (\w+)", words(sandbox, "/rides/r1"))[1]
     assert "bike-7 Out" in words(sandbox, "/rides")
     sandbox.advance(600)
     assert [act(sandbox, "r1", "end").status for _ in range(2)] == [303, 303]
     assert act(sandbox, "r1", "end", request_id="another").text == "This ride is ended.\n"
     assert "Fare €2.50" in words(sandbox, "/rides/r1")
     assert melee.read(Bike.get("bike-7")) == {"status": "Docked", "rides": 1}
-    assert capsys.readouterr().out.count("email to 'you@example.com'") == 1
+    outcome = email, capsys.readouterr().out.count("email to 'you@example.com'")
+    assert outcome == ("Sent", 1) or (sandbox.seed is not None and outcome in [("Unsure", 0), ("Unsure", 1)])
 
 
 def test_the_dashboard_counts_rides_by_status_and_takings_by_day(sandbox):

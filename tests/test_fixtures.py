@@ -1,5 +1,6 @@
-"""The pytest fixtures `sandbox` and `melee_app`, in a user's own project."""
+"""The pytest fixtures `sandbox`, `melee_app` and `melee_seed`, in a user's own project."""
 
+import re
 import shutil
 import sys
 
@@ -125,6 +126,87 @@ def test_with_a_copied_file_a_failing_step_shows_the_users_code_and_none_of_mele
     output = run_pytest("--show-capture=no")
     assert "1 failed" in output and "1 / 0" in output and "app.py:7: ZeroDivisionError" in output, output
     assert "melee.py" not in output
+
+
+SEEDED = """
+    import app, pytest
+
+    def test_plain():
+        print("<plain>")
+
+    def test_boxed(sandbox, melee_seed):
+        assert sandbox.seed == melee_seed
+        print(f"<boxed {melee_seed}>")
+
+    def test_own_sandbox(melee_seed):
+        with app.app.sandbox(seed=melee_seed) as box:
+            print(f"<own {box.seed}>")
+"""
+
+
+@pytest.mark.parametrize(
+    ("run_pytest", "options", "seeds"),
+    [
+        ("entry point", [], [None]),
+        ("entry point", ["--melee-seeds", "3"], [1, 2, 3]),
+        ("both", ["--melee-seeds", "3", "--melee-seed", "0"], [0]),
+    ],
+    indirect=["run_pytest"],
+)
+def test_the_options_run_each_test_that_has_a_sandbox_under_their_seeds(project, run_pytest, options, seeds):
+    project.write("app.py", APP)
+    project.write("tests/test_a.py", SEEDED)
+    output = run_pytest("-s", *options)
+    expected = ["plain", *(f"{test} {seed}" for test in ("boxed", "own") for seed in seeds)]
+    assert re.findall(r"<(.*?)>", output) == expected, output
+
+
+@pytest.mark.parametrize("run_pytest", ["pytest_plugins"], indirect=True)
+def test_with_a_copied_file_a_failure_shows_its_seed_and_liberties_and_that_seed_repeats_it(project, run_pytest):
+    shutil.copy(REPO / "melee.py", project.root)
+    del project.env["PYTHONPATH"]
+    project.write(
+        "app.py",
+        APP.replace("def add", "def bump(self): self.n = getattr(self, 'n', 0) + 1; return self.n\n        def add"),
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import app, pytest
+
+        @pytest.fixture
+        def counter(sandbox):
+            return app.Counter.get("c")
+
+        def test_it(counter):
+            assert [counter.bump(), counter.bump()] == [1, 2]
+        """,
+    )
+    output = run_pytest("--melee-seeds", "20", "-x", "tests")
+    [(report, seed)] = re.findall(r"(?ms)^E +(Under seed .*? --melee-seed (\d+))$", output)
+    assert "at 0 s, the instance of Counter/c was dropped" in report and f"test_it[seed{seed}]" in output
+    output = run_pytest("--melee-seed", seed)
+    assert report in output and "1 failed in" in output, output
+
+
+@pytest.mark.parametrize("run_pytest", ["entry point"], indirect=True)
+def test_a_test_that_pins_its_seed_keeps_it_while_the_others_run_under_many(project, run_pytest):
+    project.write("app.py", APP)
+    project.write(
+        "tests/test_a.py",
+        """
+        import pytest
+
+        @pytest.mark.parametrize("melee_seed", [7])
+        def test_pinned(sandbox):
+            assert sandbox.seed == 7
+
+        def test_other(sandbox):
+            pass
+        """,
+    )
+    output = run_pytest("--melee-seeds", "2")
+    assert "3 passed" in output, output
 
 
 def test_melee_itself_does_not_import_pytest(project):

@@ -339,3 +339,46 @@ def test_the_same_test_takes_the_same_steps_whatever_the_hash_seed(project):
     runs = [project.run(sys.executable, "steps.py", env=project.env | {"PYTHONHASHSEED": seed}) for seed in "12"]
     assert runs[0].stdout.count("\n") > 300, runs[0].stderr
     assert runs[0].stdout == runs[1].stdout
+
+
+@melee.operation(retries=3)
+def charge(cents):
+    raise ConnectionError("there is no bank")
+
+
+class Payer(Durable):
+    def pay(self):
+        self.outbox.start("charge", charge, 100, then=self._ended, failed=self._ended)
+
+    def _ended(self, outcome, cents):
+        self.storage.put("outcome", outcome)
+
+    def outcome(self):
+        return self.storage.get("outcome")
+
+
+def expect_200(cents):
+    assert cents == 200
+
+
+async def expect_200_later(cents):
+    expect_200(cents)
+
+
+@pytest.mark.parametrize("raises", [True, False])
+@pytest.mark.parametrize("stub", [expect_200, expect_200_later, lambda cents: pytest.fail("100 == 200")])
+def test_a_failed_assertion_in_a_stub_fails_the_test_and_is_not_retried_away(stub, raises):
+    with App(classes=[Payer]).sandbox() as box:
+        box.stub(charge, stub)
+        Payer.get("p").pay()
+        with pytest.raises((AssertionError, pytest.fail.Exception), match="100 == 200") as caught:
+            box.advance(HOUR, raises=raises)
+    assert caught.value.__notes__ == ["It was raised in the stub of charge, for Payer/p."]
+
+
+def test_another_error_in_a_stub_is_the_operations_failure():
+    with App(classes=[Payer]).sandbox() as box:
+        box.stub(charge, lambda cents: cents / 0)
+        Payer.get("p").pay()
+        box.advance(HOUR)
+        assert "ZeroDivisionError" in Payer.get("p").outcome()

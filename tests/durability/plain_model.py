@@ -2,8 +2,12 @@
 
 No order is promised between objects, so the model does not predict the next step. It is shown each step that ran,
 refuses one that had no right to run, and works out what follows from the rest.
+
+Under a seed it allows three things more: a step that is cut short and at once run again, an operation whose result is
+lost and that is run again, and UNKNOWN from an at-most-once operation with no crash.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from model_app import World
@@ -21,6 +25,7 @@ class Message:
     receipt: tuple | None = None
     keep: float = 0
     outcome: str | None = None
+    may_be_lost: bool = False  # it is the result of an at-most-once operation
 
 
 @dataclass
@@ -37,7 +42,7 @@ class Operation:
     name: str
     due: float = 0
     failures: int = 0
-    held: bool = False  # it began before the last start, or it died, so it waits while its object is suspended
+    held: bool = False  # it has not run since the last start, or it died, so it waits while its object is suspended
     died: bool = False
     idempotency_key: str | None = None
 
@@ -53,7 +58,8 @@ class Object:
 
 
 class Model:
-    def __init__(self, ids):
+    def __init__(self, ids, seeded=False):
+        self.seeded, self.liberties = seeded, Counter()
         self.objects, self.messages, self.upgrades = {}, [], []
         self.receipts = {id: {} for id in ids}  # these two outlive their objects
         self.published = {id: [] for id in ids}
@@ -64,12 +70,13 @@ class Model:
     def follow(self, journal):
         while journal:
             entry = journal.pop(0)
+            was_cut = self._skip_cut_runs(entry, journal)
             if entry.kind == "setup":
                 assert entry.id not in self.objects, "setup ran again"
                 self.objects[entry.id] = Object(entry.at)
             obj = self.objects[entry.id]
             if entry.kind == "operation":
-                self._operate(obj, entry)
+                self._operate(obj, entry, journal)
                 continue
             assert not obj.suspended, f"{entry} ran on a suspended object"
             assert (entry.saw["lines"], entry.saw["upgrades"]) == (obj.lines, self.upgrades)
@@ -80,10 +87,22 @@ class Model:
                 self._fire(obj, entry)
             else:
                 self._apply(obj, self._find_message(obj, entry), entry)
+            assert not was_cut or obj.lines != entry.saw["lines"], f"{entry} raised, and yet it was run again"
         for obj in self.objects.values():  # an operation's death counts only after the steps that were overdue
             for operation in obj.operations.values():
                 if operation.died:
                     obj.suspended, operation.died, operation.held = obj.suspended or "Operation", False, True
+
+    def _skip_cut_runs(self, entry, journal):
+        """A run that was cut short has left nothing behind, so the next one finds just the same, at the same time."""
+        was_cut = False
+        while self.seeded and entry.kind not in ("setup", "operation") and journal[:1] == [entry]:
+            was_cut = True
+            self.liberties[f"cut {journal.pop(0).kind}"] += 1
+        return was_cut
+
+    def _may_be_unknown(self, operation):
+        return operation.name == "unknown" or (self.seeded and operation.name == "once")
 
     def _check_pending(self, obj, entry):
         keyed = [message for message in self.messages if message.sender == entry.id and message.key]
@@ -92,7 +111,7 @@ class Model:
                 assert message.due <= entry.at, f"{message} left early"
                 message.key = None
         must = {message.key for message in keyed if message.key}
-        must |= {tag for tag, operation in obj.operations.items() if operation.name != "unknown"}
+        must |= {tag for tag, operation in obj.operations.items() if not self._may_be_unknown(operation)}
         reporting = {message.line.split()[1] for message in self.messages if message.line.startswith("finished")}
         assert must <= set(entry.saw["pending"]) <= must | reporting | set(obj.operations)
 
@@ -113,21 +132,25 @@ class Model:
         else:
             obj.timer = None
 
-    def _operate(self, obj, entry):
+    def _operate(self, obj, entry, journal):
         [tag] = entry.details
         operation = obj.operations[tag]
         assert operation.name != "unknown", "an at-most-once operation ran after a crash"
         assert not operation.died and not (operation.held and obj.suspended) and operation.due <= entry.at
         assert operation.idempotency_key in (None, entry.saw), "the idempotency key changed"
         operation.idempotency_key, fails = entry.saw, World.broken and operation.name in ("fragile", "retried")
+        operation.held = False
         if fails and operation.name == "fragile":
             operation.died = True
         elif fails and operation.failures < 2:
             operation.failures += 1
             operation.due = entry.at + 2**operation.failures
+        elif self.seeded and not fails and operation.name != "once" and entry in journal:
+            self.liberties["run again"] += 1
         else:
             del obj.operations[tag]
-            self.messages.append(Message(f"finished {tag} {'failed' if fails else 'ran'}", entry.id))
+            line = f"finished {tag} {'failed' if fails else 'ran'}"
+            self.messages.append(Message(line, entry.id, may_be_lost=operation.name == "once"))
 
     def _find_message(self, obj, entry):
         line = " ".join([entry.kind, *entry.details])
@@ -135,8 +158,7 @@ class Model:
             assert obj.fatal.line == line, "a message overtook the one that the object died on"
             return obj.fatal
         if line.endswith("unknown"):
-            assert obj.operations.pop(entry.details[0]).name == "unknown"
-            return Message(line, entry.id)
+            return self._unknown(obj, entry, line)
         waiting = [each for each in [*self.messages, self.request] if each and each.to == entry.id and not each.outcome]
         message = next((each for each in waiting if each.line == line), None)
         assert message, f"{entry} was never sent, or has been applied before"
@@ -150,6 +172,18 @@ class Model:
         if stored := self.receipts[entry.id].pop(message.receipt, None):
             assert stored["expires"] <= entry.at, f"{message} was applied again while its reply was kept"
         return message
+
+    def _unknown(self, obj, entry, line):
+        tag = entry.details[0]
+        if tag in obj.operations:
+            assert self._may_be_unknown(operation := obj.operations.pop(tag))
+            self.liberties["unknown, not run"] += operation.name == "once"
+            return Message(line, entry.id)
+        lost = next((each for each in self.messages if each.line == f"finished {tag} ran"), None)
+        assert self.seeded and lost and lost.may_be_lost, f"{entry} had no right to run"
+        self.liberties["unknown, run"] += 1
+        lost.line = line
+        return lost
 
     def _apply(self, obj, message, entry):
         plan = message.plan or {"actions": [], "ending": "return"}
@@ -242,6 +276,6 @@ class Model:
                 yield obj.timer
             if not obj.suspended and obj.fatal:
                 yield obj.fatal
-            yield from (
-                each for each in obj.operations.values() if each.due <= now and not (each.held and obj.suspended)
-            )
+            for each in obj.operations.values():  # an UNKNOWN waits, unseen, for its object to be resumed
+                if each.due <= now and not (obj.suspended and (each.held or self._may_be_unknown(each))):
+                    yield each

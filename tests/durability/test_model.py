@@ -1,5 +1,6 @@
 """Random histories in the sandbox, each step of which is held against a plain model."""
 
+import contextlib
 import itertools
 import logging
 import sys
@@ -7,6 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -47,14 +49,14 @@ def plans(depth):
 
 class Histories(RuleBasedStateMachine):
     counts = Counter()
+    seeds = st.none()
 
     def __init__(self):
         super().__init__()
         World.broken, World.journal = True, []
         self.scratch = tempfile.TemporaryDirectory()
         self.root = Path(self.scratch.name)
-        self.app, self.model = make_app(self.root), Model(IDS)
-        self.box, self.tags = self.app.sandbox(1_000_000), itertools.count(1)
+        self.app, self.box, self.tags = make_app(self.root), None, itertools.count(1)
         self.sent, self.expired = [], set()
 
     def numbered(self, part):
@@ -81,8 +83,9 @@ class Histories(RuleBasedStateMachine):
         assert obj.suspended if obj else not create, "the request was never applied"
         return "Suspended" if obj else "NotFound"
 
-    @initialize(first=plans(2), second=plans(2))
-    def begin(self, first, second):
+    @initialize(seed=st.runner().flatmap(lambda self: self.seeds), first=plans(2), second=plans(2))
+    def begin(self, seed, first, second):
+        self.box, self.model = self.app.sandbox(1_000_000, seed=seed), Model(IDS, seeded=seed is not None)
         self.call(IDS[0], first, create=True)
         self.call(IDS[1], second, create=True)
 
@@ -218,17 +221,33 @@ class Histories(RuleBasedStateMachine):
         self.look()
         assert not self.model.messages
         assert {id: self.received(id) for id in IDS} == self.model.published
-        self.counts["histories"] += 1
+        self.counts.update(self.model.liberties, histories=1)
 
     def teardown(self):
-        with self.scratch, self.box:
-            if sys.exc_info()[0] is None:
+        with self.scratch, self.box or contextlib.nullcontext():
+            if self.box and sys.exc_info()[0] is None:
                 self.drain()
 
 
-def test_every_history_agrees_with_the_model(caplog):
+class SeededHistories(Histories):
+    counts = Counter()
+    seeds = st.integers(1, 10**6)
+
+
+KINDS = ("histories", "timer", "operation", "finished", "reply", "migrate", "Reused", "Resumed", "Discarded")
+LIBERTIES = ("cut timer", "cut act", "cut reply", "cut finished", "run again", "unknown, run", "unknown, not run")
+
+
+@pytest.mark.parametrize(
+    ("machine", "wanted", "reached"),
+    [
+        pytest.param(Histories, 100_000 if LONG else 2_000, KINDS, id="no seed"),
+        pytest.param(SeededHistories, 30_000 if LONG else 600, KINDS + LIBERTIES if LONG else LIBERTIES, id="seeds"),
+    ],
+)
+def test_every_history_agrees_with_the_model(caplog, machine, wanted, reached):
     caplog.set_level(logging.CRITICAL, "melee")
-    counts, wanted = Histories.counts, 100_000 if LONG else 2_000
+    counts = machine.counts
     options = settings(
         max_examples=20,
         stateful_step_count=50,
@@ -239,9 +258,8 @@ def test_every_history_agrees_with_the_model(caplog):
         suppress_health_check=list(HealthCheck),
     )
     for number in itertools.count():
-        run_state_machine_as_test(seed(number)(Histories), settings=options)
+        run_state_machine_as_test(seed(number)(machine), settings=options)
         if counts["steps"] >= wanted:
             break
     print(f"\n{counts['steps']:,} model steps: {dict(counts)}")
-    reached = ("histories", "timer", "operation", "finished", "reply", "migrate", "Reused", "Resumed", "Discarded")
     assert [kind for kind in reached if not counts[kind]] == []
