@@ -41,7 +41,7 @@ Each section has one job and names only the sections above it:
 
     The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
-    What is shared      The app's database
+    What is beside it   The app's database, Backups, Restoring
     What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
     What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work
     What steers it      Advancing the clock, The operator
@@ -160,6 +160,7 @@ if TYPE_CHECKING:
     import ctypes
     import ipaddress
     import mimetypes
+    import shutil
     import subprocess
     import tempfile
     import zoneinfo
@@ -168,7 +169,7 @@ if TYPE_CHECKING:
     import jinja2
     import trio
 else:
-    for _name in "argparse ctypes ipaddress mimetypes subprocess tempfile zoneinfo h11 jinja2 trio".split():  # noqa: SIM905
+    for _name in "argparse ctypes ipaddress mimetypes shutil subprocess tempfile zoneinfo h11 jinja2 trio".split():  # noqa: SIM905
         globals()[_name] = _LazyModule(_name)
 
 __version__ = "0.3.0"
@@ -644,8 +645,21 @@ def _instant(moment: float | datetime, name: str) -> float:
     return moment.timestamp()
 
 
+def _span_text(seconds: float) -> str:
+    """A length of time in its two largest units."""
+    for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        count, rest = divmod(round(seconds / finer), size // finer)
+        if count:
+            return f"{count:,} {unit}" + f" {rest} {fine_unit}" * bool(rest)
+    return f"{seconds:.3g} s"
+
+
+def _time_text(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
 def _cron_schedule(cron: str, tz: str | zoneinfo.ZoneInfo | None) -> _Dict:
-    zone = "UTC" if tz is None else getattr(tz, "key", tz)
+    zone = "UTC" if tz in (None, UTC) else getattr(tz, "key", tz)
     if not isinstance(zone, str):
         raise TypeError(f'tz= takes the IANA name of a zone, such as "Europe/Berlin", not {tz!r}.')
     if len(_text(cron, "cron=").split()) != 5:
@@ -660,7 +674,7 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     cronsim = _library("cronsim", "cron=")
     try:
         zone = UTC if tz == "UTC" else zoneinfo.ZoneInfo(tz)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, IsADirectoryError):
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         advice = 'Use an IANA name, such as "Europe/Berlin". On a system with no zones at all, run: pip install tzdata'
         raise ValueError(f"tz={tz!r} is no time zone. {advice}") from None
     try:
@@ -719,7 +733,7 @@ class _PythonClocks:
             if not self._clocks:
                 self._journey = time_machine.travel(time.time())
                 self._traveller, self._real = self._journey.start(), time_machine.escape_hatch.time.time
-            self._clocks.append(clock)
+            self._clocks += [clock] * (clock not in self._clocks)
             self.update()
 
     def update(self) -> None:
@@ -881,6 +895,18 @@ class _Database:
         db = cls(name, apsw.Connection(":memory:"))
         db.run(tables)
         return db
+
+    def overwrite(self, source: _Database, once_locked: Callable[[], None] = lambda: None) -> None:
+        """Makes this a copy of another database, in one transaction."""
+        with _touching(self.path), self.connection.backup("main", source.connection, "main") as backup:
+            backup.step(0)
+            once_locked()
+            backup.step()
+
+    def damage(self) -> str | None:
+        """The first thing that SQLite's own check finds wrong."""
+        found: str = self.run("PRAGMA quick_check(1)")[0][0]
+        return None if found == "ok" else found.rpartition("\n")[2]
 
     def image(self) -> bytes:
         """A database in memory, as the bytes of a file in WAL mode."""
@@ -1201,6 +1227,7 @@ class _Migration(NamedTuple):
     fingerprint: str  # of their tokens, so that comments, spacing and line ends do not count
     whole_fingerprint: str  # with the way down too, which is what version 0.2 stored
     retired: bool  # it stands in for a file that was removed on purpose
+    is_finished: bool  # whether its last statement has its semicolon
 
 
 class _Schema(NamedTuple):
@@ -1212,8 +1239,14 @@ class _Schema(NamedTuple):
 
 
 class _MigrationFailed(Exception):
-    def __init__(self, path: str, line: int, cause: str) -> None:
+    def __init__(self, path: str, line: int, cause: str, applied: str | None = None) -> None:
         self.fault = _Fault(path, line, cause)
+        self.applied = applied  # the version that a database has had, if the file is no longer that
+
+
+def _version(schema: _Schema, number: int, fingerprint: str) -> str:
+    """A name for one text of one migration."""
+    return f"migration {os.path.basename(schema.folder or '')}/{number} {fingerprint}"
 
 
 def _migration_number(name: str, *, is_folder: bool) -> int | None:
@@ -1234,7 +1267,7 @@ def _is_way_down(path: Path, folder: Path) -> bool:
     )
 
 
-def _way_up(path: str, sql: str) -> str:
+def _way_up(path: str, sql: str, joint: str = ";") -> str:
     """A script without the parts that its comments mark as the way down. Each line keeps its number."""
     pieces, start, going_up = [], 0, True
     last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
@@ -1258,7 +1291,7 @@ def _way_up(path: str, sql: str) -> str:
                 doubtful = token
         if mark:
             piece = sql[start : token.start()]
-            pieces.append(piece if going_up else ";" + "\n" * piece.count("\n"))
+            pieces.append(piece if going_up else joint + "\n" * piece.count("\n"))
             start, going_up, has_marks, doubtful = token.start(), mark[1].lower() == "up", True, None
     return "".join(pieces) + (sql[start:] if going_up else "")
 
@@ -1289,13 +1322,16 @@ def _parse_migration(number: int, path: str, sql: str) -> _Migration:
     statements, fingerprint = _split_script(way_up)
     whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
     retired = not statements and _RETIRED in " ".join(sql.split())
-    return _Migration(number, path, statements, fingerprint, whole_fingerprint, retired)
+    is_finished = not statements or apsw.complete(_way_up(path, sql, joint=""))
+    return _Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
 
 
-def _migrate(db: _Database, schema: _Schema) -> None:
-    """Applies every migration that the database lacks, or none."""
-    if not _unapplied(db, schema):
+def _migrate(db: _Database, schema: _Schema, before: Callable[[_Schema, list[_Migration]], None] | None = None) -> None:
+    """Applies every migration that the database lacks, or none. `before` hears of them first."""
+    if not (lacking := _unapplied(db, schema)):
         return
+    if before:
+        before(schema, lacking)
     # With foreign keys on, rebuilding a table would cascade into its children.
     db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
     try:
@@ -1319,6 +1355,7 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
             f"migration {number} was applied, and its file is gone or marked as a way down. Restore it. If new data "
             f"needs none of it, keep the old data with a file {number:03}_retired.sql that holds only `{_RETIRED}`, "
             f"{last_resort}",
+            _version(schema, number, applied[number]),
         )
     retired = {applied.get(migration.number): migration.number for migration in schema.migrations if migration.retired}
     _refuse_gaps(applied, schema)
@@ -1328,7 +1365,9 @@ def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
             fingerprints = migration.fingerprint, migration.whole_fingerprint
             if applied[migration.number] not in fingerprints and not migration.retired:
                 ways_out = f"Restore it and put the change in a new migration, {last_resort}"
-                raise _MigrationFailed(migration.path, 1, f"this file has changed since it was applied. {ways_out}")
+                cause = f"this file has changed since it was applied. {ways_out}"
+                version = _version(schema, migration.number, applied[migration.number])
+                raise _MigrationFailed(migration.path, 1, cause, version)
         elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
             if migration.fingerprint in retired:
                 cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
@@ -1392,10 +1431,16 @@ class _Host:
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
-        self.has_own_clock = clock is not None
+        self.before_migration: Callable[[_Schema, list[_Migration]], None] | None = None  # of stored data
         self.leases: set[_Lease] = set()
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
+
+    def is_off_real_time(self) -> bool:
+        return False
+
+    def explain(self, failed: _MigrationFailed) -> _Fault:
+        return failed.fault
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
         raise NotImplementedError
@@ -1659,6 +1704,10 @@ class _ClockVfs(apsw.VFS):
     def xCurrentTimeInt64(self) -> int:
         return math.floor(now() * 1000 + 0.001) + 210_866_760_000_000  # milliseconds since Julian day 0
 
+    def xSleep(self, microseconds: int) -> int:
+        time.sleep(microseconds / 1e6)  # the inherited one would keep the GIL, and so keep a lock's holder from ending
+        return microseconds
+
 
 # ==== Transactions ====================================================================================================
 # Users' code reaches a database only through a transaction, one use at a time under its lock. Once that is over, or
@@ -1795,6 +1844,7 @@ class _Folder:
         self._lock: int | None = None
         self._secret: bytes | None = None
         self._settled: set[str] = set()
+        self.travelling = threading.Lock()  # held by the one advance, restore or full reset under way
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -1804,8 +1854,10 @@ class _Folder:
 
     def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
         """The class and path of each object's file."""
-        classes = [class_name] if class_name else filter(str.isidentifier, self._list("objects"))
-        files = ((name, file) for name in classes for file in self._list(f"objects/{name}") if file.endswith(".sqlite"))
+        classes = [class_name] if class_name else filter(str.isidentifier, self.names_in("objects"))
+        files = (
+            (name, file) for name in classes for file in self.names_in(f"objects/{name}") if file.endswith(".sqlite")
+        )
         return sorted((name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith("."))
 
     def share_a_folder(self, first: str, second: str) -> bool:
@@ -1815,7 +1867,7 @@ class _Folder:
             return alike and os.path.samefile(self / f"objects/{first}", self / f"objects/{second}")
         return False
 
-    def _list(self, folder: str) -> list[str]:
+    def names_in(self, folder: str) -> list[str]:
         """A glob would take a folder that cannot be read for an empty one."""
         with _touching(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return os.listdir(self / folder)
@@ -1993,19 +2045,20 @@ class _Folder:
             time.sleep(0.01)
         self._lock = descriptor
         try:
-            self._owner = {"role": role, "pid": os.getpid()}
+            self._owner: _Dict = {"role": role, "pid": os.getpid()}
             self.announce()
         except BaseException:
             self.release()
             raise
 
-    def announce(self, token: str | None = None, **address: Any) -> None:
-        """Says in the lock file who owns the folder and, once it listens, where."""
+    def announce(self, token: str | None = None, **facts: Any) -> None:
+        """Says in the lock file who owns the folder, where it listens, and how far ahead its clock is."""
         assert self._lock is not None
+        self._owner |= facts
         if token:
             _Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with _touching(self / "lock"):
-            os.pwrite(self._lock, json.dumps(self._owner | address).encode().ljust(256), 0)
+            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
 
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
@@ -2030,9 +2083,19 @@ class _Folder:
                     return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
         return None
 
+    def announcement(self) -> bytes:
+        try:
+            descriptor = os.open(self / "lock", os.O_RDONLY)
+            try:
+                return os.read(descriptor, 4096)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return b""
+
     def _read_owner(self) -> _Dict:
-        with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(Path(self / "lock").read_bytes()))
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(self.announcement()))
         return {}
 
     @staticmethod
@@ -2088,8 +2151,7 @@ class _Rehearsal(_Folder):
         twin = _Database.in_memory(path)
         with contextlib.closing(super().connect(path)) as source:
             source.run("PRAGMA synchronous = NORMAL")  # closing it may checkpoint
-            with _touching(path), twin.connection.backup("main", source.connection, "main") as backup:
-                backup.step()
+            twin.overwrite(source)
         return twin
 
     def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
@@ -2152,7 +2214,8 @@ _PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its
 _LAST_PAGE = 2**_PAGE_BITS - 1
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
 _LOST_STORE = (
-    "Put back a backup of the folder, or take the objects' files as they are with `melee reindex --from-files`."
+    "Put back a backup with `melee restore DIR`, "
+    "or take the objects' files as they are with `melee reindex --from-files`."
 )
 
 
@@ -2165,6 +2228,11 @@ def _empty_image(tables: str) -> bytes:
 def _names_in(class_name: str | None) -> tuple[str, str]:
     """Bounds for BETWEEN, of the names of one class's objects, or of all."""
     return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
+
+
+def _settings(run: Callable[..., list[Any]]) -> _Dict:
+    """Their table is made at its first use."""
+    return dict(run("SELECT * FROM settings")) if run("SELECT 1 FROM sqlite_schema WHERE name = 'settings'") else {}
 
 
 class _Backlog:
@@ -2193,6 +2261,10 @@ class _StoreView:
     def scan(self, sql: str, *params: Any) -> list[Any]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
+
+    def settings(self) -> _Dict:
+        """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
+        return _settings(self.run)
 
     def indexed_by(self, columns: str, where: str) -> str:
         """The clause that has a query use such an index on the objects, which is made if need be."""
@@ -2326,6 +2398,13 @@ class _Store(_StoreView):
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
+
+    def put_settings(self, settings: _Dict) -> None:
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
+            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+
+        self.write(put)
 
     def _in_transaction(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
         self._db.run("BEGIN IMMEDIATE")
@@ -2572,7 +2651,7 @@ def _reset_class(store: _Store, class_name: str | None, files: list[str]) -> int
     for path in files:
         store.run("INSERT OR IGNORE INTO moves VALUES (?, NULL)", path.removeprefix(store.folder / ""))
     if class_name is None:
-        store.run("DELETE FROM log")
+        store.run("DELETE FROM log; DROP TABLE IF EXISTS settings")
     return int(count)
 
 
@@ -3226,6 +3305,18 @@ class _Checkpointer:
         """For a sandbox, where what a crash has left stays as it is until time passes."""
         self.flush(only=lambda _, backlog: bool(backlog.changed))
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Callable[[], None]]:
+        """Keeps the objects' files as they are. Long work calls what this gives, which raises if the worker stops."""
+
+        def check() -> None:
+            if self._stop.is_set():
+                raise _Outage("WorkerError", "The worker has stopped.")
+
+        with self._lock:
+            check()
+            yield check
+
     def move_files(self) -> None:
         with self._attempt():
             self._move_files()
@@ -3430,19 +3521,38 @@ def _write_at(descriptor: int, data: bytes, offset: int) -> None:
 # or from whatever files are left when it has been lost. One that should be there and is not is never made anew.
 
 
-def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
-    """Shows how far long work has come: in place on a terminal, and otherwise, if it has a name, in the log."""
+# A folder with this file is a backup that has not been opened. The world has gone on since it was taken, so its
+# operations may have run. They are marked as it is opened.
+_BACKUP_MARK = "backup.txt"
+_MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
+
+
+@contextlib.contextmanager
+def _progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
+    """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
     shown, on_terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
-    for count, item in enumerate(items):
+
+    def show(share: float) -> None:
+        nonlocal shown
         if time.monotonic() - shown > (0.2 if on_terminal else 2):
-            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{100 * count // len(items)}% done"
+            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{int(100 * share)}% done"
             if on_terminal:
                 print(f"\r{line}", end="", file=sys.stderr, flush=True)
             elif what:
                 _log.warning("%s", line)
-        yield item
-    if on_terminal:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
+    with _progress_line(what) as show:
+        for count, item in enumerate(items):
+            show(count / len(items))
+            yield item
 
 
 def _open_store(folder: _Folder) -> _Store:
@@ -3459,7 +3569,12 @@ def _open_store(folder: _Folder) -> _Store:
     try:
         if folder.exists(folder / "registry.sqlite"):
             _finish_upgrade(store)
-        folder.keep_reserve()
+        if folder.exists(folder / _BACKUP_MARK):
+            store.write(store.run, _MARK_OPERATIONS)
+            store.sync()
+            folder.remove(folder / _BACKUP_MARK)
+        if folder.durable:
+            folder.keep_reserve()
     except BaseException:
         store.close(clean=False)
         raise
@@ -3476,8 +3591,8 @@ def _refuse_lost_store(folder: _Folder) -> None:
             _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
             for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
                 db.run(f"SELECT 1 FROM {table} LIMIT 1")
-            if os.path.getsize(path) < 2**22 and (found := db.run("PRAGMA quick_check(1)")[0][0]) != "ok":
-                raise apsw.CorruptError(found.rpartition("\n")[2])  # in a large store, damage is found as it is met
+            if os.path.getsize(path) < 2**22 and (damage := db.damage()):
+                raise apsw.CorruptError(damage)  # in a large store, damage is found as it is met
     except (_Outage, apsw.Error) as error:
         if _may_pass(error):
             raise
@@ -3566,8 +3681,8 @@ class _Import:
     def take(self, file: _Database, name: str | None, version: int) -> None:
         """Enters a file's object, if it holds one, and none of the work that a file of format 1 may have."""
         if name and file.run("SELECT 1 FROM _melee_object WHERE created_at NOT NULL"):
-            if (found := file.run("PRAGMA quick_check(1)")[0][0]) != "ok":
-                raise ValueError(found.rpartition("\n")[2])
+            if damage := file.damage():
+                raise ValueError(damage)
             self.add_object(file, name)
             self.taken.append(name)
 
@@ -3709,8 +3824,9 @@ def _wrong_files(folder: _Folder) -> set[str] | None:
         return None
     try:
         with contextlib.closing(store):
-            if store.run("PRAGMA quick_check(1)") != [("ok",)]:
-                return None
+            with store.snapshot() as snapshot:
+                if snapshot.db.damage():
+                    return None
             _Checkpointer(store).flush(settle=True)
             wrong = set()
             for name, number in store.run("SELECT name, number FROM objects"):
@@ -3837,8 +3953,10 @@ class _SharedDatabase:
         self._writer: _Database | None = None
         self.wal: _Wal | None = None
         self._readers = _Readers(self._open)
-        # A VFS that is written in Python costs time, so there is one only if SQL has to follow a clock of ours.
-        self._vfs = _ClockVfs() if host.has_own_clock else None
+        self._vfs: _ClockVfs | None = None  # it is written in Python and costs time, so real time does without
+
+    def _has_right_clock(self) -> bool:
+        return self.host.is_off_real_time() == (self._vfs is not None)
 
     def _open(self) -> _Database:
         return self.folder.connect(self.path, "FULL", self._vfs)
@@ -3880,14 +3998,21 @@ class _SharedDatabase:
             self._disconnect(checkpoint=False)
         if self._writer and self._writer.suspect:
             self._disconnect(checkpoint=True)
+        if not self._has_right_clock():
+            self._disconnect(checkpoint=True)
+            self._vfs = None if self._vfs else _ClockVfs()
         self._writer = self._writer or self._connect()
         if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
             try:
-                _migrate(self._writer, schema)
+                _migrate(self._writer, schema, self._before_migration)
             except _MigrationFailed as failed:
-                raise BuildError([failed.fault]) from None
+                raise BuildError([self.host.explain(failed)]) from None
             self._migrated = schema
         return self._writer
+
+    def _before_migration(self, schema: _Schema, lacking: list[_Migration]) -> None:
+        if self.host.before_migration and self._writer and self._writer.user_schema("table"):  # or it has no data
+            self.host.before_migration(schema, lacking)
 
     def _connect(self) -> _Database:
         if self.folder.is_lost():
@@ -3962,7 +4087,7 @@ class _SharedDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
-        if limit != 0 and self._migrated is self.schema and not self.host.rehearsing:
+        if limit != 0 and self._migrated is self.schema and not self.host.rehearsing and self._has_right_clock():
             with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
@@ -4027,6 +4152,401 @@ class _AppDb(_Sql):
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
         return self._find().last_id
+
+
+# ==== Backups =========================================================================================================
+# A backup is a data folder. It is made under a hidden name beside its place, synced, and then renamed.
+#
+# While checkpoints are paused the objects' files stand still, and the store has all that they lack. So a copy of them,
+# with the store and app.db as they both were at one moment, is the whole of that moment. No step waits for it.
+
+_DATED = re.compile(
+    r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
+)  # how the name of a backup starts, unless it was given one
+_AUTOMATIC = re.compile(rf"{_DATED.pattern}-before-(advance|migration|restore|rewind)")
+_KEPT_BACKUPS = 5  # of the automatic ones, beside those that are a way back
+_COPY_CHUNK = 2**23  # bytes
+_RESTORE = ".restoring"  # in the data folder, while a restore is under way
+
+
+def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
+    """Copies a file or a folder, if it is there. The caller syncs the copy."""
+    try:
+        names = os.listdir(source)
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        return _copy_file(source, target, check, sync)
+    os.mkdir(target)
+    for name in names:
+        try:
+            _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
+        except IsADirectoryError:
+            _copy_files(f"{source}/{name}", f"{target}/{name}", check, sync=sync)
+
+
+def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
+    with open(source, "rb", 0) as old:
+        facts = os.fstat(old.fileno())
+        new = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600)
+        try:
+            for offset in range(0, facts.st_size, _COPY_CHUNK):
+                check()
+                _write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
+                if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:  # or a step's sync would wait for it all
+                    _sync_descriptor(new)
+        finally:
+            os.close(new)
+
+
+def _copy_database(source: _Database, path: str) -> None:
+    """Copies a database as its open transaction sees it. The caller syncs the copy."""
+    with _touching(path):
+        copy = _Database(path, apsw.Connection(path))
+    with contextlib.closing(copy):
+        copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        copy.overwrite(source)
+
+
+def _sync_tree(top: str) -> None:
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in [*names, ""]]
+    if sys.platform != "linux" or len(paths) < 1000:
+        deque(map(_sync_path, paths), maxlen=0)
+        return
+    descriptor = os.open(top, os.O_RDONLY)  # one sync of the whole file system is then far quicker
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
+
+
+def _mark_as_backup(backup: _Folder) -> None:
+    backup.write(
+        backup / _BACKUP_MARK, b"This is a backup. Put it back with `melee restore`, or open it with --data.\n"
+    )
+
+
+def _start_backup(folder: _Folder, path: str) -> _Folder:
+    """A new folder with the small files of a backup, and no more open to other users than the data is."""
+    backup = _Folder(path, durable=False)
+    os.mkdir(path, os.stat(folder.path).st_mode & 0o777 | 0o700)
+    Path(backup / ".gitignore").write_text("*\n")
+    for name in ("format", "secret"):
+        _copy_files(folder / name, backup / name, sync=False)
+    _mark_as_backup(backup)
+    return backup
+
+
+def _stored_settings(folder: _Folder) -> _Dict:
+    """The settings of a data folder that is not open here. One whose store cannot be read has none."""
+    with contextlib.suppress(_Outage, apsw.Error), folder.look_at(folder / "store.sqlite") as db:
+        return _settings(db.run)
+    return {}
+
+
+def _moment_of(name: str) -> datetime:
+    return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
+
+
+class _Shelf:
+    """The backups in a data folder's backups/. An automatic one is known by its name, so a renamed one stays."""
+
+    def __init__(self, folder: _Folder) -> None:
+        self.folder, self.path = folder, folder / "backups"
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names(self) -> list[str]:
+        """Those that melee has named are in the order of their age."""
+        names = self.folder.names_in("backups")
+        return sorted(name for name in names if name[0] != "." and os.path.exists(self / f"{name}/format"))
+
+    def new_name(self, before: str = "") -> str:
+        """It sorts after those of the others, even if the real clock has been stopped or set back."""
+        taken = [name for name in self.names() if _DATED.match(name)]
+        moment = datetime.fromtimestamp(_python_clocks.real_time(), UTC)
+        for latest in taken[-1:]:
+            with contextlib.suppress(ValueError):
+                moment = max(moment, _moment_of(latest) + timedelta(milliseconds=1))
+        return f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z" + f"-before-{before}" * bool(before)
+
+    def prune(self, needed: Iterable[object], kept: int = _KEPT_BACKUPS) -> None:
+        """Deletes the automatic backups but for the latest, and those that are a way back."""
+        names = self.names()
+        doomed = set(list(filter(_AUTOMATIC.fullmatch, reversed(names)))[kept:]) - set(needed)
+        for name in names if doomed and kept else ():  # a user's backup may itself be ahead, and need its rewind
+            if not _AUTOMATIC.fullmatch(name):
+                doomed.discard(_stored_settings(_Folder(self / name)).get("rewind", ""))
+        with contextlib.suppress(OSError, _Outage):  # the next pruning tries again
+            for name in [name for name in doomed if not _Folder(self / name).owner()]:
+                os.rename(self / name, self / f".{name}.partial")
+            self.folder.sync_folders([self / ""])
+            for name in self.folder.names_in("backups"):
+                if name.startswith(".") and name.endswith(".partial"):
+                    shutil.rmtree(self / name)
+
+
+class _Backups:
+    """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
+
+    def __init__(self, store: _Store, checkpointer: _Checkpointer) -> None:
+        self.store, self.folder, self.shelf = store, store.folder, _Shelf(store.folder)
+        self._checkpointer = checkpointer
+
+    def take(self, path: str | None = None, before: str = "") -> str:
+        with self._checkpointer.paused() as check:
+            path = path or self.shelf / self.shelf.new_name(before)
+            parent, name = os.path.split(target := self._vet(path))
+            draft = f"{parent}/.{name[:60]}.{_digest(self.folder.path, name)[:8]}.partial"
+            try:
+                with _touching(path):
+                    self.folder.make_folder(parent)
+                    shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
+                    self._fill(_start_backup(self.folder, draft), check)
+                    os.rename(draft, target)
+                    self.folder.sync_folders([target])
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            self.prune()
+        return path
+
+    def _vet(self, path: str) -> str:
+        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
+        with _touching(path):
+            if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+                raise _BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
+        if os.path.ismount(target):
+            raise _BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
+        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
+            raise _BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
+        return target
+
+    def _fill(self, backup: _Folder, check: Callable[[], None]) -> None:
+        store, folder = self.store, self.folder
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            sources = {"store.sqlite": snapshot.db}
+            with store.lock:  # no step commits between the starts of the two reads, so they are of one moment
+                if folder.exists(folder / "app.sqlite"):
+                    shared = cleanup.enter_context(contextlib.closing(folder.connect(folder / "app.sqlite")))
+                    sources["app.sqlite"] = shared
+                for db in sources.values():
+                    db.write("SELECT 1 FROM sqlite_schema LIMIT 1")
+            for name, db in sources.items():
+                _copy_database(db, backup / name)
+        _copy_files(folder / "objects", backup / "objects", check, sync=folder.durable)
+        with contextlib.closing(_Store(backup)) as copy:
+            _Checkpointer(copy).flush(settle=True)  # so that any tool can read its files
+        store.sync()
+        store.wal.verify()
+        if folder.durable:
+            _sync_tree(backup.path)
+
+    def keep_way_back(self, before: str, keys: Iterable[str]) -> str | None:
+        """Takes a backup and keeps its name under some settings, unless they all have one. Gives it, if it is new."""
+        with self._checkpointer.paused():
+            if not (lacking := set(keys) - self.store.settings().keys()):
+                return None
+            path = self.take(before=before)
+            self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
+            self.store.sync()  # since a migration of app.db is no part of the store's order
+            return path
+
+    def protect(self, schema: _Schema, migrations: list[_Migration]) -> None:
+        """Takes a backup before migrations first touch stored data."""
+        versions = [_version(schema, each.number, each.fingerprint) for each in migrations]
+        if set(versions) - self.store.settings().keys() and (path := self.keep_way_back("migration", versions)):
+            _log.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
+
+    def prune(self, kept: int = _KEPT_BACKUPS) -> None:
+        with self._checkpointer.paused():
+            if not self.folder.exists(self.folder / _RESTORE):  # which may be reading one, and prunes as it ends
+                self.shelf.prune(self.store.settings().values(), kept)
+
+
+# ==== Restoring =======================================================================================================
+# A restore is made ready in a folder of its own, inside the data folder:
+#
+#     new/    a copy of the backup, checked, and in today's format
+#     old/    what is being replaced, which becomes a backup by renames alone. So even a corrupt store is kept
+#     plan    written last. Without it the whole folder is rubbish, and with it whoever opens the data finishes the job
+
+_STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
+_APP_FILES = ("app.sqlite-wal", "app.sqlite")
+
+
+def _vet_backup(source: str) -> _Folder:
+    backup = _Folder(source)
+    if not os.path.isdir(source) or not backup.check_format():
+        why = "it has no file named format" if os.path.isdir(source) else "there is no such folder"
+        raise _BadInput(f"{source} is not a backup: {why}.")
+    if backup.owner() or backup.exists(backup / f"{_RESTORE}/plan"):
+        raise _BadInput(f"{source} is a data folder in use. Take a backup of it with `melee backup --data`.", 409)
+    return backup
+
+
+def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
+    """Copies a backup, or a data folder that is not in use, and makes it ready to open. Gives its settings."""
+    backup = _vet_backup(source)
+    with _touching(f"{source}, as it was being copied"):
+        for name in ("format", "secret", *_STORE_FILES, *_APP_FILES):
+            _copy_files(backup / name, target / name, sync=sync)
+    _mark_as_backup(target)
+    try:
+        return _check_unpacked(target)
+    except (Error, apsw.Error) as error:
+        if _may_pass(error):
+            raise
+        cause = str(error).replace(target.path, backup.path).replace(_LOST_STORE, "")
+        raise _BadInput(f"{source} is damaged, and was not used. {cause}".strip()) from None
+
+
+def _check_unpacked(folder: _Folder) -> _Dict:
+    with contextlib.closing(_open_store(folder)) as store:
+        _Checkpointer(store).flush(settle=True)
+        settings, expected = store.settings(), store.scan("SELECT name FROM objects WHERE stamp NOT NULL")
+    for path in filter(folder.exists, [folder / "store.sqlite", folder / "app.sqlite"]):
+        with contextlib.closing(folder.connect(path)) as db:
+            if damage := db.damage():
+                raise Error(f"{path} is corrupt ({damage}).")
+            db.run("PRAGMA wal_checkpoint(TRUNCATE)")
+    present = {path for _, path in folder.object_paths()}
+    if missing := [name for (name,) in expected if folder.object_path(name) not in present]:
+        _log.warning("The backup lacks the files of %d objects, such as %s.", len(missing), _printable(missing[0]))
+    return settings
+
+
+class _Restore:
+    """Puts a backup in the place of the data, in a folder that this process has claimed."""
+
+    def __init__(self, folder: _Folder) -> None:
+        self.folder, self.shelf, self._path = folder, _Shelf(folder), folder / _RESTORE
+        self.new, self._old = _Folder(f"{self._path}/new", durable=False), _Folder(f"{self._path}/old")
+        self._plan = f"{self._path}/plan"
+
+    def run(
+        self,
+        source: str | None,
+        vet: Callable[[_Folder, _Dict], None] = lambda folder, settings: None,
+        while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
+    ) -> _Dict:
+        """Restores a backup, or with none the one of a rewind. Only `while_closed` does the store have to be."""
+        folder, name = self.folder, self.shelf.new_name("restore" if source else "rewind")
+        source = source or self.rewinds_backup()
+        try:
+            with _touching(self._path):
+                folder.make_folder(self.new.path)
+                vet(self.new, settings := _unpack_backup(source, self.new, sync=folder.durable))
+                if folder.durable:
+                    _sync_tree(self.new.path)
+
+            def replace() -> None:
+                self._commit(name)
+                self.shelf.prune(settings.values())
+
+            while_closed(replace)
+        finally:
+            if not os.path.exists(self._plan):
+                shutil.rmtree(self._path, ignore_errors=True)
+        return {"restored": source, "kept": self.shelf / name if name in self.shelf.names() else None}
+
+    def rewinds_backup(self) -> str:
+        settings = _stored_settings(self.folder)
+        if "rewind" not in settings:
+            raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
+        if settings["rewind"] not in self.shelf.names():
+            ways_out = "Put it back, restore another with `melee restore`, or delete the data with `melee reset`."
+            raise _BadInput(f"{self.shelf / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409)
+        return self.shelf / str(settings["rewind"])
+
+    def _commit(self, name: str) -> None:
+        """All that can fail for want of room or of a lock comes before anything has changed."""
+        folder = self.folder
+        with _touching(self._path):
+            folder.make_folder(self.shelf.path)
+            if os.stat(self.shelf.path).st_dev != os.stat(folder.path).st_dev:
+                raise _BadInput(f"{self.shelf.path} is on another disk, so the present data cannot be moved there.")
+            if any(folder.exists(folder / each) for each in (*_STORE_FILES, *_APP_FILES)):
+                _start_backup(folder, self._old.path)
+        if not self._can_write_app_db():
+            self._write_plan(name, in_place=False)
+            return self.finish()
+        if not folder.exists(self.new / "app.sqlite"):
+            folder.write(self.new / "app.sqlite", _empty_image(_APP_TABLES))
+        try:
+            self._write_app_db(once_locked=lambda: self._write_plan(name, in_place=True))
+        except _Outage as outage:
+            if isinstance(outage.__cause__, apsw.FullError | apsw.ReadOnlyError):  # so it has been rolled back
+                folder.remove(self._plan)
+            raise
+        self.finish()
+
+    def _can_write_app_db(self) -> bool:
+        """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
+        try:
+            if exists := self.folder.exists(self.folder / "app.sqlite"):
+                with self.folder.look_at(self.folder / "app.sqlite") as db:
+                    db.user_schema("table")
+        except (_Outage, apsw.Error) as error:
+            if _may_pass(error):
+                raise
+            return False
+        return exists
+
+    def _write_plan(self, name: str, *, in_place: bool) -> None:
+        if in_place:  # with its write lock held, so that the copy has every commit of other processes
+            with contextlib.closing(self.folder.connect(self.folder / "app.sqlite")) as db:
+                _copy_database(db, self._old / "app.sqlite")
+        if self.folder.durable:
+            _sync_tree(self._old.path)
+        self.folder.write(self._plan, _dumps({"kept": name, "in_place": in_place}).encode())
+
+    def _write_app_db(self, once_locked: Callable[[], None] = lambda: None) -> None:
+        with (
+            contextlib.closing(self.new.connect(self.new / "app.sqlite")) as source,
+            contextlib.closing(self.folder.connect(self.folder / "app.sqlite", "FULL")) as db,
+        ):
+            db.overwrite(source, once_locked)
+        self.folder.remove(self.new / "app.sqlite")
+
+    def finish(self) -> None:
+        """Ends a restore that has a plan, however far it came, and clears away one that has none."""
+        folder = self.folder
+        if not folder.exists(self._path):
+            return
+        if folder.exists(self._plan):
+            with _touching(self._plan):
+                plan = json.loads(Path(self._plan).read_bytes())
+            if plan["in_place"] and folder.exists(self.new / "app.sqlite"):
+                self._write_app_db()
+            names = _STORE_FILES if plan["in_place"] else (*_STORE_FILES, *_APP_FILES)
+            if folder.exists(self._old.path):
+                self._move(names, folder, self._old)
+                folder.move(self._old.path, self.shelf / plan["kept"])
+                folder.sync_folders([self._old.path, self.shelf / plan["kept"]])
+            self._move([*names, *["secret"] * (not folder.exists(folder / "secret"))], self.new, folder)
+            folder.write(folder / "format", b"%d\n" % _FORMAT)
+            folder.remove(self._plan)
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def _move(self, names: Iterable[str], old: _Folder, new: _Folder) -> None:
+        for name in names:
+            self.folder.move(old / name, new / name)
+            with _touching(old / name):
+                Path(old / f"{name}-shm").unlink(missing_ok=True)
+        self.folder.sync_folders([new / "", old / ""])
+
+
+@contextlib.contextmanager
+def _claimed(folder: _Folder, role: str, patience: float = 10.0) -> Iterator[None]:
+    """Owns a data folder for a moment, without opening its store."""
+    folder.claim(role, patience)
+    try:
+        _Restore(folder).finish()
+        yield
+    finally:
+        folder.release()
 
 
 # ==== Fingerprints of code ============================================================================================
@@ -4199,7 +4719,8 @@ class _Step(_Transaction):
             return due, {}
         if (period := _seconds(every, "every")) < 0.001:
             raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
-        due = moment + period if due is None else due
+        if due is None:
+            return moment + period, {"every": period, "first": moment + period, "since": moment}
         return due, {"every": period, "first": due}
 
     @contextlib.contextmanager
@@ -4487,6 +5008,8 @@ def _addressee(method: Callable[..., Any], user: str) -> tuple[_Handle, _Method]
 
 def _own_method(method: Callable[..., Any], name: str, user: str) -> _Method:
     """The method behind `self.method`, for an object of that name to run later."""
+    if getattr(method, "__func__", None) in vars(Durable).values():
+        raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
     handle, own = _addressee(method, user)
     if handle._name != name:
         raise TypeError(f"{user} takes a method of this object, such as self.done.")
@@ -4582,7 +5105,7 @@ class Durable:
 
     def timer(
         self,
-        method: Callable[..., Any] | None = None,
+        method: Callable[..., Any] = on_timer,
         *args: Any,
         key: str | None = None,
         after: float | timedelta | None = None,
@@ -4604,7 +5127,9 @@ class Durable:
     def cancel_timer(self, key: str | Callable[..., Any] = _ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
         step = self._melee_storage._step.alive()
-        step.change(step.effects.cancel_timer, _text(key.__name__ if callable(key) else key, "A timer's key"))
+        if callable(key):
+            key = _ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
+        step.change(step.effects.cancel_timer, _text(key, "A timer's key"))
 
     def timers(self) -> builtins.list[_Dict]:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
@@ -4618,12 +5143,10 @@ class Durable:
         step.destroyed = True
 
 
-def _timer_call(instance: Durable, method: Callable[..., Any] | None, args: Sequence[Any]) -> _Dict:
+def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> _Dict:
     """What a timer stores of the call that it is to make."""
-    if method is None or method == instance.on_timer:
-        if not args:  # which also suits a class that has no on_timer of its own
-            return {"method": _ON_TIMER}
-        method = instance.on_timer
+    if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
+        return {"method": _ON_TIMER}
     if not hasattr(method, "__self__"):
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
     own = _own_method(method, instance.storage._step.name, "timer()")
@@ -5423,8 +5946,14 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 
 
 class _Build:
-    def __init__(self, app: _Declarations, faults: Iterable[_Fault] = ()) -> None:
+    def __init__(
+        self,
+        app: _Declarations,
+        faults: Iterable[_Fault] = (),
+        sift: Callable[[list[_Migration]], list[_Migration]] = list,
+    ) -> None:
         self.app, self.program, self.faults = app, _Program(app), list(faults)
+        self._sift = sift  # a reloader's, which holds back the migrations that are still being typed
         self.complete = not self.faults  # whether every module was imported
 
     def run(self, *, web: bool = True) -> _Program:
@@ -5627,7 +6156,7 @@ class _Build:
         try:
             for number, path in sorted(self._migration_files(folder).items()):
                 migrations.append(_parse_migration(number, str(path), self._read(path)))
-            schema = _Schema(str(folder), reset, tuple(migrations))
+            schema = _Schema(str(folder), reset, tuple(self._sift(migrations)))
             if len(self.faults) == known_faults:  # or a file is missing, and those after it would fail for no fault
                 return schema, _rehearse(schema, tables)
         except _MigrationFailed as failed:
@@ -5803,6 +6332,10 @@ class _Agenda:
         with self._lock:
             for task, due in list(self._dues.items()):
                 self._enter(task, due)
+
+    def due(self, task: _Task) -> float | None:
+        with self._lock:
+            return self._dues.get(task)
 
     def next_due(self) -> float:
         """The earliest due time that `take` has not yet reached."""
@@ -6472,29 +7005,42 @@ class _Steps:
         if obj.built is not built:
             obj.instance, file = None, self.objects.open_file(obj, built.image)
             try:
-                if obj.number is None and len(built.schema.migrations) > 1 and built not in self._in_order:
-                    self._refuse_other_order(obj.turn.class_name, built)
-                _migrate(file.db, built.schema)
+                if obj.number is None and built not in self._in_order:
+                    self._compare_with_others(obj.turn.class_name, built)
+                _migrate(file.db, built.schema, None if obj.number is None else self.host.before_migration)
                 if obj.number is not None:  # a new object's migrations commit with its setup
                     self.objects.commit(obj)
             except BaseException as error:
                 obj.drop_step()
                 if isinstance(error, _MigrationFailed):
-                    raise _Outage("MigrationError", f"{obj.name} cannot be migrated. {error.fault}") from None
+                    raise _Outage(
+                        "MigrationError", f"{obj.name} cannot be migrated. {self.host.explain(error)}"
+                    ) from None
                 raise
             obj.built = built
         obj.instance = object.__new__(built.type)
         obj.instance._melee_storage = _Storage()
         return built
 
-    def _refuse_other_order(self, class_name: str, built: _Class) -> None:
-        """A new object must not take a migration that others have passed over, or no number could suit both."""
-        self.objects.store_calls()
-        sql = "SELECT name FROM objects WHERE class = ? ORDER BY coalesce(last_call_at, created_at) DESC LIMIT 1"
-        for (name,) in self.store.scan(sql, class_name) if isinstance(self.store, _Store) else ():
-            with contextlib.suppress(_Outage), _object_snapshot(cast(_Store, self.store), name) as (_, db):
-                applied = db.run("SELECT number FROM _melee_migrations") if db else []
-                _refuse_gaps([number for (number,) in applied], built.schema)
+    def _compare_with_others(self, class_name: str, built: _Class) -> None:
+        """A new object must not take a migration that others have passed over, or no number could suit both.
+
+        One that they have yet to take is a change to the stored data, of which the host hears first.
+        """
+        schema, store, before = built.schema, self.store, self.host.before_migration
+        if isinstance(store, _Store) and len(schema.migrations) > (0 if before else 1):
+            self.objects.store_calls()
+            sql = "SELECT name FROM objects WHERE class = ? ORDER BY coalesce(last_call_at, created_at) DESC LIMIT 1"
+            applied = None
+            for (name,) in store.scan(sql, class_name):
+                with contextlib.suppress(_Outage), _object_snapshot(store, name) as (_, db):
+                    applied = [number for (number,) in db.run("SELECT number FROM _melee_migrations")] if db else None
+            if applied is not None:
+                _refuse_gaps(applied, schema)
+                if before:
+                    before(
+                        schema, [each for each in schema.migrations if each.statements and each.number not in applied]
+                    )
         self._in_order.add(built)
 
     def fill_caches(self, obj: _Object) -> None:
@@ -6963,6 +7509,16 @@ class _Worker(_Host):
         self.shared = _SharedDatabase(self, store.folder)
         self.shared.schema = program.schema
 
+    def explain(self, failed: _MigrationFailed) -> _Fault:
+        """Adds the way back, if `melee dev` took a backup before the migration ran."""
+        shelf, root = _Shelf(self.folder), self.program.app.root
+        if (name := self.objects.store.settings().get(failed.applied or "")) not in shelf.names():
+            return failed.fault
+        is_usual = self.folder.path == os.path.join(root or os.getcwd(), ".melee")
+        command = shlex.join(["melee", "restore", shelf / name, *["--data", self.folder.path] * (not is_usual)])
+        way_back = f"To go back to the data as it was before that ran, type: {command}"
+        return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
+
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
         with _Interruptible(self), _Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
@@ -7025,13 +7581,53 @@ class _Worker(_Host):
             wake()
 
 
+class _DataClock:
+    """The real time, and however far `melee dev` has moved it. That is stored with the data, as a commit."""
+
+    is_running = True
+
+    def __init__(self, store: _Store) -> None:
+        self._store, self.ahead = store, float(store.settings().get("ahead", 0))
+
+    def now(self) -> float:
+        return _python_clocks.real_time() + self.ahead
+
+    def move_to(self, moment: float) -> None:
+        if (gap := moment - self.now()) > 0:
+            self._store.put_settings({"ahead": self.ahead + gap})
+            self.ahead += gap
+            _python_clocks.update()
+
+
+def _refuse_ahead(path: str, ahead: float) -> None:
+    if ahead:
+        cause = f"The clock of {path} is {_span_text(ahead)} ahead, and only `melee dev` runs on a moved clock."
+        raise _BadInput(f"{cause} Go back to the real time with `melee rewind`.", 409)
+
+
+class _Driver:
+    """What runs a worker's agenda: a server or a sandbox. A command's worker has only this."""
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        """Closes the worker, has its files changed, and goes on with a new one."""
+        raise _BadInput("A command cannot restore the data that it is using.", 409)
+
+    def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
+        """Under `melee dev`, moves the clock for up to some real seconds."""
+        raise _BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
+
+
 class _Owner(_Worker):
     """The worker of a data folder that this process owns. A server, a sandbox and a command all `start` one."""
 
-    def __init__(self, store: _Store, program: _Program, clock: Callable[[], float] | None) -> None:
-        super().__init__(store, program, clock)
+    driver = _Driver()
+
+    def __init__(self, store: _Store, program: _Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> None:
+        self.clock, self._own_clock, self.may_be_ahead = _DataClock(store), clock, may_be_ahead
+        super().__init__(store, program, clock or self.clock.now)
         self.store, self.run_id = store, os.urandom(8).hex()
         self.checkpointer = _Checkpointer(store, lambda name: self.objects.invalidate(lambda turn: turn.name == name))
+        self.backups = _Backups(store, self.checkpointer)
         self.timeline: deque[Any] = deque(maxlen=500)
         self.resets = 0
         self.on_fork: Callable[[], None] = lambda: None
@@ -7046,28 +7642,62 @@ class _Owner(_Worker):
         *,
         patience: float = 10.0,
         install: bool = True,
+        may_be_ahead: bool = False,
+        is_dev: bool = False,
     ) -> Self:
         """Claims the folder and opens its store. Without `install`, nothing is migrated or renamed."""
         with contextlib.ExitStack() as undo:
             folder.claim(role, patience)
             undo.callback(folder.release)
-            worker = cls(_open_store(folder), program, clock)
+            worker = cls._open(folder, program, clock, may_be_ahead or is_dev)
             undo.callback(worker.close, clean=False)
+            if is_dev:
+                worker.develop()
             if install:
                 with _Interruptible(worker):
                     worker.install(program)
             undo.pop_all()
         return worker
 
-    def keep_timeline(self) -> None:
+    @classmethod
+    def _open(cls, folder: _Folder, program: _Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> Self:
+        _Restore(folder).finish()
+        with contextlib.ExitStack() as undo:
+            worker = cls(undo.enter_context(contextlib.closing(_open_store(folder))), program, clock, may_be_ahead)
+            _refuse_ahead(folder.path, 0 if may_be_ahead else worker.clock.ahead)
+            undo.pop_all()
+        return worker
+
+    def successor(self) -> Self:
+        """A worker on the same folder, once this one has been closed. It has yet to be given a program."""
+        blank = _Program(_Declarations(), blank=True)
+        return self._open(self.folder, blank, self._own_clock, self.may_be_ahead)
+
+    def is_off_real_time(self) -> bool:
+        return bool(self._own_clock or self.clock.ahead)
+
+    def share_clock(self, program: _Program, *, is_moving: bool = False) -> None:
+        """Has Python's own clocks, and the processes that are connected, follow the data's clock."""
+        if self._own_clock is None and self.may_be_ahead:
+            if self.clock.ahead or is_moving:
+                _move_python_clocks(program, self.clock)
+            else:
+                _python_clocks.leave(self.clock)
+            self.folder.announce(ahead=self.clock.ahead)
+
+    def develop(self) -> None:
+        """Does what only `melee dev` does: it keeps a timeline, and takes a backup before a migration."""
+
         def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
             kind, name, method, _, at, seconds, error = event
             self.timeline.append((kind, name, method, None, at, seconds, error and _headline(error)[:500]))
 
-        self.steps.observer = note
+        self.steps.observer, self.before_migration = note, self.backups.protect
+        self.share_clock(_Program(_Declarations()))
 
     def install(self, program: _Program) -> None:
         """Switches to a program. Running steps end on the old one."""
+        self.share_clock(program)
         self._prepare_shared(program)
         self.checkpointer.move_files()  # an earlier rename may have been cut short
         with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
@@ -7076,14 +7706,17 @@ class _Owner(_Worker):
                     _log.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
             self.program, self.store.current_name = program, program.current_name
         self.checkpointer.move_files()
-        tasks = [_Task("plan"), _Task("clock"), *(_Task("feed", feed) for feed in self.objects.feeds.all())]
+        tasks = [_Task("plan"), _Task("clock")]
         # A failing timer deserves a try under new code.
         tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
         tasks += [_Task("projections", name) for name, built in program.classes.items() if built.projection]
-        for feed in self.objects.feeds.all():
-            feed.stale = True
         for task in tasks:
             self.agenda.plan(task, 0)
+        self.refresh_feeds()
+
+    def refresh_feeds(self) -> None:
+        for name in {feed.name for feed in self.objects.feeds.all()}:
+            self.objects.feeds.invalidate(name)
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
@@ -7152,14 +7785,20 @@ class _Owner(_Worker):
         self.agenda.plan(_Task("plan"), 0)
 
     def close(self, *, clean: bool = True) -> None:
-        """Stops. Unless it is `clean`, files are left as a dead process leaves them."""
+        """Stops, and frees the folder. Unless it is `clean`, files are left as a dead process leaves them."""
         if self in _hosts:
             _hosts.remove(self)
+        try:
+            self.stop(clean=clean)
+        finally:
+            self.folder.release()
+
+    def stop(self, why: str = "The worker has stopped.", *, clean: bool = True) -> None:
         if self.closed:
             return
-        self.closed = "The worker has stopped."
-        with contextlib.ExitStack() as rest:  # a Ctrl-C in a long checkpoint must still free the folder
-            rest.callback(self.folder.release)
+        self.closed = why
+        with contextlib.ExitStack() as rest:  # a Ctrl-C in a long checkpoint must still close the files
+            rest.callback(_python_clocks.leave, self.clock)
             rest.callback(self.store.close, clean=clean)
             rest.callback(self.shared.close, clean=clean)
             for lease in list(self.leases):
@@ -7360,10 +7999,13 @@ class _Operations:
             if job.due > worker.now():
                 worker.agenda.plan(_Task("operation", seq), job.due)
                 return None
-            if job.body["begun"]:
+            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, "restored" in job.body
+            if job.body["begun"] or (at_most_once and is_restored):
                 self._outcomes[seq] = ("unknown", None)
                 return job
-            run = {"begun": cast(Any, function).melee_operation.at_most_once, "run": worker.run_id}
+            if is_restored and worker.sandboxed and job.body["operation"] not in self.stubs:
+                return None  # a test must not act on the world for real users' data
+            run = {"begun": at_most_once, "run": worker.run_id}
             runs: int = job.body.get("runs") or job.body.get("failures", 0)  # format 1 counted only those
             job = job._replace(body=job.body | run | {"runs": runs + 1})
             with _Commit(worker.objects, obj) as effects:
@@ -7506,13 +8148,15 @@ class _Runner:
             "sweep": (self._sweep, "the sweep"),
         }
 
-    def run(self, task: _Task) -> None:
-        """Runs a task that was taken from the agenda."""
+    def run(self, task: _Task, then: Callable[[], None] | None = None) -> None:
+        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
         once = threading.Lock()  # taken by this thread, or by the one that cuts it off
 
         def finish(error: BaseException | None) -> None:
             if once.acquire(False):
                 self._finish(task, error)
+                if then:
+                    then()
 
         with _Lease(self.worker, on_cut=finish):
             try:
@@ -7552,6 +8196,15 @@ class _Runner:
             with contextlib.suppress(_Outage):
                 self.store.write(self.store.run, sql, _explain(error), name, task.kind, self.worker.now())
 
+    def next_due(self) -> float | None:
+        """When the next timer, delayed message or retry falls due. The agenda alone has hints, and the sweep."""
+        sql = """SELECT min(due) FROM jobs CROSS JOIN objects ON name = object
+            WHERE due > ? AND suspension IS NULL AND class IN (SELECT value FROM json_each(?))"""
+        now = self.worker.now()
+        [(stored,)] = self.store.scan(sql, now, _dumps(list(self.worker.program.classes)))
+        dues = [stored, *map(self.agenda.due, list(self._failures))]
+        return min((due for due in dues if due is not None and due > now), default=None)
+
     def retry_failures(self) -> None:
         for task in list(self._failures):
             self.agenda.plan(task, 0)
@@ -7582,23 +8235,28 @@ class _Runner:
                 self.worker.objects.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
-        """Each message has a turn of its own, so that callers get in between."""
+        """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
         worker, inbox = self.worker, "WHERE object = ? AND queue = 'inbox'"
         worker.objects.recover()
         with self.store.lock:  # so that no rename comes between the name and its use
             sql = f"SELECT seq FROM jobs {inbox} {_IN_ORDER} LIMIT {self._batch}"
-            waiting, arrived = self.store.run(sql, worker.program.current_name(name)), worker.now()
-        for (seq,) in waiting:
+            waiting, arrived = deque(self.store.run(sql, worker.program.current_name(name))), worker.now()
+        has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
+        while waiting:
             with _Visit(worker.objects, worker.program.current_name(name)) as obj:
-                obj.arrived = arrived
-                if stuck := self.steps.catch_up(obj):
-                    raise stuck
-                if obj.suspension or self.steps.is_orphan(obj):
-                    return
-                for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, seq):
-                    self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
-                    self.steps.deliver(obj, job)
-        if len(waiting) == self._batch:  # one that has arrived since has planned this task again by itself
+                until = time.monotonic() + 0.002
+                while waiting and not obj.is_stale:
+                    obj.arrived = arrived
+                    if stuck := self.steps.catch_up(obj):
+                        raise stuck
+                    if obj.suspension or self.steps.is_orphan(obj):
+                        return
+                    for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
+                        self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
+                        self.steps.deliver(obj, job)
+                    if time.monotonic() > until:
+                        break
+        if has_more:
             self.agenda.plan(_Task("inbox", name), 0)
 
     def _retry_timer(self, seq: int) -> None:
@@ -7672,26 +8330,74 @@ class _Treadmill:
 
 
 def _advance(
-    worker: _Owner, clock: _MovableClock, end: float, run: Callable[[_Task], None], hear: Callable[[_Event], None]
-) -> None:
-    """Runs all that falls due until `end`, each task at its own time. `hear` may raise, which stops it there."""
+    worker: _Owner,
+    clock: _MovableClock,
+    end: float,
+    run: Callable[[_Task], None],
+    hear: Callable[[_Event], None],
+    pause_at: float = math.inf,
+) -> bool:
+    """Runs all that falls due until `end`, each task at its own time, and says whether it got there.
+
+    It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
+    """
     agenda, events, treadmill = worker.agenda, deque[_Event](), _Treadmill(worker.store)
-    worker.steps.observer = events.append
+    timeline = worker.steps.observer
+
+    def observe(event: _Event) -> None:
+        events.append(event)
+        if timeline:
+            timeline(event)
+
+    worker.steps.observer = observe
     try:
         while True:
-            while (task := agenda.take(clock.now())) is not None:
+            while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
                 run(task)
                 while events:
                     if not isinstance((event := events.popleft()).error, _CutShort):
                         hear(event)
                         treadmill.count(event)
+                if time.monotonic() > pause_at + 2:  # it pauses between two instants if it can
+                    return False
             if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
                 break
+            if time.monotonic() > pause_at:
+                return False
             clock.move_to(due)
             treadmill = _Treadmill(worker.store)
     finally:
-        worker.steps.observer = None
+        worker.steps.observer = timeline
     clock.move_to(max(clock.now(), end))
+    return True
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_FURTHEST = 1000 * 365 * _DAY  # that the clock of `melee dev` may be ahead
+
+
+def _destination(when: str | float, now: float) -> float:
+    """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
+    part = r"([0-9]{1,15}(?:\.[0-9]+)?) ?([smhdw]) ?"
+    if not isinstance(when, str):
+        moment = now + when
+    elif re.fullmatch(f"(?:{part})+", when):
+        moment = now + sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, when))
+    else:
+        try:
+            moment = datetime.fromisoformat(when).timestamp()
+        except (ValueError, OverflowError):
+            forms = "a span such as 90s, 10m, 3h, 2d or 1w, an ISO time such as 2031-01-31T09:00, or next"
+            raise _BadInput(f"advance goes forward by {forms}, and {when[:60]!r} is none of these.") from None
+    if not moment >= now:
+        raise _BadInput(f"{when} is in the past, as it is now {_time_text(now)}. To go back, use `melee rewind`.")
+    if moment > _python_clocks.real_time() + _FURTHEST:
+        raise _BadInput(f"{when} would put the clock more than 1,000 years ahead.")
+    return moment
+
+
+def _clock_text(now: float, ahead: float) -> str:
+    return f"The clock says {_time_text(now)}, and is {_span_text(ahead)} ahead. `melee rewind` goes back."
 
 
 # ==== The operator ====================================================================================================
@@ -7700,7 +8406,7 @@ def _advance(
 
 _CALLS: dict[str, Callable[..., Any]] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("cls", "name", "method", "sql", "search", "key"), str),
+    **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
     **{
         "id": (str, list, tuple),
@@ -7709,6 +8415,8 @@ _ARGUMENT_TYPES: dict[str, Any] = {
         "question": dict,
         "create": bool,
         "write": bool,
+        "when": (str, int, float),
+        "to": float,
     },
 }
 _TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
@@ -7739,6 +8447,13 @@ class _BadArguments(_BadInput, TypeError):
     """An operator's call was given what it cannot take."""
 
 
+def _absolute(path: str) -> str:
+    """A path is resolved where it was typed, since the worker may have another working folder."""
+    if not path or "\0" in path:
+        raise _BadArguments(f"{path!r} is not the path of a folder.")
+    return os.path.abspath(path)
+
+
 def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> _Dict:
     try:
         arguments = _bind(name, signature, args, named).arguments
@@ -7746,6 +8461,10 @@ def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[
         raise _BadArguments(str(error)) from None
     if isinstance(arguments.get("cls"), type):
         arguments["cls"] = arguments["cls"].__name__
+    if isinstance(arguments.get("path"), str | os.PathLike):
+        arguments["path"] = _absolute(os.fspath(arguments["path"]))
+    if isinstance(when := arguments.get("when"), timedelta | datetime):
+        arguments["when"] = when.total_seconds() if isinstance(when, timedelta) else when.isoformat()
     for parameter, value in arguments.items():
         optional = value is None and signature.parameters[parameter].default is None
         if not optional and not isinstance(value, _ARGUMENT_TYPES.get(parameter, object)):
@@ -7776,7 +8495,8 @@ def _operator_call(method: _F) -> _F:
         if host.sandboxed and name in ("objects", "inspect"):  # they give paths, whose files must be there
             host.checkpointer.flush_recent()
         # The calls of a handle sync for themselves, and only as far as they have seen.
-        reading = contextlib.nullcontext() if name in ("call", "send", "query") else host.objects.reading()
+        syncs_itself = name in ("call", "send", "query", "restore", "rewind")  # the last two close the store
+        reading = contextlib.nullcontext() if syncs_itself else host.objects.reading()
         with _Interruptible(host), reading:
             return method(Operator(lambda: host), **arguments)
 
@@ -7884,6 +8604,9 @@ class _Check:
     def _worker(self, path: str) -> Iterator[tuple[_Worker, _Snapshot]]:
         with contextlib.ExitStack() as cleanup:
             folder = _Folder(path, durable=False)
+            if folder.exists(folder / _RESTORE):
+                with contextlib.suppress(_Owned), _claimed(_Folder(path), "melee check", patience=0):
+                    pass  # which has finished a restore that was killed
             if folder.check_format() == _FORMAT:
                 _refuse_lost_store(folder)
             else:  # it is not ours to upgrade, and an earlier melee may be serving it
@@ -7891,7 +8614,8 @@ class _Check:
                 _open_store(folder).close()
             db = cleanup.enter_context(contextlib.closing(_Folder(folder.path).connect(folder / "store.sqlite")))
             snapshot = _Snapshot(_Rehearsal(folder.path, durable=False), db)
-            worker = _Worker(snapshot, self.program, self.clock)
+            ahead = snapshot.settings().get("ahead", 0)
+            worker = _Worker(snapshot, self.program, self.clock or (lambda: _python_clocks.real_time() + ahead))
             worker.rehearsing = True
             cleanup.callback(worker.shared.close)
             yield worker, snapshot
@@ -7907,7 +8631,7 @@ class _Check:
                 if lacking:
                     shared.run("SELECT 1")
         except _MigrationFailed as failed:
-            return str(failed.fault)
+            return str(worker.explain(failed))
         except (Error, apsw.Error) as error:
             return str(error)
         return None
@@ -8101,7 +8825,12 @@ class Operator:
             handler = target[1].title if target else getattr(route.handler, "__name__", "")
             routes.append({"verb": route.verb, "pattern": route.pattern, "handler": handler})
         steps = [dict(zip(_Event._fields, event, strict=True)) for event in list(worker.timeline)]
-        return {"now": worker.now(), "classes": dict(sorted(classes.items())), "routes": routes, "steps": steps}
+        facts = {"classes": dict(sorted(classes.items())), "routes": routes, "steps": steps}
+        return facts | self._clock() | {"backups": worker.backups.shelf.names()}
+
+    @_operator_call
+    def _clock(self) -> _Dict:
+        return {"now": self._worker.now(), "ahead": self._worker.clock.ahead}
 
     # Acting on one object
 
@@ -8259,18 +8988,94 @@ class Operator:
     @_operator_call
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
-        worker, class_name = self._worker, cast(str | None, cls)
+        with contextlib.nullcontext() if cls else _travelling(self._worker, may_be_in_step=True):
+            return self._delete(cast(str | None, cls))
+
+    def _delete(self, cls: str | None) -> _Dict:
+        worker, class_name = self._worker, cls
         has_own_folder = class_name is None or self._has_own_folder(class_name)
         if not has_own_folder and cls not in worker.program.classes and not self.objects(cls, limit=1):
             raise _BadInput(f"On this disk, {cls} names the files of another class. Nothing was deleted.", 409)
         files = worker.folder.object_paths(class_name) if has_own_folder else []
         with worker.checkpointer.deleting():
             count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
+        if cls is None:
+            worker.clock.ahead = 0
+            worker.share_clock(worker.program)
+            worker.store.sync()  # so that no setting names a backup that is gone
+            worker.backups.prune(kept=0)
         if cls is None and worker.shared.exists():
             with worker.checkpointer.deleting():
                 worker.shared.empty()
         worker.resets += 1
         return {"deleted": count}
+
+    # Backups, and the clock
+
+    @_operator_call
+    def backup(self, path: str | os.PathLike[str] | None = None) -> _Dict:
+        """Copies all the data as of one moment, to a new or empty folder, or else under backups/. Work goes on."""
+        return {"path": self._worker.backups.take(cast(str | None, path))}
+
+    @_operator_call
+    def restore(self, path: str | os.PathLike[str]) -> _Dict:
+        """Puts a backup back. What it replaces is `kept` as a backup."""
+        return self._put_back(str(path))
+
+    @_operator_call
+    def rewind(self) -> _Dict:
+        """Goes back to the real time, and to the data as it was before the clock first moved."""
+        return self._put_back(None)
+
+    def _put_back(self, source: str | None) -> _Dict:
+        worker = self._worker
+
+        def vet(backup: _Folder, settings: _Dict) -> None:
+            _refuse_ahead(str(source), 0 if worker.may_be_ahead else settings.get("ahead", 0))
+            if not worker.before_migration and backup.exists(backup / "app.sqlite"):  # `melee dev` shows it as a fault
+                _refuse_other_history(backup, worker.program.schema)
+
+        with _travelling(worker):
+            result = _Restore(worker.folder).run(source, vet, worker.driver.replace_worker)
+        _log.info("The data is now that of %s.", result["restored"])
+        return result
+
+    @_operator_call
+    def advance(self, when: str | float | timedelta | datetime) -> _Dict:
+        """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
+        with _travelling(worker := self._worker):
+            return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
+
+    @_operator_call
+    def _advance_a_stretch(self, when: str = "", to: float | None = None) -> _Dict:
+        """Stops after a moment. If it is not `done`, the next call is given the time that it was going `to`."""
+        with _travelling(worker := self._worker):
+            return worker.driver.advance_data_clock(when, to, 0.25)
+
+
+@contextlib.contextmanager
+def _travelling(worker: _Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
+    """Stands around whatever moves the clock or replaces all the data, so that no two overlap."""
+    if not may_be_in_step and ((_here.lease and _here.lease.turns) or _operating.get()):
+        raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
+    if not worker.folder.travelling.acquire(timeout=10):
+        raise _BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
+    try:
+        worker.store.check_running()
+        yield
+    finally:
+        worker.folder.travelling.release()
+
+
+def _refuse_other_history(backup: _Folder, schema: _Schema) -> None:
+    try:
+        with backup.look_at(backup / "app.sqlite") as db:
+            _unapplied(db, schema)
+    except _MigrationFailed as failed:
+        problem = str(failed.fault).partition(". ")[0]
+        raise _BadInput(
+            f"The backup's app.db does not suit the running code, so nothing was changed. {problem}.", 409
+        ) from None
 
 
 # ==== Requests and responses ==========================================================================================
@@ -8481,6 +9286,11 @@ class Request:
         self._segments = (
             [_unescape(part, "path") for part in path.split(b"/")[1:]] if b"%" in path else self.path.split("/")[1:]
         )
+
+    @property
+    def _target(self) -> str:
+        path = "".join(f"/{quote(part, safe='')}" for part in self._segments)
+        return f"{path}?{self._query.decode('latin-1')}" if self._query else path
 
     @functools.cached_property
     def query(self) -> _Fields[str]:
@@ -9184,11 +9994,22 @@ class _Remote(_Host):
     """Stands in for the worker that owns a data folder."""
 
     def __init__(self, folder: _Folder, program: _Program) -> None:
-        super().__init__()
+        super().__init__(lambda: _python_clocks.real_time() + self._ahead())
         self.folder, self.program = folder, program
+        self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
         self.shared = _SharedDatabase(self, folder)
         self.shared.schema = program.schema
         self._idle: list[tuple[socket.socket, _Dict, float]] = []
+
+    def _ahead(self) -> float:
+        """How far `melee dev` has moved its clock."""
+        if (text := self.folder.announcement()) != self._announced[0]:
+            with contextlib.suppress(ValueError):  # it is being written
+                self._announced = text, json.loads(text.strip() or "{}").get("ahead", 0.0)
+        return self._announced[1]
+
+    def is_off_real_time(self) -> bool:
+        return bool(self._ahead())
 
     def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
         class_name, _, id = name.partition("/")
@@ -9318,6 +10139,11 @@ button[value=call] { color: var(--call); min-width: 9em; text-align: left; font-
 svg { width: 100%; height: 2.2em; display: block; overflow: visible; fill: currentColor } text { font-size: .8em }
 line { stroke: var(--line) } .now { stroke: var(--ink) } .future { fill: var(--timer); opacity: .07 }
 .coming { fill: var(--card); stroke: var(--timer); stroke-width: 2.5 }
+#clock { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center;
+  justify-content: space-between; padding: .5rem 1rem; font-variant-numeric: tabular-nums } #clock form { margin: 0 }
+#clock.ahead { border: 2px solid var(--timer); background: color-mix(in srgb, var(--timer) 16%, var(--card)) }
+#clock div { display: flex; flex-wrap: wrap; gap: .4rem } #backups td, .timers td { vertical-align: middle }
+.timers button, #backups button { white-space: nowrap }
 .legend { display: flex; flex-wrap: wrap; gap: 0 1.2em }
 @media (max-width: 36rem) { body, section { padding: .7rem } th, td { padding-right: .5rem }
   .wide, :is(#troubled, #objects, #steps) tr > :nth-child(4), #steps tr > :first-child { display: none } }
@@ -9330,6 +10156,16 @@ _PARTS = """
 {% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
 {% macro broken(fault) %}<div id="fault" data-live>{% if fault %}<section class="bad">
   <h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>{% endif %}</div>{% endmacro %}
+{% macro travel(back, question="") %}<form method="post" action="/_melee/time"
+  {%- if question %} onsubmit="return confirm('{{ question }} The present data is kept as a backup.')"{% endif %}>
+  <input type="hidden" name="back" value="{{ back }}">{% endmacro %}
+{% macro clock(time, ahead, back) %}<section id="clock" class="{{ 'ahead' if ahead else '' }}" data-live>
+  <span id="time"><b>{{ time }}</b> {% if ahead %}<b class="timer">{{ ahead }} ahead</b>
+  {% else %}<span class="dim">real time</span>{% endif %}</span><div id="moves">{{ travel(back) }}
+  {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
+  <button name="advance" value="{{ when }}">{{ label }}</button>{% endfor %}</form>
+  {% if ahead %}{{ travel(back, "Go back to the real time, and the data of then?") }}
+  <button id="rewind" name="rewind" value="yes">Rewind</button></form>{% endif %}</div></section>{% endmacro %}
 {% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
   {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
   {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
@@ -9348,18 +10184,26 @@ _PARTS = """
   {% if job.request_id|default %}request {{ job.request_id }}{% endif %} {{ when(job.at) if job.at else "" }}</span></p>
   {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}"""
 
-_ERROR_PAGE = """{% extends "layout" %}{% block title %}{{ title }}{% endblock %}{% block body %}
-<header><h1 class="bad">{{ title }}</h1><span class="dim">{{ subject }}</span></header>
+_ERROR_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ title }}{% endblock %}
+{% block body %}<header><h1 class="bad">{{ title }}</h1><span class="dim">{{ subject }}</span></header>
 {% if message %}<section class="bad reason">{{ message }}</section>{% endif %}
 {% for place in places %}<section><h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
   {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
   <pre class="source">{% for number, text in place.lines -%}
   {% if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>{% else %}<span class="dim">
   {{- "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}{% endif %}{% endfor %}</pre></section>{% endfor %}
+{% if backup %}<section><h2>The data from before this migration is in a backup</h2>
+  {{ parts.travel(back, "Go back to that backup?") }}<button name="restore" value="{{ backup }}">Go back to it</button>
+  <span class="dim">The present data is kept as a backup too.</span></form></section>{% endif %}
 <p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}"""
 
+_REFUSAL_PAGE = """{% extends "layout" %}{% block title %}Not done{% endblock %}{% block body %}
+<header><h1 class="bad">Not done</h1><a href="{{ back }}">← Back</a></header>
+<section class="bad reason" role="alert">{{ message }}</section>{% endblock %}"""
+
 _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}
-{% block body %}<header><h1>melee inspector</h1><a href="/">Open the app</a></header>{{ parts.broken(fault) }}
+{% block body %}<header><h1>melee inspector</h1><a href="/">Open the app</a></header>
+{{ parts.clock(time, ahead, "/_melee") }}{{ parts.broken(fault) }}
 <div id="troubled" data-live>{% if troubled %}<section class="bad"><h2>Failing and suspended</h2>
   {{ parts.objects(troubled, when) }}</section>{% endif %}</div>
 <section id="timeline" data-live><h2>Timeline</h2>
@@ -9401,13 +10245,19 @@ _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block 
   {% if consumers %}<h3>Consumers</h3><table><tr><th>Name<th>Topic<th>Status<th>Unread{% for each in consumers %}
   <tr><td>{{ each.name }}<td>{{ each.topic }}<td>{{ parts.pill(each.status) }}
   {% if each.cause %}<pre>{{ each.cause }}</pre>{% endif %}<td>{{ each.unread }}{% endfor %}</table>{% endif %}
-</section></div>{% endblock %}"""
+</section></div><section id="backups" data-live><h2>Backups</h2>{{ parts.travel("/_melee#backups") }}
+  <button name="backup" value="yes">Save a backup</button></form>{% if backups %}<table>
+  {% for name in backups|reverse %}<tr id="backup-{{ name }}"><td>{{ describe(name) }}
+  <td class="wide"><code class="dim">backups/{{ name }}</code>
+  <td>{{ parts.travel("/_melee", "Go back to this backup?") }}
+  <button name="restore" value="{{ name }}">Go back to it</button></form>{% endfor %}</table>{% endif %}</section>
+{% endblock %}"""
 
 _OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ name }}{% endblock %}
 {% block body %}{% set form %}<form method="post" action="{{ here }}">{% endset %}
 {% macro button(action, label) %}<button name="action" value="{{ action }}">{{ label }}</button>{% endmacro %}
 <header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ name }}</h1>
-  {{ parts.pill(row.status) if row else "" }}</header>{{ parts.broken(fault) }}
+  {{ parts.pill(row.status) if row else "" }}</header>{{ parts.clock(time, ahead, here) }}{{ parts.broken(fault) }}
 {% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2>
   <pre>{{ outcome[2] }}</pre></section>{% endif %}
 {% if not stored %}<section>There is no such object.</section>{% if failure %}<section class="bad">
@@ -9419,20 +10269,20 @@ _OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block ti
   {{ form }}{{ button("resume", "Resume") }}
   {{ button("discard", "Discard the message") if suspension.on.kind|default == "Inbound" else "" }}</form></section>
   {% elif failure %}<section class="bad"><h2>
-  {{- "A message is stuck" if row and row.status == "ok" else "Its timer is failing" }}</h2>
+  {{- "A message is stuck" if row and row.status == "ok" else "A timer is failing" }}</h2>
   <pre>{{ failure }}</pre></section>
   {% endif %}</div>
 <div class="pair"><section id="work" data-live><h2>Timers{% if stored.timers|length == size %}
-  <span class="dim">(the next {{ size }})</span>{% endif %}</h2>{% for timer in stored.timers %}
-  {{ form }}<input type="hidden" name="key" value="{{ timer.key }}">
-  <code class="{{ 'bad' if 'cause' in timer else '' }}">{{ timer.method }}(
-  {{- (timer.args|string)[1:-1]|truncate(200) }})</code>
+  <span class="dim">(the next {{ size }})</span>{% endif %}</h2>
+  {% if suspension and stored.timers %}<p class="dim">Disarmed until it is resumed.</p>{% endif %}
+  <table class="timers">{% for timer in stored.timers %}<tr><td><code>{{ timer.method }}(
+  {{- (timer.args|string)[1:-1]|truncate(200) }})</code> {{ parts.pill("failing") if "cause" in timer else "" }}<br>
   <span class="dim">{% if timer.key != timer.method %}under “{{ timer.key }}”{% endif %}
-  {% if timer.every %}every {{ "%g"|format(timer.every) }} s{% endif %}
+  {% if timer.every %}every {{ span(timer.every) }}{% endif %}
   {% if timer.cron %}at <code>{{ timer.cron }}</code> in {{ timer.tz }}{% endif %}</span>
-  {% if suspension %}<span class="dim">Disarmed until it is resumed.</span>
-  {% else %}<b class="timer">{{ when(timer.at) }}</b> {{ button("fire", "Fire now") }}{% endif %}</form>
-  {% else %}<p class="dim">Not set.</p>{% endfor %}
+  {% if not suspension %}<td class="timer">{{ when(timer.at) }}
+  <td>{{ form }}<input type="hidden" name="key" value="{{ timer.key }}">{{ button("fire", "Fire now") }}</form>
+  {% endif %}{% else %}<tr><th>Not set.{% endfor %}</table>
   <h3>Mailbox</h3>{{ parts.jobs(stored.mailbox, when) }}<h3>Work</h3>{{ parts.jobs(stored.work, when) }}</section>
 <section><h2>Call a method</h2>{% for method, parameters in methods.items() %}
   {{ form }}<input type="hidden" name="method" value="{{ method }}">{{ button("call", method) }}{% if parameters %}
@@ -9468,7 +10318,9 @@ _REFRESH_SCRIPT = """
 const look = () => fetch("/_melee/version").then(reply => reply.ok && reply.text()).catch(() => {});
 setInterval(async () => {
   const version = !document.hidden && await look();
-  if (version && version != "%s") location.reload();
+  // What follows the dot counts the moves of the clock, which a live page follows by itself.
+  const part = text => document.querySelector("[data-live]") ? text.split(".")[0] : text;
+  if (version && part(version) != part("%s")) location.reload();
 }, 250);
 """
 
@@ -9479,6 +10331,7 @@ def _page_views() -> _Views:
         "layout": _LAYOUT,
         "parts": _PARTS,
         "error": _ERROR_PAGE,
+        "refusal": _REFUSAL_PAGE,
         "overview": _OVERVIEW_PAGE,
         "object": _OBJECT_PAGE,
     }
@@ -9497,9 +10350,11 @@ def _error_page(request: Request, error: BaseException) -> Response:
         excerpt = lines[max(0, line - 4) : line + 2]
         return {"where": _where(path, line), "line": line, "function": function, "note": note, "lines": excerpt}
 
+    offer = re.search(rf"type: melee restore .*/backups/({_AUTOMATIC.pattern})", _message(error))
+    way_back = {"backup": offer and offer[1], "back": request._target if request.method == "GET" else "/"}
     if isinstance(error, BuildError):
         places = [place(fault.path, fault.line, note=fault.message) for fault in error.faults]
-        return _page("error", 500, title="The app does not build", subject="", message="", places=places)
+        return _page("error", 500, title="The app does not build", subject="", message="", places=places, **way_back)
     frames, cause = _unfold(error)
     frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
     places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames[::-1]]
@@ -9508,7 +10363,8 @@ def _error_page(request: Request, error: BaseException) -> Response:
     if not places and request._declared:
         places.append(place(*request._declared, "the route"))
     title, _, message = _headline(cause).partition(": ")
-    return _page("error", 500, title=title, subject=f"{request.method} {request.path}", message=message, places=places)
+    subject = f"{request.method} {request.path}"
+    return _page("error", 500, title=title, subject=subject, message=message, places=places, **way_back)
 
 
 def _relative(now: float, moment: float | None) -> str:
@@ -9518,6 +10374,14 @@ def _relative(now: float, moment: float | None) -> str:
     units = [(size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * size]
     size, unit = units[0] if units else (1, "s")
     return f"in {seconds // size} {unit}" if moment > now else f"{seconds // size} {unit} ago"
+
+
+def _describe_backup(name: str) -> str:
+    with contextlib.suppress(ValueError):
+        if _DATED.match(name):
+            why = f"before the {found[1]}" if (found := _AUTOMATIC.fullmatch(name)) else "saved by you"
+            return f"{_time_text(_moment_of(name).timestamp())}, {why}"
+    return name
 
 
 class _Inspector:
@@ -9532,6 +10396,8 @@ class _Inspector:
             response = self._overview(request.query.get("q", ""), request.query.get("page", ""))
         elif request.path == "/_melee/object":
             response = self._object(request, request.query["class"], request.query["id"])
+        elif request.path == "/_melee/time" and request.method == "POST":
+            return self._travel(request.form)
         else:
             return _plain(404)
         _add_script(response, _POLL_SCRIPT)
@@ -9539,13 +10405,34 @@ class _Inspector:
 
     def _show(self, view: str, status: int, facts: _Dict, /, **values: Any) -> Response:
         when = functools.partial(_relative, facts["now"])
+        facts |= {"time": _time_text(facts["now"]), "ahead": facts["ahead"] and _span_text(facts["ahead"])}
         return _page(view, status, **facts, **values, when=when, size=self._SIZE, fault=self.fault)
+
+    def _travel(self, form: _Fields[str]) -> Response:
+        """Does what a button of the clock or the backups asks for, and goes back to the page that has it."""
+        operator = self.operator
+        back = form["back"] if re.fullmatch(r"/(?![/\\])[!-~]*", form.get("back", "")) else "/_melee"
+        try:
+            if "advance" in form:
+                operator.advance(form["advance"])
+            elif "rewind" in form:
+                operator.rewind()
+            elif "backup" in form:
+                operator.backup()
+            elif form["restore"] in operator._worker.backups.shelf.names():
+                operator.restore(operator._worker.backups.shelf / form["restore"])
+            else:
+                raise _BadInput(f"There is no backup named {form['restore']}.", 404)
+        except Error as error:
+            return _page("refusal", error.status, message=str(error), back=back)
+        return redirect(back)
 
     def _overview(self, search: str, page_text: str) -> Response:
         operator, size = self.operator, self._SIZE
         facts, page = operator._overview(), int(page_text) if re.fullmatch("[0-9]{1,9}", page_text) else 0
         objects = operator.objects(search=search, limit=size + 1, offset=page * size)
         facts |= {"troubled": operator.objects(only="troubled", limit=size), "consumers": operator.consumers()}
+        facts["describe"] = _describe_backup
         lanes = self._lanes(facts["now"], facts["steps"], operator.objects(only="coming", limit=6))
         return self._show("overview", 200, facts, search=search, page=page, objects=objects, lanes=lanes)
 
@@ -9575,7 +10462,11 @@ class _Inspector:
         facts |= {"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"}
         facts |= {"row": next(iter(operator.objects(cls, id)), None), "failure": failing and failing[0]["cause"]}
         facts |= {"methods": facts["classes"].get(cls, {}).get("methods") or {}, "sql": form.get("sql", "")}
-        facts |= {"describe": _describe_on, "json": functools.partial(json.dumps, ensure_ascii=False)}
+        facts |= {
+            "describe": _describe_on,
+            "span": _span_text,
+            "json": functools.partial(json.dumps, ensure_ascii=False),
+        }
         return self._show("object", 200 if stored or outcome else 404, facts, stored=stored, outcome=outcome, rows=rows)
 
     def _outcome(self, cls: str, id: str, form: _Fields[str]) -> tuple[tuple[str, str, str] | None, Any]:
@@ -9607,7 +10498,22 @@ class _Inspector:
 # ==== The front door ==================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
-_UNTIMED = {f"/_melee/{name}" for name in ("check", "reindex", "reset", "expire", "prune")}
+_UNTIMED = {
+    f"/_melee/{name}"
+    for name in (
+        "check",
+        "reindex",
+        "reset",
+        "expire",
+        "prune",
+        "backup",
+        "restore",
+        "rewind",
+        "advance",
+        "advance_a_stretch",
+        "time",
+    )
+}
 _NEED_CODE = ("call", "send", "fire", "fire_timer", "resume", "discard", "reindex", "check", "forget")
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
@@ -9629,13 +10535,17 @@ class _Front:
     def __init__(
         self, worker: _Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()
     ) -> None:
-        self.worker, self.mode, self.token = worker, mode, os.urandom(24).hex()
+        self.mode, self.token = mode, os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
+        self.serve_from(worker)
+        self.fault: BuildError | None = None  # while the code on disk is broken
+        self.version = os.urandom(4).hex()  # of what open pages show
+
+    def serve_from(self, worker: _Owner) -> None:
+        self.worker = worker
         self.site = _Site(
             worker, lambda request, error: _error_page(request, error) if self._is_developer(request) else None
         )
-        self.fault: BuildError | None = None  # while the code on disk is broken
-        self.version = os.urandom(4).hex()  # of what open pages show
 
     def max_body(self, request: Request) -> int:
         return 2 * _MAX_VALUE if self._has_token(request) else self.worker.program.app.max_body
@@ -9927,26 +10837,26 @@ def _processor_time(thread: int) -> float:
 class _Deadlines:
     """Cuts off the leases that are overdue, and stops what then keeps a processor busy."""
 
-    def __init__(self, worker: _Owner, pool: _Pool) -> None:
-        self.worker, self.pool = worker, pool
+    def __init__(self, pool: _Pool) -> None:
+        self.pool = pool
         self._spent: dict[_Lease, float] = {}
 
-    def enforce(self) -> None:
-        leases, moment = list(self.worker.leases), time.monotonic()
+    def enforce(self, worker: _Owner) -> None:
+        leases, moment = list(worker.leases), time.monotonic()
         frames = _current_frames() if any(lease.cut or "pdb" in sys.modules for lease in leases) else {}
         if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.patience or _STEP_SECONDS))
         spent, self._spent = self._spent, {}
         for lease in leases:
-            if lease.cut and lease.thread in frames and lease in self.worker.leases:
+            if lease.cut and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = _processor_time(lease.thread)
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
                     _abandon(lease)
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
                 lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
-                self.pool.submit(functools.partial(self.worker.cut, lease))
+                self.pool.submit(functools.partial(worker.cut, lease))
 
 
 # ==== The terminal ====================================================================================================
@@ -10050,6 +10960,8 @@ class _Exchange:
 
     def run(self) -> None:
         server = self.connection.server
+        if not server.is_open.is_set():
+            server.is_open.wait()
         patience = server.timeout if server.front.is_timed(self.request) else None
         self.lease = lease = _Lease(server.worker, patience, self.fail)
         try:
@@ -10290,8 +11202,21 @@ class _Switchboard:
     _token: trio.lowlevel.TrioToken
 
     def __init__(self, front: _Front, console: _Console | None) -> None:
-        self.front, self.worker, self.console = front, front.worker, console
+        self.front, self.console = front, console
         self.connections: set[_Connection] = set()
+        self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
+        self.is_open.set()
+
+    @property
+    def worker(self) -> _Owner:
+        return self.front.worker
+
+    def end_streams(self) -> None:
+        """Hangs up on the viewers, whose pages then connect again."""
+        for connection in self.connections:
+            if connection._news is not None:
+                connection.hung_up = True
+                connection._wake_stream()
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -10411,7 +11336,16 @@ class _VirtualTime:
             self._threshold, self.clock.autojump_threshold = None, self._threshold
 
 
-class _Server(_Switchboard):
+_OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+class _Server(_Switchboard, _Driver):
     """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
 
     def __init__(
@@ -10423,7 +11357,12 @@ class _Server(_Switchboard):
         console: _Console | None = None,
     ) -> None:
         super().__init__(front, console)
-        self.runner, self._timeout = _Runner(self.worker, self._await), timeout
+        self._timeout = timeout
+        self.is_stopped = False
+        self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
+        self._is_held = False  # whether an advance or a restore has the agenda to itself
+        self._slow: set[_Task] = set()  # the running tasks that an advance has waited for in vain
+        self._drive(self.worker)
         self.virtual: _VirtualTime | None = None
         self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
         self.restarting = False  # whether the stop is for a restart, and so must cut nothing short
@@ -10439,16 +11378,116 @@ class _Server(_Switchboard):
             address, self.port = self.listeners[0].getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self._address = {"host": address, "port": self.port}
-            self.worker.folder.announce(front.token, timeout=self.timeout, **self._address)
+            self.worker.folder.announce(front.token, timeout=self.timeout, host=address, port=self.port)
             undo.pop_all()
-        self.worker.on_fork = self._forked
         self.worker.checkpointer.start()
         _enlist(self.worker)
 
+    def _drive(self, worker: _Owner) -> None:
+        self.runner, worker.driver, worker.on_fork = _Runner(worker, self._await), self, self._forked
+
     def install(self, program: _Program) -> None:
-        self.worker.install(program)
-        self._follow(program)
+        with self._changing:
+            self.worker.install(program)
+            self._follow(program)
+
+    def close_worker(self, *, clean: bool = True) -> None:
+        with self._changing:
+            self.is_stopped = True
+            self.worker.close(clean=clean)
+
+    @contextlib.contextmanager
+    def _holding_agenda(self) -> Iterator[None]:
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self.soon(lambda: self._nap.cancel())
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        """Work from before is given half a second. After that it has a closed worker, which takes no commit."""
+        with self._changing, self._holding_agenda(), contextlib.ExitStack() as after:
+            (old := self.worker).store.check_running()
+            after.callback(self.is_open.set)
+            self.is_open.clear()
+            old.leases.discard(lease := _here.lease or _Lease(old))  # the request that asks for this goes on
+            _wait_until(lambda: not old.leases, 0.5)
+            after.callback(self._follow_on, old, lease)
+            old.stop("The data has been replaced by a backup.")
+            change()
+
+    def _follow_on(self, old: _Owner, lease: _Lease) -> None:
+        try:
+            new = lease.host = old.successor()
+        except Exception as error:
+            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
+            self.close_worker()
+            self.soon(self.on_lost)
+            raise
+        new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
+        if self.front.mode == "dev":
+            new.develop()
+        self._drive(new)
+        self.front.serve_from(new)
+        new.checkpointer.start()
+        _hosts[_hosts.index(old)] = new
+        try:
+            if self.front.fault:  # the running code is not that on disk, and its migrations must not run again
+                new.resets += 1
+            else:
+                self.install(old.program)
+        except Error as error:
+            self.front.fault = error if isinstance(error, BuildError) else BuildError([_Fault("app.py", 1, str(error))])
+            _log.error("The code does not run on the restored data.\n%s", self.front.fault)
+        self.front.version = os.urandom(4).hex()
+        self.soon(self.end_streams)
+
+    def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
+        if self.front.mode != "dev":
+            return super().advance_data_clock(when, end, patience)
+        worker, counts = self.worker, {"timer": 0, "operation": 0}
+        self._refuse_broken_code()
+        if end is None:
+            end = self.runner.next_due() if when == "next" else _destination(when, worker.now())
+        if end is None:
+            raise _BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+
+        def hear(event: _Event) -> None:
+            counts[event.kind] = counts.get(event.kind, 0) + 1
+
+        with self._holding_agenda(), contextlib.ExitStack() as after:
+            after.callback(self._show_clock)
+            worker.share_clock(worker.program, is_moving=True)
+            _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
+            self._slow = worker.agenda.running.copy()
+            if worker.backups.keep_way_back("advance", ["rewind"]):
+                _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
+            is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
+        if is_done:
+            _log.info("%s", _clock_text(worker.now(), worker.clock.ahead))
+        facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
+        return facts | {"firings": counts["timer"], "operations": counts["operation"]}
+
+    def _refuse_broken_code(self) -> None:
+        if self.front.fault:
+            raise _BadInput(f"The app does not build, so the clock stays where it is.\n{self.front.fault}", 409)
+
+    def _run_and_wait(self, task: _Task) -> None:
+        ended = threading.Event()
+        self.pool.submit(functools.partial(self.runner.run, task, ended.set))
+        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
+            self._slow.add(task)
+            _log.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
+        self.worker.store.check_running()
+        self._refuse_broken_code()
+
+    def _show_clock(self) -> None:
+        """Has connected processes and open pages follow, even those whose objects have not changed."""
+        if not self.worker.closed:
+            self.worker.share_clock(self.worker.program)
+            self.worker.refresh_feeds()
+            self.front.version = f"{self.front.version.partition('.')[0]}.{os.urandom(2).hex()}"
 
     def _follow(self, program: _Program) -> None:
         self.timeout = self._timeout or program.app.timeout
@@ -10487,7 +11526,7 @@ class _Server(_Switchboard):
     async def _serve(self, stop: trio.Event) -> None:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.selector)
-            for close in (self._hang_up, self.pool.close, self.worker.close, self.close_listeners):
+            for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
                 self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
@@ -10545,10 +11584,9 @@ class _Server(_Switchboard):
 
     def _wind_down(self) -> None:
         """Gives what is running half a second. The rest is rolled back, and done after the next start."""
-        self._stopping, started = True, time.monotonic()
-        while self._is_answering() and time.monotonic() - started < (self.timeout if self.restarting else 0.5):
-            time.sleep(0.002)
-        self.worker.close()
+        self._stopping = True
+        _wait_until(lambda: not self._is_answering(), self.timeout if self.restarting else 0.5)
+        self.close_worker()
 
     def _is_answering(self) -> bool:
         is_writing = self.restarting and any(each.state == "writing" for each in list(self.connections))
@@ -10564,9 +11602,10 @@ class _Server(_Switchboard):
     def _pump(self) -> None:
         """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
         most = 1 if self.virtual else _MAX_TASKS + self._blocked
-        limit = 0 if self.front.fault or self._stopping else most + self.runner.operations.running
-        while (task := self.worker.agenda.take(self.worker.now(), limit)) is not None:
-            self.pool.submit(functools.partial(self.runner.run, task))
+        runner = self.runner
+        limit = 0 if self.front.fault or self._stopping else most + runner.operations.running
+        while not self._is_held and (task := runner.agenda.take(runner.worker.now(), limit)) is not None:
+            self.pool.submit(functools.partial(runner.run, task))
 
     async def _keep_time(self) -> None:
         """The timer loop. It reads the wall clock anew each second, since that may step or sleep."""
@@ -10576,13 +11615,14 @@ class _Server(_Switchboard):
                 self._pump()
                 self._wake_at = self.worker.agenda.next_due()
                 wait = min(self._wake_at, self.worker.agenda.next_due()) - self.worker.now()
+                wait = 1.0 if self._is_held else wait  # whoever holds the agenda wakes this as it lets go
                 await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
 
     async def _patrol(self) -> None:
-        deadlines = _Deadlines(self.worker, self.pool)
+        deadlines = _Deadlines(self.pool)
         for count in itertools.count(1):
             await trio.sleep(0.1)
-            deadlines.enforce()
+            deadlines.enforce(self.worker)
             self._blocked = sum(1 for lease in list(self.worker.leases) if lease.awaits and lease.patience is None)
             if self._blocked:  # work that waits for one slow object must not hold up the other objects
                 self._pump()
@@ -10592,7 +11632,7 @@ class _Server(_Switchboard):
             if not self.worker.closed and (self.worker.folder.is_lost() or self.worker.store.wal.is_replaced):
                 self.lost = f"{self.worker.folder.path} was deleted or replaced while in use. "
                 self.lost += "Start again; `melee reset` needs no restart."
-                await trio.to_thread.run_sync(lambda: self.worker.close(clean=False), limiter=_call_limiter())
+                await trio.to_thread.run_sync(lambda: self.close_worker(clean=False), limiter=_call_limiter())
                 self.on_lost()
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
@@ -10825,6 +11865,23 @@ def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
         return thread.submit(lambda: context.run(lambda: trio.run(run))).result()
 
 
+class _SandboxDriver(_Driver):
+    def __init__(self, drive: Callable[[_Owner], None], worker: _Owner) -> None:
+        self._drive, self._worker = drive, worker
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        old = self._worker
+        old.leases.discard(lease := _here.lease or _Lease(old))
+        old.stop()
+        try:
+            change()
+        finally:
+            _hosts.remove(old)
+            new = lease.host = old.successor()
+            self._drive(new)
+            new.install(old.program)
+
+
 class _StoppedClock:
     is_running = False
 
@@ -10849,19 +11906,24 @@ class Sandbox:
         *,
         seed: int | None = None,
         patch_time: bool = True,
+        data: str | Path | None = None,
     ) -> None:
         program = _Build(app).run()
-        self._clock = _StoppedClock(float(math.floor(time.time())) if start is None else _instant(start, "start"))
-        self.seed, self._shaker = seed, None if seed is None else _Shaker(seed, self._clock)
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self.operator = Operator(lambda: self._worker)
         self.client = _Client(lambda: self._front)
         with contextlib.ExitStack() as cleanup:
+            self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
+            copy = _Folder(self._path, durable=False)
+            ahead = 0 if data is None else _unpack_backup(_absolute(os.fspath(data)), copy, sync=False).get("ahead", 0)
+            self._clock = _StoppedClock(
+                _instant(math.floor(time.time()) + math.ceil(ahead) if start is None else start, "start")
+            )
+            self.seed, self._shaker = seed, None if seed is None else _Shaker(seed, self._clock)
             if patch_time:
                 _move_python_clocks(program, self._clock)
                 cleanup.callback(_python_clocks.leave, self._clock)
-            self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             self._start(program)
             cleanup.callback(lambda: self._front.worker.close(clean=False))
             self._cleanup = cleanup.pop_all()
@@ -10880,8 +11942,15 @@ class Sandbox:
         return self._front.worker
 
     def _start(self, program: _Program) -> None:
-        worker = _Owner.start(_Folder(self._path, durable=False), program, "a sandbox", self._clock.now)
-        worker.sandboxed, worker.after_lease = True, self._follow_call
+        folder = _Folder(self._path, durable=False)
+        self._drive(_Owner.start(folder, program, "a sandbox", self._clock.now, may_be_ahead=True))
+
+    def _drive(self, worker: _Owner) -> None:
+        worker.sandboxed, worker.after_lease, worker.driver = (
+            True,
+            self._follow_call,
+            _SandboxDriver(self._drive, worker),
+        )
         # Under a seed each task does one job, so that any other can come between two.
         self._runner, self._front = (
             _Runner(worker, _await_apart, 1 if self._shaker else _BATCH),
@@ -11003,6 +12072,8 @@ class Sandbox:
         if not hasattr(operation, "melee_operation"):
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")
         self._stubs[operation.__name__] = function
+        for (seq,) in self._worker.store.run("SELECT seq FROM jobs WHERE kind = 'operation' AND body ->> 'restored'"):
+            self._worker.agenda.plan(_Task("operation", seq), 0)  # it has been waiting for a stub
 
 
 class _HasDeclarations(Protocol):
@@ -11126,13 +12197,18 @@ class App:
         return declare
 
     def sandbox(
-        self, start: float | datetime | None = None, *, seed: int | None = None, patch_time: bool = True
+        self,
+        start: float | datetime | None = None,
+        *,
+        seed: int | None = None,
+        patch_time: bool = True,
+        data: str | Path | None = None,
     ) -> Sandbox:
         """For tests: the app on temporary data, with every clock stopped at `start` or now.
 
-        With a `seed`, it takes at random the liberties that production may take.
+        With a `seed`, it takes at random the liberties that production may take. `data` is a backup to start from.
         """
-        return Sandbox(self._declarations, start, seed=seed, patch_time=patch_time)
+        return Sandbox(self._declarations, start, seed=seed, patch_time=patch_time, data=data)
 
     def open(self, data: str | Path | None = None) -> Self:
         """Hosts the objects in this process, and fires their timers in the background, until `close`."""
@@ -11161,7 +12237,7 @@ class App:
         def close() -> None:
             server.soon(stop.set)
             thread.join()
-            worker.close()
+            server.close_worker()
 
         # Trio takes over signals only on the main thread, so the host program keeps its own.
         thread = threading.Thread(target=run, name="melee server", daemon=True)
@@ -11244,7 +12320,13 @@ class App:
 # Imports an app's folder afresh. A new program is built whole before it replaces the old one.
 
 
-def _load(root: Path, *, web: bool = True, follow: Callable[[Path], None] | None = None) -> tuple[App, _Program]:
+def _load(
+    root: Path,
+    *,
+    web: bool = True,
+    follow: Callable[[Path], None] | None = None,
+    sift: Callable[[list[_Migration]], list[_Migration]] = list,
+) -> tuple[App, _Program]:
     """Runs app.py and lib/ from source, and builds them."""
     path = root / "app.py"
     if not path.is_file():
@@ -11257,12 +12339,12 @@ def _load(root: Path, *, web: bool = True, follow: Callable[[Path], None] | None
                 namespace = vars(importlib.import_module("app"))
             except BaseException as error:  # the rest may have faults too, which are worth hearing of
                 fault = _import_fault(error, root, path)
-                _Build(_Declarations(root, {"__file__": str(path)}), [fault]).run(web=web)
+                _Build(_Declarations(root, {"__file__": str(path)}), [fault], sift).run(web=web)
                 raise
             app = next((each for each in (namespace.get("app"), *namespace.values()) if isinstance(each, App)), None)
             if app is None:
                 raise BuildError([_Fault(str(path), 1, "this file makes no app. Add: app = melee.App()")])
-            return app, _Build(app._declarations).run(web=web)
+            return app, _Build(app._declarations, sift=sift).run(web=web)
         except BaseException:
             sys.modules.update(former)  # for the old code, which goes on running
             raise
@@ -11328,18 +12410,61 @@ class _Watcher:
         return before != self._files
 
 
+class _Drafts:
+    """Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there."""
+
+    _INHERITED = "MELEE_DRAFTS"  # in the environment of a `melee dev` that has restarted itself
+
+    def __init__(self, root: Path) -> None:
+        self._accepted: dict[str, _Migration] = {}  # by path: as it was at the start, or as it was last finished
+        self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
+        for path in _source_files(root / "db", ".sql", lambda error: None):
+            with contextlib.suppress(BuildError, _MigrationFailed):  # the build reports it
+                if str(path) not in self.waiting:
+                    self._accepted[str(path)] = _parse_migration(0, str(path), _read_text(path))
+
+    def environment(self) -> dict[str, str]:
+        return {self._INHERITED: _dumps(sorted(self.waiting))}
+
+    def sift(self, migrations: list[_Migration]) -> list[_Migration]:
+        """One folder's migrations, with an earlier text in place of one that is unfinished, and of those after it."""
+        known, sifted, is_held = {each.fingerprint for each in self._accepted.values()}, [], False
+        for migration in migrations:
+            path, is_new = migration.path, migration.fingerprint not in known
+            if is_new and not migration.is_finished:
+                is_held = True
+                _log.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
+            if is_held and (is_new or path not in self._accepted):
+                self.waiting.add(path)
+                sifted += [self._accepted[path]._replace(number=migration.number)] if path in self._accepted else []
+            else:
+                self.waiting.discard(path)
+                self._accepted[path] = migration
+                sifted.append(migration)
+        return sifted
+
+
+def _new_migrations(old: _Program, new: _Program) -> list[_Migration]:
+    def of(program: _Program) -> dict[tuple[str, str], _Migration]:
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        return {(each.path, each.fingerprint): each for schema in schemas for each in schema.migrations}
+
+    before = of(old)
+    return [each for key, each in of(new).items() if key not in before and each.statements]
+
+
 class _Reloader:
     def __init__(self, root: Path, data: str | None) -> None:
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
         self._public = _Watcher(root, ["public"], "public")
-        self._resets, self._retry_at = 0, math.inf
+        self._resets, self._retry_at, self.drafts = 0, math.inf, _Drafts(root)
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
         self.stop_server: Callable[[], None] = lambda: None
 
     def watch(self, server: _Server) -> None:
         for count in itertools.count():
-            if server.worker.closed:
+            if server.is_stopped:
                 return
             try:
                 if self._is_due(server):
@@ -11360,7 +12485,7 @@ class _Reloader:
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
             time.sleep(0.002)
         was_reset = self._resets != server.worker.resets  # which can mend a migration that was refused
-        return (was_reset or self._retry_at <= time.monotonic()) and not server.worker.closed
+        return (was_reset or self._retry_at <= time.monotonic()) and not server.is_stopped
 
     def _reload(self, server: _Server) -> None:
         started, self._resets, self._retry_at = time.perf_counter(), server.worker.resets, math.inf
@@ -11369,6 +12494,8 @@ class _Reloader:
             app, program = self._import()
             if (wanted := app._folder(self.data).path) != server.worker.folder.path:
                 raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
+            for migration in _new_migrations(server.worker.program, program):
+                _log.info("migration %s", os.path.relpath(migration.path, self.root))
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
         except Exception as error:
@@ -11402,7 +12529,7 @@ class _Reloader:
         self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
         server.restarting, self._retry_at = True, math.inf
         self.stop_server()
-        while not server.worker.closed:  # a save from here on is for the new process
+        while not server.is_stopped:  # a save from here on is for the new process
             time.sleep(0.01)
 
     def restart(self) -> None:
@@ -11411,16 +12538,19 @@ class _Reloader:
             os.set_inheritable(descriptor, True)
         os.chdir(self.root)
         environment = self._environment | {_INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
 
     def _import(self) -> tuple[App, _Program]:
         warning = "app.py is still being imported. If it never ends, restart the server."
         stuck = threading.Timer(5, _log.warning, [warning])
         stuck.start()
         try:
-            return _load(self.root, follow=self.code.follow)
+            return self.load()
         finally:
             stuck.cancel()
+
+    def load(self) -> tuple[App, _Program]:
+        return _load(self.root, follow=self.code.follow, sift=self.drafts.sift)
 
     def report(self, front: _Front, error: Exception) -> None:
         fault = _Fault(str(self.root / "app.py"), 1, str(error))
@@ -11506,7 +12636,7 @@ def _table(rows: list[_Dict], if_empty: str) -> str:
     def cell(column: str, value: Any) -> str:
         if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
             with contextlib.suppress(OverflowError, ValueError, OSError):
-                return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(value))
+                return _time_text(value)
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         return "-" if value is None else _printable(text)
 
@@ -11516,15 +12646,27 @@ def _table(rows: list[_Dict], if_empty: str) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else if_empty
 
 
+def _brief(row: _Dict) -> _Dict:
+    """A row with only the last line of its cause, which is all that a table has room for."""
+    return row | ({"cause": row["cause"].rpartition("\n")[2]} if row.get("cause") else {})
+
+
 def _failures(failures: Iterable[_Dict]) -> str:
     text = ""
     for each in failures:
         facts = ["/".join(filter(None, [each["class"], each["id"]]))]  # app.db has no id
-        facts += [f"on {_describe_on(each['on'])}", _relative(time.time(), each["since"])] if "since" in each else []
+        facts += [f"on {_describe_on(each['on'])}", _relative(now(), each["since"])] if "since" in each else []
         facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
         facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
         text += f"\n\n{_printable(', '.join(facts))}\n  " + each["cause"].replace("\n", "\n  ")
     return text
+
+
+def _is_confirmed(question: str) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    print(f"{question} [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 class _Signals:
@@ -11540,6 +12682,21 @@ class _Signals:
         for number in numbers:
             self._ours[number] = handler
             signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def noting_interrupt(self) -> Iterator[list[int]]:
+        """Notes the first Ctrl-C, so that the block can end in good order. A second one is raised."""
+        noted: list[int] = []
+
+        def note(number: int, frame: object) -> None:
+            noted.append(number)
+            self.handle(signal.default_int_handler, signal.SIGINT)
+
+        self.handle(note, signal.SIGINT)
+        try:
+            yield noted
+        finally:
+            self.handle(signal.default_int_handler, signal.SIGINT)
 
     def _block(self) -> None:
         """A signal that reached the child before its handlers were dropped would be lost."""
@@ -11597,7 +12754,9 @@ class _Commands:
             try:
                 if program.blank and not looking:
                     raise _Owned(f"{folder.path} is owned by another process, which does not answer.")
-                worker = _Owner.start(folder, program, "a melee command", patience=0, install=not looking)
+                worker = _Owner.start(
+                    folder, program, "a melee command", patience=0, install=not looking, may_be_ahead=True
+                )
             except _Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:
                     raise
@@ -11606,7 +12765,8 @@ class _Commands:
             self._cleanup.callback(worker.close)
             _enlist(worker)
             return worker
-        return self._cleanup.enter_context(contextlib.closing(_Remote(folder, program)))
+        _enlist(remote := _Remote(folder, program))
+        return self._cleanup.enter_context(contextlib.closing(remote))
 
     def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
         _print(json.dumps(result, indent=2) if self._options.json else text, self._out)
@@ -11629,12 +12789,13 @@ class _Commands:
         reloader = _Reloader(self._root, self._data) if mode == "dev" else None
 
         def start(folder: _Folder, program: _Program) -> _Server:
-            front = _Front(_Owner.start(folder, program, f"melee {mode}"), mode, options.allow_host)
+            worker = _Owner.start(folder, program, f"melee {mode}", is_dev=mode == "dev")
+            front = _Front(worker, mode, options.allow_host)
             return _Server(front, options.host, options.port, options.timeout, console)
 
         folder = _Folder(self._data or self._root / ".melee")
         try:
-            app, program = _load(self._root, follow=reloader.code.follow if reloader else None)
+            app, program = reloader.load() if reloader else _load(self._root)
             server = start(folder := app._folder(self._data), program)
         except BuildError as fault:
             if not reloader:
@@ -11642,7 +12803,6 @@ class _Commands:
             server = start(folder, _Program(_Declarations(), blank=True))
             reloader.report(server.front, fault)
         if reloader:
-            server.worker.keep_timeline()
             self._cleanup.enter_context(
                 _Importer(self._root, reloader.code.follow)
             )  # for what routes import as they run
@@ -11666,6 +12826,8 @@ class _Commands:
             self._console.say(f"melee {server.front.mode} is listening on {server.url}", 1)
             if reloader:
                 self._console.say(f"The inspector is at {server.url}/_melee")
+                if server.worker.clock.ahead:
+                    self._console.say(_clock_text(server.worker.now(), server.worker.clock.ahead), 33)
                 reloader.stop_server = functools.partial(server.soon, stop.set)
                 threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
             gc.freeze()  # the collector need not look at the libraries again
@@ -11711,13 +12873,78 @@ class _Commands:
         operator = self._operator(looking=True)
         self._refuse_unknown(operator, cls)
         what = f"every {cls} object" if cls else "every object and app.db"
-        if not yes and sys.stdin.isatty():
-            print(f"Delete {what}? [y/N] ", end="", flush=True)
-            yes = sys.stdin.readline().strip().lower() in ("y", "yes")
-        if not yes:
+        if not yes and not _is_confirmed(f"Delete {what}?"):
             raise Error(f"Nothing was deleted. To delete {what}, add --yes.")
         result = operator.reset(cls)
         return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
+
+    def _folder(self) -> _Folder:
+        """The data folder. The app is asked for it only if it must be, since the way back from broken code is here."""
+        folder = _Folder(self._data or self._root / ".melee")
+        if self._data or folder.owner():
+            return folder
+        try:
+            return _load(self._root, web=False)[0]._folder(None)
+        except Error:
+            if not folder.check_format():
+                raise
+            return folder
+
+    def backup(self, dir: str | None = None) -> int:
+        """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
+        path, folder = None if dir is None else _absolute(dir), self._folder()
+        if not folder.check_format():
+            raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
+        host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+        result = Operator(lambda: host).backup(path)
+        return self._report(result, f"Backed up to {result['path']}")
+
+    def restore(self, dir: str, *, yes: bool = False) -> int:
+        """Put a backup back, whether or not a server runs. What it replaces is kept as a backup."""
+        return self._put_back(_absolute(dir), f"Replace the data with the backup {dir}", yes)
+
+    def rewind(self, *, yes: bool = False) -> int:
+        """Go back to the real time, and to the data as it was before `melee advance` first moved the clock."""
+        return self._put_back(None, "Go back to the real time, and to the data as it was before the clock moved", yes)
+
+    def _put_back(self, source: str | None, what: str, yes: bool) -> int:
+        folder = self._folder()
+        if folder.exists(folder / _RESTORE) and not folder.owner():
+            with _claimed(folder, "melee restore"):
+                pass  # which has finished one that was killed
+        _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
+        caution = "Later receipts will be gone, so a retry of a later request is applied again."
+        if not yes and not _is_confirmed(f"{caution} The present data is kept as a backup.\n{what}?"):
+            raise Error(f"Nothing was changed. {caution} To go ahead, add --yes.")
+        if "port" in (folder.owner() or {}):
+            host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+            result = Operator(lambda: host).restore(source) if source else Operator(lambda: host).rewind()
+        else:  # with no worker, since the store that is being replaced may be lost
+            with _claimed(folder, "melee restore"):
+                result = _Restore(folder).run(source)
+        text = f"Restored {source}." if source else "Back at the real time, with the data as it was."
+        return self._report(result, text + f" What it replaced is kept in {result['kept']}" * bool(result["kept"]))
+
+    def advance(self, when: str) -> int:
+        """Move the clock of a running `melee dev`: by 90s, 10m, 3h, 2d or 1w, to an ISO time, or to what is `next`."""
+        if "port" not in ((folder := self._folder()).owner() or {}):
+            raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
+        host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+        operator, totals = Operator(lambda: host), {"firings": 0, "operations": 0}
+        start, stretch = host.now(), cast(_Dict, {"when": when})
+        # It goes in short stretches, so that it can show its progress, and ends soon after a Ctrl-C.
+        with _progress_line("Advancing") as show, _signals.noting_interrupt() as interrupts:
+            while True:
+                result = operator._advance_a_stretch(**stretch)
+                totals = {name: count + result[name] for name, count in totals.items()}
+                if result["done"] or interrupts:
+                    break
+                show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
+                stretch = {"to": result["to"]}
+        ran = f"Timers fired: {totals['firings']:,}. Operations, which really ran: {totals['operations']:,}."
+        stopped = "" if result["done"] else "Stopped on the way. "
+        self._report(result | totals, f"{stopped}{ran}\n{_clock_text(result['now'], result['ahead'])}")
+        return 0 if result["done"] else 130
 
     @staticmethod
     def _refuse_unknown(operator: Operator, cls: str | None) -> None:
@@ -11751,7 +12978,9 @@ class _Commands:
             self._refuse_unknown(operator, cls)
         if self._options.json:
             return self._report(rows, "")
-        brief = [{column: row[column] for column in row if column != "path" or id} for row in rows]
+        columns = ["class", "id", "created_at", "last_call_at", "timer_at", "message_at", "status", "path"]
+        columns = [column for column in columns if any(column in row for row in rows) and (column != "path" or id)]
+        brief = [{column: row.get(column) for column in columns} for row in rows]
         listed = {(row["class"], row["id"]) for row in rows if row["status"] != "ok"}
         stuck = [row for row in operator.objects(cls, id, only="failing") if (row["class"], row["id"]) not in listed]
         trouble = f"\n\nMessages are stuck at {len(stuck):,}:{_failures(stuck[:10])}" if stuck else ""
@@ -11792,7 +13021,8 @@ class _Commands:
         text = _table([{"object": f"{cls}/{id}", "timer_at": stored["timer_at"], "path": stored["path"]}], "")
         values = [{"key": key, "value": value} for key, value in stored["state"]["values"].items()]
         tables = {f"Table {name}": rows for name, rows in stored["state"]["tables"].items()}
-        coming = {"Timers": stored["timers"], "Mailbox": stored["mailbox"], "Work": stored["work"]}
+        timers = [_brief(each) | {"every": each["every"] and _span_text(each["every"])} for each in stored["timers"]]
+        coming = {"Timers": timers, "Mailbox": stored["mailbox"], "Work": stored["work"]}
         for title, rows in {"Values": values, **tables, **coming}.items():
             text += f"\n\n{title}{' (the first 50; --json gives all)' * (len(rows) == 50)}:\n{_table(rows, 'none')}"
         return self._report(stored, text + _failures(filter(None, [stored["suspension"]])))
@@ -11836,11 +13066,8 @@ class _Commands:
 
     def _rebuild_from_files(self) -> _Dict:
         folder = _load(self._root, web=False)[0]._folder(self._data)
-        folder.claim("melee reindex --from-files")
-        try:
+        with _claimed(folder, "melee reindex --from-files"):
             return _rebuild_store(folder)
-        finally:
-            folder.release()
 
     def expire(self) -> int:
         """Delete the stored replies that are past their time."""
@@ -11855,8 +13082,7 @@ class _Commands:
     def consumers(self) -> int:
         """List the log's consumers, and how far behind each is."""
         found = self._operator(looking=True).consumers()
-        brief = [each | {"cause": each["cause"] and each["cause"].rpartition("\n")[2]} for each in found]
-        return self._report(found, _table(brief, "No consumers."))
+        return self._report(found, _table(list(map(_brief, found)), "No consumers."))
 
     def forget(self, name: str) -> int:
         """Forget a consumer that is gone from the code, so that it no longer holds back pruning."""
