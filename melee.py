@@ -637,7 +637,8 @@ def _seconds(span: float | timedelta, name: str) -> float:
 
 def _instant(moment: float | datetime, name: str) -> float:
     if isinstance(moment, timedelta):
-        raise TypeError(f"{name}= takes a moment, not a timedelta. Use after= for a delay.")
+        advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
+        raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
     if not isinstance(moment, datetime):
         return _seconds(moment, name)
     if moment.utcoffset() is None:
@@ -736,15 +737,16 @@ class _PythonClocks:
             self._clocks += [clock] * (clock not in self._clocks)
             self.update()
 
-    def update(self) -> None:
-        """To be called when a clock has moved."""
+    def update(self, lead: _Clock | None = None) -> None:
+        """To be called when a clock has moved. With `lead`, they follow that one until the next call."""
         with self._lock:
             if self._clocks:
+                clock = lead if lead in self._clocks and lead else self._clocks[-1]
                 # Apart, so that the conversion to nanoseconds is exact.
-                seconds, fraction = divmod(self._clocks[-1].now(), 1)
-                self._traveller.move_to(int(seconds), tick=self._clocks[-1].is_running)
+                seconds, fraction = divmod(clock.now(), 1)
+                self._traveller.move_to(int(seconds), tick=clock.is_running)
                 if fraction:
-                    self._traveller.shift(round(fraction, 6))
+                    self._traveller.shift(fraction)
                 time.time()  # a running clock starts at its first reading
 
     def leave(self, clock: _Clock) -> None:
@@ -11515,6 +11517,8 @@ class _Server(_Switchboard, _Driver):
 
         trio.lowlevel.spawn_system_task(serve)
         try:
+            if self.virtual:  # so that it is watching the clock before the block can move that
+                await trio.lowlevel.checkpoint()
             yield
         finally:
             stop.set()
@@ -11854,6 +11858,19 @@ class _Client:
     delete = functools.partialmethod(request, "DELETE")
 
 
+class _SteadyClock:
+    """A clock for Trio that freezegun leaves alone. On a frozen one, an operation that sleeps would never wake."""
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        return deadline - self.current_time()
+
+
 def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
     """Runs an async operation to its end, on a thread of its own in case this one is Trio's."""
 
@@ -11862,7 +11879,7 @@ def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         context = contextvars.copy_context()
-        return thread.submit(lambda: context.run(lambda: trio.run(run))).result()
+        return thread.submit(lambda: context.run(lambda: trio.run(run, clock=cast(Any, _SteadyClock())))).result()
 
 
 class _SandboxDriver(_Driver):
@@ -11893,7 +11910,7 @@ class _StoppedClock:
 
     def move_to(self, moment: float) -> None:
         self._moment = moment
-        _python_clocks.update()
+        _python_clocks.update(lead=self)
 
 
 class Sandbox:
@@ -12018,7 +12035,11 @@ class Sandbox:
             if event.job and event.kind == "timer":
                 firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
 
-        _advance(self._worker, self._clock, round(end, 6), self._run, hear)
+        try:
+            self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
+            _advance(self._worker, self._clock, round(end, 6), self._run, hear)
+        finally:
+            _python_clocks.update()
         self._worker.checkpointer.flush()
         return firings
 
@@ -12048,6 +12069,7 @@ class Sandbox:
         self._clock.move_to(round(self._clock.now() + span, 6))
         if span < 0:
             self._worker.steps.follow_clock_back()
+        _python_clocks.update()
 
     def unload(self) -> None:
         """Drops every instance."""
@@ -13234,7 +13256,9 @@ def pytest_generate_tests(metafunc: Any) -> None:
     """Makes one test of each that uses the sandbox, for each seed that was asked for."""
     count, one = metafunc.config.getoption("melee_seeds", None), metafunc.config.getoption("melee_seed", None)
     seeds = [one] if one is not None else range(1, (count or 0) + 1)
-    if seeds and "melee_seed" in metafunc.fixturenames:
+    marks = metafunc.definition.iter_markers("parametrize")
+    has_its_own = any("melee_seed" in str(mark.args[:1] or mark.kwargs.get("argnames")) for mark in marks)
+    if seeds and "melee_seed" in metafunc.fixturenames and not has_its_own:
         metafunc.parametrize("melee_seed", seeds, ids=lambda seed: f"seed{seed}")
 
 
