@@ -1,6 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54", "cronsim>=2.6", "time-machine>=2.19"]
+# dependencies = [
+#     "trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54", "cronsim>=2.6", "time-machine>=2.19", "wsproto>=1.2",
+# ]
 # ///
 """melee: durable objects and their development server, in one file.
 
@@ -35,17 +37,19 @@ These words carry the file:
     host     what a handle talks to: the worker, or its stand-in in another process
     turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's
     lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
     outage   a failure of the machine or of melee, as opposed to one of the app's code
 
 Each section has one job and names only the sections above it:
 
-    The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions
+    The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions, Streams
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
     What is beside it   The app's database, Backups, Restoring
     What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
-    What runs it        The agenda, Loaded objects, Steps, The read model, The worker, Background work
+    What runs it        The agenda, Loaded objects, Steps, Clients, The read model, The worker, Background work
     What steers it      Advancing the clock, The operator
-    HTTP, without Trio  Requests and responses, The site, The wire, The remote host, Development pages, The front door
+    HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
+    melee's own HTTP    The remote host, Development pages, The front door
     Serving             Threads, Deadlines, The terminal, Connections, The server
     The ways in         Seeds, The sandbox, The app, Reloading, Commands, The pytest plugin
 
@@ -100,12 +104,13 @@ import traceback
 import types
 import unicodedata
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
     Collection,
+    Generator,
     Iterable,
     Iterator,
     Mapping,
@@ -179,6 +184,7 @@ __all__ = [
     "Accepted",
     "App",
     "BuildError",
+    "Client",
     "Defect",
     "Destroyed",
     "Durable",
@@ -201,6 +207,7 @@ __all__ = [
     "call",
     "halt",
     "idempotency_key",
+    "join",
     "live",
     "now",
     "operation",
@@ -230,7 +237,8 @@ _MAX_HEAD = 64 * 2**10  # bytes of request line and headers
 _MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
 _MAX_FIELDS = 10_000  # in one query or form
 _MAX_QUEUE = 1024  # callers waiting for one object
-_MAX_CONNECTIONS = 10_000
+_MAX_CONNECTIONS = 20_000
+_MAX_BEHIND = 16 * 2**20  # bytes that a client may have yet to take
 _MAX_TASKS = 128  # of the agenda's, running side by side
 _MAX_OPERATIONS = 100  # running side by side
 _LOADED = 512  # idle objects that stay in memory
@@ -239,7 +247,7 @@ _BATCH = 256  # jobs or log entries that one task does before it lets others run
 _LOCK_MILLISECONDS = 5000  # of waiting for another process's lock on a file
 _STEP_SECONDS = 300.0  # for a step that no request waits for
 _IDLE_SECONDS = 60.0  # until an unused object is unloaded
-_KEEP_ALIVE_SECONDS = 15.0  # until a silent connection is closed, or a silent stream gets a comment
+_KEEP_ALIVE_SECONDS = 15.0  # until a silent connection is closed, or a silent stream is asked for a sign of life
 _CHUNK = 2**20  # bytes of a static file in memory at once
 _DAY = 86_400.0
 
@@ -1470,6 +1478,7 @@ class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     bell: threading.Lock  # what it sleeps on while it awaits a turn
+    is_refreshing = False  # whether it is running a live method, whose own writes must refresh nobody
     spinning = False  # whether it was cut off, computes on, and is to be stopped as it next logs
 
     def __init__(
@@ -1805,6 +1814,254 @@ class _Sql:
     def exec(self, script: str) -> None:
         """Runs several statements."""
         self._execute(script, (), 0)
+
+
+# ==== Streams =========================================================================================================
+# The one path from a commit to the wire. A step's sends are posted as it commits, which gives them their order.
+# The post waits for the disk, and then gives each stream its share of all that has gathered, in one write.
+#
+# Locks are taken in this order: the store's, a feed's, the post's `_flushing`, a stream's, then any one other.
+
+
+class _Outgoing:
+    """One message, which is encoded once for each kind of stream."""
+
+    __slots__ = ("encoded", "event", "value")
+
+    def __init__(self, value: str | bytes, event: str = "") -> None:
+        self.value, self.event = value, event
+        self.encoded: dict[type, bytes] = {}
+
+
+class _Close(NamedTuple):
+    code: int
+    reason: str = ""
+    is_final: bool = False  # whether a browser's stream of events is to stay away, and not connect again
+
+
+_DESTROYED = _Close(1001, "The object was destroyed.", is_final=True)
+_Send = tuple[Sequence["_Stream"], _Outgoing | _Close]
+
+
+class _Link(Protocol):
+    """What carries a stream: a connection, or the sandbox's client. None of this blocks."""
+
+    behind: int  # the bytes that it has been given and has not passed on
+
+    def write(self, frames: list[bytes]) -> None: ...
+
+    def discard(self) -> None:
+        """Drops the frames that it has not begun to send."""
+
+    def end(self) -> None:
+        """Closes, once all has been sent."""
+
+    def resume(self) -> None:
+        """Reads again, if it had stopped for the stream's sake."""
+
+
+class _Stream:
+    """An open response. A subclass gives it a protocol. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self.on_close: list[Callable[[], None]] = []
+        self.is_closed = False
+        self._lock = threading.RLock()
+        self._link: _Link | None = None
+        self._held: list[_Outgoing | _Close] = []  # until the response's head has gone
+
+    def _encode(self, item: _Outgoing | _Close) -> bytes:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def attaching(self, link: _Link) -> Iterator[None]:
+        """The block sends the response's head."""
+        with self._lock:
+            yield
+            self._link, held, self._held = link, self._held, []
+            if self.is_closed:
+                link.end()
+            elif held:
+                self.deliver(held)
+
+    def deliver(self, items: list[_Outgoing | _Close]) -> None:
+        with self._lock:
+            if self._link is None:
+                self._held += items
+            elif not self.is_closed:
+                self._write(self._link, items)
+
+    def _write(self, link: _Link, items: list[_Outgoing | _Close]) -> None:
+        if link.behind > _MAX_BEHIND:
+            link.discard()
+            items = [_Close(1013, "The client is too far behind.")]
+        frames, kind = list[bytes](), type(self)
+        for item in items:
+            if isinstance(item, _Close):
+                link.write([*frames, self._encode(item)])
+                return self.drop()
+            if kind not in item.encoded:
+                item.encoded[kind] = self._encode(item)
+            frames.append(item.encoded[kind])
+        link.write(frames)
+
+    def drop(self) -> None:
+        """Ends it with no further word, as when its other end has gone."""
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed, callbacks, self.on_close = True, self.on_close, []
+            if self._link:
+                self._link.end()
+        for callback in callbacks:
+            callback()
+
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.is_closed:
+                return self.on_close.append(callback)
+        callback()
+
+    # What its link calls
+
+    def receive(self, data: bytes) -> None:
+        """Takes bytes from the other end."""
+
+    def wants_bytes(self) -> bool:
+        return True
+
+    def drained(self) -> None:
+        """The link has caught up."""
+
+    def keep_alive(self) -> None:
+        """The other end has been silent for a while."""
+
+
+class _Post:
+    """Sends what steps have sent, once it is on disk. `_lock` guards the attributes, and `_flushing` the order."""
+
+    def __init__(self) -> None:
+        self.defer: Callable[[Callable[[], None]], None] = lambda work: None  # the driver's, which runs it soon
+        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._queue: list[tuple[list[_Send], _Wal | None, int]] = []
+        self._is_due = False  # whether a flush is on its way
+        self._streams: set[_Stream] = set()
+        self._closing: _Close | None = None
+
+    def add(self, stream: _Stream) -> None:
+        with self._lock:
+            self._streams.add(stream)
+        stream.when_closed(functools.partial(self._streams.discard, stream))
+        if self._closing:
+            stream.deliver([self._closing])
+
+    def send(self, sends: list[_Send], wal: _Wal | None = None, commit: int = 0) -> None:
+        with self._lock:
+            self._queue.append((sends, wal, commit))
+            was_due, self._is_due = self._is_due, True
+        if not was_due:
+            self.defer(self._flush)
+
+    def _flush(self) -> None:
+        try:
+            self._send_batch()
+        finally:
+            with self._lock:
+                is_due = self._is_due = bool(self._queue)
+            if is_due:
+                self.defer(self._flush)
+
+    def _send_batch(self) -> None:
+        with self._flushing:
+            with self._lock:
+                batch, self._queue = self._queue, []
+            shares: defaultdict[_Stream, list[_Outgoing | _Close]] = defaultdict(list)
+            for sends, wal, commit in batch:
+                try:
+                    if wal:
+                        wal.sync(commit)
+                except _Outage:  # the step may or may not be lost, and a client must never miss a message unawares
+                    sends = [(streams, _Close(1011, "The data could not be saved.")) for streams, _ in sends]
+                for streams, item in sends:
+                    for stream in streams:
+                        shares[stream].append(item)
+            for stream, items in shares.items():
+                stream.deliver(items)
+
+    def close(self, how: _Close) -> None:
+        """Closes every stream, after what is waiting."""
+        with self._lock:
+            self._closing = how
+            self._queue.append(([(list(self._streams.copy()), how)], None, 0))
+        self._send_batch()
+
+
+class _Member:
+    """A client, as the object that it has joined knows it."""
+
+    __slots__ = ("id", "is_unwanted", "room", "state", "stream")
+    room: _Room
+
+    def __init__(self, stream: _Stream, state: str) -> None:
+        self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
+        self.is_unwanted = False  # whether its object is gone, and so must not hear of its leaving
+
+
+class _Room:
+    """An object's clients, and what they have done that it has yet to hear of. It outlives any instance."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.members: dict[_Stream, _Member] = {}
+        # A client, and its message or else None for its leaving, and what to call once that is dealt with.
+        self.events: deque[tuple[_Member, str | bytes | None, Callable[[], None] | None]] = deque()
+        self.is_served = False  # whether a thread is working through those
+
+
+class _Rooms:
+    """The objects that have clients. `lock` guards them, and every attribute of each."""
+
+    def __init__(self, host: _Host) -> None:
+        self.host, self.lock = host, threading.Lock()
+        self._rooms: dict[str, _Room] = {}
+
+    def members(self, name: str) -> dict[_Stream, _Member]:
+        with self.lock:
+            return self._rooms[name].members.copy() if name in self._rooms else {}
+
+    def add(self, name: str, member: _Member) -> None:
+        with self.lock:
+            member.room = self._rooms[name] = self._rooms.get(name) or _Room(name)
+            member.room.members[member.stream] = member
+
+    def remove(self, name: str, streams: Iterable[_Stream]) -> None:
+        with self.lock:
+            if room := self._rooms.get(name):
+                for stream in streams:
+                    room.members.pop(stream, None)
+                if not room.members:
+                    del self._rooms[name]
+
+    def empty(self, names: Iterable[str]) -> list[_Stream]:
+        """Takes all the clients from objects that are gone."""
+        with self.lock:
+            rooms = [self._rooms.pop(name) for name in names if name in self._rooms]
+            members = [member for room in rooms for member in room.members.values()]
+            for member in [*members, *(event[0] for room in rooms for event in room.events)]:
+                member.is_unwanted = True
+            for room in rooms:
+                room.members.clear()
+        return [member.stream for member in members]
+
+    def names(self, class_name: str | None) -> list[str]:
+        with self.lock:
+            return [name for name in self._rooms if class_name in (None, name.partition("/")[0])]
+
+    def rename(self, old: str, new: str) -> None:
+        with self.lock:
+            if old in self._rooms and new not in self._rooms:
+                room = self._rooms[new] = self._rooms.pop(old)
+                room.name = new
 
 
 # ==== The data folder =================================================================================================
@@ -2681,6 +2938,8 @@ class _Effects:
         self.statements: list[tuple[str, tuple[Any, ...]]] = []
         self.columns: _Dict = {}  # of the object's row, as the commit leaves them
         self.tasks: list[_Task] = []  # that are due once it has committed
+        self.sends: list[_Send] = []  # to its clients, which is all that never reaches the store
+        self.closed: list[_Stream] = []  # by those
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
@@ -2706,9 +2965,13 @@ class _Effects:
             spool.flush()
         return lambda: os.pread(spool.fileno(), size, start).decode()
 
-    def undo_to(self, count: int) -> None:
-        """Takes back all but the first statements. A task that is left over does no harm."""
-        del self.statements[count:]
+    def mark(self) -> tuple[int, int, int]:
+        return len(self.statements), len(self.sends), len(self.closed)
+
+    def undo_to(self, mark: tuple[int, int, int]) -> None:
+        """Takes back all that came after a mark. A task that is left over does no harm."""
+        count = mark[0]
+        del self.statements[count:], self.sends[mark[1] :], self.closed[mark[2] :]
         if self._keys and self._keys[-1][0] >= count:
             uses, self._keys, self._latest = self._keys, [], {}
             for use in [use for use in uses if use[0] < count]:
@@ -2828,6 +3091,10 @@ class _Effects:
     def publish(self, topic: str, value: str, time: float) -> None:
         self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))
         self.tasks.append(_Task("topic", topic))
+
+    def close(self, stream: _Stream, how: _Close) -> None:
+        self.sends.append(([stream], how))
+        self.closed.append(stream)
 
     # The object's row
 
@@ -4675,7 +4942,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 # What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
 
 _HOOKS = ("setup", "on_timer", "on_load")
-_UNRESERVED = ("timers",)  # names of Durable's that a class may take for a method of its own
+_UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
 
 
 class _Step(_Transaction):
@@ -4684,9 +4951,16 @@ class _Step(_Transaction):
     sender: str | None = None
     destroyed = False
 
-    def __init__(self, name: str, lease: _Lease, db: _Database, effects: _Effects, host: _Host) -> None:
+    def __init__(self, name: str, lease: _Lease, db: _Database, effects: _Effects, rooms: _Rooms) -> None:
         super().__init__(name, lease)
-        self.db, self.effects, self.host = db, effects, host
+        self.db, self.effects, self.host, self._rooms = db, effects, rooms.host, rooms
+
+    def members(self) -> dict[_Stream, _Member]:
+        """The object's clients, but for those that this step has closed."""
+        members = self._rooms.members(self.name)
+        for stream in self.effects.closed:
+            members.pop(stream, None)
+        return members
 
     def alive(self) -> Self:
         if self.destroyed:
@@ -4727,12 +5001,12 @@ class _Step(_Transaction):
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
-        count = len(self.effects.statements)
+        mark = self.effects.mark()
         try:
             with super().savepoint():
                 yield
         except BaseException:
-            self.use(self.effects.undo_to, count)
+            self.use(self.effects.undo_to, mark)
             self.destroyed = False
             raise
 
@@ -4785,6 +5059,53 @@ class _Storage(_Sql):
         if not isinstance(key, str):
             raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
         return key
+
+
+def _outgoing(value: Any) -> _Outgoing:
+    if not isinstance(value, str | bytes | bytearray):
+        return _Outgoing(_stored_form(value, "value"))
+    if len(value.encode() if isinstance(value, str) else value) > _MAX_VALUE:  # which refuses a lone surrogate too
+        raise _BadInput(f"The message is past the limit of {_MAX_VALUE:,} bytes.", 413)
+    return _Outgoing(str.__str__(value) if isinstance(value, str) else bytes(value))
+
+
+class Client:
+    """A WebSocket or a stream of events that has joined an object. What it is sent leaves when the step is on disk."""
+
+    def __init__(self, member: _Member, storage: _Storage) -> None:
+        self._member, self._storage = member, storage
+
+    @property
+    def id(self) -> str:
+        return self._member.id
+
+    @functools.cached_property
+    def state(self) -> Any:
+        """A copy of the value that the route gave to `join`."""
+        return _loads(self._member.state)[0]
+
+    def send(self, value: Any) -> None:
+        """Sends a str or bytes as it is, and any other value as JSON."""
+        step = self._storage._step
+        step.change(step.effects.sends.append, ([self._member.stream], _outgoing(value)))
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        """Closes the connection, after what has been sent. `on_disconnect` follows."""
+        if not isinstance(code, int) or not (1000 <= code <= 1003 or 1007 <= code <= 1013 or 3000 <= code <= 4999):
+            raise ValueError(f"A close code is 1000 to 1003, 1007 to 1013, or 3000 to 4999, and not {code!r}.")
+        if not isinstance(reason, str):
+            raise TypeError(f"The reason for a close is a string, not {reason!r}.")
+        step = self._storage._step
+        step.change(step.effects.close, self._member.stream, _Close(code, reason, is_final=True))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Client) and other._member is self._member
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Client {self.id}>"
 
 
 class _Log:
@@ -5137,6 +5458,21 @@ class Durable:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
         step = self._melee_storage._step.alive()
         return step.use(step.effects.timers, step.name)
+
+    def clients(self) -> builtins.list[Client]:
+        """The clients that are connected, in the order in which they joined."""
+        storage = self._melee_storage
+        return [Client(member, storage) for member in storage._step.use(storage._step.members).values()]
+
+    def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
+        """Sends to every client but those to `skip`, when this step is on disk."""
+        step = self._melee_storage._step
+        members = step.members()
+        for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
+            if not isinstance(client, Client):
+                raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
+            members.pop(client._member.stream, None)
+        step.change(step.effects.sends.append, (list(members), _outgoing(value)))
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
@@ -6361,28 +6697,43 @@ class _Sweeps:
 
 
 class _Feed:
-    """A method's latest result, as an event shared by all who watch it. The object's turn guards all but `shown`."""
+    """A method's latest result, shared by all who watch it. The object's turn guards it, and `_lock` the viewers."""
 
-    def __init__(self, name: str, method: str, args: list[Any], view: str | None, group: object) -> None:
+    def __init__(self, name: str, method: str, args: list[Any], view: str | None, group: object, post: _Post) -> None:
         self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
         self.stale, self.ended, self.at = True, False, 0.0
-        self.computed = self.shown = (0, b"")  # a count and an event; only what is on disk is shown
-        self.viewers: set[Callable[[], None]] = set()
-        self.lock = threading.Lock()  # for `shown`
+        self.viewers: set[_Stream] = set()
+        self._post, self._lock = post, threading.RLock()
+        self._latest: tuple[_Outgoing | _Close, _Wal | None, int] | None = None  # with the commit that it waits for
+
+    def show(self, item: _Outgoing | _Close, wal: _Wal | None, commit: int) -> None:
+        with self._lock:
+            before = self._latest[0] if self._latest else None
+            is_news = not isinstance(before, _Outgoing) or not isinstance(item, _Outgoing) or before.value != item.value
+            if is_news and before is not _DESTROYED:
+                self._latest = item, wal, commit
+                self._post.send([(list(self.viewers.copy()), item)], wal, commit)
+
+    def add(self, viewer: _Stream) -> None:
+        with self._lock:
+            self.viewers.add(viewer)
+            if self._latest:
+                self._post.send([([viewer], self._latest[0])], *self._latest[1:])
+        viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
 
 
 class _Feeds:
     """The feeds that someone is watching. Each keeps its object's group alive, so what nobody holds goes by itself."""
 
-    def __init__(self, agenda: _Agenda) -> None:
-        self._agenda, self._lock = agenda, threading.Lock()
+    def __init__(self, agenda: _Agenda, post: _Post) -> None:
+        self._agenda, self._post, self._lock = agenda, post, threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, _Feed]]
         self._groups = weakref.WeakValueDictionary()
 
     def feed(self, name: str, method: str, args: list[Any], view: str | None) -> _Feed:
         with self._lock:
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
-            return group.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view, group))
+            return group.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view, group, self._post))
 
     def all(self) -> list[_Feed]:
         if not self._groups:
@@ -6390,13 +6741,20 @@ class _Feeds:
         with self._lock:
             return [feed for group in self._groups.values() for feed in group.values()]
 
-    def invalidate(self, name: str, *, ended: bool = False) -> None:
+    def invalidate(self, name: str) -> None:
         if self._groups and name in self._groups:
             with self._lock:
-                feeds = list((self._groups.pop if ended else self._groups.get)(name, {}).values())
+                feeds = list(self._groups.get(name, {}).values())
             for feed in feeds:
-                feed.stale, feed.ended = True, ended
+                feed.stale = True
                 self._agenda.plan(_Task("feed", feed), 0)
+
+    def end(self, name: str, wal: _Wal | None, commit: int) -> None:
+        with self._lock:
+            feeds = list(self._groups.pop(name, {}).values())
+        for feed in feeds:
+            feed.ended = True
+            feed.show(_DESTROYED, wal, commit)
 
 
 # ==== Loaded objects ==================================================================================================
@@ -6454,6 +6812,10 @@ class _Object:
     @property
     def id(self) -> str:
         return self.turn.name.partition("/")[2]
+
+    def last_seen(self) -> int:
+        """The last commit that its visitor can have read, here or in another object."""
+        return max(self.commit, self.lease.seen.get(self.wal, 0)) if self.wal else 0
 
     def wrote(self) -> bool:
         return bool(self.effects.statements) or (self.file is not None and self.file.db.wrote())
@@ -6526,7 +6888,8 @@ class _Objects:
 
     def __init__(self, host: _Host, store: _StoreView, agenda: _Agenda) -> None:
         self.host, self.store, self.agenda = host, store, agenda
-        self.feeds, self.sweeps = _Feeds(agenda), _Sweeps(host, agenda)
+        self.post, self.rooms = _Post(), _Rooms(host)
+        self.feeds, self.sweeps = _Feeds(agenda, self.post), _Sweeps(host, agenda)
         self._visited: dict[str, _ObjectTurn] = {}
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
@@ -6658,6 +7021,8 @@ class _Objects:
             for name in set(visited) - set(clashes):
                 turn = self._visited[new + name[tail:]] = self._visited.pop(name)
                 turn.name, turn.class_name = new + name[tail:], new
+        for name in set(self.rooms.names(old)) - set(clashes):
+            self.rooms.rename(name, new + name[tail:])
         self.invalidate(lambda turn: turn.class_name in (old, new))
         return clashes
 
@@ -6668,11 +7033,17 @@ class _Objects:
             self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
             # The message that another object is suspended on may have come from the class, and is then gone.
             self.invalidate(lambda turn: bool(turn.object and turn.object.due == _FIRST))
-        for feed in self.feeds.all():
-            if class_name in (None, feed.name.partition("/")[0]):
-                self.feeds.invalidate(feed.name, ended=True)
+            watched = {feed.name for feed in self.feeds.all() if class_name in (None, feed.name.partition("/")[0])}
+            self._end_streams({*watched, *self.rooms.names(class_name)}, store.wal, store.wal.commits)
         self.agenda.plan(_Task("plan"), 0)  # for the messages that were waiting for a suspended one
         return count
+
+    def _end_streams(self, names: Collection[str], wal: _Wal | None, commit: int) -> None:
+        """Closes the clients and viewers of objects that are gone."""
+        if clients := self.rooms.empty(names):
+            self.post.send([(clients, _DESTROYED)], wal, commit)
+        for name in names:
+            self.feeds.end(name, wal, commit)
 
     def recover(self) -> None:
         """After a failed sync, nothing in memory is known to agree with the store."""
@@ -6720,18 +7091,20 @@ class _Objects:
         file, effects, store = obj.file, obj.effects, self.store
         if file and file.db.begun:
             file.db.commit()
-        if not effects.statements and not (file and file.has_writes):
+        has_writes = bool(effects.statements or (file and file.has_writes))
+        if not has_writes and not effects.sends:
             return
         if len(obj.lease.seen) > (obj.wal in obj.lease.seen):  # what is written may come from another app's store
             obj.lease.sync(but=obj.wal)
         if isinstance(store, _Store):
-            self._write(store, obj)
+            self._write(store, obj, has_writes)
         vars(obj).update(effects.columns)
-        destroyed = effects.destroys
         if effects.statements:
             self._plan_what_follows(obj)
-            obj.drop_step() if destroyed else effects.clear()
-        self.feeds.invalidate(obj.turn.name, ended=destroyed)
+        if effects.statements or effects.sends:
+            obj.drop_step() if effects.destroys else effects.clear()
+        if has_writes and not obj.lease.is_refreshing:
+            self.feeds.invalidate(obj.turn.name)
         if obj.file:
             obj.file.mind_size()
 
@@ -6749,7 +7122,7 @@ class _Objects:
         if obj.due is not None and not obj.suspension:
             self.agenda.plan(_Task("own", obj.turn.name), obj.due)
 
-    def _write(self, store: _Store, obj: _Object) -> None:
+    def _write(self, store: _Store, obj: _Object, has_writes: bool) -> None:
         with store.lock:
             obj.lease.check()  # the fence: whoever cuts a lease off takes this lock before passing its turns on
             if obj.wal is not store.wal:
@@ -6757,16 +7130,25 @@ class _Objects:
             if obj.is_void:
                 obj.due, obj.commit = None, store.wal.commits
                 return
-            try:
-                alone = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
-                obj.due = store.write(self._apply, store, obj, alone=alone)
-            except _Outage as outage:
-                cause = outage.message.removeprefix(f"{store.path}: ")
-                message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
-                raise _Outage(outage.remote_class, message) from outage.__cause__
-            obj.commit = store.wal.commits
-        if obj.file and not obj.effects.destroys:
+            if has_writes:
+                self._store_step(store, obj)
+            if obj.effects.sends:
+                self.rooms.remove(obj.name, obj.effects.closed)
+                self.post.send(obj.effects.sends, obj.wal, obj.last_seen())
+            if obj.effects.destroys:
+                self._end_streams([obj.name], obj.wal, obj.commit)
+        if has_writes and obj.file and not obj.effects.destroys:
             obj.file.committed()
+
+    def _store_step(self, store: _Store, obj: _Object) -> None:
+        try:
+            alone = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
+            obj.due = store.write(self._apply, store, obj, alone=alone)
+        except _Outage as outage:
+            cause = outage.message.removeprefix(f"{store.path}: ")
+            message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
+            raise _Outage(outage.remote_class, message) from outage.__cause__
+        obj.commit = store.wal.commits
 
     @staticmethod
     def _apply(store: _Store, obj: _Object) -> float | None:
@@ -6799,7 +7181,7 @@ class _Objects:
 class _Event(NamedTuple):
     """A step, an operation or a consumer's run, as the timeline and the sandbox hear of it."""
 
-    kind: Literal["setup", "load", "call", "timer", "message", "operation", "consumer"]
+    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
     name: str
     method: str
     job: _Job | None
@@ -6915,7 +7297,7 @@ class _Steps:
         """Runs a method of the instance. This is the only place where an object's code runs."""
         lease, instance = obj.lease, obj.instance
         assert instance and obj.file
-        step = instance._melee_storage._step = _Step(obj.turn.name, lease, obj.file.db, obj.effects, self.host)
+        step = instance._melee_storage._step = _Step(obj.turn.name, lease, obj.file.db, obj.effects, self.objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job, step.sender = job, job.body.get("sender")
@@ -6944,7 +7326,7 @@ class _Steps:
             if job:
                 self._use_up(effects, job)
             result = self.run(obj, method, args, job)
-            if job is None or job.reply_to or "receipt" in job.body:
+            if kind == "call" or (job and (job.reply_to or "receipt" in job.body)):
                 try:
                     result = _cross(result, "result", _MAX_VALUE if job else _MAX_CALL)
                 except TypeError as error:
@@ -7194,6 +7576,7 @@ class _Steps:
             self._activate(obj)
         except Suspended:
             return {"status": "Suspended"}
+        was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, False  # a job's writes are its own
         try:
             result = self.step(obj, job.kind, job.method, _job_arguments(job.body), job)
             if job.kind == "timer":
@@ -7210,6 +7593,8 @@ class _Steps:
             if isinstance(error, _Outage) and not (job.kind == "timer" and isinstance(error, _NeighbourOutage)):
                 raise
             return self.blame(obj, job, error)
+        finally:
+            obj.lease.is_refreshing = was_refreshing
 
     def blame(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
         """Deals with a job whose step has been rolled back."""
@@ -7274,6 +7659,110 @@ class _Steps:
             for class_name, name in [(receivers_class, method), *((own_class, name) for name in own)]:
                 if name and name != _ON_TIMER:  # which every class has
                     program.class_named(class_name).method(name, public=False)
+
+
+# ==== Clients =========================================================================================================
+# Runs the hooks of an object's clients, each as a step. One thread at a time works through a room's events, in order
+# of arrival, so a slow object costs one thread however many clients it has. No failure here suspends anything.
+
+
+class _Clients:
+    def __init__(self, steps: _Steps) -> None:
+        self.steps, self.host, self.objects = steps, steps.host, steps.objects
+        self.rooms, self.post = steps.objects.rooms, steps.objects.post
+        self.patience: float | None = None  # for each hook, as for a request
+
+    def join(self, name: str, create: bool, member: _Member) -> None:
+        with _Visit(self.objects, name) as obj:
+            self.steps.catch_up(obj)
+            self.steps.admit(obj, create)
+            self.rooms.add(obj.name, member)
+            try:
+                self._run_hook(obj, "on_connect", member)
+            except BaseException as error:
+                self.rooms.remove(obj.name, [member.stream])
+                raise _as_remote(error)  # noqa: B904 (its cause is set)
+            member.stream.when_closed(functools.partial(self.report, member, None))
+
+    def _run_hook(self, obj: _Object, hook: str, member: _Member, *args: Any) -> None:
+        assert obj.built and obj.instance
+        self.objects.calls[obj.name] = obj.arrived
+        if hook in obj.built.handle._methods:
+            self.steps.step(obj, "client", hook, [Client(member, obj.instance._melee_storage), *args])
+
+    def report(self, member: _Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
+        """Has a client's object hear of its message, or with None of its leaving."""
+        room = member.room
+        with self.rooms.lock:
+            room.events.append((member, message, then))
+            was_served, room.is_served = room.is_served, True
+        if not was_served:
+            self.post.defer(functools.partial(self._serve, room))
+
+    def _serve(self, room: _Room) -> None:
+        """Works for a moment, so that what it sends shares a sync, and then goes to the back of the line."""
+        until = time.monotonic() + 0.002
+        while not self.host.closed:
+            with self.rooms.lock:
+                room.is_served = bool(room.events)
+                event = room.events.popleft() if room.events and time.monotonic() < until else None
+                if not room.is_served:
+                    return
+            if event is None:
+                return self.post.defer(functools.partial(self._serve, room))
+            if not self._handle(*event):
+                return
+
+    def _handle(self, member: _Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:
+        """Says whether this thread is to go on. If it was cut off, the one that cut it has handed the room on."""
+        once = threading.Lock()
+
+        def finish(error: BaseException | None) -> bool:
+            if is_first := once.acquire(False):
+                if error:
+                    self._fail(member, "on_disconnect" if message is None else "on_message", error)
+                if then:
+                    then()
+            return is_first
+
+        def on_cut(error: BaseException) -> None:
+            if finish(error):
+                self.post.defer(functools.partial(self._serve, member.room))
+
+        with _Lease(self.host, self.patience, on_cut):
+            try:
+                self._hear(member, message)
+            except BaseException as error:
+                if _is_ctrl_c(error):
+                    raise
+                return finish(error)
+            return finish(None)
+
+    def _hear(self, member: _Member, message: str | bytes | None) -> None:
+        room, hook = member.room, "on_disconnect" if message is None else "on_message"
+        if message is None:
+            self.rooms.remove(room.name, [member.stream])
+        built = self.host.program.classes.get(room.name.partition("/")[0])
+        if not built or hook not in built.handle._methods:
+            return
+        with _Visit(self.objects, room.name) as obj:
+            self.steps.catch_up(obj)
+            if obj.number is not None and not member.is_unwanted and (message is None or member.stream in room.members):
+                self.steps.admit(obj, create=False)
+                self._run_hook(obj, hook, member, *[message] * (message is not None))
+
+    def _fail(self, member: _Member, hook: str, error: BaseException) -> None:
+        if isinstance(error, Reject):
+            reason = _reason(error)
+            how = _Close(1008, reason if isinstance(reason, str) else _dumps(reason))
+        else:
+            how = _Close(1011, "The server could not handle the message.")
+            if not self.host.closed:
+                _log_failure(error, f"{member.room.name} -> {hook} failed")
+        self.rooms.remove(member.room.name, [member.stream])
+        # The reason may tell of what the step has read.
+        wal = self.objects.store.wal
+        self.post.send([([member.stream], how)], wal, wal.commits if wal else 0)
 
 
 # ==== The read model ==================================================================================================
@@ -7508,6 +7997,7 @@ class _Worker(_Host):
         self.folder, self.program, self.agenda = store.folder, program, _Agenda()
         self.objects = _Objects(self, store, self.agenda)
         self.steps = _Steps(self, self.objects)
+        self.clients = _Clients(self.steps)
         self.shared = _SharedDatabase(self, store.folder)
         self.shared.schema = program.schema
 
@@ -7562,25 +8052,34 @@ class _Worker(_Host):
             self.steps.admit(obj, create)
             feed = self.objects.feeds.feed(name, method, args, view)
             feed.stale |= self.now() > feed.at + 1  # it may depend on the time
-        self.refresh(feed)
+        try:
+            self.refresh(feed)
+        except Exception as error:
+            if view is None or isinstance(error, NotFound | _Outage):
+                raise
+            self.agenda.plan(_Task("feed", feed), 0)  # the page is open already, and hears of it from its feed
         return feed
 
     def refresh(self, feed: _Feed) -> None:
         with _Visit(self.objects, feed.name) as obj:
             if feed.stale and not feed.ended:
-                self.steps.admit(obj, create=False)
-                result = self._answer(obj, feed.method, _cross_each(feed.args))
-                if feed.view and result is not None:
-                    result = self.program.views.render(feed.view, result, f"{obj.turn.class_name}.{feed.method}")
-                feed.stale, feed.at, event = False, self.now(), b"data: %s\n\n" % _dumps(result).encode()
-                feed.computed = (feed.computed[0] + (event != feed.computed[1]), event)
-            computed = feed.computed
-        if _here.lease:
-            _here.lease.sync()
-        with feed.lock:
-            changed, feed.shown = computed > feed.shown, max(computed, feed.shown)
-        for wake in list(feed.viewers) if changed or feed.ended else ():
-            wake()
+                try:
+                    feed.show(_Outgoing(self._evaluate(obj, feed)), obj.wal, obj.last_seen())
+                except Exception as error:
+                    feed.show(_Outgoing(_dumps(_explain(error)), "failed"), obj.wal, obj.last_seen())
+                    raise
+                feed.stale, feed.at = False, self.now()
+
+    def _evaluate(self, obj: _Object, feed: _Feed) -> str:
+        self.steps.admit(obj, create=False)
+        was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, True
+        try:
+            result = self._answer(obj, feed.method, _cross_each(feed.args))
+        finally:
+            obj.lease.is_refreshing = was_refreshing
+        if feed.view and result is not None:
+            result = self.program.views.render(feed.view, result, f"{obj.turn.class_name}.{feed.method}")
+        return _dumps(result)
 
 
 class _DataClock:
@@ -7795,7 +8294,7 @@ class _Owner(_Worker):
         finally:
             self.folder.release()
 
-    def stop(self, why: str = "The worker has stopped.", *, clean: bool = True) -> None:
+    def stop(self, why: str = "The worker has stopped.", *, clean: bool = True, code: int = 1001) -> None:
         if self.closed:
             return
         self.closed = why
@@ -7811,6 +8310,7 @@ class _Owner(_Worker):
                 with contextlib.suppress(_Outage):
                     self.store.sync()  # for the answers that are waiting
                     self.objects.store_calls()
+            self.objects.post.close(_Close(code, why))
             self.checkpointer.close(clean=clean)
 
     def forked(self) -> None:
@@ -9264,6 +9764,36 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
     raise _BadInput(f"The multipart form has more than {_MAX_FIELDS:,} fields.", 413)
 
 
+class _Session(_Dict):
+    """A dict that notes which of its values are read, since a stream ends when one that admitted it changes."""
+
+    def __init__(self, values: _Dict) -> None:
+        super().__init__(values)
+        self.read: set[object] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.read.add(key)
+        return super().__contains__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        self.read.update(super().keys())
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        return len(list(self.__iter__()))
+
+    def copy(self) -> _Dict:
+        return dict(self.items())
+
+    if not TYPE_CHECKING:  # these go through the methods above
+        get, keys, items, values, __eq__ = Mapping.get, Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
+        setdefault = MutableMapping.setdefault
+
+
 class Request:
     """An HTTP request."""
 
@@ -9275,7 +9805,10 @@ class Request:
     _declared: tuple[str, int] | None = None  # where its route is
     _secret: Callable[[], bytes]
     _params: _Fields[str] | None = None
-    _session_text = "{}"
+    _session_text, _session_id = "{}", ""
+    _is_chunkable = True  # which an HTTP/1.0 client's is not
+    _checks_origin = True
+    _stream: _Stream | None = None  # that has been opened for it
 
     def __init__(self, method: str, target: bytes, headers: _Headers) -> None:
         self.method, self.headers, self.body = method, headers, b""
@@ -9337,10 +9870,12 @@ class Request:
     @functools.cached_property
     def session(self) -> _Dict:
         """A dict that is kept in a signed cookie. The browser can read it, but not change it."""
-        payload, _, signature = self.cookies.get(self._session_name(), "").rpartition(".")
-        if hmac.compare_digest(self._sign(payload).encode(), signature.encode()):
+        signed, _, signature = self.cookies.get(self._session_name(), "").rpartition(".")
+        if hmac.compare_digest(self._sign(signed).encode(), signature.encode()):
+            payload, _, id = signed.partition(".")
             self._session_text = base64.urlsafe_b64decode(payload + "==").decode()
-        return dict(json.loads(self._session_text))
+            self._session_id = id or signature[:16]  # version 0.2 wrote none
+        return _Session(json.loads(self._session_text))
 
     def _sign(self, text: str) -> str:
         return hmac.digest(self._secret(), text.encode(), "sha256").hex()
@@ -9348,27 +9883,47 @@ class Request:
     def _session_name(self) -> str:  # cookies ignore ports, so each data folder needs a name of its own
         return f"melee_{self._sign('the name of the cookie')[:8]}"
 
-    def _save_session(self, response: Response) -> None:
-        if (text := _dumps(_cross(self.session, "session"))) != self._session_text:
-            payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
-            if len(payload) > 3900:
-                raise Error(
-                    f"The session is {len(payload):,} bytes, more than a cookie holds. Keep large data in an object."
-                )
-            secure = self.headers.get("x-forwarded-proto") == "https"
-            value, max_age = (f"{payload}.{self._sign(payload)}", None) if self.session else ("", 0)
-            response.set_cookie(self._session_name(), value, max_age=max_age, secure=secure)
+    def _save_session(self, response: Response) -> set[str]:
+        """Gives the keys whose values have changed."""
+        values = dict(dict.items(self.session))
+        if (text := _dumps(_cross(values, "session"))) == self._session_text:
+            return set()
+        payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+        if len(payload) > 3900:
+            raise Error(
+                f"The session is {len(payload):,} bytes, more than a cookie holds. Keep large data in an object."
+            )
+        self._session_id = self._session_id or os.urandom(8).hex()
+        signed, secure = f"{payload}.{self._session_id}", self.headers.get("x-forwarded-proto") == "https"
+        value, max_age = (f"{signed}.{self._sign(signed)}", None) if values else ("", 0)
+        response.set_cookie(self._session_name(), value, max_age=max_age, secure=secure)
+        before, after = (
+            {key: _dumps(each) for key, each in some.items()} for some in (json.loads(self._session_text), values)
+        )
+        return {key for key, _ in before.items() ^ after.items()}
+
+
+class _Joining(NamedTuple):
+    """What `join` asks for. The site does it once the handler has returned."""
+
+    handle: _Handle
+    state: str
 
 
 _response_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class Response:
-    """An HTTP response. A str is sent as HTML, a dict or list as JSON, and bytes as they are."""
+    """An HTTP response. A str is sent as HTML, a dict or list as JSON, and bytes as they are.
+
+    An iterator of str or bytes is sent as it yields.
+    """
 
     _cookies: tuple[str, ...] = ()
     _file: tuple[BinaryIO, int] | None = None  # what is sent in place of the body, and how much of it
-    _feed: _Feed | None = None
+    _chunks: Iterator[str | bytes] | None = None  # or this is
+    _source: _Feed | _Joining | None = None  # or it is the head of a stream
+    _handshake = b""  # a WebSocket's, in place of the head
 
     def __init__(
         self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
@@ -9379,8 +9934,11 @@ class Response:
             self.body, kind = _response_json(body).encode(), "application/json"
         elif body is None or isinstance(body, bytes | bytearray):
             self.body, kind = bytes(body or b""), "" if body is None else "application/octet-stream"
+        elif isinstance(body, Iterator):
+            self.body, self._chunks, kind = b"", body, "text/plain; charset=utf-8"
         else:
-            raise TypeError(f"A handler returns a str, dict, list, bytes, None or Response, not {body!r}.")
+            kinds = "a str, dict, list, bytes, None or Response"
+            raise TypeError(f"A handler returns {kinds}, or an iterator of str or bytes, not {body!r}.")
         self._status, self._implied = status, 204 if body is None else 200
         self.headers = _Headers({"content-type": kind} if kind else {})
         for name, value in cast(Any, headers.items() if isinstance(headers, Mapping) else headers) if headers else ():
@@ -9420,6 +9978,10 @@ class Response:
         ]
         parts += [] if max_age is None else [f"Max-Age={int(_seconds(max_age, 'max_age'))}"]
         self._cookies += ("; ".join(parts),)
+
+    @property
+    def _is_streamed(self) -> bool:
+        return self._chunks is not None or self._source is not None
 
     def _copy(self) -> Response:
         """A handler may return one response to many requests, so it is never changed in place."""
@@ -9469,15 +10031,31 @@ def _content_type(name: str, unknown: str = "application/octet-stream") -> str:
 def live(method: Callable[[*_Ts], Any], *args: *_Ts) -> Response:
     """A stream of server-sent events: the result of `handle.method`, at once and whenever it changes."""
     handle, watched = _addressee(method, "live")
-    return _stream(handle, watched.name, watched.arguments(args), None)
+    return _watch(handle, watched.name, watched.arguments(args), None)
 
 
-def _stream(handle: _Handle, method: str, args: list[Any], view: str | None) -> Response:
-    worker = handle._host()
-    if not isinstance(worker, _Worker):
-        raise Error("live() needs the process that hosts the objects, and this one is only connected to it.")
+def join(handle: Durable, state: Any = None) -> Response:
+    """Makes the request a client of an object: a WebSocket if it asks for one, and otherwise a stream of events."""
+    target: object = handle
+    if not isinstance(target, _Handle):
+        raise TypeError(f'melee.join takes a handle, as in Room.get("lobby"), not {handle!r}.')
+    _hosting_worker(target, "join")
+    return _streaming(_Joining(target, _stored_form(state, "state")))
+
+
+def _watch(handle: _Handle, method: str, args: list[Any], view: str | None) -> Response:
+    return _streaming(_hosting_worker(handle, "live").watch(handle._name, method, args, handle._create, view))
+
+
+def _hosting_worker(handle: _Handle, user: str) -> _Worker:
+    if not isinstance(worker := handle._host(), _Worker):
+        raise Error(f"{user}() needs the process that hosts the objects, and this one is only connected to it.")
+    return worker
+
+
+def _streaming(source: _Feed | _Joining) -> Response:
     response = Response(b"", headers={"content-type": "text/event-stream", "cache-control": "no-store"})
-    response._feed = worker.watch(handle._name, method, args, handle._create, view)
+    response._source = source
     return response
 
 
@@ -9490,87 +10068,457 @@ def _phrase(status: int) -> str:
     return next((each.phrase for each in HTTPStatus if each == status), "Unknown")
 
 
-# ==== The site ========================================================================================================
-# Answers a request from a program: the cross-origin check, filters, then a route or a static file.
+# ==== Events and WebSockets ===========================================================================================
+# The two protocols of a stream, with no I/O. wsproto does the WebSocket's handshake and frames.
 
-_SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
-_ENDED = b"id: ended\n\n"  # a browser sends this back when it reconnects, and is told to stop
+# A browser sends this id back when it connects again, and is told to stop. Firefox ignores an event with no data, and
+# a client of `live` takes each line that starts with "data:" for a result, so the field is there without its colon.
+_ENDED = b"event: ended\ndata\nid: ended\n\n"
 
-# Keeps the elements marked data-live current. It changes nodes in place, so what is being typed stays.
-_MORPH_SCRIPT = """
-const fields = "form,input,textarea,select", attribute = (node, name) => node.getAttribute?.(name) ?? "";
-const controls = node => node.nodeType != 1 ? [] :
-  [...fields.split(",").includes(node.localName) ? [node] : [], ...node.querySelectorAll(fields)];
-const links = node => node.nodeType != 1 || controls(node).length ? [] : [node, ...node.querySelectorAll("a")];
-// A node is known by its id, or else by the forms in it (where they post, and what they hide), or else by its links.
-const kind = node => [node.nodeName, attribute(node, "id"), node.nodeName == "OPTION" ? node.value : "",
-  attribute(controls(node).find(each => each.nodeName != "FORM") ?? node, "name")].join();
-const identity = node => attribute(node, "id") ? "#" + node.nodeName + attribute(node, "id") : kind(node) +
-  controls(node).map(each => attribute(each, attribute(each, "type") == "hidden" ? "value" : "action")) +
-  links(node).map(each => attribute(each, "href"));
-function morph(old, fresh) {
-  if (old.isEqualNode(fresh)) return;
+
+class _EventStream(_Stream):
+    _PULSE = b": still here\n\n"
+
+    def _encode(self, item: _Outgoing | _Close) -> bytes:
+        if isinstance(item, _Close):
+            return _ENDED if item.is_final else b""
+        data = item.value.encode() if isinstance(item.value, str) else item.value
+        lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\ndata: ")
+        return b"%sdata: %s\n\n" % (b"event: %s\n" % item.event.encode() if item.event else b"", lines)
+
+    def keep_alive(self) -> None:
+        with self._lock:
+            if self._link and not self.is_closed:
+                self._link.write([self._PULSE])
+
+
+class _Viewer(_EventStream):
+    """Watches a feed. While its link is behind, it keeps only the latest result."""
+
+    _shown: _Outgoing | None = None
+    _waiting: _Outgoing | None = None
+
+    def _filter(self, item: _Outgoing) -> _Outgoing | None:
+        return None if item.event else item  # a failure is only a gap
+
+    def _write(self, link: _Link, items: list[_Outgoing | _Close]) -> None:
+        results = [shown for item in items if isinstance(item, _Outgoing) and (shown := self._filter(item))]
+        close = next((item for item in items if isinstance(item, _Close)), None)
+        self._waiting = results[-1] if results else self._waiting
+        if self._waiting and (not link.behind or (close and close.is_final)):
+            waiting, self._waiting = self._waiting, None
+            if not self._shown or self._shown.value != waiting.value:
+                self._shown = waiting
+                super()._write(link, [waiting])
+        if close and not self.is_closed:
+            super()._write(link, [close])
+
+    def drained(self) -> None:
+        self.deliver([])
+
+
+class _PageViewer(_Viewer):
+    """A live page, which also hears when its method fails, though only a developer hears why."""
+
+    _PULSE = b"event: pulse\ndata\n\n"  # a comment would be hidden from the page's script
+
+    def __init__(self, is_developers: bool) -> None:
+        super().__init__()
+        self._is_developers = is_developers
+
+    def _filter(self, item: _Outgoing) -> _Outgoing | None:
+        return _Outgoing('""', item.event) if item.event and not self._is_developers else item
+
+
+@functools.cache
+def _wsproto() -> Any:
+    return _library("wsproto", "A WebSocket")
+
+
+def _close_reason(reason: str) -> str:
+    return reason[:123].encode(errors="replace")[:123].decode(errors="ignore")  # all that a frame has room for
+
+
+class _WebSocket(_Stream):
+    """The server's end. Only its link's thread receives."""
+
+    _MOST_UNHANDLED = 2**18  # bytes of messages that may wait for their object, before the socket is left unread
+
+    def __init__(self, request: Request, response: Response, max_size: int) -> None:
+        """Makes `response` the answer to the request's handshake, or raises."""
+        super().__init__()
+        self.on_message: Callable[[str | bytes, Callable[[], None]], None] = lambda message, then: None
+        self._max_size, self._events = max_size, (wsproto := _wsproto()).events
+        self._parts: io.BytesIO | None = None  # of a message that comes in pieces
+        self._received = self._handled = 0  # each is counted by one thread
+        self._was_pinged = False
+        extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
+        extra += [("set-cookie", cookie) for cookie in response._cookies]
+        asked = [(name, value.encode("latin-1")) for name, value in request.headers.items() if name in _IN_HANDSHAKE]
+        try:
+            if request.method != "GET" or not request._is_chunkable:
+                raise wsproto.utilities.ProtocolError("it takes a GET in HTTP/1.1")
+            handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+            handshake.initiate_upgrade_connection(asked, "/")
+            accept = self._events.AcceptConnection(extra_headers=[(name, str(value).encode()) for name, value in extra])
+            response._handshake, response.status = handshake.send(accept), 101
+        except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
+            status = getattr(getattr(error, "event_hint", None), "status_code", 400)
+            refusal = _plain(
+                status, f"The WebSocket's handshake is refused: {error}.", **{"sec-websocket-version": "13"}
+            )
+            raise _Halt(refusal) from None
+        self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.SERVER)
+
+    def _encode(self, item: _Outgoing | _Close) -> bytes:
+        if isinstance(item, _Close):
+            return bytes(_framer().close(item.code or None, _close_reason(item.reason) or None))
+        return bytes(_framer().send_data(item.value))
+
+    def _write_control(self, frame: bytes) -> None:
+        with self._lock:
+            if self._link and not self.is_closed:
+                self._write(self._link, [])  # which closes a client that pings and never reads
+                if not self.is_closed:
+                    self._link.write([bytes(frame)])
+
+    def keep_alive(self) -> None:
+        if self._was_pinged and self.wants_bytes():
+            return self.deliver([_Close(1011, "The client did not answer a ping.")])
+        self._was_pinged = True
+        self._write_control(_framer().ping())
+
+    def drained(self) -> None:
+        self._was_pinged = False  # the ping may have been behind all that it has just taken
+
+    def wants_bytes(self) -> bool:
+        return self._received - self._handled < self._MOST_UNHANDLED or self.is_closed
+
+    def receive(self, data: bytes) -> None:
+        if self.is_closed:
+            return
+        self._was_pinged, kinds = False, self._events
+        self._protocol.receive_data(data)
+        for event in self._protocol.events():
+            if isinstance(event, kinds.Message):
+                self._take(event.data, event.message_finished)
+            elif isinstance(event, kinds.Ping):
+                self._write_control(_framer().pong(event.payload))
+            elif isinstance(event, kinds.CloseConnection):  # the client's own, or wsproto's for a broken frame
+                self.deliver([_Close(0 if event.code == 1005 else event.code, event.reason or "")])
+            if self.is_closed:
+                return
+
+    def _take(self, data: str | bytes, is_last: bool) -> None:
+        raw = data.encode() if isinstance(data, str) else data
+        size = len(raw) + (self._parts.tell() if self._parts else 0)
+        if size > self._max_size:
+            return self.deliver([_Close(1009, f"The message is larger than the limit of {self._max_size:,} bytes.")])
+        if self._parts or not is_last:
+            self._parts = self._parts or io.BytesIO()
+            self._parts.write(raw)
+            if not is_last:
+                return
+            raw, self._parts = self._parts.getvalue(), None
+            data = raw.decode() if isinstance(data, str) else raw
+        self._received += size + 256  # even an empty one takes memory
+        self.on_message(data if isinstance(data, str) else bytes(data), functools.partial(self._done, size + 256))
+
+    def _done(self, size: int) -> None:
+        self._handled += size
+        if self._link:
+            self._link.resume()
+
+
+_IN_HANDSHAKE = {"host", "connection", "upgrade", "sec-websocket-key", "sec-websocket-version"}
+_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "content-type", "cache-control", "content-length", "transfer-encoding"}
+
+
+def _framer() -> Any:
+    """What frames one message. A server's frames are the same for every client, so it belongs to none."""
+    return _wsproto().frame_protocol.FrameProtocol(client=False, extensions=[])
+
+
+# ==== Live pages ======================================================================================================
+# The scripts that keep the elements marked data-live current. Nodes are changed in place, so what a visitor has typed,
+# ticked or focused stays. It must stay with its own row, and where that row cannot be told for sure it is dropped.
+
+_ROWS_SCRIPT = r"""
+// A form's fields hide its own properties, so these are reached through the prototypes.
+const attribute = (node, name) => node.nodeType == 1 && Element.prototype.getAttribute.call(node, name) || "";
+const childrenOf = node => [...Reflect.get(Node.prototype, "childNodes", node)];
+const parentOf = node => Reflect.get(Node.prototype, "parentNode", node);
+const within = node => [node, ...childrenOf(node).flatMap(within)];
+const isBox = node => /^(checkbox|radio)$/.test(node.type);
+const withoutNumbers = text => text.replace(/\d+/g, "#");
+
+const used = new WeakSet();  // a list shows its first option though nobody has chosen it
+for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
+const isTouched = node => node == document.activeElement || node.open === true || (
+  node.nodeName == "OPTION" ? node.selected != node.defaultSelected && used.has(node.closest("select")) :
+  isBox(node) ? node.checked != node.defaultChecked :
+  /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue);
+
+function untouch(node) {
+  node.blur();
+  if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
+  else if ("defaultValue" in node) node.checked = node.defaultChecked, node.value = node.defaultValue;
+}
+
+// What tells one row from another: its text, and its keys, which are what it would submit or lead to.
+const textsOf = nodes => nodes.filter(node => node.nodeType == 3 && parentOf(node).nodeName != "TEXTAREA")
+  .map(node => node.nodeValue.trim()).filter(Boolean);
+const keysOf = nodes => nodes.flatMap(node => {
+  const isTyped = node.nodeName == "INPUT" && !/^(hidden|radio|checkbox|submit)$/.test(node.type);
+  return ["action", "formaction", "href", "src", "name", ...isTyped ? [] : ["value"]]
+    .filter(name => attribute(node, name)).map(name => `${name} ${attribute(node, "name")}=${attribute(node, name)}`);
+});
+
+// Rows with no element around each have their text beside them: after a box to tick, and before anything else.
+function neighbours(node, way, isEnough) {
+  const found = [];
+  for (let next = node[way]; next && !isEnough(next, found); next = next[way])
+    if (next.nodeType == 1 || next.nodeValue.trim()) found.push(next);
+  return found;
+}
+const gapBetween = ([first, second]) =>
+  parentOf(first) == parentOf(second) ? neighbours(first, "nextSibling", next => next == second).length : 0;
+const withNeighbours = (row, gap) => [
+  row, ...neighbours(row, isBox(row) ? "nextSibling" : "previousSibling", (next, found) => found.length == gap),
+].flatMap(within);
+
+// For each mark, in the given form, the one row that has it, or -1 if several do.
+function ownersOf(rows, form) {
+  const owners = new Map();
+  for (const [index, {marks}] of rows.entries())
+    for (const mark of new Set(marks.map(form))) owners.set(mark, owners.has(mark) ? -1 : index);
+  return owners;
+}
+
+// Each mark that only one old and one new row have is a vote for that pair. A number may be a position or a count, so
+// a mark that differs from row to row only in its numbers has a weak vote.
+function votesOf(before, after) {
+  const votes = new Map();
+  for (const form of [withoutNumbers, String]) {
+    const owners = ownersOf(after, form);
+    for (const [mark, old] of ownersOf(before, form)) {
+      const fresh = owners.get(mark) ?? -1, pair = [old, fresh].join(), numbers = mark.match(/\d+/g);
+      if (old < 0 || fresh < 0 || (form == String && !numbers)) continue;
+      if (!votes.has(pair)) votes.set(pair, {old, fresh, strong: 0, weak: new Set()});
+      form == String ? votes.get(pair).weak.add(numbers.join()) : votes.get(pair).strong++;
+    }
+  }
+  return [...votes.values()];
+}
+
+// Which new row each old one has become: the clear winner of the votes, if more of the row has stayed than has gone.
+function matchRows(olds, news) {
+  const isUnchanged = (old, index) =>
+    old.isEqualNode(news[index]) && parentOf(old).textContent == parentOf(news[index]).textContent;
+  if (olds.length == news.length && olds.every(old => old.isEqualNode(olds[0])) && olds.every(isUnchanged))
+    return new Map(olds.map((old, index) => [old, news[index]]));
+  const gap = gapBetween(olds[1] ? olds : news);
+  const [before, after] = [olds, news].map(rows => rows.map(row => {
+    const nodes = withNeighbours(row, gap), texts = textsOf(nodes);
+    return {wording: withoutNumbers(texts.join()), marks: [...texts, ...keysOf(nodes)]};
+  }));
+  const votes = votesOf(before, after), had = ownersOf(before, String), has = ownersOf(after, String);
+  const ofOld = Map.groupBy(votes, vote => vote.old), ofFresh = Map.groupBy(votes, vote => vote.fresh);
+  const score = vote => 100 * vote.strong + vote.weak.size;
+  return new Map(votes.filter(vote => {
+    const {old, fresh, strong, weak} = vote, rivals = [...ofOld.get(old), ...ofFresh.get(fresh)];
+    const gone = new Set(before[old].marks.filter(mark => had.get(mark) == old && !has.has(mark))).size;
+    return rivals.every(rival => rival == vote || score(rival) < score(vote)) &&
+      (strong ? strong + weak.size >= gone : before[old].wording == after[fresh].wording);
+  }).map(vote => [olds[vote.old], news[vote.fresh]]));
+}
+
+// A field with no others like it is the same one, unless both what it submits and the text above it have changed.
+function isSameLoneField(chain, twins) {
+  const heading = nodes => nodes.toReversed().map(node => {
+    const earlier = childrenOf(parentOf(node)), above = earlier.slice(0, earlier.indexOf(node));
+    return textsOf(above.filter(each => !/^(LABEL|BUTTON|SELECT)$/.test(each.nodeName)).flatMap(within));
+  }).find(texts => texts.length) ?? [];
+  const keys = nodes => keysOf(within(nodes.findLast(node => /^(FORM|LI|TR)$/.test(node.nodeName)) ?? nodes.at(-1))
+    .filter(node => node.nodeName != "OPTION")).join();
+  const [field, twin, above] = [chain.at(-1), twins.at(-1), heading(chain)];
+  if ((isBox(field) || field.nodeName == "OPTION") && field.value != twin.value) return false;
+  return keys(chain) == keys(twins) || !above.length || heading(twins).some(text => above.includes(text));
+}
+
+// The new nodes for a chain of old ones, which leads from one of `olds` down to a field.
+function twinsOf(chain, olds, news, matched) {
+  const field = chain.at(-1), twins = [];
+  const kind = node => [node.type, withoutNumbers(attribute(node, "name"))].join();
+  const leads = (node, depth) => node.nodeName == chain[depth].nodeName && (depth == chain.length - 1 ?
+    kind(node) == kind(field) : childrenOf(node).some(child => leads(child, depth + 1)));
+  let isKnown = false;  // whether its row has been told from others
+  for (const [depth, node] of chain.entries()) {
+    const id = isBox(node) ? "" : attribute(node, "id");  // a box often has its position for an id, for its label
+    [olds, news] = [olds, news].map(nodes => nodes.filter(each => leads(each, depth)));
+    const isLone = olds.length < 2 && news.length < 2;
+    if (!id && !isLone && matched.get(olds[0])?.count != olds.length)  // many fields may ask about the same rows
+      matched.set(olds[0], {count: olds.length, rows: matchRows(olds, news)});
+    const twin = id ? news.find(each => attribute(each, "id") == id) :
+      isLone ? news[0] : matched.get(olds[0]).rows.get(node);
+    if (!twin) return;
+    isKnown ||= !isLone || (id && /^(FORM|LI|TR|ARTICLE|INPUT|TEXTAREA|SELECT|P)$/.test(node.nodeName));
+    twins.push(twin);
+    [olds, news] = [childrenOf(node), childrenOf(twin)];
+  }
+  return isKnown || isSameLoneField(chain, twins) ? twins : undefined;
+}
+
+// Ties each touched field, and the nodes around it, to their new versions. It also gives the fields that have none.
+function tie(olds, news) {
+  const ties = new Map(), lost = [], matched = new Map();
+  const isFree = (one, other) => (ties.get(one) ?? other) == other;
+  for (const root of olds)
+    for (const field of within(root).filter(node => node.nodeType == 1 && node != document.body && isTouched(node))) {
+      const chain = [field];
+      while (chain[0] != root) chain.unshift(parentOf(chain[0]));
+      const twins = twinsOf(chain, olds, news, matched);
+      if (twins?.every((twin, depth) => isFree(twin, chain[depth]) && isFree(chain[depth], twin)))
+        twins.forEach((twin, depth) => ties.set(twin, chain[depth]).set(chain[depth], twin));
+      else lost.push(field);
+    }
+  return [ties, lost];
+}
+"""
+_MORPH_SCRIPT = (
+    _ROWS_SCRIPT
+    + """
+function morph(old, fresh, ties) {
+  if (!ties.has(old) && old.isEqualNode(fresh)) return;
   if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
   for (const name of old.getAttributeNames())
-    if (!fresh.hasAttribute(name) && name != "open") old.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && !(name == "open" && ties.has(old))) old.removeAttribute(name);
   for (const name of fresh.getAttributeNames())
     if (old.getAttribute(name) != fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
-  const olds = [...old.childNodes], news = [...fresh.childNodes], known = Map.groupBy(olds, identity);
-  const pairs = news.map(node => known.get(identity(node))?.shift());
-  const oldKinds = Map.groupBy(olds, kind), newKinds = Map.groupBy(news, kind), kept = new Set(pairs);
-  for (const [name, [node, another]] of newKinds) {  // the only one of its kind is the same one, however it changed
-    const [only, other] = oldKinds.get(name) ?? [];
-    if (only && !other && !another && !kept.has(only)) kept.add(pairs[news.indexOf(node)] = only);
+  const olds = childrenOf(old), news = childrenOf(fresh);
+  const pairs = news.map(node => ties.get(node)), kept = new Set(pairs);
+  // The others pair up if they are equal, and then by their kind. A field has a value of its own, so it is made anew.
+  const isField = node => /^(INPUT|TEXTAREA|SELECT|OPTION)$/.test(node.nodeName);
+  for (const key of [node => node.outerHTML ?? node.nodeName + node.nodeValue,
+                     node => isField(node) ? node : node.nodeName + attribute(node, "id")]) {
+    const free = Map.groupBy(olds.filter(node => !kept.has(node)).reverse(), key);
+    news.forEach((node, index) => kept.add(pairs[index] ??= free.get(key(node))?.pop()));
   }
   for (const node of olds) if (!kept.has(node)) old.removeChild(node);
   let at = old.firstChild;
   news.forEach((child, index) => {
-    const node = pairs[index];  // moving what is focused or selected would undo that, so the rest moves around it
-    const inUse = node && (node.selected === true || document.contains.call(node, document.activeElement));
-    if (inUse || (node && node == at)) at = node.nextSibling;
+    const node = pairs[index];  // moving what is focused would undo that, so the rest moves around it
+    if (node && (node == at || Node.prototype.contains.call(node, document.activeElement))) at = node.nextSibling;
     else old.insertBefore(node ?? child.cloneNode(true), at);
-    if (node) morph(node, child);
+    if (node) morph(node, child, ties);
   });
 }
 function show(html) {
   const top = page => [...page.querySelectorAll("[data-live]:not([data-live] *)")];
-  const page = new DOMParser().parseFromString(html, "text/html"), olds = top(document), news = top(page);
-  const matches = olds.map((old, index) => {
+  const page = new DOMParser().parseFromString(html, "text/html");
+  let olds = top(document), news = top(page), [ties, lost] = tie(olds, news);
+  let matches = olds.map((old, index) => {
     const id = attribute(old, "id");
     return id ? news.find(node => attribute(node, "id") == id) : news[index];
   });
-  // If live elements have come or gone, only the whole page can say where they belong.
-  if (olds.length != news.length || matches.includes(undefined)) morph(document.body, page.body);
-  else olds.forEach((old, index) => morph(old, matches[index]));
+  // If live elements have come, gone or moved, only the whole page can say where they belong.
+  const hasMoved = (match, index) => !match || (ties.get(olds[index]) ?? match) != match;
+  if (olds.length != news.length || matches.some(hasMoved)) {
+    olds = [document.body], matches = [page.body];
+    [ties, lost] = tie(olds, matches);
+  }
+  lost.forEach(untouch);
+  // Boxes and options untick each other as they are renamed and moved.
+  const chosen = [...ties.keys()].filter(node => document.contains(node) && isTouched(node)).flatMap(node =>
+    node.checked === true ? [[node, "checked"]] : node.selected === true ? [[node, "selected"]] : []);
+  olds.forEach((old, index) => morph(old, matches[index], ties));
+  for (const [node, property] of chosen) node[property] = true;
 }
 """
-# A hidden tab lets go of its stream, because a browser has only six connections to a host.
-_LIVE_SCRIPT = f"""{_MORPH_SCRIPT}
-let source, ended;
-function connect() {{
-  source?.close();
-  if (document.hidden || ended) return;
-  source = new EventSource(location.href.split("#")[0]);
-  source.onmessage = event => event.data != "null" && show(JSON.parse(event.data));
-  source.addEventListener("ended", () => {{
-    ended = true, source.close();
-    document.documentElement.toggleAttribute("data-ended", true);
-  }});
-  source.onerror = () => (source.close(), setTimeout(connect, 1000));
-}}
-document.addEventListener("visibilitychange", connect), connect();
+)
+# A browser has only six connections to a host. So a hidden page lets go of its stream, and of the visible ones only the
+# three oldest keep theirs. Any others connect just long enough for one event, twice a second.
+_LIVE_SCRIPT = (
+    _MORPH_SCRIPT
+    + """
+const flag = (name, isOn) => document.documentElement.toggleAttribute(name, isOn);
+const me = Date.now() + Math.random(), others = new Map(), channel = new BroadcastChannel("melee live pages");
+let source, timer, shown, isEnded, isCurrent, failures = 0;
+const announce = (isHere, isNew) => channel.postMessage({page: me, isHere, isNew});
+const mayStay = () => [...others].filter(([page, at]) => page < me && at > Date.now() - 10000).length < 3;
+channel.onmessage = ({data}) => {
+  data.isHere ? others.set(data.page, Date.now()) : others.delete(data.page);
+  if (data.isNew && !document.hidden && !isEnded) announce(true);
+  if (source && isCurrent && !mayStay()) connectIn(500);
+};
+setInterval(() => !document.hidden && !isEnded && announce(true), 3000);
+
+function report(isStale, error) {
+  flag("data-stale", isStale);
+  document.getElementById("melee-error")?.remove();
+  if (!error) return;
+  const box = Object.assign(document.createElement("pre"), {id: "melee-error", role: "alert", textContent: error});
+  box.style = "position: fixed; inset: auto 0 0; z-index: 2147483647; margin: 0; padding: 1em; max-height: 50vh;" +
+    "overflow: auto; white-space: pre-wrap; font: 14px/1.4 monospace; color: #fff; background: #8b1a1a";
+  document.documentElement.append(box);
+}
+function connectIn(milliseconds) {
+  source?.close(), source = null, clearTimeout(timer);
+  if (!document.hidden && !isEnded) timer = setTimeout(connect, milliseconds);
+}
+function heard() {
+  isCurrent = true, failures = 0, flag("data-ended", false), clearTimeout(timer);
+  timer = setTimeout(lose, 40000);  // the server sends a pulse every 15 s, so the network has gone
+  if (!mayStay()) connectIn(500);
+}
+function lose() {
+  report(true), connectIn(1000 * Math.min(++failures, 3));
+}
+function connect() {
+  isCurrent = false, timer = setTimeout(lose, 40000);
+  const url = location.href.split("#")[0], mine = source = new EventSource(url);
+  mine.onmessage = ({data}) => {
+    if (data != "null" && data != shown) show(JSON.parse(shown = data));
+    report(false), heard();
+  };
+  mine.addEventListener("failed", ({data}) => (report(true, JSON.parse(data)), heard()));
+  mine.addEventListener("pulse", heard);
+  mine.addEventListener("ended", () => (isEnded = true, flag("data-ended", true), announce(false), connectIn(0)));
+  mine.onerror = () => {
+    if (mine.readyState == mine.CLOSED && !failures)  // it was refused, and EventSource does not say how
+      fetch(url, {method: "HEAD", headers: {accept: "text/event-stream"}})
+        .then(reply => reply.status == 404 && flag("data-ended", true), () => {});
+    lose();
+  };
+}
+function follow() {
+  announce(!document.hidden && !isEnded, true), connectIn(0);
+}
+document.addEventListener("visibilitychange", follow), addEventListener("pagehide", () => announce(false)), follow();
 """
+)
 
 
 def _add_script(response: Response, script: str) -> None:
     at = response.body.rfind(b"</body>")
     before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
-    response.body = b"%s<script>(() => {%s})()</script>%s" % (before, script.encode(), after)
+    response.body = b"%s<script>(() => {%s})()</script>%s" % (before, _compact(script), after)
 
 
-def _refuse_cross_origin(request: Request) -> None:
+@functools.lru_cache(maxsize=16)
+def _compact(script: str) -> bytes:
+    return re.sub(r"(?m)^ +|(^ *|  )// .*", "", script).encode()
+
+
+# ==== The site ========================================================================================================
+# Answers a request from a program: the cross-origin check, filters, then a route or a static file.
+
+_SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+
+
+def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
     """Browsers say where a request comes from, and other clients have no cookies to be tricked out of."""
-    if request.method in _SAFE_VERBS:
+    if request.method in _SAFE_VERBS and not even_safe:
         return
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site is not None:
@@ -9581,28 +10529,104 @@ def _refuse_cross_origin(request: Request) -> None:
         raise _BadInput(f"This cross-origin {request.method} is refused. To allow it, give the route csrf=False.", 403)
 
 
+class _Admissions:
+    """Closes a stream when a value of the session changes that was read to admit it. `_lock` guards all."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._streams: dict[
+            str, dict[_Stream, set[object]]
+        ] = {}  # by the session's id, each with the keys that it read
+        self.count = 0  # of the changes so far
+        self._latest: deque[tuple[int, object, str, set[str]]] = deque(
+            maxlen=1000
+        )  # for streams that were on their way
+
+    def change(self, request: Request, keys: set[str]) -> None:
+        with self._lock:
+            self.count += 1
+            self._latest.append((self.count, weakref.ref(request), request._session_id, keys))
+            doomed = [stream for stream, read in self._streams.get(request._session_id, {}).items() if read & keys]
+        for stream in doomed:
+            stream.deliver([_Close(1008, "The session has changed.")])
+
+    def admit(self, request: Request, stream: _Stream, since: int) -> None:
+        id, read = request._session_id, getattr(vars(request).get("session"), "read", None)
+        if not id or not read:
+            return
+        with self._lock:
+            self._streams.setdefault(id, {})[stream] = read
+            missed = itertools.takewhile(lambda change: change[0] > since, reversed(self._latest))
+            is_late = any(of == id and read & keys and by != weakref.ref(request) for _, by, of, keys in missed)
+        stream.when_closed(functools.partial(self._forget, id, stream))
+        if is_late:
+            stream.deliver([_Close(1008, "The session has changed.")])
+
+    def _forget(self, id: str, stream: _Stream) -> None:
+        with self._lock:
+            del self._streams[id][stream]
+            if not self._streams[id]:
+                del self._streams[id]
+
+
 class _Site:
     def __init__(
-        self, worker: _Worker, error_page: Callable[[Request, BaseException], Response | None] | None = None
+        self,
+        worker: _Worker,
+        is_developer: Callable[[Request], bool],
+        error_page: Callable[[Request, BaseException], Response],
     ) -> None:
-        self.worker, self.error_page = worker, error_page
+        self.worker, self._is_developer, self._error_page = worker, is_developer, error_page
+        self._admissions = _Admissions()
 
     def respond(self, request: Request) -> Response:
-        program = self.worker.program
+        program, since = self.worker.program, self._admissions.count
         request._secret = self.worker.folder.secret
         try:
             try:
-                response = self._answer(self._dispatch, program, request)
+                response = self._finish(request, self._answer(self._dispatch, program, request), since)
             except (NotFound, RemoteError) as missing:
                 if missing.status != 404:
                     raise
                 handler = program.app.handlers.get(404)
                 response = self._answer(self._handle, handler, request, 404) if handler else _plain(404)
-            if "session" in vars(request):
-                request._save_session(response)
+                response = self._finish(request, response, since)
             return response
+        except _Halt as halted:
+            return halted.response
         except BaseException as error:
             return self._rescue(program, request, error)
+
+    def _finish(self, request: Request, response: Response, since: int) -> Response:
+        if "session" in vars(request) and (changed := request._save_session(response)):
+            self._admissions.change(request, changed)
+        if response._source is not None and request.method != "HEAD":
+            stream = self._open_stream(request, response, response._source)
+            self._admissions.admit(request, stream, since)
+        return response
+
+    def _open_stream(self, request: Request, response: Response, source: _Feed | _Joining) -> _Stream:
+        stream: _Stream
+        if isinstance(source, _Feed):
+            stream = _PageViewer(self._is_developer(request)) if source.view else _Viewer()
+            source.add(stream)
+        else:
+            stream = self._join(request, response, source)
+        self.worker.objects.post.add(stream)
+        request._stream = stream
+        return stream
+
+    def _join(self, request: Request, response: Response, joining: _Joining) -> _Stream:
+        if request._checks_origin:
+            _refuse_cross_origin(request, even_safe=True)
+        handle, clients = joining.handle, _hosting_worker(joining.handle, "join").clients
+        is_socket = "websocket" in request.headers.get("upgrade", "").lower()
+        stream = _WebSocket(request, response, self.worker.program.app.max_body) if is_socket else _EventStream()
+        member = _Member(stream, joining.state)
+        clients.join(handle._name, handle._create, member)
+        if isinstance(stream, _WebSocket):
+            stream.on_message = functools.partial(clients.report, member)
+        return stream
 
     @staticmethod
     def _answer(source: Callable[..., Any], *args: Any) -> Response:
@@ -9634,14 +10658,14 @@ class _Site:
                 return self._answer(self._handle, handler, request, 500)
             except BaseException as second:
                 return self._rescue(program, request, second)
-        return (self.error_page and self.error_page(request, error)) or _plain(500)
+        return self._error_page(request, error) if self._is_developer(request) else _plain(500)
 
     def _dispatch(self, program: _Program, request: Request) -> Any:
         allowed: set[str] = set()
         verb = "GET" if request.method == "HEAD" else request.method
         route, values = program.router.match(verb, request._segments, allowed) or (None, [])
         if route:
-            request._declared = route.place
+            request._declared, request._checks_origin = route.place, route.csrf
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
         if verb != "GET" and (route is None or route.csrf):
             _refuse_cross_origin(request)
@@ -9675,7 +10699,7 @@ class _Site:
             raise NotFound(str(bad)) from None
         args = [_Fields(params.items())] if method.labels else []
         if route.live and request.headers.get("accept") == "text/event-stream":
-            return _stream(type(handle)(handle.id, False), method.name, args, route.view)
+            return _watch(type(handle)(handle.id, False), method.name, args, route.view)
         try:
             result = self.worker.call(handle._name, method.name, args, route.create)
         except RemoteError as error:  # a field that the client left out is a 400 here too
@@ -9857,7 +10881,7 @@ class _RequestReader:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
         headers = _Headers.received(event.headers.raw_items())
         request = self._request = Request(event.method.decode(), event.target, headers)
-        request._keep_alive = event.http_version == b"1.1"
+        request._keep_alive = request._is_chunkable = event.http_version == b"1.1"
         if _FRAMING.isdisjoint(headers):
             return False
         header = headers.get
@@ -9897,27 +10921,48 @@ def _header_line(name: str, value: str) -> str:
 
 
 def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool]:
-    """A response's head and body, and whether the connection stays open. A file or a feed follows them."""
-    status, body = response.status, response.body
-    keep_alive = request is not None and request._keep_alive and not response._feed
+    """A response's head and body, and whether the connection stays open. A file, chunks or a stream may follow."""
+    if response._handshake:
+        return response._handshake, False
+    status, body, is_streamed = response.status, response.body, response._is_streamed
+    keep_alive = request is not None and request._keep_alive and not is_streamed
     head = _status_lines(status, int(_python_clocks.real_time()))
     for name, value in response.headers.items():
         head += _header_line(name, str(value))
     for cookie in response._cookies:
         head += f"Set-Cookie: {cookie}\r\n"
     bodiless = status in (204, 304)
-    if not bodiless and not response._feed:  # a stream ends with its connection
+    if not bodiless and is_streamed:  # the first header keeps nginx from holding it back
+        head += "X-Accel-Buffering: no\r\n" + "Transfer-Encoding: chunked\r\n" * bool(request and request._is_chunkable)
+    elif not bodiless:
         head += f"Content-Length: {response._file[1] if response._file else len(body)}\r\n"
     if bodiless or (request and request.method == "HEAD"):
-        if response._file:
-            response._file[0].close()
-        body, response._file, response._feed = b"", None, None
+        _close_body(response)
+        body, response._file, response._chunks, response._source = b"", None, None, None
     head += "\r\n" if keep_alive else "Connection: close\r\n\r\n"
     return head.encode("utf-8", "replace") + body, keep_alive
 
 
-def _farewell(feed: _Feed) -> bytes:
-    return b"event: ended\ndata: null\n\n" if feed.view else _ENDED
+def _close_body(response: Response) -> None:
+    body = response._file[0] if response._file else response._chunks
+    try:
+        getattr(body, "close", lambda: None)()
+    except Exception as error:
+        _log_failure(error, "A streamed response failed as it was closed")
+
+
+def _pull_chunks(response: Response) -> Generator[bytes, None, None]:
+    """The bytes of a streamed response. Each piece waits for the disk, like any answer."""
+    try:
+        for chunk in response._chunks or ():
+            if not isinstance(chunk, str | bytes | bytearray):
+                raise TypeError(f"A streamed response yields str or bytes, not {chunk!r}.")
+            if lease := _here.lease:
+                lease.check()
+                lease.sync()
+            yield chunk.encode("utf-8", "replace") if isinstance(chunk, str) else bytes(chunk)
+    finally:
+        _close_body(response)
 
 
 class _ClientExchange:
@@ -10108,7 +11153,8 @@ _LAYOUT = """<!doctype html><html lang="en"><meta charset="utf-8"><link rel="ico
 :root { color-scheme: light dark; --page: light-dark(#f5f4f0, #14161a); --card: light-dark(#fff, #1d2026);
   --ink: light-dark(#1c2026, #e9e9e6); --dim: light-dark(#5d6470, #a0a6b1); --line: light-dark(#e0ded7, #32363f);
   --call: light-dark(#2360c4, #7fb0ff); --timer: light-dark(#a85d00, #ffb454); --ok: light-dark(#17754a, #62d39a);
-  --message: light-dark(#7a3fc4, #c49bff); --bad: light-dark(#c22a2a, #ff8580) }
+  --message: light-dark(#7a3fc4, #c49bff); --client: light-dark(#0b7c8a, #58d3e3);
+  --bad: light-dark(#c22a2a, #ff8580) }
 * { box-sizing: border-box } :focus-visible { outline: 3px solid var(--call); outline-offset: 2px }
 body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink);
   font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
@@ -10134,6 +11180,7 @@ input, button { font: inherit; color: inherit; background: var(--page); border: 
 button[value=call] { color: var(--call); min-width: 9em; text-align: left; font-family: ui-monospace, monospace }
 .dim, .orphaned, .gone, .setup, .load, ::placeholder { color: var(--dim) } .call { color: var(--call) }
 .ok, .operation, .consumer { color: var(--ok) } .timer { color: var(--timer) } .message { color: var(--message) }
+.client { color: var(--client) }
 .bad, .failing, .suspended { color: var(--bad) } #classes code { display: inline-block; margin-right: 1em }
 .pill { border: 1px solid; border-radius: 1em; padding: 0 .6em; font-size: .85em }
 .lane { display: grid; grid-template-columns: minmax(7.5em, 16%) 1fr; gap: .6rem; align-items: center }
@@ -10223,7 +11270,8 @@ _OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block 
   <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text>
   <text x="60%" y="70%" text-anchor="middle">now</text><text x="100%" y="70%" text-anchor="end">later</text></svg></div>
   <p class="legend"><span class="call">● call</span> <span class="timer">● firing</span>
-  <span class="message">● message</span> <span class="operation">● operation, consumer</span>
+  <span class="message">● message</span> <span class="client">● client</span>
+  <span class="operation">● operation, consumer</span>
   <span class="setup">● setup, load</span> <span class="bad">● failure</span>
   <span class="timer">○ timer or message to come</span></p></section>
 <div class="pair"><section><h2>Objects</h2><form>
@@ -10545,9 +11593,7 @@ class _Front:
 
     def serve_from(self, worker: _Owner) -> None:
         self.worker = worker
-        self.site = _Site(
-            worker, lambda request, error: _error_page(request, error) if self._is_developer(request) else None
-        )
+        self.site = _Site(worker, self._is_developer, _error_page)
 
     def max_body(self, request: Request) -> int:
         return 2 * _MAX_VALUE if self._has_token(request) else self.worker.program.app.max_body
@@ -10592,7 +11638,8 @@ class _Front:
     def _refreshes(self, request: Request, response: Response) -> bool:
         """Whether a page that a browser opens is to refresh itself after a save."""
         is_html = response.headers.get("content-type", "").startswith("text/html")
-        return is_html and request.method == "GET" and not response._file and self._is_developer(request)
+        is_whole = not response._file and not response._is_streamed
+        return is_html and is_whole and request.method == "GET" and self._is_developer(request)
 
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
@@ -10990,6 +12037,8 @@ class _Exchange:
         self.answer(response)
 
     def fail(self, error: BaseException) -> None:
+        if self.request._stream:
+            self.request._stream.drop()
         if not self.answered.locked():
             request, front = self.request, self.connection.server.front
             _log.error("%s %s: %s", request.method, request.path, _headline(error))
@@ -10999,12 +12048,141 @@ class _Exchange:
             self.answer(_plain(status, "The request took too long: Gateway Timeout." if status == 504 else ""))
 
     def answer(self, response: Response) -> None:
-        if not self.answered.acquire(False):
-            return
         request, console = self.request, self.connection.server.console
-        if console and request._segments[0] != "_melee":
+        if not self.answered.acquire(False):
+            return request._stream.drop() if request._stream else None
+        # A browser with many live pages open has most of them connect twice a second.
+        if console and request._segments[0] != "_melee" and not isinstance(request._stream, _PageViewer):
             console.request(request, response.status, time.perf_counter() - self.started)
         self.connection.respond(request, response)
+
+
+class _Tail:
+    """The link of an open response: it offers bytes to the socket from any thread, and has Trio send what is left.
+
+    `_lock` guards the backlog and `_is_ending`. Nothing is written once it has finished, so the socket can be closed.
+    """
+
+    def __init__(self, connection: _Connection, stream: _Stream, is_chunked: bool) -> None:
+        self.connection, self.stream, self._is_chunked = connection, stream, is_chunked
+        self.behind = 0
+        self._lock = threading.Lock()
+        self._backlog: deque[bytes | memoryview] | None = None  # while Trio is sending it
+        self._is_ending = self._is_broken = False
+        self._progress_at = self._heard_at = time.monotonic()
+
+    def write(self, frames: list[bytes], *, raw: bool = False) -> None:
+        if sum(map(len, frames)) <= 2**18:  # larger ones stay apart, and so are shared with other clients' backlogs
+            frames = [b"".join(frames)]
+        with self._lock:
+            for frame in () if self._is_ending else filter(None, frames):
+                self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
+
+    def _push(self, data: bytes | memoryview) -> None:
+        if self._backlog is None:
+            sent = self.connection.offer(data)
+            if sent is None or sent == len(data):  # if the client has gone, the reader finds that too
+                return
+            data, self._backlog, self._progress_at = memoryview(data)[sent:], deque(), time.monotonic()
+            self.connection.server.spawn(self._drain, self._backlog)
+        self._backlog.append(data)
+        self.behind += len(data)
+
+    async def _drain(self, backlog: deque[bytes | memoryview]) -> None:
+        while self._send_some(backlog):
+            await trio.lowlevel.wait_writable(self.connection.sock)
+        self.stream.drained()
+
+    def _send_some(self, backlog: deque[bytes | memoryview]) -> bool:
+        """Says whether any is left."""
+        with self._lock:
+            while backlog and (sent := self.connection.offer(backlog[0])) is not None:
+                self.behind -= sent
+                if sent:
+                    self._progress_at = self._heard_at = time.monotonic()
+                if sent < len(backlog[0]):
+                    backlog[0] = memoryview(backlog[0])[sent:]
+                    return True
+                backlog.popleft()
+            self._backlog, self.behind = None, 0
+            if self._is_ending:
+                self.connection.finish(keep_alive=False)
+            return False
+
+    def discard(self) -> None:
+        with self._lock:
+            while self._backlog and len(self._backlog) > 1:
+                self.behind -= len(self._backlog.pop())
+
+    def end(self) -> None:
+        with self._lock:
+            if not self._is_ending:
+                if self._is_chunked and not self._is_broken:
+                    self._push(b"0\r\n\r\n")
+                self._is_ending = True
+                if self._backlog is None:
+                    self.connection.finish(keep_alive=False)
+
+    def break_off(self) -> None:
+        """Ends it so that the client can tell that something is missing."""
+        self._is_broken = True
+        self.stream.drop()
+
+    def resume(self) -> None:
+        if self.connection.paused:
+            self.connection.server.soon(self.connection.resume)
+
+    # On Trio's thread
+
+    def receive(self, data: bytes) -> None:
+        self._heard_at = time.monotonic()
+        if data:
+            return self.stream.receive(data)
+        self.connection.shut(socket.SHUT_RDWR)  # which ends a wait to send
+        self.break_off()
+
+    def expire(self, moment: float) -> None:
+        if self.behind and moment - self._progress_at > self.connection.server.timeout:
+            self.receive(b"")
+        elif self.behind > _MAX_BEHIND and moment - self._progress_at > 2:
+            self.stream.deliver([])  # which closes it
+        elif not self.behind and moment - self._heard_at > _KEEP_ALIVE_SECONDS:
+            self._heard_at = moment
+            self.stream.keep_alive()
+
+
+class _Pump(_Stream):
+    """Sends a streamed response. It has a thread for as long as that takes, and waits while the link is behind."""
+
+    def __init__(self, request: Request, response: Response) -> None:
+        super().__init__()
+        self._request, self._response, self._has_room = request, response, threading.Event()
+        self.when_closed(self._has_room.set)
+
+    def run(self, worker: _Owner, tail: _Tail) -> None:
+        try:
+            with (
+                _Lease(worker, on_cut=lambda _: tail.break_off()),
+                contextlib.closing(_pull_chunks(self._response)) as chunks,
+            ):
+                for chunk in chunks:
+                    self._has_room.clear()
+                    tail.write([chunk])
+                    if tail.behind and not self.is_closed:
+                        self._has_room.wait()
+                    if self.is_closed:
+                        break
+        except BaseException as error:
+            if not worker.closed:
+                _log_failure(error, f"{self._request.method} {self._request.path} failed while it was being sent")
+            tail.break_off()
+        self.drop()
+
+    def deliver(self, items: list[_Outgoing | _Close]) -> None:
+        pass
+
+    def drained(self) -> None:
+        self._has_room.set()
 
 
 class _Connection:
@@ -11015,8 +12193,8 @@ class _Connection:
         self.reader = _RequestReader(server.front.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.patience
-        self.paused = self.hung_up = False
-        self._news: trio.Event | None = None  # once it is a stream
+        self.paused = self._hung_up = False
+        self._tail: _Tail | None = None  # once it is streaming
         server.selector.register(sock, selectors.EVENT_READ, self)
 
     def receive(self) -> None:
@@ -11033,10 +12211,9 @@ class _Connection:
             self._read(data)
         elif not data and self.state in ("reading", "closing"):
             self.close()
-        elif not data:
-            self.hung_up = True
-            self._wake_stream()
-            self._pause()
+        elif self.state == "streaming" and self._tail:
+            self._hung_up = not data
+            self._tail.receive(data)
         # Other bytes are dropped: closing with them unread would reset the connection, and could lose the response.
 
     def _read(self, data: bytes) -> None:
@@ -11055,18 +12232,20 @@ class _Connection:
             self.deadline = time.monotonic() + self.server.patience
         if reader.owes_continue:
             reader.owes_continue = False
-            self._offer(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.offer(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _wants_bytes(self) -> bool:
-        """A stream is read too, to learn when its viewer leaves."""
-        return self.state in ("reading", "closing") or (self._news is not None and not self.hung_up)
+        """Even a stream that only sends is read, to learn when its other end leaves."""
+        if self.state == "streaming" and self._tail:
+            return not self._hung_up and self._tail.stream.wants_bytes()
+        return self.state in ("reading", "closing")
 
     def _pause(self) -> None:
         self.server.selector.unregister(self.sock)
         self.paused = True
-        self._resume()  # in case the answer's thread finished just now, and missed that
+        self.resume()  # in case the answer's thread finished just now, and missed that
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         if self.paused and self._wants_bytes() and self in self.server.connections:
             self.paused = False
             self.server.selector.register(self.sock, selectors.EVENT_READ, self)
@@ -11079,18 +12258,38 @@ class _Connection:
         if not self.paused:
             self.server.selector.unregister(self.sock)
         self.sock.close()
+        if self._tail:
+            self._tail.break_off()
+            self._tail = None
 
     def respond(self, request: Request | None, response: Response) -> None:
         """Sends a response, from any thread."""
         data, keep_alive = _serialize(request, response)
-        sent = self._offer(data)
-        if sent is None or (sent == len(data) and not response._file and not response._feed):
-            self._finish(keep_alive and sent is not None)
+        if request and (request._stream or response._chunks is not None):
+            return self._start_stream(request, response, data)
+        sent = self.offer(data)
+        if sent is None or (sent == len(data) and not response._file):
+            self.finish(keep_alive and sent is not None)
         else:
             self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
             self.server.spawn(self._send_rest, memoryview(data)[sent:], response, keep_alive)
 
-    def _offer(self, data: bytes | memoryview) -> int | None:
+    def _start_stream(self, request: Request, response: Response, head: bytes) -> None:
+        stream = request._stream or _Pump(request, response)
+        is_chunked = request._is_chunkable and response._is_streamed and not response._handshake
+        tail = self._tail = _Tail(self, stream, is_chunked)
+        with stream.attaching(tail):  # so that what the client sends on seeing the head finds the stream ready
+            self.state = "streaming"
+            tail.write([head], raw=True)
+        if not response._is_streamed:  # it has failed after the stream was opened
+            stream.drop()
+        if self.reader.unread:
+            self.server.soon(tail.receive, self.reader.unread)
+        tail.resume()
+        if isinstance(stream, _Pump):
+            self.server.pool.submit(functools.partial(stream.run, self.server.worker, tail))
+
+    def offer(self, data: bytes | memoryview) -> int | None:
         """How much the socket took, or None if the client has gone."""
         try:
             return self.sock.send(data)
@@ -11099,15 +12298,15 @@ class _Connection:
         except OSError:
             return None
 
-    def _finish(self, keep_alive: bool) -> None:
+    def finish(self, keep_alive: bool) -> None:
         if not keep_alive:
-            self._shut(socket.SHUT_WR)
+            self.shut(socket.SHUT_WR)
         self.deadline = time.monotonic() + (_KEEP_ALIVE_SECONDS if keep_alive else 2)
         self.state = "reading" if keep_alive else "closing"
         if self.paused:
-            self.server.soon(self._resume)
+            self.server.soon(self.resume)
 
-    def _shut(self, how: int) -> None:
+    def shut(self, how: int) -> None:
         with contextlib.suppress(OSError):
             self.sock.shutdown(how)
 
@@ -11116,20 +12315,18 @@ class _Connection:
             await self._send(rest)
             if response._file:
                 await self._send_file(*response._file)
-            elif response._feed:
-                await self._send_events(response._feed)
         except (OSError, RuntimeError):  # or there was no thread to read the file on
             keep_alive = False
         finally:
             if response._file:
                 response._file[0].close()
-            self._finish(keep_alive)
+            self.finish(keep_alive)
 
     async def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
-            if (sent := self._offer(rest)) is None:
+            if (sent := self.offer(rest)) is None:
                 raise BrokenPipeError
             if rest := rest[sent:]:
                 await trio.lowlevel.wait_writable(self.sock)
@@ -11142,35 +12339,14 @@ class _Connection:
             size -= len(chunk)
             await self._send(chunk)
 
-    async def _send_events(self, feed: _Feed) -> None:
-        """Sends the latest event whenever the viewer is ready for one, so a slow viewer piles nothing up."""
-        wake, sent = functools.partial(self.server.soon, self._wake_stream), 0
-        feed.viewers.add(wake)
-        try:
-            while not self.hung_up:
-                self._news = news = trio.Event()
-                self._resume()
-                count, event = feed.shown
-                await self._send(event if count != sent else b"" if feed.ended else b": still here\n\n")
-                if feed.ended:
-                    return await self._send(_farewell(feed))
-                sent, self.state, self.deadline = count, "streaming", time.monotonic() + _KEEP_ALIVE_SECONDS
-                await news.wait()
-        finally:
-            feed.viewers.discard(wake)
-
-    def _wake_stream(self) -> None:
-        if self._news is not None:
-            self._news.set()
-
     def expire(self, moment: float) -> None:
         """Acts if the connection is past its deadline. An answer's thread sets the next deadline before the state."""
+        if self.state == "streaming" and self._tail:
+            return self._tail.expire(moment)
         if self.state == "answering" or self.deadline >= moment:
             return
-        if self.state == "streaming":
-            self._wake_stream()
-        elif self.state == "writing":
-            self._shut(socket.SHUT_RDWR)
+        if self.state == "writing":
+            self.shut(socket.SHUT_RDWR)
         elif self.state == "reading" and self.reader.is_midway:
             self.respond(None, _plain(408, "The request did not arrive in time."))
         else:
@@ -11212,13 +12388,6 @@ class _Switchboard:
     @property
     def worker(self) -> _Owner:
         return self.front.worker
-
-    def end_streams(self) -> None:
-        """Hangs up on the viewers, whose pages then connect again."""
-        for connection in self.connections:
-            if connection._news is not None:
-                connection.hung_up = True
-                connection._wake_stream()
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -11387,6 +12556,7 @@ class _Server(_Switchboard, _Driver):
 
     def _drive(self, worker: _Owner) -> None:
         self.runner, worker.driver, worker.on_fork = _Runner(worker, self._await), self, self._forked
+        worker.objects.post.defer = lambda work: self.pool.submit(work)
 
     def install(self, program: _Program) -> None:
         with self._changing:
@@ -11416,7 +12586,7 @@ class _Server(_Switchboard, _Driver):
             old.leases.discard(lease := _here.lease or _Lease(old))  # the request that asks for this goes on
             _wait_until(lambda: not old.leases, 0.5)
             after.callback(self._follow_on, old, lease)
-            old.stop("The data has been replaced by a backup.")
+            old.stop("The data has been replaced by a backup.", code=1012)
             change()
 
     def _follow_on(self, old: _Owner, lease: _Lease) -> None:
@@ -11443,7 +12613,6 @@ class _Server(_Switchboard, _Driver):
             self.front.fault = error if isinstance(error, BuildError) else BuildError([_Fault("app.py", 1, str(error))])
             _log.error("The code does not run on the restored data.\n%s", self.front.fault)
         self.front.version = os.urandom(4).hex()
-        self.soon(self.end_streams)
 
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
         if self.front.mode != "dev":
@@ -11492,7 +12661,7 @@ class _Server(_Switchboard, _Driver):
             self.front.version = f"{self.front.version.partition('.')[0]}.{os.urandom(2).hex()}"
 
     def _follow(self, program: _Program) -> None:
-        self.timeout = self._timeout or program.app.timeout
+        self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
         self.front.fault = None
         self.runner.retry_failures()
@@ -11770,21 +12939,61 @@ class Firing:
         return f"timer {self.name} -> {self.method}"
 
 
-class _ClientReply:
+class _TestLink:
+    """The sandbox's end of a stream."""
+
+    behind = 0
+
+    def __init__(self, stream: _Stream | None, catch_up: Callable[[], None]) -> None:
+        self._stream, self._catch_up, self._unread = stream, catch_up, list[bytes]()
+        if stream:
+            with stream.attaching(self):
+                pass
+            catch_up()
+
+    def write(self, frames: list[bytes]) -> None:
+        self._unread += frames
+        # A viewer skips to the latest result whenever it is slow, so a test's is as slow as can be.
+        self.behind = isinstance(self._stream, _Viewer)
+
+    def discard(self) -> None:
+        pass
+
+    end = resume = discard
+
+    def _read(self) -> bytes:
+        self._catch_up()
+        if self._stream and self.behind:
+            self.behind = 0
+            self._stream.drained()
+        unread, self._unread = self._unread, []
+        return b"".join(unread)
+
+
+class _ClientReply(_TestLink):
     """What the sandbox's client got."""
 
-    def __init__(self, exchange: _ClientExchange, feed: _Feed | None) -> None:
+    def __init__(
+        self, exchange: _ClientExchange, response: Response, stream: _Stream | None, catch_up: Callable[[], None]
+    ) -> None:
+        super().__init__(stream, catch_up)
         self.status, self.headers = exchange.status, _Headers.received(exchange.pairs)
-        self.body = b"".join(exchange.parts)
-        self._feed, self._count = feed, 0
-        if feed:
-            feed.viewers.add(self._receive)
-            self._receive()
+        self._body, self._chunks = (
+            bytearray().join(exchange.parts),
+            _pull_chunks(response) if response._chunks is not None else None,
+        )
 
-    def _receive(self) -> None:
-        if self._feed and self._feed.shown[0] != self._count:
-            self._count, event = self._feed.shown
-            self.body += event
+    def chunks(self) -> Iterator[bytes]:
+        """The pieces of a streamed response, each made only when it is asked for."""
+        for chunk in self._chunks or ():
+            self._body += chunk
+            yield chunk
+
+    @property
+    def body(self) -> bytes:
+        deque(self.chunks(), maxlen=0)
+        self._body += self._read() if self._stream else b""
+        return bytes(self._body)
 
     @property
     def text(self) -> str:
@@ -11794,18 +13003,87 @@ class _ClientReply:
         return json.loads(self.body)
 
     def events(self) -> list[Any]:
-        """The values that a stream has sent so far."""
-        return [json.loads(line[6:]) for line in self.body.split(b"\n") if line.startswith(b"data: ")]
+        """The values that a stream has sent so far. Text that is not JSON is given as it is."""
+        values = []
+        for event in self.body.decode(errors="replace").split("\n\n"):
+            if event.startswith("data: "):
+                text = event.removeprefix("data: ").replace("\ndata: ", "\n")
+                try:
+                    values.append(json.loads(text))
+                except ValueError:
+                    values.append(text)
+        return values
+
+    def close(self) -> None:
+        """Leaves a stream."""
+        if self._chunks:
+            self._chunks.close()
+        if self._stream:
+            self._stream.drop()
+            self._catch_up()
 
     def __repr__(self) -> str:
-        return f"<{self.status} {self.body[:200]!r}>"
+        return f"<{self.status} {bytes(self._body[:200])!r}>"
+
+
+class _TestSocket(_TestLink):
+    """A WebSocket of the sandbox's client."""
+
+    def __init__(self, stream: _Stream, catch_up: Callable[[], None]) -> None:
+        super().__init__(stream, catch_up)
+        self._server, self._kinds = stream, (wsproto := _wsproto()).events
+        self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.CLIENT)
+        self._messages: list[str | bytes] = []
+        self._close: tuple[int, str] | tuple[None, None] = (None, None)
+
+    def send(self, message: str | bytes) -> None:
+        """Sends a message, and returns once its step has run."""
+        if not isinstance(message, str | bytes):
+            raise TypeError(f"A WebSocket's message is a str or bytes, not {message!r}. Use json.dumps.")
+        if self.close_code is not None:
+            raise Error(f"This WebSocket has been closed, with the code {self.close_code}.")
+        self._send(self._kinds.Message(message))
+
+    def _send(self, event: object) -> None:
+        self._server.receive(self._protocol.send(event))
+        self._catch_up()
+
+    def _receive(self) -> None:
+        if data := self._read():
+            self._protocol.receive_data(data)
+            for event in self._protocol.events():
+                if isinstance(event, self._kinds.Message):
+                    self._messages.append(event.data if isinstance(event.data, str) else bytes(event.data))
+                elif isinstance(event, self._kinds.CloseConnection):
+                    self._close = int(event.code), event.reason or ""
+
+    def received(self) -> list[str | bytes]:
+        """What has come since the last time."""
+        self._receive()
+        messages, self._messages = self._messages, []
+        return messages
+
+    def close(self, code: int = 1000) -> None:
+        if self.close_code is None:
+            self._send(self._kinds.CloseConnection(code))
+
+    @property
+    def close_code(self) -> int | None:
+        """None while it is open."""
+        self._receive()
+        return self._close[0]
+
+    @property
+    def close_reason(self) -> str | None:
+        self._receive()
+        return self._close[1]
 
 
 class _Client:
     """Sends requests through h11 and the front door, with no socket. It keeps cookies, and follows no redirect."""
 
-    def __init__(self, front: Callable[[], _Front]) -> None:
-        self._front = front
+    def __init__(self, front: Callable[[], _Front], catch_up: Callable[[], None]) -> None:
+        self._front, self._catch_up = front, catch_up
         self.cookies: dict[str, str] = {}
 
     def request(
@@ -11823,21 +13101,42 @@ class _Client:
             sent["content-type"], body = "application/json", _dumps(json).encode()
         elif isinstance(body, Mapping):
             sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
+        exchange, response, stream = self._exchange(method, path, sent, headers, body or b"")
+        return _ClientReply(exchange, response, stream, self._catch_up)
+
+    def websocket(self, path: str, *, headers: Mapping[str, str] | None = None) -> _TestSocket:
+        """Opens a WebSocket. If it is refused, the error has the answer's `status`."""
+        _wsproto()
+        key = base64.b64encode(os.urandom(16)).decode()
+        sent = _Headers(host="localhost", connection="Upgrade", upgrade="websocket")
+        sent.update({"sec-websocket-key": key, "sec-websocket-version": "13"})
+        _, response, stream = self._exchange("GET", path, sent, headers, b"")
+        if not isinstance(stream, _WebSocket):
+            if stream:
+                stream.drop()
+            text = response.body[:200].decode(errors="replace").strip()
+            raise _BadInput(f"{path} answered {response.status}, and opened no WebSocket. {text}", response.status)
+        return _TestSocket(stream, self._catch_up)
+
+    def _exchange(
+        self, method: str, path: str, sent: _Headers, headers: Mapping[str, str] | None, body: bytes
+    ) -> tuple[_ClientExchange, Response, _Stream | None]:
         if self.cookies:
             sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
         sent.update(headers or {})
-        exchange = _ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body or b"")
+        exchange = _ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
         request, response = self._serve(exchange.sent)
-        exchange.receive(_serialize(request, response)[0])
+        if not response._handshake:
+            exchange.receive(_serialize(request, response)[0])
         if response._file:
             with response._file[0] as file:
                 exchange.receive(file.read(response._file[1]))
-        for cookie in [value.decode() for name, value in exchange.pairs if name.lower() == b"set-cookie"]:
+        for cookie in [*response._cookies, *filter(None, [response.headers.get("set-cookie")])]:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name] = value
             if re.search(r"(?i);\s*max-age=(0|-)", cookie):
                 del self.cookies[name]
-        return _ClientReply(exchange, response._feed)
+        return exchange, response, request._stream if request else None
 
     def _serve(self, data: bytes) -> tuple[Request | None, Response]:
         front = self._front()
@@ -11889,7 +13188,7 @@ class _SandboxDriver(_Driver):
     def replace_worker(self, change: Callable[[], None]) -> None:
         old = self._worker
         old.leases.discard(lease := _here.lease or _Lease(old))
-        old.stop()
+        old.stop(code=1012)
         try:
             change()
         finally:
@@ -11929,7 +13228,8 @@ class Sandbox:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self.operator = Operator(lambda: self._worker)
-        self.client = _Client(lambda: self._front)
+        self.client = _Client(lambda: self._front, self._follow_call)
+        self._deferred: deque[Callable[[], None]] = deque()  # what a server would give to its threads
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             copy = _Folder(self._path, durable=False)
@@ -11974,6 +13274,7 @@ class Sandbox:
             _Front(worker, "serve"),
         )
         self._runner.operations.stubs = self._stubs
+        worker.objects.post.defer, worker.clients.patience = self._deferred.append, worker.program.app.timeout
         if self._shaker:
             self._shaker.attach(worker)
         _enlist(worker)
@@ -12011,12 +13312,21 @@ class Sandbox:
         if worker.objects.has_destroyed:
             worker.objects.has_destroyed = False
             worker.checkpointer.move_files()
-        if not worker.closed and (feeds := worker.objects.feeds.all()):
-            with _Lease(worker), contextlib.suppress(Exception):  # the agenda has them too, and reports errors
-                worker.after_lease = None
-                for feed in [feed for feed in feeds if feed.stale]:
+        if worker.closed or not worker.after_lease or not (self._deferred or worker.objects.feeds.all()):
+            return
+        worker.after_lease = None
+        try:
+            self._run_deferred()
+            for feed in [feed for feed in worker.objects.feeds.all() if feed.stale]:
+                with _Lease(worker), contextlib.suppress(Exception):  # the agenda has it too, and reports errors
                     worker.refresh(feed)
+            self._run_deferred()
+        finally:
             worker.after_lease = self._follow_call
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
 
     def advance(
         self, seconds: float | timedelta | None = None, *, to: float | datetime | None = None, raises: bool = True

@@ -64,7 +64,9 @@ def test_a_stream_has_the_value_at_once_and_again_whenever_it_changes(client):
     stream = client.get("/of/red")
     assert (stream.status, stream.headers["Content-Type"], stream.text) == (200, "text/event-stream", "data: 1\n\n")
     score.add("red")
+    assert stream.events() == [1, 2]
     score.add("blue")
+    assert stream.events() == [1, 2]
     score.add("red")
     assert stream.events() == [1, 2, 3]
 
@@ -72,6 +74,7 @@ def test_a_stream_has_the_value_at_once_and_again_whenever_it_changes(client):
 def test_every_kind_of_step_reaches_a_stream(sandbox):
     stream = sandbox.client.get("/of/red")
     melee.send(score.add, "red", request_id="1")
+    assert stream.events() == [0, 1]
     score.arm()
     sandbox.unload()
     sandbox.advance(3600)
