@@ -84,7 +84,7 @@ def test_the_table_of_commands_is_the_command_line(project):
 
 def test_every_limit_is_in_the_guarantees():
     limits = {name: value for name, value in vars(melee).items() if name.startswith("_MAX_")}
-    stated = set(re.findall(r"\| ([\d,]+(?: [KM]iB)?)", PAGES["guarantees.md"]))
+    stated = set(re.findall(r"\| (\d+(?:,\d+)*(?: [KM]iB)?)", PAGES["guarantees.md"]))
     assert limits
     for name, value in limits.items():
         assert stated & {f"{value:,}", f"{value / 2**10:g} KiB", f"{value / 2**20:,g} MiB"}, name
