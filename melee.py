@@ -45,13 +45,13 @@ Each section has one job and names only the sections above it:
     The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions, Streams
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
     What is beside it   The app's database, Backups, Restoring
-    What users write    Fingerprints of code, Objects, Routes and views, Users' source, The build
-    What runs it        The agenda, Loaded objects, Steps, Clients, The read model, The worker, Background work
-    What steers it      Advancing the clock, The operator
+    What users write    Fingerprints of code, Objects, Awaiting and watching, Routes and views, Users' source, The build
+    What runs it        The agenda, Fatal jobs, Loaded objects, Steps, Clients, The read model, The worker
+    What drives it      Background work, Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
     melee's own HTTP    The remote host, Development pages, The front door
-    Serving             Threads, Deadlines, The terminal, Connections, The server
-    The ways in         Seeds, The sandbox, The app, Reloading, Commands, The pytest plugin
+    Serving             Threads, Deadlines, The terminal, Lines, Connections, The server
+    The ways in         Seeds, The sandbox, Embedding, The app, Reloading, Commands, The pytest plugin
 
 PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
 """
@@ -87,6 +87,7 @@ import linecache
 import logging
 import marshal
 import math
+import mmap
 import os
 import random
 import re
@@ -162,6 +163,7 @@ class _LazyModule:
 
 if TYPE_CHECKING:
     import argparse
+    import asyncio
     import ctypes
     import ipaddress
     import mimetypes
@@ -174,7 +176,8 @@ if TYPE_CHECKING:
     import jinja2
     import trio
 else:
-    for _name in "argparse ctypes ipaddress mimetypes shutil subprocess tempfile zoneinfo h11 jinja2 trio".split():  # noqa: SIM905
+    _LAZY = "argparse asyncio ctypes ipaddress mimetypes shutil subprocess tempfile zoneinfo h11 jinja2 trio"
+    for _name in _LAZY.split():
         globals()[_name] = _LazyModule(_name)
 
 __version__ = "0.3.0"
@@ -217,6 +220,7 @@ __all__ = [
     "render",
     "send",
     "sender",
+    "watch",
 ]
 
 _T = TypeVar("_T")
@@ -246,6 +250,7 @@ _CACHED = 256 * 2**20  # bytes of their pages, at most
 _BATCH = 256  # jobs or log entries that one task does before it lets others run
 _LOCK_MILLISECONDS = 5000  # of waiting for another process's lock on a file
 _STEP_SECONDS = 300.0  # for a step that no request waits for
+_GRACE_SECONDS = 8.0  # for running work at a stop. Docker kills a process after ten
 _IDLE_SECONDS = 60.0  # until an unused object is unloaded
 _KEEP_ALIVE_SECONDS = 15.0  # until a silent connection is closed, or a silent stream is asked for a sign of life
 _CHUNK = 2**20  # bytes of a static file in memory at once
@@ -908,10 +913,14 @@ class _Database:
 
     def overwrite(self, source: _Database, once_locked: Callable[[], None] = lambda: None) -> None:
         """Makes this a copy of another database, in one transaction."""
-        with _touching(self.path), self.connection.backup("main", source.connection, "main") as backup:
-            backup.step(0)
-            once_locked()
-            backup.step()
+        with _touching(self.path):
+            backup = self.connection.backup("main", source.connection, "main")
+            try:
+                backup.step(0)
+                once_locked()
+                backup.step()
+            finally:
+                backup.finish()  # which raises a step's error again, and only now with its message
 
     def damage(self) -> str | None:
         """The first thing that SQLite's own check finds wrong."""
@@ -1254,9 +1263,13 @@ class _MigrationFailed(Exception):
         self.applied = applied  # the version that a database has had, if the file is no longer that
 
 
+def _versions_of(schema: _Schema) -> str:
+    return f"migration {os.path.basename(schema.folder or '')}/"
+
+
 def _version(schema: _Schema, number: int, fingerprint: str) -> str:
     """A name for one text of one migration."""
-    return f"migration {os.path.basename(schema.folder or '')}/{number} {fingerprint}"
+    return f"{_versions_of(schema)}{number} {fingerprint}"
 
 
 def _migration_number(name: str, *, is_folder: bool) -> int | None:
@@ -1332,16 +1345,18 @@ def _parse_migration(number: int, path: str, sql: str) -> _Migration:
     statements, fingerprint = _split_script(way_up)
     whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
     retired = not statements and _RETIRED in " ".join(sql.split())
-    is_finished = not statements or apsw.complete(_way_up(path, sql, joint=""))
+    is_finished = not statements or apsw.complete(_way_up(path, sql, joint="") + "\n")
     return _Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
 
 
-def _migrate(db: _Database, schema: _Schema, before: Callable[[_Schema, list[_Migration]], None] | None = None) -> None:
+_BeforeMigration = Callable[[_Schema, list[_Migration]], Callable[[], None] | None]  # what it gives hears that they ran
+
+
+def _migrate(db: _Database, schema: _Schema, before: _BeforeMigration | None = None) -> None:
     """Applies every migration that the database lacks, or none. `before` hears of them first."""
     if not (lacking := _unapplied(db, schema)):
         return
-    if before:
-        before(schema, lacking)
+    after = before(schema, lacking) if before else None
     # With foreign keys on, rebuilding a table would cascade into its children.
     db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
     try:
@@ -1350,6 +1365,8 @@ def _migrate(db: _Database, schema: _Schema, before: Callable[[_Schema, list[_Mi
                 _apply_migration(db, migration)
     finally:
         db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+    if after:
+        after()
 
 
 def _unapplied(db: _Database, schema: _Schema) -> list[_Migration]:
@@ -1431,6 +1448,10 @@ def _refuse_lost_parents(db: _Database, migrations: Sequence[_Migration]) -> Non
 # turn. All waiting is for a turn, so one graph finds every cycle, and cutting a lease ends any wait.
 
 
+class _TurnedAway(_Outage):
+    """A host that is stopping did not begin a call, so the next host may be given it."""
+
+
 class _Host:
     """What handles, `now()` and `app.db` talk to. An object is named "Class/id"."""
 
@@ -1438,10 +1459,11 @@ class _Host:
     run_id = ""  # new at each start
     sandboxed = False
     rehearsing = False  # whether it works on copies, and so must keep its work to itself
+    is_leaving = False  # whether it is about to close, and so turns new calls away
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
-        self.before_migration: Callable[[_Schema, list[_Migration]], None] | None = None  # of stored data
+        self.before_migration: _BeforeMigration | None = None  # of stored data
         self.leases: set[_Lease] = set()
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
@@ -1461,6 +1483,10 @@ class _Host:
     def query(self, class_name: str, question: _Dict) -> Any:
         raise NotImplementedError
 
+    def subscribe(self, viewer: Any, name: str, method: str, args: list[Any], create: bool) -> None:
+        """Gives a stream a method's result, now and whenever it changes."""
+        raise NotImplementedError
+
     def mend_interrupt(self) -> None:
         """Takes back all that this thread holds. A Ctrl-C can land anywhere in our code, and skip any cleanup."""
         _here.lease = None
@@ -1478,6 +1504,7 @@ class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     bell: threading.Lock  # what it sleeps on while it awaits a turn
+    request: Any = None  # that it answers
     is_refreshing = False  # whether it is running a live method, whose own writes must refresh nobody
     spinning = False  # whether it was cut off, computes on, and is to be stopped as it next logs
 
@@ -1672,6 +1699,11 @@ def _find_host(class_name: str | None = None) -> _Host:
 
 def _enlist(host: _Host) -> None:
     _hosts.insert(0 if host.sandboxed else sum(other.sandboxed for other in _hosts), host)
+
+
+def _delist(host: _Host) -> None:
+    with contextlib.suppress(ValueError):
+        _hosts.remove(host)
 
 
 def _after_fork() -> None:
@@ -2095,6 +2127,10 @@ class _Owned(Error):
     """Another process, or another open app, owns the data folder."""
 
 
+def _describe_owner(owner: _Dict) -> str:
+    return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
+
+
 class _Folder:
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
@@ -2295,10 +2331,9 @@ class _Folder:
             owner = self._read_owner()
             if time.monotonic() - started >= (min(0.2, patience) if "port" in owner else patience):
                 os.close(descriptor)
-                who = f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
                 raise _Owned(
-                    f"{self.path} is already owned by {who}{where}. "
+                    f"{self.path} is already owned by {_describe_owner(owner)}{where}. "
                     "Stop that, reach it with app.connect(), or use another folder with --data or data=."
                 )
             time.sleep(0.01)
@@ -2318,6 +2353,17 @@ class _Folder:
             _Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with _touching(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
+
+    def record_host(self, classes: Iterable[str], *, is_embedded: bool) -> None:
+        """This outlasts the host, since it decides who may take over."""
+        with contextlib.suppress(_Outage):  # on a full disk
+            facts = {"classes": sorted(classes), "is_embedded": is_embedded}
+            _Folder(self.path, durable=False).write(self / "host", _dumps(facts).encode())
+
+    def last_host(self) -> _Dict:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(Path(self / "host").read_bytes()))
+        return {"classes": [], "is_embedded": False}
 
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
@@ -4279,9 +4325,10 @@ class _SharedDatabase:
             self._migrated = schema
         return self._writer
 
-    def _before_migration(self, schema: _Schema, lacking: list[_Migration]) -> None:
+    def _before_migration(self, schema: _Schema, lacking: list[_Migration]) -> Callable[[], None] | None:
         if self.host.before_migration and self._writer and self._writer.user_schema("table"):  # or it has no data
-            self.host.before_migration(schema, lacking)
+            return self.host.before_migration(schema, lacking)
+        return None
 
     def _connect(self) -> _Database:
         if self.folder.is_lost():
@@ -4381,7 +4428,7 @@ class _SharedDatabase:
             finally:
                 self.turn.release(lease)
 
-    def empty(self) -> None:
+    def empty(self, *, migrate: bool) -> None:
         """Starts anew. The file stays if it can, since other processes may have it open."""
         schema, self.schema = self.schema, _Schema()
         try:
@@ -4395,8 +4442,9 @@ class _SharedDatabase:
             self.folder.remove(self.path)
         finally:
             self.schema = schema
-        with self.transaction() as transaction:
-            transaction.start()
+        if migrate:
+            with self.transaction() as transaction:
+                transaction.start()
 
 
 class _AppDb(_Sql):
@@ -4496,10 +4544,10 @@ def _mark_as_backup(backup: _Folder) -> None:
     )
 
 
-def _start_backup(folder: _Folder, path: str) -> _Folder:
+def _start_backup(folder: _Folder, path: str, mode: int = 0o777) -> _Folder:
     """A new folder with the small files of a backup, and no more open to other users than the data is."""
     backup = _Folder(path, durable=False)
-    os.mkdir(path, os.stat(folder.path).st_mode & 0o777 | 0o700)
+    os.mkdir(path, os.stat(folder.path).st_mode & mode | 0o700)
     Path(backup / ".gitignore").write_text("*\n")
     for name in ("format", "secret"):
         _copy_files(folder / name, backup / name, sync=False)
@@ -4563,6 +4611,7 @@ class _Backups:
     def __init__(self, store: _Store, checkpointer: _Checkpointer) -> None:
         self.store, self.folder, self.shelf = store, store.folder, _Shelf(store.folder)
         self._checkpointer = checkpointer
+        self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
 
     def take(self, path: str | None = None, before: str = "") -> str:
         with self._checkpointer.paused() as check:
@@ -4573,7 +4622,8 @@ class _Backups:
                 with _touching(path):
                     self.folder.make_folder(parent)
                     shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
-                    self._fill(_start_backup(self.folder, draft), check)
+                    mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else 0o777  # it may be private
+                    self._fill(_start_backup(self.folder, draft, mode), check)
                     os.rename(draft, target)
                     self.folder.sync_folders([target])
             finally:
@@ -4612,21 +4662,28 @@ class _Backups:
         if folder.durable:
             _sync_tree(backup.path)
 
-    def keep_way_back(self, before: str, keys: Iterable[str]) -> str | None:
+    def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Takes a backup and keeps its name under some settings, unless they all have one. Gives it, if it is new."""
         with self._checkpointer.paused():
-            if not (lacking := set(keys) - self.store.settings().keys()):
+            if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
                 return None
             path = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
             self.store.sync()  # since a migration of app.db is no part of the store's order
             return path
 
-    def protect(self, schema: _Schema, migrations: list[_Migration]) -> None:
-        """Takes a backup before migrations first touch stored data."""
+    def protect(self, schema: _Schema, migrations: list[_Migration]) -> Callable[[], None]:
+        """Takes a backup before migrations first touch stored data. Gives what to call once they have run."""
         versions = [_version(schema, each.number, each.fingerprint) for each in migrations]
-        if set(versions) - self.store.settings().keys() and (path := self.keep_way_back("migration", versions)):
+        if (new := set(versions) - self.store.settings().keys()) and (path := self.keep_way_back("migration", new)):
+            self.unused |= new
             _log.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
+        return lambda: self.unused.difference_update(versions)
+
+    def forget(self, is_void: Callable[[str], bool]) -> None:
+        """Drops the ways back of migrations that no data has had, so that each gets a new one if it comes again."""
+        for version in filter(is_void, self.store.settings()):
+            self.store.write(self.store.run, "DELETE FROM settings WHERE key = ?", version)
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
@@ -4679,6 +4736,8 @@ def _check_unpacked(folder: _Folder) -> _Dict:
         with contextlib.closing(folder.connect(path)) as db:
             if damage := db.damage():
                 raise Error(f"{path} is corrupt ({damage}).")
+            if path.endswith("/app.sqlite") and not db.run("PRAGMA table_info(_melee_migrations)"):
+                raise Error(f"{path} is empty, or is not a database of melee's.")
             db.run("PRAGMA wal_checkpoint(TRUNCATE)")
     present = {path for _, path in folder.object_paths()}
     if missing := [name for (name,) in expected if folder.object_path(name) not in present]:
@@ -4722,7 +4781,7 @@ class _Restore:
 
     def rewinds_backup(self) -> str:
         settings = _stored_settings(self.folder)
-        if "rewind" not in settings:
+        if "rewind" not in settings or not settings.get("ahead"):
             raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
         if settings["rewind"] not in self.shelf.names():
             ways_out = "Put it back, restore another with `melee restore`, or delete the data with `melee reset`."
@@ -4734,8 +4793,7 @@ class _Restore:
         folder = self.folder
         with _touching(self._path):
             folder.make_folder(self.shelf.path)
-            if os.stat(self.shelf.path).st_dev != os.stat(folder.path).st_dev:
-                raise _BadInput(f"{self.shelf.path} is on another disk, so the present data cannot be moved there.")
+            self._try_moving()
             if any(folder.exists(folder / each) for each in (*_STORE_FILES, *_APP_FILES)):
                 _start_backup(folder, self._old.path)
         if not self._can_write_app_db():
@@ -4750,6 +4808,15 @@ class _Restore:
                 folder.remove(self._plan)
             raise
         self.finish()
+
+    def _try_moving(self) -> None:
+        """Nothing can be renamed onto another mount, even one of the same disk, and only a trial shows that."""
+        os.mkdir(trial := f"{self._path}/trial")
+        try:
+            os.rename(trial, moved := self.shelf / ".trial.partial")
+        except OSError as error:
+            raise _BadInput(f"The present data cannot be moved into {self.shelf.path}: {error.strerror}.") from None
+        os.rmdir(moved)
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
@@ -4769,6 +4836,7 @@ class _Restore:
                 _copy_database(db, self._old / "app.sqlite")
         if self.folder.durable:
             _sync_tree(self._old.path)
+        self.folder.sync_folders([self._old.path])  # a plan without it would say that the data has been moved
         self.folder.write(self._plan, _dumps({"kept": name, "in_place": in_place}).encode())
 
     def _write_app_db(self, once_locked: Callable[[], None] = lambda: None) -> None:
@@ -4787,6 +4855,7 @@ class _Restore:
         if folder.exists(self._plan):
             with _touching(self._plan):
                 plan = json.loads(Path(self._plan).read_bytes())
+            folder.sync_folders([self._plan, self.shelf / ""])  # since a process may have died before it did that
             if plan["in_place"] and folder.exists(self.new / "app.sqlite"):
                 self._write_app_db()
             names = _STORE_FILES if plan["in_place"] else (*_STORE_FILES, *_APP_FILES)
@@ -5270,6 +5339,8 @@ class _Handle:
     _class_name: ClassVar[str]
     _methods: ClassVar[dict[str, _Method]]  # the private ones too, which an object may send to itself
     _public: ClassVar[dict[str, _Method]]
+    _class: ClassVar[type]
+    _is_built: ClassVar[bool] = False  # whether any app has had this very class
 
     def __init__(self, id: str, create: bool) -> None:
         self._id, self._create, self._name = id, create, f"{self._class_name}/{id}"
@@ -5293,19 +5364,34 @@ class _Handle:
 
     def _host(self) -> _Host:
         host = _find_host(self._class_name)
-        if _here.lease is None and not host.sandboxed and _on_trio_thread():
-            raise Error(
-                f"A call to {self._name} would block Trio's thread. "
-                "From async code, write `await melee.call(handle.method, *args)`."
-            )
+        if _here.lease is None and not host.sandboxed:
+            if _on_trio_thread():
+                raise Error(
+                    f"A call to {self._name} would block Trio's thread. "
+                    "From async code, write `await melee.call(handle.method, *args)`."
+                )
+            if not self._is_built:
+                self._refuse_older_class(host)
         return host
+
+    def _refuse_older_class(self, host: _Host) -> None:
+        """In a notebook, a class's cell may be run again without the one that opens the app."""
+        built = host.program.classes.get(self._class_name)
+        if built and repr(built.type) == repr(self._class) and not _here.importing:
+            raise Error(
+                f"{self._class_name} has been defined again, and the open app still has the earlier one. "
+                "Make the App again, and open that."
+            )
 
 
 def _handle_type(cls: type[Durable]) -> type[_Handle]:
     def forwarder(method: _Method) -> Callable[..., Any]:
         def forward(handle: _Handle, /, *args: Any, **named: Any) -> Any:
             arguments = method.arguments(args, named, _MAX_CALL)
-            return handle._host().call(handle._name, method.name, arguments, handle._create)
+            try:
+                return handle._host().call(handle._name, method.name, arguments, handle._create)
+            except _TurnedAway:
+                return handle._host().call(handle._name, method.name, arguments, handle._create)
 
         forward.__name__, forward.__doc__ = method.name, method.function.__doc__
         return forward
@@ -5314,7 +5400,13 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
         methods = {name: _Method(cls.__name__, name, m) for name, m in _members(cls).items() if _is_method(m)}
         ours = vars(Durable).keys() - _UNRESERVED
         public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
-        namespace = {"__slots__": (), "_class_name": cls.__name__, "_methods": methods, "_public": public}
+        namespace = {
+            "__slots__": (),
+            "_class": cls,
+            "_class_name": cls.__name__,
+            "_methods": methods,
+            "_public": public,
+        }
         forwarders = {name: forwarder(method) for name, method in public.items()}
         cls._melee_handle = type(f"{cls.__name__}Handle", (_Handle,), namespace | forwarders)
     return cls._melee_handle
@@ -5515,6 +5607,7 @@ class _Outbox:
         if target and receiver.name not in handle._public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
+        body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
         if target and due is None:
             return step.change(step.effects.send, target, reply_to, body)
@@ -5679,7 +5772,10 @@ def send(
         "request_id": _text(request_id, "A request id"),
         "keep": None if keep == FOREVER else _seconds(keep, "keep"),
     }
-    return _reply(handle._host().send(handle._name, message))
+    try:
+        return _reply(handle._host().send(handle._name, message))
+    except _TurnedAway:
+        return _reply(handle._host().send(handle._name, message))
 
 
 def sender() -> str | None:
@@ -5712,12 +5808,53 @@ def read(handle: Durable) -> Any:
     return _find_host(target._class_name).query(target._class_name, {"id": target.id})
 
 
+@dataclass(frozen=True)
+class Entry:
+    """What a consumer is given: a published value, the object that published it, and when."""
+
+    topic: str
+    value: Any
+    class_name: str
+    id: str
+    at: float
+
+
+# ==== Awaiting and watching ===========================================================================================
+# For programs of other frameworks: a call from Trio or asyncio, and a method's results as they change.
+
+
+async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
+    """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
+    event: Any = trio.Event() if _on_trio_thread() else asyncio.Event()
+    loop: Any = trio.lowlevel.current_trio_token() if _on_trio_thread() else asyncio.get_running_loop()
+    soon = loop.run_sync_soon if _on_trio_thread() else loop.call_soon_threadsafe
+
+    def signal() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            soon(event.set)
+
+    arrange(signal)
+    await event.wait()
+
+
 async def call(method: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
-    """Calls `handle.method`, or any function that uses handles, from Trio."""
+    """Calls `handle.method`, or any function that uses handles, from Trio or asyncio."""
     if _find_host().sandboxed:
-        await trio.lowlevel.checkpoint()
+        await (trio.lowlevel.checkpoint() if _on_trio_thread() else asyncio.sleep(0))
         return method(*args)
-    return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=_call_limiter())
+    if _on_trio_thread():
+        return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=_call_limiter())
+    context, outcomes = contextvars.copy_context(), list[Any]()
+
+    def start(signal: Callable[[], None]) -> None:  # Trio's threads need no Trio run, and asyncio's own are few
+        def deliver(outcome: object) -> None:
+            outcomes.append(outcome)
+            signal()
+
+        trio.lowlevel.start_thread_soon(lambda: context.run(method, *args), deliver, "melee call")
+
+    await _signalled(start)
+    return cast(_T, outcomes.pop().unwrap())
 
 
 def _call_limiter() -> trio.CapacityLimiter:
@@ -5728,15 +5865,121 @@ def _call_limiter() -> trio.CapacityLimiter:
 _call_limiters: weakref.WeakKeyDictionary[Any, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Entry:
-    """What a consumer is given: a published value, the object that published it, and when."""
+class _Subscriber(_Stream):
+    """A viewer that is no connection. It keeps only the latest result, until that is taken."""
 
-    topic: str
-    value: Any
-    class_name: str
-    id: str
-    at: float
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: _Outgoing | None = None
+        self._close: _Close | None = None
+        self._listener: Callable[[], None] = lambda: None
+
+    def deliver(self, items: list[_Outgoing | _Close]) -> None:
+        with self._lock:
+            for item in items:
+                if isinstance(item, _Close):
+                    self._close = self._close or item
+                elif not item.event and not self._close:  # a failure is only a gap
+                    self._latest = item
+            self.on_news(self._listener)
+        if self._close:
+            self.drop()
+
+    def on_news(self, listener: Callable[[], None]) -> None:
+        """Calls the listener, once, when there is something to take."""
+        with self._lock:
+            self._listener = listener
+            if self._latest or self._close:
+                self._listener = lambda: None
+                listener()
+
+    def wait(self, seconds: float | None = None) -> None:
+        self.on_news((news := threading.Event()).set)
+        news.wait(seconds)
+
+    def take(self) -> tuple[str | None, _Close | None]:
+        """The latest result as JSON, if there is a new one, and how it has been closed, if it has."""
+        with self._lock:
+            latest, self._latest = self._latest, None
+            return cast(str, latest.value) if latest else None, self._close
+
+
+class _Watch(Generic[_T]):
+    """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
+
+    def __init__(self, handle: _Handle, method: str, args: list[Any]) -> None:
+        self._handle, self._method, self._args = handle, method, args
+        self._subscriber: _Subscriber | None = None
+        self._shown: str | None = None
+        self._is_over = False
+
+    def _subscribe(self) -> None:
+        handle, subscriber, is_first = self._handle, _Subscriber(), self._shown is None
+        self._is_over |= not is_first and not _nearby_hosts()  # the app has been closed
+        if self._is_over:
+            return
+        host = handle._host()
+        try:
+            host.subscribe(subscriber, handle._name, self._method, self._args, handle._create and is_first)
+        except Error as error:
+            if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound)):
+                raise
+            self._is_over = isinstance(error, NotFound)
+            return time.sleep(0.02)  # for the host's successor
+        self._subscriber, self._is_sandboxed = subscriber, host.sandboxed
+        if self._is_over:  # another thread has closed it meanwhile
+            self.close()
+
+    def _has_news(self) -> bool:
+        text, close = self._subscriber.take() if self._subscriber else (None, None)
+        if close:
+            self._subscriber, self._is_over = None, self._is_over or close.is_final
+            text = text if close.is_final or self._shown is None else None  # the next host has a later one
+        is_new, self._shown = text not in (None, self._shown), text or self._shown
+        return is_new
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        while not self._has_news():
+            if self._is_over:
+                raise StopIteration
+            if not (subscriber := self._subscriber):
+                self._subscribe()
+            elif self._is_sandboxed and threading.current_thread() is threading.main_thread():
+                raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
+            else:
+                subscriber.wait()
+        return cast(_T, json.loads(cast(str, self._shown)))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _T:
+        while not self._has_news():
+            if self._is_over or not (self._subscriber or self._shown is None or _nearby_hosts()):
+                raise StopAsyncIteration
+            await (_signalled(self._subscriber.on_news) if self._subscriber else call(self._subscribe))
+        return cast(_T, json.loads(cast(str, self._shown)))
+
+    def close(self) -> None:
+        """Stops watching, as dropping it does too. Whoever is waiting for a result comes to the end."""
+        self._is_over = True
+        if subscriber := self._subscriber:
+            subscriber.deliver([_Close(1000, is_final=True)])
+            subscriber.take()
+
+    __del__ = close
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+def watch(method: Callable[[*_Ts], _T], *args: *_Ts) -> _Watch[_T]:
+    """The result of `handle.method`, at once and whenever it changes, for a `for` or an `async for`."""
+    handle, watched = _addressee(method, "melee.watch")
+    return _Watch(handle, watched.name, watched.arguments(args))
 
 
 # ==== Routes and views ================================================================================================
@@ -6168,6 +6411,7 @@ class _Declarations:
     sweep: float | None = None
     prune: bool = True
     timeout: float = 30.0
+    grace: float = _GRACE_SECONDS
     max_body: int = _MAX_BODY
     routes: list[_Route] = field(default_factory=list)
     filters: list[Callable[..., Any]] = field(default_factory=list)
@@ -6417,6 +6661,7 @@ class _Build:
                 self._check_method(member)
         _unshare_attributes(cls)
         handle = _handle_type(cls)
+        handle._is_built = True
         schema, image = self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", _OBJECT_TABLES)
         marked = [method for method in handle._methods.values() if hasattr(method.function, "melee_index")]
         if len(marked) > 1 or (marked and not marked[0].takes(0)):
@@ -6675,6 +6920,11 @@ class _Agenda:
         with self._lock:
             return self._dues.get(task)
 
+    def has_work(self, time: float) -> bool:
+        """Whether a task is running, or is due by that time."""
+        with self._lock:
+            return bool(self.running) or any(due <= time for due in self._dues.values())
+
     def next_due(self) -> float:
         """The earliest due time that `take` has not yet reached."""
         with self._lock:
@@ -6755,6 +7005,121 @@ class _Feeds:
         for feed in feeds:
             feed.ended = True
             feed.show(_DESTROYED, wal, commit)
+
+
+# ==== Fatal jobs ======================================================================================================
+# Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
+#
+# A running job's number is in a file that is mapped into memory. That takes no system call, and outlives the process.
+# At the next start those jobs are *suspects*, and stand trial one at a time. One that ends, or outlives its trial, is
+# cleared. One whose trial the process does not survive gets a last one, with no other task beside it.
+
+
+class _Suspects:
+    """The file's first slot has the job on trial. Each other one is 0, or a job's number and its count of deaths.
+
+    A thread owns the slot that it has popped from `_free`, and `_changed` guards the rest.
+    """
+
+    _SLOTS, _TRIAL_SECONDS, _FATAL = 2048, 10.0, 2
+
+    def __init__(self, store: _StoreView) -> None:
+        self._changed, self._opened_at = threading.Condition(), time.monotonic()
+        mapped = self._map(store.folder / "running") if store.wal and store.folder.durable else None
+        self._slots: Any = mapped or [0] * self._SLOTS
+        deaths = dict(sorted(divmod(value, 4) for value in filter(None, self._slots[1:])))
+        if self._slots[0] in deaths:
+            deaths[self._slots[0]] = min(deaths[self._slots[0]] + 1, self._FATAL)
+        listed = "WHERE seq IN (SELECT value FROM json_each(?))"
+        jobs = _jobs(store.run, listed, _dumps(list(deaths))) if deaths else []
+        self.deaths = {job.seq: deaths[job.seq] for job in jobs if job.seq}
+        self._places = {seq: place for place, seq in enumerate(self.deaths, 1)}
+        if any(self._slots):
+            values = [0, *(seq * 4 + count for seq, count in self.deaths.items())]
+            for place in range(self._SLOTS):
+                self._slots[place] = values[place] if place < len(values) else 0
+        self._free = list(range(self._SLOTS - 1, len(jobs), -1))
+        self._trial: tuple[int, int, float] | None = None  # the job, its thread, and when it will have outlived it
+        self.on_last_trial = [job for job in jobs if job.seq and deaths[job.seq] == self._FATAL - 1]
+
+    def _map(self, path: str) -> Any:
+        """None on a full disk, which must not keep the data from opening."""
+        with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
+            file.write(bytes(max(0, 8 * self._SLOTS - file.tell())))
+            return memoryview(mmap.mmap(file.fileno(), 8 * self._SLOTS)).cast("q")
+
+    def run(self, job: _Job, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
+        """Runs the work of a stored job."""
+        seq: Any = job.seq
+        is_suspect = seq in self.deaths
+        if is_suspect:
+            self._begin_trial(seq, delay=0.25 * (job.kind == "operation"))  # steps are quick, and hold their objects
+        try:
+            place = self._free.pop()
+        except IndexError:
+            place = None
+        try:
+            if place:
+                self._slots[place] = seq * 4
+            return work(*args)
+        finally:
+            if place:
+                self._slots[place] = 0
+                self._free.append(place)
+            if is_suspect:
+                self.clear(seq)
+
+    def _begin_trial(self, seq: int, delay: float) -> None:
+        """A job that the one on trial brings about, on the same thread, takes the trial over."""
+        time.sleep(max(0, self._opened_at + delay - time.monotonic()))
+        with self._changed:
+            while self._trial and self._trial[1] != threading.get_ident():
+                cast(_Lease, _here.lease).check()
+                self._changed.wait(0.1)
+                self.end_long_trial()
+            self._trial, self._slots[0] = (seq, threading.get_ident(), time.monotonic() + self._TRIAL_SECONDS), seq
+
+    def end_long_trial(self) -> None:
+        with self._changed:
+            if self._trial and self._trial[2] < time.monotonic():
+                self.clear(self._trial[0])
+            elif not self._trial and self._opened_at + self._TRIAL_SECONDS < time.monotonic():
+                self.on_last_trial = []  # it has not come to run, as when its class is gone
+
+    def clear(self, seq: int | None) -> None:
+        with self._changed:
+            if seq and self.deaths.pop(seq, None) is not None:
+                self._slots[self._places[seq]] = 0
+            if self._trial and self._trial[0] == seq:
+                self._trial, self._slots[0] = None, 0
+            self.on_last_trial = [job for job in self.on_last_trial if job.seq != seq]
+            self._changed.notify_all()
+
+    def verdict(self, job: _Job) -> Defect | None:
+        """Why a job must not run, if it must not. Unless it is then cleared, the next start tries it once more."""
+        with self._changed:
+            if not job.seq or self.deaths.get(job.seq) != self._FATAL:
+                return None
+            self._slots[self._places[job.seq]] = job.seq * 4 + self._FATAL - 1
+        return Defect(
+            f"The process died three times during {_describe_job(job)}. "
+            "It may crash the interpreter, as a segfault does, or use up the memory."
+        )
+
+    def running(self) -> list[int]:
+        return [value // 4 for value in self._slots[len(self._places) + 1 :] if value]
+
+    def close(self, *, is_owner: bool = True) -> None:
+        """A stop is no death, so it counts against no job. Threads that are still at work get slots of their own."""
+        slots, self._slots = self._slots, [0] * self._SLOTS
+        if is_owner and any(slots):
+            for place in [0, *range(len(self._places) + 1, self._SLOTS)]:
+                slots[place] = 0
+
+
+def _describe_job(job: _Job) -> str:
+    what = f"the operation {job.body['operation']}" if job.kind == "operation" else f"the {job.kind} {job.method}"
+    return f"{what} {'to' if job.kind == 'message' else 'of'} {job.object}"
 
 
 # ==== Loaded objects ==================================================================================================
@@ -6844,6 +7209,8 @@ class _Visit:
         self.own = lease is None
         self.lease = lease or _Lease(self.objects.host).__enter__()
         try:
+            if self.own and self.objects.host.is_leaving:  # asked with the lease in hand, which a stop waits for
+                raise _TurnedAway("WorkerError", "The worker has stopped.")
             self.obj = self.objects.enter(self.name, self.lease)
         except BaseException:
             if self.own:
@@ -7289,6 +7656,7 @@ class _Steps:
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
         self.host, self.objects, self.store = host, objects, objects.store
+        self.suspects = _Suspects(self.store)
         self._in_order: weakref.WeakSet[_Class] = weakref.WeakSet()  # a cache, which threads only add to
 
     def run(
@@ -7421,10 +7789,9 @@ class _Steps:
                     applied = [number for (number,) in db.run("SELECT number FROM _melee_migrations")] if db else None
             if applied is not None:
                 _refuse_gaps(applied, schema)
-                if before:
-                    before(
-                        schema, [each for each in schema.migrations if each.statements and each.number not in applied]
-                    )
+                lacking = [each for each in schema.migrations if each.statements and each.number not in applied]
+                if before and (after := before(schema, lacking)):
+                    after()  # since the new object starts out with them
         self._in_order.add(built)
 
     def fill_caches(self, obj: _Object) -> None:
@@ -7551,10 +7918,20 @@ class _Steps:
                 effects.forward(job)
             return None
         try:
-            self.perform(obj, job)
+            self.run_stored(self.perform, obj, job)
         except _NeighbourOutage as outage:
             return outage
         return None
+
+    def run_stored(self, how: Callable[[_Object, _Job], object], obj: _Object, job: _Job) -> None:
+        """Performs or delivers a stored job, unless that is known to kill the process."""
+        if job.seq not in self.suspects.deaths or not (verdict := self.suspects.verdict(job)):
+            self.suspects.run(job, how, obj, job)
+        elif obj.number is None:  # there is no object to suspend, so the message is stuck
+            raise verdict
+        else:
+            self.blame(obj, job, verdict)
+            self.suspects.clear(job.seq)
 
     def deliver(self, obj: _Object, job: _Job) -> _Dict:
         """Applies a message from outside the object, which it may have to create first, and gives the reply."""
@@ -8060,6 +8437,11 @@ class _Worker(_Host):
             self.agenda.plan(_Task("feed", feed), 0)  # the page is open already, and hears of it from its feed
         return feed
 
+    def subscribe(self, viewer: _Stream, name: str, method: str, args: list[Any], create: bool) -> None:
+        with _Interruptible(self), contextlib.nullcontext() if _here.lease else _Lease(self):
+            self.watch(name, method, args, create).add(viewer)
+            self.objects.post.add(viewer)
+
     def refresh(self, feed: _Feed) -> None:
         with _Visit(self.objects, feed.name) as obj:
             if feed.stale and not feed.ended:
@@ -8109,6 +8491,10 @@ def _refuse_ahead(path: str, ahead: float) -> None:
 class _Driver:
     """What runs a worker's agenda: a server or a sandbox. A command's worker has only this."""
 
+    def has_stale_code(self) -> bool:
+        """Whether the code on disk was refused, so that the running code's migrations must not be applied again."""
+        return False
+
     def replace_worker(self, change: Callable[[], None]) -> None:
         """Closes the worker, has its files changed, and goes on with a new one."""
         raise _BadInput("A command cannot restore the data that it is using.", 409)
@@ -8132,6 +8518,8 @@ class _Owner(_Worker):
         self.timeline: deque[Any] = deque(maxlen=500)
         self.resets = 0
         self.on_fork: Callable[[], None] = lambda: None
+        for job in self.steps.suspects.on_last_trial:  # so that it is the first task
+            self.agenda.plan(_Task(job.queue, job.seq if job.kind == "operation" else job.object), 0)
 
     @classmethod
     def start(
@@ -8188,17 +8576,21 @@ class _Owner(_Worker):
 
     def develop(self) -> None:
         """Does what only `melee dev` does: it keeps a timeline, and takes a backup before a migration."""
+        self.keep_timeline()
+        self.before_migration = self.backups.protect
+        self.share_clock(_Program(_Declarations()))
 
+    def keep_timeline(self) -> None:
         def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
             kind, name, method, _, at, seconds, error = event
             self.timeline.append((kind, name, method, None, at, seconds, error and _headline(error)[:500]))
 
-        self.steps.observer, self.before_migration = note, self.backups.protect
-        self.share_clock(_Program(_Declarations()))
+        self.steps.observer = note
 
     def install(self, program: _Program) -> None:
         """Switches to a program. Running steps end on the old one."""
         self.share_clock(program)
+        self.backups.forget(self.backups.unused.__contains__)
         self._prepare_shared(program)
         self.checkpointer.move_files()  # an earlier rename may have been cut short
         with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
@@ -8287,8 +8679,7 @@ class _Owner(_Worker):
 
     def close(self, *, clean: bool = True) -> None:
         """Stops, and frees the folder. Unless it is `clean`, files are left as a dead process leaves them."""
-        if self in _hosts:
-            _hosts.remove(self)
+        _delist(self)
         try:
             self.stop(clean=clean)
         finally:
@@ -8298,6 +8689,7 @@ class _Owner(_Worker):
         if self.closed:
             return
         self.closed = why
+        self.steps.suspects.close()
         with contextlib.ExitStack() as rest:  # a Ctrl-C in a long checkpoint must still close the files
             rest.callback(_python_clocks.leave, self.clock)
             rest.callback(self.store.close, clean=clean)
@@ -8322,6 +8714,7 @@ class _Owner(_Worker):
             lease.cut = ("WorkerError", self.closed)
         _never_free(self)
         self.leases = set()
+        self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.shared.forked()
         self.folder.release()
@@ -8504,7 +8897,12 @@ class _Operations:
             at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, "restored" in job.body
             if job.body["begun"] or (at_most_once and is_restored):
                 self._outcomes[seq] = ("unknown", None)
+                self.steps.suspects.clear(seq)
                 return job
+            if verdict := self.steps.suspects.verdict(job):
+                self._suspend(obj, job, verdict)
+                self.steps.suspects.clear(seq)
+                return None
             if is_restored and worker.sandboxed and job.body["operation"] not in self.stubs:
                 return None  # a test must not act on the world for real users' data
             run = {"begun": at_most_once, "run": worker.run_id}
@@ -8518,7 +8916,8 @@ class _Operations:
         """Notes the outcome of a run, unless a seed has that lost as a crash would. `_begin` then decides anew."""
         liberty, title = self.steps.liberty, f"operation {job.body['operation']} of {job.object}"
         if not (liberty and job.body["begun"] and liberty(f"{title} never ran, and gave UNKNOWN")):
-            outcome, effect = self._attempt(job), "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
+            outcome = self.steps.suspects.run(job, self._attempt, job)
+            effect = "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
             if not (liberty and outcome[0] == "result" and liberty(f"{title} {effect}")):
                 self._outcomes[seq] = outcome
                 return
@@ -8755,7 +9154,7 @@ class _Runner:
                         return
                     for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
                         self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
-                        self.steps.deliver(obj, job)
+                        self.steps.run_stored(self.steps.deliver, obj, job)
                     if time.monotonic() > until:
                         break
         if has_more:
@@ -8764,7 +9163,7 @@ class _Runner:
     def _retry_timer(self, seq: int) -> None:
         with _visit_for(self.worker, seq) as (obj, job):
             if obj and job and not obj.suspension and not self.steps.is_orphan(obj):
-                self.steps.perform(obj, job)
+                self.steps.run_stored(self.steps.perform, obj, job)
 
     def _refresh(self, feed: _Feed) -> None:
         with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
@@ -9074,6 +9473,33 @@ def _suspension_facts(store: _StoreView, name: str, suspension: str) -> _Dict:
     return {"class": class_name, "id": id, **json.loads(suspension), "waiting": [sender for (sender,) in senders]}
 
 
+_LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
+_TROUBLES = (
+    ("failing", "Objects with a failing timer", "objects"),
+    ("suspended", "Suspended objects", "suspended"),
+    ("stuck", "Objects with a stuck message", "objects"),
+)
+
+
+def _lateness(worker: _Owner) -> float:
+    """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
+    sql = f"""SELECT min(iif(due > {_AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
+        WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
+        AND (?3 IS NULL OR substr(object, 1, instr(object, '/') - 1) IN (SELECT value FROM json_each(?3)))"""
+    now, classes = worker.now(), None if worker.program.blank else _dumps(list(worker.program.classes))
+    [(oldest,)] = worker.store.scan(sql, now, _dumps(worker.steps.suspects.running()), classes)
+    return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
+
+
+def _size_of(folder: str, but: str = "") -> int:
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                size += 0 if entry.name == but else _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
 class _Check:
     """Tries a program on the stored objects, in a worker whose store is a snapshot and so takes no commit."""
 
@@ -9312,6 +9738,33 @@ class Operator:
         return found
 
     @_operator_call
+    def status(self) -> _Dict:
+        """The numbers that say how the app is doing, with a sentence for each `trouble`."""
+        worker, consumers = self._worker, self.consumers()
+        troubled = f"SELECT {_STATUS}, count(*) FROM ({_TROUBLED}) GROUP BY 1"  # one that is "ok" has a stuck message
+        counts = dict(worker.store.scan(troubled))
+        found: _Dict = {
+            "objects": worker.store.scan("SELECT count(*) FROM objects")[0][0],
+            "failing": counts.get("failing", 0),
+            "suspended": counts.get("suspended", 0),
+            "stuck": counts.get("ok", 0),
+            "late": _lateness(worker),
+            "consumers": consumers,
+            "bytes": _size_of(worker.folder.path, but="backups"),
+        }
+        trouble = [
+            f"{what}: {found[name]:,}. See `melee {command}`." for name, what, command in _TROUBLES if found[name]
+        ]
+        trouble += [f"Due work has waited for {_span_text(found['late'])}."] * (found["late"] > _LATE_SECONDS)
+        for each in consumers:
+            is_late = (
+                each["status"] == "ok" and each["unread"] and worker.now() - each["oldest_unread_at"] > _LATE_SECONDS
+            )
+            if is_late or each["status"] in ("failing", "waiting"):
+                trouble.append(f"The consumer {each['name']} is {'late' if is_late else each['status']}.")
+        return found | {"trouble": trouble}
+
+    @_operator_call
     def _overview(self) -> _Dict:
         """The classes, the routes and the latest steps."""
         worker = self._worker
@@ -9501,6 +9954,8 @@ class Operator:
         files = worker.folder.object_paths(class_name) if has_own_folder else []
         with worker.checkpointer.deleting():
             count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
+        if built := worker.program.classes.get(cls or ""):
+            worker.backups.forget(lambda version: version.startswith(_versions_of(built.schema)))
         if cls is None:
             worker.clock.ahead = 0
             worker.share_clock(worker.program)
@@ -9508,7 +9963,7 @@ class Operator:
             worker.backups.prune(kept=0)
         if cls is None and worker.shared.exists():
             with worker.checkpointer.deleting():
-                worker.shared.empty()
+                worker.shared.empty(migrate=not worker.driver.has_stale_code())
         worker.resets += 1
         return {"deleted": count}
 
@@ -9799,7 +10254,8 @@ class Request:
 
     error: BaseException | None = None
     """For an `@app.error` handler, what was raised."""
-    _peer = "127.0.0.1"
+    client: str = "127.0.0.1"
+    """The address of the peer, which behind a proxy is the proxy's."""
     _keep_alive = True
     _route: Sequence[tuple[str, str]] = ()  # the path's parameters
     _declared: tuple[str, int] | None = None  # where its route is
@@ -10993,9 +11449,15 @@ class _ClientExchange:
 
 
 # ==== The remote host =================================================================================================
-# The operator's table over HTTP, from both ends: POST /_melee/NAME, with the arguments as a JSON object and
-# the owner's token. A call that may have run is never sent again.
+# The operator's table from another process. Any client can POST /_melee/NAME, with the arguments as a JSON object and
+# the owner's token. melee's own clients upgrade a connection to a *line*, which costs a third as much for each call.
+#
+# On a line, each question is one line of JSON, and so is its answer. A host that stops says goodbye on each line, which
+# tells the client that whatever it asked last was not begun. A call that may have run is never sent again.
 
+_LINE_PATH, _GOODBYE = "/_melee/line", b"null\n"
+_SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
+_HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 _ANSWER_STATUS = {
     "Resumed": 200,
     "Discarded": 200,
@@ -11010,7 +11472,7 @@ _CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
 }
 
 
-def _serve_call(worker: _Owner, name: str, request: Request) -> Response:
+def _serve_call(run: Callable[[str, _Dict], Any], name: str, request: Request) -> Response:
     try:
         if name not in _CALLS:
             raise _BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(_CALLS))}.", 404)
@@ -11019,7 +11481,7 @@ def _serve_call(worker: _Owner, name: str, request: Request) -> Response:
         arguments = _parse_json(request.body or b"{}", "The body", _MAX_NESTING + 3)
         if not isinstance(arguments, dict):
             raise _BadInput(f"The body is a JSON object of the arguments of {name}.")
-        result = _CALLS[name](Operator(lambda: worker), **arguments)
+        result = run(name, arguments)
     except Exception as error:
         return _error_reply(error)
     status = _ANSWER_STATUS[result["answer"]] if name in ("resume", "discard") else 200
@@ -11027,26 +11489,53 @@ def _serve_call(worker: _Owner, name: str, request: Request) -> Response:
     return Response(_dumps(result).encode(), status, {"content-type": "application/json"})
 
 
-def _error_reply(error: BaseException) -> Response:
+def _error_facts(error: BaseException) -> tuple[_Dict, int]:
+    """An error as JSON, and its status."""
     known = error if isinstance(error, Error) else cast(Error, _as_remote(error))
     arguments = [_reason(known) if isinstance(known, Reject) else str(known)]
     if isinstance(known, RemoteError):
         arguments = [known.remote_class, known.message, known.traceback]
     kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
-    reply = {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}
-    return Response(reply, known.status, {"melee-error": "true"})
+    return {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}, known.status
+
+
+def _error_reply(error: BaseException) -> Response:
+    return Response(*_error_facts(error), {"melee-error": "true"})
+
+
+def _receive_lines(sock: socket.socket) -> bytes:
+    """Whole lines, or nothing if the other end has gone."""
+    parts = [sock.recv(2**16)]
+    while parts[-1] and not parts[-1].endswith(b"\n"):
+        parts.append(sock.recv(2**20))
+    return b"".join(parts) if parts[-1] else b""
+
+
+def _is_readable(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _shut(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
 
 
 class _Remote(_Host):
-    """Stands in for the worker that owns a data folder."""
+    """Stands in for the worker that owns a data folder. A thread owns the line that it has popped from `_idle`."""
 
     def __init__(self, folder: _Folder, program: _Program) -> None:
         super().__init__(lambda: _python_clocks.real_time() + self._ahead())
         self.folder, self.program = folder, program
         self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
         self.shared = _SharedDatabase(self, folder)
-        self.shared.schema = program.schema
-        self._idle: list[tuple[socket.socket, _Dict, float]] = []
+        owner = folder.owner() or {}
+        if owner.get("role") != "melee dev" or "port" not in owner:  # which holds drafts back, and backs up first
+            self.shared.schema = program.schema
+        self.expects_host = False  # whether a call is to wait for one, as during a handover
+        self._idle: list[tuple[socket.socket, _Dict]] = []  # each with the owner that it leads to
+        self._watching: set[socket.socket] = set()
 
     def _ahead(self) -> float:
         """How far `melee dev` has moved its clock."""
@@ -11069,75 +11558,126 @@ class _Remote(_Host):
     def query(self, class_name: str, question: _Dict) -> Any:
         return self.ask("query", {"cls": class_name, "question": question})
 
-    def ask(self, name: str, arguments: _Dict) -> Any:
-        body = _encode(arguments).encode()
-        connection, owner = self._connect()
-        headers = {"Host": "localhost", "Authorization": f"Bearer {owner['token']}"}
-        exchange = _ClientExchange("POST", f"/_melee/{name}", headers, body)
-        try:
-            patience = owner["timeout"] + 10 if name in ("call", "send") else None
-            if connection.gettimeout() != patience:
-                connection.settimeout(patience)
-            connection.sendall(exchange.sent)
-            while not exchange.receive(connection.recv(2**16)):
-                pass
-        except BaseException as error:
-            connection.close()
-            if not isinstance(error, OSError | h11.ProtocolError):
-                raise
-            raise _Outage(
-                "WorkerError", "The worker went away before it answered. The call may or may not have run."
-            ) from error
-        self._idle.append((connection, owner, time.monotonic()))
-        answer, reply = b"".join(exchange.parts), _Headers.received(exchange.pairs)
-        if reply.get("content-type") != "application/json":
-            kind = {504: "Timeout"}.get(exchange.status, "WorkerError")
-            raise _Outage(kind, f"The worker answered {exchange.status}: {answer.decode(errors='replace').strip()}")
-        if "melee-error" not in reply:
-            return json.loads(answer)
-        failure = json.loads(answer)
-        remote = _CROSSING_ERRORS.get(failure["error"], Error)(*failure["args"])
-        remote.status = exchange.status
-        raise remote
+    def ask(self, name: str, arguments: _Dict, *, waits: bool = True) -> Any:
+        sock, owner, answer, rest = self._exchange(name, arguments, waits)
+        # After an outage, the thread at the other end may be stuck.
+        if rest or answer.get("error") == "Outage" or len(self._idle) >= 64 or self.closed:
+            sock.close()
+        else:
+            self._idle.append((sock, owner))
+        return self._unwrap(answer)
 
-    def _connect(self) -> tuple[socket.socket, _Dict]:
-        """A kept connection that is still good, or else a new one to whoever owns the folder now."""
+    @staticmethod
+    def _unwrap(answer: _Dict) -> Any:
+        if "error" not in answer:
+            return answer["result"]
+        error = _CROSSING_ERRORS.get(answer["error"], Error)(*answer["args"])
+        error.status = answer["status"]
+        raise error
+
+    def _exchange(self, name: str, arguments: _Dict, waits: bool) -> tuple[socket.socket, _Dict, _Dict, bytes]:
+        """Asks until a host takes the question. Gives the line, its owner, the answer, and what came after that."""
+        question, started = f"{_encode([name, arguments])}\n".encode(), time.monotonic()
+        while True:
+            sock, owner = self._line(started, waits)
+            received = _GOODBYE  # which stands if the sending fails, since the host needs the very last byte
+            try:
+                patience = owner["timeout"] + 10 if name in ("call", "send", "yield", "inspector") else None
+                if sock.gettimeout() != patience:
+                    sock.settimeout(patience)
+                with contextlib.suppress(OSError):
+                    sock.sendall(question)
+                    received = b""
+                    received = _receive_lines(sock)
+            except BaseException:
+                sock.close()
+                raise
+            if received and received != _GOODBYE:
+                answer, _, rest = received.partition(b"\n")
+                return sock, owner, _loads(answer.decode())[0], rest
+            sock.close()
+            if not received:
+                raise _Outage(
+                    "WorkerError", "The worker went away before it answered. The call may or may not have run."
+                )
+
+    def _line(self, started: float, waits: bool) -> tuple[socket.socket, _Dict]:
+        """A kept line that is still good, or else a new one to whoever hosts the objects now, or next."""
         with contextlib.suppress(IndexError):
-            while True:
-                connection, owner, used = self._idle.pop()
-                closing = select.poll()
-                closing.register(connection, select.POLLIN)
-                if time.monotonic() - used < _KEEP_ALIVE_SECONDS / 3 and not closing.poll(0):
-                    return connection, owner
-                connection.close()
-        deadline = time.monotonic() + 10
-        while (found := self.folder.owner()) and "port" not in found and time.monotonic() < deadline:
-            time.sleep(0.01)  # it is starting
-        if not found or "port" not in found:
-            raise _Outage("WorkerError", f"No worker owns {self.folder.path}. Start one with `melee worker`.")
-        try:
-            connection = socket.create_connection((found["host"], found["port"]), 10)
-        except OSError as error:
-            raise _Outage("WorkerError", f"The worker (pid {found['pid']}) cannot be reached: {error}.") from error
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection, found
+            while _is_readable((line := self._idle.pop())[0]):
+                line[0].close()
+            return line
+        last_seen = time.monotonic() if self.expects_host else -math.inf
+        while not self.closed:
+            problem = self._why_no_host()
+            if owner := self.folder.owner():
+                last_seen, problem = time.monotonic(), f"{_describe_owner(owner)} owns the data, and takes no calls."
+                with contextlib.suppress(OSError):  # it is starting or stopping
+                    if "port" in owner:
+                        return self._dial(owner), owner
+            if not waits or time.monotonic() > min(last_seen + _HANDOVER_SECONDS, started + 3 * _HANDOVER_SECONDS):
+                raise _Outage("WorkerError", problem)
+            time.sleep(0.01)
+        raise _Outage("WorkerError", self.closed)
+
+    def _why_no_host(self) -> str:
+        return f"No worker owns {self.folder.path}. Start one with `melee worker`."
+
+    def _dial(self, owner: _Dict) -> socket.socket:
+        headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
+        request = _ClientExchange("GET", _LINE_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.sendall(request)
+            if (reply := sock.recv(2**16)).startswith(b"HTTP/1.1 404"):
+                raise _Outage("WorkerError", f"{_describe_owner(owner)} runs an earlier melee. Restart it.")
+            if reply != _SWITCHED:
+                raise ConnectionRefusedError
+            undo.pop_all()
+        self.expects_host = self.folder.last_host()["is_embedded"]
+        return sock
+
+    def subscribe(self, viewer: _Stream, name: str, method: str, args: list[Any], create: bool) -> None:
+        arguments = {"name": name, "method": method, "args": args, "create": create}
+        sock, _, answer, rest = self._exchange("watch", arguments, waits=True)
+
+        def follow(received: bytes) -> None:
+            with sock, contextlib.suppress(OSError):
+                while received := received or _receive_lines(sock):
+                    for result, close in filter(None, map(json.loads, received.splitlines())):
+                        viewer.deliver([_Outgoing(result)] * bool(result) + ([_Close(*close)] if close else []))
+                    received = b""
+            self._watching.discard(sock)
+            viewer.deliver([_Close(1001)])
+
+        if "error" in answer:
+            sock.close()
+            self._unwrap(answer)
+        self._watching.add(sock)
+        viewer.when_closed(functools.partial(_shut, sock, socket.SHUT_RDWR))
+        threading.Thread(target=follow, args=(rest,), name="melee watch", daemon=True).start()
 
     def close(self) -> None:
-        if self in _hosts:
-            _hosts.remove(self)
+        _delist(self)
+        self.closed = "The app has been closed."
+        for sock in self._watching.copy():
+            _shut(sock, socket.SHUT_RDWR)
         self._hang_up()
         self.shared.close()
 
     def _hang_up(self) -> None:
         idle, self._idle = self._idle, []
-        for connection, _, _ in idle:
-            connection.close()
+        for sock, _ in idle:
+            sock.close()
 
     def mend_interrupt(self) -> None:
         super().mend_interrupt()
         self.shared.mend_interrupt()
 
     def forked(self) -> None:
+        while self._watching:
+            self._watching.pop().close()
         self._hang_up()
         self.shared.forked()
 
@@ -11210,11 +11750,11 @@ _PARTS = """
   <input type="hidden" name="back" value="{{ back }}">{% endmacro %}
 {% macro clock(time, ahead, back) %}<section id="clock" class="{{ 'ahead' if ahead else '' }}" data-live>
   <span id="time"><b>{{ time }}</b> {% if ahead %}<b class="timer">{{ ahead }} ahead</b>
-  {% else %}<span class="dim">real time</span>{% endif %}</span><div id="moves">{{ travel(back) }}
-  {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
-  <button name="advance" value="{{ when }}">{{ label }}</button>{% endfor %}</form>
+  {% else %}<span class="dim">real time</span>{% endif %}</span><div id="moves">
   {% if ahead %}{{ travel(back, "Go back to the real time, and the data of then?") }}
-  <button id="rewind" name="rewind" value="yes">Rewind</button></form>{% endif %}</div></section>{% endmacro %}
+  <button id="rewind" name="rewind" value="yes">Rewind</button></form>{% endif %}{{ travel(back) }}
+  {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
+  <button name="advance" value="{{ when }}">{{ label }}</button>{% endfor %}</form></div></section>{% endmacro %}
 {% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
   {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
   {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
@@ -11548,22 +12088,8 @@ class _Inspector:
 # ==== The front door ==================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
-_UNTIMED = {
-    f"/_melee/{name}"
-    for name in (
-        "check",
-        "reindex",
-        "reset",
-        "expire",
-        "prune",
-        "backup",
-        "restore",
-        "rewind",
-        "advance",
-        "advance_a_stretch",
-        "time",
-    )
-}
+_LONG_CALLS = "check reindex reset expire prune backup restore rewind advance advance_a_stretch time"
+_UNTIMED = {f"/_melee/{name}" for name in _LONG_CALLS.split()}  # a request's timeout does not apply to them
 _NEED_CODE = ("call", "send", "fire", "fire_timer", "resume", "discard", "reindex", "check", "forget")
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
@@ -11590,32 +12116,37 @@ class _Front:
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.version = os.urandom(4).hex()  # of what open pages show
+        self.has_inspector = mode == "dev"
+        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # what one `app.open()` may ask of another
+        self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: _Owner) -> None:
         self.worker = worker
         self.site = _Site(worker, self._is_developer, _error_page)
 
     def max_body(self, request: Request) -> int:
-        return 2 * _MAX_VALUE if self._has_token(request) else self.worker.program.app.max_body
+        return 2 * _MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
 
-    def _has_token(self, request: Request) -> bool:
+    def has_token(self, request: Request) -> bool:
         given = request.headers.get("authorization")
         return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
 
     def _is_developer(self, request: Request) -> bool:
-        """Whether it is someone at this machine under `melee dev`, and not a tunnel or a proxy."""
-        peer = f"[{request._peer}]" if ":" in request._peer else request._peer
+        """Whether it is someone at this machine, where there is an inspector, and not a tunnel or a proxy."""
+        peer = f"[{request.client}]" if ":" in request.client else request.client
         return (
-            self.mode == "dev"
+            self.has_inspector
             and _host_kind(peer, self.allowed)
             == _host_kind(request.headers.get("host", ""), self.allowed)
             == "loopback"
             and not any(map(_FORWARDING.fullmatch, request.headers))
         )
 
-    def is_timed(self, request: Request) -> bool:
-        """Whether the request's timeout applies. An operator's call over all objects may take longer."""
-        return request.path not in _UNTIMED
+    def run_call(self, name: str, arguments: _Dict) -> Any:
+        """One of the operator's calls, for a bearer of the token."""
+        if self.fault and name in _NEED_CODE:
+            raise BuildError(self.fault.faults)
+        return (self.hosts_calls.get(name) or _CALLS[name])(self._operator, **arguments)
 
     def respond(self, request: Request) -> Response:
         host = dict.get(request.headers, "host", "localhost")
@@ -11643,11 +12174,9 @@ class _Front:
 
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
-        if self._has_token(request):
-            if self.fault and name in _NEED_CODE:
-                return _error_reply(self.fault)
-            return _serve_call(self.worker, name, request)
-        if name in _CALLS:
+        if self.has_token(request):
+            return _serve_call(self.run_call, name, request)
+        if name in _CALLS or request.path == _LINE_PATH:
             return _plain(
                 401, "This needs the token in the data folder, as a bearer token.", **{"www-authenticate": "Bearer"}
             )
@@ -11656,7 +12185,7 @@ class _Front:
         if name == "version":
             return Response(self.version, headers={"cache-control": "no-store"})
         try:
-            return _Inspector(Operator(lambda: self.worker), self.fault).respond(request)
+            return _Inspector(self._operator, self.fault).respond(request)
         except Exception as error:
             return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _error_page(request, error)
 
@@ -11912,24 +12441,48 @@ class _Deadlines:
 # One line for each request, firing and log record. Users' text cannot steer the terminal.
 
 
+@functools.lru_cache(maxsize=1)
+def _iso_second(second: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
 class _Console(logging.Handler):
     """The terminal. A thread of its own writes the lines, so that a slow terminal delays no request."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, *, is_log: bool = False) -> None:
         super().__init__()
+        self._is_dated = is_log and not stream.isatty()
+        self._is_bypassed = False  # whether the app's own handlers take the lines
         self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)
         self._pending, self._writing = threading.Event(), threading.Lock()
         threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
 
+    def take_records(self, *, unless_configured: bool = False) -> None:
+        """Shows the records of our loggers, and if it is not to, hands requests to them too."""
+        loggers = _log, _Log._logger
+        for logger in loggers:
+            logger.disabled = False  # `dictConfig` by default silences all that it does not name
+        self._is_bypassed = unless_configured and _log.hasHandlers()
+        if not self._is_bypassed:
+            _log.handlers, _log.propagate = [self], False
+            _log.setLevel(_log.level or logging.INFO)
+
     def say(self, line: str, colour: int = 0) -> None:
+        if self._is_dated:
+            second, fraction = divmod(time.time(), 1)
+            stamp = f"{_iso_second(second)}.{int(fraction * 1000):03}Z "
+            line = stamp + line.replace("\n", f"\n{stamp}")
         self._lines.append(f"\x1b[{colour}m{line}\x1b[0m\n" if colour and self._coloured else f"{line}\n")
         if not self._pending.is_set():
             self._pending.set()
 
     def request(self, request: Request, status: int, seconds: float) -> None:
-        colour = 31 if status >= 500 else 33 if status >= 400 else 2
-        self.say(f"{request.method} {_printable(request.path[:500])} {status} {seconds * 1000:.1f} ms", colour)
+        line = f"{request.method} {_printable(request.path[:500])} {status} {seconds * 1000:.1f} ms"
+        if self._is_bypassed:
+            _log.info("%s", line)
+        else:
+            self.say(line, 31 if status >= 500 else 33 if status >= 400 else 2)
 
     def emit(self, record: logging.LogRecord) -> None:
         first, *rest = (record.getMessage() if not record.exc_info else self.format(record)).split("\n")
@@ -11951,6 +12504,106 @@ class _Console(logging.Handler):
                     terminal.write(text.encode(errors="backslashreplace"))
             finally:
                 self._writing.release()
+
+
+# ==== Lines ===========================================================================================================
+# The host's end of a line. A thread of its own reads each question and answers it, which spares two changes of thread.
+
+
+class _Line:
+    """`_answered` is taken by whoever answers the present question: the line's thread, or the one that cuts it off."""
+
+    def __init__(self, lines: _Lines, sock: socket.socket) -> None:
+        self._lines, self.sock = lines, sock
+
+    def serve(self) -> None:
+        with self.sock, contextlib.suppress(OSError):
+            try:
+                self.sock.setblocking(True)
+                self.sock.sendall(_SWITCHED)
+                while question := _receive_lines(self.sock):
+                    self._lines.is_open.wait()
+                    if self._lines.is_closing:
+                        break
+                    if not self._answer(*_loads(question.decode())[0]):
+                        return
+                self.sock.sendall(_GOODBYE)
+            finally:
+                self._lines.open.discard(self)
+
+    def _answer(self, name: str, arguments: _Dict) -> bool:
+        """Says whether the line is fit for another question."""
+        front, viewer, self._answered = self._lines.front, _Subscriber() if name == "watch" else None, threading.Lock()
+        patience = None if f"/_melee/{name}" in _UNTIMED else self._lines.timeout()
+        with _Lease(front.worker, patience, self._cut_off) as lease:
+            try:
+                try:
+                    result = None if viewer else front.run_call(name, arguments)
+                    if viewer:
+                        front.worker.subscribe(viewer, **arguments)
+                finally:
+                    lease.check()
+                    lease.sync()
+                answer = _dumps({"result": result})
+            except BaseException as error:
+                answer, viewer = self._describe(error), None
+        if is_first := self._answered.acquire(False):
+            self.sock.sendall(f"{answer}\n".encode())
+        if viewer:
+            self._relay(viewer)
+        return is_first and not viewer
+
+    @staticmethod
+    def _describe(error: BaseException) -> str:
+        facts, status = _error_facts(error)
+        return _dumps(facts | {"status": status})
+
+    def _cut_off(self, error: _Outage) -> None:
+        if self._answered.acquire(False):
+            self._lines.open.discard(self)
+            with contextlib.suppress(OSError):
+                self.sock.sendall(f"{self._describe(error)}\n".encode())
+
+    def _relay(self, viewer: _Subscriber) -> None:
+        """Passes a watched method's results on, until either end leaves."""
+        self._lines.watching.add(self)
+        try:
+            while not _is_readable(self.sock):
+                viewer.wait(1)
+                if any(news := viewer.take()):
+                    self.sock.sendall(f"{_dumps(news)}\n".encode())
+                if news[1]:
+                    return
+        finally:
+            viewer.drop()
+            self._lines.watching.discard(self)
+
+
+class _Lines:
+    """The open lines of a server. Each set has one operation at a time done to it, or is copied first."""
+
+    def __init__(self, front: _Front, is_open: threading.Event, timeout: Callable[[], float]) -> None:
+        self.front, self.is_open, self.timeout = front, is_open, timeout
+        self.open: set[_Line] = set()
+        self.watching: set[_Line] = set()
+        self.is_closing = False
+
+    def add(self, sock: socket.socket) -> None:
+        self.open.add(line := _Line(self, sock))
+        try:
+            threading.Thread(target=line.serve, name="melee line", daemon=True).start()
+        except RuntimeError:  # the system has no more threads, so the client tries again
+            self.open.discard(line)
+            sock.close()
+
+    def are_busy(self) -> bool:
+        return bool(self.open.copy() - self.watching.copy())
+
+    def close(self) -> None:
+        """Has each line say goodbye, after the answer that it is working on."""
+        self.is_closing = True
+        for line in self.open.copy():
+            _shut(line.sock, socket.SHUT_RD)
 
 
 # ==== Connections =====================================================================================================
@@ -12011,8 +12664,9 @@ class _Exchange:
         server = self.connection.server
         if not server.is_open.is_set():
             server.is_open.wait()
-        patience = server.timeout if server.front.is_timed(self.request) else None
+        patience = None if self.request.path in _UNTIMED else server.timeout
         self.lease = lease = _Lease(server.worker, patience, self.fail)
+        lease.request = self.request
         try:
             with lease:
                 response = server.front.respond(self.request)
@@ -12042,7 +12696,7 @@ class _Exchange:
         if not self.answered.locked():
             request, front = self.request, self.connection.server.front
             _log.error("%s %s: %s", request.method, request.path, _headline(error))
-            if front._has_token(request):
+            if front.has_token(request):
                 return self.answer(_error_reply(error))
             status = error.status if isinstance(error, Error) else 500
             self.answer(_plain(status, "The request took too long: Gateway Timeout." if status == 504 else ""))
@@ -12138,7 +12792,7 @@ class _Tail:
         self._heard_at = time.monotonic()
         if data:
             return self.stream.receive(data)
-        self.connection.shut(socket.SHUT_RDWR)  # which ends a wait to send
+        _shut(self.connection.sock, socket.SHUT_RDWR)  # which ends a wait to send
         self.break_off()
 
     def expire(self, moment: float) -> None:
@@ -12223,7 +12877,9 @@ class _Connection:
         except _BadInput as bad:
             return self.respond(None, _plain(bad.status, str(bad)))
         if request:
-            self.state, request._peer = "answering", self.peer
+            if request.path == _LINE_PATH and self.server.front.has_token(request):
+                return self.server.lines.add(self._release())
+            self.state, request.client = "answering", self.peer
             if reader.unread:
                 self._pause()
             self.server.pool.tasks.append(_Exchange(self, request).run)
@@ -12253,17 +12909,22 @@ class _Connection:
                 self._read(b"")
                 self.server.pool.kick()
 
-    def close(self) -> None:
+    def _release(self) -> socket.socket:
         self.server.connections.remove(self)
         if not self.paused:
             self.server.selector.unregister(self.sock)
-        self.sock.close()
+        return self.sock
+
+    def close(self) -> None:
+        self._release().close()
         if self._tail:
             self._tail.break_off()
             self._tail = None
 
     def respond(self, request: Request | None, response: Response) -> None:
         """Sends a response, from any thread."""
+        if request and self.server.is_stopping:
+            request._keep_alive = False
         data, keep_alive = _serialize(request, response)
         if request and (request._stream or response._chunks is not None):
             return self._start_stream(request, response, data)
@@ -12300,15 +12961,11 @@ class _Connection:
 
     def finish(self, keep_alive: bool) -> None:
         if not keep_alive:
-            self.shut(socket.SHUT_WR)
+            _shut(self.sock, socket.SHUT_WR)
         self.deadline = time.monotonic() + (_KEEP_ALIVE_SECONDS if keep_alive else 2)
         self.state = "reading" if keep_alive else "closing"
         if self.paused:
             self.server.soon(self.resume)
-
-    def shut(self, how: int) -> None:
-        with contextlib.suppress(OSError):
-            self.sock.shutdown(how)
 
     async def _send_rest(self, rest: memoryview, response: Response, keep_alive: bool) -> None:
         try:
@@ -12346,7 +13003,7 @@ class _Connection:
         if self.state == "answering" or self.deadline >= moment:
             return
         if self.state == "writing":
-            self.shut(socket.SHUT_RDWR)
+            _shut(self.sock, socket.SHUT_RDWR)
         elif self.state == "reading" and self.reader.is_midway:
             self.respond(None, _plain(408, "The request did not arrive in time."))
         else:
@@ -12384,6 +13041,8 @@ class _Switchboard:
         self.connections: set[_Connection] = set()
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
+        self.lines = _Lines(front, self.is_open, lambda: self.timeout)
+        self.is_stopping = False  # whether it takes no more requests
 
     @property
     def worker(self) -> _Owner:
@@ -12526,9 +13185,15 @@ class _Server(_Switchboard, _Driver):
         port: int,
         timeout: float | None = None,
         console: _Console | None = None,
+        *,
+        is_embedded: bool = False,
     ) -> None:
         super().__init__(front, console)
-        self._timeout = timeout
+        self._timeout, self._is_embedded = timeout, is_embedded
+        self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
+        self.drains = is_embedded  # whether its stop also waits for the work that is due, as a script needs
+        self.on_leaving: Callable[[], None] = lambda: None  # just before it turns calls away
+        self._horizon = math.inf  # the latest due time of a task that is still to be started
         self.is_stopped = False
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
         self._is_held = False  # whether an advance or a restore has the agenda to itself
@@ -12539,7 +13204,7 @@ class _Server(_Switchboard, _Driver):
         self.restarting = False  # whether the stop is for a restart, and so must cut nothing short
         self.lost: str | None = None
         self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
-        self._wake_at, self._awaiting, self._blocked, self._stopping = 0.0, 0, 0, False
+        self._wake_at, self._awaiting, self._blocked = 0.0, 0, 0
         with contextlib.ExitStack() as undo:
             undo.callback(self.worker.close)
             self.listeners = _listen(host, port)
@@ -12598,12 +13263,11 @@ class _Server(_Switchboard, _Driver):
             self.soon(self.on_lost)
             raise
         new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
-        if self.front.mode == "dev":
-            new.develop()
+        if self.front.has_inspector:
+            new.develop() if self.front.mode == "dev" else new.keep_timeline()
         self._drive(new)
         self.front.serve_from(new)
         new.checkpointer.start()
-        _hosts[_hosts.index(old)] = new
         try:
             if self.front.fault:  # the running code is not that on disk, and its migrations must not run again
                 new.resets += 1
@@ -12612,6 +13276,8 @@ class _Server(_Switchboard, _Driver):
         except Error as error:
             self.front.fault = error if isinstance(error, BuildError) else BuildError([_Fault("app.py", 1, str(error))])
             _log.error("The code does not run on the restored data.\n%s", self.front.fault)
+        finally:
+            _hosts[_hosts.index(old)] = new  # only now, since this process's threads would find it without classes
         self.front.version = os.urandom(4).hex()
 
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
@@ -12631,14 +13297,18 @@ class _Server(_Switchboard, _Driver):
             after.callback(self._show_clock)
             worker.share_clock(worker.program, is_moving=True)
             _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            self._slow = worker.agenda.running.copy()
-            if worker.backups.keep_way_back("advance", ["rewind"]):
+            self._slow = (already_slow := worker.agenda.running.copy()).copy()
+            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
             is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
         if is_done:
             _log.info("%s", _clock_text(worker.now(), worker.clock.ahead))
         facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
-        return facts | {"firings": counts["timer"], "operations": counts["operation"]}
+        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
+        return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
+
+    def has_stale_code(self) -> bool:
+        return bool(self.front.fault)
 
     def _refuse_broken_code(self) -> None:
         if self.front.fault:
@@ -12667,6 +13337,7 @@ class _Server(_Switchboard, _Driver):
         self.runner.retry_failures()
         self.worker.agenda.wake(0)
         _write_stubs(self.worker.folder, program)
+        self.worker.folder.record_host(program.classes, is_embedded=self._is_embedded)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -12689,10 +13360,16 @@ class _Server(_Switchboard, _Driver):
             if self.virtual:  # so that it is watching the clock before the block can move that
                 await trio.lowlevel.checkpoint()
             yield
+        except (KeyboardInterrupt, trio.Cancelled, BaseExceptionGroup):
+            self.drains = False
+            raise
         finally:
             stop.set()
-            with trio.CancelScope(shield=True):
-                await stopped.wait()
+            try:
+                with trio.CancelScope(shield=True):
+                    await stopped.wait()
+            finally:
+                self.grace = 0  # for a Ctrl-C, which no shield keeps out
         if failures:
             raise failures[0]
 
@@ -12710,7 +13387,7 @@ class _Server(_Switchboard, _Driver):
                     self._nursery.start_soon(_uninterrupted(), self._patrol)
                 self._nursery.start_soon(_uninterrupted(), self._keep_time)
                 await self._take_requests(stop)
-                self.close_listeners()
+                self._stop_taking_work()
                 await trio.to_thread.run_sync(self._wind_down, limiter=_call_limiter())
                 self._nursery.cancel_scope.cancel()
 
@@ -12732,7 +13409,7 @@ class _Server(_Switchboard, _Driver):
 
     def finish_background_work(self) -> None:
         """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
-        self._stopping = True
+        self._horizon = -math.inf
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
 
@@ -12745,25 +13422,67 @@ class _Server(_Switchboard, _Driver):
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
+        self.lines.close()
         for connection in list(self.connections):
             connection.close()
 
     def _forked(self) -> None:
         """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
-        for sock in (*self.listeners, *(connection.sock for connection in self.connections)):
+        for sock in (
+            *self.listeners,
+            *(each.sock for each in self.connections),
+            *(each.sock for each in self.lines.open),
+        ):
             sock.close()
         if hasattr(self, "pool"):
             self.pool.forked()
 
+    def _stop_taking_work(self) -> None:
+        self.is_stopping = True
+        self._horizon = self.worker.now() if self.drains and not self.virtual else -math.inf
+        self.close_listeners()
+        self.lines.close()
+        for connection in [each for each in self.connections if each.state == "reading"]:
+            connection.close()
+
     def _wind_down(self) -> None:
-        """Gives what is running half a second. The rest is rolled back, and done after the next start."""
-        self._stopping = True
-        _wait_until(lambda: not self._is_answering(), self.timeout if self.restarting else 0.5)
+        """Gives what is running its grace. The rest is rolled back, and done after the next start.
+
+        This process's own calls are taken until all else has ended, since running work may make them on any thread.
+        """
+        started, worker = time.monotonic(), self.worker
+
+        def is_over() -> bool:
+            grace = worker.program.app.grace if self.grace is None else self.grace
+            grace = self.timeout if self.restarting else min(grace, 0.5) if self.virtual else grace
+            return bool(worker.closed) or time.monotonic() - started > grace
+
+        _wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
+        self.on_leaving()
+        worker.is_leaving, self._horizon = True, -math.inf
+        _wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
+        if is_over() and (left := self._describe_work_left()):
+            more = f", and {len(left) - 10:,} more" * (len(left) > 10)
+            _log.warning("The stop did not wait any longer for %s%s.", _printable(", ".join(left[:10])), more)
         self.close_worker()
 
-    def _is_answering(self) -> bool:
-        is_writing = self.restarting and any(each.state == "writing" for each in list(self.connections))
-        return bool(self.pool.load or self.worker.leases or is_writing)
+    def _has_work_left(self) -> bool:
+        is_answering = any(each.state in ("answering", "writing") for each in list(self.connections))
+        return is_answering or self.lines.are_busy() or self.worker.agenda.has_work(self._horizon)
+
+    def _describe_work_left(self) -> list[str]:
+        worker, left = self.worker, list[str]()
+        for lease in [lease for lease in list(worker.leases) if not lease.cut]:
+            steps = [each for each in lease.transactions[:1] if not each.job]  # a job is named below
+            request = lease.request and f"{lease.request.method} {lease.request.path}"
+            left += [request] if request else [f"a call to {each.name}" for each in steps]
+        due = f"due = {_AT_ONCE} AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
+        where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
+        with contextlib.suppress(_Outage):
+            left += map(
+                _describe_job, _jobs(worker.store.run, where, _dumps(worker.steps.suspects.running()), self.drains)
+            )
+        return left
 
     def _wake(self, due: float) -> None:
         """The agenda has changed. Called from any thread."""
@@ -12776,8 +13495,12 @@ class _Server(_Switchboard, _Driver):
         """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
         most = 1 if self.virtual else _MAX_TASKS + self._blocked
         runner = self.runner
-        limit = 0 if self.front.fault or self._stopping else most + runner.operations.running
-        while not self._is_held and (task := runner.agenda.take(runner.worker.now(), limit)) is not None:
+        limit = 1 if runner.steps.suspects.on_last_trial else most + runner.operations.running
+        while not (self._is_held or self._horizon == -math.inf):
+            if not (
+                task := runner.agenda.take(min(runner.worker.now(), self._horizon), 0 if self.front.fault else limit)
+            ):
+                return
             self.pool.submit(functools.partial(runner.run, task))
 
     async def _keep_time(self) -> None:
@@ -12788,7 +13511,8 @@ class _Server(_Switchboard, _Driver):
                 self._pump()
                 self._wake_at = self.worker.agenda.next_due()
                 wait = min(self._wake_at, self.worker.agenda.next_due()) - self.worker.now()
-                wait = 1.0 if self._is_held else wait  # whoever holds the agenda wakes this as it lets go
+                if self._is_held or self._horizon < math.inf:  # whoever holds the agenda wakes this as it lets go
+                    wait = math.inf
                 await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
 
     async def _patrol(self) -> None:
@@ -12796,6 +13520,7 @@ class _Server(_Switchboard, _Driver):
         for count in itertools.count(1):
             await trio.sleep(0.1)
             deadlines.enforce(self.worker)
+            self.worker.steps.suspects.end_long_trial()
             self._blocked = sum(1 for lease in list(self.worker.leases) if lease.awaits and lease.patience is None)
             if self._blocked:  # work that waits for one slow object must not hold up the other objects
                 self._pump()
@@ -13414,6 +14139,240 @@ class _HasDeclarations(Protocol):
     _declarations: _Declarations
 
 
+# ==== Embedding =======================================================================================================
+# `app.open()`. Each process that opens a data folder is a remote host of it, and one at a time also runs the worker,
+# which is then listed ahead of the remote. The folder's lock decides which one that is:
+#
+#     the folder is free    a newcomer hosts. So does an earlier process, if it has the classes of the last host, that
+#                           host was embedded, and its own source is unchanged
+#     an embedded host      yields to a newcomer if its source has changed. Otherwise the newcomer connects
+#     any other host        the newcomer connects, and never hosts
+
+
+class _Source:
+    """The files behind this process's code, as they were when it opened its app."""
+
+    def __init__(self, program: _Program) -> None:
+        self._root, self._time = program.app.root, _python_clocks.real_time()
+        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
+        self._homes = {
+            __file__,
+            *filter(None, (getattr(home, "__file__", None) for home in homes)),
+        }  # even if installed
+        self._checksums = {path: self._checksum(path) for path in [*self._homes, *self._modules(), *self._migrations()]}
+
+    @staticmethod
+    def _modules() -> list[str]:
+        return [cast(str, module.__file__) for module in list(sys.modules.values()) if _is_users_module(module)]
+
+    def _migrations(self) -> list[str]:
+        return list(map(str, _source_files(self._root / "db", ".sql", lambda error: None))) if self._root else []
+
+    @staticmethod
+    def _checksum(path: str) -> int | None:
+        with contextlib.suppress(OSError):
+            return binascii.crc32(Path(path).read_bytes())
+        return None
+
+    def changed_file(self) -> str | None:
+        """Of a module that has been imported since, all that can be told is whether it was saved since too."""
+        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
+        added = (path for path in self._migrations() if path not in self._checksums)
+        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
+        return next(itertools.chain(changed, added, later), None)
+
+    def _is_saved_since(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.getmtime(path) > self._time
+        return False
+
+
+class _BackgroundServer:
+    """A server on a thread of its own. Trio takes over signals only on the main thread, so the program keeps them."""
+
+    def __init__(self, server: _Server) -> None:
+        self.server, self._ready = server, concurrent.futures.Future[Callable[[], None]]()
+        self._has_ended = threading.Event()  # a thread cannot be joined again after a Ctrl-C
+        threading.Thread(target=self._run, name="melee server", daemon=True).start()
+        self.begin_stop = self._ready.result()
+
+    def _run(self) -> None:
+        server = self.server
+
+        async def serve() -> None:
+            async with server.running():
+                self._ready.set_result(functools.partial(server.soon, (stop := trio.Event()).set))
+                await stop.wait()
+
+        try:
+            trio.run(serve)
+        except BaseException as error:
+            if self._ready.done():
+                raise
+            for undo in (server.selector.close, server.close_listeners, server.close_worker):
+                undo()
+            self._ready.set_exception(error)
+        finally:
+            self._has_ended.set()
+
+    def close(self) -> None:
+        self.begin_stop()
+        try:
+            self._has_ended.wait()
+        finally:  # a Ctrl-C ends the grace, but not the closing of the files
+            self.server.grace = 0
+            self._has_ended.wait()
+            self.server.close_worker()
+
+
+class _Embedding(_Remote):
+    """One process's `app.open()`. `_lock` is held to begin hosting, to change the program, and to close."""
+
+    def __init__(self, folder: _Folder, program: _Program, source: _Source, inspector: bool) -> None:
+        super().__init__(folder, program)
+        self._source, self._inspector, self._lock = source, inspector, threading.Lock()
+        self._hosting: _BackgroundServer | None = None
+        self._is_over = threading.Event()
+        self._obstacle = ""  # why this process has not taken over
+
+    @property
+    def server(self) -> _Server | None:
+        return self._hosting.server if self._hosting and not self._hosting.server.is_stopped else None
+
+    def open(self) -> None:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            _enlist(self)
+            deadline = time.monotonic() + 3 * _HANDOVER_SECONDS + self.program.app.grace
+            while not self._try_to_host() and not self._try_to_connect():
+                if time.monotonic() > deadline:
+                    owner = _describe_owner(self.folder.owner() or {})
+                    raise _Owned(f"{self.folder.path} is owned by {owner}, which does not answer.")
+                time.sleep(0.02)
+            if self.folder.last_host()["is_embedded"] or self.server:
+                self.expects_host = True
+                threading.Thread(target=self._stand_by, name="melee standby", daemon=True).start()
+            undo.pop_all()
+
+    def _try_to_host(self) -> bool:
+        try:
+            worker = _Owner.start(self.folder, self.program, "app.open()", patience=0)
+        except _Owned:
+            return False
+        server = _Server(front := _Front(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
+        front.hosts_calls = {"yield": self._yield, "inspector": lambda _: self._show_inspector(server)}
+        self._hosting = _BackgroundServer(server)
+        self._announce_inspector()
+        return True
+
+    def _try_to_connect(self) -> bool:
+        """Says whether there is a host that will stay."""
+        if "port" not in (owner := self.folder.owner() or {}):
+            return False
+        host = self.folder.last_host()
+        try:
+            if owner["role"] == "app.open()" and not self._source.changed_file() and self.ask("yield", {}, waits=False):
+                return False
+            if host["is_embedded"] and (lacking := sorted(self.program.classes.keys() - host["classes"])):
+                raise _Owned(
+                    f"{self.folder.path} is hosted by {_describe_owner(owner)}, "
+                    f"which has no class {', '.join(lacking)}. "
+                    "Give both programs the same classes, stop that one, or use another folder with data=."
+                )
+            self._announce_inspector()
+        except _Outage:  # it is on its way out
+            return False
+        return True
+
+    def _yield(self, _: Operator) -> bool:
+        """What a newcomer asks the host."""
+        with self._lock:
+            if (path := self._source.changed_file()) and self._hosting and (server := self.server):
+                _log.info("%s has changed, so a newer process takes over the objects.", _printable(path))
+                server.drains, server.on_leaving = False, lambda: _delist(server.worker)
+                self._hosting.begin_stop()
+        return bool(path)
+
+    @staticmethod
+    def _show_inspector(server: _Server) -> str:
+        if not server.front.has_inspector:
+            server.front.has_inspector = True
+            server.worker.keep_timeline()
+        return server.url
+
+    def _announce_inspector(self) -> None:
+        """It is a warning, since a notebook shows nothing less."""
+        if not self._inspector:
+            return
+        owner = self.folder.owner() or {}
+        if self.server or owner.get("role") == "app.open()":
+            url = self._show_inspector(self.server) if self.server else self.ask("inspector", {}, waits=False)
+            _log.warning("The inspector is at %s/_melee", url)
+        elif owner.get("role") == "melee dev":
+            _log.warning("The inspector is at http://localhost:%s/_melee", owner.get("port"))
+        else:
+            _log.warning("%s hosts the objects, and has no inspector.", _describe_owner(owner))
+
+    def _stand_by(self) -> None:
+        pause = 0.05
+        while not self._is_over.wait(pause):
+            with self._lock:
+                try:
+                    pause = 0.05 if self.closed or self.server or self.folder.owner() else self._take_over()
+                except Exception as error:
+                    if self._obstacle != (obstacle := f"it failed to take over ({_headline(error)})"):
+                        _log_failure(error, f"This process could not take over {self.folder.path}")
+                    self._obstacle, pause = obstacle, _backoff(1)
+
+    def _take_over(self) -> float:
+        """Hosts if this process may, and gives the seconds until that is worth asking again."""
+        last = self.folder.last_host()
+        if self._hosting and self._hosting.server.lost:
+            self._obstacle = "its data folder was deleted or replaced"
+        elif not last["is_embedded"]:
+            self._obstacle = "the last host was a server of melee's own"
+        elif lacking := sorted(set(last["classes"]) - self.program.classes.keys()):
+            self._obstacle = f"it has no class {', '.join(lacking)}"
+        elif path := self._source.changed_file():
+            self._obstacle = f"{path} has changed since it started"
+        else:
+            self._try_to_host()
+            return 0.05
+        return 0.5
+
+    def _why_no_host(self) -> str:
+        if not self._obstacle:
+            return super()._why_no_host()
+        return f"No process hosts {self.folder.path}. This one does not take over, because {self._obstacle}."
+
+    def replace_program(self, program: _Program, source: _Source, inspector: bool) -> bool:
+        """If this process hosts, it goes on with new code, and so leaves no gap for another to step into."""
+        with self._lock:
+            if not (server := self.server) or server.is_stopping:
+                return False
+            server.install(program)
+            self.program, self.shared.schema, self._source, self._inspector = program, program.schema, source, inspector
+            self._announce_inspector()
+            return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_over.set()
+            hosting, self._hosting = self._hosting, None
+            super().close()
+        if hosting:
+            hosting.close()
+
+    def forked(self) -> None:
+        """The child is connected, and never hosts, since SQLite cannot follow a fork."""
+        super().forked()
+        if self._hosting:
+            _delist(self._hosting.server.worker)
+        self.folder.release()
+        self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None
+        self._obstacle = "it is a fork of the process that opened the app"
+
+
 # ==== The app =========================================================================================================
 # Collects what the user declares, and offers the ways to run it.
 
@@ -13454,6 +14413,8 @@ class _Verb:
 class App:
     """An app. Its folder and classes are the calling module's, unless `classes` lists them for embedding."""
 
+    _open: ClassVar[dict[str, App]] = {}  # those that `open` has begun in this process, by the data folder's real path
+
     def __init__(
         self,
         *,
@@ -13465,6 +14426,7 @@ class App:
         prune: bool = True,
         timeout: float | timedelta = 30,
         max_body: int = _MAX_BODY,
+        grace: float | timedelta = _GRACE_SECONDS,
     ) -> None:
         namespace = sys._getframe(1).f_globals
         home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
@@ -13472,17 +14434,18 @@ class App:
         self._declarations = declared = _Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
         declared.root = home if root or classes is None else None
         declared.namespace, declared.classes = namespace if classes is None else None, list(classes or ())
-        declared.sweep, declared.timeout = (
-            None if sweep is None else _seconds(sweep, "sweep"),
-            _seconds(timeout, "timeout"),
-        )
+        declared.sweep = None if sweep is None else _seconds(sweep, "sweep")
+        declared.timeout, declared.grace = _seconds(timeout, "timeout"), _seconds(grace, "grace")
         if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
             raise ValueError("timeout= and sweep= take a positive time. To have no sweep, use sweep=None.")
         for cls in declared.classes:
             if not _is_durable(cls):
                 raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
-        self._stop: Callable[[], None] | None = None
+        if declared.grace < 0:
+            raise ValueError(f"grace= is how long a stop waits, so it cannot be {grace}.")
+        self._remote: _Remote | None = None  # while it is open or connected
         self._opened_by = 0
+        self._source: _Source | None = None
         verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
         self.get, self.post, self.put, self.patch, self.delete = verbs
         self.db = _AppDb(lambda: cast(_Worker, self._host()).shared)
@@ -13542,71 +14505,64 @@ class App:
         """
         return Sandbox(self._declarations, start, seed=seed, patch_time=patch_time, data=data)
 
-    def open(self, data: str | Path | None = None) -> Self:
-        """Hosts the objects in this process, and fires their timers in the background, until `close`."""
+    def open(self, data: str | Path | None = None, *, inspector: bool = False) -> Self:
+        """Has the objects at hand until `close`. The first process hosts them, and the others connect to it.
+
+        It replaces another app that this process has open on the same data. The `inspector` is served on loopback.
+        """
         if _here.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
-        worker = _Owner.start(self._folder(data), _Build(self._declarations).run(), "app.open()")
-        server = _Server(_Front(worker, "worker"), "127.0.0.1", 0)
-        ready: concurrent.futures.Future[trio.Event] = concurrent.futures.Future()
-
-        async def serve() -> None:
-            async with server.running():
-                ready.set_result(stop := trio.Event())
-                await stop.wait()
-
-        def run() -> None:
-            try:
-                trio.run(serve)
-            except BaseException as error:
-                if ready.done():
-                    raise
-                for undo in (server.selector.close, server.close_listeners, worker.close):
-                    undo()
-                ready.set_exception(error)
-
-        def close() -> None:
-            server.soon(stop.set)
-            thread.join()
-            server.close_worker()
-
-        # Trio takes over signals only on the main thread, so the host program keeps its own.
-        thread = threading.Thread(target=run, name="melee server", daemon=True)
-        thread.start()
-        stop = ready.result()
-        return self._opened(close)
+        folder, program = self._folder(data), _Build(self._declarations).run()
+        source = self._source = self._source or _Source(program)
+        old = self._open.get(path := os.path.realpath(folder.path))
+        if old and isinstance(remote := old._remote, _Embedding) and remote.replace_program(program, source, inspector):
+            old._disown()
+        else:
+            if old:
+                old.close()
+            (remote := _Embedding(folder, program, source, inspector)).open()
+        self._open[path] = self
+        return self._own(remote)
 
     def connect(self, data: str | Path | None = None) -> Self:
-        """Reaches the objects of the process that owns the data folder, such as `melee worker`, until `close`."""
+        """Reaches the objects of the process that hosts them, such as `melee worker`, until `close`. It never hosts."""
         if _here.importing:
             return self
         self._refuse_second()
         remote = _Remote(self._folder(data), _Build(self._declarations).run(web=False))
         remote.folder.check_format()
         _enlist(remote)
-        return self._opened(remote.close)
+        return self._own(remote)
 
     def _refuse_second(self) -> None:
-        if self._stop and self._opened_by == os.getpid():  # a forked child may connect to its parent
+        if self._remote and self._opened_by == os.getpid():
             raise Error("This app is already open in this process. Call app.close() first.")
+        self.close()  # what a forked child has inherited
 
-    def _opened(self, stop: Callable[[], None]) -> Self:
-        self._stop, self._opened_by = stop, os.getpid()
+    def _own(self, remote: _Remote) -> Self:
+        self._remote, self._opened_by = remote, os.getpid()
         atexit.register(self.close)
         return self
 
+    def _disown(self) -> _Remote | None:
+        remote, self._remote = self._remote, None
+        atexit.unregister(self.close)
+        for path in [path for path, app in self._open.items() if app is self]:
+            del self._open[path]
+        return remote
+
     def close(self) -> None:
-        """Ends what `open` or `connect` began. It also runs as the program exits."""
-        stop, self._stop = self._stop, None
-        if stop:
-            atexit.unregister(self.close)
-            stop()
+        """Ends what `open` or `connect` began, after the `grace` for its work. It also runs as the program exits."""
+        if remote := self._disown():
+            remote.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt) and isinstance(self._remote, _Embedding) and self._remote.server:
+            self._remote.server.drains = False
         self.close()
 
     @contextlib.asynccontextmanager
@@ -13621,7 +14577,7 @@ class App:
                 _move_python_clocks(program, virtual)
                 cleanup.callback(_python_clocks.leave, virtual)
             worker = _Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
-            server = _Server(_Front(worker, mode, allow_hosts), host, port)
+            server = _Server(_Front(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker")
             server.virtual, server.passes_ctrl_c_on = virtual, True
             async with server.running():
                 yield server
@@ -13652,36 +14608,73 @@ class App:
 # Imports an app's folder afresh. A new program is built whole before it replaces the old one.
 
 
-def _load(
-    root: Path,
-    *,
-    web: bool = True,
-    follow: Callable[[Path], None] | None = None,
-    sift: Callable[[list[_Migration]], list[_Migration]] = list,
-) -> tuple[App, _Program]:
-    """Runs app.py and lib/ from source, and builds them."""
-    path = root / "app.py"
-    if not path.is_file():
-        raise Error(f"There is no app.py in {root}. Run this in an app's folder, or make one with `melee new DIR`.")
-    with _Importer(root, follow) as importer:
-        former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
-        _here.importing = True
-        try:
+class _AppModule:
+    """Where the app is: app.py in a folder, unless --app or MELEE_APP names another module, as package.module:name."""
+
+    def __init__(self, folder: Path, given: str | None = None) -> None:
+        self.folder, self.given = folder, given or os.environ.get("MELEE_APP", "")
+        module, _, self._name = (self.given or "app").partition(":")
+        self._parts = module.removesuffix(".py").removeprefix("./").replace("/", ".").split(".")
+        if not all(part.isidentifier() for part in [*self._parts, self._name or "app"]):
+            raise Error(f"--app and MELEE_APP take a module and a name, as in shop.objects:app, not {self.given!r}.")
+        self.root, self.path = folder, folder / "app.py"  # what it is imported from, and its file
+        for base in map(os.path.abspath, [str(folder), *sys.path] if self.given else []):
+            stem = Path(base, *self._parts)
+            if found := next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None):
+                self.root, self.path = Path(base) if _is_users_file(base) else folder, found
+                break
+        self.home = self.path.parent  # which by default has the app's lib/, db/, views/ and data
+
+    def load(
+        self,
+        *,
+        web: bool = True,
+        follow: Callable[[Path], None] | None = None,
+        sift: Callable[[list[_Migration]], list[_Migration]] = list,
+    ) -> tuple[App, _Program]:
+        """Runs the module and lib/ from source, and builds them."""
+        if not self.given and not self.path.is_file():
+            raise Error(
+                f"There is no app.py in {self.folder}. Run this in an app's folder, make one with `melee new DIR`, "
+                "or name the app with --app package.module:name."
+            )
+        with _Importer(self.root, follow) as importer:
+            former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
+            _here.importing = True
             try:
-                namespace = vars(importlib.import_module("app"))
-            except BaseException as error:  # the rest may have faults too, which are worth hearing of
-                fault = _import_fault(error, root, path)
-                _Build(_Declarations(root, {"__file__": str(path)}), [fault], sift).run(web=web)
+                app = self._find_app(self._import(web, sift))
+                return app, _Build(app._declarations, sift=sift).run(web=web)
+            except BaseException:
+                sys.modules.update(former)  # for the old code, which goes on running
                 raise
-            app = next((each for each in (namespace.get("app"), *namespace.values()) if isinstance(each, App)), None)
-            if app is None:
-                raise BuildError([_Fault(str(path), 1, "this file makes no app. Add: app = melee.App()")])
-            return app, _Build(app._declarations, sift=sift).run(web=web)
-        except BaseException:
-            sys.modules.update(former)  # for the old code, which goes on running
+            finally:
+                _here.importing = False
+
+    def imported_app(self) -> App:
+        """For tests, which may have imported the module already."""
+        namespace = getattr(sys.modules.get(".".join(self._parts)), "__dict__", {})
+        return self._find_app(namespace) if namespace.get("__file__") == str(self.path) else self.load()[0]
+
+    def _import(self, web: bool, sift: Callable[[list[_Migration]], list[_Migration]]) -> _Dict:
+        try:
+            return vars(importlib.import_module(module := ".".join(self._parts)))
+        except BaseException as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                raise Error(f"The app is to be {self.given}, but there is no module {error.name} here.") from None
+            fault = _import_fault(error, self.root, self.path)  # the rest may have faults too, which are worth hearing
+            _Build(_Declarations(self.home, {"__file__": str(self.path)}), [fault], sift).run(web=web)
             raise
-        finally:
-            _here.importing = False
+
+    def _find_app(self, namespace: _Dict) -> App:
+        apps = {name: value for name, value in namespace.items() if isinstance(value, App)}
+        if app := apps.get(self._name or "app") or (None if self._name else next(iter(apps.values()), None)):
+            return app
+        if "__path__" in namespace and (hidden := Path(namespace["__path__"][0]).with_suffix(".py")).is_file():
+            clash = f"Python imports the package {hidden.stem}/ in place of this file."
+            raise BuildError([_Fault(str(hidden), 1, f"{clash} Rename the file, and name it with --app NEW_NAME.")])
+        problem = f"has no App named {self._name}. It has: {', '.join(apps)}." if apps else "makes no app."
+        advice = "" if apps else f" Add: {self._name or 'app'} = melee.App()"
+        raise BuildError([_Fault(str(self.path), 1, f"this file {problem}{advice}")])
 
 
 class _Watcher:
@@ -13749,6 +14742,7 @@ class _Drafts:
 
     def __init__(self, root: Path) -> None:
         self._accepted: dict[str, _Migration] = {}  # by path: as it was at the start, or as it was last finished
+        self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
         self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
         for path in _source_files(root / "db", ".sql", lambda error: None):
             with contextlib.suppress(BuildError, _MigrationFailed):  # the build reports it
@@ -13760,9 +14754,13 @@ class _Drafts:
 
     def sift(self, migrations: list[_Migration]) -> list[_Migration]:
         """One folder's migrations, with an earlier text in place of one that is unfinished, and of those after it."""
-        known, sifted, is_held = {each.fingerprint for each in self._accepted.values()}, [], False
+        for path in [path for path in self._accepted if not os.path.exists(path)]:
+            if not (gone := self._accepted.pop(path)).is_finished:  # it may come back under another name
+                self._moved.add(gone.fingerprint)
+        sifted, is_held = [], False
         for migration in migrations:
-            path, is_new = migration.path, migration.fingerprint not in known
+            path, earlier = migration.path, self._accepted.get(migration.path)
+            is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
             if is_new and not migration.is_finished:
                 is_held = True
                 _log.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
@@ -13771,7 +14769,7 @@ class _Drafts:
                 sifted += [self._accepted[path]._replace(number=migration.number)] if path in self._accepted else []
             else:
                 self.waiting.discard(path)
-                self._accepted[path] = migration
+                self._accepted[path] = migration if migration.is_finished else earlier or migration
                 sifted.append(migration)
         return sifted
 
@@ -13786,7 +14784,8 @@ def _new_migrations(old: _Program, new: _Program) -> list[_Migration]:
 
 
 class _Reloader:
-    def __init__(self, root: Path, data: str | None) -> None:
+    def __init__(self, module: _AppModule, data: str | None) -> None:
+        self._module, root = module, module.home
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
         self._public = _Watcher(root, ["public"], "public")
         self._resets, self._retry_at, self.drafts = 0, math.inf, _Drafts(root)
@@ -13842,7 +14841,8 @@ class _Reloader:
         if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
             return []
         command = [sys.executable, "-P", os.path.abspath(__file__), "build", "--data", server.worker.folder.path]
-        options: _Dict = {"cwd": self.root, "env": self._environment, "stdin": subprocess.DEVNULL, "errors": "replace"}
+        folder, environment = self._module.folder, self._environment | {"MELEE_APP": self._module.given}
+        options: _Dict = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "errors": "replace"}
         try:
             trial = subprocess.run(command, capture_output=True, timeout=60, **options)
         except (OSError, subprocess.TimeoutExpired):
@@ -13850,7 +14850,7 @@ class _Reloader:
         if trial.returncode == 0:
             return error.faults if os.strerror(errno.EMFILE) in str(error) else []  # which a later reload gets past
         printed = re.findall(r"^(.+?):(\d+): (.*)", trial.stderr, re.MULTILINE)
-        found = [_Fault(str(self.root / path), int(line), message) for path, line, message in printed]
+        found = [_Fault(str(folder / path), int(line), message) for path, line, message in printed]
         found = [fault for fault in found if os.path.exists(fault.path) and "Warning: " not in fault.message]
         is_same = {fault[:2] for fault in found} <= {fault[:2] for fault in error.faults}
         return error.faults if is_same else found  # an error further on is hidden here by the one that is no fault
@@ -13868,12 +14868,12 @@ class _Reloader:
         """Replaces this process with the command that started it."""
         for descriptor in self._listeners:
             os.set_inheritable(descriptor, True)
-        os.chdir(self.root)
+        os.chdir(self._module.folder)
         environment = self._environment | {_INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
 
     def _import(self) -> tuple[App, _Program]:
-        warning = "app.py is still being imported. If it never ends, restart the server."
+        warning = f"{self._module.path.name} is still being imported. If it never ends, restart the server."
         stuck = threading.Timer(5, _log.warning, [warning])
         stuck.start()
         try:
@@ -13882,10 +14882,10 @@ class _Reloader:
             stuck.cancel()
 
     def load(self) -> tuple[App, _Program]:
-        return _load(self.root, follow=self.code.follow, sift=self.drafts.sift)
+        return self._module.load(follow=self.code.follow, sift=self.drafts.sift)
 
     def report(self, front: _Front, error: Exception) -> None:
-        fault = _Fault(str(self.root / "app.py"), 1, str(error))
+        fault = _Fault(str(self._module.path), 1, str(error))
         front.fault = error if isinstance(error, BuildError) else BuildError([fault])
         for each in front.fault.faults:  # the mend may be in a file elsewhere, or be a new package
             self.code.follow(self.root if "ModuleNotFoundError" in each.message else each.path)
@@ -14052,23 +15052,33 @@ class _Commands:
     """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._root, self._out = options, Path.cwd(), sys.stdout
+        self._options, self._out = options, sys.stdout
         data = options.data or os.environ.get("MELEE_DATA")
         self._data = os.path.abspath(data) if data else None  # the app may change the working folder
         self._cleanup, self._pid = contextlib.ExitStack(), os.getpid()
         self._successor: Callable[[], None] | None = None  # what replaces this process as it exits
         atexit.register(self._hand_over)
-        self._console = _Console(sys.stdout if options.command in _SERVERS else sys.stderr)
+        self._is_deployed = options.command in ("serve", "worker")
+        self._console = _Console(sys.stdout if options.command in _SERVERS else sys.stderr, is_log=self._is_deployed)
         self._cleanup.callback(self._console.flush)
-        _log.handlers, _log.propagate = [self._console], False
-        _log.setLevel(logging.INFO)
+        self._cwd = Path.cwd()
+        if not self._is_deployed:
+            self._console.take_records()
+
+    @functools.cached_property
+    def _module(self) -> _AppModule:
+        return _AppModule(self._cwd, self._options.app)
+
+    def _usual_folder(self) -> _Folder:
+        """The data folder, unless the app itself names another."""
+        return _Folder(self._data or self._module.home / ".melee")
 
     def _operator(self, *, looking: bool = False) -> Operator:
         """The owner's calls, or else those of a worker of our own, whose agenda nobody drives."""
-        folder, program = _Folder(self._data or self._root / ".melee"), _Program(_Declarations(), blank=True)
+        folder, program = self._usual_folder(), _Program(_Declarations(), blank=True)
         if not folder.owner():
             try:
-                app, program = _load(self._root, web=False)
+                app, program = self._module.load(web=False)
                 folder = app._folder(self._data)
             except Error:
                 if not looking or not folder.check_format():  # looking at data needs no code
@@ -14082,7 +15092,7 @@ class _Commands:
         deadline = time.monotonic() + 30
         while "port" not in (folder.owner() or {}):
             if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
-                program = _load(self._root, web=False)[1]
+                program = self._module.load(web=False)[1]
             try:
                 if program.blank and not looking:
                     raise _Owned(f"{folder.path} is owned by another process, which does not answer.")
@@ -14118,16 +15128,18 @@ class _Commands:
 
     def _serve(self, mode: Any) -> int:
         options, console = self._options, self._console
-        reloader = _Reloader(self._root, self._data) if mode == "dev" else None
+        reloader = _Reloader(self._module, self._data) if mode == "dev" else None
 
         def start(folder: _Folder, program: _Program) -> _Server:
+            if self._is_deployed:
+                console.take_records(unless_configured=True)
             worker = _Owner.start(folder, program, f"melee {mode}", is_dev=mode == "dev")
             front = _Front(worker, mode, options.allow_host)
             return _Server(front, options.host, options.port, options.timeout, console)
 
-        folder = _Folder(self._data or self._root / ".melee")
+        folder = self._usual_folder()
         try:
-            app, program = reloader.load() if reloader else _load(self._root)
+            app, program = reloader.load() if reloader else self._module.load()
             server = start(folder := app._folder(self._data), program)
         except BuildError as fault:
             if not reloader:
@@ -14135,9 +15147,9 @@ class _Commands:
             server = start(folder, _Program(_Declarations(), blank=True))
             reloader.report(server.front, fault)
         if reloader:
-            self._cleanup.enter_context(
-                _Importer(self._root, reloader.code.follow)
-            )  # for what routes import as they run
+            # This is for what routes import as they run.
+            self._cleanup.enter_context(_Importer(self._module.root, reloader.code.follow))
+        server.grace = 0.5 if reloader else options.grace
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
@@ -14146,10 +15158,11 @@ class _Commands:
         return 0
 
     async def _serve_until_signalled(self, server: _Server, reloader: _Reloader | None) -> None:
-        stop = trio.Event()
+        stop, signals = trio.Event(), list[int]()
 
-        def on_signal(*_: object) -> None:
-            server.restarting = False
+        def on_signal(number: int, frame: object) -> None:
+            server.restarting, server.grace = False, 0 if signals else server.grace  # a second one ends the wait
+            signals.append(number)
             server.soon(stop.set)
 
         async with server.running():
@@ -14189,7 +15202,7 @@ class _Commands:
 
     def build(self) -> int:
         """Report every fault in the app, and write the callable methods to objects.pyi."""
-        app, program = _load(self._root)
+        app, program = self._module.load()
         folder = app._folder(self._data)
         folder.prepare()
         _write_stubs(folder, program)
@@ -14212,11 +15225,11 @@ class _Commands:
 
     def _folder(self) -> _Folder:
         """The data folder. The app is asked for it only if it must be, since the way back from broken code is here."""
-        folder = _Folder(self._data or self._root / ".melee")
+        folder = self._usual_folder()
         if self._data or folder.owner():
             return folder
         try:
-            return _load(self._root, web=False)[0]._folder(None)
+            return self._module.load(web=False)[0]._folder(None)
         except Error:
             if not folder.check_format():
                 raise
@@ -14245,7 +15258,7 @@ class _Commands:
             with _claimed(folder, "melee restore"):
                 pass  # which has finished one that was killed
         _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
-        caution = "Later receipts will be gone, so a retry of a later request is applied again."
+        caution = "Later receipts will be gone, so a retry of a later melee.send is applied again."
         if not yes and not _is_confirmed(f"{caution} The present data is kept as a backup.\n{what}?"):
             raise Error(f"Nothing was changed. {caution} To go ahead, add --yes.")
         if "port" in (folder.owner() or {}):
@@ -14339,6 +15352,19 @@ class _Commands:
         rows = self._operator(looking=not write).sql(cls, id, sql, write=write)
         return self._report(rows, _table(rows, "Done." if write else "No rows."))
 
+    def status(self) -> int:
+        """Say how the app is doing, and exit with 1 if anything is in trouble."""
+        found = self._operator(looking=True).status()
+        lines = [
+            f"objects: {found['objects']:,} ({found['failing']:,} failing, {found['suspended']:,} suspended)",
+            f"oldest due work: {_span_text(found['late']) + ' late' if found['late'] else 'none'}",
+            f"stuck deliveries: {found['stuck']:,}",
+            *(f"consumer {each['name']}: {each['unread']:,} unread, {each['status']}" for each in found["consumers"]),
+            f"data: {found['bytes'] / 10**6:,.1f} MB",
+            *(found["trouble"] or ["All is well."]),
+        ]
+        return self._report(found, "\n".join(lines), ok=not found["trouble"])
+
     def suspended(self, cls: str | None = None) -> int:
         """List the suspended objects, the longest suspended first."""
         self._refuse_unknown(operator := self._operator(looking=True), cls)
@@ -14373,7 +15399,7 @@ class _Commands:
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
-        app, program = _load(self._root)
+        app, program = self._module.load()
         check = _Check(program)
         report = check.run(app._folder(self._data).path, cls, limit, _progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
@@ -14397,7 +15423,7 @@ class _Commands:
         return self._report({"reindexed": count, "failed": failed} | result, text, ok=not failed)
 
     def _rebuild_from_files(self) -> _Dict:
-        folder = _load(self._root, web=False)[0]._folder(self._data)
+        folder = self._module.load(web=False)[0]._folder(self._data)
         with _claimed(folder, "melee reindex --from-files"):
             return _rebuild_store(folder)
 
@@ -14428,9 +15454,9 @@ _SERVERS = ("dev", "serve", "worker")
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 
 
-def _timeout_seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
-        raise argparse.ArgumentTypeError("it takes a positive number of seconds")
+def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (float(text) or may_be_zero):
+        raise argparse.ArgumentTypeError(f"it takes a {'positive ' * (not may_be_zero)}number of seconds")
     return float(text)
 
 
@@ -14458,10 +15484,14 @@ def _parser() -> argparse.ArgumentParser:
         for parameter in _signature_after_self(method).parameters.values():
             _add_argument(command, parameter)
         add("--data", metavar="DIR", help="the data folder (default: $MELEE_DATA, or .melee)")
+        add("--app", metavar="MODULE:NAME", help="where the app is (default: $MELEE_APP, or app.py)")
+        if name in ("serve", "worker"):
+            seconds = functools.partial(_seconds_option, may_be_zero=True)
+            add("--grace", type=seconds, metavar="S", help="seconds that a stop waits for running work (default: 8)")
         if name in _SERVERS:
             add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
             add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
-            add("--timeout", type=_timeout_seconds, metavar="S", help="seconds until a 504 (default: 30)")
+            add("--timeout", type=_seconds_option, metavar="S", help="seconds until a 504 (default: 30)")
             add("--allow-host", action="append", default=[], metavar="H", help="also answer to this host name")
         else:
             add("--json", action="store_true", help="print the result as JSON")
@@ -14474,7 +15504,7 @@ def _arrange(words: list[str]) -> list[str]:
     for word in remaining:
         if word == "--":
             rest += remaining
-        elif word in ("--data", "--host", "--port", "--timeout", "--allow-host", "--limit"):
+        elif word in ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit"):
             options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
         else:
             (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
@@ -14544,15 +15574,14 @@ def _main() -> int:
 
 
 def _project_app(start: Path, top: Path) -> App:
-    """The app of the nearest app.py above a test."""
+    """The app that MELEE_APP names, or else that of the nearest app.py above a test."""
+    if os.environ.get("MELEE_APP"):
+        return _AppModule(top).imported_app()
     folders = [folder for folder in start.parents if folder.is_relative_to(top) or folder == top.parent]
     root = next((folder for folder in folders if (folder / "app.py").is_file()), None)
     if root is None:
         raise Error(f"There is no app.py above {start}. Define a `melee_app` fixture that returns your App.")
-    module = sys.modules.get("app")
-    if getattr(module, "__file__", None) == str(root / "app.py") and isinstance(getattr(module, "app", None), App):
-        return cast(App, cast(Any, module).app)
-    return _load(root)[0]
+    return _AppModule(root).imported_app()
 
 
 def pytest_addoption(parser: Any) -> None:
