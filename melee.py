@@ -2031,12 +2031,12 @@ class _Post:
 class _Member:
     """A client, as the object that it has joined knows it."""
 
-    __slots__ = ("id", "is_unwanted", "room", "state", "stream")
+    __slots__ = ("id", "number", "room", "state", "stream")
     room: _Room
+    number: int | None  # of its object, since a later one of the same name must not hear of it
 
     def __init__(self, stream: _Stream, state: str) -> None:
         self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
-        self.is_unwanted = False  # whether its object is gone, and so must not hear of its leaving
 
 
 class _Room:
@@ -2077,13 +2077,7 @@ class _Rooms:
     def empty(self, names: Iterable[str]) -> list[_Stream]:
         """Takes all the clients from objects that are gone."""
         with self.lock:
-            rooms = [self._rooms.pop(name) for name in names if name in self._rooms]
-            members = [member for room in rooms for member in room.members.values()]
-            for member in [*members, *(event[0] for room in rooms for event in room.events)]:
-                member.is_unwanted = True
-            for room in rooms:
-                room.members.clear()
-        return [member.stream for member in members]
+            return [stream for name in names if name in self._rooms for stream in self._rooms.pop(name).members]
 
     def names(self, class_name: str | None) -> list[str]:
         with self.lock:
@@ -2986,6 +2980,7 @@ class _Effects:
         self.tasks: list[_Task] = []  # that are due once it has committed
         self.sends: list[_Send] = []  # to its clients, which is all that never reaches the store
         self.closed: list[_Stream] = []  # by those
+        self.joined: _Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
@@ -5025,8 +5020,10 @@ class _Step(_Transaction):
         self.db, self.effects, self.host, self._rooms = db, effects, rooms.host, rooms
 
     def members(self) -> dict[_Stream, _Member]:
-        """The object's clients, but for those that this step has closed."""
+        """The object's clients, with the one that this step lets in, and without those that it has closed."""
         members = self._rooms.members(self.name)
+        if joined := self.effects.joined:
+            members[joined.stream] = joined
         for stream in self.effects.closed:
             members.pop(stream, None)
         return members
@@ -7459,7 +7456,7 @@ class _Objects:
         if file and file.db.begun:
             file.db.commit()
         has_writes = bool(effects.statements or (file and file.has_writes))
-        if not has_writes and not effects.sends:
+        if not has_writes and not effects.sends and not effects.joined:
             return
         if len(obj.lease.seen) > (obj.wal in obj.lease.seen):  # what is written may come from another app's store
             obj.lease.sync(but=obj.wal)
@@ -7468,7 +7465,7 @@ class _Objects:
         vars(obj).update(effects.columns)
         if effects.statements:
             self._plan_what_follows(obj)
-        if effects.statements or effects.sends:
+        if effects.statements or effects.sends or effects.joined:
             obj.drop_step() if effects.destroys else effects.clear()
         if has_writes and not obj.lease.is_refreshing:
             self.feeds.invalidate(obj.turn.name)
@@ -7494,11 +7491,13 @@ class _Objects:
             obj.lease.check()  # the fence: whoever cuts a lease off takes this lock before passing its turns on
             if obj.wal is not store.wal:
                 raise _Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
+            if has_writes and not obj.is_void:
+                self._store_step(store, obj)
+            if obj.effects.joined:
+                self.rooms.add(obj.name, obj.effects.joined)
             if obj.is_void:
                 obj.due, obj.commit = None, store.wal.commits
-                return
-            if has_writes:
-                self._store_step(store, obj)
+                return self._end_streams([obj.name], obj.wal, obj.commit)
             if obj.effects.sends:
                 self.rooms.remove(obj.name, obj.effects.closed)
                 self.post.send(obj.effects.sends, obj.wal, obj.last_seen())
@@ -8047,17 +8046,17 @@ class _Clients:
     def __init__(self, steps: _Steps) -> None:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.post = steps.objects.rooms, steps.objects.post
-        self.patience: float | None = None  # for each hook, as for a request
+        self.patience: float | None = None  # for each message, as for a request
 
     def join(self, name: str, create: bool, member: _Member) -> None:
         with _Visit(self.objects, name) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
-            self.rooms.add(obj.name, member)
             try:
-                self._run_hook(obj, "on_connect", member)
+                with _Commit(self.objects, obj) as effects:
+                    effects.joined, member.number = member, obj.number
+                    self._run_hook(obj, "on_connect", member)
             except BaseException as error:
-                self.rooms.remove(obj.name, [member.stream])
                 raise _as_remote(error)  # noqa: B904 (its cause is set)
             member.stream.when_closed(functools.partial(self.report, member, None))
 
@@ -8106,7 +8105,8 @@ class _Clients:
             if finish(error):
                 self.post.defer(functools.partial(self._serve, member.room))
 
-        with _Lease(self.host, self.patience, on_cut):
+        # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
+        with _Lease(self.host, None if message is None else self.patience, on_cut):
             try:
                 self._hear(member, message)
             except BaseException as error:
@@ -8124,18 +8124,19 @@ class _Clients:
             return
         with _Visit(self.objects, room.name) as obj:
             self.steps.catch_up(obj)
-            if obj.number is not None and not member.is_unwanted and (message is None or member.stream in room.members):
+            if obj.number == member.number and (message is None or member.stream in room.members):
                 self.steps.admit(obj, create=False)
                 self._run_hook(obj, hook, member, *[message] * (message is not None))
 
     def _fail(self, member: _Member, hook: str, error: BaseException) -> None:
+        if self.host.closed:  # the stop closes every client, with its own code
+            return
         if isinstance(error, Reject):
             reason = _reason(error)
             how = _Close(1008, reason if isinstance(reason, str) else _dumps(reason))
         else:
             how = _Close(1011, "The server could not handle the message.")
-            if not self.host.closed:
-                _log_failure(error, f"{member.room.name} -> {hook} failed")
+            _log_failure(error, f"{member.room.name} -> {hook} failed")
         self.rooms.remove(member.room.name, [member.stream])
         # The reason may tell of what the step has read.
         wal = self.objects.store.wal
@@ -10246,7 +10247,12 @@ class _Session(_Dict):
 
     if not TYPE_CHECKING:  # these go through the methods above
         get, keys, items, values, __eq__ = Mapping.get, Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
-        setdefault = MutableMapping.setdefault
+        setdefault, __ne__ = MutableMapping.setdefault, object.__ne__
+
+
+def _session_texts(session: _Dict) -> dict[str, str]:
+    """Each value as JSON. This does not count as reading them."""
+    return {key: _dumps(value) for key, value in dict.items(session)}
 
 
 class Request:
@@ -10353,9 +10359,7 @@ class Request:
         signed, secure = f"{payload}.{self._session_id}", self.headers.get("x-forwarded-proto") == "https"
         value, max_age = (f"{signed}.{self._sign(signed)}", None) if values else ("", 0)
         response.set_cookie(self._session_name(), value, max_age=max_age, secure=secure)
-        before, after = (
-            {key: _dumps(each) for key, each in some.items()} for some in (json.loads(self._session_text), values)
-        )
+        before, after = _session_texts(json.loads(self._session_text)), _session_texts(values)
         return {key for key, _ in before.items() ^ after.items()}
 
 
@@ -10988,34 +10992,35 @@ def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
 class _Admissions:
     """Closes a stream when a value of the session changes that was read to admit it. `_lock` guards all."""
 
+    _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._streams: dict[
-            str, dict[_Stream, set[object]]
-        ] = {}  # by the session's id, each with the keys that it read
-        self.count = 0  # of the changes so far
-        self._latest: deque[tuple[int, object, str, set[str]]] = deque(
-            maxlen=1000
-        )  # for streams that were on their way
+        # Both are by the session's id. Each stream has the keys that it read, and each recent change has its time.
+        self._streams: dict[str, dict[_Stream, set[object]]] = {}
+        self._latest: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
 
-    def change(self, request: Request, keys: set[str]) -> None:
+    def change(self, request: Request, keys: set[str], time: float) -> None:
+        id, texts = request._session_id, _session_texts(request.session)
         with self._lock:
-            self.count += 1
-            self._latest.append((self.count, weakref.ref(request), request._session_id, keys))
-            doomed = [stream for stream, read in self._streams.get(request._session_id, {}).items() if read & keys]
+            self._latest[id] = time, texts
+            self._latest.move_to_end(id)
+            if len(self._latest) > 1000:
+                self._latest.popitem(last=False)
+            doomed = [stream for stream, read in self._streams.get(id, {}).items() if read & keys]
         for stream in doomed:
             stream.deliver([_Close(1008, "The session has changed.")])
 
-    def admit(self, request: Request, stream: _Stream, since: int) -> None:
+    def admit(self, request: Request, stream: _Stream, arrived: float) -> None:
         id, read = request._session_id, getattr(vars(request).get("session"), "read", None)
         if not id or not read:
             return
         with self._lock:
             self._streams.setdefault(id, {})[stream] = read
-            missed = itertools.takewhile(lambda change: change[0] > since, reversed(self._latest))
-            is_late = any(of == id and read & keys and by != weakref.ref(request) for _, by, of, keys in missed)
+            time, latest = self._latest.get(id, (-math.inf, {}))
         stream.when_closed(functools.partial(self._forget, id, stream))
-        if is_late:
+        outdated = {key for key, _ in latest.items() ^ _session_texts(request.session).items()}
+        if time > arrived - self._COOKIE_SECONDS and read & outdated:
             stream.deliver([_Close(1008, "The session has changed.")])
 
     def _forget(self, id: str, stream: _Stream) -> None:
@@ -11036,32 +11041,34 @@ class _Site:
         self._admissions = _Admissions()
 
     def respond(self, request: Request) -> Response:
-        program, since = self.worker.program, self._admissions.count
+        program, arrived = self.worker.program, self.worker.now()
         request._secret = self.worker.folder.secret
         try:
             try:
-                response = self._finish(request, self._answer(self._dispatch, program, request), since)
+                response = self._finish(request, self._answer(self._dispatch, program, request), arrived)
             except (NotFound, RemoteError) as missing:
                 if missing.status != 404:
                     raise
                 handler = program.app.handlers.get(404)
                 response = self._answer(self._handle, handler, request, 404) if handler else _plain(404)
-                response = self._finish(request, response, since)
+                response = self._finish(request, response, arrived)
             return response
         except _Halt as halted:
             return halted.response
         except BaseException as error:
             return self._rescue(program, request, error)
 
-    def _finish(self, request: Request, response: Response, since: int) -> Response:
-        if "session" in vars(request) and (changed := request._save_session(response)):
-            self._admissions.change(request, changed)
+    def _finish(self, request: Request, response: Response, arrived: float) -> Response:
+        changed = request._save_session(response) if "session" in vars(request) else None
         if response._source is not None and request.method != "HEAD":
-            stream = self._open_stream(request, response, response._source)
-            self._admissions.admit(request, stream, since)
+            self._open_stream(request, response, response._source)
+        if changed:  # only now, since a join that is refused sets no cookie
+            self._admissions.change(request, changed, self.worker.now())
+        if request._stream:
+            self._admissions.admit(request, request._stream, arrived)
         return response
 
-    def _open_stream(self, request: Request, response: Response, source: _Feed | _Joining) -> _Stream:
+    def _open_stream(self, request: Request, response: Response, source: _Feed | _Joining) -> None:
         stream: _Stream
         if isinstance(source, _Feed):
             stream = _PageViewer(self._is_developer(request)) if source.view else _Viewer()
@@ -11070,7 +11077,6 @@ class _Site:
             stream = self._join(request, response, source)
         self.worker.objects.post.add(stream)
         request._stream = stream
-        return stream
 
     def _join(self, request: Request, response: Response, joining: _Joining) -> _Stream:
         if request._checks_origin:
@@ -11394,13 +11400,14 @@ def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool
         head += f"Content-Length: {response._file[1] if response._file else len(body)}\r\n"
     if bodiless or (request and request.method == "HEAD"):
         _close_body(response)
-        body, response._file, response._chunks, response._source = b"", None, None, None
+        body, response._source = b"", None
     head += "\r\n" if keep_alive else "Connection: close\r\n\r\n"
     return head.encode("utf-8", "replace") + body, keep_alive
 
 
 def _close_body(response: Response) -> None:
     body = response._file[0] if response._file else response._chunks
+    response._file = response._chunks = None
     try:
         getattr(body, "close", lambda: None)()
     except Exception as error:
@@ -12677,6 +12684,7 @@ class _Exchange:
             lease.on_cut = None
         if lease.cut:
             self.fail(_Outage(*lease.cut))
+            _close_body(response)
         elif server.pool.tasks:  # behind the requests that are queued, so that they all share a sync
             server.pool.submit(functools.partial(self.finish, response))
         else:
@@ -12687,7 +12695,8 @@ class _Exchange:
             if self.lease.seen:
                 self.lease.sync()
         except _Outage as outage:
-            return self.fail(outage)
+            self.fail(outage)
+            return _close_body(response)
         self.answer(response)
 
     def fail(self, error: BaseException) -> None:
@@ -12704,7 +12713,7 @@ class _Exchange:
     def answer(self, response: Response) -> None:
         request, console = self.request, self.connection.server.console
         if not self.answered.acquire(False):
-            return request._stream.drop() if request._stream else None
+            return request._stream.drop() if request._stream else _close_body(response)
         # A browser with many live pages open has most of them connect twice a second.
         if console and request._segments[0] != "_melee" and not isinstance(request._stream, _PageViewer):
             console.request(request, response.status, time.perf_counter() - self.started)
@@ -13703,14 +13712,11 @@ class _ClientReply(_TestLink):
     ) -> None:
         super().__init__(stream, catch_up)
         self.status, self.headers = exchange.status, _Headers.received(exchange.pairs)
-        self._body, self._chunks = (
-            bytearray().join(exchange.parts),
-            _pull_chunks(response) if response._chunks is not None else None,
-        )
+        self._response, self._body, self._chunks = response, bytearray().join(exchange.parts), _pull_chunks(response)
 
     def chunks(self) -> Iterator[bytes]:
         """The pieces of a streamed response, each made only when it is asked for."""
-        for chunk in self._chunks or ():
+        for chunk in self._chunks:
             self._body += chunk
             yield chunk
 
@@ -13741,8 +13747,8 @@ class _ClientReply(_TestLink):
 
     def close(self) -> None:
         """Leaves a stream."""
-        if self._chunks:
-            self._chunks.close()
+        self._chunks.close()
+        _close_body(self._response)  # which the line above leaves open if no chunk was asked for
         if self._stream:
             self._stream.drop()
             self._catch_up()
