@@ -1,6 +1,8 @@
 """What the benchmarks share: servers in temporary folders, load from wrk, and the look of a table."""
 
+import atexit
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -66,6 +68,17 @@ def prepared(melee):
         os.environ["PYTHONPATH"] = folder
         os.environ.pop("MELEE_DATA", None)
         yield
+
+
+@functools.cache
+def compiled(source, *flags):
+    """The path of a program or library, built from one of the C files here."""
+    expect(shutil.which("cc"), "cc is not on PATH. On Debian: apt-get install gcc")
+    folder = tempfile.mkdtemp(prefix="melee-bench-")
+    atexit.register(shutil.rmtree, folder)
+    target = Path(folder, Path(source).stem)
+    output("cc", "-O2", *flags, "-o", target, HERE / source)
+    return str(target)
 
 
 def free_port():
@@ -190,6 +203,11 @@ def show(value, unit):
     if unit == "B":
         return f"{value / 1e6:,.0f} MB"
     return f"{value:.1f}%" if unit == "%" else f"{value:,.0f}x" if value >= 100 else f"{value:.3g}x"
+
+
+def progress(text):
+    """Says how far a run has come, apart from its table."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def print_row(*cells):

@@ -2,6 +2,7 @@
 
 Each row starts every server afresh, measures them turn about for some rounds, and reports the medians.
 A ratio above 1 is in melee's favour. Data goes in the temporary folder, so TMPDIR chooses the disk.
+Progress goes to stderr. The rows of WebSockets and --slow-disk need a C compiler, and the latter Linux.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import harness
-from harness import Server, Wrong, expect, output, show, timed, wait_for
+import rooms
+from harness import Server, Wrong, expect, output, progress, show, timed, wait_for
 
 PEERS = ("workerd", "wrangler")
 ARCHITECTURE = "arm64" if platform.machine() in ("arm64", "aarch64") else "x64"
@@ -30,6 +32,7 @@ OFFLINE = {
     "WRANGLER_HIDE_BANNER": "true",
     "CLOUDFLARE_CF_FETCH_ENABLED": "false",
 }
+SLOW_SYNC = 0.002  # the seconds that --slow-disk adds to each fsync
 PAGE = "".join(f'<li id="item-{n}">Item &lt;{n}&gt;: {n * 7}</li>' for n in range(1, 21))
 
 
@@ -42,7 +45,7 @@ class Peers:
 
     def install(self):
         if not all((self.modules / name).is_dir() for name in (NODE, *PEERS)):
-            print(f"Installing the peers in {self.folder}", file=sys.stderr)
+            progress(f"Installing the peers in {self.folder}")
             self.folder.mkdir(parents=True, exist_ok=True)
             # Without the tag, npm would choose an old wrangler to suit the Node that npm itself runs on.
             packages = (f"{NODE}@22", "workerd@latest", "wrangler@latest")
@@ -51,17 +54,17 @@ class Peers:
     def version(self, package):
         return json.loads((self.modules / package / "package.json").read_text())["version"]
 
-    def server(self, name, *, watching):
+    def server(self, name, env, *, watching):
         if name == "melee":
-            return harness.melee_server("melee_app")
+            return harness.melee_server("melee_app", env=env)
         if name == "workerd":
             (binary,) = self.modules.glob("@cloudflare/workerd-*/bin/workerd")
             command = [binary, "serve", "config.capnp", "--socket-addr", "http=127.0.0.1:{port}"]
-            return Server("peer_app", command + ["--watch"] * watching)
+            return Server("peer_app", command + ["--watch"] * watching, env)
         command = [self.node, self.modules / "wrangler/bin/wrangler.js", "dev", "--local", "--ip", "127.0.0.1"]
         command += ["--port", "{port}", "--inspector-port", harness.free_port()]
         path = f"{self.node.parent}{os.pathsep}{os.environ['PATH']}"
-        return Server("peer_app", command, OFFLINE | {"PATH": path, "XDG_CONFIG_HOME": "{home}/config"})
+        return Server("peer_app", command, env | OFFLINE | {"PATH": path, "XDG_CONFIG_HOME": "{home}/config"})
 
 
 # A workload is a generator over a running server. Each `next` is one round, and gives a figure and its p99 or None.
@@ -152,43 +155,68 @@ def saves(server, options):
 class Row(NamedTuple):
     title: str
     workload: Callable
-    least: float
-    goal: float
+    least: float | None  # the ratio that it must reach
+    goal: float | None
     unit: str = "/s"
     against: str = "workerd"
+    most: float | None = None  # a limit on melee's own figure, for a row that the peers sit out
+
+    def entrants(self, options):
+        return ["melee"] if self.most else ["melee", *options.against]
 
 
 ROWS = {
-    "read1": Row("read one object, 1 connection", partial(reads, connections=1), 1.3, 2),
-    "read32": Row("read one object, 32 connections", partial(reads, connections=32), 1.5, 2),
-    "page": Row("a page from 20 rows, 32", pages, 1.2, 2),
-    "write1": Row("durable write, one object, 1", partial(writes, objects=1, connections=1), 1.3, 2),
-    "write32": Row("durable write, one object, 32", partial(writes, objects=1), 2, 3),
-    "spread100": Row("writes over 100 objects, 32", partial(writes, objects=100), 1.3, 2),
+    "read1": Row("read one object, 1 connection", partial(reads, connections=1), 2, 2),
+    "read32": Row("read one object, 32 connections", partial(reads, connections=32), 2, 2),
+    "page": Row("a page from 20 rows, 32", pages, 1.7, 2),
+    "write1": Row("durable write, one object, 1", partial(writes, objects=1, connections=1), 1.6, 2),
+    "write32": Row("durable write, one object, 32", partial(writes, objects=1), 2.4, 3),
+    "spread100": Row("writes over 100 objects, 32", partial(writes, objects=100), 2.5, 4),
     "spread5000": Row("writes over 5,000 objects, 32", partial(writes, objects=5000), 1, 2),
-    "new": Row("new objects, 32", new_objects, 2, 4),
+    "new": Row("new objects, 32", new_objects, 3, 4),
+    "room1": Row("a room of 1 WebSocket", partial(rooms.talk, talkers=1, clients=1), 1.5, 2),
+    "room10": Row("a room of 10, who all talk", partial(rooms.talk, talkers=10, clients=10), 2, 2),
+    "room100": Row("a room of 100, of whom 10 talk", partial(rooms.talk, talkers=10, clients=100), 1.5, 2),
     "timers": Row("2,000 timers due at once, until all are committed", timers, 1, 2, "s"),
-    "resident": Row("resident after 1,000 objects", resident, 3, 5, "B"),
+    "resident": Row("resident after 1,000 objects", resident, 5, 5, "B"),
+    # workerd takes two descriptors for a client, and for this row that is more than many machines allow.
+    "idle": Row("resident with 10,000 idle clients of 1,000 objects", rooms.idle, None, None, "B", most=150e6),
     "start": Row("start to first answer", starts, 4, 6, "s", "wrangler"),
     "save": Row("save to new code", saves, 4, 10, "s", "wrangler"),
 }
 
 
+def slow_disk():
+    """The environment in which a server's disk is slow."""
+    expect(sys.platform == "linux", "--slow-disk needs Linux")
+    return {"LD_PRELOAD": harness.compiled("slow_disk.c", "-shared", "-fPIC", f"-DDELAY_NS={round(SLOW_SYNC * 1e9)}")}
+
+
+def expect_slow_writes(server):
+    """A server that syncs in some way of its own would have an unfair lead."""
+    quickest = min(timed(server.ask, "POST", "/write/slow") for _ in range(20))
+    expect(quickest >= SLOW_SYNC, f"a write took only {show(quickest, 's')}, so its disk is not slowed")
+
+
 def measure(row, peers, options):
     """Gives each server's median figure and p99, or the reason that it has none."""
-    rounds, failures = {name: [] for name in ("melee", *options.against)}, {}
+    rounds, failures = {name: [] for name in row.entrants(options)}, {}
+    env, watching = slow_disk() if options.slow_disk else {}, row.workload is saves
     with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(peers.server(name, watching=row.workload is saves)) for name in rounds}
+        servers = {name: stack.enter_context(peers.server(name, env, watching=watching)) for name in rounds}
         workloads = {name: row.workload(server, options) for name, server in servers.items()}
         for number, name in itertools.product(range(options.rounds), rounds):
             try:
                 if number == 0:
                     servers[name].start()
+                    if options.slow_disk:
+                        expect_slow_writes(servers[name])
                 if name not in failures:
                     rounds[name].append(next(workloads[name]))
+                    progress(f"  round {number + 1} of {options.rounds}, {name}: {show(rounds[name][-1][0], row.unit)}")
             except (Wrong, OSError) as error:
                 failures[name] = error
-                print(f"{name}, {row.title}: {error}", file=sys.stderr)
+                progress(f"{name}, {row.title}: {error}")
     return {
         name: [None if None in column else statistics.median(column) for column in zip(*figures, strict=True)]
         for name, figures in rounds.items()
@@ -199,7 +227,7 @@ def measure(row, peers, options):
 def cells(row, results, against):
     def figure(name):
         if name not in results:
-            return "failed"
+            return "" if row.most and name != "melee" else "failed"
         value, p99 = results[name]
         return show(value, row.unit) + (f", p99 {show(p99, 's')}" if p99 else "")
 
@@ -208,13 +236,15 @@ def cells(row, results, against):
         for name in against
         if name in results and "melee" in results
     }
-    verdict = ""
-    if ratio := ratios.get(row.against):
+    verdict, target = "", f"{row.least}x / {row.goal}x {row.against}"
+    if row.most:
+        target = f"at most {show(row.most, row.unit)}"
+        verdict = "" if "melee" not in results else "met" if results["melee"][0] <= row.most else "short"
+    elif ratio := ratios.get(row.against):
         verdict = "goal met" if ratio >= row.goal else "met" if ratio >= row.least else "short"
         if row.unit == "/s" and results["melee"][1] > results[row.against][1]:
             verdict += ", p99 worse"
     shown = [show(ratios[name], "x") if name in ratios else "" for name in against]
-    target = f"{row.least}x / {row.goal}x {row.against}"
     return row.title, *map(figure, ("melee", *against)), *shown, target, verdict
 
 
@@ -228,6 +258,7 @@ def parse():
     add("--warm", type=int, default=2, metavar="SECONDS", help="of load before the first round (default: 2)")
     add("--rounds", type=int, default=3, help="(default: 3)")
     add("--size", type=float, default=1, help="scales the rows of 1,000 objects and more, for a quick try")
+    add("--slow-disk", action="store_true", help=f"adds {show(SLOW_SYNC, 's')} to each fsync, for every server")
     add("--peers", type=Path, default=cache, metavar="DIR", help="where the peers are installed (default: %(default)s)")
     harness.add_melee_option(parser)
     options = parser.parse_args()
@@ -244,17 +275,21 @@ def main():
     with harness.prepared(options.melee):
         if options.against:
             peers.install()
+        chosen, table, started = [ROWS[name] for name in options.rows or ROWS], [], time.monotonic()
+        for number, row in enumerate(chosen, 1):
+            progress(f"[{number} of {len(chosen)}, at {time.monotonic() - started:.0f} s] {row.title}")
+            results = measure(row, peers, options)
+            complete &= len(results) == len(row.entrants(options))
+            table.append(cells(row, results, options.against))
+            progress("  " + " | ".join(filter(None, table[-1][1:])))
         ratios = [f"to {name}" for name in options.against]
         harness.print_head("Workload", "melee dev", *options.against, *ratios, "Least / goal", "Verdict")
-        for row in [ROWS[name] for name in options.rows or ROWS]:
-            results = measure(row, peers, options)
-            complete &= len(results) == 1 + len(options.against)
-            harness.print_row(*cells(row, results, options.against))
+        for line in table:
+            harness.print_row(*line)
         packages = [*options.against, *[NODE] * ("wrangler" in options.against)]
         harness.print_setting(*(f"{name} {peers.version(name)}" for name in packages))
-    print(
-        f"Method: the median of {options.rounds} rounds, `wrk -t1` for {options.seconds} s each, size {options.size}."
-    )
+    disk = f", with {show(SLOW_SYNC, 's')} added to each fsync" if options.slow_disk else ""
+    print(f"Method: the median of {options.rounds} rounds of {options.seconds} s of load, size {options.size}{disk}.")
     return 0 if complete else 1
 
 

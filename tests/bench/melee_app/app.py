@@ -1,5 +1,6 @@
 """melee's side of the comparison. It answers the same paths as ../peer_app/worker.js."""
 
+import melee
 from melee import App, Durable, render
 
 VERSION = "version-0"
@@ -33,6 +34,15 @@ class Board(Durable):
         return self.storage.query("SELECT id, title, votes FROM items ORDER BY id")
 
 
+class Room(Durable):
+    def on_message(self, client, message):
+        post = self.storage.first("INSERT INTO posts (text) VALUES (?) RETURNING id", message)
+        self.broadcast({"id": post["id"], "text": message})
+
+    def posts(self):
+        return self.storage.first("SELECT count(*) AS n FROM posts")["n"]
+
+
 @app.get("/read/:id")
 def read(request):
     return str(Counter.get(request.params["id"]).value())
@@ -51,6 +61,16 @@ def arm(request):
 @app.get("/page/:id")
 def page(request):
     return render("board", items=Board.get(request.params["id"]).items())
+
+
+@app.get("/room/:id")
+def room(request):
+    return melee.join(Room.get(request.params["id"]))
+
+
+@app.get("/posts/:id")
+def posts(request):
+    return str(Room.get(request.params["id"]).posts())
 
 
 @app.get("/fired/:awaited")

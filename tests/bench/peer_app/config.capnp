@@ -15,10 +15,12 @@ const worker :Workerd.Worker = (
   durableObjectNamespaces = [
     (className = "Counter", uniqueKey = "counter", enableSql = true),
     (className = "Board", uniqueKey = "board", enableSql = true),
+    (className = "Room", uniqueKey = "room", enableSql = true),
   ],
   durableObjectStorage = (localDisk = "data"),
   bindings = [
     (name = "COUNTER", durableObjectNamespace = "Counter"),
     (name = "BOARD", durableObjectNamespace = "Board"),
+    (name = "ROOM", durableObjectNamespace = "Room"),
   ],
 );

@@ -54,6 +54,30 @@ export class Board {
   }
 }
 
+// Its sockets are the hibernating kind, which like melee's clients keep no object in memory.
+export class Room {
+  constructor(state) {
+    this.state = state;
+    this.sql = state.storage.sql;
+    this.sql.exec("CREATE TABLE IF NOT EXISTS posts (id INTEGER PRIMARY KEY, text TEXT NOT NULL)");
+  }
+
+  fetch(request) {
+    if (!request.headers.has("upgrade")) return html(this.sql.exec("SELECT count(*) AS n FROM posts").one().n);
+    const [theirs, ours] = Object.values(new WebSocketPair());
+    this.state.acceptWebSocket(ours);
+    return new Response(null, { status: 101, webSocket: theirs });
+  }
+
+  webSocketMessage(_, text) {
+    const { id } = this.sql.exec("INSERT INTO posts (text) VALUES (?) RETURNING id", text).one();
+    const message = JSON.stringify({ id, text });
+    for (const client of this.state.getWebSockets()) client.send(message);
+  }
+
+  webSocketClose() {}
+}
+
 export default {
   async fetch(request, env) {
     const [, , , action, id] = request.url.split("/");
@@ -64,6 +88,9 @@ export default {
         return env.COUNTER.getByName(id).fetch(request);
       case "page":
         return env.BOARD.getByName(id).fetch(request);
+      case "room":
+      case "posts":
+        return env.ROOM.getByName(id).fetch(request);
       case "fired": {
         const count = fired.length;
         if (count >= Number(id)) await env.COUNTER.get(fired[count - 1]).fetch("http://object/read");
