@@ -62,6 +62,10 @@ class Room(Durable):
     def flood(self, client, number):
         self.broadcast(f"{{number}} ".ljust(2**20))
 
+    def burst(self, client):
+        for number in range(32):
+            self.flood(client, number)
+
     def hold(self, client):
         self.broadcast("held")
         os.write(1, f"holding {{self.id}}\\n".encode())  # in one piece, beside the server's own lines
@@ -484,6 +488,15 @@ def test_a_client_that_never_reads_is_closed_with_1013_and_holds_up_no_other(roo
     assert [int(each) for each in messages] == list(range(len(messages)))
     events = deaf_stream.read().removesuffix(b"\n\n").split(b"\n\n")
     assert [int(each.removeprefix(b"data:")) for each in events] == list(range(len(events)))
+
+
+@long_only
+def test_a_client_that_one_step_has_put_16_mib_behind_is_closed_though_nothing_more_is_sent(room):
+    deaf, bob = Bare(room, "deaf"), room.enter("bob")
+    bob.send("/burst")
+    assert [int(bob.recv(15)) for _ in range(32)] == list(range(32))
+    room.wait_until_gone("deaf")
+    assert deaf.until_closed()[1] == 1013
 
 
 def test_a_client_that_is_less_than_16_mib_behind_catches_up_and_gets_its_close_last(room):
