@@ -688,7 +688,7 @@ def test_a_restore_closes_with_1012_and_no_disconnect_and_clients_can_come_back(
 
 
 def test_a_stop_closes_every_client_with_1001_and_no_disconnect(project, room_on):
-    room = room_on(start(project, "serve"))
+    room = room_on(start(project, "serve", "--grace", "0.1"))
     ann, stream, deaf = room.enter("ann"), room.listen("stream"), Bare(other := room_on(room.server), "deaf")
     deaf.send(*[frame(TEXT, b"/flood 1")] * 10, frame(TEXT, b"/post flooded"))
     wait_for(lambda: other.facts()["posts"])
