@@ -1,19 +1,29 @@
-"""A tour of melee in five parts. The routes are here, and the objects behind them are in lib/."""
+"""A tour of melee in six parts. The routes are here, and the objects behind them are in lib/."""
 
 from datetime import date
-from secrets import compare_digest
-from uuid import uuid4
+from secrets import compare_digest, token_hex
+from typing import Any
 
 import melee
 from lib.board import Board
+from lib.chat import Room
 from lib.feeds import sample_events
+from lib.forms import form_id, refusal_shown, send_once
 from lib.household import Household
 from lib.lessons import Course, Lesson
 from lib.poll import Poll
-from lib.rental import BIKES, STATUSES, Bike, Ride
-from melee import App, Entry, Reject, Rejected, Request, Response, halt, redirect, render
+from lib.rental import BIKES, RUNNING, STATUSES, Bike, Fleet, Ride
+from melee import App, Entry, Reject, Request, Response, halt, redirect, render
 
 app = App()
+
+
+@app.before
+def know_visitor(request: Request) -> None:
+    """Gives each browser an id in its session. Objects get it among the params, over any that the browser sent."""
+    if request.method == "GET":
+        request.session.setdefault("visitor", token_hex(8))
+    request.params["visitor"] = request.session.get("visitor", "")  # empty for a client that keeps no cookies
 
 
 @app.not_found
@@ -39,8 +49,15 @@ def check_token(request: Request) -> None:
 
 
 app.get("/d/:token", to=Household.display, id="home", view="display", live=True)
-app.post("/d/:token/feeds", to=Household.add_feed, id="home", redirect="/d/:token")
 app.post("/d/:token/feeds/:feed/remove", to=Household.remove_feed, id="home", redirect="/d/:token")
+
+
+@app.post("/d/:token/feeds")
+def add_feed(request: Request) -> Response:
+    household, path = Household.get("home"), f"/d/{request.params['token']}"
+    with refusal_shown(request, path, "display", household.display):
+        send_once(request, household.add_feed, request.params)
+    return redirect(path)
 
 
 @app.get("/sample-feed.json")
@@ -48,59 +65,133 @@ def sample_feed(request: Request) -> Response:
     return Response(sample_events())
 
 
-# Lessons and the board: routes that go straight to an object.
+# Lessons: routes that go straight to an object.
+
+
+@app.before
+def write_course(request: Request) -> None:
+    if request.path.startswith("/c/melee/"):  # a first visit may go straight to a lesson
+        Course.get("melee").open()
+
 
 app.get("/c/melee", to=Course.contents, id="melee", create=True, view="course")
+app.get("/c/:course/l/done", to=Course.contents, view="course_end")
 app.get("/c/:course/l/:lesson", to=Lesson.show, id=(":course", ":lesson"), view="lesson")
 app.post("/c/:course/l/:lesson/done", to=Lesson.complete, id=(":course", ":lesson"), redirect="/c/:course/l/:id")
 
+
+# The board: a form that counts once, and shows why it was refused.
+
 app.get("/board", to=Board.items, id="board", create=True, view="board", live=True)
-app.post("/board", to=Board.pin, id="board", create=True, redirect="/board")
 app.post("/board/:item/remove", to=Board.remove, id="board", redirect="/board")
 
 
-# The poll: a live page.
+@app.post("/board")
+def pin(request: Request) -> Response:
+    board = Board.get("board")
+    with refusal_shown(request, "/board", "board", board.items):
+        send_once(request, board.pin, request.params)
+    return redirect("/board")
 
-app.get("/poll", to=Poll.results, id="class", create=True, view="poll", live=True)
-app.post("/poll", to=Poll.ask, id="class", create=True, redirect="/poll")
-app.post("/poll/vote", to=Poll.vote, id="class", redirect="/poll")
+
+# The poll: a live page that differs from one visitor to the next.
+
+
+@app.before
+def enter_poll(request: Request) -> None:
+    if request.method == "GET" and request.path == "/poll":
+        Poll.get("class").enter(request.params)
+
+
+app.get("/poll", to=Poll.results, id="class", view="poll", live=True)
+
+
+@app.post("/poll")
+def ask(request: Request) -> Response:
+    poll = Poll.get("class")
+    with refusal_shown(request, "/poll", "poll", lambda: poll.results(request.params)):
+        send_once(request, poll.ask, request.params)
+    return redirect("/poll")
+
+
+@app.post("/poll/vote")
+def vote(request: Request) -> Response:
+    poll = Poll.get("class")
+    with refusal_shown(request, "/poll", "poll", lambda: poll.results(request.params)):
+        poll.vote(request.params)  # a plain call will do, since a second vote only replaces the first
+    return redirect("/poll")
+
+
+# The chat: WebSockets.
+
+
+def chat_name(request: Request) -> str:
+    return str(request.session.get("name") or f"Guest {request.params['visitor'][:4]}")
+
+
+@app.get("/chat")
+def chat(request: Request) -> Response:
+    return render("chat", name=chat_name(request))
+
+
+@app.get("/chat/socket")
+def join_chat(request: Request) -> Response:
+    return melee.join(Room.get("lobby"), {"name": chat_name(request)})
+
+
+@app.post("/chat/name")
+def rename(request: Request) -> Response:
+    request.session["name"] = request.form["name"].strip()[:30]  # this closes the sockets that have the old one
+    return redirect("/chat")
 
 
 # The bike rental: messages, the read model and the log.
 
 
+def overview() -> dict[str, Any]:
+    """Loads no object: it reads their projections, and what the consumer has written."""
+    over = [status for status in STATUSES if status not in RUNNING]
+    return {
+        "bikes": {bike: melee.read(Bike.get(bike)) for bike in BIKES},
+        "counts": {status: Ride.count(where={"status": status}) for status in STATUSES},
+        "running": Ride.list(where={"status": RUNNING}),
+        "latest": Ride.list(where={"status": over}, order_by="-created_at", limit=8),
+        "takings": app.db.query("SELECT * FROM takings ORDER BY day DESC LIMIT 7"),
+    }
+
+
 @app.get("/rides")
 def dashboard(request: Request) -> Response:
-    """Loads no object: it reads their projections, and what the consumer has written."""
-    return render(
-        "rental",
-        new_ride=uuid4().hex[:12],
-        bikes={bike: melee.read(Bike.get(bike)) for bike in BIKES},
-        counts={status: Ride.count(where={"status": status}) for status in STATUSES},
-        rides=Ride.list(order_by="-created_at", limit=8),
-        takings=app.db.query("SELECT * FROM takings ORDER BY day DESC LIMIT 7"),
-    )
+    return render("rental", **overview())
 
 
+@app.get("/fleet")
+def follow_fleet(request: Request) -> Response:
+    return melee.join(Fleet.get("fleet"))
+
+
+@app.post("/rides")
+def start_ride(request: Request) -> Response:
+    """The ride is named after its form, so a double click finds the same ride, and another bike is another ride."""
+    bike, address = request.params["bike"], request.params["address"]
+    ride = Ride.get(request.params.get("ride") or form_id(request))
+    with refusal_shown(request, "/rides", "rental", overview):
+        if bike not in BIKES or "@" not in address:  # checked first, so that no ride is made for nothing
+            raise Reject("A ride needs one of these bikes, and an email address.")
+        send_once(request, ride.start, bike, address)
+    return redirect(f"/rides/{ride.id}")
+
+
+app.post("/rides/:ride/start")(start_ride)  # for a client that names its own rides
 app.get("/rides/:ride", to=Ride.page, view="ride", live=True)
 
 
 @app.post("/rides/:ride/:action")
-def act_on_ride(request: Request) -> Response:
-    """Each form carries a request id, so one that is sent twice counts once."""
-    params = request.params
-    ride, request_id = Ride.get(params["ride"], create=params["action"] == "start"), params["request_id"]
-    match params["action"]:
-        case "start" if params["bike"] in BIKES:
-            reply = melee.send(ride.start, params["bike"], params["address"], request_id=request_id)
-        case "cancel":
-            reply = melee.send(ride.cancel, request_id=request_id)
-        case "end":
-            reply = melee.send(ride.end, request_id=request_id)
-        case _:
-            halt(404)
-    if isinstance(reply, Rejected):
-        raise Reject(reply.reason)
+def finish_ride(request: Request) -> Response:
+    ride = Ride.get(request.params["ride"], create=False)
+    action = {"end": ride.end, "cancel": ride.cancel}.get(request.params["action"]) or halt(404)
+    with refusal_shown(request, f"/rides/{ride.id}", "ride", ride.page):
+        send_once(request, action)
     return redirect(f"/rides/{ride.id}")
 
 

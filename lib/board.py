@@ -14,8 +14,9 @@ class Board(Durable):
         return {"items": self.storage.query("SELECT id, text FROM items ORDER BY id")}
 
     def pin(self, params: dict[str, str]) -> None:
-        if not (text := params.get("text", "").strip()):
-            raise Reject("A note needs some text.")
+        text = params.get("text", "").strip()
+        if not 0 < len(text) <= 140:
+            raise Reject("A note needs some text, of up to 140 characters.")
         self.storage.run("INSERT INTO items (text) VALUES (?)", text)
 
     def remove(self, params: dict[str, str]) -> None:

@@ -1,50 +1,80 @@
-"""A feed is a JSON list of events, such as [{"title": "Swimming", "starts_at": "2030-05-17T16:30"}]."""
+"""A feed is an .ics calendar, or a JSON list such as [{"title": "Swimming", "starts_at": "2030-05-17T16:30"}]."""
 
 import json
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import Any
-from urllib import request
 
-from melee import now, operation
+from lib.download import download
+from melee import Reject, now, operation
 
-MAX_BYTES = 1_000_000
+DAYS = 7  # how far ahead a calendar is read
+MAX_EVENTS = 5000
 
 
 @operation
 def fetch_feed(feed: dict[str, Any]) -> list[list[str]]:
     """The local day, the time and the title of each event. A feed with no address is the sample."""
-    body = download(feed["url"]) if feed["url"] else json.dumps(sample_events())
-    with suppress(ValueError, RecursionError):
+    body = download(feed["url"]) if feed["url"] else json.dumps(sample_events()).encode()
+    is_calendar = body.lstrip(b"\xef\xbb\xbf \r\n")[:15].upper() == b"BEGIN:VCALENDAR"
+    events = read_calendar(body) if is_calendar else read_json(body)
+    if len(events) > MAX_EVENTS:
+        raise Reject(f"The feed has more than {MAX_EVENTS:,} events.")
+    return events
+
+
+def read_calendar(body: bytes) -> list[list[str]]:
+    try:
+        import icalendar
+        import recurring_ical_events
+    except ImportError:
+        raise Reject("To read calendars, run: pip install icalendar recurring-ical-events") from None
+    days = [date.fromtimestamp(now()) + timedelta(ahead) for ahead in range(DAYS)]
+    try:
+        calendar = icalendar.Calendar.from_ical(body.strip())
+        calendar.subcomponents = [part for part in calendar.subcomponents if part.name != "VEVENT" or is_usable(part)]
+        series = recurring_ical_events.of(calendar, skip_bad_series=True)
+        events = series.between(days[0] - timedelta(2), days[-1] + timedelta(2))  # a margin, for other time zones
+        return [row for event in events if event.get("STATUS") != "CANCELLED" for row in rows_of(event, days)]
+    except Exception as error:  # the libraries raise errors of many kinds
+        raise Reject("The calendar is damaged, and cannot be read.") from error
+
+
+def is_usable(event: Any) -> bool:
+    """An event needs a start, and no rule that would take minutes, or for ever, to spell out."""
+    rule = event.get("RRULE")
+    is_endless = isinstance(rule, dict) and (
+        rule.get("FREQ") in (["SECONDLY"], ["MINUTELY"]) or rule.get("INTERVAL") == [0]
+    )
+    return "DTSTART" in event and not is_endless
+
+
+def rows_of(event: Any, days: list[date]) -> list[list[str]]:
+    """A row for the day on which the event starts, and one with no time for each day that it fills."""
+    start, end, title = local(event.start), local(event.end), str(event.get("SUMMARY") or "Busy")
+    time = f"{start:%H:%M}" if isinstance(event.start, datetime) else ""
+    rows = [[str(day), time, title] for day in days if day == start.date()]
+    return rows + [[str(day), "", title] for day in days if start.date() < day < end.date()]
+
+
+def local(moment: date) -> datetime:
+    return moment.astimezone() if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
+
+
+def read_json(body: bytes) -> list[list[str]]:
+    with suppress(ValueError, OverflowError, RecursionError):
         if isinstance(events := json.loads(body), list):
             return [parse_event(event) for event in events]
-    raise ValueError("This is not a JSON list of events, each with a title and a starts_at.")
+    raise Reject("This is not a JSON list of events, nor an .ics calendar.")
 
 
 def parse_event(event: object) -> list[str]:
     match event:
         case {"title": str(title), "starts_at": str(starts_at)}:
             start = datetime.fromisoformat(starts_at).astimezone()
-            return [f"{start:%Y-%m-%d}", f"{start:%H:%M}", title.encode().decode()]  # JSON can hold what UTF-8 cannot
+            time = f"{start:%H:%M}" if len(starts_at) > len("2030-05-17") else ""
+            return [f"{start:%Y-%m-%d}", time, title.encode().decode()]  # JSON can hold what UTF-8 cannot
     raise ValueError(event)
-
-
-def download(url: str) -> bytes:
-    opener = request.OpenerDirector()  # unlike urlopen, it opens no file: or ftp: address, even after a redirect
-    for handler in (
-        request.HTTPHandler(),
-        request.HTTPSHandler(),
-        request.HTTPRedirectHandler(),
-        request.HTTPErrorProcessor(),
-        request.HTTPDefaultErrorHandler(),
-        request.UnknownHandler(),
-    ):
-        opener.add_handler(handler)
-    with opener.open(url, timeout=10) as response:
-        body: bytes = response.read(MAX_BYTES + 1)
-    if len(body) > MAX_BYTES:
-        raise ValueError(f"The feed is larger than {MAX_BYTES:,} bytes.")
-    return body
 
 
 SAMPLE = [  # days from today, time, title

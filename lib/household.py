@@ -4,6 +4,7 @@ import secrets
 from datetime import datetime, timedelta
 from typing import Any
 
+from lib.download import SCHEMES
 from lib.feeds import fetch_feed
 from melee import Durable, Reject, now
 
@@ -35,7 +36,7 @@ class Household(Durable):
             self.storage.run("INSERT INTO events VALUES (?, ?, ?, ?)", feed["id"], day, time, title)
 
     def _failed(self, error: str, feed: dict[str, Any]) -> None:
-        self.storage.run("UPDATE feeds SET error = ? WHERE id = ?", error, feed["id"])
+        self.storage.run("UPDATE feeds SET error = ? WHERE id = ?", error.removeprefix("Reject: "), feed["id"])
 
     # What it knows.
 
@@ -43,6 +44,7 @@ class Household(Durable):
         return str(self.storage.get("token"))
 
     def events_for(self, day: str) -> list[dict[str, Any]]:
+        """An event that lasts all day has an empty time, and so comes first."""
         return self.storage.query("SELECT feed, time, title FROM events WHERE day = ? ORDER BY time", day)
 
     def stale(self) -> bool:
@@ -65,8 +67,8 @@ class Household(Durable):
 
     def add_feed(self, params: dict[str, str]) -> None:
         name, url = params.get("name", "").strip(), params.get("url", "").strip()
-        if not name or not url.lower().startswith(("http://", "https://")):
-            raise Reject("A feed needs a name, and an address that starts with http:// or https://.")
+        if not name or "://" not in url or url.lower().partition("://")[0] not in SCHEMES:
+            raise Reject("A feed needs a name, and an address that starts with https://, http:// or webcal://.")
         self.storage.run("INSERT INTO feeds (name, url) VALUES (?, ?)", name, url)
         self.refresh()
 

@@ -7,19 +7,22 @@ from melee import Durable
 
 class Lesson(Durable):
     def write(self, title: str, body: str, following: str) -> None:
-        self.storage.run("REPLACE INTO lesson VALUES (1, ?, ?, ?, FALSE)", title, body, following)
+        self.storage.run("REPLACE INTO lesson VALUES (1, ?, ?, ?)", title, body, following)
 
     def show(self, params: dict[str, str]) -> dict[str, Any] | None:
         """The view's locals. None, for a lesson that is not written yet, is a 404."""
-        lesson = self.read()
+        lesson = self.read(params.get("visitor", ""))
         return lesson and params | lesson
 
-    def read(self) -> dict[str, Any] | None:
-        return self.storage.first("SELECT title, body, done FROM lesson")
+    def read(self, visitor: str = "") -> dict[str, Any] | None:
+        return self.storage.first(
+            "SELECT title, body, EXISTS (SELECT 1 FROM done WHERE visitor IN (?, '')) AS done FROM lesson", visitor
+        )
 
-    def complete(self) -> dict[str, Any] | None:
+    def complete(self, params: dict[str, str]) -> dict[str, Any] | None:
         """Gives the :id of the route's redirect."""
-        return self.storage.first("UPDATE lesson SET done = TRUE RETURNING following AS id")
+        self.storage.run("INSERT OR IGNORE INTO done VALUES (?)", params.get("visitor", ""))
+        return self.storage.first("SELECT following AS id FROM lesson")
 
 
 class Course(Durable):
@@ -27,8 +30,12 @@ class Course(Durable):
         for name, (title, body, following) in LESSONS.items():
             Lesson.get((self.id, name)).write(title, body, following)
 
-    def contents(self) -> dict[str, Any]:
-        return {"course": self.id, "lessons": {name: Lesson.get((self.id, name)).read() for name in LESSONS}}
+    def open(self) -> None:
+        """Does nothing, but like any first call it runs `setup`."""
+
+    def contents(self, params: dict[str, str]) -> dict[str, Any]:
+        lessons = {name: Lesson.get((self.id, name)).read(params.get("visitor", "")) for name in LESSONS}
+        return {"course": self.id, "lessons": lessons}
 
 
 LESSONS = {  # each with its title, its text and the lesson that follows it
@@ -48,6 +55,6 @@ LESSONS = {  # each with its title, its text and the lesson that follows it
         "A route can name a method",
         "No function stands behind this page. Its route in app.py names Lesson.show and a view, and takes the id "
         "from the path. Try a lesson that does not exist: you get a 404, and no object is made.",
-        "intro",
+        "done",
     ),
 }

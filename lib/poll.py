@@ -1,5 +1,6 @@
 """A classroom poll. Its timer closes it, and its live route keeps every open browser current."""
 
+import secrets
 from datetime import datetime
 from typing import Any
 
@@ -10,28 +11,62 @@ class Poll(Durable):
     def setup(self) -> None:
         self.ask({"question": "Tabs or spaces?", "choices": "Tabs, Spaces, Whatever the formatter says"})
 
+    def enter(self, params: dict[str, str]) -> None:
+        """The first visitor runs the poll, until another comes with a link from `invite`."""
+        key = self.storage.get("key")
+        if not self.storage.get("host") or (
+            key and secrets.compare_digest(key.encode(), params.get("key", "").encode())
+        ):
+            self.storage.put("host", params["visitor"])
+            self.storage.delete("key")
+
+    def invite(self) -> str:
+        """No route leads here. It is for whoever has the terminal: melee call Poll class invite"""
+        return f"/poll?key={self.storage.put('key', secrets.token_urlsafe(9))}"
+
     def ask(self, params: dict[str, str]) -> None:
+        if "visitor" in params and params["visitor"] != self.storage.get("host"):  # a request always has a visitor
+            raise Reject("Only whoever runs the poll can ask a question.")
         choices = [choice.strip() for choice in params.get("choices", "").split(",") if choice.strip()]
-        question, seconds = params.get("question"), params.get("seconds", "60")
+        question, seconds = params.get("question", "").strip(), params.get("seconds", "60")
         if not question or len(set(choices)) < 2 or not seconds.isdecimal() or len(seconds) > 4:
             raise Reject("A poll needs a question, two choices or more, and up to 9999 seconds.")
+        self.storage.put("number", self.storage.get("number", 0) + 1)
         self.storage.put("question", question)
         self.storage.put("votes", dict.fromkeys(choices, 0))
+        self.storage.run("DELETE FROM ballots")
         closes_at = now() + int(seconds)
         self.storage.put("open_until", f"{datetime.fromtimestamp(closes_at):%H:%M:%S}")
         self.timer(at=closes_at)
 
     def vote(self, params: dict[str, str]) -> None:
-        votes = self.storage.get("votes")
+        votes, number = self.storage.get("votes"), str(self.storage.get("number", 0))
+        visitor, choice = params.get("visitor", "terminal"), params.get("choice", "")
+        if not visitor:
+            raise Reject("Your vote was not counted: voting needs cookies.")
+        if params.get("number", number) != number:
+            raise Reject("Your vote was not counted: it was for an earlier question.")
         if not self.storage.get("open_until"):  # an overdue timer fires first, so no late vote counts
-            raise Reject("The poll has closed.")
-        if params.get("choice") not in votes:
-            raise Reject("That is not one of the choices.")
-        votes[params["choice"]] += 1
+            raise Reject("Your vote was not counted: the poll had closed.")
+        if choice not in votes:
+            raise Reject("Your vote was not counted: that is not one of the choices.")
+        if earlier := self._choice_of(visitor):
+            votes[earlier] -= 1
+        votes[choice] += 1
         self.storage.put("votes", votes)
+        self.storage.run("REPLACE INTO ballots VALUES (?, ?)", visitor, choice)
+
+    def _choice_of(self, visitor: str) -> str | None:
+        ballot = self.storage.first("SELECT choice FROM ballots WHERE visitor = ?", visitor)
+        return ballot["choice"] if ballot else None
 
     def on_timer(self) -> None:
         self.storage.delete("open_until")
 
-    def results(self) -> dict[str, Any]:
-        return {key: self.storage.get(key) for key in ("question", "votes", "open_until")}
+    def results(self, params: dict[str, str] | None = None) -> dict[str, Any]:
+        visitor = (params or {}).get("visitor", "")
+        return {key: self.storage.get(key) for key in ("question", "votes", "open_until")} | {
+            "number": self.storage.get("number", 0),
+            "mine": self._choice_of(visitor),
+            "is_host": visitor == self.storage.get("host"),
+        }

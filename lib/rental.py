@@ -2,15 +2,22 @@
 
 import math
 from typing import Any
-from uuid import uuid4
 
 import melee
 from melee import Accepted, Durable, Reject, Reply, now
 
 BIKES = [f"bike-{number}" for number in range(1, 9)]
-STATUSES = ["Unlocking", "Riding", "Ended", "Cancelled", "Refused"]
+RUNNING = ["Unlocking", "Riding"]
+STATUSES = [*RUNNING, "Ended", "Cancelled", "Refused"]
 UNLOCK_CENTS = 100
 MINUTE_CENTS = 15
+
+
+class Fleet(Durable):
+    """Stores nothing. Its clients are the open dashboards, which it tells to look again."""
+
+    def changed(self) -> None:
+        self.broadcast("changed")
 
 
 class Bike(Durable):
@@ -22,6 +29,7 @@ class Bike(Durable):
     def dock(self, ridden: bool) -> None:
         self.storage.put("out", False)
         self.storage.put("rides", self.storage.get("rides", 0) + ridden)
+        self.outbox.send(Fleet.get("fleet").changed)
 
     @melee.projection
     def summary(self) -> dict[str, Any]:
@@ -43,6 +51,7 @@ class Ride(Durable):
         self.outbox.send(Bike.get(bike).unlock, then=self._unlocked)
 
     def _unlocked(self, reply: Reply[None]) -> None:
+        self.outbox.send(Fleet.get("fleet").changed)
         if not isinstance(reply, Accepted):
             self.storage.put("status", "Refused")
             return
@@ -85,4 +94,4 @@ class Ride(Durable):
         return {key: self.storage.get(key) for key in ("status", "bike", "free", "email", "cents")}
 
     def page(self) -> dict[str, Any]:
-        return {"id": self.id, "ride": self.summary(), "request_id": uuid4().hex}
+        return {"id": self.id, "ride": self.summary()}

@@ -1,18 +1,15 @@
-"""The example's pages, through the sandbox's client. Feeds come from a real server on the loopback."""
+"""The example's pages and forms, through the sandbox's client."""
 
-import json
 import re
-import threading
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from test_example_support import Visitor, words
 
 import melee
-from lib.household import Household
 from lib.lessons import Lesson
 from lib.poll import Poll
-from lib.rental import Bike, Ride
+from lib.rental import BIKES, Bike, Ride
 
 
 @pytest.fixture
@@ -22,129 +19,19 @@ def sandbox(melee_app, melee_seed):
 
 
 @pytest.fixture
-def feed():
-    """A server that gives each request its `status`, `headers` and `body`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(server.status)
-            for header in server.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(server.body)
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.status, server.headers = f"http://127.0.0.1:{server.server_port}/", 200, {}
-        server.body = json.dumps([{"title": "Sports <day>", "starts_at": "2030-05-17T14:00"}]).encode()
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+def ann(sandbox):
+    return Visitor(sandbox)
 
 
 @pytest.fixture
-def display(sandbox):
-    """The path of the household's display."""
-    return sandbox.client.get("/").headers["location"]
+def bob(sandbox):
+    return Visitor(sandbox)
 
 
-def words(sandbox, path):
-    """A page's text, once all that is due has run."""
-    sandbox.settle()
-    reply = sandbox.client.get(path)
-    assert reply.status == 200, reply
-    return " ".join(re.sub(r"<script>.*?</script>|<[^>]*>", " ", reply.text, flags=re.DOTALL).split())
-
-
-def test_the_display_shows_the_sample_with_no_network(sandbox, display):
-    page = words(sandbox, display)
-    assert "09:00 Friday 17 May Today 07:45 Bins out" in page
-    assert "Tomorrow 10:00 Farmers" in page
-    assert [(row["class"], row["id"]) for row in sandbox.operator.objects()] == [("Household", "home")]
-
-
-def test_every_link_on_the_display_leads_somewhere(sandbox, display):
-    links = set(re.findall(r'href="(/[^"]+)"', sandbox.client.get(display).text))
-    assert links >= {"/c/melee", "/board", "/poll", "/rides"}
+def test_every_link_of_the_tour_leads_somewhere(sandbox):
+    links = set(re.findall(r'(?:href|src)="(/[^"]+)"', Visitor(sandbox).get("/").text))
+    assert links >= {"/c/melee", "/board", "/poll", "/chat", "/rides"}
     assert {link: sandbox.client.get(link).status for link in links} == dict.fromkeys(links, 200)
-
-
-def test_a_wrong_token_neither_shows_nor_changes_the_display(sandbox, display, feed):
-    assert sandbox.client.get("/d/wröng").status == 404
-    assert sandbox.client.post("/d/wrong/feeds", data={"name": "School", "url": feed.url}).status == 404
-    assert sandbox.client.post("/d/wrong/feeds/1/remove").status == 404
-    assert "Feeds Sample fetched × Add a feed" in words(sandbox, display)
-
-
-def test_a_feed_is_added_in_order_of_time_and_removed_with_its_events(sandbox, display, feed):
-    sandbox.client.post(f"{display}/feeds", data={"name": "School", "url": feed.url})
-    assert "Boiler service 14:00 Sports &lt;day&gt; 16:30" in words(sandbox, display)
-    sandbox.client.post(f"{display}/feeds/2/remove")
-    assert "Boiler service 16:30" in words(sandbox, display)
-
-
-def test_a_feed_can_be_removed_while_it_is_being_fetched(sandbox, display, feed):
-    sandbox.client.post(f"{display}/feeds", data={"name": "School", "url": feed.url})
-    assert "fetching…" in sandbox.client.get(display).text
-    sandbox.client.post(f"{display}/feeds/2/remove")
-    assert "Sports" not in words(sandbox, display)
-
-
-def test_the_sample_that_the_app_serves_is_a_feed(sandbox, display, feed):
-    feed.body = sandbox.client.get("/sample-feed.json").body
-    sandbox.client.post(f"{display}/feeds", data={"name": "Copy", "url": feed.url})
-    assert words(sandbox, display).count("Pizza night") == 2
-
-
-def test_a_dead_feed_keeps_its_events_goes_stale_and_recovers(sandbox, display, feed):
-    sandbox.client.post(f"{display}/feeds", data={"name": "School", "url": feed.url})
-    sandbox.settle()
-    feed.status = 503
-    sandbox.advance(60)
-    page = words(sandbox, display)
-    assert "School HTTP Error 503" in page and "Sports" in page and "Stale" not in page
-    sandbox.jump(3600)
-    assert "Stale" in words(sandbox, display)
-    feed.status = 200
-    sandbox.advance(60)
-    page = words(sandbox, display)
-    assert "School fetched" in page and "Stale" not in page
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        b"<html>",
-        b"\xff\xfe\xfd",
-        b"null",
-        b"{}",
-        b'{"title": "One"}',
-        b'[{"title": "No time"}]',
-        b'[{"title": "Vague", "starts_at": "soon"}]',
-        b'[{"title": {}, "starts_at": "2030-05-17T14:00"}]',
-        b'[{"title": "\\ud800", "starts_at": "2030-05-17T14:00"}]',
-        pytest.param(b"[" * 100_000, id="deep"),
-        pytest.param(b"[]".ljust(1_000_001), id="large"),
-    ],
-)
-def test_a_malformed_feed_is_shown_beside_its_name_and_breaks_nothing(sandbox, display, feed, body):
-    feed.body = body
-    sandbox.client.post(f"{display}/feeds", data={"name": "School", "url": feed.url})
-    page = words(sandbox, display)
-    assert re.search("School (This is not a JSON list of events|The feed is larger)", page)
-    assert "Pizza night" in page
-    assert Household.list()[0].status == "ok"
-
-
-def test_only_http_is_fetched_even_after_a_redirect(sandbox, display, feed, tmp_path):
-    (tmp_path / "feed.json").write_bytes(feed.body)
-    refused = sandbox.client.post(f"{display}/feeds", data={"name": "Disk", "url": (tmp_path / "feed.json").as_uri()})
-    assert refused.status == 422
-    feed.status, feed.headers = 302, {"Location": feed.url.replace("http", "ftp")}
-    sandbox.client.post(f"{display}/feeds", data={"name": "Moved", "url": feed.url})
-    assert re.search("Moved .*unknown url type: ftp", words(sandbox, display))
 
 
 def test_a_lesson_is_completed_and_leads_to_the_next(sandbox):
@@ -152,6 +39,24 @@ def test_a_lesson_is_completed_and_leads_to_the_next(sandbox):
     following = sandbox.client.post("/c/melee/l/intro/done").headers["location"]
     assert "A step is a transaction" in words(sandbox, following)
     assert "An object is a file Done 2 A step is a transaction 3" in words(sandbox, "/c/melee")
+
+
+def test_the_last_lesson_leads_to_an_end_that_knows_what_is_left(ann):
+    assert "The end of the course You have 2 lessons left" in ann.post("/c/melee/l/routes/done").words
+    ann.post("/c/melee/l/intro/done")
+    ann.post("/c/melee/l/steps/done")
+    assert "You have finished every lesson" in ann.post("/c/melee/l/routes/done").words
+
+
+def test_a_first_visit_can_go_straight_to_a_lesson(ann):
+    assert "A step is a transaction" in ann.get("/c/melee/l/steps").words
+
+
+def test_each_visitor_does_the_lessons_for_themselves(ann, bob):
+    ann.get("/c/melee/l/intro")
+    ann.post("/c/melee/l/intro/done")
+    assert "Done" in ann.get("/c/melee").words
+    assert "Done" not in bob.get("/c/melee").words
 
 
 def test_a_typed_address_makes_no_lesson(sandbox):
@@ -168,11 +73,94 @@ def test_a_note_is_pinned_and_removed(sandbox):
     assert "basil" not in words(sandbox, "/board")
 
 
-@pytest.mark.parametrize("fault", [{"question": ""}, {"choices": "Yes, Yes"}, {"seconds": "-1"}, {"seconds": "9" * 20}])
-def test_a_faulty_question_leaves_the_poll_as_it_was(sandbox, fault):
-    assert sandbox.client.post("/poll", data={"question": "Lunch?", "choices": "Yes, No"} | fault).status == 422
-    assert sandbox.client.post("/poll/vote", data={"choice": "Yes"}).status == 422
-    assert Poll.get("class").results()["question"] == "Tabs or spaces?"
+def test_a_notes_form_counts_once_unless_it_is_filled_in_anew(sandbox, ann):
+    form = ann.form("/board", "/board")
+    for text in ("Tea", "Tea", "Jam"):
+        ann.post("/board", form | {"text": text})
+    ann.post("/board", ann.form("/board", "/board") | {"text": "Tea"})
+    assert "Buy oat milk × Tea × Jam × Tea × Kitchen" in words(sandbox, "/board")
+
+
+def test_a_refused_note_is_shown_on_the_board_with_what_was_typed(ann):
+    text = '"long" ' * 30
+    page = ann.post("/board", ann.form("/board", "/board") | {"text": text})
+    assert page.status == 422
+    assert "up to 140 characters. Notice board" in page.words and "Buy oat milk" in page.words
+    assert page.form("/board")["text"] == text
+
+
+def vote(visitor, choice, form=None):
+    return visitor.post("/poll/vote", (form or visitor.form("/poll", "/poll/vote")) | {"choice": choice})
+
+
+def ask(visitor, **fields):
+    return visitor.post("/poll", {"question": "Which?", "choices": "Tabs, Both"} | fields)
+
+
+def test_each_browser_has_one_vote_which_it_sees_and_can_change(ann, bob):
+    form = ann.form("/poll", "/poll/vote")
+    for _ in range(5):
+        vote(ann, "Tabs", form)
+    assert "2 votes Tabs 1 Spaces 1 ✓ Your vote" in vote(bob, "Spaces").words
+    assert "2 votes Tabs 0 Spaces 2 ✓ Your vote" in vote(ann, "Spaces", form).words
+    assert "2 votes Tabs 1 ✓ Your vote Spaces 1 What" in vote(ann, "Tabs", form).words
+
+
+def test_a_browser_cannot_vote_again_by_naming_itself_or_by_dropping_its_cookie(sandbox, ann):
+    form = ann.form("/poll", "/poll/vote")
+    for name in ("one", "two"):
+        page = vote(ann, "Tabs", form | {"visitor": name})
+    assert "1 vote Tabs 1" in page.words
+    assert re.search("voting needs cookies.* 1 vote Tabs 1", vote(Visitor(sandbox), "Tabs", form).words)
+
+
+def test_a_vote_from_a_page_that_shows_the_last_question_is_refused(ann, bob):
+    vote(ann, "Tabs")
+    form = bob.form("/poll", "/poll/vote")
+    assert "Your vote" not in ask(ann).words
+    page = vote(bob, "Tabs", form)
+    assert page.status == 422
+    assert re.search("it was for an earlier question. Which\\? .* 0 votes", page.words)
+
+
+def test_a_late_vote_gets_the_poll_with_the_reason(sandbox, ann):
+    vote(ann, "Tabs")
+    sandbox.jump(60)
+    assert "the poll had closed. Tabs or spaces? Closed 1 vote Tabs 1 ✓" in vote(ann, "Spaces").words
+
+
+def test_only_whoever_runs_the_poll_can_ask(sandbox, ann, bob):
+    assert "Ask a new question" in ann.get("/poll").words
+    assert "Ask a new question" not in vote(bob, "Tabs").words
+    for other in (bob, Visitor(sandbox)):
+        assert re.search(r"Only whoever runs the poll .* Tabs or spaces\? .* 1 vote", ask(other).words)
+    assert "Which?" in ask(ann).words
+
+
+def test_a_question_that_is_sent_again_wipes_no_votes(ann, bob):
+    form = ann.form("/poll", "/poll") | {"question": "Lunch?"}
+    ann.post("/poll", form)
+    vote(bob, "Yes")
+    assert "1 vote Yes 1" in ann.post("/poll", form).words
+
+
+def test_a_link_from_the_terminal_hands_the_poll_over_once(ann, bob):
+    ann.get("/poll")
+    link = Poll.get("class").invite()
+    assert "You run this poll" not in bob.get("/poll?key=wröng").words
+    assert "You run this poll" in bob.get(link).words
+    assert "You run this poll" not in ann.get(link).words
+
+
+@pytest.mark.parametrize(
+    "fault", [{"question": " "}, {"choices": "Yes, Yes"}, {"seconds": "-1"}, {"seconds": "9" * 20}]
+)
+def test_a_faulty_question_is_shown_as_typed_and_leaves_the_poll_as_it_was(ann, fault):
+    ann.get("/poll")
+    page = ask(ann, **fault)
+    assert "9999 seconds. Tabs or spaces?" in page.words
+    assert page.form("/poll").items() >= fault.items()
+    assert "that is not one of the choices" in vote(ann, "Both").words
 
 
 def act(sandbox, ride, action, request_id=None):
@@ -186,7 +174,8 @@ def test_a_ride_whose_forms_are_sent_twice_is_emailed_docked_and_paid_once(sandb
     assert "bike-7 Out" in words(sandbox, "/rides")
     sandbox.advance(600)
     assert [act(sandbox, "r1", "end").status for _ in range(2)] == [303, 303]
-    assert act(sandbox, "r1", "end", request_id="another").text == "This ride is ended.\n"
+    refused = act(sandbox, "r1", "end", request_id="another")
+    assert refused.status == 422 and "This ride is ended." in refused.text and "Fare" in refused.text
     assert "Fare €2.50" in words(sandbox, "/rides/r1")
     assert melee.read(Bike.get("bike-7")) == {"status": "Docked", "rides": 1}
     outcome = email, capsys.readouterr().out.count("email to 'you@example.com'")
@@ -221,3 +210,38 @@ def test_a_ride_that_was_never_started_is_not_made_by_ending_it(sandbox):
     assert sandbox.client.get(act(sandbox, "r1", "end").headers["location"]).status == 404
     assert act(sandbox, "r1", "steal").status == 404
     assert Ride.count() == 0
+
+
+def take(visitor, bike, form=None):
+    return visitor.post("/rides", (form or visitor.form("/rides", "/rides")) | {"bike": bike})
+
+
+def test_a_form_that_was_refused_one_bike_gets_another_and_only_once(ann, bob):
+    form = ann.form("/rides", "/rides")
+    take(bob, "bike-1")
+    assert "bike-1 Refused" in take(ann, "bike-1", form).words
+    assert ["bike-2 Riding" in take(ann, "bike-2", form).words for _ in range(2)] == [True, True]
+    assert Ride.count() == 3
+
+
+def test_every_running_ride_has_a_link_however_many_came_after_it(ann):
+    running = {take(ann, bike).path for bike in BIKES}
+    for _ in range(9):
+        take(ann, "bike-1")
+    assert len(running) == 8
+    assert running <= set(re.findall(r'href="([^"]+)"', ann.get("/rides").text))
+
+
+@pytest.mark.parametrize("fault", [{"bike": "bike-9"}, {"address": "nobody"}])
+def test_a_faulty_start_is_shown_on_the_dashboard_and_makes_no_ride(ann, fault):
+    page = ann.post("/rides", ann.form("/rides", "/rides") | {"bike": "bike-1"} | fault)
+    assert (page.status, Ride.count()) == (422, 0)
+    assert "an email address. Bike rental" in page.words
+
+
+def test_open_dashboards_hear_of_each_start_and_end(sandbox, ann):
+    changes = sandbox.client.get("/fleet")
+    ride = take(ann, "bike-1").path
+    assert changes.events() == ["changed"]
+    ann.post(f"{ride}/end")
+    assert changes.events() == ["changed"] * 2

@@ -1,0 +1,1 @@
+CREATE TABLE ballots (visitor TEXT PRIMARY KEY, choice TEXT NOT NULL);
