@@ -34,7 +34,9 @@ def main():
     options, complete = parser.parse_args(), True
     with harness.prepared(options.melee), tempfile.TemporaryDirectory(prefix="melee-bench-") as scratch:
         # Only now is it settled which melee.py these import.
-        figures, *_ = map(importlib.import_module, ("figures", "calls", "web", "background", "wide", "large"))
+        figures, *_ = map(
+            importlib.import_module, ("figures", "calls", "web", "background", "wide", "large", "backups")
+        )
         if options.list:
             return print(*figures.BENCHMARKS)
         if unknown := set(options.names) - set(figures.BENCHMARKS):

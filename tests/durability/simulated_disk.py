@@ -1,7 +1,7 @@
 """Records each change that a real worker makes to its files, and says what a crash after any of them leaves.
 
 The disk promises only what POSIX does. A file's bytes are safe once the file is synced, and its name once the
-folder that holds it is synced. A rename is atomic.
+folder that holds it is synced. A rename is atomic, and that of a folder takes its contents along.
 """
 
 import contextlib
@@ -34,6 +34,10 @@ class Event(NamedTuple):
     thread: str = ""
 
 
+class _Folder:
+    """A folder, under whatever name. A name on the drive is a pair of one of these and a word."""
+
+
 def _write(content, offset, data):
     """Writes to a bytearray, or with no data truncates it."""
     content.extend(bytes(max(0, offset - len(content))))
@@ -51,6 +55,7 @@ class Disk:
 
     def __init__(self, events=()):
         self.names, self.safe_names, self.unsynced_names = {}, {}, []
+        self.folders = {"": _Folder()}
         self.contents, self.safe_contents, self.unsynced_writes = [], [], []
         for event in events:
             self.apply(event)
@@ -61,9 +66,17 @@ class Disk:
 
     def _name(self, changes):
         _relink(self.names, changes)
-        self.unsynced_names.append(changes)
+        self.unsynced_names.append(
+            {
+                (self.folders[os.path.dirname(path)], os.path.basename(path)): (
+                    self.folders[path] if file == FOLDER else file
+                )
+                for path, file in changes.items()
+            }
+        )
 
     def mkdir(self, path):
+        self.folders[path] = _Folder()
         self._name({path: FOLDER})
 
     def create(self, path):
@@ -73,6 +86,11 @@ class Disk:
         self.unsynced_writes.append([])
 
     def rename(self, path, new):
+        if self.names[path] == FOLDER:
+            self.folders[new] = self.folders[path]
+            for table in (self.names, self.folders):
+                for name in [name for name in table if name.startswith(f"{path}/")]:
+                    table[new + name.removeprefix(path)] = table.pop(name)
         self._name({path: GONE, new: self.names[path]})
 
     def unlink(self, path):
@@ -88,7 +106,7 @@ class Disk:
     def sync_folder(self, path):
         covered, synced, left = set(), [], []
         for changes in reversed(self.unsynced_names):  # a rename takes along what led up to it in the other folder
-            if any(os.path.dirname(name) == path or name in covered for name in changes):
+            if any(name[0] is self.folders[path] or name in covered for name in changes):
                 covered |= set(changes)
                 synced.insert(0, changes)
             else:
@@ -96,6 +114,10 @@ class Disk:
         for changes in synced:
             _relink(self.safe_names, changes)
         self.unsynced_names = left
+
+    def hasten_last_name(self):
+        """Has the latest change of names reach the drive ahead of the others that wait."""
+        _relink(self.safe_names, self.unsynced_names.pop())
 
     def after_death(self):
         """What a dead process leaves: everything that it wrote."""
@@ -119,7 +141,15 @@ class Disk:
                     )
             return kept
 
-        return _image(names, content)
+        return _image(dict(_paths(names, self.folders[""])), content)
+
+
+def _paths(names, top, prefix=""):
+    for (folder, word), file in names.items():
+        if folder is top:
+            yield prefix + word, FOLDER if isinstance(file, _Folder) else file
+            if isinstance(file, _Folder):
+                yield from _paths(names, file, f"{prefix}{word}/")
 
 
 def _image(names, content):
@@ -177,7 +207,7 @@ class Recorder:
     def __enter__(self):
         self._undo = contextlib.ExitStack()
         self._undo.callback(_Vfs(self).unregister)
-        for name in ("mkdir", "rename", "replace", "unlink"):
+        for name in ("mkdir", "rename", "replace", "unlink", "rmdir"):
             self._undo.enter_context(mock.patch.object(os, name, self._naming(name, getattr(os, name))))
         for name in ("fsync", "fdatasync"):
             self._undo.enter_context(mock.patch.object(os, name, self._sync, create=True))
@@ -222,10 +252,12 @@ class Recorder:
                     self.add("write", path, file, 0, content)
 
     def _naming(self, name, real):
-        kind = "rename" if name == "replace" else name
+        kind = {"replace": "rename", "rmdir": "unlink"}.get(name, name)
 
         def call(*args, **named):
             paths = [self.inside(path) for path in args[: 1 + (kind == "rename")]]
+            if named.get("dir_fd") is not None:  # as shutil.rmtree gives it
+                paths = [os.path.join(folder, args[0]) for folder, _ in self._names_of(named["dir_fd"])] or [None]
             if paths[0] is None or paths[0].endswith("-shm"):
                 return real(*args, **named)
             with self.lock:
