@@ -37,6 +37,7 @@ These words carry the file:
     host     what a handle talks to: the worker, or its stand-in in another process
     turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's
     lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    chain    the steps that one request, firing or client has brought about, through calls and messages
     stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
     outage   a failure of the machine or of melee, as opposed to one of the app's code
 
@@ -46,10 +47,10 @@ Each section has one job and names only the sections above it:
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
     What is beside it   The app's database, Backups, Restoring
     What users write    Fingerprints of code, Objects, Awaiting and watching, Routes and views, Users' source, The build
-    What runs it        The agenda, Fatal jobs, Loaded objects, Steps, Clients, The read model, The worker
+    What runs it        The agenda, Fatal jobs, The timeline, Loaded objects, Steps, Clients, The read model, The worker
     What drives it      Background work, Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
-    melee's own HTTP    The remote host, Development pages, The front door
+    melee's own HTTP    The remote host, Notices, The inspector's pages, The inspector, The front door
     Serving             Threads, Deadlines, The terminal, Lines, Connections, The server
     The ways in         Seeds, The sandbox, Embedding, The app, Reloading, Commands, The pytest plugin
 
@@ -263,6 +264,7 @@ class Error(Exception):
     """The base of melee's errors, and by itself a mistake that its message explains."""
 
     status = 500
+    _places: Sequence[tuple[str, int, str]] = ()  # files and lines that are to blame, though it did not pass them
 
 
 class Reject(Error):
@@ -353,6 +355,7 @@ class BuildError(Error):
     def __init__(self, faults: Iterable[_Fault]) -> None:
         self.faults = sorted(set(faults))
         super().__init__("\n".join(map(str, self.faults)))
+        self._places = [fault[:3] for fault in self.faults]
 
 
 def _is_ctrl_c(error: BaseException) -> bool:
@@ -874,6 +877,19 @@ def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
     return True
 
 
+def _columns(cursor: apsw.Cursor) -> list[str]:
+    return [column[0] for column in cursor.get_description()]
+
+
+def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
+    """A second column of one name becomes name:1, as in a view of SQLite's."""
+    names: dict[str, None] = {}
+    for name in _columns(cursor):
+        choices = (f"{name}:{count}" if count else name for count in itertools.count())
+        names[next(choice for choice in choices if choice not in names)] = None
+    return list(names)
+
+
 class _Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
@@ -1032,7 +1048,8 @@ class _Database:
         self._guard = guard
         try:
             cursor.execute(sql, bindings, prepare_flags=_USERS_FLAG, can_cache=guard == "step")
-            return self._rows(cursor, limit, several=";" in sql.rstrip("; \n"))
+            names_of = _distinct_columns if guard == "edit" else _columns
+            return self._rows(cursor, limit, names_of, several=";" in sql.rstrip("; \n"))
         except apsw.AuthError:
             raise Error(self._refusal) from None
         except _DISK_ERRORS as error:
@@ -1042,17 +1059,16 @@ class _Database:
             self._guard, self.last_id = None, connection.last_insert_rowid()
 
     @staticmethod
-    def _rows(cursor: apsw.Cursor, limit: int | None, *, several: bool) -> list[_Dict]:
+    def _rows(
+        cursor: apsw.Cursor, limit: int | None, names_of: Callable[[apsw.Cursor], list[str]], *, several: bool
+    ) -> list[_Dict]:
         try:
-            names = [column[0] for column in cursor.get_description()]
+            names = names_of(cursor)
         except apsw.ExecutionCompleteError:
             return []
         if not several and cursor.is_readonly:
             return list(map(dict, map(zip, itertools.repeat(names), itertools.islice(cursor, limit))))
-        rows = [
-            {column[0]: value for column, value in zip(cursor.get_description(), row, strict=True)}
-            for row in itertools.islice(cursor, limit)
-        ]
+        rows = [dict(zip(names_of(cursor), row, strict=True)) for row in itertools.islice(cursor, limit)]
         deque(cursor, maxlen=0)  # the statements after one that gives rows run only once those are read
         return rows
 
@@ -1505,6 +1521,9 @@ class _Lease:
 
     bell: threading.Lock  # what it sleeps on while it awaits a turn
     request: Any = None  # that it answers
+    stuck_at: Sequence[tuple[str, int, str]] = ()  # the users' files and lines that it was in when it was cut off
+    is_remote = False  # whether it answers another process
+    chain: int | None = None  # of its steps, in the timeline
     is_refreshing = False  # whether it is running a live method, whose own writes must refresh nobody
     spinning = False  # whether it was cut off, computes on, and is to be stopped as it next logs
 
@@ -2969,6 +2988,7 @@ class _Effects:
 
     def __init__(self, store: _StoreView) -> None:
         self._store = store
+        self.on_job: Callable[[int, _Job | None], None] | None = None  # the timeline's
         self._spool: BinaryIO | None = None
         self.clear()
 
@@ -3020,6 +3040,13 @@ class _Effects:
 
     # Jobs
 
+    def _new_seq(self, follows: _Job | None = None) -> int:
+        """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
+        seq = next(self._store.serial)
+        if self.on_job:
+            self.on_job(seq, follows)
+        return seq
+
     def _note_key(self, place: int, key: str, kind: str | None) -> None:
         self._keys.append((place, key, kind))
         self._latest.pop(key, None)
@@ -3049,19 +3076,19 @@ class _Effects:
             if kind == "operation":
                 raise _dropping_operation(action, key)
 
-    def add(self, job: _Job, encode: Callable[[Any], str] = _dumps) -> None:
+    def add(self, job: _Job, encode: Callable[[Any], str] = _dumps, follows: _Job | None = None) -> None:
         """Stores a job of this object's, in place of any that has its place or its key. `encode` may limit its size."""
         body = encode(job.body)
         if job.key is not None:
             self._note_key(len(self.statements), job.key, job.kind)
-        seq = job.seq or next(self._store.serial)
+        seq = job.seq or self._new_seq(follows)
         sql = "REPLACE INTO jobs VALUES (?2, ?1, ?3, ?4, ?5, ?6, iif(?7, ?1, NULL), ?8, ?9, ?10, ?11)"
         self._add(sql, seq, job.queue, job.kind, job.due, job.key, bool(job.sender), *job[7:10], self._spooled(body))
         if job.kind == "operation" and job.seq is None:
             self.tasks.append(_Task("operation", seq))
 
     def set_timer(self, key: str | None, due: float, body: _Dict, cause: str | None = None) -> None:
-        self._add(_SET_TIMER, next(self._store.serial), key, due, cause, self._spooled(_encode(body)))
+        self._add(_SET_TIMER, self._new_seq(), key, due, cause, self._spooled(_encode(body)))
 
     def cancel_timer(self, key: str | None) -> None:
         self._add(_CANCEL_TIMER, key)
@@ -3085,22 +3112,23 @@ class _Effects:
         if job.seq is not None:
             self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
-    def post(self, method: str | None, args: list[Any], **lead: Any) -> None:
+    def report(self, operation: _Job, role: Literal["then", "failed"], *first: Any, **lead: Any) -> None:
         """Leaves the object a message for the `then` or `failed` of an operation, if it has one."""
-        if method:
-            self.add(_Job(None, "", "own", "message", _AT_ONCE, body={"method": method, "args": args, **lead}))
+        if method := operation.body[role]:
+            body = {"method": method, "args": [*first, *operation.body["args"]], **lead}
+            self.add(_Job(None, "", "own", "message", _AT_ONCE, body=body), follows=operation)
 
     def send(self, receiver: str, reply_to: str | None, body: _Dict) -> None:
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {_AT_ONCE}, ?1, ?4, ?5)"""
-        self._add(sql, next(self._store.serial), receiver, reply_to, self._spooled(_encode(body)))
+        self._add(sql, self._new_seq(), receiver, reply_to, self._spooled(_encode(body)))
         self.tasks.append(_Task("inbox", receiver))
 
     def forward(self, job: _Job) -> None:
         """Moves a delayed message that is due to the end of its receiver's inbox."""
         moved = f"(?2, current_name(receiver), 'inbox', {_AT_ONCE}, NULL, NULL, NULL)"
         sql = f"UPDATE jobs SET (seq, object, queue, due, key, receiver, cause) = {moved} WHERE seq = ?3"
-        self._add(sql, next(self._store.serial), job.seq)
+        self._add(sql, self._new_seq(job), job.seq)
         self.tasks.append(_Task("inbox", job.receiver))
 
     def put_first(self, job: _Job, time: float) -> None:
@@ -3126,7 +3154,7 @@ class _Effects:
                 SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {_AT_ONCE}, ?3
                 FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
             body = _encode({"method": job.reply_to, "args": [], "reply": reply})
-            self.statements.insert(0, (sql, (next(self._store.serial), body, job.seq)))
+            self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))
             self.tasks += [_Task("inbox", job.sender)] * job.is_inbound
 
     def publish(self, topic: str, value: str, time: float) -> None:
@@ -5014,6 +5042,7 @@ class _Step(_Transaction):
 
     sender: str | None = None
     destroyed = False
+    trace: Any = None  # its record in the timeline, if one is kept
 
     def __init__(self, name: str, lease: _Lease, db: _Database, effects: _Effects, rooms: _Rooms) -> None:
         super().__init__(name, lease)
@@ -5073,6 +5102,8 @@ class _Step(_Transaction):
                 yield
         except BaseException:
             self.use(self.effects.undo_to, mark)
+            if self.trace:
+                self.trace.note("undid what it did inside a transaction")
             self.destroyed = False
             raise
 
@@ -5083,7 +5114,11 @@ class _Storage(_Sql):
     _step: _Step
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
-        return self._step.alive().execute(sql, params, limit)
+        step = self._step.alive()
+        rows, count = step.execute(sql, params, limit)
+        if count and step.trace:
+            step.trace.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
+        return rows, count
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Undoes the block's part of the step if the block raises. It nests."""
@@ -5107,12 +5142,17 @@ class _Storage(_Sql):
             raise _BadInput(f"The key is past the limit of {_MAX_KEY:,} bytes.", 413)
         sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
         step.change(step.db.write, sql, key, _stored_form(value, "value"))
+        if step.trace:
+            step.trace.note("put", key, value)
         return value
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._step.alive()
-        return bool(step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key)))
+        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
+        if gone and step.trace:
+            step.trace.note("deleted", key)
+        return bool(gone)
 
     if not TYPE_CHECKING:
 
@@ -5154,6 +5194,8 @@ class Client:
         """Sends a str or bytes as it is, and any other value as JSON."""
         step = self._storage._step
         step.change(step.effects.sends.append, ([self._member.stream], _outgoing(value)))
+        if step.trace:
+            step.trace.note("sent to the client", self.id, value)
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         """Closes the connection, after what has been sent. `on_disconnect` follows."""
@@ -5163,6 +5205,8 @@ class Client:
             raise TypeError(f"The reason for a close is a string, not {reason!r}.")
         step = self._storage._step
         step.change(step.effects.close, self._member.stream, _Close(code, reason, is_final=True))
+        if step.trace:
+            step.trace.note("closed the client", self.id, [code, reason])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Client) and other._member is self._member
@@ -5535,6 +5579,8 @@ class Durable:
         due, schedule = step.schedule(after, at, every, cron, tz)
         key = body["method"] if key is None else _text(key, "A timer's key")
         step.change(step.effects.set_timer, key, due, body | schedule)
+        if step.trace:
+            step.trace.note("set the timer", key, due=due)
 
     def cancel_timer(self, key: str | Callable[..., Any] = _ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
@@ -5542,6 +5588,8 @@ class Durable:
         if callable(key):
             key = _ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
         step.change(step.effects.cancel_timer, _text(key, "A timer's key"))
+        if step.trace:
+            step.trace.note("cancelled the timer", key)
 
     def timers(self) -> builtins.list[_Dict]:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
@@ -5562,12 +5610,16 @@ class Durable:
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
             members.pop(client._member.stream, None)
         step.change(step.effects.sends.append, (list(members), _outgoing(value)))
+        if step.trace:
+            step.trace.note(f"broadcast to {len(members):,}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_storage._step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
+        if step.trace:
+            step.trace.note("destroyed its object")
 
 
 def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> _Dict:
@@ -5606,6 +5658,8 @@ class _Outbox:
         due = step.due(after, at)
         body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
+        if step.trace:
+            step.trace.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
         if target and due is None:
             return step.change(step.effects.send, target, reply_to, body)
         due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
@@ -5639,16 +5693,23 @@ class _Outbox:
         step.change(
             step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body), _encode
         )
+        if step.trace:
+            step.trace.note("started", operation.__name__, *[args] * bool(args))
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
-        step = self._storage._step
-        step.change(step.effects.publish, _text(topic, "A topic"), _stored_form(value, "value"), step.host.now())
+        step, time = self._storage._step, self._storage._step.host.now()
+        step.change(step.effects.publish, _text(topic, "A topic"), _stored_form(value, "value"), time)
+        if step.trace:
+            step.trace.note_entry(topic, value, time)
 
     def cancel(self, key: str) -> bool:
         """Drops the delayed message under a key, and says whether there was one."""
         step = self._storage._step
-        return step.change(step.effects.free, step.name, _text(key, "A key"), f"cancel({key!r})")
+        was_there = step.change(step.effects.free, step.name, _text(key, "A key"), f"cancel({key!r})")
+        if was_there and step.trace:
+            step.trace.note("cancelled the message under", key)
+        return was_there
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
@@ -6146,7 +6207,9 @@ class _Views:
         try:
             return template.render(values)
         except jinja2.UndefinedError as error:
-            error.args = (f"{error} in views/{self.find(name)}, with what {giver} gave",)
+            files = {path: file for file, (path, _) in self.sources.items()}
+            passed = [files[frame.filename] for frame in _user_frames(error) if frame.filename in files]
+            error.args = (f"{error} in views/{passed[-1] if passed else self.find(name)}, with what {giver} gave",)
             raise
 
 
@@ -6412,7 +6475,7 @@ class _Declarations:
     max_body: int = _MAX_BODY
     routes: list[_Route] = field(default_factory=list)
     filters: list[Callable[..., Any]] = field(default_factory=list)
-    handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404 and 500
+    handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404, 422 and 500
     consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
 
 
@@ -6725,7 +6788,9 @@ class _Build:
             name = getattr(function, "__name__", "This handler")
             if inspect.iscoroutinefunction(function):
                 self._fault(_place(function), f"{name} is async, but it must be a plain def, which may block.")
-            elif not _takes(function, 1) and not (function is app.handlers.get(500) and _takes(function, 2)):
+            elif not _takes(function, 1) and not (
+                function in map(app.handlers.get, (422, 500)) and _takes(function, 2)
+            ):
                 self._fault(_place(function), f"{name} must take one parameter, as in def {name}({parameter}).")
 
     def _schema(self, place: str, reset: str, tables: str) -> tuple[_Schema, bytes]:
@@ -6916,6 +6981,12 @@ class _Agenda:
     def due(self, task: _Task) -> float | None:
         with self._lock:
             return self._dues.get(task)
+
+    def soonest(self, kind: str, count: int) -> list[_Task]:
+        """Some of the next tasks of a kind. It looks only at the top of the heap."""
+        with self._lock:
+            planned = [task for due, _, task in sorted(self._later[:1023]) if self._dues.get(task) == due]
+        return [task for task in planned if task.kind == kind][:count]
 
     def has_work(self, time: float) -> bool:
         """Whether a task is running, or is due by that time."""
@@ -7119,6 +7190,183 @@ def _describe_job(job: _Job) -> str:
     return f"{what} {'to' if job.kind == 'message' else 'of'} {job.object}"
 
 
+# ==== The timeline ====================================================================================================
+# What the inspector knows of the latest steps: the cause of each, what it was given and gave, and what it changed.
+# It is bounded, so it keeps abridged copies and never a value, an error or a job itself. Without an inspector there is
+# no timeline. It has no lock: each trace is written by its step's thread, and each change to the rest is atomic.
+
+
+class _Event(NamedTuple):
+    """A step, an operation or a consumer's run that has ended, as an advance of the clock hears of it."""
+
+    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+    name: str
+    method: str
+    job: _Job | None
+    at: float
+    seconds: float
+    error: BaseException | None
+
+
+class _Observation:
+    __slots__ = ("facts", "observer", "started")
+
+    def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
+        self.observer, self.facts = observer, facts
+
+    def __enter__(self) -> Any:
+        self.started = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.observer(tuple.__new__(_Event, (*self.facts, time.perf_counter() - self.started, error)))
+
+
+_UNOBSERVED = contextlib.nullcontext()
+
+
+def _abridged(value: Any, room: int = 1500) -> Any:
+    """A copy of the start of a value, in about that many characters. Each cut is stated."""
+    kind = type(value)
+    if value is None or kind is bool or kind is float or (kind is int and value.bit_length() < 999):
+        return value
+    if isinstance(value, str):
+        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
+    if isinstance(value, dict):
+        count = min(len(value), room // 60)
+        pairs = itertools.islice(value.items(), count)
+        kept = {key[:60] if type(key) is str else "?": _abridged(item, room // count) for key, item in pairs}
+        return kept if count == len(value) else kept | {"…": f"{len(value) - count:,} more"}
+    if isinstance(value, list | tuple):
+        count = min(len(value), room // 60, 3 if len(value) > 8 and isinstance(value[0], dict | list) else 10)
+        items = [_abridged(item, room // count) for item in value[:count]]
+        return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
+    if isinstance(value, Accepted | Rejected | Unapplied):
+        return {value.status: _abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
+    return repr(value) if value is UNKNOWN or kind is Client else f"<{kind.__name__}>"
+
+
+# Where a step runs or comes from: an object, operation, consumer, request, timer, client or program, and its name.
+_Party = tuple[str, str]
+_tracing: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("melee trace", default=None)
+
+
+class _Trace(_Observation):
+    """One step. Its `chain` is the number of the first step of those that share its first cause."""
+
+    _MOST_CHANGES = 12
+    __slots__ = (
+        *("args", "at", "chain", "changes", "error", "is_refusal", "kind", "method", "more_changes", "name", "number"),
+        *("parent", "result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
+    )
+    chain: int
+    parent: int | None  # the number of the step that called or sent this one, or set its timer
+    source: _Party
+
+    def __init__(self, timeline: _Timeline, observer: Any, facts: tuple[Any, ...], args: Sequence[Any]) -> None:
+        self.observer, self.facts, self._timeline, self.number = observer, facts, timeline, next(timeline.numbers)
+        self.kind, self.name, self.method, job, self.at = facts
+        self.args, self.seq = _abridged(args) if args else [], job and job.seq
+        self.seconds: float | None = None  # until it ends
+        self.error: str | None = None
+        self.result: Any = None
+        self.changes: list[tuple[str, str, list[Any], float | None]] = []
+        self.more_changes, self.is_refusal = 0, False
+        lease = _here.lease
+        self._is_hidden = lease is not None and lease.is_refreshing  # a live page's refresh shows only if it fails
+        if self.seq or self.kind == "consumer":
+            self._follow_job(job, args)
+        elif caller := _tracing.get():
+            self._follow(caller)
+        else:
+            self._begin_chain(lease, args)
+
+    @property
+    def party(self) -> _Party:
+        if self.kind == "operation":
+            return "operation", self.method
+        return "consumer" if self.kind == "consumer" else "object", self.name
+
+    def _follow(self, cause: _Trace) -> None:
+        self.chain, self.parent, self.source = cause.chain, cause.number, cause.party
+
+    def _follow_job(self, job: _Job | None, args: Sequence[Any]) -> None:
+        causes = self._timeline.causes
+        name = f"{args[0].class_name}/{args[0].id}" if job is None else job.sender or job.object
+        cause = causes.get(self.seq or (name, self.method, args[0].at))
+        if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
+            self.chain, self.parent, self.source = self.number, cause.number if cause else None, ("timer", "timer")
+        elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
+            self.chain, self.parent, self.source = cause.chain, cause.parent, cause.source
+        elif cause:
+            self._follow(cause)
+        else:
+            self.chain, self.parent, self.source = self.number, None, ("object", name)
+        if job:
+            self._timeline.remember(self.seq, self)  # as the cause of its reply
+        else:
+            self.args = [_abridged(args[0].value)]
+
+    def _begin_chain(self, lease: _Lease | None, args: Sequence[Any]) -> None:
+        self.chain, self.parent, self.source = self.number, None, ("program", "this process")
+        if lease:
+            self.chain = lease.chain = lease.chain or self.number
+            if request := lease.request:
+                is_ours = request.path.startswith("/_melee")
+                self.source = "request", "the operator" if is_ours else f"{request.method} {request.path[:200]}"
+            elif self.kind == "client":
+                self.source = "client", f"client {args[0].id}"
+            elif lease.is_remote:
+                self.source = "program", "another process"
+
+    def __enter__(self) -> Any:
+        if not self._is_hidden:
+            self._timeline.steps.append(self)
+        self._token, self.started = _tracing.set(self), time.perf_counter()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.seconds = time.perf_counter() - self.started
+        _tracing.reset(self._token)
+        if self.observer is not None:
+            super().__exit__(kind, error, trace)
+        self.facts, self._token = (), cast(Any, None)  # the token has the step's caller
+        if error is not None:
+            self.is_refusal = isinstance(error, Reject)
+            where = "".join(traceback.format_list([] if self.is_refusal else _unfold(error)[0][-5:]))
+            self.error = f"{_abridged(_headline(error), 500)}\n{where[-1500:]}".strip()
+            if self._is_hidden:
+                self._timeline.steps.append(self)
+
+    def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
+        """Records a change, such as ("put", key, value)."""
+        if len(self.changes) < self._MOST_CHANGES:
+            self.changes.append((verb, _abridged(subject, 200), [_abridged(each, 300) for each in values], due))
+        else:
+            self.more_changes += 1
+
+    def note_entry(self, topic: str, value: Any, time: float) -> None:
+        self.note("published to", topic, value)
+        self._timeline.remember((self.name, topic, time), self)
+
+
+class _Timeline:
+    SIZE = 5000
+
+    def __init__(self) -> None:
+        self.steps: deque[_Trace] = deque(maxlen=self.SIZE)
+        self.numbers = itertools.count(1)
+        self.causes: OrderedDict[object, _Trace] = OrderedDict()  # of the latest jobs and entries of the log
+
+    def remember(self, key: object, cause: _Trace) -> None:
+        self.causes[key] = cause
+        if len(self.causes) > self.SIZE:
+            self.causes.popitem(last=False)
+
+    def on_job(self, seq: int, follows: _Job | None) -> None:
+        if cause := self.causes.get(follows.seq) if follows else _tracing.get():
+            self.remember(seq, cause)
+
+
 # ==== Loaded objects ==================================================================================================
 # The one way to an object is a `_Visit`, which holds its turn. What the visitor does stays private to its `_Object`
 # until `commit`. So there is one way to abort, for an error, a Ctrl-C and a deadline alike: the object is dropped,
@@ -7257,6 +7505,7 @@ class _Objects:
         self._visited: dict[str, _ObjectTurn] = {}
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
+        self.on_job: Callable[[int, _Job | None], None] | None = None  # the timeline's
         self.has_destroyed = False  # for a driver with no checkpoints in the background, which clears it
         self._spares: dict[str, _ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
         self.calls: dict[str, float] = {}  # when each was last called, until that is stored. It is only approximate
@@ -7293,6 +7542,7 @@ class _Objects:
                 obj.drop_step()
             with self.store.lock:  # so that no rename or reset comes between the reading and the turn's knowing of it
                 obj = _Object(turn, self.store)
+                obj.effects.on_job = self.on_job
                 with _waits:
                     lease.check()
                     turn.object = obj
@@ -7544,34 +7794,6 @@ class _Objects:
 # turn. What a failure leads to is decided in `blame`.
 
 
-class _Event(NamedTuple):
-    """A step, an operation or a consumer's run, as the timeline and the sandbox hear of it."""
-
-    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
-    name: str
-    method: str
-    job: _Job | None
-    at: float
-    seconds: float
-    error: BaseException | None
-
-
-class _Observation:
-    __slots__ = ("facts", "observer", "started")
-
-    def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
-        self.observer, self.facts = observer, facts
-
-    def __enter__(self) -> None:
-        self.started = time.perf_counter()
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.observer(tuple.__new__(_Event, (*self.facts, time.perf_counter() - self.started, error)))
-
-
-_UNOBSERVED = contextlib.nullcontext()
-
-
 def _is_codes_fault(error: BaseException) -> bool:
     """Whatever users' code raises is its own failure, SystemExit and the like included."""
     return not isinstance(error, _Outage) and not _is_ctrl_c(error)
@@ -7651,6 +7873,7 @@ class _Steps:
     """Runs objects' code. Its caller is visiting the object that it hands in."""
 
     observer: Callable[[_Event], None] | None = None
+    timeline: _Timeline | None = None
     liberty: Callable[[str], bool] | None = None  # under a seed: whether to do what is described, as production might
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
@@ -7668,6 +7891,8 @@ class _Steps:
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job, step.sender = job, job.body.get("sender")
+        if self.timeline:
+            step.trace = _tracing.get()
         if reading:
             step.reader = f"{obj.turn.class_name}.{method}"
         outermost = lease.deadline == math.inf
@@ -7689,7 +7914,7 @@ class _Steps:
 
     def step(self, obj: _Object, kind: Any, method: str, args: Sequence[Any] = (), job: _Job | None = None) -> Any:
         """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
-        with self.observed(kind, obj.turn.name, method, job), _Commit(self.objects, obj) as effects:
+        with self.observed(kind, obj.turn.name, method, job, args) as trace, _Commit(self.objects, obj) as effects:
             if job:
                 self._use_up(effects, job)
             result = self.run(obj, method, args, job)
@@ -7704,11 +7929,15 @@ class _Steps:
                 self.project(obj)
             if job and self.liberty and self.liberty(f"{kind} {obj.name} -> {method} was cut short, and run again"):
                 raise _CutShort
+            if trace:
+                trace.result = _abridged(result)
             return result
 
     def observed(
-        self, kind: Any, name: str, method: str, job: _Job | None = None
-    ) -> contextlib.AbstractContextManager[None]:
+        self, kind: Any, name: str, method: str, job: _Job | None = None, args: Sequence[Any] = ()
+    ) -> contextlib.AbstractContextManager[_Trace | None]:
+        if self.timeline:
+            return _Trace(self.timeline, self.observer, (kind, name, method, job, self.host.now()), args)
         return _Observation(self.observer, kind, name, method, job, self.host.now()) if self.observer else _UNOBSERVED
 
     def _use_up(self, effects: _Effects, job: _Job) -> None:
@@ -7764,9 +7993,9 @@ class _Steps:
             except BaseException as error:
                 obj.drop_step()
                 if isinstance(error, _MigrationFailed):
-                    raise _Outage(
-                        "MigrationError", f"{obj.name} cannot be migrated. {self.host.explain(error)}"
-                    ) from None
+                    outage = _Outage("MigrationError", f"{obj.name} cannot be migrated. {self.host.explain(error)}")
+                    outage._places = [(error.fault.path, error.fault.line, "")]
+                    raise outage from None
                 raise
             obj.built = built
         obj.instance = object.__new__(built.type)
@@ -7793,12 +8022,12 @@ class _Steps:
                     after()  # since the new object starts out with them
         self._in_order.add(built)
 
-    def fill_caches(self, obj: _Object) -> None:
+    def fill_caches(self, obj: _Object, job: _Job | None = None) -> None:
         if obj.built and obj.built.loads:
-            with self.observed("load", obj.name, "on_load"):
+            with self.observed("load", obj.name, "on_load", job):
                 self.run(obj, "on_load", reading=True)
 
-    def _create(self, obj: _Object, allowed: bool) -> None:
+    def _create(self, obj: _Object, allowed: bool, job: _Job | None) -> None:
         if not allowed:
             raise NotFound(f"There is no {obj.name}.")
         built, time = self.instantiate(obj), self.host.now()
@@ -7810,19 +8039,20 @@ class _Steps:
                 if self.store.run("SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name):
                     effects.tasks.append(_Task("inbox", obj.name))
                 obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", _FORMAT, obj.id, time)
-                with self.observed("setup", obj.name, "setup"):
-                    self.run(obj, "setup")
-                if not effects.destroys and self._load_new(obj) and built.projection:
+                if built.type.setup is not Durable.setup:
+                    with self.observed("setup", obj.name, "setup", job):
+                        self.run(obj, "setup")
+                if not effects.destroys and self._load_new(obj, job) and built.projection:
                     self.project(obj)
         except BaseException as error:
             raise _as_remote(error)  # noqa: B904 (its cause is set)
         if obj.suspension:
             obj.instance = None
 
-    def _load_new(self, obj: _Object) -> bool:
+    def _load_new(self, obj: _Object, job: _Job | None) -> bool:
         """An object whose first `on_load` raises still exists. The first query then makes its projection."""
         try:
-            self.fill_caches(obj)
+            self.fill_caches(obj, job)
         except BaseException as error:
             if not _is_codes_fault(error):
                 raise
@@ -7830,7 +8060,7 @@ class _Steps:
             return False
         return True
 
-    def _activate(self, obj: _Object) -> None:
+    def _activate(self, obj: _Object, job: _Job | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
         if obj.instance and self.liberty and self.liberty(f"the instance of {obj.name} was dropped"):
             obj.instance = None
@@ -7839,7 +8069,7 @@ class _Steps:
             built = self.instantiate(obj)
             try:
                 with _Commit(self.objects, obj):
-                    self.fill_caches(obj)
+                    self.fill_caches(obj, job)
                     if built.projection and built.shape != obj.shape:  # now, as its own step may ask the read model
                         self._try_to_project(obj)
             except BaseException as error:
@@ -7847,8 +8077,11 @@ class _Steps:
                     raise
                 self.suspend(obj, {"type": "Activation"}, error)
         if obj.suspension:
-            cause = json.loads(obj.suspension)["cause"].rpartition("\n")[2]
-            raise Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+            trace, _, cause = json.loads(obj.suspension)["cause"].rpartition("\n")
+            suspended = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+            frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
+            suspended._places = [(path, int(line), "") for path, line in reversed(frames) if _is_users_file(path)]
+            raise suspended
 
     def _try_to_project(self, obj: _Object) -> None:
         try:
@@ -7858,17 +8091,17 @@ class _Steps:
                 raise
             _log_failure(error, f"The projection of {obj.name} could not be rebuilt")
 
-    def admit(self, obj: _Object, create: bool) -> None:
-        """Readies an object for a call or a message. What was overdue has been caught up with."""
+    def admit(self, obj: _Object, create: bool, job: _Job | None = None) -> None:
+        """Readies an object for a call, or for the message `job`. What was overdue has been caught up with."""
         if obj.number is None:
-            self._create(obj, create)
+            self._create(obj, create, job)
             obj.arrived = self.host.now()  # for a timer that its setup has set for now
             self.catch_up(obj)
             if obj.number is None:  # its first firing destroyed it
-                self._create(obj, create)
+                self._create(obj, create, job)
             if obj.number is None:
                 raise RemoteError("Destroyed", f"{obj.name} was destroyed by its own setup.")
-        self._activate(obj)
+        self._activate(obj, job)
 
     # Jobs
 
@@ -7935,7 +8168,7 @@ class _Steps:
     def deliver(self, obj: _Object, job: _Job) -> _Dict:
         """Applies a message from outside the object, which it may have to create first, and gives the reply."""
         try:
-            self.admit(obj, job.body.get("create", False))
+            self.admit(obj, job.body.get("create", False), job)
         except Suspended:
             return {"status": "Suspended"}
         except (NotFound, Reject) as refusal:
@@ -7949,7 +8182,7 @@ class _Steps:
     def perform(self, obj: _Object, job: _Job) -> _Dict:
         """Fires a timer or applies a message, and gives the reply."""
         try:
-            self._activate(obj)
+            self._activate(obj, job)
         except Suspended:
             return {"status": "Suspended"}
         was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, False  # a job's writes are its own
@@ -8516,7 +8749,6 @@ class _Owner(_Worker):
         self.store, self.run_id = store, os.urandom(8).hex()
         self.checkpointer = _Checkpointer(store, lambda name: self.objects.invalidate(lambda turn: turn.name == name))
         self.backups = _Backups(store, self.checkpointer)
-        self.timeline: deque[Any] = deque(maxlen=500)
         self.resets = 0
         self.on_fork: Callable[[], None] = lambda: None
         for job in self.steps.suspects.on_last_trial:  # so that it is the first task
@@ -8582,11 +8814,9 @@ class _Owner(_Worker):
         self.share_clock(_Program(_Declarations()))
 
     def keep_timeline(self) -> None:
-        def note(event: _Event) -> None:  # an error is kept as text, since it holds on to its frames
-            kind, name, method, _, at, seconds, error = event
-            self.timeline.append((kind, name, method, None, at, seconds, error and _headline(error)[:500]))
-
-        self.steps.observer = note
+        self.steps.timeline = _Timeline()
+        self.objects.on_job = self.steps.timeline.on_job
+        self.objects.unload()
 
     def install(self, program: _Program) -> None:
         """Switches to a program. Running steps end on the old one."""
@@ -8735,7 +8965,7 @@ class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
     def __init__(self, worker: _Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._shared, self._liberty = worker.store, worker.shared, worker.steps.liberty
+        self._store, self._shared, self._steps = worker.store, worker.shared, worker.steps
         self._name, self._topic, self._entries = name, topic, entries
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
@@ -8745,7 +8975,8 @@ class _Batch:
         with self._shared.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
-            if self._liberty and not failure and self._liberty(f"consumer {self._name} was cut short, and run again"):
+            liberty = self._steps.liberty
+            if liberty and not failure and liberty(f"consumer {self._name} was cut short, and run again"):
                 raise _CutShort
             self._move_cursor()
         if failure:
@@ -8758,7 +8989,8 @@ class _Batch:
             transaction.use(transaction.save)
             lease.before_visit = self._hand_back
         try:
-            function(entry)
+            with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
+                function(entry)
             if self._saved:
                 transaction.run("RELEASE _melee_savepoint")
         except BaseException as error:
@@ -8802,7 +9034,7 @@ class _Consumers:
             return
         (topic, function), count = program.consumers[name], len(entries)
         try:
-            with worker.steps.observed("consumer", name, topic), contextlib.suppress(_CutShort):
+            with contextlib.suppress(_CutShort):
                 while entries:
                     _Batch(worker, name, topic, entries).feed(function)
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
@@ -8933,10 +9165,12 @@ class _Operations:
         lease.__exit__()
         token = _operating.set(_Run(worker, job.body["uid"], job.body["runs"]))
         try:
-            with self.steps.observed("operation", job.object, name, job):
+            with self.steps.observed("operation", job.object, name, job, job.body["args"]) as trace:
                 started = function(*job.body["args"])
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
                 _encode(result)  # which refuses one past the limit
+                if trace:
+                    trace.result = _abridged(result)
             return "result", result
         except BaseException as error:
             if _is_ctrl_c(error) or isinstance(error, _Interrupted):
@@ -8965,11 +9199,11 @@ class _Operations:
         with _Commit(self.worker.objects, obj) as effects:
             effects.remove(job)
             if outcome == "unknown":
-                effects.post(body["then"], body["args"], unknown=True)
+                effects.report(job, "then", unknown=True)
             elif outcome == "error":
-                effects.post(body["failed"], [_headline(value), *body["args"]])
+                effects.report(job, "failed", _headline(value))
             else:
-                effects.post(body["then"], [value, *body["args"]])
+                effects.report(job, "then", value)
 
     def _retry(self, obj: _Object, job: _Job, failures: int, error: BaseException) -> None:
         wait, title = _backoff(failures), f"operation {job.body['operation']} of {obj.name}"
@@ -9217,7 +9451,7 @@ class _Treadmill:
         self._runs: dict[tuple[str | None, ...], int] = {}
 
     def count(self, event: _Event) -> None:
-        if event.job and (event.job.seq or 0) < self._newest:
+        if event.kind == "consumer" or (event.job and (event.job.seq or 0) < self._newest):
             return
         is_endless = self._tally(event.name, event.kind) > self._MOST_RUNS
         if event.job and event.kind == "timer":
@@ -9244,14 +9478,7 @@ def _advance(
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
     agenda, events, treadmill = worker.agenda, deque[_Event](), _Treadmill(worker.store)
-    timeline = worker.steps.observer
-
-    def observe(event: _Event) -> None:
-        events.append(event)
-        if timeline:
-            timeline(event)
-
-    worker.steps.observer = observe
+    worker.steps.observer = events.append
     try:
         while True:
             while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
@@ -9269,7 +9496,7 @@ def _advance(
             clock.move_to(due)
             treadmill = _Treadmill(worker.store)
     finally:
-        worker.steps.observer = timeline
+        worker.steps.observer = None
     clock.move_to(max(clock.now(), end))
     return True
 
@@ -9474,6 +9701,67 @@ def _suspension_facts(store: _StoreView, name: str, suspension: str) -> _Dict:
     return {"class": class_name, "id": id, **json.loads(suspension), "waiting": [sender for (sender,) in senders]}
 
 
+class _Listing:
+    """Some of the objects, as the operator and the inspector list them."""
+
+    def __init__(self, worker: _Owner, only: str | None, cls: str | None = None, id: str | None = None) -> None:
+        self._worker = worker
+        everything = "SELECT *, NULL AS cause FROM objects", "created_at, number"
+        self._source, self.order = _SELECTIONS[only] if only else everything
+        given = {"class": cls, "id": id} if cls is None or id is None else {"name": f"{cls}/{id}"}
+        self._params: _Dict = {column: value for column, value in given.items() if value is not None}
+        self._terms = ["TRUE", *(f"{column} = :{column}" for column in self._params)]
+
+    def search(self, text: str, *, exact_first: bool = False) -> None:
+        """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
+        if text.isascii():
+            test, any_text, patterns = "LIKE :{} ESCAPE '\\'", "%", [re.sub(r"([%_\\])", r"\\\1", text)]
+        else:
+            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+            test, any_text, patterns = "GLOB :{}", "*", ["".join(map(_glob_for_any_case, form)) for form in forms]
+        exact, partial = [], []
+        for index, pattern in enumerate(pattern[: 8 * _MAX_ID] for pattern in patterns):
+            self._params |= {f"is{index}": pattern, f"has{index}": f"{any_text}{pattern}{any_text}"}
+            self._params[f"ends{index}"] = f"{any_text}/{pattern}"
+            partial.append(f"name {test.format(f'has{index}')}")
+            exact += [f"name {test.format(f'{which}{index}')}" for which in ("is", "ends")]
+        self._terms.append(f"({' OR '.join(partial)})" if "\0" not in text else "instr(name, :text)")
+        self._params["text"] = text
+        self.order = f"({' OR '.join(exact)}) DESC, " * exact_first + self.order
+
+    def _scan(self, sql: str, **params: Any) -> list[Any]:
+        with self._worker.store.snapshot() as snapshot, _touching(snapshot.db.path):
+            return snapshot.db.connection.execute(sql, self._params | params).fetchall()
+
+    def count(self) -> int:
+        return int(self._scan(f"SELECT count(*) FROM ({self._source}) WHERE {' AND '.join(self._terms)}")[0][0])
+
+    def rows(self, limit: int, offset: int) -> list[_Dict]:
+        self._worker.objects.store_calls()
+        chosen = f"SELECT * FROM ({self._source}) WHERE {' AND '.join(self._terms)} ORDER BY {self.order}"
+        next_message = f"SELECT due FROM jobs WHERE object = name AND {_DELAYED} ORDER BY due LIMIT 1"
+        columns = f"class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause, ({next_message})"
+        sql = f"SELECT {columns} FROM ({chosen} LIMIT :limit OFFSET :offset)"
+        return list(itertools.starmap(self._row, self._scan(sql, limit=limit, offset=offset)))
+
+    def _row(self, *values: Any) -> _Dict:
+        program, (*_, cause, message_at) = self._worker.program, values
+        row = dict(zip(("class", "id", "created_at", "last_call_at", "timer_at", "status"), values, strict=False))
+        row["path"] = self._worker.folder.object_path(f"{row['class']}/{row['id']}")
+        if message_at is not None:
+            row["message_at"] = message_at
+        if cause:
+            row |= {"status": "failing" if row["status"] == "ok" else row["status"], "cause": cause}
+        if row["class"] not in program.classes and not program.blank:
+            row["status"] = "orphaned"
+        return row
+
+
+def _glob_for_any_case(char: str) -> str:
+    cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
+    return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
+
+
 _LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
 _TROUBLES = (
     ("failing", "Objects with a failing timer", "objects"),
@@ -9618,31 +9906,11 @@ class Operator:
         offset: int = 0,
     ) -> list[_Dict]:
         """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
-        worker, id = self._worker, _object_id(tuple(id)) if isinstance(id, list | tuple) else id
-        given: _Dict = {"class = ?": cls, "id = ?": id} if cls is None or id is None else {"name = ?": f"{cls}/{id}"}
-        given |= {"instr(lower(name), lower(?))": search or None}
-        chosen = " AND ".join(["TRUE", *(term for term, value in given.items() if value is not None)])
-        source, order = _SELECTIONS[only] if only else ("SELECT *, NULL AS cause FROM objects", "created_at, number")
-        worker.objects.store_calls()
-        rows = worker.store.scan(
-            f"SELECT class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause,"
-            f" (SELECT due FROM jobs WHERE object = name AND {_DELAYED} ORDER BY due LIMIT 1)"
-            f" FROM (SELECT * FROM ({source}) WHERE {chosen} ORDER BY {order} LIMIT ? OFFSET ?)",
-            *(value for value in given.values() if value is not None),
-            *(-1 if limit is None else limit, offset),
-        )
-        columns, found = ("class", "id", "created_at", "last_call_at", "timer_at", "status"), []
-        for *values, cause, message_at in rows:
-            row = dict(zip(columns, values, strict=True))
-            row["path"] = worker.folder.object_path(f"{row['class']}/{row['id']}")
-            if message_at is not None:
-                row["message_at"] = message_at
-            if cause:
-                row |= {"status": "failing" if row["status"] == "ok" else row["status"], "cause": cause}
-            if row["class"] not in worker.program.classes and not worker.program.blank:
-                row["status"] = "orphaned"
-            found.append(row)
-        return found
+        id = _object_id(tuple(id)) if isinstance(id, list | tuple) else id
+        listing = _Listing(self._worker, only, cast(str | None, cls), id)
+        if search:
+            listing.search(search)
+        return listing.rows(-1 if limit is None else limit, offset)
 
     @_operator_call
     def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
@@ -9766,23 +10034,10 @@ class Operator:
         return found | {"trouble": trouble}
 
     @_operator_call
-    def _overview(self) -> _Dict:
-        """The classes, the routes and the latest steps."""
-        worker = self._worker
-        counts = dict(worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
-        unknown: _Dict | None = {} if worker.program.blank else None  # None is for a class that is gone
-        classes = {name: {"objects": count, "methods": unknown} for name, count in counts.items()}
-        for name, built in worker.program.classes.items():
-            methods = {method.name: list(method.signature.parameters) for method in built.handle._public.values()}
-            classes[name] = {"objects": counts.get(name, 0), "methods": methods}
-        routes = []
-        for route in worker.program.app.routes:
-            target = worker.program.targets.get(route)
-            handler = target[1].title if target else getattr(route.handler, "__name__", "")
-            routes.append({"verb": route.verb, "pattern": route.pattern, "handler": handler})
-        steps = [dict(zip(_Event._fields, event, strict=True)) for event in list(worker.timeline)]
-        facts = {"classes": dict(sorted(classes.items())), "routes": routes, "steps": steps}
-        return facts | self._clock() | {"backups": worker.backups.shelf.names()}
+    def _classes(self) -> _Dict:
+        """The number of objects of each class, whether that is stored or in the code."""
+        counts = dict(self._worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
+        return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
 
     @_operator_call
     def _clock(self) -> _Dict:
@@ -9869,13 +10124,16 @@ class Operator:
         """Drops the inbound message that an object died on, and activates the object again."""
         return self._revive(self._name(cls, id), "Discarded")
 
-    def _revive(self, name: str, answer: str) -> _Dict:
+    def _revive(self, name: str, answer: str, since: float | None = None) -> _Dict:
+        """With `since`, it acts only on the suspension that began then."""
         worker = self._worker
         with _Visit(worker.objects, name) as obj:
             if not obj.suspension:
                 return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
             suspension = json.loads(obj.suspension)
-            if answer == "Discarded" and suspension["on"].get("kind") != "Inbound":
+            if answer == "Discarded" and (
+                suspension["on"].get("kind") != "Inbound" or since not in (None, suspension["since"])
+            ):
                 return {"answer": "NotDiscarded", "cause": suspension["cause"]}
             try:
                 self._activate_again(obj, discard=answer == "Discarded")
@@ -10259,7 +10517,7 @@ class Request:
     """An HTTP request."""
 
     error: BaseException | None = None
-    """For an `@app.error` handler, what was raised."""
+    """For an `@app.error` or `@app.rejected` handler, what was raised."""
     client: str = "127.0.0.1"
     """The address of the peer, which behind a proxy is the proxy's."""
     _keep_alive = True
@@ -10384,6 +10642,7 @@ class Response:
     _chunks: Iterator[str | bytes] | None = None  # or this is
     _source: _Feed | _Joining | None = None  # or it is the head of a stream
     _handshake = b""  # a WebSocket's, in place of the head
+    _notice: tuple[str, BaseException | None] | None = None  # of one of melee's own: what it says, and its cause
 
     def __init__(
         self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
@@ -10459,7 +10718,7 @@ class _Halt(Exception):
 def halt(status: int, body: Any = None) -> NoReturn:
     """Ends the request at once, with this status. A bare 404 is answered by `@app.not_found`."""
     if body is None and status == 404:
-        raise NotFound(_phrase(404))
+        raise NotFound("The route called halt(404).")
     response = _plain(status) if body is None else body._copy() if isinstance(body, Response) else Response(body)
     response.status = status
     raise _Halt(response)
@@ -10519,8 +10778,13 @@ def _streaming(source: _Feed | _Joining) -> Response:
     return response
 
 
-def _plain(status: int, text: str = "", **headers: str) -> Response:
-    return Response(f"{text or _phrase(status)}\n", status, {"content-type": "text/plain; charset=utf-8", **headers})
+def _plain(status: int, text: str = "", cause: BaseException | None = None, /, **headers: str) -> Response:
+    """An answer of melee's own. A browser gets it as a page, on which a developer also sees its `cause`."""
+    response = Response(
+        f"{text or _phrase(status)}\n", status, {"content-type": "text/plain; charset=utf-8", **headers}
+    )
+    response._notice = text, cause
+    return response
 
 
 @functools.cache
@@ -10714,18 +10978,19 @@ const withoutNumbers = text => text.replace(/\d+/g, "#");
 
 const used = new WeakSet();  // a list shows its first option though nobody has chosen it
 for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
-const isTouched = node => node == document.activeElement || node.open === true || (
+const isEdited = node =>
   node.nodeName == "OPTION" ? node.selected != node.defaultSelected && used.has(node.closest("select")) :
   isBox(node) ? node.checked != node.defaultChecked :
-  /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue);
+  /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue;
+const isTouched = node => node == document.activeElement || node.open === true || isEdited(node);
 
-function untouch(node) {
-  node.blur();
+function reset(node) {
   if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
-  else if ("defaultValue" in node) node.checked = node.defaultChecked, node.value = node.defaultValue;
+  else if (isBox(node)) node.checked = node.defaultChecked;
+  else if (isEdited(node)) node.value = node.defaultValue;
 }
 
-// What tells one row from another: its text, and its keys, which are what it would submit or lead to.
+// What tells one row from another: its text, its keys, which are what it would submit or lead to, and its address.
 const textsOf = nodes => nodes.filter(node => node.nodeType == 3 && parentOf(node).nodeName != "TEXTAREA")
   .map(node => node.nodeValue.trim()).filter(Boolean);
 const keysOf = nodes => nodes.flatMap(node => {
@@ -10733,96 +10998,142 @@ const keysOf = nodes => nodes.flatMap(node => {
   return ["action", "formaction", "href", "src", "name", ...isTyped ? [] : ["value"]]
     .filter(name => attribute(node, name)).map(name => `${name} ${attribute(node, "name")}=${attribute(node, name)}`);
 });
+const isChoice = node => isBox(node) || node.nodeName == "OPTION";
+const kindOf = node => [node.nodeName, node.type, withoutNumbers(attribute(node, "name"))].join();
+const hiddenIdsIn = node => [...Element.prototype.querySelectorAll.call(node, "input[type=hidden]")]
+  .filter(each => /^(?!request|version).*(id|pk|key|slug)$/i.test(each.name));
 
-// Rows with no element around each have their text beside them: after a box to tick, and before anything else.
-function neighbours(node, way, isEnough) {
-  const found = [];
-  for (let next = node[way]; next && !isEnough(next, found); next = next[way])
-    if (next.nodeType == 1 || next.nodeValue.trim()) found.push(next);
-  return found;
+// A field's address is what tells the server which row it is for, as far as that is inside `row`.
+function addressOf(field, row) {
+  const control = field.closest("select") ?? field;
+  const names = ["name", "id"].map(name => attribute(control, name)).filter(name => /\d/.test(name));
+  let node = field, ids = [];
+  for (; node != row && node.nodeName != "FORM"; node = parentOf(node))
+    if (!ids.length) ids = hiddenIdsIn(parentOf(node));
+  return [...names, isChoice(field) && attribute(field, "value"), attribute(node, "action"),
+    ...ids.map(each => each.value)].filter(Boolean).join(" ");
 }
-const gapBetween = ([first, second]) =>
-  parentOf(first) == parentOf(second) ? neighbours(first, "nextSibling", next => next == second).length : 0;
-const withNeighbours = (row, gap) => [
-  row, ...neighbours(row, isBox(row) ? "nextSibling" : "previousSibling", (next, found) => found.length == gap),
-].flatMap(within);
 
-// For each mark, in the given form, the one row that has it, or -1 if several do.
-function ownersOf(rows, form) {
+// Rows with no element around each have their text beside them. What lies between two of them is split at a line's
+// end, or else goes to the box before it or the field after it, whichever fits what is around the first and the last.
+function besideRows(lists) {
+  const beside = (row, way, rows) => {
+    const found = [];
+    for (let next = row[way]; next && !rows.has(next); next = next[way])
+      if (next.nodeType == 1 || next.nodeValue.trim()) found.push(next);
+    return found;
+  };
+  const all = new Set(lists.flat()), rows = lists.find(rows => rows[1]) ?? [];
+  const [above, below] = ["previousSibling", "nextSibling"].map(way => row => beside(row, way, all));
+  const gap = rows[1] && parentOf(rows[0]) == parentOf(rows[1]) ? below(rows[0]).map(node => node.nodeName) : [];
+  const starts = (nodes, names) => names.every((name, at) => nodes[at]?.nodeName == name);
+  const splits = [...gap.flatMap((name, at) => /^[BH]R$/.test(name) ? [at + 1] : []),
+    ...gap.length && isBox(rows[0]) ? [gap.length, 0] : [0, gap.length]];
+  const split = !gap.length ? 0 : splits.find(at =>
+    starts(below(rows.at(-1)), gap.slice(0, at)) && starts(above(rows[0]), gap.slice(at).reverse())) ?? splits[0];
+  return row => [...above(row).slice(0, gap.length - split).reverse(), row, ...below(row).slice(0, split)];
+}
+
+// Given a text for each old and each new row, gives what blanks the numbers in it that only count the rows.
+function positionBlanker(lists) {
+  const offsets = lists.flatMap(texts => texts.map((text, at) => text.match(/\d+/g)?.map(each => each - at) ?? []));
+  const counts = offsets[0].map((offset, at) => offset >> 1 == 0 && offsets.every(each => each[at] == offset));
+  return (text, at = 0) => text.replace(/\d+/g, number => counts[at++] ? "#" : number);
+}
+
+// For each mark, the one row that has it, or null if several do.
+function ownersOf(rows) {
   const owners = new Map();
-  for (const [index, {marks}] of rows.entries())
-    for (const mark of new Set(marks.map(form))) owners.set(mark, owners.has(mark) ? -1 : index);
+  for (const row of rows) for (const mark of row.marks) owners.set(mark, owners.has(mark) ? null : row);
   return owners;
 }
 
-// Each mark that only one old and one new row have is a vote for that pair. A number may be a position or a count, so
-// a mark that differs from row to row only in its numbers has a weak vote.
-function votesOf(before, after) {
-  const votes = new Map();
-  for (const form of [withoutNumbers, String]) {
-    const owners = ownersOf(after, form);
-    for (const [mark, old] of ownersOf(before, form)) {
-      const fresh = owners.get(mark) ?? -1, pair = [old, fresh].join(), numbers = mark.match(/\d+/g);
-      if (old < 0 || fresh < 0 || (form == String && !numbers)) continue;
-      if (!votes.has(pair)) votes.set(pair, {old, fresh, strong: 0, weak: new Set()});
-      form == String ? votes.get(pair).weak.add(numbers.join()) : votes.get(pair).strong++;
-    }
-  }
-  return [...votes.values()];
-}
-
-// Which new row each old one has become: the clear winner of the votes, if more of the row has stayed than has gone.
-function matchRows(olds, news) {
-  const isUnchanged = (old, index) =>
-    old.isEqualNode(news[index]) && parentOf(old).textContent == parentOf(news[index]).textContent;
-  if (olds.length == news.length && olds.every(old => old.isEqualNode(olds[0])) && olds.every(isUnchanged))
-    return new Map(olds.map((old, index) => [old, news[index]]));
-  const gap = gapBetween(olds[1] ? olds : news);
-  const [before, after] = [olds, news].map(rows => rows.map(row => {
-    const nodes = withNeighbours(row, gap), texts = textsOf(nodes);
-    return {wording: withoutNumbers(texts.join()), marks: [...texts, ...keysOf(nodes)]};
+// Gives what finds the new row for an old one and its field. Only a mark that is in one row on each side can tell.
+function rowFinder(olds, news, kind) {
+  const around = besideRows([olds, news]), sides = [olds, news].map(rows => rows.map(node => {
+    const nodes = around(node).flatMap(within), fields = within(node).filter(each => kindOf(each) == kind);
+    return {node, texts: textsOf(nodes), keys: keysOf(nodes), addresses: fields.map(each => addressOf(each, node))};
   }));
-  const votes = votesOf(before, after), had = ownersOf(before, String), has = ownersOf(after, String);
-  const ofOld = Map.groupBy(votes, vote => vote.old), ofFresh = Map.groupBy(votes, vote => vote.fresh);
-  const score = vote => 100 * vote.strong + vote.weak.size;
-  return new Map(votes.filter(vote => {
-    const {old, fresh, strong, weak} = vote, rivals = [...ofOld.get(old), ...ofFresh.get(fresh)];
-    const gone = new Set(before[old].marks.filter(mark => had.get(mark) == old && !has.has(mark))).size;
-    return rivals.every(rival => rival == vote || score(rival) < score(vote)) &&
-      (strong ? strong + weak.size >= gone : before[old].wording == after[fresh].wording);
-  }).map(vote => [olds[vote.old], news[vote.fresh]]));
+  const [blankAddress, blankText] = [row => row.addresses[0], row => row.texts.join()]
+    .map(text => positionBlanker(sides.map(rows => rows.map(text))));
+  for (const row of sides.flat()) {
+    row.text = blankText(row.texts.join()), row.addresses = row.addresses.map(each => blankAddress(each));
+    row.wholes = [`text ${row.text}`, `wording ${withoutNumbers(row.text)}`, `all ${row.text} ${row.keys}`];
+    row.parts = [...new Set(row.texts.map(withoutNumbers))];
+    row.marks = new Set([...row.addresses.map(each => `at ${each}`), ...row.wholes, ...row.parts]);
+  }
+  const [before, after] = sides, [had, has] = sides.map(ownersOf), rows = new Map(before.map(row => [row.node, row]));
+  const isStill = olds.length == news.length &&
+    before.every((row, at) => `${[...row.marks]}` == `${[...after[at].marks]}`);
+  return (node, field) => {
+    const old = rows.get(node), address = blankAddress(addressOf(field, node));
+    const follow = mark => had.get(mark) == old && has.get(mark), size = parts => parts.join("").length;
+    if (isStill) return after[before.indexOf(old)].node;
+    // If its words have changed too, then more of its own must have stayed than gone, and all of its keys.
+    const own = old.parts.filter(part => had.get(part) == old && has.get(part) !== null);
+    const hasMost = row => row && 2 * size(own.filter(part => follow(part) == row)) > size(own) &&
+      old.keys.every(key => row.keys.includes(key) || (address.includes("#") && /\d/.test(key)));
+    const isNamed = address.includes("#") ? /\d/.test(address) : address;  // by more than its position
+    const fresh = [isNamed && `at ${address}`, ...old.wholes].map(follow).find(Boolean) ??
+      own.map(follow).find(hasMost);
+    if (fresh && (fresh.addresses.includes(address) || (fresh.text == old.text && !isChoice(field)))) return fresh.node;
+  };
 }
 
-// A field with no others like it is the same one, unless both what it submits and the text above it have changed.
+// The nearest texts above the end of a chain of nodes.
+const headingOf = chain => chain.toReversed().map(node => {
+  const earlier = childrenOf(parentOf(node)), above = earlier.slice(0, earlier.indexOf(node));
+  return textsOf(above.filter(each => !/^(LABEL|BUTTON|SELECT)$/.test(each.nodeName)).flatMap(within));
+}).find(texts => texts.length) ?? [];
+
+// Whether the form around two chains is still about the same thing, and has not gone on to the next question.
+function isSameForm(chain, twins) {
+  const forms = [chain, twins].map(nodes => parentOf(nodes.at(-1)).closest("form"));
+  if (forms.includes(null)) return true;
+  const [had, has] = forms.map(form => Map.groupBy(hiddenIdsIn(form), node => node.name));
+  const isSameId = ([name, [old, ...more]]) => more[0] || has.get(name)?.length != 1 || /\d/.test(name) ||
+    has.get(name)[0].value == old.value;
+  if ([...had].every(isSameId) && attribute(forms[0], "action") == attribute(forms[1], "action")) return true;
+  const [above, now] = [chain, twins].map(headingOf);
+  return above.filter(text => !now.includes(text)).length <= above.length / 4;
+}
+
+// Whether a field with no others like it is still the same one. In a list it is a row like any other. Elsewhere it is,
+// unless both what it submits and the text above it have changed.
 function isSameLoneField(chain, twins) {
-  const heading = nodes => nodes.toReversed().map(node => {
-    const earlier = childrenOf(parentOf(node)), above = earlier.slice(0, earlier.indexOf(node));
-    return textsOf(above.filter(each => !/^(LABEL|BUTTON|SELECT)$/.test(each.nodeName)).flatMap(within));
-  }).find(texts => texts.length) ?? [];
-  const keys = nodes => keysOf(within(nodes.findLast(node => /^(FORM|LI|TR)$/.test(node.nodeName)) ?? nodes.at(-1))
+  const [field, twin] = [chain.at(-1), twins.at(-1)], depth = chain.findLastIndex(node =>
+    /^(LI|TR|DL)$/.test(node.nodeName) || (field.type == "radio" && node.textContent.trim()));
+  if (depth >= 0) return rowFinder([chain[depth]], [twins[depth]], kindOf(field))(chain[depth], field);
+  const keys = nodes => keysOf(within(nodes.findLast(node => node.nodeName == "FORM") ?? nodes.at(-1))
     .filter(node => node.nodeName != "OPTION")).join();
-  const [field, twin, above] = [chain.at(-1), twins.at(-1), heading(chain)];
-  if ((isBox(field) || field.nodeName == "OPTION") && field.value != twin.value) return false;
-  return keys(chain) == keys(twins) || !above.length || heading(twins).some(text => above.includes(text));
+  const [above, now] = [chain, twins].map(nodes => headingOf(nodes).map(withoutNumbers));
+  if ((isChoice(field) && field.value != twin.value) || !isSameForm(chain, twins)) return false;
+  return keys(chain) == keys(twins) || !above.length || now.some(text => above.includes(text)) ||
+    (field.id && field.id == twin.id);
 }
 
 // The new nodes for a chain of old ones, which leads from one of `olds` down to a field.
-function twinsOf(chain, olds, news, matched) {
-  const field = chain.at(-1), twins = [];
-  const kind = node => [node.type, withoutNumbers(attribute(node, "name"))].join();
-  const leads = (node, depth) => node.nodeName == chain[depth].nodeName && (depth == chain.length - 1 ?
-    kind(node) == kind(field) : childrenOf(node).some(child => leads(child, depth + 1)));
+function twinsOf(chain, olds, news, finders) {
+  const field = chain.at(-1), kind = kindOf(field), twins = [];
+  const leads = (node, depth) => node.nodeName == chain[depth].nodeName &&
+    (depth == chain.length - 1 ? kindOf(node) == kind : childrenOf(node).some(child => leads(child, depth + 1)));
   let isKnown = false;  // whether its row has been told from others
   for (const [depth, node] of chain.entries()) {
-    const id = isBox(node) ? "" : attribute(node, "id");  // a box often has its position for an id, for its label
     [olds, news] = [olds, news].map(nodes => nodes.filter(each => leads(each, depth)));
-    const isLone = olds.length < 2 && news.length < 2;
-    if (!id && !isLone && matched.get(olds[0])?.count != olds.length)  // many fields may ask about the same rows
-      matched.set(olds[0], {count: olds.length, rows: matchRows(olds, news)});
-    const twin = id ? news.find(each => attribute(each, "id") == id) :
-      isLone ? news[0] : matched.get(olds[0]).rows.get(node);
+    // A field's own id is often its position, for its label's sake. An id that several rows have tells nothing.
+    const isLone = olds.length < 2 && news.length < 2, id = "form" in node ? "" : attribute(node, "id");
+    const [namesakes, named] = [olds, news].map(nodes => nodes.filter(each => attribute(each, "id") == id));
+    const hasId = id && namesakes.length < 2 && named.length < 2, path = [kind, ...chain.map(each => each.nodeName)];
+    if (!news.length) return;
+    if (!hasId && !isLone && finders.get(olds[0])?.path != `${path}`)  // many fields may ask about the same rows
+      finders.set(olds[0], {path: `${path}`, find: rowFinder(olds, news, kind)});
+    const twin = hasId ? named[0] : isLone ? news[0] : finders.get(olds[0]).find(node, field);
     if (!twin) return;
-    isKnown ||= !isLone || (id && /^(FORM|LI|TR|ARTICLE|INPUT|TEXTAREA|SELECT|P)$/.test(node.nodeName));
+    if (!isKnown && !isLone && node.nodeName != "OPTION") {
+      if (!isSameForm([...chain.slice(0, depth), olds[0]], [...twins, news[0]])) return;
+      isKnown = true;
+    }
+    isKnown ||= hasId && /^(LI|TR|ARTICLE|P)$/.test(node.nodeName);
     twins.push(twin);
     [olds, news] = [childrenOf(node), childrenOf(twin)];
   }
@@ -10831,13 +11142,13 @@ function twinsOf(chain, olds, news, matched) {
 
 // Ties each touched field, and the nodes around it, to their new versions. It also gives the fields that have none.
 function tie(olds, news) {
-  const ties = new Map(), lost = [], matched = new Map();
+  const ties = new Map(), lost = [], finders = new Map();
   const isFree = (one, other) => (ties.get(one) ?? other) == other;
   for (const root of olds)
     for (const field of within(root).filter(node => node.nodeType == 1 && node != document.body && isTouched(node))) {
       const chain = [field];
       while (chain[0] != root) chain.unshift(parentOf(chain[0]));
-      const twins = twinsOf(chain, olds, news, matched);
+      const twins = twinsOf(chain, olds, news, finders);
       if (twins?.every((twin, depth) => isFree(twin, chain[depth]) && isFree(chain[depth], twin)))
         twins.forEach((twin, depth) => ties.set(twin, chain[depth]).set(chain[depth], twin));
       else lost.push(field);
@@ -10887,11 +11198,14 @@ function show(html) {
     olds = [document.body], matches = [page.body];
     [ties, lost] = tie(olds, matches);
   }
-  lost.forEach(untouch);
+  for (const field of lost) field.blur(), reset(field);
+  // A browser keeps what was once entered, even after it has been saved and the server has changed it again.
+  const unedited = [...ties.keys()].filter(node => node.nodeName != "OPTION" && !isEdited(node));
   // Boxes and options untick each other as they are renamed and moved.
-  const chosen = [...ties.keys()].filter(node => document.contains(node) && isTouched(node)).flatMap(node =>
+  const chosen = [...ties.keys()].filter(node => document.contains(node) && isEdited(node)).flatMap(node =>
     node.checked === true ? [[node, "checked"]] : node.selected === true ? [[node, "selected"]] : []);
   olds.forEach((old, index) => morph(old, matches[index], ties));
+  unedited.forEach(reset);
   for (const [node, property] of chosen) node[property] = true;
 }
 """
@@ -10939,7 +11253,7 @@ function connect() {
   const url = location.href.split("#")[0], mine = source = new EventSource(url);
   mine.onmessage = ({data}) => {
     if (data != "null" && data != shown) show(JSON.parse(shown = data));
-    report(false), heard();
+    report(data == "null"), heard();  // the method has returned None, so there is no such page now
   };
   mine.addEventListener("failed", ({data}) => (report(true, JSON.parse(data)), heard()));
   mine.addEventListener("pulse", heard);
@@ -10959,10 +11273,16 @@ document.addEventListener("visibilitychange", follow), addEventListener("pagehid
 )
 
 
-def _add_script(response: Response, script: str) -> None:
+def _add_script(response: Response, script: str, facts: _Dict | None = None) -> None:
+    """The script finds the `facts`, which are no user's text, under that name."""
     at = response.body.rfind(b"</body>")
     before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
-    response.body = b"%s<script>(() => {%s})()</script>%s" % (before, _compact(script), after)
+    response.body = b"%s<script>(facts => {%s})(%s)</script>%s" % (
+        before,
+        _compact(script),
+        _dumps(facts).encode(),
+        after,
+    )
 
 
 @functools.lru_cache(maxsize=16)
@@ -11031,13 +11351,8 @@ class _Admissions:
 
 
 class _Site:
-    def __init__(
-        self,
-        worker: _Worker,
-        is_developer: Callable[[Request], bool],
-        error_page: Callable[[Request, BaseException], Response],
-    ) -> None:
-        self.worker, self._is_developer, self._error_page = worker, is_developer, error_page
+    def __init__(self, worker: _Worker, is_developer: Callable[[Request], bool]) -> None:
+        self.worker, self._is_developer = worker, is_developer
         self._admissions = _Admissions()
 
     def respond(self, request: Request) -> Response:
@@ -11045,17 +11360,18 @@ class _Site:
         request._secret = self.worker.folder.secret
         try:
             try:
-                response = self._finish(request, self._answer(self._dispatch, program, request), arrived)
-            except (NotFound, RemoteError) as missing:
-                if missing.status != 404:
-                    raise
-                handler = program.app.handlers.get(404)
-                response = self._answer(self._handle, handler, request, 404) if handler else _plain(404)
-                response = self._finish(request, response, arrived)
-            return response
+                return self._finish(request, self._answer(self._dispatch, program, request), arrived)
+            except (NotFound, Reject, RemoteError) as error:
+                if error.status in (404, 422) and (handler := program.app.handlers.get(error.status)):
+                    request.error = error if error.status == 422 else None
+                    return self._finish(request, self._answer(self._handle, handler, request, error.status), arrived)
+                if error.status == 404:
+                    return self._finish(request, _plain(404, "", error), arrived)
+                raise
         except _Halt as halted:
             return halted.response
         except BaseException as error:
+            request.error = None
             return self._rescue(program, request, error)
 
     def _finish(self, request: Request, response: Response, arrived: float) -> Response:
@@ -11099,7 +11415,7 @@ class _Site:
         return _checked(result._copy()) if isinstance(result, Response) else Response(result)
 
     def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
-        """Runs an @app.not_found or @app.error handler. The second may take the error too."""
+        """Runs an @app.not_found, @app.rejected or @app.error handler. The last two may take the error too."""
         response = self._answer(handler, *([request] if _takes(handler, 1) else [request, request.error]))
         response._implied = status
         return response
@@ -11107,11 +11423,13 @@ class _Site:
     def _rescue(self, program: _Program, request: Request, error: BaseException) -> Response:
         if isinstance(error, Error) and error.status != 500:
             if isinstance(error, Reject) and not isinstance(error.reason, str):
-                return Response({"reason": _reason(error)}, 422)
+                response = Response({"reason": (reason := _reason(error))}, 422)
+                response._notice = json.dumps(reason, indent=2, ensure_ascii=False), error
+                return response
             if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
                 _log.warning("%s %s: %s", request.method, request.path, error)
-                return _plain(error.status, "The object is suspended." if error.status == 409 else "")
-            return _plain(error.status, str(error))
+                return _plain(error.status, "The object is suspended." if error.status == 409 else "", error)
+            return _plain(error.status, str(error), error)
         route = f", in the route at {_where(*request._declared)}" if request._declared else ""
         _log_failure(error, f"{request.method} {request.path} failed{route}")
         if (handler := program.app.handlers.get(500)) and request.error is None:
@@ -11120,7 +11438,7 @@ class _Site:
                 return self._answer(self._handle, handler, request, 500)
             except BaseException as second:
                 return self._rescue(program, request, second)
-        return self._error_page(request, error) if self._is_developer(request) else _plain(500)
+        return _plain(500, "", error)
 
     def _dispatch(self, program: _Program, request: Request) -> Any:
         allowed: set[str] = set()
@@ -11141,7 +11459,7 @@ class _Site:
             return response
         if route is None:
             if not allowed:
-                raise NotFound(_phrase(404))
+                raise NotFound(f"No route answers {verb} {request.path}, and public/ has no such file.")
             return _plain(405, allow=", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set()))))
         if dict.get(request.headers, "last-event-id") == "ended" and "event-stream" in request.headers.get(
             "accept", ""
@@ -11152,6 +11470,11 @@ class _Site:
     def _object_route(self, program: _Program, route: _Route, request: Request) -> Response:
         cls, method = program.targets[route]
         params = request.params
+        if request.body and request.files:
+            raise _BadInput(
+                f"The form has a file, which a route with to={method.title} cannot pass on. "
+                "Write a function for this route, and read the file from request.files."
+            )
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
         try:
             handle = cast(
@@ -11169,7 +11492,9 @@ class _Site:
         if route.redirect is not None:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
-            raise NotFound(_phrase(404))
+            missing = NotFound(f"{method.title} returned None, which means that there is no such page. Return a dict.")
+            missing._places = [(*_place(method.function), "")]
+            raise missing
         if not isinstance(result, dict):
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
         response = Response(program.views.render(route.view or "", result, method.title))
@@ -11293,7 +11618,7 @@ class _RequestReader:
     def __init__(self, max_body: Callable[[Request], int]) -> None:
         self._max_body = max_body
         self._parser: h11.Connection | None = None  # one for each request, which is quicker than a new cycle
-        self._request: Request | None = None
+        self.request: Request | None = None  # whose body is being read
         self.unread = b""
         self.owes_continue = False
         self.progressed = False  # whether the last bytes began a head or were part of a body, and so earn more time
@@ -11306,7 +11631,7 @@ class _RequestReader:
         """Takes bytes, and gives a request if one is complete. If some are left `unread`, call it again."""
         if self._parser is None:
             data, self.unread = (self.unread + data).lstrip(b"\r\n"), b""
-        self.progressed = bool(data) and (self._parser is None or self._request is not None)
+        self.progressed = bool(data) and (self._parser is None or self.request is not None)
         if not data:
             return None
         if self._parser is None:
@@ -11329,10 +11654,10 @@ class _RequestReader:
                 self._body.write(event.data)
                 self._refuse_body(self._body.tell())
                 continue
-            elif self._request:
-                self._request.body = self._body.getvalue()
+            elif self.request:
+                self.request.body = self._body.getvalue()
                 del self._body
-            request, self._request, self._parser, self.owes_continue = self._request, None, None, False
+            request, self.request, self._parser, self.owes_continue = self.request, None, None, False
             self.unread = parser.trailing_data[0]
             return request
         return None
@@ -11342,7 +11667,7 @@ class _RequestReader:
         if self._size > _MAX_HEAD and self._size - len(parser.trailing_data[0]) > _MAX_HEAD:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
         headers = _Headers.received(event.headers.raw_items())
-        request = self._request = Request(event.method.decode(), event.target, headers)
+        request = self.request = Request(event.method.decode(), event.target, headers)
         request._keep_alive = request._is_chunkable = event.http_version == b"1.1"
         if _FRAMING.isdisjoint(headers):
             return False
@@ -11689,279 +12014,1105 @@ class _Remote(_Host):
         self.shared.forked()
 
 
-# ==== Development pages ===============================================================================================
-# The error page and the inspector, which `melee dev` shows to this machine alone. The inspector knows the
-# objects only through the operator's table.
+# ==== Notices =========================================================================================================
+# The one page for each answer of melee's own that a browser gets: a refusal, a 404, an error. A visitor sees what it
+# says and a way back. A developer also sees its cause, in the source, and the page follows the next save.
 
-_LAYOUT = """<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{% block title %}{% endblock %} · melee</title>
-<style>
-:root { color-scheme: light dark; --page: light-dark(#f5f4f0, #14161a); --card: light-dark(#fff, #1d2026);
-  --ink: light-dark(#1c2026, #e9e9e6); --dim: light-dark(#5d6470, #a0a6b1); --line: light-dark(#e0ded7, #32363f);
-  --call: light-dark(#2360c4, #7fb0ff); --timer: light-dark(#a85d00, #ffb454); --ok: light-dark(#17754a, #62d39a);
-  --message: light-dark(#7a3fc4, #c49bff); --client: light-dark(#0b7c8a, #58d3e3);
-  --bad: light-dark(#c22a2a, #ff8580) }
-* { box-sizing: border-box } :focus-visible { outline: 3px solid var(--call); outline-offset: 2px }
-body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink);
-  font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
+_STYLE = """
+:root {
+  color-scheme: light dark;
+  --page: light-dark(#f5f4f0, #14161a);
+  --card: light-dark(#fff, #1d2026);
+  --ink: light-dark(#1c2026, #e9e9e6);
+  --dim: light-dark(#5d6470, #a0a6b1);
+  --line: light-dark(#e0ded7, #32363f);
+  --link: light-dark(#2360c4, #7fb0ff);
+  --bad: light-dark(#c22a2a, #ff8580);
+}
+* { box-sizing: border-box }
+:focus-visible { outline: 3px solid var(--link); outline-offset: 2px }
+body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink) }
+body { font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
 header { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; margin: .3rem 0 1rem }
-h1 { margin: 0; font-size: 1.5em } h2 { margin: 0 0 .6rem; font-size: 1.05em } h2 .dim { font-weight: 400 }
-h3 { margin: 1rem 0 .3rem; font-size: .95em } p, pre, form { margin: .4rem 0 }
-a { color: var(--call); text-decoration: none } a:hover { text-decoration: underline }
-section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem; padding: 1rem;
-  margin-bottom: 1rem; overflow-x: auto; min-width: 0 } section.bad { border-color: var(--bad); color: inherit }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26em), 1fr)); gap: 0 1rem;
-  align-items: start }
-table { border-collapse: collapse; width: 100% } #state table { width: auto; min-width: 40% }
-th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0; font-variant-numeric: tabular-nums }
-th { color: var(--dim); font-size: .85em; font-weight: 500 } td { border-top: 1px solid var(--line); max-width: 34rem }
-h1, pre, .reason, td a, td code { overflow-wrap: anywhere } td.dim, td.timer, .legend span { white-space: nowrap }
-code, pre { font: .88em/1.5 ui-monospace, monospace } pre, .reason { white-space: pre-wrap }
-.reason { font-size: 1.2em } .source { white-space: pre; width: max-content; min-width: 100% }
-mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
-form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center } input { flex: 1; min-width: 6rem }
-input, button { font: inherit; color: inherit; background: var(--page); border: 1px solid var(--line);
-  border-radius: .4rem; padding: .3rem .8rem } button { cursor: pointer } button:hover { border-color: var(--call) }
-[value=resume] { background: var(--call); color: var(--card) } [value=destroy] { color: var(--bad); border: 1px solid }
-button[value=call] { color: var(--call); min-width: 9em; text-align: left; font-family: ui-monospace, monospace }
-.dim, .orphaned, .gone, .setup, .load, ::placeholder { color: var(--dim) } .call { color: var(--call) }
-.ok, .operation, .consumer { color: var(--ok) } .timer { color: var(--timer) } .message { color: var(--message) }
-.client { color: var(--client) }
-.bad, .failing, .suspended { color: var(--bad) } #classes code { display: inline-block; margin-right: 1em }
-.pill { border: 1px solid; border-radius: 1em; padding: 0 .6em; font-size: .85em }
-.lane { display: grid; grid-template-columns: minmax(7.5em, 16%) 1fr; gap: .6rem; align-items: center }
-.lane > :first-child { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
-svg { width: 100%; height: 2.2em; display: block; overflow: visible; fill: currentColor } text { font-size: .8em }
-line { stroke: var(--line) } .now { stroke: var(--ink) } .future { fill: var(--timer); opacity: .07 }
-.coming { fill: var(--card); stroke: var(--timer); stroke-width: 2.5 }
-#clock { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center;
-  justify-content: space-between; padding: .5rem 1rem; font-variant-numeric: tabular-nums } #clock form { margin: 0 }
-#clock.ahead { border: 2px solid var(--timer); background: color-mix(in srgb, var(--timer) 16%, var(--card)) }
-#clock div { display: flex; flex-wrap: wrap; gap: .4rem } #backups td, .timers td { vertical-align: middle }
-.timers button, #backups button { white-space: nowrap }
-.legend { display: flex; flex-wrap: wrap; gap: 0 1.2em }
-@media (max-width: 36rem) { body, section { padding: .7rem } th, td { padding-right: .5rem }
-  .wide, :is(#troubled, #objects, #steps) tr > :nth-child(4), #steps tr > :first-child { display: none } }
-</style>
-<body>{% block body %}{% endblock %}</body></html>"""
+section { margin-bottom: 1rem; padding: 1rem; min-width: 0; overflow-x: auto }
+section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem }
+h1 { margin: 0; font-size: 1.5em }
+h2 { margin: 0 0 .6rem; font-size: 1.05em }
+h3 { margin: 1rem 0 .3rem; font-size: .95em }
+p, pre, form { margin: .4rem 0 }
+h1, h2, p, pre { overflow-wrap: anywhere }
+code, pre { font: .88em/1.5 ui-monospace, monospace }
+pre { white-space: pre-wrap }
+a { color: var(--link); text-decoration: none }
+a:hover { text-decoration: underline }
+form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center }
+input, select, button, .button { padding: .3rem .8rem; font: inherit; color: inherit }
+input, select, button, .button { background: var(--page); border: 1px solid var(--line); border-radius: .4rem }
+button { cursor: pointer; white-space: nowrap }
+button:hover { border-color: var(--link) }
+.primary { background: var(--link); color: var(--card) }
+.dim, ::placeholder { color: var(--dim); font-weight: 400 }
+.bad { color: var(--bad) }
+section.bad { border-color: var(--bad); color: inherit }
+@media (max-width: 36rem) {
+  body, section { padding: .7rem }
+}
+"""
 
-_PARTS = """
-{% macro link(name) %}{% set class, slash, id = name.partition("/") %}{% if not slash %}<span>{{ name }}</span>
-  {%- else %}<a href="/_melee/object?{{ {'class': class, 'id': id}|urlencode }}">{{ name }}</a>{% endif %}{% endmacro %}
-{% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
-{% macro broken(fault) %}<div id="fault" data-live>{% if fault %}<section class="bad">
-  <h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>{% endif %}</div>{% endmacro %}
-{% macro travel(back, question="") %}<form method="post" action="/_melee/time"
-  {%- if question %} onsubmit="return confirm('{{ question }} The present data is kept as a backup.')"{% endif %}>
-  <input type="hidden" name="back" value="{{ back }}">{% endmacro %}
-{% macro clock(time, ahead, back) %}<section id="clock" class="{{ 'ahead' if ahead else '' }}" data-live>
-  <span id="time"><b>{{ time }}</b> {% if ahead %}<b class="timer">{{ ahead }} ahead</b>
-  {% else %}<span class="dim">real time</span>{% endif %}</span><div id="moves">
-  {% if ahead %}{{ travel(back, "Go back to the real time, and the data of then?") }}
-  <button id="rewind" name="rewind" value="yes">Rewind</button></form>{% endif %}{{ travel(back) }}
-  {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
-  <button name="advance" value="{{ when }}">{{ label }}</button>{% endfor %}</form></div></section>{% endmacro %}
-{% macro table(rows) %}{% if rows %}<table><tr>{% for name in rows[0] %}<th>{{ name }}{% endfor %}
-  {% for row in rows %}<tr>{% for name in row %}<td>{{ row[name]|string|truncate(400) }}{% endfor %}{% endfor %}</table>
-  {% else %}<p class="dim">No rows.</p>{% endif %}{% endmacro %}
-{% macro objects(rows, when) %}<table><tr><th>Object<th>Status<th>Due<th>Last call
-  {% for row in rows %}<tr><td>{{ link(row.class ~ "/" ~ row.id) }}<td>{{ pill(row.status) }}
-  {% if row.timer_at and row.status == "suspended" %}<td class="dim">disarmed
-  {% elif "message_at" in row and (not row.timer_at or row.message_at < row.timer_at) %}
-  <td class="message">message {{ when(row.message_at) }}
-  {% else %}<td class="{{ 'timer' if row.timer_at else 'dim' }}">{{ when(row.timer_at) }}{% endif %}
-  <td class="dim">{{ when(row.last_call_at) }}{% endfor %}</table>{% endmacro %}
-{% macro jobs(rows, when) %}{% for job in rows %}
-  <p><span class="pill {{ job.type|lower }}">{{ job.kind|default(job.type)|lower }}</span>
-  <code>{{ job.method|default(job.operation) }}(
-  {{- (job.args|string)[1:-1]|truncate(200) }})</code>
-  <span class="dim">{% if job.key %}under “{{ job.key }}”{% endif %} {% if job.to|default %}to {{ job.to }}{% endif %}
-  {% if job.request_id|default %}request {{ job.request_id }}{% endif %} {{ when(job.at) if job.at else "" }}</span></p>
-  {% else %}<p class="dim">Nothing.</p>{% endfor %}{% endmacro %}"""
+_LAYOUT = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{{% block title %}}{{% endblock %}}</title>
+<style>{_STYLE}{{% block style %}}{{% endblock %}}</style>
+<body>{{% block body %}}{{% endblock %}}</body>
+</html>"""
 
-_ERROR_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ title }}{% endblock %}
-{% block body %}<header><h1 class="bad">{{ title }}</h1><span class="dim">{{ subject }}</span></header>
-{% if message %}<section class="bad reason">{{ message }}</section>{% endif %}
-{% for place in places %}<section><h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
-  {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
-  <pre class="source">{% for number, text in place.lines -%}
-  {% if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>{% else %}<span class="dim">
-  {{- "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}{% endif %}{% endfor %}</pre></section>{% endfor %}
-{% if backup %}<section><h2>The data from before this migration is in a backup</h2>
-  {{ parts.travel(back, "Go back to that backup?") }}<button name="restore" value="{{ backup }}">Go back to it</button>
-  <span class="dim">The present data is kept as a backup too.</span></form></section>{% endif %}
-<p class="dim">Save a fix, and it takes effect at once.</p>{% endblock %}"""
-
-_REFUSAL_PAGE = """{% extends "layout" %}{% block title %}Not done{% endblock %}{% block body %}
-<header><h1 class="bad">Not done</h1><a href="{{ back }}">← Back</a></header>
-<section class="bad reason" role="alert">{{ message }}</section>{% endblock %}"""
-
-_OVERVIEW_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}Inspector{% endblock %}
-{% block body %}<header><h1>melee inspector</h1><a href="/">Open the app</a></header>
-{{ parts.clock(time, ahead, "/_melee") }}{{ parts.broken(fault) }}
-<div id="troubled" data-live>{% if troubled %}<section class="bad"><h2>Failing and suspended</h2>
-  {{ parts.objects(troubled, when) }}</section>{% endif %}</div>
-<section id="timeline" data-live><h2>Timeline</h2>
-  {% for name, marks in lanes.items() %}<div class="lane">{{ parts.link(name) }}
-  <svg role="img" aria-label="Steps and timer"><rect class="future" x="60%" width="40%" height="100%"/>
-  <line x2="100%" y1="50%" y2="50%"/><line class="now" x1="60%" x2="60%" y2="100%"/>
-  {% for mark in marks %}{% set y = {"timer": 27, "message": 73}.get(mark.style, 50) %}
-  {% if mark.width %}<rect class="{{ mark.style }}" x="{{ mark.x }}%" y="{{ y - 10 }}%" width="{{ mark.width }}%"
-    height="20%"/>{% endif %}
-  <circle class="{{ mark.style }}" cx="{{ mark.x }}%" cy="{{ y }}%" r=".34em"><title>{{ mark.title }}</title></circle>
-  {% if mark.style == "coming" %}<text class="{{ mark.title.split()[0] }} wide" x="{{ mark.x }}%" y="42%"
-    dx="{{ -12 if mark.x > 80 else 12 }}" text-anchor="{{ 'end' if mark.x > 80 else 'start' }}">
-    {{- mark.title.removeprefix("timer ") }}</text>{% endif %}{% endfor %}</svg></div>
-  {% else %}<p class="dim">Nothing has happened in the last minute, and no timer is set.</p>{% endfor %}
-  <div class="lane dim"><span></span><svg><text y="70%">1 min ago</text>
-  <text x="60%" y="70%" text-anchor="middle">now</text><text x="100%" y="70%" text-anchor="end">later</text></svg></div>
-  <p class="legend"><span class="call">● call</span> <span class="timer">● firing</span>
-  <span class="message">● message</span> <span class="client">● client</span>
-  <span class="operation">● operation, consumer</span>
-  <span class="setup">● setup, load</span> <span class="bad">● failure</span>
-  <span class="timer">○ timer or message to come</span></p></section>
-<div class="pair"><section><h2>Objects</h2><form>
-  <input type="search" name="q" value="{{ search }}" aria-label="Search" placeholder="Class or id">
-  <button>Search</button></form>
-  <div id="objects" data-live>{{ parts.objects(objects[:size], when) if objects else "No objects." }}<p>
-  {% if page %}<a href="?{{ {'q': search, 'page': page - 1}|urlencode }}">Previous</a>{% endif %}
-  {% if objects[size:] %}<a href="?{{ {'q': search, 'page': page + 1}|urlencode }}">Next</a>{% endif %}</div></section>
-<section id="steps" data-live><h2>Latest steps</h2><table><tr><th>Kind<th>Step<th>Took<th>When
-  {% for step in steps[:-13:-1] %}<tr><td class="{{ step.kind }}">{{ step.kind }}
-  <td>{{ parts.link(step.name) }} → {{ step.method }}
-  {% if step.error %}<br><span class="bad">{{ step.error|truncate(160) }}</span>{% endif %}
-  <td>{{ "%.1f"|format(step.seconds * 1000) }}&nbsp;ms<td class="dim">{{ when(step.at) }}{% endfor %}</table></section>
-</div><div class="pair"><section id="classes" data-live><h2>Classes</h2><table><tr><th>Class<th>Objects<th>Methods
-  {% for name, class in classes.items() %}<tr><td class="dim"><a href="?q={{ name|urlencode }}%2F">{{ name }}</a>
-  <td>{{ "{:,}".format(class.objects) }}<td>{% if class.methods is none %}{{ parts.pill("orphaned") }}{% else %}
-  {% for method in class.methods %}<code>{{ method }}({{ class.methods[method]|join(", ") }})</code> {% endfor %}
-  {% endif %}{% endfor %}</table></section>
-<section id="routes" data-live><h2>Routes</h2><table>{% for route in routes %}<tr><td class="dim">{{ route.verb }}
-  <td><code>{{ route.pattern }}</code><td>{{ route.handler }}{% endfor %}</table>
-  {% if consumers %}<h3>Consumers</h3><table><tr><th>Name<th>Topic<th>Status<th>Unread{% for each in consumers %}
-  <tr><td>{{ each.name }}<td>{{ each.topic }}<td>{{ parts.pill(each.status) }}
-  {% if each.cause %}<pre>{{ each.cause }}</pre>{% endif %}<td>{{ each.unread }}{% endfor %}</table>{% endif %}
-</section></div><section id="backups" data-live><h2>Backups</h2>{{ parts.travel("/_melee#backups") }}
-  <button name="backup" value="yes">Save a backup</button></form>{% if backups %}<table>
-  {% for name in backups|reverse %}<tr id="backup-{{ name }}"><td>{{ describe(name) }}
-  <td class="wide"><code class="dim">backups/{{ name }}</code>
-  <td>{{ parts.travel("/_melee", "Go back to this backup?") }}
-  <button name="restore" value="{{ name }}">Go back to it</button></form>{% endfor %}</table>{% endif %}</section>
+_NOTICE_PAGE = """{% extends "layout" %}
+{% block title %}{{ title }}{% endblock %}
+{% block style %}
+  {% if not is_explained %}body { max-width: 36em; padding-top: 12vh }{% endif %}
+  .reason { font-size: 1.2em; white-space: pre-wrap; overflow-wrap: anywhere }
+  .source { width: max-content; min-width: 100%; white-space: pre }
+  .button { display: inline-block; padding: .6rem 1.2rem }
+  mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
+{% endblock %}
+{% block body %}
+  <header>
+    <h1 class="bad">{{ title }}</h1>
+    <span class="dim">{{ subject }}</span>
+  </header>
+  {% if message %}<section class="bad reason" role="alert">{{ message }}</section>{% endif %}
+  {% for place in places %}
+    <section>
+      <h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
+      {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
+      <pre class="source">
+        {%- for number, text in place.lines -%}
+          {%- if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>
+          {%- else %}<span class="dim">{{ "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}
+          {%- endif -%}
+        {%- endfor -%}
+      </pre>
+    </section>
+  {% endfor %}
+  {% if backup %}
+    <section>
+      <h2>The data from before this migration is in a backup</h2>
+      <form method="post" action="/_melee/time" onsubmit="return confirm('Go back to that backup?')">
+        <input type="hidden" name="back" value="{{ here }}">
+        <button name="restore" value="{{ backup }}">Go back to it</button>
+        <span class="dim">The present data is kept as a backup too.</span>
+      </form>
+    </section>
+  {% endif %}
+  {# The browser's own way back keeps what was typed into the form. #}
+  <p>
+    <a id="back" class="button primary" href="{{ back }}"
+       onclick="if (document.referrer && history.length > 1) return history.back(), false">← Back</a>
+  </p>
+  {% if is_explained %}
+    <p class="dim">Save a fix, and it takes effect at once. <a href="/_melee">The inspector</a> has more.</p>
+  {% endif %}
 {% endblock %}"""
 
-_OBJECT_PAGE = """{% extends "layout" %}{% import "parts" as parts %}{% block title %}{{ name }}{% endblock %}
-{% block body %}{% set form %}<form method="post" action="{{ here }}">{% endset %}
-{% macro button(action, label) %}<button name="action" value="{{ action }}">{{ label }}</button>{% endmacro %}
-<header id="head" data-live><a href="/_melee">← Inspector</a><h1>{{ name }}</h1>
-  {{ parts.pill(row.status) if row else "" }}</header>{{ parts.clock(time, ahead, here) }}{{ parts.broken(fault) }}
-{% if outcome %}<section role="status" class="{{ outcome[0] }}"><h2>{{ outcome[1] }}</h2>
-  <pre>{{ outcome[2] }}</pre></section>{% endif %}
-{% if not stored %}<section>There is no such object.</section>{% if failure %}<section class="bad">
-  <h2>A message is waiting to make it</h2><pre>{{ failure }}</pre></section>{% endif %}
-{% else %}{% set suspension = stored.suspension %}
-<div id="trouble" data-live>{% if suspension %}<section class="bad">
-  <h2>Suspended {{ when(suspension.since) }}, on {{ describe(suspension.on) }}</h2><pre>{{ suspension.cause }}</pre>
-  {% if suspension.waiting %}<p>Waiting for it: {{ suspension.waiting|join(", ") }}</p>{% endif %}
-  {{ form }}{{ button("resume", "Resume") }}
-  {{ button("discard", "Discard the message") if suspension.on.kind|default == "Inbound" else "" }}</form></section>
-  {% elif failure %}<section class="bad"><h2>
-  {{- "A message is stuck" if row and row.status == "ok" else "A timer is failing" }}</h2>
-  <pre>{{ failure }}</pre></section>
-  {% endif %}</div>
-<div class="pair"><section id="work" data-live><h2>Timers{% if stored.timers|length == size %}
-  <span class="dim">(the next {{ size }})</span>{% endif %}</h2>
-  {% if suspension and stored.timers %}<p class="dim">Disarmed until it is resumed.</p>{% endif %}
-  <table class="timers">{% for timer in stored.timers %}<tr><td><code>{{ timer.method }}(
-  {{- (timer.args|string)[1:-1]|truncate(200) }})</code> {{ parts.pill("failing") if "cause" in timer else "" }}<br>
-  <span class="dim">{% if timer.key != timer.method %}under “{{ timer.key }}”{% endif %}
-  {% if timer.every %}every {{ span(timer.every) }}{% endif %}
-  {% if timer.cron %}at <code>{{ timer.cron }}</code> in {{ timer.tz }}{% endif %}</span>
-  {% if not suspension %}<td class="timer">{{ when(timer.at) }}
-  <td>{{ form }}<input type="hidden" name="key" value="{{ timer.key }}">{{ button("fire", "Fire now") }}</form>
-  {% endif %}{% else %}<tr><th>Not set.{% endfor %}</table>
-  <h3>Mailbox</h3>{{ parts.jobs(stored.mailbox, when) }}<h3>Work</h3>{{ parts.jobs(stored.work, when) }}</section>
-<section><h2>Call a method</h2>{% for method, parameters in methods.items() %}
-  {{ form }}<input type="hidden" name="method" value="{{ method }}">{{ button("call", method) }}{% if parameters %}
-  <input name="args" aria-label="Arguments of {{ method }}" placeholder="{{ parameters|join(', ') }} (as JSON)">
-  {% endif %}</form>{% endfor %}</section></div>
-<section id="state" data-live><h2>Values</h2><table>{% for key, value in stored.state.values.items() %}
-  <tr><td>{{ key }}<td><code>{{ json(value)|truncate(400) }}</code>{% else %}<tr><th>None.{% endfor %}</table>
-  {% for table, rows in stored.state.tables.items() %}<h3>Table {{ table }}{% if rows|length == size %}
-  <span class="dim">(the first {{ size }} rows)</span>{% endif %}</h3>{{ parts.table(rows) }}{% endfor %}</section>
-<section><h2>SQL <span class="dim">(read-only)</span></h2>{{ form }}
-  <input name="sql" value="{{ sql }}" aria-label="SQL" placeholder="SELECT …">{{ button("sql", "Run") }}</form>
-  {{ parts.table(rows) if rows is not none else "" }}</section>
-<section><h2>File</h2><pre>{{ stored.path }}</pre><form method="post" action="{{ here }}"
-  onsubmit="return confirm('Destroy this object and all its data? There is no undo.')">
-  {{ button("destroy", "Destroy") }}</form></section>
-{% endif %}{% endblock %}"""
+_REFRESH_SCRIPT = """
+// What is typed outlasts a reload. A field is known by its form, its row and its place among those that are just alike.
+const draftKey = `melee draft ${location.pathname}`;
+function fields() {
+  const all = document.querySelectorAll("textarea, option, input:not([type=password], [type=file], [type=hidden])");
+  const alike = Map.groupBy(all, field => {
+    const control = field.closest("select") ?? field, hidden = control.form?.querySelectorAll("[type=hidden]") ?? [];
+    const ids = [...hidden].filter(each => !/^(request|version)|token/.test(each.name)).map(each => each.value);
+    const choice = stateOf(field) == "value" ? "" : field.value, row = field.closest("li, tr")?.textContent;
+    return [control.form?.getAttribute("action"), control.name, control.type, choice, row, ...ids].join();
+  });
+  return [...alike].flatMap(([key, group]) => group.map((field, at) => [`${key} ${at}/${group.length}`, field]));
+}
+const stateOf = field =>
+  field.nodeName == "OPTION" ? "selected" : /checkbox|radio/.test(field.type) ? "checked" : "value";
+const defaults = {selected: "defaultSelected", checked: "defaultChecked", value: "defaultValue"};
+function saveDraft() {
+  const isEdited = field => field[stateOf(field)] != field[defaults[stateOf(field)]];
+  const edits = fields().filter(([, field]) => isEdited(field)).map(([key, field]) => [key, field[stateOf(field)]]);
+  const focus = fields().find(([, field]) => field == document.activeElement)?.[0];
+  sessionStorage.setItem(draftKey, JSON.stringify({edits, focus}));
+}
+function restoreDraft() {
+  const {edits, focus} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {edits: []}, byKey = new Map(fields());
+  sessionStorage.removeItem(draftKey);
+  for (const [key, state] of edits) if (byKey.has(key)) byKey.get(key)[stateOf(byKey.get(key))] = state;
+  byKey.get(focus)?.focus();
+}
+function reload() {
+  clearInterval(timer);
+  if (!facts.isGet) return document.getElementById("back").click();
+  if (!facts.isNotice) addEventListener("pagehide", saveDraft);
+  location.reload();
+}
+
+// A file of public/ matters only if this page uses it, and a style sheet is swapped in place.
+function followFiles(paths) {
+  const pathOf = url => decodeURIComponent(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
+  const isSaved = url => paths.includes(pathOf(url)) || paths.includes("*");
+  const sheets = [...document.querySelectorAll("link[rel=stylesheet]")].filter(link => isSaved(link.href));
+  const loaded = performance.getEntriesByType("resource").filter(each => !/fetch|xml/.test(each.initiatorType));
+  const others = [location.href, ...loaded.map(each => each.name)]
+    .filter(url => !sheets.some(link => pathOf(link.href) == pathOf(url)));
+  if (others.some(isSaved)) return reload();
+  for (const link of sheets) link.href = `${link.href.split("?")[0]}?${Date.now()}`;
+}
+
+let [code, clock, files] = facts.edition.split(".");
+async function look() {
+  const reply = !document.hidden && await fetch("/_melee/version").catch(() => {});
+  const news = reply?.ok && await reply.json().catch(() => {});
+  if (!news) return;
+  const [newCode, newClock, newFiles] = news.edition.split(".");
+  const followsClock = document.querySelector("[data-live]") || !facts.isGet;  // a live page does that by itself
+  if (newCode != code || (newClock != clock && !followsClock)) return reload();
+  const saved = Object.keys(news.files).filter(path => news.files[path] > files);
+  files = newFiles;
+  if (saved.length) followFiles(saved);
+}
+const timer = setInterval(look, 250);
+if (!facts.isNotice) addEventListener("DOMContentLoaded", restoreDraft);
+"""
+
+
+class _Edition:
+    """What a developer's open pages show: a version of the code, of the clock, and of the files of public/."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._parts: _Dict = {"code": os.urandom(4).hex(), "clock": 0, "files": 0}
+        self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
+        self.change("clock")
+
+    def change(self, part: str) -> None:
+        with self._lock:
+            self._parts[part] = os.urandom(4).hex() if part == "code" else self._parts[part] + 1
+            self.current = ".".join(map(str, self._parts.values()))
+
+    def change_files(self, paths: Iterable[str]) -> None:
+        """Only the reloader calls this."""
+        saved = dict.fromkeys(paths, self._parts["files"] + 1)
+        recent = {path: version for path, version in self._files.items() if version > self._parts["files"] - 20}
+        self._files = recent | saved if len(saved) < 100 else {"*": self._parts["files"] + 1}
+        self.change("files")
+
+    def news(self) -> _Dict:
+        return {"edition": self.current, "files": self._files}
+
 
 _PAGE_HEADERS = {
     "x-frame-options": "DENY",
     "content-security-policy": "frame-ancestors 'none'",
     "cache-control": "no-store",
 }
-_POLL_SCRIPT = f"""{_MORPH_SCRIPT}
-(async () => {{
-  for (;;) {{
-    await new Promise(done => setTimeout(done, 500));
-    const reply = !document.hidden && await fetch(location.href).catch(() => {{}});
-    if (reply?.ok) await reply.text().then(show, () => {{}});
-  }}
-}})();
+
+
+def _own_views(**pages: str) -> _Views:
+    return _Views({name: (f"<melee {name}>", source) for name, source in (pages | {"layout": _LAYOUT}).items()})
+
+
+_notice_views = functools.cache(lambda: _own_views(notice=_NOTICE_PAGE))
+
+
+def _local_path(text: str, otherwise: str) -> str:
+    """The text, if it is a path of this site and so safe to send a browser to."""
+    return text if re.fullmatch(r"/(?![/\\])[!-~]*", text) else otherwise
+
+
+def _notice_page(request: Request, answer: Response, text: str, cause: BaseException | None) -> Response:
+    """The page for an answer of melee's own. Only a developer is given its `cause`."""
+    origin, _, path = request.headers.get("referer", "").partition("://")[2].partition("/")
+    back = _local_path(f"/{path}", "/") if origin == request.headers.get("host") else "/"
+    title = "Not done" if answer.status == 422 or (answer.status == 409 and text) else _phrase(answer.status)
+    facts: _Dict = {"title": title, "subject": "", "message": text, "places": [], "backup": None, "is_explained": False}
+    facts |= {"back": back, "here": request._target if request.method == "GET" else back}
+    is_explained = cause is not None and not isinstance(cause, Reject)  # a refusal is meant, and so is no fault
+    if cause is not None and is_explained:
+        facts |= _explanation(request, cause, answer.status)
+    page = answer._copy()
+    page.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
+    page.headers.update(_PAGE_HEADERS if is_explained else {}, **{"content-type": "text/html; charset=utf-8"})
+    return page
+
+
+def _excerpt(path: str, line: int, note: str = "", function: str = "") -> _Dict:
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
+    around = lines[max(0, line - 4) : line + 2]
+    return {"where": _where(path, line), "line": line, "function": function, "note": note, "lines": around}
+
+
+def _explanation(request: Request, error: BaseException, status: int) -> _Dict:
+    """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
+    frames, cause = _unfold(error)
+    places = [_excerpt(*place) for place in (cause._places if isinstance(cause, Error) else ())]
+    offer = re.search(rf"type: melee restore .*/backups/({_AUTOMATIC.pattern})", _message(error))
+    facts = {"is_explained": True, "places": places, "backup": offer and offer[1]}
+    if isinstance(error, BuildError):
+        return facts | {"title": "The app does not build"}
+    frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
+    places += [_excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
+    if (earlier := _earlier(cause)) and (passed := _user_frames(earlier)):
+        places.append(_excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {_headline(earlier)}"))
+    if not places and request._declared:
+        places.append(_excerpt(*request._declared, function="the route"))
+    name, _, message = _headline(cause).partition(": ")
+    title = name if status == 500 else f"{status} {_phrase(status)}"
+    return facts | {"title": title, "subject": f"{request.method} {request.path}", "message": message}
+
+
+# ==== The inspector's pages ===========================================================================================
+# Its style, script and templates. Each list is paged by the macro `pager`, and each long text is cut by `clip`.
+# Both say how much there is, and lead to the rest. An element that is marked data-live is kept current.
+
+_INSPECTOR_STYLE = """
+:root {
+  --timer: light-dark(#a85d00, #ffb454);
+  --ok: light-dark(#17754a, #62d39a);
+  --message: light-dark(#7a3fc4, #c49bff);
+  --client: light-dark(#0b7c8a, #58d3e3);
+}
+[id] { scroll-margin-top: 7.5em }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26em), 1fr)); gap: 0 1rem }
+.pair { align-items: start }
+.title { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; justify-content: space-between }
+.call { color: var(--link) }
+.timer { color: var(--timer) }
+.message { color: var(--message) }
+.client { color: var(--client) }
+.ok, .operation, .consumer { color: var(--ok) }
+.setup, .load, .orphaned, .gone, .refusal { color: var(--dim) }
+.failing, .suspended, .waiting, .failure, .damaged { color: var(--bad) }
+.pill { padding: 0 .6em; border: 1px solid; border-radius: 1em; font-size: .85em; white-space: nowrap }
+.danger { color: var(--bad); border-color: var(--bad) }
+input { flex: 1; min-width: 6rem }
+#methods button { min-width: 9em; text-align: left; color: var(--link); font-family: ui-monospace, monospace }
+#outcome { border: 2px solid var(--ok) }
+#outcome.bad { border-color: var(--bad) }
+
+/* Lists */
+table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
+table.data { width: auto; min-width: 40% }
+th, td { padding: .3rem 1rem .3rem 0; text-align: left; vertical-align: baseline }
+th { color: var(--dim); font-size: .85em; font-weight: 500 }
+td { border-top: 1px solid var(--line) }
+td a, td code, .data td { overflow-wrap: anywhere }
+.data td { min-width: 6em; max-width: 34em; white-space: pre-wrap }
+td form { margin: 0 }
+.short { width: 1%; white-space: nowrap; overflow-wrap: normal }
+.short a { overflow-wrap: normal }
+.pager { display: flex; flex-wrap: wrap; gap: 0 1rem; margin-bottom: 0; font-size: .9em }
+.methods code { display: inline-block; margin-right: 1em }
+.chain { padding: 0 .5em; border-radius: .3em; color: var(--ink); font-size: .85em }
+.chain { background: light-dark(oklch(.86 .11 var(--hue)), oklch(.42 .11 var(--hue))) }
+dl { display: grid; grid-template-columns: auto 1fr; gap: .3rem 1rem; margin: 0; align-items: baseline }
+dt { color: var(--dim) }
+dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
+
+/* The clock, and the state of the page */
+#clock { position: sticky; top: 0; z-index: 2; padding: .5rem 1rem; font-variant-numeric: tabular-nums }
+#clock, #clock div { display: flex; flex-wrap: wrap; gap: .4rem; align-items: center; justify-content: space-between }
+#clock form { margin: 0 }
+#clock.ahead { outline: 2px solid var(--timer); background: color-mix(in srgb, var(--timer) 16%, var(--card)) }
+#offline { position: fixed; inset: auto 1rem 0; z-index: 3; font-weight: 600 }
+[data-stale] [data-live] { opacity: .45 }
+[data-stale] .pill.ok { display: none }
+
+/* The timeline: a lane for each object */
+.lane { display: grid; grid-template-columns: minmax(7.5em, 16%) 1fr; gap: .6rem; align-items: center }
+.lane > :first-child { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+.lane svg { display: block; width: 100%; height: 2.2em; overflow: visible }
+.lane svg * { fill: currentColor }
+.lane text { font-size: .8em }
+.lane .failure text { font-size: 1.3em; font-weight: 700; paint-order: stroke; stroke: var(--card); stroke-width: 4 }
+.lane line { stroke: var(--line) }
+.lane .now { stroke: var(--ink) }
+.lane .future { fill: var(--timer); opacity: .07 }
+.lane .coming circle { fill: var(--card); stroke: currentColor; stroke-width: 2.5 }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1.2em; font-size: .9em }
+
+/* A sequence diagram. Each party has two columns of the grid, and its lifeline runs between them. */
+.diagram { display: grid; grid-template-columns: repeat(var(--columns), minmax(5.5em, 1fr)); row-gap: .5em }
+.party { grid-row: 1; margin: 0 .3em; padding: .3em; text-align: center; overflow-wrap: anywhere; align-self: end }
+.party { background: var(--page); border: 1px solid var(--line); border-radius: .4rem }
+.lifeline { margin-top: -.5em; border-left: 2px solid var(--line) }
+.arrow { position: relative; padding: .2em .6em; font-size: .9em; overflow-wrap: anywhere }
+.arrow { border-bottom: 2px solid }
+.arrow:not(.call, .setup, .load, .client) { border-bottom-style: dashed }
+.arrow > * { color: var(--ink); background: color-mix(in srgb, var(--card) 85%, transparent) }
+.arrow .bad { color: var(--bad) }
+.arrow small { color: var(--dim) }
+.arrow::after { content: ""; position: absolute; bottom: calc(-.4em - 1px); border: .4em solid transparent }
+.arrow.right::after { right: -.4em; border-left: .7em solid }
+.arrow.left::after, .arrow.self::after { left: -.4em; border-right: .7em solid }
+.arrow.left { text-align: right }
+.arrow.self { margin-right: 1em; border: 2px dashed; border-left: 0; border-radius: 0 .6em .6em 0 }
+.arrow[aria-current], .arrow:hover { background: color-mix(in srgb, currentColor 12%, transparent) }
+.arrow[aria-current] > * { background: none }
+.arrow:hover { text-decoration: none }
+
+@media (max-width: 36rem) {
+  th, td { padding-right: .5rem }
+  #clock { padding: .4rem .7rem }
+  #clock form { gap: .3rem }
+  #clock button { padding: .3rem .4rem; font-size: .9em }
+  .diagram { grid-template-columns: repeat(var(--columns), minmax(3.6em, 1fr)); font-size: .85em }
+  .wide { display: none }
+}
 """
-_REFRESH_SCRIPT = """
-const look = () => fetch("/_melee/version").then(reply => reply.ok && reply.text()).catch(() => {});
-setInterval(async () => {
-  const version = !document.hidden && await look();
-  // What follows the dot counts the moves of the clock, which a live page follows by itself.
-  const part = text => document.querySelector("[data-live]") ? text.split(".")[0] : text;
-  if (version && part(version) != part("%s")) location.reload();
-}, 250);
+
+_INSPECTOR_SCRIPT = """
+// An action is asked about if its form says so, and is sent once however often its button is pressed.
+let isLeaving = false;
+addEventListener("pageshow", () => isLeaving = false);
+document.addEventListener("submit", event => {
+  const question = event.target.dataset.confirm;
+  if (isLeaving || (question && !confirm(question))) return event.preventDefault();
+  isLeaving = true;
+  setTimeout(() => isLeaving = false, 2000);
+});
+
+// The page is fetched anew twice a second, or more seldom if that is slow. A query is not run again.
+async function follow() {
+  const started = Date.now(), url = new URL(location);
+  url.searchParams.delete("sql");
+  if (!document.hidden && !isLeaving) {
+    const reply = await fetch(url, {signal: AbortSignal.timeout(10000)}).catch(() => {});
+    const html = await reply?.text().catch(() => {}), isCurrent = html?.includes('id="offline"');
+    if (isCurrent && !isLeaving) show(html);
+    document.documentElement.toggleAttribute("data-stale", !isCurrent && !isLeaving);
+    document.getElementById("offline").hidden = isCurrent || isLeaving;
+  }
+  setTimeout(follow, Math.min(5000, Math.max(500, 4 * (Date.now() - started))));
+}
+setTimeout(follow, 500);
 """
+
+_INSPECTOR_PARTS = """
+{% macro pager(list) %}
+  {% if list.total > list.rows|length %}
+    <p class="pager">
+      <span class="dim">{{ number(list.first + 1) }}–{{ number(list.first + list.rows|length) }}
+        of {{ "more than" if list.is_capped else "" }} {{ number(list.total) }}</span>
+      {% for label, url in list.links.items() %}<a href="{{ url }}">{{ label }}</a> {% endfor %}
+    </p>
+  {% endif %}
+{% endmacro %}
+
+{% macro clip(text, anchor) -%}
+  {%- if text|length <= 400 or view.shows_whole(text) %}{{ text }}
+  {%- else %}{{ text[:400] }}… <a href="{{ view.url_of_whole(text, anchor) }}"
+    >all {{ number(text|length) }} characters</a>
+  {%- endif %}
+{%- endmacro %}
+
+{% macro link(name) -%}
+  {%- if "/" in name %}<a href="{{ object_url(name) }}">{{ name }}</a>{% else %}<span>{{ name }}</span>{% endif %}
+{%- endmacro %}
+
+{% macro party(kind, name) -%}
+  {%- if kind == "object" %}{{ link(name) }}{% else %}<span class="{{ kind }}">{{ name }}</span>{% endif %}
+{%- endmacro %}
+
+{% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
+
+{% macro chain(step) -%}
+  <a class="chain" style="--hue: {{ step.chain * 137.5 % 360 }}" href="/_melee/step?number={{ step.number }}"
+     title="Steps of one colour and number have one first cause">#{{ step.chain }}</a>
+{%- endmacro %}
+
+{% macro fields(values) %}
+  {% for name, value in values.items() %}<input type="hidden" name="{{ name }}" value="{{ value }}">{% endfor %}
+{% endmacro %}
+
+{# A form that acts, and then leads back here. #}
+{% macro action(url, question="") %}
+  <form method="post" action="{{ url }}" data-confirm="{{ question }}">{{ fields(kwargs) }}{{ caller() }}</form>
+{% endmacro %}
+
+{% macro travel(question="", anchor="") %}
+  {% set content = caller() %}
+  {% set question = question and question ~ " The present data is kept as a backup." %}
+  {% call action("/_melee/time", question, back=view.url(anchor, outcome=none)) %}{{ content }}{% endcall %}
+{% endmacro %}
+
+{% macro rows(list) %}
+  {% if list.rows %}
+    <table class="data">
+      <tr>{% for name in list.rows[0] %}<th>{{ name }}</th>{% endfor %}</tr>
+      {% for row in list.rows %}
+        <tr>
+          {% for name in row %}
+            {% if row[name] is none %}<td><i class="dim">NULL</i></td>
+            {% else %}<td>{{ clip(row[name]|string, list.id) }}</td>
+            {% endif %}
+          {% endfor %}
+        </tr>
+      {% endfor %}
+    </table>
+    {{ pager(list) }}
+  {% else %}
+    <p class="dim">No rows.</p>
+  {% endif %}
+{% endmacro %}
+
+{% macro objects(list) %}
+  <table>
+    <tr><th>Object</th><th>Status</th><th>Due</th><th class="wide">Last call</th></tr>
+    {% for row in list.rows %}
+      <tr id="{{ list.id }} {{ row.class }}/{{ row.id }}">
+        <td>
+          {{ link(row.class ~ "/" ~ row.id) }}
+          {% if "cause" in row %}<span class="dim wide">{{ brief(row.cause.splitlines()[-1]) }}</span>{% endif %}
+        </td>
+        <td class="short">{{ pill(row.status) }}</td>
+        {% if row.status == "suspended" %}
+          <td class="short dim">{{ "disarmed" if row.timer_at or "message_at" in row else "-" }}</td>
+        {% elif "message_at" in row and (not row.timer_at or row.message_at < row.timer_at) %}
+          <td class="short message">message {{ when(row.message_at) }}</td>
+        {% else %}
+          <td class="short {{ 'timer' if row.timer_at else 'dim' }}">{{ when(row.timer_at) }}</td>
+        {% endif %}
+        <td class="short dim wide">{{ when(row.last_call_at) }}</td>
+      </tr>
+    {% endfor %}
+  </table>
+  {{ pager(list) }}
+{% endmacro %}
+
+{% macro brief(text) %}{{ text|truncate(70, true, "…") }}{% endmacro %}
+
+{% macro ending(step) %}
+  {% if step.error %}
+    <span class="{{ 'dim' if step.is_refusal else 'bad' }}">{{ brief(step.error.splitlines()[0]) }}</span>
+  {% elif step.seconds is none %}
+    <i>running</i>
+  {% elif step.result is not none %}
+    <small class="dim">→ {{ brief(json(step.result)) }}</small>
+  {% endif %}
+{% endmacro %}
+
+{% macro steps(list) %}
+  {% if list.rows %}
+    <table>
+      <tr>
+        <th>Chain</th><th class="wide">Kind</th><th>Step</th><th class="wide">Cause</th>
+        <th class="wide">Took</th><th>When</th>
+      </tr>
+      {% for step in list.rows %}
+        <tr id="step-{{ step.number }}">
+          <td class="short">{{ chain(step) }}</td>
+          <td class="short wide {{ step.kind }}">{{ step.kind }}</td>
+          <td>
+            {{ link(step.name) }} →
+            <a href="/_melee/step?number={{ step.number }}">
+              <code>{{ brief(call_text(step.method, step.args)) }}</code>
+            </a>
+            {{ ending(step) }}
+          </td>
+          <td class="wide dim">{{ brief(step.source[1]) }}</td>
+          <td class="short wide">{{ took(step) }}</td>
+          <td class="short dim">{{ when(step.at) }}</td>
+        </tr>
+      {% endfor %}
+    </table>
+    {{ pager(list) }}
+  {% else %}
+    <p class="dim">No steps{{ " match" if view.is_filtered else " yet" }}.</p>
+  {% endif %}
+{% endmacro %}
+
+{% macro controls(anchor) %}
+  <form action="#{{ anchor }}">
+    {{ fields(view.query("filter", "kind", "paused", "steps", "lanes")) }}
+    <input name="filter" value="{{ view.get('filter') }}" aria-label="Filter" placeholder="Object, method or cause">
+    <select name="kind" aria-label="Kind of step" onchange="this.form.requestSubmit()">
+      <option value="">All kinds</option>
+      {% for kind in ("call", "timer", "message", "client", "operation", "consumer", "failure") %}
+        <option {{ "selected" if kind == view.get("kind") else "" }}>{{ kind }}</option>
+      {% endfor %}
+    </select>
+    {% if view.is_paused %}
+      <button name="paused" value="{{ view.get('paused') }}">Filter</button>
+      <button class="primary">Go on</button>
+    {% else %}
+      <button>Filter</button>
+      <button name="paused" value="now">Pause</button>
+    {% endif %}
+  </form>
+{% endmacro %}
+"""
+
+_INSPECTOR_FRAME = """{% extends "layout" %}
+{% import "parts" as parts with context %}
+{% block title %}{{ title }} · melee{% endblock %}
+{% block style %}{% include "style" %}{% endblock %}
+{% block body %}
+  <header id="head" data-live>
+    {% block head %}<a href="/_melee">← Inspector</a> <h1>{{ title }}</h1>{% endblock %}
+  </header>
+  <section id="clock" class="{{ 'ahead' if ahead else '' }}" data-live>
+    <span id="time">
+      <b>{{ time }}</b>
+      {% if ahead %}<b class="timer">{{ span(ahead) }} ahead</b>{% else %}<span class="dim">real time</span>{% endif %}
+    </span>
+    {% if can_advance %}
+      <div id="moves">
+        {% if ahead %}
+          {% call parts.travel("Go back to the real time, and the data of then?") %}
+            <button id="rewind" class="danger" name="rewind" value="yes">Rewind</button>
+          {% endcall %}
+        {% endif %}
+        {% call parts.travel() %}
+          {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
+            <button name="advance" value="{{ when }}">{{ label }}</button>
+          {% endfor %}
+        {% endcall %}
+      </div>
+    {% endif %}
+  </section>
+  <div id="fault" data-live>
+    {% if fault %}
+      <section class="bad"><h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>
+    {% endif %}
+  </div>
+  {% block content %}{% endblock %}
+  <section id="offline" class="bad" role="alert" hidden>
+    The server has stopped, or does not answer. This page is out of date, and goes on when the server is back.
+  </section>
+{% endblock %}"""
+
+_OVERVIEW_PAGE = """{% extends "frame" %}
+{% block head %}<h1>melee inspector</h1> {% if can_advance %}<a href="/">Open the app</a>{% endif %}{% endblock %}
+{% block content %}
+  <div id="troubled" data-live>
+    {% if troubled.rows %}
+      <section class="bad"><h2>Failing and suspended</h2>{{ parts.objects(troubled) }}</section>
+    {% endif %}
+  </div>
+
+  <section id="timeline">
+    <div class="title">
+      <h2>Timeline {% if view.is_paused %}<span class="pill timer">paused</span>{% endif %}</h2>
+      {{ parts.controls("timeline") }}
+    </div>
+    <div id="lanes" data-live>
+      {% for name, marks in lanes.rows %}
+        <div class="lane" id="lane {{ name }}">
+          {{ parts.link(name) }}
+          <svg role="img" aria-label="The steps of {{ name }}">
+            <rect class="future" x="75%" width="25%" height="100%"/>
+            <line x2="100%" y1="50%" y2="50%"/>
+            <line class="now" x1="75%" x2="75%" y2="100%"/>
+            {% for mark in marks %}
+              <a class="{{ mark.style }}" href="{{ mark.url }}" tabindex="-1">
+                <title>{{ mark.title }}</title>
+                {% if mark.style == "failure" %}
+                  <text x="{{ mark.x }}%" y="50%" text-anchor="middle" dominant-baseline="central">✕</text>
+                {% else %}
+                  <rect x="{{ mark.x }}%" y="{{ mark.y - 8 }}%" width="{{ mark.width }}%" height="16%"/>
+                  <circle cx="{{ mark.x }}%" cy="{{ mark.y }}%" r=".32em"/>
+                {% endif %}
+                {% if mark.label %}<text class="wide" x="{{ mark.x }}%" y="35%" dx="{{ -10 if mark.x > 87 else 10 }}"
+                  text-anchor="{{ 'end' if mark.x > 87 else 'start' }}">{{ mark.label }}</text>{% endif %}
+              </a>
+            {% endfor %}
+          </svg>
+        </div>
+      {% else %}
+        <p class="dim">No step {{ "that matches" if view.is_filtered else "" }} has run in the last minute.</p>
+      {% endfor %}
+      <div class="lane dim">
+        <span></span>
+        <svg aria-hidden="true">
+          <text y="70%">1 min ago</text>
+          <text x="75%" y="70%" text-anchor="middle">now</text>
+          <text class="wide" x="100%" y="70%" text-anchor="end">later</text>
+        </svg>
+      </div>
+      {{ parts.pager(lanes) }}
+    </div>
+    <p class="legend">
+      <span class="call">● call</span> <span class="timer">● firing</span> <span class="message">● message</span>
+      <span class="client">● client</span> <span class="operation">● operation, consumer</span>
+      <span class="setup">● setup, load, refusal</span> <span class="failure">✕ failure</span>
+      <span class="timer">○ to come</span>
+    </p>
+  </section>
+
+  <section id="steps" data-live>
+    <div class="title">
+      <h2>Latest steps</h2>
+      <a href="/_melee/steps?{{ view.query('steps')|urlencode }}">A longer list</a>
+    </div>
+    {{ parts.steps(steps) }}
+  </section>
+
+  <div class="pair">
+    <section id="search">
+      <h2>Objects {% if view.get("class") %}of {{ view.get("class") }}
+        <a class="dim" href="{{ view.url('search', class=none, objects=none) }}">(show all classes)</a>{% endif %}</h2>
+      <form action="#search">
+        {{ parts.fields(view.query("q", "objects")) }}
+        <input type="search" name="q" value="{{ view.get('q') }}" aria-label="Search" placeholder="Class or id">
+        <button>Search</button>
+      </form>
+      <div id="objects" data-live>
+        {% if objects.rows %}{{ parts.objects(objects) }}{% else %}<p class="dim">No objects.</p>{% endif %}
+      </div>
+    </section>
+    <section id="classes" data-live>
+      <h2>Classes</h2>
+      <table>
+        <tr><th>Class</th><th>Objects</th><th>Methods</th></tr>
+        {% for name, count in classes.rows %}
+          <tr>
+            <td class="short"><a href="{{ view.url('search', class=name, q=none, objects=none) }}">{{ name }}</a></td>
+            <td class="short">{{ number(count) }}</td>
+            <td class="methods">
+              {% for method, parameters in methods(name).items() %}
+                <code>{{ method }}({{ parameters }})</code>
+              {% endfor %}
+              {% if name not in program.classes and not program.blank %}{{ parts.pill("orphaned") }}{% endif %}
+            </td>
+          </tr>
+        {% endfor %}
+      </table>
+      {{ parts.pager(classes) }}
+    </section>
+  </div>
+
+  <div class="pair">
+    <section id="routes" data-live>
+      <h2>Routes</h2>
+      <table>
+        {% for route, handler in routes.rows %}
+          <tr>
+            <td class="short dim">{{ route.verb }}</td>
+            <td><code>{{ route.pattern }}</code></td>
+            <td>{{ handler }}</td>
+          </tr>
+        {% else %}
+          <tr><th>None.</th></tr>
+        {% endfor %}
+      </table>
+      {{ parts.pager(routes) }}
+    </section>
+    <div>
+      <div id="consumers" data-live>
+        {% if consumers.rows %}
+          <section>
+            <h2>Consumers</h2>
+            <table>
+              <tr><th>Name</th><th>Topic</th><th>Status</th><th>Unread</th></tr>
+              {% for each in consumers.rows %}
+                <tr>
+                  <td>{{ each.name }}</td>
+                  <td>{{ each.topic }}</td>
+                  <td>{{ parts.pill(each.status) }}</td>
+                  <td>{{ number(each.unread) }}</td>
+                </tr>
+                {% if each.cause %}<tr><th colspan="4"><pre>{{ each.cause }}</pre></th></tr>{% endif %}
+              {% endfor %}
+            </table>
+            {{ parts.pager(consumers) }}
+          </section>
+        {% endif %}
+      </div>
+      <section id="backups" data-live>
+        <h2>Backups</h2>
+        {% call parts.travel(anchor="backups") %}<button name="backup" value="yes">Save a backup</button>{% endcall %}
+        <table>
+          {% for name in backups.rows %}
+            <tr id="backup-{{ name }}">
+              <td>
+                {{ describe_backup(name) }}
+                {% if name == rewinds_to %}<span class="pill timer">where Rewind goes</span>{% endif %}<br>
+                <small class="dim"><code>backups/{{ name }}</code></small>
+              </td>
+              <td class="short">
+                {% call parts.travel("Go back to this backup?") %}
+                  <button name="restore" value="{{ name }}">Go back to it</button>
+                {% endcall %}
+              </td>
+            </tr>
+          {% endfor %}
+        </table>
+        {{ parts.pager(backups) }}
+      </section>
+    </div>
+  </div>
+{% endblock %}"""
+
+_STEPS_PAGE = """{% extends "frame" %}
+{% block content %}
+  <section>
+    {{ parts.controls("head") }}
+    <div id="steps" data-live>{{ parts.steps(steps) }}</div>
+    <p class="dim">The last {{ number(kept) }} steps since the start are kept, without the refreshes of live pages.</p>
+  </section>
+{% endblock %}"""
+
+_STEP_PAGE = """{% extends "frame" %}
+{% block content %}
+  <section id="step" data-live>
+    {% if not step %}
+      This step is no longer in the timeline, which has the last {{ number(kept) }} since the start.
+    {% else %}
+      <dl>
+        <dt>Step</dt>
+        <dd>
+          {{ parts.pill(step.kind) }} {{ parts.link(step.name) }} → <code>{{ call_text(step.method, step.args) }}</code>
+        </dd>
+        <dt>Cause</dt>
+        <dd>
+          {{ parts.party(*step.source) }}
+          {%- if step.parent %}, {{ "set by" if step.source[0] == "timer" else "in" }}
+            <a href="?number={{ step.parent }}">step {{ step.parent }}</a>
+          {% endif %}
+        </dd>
+        <dt>When</dt>
+        <dd>
+          {{ time_text(step.at) }}, {{ when(step.at) }}.
+          {{ "It took " ~ took(step) if step.seconds else "It is still running" }}.
+        </dd>
+        <dt>{{ "Error" if step.error else "Result" }}</dt>
+        <dd><pre class="{{ 'bad' if step.error else '' }}">{{ step.error or json(step.result) }}</pre></dd>
+        <dt>{{ "Rolled back" if step.error and step.changes else "Changes" }}</dt>
+        <dd>
+          {% for verb, subject, values, due in step.changes %}
+            <div>
+              <span class="dim">{{ verb }}</span> <code>{{ subject }}</code>
+              {% for value in values %}<code class="ok">{{ json(value) }}</code>{% endfor %}
+              {% if due %}<span class="timer">for {{ span([due - step.at, 0]|max) }} later</span>{% endif %}
+            </div>
+          {% else %}
+            <span class="dim">{{ "Not recorded." if step.kind in ("operation", "consumer") else "None." }}</span>
+          {% endfor %}
+          {% if step.more_changes %}<span class="dim">And {{ number(step.more_changes) }} more.</span>{% endif %}
+        </dd>
+      </dl>
+    {% endif %}
+  </section>
+  <section id="chain" data-live {{ "" if step else "hidden" }}>
+    {% if step %}
+      <div class="title">
+        <h2>Its chain {{ parts.chain(step) }}</h2>
+        <p class="dim">A solid arrow is a call. A dashed one runs after its sender has committed.</p>
+      </div>
+      <div class="diagram" style="--columns: {{ 2 * parties|length + 1 }}">
+        {% for kind, name in parties %}
+          <div class="party" style="grid-column: {{ 2 * loop.index - 1 }} / span 2">{{ parts.party(kind, name) }}</div>
+          <div class="lifeline" style="grid-area: 2 / {{ 2 * loop.index }} / span {{ chain.rows|length }}"></div>
+        {% endfor %}
+        {% for each in chain.rows %}
+          {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
+          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
+             {{ "aria-current=step" if each == step else "" }}
+             class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
+             style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
+            <code>{{ parts.brief(call_text(each.method, each.args)) }}</code>
+            {{ parts.ending(each) }}
+            {% if not loop.first and each.at - loop.previtem.at >= 1 %}
+              <small>{{ span(each.at - loop.previtem.at) }} later</small>
+            {% endif %}
+          </a>
+        {% endfor %}
+      </div>
+      {{ parts.pager(chain) }}
+    {% endif %}
+  </section>
+{% endblock %}"""
+
+_OBJECT_PAGE = """{% extends "frame" %}
+{% block head %}{{ super() }} {{ parts.pill("damaged" if damage else row.status if row else "gone") }}{% endblock %}
+{% block content %}
+  {% set here = object_url(title) %}
+
+  {% macro report() %}
+    <section id="outcome" role="status" class="{{ 'bad' if outcome.has_failed else '' }}" data-live>
+      <h2 class="{{ 'bad' if outcome.has_failed else '' }}">{{ outcome.heading }}</h2>
+      <pre>{{ outcome.text if outcome.has_failed else parts.clip(outcome.text, "outcome") }}</pre>
+    </section>
+  {% endmacro %}
+
+  {% macro jobs(list, heading) %}
+    <h3 id="{{ list.id }}">{{ heading }}</h3>
+    {% for job in list.rows %}
+      <p>
+        <span class="pill {{ job.type|lower }}">{{ job.kind|default(job.type)|lower }}</span>
+        <code>{{ parts.clip(call_text(job.method|default(job.operation), job.args), list.id) }}</code>
+        <span class="dim">
+          {% if job.key %}under “{{ job.key }}”{% endif %}
+          {% if job.to|default %}to {{ parts.link(job.to) }}{% endif %}
+          {% if job.request_id|default %}request {{ job.request_id }}{% endif %}
+        </span>
+        {% if job.at %}<span class="timer">{{ when(job.at) }}</span>{% endif %}
+      </p>
+    {% else %}
+      <p class="dim">Nothing.</p>
+    {% endfor %}
+    {{ parts.pager(list) }}
+  {% endmacro %}
+
+  {% if outcome and (outcome.form.action != "call" or not stored) %}{{ report() }}{% endif %}
+
+  <div id="trouble" data-live>
+    {% if damage %}
+      <section class="bad"><h2>Its data cannot be read</h2><pre>{{ damage }}</pre></section>
+    {% elif not stored %}
+      <section>There is no such object. It has been destroyed, or was never made.</section>
+    {% endif %}
+    {% if suspension %}
+      <section class="bad">
+        <h2>Suspended {{ when(suspension.since) }}, on {{ describe_on(suspension.on) }}</h2>
+        <pre>{{ suspension.cause }}</pre>
+        {% if suspension.waiting %}
+          <p>Waiting for it: {{ parts.clip(suspension.waiting|join(", "), "trouble") }}</p>
+        {% endif %}
+        {% call parts.action(here) %}<button class="primary" name="action" value="resume">Resume</button>{% endcall %}
+        {% if fatal %}
+          {% set question = "Discard the message " ~ fatal ~ "? It will never be applied." %}
+          {% call parts.action(here, question, since=suspension.since, message=fatal) %}
+            <button class="danger" name="action" value="discard">Discard</button> <code>{{ fatal }}</code>
+          {% endcall %}
+        {% endif %}
+      </section>
+    {% elif failure %}
+      <section class="bad">
+        <h2>{{ "A timer is failing" if row and row.status == "failing" else "A message to it is stuck" }}</h2>
+        <pre>{{ failure }}</pre>
+      </section>
+    {% endif %}
+  </div>
+
+  {% if stored %}
+    <section id="state" data-live>
+      <h2 id="values">Values</h2>
+      <table class="data">
+        {% for key, value in stored.values.rows %}
+          <tr><td>{{ parts.clip(key, "values") }}</td><td><code>{{ parts.clip(value, "values") }}</code></td></tr>
+        {% else %}
+          <tr><th>None.</th></tr>
+        {% endfor %}
+      </table>
+      {{ parts.pager(stored.values) }}
+      {% for name, list in stored.tables.items() %}
+        <h3 id="{{ list.id }}">Table {{ name }}</h3>
+        {{ parts.rows(list) }}
+      {% endfor %}
+    </section>
+
+    <div class="pair">
+      <section id="work" data-live>
+        <h2 id="timers">Timers</h2>
+        {% if suspension and stored.timers.rows %}<p class="dim">Disarmed until it is resumed.</p>{% endif %}
+        <table>
+          {% for timer in stored.timers.rows %}
+            <tr id="timer {{ timer.key }}">
+              <td>
+                <code>{{ parts.clip(call_text(timer.method, timer.args), "timers") }}</code>
+                {{ parts.pill("failing") if "cause" in timer else "" }}<br>
+                <span class="dim">
+                  {% if timer.key != timer.method %}under “{{ timer.key }}”{% endif %}
+                  {% if timer.every %}every {{ span(timer.every) }}{% endif %}
+                  {% if timer.cron %}at <code>{{ timer.cron }}</code> in {{ timer.tz }}{% endif %}
+                </span>
+              </td>
+              {% if not suspension %}
+                <td class="short timer">{{ when(timer.at) }}</td>
+                <td class="short">
+                  {% call parts.action(here, key=timer.key) %}
+                    <button name="action" value="fire">Fire now</button>
+                  {% endcall %}
+                </td>
+              {% endif %}
+            </tr>
+          {% else %}
+            <tr><th>Not set.</th></tr>
+          {% endfor %}
+        </table>
+        {{ parts.pager(stored.timers) }}
+        {{ jobs(stored.delayed, "Delayed messages") }}
+        {{ jobs(stored.mailbox, "Mailbox") }}
+        {{ jobs(stored.started, "Operations and messages under way") }}
+        <h3 id="clients">Clients</h3>
+        {% for client in clients.rows %}
+          <p><span class="client">{{ client.id }}</span> <code>{{ parts.clip(client.state, "clients") }}</code></p>
+        {% else %}
+          <p class="dim">None.</p>
+        {% endfor %}
+        {{ parts.pager(clients) }}
+      </section>
+      <section id="methods">
+        <h2>Call a method</h2>
+        {% for method, parameters in methods(title.partition("/")[0]).items() %}
+          {% set was_called = outcome and outcome.form.get("method") == method %}
+          {% call parts.action(here, method=method) %}
+            <button name="action" value="call">{{ method }}</button>
+            {% if parameters %}
+              <input name="args" value="{{ outcome.form.get('args', '') if was_called else '' }}"
+                     aria-label="Arguments of {{ method }}" placeholder="{{ parameters }} (as JSON)">
+            {% endif %}
+          {% endcall %}
+          {% if was_called %}{{ report() }}{% endif %}
+        {% endfor %}
+      </section>
+    </div>
+  {% endif %}
+
+  <section id="steps" data-live><h2>History</h2>{{ parts.steps(steps) }}</section>
+
+  {% if stored %}
+    <section id="rows">
+      <h2>SQL <span class="dim">(read-only)</span></h2>
+      <form action="#rows">
+        {{ parts.fields(view.query("sql", "rows", "outcome")) }}
+        <input name="sql" value="{{ view.get('sql') }}" aria-label="SQL" placeholder="SELECT …">
+        <button>Run</button>
+      </form>
+      {% if query is string %}<pre class="bad" role="alert">The query failed: {{ query }}</pre>
+      {% elif query %}{{ parts.rows(query) }}
+      {% endif %}
+    </section>
+  {% endif %}
+
+  {% if stored or damage %}
+    <section>
+      <h2>File</h2>
+      <pre>{{ path }}</pre>
+      {% call parts.action(here, "Destroy " ~ title ~ " and all its data? There is no undo.") %}
+        <button class="danger" name="action" value="destroy">Destroy</button>
+      {% endcall %}
+    </section>
+  {% endif %}
+{% endblock %}"""
 
 
 @functools.cache
-def _page_views() -> _Views:
-    pages = {
-        "layout": _LAYOUT,
-        "parts": _PARTS,
-        "error": _ERROR_PAGE,
-        "refusal": _REFUSAL_PAGE,
-        "overview": _OVERVIEW_PAGE,
-        "object": _OBJECT_PAGE,
-    }
-    return _Views({name: (f"<melee {name}>", source) for name, source in pages.items()})
+def _inspector_views() -> _Views:
+    pages = {"overview": _OVERVIEW_PAGE, "steps": _STEPS_PAGE, "step": _STEP_PAGE, "object": _OBJECT_PAGE}
+    return _own_views(style=_INSPECTOR_STYLE, parts=_INSPECTOR_PARTS, frame=_INSPECTOR_FRAME, **pages)
 
 
-def _page(name: str, status: int = 200, /, **values: Any) -> Response:
-    return Response(_page_views().render(name, values), status, _PAGE_HEADERS)
+# ==== The inspector ===================================================================================================
+# What `melee dev` shows to this machine alone. Looking is a GET, whose address says all that it shows, and which takes
+# no turn and runs none of the app's code. Acting is a POST that goes through the operator and then redirects.
 
 
-def _error_page(request: Request, error: BaseException) -> Response:
-    def place(path: str, line: int, function: str = "", note: str = "") -> _Dict:
-        lines = []
-        with contextlib.suppress(OSError):
-            lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
-        excerpt = lines[max(0, line - 4) : line + 2]
-        return {"where": _where(path, line), "line": line, "function": function, "note": note, "lines": excerpt}
+class _List(NamedTuple):
+    """One page of a list. Its `id` names its page in the address, and its element."""
 
-    offer = re.search(rf"type: melee restore .*/backups/({_AUTOMATIC.pattern})", _message(error))
-    way_back = {"backup": offer and offer[1], "back": request._target if request.method == "GET" else "/"}
-    if isinstance(error, BuildError):
-        places = [place(fault.path, fault.line, note=fault.message) for fault in error.faults]
-        return _page("error", 500, title="The app does not build", subject="", message="", places=places, **way_back)
-    frames, cause = _unfold(error)
-    frames = [frame for frame in frames if _is_users_file(frame.filename)][-20:]
-    places = [place(frame.filename, frame.lineno or 1, f"in {frame.name}") for frame in frames[::-1]]
-    if (earlier := _earlier(cause)) and (passed := _user_frames(earlier)):
-        places.append(place(passed[-1].filename, passed[-1].lineno or 1, note=f"Caused by {_headline(earlier)}"))
-    if not places and request._declared:
-        places.append(place(*request._declared, "the route"))
-    title, _, message = _headline(cause).partition(": ")
-    subject = f"{request.method} {request.path}"
-    return _page("error", 500, title=title, subject=subject, message=message, places=places, **way_back)
+    id: str
+    rows: Sequence[Any]
+    first: int
+    total: int
+    is_capped: bool  # whether the counting stopped at the total
+    links: dict[str, str]
+
+
+class _View:
+    """What one request asks to see."""
+
+    def __init__(self, request: Request, now: float) -> None:
+        self._path, self._query, self.now = (
+            request.path,
+            {name: value for name, value in request.query.items() if value},
+            now,
+        )
+        self.is_filtered, self.is_paused = bool(self.get("filter") or self.get("kind")), bool(self.get("paused"))
+        self.until = float(self.get("paused")) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", self.get("paused")) else now
+
+    def get(self, name: str) -> str:
+        return self._query.get(name, "")
+
+    def number(self, name: str, default: int = 0) -> int:
+        return int(self.get(name)) if re.fullmatch("[0-9]{1,12}", self.get(name)) else default
+
+    def query(self, *but: str) -> dict[str, str]:
+        return {name: value for name, value in self._query.items() if name not in but}
+
+    def url(self, anchor: str, /, **changes: object) -> str:
+        """This page's address, with some of its query changed, or with None left out."""
+        query = {name: value for name, value in (self._query | changes).items() if value is not None}
+        return self._path + f"?{urlencode(query)}" * bool(query) + f"#{anchor}" * bool(anchor)
+
+    def url_of_whole(self, text: str, anchor: str) -> str:
+        return self.url(anchor, whole=self._mark(text))
+
+    def shows_whole(self, text: str) -> bool:
+        return self.get("whole") == self._mark(text)
+
+    @staticmethod
+    def _mark(text: str) -> str:
+        return f"{len(text)}-{binascii.crc32(text[:10_000].encode(errors='replace'))}"
+
+    def paged(
+        self,
+        id: str,
+        count: Callable[[int], int],
+        fetch: Callable[[int, int], Sequence[Any]],
+        *,
+        size: int = 25,
+        start: int = 0,
+        ahead: int = 2**40,
+        **changes: object,
+    ) -> _List:
+        """The page that is asked for, or else the one with the row `start`. Only so many rows `ahead` are counted."""
+        page = self.number(id, start // size)
+        most = (page + 1) * size + ahead
+        total = count(most + 1)
+        last = max(0, total - 1) // size
+        page, is_capped = min(page, last), total > most
+        leads = {"First": 0 if page > 1 else None, "Previous": page - 1 if page else None}
+        leads |= {
+            "Next": page + 1 if page < last else None,
+            "Last": last if page + 1 < last and not is_capped else None,
+        }
+        links = {label: self.url(id, **{id: to}, **changes) for label, to in leads.items() if to is not None}
+        return _List(id, fetch(size, page * size), page * size, min(total, most), is_capped, links)
+
+    def slice(self, id: str, items: Sequence[Any], **options: Any) -> _List:
+        return self.paged(id, lambda _: len(items), lambda limit, offset: items[offset : offset + limit], **options)
+
+    def selection(self, id: str, run: Callable[[str], Sequence[Any]], rows: str, order: str = "") -> _List:
+        """The rows of a query. Only so many are counted, since a table may be vast."""
+
+        def count(most: int) -> int:
+            [row] = run(f"SELECT count(*) FROM (SELECT 1 FROM ({rows}) LIMIT {most})")
+            return int(next(iter(row.values() if isinstance(row, dict) else row)))
+
+        return self.paged(
+            id, count, lambda limit, offset: run(f"{rows} {order} LIMIT {limit} OFFSET {offset}"), ahead=200_000
+        )
+
+    def steps(self, timeline: _Timeline | None) -> list[_Trace]:
+        """Those that pass the filter, the latest first."""
+        text, kind = self.get("filter").strip().casefold(), self.get("kind")
+        steps = [step for step in reversed(list(timeline.steps if timeline else ())) if step.at <= self.until]
+        steps = [step for step in steps if kind in (step.kind, _style_of(step))] if kind else steps
+        return (
+            [s for s in steps if text in f"{s.name} {s.method} {s.source[1]} #{s.chain}".casefold()] if text else steps
+        )
+
+    def history(self, steps: list[_Trace], size: int) -> _List:
+        """Going back through them pauses the list, or it would slide from under the reader."""
+        return self.slice("steps", steps, size=size, paused=f"{self.until:.6f}")
+
+
+def _style_of(step: _Trace) -> str:
+    return "refusal" if step.is_refusal else "failure" if step.error else str(step.kind)
+
+
+def _took(step: _Trace) -> str:
+    return "" if step.seconds is None else f"{step.seconds * 1000:,.1f} ms"
 
 
 def _relative(now: float, moment: float | None) -> str:
@@ -11981,34 +13132,234 @@ def _describe_backup(name: str) -> str:
     return name
 
 
+_readable_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _call_text(method: str, args: Sequence[Any]) -> str:
+    return f"{method}({_readable_json(args)[1:-1]})"
+
+
+def _object_url(name: str) -> str:
+    cls, _, id = name.partition("/")
+    return f"/_melee/object?{urlencode({'class': cls, 'id': id})}"
+
+
+class _Lanes:
+    """The marks of the timeline, by object. A minute takes three quarters of its width, and the rest is to come."""
+
+    _HEIGHTS: ClassVar = {"timer": 30, "setup": 30, "load": 30, "message": 70, "client": 70, "refusal": 70}
+
+    def __init__(self, worker: _Owner, view: _View, steps: list[_Trace]) -> None:
+        self._worker, self._now = worker, view.until
+        self._steps: dict[str, list[_Trace]] = {}
+        for step in steps:
+            if step.seconds is None or step.at + step.seconds > self._now - 60:
+                self._steps.setdefault(step.name, []).append(step)
+        self._shows_future = not view.is_paused and not view.is_filtered
+        soonest = [task.subject for task in worker.agenda.soonest("own", 6)] if self._shows_future else []
+        self.names = sorted({*self._steps, *(name for name in soonest if self._coming(name))})
+
+    def rows(self, limit: int, offset: int) -> list[tuple[str, list[_Dict]]]:
+        return [(name, [*self._past(name), *self._coming(name)]) for name in self.names[offset : offset + limit]]
+
+    def _x(self, moment: float) -> float:
+        return round(min(100, max(0, 75 + 1.25 * (moment - self._now))), 1)
+
+    def _past(self, name: str) -> Iterator[_Dict]:
+        """Steps of one kind in one second share a mark. Failures come last, and so are drawn on top."""
+        groups: dict[tuple[str, int], list[_Trace]] = {}
+        for step in self._steps.get(name, ()):
+            groups.setdefault((_style_of(step), int(step.at)), []).append(step)
+        for (style, _), (step, *earlier) in sorted(groups.items(), key=lambda group: group[0][0] == "failure"):
+            title = f"{step.kind} {step.method}, {_took(step) or 'running'}. {(step.error or '').partition(chr(10))[0]}"
+            end = self._now if step.seconds is None else step.at + step.seconds
+            yield {
+                "style": style,
+                "title": title + f" And {len(earlier):,} more in that second." * bool(earlier),
+                "url": f"/_melee/step?number={step.number}",
+                "x": self._x(step.at),
+                "y": self._HEIGHTS.get(style, 50),
+                "width": round(self._x(min(end, self._now)) - self._x(step.at), 1),
+                "label": "",
+            }
+
+    def _coming(self, name: str) -> list[_Dict]:
+        sql = f"""SELECT kind, due FROM jobs JOIN objects ON name = object
+            WHERE (object, queue) = (?, 'own') AND due > {_AT_ONCE} AND suspension IS NULL ORDER BY due LIMIT 1"""
+        marks = []
+        for kind, due in self._worker.store.run(sql, name) if self._shows_future else ():
+            label, place = _relative(self._now, due), {"x": max(75, self._x(due)), "y": 50, "width": 0}
+            marks.append(place | {"style": f"coming {kind}", "title": f"{kind} {label}", "label": label})
+        return [mark | {"url": _object_url(name)} for mark in marks]
+
+
+class _Outcome(NamedTuple):
+    """What a button of an object's page did."""
+
+    heading: str
+    text: str
+    has_failed: bool
+    form: dict[str, str]
+
+
 class _Inspector:
-    _SIZE = 25  # rows on a page
+    def __init__(self, worker: _Owner) -> None:
+        self.worker, self.operator = worker, Operator(lambda: worker)
+        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)  # each under a token, for the page that follows
 
-    def __init__(self, operator: Operator, fault: BuildError | None) -> None:
-        self.operator, self.fault = operator, fault
-
-    def respond(self, request: Request) -> Response:
-        _refuse_cross_origin(request)
-        if request.path.rstrip("/") == "/_melee":
-            response = self._overview(request.query.get("q", ""), request.query.get("page", ""))
-        elif request.path == "/_melee/object":
-            response = self._object(request, request.query["class"], request.query["id"])
-        elif request.path == "/_melee/time" and request.method == "POST":
-            return self._travel(request.form)
-        else:
+    def respond(self, request: Request, fault: BuildError | None) -> Response:
+        _refuse_cross_origin(request, even_safe="sql" in request.query)
+        page, view = request.path.removeprefix("/_melee").strip("/"), _View(request, self.worker.now())
+        if request.method == "POST" and page in ("object", "time"):
+            return self._travel(request.form) if page == "time" else self._act(view, request.form, fault)
+        if view.get("paused") == "now":
+            return redirect(view.url("", paused=f"{view.now:.6f}"))
+        look = {"": self._overview, "steps": self._steps, "step": self._step, "object": self._object}.get(page)
+        if look is None:
             return _plain(404)
-        _add_script(response, _POLL_SCRIPT)
+        facts: _Dict = {**self._frame(view), "fault": fault, **look(view)}
+        response = Response(_inspector_views().render(page or "overview", facts), facts["status"], _PAGE_HEADERS)
+        _add_script(response, _MORPH_SCRIPT + _INSPECTOR_SCRIPT)
         return response
 
-    def _show(self, view: str, status: int, facts: _Dict, /, **values: Any) -> Response:
-        when = functools.partial(_relative, facts["now"])
-        facts |= {"time": _time_text(facts["now"]), "ahead": facts["ahead"] and _span_text(facts["ahead"])}
-        return _page(view, status, **facts, **values, when=when, size=self._SIZE, fault=self.fault)
+    def _frame(self, view: _View) -> _Dict:
+        """What every page is given."""
+        worker = self.worker
+        facts = {"view": view, "status": 200, "kept": _Timeline.SIZE, "program": worker.program}
+        facts |= {"time": _time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.may_be_ahead}
+        facts |= {"when": functools.partial(_relative, view.until), "span": _span_text, "time_text": _time_text}
+        facts |= {"number": "{:,}".format, "took": _took, "json": _readable_json, "call_text": _call_text}
+        facts |= {"object_url": _object_url, "describe_on": _describe_on, "describe_backup": _describe_backup}
+        return facts | {"methods": self._methods}
+
+    def _methods(self, class_name: str) -> dict[str, str]:
+        built = self.worker.program.classes.get(class_name)
+        methods = built.handle._public.values() if built else ()
+        return {method.name: ", ".join(method.signature.parameters) for method in methods}
+
+    # Looking
+
+    def _overview(self, view: _View) -> _Dict:
+        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.steps.timeline)
+        objects, troubled = _Listing(worker, None, view.get("class") or None), _Listing(worker, "troubled")
+        objects.order = "created_at" if view.get("class") else "number"  # each has an index
+        if search := view.get("q").strip():
+            objects.search(search, exact_first=True)
+        lanes, titles = _Lanes(worker, view, steps), {route: to[1].title for route, to in program.targets.items()}
+        routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
+        return {
+            "title": "Inspector",
+            "troubled": view.paged("troubled", lambda _: troubled.count(), troubled.rows, size=10),
+            "lanes": view.paged("lanes", lambda _: len(lanes.names), lanes.rows, size=16),
+            "steps": view.history(steps, 10),
+            "objects": view.paged("objects", lambda _: objects.count(), objects.rows),
+            "classes": view.slice("classes", list(self.operator._classes().items())),
+            "routes": view.slice("routes", routes),
+            "consumers": view.slice("consumers", self.operator.consumers()),
+            "rewinds_to": worker.clock.ahead and worker.store.settings().get("rewind"),
+            "backups": view.slice("backups", worker.backups.shelf.names()[::-1], size=10),
+        }
+
+    def _steps(self, view: _View) -> _Dict:
+        return {"title": "Steps", "steps": view.history(view.steps(self.worker.steps.timeline), 100)}
+
+    def _step(self, view: _View) -> _Dict:
+        steps, number = view.steps(self.worker.steps.timeline), view.number("number")
+        step = next((step for step in steps if step.number == number), None)
+        if step is None:
+            return {"title": f"Step {number}", "step": None, "status": 404}
+        members = sorted((each for each in steps if each.chain == step.chain), key=lambda each: each.number)
+        chain = view.slice("chain", members, size=40, start=members.index(step))
+        parties = list(dict.fromkeys(party for each in chain.rows for party in (each.source, each.party)))
+        return {"title": f"Step {number}", "step": step, "chain": chain, "parties": parties}
+
+    def _object(self, view: _View) -> _Dict:
+        worker, cls, id = self.worker, view.get("class"), _text(view.get("id"), "An id")
+        name, rows, failing = (
+            f"{cls}/{id}",
+            self.operator.objects(cls, id),
+            self.operator.objects(cls, id, only="failing"),
+        )
+        steps = [step for step in view.steps(worker.steps.timeline) if step.name == name]
+        facts: _Dict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
+        facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
+        facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(name).values()))}
+        facts |= self._suspension(name) | {"stored": None, "damage": None, "query": None}
+        try:
+            with _object_snapshot(worker.store, name) as (snapshot, db):
+                if db:
+                    facts["stored"] = self._state(view, db) | self._jobs(view, snapshot, name)
+        except (_Outage, apsw.Error) as error:
+            facts["damage"] = str(error)
+        if facts["stored"] and view.get("sql"):
+            facts["query"] = self._query(view, cls, id)
+        outcome = facts["outcome"] = self._outcome(view, facts["suspension"])
+        return facts | {"status": 200 if rows or outcome or facts["damage"] else 404}
+
+    def _suspension(self, name: str) -> _Dict:
+        """That of an object, and the call of the message that could be discarded."""
+        store, own = self.worker.store, "WHERE (object, queue, due) = (?, 'own', ?)"
+        with store.snapshot() as snapshot:
+            for (text,) in snapshot.run("SELECT suspension FROM objects WHERE name = ? AND suspension NOT NULL", name):
+                suspension, jobs = _suspension_facts(snapshot, name, text), _jobs(snapshot.run, own, name, _FIRST)
+                calls = [_call_text(job.method, _abridged(job.body["args"], 200)) for job in jobs if job.is_inbound]
+                return {"suspension": suspension, "fatal": suspension["on"].get("kind") == "Inbound" and "".join(calls)}
+        return {"suspension": None, "fatal": None}
+
+    @staticmethod
+    def _state(view: _View, db: _Database) -> _Dict:
+        values = view.selection("values", db.run, "SELECT key, value FROM _melee_values", "ORDER BY key")
+        values = values._replace(rows=[(key, _readable_json(json.loads(value))) for key, value in values.rows])
+        run = functools.partial(_select, db, limit=None)
+        tables = {
+            table: view.selection(f"table{place}", run, f"SELECT * FROM {_identifier(table)}")
+            for place, table in enumerate(db.user_schema("table"))
+        }
+        return {"values": values, "tables": tables}
+
+    @staticmethod
+    def _jobs(view: _View, snapshot: _Snapshot, name: str) -> _Dict:
+        sent = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
+        lists = {
+            "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", _IN_ORDER),
+            "delayed": (f"object = ?1 AND {_DELAYED}", _IN_ORDER),
+            "mailbox": (
+                f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {_AT_ONCE} AND +kind = 'message'",
+                "ORDER BY due, seq",
+            ),
+            "started": (
+                f"seq IN ({sent} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
+                "ORDER BY seq",
+            ),
+        }
+        found = {}
+        for id, (where, order) in lists.items():
+            page = view.selection(id, lambda sql: snapshot.run(sql, name), f"SELECT * FROM jobs WHERE {where}", order)
+            jobs = map(_job_from, page.rows)
+            found[id] = page._replace(rows=[_timer_facts(j) if id == "timers" else _job_facts(j, name) for j in jobs])
+        return found
+
+    def _query(self, view: _View, cls: str, id: str) -> _List | str:
+        """The rows of the operator's SQL, or else why it failed."""
+        size, ahead = 100, 1000
+        try:
+            rows = self.operator.sql(cls, id, view.get("sql"), limit=(view.number("rows") + 1) * size + ahead + 1)
+        except Error as error:
+            return str(error)
+        return view.slice("rows", rows, size=size, ahead=ahead)
+
+    def _outcome(self, view: _View, suspension: _Dict | None) -> _Outcome | None:
+        """A resume has failed after all if the work that it let go on has suspended the object again."""
+        outcome = dict(self._outcomes.copy()).get(view.get("outcome"))
+        if outcome and outcome.heading == "Resumed" and suspension:
+            return _Outcome("It was tried, and the object is suspended again", suspension["cause"], True, outcome.form)
+        return outcome
+
+    # Acting
 
     def _travel(self, form: _Fields[str]) -> Response:
         """Does what a button of the clock or the backups asks for, and goes back to the page that has it."""
-        operator = self.operator
-        back = form["back"] if re.fullmatch(r"/(?![/\\])[!-~]*", form.get("back", "")) else "/_melee"
+        operator, shelf = self.operator, self.worker.backups.shelf
         try:
             if "advance" in form:
                 operator.advance(form["advance"])
@@ -12016,80 +13367,65 @@ class _Inspector:
                 operator.rewind()
             elif "backup" in form:
                 operator.backup()
-            elif form["restore"] in operator._worker.backups.shelf.names():
-                operator.restore(operator._worker.backups.shelf / form["restore"])
+            elif form["restore"] in shelf.names():
+                operator.restore(shelf / form["restore"])
             else:
                 raise _BadInput(f"There is no backup named {form['restore']}.", 404)
         except Error as error:
-            return _page("refusal", error.status, message=str(error), back=back)
-        return redirect(back)
+            return _plain(error.status, str(error))
+        return redirect(_local_path(form.get("back", ""), "/_melee"))
 
-    def _overview(self, search: str, page_text: str) -> Response:
-        operator, size = self.operator, self._SIZE
-        facts, page = operator._overview(), int(page_text) if re.fullmatch("[0-9]{1,9}", page_text) else 0
-        objects = operator.objects(search=search, limit=size + 1, offset=page * size)
-        facts |= {"troubled": operator.objects(only="troubled", limit=size), "consumers": operator.consumers()}
-        facts["describe"] = _describe_backup
-        lanes = self._lanes(facts["now"], facts["steps"], operator.objects(only="coming", limit=6))
-        return self._show("overview", 200, facts, search=search, page=page, objects=objects, lanes=lanes)
-
-    @staticmethod
-    def _lanes(now: float, steps: list[_Dict], coming: list[_Dict]) -> dict[str, list[_Dict]]:
-        """The marks of the timeline, by object. A second is one percent of its width, and now is at 60."""
-        lanes: dict[str, list[_Dict]] = {}
-        for step in reversed(steps):
-            if step["at"] > now - 60 and (step["name"] in lanes or len(lanes) < 8):
-                title = f"{step['kind']} {step['method']}, {step['seconds'] * 1000:.1f} ms. {step['error'] or ''}"
-                mark = {"x": round(60 + step["at"] - now, 1), "width": round(step["seconds"], 1), "title": title}
-                failed = step["error"] and not step["error"].startswith("Reject:")
-                lanes.setdefault(step["name"], []).insert(0, mark | {"style": "bad" if failed else step["kind"]})
-        for row in [row for row in coming if row["status"] != "suspended"]:
-            at, kind = min(
-                (row[f"{kind}_at"], kind) for kind in ("timer", "message") if row.get(f"{kind}_at") is not None
-            )
-            mark = {"x": round(max(60, min(100, 60 + at - now)), 1), "width": 0, "style": "coming"}
-            lanes.setdefault(f"{row['class']}/{row['id']}", []).append(mark | {"title": f"{kind} {_relative(now, at)}"})
-        return dict(sorted(lanes.items()))
-
-    def _object(self, request: Request, cls: str, id: str) -> Response:
-        operator, form = self.operator, request.form
-        outcome, rows = self._outcome(cls, id, form) if request.method == "POST" else (None, None)
-        facts, stored = operator._overview(), operator.inspect(cls, id, limit=self._SIZE)
-        failing = operator.objects(cls, id, only="failing")
-        facts |= {"name": f"{cls}/{id}", "here": f"/_melee/object?{urlencode({'class': cls, 'id': id})}"}
-        facts |= {"row": next(iter(operator.objects(cls, id)), None), "failure": failing and failing[0]["cause"]}
-        facts |= {"methods": facts["classes"].get(cls, {}).get("methods") or {}, "sql": form.get("sql", "")}
-        facts |= {
-            "describe": _describe_on,
-            "span": _span_text,
-            "json": functools.partial(json.dumps, ensure_ascii=False),
-        }
-        return self._show("object", 200 if stored or outcome else 404, facts, stored=stored, outcome=outcome, rows=rows)
-
-    def _outcome(self, cls: str, id: str, form: _Fields[str]) -> tuple[tuple[str, str, str] | None, Any]:
-        """What a button did, as a style, a heading and a text; or else the rows of a query."""
-        action = form["action"]
+    def _act(self, view: _View, form: _Fields[str], fault: BuildError | None) -> Response:
+        action, cls, id = form["action"], view.get("class"), view.get("id")
+        actions = {"call": self._call, "fire": self._fire, "resume": self._revive, "discard": self._revive}
         try:
-            result = self._act(action, cls, id, form)
+            if action == "destroy":
+                self.operator.destroy(cls, id)
+                heading, text, has_failed = "Destroyed", "", False
+            elif action not in actions:
+                raise _BadInput(f"There is no action {action!r}.")
+            elif fault:
+                raise BuildError(fault.faults)
+            else:
+                heading, text, has_failed = actions[action](cls, id, form)
         except Error as error:
-            return ("bad", f"{form.get('method', action)} failed", _explain(error)), None
-        if action == "sql":
-            return None, result
-        return ("", f"{form.get('method', action)} answered", json.dumps(result, indent=2, ensure_ascii=False)), None
+            heading, text, has_failed = f"{form.get('method', action)} failed", _explain(error), True
+        token, text = os.urandom(4).hex(), _abridged(text, 10**6)
+        self._outcomes.append((token, _Outcome(heading, text, has_failed, dict(form))))
+        return redirect(view.url("outcome", outcome=token))
 
-    def _act(self, action: str, cls: str, id: str, form: _Fields[str]) -> Any:
-        if action == "sql":
-            return self.operator.sql(cls, id, form["sql"], limit=500)
-        if self.fault and action != "destroy":
-            raise BuildError(self.fault.faults)
-        if action == "call":
-            args = _parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
-            return self.operator.call(cls, id, form["method"], args, create=False)
-        if action == "fire":
-            return self.operator.fire(cls, id, form.get("key"))
-        if action not in ("resume", "discard", "destroy"):
-            raise _BadInput(f"There is no action {action!r}.")
-        return _CALLS[action](self.operator, cls, id)
+    def _call(self, cls: str, id: str, form: _Fields[str]) -> tuple[str, str, bool]:
+        args = _parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
+        result = self.operator.call(cls, id, form["method"], args, create=False)
+        return f"{form['method']} answered", json.dumps(result, indent=2, ensure_ascii=False), False
+
+    def _fire(self, cls: str, id: str, form: _Fields[str]) -> tuple[str, str, bool]:
+        fired = self.operator._fire_timer(cls, id, form.get("key"))
+        if not fired["method"]:
+            return "Nothing was fired", "That timer is no longer set.", True
+        return (
+            f"{fired['method']} {'failed' if fired['cause'] else 'has fired'}",
+            fired["cause"] or "",
+            bool(fired["cause"]),
+        )
+
+    def _revive(self, cls: str, id: str, form: _Fields[str]) -> tuple[str, str, bool]:
+        name, answer = f"{cls}/{_text(id, 'An id')}", "Resumed" if form["action"] == "resume" else "Discarded"
+        since = _parse_json(form["since"], "since") if answer == "Discarded" else None
+        result = self.operator._revive(name, answer, since)
+        if result["answer"] != answer:
+            return _WHY_NOT_REVIVED[result["answer"]], result["cause"] or "", True
+        with _Visit(self.worker.objects, name) as obj:  # so that the next page says how that went
+            self.worker.steps.catch_up(obj)
+        return answer, form.get("message", ""), False
+
+
+_WHY_NOT_REVIVED = {
+    "NotFound": "There is no such object",
+    "NotSuspended": "It was no longer suspended, so nothing was done",
+    "NotDiscarded": "It is now suspended on something else, so nothing was discarded",
+    "StillSuspended": "That failed, and it is still suspended",
+}
 
 
 # ==== The front door ==================================================================================================
@@ -12122,14 +13458,14 @@ class _Front:
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
-        self.version = os.urandom(4).hex()  # of what open pages show
+        self.edition = _Edition()
         self.has_inspector = mode == "dev"
         self.hosts_calls: dict[str, Callable[..., Any]] = {}  # what one `app.open()` may ask of another
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: _Owner) -> None:
         self.worker = worker
-        self.site = _Site(worker, self._is_developer, _error_page)
+        self.site, self._inspector = _Site(worker, self._is_developer), _Inspector(worker)
 
     def max_body(self, request: Request) -> int:
         return 2 * _MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
@@ -12156,28 +13492,35 @@ class _Front:
         return (self.hosts_calls.get(name) or _CALLS[name])(self._operator, **arguments)
 
     def respond(self, request: Request) -> Response:
-        host = dict.get(request.headers, "host", "localhost")
+        host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
         if _host_kind(host, self.allowed) is None:
-            return _plain(403, f"The host {host!r} is not allowed. To allow it, start the server with --allow-host.")
-        if request._segments[0] == "_melee":
-            return self._own(request)
-        if self.mode == "worker":
-            return _plain(404, "This is a melee worker, which serves no pages.")
-        version = self.version
-        if fault := self.fault:
-            response = _error_page(request, fault) if self._is_developer(request) else _plain(500)
+            response = _plain(
+                403, f"The host {host!r} is not allowed. To allow it, start the server with --allow-host."
+            )
+        elif request._segments[0] == "_melee":
+            response = self._own(request)
+        elif self.mode == "worker":
+            response = _plain(404, "This is a melee worker, which serves no pages.")
         else:
-            response = self.site.respond(request)
-        if dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe") and self._refreshes(request, response):
-            _add_script(response, _REFRESH_SCRIPT % version)
-            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
-        return response
+            response = _plain(500, "", self.fault) if self.fault else self.site.respond(request)
+        return self.dress(request, response, edition) if response._notice or self.mode == "dev" else response
 
-    def _refreshes(self, request: Request, response: Response) -> bool:
-        """Whether a page that a browser opens is to refresh itself after a save."""
+    def dress(self, request: Request, response: Response, edition: str) -> Response:
+        """Makes a page of an answer of melee's own, and has a developer's page follow the next save."""
+        opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
+        if not (notice := response._notice) and not opens_page:
+            return response
+        is_developer = self._is_developer(request)
+        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and response.status == 500)):
+            response = _notice_page(request, response, notice[0], notice[1] if is_developer else None)
         is_html = response.headers.get("content-type", "").startswith("text/html")
         is_whole = not response._file and not response._is_streamed
-        return is_html and is_whole and request.method == "GET" and self._is_developer(request)
+        is_apps_page = request.method == "GET" and request._segments[0] != "_melee"
+        if opens_page and is_developer and is_html and is_whole and (notice or is_apps_page):
+            facts = {"edition": edition, "isNotice": bool(notice), "isGet": request.method == "GET"}
+            _add_script(response, _REFRESH_SCRIPT, facts)
+            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+        return response
 
     def _own(self, request: Request) -> Response:
         name = "/".join(request._segments[1:])
@@ -12190,11 +13533,11 @@ class _Front:
         if not self._is_developer(request):
             return _plain(404)
         if name == "version":
-            return Response(self.version, headers={"cache-control": "no-store"})
+            return Response(self.edition.news(), headers={"cache-control": "no-store"})
         try:
-            return _Inspector(self._operator, self.fault).respond(request)
+            return self._inspector.respond(request, self.fault)
         except Exception as error:
-            return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _error_page(request, error)
+            return _plain(error.status, str(error)) if isinstance(error, _BadInput) else _plain(500, "", error)
 
 
 # ==== Threads =========================================================================================================
@@ -12440,6 +13783,11 @@ class _Deadlines:
                     _abandon(lease)
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
+                frame = _current_frames().get(lease.thread)
+                passed = (
+                    [(each.f_code.co_filename, line, "") for each, line in traceback.walk_stack(frame)] if frame else []
+                )
+                lease.stuck_at = [place for place in passed if _is_users_file(place[0])][:5]
                 lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
                 self.pool.submit(functools.partial(worker.cut, lease))
 
@@ -12543,6 +13891,7 @@ class _Line:
         front, viewer, self._answered = self._lines.front, _Subscriber() if name == "watch" else None, threading.Lock()
         patience = None if f"/_melee/{name}" in _UNTIMED else self._lines.timeout()
         with _Lease(front.worker, patience, self._cut_off) as lease:
+            lease.is_remote = True
             try:
                 try:
                     result = None if viewer else front.run_call(name, arguments)
@@ -12708,7 +14057,10 @@ class _Exchange:
             if front.has_token(request):
                 return self.answer(_error_reply(error))
             status = error.status if isinstance(error, Error) else 500
-            self.answer(_plain(status, "The request took too long: Gateway Timeout." if status == 504 else ""))
+            if isinstance(error, _Outage) and status == 504:
+                error._places = self.lease.stuck_at
+            response = _plain(status, "The request took too long: Gateway Timeout." if status == 504 else "", error)
+            self.answer(front.dress(request, response, front.edition.current))
 
     def answer(self, response: Response) -> None:
         request, console = self.request, self.connection.server.console
@@ -12884,7 +14236,11 @@ class _Connection:
         try:
             request = reader.read(data)
         except _BadInput as bad:
-            return self.respond(None, _plain(bad.status, str(bad)))
+            response, front = _plain(bad.status, str(bad)), self.server.front
+            if reader.request:  # its head was sound
+                reader.request.client = self.peer
+                response = front.dress(reader.request, response, front.edition.current)
+            return self.respond(None, response)
         if request:
             if request.path == _LINE_PATH and self.server.front.has_token(request):
                 return self.server.lines.add(self._release())
@@ -13206,6 +14562,7 @@ class _Server(_Switchboard, _Driver):
         self.is_stopped = False
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
         self._is_held = False  # whether an advance or a restore has the agenda to itself
+        self._hour = 0.0  # in which an advance last said the time
         self._slow: set[_Task] = set()  # the running tasks that an advance has waited for in vain
         self._drive(self.worker)
         self.virtual: _VirtualTime | None = None
@@ -13287,7 +14644,7 @@ class _Server(_Switchboard, _Driver):
             _log.error("The code does not run on the restored data.\n%s", self.front.fault)
         finally:
             _hosts[_hosts.index(old)] = new  # only now, since this process's threads would find it without classes
-        self.front.version = os.urandom(4).hex()
+        self.front.edition.change("code")
 
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
         if self.front.mode != "dev":
@@ -13324,7 +14681,10 @@ class _Server(_Switchboard, _Driver):
             raise _BadInput(f"The app does not build, so the clock stays where it is.\n{self.front.fault}", 409)
 
     def _run_and_wait(self, task: _Task) -> None:
-        ended = threading.Event()
+        ended, now = threading.Event(), self.worker.now()
+        if self.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
+            self._hour = now // 3600
+            _log.info("It is now %s.", _time_text(now))
         self.pool.submit(functools.partial(self.runner.run, task, ended.set))
         if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
             self._slow.add(task)
@@ -13337,7 +14697,7 @@ class _Server(_Switchboard, _Driver):
         if not self.worker.closed:
             self.worker.share_clock(self.worker.program)
             self.worker.refresh_feeds()
-            self.front.version = f"{self.front.version.partition('.')[0]}.{os.urandom(2).hex()}"
+            self.front.edition.change("clock")
 
     def _follow(self, program: _Program) -> None:
         self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
@@ -14478,6 +15838,11 @@ class App:
         self._declarations.handlers[404] = handler
         return handler
 
+    def rejected(self, handler: _F) -> _F:
+        """Marks the handler for an uncaught `Reject`, which finds that in `request.error`."""
+        self._declarations.handlers[422] = handler
+        return handler
+
     def error(self, handler: _F) -> _F:
         """Marks the handler for uncaught errors, which finds the error in `request.error`."""
         self._declarations.handlers[500] = handler
@@ -14735,6 +16100,7 @@ class _Watcher:
         sources = [str(path) for path in found if self._counts(path)]
         before, self._files = self._files, {path: self._stamp(path) for path in sources}
         self._paths, self._stamps = [*folders, *self._files], [*stamps, *self._files.values()]
+        self.saved = {path for path, _ in before.items() ^ self._files.items()}
         self.emptied = any(
             stamp and not stamp[2] and before.get(path, stamp) != stamp for path, stamp in self._files.items()
         )
@@ -14799,16 +16165,29 @@ class _Reloader:
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
         self.stop_server: Callable[[], None] = lambda: None
 
+    @staticmethod
+    def _resume_loads(worker: _Owner) -> None:
+        """New code deserves a try at an `on_load` that failed. That only reads, so a try can do no harm."""
+        sql = "SELECT class, id FROM objects WHERE suspension NOT NULL AND suspension ->> '$.on.type' = 'Activation'"
+        with contextlib.suppress(Error):
+            for cls, id in worker.store.scan(sql):
+                if cls in worker.program.classes and Operator(lambda: worker).resume(cls, id)["answer"] == "Resumed":
+                    _log.info("%s loads again, and is resumed.", _printable(f"{cls}/{id}"))
+
     def watch(self, server: _Server) -> None:
+        self._resume_loads(server.worker)
         for count in itertools.count():
             if server.is_stopped:
                 return
             try:
                 if self._is_due(server):
                     self._reload(server)
-                elif count % 16 or not self._public.changed():
-                    continue
-                server.front.version = os.urandom(4).hex()
+                    server.front.edition.change("code")
+                elif count % 16 == 0 and self._public.changed():
+                    public = self.root / "public"
+                    server.front.edition.change_files(
+                        f"/{os.path.relpath(path, public)}" for path in self._public.saved
+                    )
             except OSError:  # a watcher that could not list its files does so at its next look
                 time.sleep(0.1)
 
@@ -14835,6 +16214,7 @@ class _Reloader:
                 _log.info("migration %s", os.path.relpath(migration.path, self.root))
             server.install(program)
             _log.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
+            self._resume_loads(server.worker)
         except Exception as error:
             if isinstance(error, BuildError) and all(fault.raised for fault in error.faults):
                 if not (faults := self._faults_in_fresh_process(error, server)):
@@ -15299,11 +16679,7 @@ class _Commands:
 
     @staticmethod
     def _refuse_unknown(operator: Operator, cls: str | None) -> None:
-        if (
-            cls is not None
-            and not operator.objects(cls, limit=1)
-            and cls not in (known := operator._overview()["classes"])
-        ):
+        if cls is not None and not operator.objects(cls, limit=1) and cls not in (known := operator._classes()):
             raise Error(f"There is no class {cls}. The classes are: {', '.join(known) or 'none'}.")
 
     def objects(
