@@ -2399,6 +2399,7 @@ class _Folder:
                 owner = self._read_owner()
                 with _touching(self / "token"):
                     return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
         return None
 
     def announcement(self) -> bytes:
@@ -3153,7 +3154,7 @@ class _Effects:
             sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, body)
                 SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {_AT_ONCE}, ?3
                 FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
-            body = _encode({"method": job.reply_to, "args": [], "reply": reply})
+            body = _encode({"method": job.reply_to, "args": [], "reply": reply, "ready": round(time, 3)})
             self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))
             self.tasks += [_Task("inbox", job.sender)] * job.is_inbound
 
@@ -5688,7 +5689,7 @@ class _Outbox:
         step.host.program.operations.setdefault(operation.__name__, operation)
         body: _Dict = {"operation": operation.__name__, "args": _cross_each(args), "uid": os.urandom(16).hex()}
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
-        body |= {"run": step.host.run_id, "begun": False}
+        body |= {"run": step.host.run_id, "begun": False, "ready": round(step.host.now(), 3)}
         self._free(key := _text(key, "An operation's key"))
         step.change(
             step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body), _encode
@@ -5980,7 +5981,7 @@ class _Watch(Generic[_T]):
         try:
             host.subscribe(subscriber, handle._name, self._method, self._args, handle._create and is_first)
         except Error as error:
-            if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound)):
+            if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | _Outage)):
                 raise
             self._is_over = isinstance(error, NotFound)
             return time.sleep(0.02)  # for the host's successor
@@ -6915,6 +6916,7 @@ class _Agenda:
 
     def __init__(self) -> None:
         self.running: set[_Task] = set()
+        self.horizon = math.inf  # the latest due time of a task that is still to be started
         self.wake: Callable[[float], None] = lambda due: None
         self.reorder: Callable[[deque[tuple[float, _Task]]], None] | None = None  # a seed's, for the tasks that are due
         self._latest = -math.inf  # time that `take` was given
@@ -6923,6 +6925,11 @@ class _Agenda:
         self._ready: deque[tuple[float, _Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether nothing more is to be started. A task that is running then leaves the rest of its batch."""
+        return self.horizon == -math.inf
 
     def plan(self, task: _Task, due: float, *, postpone: bool = False) -> None:
         """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
@@ -6988,10 +6995,10 @@ class _Agenda:
             planned = [task for due, _, task in sorted(self._later[:1023]) if self._dues.get(task) == due]
         return [task for task in planned if task.kind == kind][:count]
 
-    def has_work(self, time: float) -> bool:
-        """Whether a task is running, or is due by that time."""
+    def has_work(self) -> bool:
+        """Whether a task is running, or is due by the horizon."""
         with self._lock:
-            return bool(self.running) or any(due <= time for due in self._dues.values())
+            return bool(self.running) or any(due <= self.horizon for due in self._dues.values())
 
     def next_due(self) -> float:
         """The earliest due time that `take` has not yet reached."""
@@ -8118,6 +8125,8 @@ class _Steps:
             return None
         for _ in range(1 if limit else _BATCH):
             for job in itertools.islice(self._due_jobs(obj, time), limit):
+                if limit and self.objects.agenda.is_halted:
+                    return None
                 if stuck := self._do(obj, job):
                     for timer in self._due_jobs(obj, time, "AND kind = 'timer'"):
                         self._do(obj, timer)
@@ -8966,7 +8975,7 @@ class _Batch:
 
     def __init__(self, worker: _Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
         self._store, self._shared, self._steps = worker.store, worker.shared, worker.steps
-        self._name, self._topic, self._entries = name, topic, entries
+        self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
 
@@ -8975,6 +8984,8 @@ class _Batch:
         with self._shared.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
+                if self._agenda.is_halted:
+                    entries.clear()
             liberty = self._steps.liberty
             if liberty and not failure and liberty(f"consumer {self._name} was cut short, and run again"):
                 raise _CutShort
@@ -9387,6 +9398,8 @@ class _Runner:
                         raise stuck
                     if obj.suspension or self.steps.is_orphan(obj):
                         return
+                    if self.agenda.is_halted:
+                        return self.agenda.plan(_Task("inbox", name), 0)
                     for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
                         self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
                         self.steps.run_stored(self.steps.deliver, obj, job)
@@ -9776,7 +9789,8 @@ def _lateness(worker: _Owner) -> float:
         WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
         AND (?3 IS NULL OR substr(object, 1, instr(object, '/') - 1) IN (SELECT value FROM json_each(?3)))"""
     now, classes = worker.now(), None if worker.program.blank else _dumps(list(worker.program.classes))
-    [(oldest,)] = worker.store.scan(sql, now, _dumps(worker.steps.suspects.running()), classes)
+    operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
+    [(oldest,)] = worker.store.scan(sql, now, _dumps(worker.steps.suspects.running() + operations), classes)
     return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
 
 
@@ -10155,7 +10169,8 @@ class Operator:
             for job in discarded:
                 effects.remove(job)
                 if job.sender:  # whereas a `melee.send` gets no stored reply, so that its retry is a new message
-                    effects.reply(job, {"status": "Rejected", "reason": "An operator discarded the message."}, 0)
+                    refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
+                    effects.reply(job, refusal, worker.now())
             effects.update(suspension=None)
             held = worker.store.run(
                 "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1", obj.name
@@ -11268,7 +11283,10 @@ function connect() {
 function follow() {
   announce(!document.hidden && !isEnded, true), connectIn(0);
 }
-document.addEventListener("visibilitychange", follow), addEventListener("pagehide", () => announce(false)), follow();
+document.addEventListener("visibilitychange", follow);
+follow();
+addEventListener("pagehide", () => (announce(false), source?.close(), source = null));  // or it would seem refused
+addEventListener("pageshow", event => event.persisted && follow());
 """
 )
 
@@ -14210,7 +14228,14 @@ class _Connection:
         self.deadline = time.monotonic() + server.patience
         self.paused = self._hung_up = False
         self._tail: _Tail | None = None  # once it is streaming
+        self.asked = ""  # the method and path of its latest request
         server.selector.register(sock, selectors.EVENT_READ, self)
+
+    @property
+    def owes_response(self) -> bool:
+        """Whether it has yet to send all of a response that has an end."""
+        tail, state = self._tail, self.state
+        return isinstance(tail.stream, _Pump) if tail and state == "streaming" else state in ("answering", "writing")
 
     def receive(self) -> None:
         """Called when the socket is readable."""
@@ -14244,7 +14269,7 @@ class _Connection:
         if request:
             if request.path == _LINE_PATH and self.server.front.has_token(request):
                 return self.server.lines.add(self._release())
-            self.state, request.client = "answering", self.peer
+            self.asked, self.state, request.client = f"{request.method} {request.path}", "answering", self.peer
             if reader.unread:
                 self._pause()
             self.server.pool.tasks.append(_Exchange(self, request).run)
@@ -14558,7 +14583,6 @@ class _Server(_Switchboard, _Driver):
         self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = is_embedded  # whether its stop also waits for the work that is due, as a script needs
         self.on_leaving: Callable[[], None] = lambda: None  # just before it turns calls away
-        self._horizon = math.inf  # the latest due time of a task that is still to be started
         self.is_stopped = False
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
         self._is_held = False  # whether an advance or a restore has the agenda to itself
@@ -14582,6 +14606,7 @@ class _Server(_Switchboard, _Driver):
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
             self.worker.folder.announce(front.token, timeout=self.timeout, host=address, port=self.port)
             undo.pop_all()
+        self.pool = _Pool()  # this process's threads may need it as soon as they can find the worker
         self.worker.checkpointer.start()
         _enlist(self.worker)
 
@@ -14629,6 +14654,7 @@ class _Server(_Switchboard, _Driver):
             self.soon(self.on_lost)
             raise
         new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
+        new.agenda.horizon = old.agenda.horizon
         if self.front.has_inspector:
             new.develop() if self.front.mode == "dev" else new.keep_timeline()
         self._drive(new)
@@ -14712,7 +14738,7 @@ class _Server(_Switchboard, _Driver):
     async def running(self) -> AsyncIterator[None]:
         """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
         stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
-        self._token, self.pool = trio.lowlevel.current_trio_token(), _Pool()
+        self._token = trio.lowlevel.current_trio_token()
 
         async def serve() -> None:
             try:
@@ -14778,7 +14804,7 @@ class _Server(_Switchboard, _Driver):
 
     def finish_background_work(self) -> None:
         """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
-        self._horizon = -math.inf
+        self.worker.agenda.horizon = -math.inf
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
 
@@ -14803,12 +14829,11 @@ class _Server(_Switchboard, _Driver):
             *(each.sock for each in self.lines.open),
         ):
             sock.close()
-        if hasattr(self, "pool"):
-            self.pool.forked()
+        self.pool.forked()
 
     def _stop_taking_work(self) -> None:
         self.is_stopping = True
-        self._horizon = self.worker.now() if self.drains and not self.virtual else -math.inf
+        self.worker.agenda.horizon = self.worker.now() if self.drains and not self.virtual else -math.inf
         self.close_listeners()
         self.lines.close()
         for connection in [each for each in self.connections if each.state == "reading"]:
@@ -14828,7 +14853,7 @@ class _Server(_Switchboard, _Driver):
 
         _wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
         self.on_leaving()
-        worker.is_leaving, self._horizon = True, -math.inf
+        worker.is_leaving, worker.agenda.horizon = True, -math.inf
         _wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
         if is_over() and (left := self._describe_work_left()):
             more = f", and {len(left) - 10:,} more" * (len(left) > 10)
@@ -14836,21 +14861,20 @@ class _Server(_Switchboard, _Driver):
         self.close_worker()
 
     def _has_work_left(self) -> bool:
-        is_answering = any(each.state in ("answering", "writing") for each in list(self.connections))
-        return is_answering or self.lines.are_busy() or self.worker.agenda.has_work(self._horizon)
+        is_answering = any(each.owes_response for each in list(self.connections))
+        return is_answering or self.lines.are_busy() or self.worker.agenda.has_work()
 
     def _describe_work_left(self) -> list[str]:
-        worker, left = self.worker, list[str]()
-        for lease in [lease for lease in list(worker.leases) if not lease.cut]:
-            steps = [each for each in lease.transactions[:1] if not each.job]  # a job is named below
-            request = lease.request and f"{lease.request.method} {lease.request.path}"
-            left += [request] if request else [f"a call to {each.name}" for each in steps]
-        due = f"due = {_AT_ONCE} AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
+        worker, left = self.worker, [each.asked for each in list(self.connections) if each.owes_response]
+        left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
+        for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
+            steps = [each for each in lease.transactions[:1] if isinstance(each, _Step)]
+            left += [f"a call to {each.name}" for each in steps if not each.job]  # a job is named below
+        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
         where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
         with contextlib.suppress(_Outage):
-            left += map(
-                _describe_job, _jobs(worker.store.run, where, _dumps(worker.steps.suspects.running()), self.drains)
-            )
+            running = _dumps(worker.steps.suspects.running())
+            left += map(_describe_job, _jobs(worker.store.run, where, running, self.drains, worker.now()))
         return left
 
     def _wake(self, due: float) -> None:
@@ -14863,12 +14887,10 @@ class _Server(_Switchboard, _Driver):
     def _pump(self) -> None:
         """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
         most = 1 if self.virtual else _MAX_TASKS + self._blocked
-        runner = self.runner
+        agenda = (runner := self.runner).agenda
         limit = 1 if runner.steps.suspects.on_last_trial else most + runner.operations.running
-        while not (self._is_held or self._horizon == -math.inf):
-            if not (
-                task := runner.agenda.take(min(runner.worker.now(), self._horizon), 0 if self.front.fault else limit)
-            ):
+        while not (self._is_held or agenda.is_halted):
+            if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), 0 if self.front.fault else limit)):
                 return
             self.pool.submit(functools.partial(runner.run, task))
 
@@ -14880,8 +14902,8 @@ class _Server(_Switchboard, _Driver):
                 self._pump()
                 self._wake_at = self.worker.agenda.next_due()
                 wait = min(self._wake_at, self.worker.agenda.next_due()) - self.worker.now()
-                if self._is_held or self._horizon < math.inf:  # whoever holds the agenda wakes this as it lets go
-                    wait = math.inf
+                if self._is_held or self.worker.agenda.horizon < math.inf:
+                    wait = math.inf  # whoever holds the agenda wakes this as it lets go
                 await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
 
     async def _patrol(self) -> None:
@@ -15516,23 +15538,26 @@ class _HasDeclarations(Protocol):
 
 
 class _Source:
-    """The files behind this process's code, as they were when it opened its app."""
+    """The files behind this process's code, as they were when it made its app."""
 
-    def __init__(self, program: _Program) -> None:
-        self._root, self._time = program.app.root, _python_clocks.real_time()
+    def __init__(self, program: _Program, made_at: float) -> None:
+        self._app, self._time = program.app, made_at
         homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
-        self._homes = {
-            __file__,
-            *filter(None, (getattr(home, "__file__", None) for home in homes)),
-        }  # even if installed
-        self._checksums = {path: self._checksum(path) for path in [*self._homes, *self._modules(), *self._migrations()]}
+        paths = [__file__, *filter(None, (getattr(home, "__file__", None) for home in homes))]  # even if installed
+        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
+        for path in [*paths, *self._modules()]:  # what one was before a later save is unknown
+            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
 
     @staticmethod
     def _modules() -> list[str]:
         return [cast(str, module.__file__) for module in list(sys.modules.values()) if _is_users_module(module)]
 
-    def _migrations(self) -> list[str]:
-        return list(map(str, _source_files(self._root / "db", ".sql", lambda error: None))) if self._root else []
+    def _listed_files(self) -> list[str]:
+        """Those that the build finds by listing a folder, where a new one is a change too."""
+        if not (root := self._app.root):
+            return []
+        kinds = [("db", ".sql")] + [("lib", ".py")] * (self._app.namespace is not None)
+        return [str(path) for name, suffix in kinds for path in _source_files(root / name, suffix, lambda error: None)]
 
     @staticmethod
     def _checksum(path: str) -> int | None:
@@ -15543,13 +15568,13 @@ class _Source:
     def changed_file(self) -> str | None:
         """Of a module that has been imported since, all that can be told is whether it was saved since too."""
         changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
-        added = (path for path in self._migrations() if path not in self._checksums)
+        added = (path for path in self._listed_files() if path not in self._checksums)
         later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
         return next(itertools.chain(changed, added, later), None)
 
     def _is_saved_since(self, path: str) -> bool:
         with contextlib.suppress(OSError):
-            return os.path.getmtime(path) > self._time
+            return self._time < os.path.getmtime(path) <= _python_clocks.real_time()
         return False
 
 
@@ -15575,7 +15600,7 @@ class _BackgroundServer:
         except BaseException as error:
             if self._ready.done():
                 raise
-            for undo in (server.selector.close, server.close_listeners, server.close_worker):
+            for undo in (server.selector.close, server.close_listeners, server.close_worker, server.pool.close):
                 undo()
             self._ready.set_exception(error)
         finally:
@@ -15594,6 +15619,9 @@ class _BackgroundServer:
 class _Embedding(_Remote):
     """One process's `app.open()`. `_lock` is held to begin hosting, to change the program, and to close."""
 
+    _inherited: ClassVar[set[str]] = set()  # hosted at a fork, so SQLite takes the parent's locks for its own
+    _FORK = "it is a fork of the process that opened the app"
+
     def __init__(self, folder: _Folder, program: _Program, source: _Source, inspector: bool) -> None:
         super().__init__(folder, program)
         self._source, self._inspector, self._lock = source, inspector, threading.Lock()
@@ -15609,6 +15637,10 @@ class _Embedding(_Remote):
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             _enlist(self)
+            if os.path.realpath(self.folder.path) in self._inherited:
+                self.expects_host, self._obstacle = True, self._FORK
+                undo.pop_all()
+                return
             deadline = time.monotonic() + 3 * _HANDOVER_SECONDS + self.program.app.grace
             while not self._try_to_host() and not self._try_to_connect():
                 if time.monotonic() > deadline:
@@ -15714,7 +15746,7 @@ class _Embedding(_Remote):
     def replace_program(self, program: _Program, source: _Source, inspector: bool) -> bool:
         """If this process hosts, it goes on with new code, and so leaves no gap for another to step into."""
         with self._lock:
-            if not (server := self.server) or server.is_stopping:
+            if not (server := self.server) or server.is_stopping or self.folder.is_lost():
                 return False
             server.install(program)
             self.program, self.shared.schema, self._source, self._inspector = program, program.schema, source, inspector
@@ -15732,11 +15764,12 @@ class _Embedding(_Remote):
     def forked(self) -> None:
         """The child is connected, and never hosts, since SQLite cannot follow a fork."""
         super().forked()
-        if self._hosting:
-            _delist(self._hosting.server.worker)
+        if server := self.server:
+            _delist(server.worker)
+            self._inherited.add(os.path.realpath(self.folder.path))
         self.folder.release()
         self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None
-        self._obstacle = "it is a fork of the process that opened the app"
+        self._obstacle = self._FORK
 
 
 # ==== The app =========================================================================================================
@@ -15811,6 +15844,7 @@ class App:
             raise ValueError(f"grace= is how long a stop waits, so it cannot be {grace}.")
         self._remote: _Remote | None = None  # while it is open or connected
         self._opened_by = 0
+        self._made_at = _python_clocks.real_time()
         self._source: _Source | None = None
         verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
         self.get, self.post, self.put, self.patch, self.delete = verbs
@@ -15885,7 +15919,7 @@ class App:
             return self
         self._refuse_second()
         folder, program = self._folder(data), _Build(self._declarations).run()
-        source = self._source = self._source or _Source(program)
+        source = self._source = self._source or _Source(program, self._made_at)
         old = self._open.get(path := os.path.realpath(folder.path))
         if old and isinstance(remote := old._remote, _Embedding) and remote.replace_program(program, source, inspector):
             old._disown()
