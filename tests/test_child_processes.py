@@ -66,10 +66,10 @@ SOURCE = """
 
 
 @contextlib.contextmanager
-def serving(project, command="serve"):
+def serving(project, command="serve", *options):
     """A server in a process group of its own, which is killed with any children that it leaves."""
     project.write("app.py", SOURCE)
-    server = project.start(command, "--timeout", "15", start_new_session=True)
+    server = project.start(command, "--timeout", "15", *options, start_new_session=True)
     try:
         yield server
     finally:
@@ -112,7 +112,7 @@ def test_a_child_that_is_terminated_as_it_starts_ends_and_the_server_goes_on(sha
 
 
 def test_a_server_that_is_stopped_leaves_no_child_of_a_pool_behind(project):
-    with ThreadPoolExecutor(1) as thread, serving(project) as server:
+    with ThreadPoolExecutor(1) as thread, serving(project, "serve", "--grace", "0.2") as server:
         thread.submit(server.post, "/stuck")
         wait_for((project.root / "stuck").exists)
         assert server.stop() == 0

@@ -6,7 +6,7 @@ import signal
 import threading
 
 import pytest
-from operating_app import Site, slow
+from operating_app import APP, Site, slow
 from support import wait_for
 
 from melee import App, Durable
@@ -125,6 +125,45 @@ def test_a_job_whose_trial_another_cut_short_has_its_last_one_alone_and_is_clear
     site.unmark("hold", "innocent")
     wait_for(lambda: all(site.done(server, name) == [name] for name in ("innocent", "killer", "other")))
     assert suspended(site, server) == {}
+
+
+NEIGHBOURS = """
+import threading
+is_firing = threading.Event()
+
+class Busy(Durable):
+    def setup(self):
+        self.timer(every=0.001)
+
+    def on_timer(self):
+        is_firing.set()
+        time.sleep(0.1)
+
+    def ask(self):
+        is_firing.clear()
+
+class Killer(Durable):
+    def start(self):
+        self.timer(at=1)
+        Busy.get("b").ask()
+
+    def on_timer(self):
+        time.sleep(PAUSE)
+        Busy.get("b").ask()
+        is_firing.wait(0.3)
+        ctypes.string_at(0)
+"""
+
+
+@pytest.mark.parametrize("pause", [0.05, pytest.param(0, marks=slow)])
+def test_a_fatal_job_that_calls_an_object_which_is_busy_at_every_death_is_still_found(site, pause):
+    site.project.write("app.py", f"{APP}{NEIGHBOURS}PAUSE = {pause}")
+    assert site.project.melee("call", "Killer", "k", "start").returncode == 0
+    for _ in range(3):
+        die(site)
+    server = site.launch()
+    server.wait_for_output("Killer/k is suspended")
+    assert server.output.count(SUSPENDED) == 1
 
 
 def test_a_clean_stop_that_cuts_a_job_short_is_no_death(site):

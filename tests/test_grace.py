@@ -268,6 +268,18 @@ def test_ctrl_c_ends_a_scripts_wait_and_the_files_are_still_closed(site):
     assert not (site.project.data / "store.sqlite-wal").exists()
 
 
+def test_a_block_that_ends_by_ctrl_c_waits_for_what_is_running_and_not_for_what_is_due(site):
+    site.mark("hold", "a.1")
+    text = "with app.open():\n Boss.get('boss').plan([['message', 'a.1'], ['message', 'a.2']])\n time.sleep(60)"
+    process = script(site, text, grace=3600)
+    site.wait_until_begun("a.1")
+    process.port = json.loads((site.project.data / "lock").read_text())["port"]
+    begin_stop(process, signal.SIGINT)
+    site.unmark("hold", "a.1")
+    assert ended(process) == -signal.SIGINT
+    assert site.begun() == done(site, "a") == ["a.1"]
+
+
 def test_a_grace_is_a_time_that_is_not_negative(site):
     App(classes=[], grace=timedelta(seconds=1))
     for wrong in (-1, float("nan"), "8", None):

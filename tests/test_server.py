@@ -332,8 +332,8 @@ def test_each_request_and_firing_is_one_plain_line(server):
     server.post("/tally/log%0A%F0%9F%8F%A0/arm", json_body=[0])
     server.wait_for_output("timer Tally/log\\n🏠 -> on_timer\n")
     server.wait_for_output("/arm")
-    assert len(re.findall(r"^GET /status/418 418 [\d.]+ ms$", server.output, re.MULTILINE)) == 1
-    assert re.search(r"^GET /line\S+break\S+ 404 ", server.output, re.MULTILINE)
+    assert len(re.findall(r"^\S+Z GET /status/418 418 [\d.]+ ms$", server.output, re.MULTILINE)) == 1
+    assert re.search(r"^\S+Z GET /line\S+break\S+ 404 ", server.output, re.MULTILINE)
     assert "\x1b" not in server.output and "secret" not in server.output
 
 

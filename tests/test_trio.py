@@ -77,7 +77,7 @@ clock = Clock.get("c")
 
 @pytest.fixture
 def app(tmp_path):
-    app = App(classes=[Clock], data=tmp_path / "data")
+    app = App(classes=[Clock], data=tmp_path / "data", grace=0.5)
     app.get("/")(lambda request: {"notes": clock.notes()})
     at_gate.clear()
     gate.clear()

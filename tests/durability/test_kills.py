@@ -89,6 +89,10 @@ APP = f"""
         entries = {{id: Account.get(id).entries() for id in rows}}
         return {{"journal": names, "entries": entries, "views": {{id: row.projection for id, row in rows.items()}}}}
 
+    @app.get("/troubled")
+    def troubled(request):
+        return app.operator.objects(only="troubled")
+
     @app.get("/totals")
     def totals(request):
         money = sum(row.projection["balance"] for row in Account.list()) - {OPENING} * Account.count()
@@ -173,8 +177,10 @@ def test_money_is_neither_lost_nor_made_when_the_server_is_killed_under_load(pro
         assert "Traceback" not in server.output and "failed" not in server.output, server.output
         project.servers.clear()
         server = project.start("serve")
+        assert server.get("/troubled").json() == [], "a job was blamed for the kills"
         if number % (50 if LONG else 10) == 0:
             accepted = clients.audit(server)
     assert accepted > ROUNDS
     assert project.json("suspended") == []
+    assert project.json("status")["trouble"] == []
     print(f"\n{ROUNDS:,} kills, {accepted:,} transfers accepted, {clients.retried:,} retried after a kill")
