@@ -1,7 +1,11 @@
 """`app.open()`: objects inside a sync program, which stays the master of its own process."""
 
+import contextlib
 import gc
+import http.client
+import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -95,13 +99,70 @@ def test_closing_leaves_no_thread_or_descriptor(app):
     assert len(os.listdir("/dev/fd")) <= descriptors
 
 
-def test_a_second_open_is_refused_and_harms_nothing(app, tmp_path):
+def test_a_second_open_of_one_app_is_refused_and_harms_nothing(app):
     with app.open():
         with pytest.raises(melee.Error, match="already open"):
             app.open()
-        with pytest.raises(melee.Error, match=rf"already owned by app\.open\(\) \(pid {os.getpid()}\)"):
-            App(classes=[Counter]).open(data=tmp_path / "data")
         assert counter.add() == 1
+
+
+def cell(step):
+    """What each run of a notebook's cell defines."""
+
+    class Tally(Durable):
+        def add(self):
+            return self.storage.put("n", self.storage.get("n", 0) + step)
+
+    return Tally
+
+
+def test_a_new_app_on_the_same_data_replaces_the_old_even_for_old_handles(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    with App(classes=[first := cell(1)]).open(tmp_path / "data") as old:
+        assert (handle := first.get("t")).add() == 1
+        with App(classes=[second := cell(10)]).open(tmp_path / "link/data"):
+            old.close()
+            assert [second.get("t").add(), handle.add()] == [11, 21]
+        with pytest.raises(melee.Error, match="No app is open"):
+            handle.add()
+
+
+def test_a_class_that_is_defined_again_is_refused_until_a_new_app_has_it(tmp_path):
+    with App(classes=[cell(1)]).open(tmp_path / "data"), pytest.raises(melee.Error, match="defined again"):
+        cell(10).get("t").add()
+
+
+def test_a_new_app_that_cannot_start_leaves_the_old_one_working(app, project):
+    project.write("db/migrations/001_broken.sql", "INSERT INTO absent VALUES (1);")
+    with app.open(project.data):
+        with pytest.raises(melee.BuildError, match="absent"):
+            App(classes=[Counter], root=project.root).open()
+        assert counter.add() == 1
+
+
+def test_a_cell_that_deletes_the_data_and_opens_a_new_app_starts_afresh(app, tmp_path):
+    with app.open():
+        counter.add()
+        shutil.rmtree(tmp_path / "data")
+        with App(classes=[Counter]).open(tmp_path / "data"):
+            assert counter.add() == 1
+
+
+def test_the_inspector_is_served_only_if_it_is_asked_for(app, tmp_path, caplog):
+    def get(**headers):
+        port = json.loads((tmp_path / "data/lock").read_text())["port"]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/_melee", headers=headers)
+            response = connection.getresponse()
+            return f"http://127.0.0.1:{port}/_melee", response.status, response.read().decode()
+
+    with app.open():
+        assert (get()[1], caplog.messages) == (404, [])
+    with app.open(inspector=True):
+        counter.add()
+        url, status, page = get()
+        assert (status, "Counter" in page, caplog.messages) == (200, True, [f"The inspector is at {url}"])
+        assert get(Forwarded="for=192.0.2.1")[1] == 404
 
 
 def test_two_open_apps_each_get_their_own_classes_and_database(app, tmp_path):
@@ -157,23 +218,64 @@ def test_a_class_with_no_source_file_works_as_in_a_notebook(project):
     assert (project.data / "objects/Counter/c.sqlite").is_file()
 
 
-def test_a_forked_child_is_told_what_to_do_and_leaves_the_parent_working(project):
+def test_a_forked_child_is_connected_and_leaves_the_parent_working(project):
     script = """
-    import os, warnings
+    import asyncio, os, warnings
     warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
 
     with app.open():
-        counter.add()
+        asyncio.run(melee.call(counter.add))
         if os.fork() == 0:
-            try:
-                counter.add()
-            except melee.RemoteError as error:
-                print(error.remote_class, "app.connect()" in error.message)
+            print(counter.add(), asyncio.run(melee.call(counter.add)))
             sys.exit()
         os.wait()
         print(counter.add())
     """
-    assert run_script(project, script) == ["WorkerError True", "2"]
+    assert run_script(project, script) == ["2 3", "4"]
+
+
+def test_a_forked_child_of_the_host_does_not_host_even_if_it_opens_the_app_itself(project):
+    script = """
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+
+    melee._HANDOVER_SECONDS = 0.3
+    app.open()
+    counter.add()
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        os.close(writing)
+        os.read(reading, 1)  # which returns when the parent is dead
+        try:
+            app.open()
+            print(counter.add())
+        except melee.RemoteError as error:
+            print("it is a fork" in error.message)
+    """
+    assert run_script(project, script) == ["True"]
+
+
+def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_folder_locked(project):
+    script = """
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+
+    def fork(event, args):
+        if event == "fcntl.flock" and not children:
+            children.append(os.fork())
+            if children == [0]:
+                os.close(writing)
+                os.read(reading, 1)  # which returns when the parent is dead
+                os._exit(0)
+
+    app.open().close()
+    children, (reading, writing), melee._HANDOVER_SECONDS = [], os.pipe(), 0
+    sys.addaudithook(fork)
+    app.connect().close()
+    with app.open():
+        print(len(children), counter.add())
+    """
+    assert run_script(project, script) == ["1 1"]
 
 
 def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_unclosed(project):

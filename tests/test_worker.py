@@ -89,6 +89,12 @@ def test_the_worker_serves_no_pages(running):
     assert running.worker.get("/").status == 404
 
 
+@pytest.mark.parametrize("token", [{}, {"Authorization": "Bearer wrong"}], ids=["none", "a wrong one"])
+def test_the_connection_that_calls_use_needs_the_token(running, token):
+    headers = {"Connection": "upgrade", "Upgrade": "melee-calls"} | token
+    assert running.worker.get("/_melee/line", headers=headers).status == 401
+
+
 def test_every_status_of_send_crosses(shared):
     counter = shared.Counter.get("send")
     assert melee.send(counter.add, 2, request_id="1", keep=melee.FOREVER) == Accepted(2)
