@@ -157,8 +157,7 @@ def test_a_second_owner_is_refused_and_told_of_the_first(project):
     owner = ["melee dev", f"pid {server.process.pid}", server.url]
     assert_refused(project.melee("dev", "--port", str(server.port)), *owner)
     (project.root / "link").symlink_to(project.data)
-    with pytest.raises(Error, match=".*".join(owner)):
-        APP.open(data=project.root / "link")
+    assert_refused(project.melee("serve", "--port", "0", "--data", "link"), *owner)
     assert project.json("call", "Tally", "a", "add") == 1
 
 

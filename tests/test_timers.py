@@ -381,7 +381,7 @@ def test_two_thousand_timers_due_at_once_fire_once_each_on_256_descriptors(quick
 
     wait_for(all_fired, timeout=120)
     assert server.stop() == 0
-    fired = [line for line in server.lines if "on_timer" in line]
+    fired = [line.partition(" ")[2] for line in server.lines if "on_timer" in line]
     assert sorted(fired) == sorted(f"timer Tally/{number} -> on_timer\n" for number in range(2000))
     assert statuses == {200}
     assert "failed" not in server.output
