@@ -313,6 +313,7 @@ def test_a_suspended_object_appears_by_itself_and_is_inspected_and_resumed_by_cl
 def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
     server.post("/suspend", json_body="buttons")
     page.goto(inspector(server, "buttons"))
+    page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Discard")
     see(page, "Discarded", "[role=status]")
 
