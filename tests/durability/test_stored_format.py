@@ -1,10 +1,11 @@
-"""Every version must open, whole, the data folder that format_1/make.py once wrote."""
+"""Every version must open, whole, the data folders that the make.py of each format once wrote."""
 
 import shutil
 from types import SimpleNamespace
 
 import pytest
 from format_1.make import HERE, IDS, START, VALUE, load
+from format_2 import make as format_2
 from stored_data import sandbox_on, unpack
 
 import melee
@@ -21,11 +22,11 @@ TIMERS = {"once": START + 1000, "repeating": START + 401, "failing": START + 3, 
 OTHERS = ["full", "replies", "delayed", "paying", "waiting", "retrying", "unsure", *IDS[:-1], "math/a%2Fb"]
 
 
-@pytest.fixture(params=["with its registry", "without its registry"])
+@pytest.fixture(params=["format 1", "format 1 without its registry", "format 2"])
 def old(request, tmp_path):
     """The frozen app's names, its sandbox on the old data at the moment that the data was left, and `outside`."""
-    frozen, outside = load(), unpack(HERE, tmp_path)
-    if request.param == "without its registry":
+    frozen, outside = load(), unpack(format_2.HERE if request.param == "format 2" else HERE, tmp_path)
+    if request.param == "format 1 without its registry":
         for path in tmp_path.glob("data/registry.*"):
             path.unlink()
     with sandbox_on(frozen["app"], tmp_path / "data", START + 1) as box:
@@ -121,7 +122,30 @@ def test_a_session_cookie_is_still_good(old):
     assert old.box.client.get("/visit").json() == {"visits": 2}
 
 
-def test_the_commands_open_it(project):
+@pytest.mark.parametrize("fixture", [HERE, format_2.HERE], ids=["format 1", "format 2"])
+def test_the_commands_open_it(project, fixture):
     shutil.copytree(HERE, project.root, dirs_exist_ok=True)
-    unpack(HERE, project.root)
+    unpack(fixture, project.root)
     assert_everything_is_listed(project.json("objects", "--data", "data"))
+
+
+def test_keyed_timers_a_huge_step_and_a_backup_of_format_2_are_whole(tmp_path):
+    frozen = format_2.load()
+    unpack(format_2.HERE, tmp_path)
+    plan = frozen["Plan"].get("a", create=False)
+    with sandbox_on(frozen["app"], tmp_path / "plans", START) as box:
+        assert plan.size() == 300 * 4000
+        assert [firing.key for firing in box.advance(14 * DAY)] == ["trial", "digest", "digest"]
+        assert plan.notes() == ["backed up", "trial over", "digest", "digest"]
+        box.operator.restore(box.data / "backups/early")
+        assert plan.notes() == ["backed up"]
+
+
+def test_a_clock_of_format_2_is_still_ahead_and_can_be_rewound(project):
+    shutil.copy(format_2.HERE / "app.py", project.root)
+    unpack(format_2.HERE, project.root)
+    project.env["MELEE_DATA"] = "ahead"
+    assert "3 d ahead" in project.melee("worker", "--port", "0").stderr
+    assert project.json("call", "Plan", "a", "notes") == ["at the real time", "ahead"]
+    project.json("rewind", "--yes")
+    assert project.json("call", "Plan", "a", "notes") == ["at the real time"]
