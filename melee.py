@@ -470,6 +470,30 @@ class _Unfit(Exception):
         self.problem, self.path = problem, ""
 
 
+def _quick_size(values: list[Any], levels: int = 8) -> float:
+    """The size of many values, found a column at a time by loops that run in C. Infinite unless all is plain."""
+    kinds = set(map(type, values))
+    if len(kinds) != 1:
+        return sum(_quick_size([each for each in values if type(each) is kind], levels) for kind in kinds)
+    if (kind := kinds.pop()) is str:
+        return sum(map(len, values))
+    if kind is int:
+        return sum(map(int.bit_length, values)) >> 2
+    if kind in _SCALARS or (kind is float and math.isfinite(sum(values))):
+        return 0
+    is_nested = kind in (list, dict) and levels and len(set(map(id, values))) == len(values)  # and none is repeated
+    if not is_nested or (count := sum(map(len, values))) > 100_000:
+        return math.inf
+    if kind is list:
+        return 2 * count + _quick_size(list(itertools.chain.from_iterable(values)), levels - 1)
+    keys, cells = list(set().union(*values)), list(itertools.chain.from_iterable(map(dict.values, values)))
+    if not {str}.issuperset(map(type, keys)):
+        return math.inf
+    width = len(keys) if len(keys) * len(values) == count else 1  # records with the same keys make a table
+    size = sum(map(len, keys)) * len(values) if width > 1 else sum(map(len, itertools.chain.from_iterable(values)))
+    return 2 * count + size + sum([_quick_size(cells[column::width], levels - 1) for column in range(width)])
+
+
 class _Survey:
     """Checks that a value is JSON, and finds the least size that it can have as text.
 
@@ -477,11 +501,12 @@ class _Survey:
     before this has run, and this enters each list or dict once, unless it is tiny.
     """
 
-    __slots__ = ("_exact", "_seen", "has_subclass")
+    __slots__ = ("_exact", "_is_plain", "_seen", "has_subclass")
 
     def __init__(self, *, exact: bool = False) -> None:
         self._exact = exact  # whether to encode each string and float, which can be twelve times its quick estimate
         self._seen: dict[int, tuple[int, int, object]] = {}  # size, depth, and the container, to keep its id in use
+        self._is_plain = not exact  # whether `_quick_size` is still worth trying
         self.has_subclass = False
 
     def size(self, value: Any, depth: int) -> int:
@@ -496,6 +521,15 @@ class _Survey:
         if depth >= _MAX_NESTING:
             raise _Unfit(f"is nested more than {_MAX_NESTING} levels deep, or contains itself")
         size = 2 * len(value)
+        if len(value) > 8 and self._is_plain and not is_dict and depth < _MAX_NESTING - 10:
+            rest = 0.0
+            for start in range(0, len(value), 1000):
+                if (rest := rest + _quick_size(value[start : start + 1000])) > _MAX_CALL:
+                    break
+            if rest < math.inf:
+                self._seen[id(value)] = size + int(rest), depth, value
+                return size + int(rest)
+            self._is_plain = False
         for key, item in value.items() if is_dict else enumerate(value):
             if is_dict:
                 size += len(key) if type(key) is str and quick else self._key_size(key)
@@ -554,13 +588,19 @@ def _check_value(value: Any, name: str, limit: int = _MAX_VALUE) -> bool:
     return size < 2**22 and not survey.has_subclass
 
 
-def _cross(value: Any, name: str, limit: int = _MAX_VALUE) -> Any:
-    """A checked copy of a value."""
-    if type(value) in _SCALARS:
-        return value
-    if _check_value(value, name, limit):
-        return marshal.loads(marshal.dumps(value, 2))  # the quickest deep copy. Version 2 shares no part with another
-    return _plain_copy(value)
+def _cross(value: Any, name: str, limit: int = _MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
+    """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
+    packed = b""
+    if type(value) not in _SCALARS:
+        if _check_value(value, name, limit):
+            try:  # the quickest deep copy. Version 2 shares no part with another
+                packed = marshal.dumps(value, 2)
+            except ValueError:  # for an enum as a key, which a column of equal keys has hidden
+                packed = b""
+        value = marshal.loads(packed) if packed else _plain_copy(value)
+    if keep:
+        keep(value, packed)
+    return value
 
 
 def _plain_copy(value: Any) -> Any:
@@ -736,10 +776,10 @@ class _PythonClocks:
         self._clocks: list[_Clock] = []
         self._journey: Any = None
         self._traveller: Any = None
-        self._real: Callable[[], float] | None = None
+        self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
 
     def real_time(self) -> float:
-        return (self._real or time.time)()
+        return (self.real or time.time)()
 
     def follow(self, clock: _Clock) -> None:
         """It raises if time-machine is missing. A test's own freezegun keeps the clocks, as the two cannot mix."""
@@ -749,7 +789,7 @@ class _PythonClocks:
         with self._lock:
             if not self._clocks:
                 self._journey = time_machine.travel(time.time())
-                self._traveller, self._real = self._journey.start(), time_machine.escape_hatch.time.time
+                self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
             self._clocks += [clock] * (clock not in self._clocks)
             self.update()
 
@@ -771,7 +811,7 @@ class _PythonClocks:
                 self._clocks.remove(clock)
                 self.update()
                 if not self._clocks:
-                    self._real = None
+                    self.real = None
                     self._journey.stop()
 
 
@@ -1599,6 +1639,7 @@ class _Here(threading.local):
     lease: _Lease | None = None
     importing = False  # while a command imports app.py
     queued = False  # set whenever this thread has to wait for a turn
+    framer: Any = None  # of the messages that it sends to WebSockets
 
 
 _here = _Here()
@@ -6320,6 +6361,10 @@ def _place(function: Any) -> tuple[str, int]:
     return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
 
 
+def _has_no_operations(module: types.ModuleType) -> bool:
+    return vars(module) is globals() or str(vars(module).get("__name__")).partition(".")[0] in sys.stdlib_module_names
+
+
 def _reachable(functions: Iterable[Any]) -> list[Any]:
     """The values that some functions can name, through the app's modules, classes and functions, nearest first."""
     values = [inspect.unwrap(function) for function in functions if inspect.isfunction(function)]
@@ -6339,7 +6384,7 @@ def _reachable(functions: Iterable[Any]) -> list[Any]:
         elif issubclass(type(value), type) and _is_users_module(sys.modules.get(value.__module__)):
             if Durable not in value.__mro__:  # the app names its own, and any other may be of another version
                 values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
-        elif type(value) is types.ModuleType:
+        elif type(value) is types.ModuleType and not _has_no_operations(value):
             values += filter(_is_operation, list(vars(value).values()))
         elif type(value) in (dict, list, tuple) and len(value) <= 1000:  # a table of operations, as opposed to data
             values += filter(_is_operation, list(value.values() if type(value) is dict else value))
@@ -7114,7 +7159,7 @@ class _Suspects:
             for place in range(self._SLOTS):
                 self._slots[place] = values[place] if place < len(values) else 0
         self._free = list(range(self._SLOTS - 1, len(jobs), -1))
-        self._trial: tuple[int, int, float] | None = None  # the job, its thread, and when it will have outlived it
+        self._trials: dict[int, tuple[int, float]] = {}  # each job's thread, and its end. All but the last are waiting
         self.on_last_trial = [job for job in jobs if job.seq and deaths[job.seq] == self._FATAL - 1]
 
     def _map(self, path: str) -> Any:
@@ -7145,28 +7190,38 @@ class _Suspects:
                 self.clear(seq)
 
     def _begin_trial(self, seq: int, delay: float) -> None:
-        """A job that the one on trial brings about, on the same thread, takes the trial over."""
+        """A job that the one on trial has to wait for goes ahead, and gives the trial back when it ends."""
         time.sleep(max(0, self._opened_at + delay - time.monotonic()))
+        lease = cast(_Lease, _here.lease)
         with self._changed:
-            while self._trial and self._trial[1] != threading.get_ident():
-                cast(_Lease, _here.lease).check()
+            while self._trials and next(reversed(self._trials.values()))[0] not in self._threads_behind(lease):
+                lease.check()
                 self._changed.wait(0.1)
                 self.end_long_trial()
-            self._trial, self._slots[0] = (seq, threading.get_ident(), time.monotonic() + self._TRIAL_SECONDS), seq
+            self._trials[seq], self._slots[0] = (lease.thread, time.monotonic() + self._TRIAL_SECONDS), seq
+
+    @staticmethod
+    def _threads_behind(lease: _Lease) -> set[int]:
+        """The lease's own thread, and those that wait for its turns, directly or through others."""
+        with _waits:
+            leases = [lease]
+            for each in leases:
+                leases += [waiter for turn in each.turns for waiter in turn.queue]
+        return {each.thread for each in leases}
 
     def end_long_trial(self) -> None:
         with self._changed:
-            if self._trial and self._trial[2] < time.monotonic():
-                self.clear(self._trial[0])
-            elif not self._trial and self._opened_at + self._TRIAL_SECONDS < time.monotonic():
+            for seq in [seq for seq, (_, end) in self._trials.items() if end < time.monotonic()]:
+                self.clear(seq)
+            if not self._trials and self._opened_at + self._TRIAL_SECONDS < time.monotonic():
                 self.on_last_trial = []  # it has not come to run, as when its class is gone
 
     def clear(self, seq: int | None) -> None:
         with self._changed:
             if seq and self.deaths.pop(seq, None) is not None:
                 self._slots[self._places[seq]] = 0
-            if self._trial and self._trial[0] == seq:
-                self._trial, self._slots[0] = None, 0
+            if seq and self._trials.pop(seq, None):
+                self._slots[0] = next(reversed(self._trials), 0)
             self.on_last_trial = [job for job in self.on_last_trial if job.seq != seq]
             self._changed.notify_all()
 
@@ -7233,21 +7288,23 @@ _UNOBSERVED = contextlib.nullcontext()
 
 def _abridged(value: Any, room: int = 1500) -> Any:
     """A copy of the start of a value, in about that many characters. Each cut is stated."""
-    kind = type(value)
-    if value is None or kind is bool or kind is float or (kind is int and value.bit_length() < 999):
-        return value
     if isinstance(value, str):
         return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
-    if isinstance(value, dict):
-        count = min(len(value), room // 60)
-        pairs = itertools.islice(value.items(), count)
-        kept = {key[:60] if type(key) is str else "?": _abridged(item, room // count) for key, item in pairs}
-        return kept if count == len(value) else kept | {"…": f"{len(value) - count:,} more"}
-    if isinstance(value, list | tuple):
-        count = min(len(value), room // 60, 3 if len(value) > 8 and isinstance(value[0], dict | list) else 10)
-        items = [_abridged(item, room // count) for item in value[:count]]
+    kind = type(value)
+    if (kind is int and value.bit_length() < 999) or value is None or kind is bool or kind is float:
+        return value
+    if isinstance(value, (list, tuple)):
+        most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
+        count, items = min(len(value), most, room // 60), []
+        for item in value[:count]:  # a comprehension would make every call of this slower
+            items.append(_abridged(item, room // count))
         return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
-    if isinstance(value, Accepted | Rejected | Unapplied):
+    if isinstance(value, dict):
+        count, pairs = min(len(value), room // 60), {}
+        for key, item in itertools.islice(value.items(), count):
+            pairs[key[:60] if type(key) is str else "?"] = _abridged(item, room // count)
+        return pairs if count == len(value) else pairs | {"…": f"{len(value) - count:,} more"}
+    if kind in (Accepted, Rejected, Unapplied):
         return {value.status: _abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
     return repr(value) if value is UNKNOWN or kind is Client else f"<{kind.__name__}>"
 
@@ -7257,13 +7314,18 @@ _Party = tuple[str, str]
 _tracing: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("melee trace", default=None)
 
 
+@functools.lru_cache(maxsize=256)
+def _request_party(method: str, path: str) -> _Party:
+    return "request", "the operator" if path.startswith("/_melee") else f"{method} {path}"
+
+
 class _Trace(_Observation):
     """One step. Its `chain` is the number of the first step of those that share its first cause."""
 
     _MOST_CHANGES = 12
     __slots__ = (
         *("args", "at", "chain", "changes", "error", "is_refusal", "kind", "method", "more_changes", "name", "number"),
-        *("parent", "result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
+        *("parent", "_result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
     )
     chain: int
     parent: int | None  # the number of the step that called or sent this one, or set its timer
@@ -7272,11 +7334,11 @@ class _Trace(_Observation):
     def __init__(self, timeline: _Timeline, observer: Any, facts: tuple[Any, ...], args: Sequence[Any]) -> None:
         self.observer, self.facts, self._timeline, self.number = observer, facts, timeline, next(timeline.numbers)
         self.kind, self.name, self.method, job, self.at = facts
-        self.args, self.seq = _abridged(args) if args else [], job and job.seq
+        self.args, self.seq = _abridged(args) if args else (), job and job.seq
         self.seconds: float | None = None  # until it ends
         self.error: str | None = None
-        self.result: Any = None
-        self.changes: list[tuple[str, str, list[Any], float | None]] = []
+        self._result: Any = None
+        self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
         self.more_changes, self.is_refusal = 0, False
         lease = _here.lease
         self._is_hidden = lease is not None and lease.is_refreshing  # a live page's refresh shows only if it fails
@@ -7318,8 +7380,7 @@ class _Trace(_Observation):
         if lease:
             self.chain = lease.chain = lease.chain or self.number
             if request := lease.request:
-                is_ours = request.path.startswith("/_melee")
-                self.source = "request", "the operator" if is_ours else f"{request.method} {request.path[:200]}"
+                self.source = _request_party(request.method, request.path[:200])
             elif self.kind == "client":
                 self.source = "client", f"client {args[0].id}"
             elif lease.is_remote:
@@ -7336,7 +7397,7 @@ class _Trace(_Observation):
         _tracing.reset(self._token)
         if self.observer is not None:
             super().__exit__(kind, error, trace)
-        self.facts, self._token = (), cast(Any, None)  # the token has the step's caller
+        del self.facts, self._token, self.started  # the token has the step's caller
         if error is not None:
             self.is_refusal = isinstance(error, Reject)
             where = "".join(traceback.format_list([] if self.is_refusal else _unfold(error)[0][-5:]))
@@ -7344,10 +7405,19 @@ class _Trace(_Observation):
             if self._is_hidden:
                 self._timeline.steps.append(self)
 
+    def keep_result(self, value: Any, packed: bytes = b"") -> None:
+        """A small one is kept as it was marshalled, which costs nothing more."""
+        self._result = packed if 0 < len(packed) <= 4096 else _abridged(value)
+
+    @property
+    def result(self) -> Any:
+        return marshal.loads(self._result) if type(self._result) is bytes else self._result
+
     def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
         """Records a change, such as ("put", key, value)."""
         if len(self.changes) < self._MOST_CHANGES:
-            self.changes.append((verb, _abridged(subject, 200), [_abridged(each, 300) for each in values], due))
+            subject = subject if len(subject) < 200 else _abridged(subject, 200)
+            self.changes += ((verb, subject, (_abridged(values[0], 300),) if values else (), due),)
         else:
             self.more_changes += 1
 
@@ -7401,7 +7471,7 @@ class _Object:
 
     lease: _Lease  # its visitor's
     arrived = 0.0  # when that visitor came, which may be long before its turn
-    left = math.inf  # when the last one went
+    visited = math.inf  # when the one before came
     file: _ObjectFile | None = None  # opened when it is first needed
     built: _Class | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
@@ -7536,7 +7606,9 @@ class _Objects:
             turn.release(lease)
             raise
         obj.arrived = arrived
-        if arrived - obj.left >= _IDLE_SECONDS:  # on a clock that has been moved, as it would have been unloaded by now
+        if (
+            arrived - obj.visited >= _IDLE_SECONDS
+        ):  # on a clock that has been moved, as it would have been unloaded by now
             obj.instance = None
         return obj
 
@@ -7557,7 +7629,7 @@ class _Objects:
         return obj
 
     def leave(self, obj: _Object, *, keep: bool) -> None:
-        turn, lease, obj.left = obj.turn, obj.lease, self.host.now()
+        turn, lease, obj.visited = obj.turn, obj.lease, obj.arrived
         lease.see(obj.wal, obj.commit)
         if not keep or obj.number is None or obj.is_stale:
             obj.is_stale = True
@@ -7927,17 +7999,18 @@ class _Steps:
             result = self.run(obj, method, args, job)
             if kind == "call" or (job and (job.reply_to or "receipt" in job.body)):
                 try:
-                    result = _cross(result, "result", _MAX_VALUE if job else _MAX_CALL)
+                    keep = trace.keep_result if trace else None
+                    result = _cross(result, "result", _MAX_VALUE if job else _MAX_CALL, keep)
                 except TypeError as error:
                     raise _UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if job:
                     effects.reply(job, {"status": "Accepted", "value": result}, self.host.now())
+            elif trace and result is not None:
+                trace.keep_result(result)
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
             if job and self.liberty and self.liberty(f"{kind} {obj.name} -> {method} was cut short, and run again"):
                 raise _CutShort
-            if trace:
-                trace.result = _abridged(result)
             return result
 
     def observed(
@@ -8423,6 +8496,7 @@ class _Query:
         self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
         self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
 
     def _field(self, name: str) -> str:
         if name not in self.indexed:
@@ -8454,6 +8528,13 @@ class _Query:
             return "objects INDEXED BY objects_by_age"
         return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
 
+    def _source_of_page(self, store: _StoreView) -> str:
+        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
+        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
+            return self._source(store)
+        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
+
     def count(self, store: _StoreView) -> int:
         sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
         return int(store.scan(sql, *self.params)[0][0])
@@ -8468,9 +8549,8 @@ class _Query:
             marks = ", ".join([self._VALUE] * len(after))
             terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
             params = [*params, after[0], *after]
-        chosen = (
-            f"SELECT number FROM {self._source(store)} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
-        )
+        source = self._source(store) if limit is None else self._source_of_page(store)
+        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
         columns = f"id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, projection, shape, number"
         sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
         rows = list(map(_Listed._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
@@ -8635,7 +8715,7 @@ class _Worker(_Host):
         with _Interruptible(self), _Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
-            self.objects.calls[name] = self.now()
+            self.objects.calls[name] = obj.arrived
             return self._answer(obj, method, args)
 
     def _answer(self, obj: _Object, method: str, args: list[Any]) -> Any:
@@ -8716,7 +8796,7 @@ class _DataClock:
         self._store, self.ahead = store, float(store.settings().get("ahead", 0))
 
     def now(self) -> float:
-        return _python_clocks.real_time() + self.ahead
+        return (_python_clocks.real or time.time)() + self.ahead  # a call asks several times, so this is inlined
 
     def move_to(self, moment: float) -> None:
         if (gap := moment - self.now()) > 0:
@@ -9181,7 +9261,7 @@ class _Operations:
                 result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
                 _encode(result)  # which refuses one past the limit
                 if trace:
-                    trace.result = _abridged(result)
+                    trace.keep_result(result)
             return "result", result
         except BaseException as error:
             if _is_ctrl_c(error) or isinstance(error, _Interrupted):
@@ -10974,8 +11054,10 @@ _NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "content-type", "cache-control", "content-l
 
 
 def _framer() -> Any:
-    """What frames one message. A server's frames are the same for every client, so it belongs to none."""
-    return _wsproto().frame_protocol.FrameProtocol(client=False, extensions=[])
+    """What frames a message. A server's frames are the same for every client, so it belongs to the thread."""
+    if _here.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
+        _here.framer = _wsproto().frame_protocol.FrameProtocol(client=False, extensions=[])
+    return _here.framer
 
 
 # ==== Live pages ======================================================================================================
@@ -11872,6 +11954,11 @@ def _shut(sock: socket.socket, how: int) -> None:
         sock.shutdown(how)
 
 
+def _descriptors() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 2**20 if limit == resource.RLIM_INFINITY else limit
+
+
 class _Remote(_Host):
     """Stands in for the worker that owns a data folder. A thread owns the line that it has popped from `_idle`."""
 
@@ -11886,6 +11973,12 @@ class _Remote(_Host):
         self.expects_host = False  # whether a call is to wait for one, as during a handover
         self._idle: list[tuple[socket.socket, _Dict]] = []  # each with the owner that it leads to
         self._watching: set[socket.socket] = set()
+        self._room = self._room_for_calls()
+
+    @staticmethod
+    def _room_for_calls() -> threading.Semaphore:
+        """Each call under way takes a descriptor at both ends, so further callers wait."""
+        return threading.Semaphore(_descriptors() // 4)
 
     def _ahead(self) -> float:
         """How far `melee dev` has moved its clock."""
@@ -11909,12 +12002,13 @@ class _Remote(_Host):
         return self.ask("query", {"cls": class_name, "question": question})
 
     def ask(self, name: str, arguments: _Dict, *, waits: bool = True) -> Any:
-        sock, owner, answer, rest = self._exchange(name, arguments, waits)
-        # After an outage, the thread at the other end may be stuck.
-        if rest or answer.get("error") == "Outage" or len(self._idle) >= 64 or self.closed:
-            sock.close()
-        else:
-            self._idle.append((sock, owner))
+        with self._room:
+            sock, owner, answer, rest = self._exchange(name, arguments, waits)
+            # After an outage, the thread at the other end may be stuck.
+            if rest or answer.get("error") == "Outage" or len(self._idle) >= 64 or self.closed:
+                sock.close()
+            else:
+                self._idle.append((sock, owner))
         return self._unwrap(answer)
 
     @staticmethod
@@ -12028,6 +12122,7 @@ class _Remote(_Host):
     def forked(self) -> None:
         while self._watching:
             self._watching.pop().close()
+        self._room = self._room_for_calls()
         self._hang_up()
         self.shared.forked()
 
@@ -13575,6 +13670,7 @@ class _Pool:
         self._idle: list[threading.Lock] = []
         self._threads: dict[threading.Lock, threading.Thread] = {}
         self.begun = 0  # tasks so far
+        self.is_gathering = False  # whether a `hand_over` is about to come, so that no thread need be woken before it
         self._closed = False
         self._busy = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="melee watcher", daemon=True)
@@ -13588,7 +13684,8 @@ class _Pool:
 
     def submit(self, task: Callable[[], object]) -> None:
         self.tasks.append(task)
-        self.kick()
+        if not self.is_gathering:
+            self.kick()
 
     def kick(self) -> None:
         """Makes sure that a thread is on its way to the tasks that were queued."""
@@ -13603,6 +13700,7 @@ class _Pool:
 
         Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost.
         """
+        self.is_gathering = False
         if self.tasks:
             drained = threading.Lock()
             drained.acquire()
@@ -14410,11 +14508,6 @@ def _uninterrupted() -> Callable[..., Any]:
     return trio.lowlevel.enable_ki_protection(run)
 
 
-def _descriptors() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 2**20 if limit == resource.RLIM_INFINITY else limit
-
-
 class _Switchboard:
     """The part of the server that accepts connections and reads them."""
 
@@ -14432,6 +14525,7 @@ class _Switchboard:
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
         self.lines = _Lines(front, self.is_open, lambda: self.timeout)
+        self._has_errands = False  # whether Trio has been given something else to do. It is only a hint
         self.is_stopping = False  # whether it takes no more requests
 
     @property
@@ -14439,6 +14533,7 @@ class _Switchboard:
         return self.front.worker
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
+        self._has_errands = True
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function, *args)
 
@@ -14477,10 +14572,16 @@ class _Switchboard:
         while True:
             await trio.lowlevel.wait_readable(cast(Any, self.selector))
             until = time.monotonic() + 0.002  # when Trio's other tasks get their turn
-            while time.monotonic() < until and (ready := self.selector.select(0)):
+            self._has_errands = False
+            while time.monotonic() < until and (ready := self.selector.select(self._linger())):
+                self.pool.is_gathering = True
                 for key, _ in ready:
                     key.data.receive()
                 self.pool.hand_over()
+
+    def _linger(self) -> float:
+        """How long to wait here for more. A round through Trio's loop takes a third of a small request's time."""
+        return 0.001 if self.console and not self._has_errands else 0  # without a console, the loop is the user's
 
 
 # ==== The server ======================================================================================================
@@ -16596,6 +16697,8 @@ class _Commands:
                 reloader.stop_server = functools.partial(server.soon, stop.set)
                 threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
             gc.freeze()  # the collector need not look at the libraries again
+            with contextlib.suppress(AttributeError):  # compiling this file has left free memory, which glibc keeps
+                ctypes.CDLL(None).malloc_trim(0)
             await stop.wait()
         # A second Ctrl-C must not break into the exit. A restart would inherit that, and so has the default.
         _signals.handle(signal.SIG_DFL if server.restarting else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM)
@@ -16934,6 +17037,8 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """What a command may do to a process of its own, and an embedded app must not do to its host's."""
     _signals.handle(signal.default_int_handler, signal.SIGTERM)
+    # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
+    sys.setswitchinterval(0.0005)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed

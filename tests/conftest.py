@@ -1,9 +1,16 @@
+import py_compile
 import shutil
 
 import pytest
-from support import Project
+from support import REPO, Project
 
 pytest_plugins = ["melee"]
+
+
+def pytest_sessionstart(session):
+    """Hundreds of tests start melee, and each would compile it if PYTHONDONTWRITEBYTECODE is set."""
+    if not hasattr(session.config, "workerinput"):
+        py_compile.compile(REPO / "melee.py")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Calls and timers: through a handle, a connection and the sandbox."""
 
+import asyncio
 import contextlib
 import statistics
 import time
@@ -8,6 +9,8 @@ from bare import Bare
 from figures import Figure, benchmark, serving
 from full_app.app import Counter, app
 from harness import expect, show, timed
+
+import melee
 
 
 @benchmark
@@ -26,8 +29,22 @@ def connected(bench):
     with serving("worker") as worker, app.connect(data=worker.root / ".melee"):
         counter = Counter.get("one")
         expect(counter.add() == counter.value() == 1, "the read missed a write")
-        yield Figure("connected reads, one thread", 1 / bench.cost(counter.value), "/s", least=3000)
-        yield Figure("connected durable writes, one thread", 1 / bench.cost(counter.add), "/s")
+        yield Figure("connected reads, one thread", 1 / bench.cost(counter.value), "/s", least=7600)
+        yield Figure("connected durable writes, one thread", 1 / bench.cost(counter.add), "/s", least=2480)
+
+
+@benchmark
+def awaited(bench):
+    async def repeat(method):
+        for _ in range(200):
+            await melee.call(method)
+
+    with app.open(data=bench.folder()), asyncio.Runner() as runner:
+        counter = Counter.get("one")
+        for title, method in (("reads", counter.value), ("durable writes", counter.add)):
+            cost = bench.cost(lambda method=method: runner.run(repeat(method))) / 200
+            yield Figure(f"{title} by `await melee.call` under asyncio, one task", 1 / cost, "/s")
+        expect(counter.value() >= 200, "a write was lost")
 
 
 @benchmark
@@ -55,8 +72,8 @@ def sandbox(bench):
             expect(Counter.get("one").add() == 1, "a sandbox was not empty")
 
     once()
-    yield Figure("a sandbox opens, takes a call and closes", bench.cost(once), "s", most=0.01)
-    for objects, period, firings, most in ((1, 600, bench.scaled(52_560), 3), (bench.scaled(1000), 3600, 24, 5)):
+    yield Figure("a sandbox opens, takes a call and closes", bench.cost(once), "s", most=0.002)
+    for objects, period, firings, most in ((1, 600, bench.scaled(52_560), 2), (bench.scaled(1000), 3600, 24, 5)):
         with app.sandbox() as box:
             counters = [Counter.get(str(n)) for n in range(objects)]
             for counter in counters:
@@ -65,3 +82,18 @@ def sandbox(bench):
             expect({counter.value() for counter in counters} == {firings}, "a firing was missed")
         title = f"{firings:,} simulated firings of {objects:,} timer{'s' * (objects > 1)}"
         yield Figure(title, seconds, "s", most=most * bench.size)
+
+
+@benchmark
+def many_timers(bench):
+    def cost_of_each(count):
+        with app.sandbox() as box:
+            counter = Counter.get("one")
+            seconds = timed(counter.schedule, count) + timed(box.advance, count)
+            expect(counter.value() == count, "a firing was missed")
+        return seconds / count
+
+    few, many = bench.scaled(1000), bench.scaled(100_000)
+    small, large = statistics.median(cost_of_each(few) for _ in range(9)), cost_of_each(many)
+    title = f"setting and firing each of {many:,} timers in one object, to each of {few:,}"
+    yield Figure(title, large / small, "x", most=1.1, beside=f"{show(large, 's')} each")

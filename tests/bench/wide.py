@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -169,6 +170,19 @@ def blocking(bench):
         seconds = timed(lambda: list(pool.map(lambda counter: [counter.nap() for _ in range(naps)], counters)))
         expect({counter.value() for counter in counters} == {naps}, "a call was lost")
         yield figure("handle", count * naps / seconds)
+
+
+@benchmark
+def computing(bench):
+    """Python runs one thread at a time, so a method that computes delays the others."""
+    with serving() as server, ThreadPoolExecutor(4) as pool:
+        read = partial(server.call, "Counter", "value", "light")
+        read()
+        for count in (1, 4):
+            busy = [pool.submit(server.call, "Counter", "compute", n, bench.seconds + 1) for n in range(count)]
+            time.sleep(0.3)
+            yield Figure(f"a light read beside {count} method{'s' * (count > 1)} that compute", bench.cost(read), "s")
+            expect([each.result() for each in busy] == [None] * count, "a method that computes failed")
 
 
 @benchmark

@@ -31,8 +31,17 @@ class Counter(Durable):
     def repeat(self, period):
         self.timer(every=period)
 
+    def schedule(self, count):
+        for key in range(count):
+            self.timer(key=str(key), after=key + 1)
+
     def on_timer(self):
         self.add()
+
+    def compute(self, seconds):
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            pass
 
     def tell(self, id, count):
         for _ in range(count):
