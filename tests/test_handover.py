@@ -282,6 +282,21 @@ def test_no_call_fails_or_runs_twice_when_a_host_leaves_under_load(project, star
     assert counts == list(range(1, second("counter.value()") + 1))
 
 
+@slow
+def test_a_host_that_yields_waits_for_a_reading_that_its_own_process_has_begun(project, start):
+    project.write("db/migrations/001_marks.sql", "CREATE TABLE marks (n);")
+    [old] = opened(start())
+    old("counter.add()")
+    readings = ["Counter.count()", "len(app.operator.objects())", "len(app.db.query('SELECT count(*) FROM marks'))"]
+    dawdle = "sys.setprofile(lambda *event: time.sleep(0.002))"  # so that each reading takes longer than the stop
+    old.load(*(f"[{dawdle}, {reading}, sys.setprofile(None)][1]" for reading in readings))
+    edit(project)
+    [new] = opened(start())
+    assert old("counter.host()") == new.pid
+    results, errors = old.end_load()
+    assert (list(map(set, results)), errors) == ([{1}] * 3, [])
+
+
 @pytest.mark.parametrize("command", ["worker", pytest.param("serve", marks=slow), pytest.param("dev", marks=slow)])
 def test_nobody_displaces_or_succeeds_a_server_of_melees_own(project, start, command):
     early, late = start(), start()
