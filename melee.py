@@ -1521,6 +1521,7 @@ class _Host:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
         self.before_migration: _BeforeMigration | None = None  # of stored data
         self.leases: set[_Lease] = set()
+        self.guests: set[object] = set()  # one for each use under way that may hold no lease, as a listing does not
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
 
@@ -1755,6 +1756,24 @@ def _find_host(class_name: str | None = None) -> _Host:
             "`app.connect()` beside a worker, or `with app.sandbox():` in a test."
         )
     return hosts[0]
+
+
+@contextlib.contextmanager
+def _as_guest(find: Callable[[], _Host]) -> Iterator[Any]:
+    """Gives a host that will not hand its objects to another process before the block ends."""
+    (host := find()).guests.add(guest := object())
+    try:
+        if host not in _hosts:  # it is handing over, and may have stopped waiting
+            host.guests.discard(guest)
+            host = find()
+        yield host
+    finally:
+        host.guests.discard(guest)
+
+
+def _query(class_name: str, question: _Dict) -> Any:
+    with _as_guest(lambda: _find_host(class_name)) as host:
+        return host.query(class_name, question)
 
 
 def _enlist(host: _Host) -> None:
@@ -4515,25 +4534,23 @@ class _SharedDatabase:
 class _AppDb(_Sql):
     """`app.db`. A statement outside `transaction()` commits by itself."""
 
-    def __init__(self, find: Callable[[], _SharedDatabase]) -> None:
+    def __init__(self, find: Callable[[], _Host]) -> None:
         self._find = find
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
-        shared = self._find()
-        with _Interruptible(shared.host):
-            return shared.execute(sql, params, limit)
+        with _as_guest(self._find) as host, _Interruptible(host):
+            return cast(_SharedDatabase, host.shared).execute(sql, params, limit)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Commits the block's statements together, or none if it raises. It nests."""
-        shared = self._find()
-        with _Interruptible(shared.host), shared.transaction():
+        with _as_guest(self._find) as host, _Interruptible(host), host.shared.transaction():
             yield
 
     @property
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
-        return self._find().last_id
+        return int(cast(Any, self._find()).shared.last_id)
 
 
 # ==== Backups =========================================================================================================
@@ -5565,7 +5582,7 @@ class Durable:
     ) -> _Page:
         """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
         question = {"where": _cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
-        answer = _find_host(cls.__name__).query(cls.__name__, question)
+        answer = _query(cls.__name__, question)
         page = _Page(map(_Record, answer["rows"]))
         page.cursor = answer["cursor"]
         return page
@@ -5573,7 +5590,7 @@ class Durable:
     @classmethod
     def count(cls, *, where: _Dict | None = None) -> int:
         """How many objects of this class there are."""
-        return int(_find_host(cls.__name__).query(cls.__name__, {"count": True, "where": _cross(where, "where")}))
+        return int(_query(cls.__name__, {"count": True, "where": _cross(where, "where")}))
 
     def setup(self) -> None:
         """Runs once, as a step of its own, when the object is created."""
@@ -5905,7 +5922,7 @@ def read(handle: Durable) -> Any:
     target: object = handle
     if not isinstance(target, _Handle):
         raise TypeError(f'melee.read takes a handle, as in Ride.get("r1"), not {handle!r}.')
-    return _find_host(target._class_name).query(target._class_name, {"id": target.id})
+    return _query(target._class_name, {"id": target.id})
 
 
 @dataclass(frozen=True)
@@ -9707,7 +9724,10 @@ def _operator_call(method: _F) -> _F:
     @functools.wraps(method)
     def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
         arguments = _operator_arguments(name, signature, args, named)
-        host: Any = operator._find()
+        with _as_guest(operator._find) as host:
+            return run(host, arguments)
+
+    def run(host: Any, arguments: _Dict) -> Any:
         if not isinstance(host, _Owner):
             return host.ask(name, arguments)
         if host.closed:
@@ -13695,17 +13715,33 @@ class _Pool:
             if not self._busy.is_set():
                 self._busy.set()
 
-    def hand_over(self) -> None:
+    def hand_over(self, gather: Callable[[], bool]) -> None:
         """Kicks the pool, and stands back for a moment while it works through what is queued.
 
-        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost.
+        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost. So in
+        the caller's place the pool also calls `gather` for more tasks, until that says False. That call never overlaps
+        with anything that the caller does.
         """
         self.is_gathering = False
-        if self.tasks:
-            drained = threading.Lock()
-            drained.acquire()
-            self.submit(lambda: self.tasks.append(drained.release))  # behind the batch, and then behind its syncs
-            drained.acquire(timeout=10 * self._TICK)
+        if not self.tasks:
+            return
+        in_its_place, finished = threading.Lock(), threading.Lock()
+
+        def follow_batch() -> None:
+            self.tasks.append(gather_more)  # behind the syncs that the batch has queued
+
+        def gather_more() -> None:
+            if in_its_place.acquire(False):
+                try:
+                    self.tasks.append(follow_batch) if gather() else finished.release()
+                finally:
+                    self.is_gathering = False
+                    in_its_place.release()
+
+        finished.acquire()
+        self.submit(follow_batch)
+        finished.acquire(timeout=10 * self._TICK)
+        in_its_place.acquire()
 
     def _rouse(self) -> threading.Lock | None:
         if self._idle:
@@ -14569,19 +14605,30 @@ class _Switchboard:
 
     async def _read(self) -> None:
         """One task reads every connection, which costs half of what a task for each would."""
+        self._arrivals, self._selector_number = select.poll(), cast(Any, self.selector).fileno()
+        for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
+            self._arrivals.register(source, select.POLLIN)
         while True:
             await trio.lowlevel.wait_readable(cast(Any, self.selector))
-            until = time.monotonic() + 0.002  # when Trio's other tasks get their turn
-            self._has_errands = False
-            while time.monotonic() < until and (ready := self.selector.select(self._linger())):
-                self.pool.is_gathering = True
-                for key, _ in ready:
-                    key.data.receive()
-                self.pool.hand_over()
+            self._has_errands, until = False, time.monotonic() + 0.004  # when Trio's other tasks get their turn
+            self._read_ready()
+            self.pool.hand_over(functools.partial(self._read_more, until))
 
-    def _linger(self) -> float:
-        """How long to wait here for more. A round through Trio's loop takes a third of a small request's time."""
-        return 0.001 if self.console and not self._has_errands else 0  # without a console, the loop is the user's
+    def _read_ready(self) -> bool:
+        self.pool.is_gathering = True
+        for key, _ in (ready := self.selector.select(0)):
+            key.data.receive()
+        return bool(ready)
+
+    def _read_more(self, until: float) -> bool:
+        """Runs on a thread of the pool, while Trio's waits. Two changes of thread take as long as a small request.
+
+        A command also waits a moment for the next request. Elsewhere Trio's thread is the program's own.
+        """
+        if self._has_errands or time.monotonic() > until:
+            return False
+        wait = 1 if self.console and not self.pool.tasks else 0  # in milliseconds
+        return self._arrivals.poll(wait) == [(self._selector_number, select.POLLIN)] and self._read_ready()
 
 
 # ==== The server ======================================================================================================
@@ -15788,9 +15835,15 @@ class _Embedding(_Remote):
         with self._lock:
             if (path := self._source.changed_file()) and self._hosting and (server := self.server):
                 _log.info("%s has changed, so a newer process takes over the objects.", _printable(path))
-                server.drains, server.on_leaving = False, lambda: _delist(server.worker)
+                server.drains, server.on_leaving = False, lambda: self._step_aside(server.worker)
                 self._hosting.begin_stop()
         return bool(path)
+
+    @staticmethod
+    def _step_aside(worker: _Owner) -> None:
+        """From here on, this process's threads find the remote in place of the worker."""
+        _delist(worker)
+        _wait_until(lambda: not worker.guests, worker.program.app.grace)
 
     @staticmethod
     def _show_inspector(server: _Server) -> str:
@@ -15949,7 +16002,7 @@ class App:
         self._source: _Source | None = None
         verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
         self.get, self.post, self.put, self.patch, self.delete = verbs
-        self.db = _AppDb(lambda: cast(_Worker, self._host()).shared)
+        self.db = _AppDb(self._host)
         """The app's own database."""
         self.operator = Operator(self._host)
         """The operator's calls."""
