@@ -16349,6 +16349,7 @@ class _Reloader:
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
         self._public = _Watcher(root, ["public"], "public")
         self._resets, self._retry_at, self.drafts = 0, math.inf, _Drafts(root)
+        self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
         self.stop_server: Callable[[], None] = lambda: None
@@ -16384,7 +16385,9 @@ class _Reloader:
         started = time.thread_time()
         if changed := self.code.changed():
             self._retry_at = 0
-        time.sleep(0.002 if changed else min(1.0, max(0.015, 20 * (time.thread_time() - started))))
+        is_busy, self._begun = server.pool.begun - self._begun > 100, server.pool.begun
+        pause = min(1.0, max(0.1 if is_busy else 0.015, 20 * (time.thread_time() - started)))  # looking slows requests
+        time.sleep(0.002 if changed else pause)
         patience = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
             time.sleep(0.002)
