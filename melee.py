@@ -35,8 +35,10 @@ These words carry the file:
     receipt  a stored reply, which makes a `melee.send` apply once
     agenda   when each background *task* is next worth running
     host     what a handle talks to: the worker, or its stand-in in another process
-    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's
+    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
     lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    cut      to cancel a lease from another thread, at its deadline or at a stop, and to take its turns away
+    driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
     chain    the steps that one request, firing or client has brought about, through calls and messages
     stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
     outage   a failure of the machine or of melee, as opposed to one of the app's code
@@ -264,7 +266,7 @@ class Error(Exception):
     """The base of melee's errors, and by itself a mistake that its message explains."""
 
     status = 500
-    _places: Sequence[tuple[str, int, str]] = ()  # files and lines that are to blame, though it did not pass them
+    _places: Sequence[tuple[str, int, str]] = ()  # files and lines to blame that are not in its traceback
 
 
 class Reject(Error):
@@ -376,7 +378,7 @@ def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def _unfold(error: BaseException) -> tuple[list[traceback.FrameSummary], BaseException]:
-    """The user's frames, continued across each handle, and what was raised at their end."""
+    """Follows an error back through calls of handles. Gives the users' frames on the way, and the original error."""
     frames = _user_frames(error)
     while isinstance(error, RemoteError) and not isinstance(error, _Outage) and error.__cause__:
         error = error.__cause__
@@ -398,7 +400,7 @@ def _message(error: BaseException) -> str:
 
 
 def _class_of(error: BaseException) -> str:
-    """The name of an error's class. Ours that users cannot import go by one that they can catch."""
+    """The name of an error's class. A private class of ours is named by a base class that users can catch."""
     if isinstance(error, Error) and type(error).__module__ == __name__ and type(error).__name__ not in __all__:
         return next(kind.__name__ for kind in (KeyError, TypeError, ValueError, Error) if isinstance(error, kind))
     return type(error).__name__
@@ -471,7 +473,7 @@ class _Unfit(Exception):
 
 
 def _quick_size(values: list[Any], levels: int = 8) -> float:
-    """The size of many values, found a column at a time by loops that run in C. Infinite unless all is plain."""
+    """Estimates the size of many values with loops that run in C. Infinity means that they need the slow check."""
     kinds = set(map(type, values))
     if len(kinds) != 1:
         return sum(_quick_size([each for each in values if type(each) is kind], levels) for kind in kinds)
@@ -481,7 +483,8 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
         return sum(map(int.bit_length, values)) >> 2
     if kind in _SCALARS or (kind is float and math.isfinite(sum(values))):
         return 0
-    is_nested = kind in (list, dict) and levels and len(set(map(id, values))) == len(values)  # and none is repeated
+    # A container that is here twice is left to the slow check, which remembers the sizes that it has found.
+    is_nested = kind in (list, dict) and levels and len(set(map(id, values))) == len(values)
     if not is_nested or (count := sum(map(len, values))) > 100_000:
         return math.inf
     if kind is list:
@@ -563,7 +566,9 @@ class _Survey:
                 self._seen[id(value)] = len(_dumps(value)) - 1, 0, value
             return self._seen[id(value)][0]
         if isinstance(value, (float, int, str)):
-            return len(value) if isinstance(value, str) else len(_dumps(value)) - 1 if self._exact else 0
+            if isinstance(value, str):
+                return len(value)
+            return len(_dumps(value)) - 1 if self._exact else 0
         ways_out = {
             "datetime": "its .timestamp() or .isoformat()",
             "tuple": "a list",
@@ -593,9 +598,9 @@ def _cross(value: Any, name: str, limit: int = _MAX_VALUE, keep: Callable[[Any, 
     packed = b""
     if type(value) not in _SCALARS:
         if _check_value(value, name, limit):
-            try:  # the quickest deep copy. Version 2 shares no part with another
+            try:  # the quickest deep copy. Version 2 has no back references, so a repeated list becomes two lists
                 packed = marshal.dumps(value, 2)
-            except ValueError:  # for an enum as a key, which a column of equal keys has hidden
+            except ValueError:  # `_quick_size` can miss a key that is an enum, when an equal str is a key too
                 packed = b""
         value = marshal.loads(packed) if packed else _plain_copy(value)
     if keep:
@@ -752,7 +757,8 @@ def _next_time(schedule: _Dict, moment: float) -> float | None:
     # It is counted from the first due time, so that rounding does not add up.
     every, first = schedule["every"], schedule["first"]
     periods = max(0, (moment - first) // every + 1)
-    periods += first + periods * every <= moment
+    if first + periods * every <= moment:  # rounding has made the division come out one too low
+        periods += 1
     return float(first + periods * every)
 
 
@@ -768,7 +774,7 @@ class _Clock(Protocol):
 class _PythonClocks:
     """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks, through time-machine.
 
-    They share one journey of time-machine's, since it can end its journeys only in the reverse of their order.
+    They share one `time_machine.travel`, since time-machine can stop several only in the reverse of their order.
     """
 
     def __init__(self) -> None:
@@ -782,7 +788,7 @@ class _PythonClocks:
         return (self.real or time.time)()
 
     def follow(self, clock: _Clock) -> None:
-        """It raises if time-machine is missing. A test's own freezegun keeps the clocks, as the two cannot mix."""
+        """Raises if time-machine is missing. It does nothing while freezegun is active, since the two cannot mix."""
         if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
             return
         time_machine = _library("time_machine", "Moving Python's clocks")
@@ -790,7 +796,8 @@ class _PythonClocks:
             if not self._clocks:
                 self._journey = time_machine.travel(time.time())
                 self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
-            self._clocks += [clock] * (clock not in self._clocks)
+            if clock not in self._clocks:
+                self._clocks.append(clock)
             self.update()
 
     def update(self, lead: _Clock | None = None) -> None:
@@ -831,7 +838,7 @@ _OUR_PRAGMAS = {
 }
 _HARMLESS = {apsw.SQLITE_READ, apsw.SQLITE_SELECT, apsw.SQLITE_FUNCTION, apsw.SQLITE_ANALYZE, apsw.SQLITE_REINDEX}
 _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
-# A cached statement skips the guard. apsw caches by text and flags, so a flag keeps users' apart from ours.
+# SQLite authorizes only as it prepares. apsw caches by text and flags, so this keeps users from reusing our statements.
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
 
@@ -859,7 +866,7 @@ def _is_out_of_descriptors(error: OSError) -> bool:
 
 
 def _may_pass(error: BaseException) -> bool:
-    """Whether it is an outage that can end by itself, which damage to a file's content does not."""
+    """Whether an error is an outage that may end by itself, such as a full disk. A damaged file is not one."""
     damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
     return isinstance(error, _Outage) and not isinstance(error.__cause__, damage)
 
@@ -904,7 +911,7 @@ def _is_replaced(path: str, opened: os.stat_result) -> bool:
 def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
     """Takes or drops a lock that SQLite's own locks respect, and says whether it was free.
 
-    It belongs to this descriptor. SQLite's belong to the process, which drops them as it closes any one of the file.
+    It belongs to this descriptor. SQLite's belong to the process, which loses them if it closes the file anywhere.
     """
     try:
         if sys.platform == "linux":
@@ -1034,12 +1041,12 @@ class _Database:
     def wrote(self) -> bool:
         if not self.begun:
             return False
-        self.begin()
+        self.begin()  # which raises if a failed statement has rolled the transaction back
         return self.connection.txn_state() == apsw.SQLITE_TXN_WRITE
 
     def commit(self) -> None:
         if self.begun:
-            self.begin()
+            self.begin()  # which raises if a failed statement has rolled the transaction back
             self.run("COMMIT")
             self.begun = False
 
@@ -1141,7 +1148,7 @@ class _Database:
             self._refusal = "SQL cannot change what is named _melee_*: those tables are melee's own."
         else:
             return apsw.SQLITE_OK
-        # Scripts are often written with these around them, and a migration has its own already.
+        # Migration scripts often have their own BEGIN, COMMIT and pragmas. They are skipped, since we supply those.
         if self._guard == "migration" and first in ("begin", "commit", "journal_mode", "synchronous"):
             return apsw.SQLITE_IGNORE
         return apsw.SQLITE_DENY
@@ -1149,9 +1156,8 @@ class _Database:
     def user_schema(self, kind: str, schema: str = "main") -> list[str]:
         """The names of users' tables, views or triggers."""
         theirs = "name NOT GLOB '_melee_*' AND name NOT GLOB 'sqlite_*'"
-        return [
-            name for (name,) in self.run(f"SELECT name FROM {schema}.sqlite_schema WHERE type = ? AND {theirs}", kind)
-        ]
+        rows = self.run(f"SELECT name FROM {schema}.sqlite_schema WHERE type = ? AND {theirs}", kind)
+        return [name for (name,) in rows]
 
     def drop_user_schema(self) -> None:
         self.write("PRAGMA defer_foreign_keys = ON; DELETE FROM _melee_migrations")
@@ -1174,8 +1180,8 @@ class _Database:
 class _Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
 
-    The writer counts the `commits`, and `_syncing` guards the rest. It syncs through a descriptor that it keeps, since
-    Linux tells a failed write only to those that were open at the time.
+    Only the database's writer changes `commits`, and `_syncing` guards the rest. The descriptor that it syncs stays
+    open, since Linux reports a failed write only to descriptors that were open at the time.
     """
 
     # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
@@ -1208,7 +1214,7 @@ class _Wal:
         return self._files[""][0]
 
     def sync(self, commit: int) -> None:
-        """Returns once that commit is on disk, in the file that has the log's name."""
+        """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
         if self.synced >= commit:
             return
         with self._syncing:
@@ -1314,6 +1320,8 @@ class _Schema(NamedTuple):
 
 
 class _MigrationFailed(Exception):
+    """A migration failed, or the files disagree with the history that a database has."""
+
     def __init__(self, path: str, line: int, cause: str, applied: str | None = None) -> None:
         self.fault = _Fault(path, line, cause)
         self.applied = applied  # the version that a database has had, if the file is no longer that
@@ -1336,14 +1344,14 @@ def _migration_number(name: str, *, is_folder: bool) -> int | None:
 
 
 def _is_way_down(path: Path, folder: Path) -> bool:
-    """Whether a file's name says so. 003_mark_down.sql does only beside 003_mark_up.sql or 003_mark.sql."""
+    """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
     name = path.relative_to(folder).as_posix()
     if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
         return True
     stem = re.fullmatch(r"(.+)([-_])(?:down|undo|rollback)\.sql", path.name)
-    return bool(stem) and any(
-        path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql") if stem
-    )
+    if not stem:
+        return False
+    return any(path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql"))
 
 
 def _way_up(path: str, sql: str, joint: str = ";") -> str:
@@ -1405,7 +1413,8 @@ def _parse_migration(number: int, path: str, sql: str) -> _Migration:
     return _Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
 
 
-_BeforeMigration = Callable[[_Schema, list[_Migration]], Callable[[], None] | None]  # what it gives hears that they ran
+# Called before migrations run. It may return a function, which is called once they have committed.
+_BeforeMigration = Callable[[_Schema, list[_Migration]], Callable[[], None] | None]
 
 
 def _migrate(db: _Database, schema: _Schema, before: _BeforeMigration | None = None) -> None:
@@ -1500,8 +1509,8 @@ def _refuse_lost_parents(db: _Database, migrations: Sequence[_Migration]) -> Non
 
 
 # ==== Hosts and turns =================================================================================================
-# A thread works for a host under a lease, and has an object or app.db to itself while it holds that one's
-# turn. All waiting is for a turn, so one graph finds every cycle, and cutting a lease ends any wait.
+# A thread works for a host under a lease. It has an object, or app.db, to itself while it holds the turn for that.
+# A lease waits only for turns, so one graph of waits finds every deadlock, and cutting a lease ends any wait.
 
 
 class _TurnedAway(_Outage):
@@ -1514,13 +1523,13 @@ class _Host:
     program: Any
     run_id = ""  # new at each start
     sandboxed = False
-    rehearsing = False  # whether it works on copies, and so must keep its work to itself
+    rehearsing = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
         self.before_migration: _BeforeMigration | None = None  # of stored data
-        self.leases: set[_Lease] = set()
+        self.leases: set[_Lease] = set()  # open now. It has no lock: each change is atomic, and readers copy it
         self.guests: set[object] = set()  # one for each use under way that may hold no lease, as a listing does not
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
@@ -1565,8 +1574,8 @@ class _Lease:
     stuck_at: Sequence[tuple[str, int, str]] = ()  # the users' files and lines that it was in when it was cut off
     is_remote = False  # whether it answers another process
     chain: int | None = None  # of its steps, in the timeline
-    is_refreshing = False  # whether it is running a live method, whose own writes must refresh nobody
-    spinning = False  # whether it was cut off, computes on, and is to be stopped as it next logs
+    is_refreshing = False  # whether it is running a watched method, whose writes must not set off another refresh
+    spinning = False  # whether its thread computes on after a cut, and is to be stopped the next time that it logs
 
     def __init__(
         self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
@@ -1574,12 +1583,12 @@ class _Lease:
         self.host, self.on_cut = host, on_cut
         self.patience = patience  # only a request has a deadline of its own, and syncs for itself
         self.deadline = math.inf if patience is None else time.monotonic() + patience
-        self.cut: tuple[str, str] | None = None
+        self.cut: tuple[str, str] | None = None  # once it is cut off: the class and message of the error that it gets
         self.awaits: _Turn | None = None
         self.turns: list[_Turn] = []  # that it holds, in the order taken. `_waits` guards this and `awaits`
         self.transactions: list[Any] = []
         self.seen: dict[_Wal, int] = {}  # the last commit in each store that it may have read, until that is synced
-        self.before_visit: Callable[[], None] | None = None  # until app.db is next used
+        self.before_visit: Callable[[], None] | None = None  # a consumer's, called before it visits an object
 
     def __enter__(self) -> Self:
         self.thread = threading.get_ident()
@@ -1621,7 +1630,7 @@ class _Lease:
 
 
 class _Interruptible:
-    """Stands around each way into a host that the main thread can take, and mends what a Ctrl-C leaves."""
+    """Wraps each entry to a host that the main thread can use, and cleans up after a Ctrl-C that lands inside."""
 
     __slots__ = ("host", "outer")
 
@@ -1637,6 +1646,8 @@ class _Interruptible:
 
 
 class _Here(threading.local):
+    """What each thread keeps for itself."""
+
     lease: _Lease | None = None
     importing = False  # while a command imports app.py
     queued = False  # set whenever this thread has to wait for a turn
@@ -1697,7 +1708,7 @@ class _Turn:
             raise
 
     def hand_to(self, heir: _Lease | None) -> None:
-        """Under `_waits`."""
+        """Makes a lease the holder, or with None leaves the turn free. The caller holds `_waits`."""
         former, self.holder = self.holder, heir
         if heir:
             heir.turns += [self]
@@ -1796,9 +1807,9 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _never_free(thing: object) -> None:
-    """Keeps a forked child from closing its parent's databases, as apsw too would when the child exits.
+    """Leaks a reference, so that a forked child never closes its parent's databases, even as it exits.
 
-    That could checkpoint from stale state, or wait for a lock of SQLite's that a thread of the parent had at the fork.
+    Closing could checkpoint from stale state, or wait for a lock of SQLite's that another thread held at the fork.
     """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((thing, apsw)))
 
@@ -1843,7 +1854,7 @@ class _Transaction:
     over = False
     reader: str | None = None  # who is running, while that may only read
     broken: _Outage | None = None
-    job: Any = None  # a step's, which is to blame if it never ends
+    job: Any = None  # the job that a step is running, which is blamed if the step passes its deadline
 
     def __init__(self, name: str, lease: _Lease) -> None:
         self.name, self.lease = name, lease
@@ -1860,7 +1871,7 @@ class _Transaction:
             self.over = True
             self.lease.transactions.remove(self)
             self.lease.check()
-        if self.broken:  # whatever the user's code made of it
+        if self.broken:  # an outage fails the transaction even if users' code has caught it
             raise self.broken
 
     def use(self, work: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
@@ -1928,8 +1939,8 @@ class _Sql:
 
 
 # ==== Streams =========================================================================================================
-# The one path from a commit to the wire. A step's sends are posted as it commits, which gives them their order.
-# The post waits for the disk, and then gives each stream its share of all that has gathered, in one write.
+# The one path from a commit to the wire. A step queues its sends with `_Post` as it commits, which gives them their
+# order. `_Post` waits until those commits are on disk, and then gives each stream all its messages in one write.
 #
 # Locks are taken in this order: the store's, a feed's, the post's `_flushing`, a stream's, then any one other.
 
@@ -1972,7 +1983,7 @@ class _Link(Protocol):
 
 
 class _Stream:
-    """An open response. A subclass gives it a protocol. Any thread may use it."""
+    """An open response. A subclass gives it a protocol. Any thread may use it, and `_lock` guards its attributes."""
 
     def __init__(self) -> None:
         self.on_close: list[Callable[[], None]] = []
@@ -1986,7 +1997,7 @@ class _Stream:
 
     @contextlib.contextmanager
     def attaching(self, link: _Link) -> Iterator[None]:
-        """The block sends the response's head."""
+        """Wraps the sending of the response's head, and then delivers what was held back until the head had gone."""
         with self._lock:
             yield
             self._link, held, self._held = link, self._held, []
@@ -2112,19 +2123,19 @@ class _Member:
 
     __slots__ = ("id", "number", "room", "state", "stream")
     room: _Room
-    number: int | None  # of its object, since a later one of the same name must not hear of it
+    number: int | None  # of the object that it joined, which tells that from a later object of the same name
 
     def __init__(self, stream: _Stream, state: str) -> None:
         self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
 
 
 class _Room:
-    """An object's clients, and what they have done that it has yet to hear of. It outlives any instance."""
+    """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.members: dict[_Stream, _Member] = {}
-        # A client, and its message or else None for its leaving, and what to call once that is dealt with.
+        # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[_Member, str | bytes | None, Callable[[], None] | None]] = deque()
         self.is_served = False  # whether a thread is working through those
 
@@ -2211,7 +2222,7 @@ class _Folder:
         self.path, self.durable = os.path.abspath(path), durable
         self._lock: int | None = None
         self._secret: bytes | None = None
-        self._settled: set[str] = set()
+        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
         self.travelling = threading.Lock()  # held by the one advance, restore or full reset under way
 
     def __truediv__(self, name: str) -> str:
@@ -2291,7 +2302,7 @@ class _Folder:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Held to make a file that other processes may be making too. Any of them may be the folder's first user."""
+        """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
         with _touching(self.path), contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
@@ -2300,6 +2311,7 @@ class _Folder:
             yield
 
     def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
+        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
         with _touching(path):
             self.make_folder(os.path.dirname(path))
             try:
@@ -2334,7 +2346,7 @@ class _Folder:
             os.rename(old, new)
 
     def make_folder(self, path: str) -> None:
-        """One that is there already is synced too, once, since its maker may have died before it did that."""
+        """Makes a folder and syncs its parent. An existing one is synced once too, as its maker may have died first."""
         if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
             self.make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
@@ -2368,7 +2380,7 @@ class _Folder:
                         file.write(bytes(max(0, _RESERVE - file.tell())))
 
     def use_reserve(self, wanted: int = _RESERVE) -> bool:
-        """Gives back that much of it, if the disk has less than that free. Says whether it had."""
+        """Frees `wanted` bytes of the reserve if the disk has less than that free, and says whether it was so short."""
         if is_short := self.free_bytes() < wanted:
             with contextlib.suppress(OSError):
                 os.truncate(self / "reserve", max(0, os.path.getsize(self / "reserve") - wanted))
@@ -2395,7 +2407,7 @@ class _Folder:
                     self._sync(self.path)  # before anything else is there
 
     def claim(self, role: str, patience: float = 10.0) -> None:
-        """Becomes the owner. A command's hold is brief, so that is waited for."""
+        """Becomes the owner. It waits up to `patience` for a command to let go, but hardly at all for a server."""
         self.prepare()
         with _touching(self / "lock"):
             descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
@@ -2446,7 +2458,7 @@ class _Folder:
 
     def release(self) -> None:
         if self._lock is not None:
-            if self._owner["pid"] == os.getpid():  # or the next owner could be taken for us, for a moment
+            if self._owner["pid"] == os.getpid():  # blank it, or readers would briefly take us for the next owner
                 with contextlib.suppress(OSError):
                     os.pwrite(self._lock, b" " * 256, 0)
             os.close(self._lock)
@@ -2514,7 +2526,10 @@ class _Readers:
             yield db
         finally:
             db.rollback()
-            idle.append(db) if len(idle) < 4 and idle is self._idle else db.close(checkpoint=False)
+            if len(idle) < 4 and idle is self._idle:
+                idle.append(db)
+            else:
+                db.close(checkpoint=False)
 
     def close(self) -> None:
         """Those that are in use are closed as they come back."""
@@ -2551,8 +2566,8 @@ class _Rehearsal(_Folder):
 # those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
 #
 # A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
-# Pages lie in layers, of which a later one wins. An object has one layer as a rule. A huge step fills another, which
-# belongs to no object until that step commits. A layer that no object or step has is garbage.
+# Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
+# another, which has no object until that step commits. A layer that no object or running step has is garbage.
 #
 # Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `_waits`, the
 # agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
@@ -2631,10 +2646,10 @@ class _StoreView:
 
     def __init__(self, folder: _Folder) -> None:
         self.folder, self.lock = folder, threading.RLock()
-        self.serial = itertools.count(2**61)  # for the numbers of objects and the order of jobs. Any thread may draw
+        self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `_Store` sets its own start
 
     def run(self, sql: str, *params: Any) -> list[Any]:
-        """Runs a statement that takes no time."""
+        """Runs a quick statement. In a `_Store` it holds the lock, so a slow one would delay every commit."""
         raise NotImplementedError
 
     def scan(self, sql: str, *params: Any) -> list[Any]:
@@ -2810,7 +2825,7 @@ class _Store(_StoreView):
     def empty_wal(self, how: str = "PASSIVE") -> None:
         """Has SQLite copy its log into the store, so that the log can start over."""
         with self.lock:
-            self._copied_frames = self._frames  # a reader may keep it from starting over
+            self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
             try:
                 self.run(f"PRAGMA wal_checkpoint({how})")
                 self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
@@ -2838,7 +2853,7 @@ class _Store(_StoreView):
                 wal.sync(commit)
 
     def reopen(self) -> bool:
-        """Starts over from what the disk has, after a sync has failed. Says whether that was still to do."""
+        """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
         with self.lock:
             self.check_running()
             if not self.wal.failure:
@@ -2884,7 +2899,7 @@ class _Store(_StoreView):
         self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
-        """Whether these are one page, which has been written lately and so has a row already."""
+        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
         return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
 
     def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
@@ -2915,12 +2930,13 @@ class _Store(_StoreView):
 # A job is a row of the store, in one of the three queues of the object whose turn it needs:
 #
 #     own        its timers, its delayed messages, and the messages that it sent itself. A call waits for those due
-#     inbox      messages and replies from other objects. Calls take turns with them
+#     inbox      messages and replies from other objects. A call does not wait for them, and may come between two
 #     operation  its operations under way
 #
 # A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
 
-_AT_ONCE, _FIRST = -(2.0**60), -(2.0**61)  # due times: in order of arrival, and for what an object was suspended on
+# Two special due times. `_AT_ONCE` jobs run in order of arrival, after the `_FIRST` job, which suspended their object.
+_AT_ONCE, _FIRST = -(2.0**60), -(2.0**61)
 _ON_TIMER = "on_timer"  # the method of a timer that names none, and so also its key
 _IN_ORDER = "ORDER BY due, kind DESC, seq"
 _SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
@@ -2960,7 +2976,7 @@ class _Job(NamedTuple):
         return str(self.body.get("method", _ON_TIMER))
 
     def timer_facts(self) -> _Dict:
-        """A timer as users see it. One that its object is suspended on keeps its own time in its body."""
+        """A timer as users see it. If it suspended its object, `due` is `_FIRST` and the real time is in its body."""
         body = self.body
         facts = {"key": self.key, "method": self.method, "args": body.get("args", []), "at": body.get("due", self.due)}
         return facts | {name: body.get(name) for name in ("every", "cron", "tz")}
@@ -2975,7 +2991,7 @@ def _jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_Job]
 
 
 class _Task(NamedTuple):
-    """What the agenda hands out. Its subject is an object's name, or what the kind says."""
+    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `_Runner` expects for its kind."""
 
     kind: Literal[
         "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
@@ -3059,8 +3075,8 @@ class _Effects:
         self.statements: list[tuple[str, tuple[Any, ...]]] = []
         self.columns: _Dict = {}  # of the object's row, as the commit leaves them
         self.tasks: list[_Task] = []  # that are due once it has committed
-        self.sends: list[_Send] = []  # to its clients, which is all that never reaches the store
-        self.closed: list[_Stream] = []  # by those
+        self.sends: list[_Send] = []  # to its clients. These go to `_Post`, and are not stored
+        self.closed: list[_Stream] = []  # the clients that those sends close
         self.joined: _Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
@@ -3076,7 +3092,7 @@ class _Effects:
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
-        """Past a few megabytes, what a step sends waits in a temporary file."""
+        """Gives the text, or past a few megabytes in one step a function that reads it back from a temporary file."""
         self._size += len(text)
         if self._size < 2**23:
             return text
@@ -3215,8 +3231,9 @@ class _Effects:
                 SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {_AT_ONCE}, ?3
                 FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
             body = _encode({"method": job.reply_to, "args": [], "reply": reply, "ready": round(time, 3)})
-            self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))
-            self.tasks += [_Task("inbox", job.sender)] * job.is_inbound
+            self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))  # before that row is deleted
+            if job.is_inbound:
+                self.tasks.append(_Task("inbox", job.sender))
 
     def publish(self, topic: str, value: str, time: float) -> None:
         self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))
@@ -3252,8 +3269,8 @@ class _Effects:
 # An object's connection reads and writes through a VFS of ours. Its writes collect in a dict, which only a commit
 # to the store makes real, so closing the connection undoes any step. A read tries the dict, the store, then the file.
 #
-# A file is known by its size, and by a stamp in the header field that SQLite changes at every write. The store has
-# the stamp of the file as it was last synced, and the number of copies made to it since. Each copy has its own stamp.
+# A wrong file is detected by its size, and by a *stamp* of ours in SQLite's change counter, in the header. The store
+# has the stamp of the file as it was last synced, and the number of copies made to it since. Each copy has a new stamp.
 
 _PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
 _OBJECT_TABLES = f"""PRAGMA page_size = {_PAGE_SIZE};
@@ -3283,7 +3300,7 @@ class _FileState(NamedTuple):
 
     name: str
     page_size: int
-    stamp: int | None  # None until it is first synced, and so long the store has all of its pages
+    stamp: int | None  # None until the file is first synced. Until then the store has all of its pages
     size: int | None
     copies: int
     number: int
@@ -3340,16 +3357,16 @@ class _ObjectFile:
     # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
 
     def let_go(self) -> bool:
-        """Leaves its object, and says whether it is fit for another. A virtual table or a pragma leaves state."""
+        """Detaches from its object, and says whether it can be reused. It cannot after a pragma or a virtual table."""
         if self.db.has_own_state or self._is_large:
             return False
         self.db.run("PRAGMA locking_mode = NORMAL")
-        self._former_schema = self._schema()  # the end of this read is when SQLite lets go
+        self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
         self.rest()
         return "VIRTUAL" not in self._former_schema
 
     def reuse_for(self, name: str, number: int, image: bytes) -> bool:
-        """Turns to another object, or else closes."""
+        """Attaches to another object and gives True, or closes and gives False if that one's file is too different."""
         fits, page_size = False, self.page_size
         try:
             self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
@@ -3367,7 +3384,7 @@ class _ObjectFile:
 
     def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
         self.number, self.path, self._wal = number, self.store.folder.object_path(name), self.store.wal
-        self._counter = counter  # SQLite's count of changes as it last saw it. It keeps its cache while that stands
+        self._counter = counter  # SQLite's change counter as it last saw it. SQLite drops its cache if that changes
         self._dirty: dict[int, bytes] = {}
         self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
         self._forget_window()
@@ -3387,7 +3404,7 @@ class _ObjectFile:
         raise _Outage("StorageError", f"{self.path} was deleted while it was being read.")
 
     def _open_file(self, *, always: bool = False) -> _FileState:
-        """Opens the file, if it has pages that the store lacks. A checkpoint may change its stamp meanwhile."""
+        """Opens the file, if it has pages that the store lacks. It tries again if a checkpoint changed it meanwhile."""
         state = self._state()
         while state.stamp is not None or (always and state.copies):
             try:
@@ -3425,10 +3442,10 @@ class _ObjectFile:
         self._window, self._start, self._end = memoryview(b""), 0, 0  # the stored pages that were read last, and where
 
     def _read(self, offset: int) -> None:
-        """Fills the window from a page on, and the further the longer the reads have been in order."""
+        """Fills the window with pages from `offset` on. It reads further ahead the longer the reads are sequential."""
         size, first = self.page_size, offset // self.page_size
         self._ahead = min(2 * self._ahead, 64) if 0 <= offset - self._end < 8 * size else 1
-        # The rows come first. One that is dropped after this is in the file by then.
+        # The store is read before the file, since a row that a checkpoint drops in between is in the file by then.
         rows = dict(self._run(_READ_PAGES, self.number, first, first + self._ahead - 1))
         if self._staged:
             base, sql = self._staged[0] << _PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
@@ -3491,7 +3508,7 @@ class _ObjectFile:
             self._is_large = True
 
     def rest(self) -> None:
-        """Lets go of what lasts for one visit."""
+        """Drops what is kept only during a visit: the pages that were read, and the file's descriptor."""
         if self._end or self._recent:
             self._recent = {}
             self._forget_window()
@@ -3525,7 +3542,7 @@ class _ObjectFile:
             self._counter, former, self._first = page[24:28], self._first, page
             if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
                 self._forget_window()
-                return  # its only news is the count, which is not worth a row
+                return  # only the change counter differs, which is not worth a row in the store
         self._dirty[offset // self.page_size] = page
         if offset >= self.size:
             self.size = offset + self.page_size
@@ -3552,6 +3569,8 @@ class _ObjectFile:
 
 
 class _PageVfs(_ClockVfs):
+    """Gives SQLite an `_ObjectFile` as a connection's main file. `_opening` carries that to `xOpen` on its thread."""
+
     _opening = threading.local()
 
     def connect(self, file: _ObjectFile) -> apsw.Connection:
@@ -3590,7 +3609,7 @@ def _wait_for_lock(descriptor: int, path: str) -> None:
 
 
 def _check_object_file(db: _Database, id: str) -> None:
-    """A file of format 1 loses the tables whose rows went into the store."""
+    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store."""
     try:
         [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
     except (apsw.SQLError, ValueError) as error:
@@ -3630,6 +3649,8 @@ def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Dat
 
 
 class _Copy(NamedTuple):
+    """One object whose pages are being copied to its file, and the layers that it had when that began."""
+
     state: _FileState
     backlog: _Backlog
     layers: list[int]
@@ -3641,7 +3662,7 @@ class _Checkpointer:
     _TICK = 0.2  # seconds between rounds, and so the shortest pause that counts as a quiet moment
     _IDLE = 5.0  # seconds without a write, after which a file is settled
     _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
-    _MOST_PAGES = 256  # of one object, and copies of them, until it is settled even though it is in use
+    _MOST_PAGES = 256  # with more stored pages or unsynced copies than this, an object is settled even while in use
 
     def __init__(self, store: _Store, on_wrong_file: Callable[[str], None] = lambda name: None) -> None:
         self.store, self.folder, self._on_wrong_file = store, store.folder, on_wrong_file
@@ -3701,7 +3722,7 @@ class _Checkpointer:
                 self._collect(spare_pages=0)
 
     def flush_recent(self) -> None:
-        """For a sandbox, where what a crash has left stays as it is until time passes."""
+        """Copies only what this process has written. So in a sandbox, files that a crash left behind stay behind."""
         self.flush(only=lambda _, backlog: bool(backlog.changed))
 
     @contextlib.contextmanager
@@ -3766,7 +3787,7 @@ class _Checkpointer:
 
     def _sync_store(self) -> None:
         self.store.sync()
-        self.store.wal.verify()  # or the files of another folder could be written
+        self.store.wal.verify()  # the data folder may have been replaced, and another's files must not be written
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
         for start in range(0, len(numbers), 128):
@@ -3920,8 +3941,8 @@ def _write_at(descriptor: int, data: bytes, offset: int) -> None:
 # or from whatever files are left when it has been lost. One that should be there and is not is never made anew.
 
 
-# A folder with this file is a backup that has not been opened. The world has gone on since it was taken, so its
-# operations may have run. They are marked as it is opened.
+# A folder with this file is a backup that has not been opened. Its operations may have run since it was taken, so
+# opening it marks them as "restored". One that is at most once then gives UNKNOWN, and does not run again.
 _BACKUP_MARK = "backup.txt"
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
 
@@ -4008,7 +4029,7 @@ _FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
 
 
 def _start_log_after(run: Callable[..., list[Any]], position: int) -> None:
-    """A consumer would skip a new entry that had the position of one that it has read."""
+    """Makes new entries of the log come after a position, since a consumer that has read so far would skip others."""
     run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
     run("DELETE FROM log WHERE topic IS NULL")
 
@@ -4064,7 +4085,7 @@ class _Import:
         self.folder.sync_folders(path for _, path in files)  # or a log that was deleted could come back
 
     def add_object(self, file: _Database, name: str) -> None:
-        """Its empty layer has the next checkpoint give the file a stamp of its own."""
+        """Enters a file's object in the store, with an empty layer so that the next checkpoint stamps the file."""
         [(created_at, page_size)] = file.run("SELECT created_at, page_size FROM _melee_object, pragma_page_size")
         with _touching(file.path), open(file.path, "rb") as raw:
             stamp, size = int.from_bytes(raw.read(28)[24:]), os.fstat(raw.fileno()).st_size
@@ -4123,9 +4144,8 @@ class _Import:
             if shared.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
                 entries = shared.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
                 self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
-                self.db.run_many(
-                    "INSERT INTO delivered VALUES (?, '{}')", shared.run("SELECT key FROM _melee_receipts")
-                )
+                delivered = shared.run("SELECT key FROM _melee_receipts")
+                self.db.run_many("INSERT INTO delivered VALUES (?, '{}')", delivered)
             _start_log_after(self.db.run, shared.run(_FURTHEST_CURSOR)[0][0])
 
     def _import_file(self, file: _Database, name: str | None, version: int) -> None:
@@ -4138,9 +4158,8 @@ class _Import:
         else:
             self.add_object(file, name)
             self.db.run("UPDATE objects SET suspension = ? WHERE name = ?", suspension, name)
-        for key, origin, *receipt in file.stream(
-            "SELECT key, origin, fingerprint, expires, reply FROM _melee_receipts"
-        ):
+        receipts = file.stream("SELECT key, origin, fingerprint, expires, reply FROM _melee_receipts")
+        for key, origin, *receipt in receipts:
             if origin:
                 self.db.run("REPLACE INTO delivered VALUES (?, ?)", key, receipt[-1])
             else:
@@ -4159,7 +4178,7 @@ class _Import:
             return job._replace(kind="timer", due=_FIRST if is_fatal else due, key=_ON_TIMER, cause=cause)
         if target == "operation":
             return job._replace(queue="operation", kind="operation", due=due or _AT_ONCE)
-        if "origin" in body:  # a message that its receiver died on, of which its sender has the original
+        if "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
             return job._replace(kind=cast(Any, "fatal copy"), key=body["receipt"])
         job = job._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
         if target is None:
@@ -4167,7 +4186,7 @@ class _Import:
         return job._replace(receiver=target) if box == "delayed" else job._replace(object=target, queue="inbox")
 
     def _end_deliveries(self) -> None:
-        """A message was in its sender's file until some time after it had arrived, as its receipt there showed."""
+        """Drops the messages that receipts show were applied, since in format 1 the sender kept them a while longer."""
         arrived = "FROM jobs JOIN delivered ON uid = body ->> 'uid' WHERE queue = 'inbox' AND kind = 'message'"
         self.db.run(f"""
             CREATE TEMP TABLE fatal AS SELECT key AS uid, object AS holder FROM jobs WHERE kind = 'fatal copy';
@@ -4191,7 +4210,8 @@ def _finish_upgrade(store: _Store) -> None:
     if folder.exists(path := folder / "app.sqlite"):
         with contextlib.suppress(_Outage), contextlib.closing(folder.connect(path, "FULL")) as shared:
             shared.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
-    for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):  # the last says that this is undone
+    # registry.sqlite goes last, since while it is there the next start finishes the upgrade again.
+    for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):
         folder.remove(folder / name)
 
 
@@ -4267,7 +4287,7 @@ CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, to
 """
 
 
-# The transactions that this task is in. Tasks share their thread's lease, but only children inherit this.
+# The transactions that this async task is in. Tasks share their thread's lease, so the lease cannot tell them apart.
 _within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
 
 
@@ -4341,7 +4361,7 @@ class _SharedTransaction(_Transaction):
 class _SharedDatabase:
     """app.db in this process. Its turn guards the writer."""
 
-    _inherited: ClassVar[set[str]] = set()  # open at a fork, so SQLite takes the parent's locks on them for its own
+    _inherited: ClassVar[set[str]] = set()  # paths that were open at a fork, whose locks SQLite wrongly thinks it holds
 
     def __init__(self, host: _Host, folder: _Folder) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
@@ -4440,10 +4460,13 @@ class _SharedDatabase:
         self._readers.close()
         writer, wal, self._writer, self.wal, self._migrated = self._writer, self.wal, None, None, None
         if writer:
-            wal.close(writer, checkpoint=checkpoint) if wal else writer.close(checkpoint=checkpoint)
+            if wal:
+                wal.close(writer, checkpoint=checkpoint)
+            else:
+                writer.close(checkpoint=checkpoint)
 
     def current(self) -> _SharedTransaction | None:
-        """The transaction that this thread is in. A job that runs ahead of its call is no part of the caller's."""
+        """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
         for transaction in reversed(_here.lease.transactions) if _here.lease else ():
             if isinstance(transaction, _SharedTransaction) and transaction.turn is self.turn:
                 if transaction not in _within.get():
@@ -4559,9 +4582,7 @@ class _AppDb(_Sql):
 # While checkpoints are paused the objects' files stand still, and the store has all that they lack. So a copy of them,
 # with the store and app.db as they both were at one moment, is the whole of that moment. No step waits for it.
 
-_DATED = re.compile(
-    r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
-)  # how the name of a backup starts, unless it was given one
+_DATED = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
 _AUTOMATIC = re.compile(rf"{_DATED.pattern}-before-(advance|migration|restore|rewind)")
 _KEPT_BACKUPS = 5  # of the automatic ones, beside those that are a way back
 _COPY_CHUNK = 2**23  # bytes
@@ -4592,7 +4613,8 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
                 _write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
-                if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:  # or a step's sync would wait for it all
+                # Syncing as it goes keeps a step's own sync from waiting for the whole copy to reach the disk.
+                if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:
                     _sync_descriptor(new)
         finally:
             os.close(new)
@@ -4621,9 +4643,8 @@ def _sync_tree(top: str) -> None:
 
 
 def _mark_as_backup(backup: _Folder) -> None:
-    backup.write(
-        backup / _BACKUP_MARK, b"This is a backup. Put it back with `melee restore`, or open it with --data.\n"
-    )
+    note = b"This is a backup. Put it back with `melee restore`, or open it with --data.\n"
+    backup.write(backup / _BACKUP_MARK, note)
 
 
 def _start_backup(folder: _Folder, path: str, mode: int = 0o777) -> _Folder:
@@ -4675,7 +4696,7 @@ class _Shelf:
         """Deletes the automatic backups but for the latest, and those that are a way back."""
         names = self.names()
         doomed = set(list(filter(_AUTOMATIC.fullmatch, reversed(names)))[kept:]) - set(needed)
-        for name in names if doomed and kept else ():  # a user's backup may itself be ahead, and need its rewind
+        for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
             if not _AUTOMATIC.fullmatch(name):
                 doomed.discard(_stored_settings(_Folder(self / name)).get("rewind", ""))
         with contextlib.suppress(OSError, _Outage):  # the next pruning tries again
@@ -4745,13 +4766,13 @@ class _Backups:
             _sync_tree(backup.path)
 
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
-        """Takes a backup and keeps its name under some settings, unless they all have one. Gives it, if it is new."""
+        """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
         with self._checkpointer.paused():
             if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
                 return None
             path = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
-            self.store.sync()  # since a migration of app.db is no part of the store's order
+            self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
             return path
 
     def protect(self, schema: _Schema, migrations: list[_Migration]) -> Callable[[], None]:
@@ -4763,7 +4784,7 @@ class _Backups:
         return lambda: self.unused.difference_update(versions)
 
     def forget(self, is_void: Callable[[str], bool]) -> None:
-        """Drops the ways back of migrations that no data has had, so that each gets a new one if it comes again."""
+        """Forgets the backups of migrations that never ran, so that a later try takes a new backup."""
         for version in filter(is_void, self.store.settings()):
             self.store.write(self.store.run, "DELETE FROM settings WHERE key = ?", version)
 
@@ -4841,7 +4862,7 @@ class _Restore:
         vet: Callable[[_Folder, _Dict], None] = lambda folder, settings: None,
         while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
     ) -> _Dict:
-        """Restores a backup, or with none the one of a rewind. Only `while_closed` does the store have to be."""
+        """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
         folder, name = self.folder, self.shelf.new_name("restore" if source else "rewind")
         source = source or self.rewinds_backup()
         try:
@@ -4945,7 +4966,8 @@ class _Restore:
                 self._move(names, folder, self._old)
                 folder.move(self._old.path, self.shelf / plan["kept"])
                 folder.sync_folders([self._old.path, self.shelf / plan["kept"]])
-            self._move([*names, *["secret"] * (not folder.exists(folder / "secret"))], self.new, folder)
+            secret = [] if folder.exists(folder / "secret") else ["secret"]
+            self._move([*names, *secret], self.new, folder)
             folder.write(folder / "format", b"%d\n" % _FORMAT)
             folder.remove(self._plan)
         shutil.rmtree(self._path, ignore_errors=True)
@@ -5303,7 +5325,7 @@ class _Log:
 
 
 def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """From Python 3.14, this would evaluate annotations, whose names may be imported for type checkers alone."""
+    """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
     options: _Dict = {"follow_wrapped": follow_wrapped}
     if sys.version_info >= (3, 14):
         options["annotation_format"] = importlib.import_module("annotationlib").Format.STRING
@@ -5490,7 +5512,7 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
             arguments = method.arguments(args, named, _MAX_CALL)
             try:
                 return handle._host().call(handle._name, method.name, arguments, handle._create)
-            except _TurnedAway:
+            except _TurnedAway:  # the host is stopping and did not begin the call, so its successor is asked
                 return handle._host().call(handle._name, method.name, arguments, handle._create)
 
         forward.__name__, forward.__doc__ = method.name, method.function.__doc__
@@ -5722,11 +5744,9 @@ class _Outbox:
         if target and due is None:
             return step.change(step.effects.send, target, reply_to, body)
         due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
-        step.change(
-            step.effects.add,
-            _Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, None, body),
-            _encode,
-        )
+        # A message to this object, or a delayed one, waits in this object's own queue.
+        job = _Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, body=body)
+        step.change(step.effects.add, job, _encode)
 
     def start(
         self,
@@ -5749,9 +5769,8 @@ class _Outbox:
         body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
         body |= {"run": step.host.run_id, "begun": False, "ready": round(step.host.now(), 3)}
         self._free(key := _text(key, "An operation's key"))
-        step.change(
-            step.effects.add, _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body), _encode
-        )
+        job = _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body)
+        step.change(step.effects.add, job, _encode)
         if step.trace:
             step.trace.note("started", operation.__name__, *[args] * bool(args))
 
@@ -5790,6 +5809,8 @@ class _Outbox:
 
 
 class _Policy(NamedTuple):
+    """What `@operation` records on a function."""
+
     retries: int
     at_most_once: bool
     signature: inspect.Signature
@@ -5963,7 +5984,8 @@ async def call(method: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=_call_limiter())
     context, outcomes = contextvars.copy_context(), list[Any]()
 
-    def start(signal: Callable[[], None]) -> None:  # Trio's threads need no Trio run, and asyncio's own are few
+    # Under asyncio too this uses Trio's thread cache, which needs no Trio run. asyncio's own pool has few threads.
+    def start(signal: Callable[[], None]) -> None:
         def deliver(outcome: object) -> None:
             outcomes.append(outcome)
             signal()
@@ -5996,7 +6018,7 @@ class _Subscriber(_Stream):
             for item in items:
                 if isinstance(item, _Close):
                     self._close = self._close or item
-                elif not item.event and not self._close:  # a failure is only a gap
+                elif not item.event and not self._close:  # the event "failed" is skipped, and the next result awaited
                     self._latest = item
             self.on_news(self._listener)
         if self._close:
@@ -6292,13 +6314,8 @@ def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
 @functools.lru_cache(maxsize=512)
 def _view_references(name: str, path: str, source: str) -> list[Any]:
     """The filters and the other views that a view cannot do without."""
-    kinds = (
-        jinja2.nodes.Filter,
-        jinja2.nodes.Extends,
-        jinja2.nodes.Include,
-        jinja2.nodes.Import,
-        jinja2.nodes.FromImport,
-    )
+    nodes = jinja2.nodes
+    kinds = nodes.Filter, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport
     return [node for node in _parse_view(name, path, source).find_all(kinds) if not getattr(node, "ignore_missing", 0)]
 
 
@@ -6467,7 +6484,8 @@ class _Importer:
         if self.follow:
             for awaited in [file] if file else files if base.is_dir() else [*files, base]:
                 self.follow(awaited)
-        if file is None and not (in_lib and base.is_dir()):  # importlib.resources needs Python's own namespace
+        # Outside lib/, a folder with no __init__.py is left to Python, whose loader importlib.resources needs.
+        if file is None and not (in_lib and base.is_dir()):
             return None
         if file:
             return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
@@ -6651,6 +6669,8 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 
 
 class _Build:
+    """One build of an app. It gathers every fault, and `run` raises them together."""
+
     def __init__(
         self,
         app: _Declarations,
@@ -6676,10 +6696,8 @@ class _Build:
         self._check_handlers()
         for old, new in app.renames.items():
             if self.complete and (old in program.classes or new not in program.classes):
-                self._fault(
-                    self._app_place(),
-                    f"renames maps {old}, which must be gone, to {new}, which must be a durable class.",
-                )
+                problem = f"renames maps {old}, which must be gone, to {new}, which must be a durable class."
+                self._fault(self._app_place(), problem)
         if app.root:
             program.schema = self._schema("db/migrations", "melee reset", _APP_TABLES)[0]
             self._check_migration_folders(app.root / "db/objects")
@@ -6747,10 +6765,8 @@ class _Build:
                 if not any(getattr(base, "id", getattr(base, "attr", None)) in durable for base in node.bases):
                     continue
                 if not at_top:
-                    self._fault(
-                        (path, node.lineno),
-                        f"{node.name} is a durable class, so it must be at the top level of its module.",
-                    )
+                    problem = f"{node.name} is a durable class, so it must be at the top level of its module."
+                    self._fault((path, node.lineno), problem)
                 elif (first := lines.setdefault(node.name, node.lineno)) != node.lineno:
                     self._clash("durable classes", node.name, (path, node.lineno), (path, first))
 
@@ -6776,10 +6792,8 @@ class _Build:
             if member_name in _RESERVED and (member_name, member) != ("__hash__", None):
                 owner = next(base for base in cls.__mro__ if member_name in vars(base))
                 advice = "Use setup or on_load instead." if member_name == "__init__" else "Choose another name."
-                self._fault(
-                    self._class_place(owner, member_name),
-                    f"{owner.__name__}.{member_name} redefines a reserved name. {advice}",
-                )
+                problem = f"{owner.__name__}.{member_name} redefines a reserved name. {advice}"
+                self._fault(self._class_place(owner, member_name), problem)
             elif _is_method(member) and not member_name.startswith("_"):
                 self._check_method(member)
         _unshare_attributes(cls)
@@ -6849,11 +6863,10 @@ class _Build:
         given = dict.fromkeys(handlers, "request") | {function: "entry" for *_, function in app.consumers}
         for function, parameter in given.items():
             name = getattr(function, "__name__", "This handler")
+            may_take_two = function in map(app.handlers.get, (422, 500))
             if inspect.iscoroutinefunction(function):
                 self._fault(_place(function), f"{name} is async, but it must be a plain def, which may block.")
-            elif not _takes(function, 1) and not (
-                function in map(app.handlers.get, (422, 500)) and _takes(function, 2)
-            ):
+            elif not _takes(function, 1) and not (may_take_two and _takes(function, 2)):
                 self._fault(_place(function), f"{name} must take one parameter, as in def {name}({parameter}).")
 
     def _schema(self, place: str, reset: str, tables: str) -> tuple[_Schema, bytes]:
@@ -6865,7 +6878,7 @@ class _Build:
             for number, path in sorted(self._migration_files(folder).items()):
                 migrations.append(_parse_migration(number, str(path), self._read(path)))
             schema = _Schema(str(folder), reset, tuple(self._sift(migrations)))
-            if len(self.faults) == known_faults:  # or a file is missing, and those after it would fail for no fault
+            if len(self.faults) == known_faults:  # with a file left out, later ones would fail misleadingly
                 return schema, _rehearse(schema, tables)
         except _MigrationFailed as failed:
             self.faults.append(failed.fault)
@@ -6951,12 +6964,10 @@ class _Build:
             sound = isinstance(part, str) and 0 < len(part.encode()) <= _MAX_ID
             if not sound or (part.startswith(":") and part[1:] not in route.names):
                 yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
+        asked_class, asked_name = getattr(route.to, "durable_class", None), getattr(route.to, "__name__", "")
         for built in self.program.classes.values():
             for method in built.handle._public.values():
-                inherited = (
-                    getattr(route.to, "durable_class", None) is built.type
-                    and getattr(route.to, "__name__", "") == method.name
-                )
+                inherited = asked_class is built.type and asked_name == method.name
                 if inherited or vars(built.type).get(method.name) is route.to:
                     self.program.targets[route] = built.type, method
                     if method.required > 1:
@@ -6969,8 +6980,8 @@ class _Build:
 
 # ==== The agenda ======================================================================================================
 # When each task is next worth running. It has no thread and no clock: the server and the sandbox each drive it.
-# It holds hints and no facts. A task asks the store what is due, so one that runs too early does no harm, and the
-# task "plan" fills an empty agenda from the store.
+# It holds only hints, and the store has the facts. A task asks the store what is due, so one that runs too early does
+# no harm, and the task "plan" fills an empty agenda from the store.
 
 
 class _Agenda:
@@ -6978,12 +6989,12 @@ class _Agenda:
 
     def __init__(self) -> None:
         self.running: set[_Task] = set()
-        self.horizon = math.inf  # the latest due time of a task that is still to be started
+        self.horizon = math.inf  # tasks due after this are not started. A server that is stopping lowers it
         self.wake: Callable[[float], None] = lambda due: None
         self.reorder: Callable[[deque[tuple[float, _Task]]], None] | None = None  # a seed's, for the tasks that are due
         self._latest = -math.inf  # time that `take` was given
         self._dues: dict[_Task, float] = {}
-        self._later: list[tuple[float, int, _Task]] = []  # these two also hold entries that were replaced
+        self._later: list[tuple[float, int, _Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
         self._ready: deque[tuple[float, _Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
@@ -7084,7 +7095,7 @@ class _Sweeps:
 
 
 class _Feed:
-    """A method's latest result, shared by all who watch it. The object's turn guards it, and `_lock` the viewers."""
+    """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
 
     def __init__(self, name: str, method: str, args: list[Any], view: str | None, group: object, post: _Post) -> None:
         self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
@@ -7110,7 +7121,7 @@ class _Feed:
 
 
 class _Feeds:
-    """The feeds that someone is watching. Each keeps its object's group alive, so what nobody holds goes by itself."""
+    """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
 
     def __init__(self, agenda: _Agenda, post: _Post) -> None:
         self._agenda, self._post, self._lock = agenda, post, threading.Lock()
@@ -7148,12 +7159,12 @@ class _Feeds:
 # Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
 #
 # A running job's number is in a file that is mapped into memory. That takes no system call, and outlives the process.
-# At the next start those jobs are *suspects*, and stand trial one at a time. One that ends, or outlives its trial, is
-# cleared. One whose trial the process does not survive gets a last one, with no other task beside it.
+# At the next start those jobs are *suspects*, and are run one at a time, each *on trial*. One that ends, or runs for
+# ten seconds, is cleared. If the process dies during a trial, that job gets a last one, with no other task beside it.
 
 
 class _Suspects:
-    """The file's first slot has the job on trial. Each other one is 0, or a job's number and its count of deaths.
+    """The file's first slot has the job on trial. Each other one is 0, or 4 * a job's number + its deaths on trial.
 
     A thread owns the slot that it has popped from `_free`, and `_changed` guards the rest.
     """
@@ -7176,7 +7187,8 @@ class _Suspects:
             for place in range(self._SLOTS):
                 self._slots[place] = values[place] if place < len(values) else 0
         self._free = list(range(self._SLOTS - 1, len(jobs), -1))
-        self._trials: dict[int, tuple[int, float]] = {}  # each job's thread, and its end. All but the last are waiting
+        # By job: its thread, and when its trial is over. The last one is on trial, and the others wait for it.
+        self._trials: dict[int, tuple[int, float]] = {}
         self.on_last_trial = [job for job in jobs if job.seq and deaths[job.seq] == self._FATAL - 1]
 
     def _map(self, path: str) -> Any:
@@ -7190,7 +7202,7 @@ class _Suspects:
         seq: Any = job.seq
         is_suspect = seq in self.deaths
         if is_suspect:
-            self._begin_trial(seq, delay=0.25 * (job.kind == "operation"))  # steps are quick, and hold their objects
+            self._begin_trial(seq, delay=0.25 * (job.kind == "operation"))  # so that steps, which are quick, go first
         try:
             place = self._free.pop()
         except IndexError:
@@ -7207,7 +7219,7 @@ class _Suspects:
                 self.clear(seq)
 
     def _begin_trial(self, seq: int, delay: float) -> None:
-        """A job that the one on trial has to wait for goes ahead, and gives the trial back when it ends."""
+        """Waits until no other job is on trial, unless that one waits for this lease and so could never end."""
         time.sleep(max(0, self._opened_at + delay - time.monotonic()))
         lease = cast(_Lease, _here.lease)
         with self._changed:
@@ -7257,7 +7269,7 @@ class _Suspects:
         return [value // 4 for value in self._slots[len(self._places) + 1 :] if value]
 
     def close(self, *, is_owner: bool = True) -> None:
-        """A stop is no death, so it counts against no job. Threads that are still at work get slots of their own."""
+        """Clears the running jobs' slots, since a stop is no crash. Threads that still run get a list of their own."""
         slots, self._slots = self._slots, [0] * self._SLOTS
         if is_owner and any(slots):
             for place in [0, *range(len(self._places) + 1, self._SLOTS)]:
@@ -7288,6 +7300,8 @@ class _Event(NamedTuple):
 
 
 class _Observation:
+    """Times a block, and reports it to an observer as an `_Event`."""
+
     __slots__ = ("facts", "observer", "started")
 
     def __init__(self, observer: Callable[[_Event], None], *facts: Any) -> None:
@@ -7444,6 +7458,8 @@ class _Trace(_Observation):
 
 
 class _Timeline:
+    """The traces of the latest steps, and the step that caused each recent job."""
+
     SIZE = 5000
 
     def __init__(self) -> None:
@@ -7457,7 +7473,8 @@ class _Timeline:
             self.causes.popitem(last=False)
 
     def on_job(self, seq: int, follows: _Job | None) -> None:
-        if cause := self.causes.get(follows.seq) if follows else _tracing.get():
+        cause = self.causes.get(follows.seq) if follows else _tracing.get()
+        if cause:
             self.remember(seq, cause)
 
 
@@ -7484,7 +7501,7 @@ class _ObjectTurn(_Turn):
 
 
 class _Object:
-    """An object as its visitor has it. Its columns are as last committed."""
+    """An object that is loaded. Only the holder of its turn uses it. Its columns are as last committed."""
 
     lease: _Lease  # its visitor's
     arrived = 0.0  # when that visitor came, which may be long before its turn
@@ -7493,7 +7510,7 @@ class _Object:
     built: _Class | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
     is_stale = False  # whether the store has changed under it, so that it is not to be visited again
-    is_void = False  # whether a reset has come after it in the order, and so has erased whatever it still does
+    is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
     def __init__(self, turn: _ObjectTurn, store: _StoreView) -> None:
         self.turn, self.wal, self.effects = turn, store.wal, _Effects(store)
@@ -7533,9 +7550,9 @@ class _Object:
 
 
 class _Visit:
-    """Holds an object's turn. If it is no part of a request or a task, it ends with a sync.
+    """Holds an object's turn. Outside any lease it makes one of its own, and ends by syncing what it has seen.
 
-    So does one that `answers` a call made in the background, as by a consumer, unless that comes from a step.
+    With `answers` it also syncs under a background lease, such as a consumer's, unless that holds another turn.
     """
 
     __slots__ = ("answers", "lease", "name", "obj", "objects", "own")
@@ -7600,9 +7617,9 @@ class _Objects:
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
         self.on_job: Callable[[int, _Job | None], None] | None = None  # the timeline's
-        self.has_destroyed = False  # for a driver with no checkpoints in the background, which clears it
+        self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
         self._spares: dict[str, _ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
-        self.calls: dict[str, float] = {}  # when each was last called, until that is stored. It is only approximate
+        self.calls: dict[str, float] = {}  # when each was last called, until stored. With no lock, it may lose one
 
     def enter(self, name: str, lease: _Lease) -> _Object:
         if lease.before_visit:
@@ -7623,9 +7640,8 @@ class _Objects:
             turn.release(lease)
             raise
         obj.arrived = arrived
-        if (
-            arrived - obj.visited >= _IDLE_SECONDS
-        ):  # on a clock that has been moved, as it would have been unloaded by now
+        # In real time, an object that was idle for so long has been unloaded. A moved clock must do the same.
+        if arrived - obj.visited >= _IDLE_SECONDS:
             obj.instance = None
         return obj
 
@@ -7636,7 +7652,7 @@ class _Objects:
         if obj is None or obj.is_stale:
             if obj:
                 obj.drop_step()
-            with self.store.lock:  # so that no rename or reset comes between the reading and the turn's knowing of it
+            with self.store.lock:  # a rename or reset between the read and `turn.object = obj` would miss it
                 obj = _Object(turn, self.store)
                 obj.effects.on_job = self.on_job
                 with _waits:
@@ -7646,7 +7662,8 @@ class _Objects:
         return obj
 
     def leave(self, obj: _Object, *, keep: bool) -> None:
-        turn, lease, obj.visited = obj.turn, obj.lease, obj.arrived
+        turn, lease = obj.turn, obj.lease
+        obj.visited = obj.arrived
         lease.see(obj.wal, obj.commit)
         if not keep or obj.number is None or obj.is_stale:
             obj.is_stale = True
@@ -7656,7 +7673,7 @@ class _Objects:
         turn.release(lease)
 
     def rest(self, turn: _ObjectTurn) -> Sequence[_Object]:
-        """Takes in a turn that nobody holds, under `_waits`. Gives the objects that are to be unloaded for it."""
+        """Moves a turn that nobody holds to the idle ones, under `_waits`. Gives the objects that this evicts."""
         del self._visited[turn.name]
         if (obj := turn.object) is None or obj.is_stale:
             return ()
@@ -7698,7 +7715,7 @@ class _Objects:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Stands around a question to the store, whose answer may reflect any commit so far."""
+        """Wraps a query of the store. Its answer may reflect any commit so far, and so must wait for their sync."""
         self.recover()
         try:
             yield
@@ -7717,16 +7734,15 @@ class _Objects:
                 store.write(store.run, sql, _dumps(calls.copy()), awaited=False)
 
     def rename(self, store: _Store, old: str, new: str) -> list[str]:
-        """Renames a class in one transaction, and its turns with their visitors in them. Gives the names that clash."""
+        """Renames a class's objects in one transaction, even those being visited. Gives the names that clash."""
         bounds, tail = _names_in(old), len(old)
         with store.lock, _waits:
             visited = [name for name in self._visited if name.startswith(bounds[0])]
             sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
             clashes = [name for (name,) in store.run(sql, old, f"{new}/")]
             clashes += [name for name in visited if new + name[tail:] in self._visited and name not in clashes]
-            self.calls |= {
-                new + name[tail:]: at for name, at in self.calls.copy().items() if name.startswith(bounds[0])
-            }
+            calls = self.calls.copy()
+            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(bounds[0])}
             store.write(_rename_class, store, old, new, clashes)
             for name in set(visited) - set(clashes):
                 turn = self._visited[new + name[tail:]] = self._visited.pop(name)
@@ -7756,7 +7772,7 @@ class _Objects:
             self.feeds.end(name, wal, commit)
 
     def recover(self) -> None:
-        """After a failed sync, nothing in memory is known to agree with the store."""
+        """If a sync has failed, reopens the store and has every object loaded anew, since commits may be lost."""
         if self.host.closed:
             raise _Outage("WorkerError", self.host.closed)
         if not (self.store.wal and self.store.wal.failure):
@@ -7793,7 +7809,7 @@ class _Objects:
         """Whether an object that does not exist has a file, which someone must have put there."""
         folder, sql = self.store.folder, "SELECT 1 FROM moves WHERE path = ?"
         path = folder.object_path(name)
-        # A file that is leaving goes before its row does, which is why it is looked for again.
+        # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
         return folder.exists(path) and not self.store.run(sql, _file_of(name)) and folder.exists(path)
 
     def commit(self, obj: _Object) -> None:
@@ -7804,15 +7820,18 @@ class _Objects:
         has_writes = bool(effects.statements or (file and file.has_writes))
         if not has_writes and not effects.sends and not effects.joined:
             return
-        if len(obj.lease.seen) > (obj.wal in obj.lease.seen):  # what is written may come from another app's store
+        # This step may have read from another app's store, and that must be on disk before this commit can be.
+        if len(obj.lease.seen) > (obj.wal in obj.lease.seen):
             obj.lease.sync(but=obj.wal)
         if isinstance(store, _Store):
             self._write(store, obj, has_writes)
         vars(obj).update(effects.columns)
         if effects.statements:
             self._plan_what_follows(obj)
-        if effects.statements or effects.sends or effects.joined:
-            obj.drop_step() if effects.destroys else effects.clear()
+        if effects.destroys:
+            obj.drop_step()
+        elif effects.statements or effects.sends or effects.joined:
+            effects.clear()
         if has_writes and not obj.lease.is_refreshing:
             self.feeds.invalidate(obj.turn.name)
         if obj.file:
@@ -7886,8 +7905,13 @@ class _Objects:
 
 
 # ==== Steps ===========================================================================================================
-# A call, a setup, a firing and a message are all one `step`, taken on the caller's thread while it has the object's
-# turn. What a failure leads to is decided in `blame`.
+# A call, a firing and a message are each one `_Steps.step`, which runs on the thread that holds the object's turn:
+#
+#     a call     `_Worker.call`: `catch_up`, `admit`, `step`
+#     a firing   `_Runner._do_own_jobs`, or any call that comes first: `catch_up`, `perform`, `step`
+#     a message  `_Runner._empty_inbox` or `_Worker.send`: `deliver`, `admit`, `perform`, `step`
+#
+# A setup is a commit of its own, in `_create`. What a job's failure leads to is decided in `perform` and `blame`.
 
 
 def _is_codes_fault(error: BaseException) -> bool:
@@ -7940,7 +7964,7 @@ def _message_facts(job: _Job) -> _Dict:
 
 
 def _rearmed(timer: _Job, time: float) -> _Dict:
-    """A timer's body after a firing. With `since`, the time of that, it can tell if the clock is later set back."""
+    """A timer's body after a firing. `since` records the firing's time, to detect a clock that is set back."""
     body = timer.body | {"since": time}
     body.pop("failures", None)
     body.pop("due", None)
@@ -7970,12 +7994,12 @@ class _Steps:
 
     observer: Callable[[_Event], None] | None = None
     timeline: _Timeline | None = None
-    liberty: Callable[[str], bool] | None = None  # under a seed: whether to do what is described, as production might
+    liberty: Callable[[str], bool] | None = None  # a seed's: it says whether to inject the fault that is described
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
         self.host, self.objects, self.store = host, objects, objects.store
         self.suspects = _Suspects(self.store)
-        self._in_order: weakref.WeakSet[_Class] = weakref.WeakSet()  # a cache, which threads only add to
+        self._in_order: weakref.WeakSet[_Class] = weakref.WeakSet()  # passed by `_compare_with_others`. No lock
 
     def run(
         self, obj: _Object, method: str, args: Sequence[Any] = (), job: _Job | None = None, *, reading: bool = False
@@ -8100,9 +8124,9 @@ class _Steps:
         return built
 
     def _compare_with_others(self, class_name: str, built: _Class) -> None:
-        """A new object must not take a migration that others have passed over, or no number could suit both.
+        """Refuses a migration that existing objects have skipped, since no numbering could then suit old and new.
 
-        One that they have yet to take is a change to the stored data, of which the host hears first.
+        If they have yet to take one, the host is told first, as it is before any change to stored data.
         """
         schema, store, before = built.schema, self.store, self.host.before_migration
         if isinstance(store, _Store) and len(schema.migrations) > (0 if before else 1):
@@ -8132,7 +8156,7 @@ class _Steps:
             with _Commit(self.objects, obj) as effects:
                 assert obj.file
                 effects.create(obj.file.number, obj.file.page_size, time)
-                # A message that has failed was waiting for a setup that works.
+                # Messages that failed to create this object can be delivered now.
                 if self.store.run("SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name):
                     effects.tasks.append(_Task("inbox", obj.name))
                 obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", _FORMAT, obj.id, time)
@@ -8189,7 +8213,7 @@ class _Steps:
             _log_failure(error, f"The projection of {obj.name} could not be rebuilt")
 
     def admit(self, obj: _Object, create: bool, job: _Job | None = None) -> None:
-        """Readies an object for a call, or for the message `job`. What was overdue has been caught up with."""
+        """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
         if obj.number is None:
             self._create(obj, create, job)
             obj.arrived = self.host.now()  # for a timer that its setup has set for now
@@ -8209,7 +8233,7 @@ class _Steps:
     def catch_up(self, obj: _Object, limit: int | None = None) -> _Outage | None:
         """Does the object's own jobs that were due when its visitor arrived, so that the visitor overtakes none.
 
-        If a message is stuck on another object's outage, it gives that. Calls may go past it, but no message.
+        It returns the outage of a message that is stuck on another object. A call may ignore that, but no message may.
         """
         if obj.due is None or obj.due > (time := obj.arrived) or self.is_orphan(obj) or self.host.rehearsing:
             return None
@@ -8223,17 +8247,13 @@ class _Steps:
                     return stuck
             # A job may have set another for a time that has passed too, such as a deadline.
             sql = "SELECT 1 FROM jobs WHERE object = ? AND queue = 'own' AND due > ? AND due < ? LIMIT 1"
-            if (
-                obj.due is None
-                or obj.due >= time
-                or obj.suspension
-                or not self.store.run(sql, obj.name, _AT_ONCE, time)
-            ):
+            is_overdue = obj.due is not None and obj.due < time and not obj.suspension
+            if not is_overdue or not self.store.run(sql, obj.name, _AT_ONCE, time):
                 break
         return None
 
     def _due_jobs(self, obj: _Object, time: float, also: str = "") -> Iterator[_Job]:
-        """Those that are stored by now, in order. Each is read when its turn comes, since another may cancel it."""
+        """The own jobs that are due and already stored, in order. Each is read late, since another may cancel it."""
         newest, start = next(self.store.serial), _FIRST
         where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {also}"
         while obj.due is not None and obj.due <= time and not obj.suspension:
@@ -8244,6 +8264,7 @@ class _Steps:
             start = jobs[0].due
 
     def _do(self, obj: _Object, job: _Job) -> _Outage | None:
+        """Runs a job of the own queue, or forwards a delayed message. Gives the outage that it is stuck on, if any."""
         if job.receiver:
             with _Commit(self.objects, obj) as effects:
                 effects.forward(job)
@@ -8296,7 +8317,7 @@ class _Steps:
             if _is_ctrl_c(error) or obj.lease.cut:
                 raise
             if obj.lease.transactions and job.seq is not None and getattr(error, "remote_class", "") == "CycleError":
-                # With its caller's work out of the way, as the agenda will run it, the job may meet no cycle.
+                # The job ran ahead of a call, whose turns may be what closed the cycle. The agenda retries it alone.
                 raise _Outage("CycleError", cast(RemoteError, error).message) from error
             if isinstance(error, _Outage) and not (job.kind == "timer" and isinstance(error, _NeighbourOutage)):
                 raise
@@ -8305,7 +8326,7 @@ class _Steps:
             obj.lease.is_refreshing = was_refreshing
 
     def blame(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
-        """Deals with a job whose step has been rolled back."""
+        """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
         if job.kind == "timer" and not isinstance(error, Defect):
             failures, cause, time = job.body.get("failures", 0) + 1, _explain(error), self.host.now()
             wait, title = _backoff(failures), f"timer {obj.name} -> {job.method}"
@@ -8342,7 +8363,7 @@ class _Steps:
 
     def follow_clock_back(self) -> None:
         """Brings in the repeating timers whose next time was worked out on a clock that has since been set back."""
-        # A calendar timer sits out a step of under a minute, which would only repeat its last firing.
+        # A cron timer ignores a change of under a minute, since following it would only repeat its last firing.
         ahead = """kind = 'timer' AND key NOT NULL AND due > ?1 AND body ->> 'since' > ?1
             AND (body ->> 'every' NOT NULL OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
         for (name,) in self.store.scan(f"SELECT DISTINCT object FROM jobs NOT INDEXED WHERE {ahead}", self.host.now()):
@@ -8358,9 +8379,8 @@ class _Steps:
         names = ", ".join(f"body ->> '{name}'" for name in ("method", "operation", "then", "failed"))
         mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
         sql = f"SELECT DISTINCT coalesce(receiver, object), {names}, iif(sender = ?1, reply_to, NULL) FROM jobs"
-        for receiver, method, operation, *own in self.store.scan(
-            f"{sql} WHERE ({mine}) AND seq IS NOT ?2", obj.name, but
-        ):
+        rows = self.store.scan(f"{sql} WHERE ({mine}) AND seq IS NOT ?2", obj.name, but)
+        for receiver, method, operation, *own in rows:
             if operation and operation not in program.operations:
                 raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
             receivers_class = program.current_name(receiver).partition("/")[0]
@@ -8375,6 +8395,8 @@ class _Steps:
 
 
 class _Clients:
+    """Lets clients join objects, and turns their messages and disconnects into steps."""
+
     def __init__(self, steps: _Steps) -> None:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.post = steps.objects.rooms, steps.objects.post
@@ -8408,7 +8430,7 @@ class _Clients:
             self.post.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: _Room) -> None:
-        """Works for a moment, so that what it sends shares a sync, and then goes to the back of the line."""
+        """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
         until = time.monotonic() + 0.002
         while not self.host.closed:
             with self.rooms.lock:
@@ -8422,7 +8444,7 @@ class _Clients:
                 return
 
     def _handle(self, member: _Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:
-        """Says whether this thread is to go on. If it was cut off, the one that cut it has handed the room on."""
+        """Handles one event. Gives False if it was cut off, since `on_cut` then gives the room to another thread."""
         once = threading.Lock()
 
         def finish(error: BaseException | None) -> bool:
@@ -8470,13 +8492,13 @@ class _Clients:
             how = _Close(1011, "The server could not handle the message.")
             _log_failure(error, f"{member.room.name} -> {hook} failed")
         self.rooms.remove(member.room.name, [member.stream])
-        # The reason may tell of what the step has read.
+        # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
         wal = self.objects.store.wal
         self.post.send([([member.stream], how)], wal, wal.commits if wal else 0)
 
 
 # ==== The read model ==================================================================================================
-# Answers questions across a class from the store, and loads an object only if other code made its projection.
+# Answers questions across a class from the store. It loads an object only if older code made its stored projection.
 
 
 class _Listed(NamedTuple):
@@ -8530,9 +8552,8 @@ class _Query:
             self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
             values = list(wanted.values())
             # SQLite puts all numbers below all text, and a range is of one kind or the other.
-            self.terms += (
-                [f"{column} >= ''"] if isinstance(values[0], str) else [f"{column} > -1e999", f"{column} < ''"]
-            )
+            is_text = isinstance(values[0], str)
+            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
         else:
             values = wanted if isinstance(wanted, list) else [wanted]
             self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
@@ -8574,12 +8595,8 @@ class _Query:
         if not limit or len(rows) <= limit:
             return rows[:limit], None
         row = rows[limit - 1]
-        last = [
-            _digest(self.order_by)[:8],
-            *map(json.loads(row.projection or "{}").get, self.ordered),
-            row.created_at,
-            row.number,
-        ]
+        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
+        last = [_digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
         return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
     def _read_cursor(self, cursor: str) -> list[Any]:
@@ -8668,8 +8685,12 @@ class _ReadModel:
                 raise _Reloaded
             try:
                 with _Visit(steps.objects, f"{self.class_name}/{id}") as obj:
-                    if obj.number is not None and (even_fresh or obj.shape != self.built.shape):
-                        steps.reproject(obj) if self.built.projection else steps.objects.open_file(obj)
+                    if obj.number is None or not (even_fresh or obj.shape != self.built.shape):
+                        continue
+                    if self.built.projection:
+                        steps.reproject(obj)
+                    else:
+                        steps.objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
             except BaseException as error:
                 if _is_ctrl_c(error) or steps.host.closed or (_here.lease and _here.lease.cut):
                     raise
@@ -8683,7 +8704,7 @@ class _ReadModel:
 
 
 def _waiting_consumers(cursors: Iterable[tuple[str, str]], program: _Program) -> dict[str, str]:
-    """The new consumers that may be a gone one under another name, each with that one's name."""
+    """The new consumers whose topic has the cursor of a removed one, so that they may be renames. Maps new to old."""
     stored, declared = set(cursors), {(name, topic) for name, (topic, _) in program.consumers.items()}
     gone = {topic: name for name, topic in sorted(stored - declared)}
     return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
@@ -8707,6 +8728,8 @@ def _why_waiting(topic: str, gone: str) -> str:
 
 
 class _Worker(_Host):
+    """The host that runs objects in this process. On a snapshot, it serves the dry run of `melee check`."""
+
     program: _Program
 
     def __init__(self, store: _StoreView, program: _Program, clock: Callable[[], float] | None = None) -> None:
@@ -8961,9 +8984,8 @@ class _Owner(_Worker):
                     waiting = _enrol_consumers(transaction.run, program)
                     [(read,)] = transaction.run(_FURTHEST_CURSOR)
                     if read > self.store.run("SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'")[0][0]:
-                        _log.warning(
-                            "app.db is newer than the store, so its consumers have read entries that are lost."
-                        )
+                        warning = "app.db is newer than the store, so its consumers have read entries that are lost."
+                        _log.warning(warning)
                         self.store.write(_start_log_after, self.store.run, read)
             except BaseException:
                 shared.schema = before
@@ -8983,7 +9005,7 @@ class _Owner(_Worker):
         assert lease.cut
         lease.stop_waiting()
         transactions, turns = lease.transactions[:], lease.turns[:]
-        # A job that no request waits for has had its time, and counts as having raised.
+        # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
         job = transactions[0].job if transactions and lease.patience is None and not self.closed else None
         with _Lease(self) as heir:
             for transaction in transactions:
@@ -9002,12 +9024,12 @@ class _Owner(_Worker):
             lease.on_cut(_Outage(*lease.cut))
 
     def _blame_overdue(self, obj: _Object, job: _Job, error: Error) -> None:
-        obj.is_stale = True  # since no visit will end it
+        obj.is_stale = True  # it was loaded outside a `_Visit`, so nothing else would clean it up
         if obj.number is not None:
             self.steps.blame(obj, job, error)
 
     def mend_interrupt(self) -> None:
-        """The interrupt may have come between a commit and the planning of what that brought."""
+        """Also plans anew from the store, since the Ctrl-C may have come between a commit and the planning after it."""
         super().mend_interrupt()
         self.objects.mend_interrupt()
         self.shared.mend_interrupt()
@@ -9121,7 +9143,7 @@ class _Batch:
                 self._entries.clear()
 
     def _hand_back(self) -> None:
-        """Commits the earlier entries. Holding app.db for them into a call would make cycles that the code has not."""
+        """Commits the earlier entries and frees app.db before a call, since holding it could make a false cycle."""
         transaction = self._transaction
         self._move_cursor()
         transaction.use(transaction.commit)
@@ -9162,16 +9184,13 @@ class _Consumers:
         with self.worker.shared.transaction() as transaction:
             if name in _enrol_consumers(transaction.run, program):
                 return entries
-            [(place,)] = transaction.run(
-                "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)", name, topic
-            )
-        sql = (
-            "SELECT position, publisher, at, value FROM log WHERE topic = ? AND position > ? ORDER BY position LIMIT ?"
-        )
+            sql = "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)"
+            [(place,)] = transaction.run(sql, name, topic)
+        sql = "SELECT position, publisher, at, value FROM log WHERE topic = ? AND position > ?"
+        limit = 1 if self._singly.get(name) else self._batch
         with store.snapshot() as snapshot:
-            for position, publisher, at, value in snapshot.db.stream(
-                sql, topic, place, 1 if self._singly.get(name) else self._batch
-            ):
+            rows = snapshot.db.stream(f"{sql} ORDER BY position LIMIT ?", topic, place, limit)
+            for position, publisher, at, value in rows:
                 class_name, _, id = publisher.partition("/")
                 entries.append((position, Entry(topic, json.loads(value), class_name, id, at)))
                 if (size := size + len(value)) > 2**22:
@@ -9254,7 +9273,7 @@ class _Operations:
             return job
 
     def _run(self, seq: int, job: _Job) -> None:
-        """Notes the outcome of a run, unless a seed has that lost as a crash would. `_begin` then decides anew."""
+        """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
         liberty, title = self.steps.liberty, f"operation {job.body['operation']} of {job.object}"
         if not (liberty and job.body["begun"] and liberty(f"{title} never ran, and gave UNKNOWN")):
             outcome = self.steps.suspects.run(job, self._attempt, job)
@@ -9433,7 +9452,7 @@ class _Runner:
             return
         title = self._kinds[task.kind][1].format(task.subject)
         _log_failure(error, f"{title} failed, and is tried again in {_backoff(failures):g} s")
-        if task.kind in ("own", "inbox"):  # so that it is listed among the troubled, until that job is done
+        if task.kind in ("own", "inbox"):  # store the cause on the first job, so that the operator can list it
             first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {_IN_ORDER}"
             sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
             name = self.worker.program.current_name(task.subject)
@@ -9441,7 +9460,7 @@ class _Runner:
                 self.store.write(self.store.run, sql, _explain(error), name, task.kind, self.worker.now())
 
     def next_due(self) -> float | None:
-        """When the next timer, delayed message or retry falls due. The agenda alone has hints, and the sweep."""
+        """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
         sql = """SELECT min(due) FROM jobs CROSS JOIN objects ON name = object
             WHERE due > ? AND suspension IS NULL AND class IN (SELECT value FROM json_each(?))"""
         now = self.worker.now()
@@ -9461,13 +9480,13 @@ class _Runner:
             sql = """SELECT queue, object, min(due) AS first, seq FROM jobs WHERE queue <> 'operation'
                 GROUP BY object, queue ORDER BY first, seq"""
             for queue, name, due, _seq in snapshot.db.stream(sql):
-                if (ahead := ahead + (due > now)) > self._PLANNED_AHEAD:
+                ahead += due > now
+                if ahead > self._PLANNED_AHEAD:
                     self.agenda.plan(_Task("plan"), due)
                     break
                 self.agenda.plan(_Task(queue, name), due)
-            for (seq,) in snapshot.run(
-                "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
-            ):
+            sql = "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
+            for (seq,) in snapshot.run(sql):
                 self.agenda.plan(_Task("operation", seq), 0)
         self._wake_consumers(None)
 
@@ -9498,7 +9517,7 @@ class _Runner:
                     if self.agenda.is_halted:
                         return self.agenda.plan(_Task("inbox", name), 0)
                     for job in _jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
-                        self.store.see_all(obj.lease)  # since its sender's commit is later than this object's last
+                        self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
                         self.steps.run_stored(self.steps.deliver, obj, job)
                     if time.monotonic() > until:
                         break
@@ -9534,9 +9553,8 @@ class _Runner:
             finally:
                 if worker.program.app.prune:
                     _prune(worker)
-            worker.objects.sweeps.plan(
-                self.store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")[0][0]
-            )
+            [(expires,)] = self.store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")
+            worker.objects.sweeps.plan(expires)
         except Exception as error:
             if not worker.closed:
                 _log.warning("The sweep failed, and the next one will try again: %s", _headline(error))
@@ -9552,7 +9570,7 @@ class _MovableClock(_Clock, Protocol):
 
 
 class _Treadmill:
-    """Counts the work that one instant has itself brought, in order to find work that would never let time pass."""
+    """Detects a livelock: jobs that keep making new jobs for the same instant, so that time could never pass."""
 
     _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
 
@@ -9647,17 +9665,16 @@ _CALLS: dict[str, Callable[..., Any]] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
-    **{
-        "id": (str, list, tuple),
-        "args": (list, tuple),
-        "message": dict,
-        "question": dict,
-        "create": bool,
-        "write": bool,
-        "when": (str, int, float),
-        "to": float,
-    },
+    "id": (str, list, tuple),
+    "args": (list, tuple),
+    "message": dict,
+    "question": dict,
+    "create": bool,
+    "write": bool,
+    "when": (str, int, float),
+    "to": float,
 }
+# The join is a LEFT JOIN because a stuck message may be for an object that has yet to be made.
 _TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
         {_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
         coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
@@ -9667,7 +9684,7 @@ _DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {_AT_ONCE}"
 _SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
     SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
     ) CROSS JOIN objects ON name = object"""
-_SELECTIONS = {  # what `objects(only=)` takes: the rows, and their order. A message may wait for an object to be made
+_SELECTIONS = {  # for each value of `objects(only=)`, the query and its order
     "troubled": (_TROUBLED, "created_at, number"),
     "failing": (f"{_TROUBLED} WHERE suspension IS NULL", "created_at, number"),
     "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", "created_at, number"),
@@ -9718,7 +9735,7 @@ def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[
 
 
 def _operator_call(method: _F) -> _F:
-    """Enters a method in the table. Where the worker is in another process, the call is sent there."""
+    """Enters a method in `_CALLS`, and checks its arguments. If another process hosts the objects, it runs there."""
     name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
 
     @functools.wraps(method)
@@ -9736,8 +9753,9 @@ def _operator_call(method: _F) -> _F:
             raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
         if host.sandboxed and name in ("objects", "inspect"):  # they give paths, whose files must be there
             host.checkpointer.flush_recent()
-        # The calls of a handle sync for themselves, and only as far as they have seen.
-        syncs_itself = name in ("call", "send", "query", "restore", "rewind")  # the last two close the store
+        # An answer waits until all that it may have read is on disk. A handle's calls see to that themselves, and a
+        # restore or a rewind closes the store.
+        syncs_itself = name in ("call", "send", "query", "restore", "rewind")
         reading = contextlib.nullcontext() if syncs_itself else host.objects.reading()
         with _Interruptible(host), reading:
             return method(Operator(lambda: host), **arguments)
@@ -9760,7 +9778,7 @@ def _select(db: _Database, sql: str, limit: int | None, *, write: bool = False) 
 
 @contextlib.contextmanager
 def _by_hand(db: _Database) -> Iterator[None]:
-    """Gives an operator's SQL its 30 seconds, and makes its errors the operator's."""
+    """Stops an operator's SQL after 30 seconds, and reports its errors as bad input."""
     deadline = time.monotonic() + 30
     db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
     try:
@@ -9792,8 +9810,9 @@ def _check_edited_values(db: _Database) -> None:
 
 
 def _job_facts(job: _Job, name: str) -> _Dict:
-    """A job as the object of that name has it: in its mailbox, or among the work that it has started."""
-    body, due = job.body, job.body.get("due", job.due) if job.kind == "timer" else job.due
+    """Describes a job for `inspect`. `name` is the object being inspected, which may be its receiver or its sender."""
+    body = job.body
+    due = body.get("due", job.due) if job.kind == "timer" else job.due
     if job.kind == "operation":
         facts = {"type": "Operation", "operation": body["operation"], "args": body["args"]}
     else:
@@ -9840,7 +9859,8 @@ class _Listing:
             exact += [f"name {test.format(f'{which}{index}')}" for which in ("is", "ends")]
         self._terms.append(f"({' OR '.join(partial)})" if "\0" not in text else "instr(name, :text)")
         self._params["text"] = text
-        self.order = f"({' OR '.join(exact)}) DESC, " * exact_first + self.order
+        if exact_first:
+            self.order = f"({' OR '.join(exact)}) DESC, {self.order}"
 
     def _scan(self, sql: str, **params: Any) -> list[Any]:
         with self._worker.store.snapshot() as snapshot, _touching(snapshot.db.path):
@@ -9888,7 +9908,8 @@ def _lateness(worker: _Owner) -> float:
     sql = f"""SELECT min(iif(due > {_AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
         WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
         AND (?3 IS NULL OR substr(object, 1, instr(object, '/') - 1) IN (SELECT value FROM json_each(?3)))"""
-    now, classes = worker.now(), None if worker.program.blank else _dumps(list(worker.program.classes))
+    now = worker.now()
+    classes = None if worker.program.blank else _dumps(list(worker.program.classes))
     operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
     [(oldest,)] = worker.store.scan(sql, now, _dumps(worker.steps.suspects.running() + operations), classes)
     return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
@@ -9899,7 +9920,8 @@ def _size_of(folder: str, but: str = "") -> int:
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                size += 0 if entry.name == but else _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+                if entry.name != but:
+                    size += _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
     return size
 
 
@@ -9937,10 +9959,10 @@ class _Check:
             folder = _Folder(path, durable=False)
             if folder.exists(folder / _RESTORE):
                 with contextlib.suppress(_Owned), _claimed(_Folder(path), "melee check", patience=0):
-                    pass  # which has finished a restore that was killed
+                    pass  # claiming the folder finishes a restore that was killed halfway
             if folder.check_format() == _FORMAT:
                 _refuse_lost_store(folder)
-            else:  # it is not ours to upgrade, and an earlier melee may be serving it
+            else:  # an earlier melee may still be serving this older format, so only a copy is upgraded
                 folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
                 _open_store(folder).close()
             db = cleanup.enter_context(contextlib.closing(_Folder(folder.path).connect(folder / "store.sqlite")))
@@ -9976,7 +9998,8 @@ class _Check:
             with _Visit(worker.objects, name) as obj:
                 if obj.number is None:  # it has been destroyed since the check began
                     return None
-                obj.turn.class_name, result["kind"] = class_name, "suspended" if obj.suspension else "active"
+                obj.turn.class_name = class_name
+                result["kind"] = "suspended" if obj.suspension else "active"
                 worker.steps.instantiate(obj)
                 result["on"] = "Activation"
                 worker.steps.fill_caches(obj)
@@ -9984,7 +10007,7 @@ class _Check:
         except BaseException as error:
             if _is_ctrl_c(error):
                 raise
-            if isinstance(error, _WrongFile) and tries:  # a checkpoint may have come since the snapshot
+            if isinstance(error, _WrongFile) and tries:  # a checkpoint may have moved the file past our snapshot
                 return self._try_object(worker, snapshot, name, class_name, tries - 1)
             return result | {"cause": _explain(error)}
         finally:
@@ -10104,9 +10127,8 @@ class Operator:
         declared, shared = worker.program.consumers, worker.shared
         if shared.exists():  # through a connection of its own, since the app's would migrate the file
             with contextlib.closing(worker.folder.connect(shared.path)) as db:
-                stored = {
-                    (name, topic): (at, cause) for name, topic, at, cause in db.run("SELECT * FROM _melee_cursors")
-                }
+                rows = db.run("SELECT * FROM _melee_cursors")
+            stored = {(name, topic): (position, cause) for name, topic, position, cause in rows}
         cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
         waiting = _waiting_consumers(stored, worker.program)
         for (name, topic), (position, cause) in sorted(cursors.items()):
@@ -10124,7 +10146,8 @@ class Operator:
     def status(self) -> _Dict:
         """The numbers that say how the app is doing, with a sentence for each `trouble`."""
         worker, consumers = self._worker, self.consumers()
-        troubled = f"SELECT {_STATUS}, count(*) FROM ({_TROUBLED}) GROUP BY 1"  # one that is "ok" has a stuck message
+        # An object that is in trouble though its status is "ok" has a stuck message.
+        troubled = f"SELECT {_STATUS}, count(*) FROM ({_TROUBLED}) GROUP BY 1"
         counts = dict(worker.store.scan(troubled))
         found: _Dict = {
             "objects": worker.store.scan("SELECT count(*) FROM objects")[0][0],
@@ -10138,11 +10161,11 @@ class Operator:
         trouble = [
             f"{what}: {found[name]:,}. See `melee {command}`." for name, what, command in _TROUBLES if found[name]
         ]
-        trouble += [f"Due work has waited for {_span_text(found['late'])}."] * (found["late"] > _LATE_SECONDS)
+        if found["late"] > _LATE_SECONDS:
+            trouble.append(f"Due work has waited for {_span_text(found['late'])}.")
         for each in consumers:
-            is_late = (
-                each["status"] == "ok" and each["unread"] and worker.now() - each["oldest_unread_at"] > _LATE_SECONDS
-            )
+            is_behind = each["status"] == "ok" and each["unread"]
+            is_late = is_behind and worker.now() - each["oldest_unread_at"] > _LATE_SECONDS
             if is_late or each["status"] in ("failing", "waiting"):
                 trouble.append(f"The consumer {each['name']} is {'late' if is_late else each['status']}.")
         return found | {"trouble": trouble}
@@ -10189,7 +10212,7 @@ class Operator:
 
     @_operator_call
     def _fire_timer(self, cls: _ClassArg, id: str | tuple[str, ...], key: str | None = None) -> _Dict:
-        """The same, with the `method` that ran."""
+        """Does the work of `fire`, and gives the name of the `method` that ran, or None if no timer was set."""
         worker, keyed = self._worker, "WHERE (object, kind, key) = (?, 'timer', ?)"
         with _Visit(worker.objects, self._name(cls, id)) as obj:
             worker.steps.admit(obj, create=False)
@@ -10220,12 +10243,10 @@ class Operator:
             return False
 
     def _has_own_folder(self, class_name: str) -> bool:
-        """On a disk that ignores case, the files under one class's name may be those of another."""
+        """Whether no other class shares this one's folder, as can happen on a disk that ignores case."""
         worker = self._worker
-        others = [
-            *worker.program.classes,
-            *(name for (name,) in worker.store.scan("SELECT DISTINCT class FROM objects")),
-        ]
+        stored = [name for (name,) in worker.store.scan("SELECT DISTINCT class FROM objects")]
+        others = [*worker.program.classes, *stored]
         return not any(worker.folder.share_a_folder(class_name, other) for other in others)
 
     @_operator_call
@@ -10239,15 +10260,14 @@ class Operator:
         return self._revive(self._name(cls, id), "Discarded")
 
     def _revive(self, name: str, answer: str, since: float | None = None) -> _Dict:
-        """With `since`, it acts only on the suspension that began then."""
+        """Resumes or discards, as the hoped-for `answer` says. `since` limits a discard to one suspension."""
         worker = self._worker
         with _Visit(worker.objects, name) as obj:
             if not obj.suspension:
                 return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
             suspension = json.loads(obj.suspension)
-            if answer == "Discarded" and (
-                suspension["on"].get("kind") != "Inbound" or since not in (None, suspension["since"])
-            ):
+            is_discardable = suspension["on"].get("kind") == "Inbound" and since in (None, suspension["since"])
+            if answer == "Discarded" and not is_discardable:
                 return {"answer": "NotDiscarded", "cause": suspension["cause"]}
             try:
                 self._activate_again(obj, discard=answer == "Discarded")
@@ -10268,13 +10288,12 @@ class Operator:
             worker.steps.verify(obj, but=discarded[0].seq if discarded else None)
             for job in discarded:
                 effects.remove(job)
-                if job.sender:  # whereas a `melee.send` gets no stored reply, so that its retry is a new message
+                if job.sender:  # an object is told. A `melee.send` gets no receipt, so that its retry is applied
                     refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
                     effects.reply(job, refusal, worker.now())
             effects.update(suspension=None)
-            held = worker.store.run(
-                "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1", obj.name
-            )
+            sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1"
+            held = worker.store.run(sql, obj.name)
             effects.tasks += [_Task("inbox", obj.name), *(_Task("operation", seq) for (seq,) in held)]
 
     # Keeping house
@@ -10333,7 +10352,7 @@ class Operator:
         if cls is None:
             worker.clock.ahead = 0
             worker.share_clock(worker.program)
-            worker.store.sync()  # so that no setting names a backup that is gone
+            worker.store.sync()  # before the backups go, or a crash could leave a setting that names one of them
             worker.backups.prune(kept=0)
         if cls is None and worker.shared.exists():
             with worker.checkpointer.deleting():
@@ -10363,7 +10382,8 @@ class Operator:
 
         def vet(backup: _Folder, settings: _Dict) -> None:
             _refuse_ahead(str(source), 0 if worker.may_be_ahead else settings.get("ahead", 0))
-            if not worker.before_migration and backup.exists(backup / "app.sqlite"):  # `melee dev` shows it as a fault
+            # `melee dev`, which alone sets `before_migration`, takes such a backup and then shows the build's fault.
+            if not worker.before_migration and backup.exists(backup / "app.sqlite"):
                 _refuse_other_history(backup, worker.program.schema)
 
         with _travelling(worker):
@@ -10379,14 +10399,14 @@ class Operator:
 
     @_operator_call
     def _advance_a_stretch(self, when: str = "", to: float | None = None) -> _Dict:
-        """Stops after a moment. If it is not `done`, the next call is given the time that it was going `to`."""
+        """Advances for a quarter of a real second. Until it is `done`, call it again with the `to` that it gave."""
         with _travelling(worker := self._worker):
             return worker.driver.advance_data_clock(when, to, 0.25)
 
 
 @contextlib.contextmanager
 def _travelling(worker: _Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
-    """Stands around whatever moves the clock or replaces all the data, so that no two overlap."""
+    """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
     if not may_be_in_step and ((_here.lease and _here.lease.turns) or _operating.get()):
         raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
     if not worker.folder.travelling.acquire(timeout=10):
@@ -10404,14 +10424,13 @@ def _refuse_other_history(backup: _Folder, schema: _Schema) -> None:
             _unapplied(db, schema)
     except _MigrationFailed as failed:
         problem = str(failed.fault).partition(". ")[0]
-        raise _BadInput(
-            f"The backup's app.db does not suit the running code, so nothing was changed. {problem}.", 409
-        ) from None
+        message = f"The backup's app.db does not suit the running code, so nothing was changed. {problem}."
+        raise _BadInput(message, 409) from None
 
 
 # ==== Requests and responses ==========================================================================================
-# What a handler is given and gives back. Malformed input raises an error that becomes a 400, and nothing
-# that a header is made from can end its line.
+# What a handler is given and gives back. Malformed input raises an error that becomes a 400. No text that goes into a
+# response's header may hold a newline, since that would let it add headers of its own.
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -10439,7 +10458,7 @@ class _Headers(dict[str, str]):
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name.lower())
 
-    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # which go through the methods above
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # dict's own would not lower the names
 
     @classmethod
     def received(cls, pairs: list[tuple[bytes, bytes]]) -> Self:
@@ -10453,7 +10472,7 @@ class _Headers(dict[str, str]):
 
 
 class _MissingField(_BadInput, KeyError):
-    __str__ = Exception.__str__
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
 
 
 class _Fields(dict[str, _T]):
@@ -10488,7 +10507,7 @@ def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
 
 
 def _decode_field(data: bytes, charset: str) -> str:
-    """Python has codecs that are no character sets, some of them very slow. Only the others have aliases."""
+    """Decodes in a charset that the client names. Codecs with no alias are refused, since some are very slow."""
     name, aliases = re.sub(r"[^a-z0-9]+", "_", charset.lower()), encodings.aliases.aliases
     name = {"us_ascii": "utf_8", "ascii": "utf_8", "windows_874": "cp874", "windows_31j": "cp932"}.get(name, name)
     with contextlib.suppress(LookupError):
@@ -10500,12 +10519,12 @@ def _decode_field(data: bytes, charset: str) -> str:
 def _unescape(data: bytes, where: str) -> str:
     if b"%" not in data:
         return _decode(data, where)
-    pieces = re.finditer(rb"(?s).{1,65536}[^%]{0,2}", data)  # which split no escape, and keep the memory small
+    pieces = re.finditer(rb"(?s).{1,65536}[^%]{0,2}", data)  # pieces save memory, and none ends inside an escape
     return _decode(b"".join([_unquote(piece[0]) for piece in pieces]), where)
 
 
 def _unquote(data: bytes) -> bytes:
-    """Quoted-printable is the same escape under another sign, and its decoder is in C."""
+    """Decodes %XX. It is rewritten as quoted-printable's =XX, whose decoder is in C and so is much faster."""
     # As the URL standard says, a % that starts no escape is plain text. A replace is quicker for a run of them.
     escaped = _BARE_PERCENT.sub(b"%25", data.replace(b"=", b"%3D").replace(b"%%", b"%25%").replace(b"%%", b"%25%"))
     return binascii.a2b_qp(escaped.replace(b"%", b"="))
@@ -10594,7 +10613,7 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
 
 
 class _Session(_Dict):
-    """A dict that notes which of its values are read, since a stream ends when one that admitted it changes."""
+    """A dict that notes which keys are read. If a request opens a stream, a later change to those keys closes it."""
 
     def __init__(self, values: _Dict) -> None:
         super().__init__(values)
@@ -10618,7 +10637,7 @@ class _Session(_Dict):
     def copy(self) -> _Dict:
         return dict(self.items())
 
-    if not TYPE_CHECKING:  # these go through the methods above
+    if not TYPE_CHECKING:  # dict's own methods would bypass those above, and so note no read
         get, keys, items, values, __eq__ = Mapping.get, Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
         setdefault, __ne__ = MutableMapping.setdefault, object.__ne__
 
@@ -10653,9 +10672,9 @@ class Request:
             headers["host"], target = url[1].decode(), b"/" + target[url.end() :]
         path, _, self._query = target.partition(b"?")
         self.path = _unescape(path, "path")
-        self._segments = (
-            [_unescape(part, "path") for part in path.split(b"/")[1:]] if b"%" in path else self.path.split("/")[1:]
-        )
+        self._segments = self.path.split("/")[1:]
+        if b"%" in path:  # an escaped slash does not end a segment
+            self._segments = [_unescape(part, "path") for part in path.split(b"/")[1:]]
 
     @property
     def _target(self) -> str:
@@ -10719,15 +10738,14 @@ class Request:
         return f"melee_{self._sign('the name of the cookie')[:8]}"
 
     def _save_session(self, response: Response) -> set[str]:
-        """Gives the keys whose values have changed."""
+        """Sets the cookie if the session has changed, and gives the keys whose values have."""
         values = dict(dict.items(self.session))
         if (text := _dumps(_cross(values, "session"))) == self._session_text:
             return set()
         payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
         if len(payload) > 3900:
-            raise Error(
-                f"The session is {len(payload):,} bytes, more than a cookie holds. Keep large data in an object."
-            )
+            advice = "Keep large data in an object."
+            raise Error(f"The session is {len(payload):,} bytes, more than a cookie holds. {advice}")
         self._session_id = self._session_id or os.urandom(8).hex()
         signed, secure = f"{payload}.{self._session_id}", self.headers.get("x-forwarded-proto") == "https"
         value, max_age = (f"{signed}.{self._sign(signed)}", None) if values else ("", 0)
@@ -10753,11 +10771,11 @@ class Response:
     """
 
     _cookies: tuple[str, ...] = ()
-    _file: tuple[BinaryIO, int] | None = None  # what is sent in place of the body, and how much of it
-    _chunks: Iterator[str | bytes] | None = None  # or this is
-    _source: _Feed | _Joining | None = None  # or it is the head of a stream
-    _handshake = b""  # a WebSocket's, in place of the head
-    _notice: tuple[str, BaseException | None] | None = None  # of one of melee's own: what it says, and its cause
+    _file: tuple[BinaryIO, int] | None = None  # a file to send in place of the body, and how many bytes of it
+    _chunks: Iterator[str | bytes] | None = None  # an iterator to send in place of the body
+    _source: _Feed | _Joining | None = None  # what the stream comes from, if this response opens one
+    _handshake = b""  # a WebSocket's handshake, to send in place of the head
+    _notice: tuple[str, BaseException | None] | None = None  # the text and cause, if this is melee's own answer
 
     def __init__(
         self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
@@ -10773,7 +10791,8 @@ class Response:
         else:
             kinds = "a str, dict, list, bytes, None or Response"
             raise TypeError(f"A handler returns {kinds}, or an iterator of str or bytes, not {body!r}.")
-        self._status, self._implied = status, 204 if body is None else 200
+        self._status = status
+        self._implied = 204 if body is None else 200  # the status if none is given, which an error handler changes
         self.headers = _Headers({"content-type": kind} if kind else {})
         for name, value in cast(Any, headers.items() if isinstance(headers, Mapping) else headers) if headers else ():
             if name.lower() == "set-cookie":  # it may come many times, but cannot be joined into a list
@@ -10803,14 +10822,13 @@ class Response:
         """Sets a cookie for the whole site, with SameSite=Lax. A `max_age` of 0 removes it."""
         if not _TOKEN.fullmatch(name):
             raise _BadInput(f"{name!r} cannot be the name of a cookie.")
-        parts = [
-            f"{name}={quote(value, safe='')}",
-            "Path=/",
-            "SameSite=Lax",
-            *["HttpOnly"] * http_only,
-            *["Secure"] * secure,
-        ]
-        parts += [] if max_age is None else [f"Max-Age={int(_seconds(max_age, 'max_age'))}"]
+        parts = [f"{name}={quote(value, safe='')}", "Path=/", "SameSite=Lax"]
+        if http_only:
+            parts.append("HttpOnly")
+        if secure:
+            parts.append("Secure")
+        if max_age is not None:
+            parts.append(f"Max-Age={int(_seconds(max_age, 'max_age'))}")
         self._cookies += ("; ".join(parts),)
 
     @property
@@ -10825,6 +10843,8 @@ class Response:
 
 
 class _Halt(Exception):
+    """Ends a request early, with the response that it carries."""
+
     def __init__(self, response: Response) -> None:
         super().__init__("halt() is for routes and filters. In a durable method, raise Reject.")
         self.response = response
@@ -10895,9 +10915,8 @@ def _streaming(source: _Feed | _Joining) -> Response:
 
 def _plain(status: int, text: str = "", cause: BaseException | None = None, /, **headers: str) -> Response:
     """An answer of melee's own. A browser gets it as a page, on which a developer also sees its `cause`."""
-    response = Response(
-        f"{text or _phrase(status)}\n", status, {"content-type": "text/plain; charset=utf-8", **headers}
-    )
+    headers = {"content-type": "text/plain; charset=utf-8", **headers}
+    response = Response(f"{text or _phrase(status)}\n", status, headers)
     response._notice = text, cause
     return response
 
@@ -10910,12 +10929,15 @@ def _phrase(status: int) -> str:
 # ==== Events and WebSockets ===========================================================================================
 # The two protocols of a stream, with no I/O. wsproto does the WebSocket's handshake and frames.
 
-# A browser sends this id back when it connects again, and is told to stop. Firefox ignores an event with no data, and
-# a client of `live` takes each line that starts with "data:" for a result, so the field is there without its colon.
+# The last event of a stream that has ended for good. A browser that connects again sends its id back, and the site then
+# answers 204, which stops it. Firefox ignores an event with no data field, and a client of `live` takes each line that
+# starts with "data:" for a result, so the field is there without its colon.
 _ENDED = b"event: ended\ndata\nid: ended\n\n"
 
 
 class _EventStream(_Stream):
+    """A stream of server-sent events."""
+
     _PULSE = b": still here\n\n"
 
     def _encode(self, item: _Outgoing | _Close) -> bytes:
@@ -10938,7 +10960,7 @@ class _Viewer(_EventStream):
     _waiting: _Outgoing | None = None
 
     def _filter(self, item: _Outgoing) -> _Outgoing | None:
-        return None if item.event else item  # a failure is only a gap
+        return None if item.event else item  # only a failure has an event name, and a plain viewer skips those
 
     def _write(self, link: _Link, items: list[_Outgoing | _Close]) -> None:
         results = [shown for item in items if isinstance(item, _Outgoing) and (shown := self._filter(item))]
@@ -10989,7 +11011,7 @@ class _WebSocket(_Stream):
         self.on_message: Callable[[str | bytes, Callable[[], None]], None] = lambda message, then: None
         self._max_size, self._events = max_size, (wsproto := _wsproto()).events
         self._parts: io.BytesIO | None = None  # of a message that comes in pieces
-        self._received = self._handled = 0  # each is counted by one thread
+        self._received = self._handled = 0  # bytes. Only `_take` adds to the first, and only `_done` to the second
         self._was_pinged = False
         extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
         extra += [("set-cookie", cookie) for cookie in response._cookies]
@@ -11003,10 +11025,8 @@ class _WebSocket(_Stream):
             response._handshake, response.status = handshake.send(accept), 101
         except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
             status = getattr(getattr(error, "event_hint", None), "status_code", 400)
-            refusal = _plain(
-                status, f"The WebSocket's handshake is refused: {error}.", **{"sec-websocket-version": "13"}
-            )
-            raise _Halt(refusal) from None
+            headers = {"sec-websocket-version": "13"}
+            raise _Halt(_plain(status, f"The WebSocket's handshake is refused: {error}.", **headers)) from None
         self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.SERVER)
 
     def _encode(self, item: _Outgoing | _Close) -> bytes:
@@ -11017,7 +11037,7 @@ class _WebSocket(_Stream):
     def _write_control(self, frame: bytes) -> None:
         with self._lock:
             if self._link and not self.is_closed:
-                self._write(self._link, [])  # which closes a client that pings and never reads
+                self._write(self._link, [])  # this closes a client that is too far behind to be sent more
                 if not self.is_closed:
                     self._link.write([bytes(frame)])
 
@@ -11028,7 +11048,7 @@ class _WebSocket(_Stream):
         self._write_control(_framer().ping())
 
     def drained(self) -> None:
-        self._was_pinged = False  # the ping may have been behind all that it has just taken
+        self._was_pinged = False  # the ping may have been waiting in the backlog, so the client gets more time
 
     def wants_bytes(self) -> bool:
         return self._received - self._handled < self._MOST_UNHANDLED or self.is_closed
@@ -11074,7 +11094,7 @@ _NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "content-type", "cache-control", "content-l
 
 
 def _framer() -> Any:
-    """What frames a message. A server's frames are the same for every client, so it belongs to the thread."""
+    """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
     if _here.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
         _here.framer = _wsproto().frame_protocol.FrameProtocol(client=False, extensions=[])
     return _here.framer
@@ -11394,15 +11414,11 @@ addEventListener("pageshow", event => event.persisted && follow());
 
 
 def _add_script(response: Response, script: str, facts: _Dict | None = None) -> None:
-    """The script finds the `facts`, which are no user's text, under that name."""
+    """Adds a script to a page, with `facts` as a variable. They are not escaped, so they must hold no user's text."""
     at = response.body.rfind(b"</body>")
     before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
-    response.body = b"%s<script>(facts => {%s})(%s)</script>%s" % (
-        before,
-        _compact(script),
-        _dumps(facts).encode(),
-        after,
-    )
+    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), _dumps(facts).encode())
+    response.body = b"".join([before, tag, after])
 
 
 @functools.lru_cache(maxsize=16)
@@ -11417,7 +11433,7 @@ _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
 
 
 def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
-    """Browsers say where a request comes from, and other clients have no cookies to be tricked out of."""
+    """Guards against CSRF. A request that names no origin is not a browser's, and so carries no victim's cookies."""
     if request.method in _SAFE_VERBS and not even_safe:
         return
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
@@ -11430,13 +11446,13 @@ def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
 
 
 class _Admissions:
-    """Closes a stream when a value of the session changes that was read to admit it. `_lock` guards all."""
+    """Closes a stream when a session value changes that its route had read, as at a logout. `_lock` guards all."""
 
     _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Both are by the session's id. Each stream has the keys that it read, and each recent change has its time.
+        # By session id: its streams, each with the keys that were read; and the time and values of its last change.
         self._streams: dict[str, dict[_Stream, set[object]]] = {}
         self._latest: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
 
@@ -11471,6 +11487,8 @@ class _Admissions:
 
 
 class _Site:
+    """The app's filters, routes, static files and error handlers."""
+
     def __init__(self, worker: _Worker, is_developer: Callable[[Request], bool]) -> None:
         self.worker, self._is_developer = worker, is_developer
         self._admissions = _Admissions()
@@ -11498,7 +11516,7 @@ class _Site:
         changed = request._save_session(response) if "session" in vars(request) else None
         if response._source is not None and request.method != "HEAD":
             self._open_stream(request, response, response._source)
-        if changed:  # only now, since a join that is refused sets no cookie
+        if changed:  # after the stream has opened, since a join that is refused leaves the session as it was
             self._admissions.change(request, changed, self.worker.now())
         if request._stream:
             self._admissions.admit(request, request._stream, arrived)
@@ -11541,6 +11559,7 @@ class _Site:
         return response
 
     def _rescue(self, program: _Program, request: Request, error: BaseException) -> Response:
+        """The response to an error. A fault of the code is logged, and goes to the @app.error handler."""
         if isinstance(error, Error) and error.status != 500:
             if isinstance(error, Reject) and not isinstance(error.reason, str):
                 response = Response({"reason": (reason := _reason(error))}, 422)
@@ -11581,9 +11600,8 @@ class _Site:
             if not allowed:
                 raise NotFound(f"No route answers {verb} {request.path}, and public/ has no such file.")
             return _plain(405, allow=", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set()))))
-        if dict.get(request.headers, "last-event-id") == "ended" and "event-stream" in request.headers.get(
-            "accept", ""
-        ):
+        has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED`
+        if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
         return route.handler(request) if route.handler else self._object_route(program, route, request)
 
@@ -11596,10 +11614,9 @@ class _Site:
                 "Write a function for this route, and read the file from request.files."
             )
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
+        id = parts if isinstance(route.id, tuple | list) else parts[0]
         try:
-            handle = cast(
-                _Handle, cls.get(parts if isinstance(route.id, tuple | list) else parts[0], create=route.create)
-            )
+            handle = cast(_Handle, cls.get(id, create=route.create))
         except _BadInput as bad:
             raise NotFound(str(bad)) from None
         args = [_Fields(params.items())] if method.labels else []
@@ -11628,9 +11645,8 @@ class _Site:
             value = result.get(placeholder[1])
             value = params.get(placeholder[1]) if value is None else value
             if value is None:
-                raise Error(
-                    f"redirect={pattern!r} needs {placeholder[0]}, which neither {method.title} nor the params gave."
-                )
+                lack = f"which neither {method.title} nor the params gave"
+                raise Error(f"redirect={pattern!r} needs {placeholder[0]}, {lack}.")
             return quote(str(value), safe="")
 
         return re.sub("^/+", "/", _PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
@@ -11641,9 +11657,8 @@ def _checked(response: Response) -> Response:
         raise ValueError(f"A response's status is a number from 200 to 599, not {response.status!r}.")
     for name, value in [*response.headers.items(), *zip(itertools.repeat("set-cookie"), response._cookies)]:
         if not _is_sound_header(name, str(value)):
-            raise _BadInput(
-                f"The response's header {name!r} has a newline or another character that a header cannot hold."
-            )
+            problem = "has a newline or another character that a header cannot hold"
+            raise _BadInput(f"The response's header {name!r} {problem}.")
     return response
 
 
@@ -11662,7 +11677,10 @@ def _fold(name: str) -> str:
 
 
 def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
-    """Some disks ignore case or the form of an accent. A filter does not, so /ADMIN would get past one on /admin."""
+    """Whether a path finds its file only because the disk ignores case, or the form of an accent.
+
+    Such a file is not served, or /ADMIN would get past a filter that guards /admin.
+    """
     for depth, part in enumerate(parts):
         folder, others = os.path.join(root, *parts[:depth]), {part.lower(), part.upper(), part.title()} - {part}
         if not part.isascii() or any(os.path.lexists(f"{folder}/{other}") for other in others):
@@ -11680,7 +11698,7 @@ def _static_file(public: Path, request: Request, data: _Folder) -> Response | No
         root = os.path.realpath(public)
         path = os.path.realpath(os.path.join(root, *parts))
         if not path.startswith(root + "/") or _is_hidden(path[len(root) + 1 :].split("/")) or not os.path.isfile(path):
-            return None  # a link may lead anywhere
+            return None  # checked again, since a symbolic link may lead out of public/
         if _is_misspelt(root, parts):
             return None
         if (hidden := os.path.realpath(data.path) + "/").startswith(root + "/") and path.startswith(hidden):
@@ -11741,7 +11759,7 @@ class _RequestReader:
         self.request: Request | None = None  # whose body is being read
         self.unread = b""
         self.owes_continue = False
-        self.progressed = False  # whether the last bytes began a head or were part of a body, and so earn more time
+        self.progressed = False  # whether the last bytes began a head or added to a body, which renews the deadline
 
     @property
     def is_midway(self) -> bool:
@@ -11805,9 +11823,8 @@ class _RequestReader:
 
     def _refuse_body(self, size: int) -> None:
         if size > self._limit:
-            raise _BadInput(
-                f"The body is larger than the limit of {self._limit:,} bytes, which App(max_body=) sets.", 413
-            )
+            limit = f"the limit of {self._limit:,} bytes, which App(max_body=) sets"
+            raise _BadInput(f"The body is larger than {limit}.", 413)
 
     @staticmethod
     def _head_too_large() -> _BadInput:
@@ -11839,8 +11856,10 @@ def _serialize(request: Request | None, response: Response) -> tuple[bytes, bool
     for cookie in response._cookies:
         head += f"Set-Cookie: {cookie}\r\n"
     bodiless = status in (204, 304)
-    if not bodiless and is_streamed:  # the first header keeps nginx from holding it back
-        head += "X-Accel-Buffering: no\r\n" + "Transfer-Encoding: chunked\r\n" * bool(request and request._is_chunkable)
+    if not bodiless and is_streamed:
+        head += "X-Accel-Buffering: no\r\n"  # or nginx would hold the stream back
+        if request and request._is_chunkable:
+            head += "Transfer-Encoding: chunked\r\n"
     elif not bodiless:
         head += f"Content-Length: {response._file[1] if response._file else len(body)}\r\n"
     if bodiless or (request and request.method == "HEAD"):
@@ -11860,7 +11879,7 @@ def _close_body(response: Response) -> None:
 
 
 def _pull_chunks(response: Response) -> Generator[bytes, None, None]:
-    """The bytes of a streamed response. Each piece waits for the disk, like any answer."""
+    """The bytes of a streamed response. Each chunk is held until the commits that it may reflect are on disk."""
     try:
         for chunk in response._chunks or ():
             if not isinstance(chunk, str | bytes | bytearray):
@@ -11901,7 +11920,7 @@ class _ClientExchange:
 
 
 # ==== The remote host =================================================================================================
-# The operator's table from another process. Any client can POST /_melee/NAME, with the arguments as a JSON object and
+# The operator's calls, from another process. Any client can POST /_melee/NAME, with the arguments as a JSON object and
 # the owner's token. melee's own clients upgrade a connection to a *line*, which costs a third as much for each call.
 #
 # On a line, each question is one line of JSON, and so is its answer. A host that stops says goodbye on each line, which
@@ -11988,11 +12007,12 @@ class _Remote(_Host):
         self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
         self.shared = _SharedDatabase(self, folder)
         owner = folder.owner() or {}
-        if owner.get("role") != "melee dev" or "port" not in owner:  # which holds drafts back, and backs up first
+        # This process may migrate app.db, unless `melee dev` is serving: that holds drafts back, and backs up first.
+        if owner.get("role") != "melee dev" or "port" not in owner:
             self.shared.schema = program.schema
-        self.expects_host = False  # whether a call is to wait for one, as during a handover
+        self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
         self._idle: list[tuple[socket.socket, _Dict]] = []  # each with the owner that it leads to
-        self._watching: set[socket.socket] = set()
+        self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
         self._room = self._room_for_calls()
 
     @staticmethod
@@ -12024,7 +12044,7 @@ class _Remote(_Host):
     def ask(self, name: str, arguments: _Dict, *, waits: bool = True) -> Any:
         with self._room:
             sock, owner, answer, rest = self._exchange(name, arguments, waits)
-            # After an outage, the thread at the other end may be stuck.
+            # A line is not reused after an outage, since the host's thread for it may be stuck.
             if rest or answer.get("error") == "Outage" or len(self._idle) >= 64 or self.closed:
                 sock.close()
             else:
@@ -12044,7 +12064,7 @@ class _Remote(_Host):
         question, started = f"{_encode([name, arguments])}\n".encode(), time.monotonic()
         while True:
             sock, owner = self._line(started, waits)
-            received = _GOODBYE  # which stands if the sending fails, since the host needs the very last byte
+            received = _GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
             try:
                 patience = owner["timeout"] + 10 if name in ("call", "send", "yield", "inspector") else None
                 if sock.gettimeout() != patience:
@@ -12061,13 +12081,12 @@ class _Remote(_Host):
                 return sock, owner, _loads(answer.decode())[0], rest
             sock.close()
             if not received:
-                raise _Outage(
-                    "WorkerError", "The worker went away before it answered. The call may or may not have run."
-                )
+                problem = "The worker went away before it answered. The call may or may not have run."
+                raise _Outage("WorkerError", problem)
 
     def _line(self, started: float, waits: bool) -> tuple[socket.socket, _Dict]:
         """A kept line that is still good, or else a new one to whoever hosts the objects now, or next."""
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError):  # an idle line that is readable has been closed by its host
             while _is_readable((line := self._idle.pop())[0]):
                 line[0].close()
             return line
@@ -12315,10 +12334,10 @@ if (!facts.isNotice) addEventListener("DOMContentLoaded", restoreDraft);
 
 
 class _Edition:
-    """What a developer's open pages show: a version of the code, of the clock, and of the files of public/."""
+    """The versions of the code, the clock and public/, which a developer's pages poll to know when to reload."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # guards `_parts`. `current` and `_files` are replaced whole
         self._parts: _Dict = {"code": os.urandom(4).hex(), "clock": 0, "files": 0}
         self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
         self.change("clock")
@@ -13141,7 +13160,7 @@ def _inspector_views() -> _Views:
 
 
 class _List(NamedTuple):
-    """One page of a list. Its `id` names its page in the address, and its element."""
+    """One page of a list. `id` is both the query parameter that holds its page number and the id of its element."""
 
     id: str
     rows: Sequence[Any]
@@ -13155,11 +13174,8 @@ class _View:
     """What one request asks to see."""
 
     def __init__(self, request: Request, now: float) -> None:
-        self._path, self._query, self.now = (
-            request.path,
-            {name: value for name, value in request.query.items() if value},
-            now,
-        )
+        self._path, self.now = request.path, now
+        self._query = {name: value for name, value in request.query.items() if value}
         self.is_filtered, self.is_paused = bool(self.get("filter") or self.get("kind")), bool(self.get("paused"))
         self.until = float(self.get("paused")) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", self.get("paused")) else now
 
@@ -13198,14 +13214,15 @@ class _View:
         ahead: int = 2**40,
         **changes: object,
     ) -> _List:
-        """The page that is asked for, or else the one with the row `start`. Only so many rows `ahead` are counted."""
+        """The page that the address names, or else that of row `start`. Counting stops `ahead` rows past it."""
         page = self.number(id, start // size)
         most = (page + 1) * size + ahead
         total = count(most + 1)
         last = max(0, total - 1) // size
         page, is_capped = min(page, last), total > most
-        leads = {"First": 0 if page > 1 else None, "Previous": page - 1 if page else None}
-        leads |= {
+        leads = {
+            "First": 0 if page > 1 else None,
+            "Previous": page - 1 if page else None,
             "Next": page + 1 if page < last else None,
             "Last": last if page + 1 < last and not is_capped else None,
         }
@@ -13222,21 +13239,22 @@ class _View:
             [row] = run(f"SELECT count(*) FROM (SELECT 1 FROM ({rows}) LIMIT {most})")
             return int(next(iter(row.values() if isinstance(row, dict) else row)))
 
-        return self.paged(
-            id, count, lambda limit, offset: run(f"{rows} {order} LIMIT {limit} OFFSET {offset}"), ahead=200_000
-        )
+        def fetch(limit: int, offset: int) -> Sequence[Any]:
+            return run(f"{rows} {order} LIMIT {limit} OFFSET {offset}")
+
+        return self.paged(id, count, fetch, ahead=200_000)
 
     def steps(self, timeline: _Timeline | None) -> list[_Trace]:
         """Those that pass the filter, the latest first."""
         text, kind = self.get("filter").strip().casefold(), self.get("kind")
         steps = [step for step in reversed(list(timeline.steps if timeline else ())) if step.at <= self.until]
         steps = [step for step in steps if kind in (step.kind, _style_of(step))] if kind else steps
-        return (
-            [s for s in steps if text in f"{s.name} {s.method} {s.source[1]} #{s.chain}".casefold()] if text else steps
-        )
+        if text:
+            steps = [s for s in steps if text in f"{s.name} {s.method} {s.source[1]} #{s.chain}".casefold()]
+        return steps
 
     def history(self, steps: list[_Trace], size: int) -> _List:
-        """Going back through them pauses the list, or it would slide from under the reader."""
+        """A page of steps. Its links to other pages pause the list, or new steps would shift the rows."""
         return self.slice("steps", steps, size=size, paused=f"{self.until:.6f}")
 
 
@@ -13336,9 +13354,12 @@ class _Outcome(NamedTuple):
 
 
 class _Inspector:
+    """The pages under /_melee, and what their buttons do."""
+
     def __init__(self, worker: _Owner) -> None:
         self.worker, self.operator = worker, Operator(lambda: worker)
-        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)  # each under a token, for the page that follows
+        # What the latest buttons did, each under a token in the redirect. Any thread appends, so a reader copies it.
+        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)
 
     def respond(self, request: Request, fault: BuildError | None) -> Response:
         _refuse_cross_origin(request, even_safe="sql" in request.query)
@@ -13408,11 +13429,8 @@ class _Inspector:
 
     def _object(self, view: _View) -> _Dict:
         worker, cls, id = self.worker, view.get("class"), _text(view.get("id"), "An id")
-        name, rows, failing = (
-            f"{cls}/{id}",
-            self.operator.objects(cls, id),
-            self.operator.objects(cls, id, only="failing"),
-        )
+        name, rows = f"{cls}/{id}", self.operator.objects(cls, id)
+        failing = self.operator.objects(cls, id, only="failing")
         steps = [step for step in view.steps(worker.steps.timeline) if step.name == name]
         facts: _Dict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
         facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
@@ -13430,7 +13448,7 @@ class _Inspector:
         return facts | {"status": 200 if rows or outcome or facts["damage"] else 404}
 
     def _suspension(self, name: str) -> _Dict:
-        """That of an object, and the call of the message that could be discarded."""
+        """An object's suspension, and as `fatal` the text of the message that Discard would drop."""
         store, own = self.worker.store, "WHERE (object, queue, due) = (?, 'own', ?)"
         with store.snapshot() as snapshot:
             for (text,) in snapshot.run("SELECT suspension FROM objects WHERE name = ? AND suspension NOT NULL", name):
@@ -13482,7 +13500,7 @@ class _Inspector:
         return view.slice("rows", rows, size=size, ahead=ahead)
 
     def _outcome(self, view: _View, suspension: _Dict | None) -> _Outcome | None:
-        """A resume has failed after all if the work that it let go on has suspended the object again."""
+        """What the last button did. A resume is shown as failed if the object has been suspended again since."""
         outcome = dict(self._outcomes.copy()).get(view.get("outcome"))
         if outcome and outcome.heading == "Resumed" and suspension:
             return _Outcome("It was tried, and the object is suspended again", suspension["cause"], True, outcome.form)
@@ -13536,11 +13554,9 @@ class _Inspector:
         fired = self.operator._fire_timer(cls, id, form.get("key"))
         if not fired["method"]:
             return "Nothing was fired", "That timer is no longer set.", True
-        return (
-            f"{fired['method']} {'failed' if fired['cause'] else 'has fired'}",
-            fired["cause"] or "",
-            bool(fired["cause"]),
-        )
+        if fired["cause"]:
+            return f"{fired['method']} failed", fired["cause"], True
+        return f"{fired['method']} has fired", "", False
 
     def _revive(self, cls: str, id: str, form: _Fields[str]) -> tuple[str, str, bool]:
         name, answer = f"{cls}/{_text(id, 'An id')}", "Resumed" if form["action"] == "resume" else "Discarded"
@@ -13548,7 +13564,7 @@ class _Inspector:
         result = self.operator._revive(name, answer, since)
         if result["answer"] != answer:
             return _WHY_NOT_REVIVED[result["answer"]], result["cause"] or "", True
-        with _Visit(self.worker.objects, name) as obj:  # so that the next page says how that went
+        with _Visit(self.worker.objects, name) as obj:  # its waiting work runs now, so the next page shows the result
             self.worker.steps.catch_up(obj)
         return answer, form.get("message", ""), False
 
@@ -13572,7 +13588,7 @@ _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|
 
 @functools.lru_cache(maxsize=64)
 def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allowed", None]:
-    """A name that anyone could point at this machine is refused, since it would make their page our origin."""
+    """None for a name that is not allowed. Anyone can point a name of theirs at this machine (DNS rebinding)."""
     match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", host.lower())
     name = (match[1] or match[2]) if match else ""
     if name == "localhost" or name.endswith(".localhost"):
@@ -13584,6 +13600,8 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
 
 
 class _Front:
+    """The entry to all of HTTP: the server and the sandbox's client give each request to `respond`."""
+
     def __init__(
         self, worker: _Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()
     ) -> None:
@@ -13593,7 +13611,7 @@ class _Front:
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.edition = _Edition()
         self.has_inspector = mode == "dev"
-        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # what one `app.open()` may ask of another
+        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: _Owner) -> None:
@@ -13608,13 +13626,12 @@ class _Front:
         return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
 
     def _is_developer(self, request: Request) -> bool:
-        """Whether it is someone at this machine, where there is an inspector, and not a tunnel or a proxy."""
+        """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
         peer = f"[{request.client}]" if ":" in request.client else request.client
         return (
             self.has_inspector
-            and _host_kind(peer, self.allowed)
-            == _host_kind(request.headers.get("host", ""), self.allowed)
-            == "loopback"
+            and _host_kind(peer, self.allowed) == "loopback"
+            and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
             and not any(map(_FORWARDING.fullmatch, request.headers))
         )
 
@@ -13627,9 +13644,8 @@ class _Front:
     def respond(self, request: Request) -> Response:
         host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
         if _host_kind(host, self.allowed) is None:
-            response = _plain(
-                403, f"The host {host!r} is not allowed. To allow it, start the server with --allow-host."
-            )
+            advice = "To allow it, start the server with --allow-host."
+            response = _plain(403, f"The host {host!r} is not allowed. {advice}")
         elif request._segments[0] == "_melee":
             response = self._own(request)
         elif self.mode == "worker":
@@ -13639,7 +13655,7 @@ class _Front:
         return self.dress(request, response, edition) if response._notice or self.mode == "dev" else response
 
     def dress(self, request: Request, response: Response, edition: str) -> Response:
-        """Makes a page of an answer of melee's own, and has a developer's page follow the next save."""
+        """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
         opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
         if not (notice := response._notice) and not opens_page:
             return response
@@ -13660,9 +13676,8 @@ class _Front:
         if self.has_token(request):
             return _serve_call(self.run_call, name, request)
         if name in _CALLS or request.path == _LINE_PATH:
-            return _plain(
-                401, "This needs the token in the data folder, as a bearer token.", **{"www-authenticate": "Bearer"}
-            )
+            challenge = {"www-authenticate": "Bearer"}
+            return _plain(401, "This needs the token in the data folder, as a bearer token.", **challenge)
         if not self._is_developer(request):
             return _plain(404)
         if name == "version":
@@ -13674,11 +13689,13 @@ class _Front:
 
 
 # ==== Threads =========================================================================================================
-# Users' code runs here, off Trio's thread. Waking a thread costs more than a small request does, so one
-# leader works through all that is queued. If it stalls, others take over within a few milliseconds.
+# Users' code runs here, off Trio's thread. Waking a thread costs more than a small request does, so one thread, the
+# *leader*, works through all that is queued. If it stalls, a watcher wakes others within a few milliseconds.
 
 
 class _Pool:
+    """A thread pool. `_lock` guards `_leader`, `_idle` and `_threads`. `tasks` is a deque, and needs no lock."""
+
     _TICK = 0.002
     _MOST_THREADS = 4096
 
@@ -13689,8 +13706,8 @@ class _Pool:
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
         self._threads: dict[threading.Lock, threading.Thread] = {}
-        self.begun = 0  # tasks so far
-        self.is_gathering = False  # whether a `hand_over` is about to come, so that no thread need be woken before it
+        self.begun = 0  # the tasks begun so far, by which the watcher sees progress
+        self.is_gathering = False  # set while a batch is being queued. The `hand_over` that follows wakes a thread
         self._closed = False
         self._busy = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="melee watcher", daemon=True)
@@ -13744,6 +13761,7 @@ class _Pool:
         in_its_place.acquire()
 
     def _rouse(self) -> threading.Lock | None:
+        """Under `_lock`, wakes an idle thread or starts a new one. Gives its bell, or None if there can be no more."""
         if self._idle:
             bell = self._idle.pop()
             bell.release()
@@ -13808,6 +13826,7 @@ class _Pool:
             return False
 
     def _watch(self) -> None:
+        """While there is work, looks at each tick whether the leader needs help."""
         quiet = 0
         while self._busy.wait() and not self._closed:
             begun, started, spent = self.begun, time.monotonic(), time.process_time()
@@ -13818,7 +13837,7 @@ class _Pool:
                 if self._leader or self.tasks or self._closed:
                     self._busy.set()
             elif self._leader or self.tasks:
-                # If the threads are blocked, more of them help. If they compute or wait for a processor, one will do.
+                # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 if on_time and time.process_time() - spent < self._TICK / 3:
                     self._relieve(max(8, len(self._threads)))
@@ -13857,7 +13876,7 @@ class _Abandoned(BaseException):
 
 
 def _current_frames() -> dict[int, types.FrameType]:
-    """Python 3.11 may collect garbage in here, under a lock that freeing a `threading.local` takes too."""
+    """Pauses the collector, which in Python 3.11 can deadlock here if it frees a `threading.local`."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -13886,7 +13905,7 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
 
 @functools.cache
 def _stop_loops_as_they_log() -> None:
-    """A loop that logs is nearly always inside logging. It is stopped as it makes a record, before any lock."""
+    """Has a cut-off loop that logs raise as it makes its next record, which is before logging takes any lock."""
     make_record = logging.getLogRecordFactory()
 
     def make_or_stop(name: str, *args: Any, **named: Any) -> logging.LogRecord:
@@ -13899,8 +13918,9 @@ def _stop_loops_as_they_log() -> None:
 
 
 def _abandon(lease: _Lease) -> None:
+    """Raises `_Abandoned` in a lease's thread if that is safe now, and otherwise marks it to stop as it next logs."""
     _stop_loops_as_they_log()
-    # All is made ready first, so that the thread does not run between the look at it and the exception.
+    # The call is prepared first, to leave the thread the least time to move on between the check and the exception.
     throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
     lease.spinning = not _can_be_stopped(_current_frames().get(lease.thread))
@@ -13919,7 +13939,7 @@ class _Deadlines:
 
     def __init__(self, pool: _Pool) -> None:
         self.pool = pool
-        self._spent: dict[_Lease, float] = {}
+        self._spent: dict[_Lease, float] = {}  # each cut lease's processor time at the last look. Trio's thread only
 
     def enforce(self, worker: _Owner) -> None:
         leases, moment = list(worker.leases), time.monotonic()
@@ -13936,9 +13956,8 @@ class _Deadlines:
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)
-                passed = (
-                    [(each.f_code.co_filename, line, "") for each, line in traceback.walk_stack(frame)] if frame else []
-                )
+                stack = traceback.walk_stack(frame) if frame else ()
+                passed = [(each.f_code.co_filename, line, "") for each, line in stack]
                 lease.stuck_at = [place for place in passed if _is_users_file(place[0])][:5]
                 lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
                 self.pool.submit(functools.partial(worker.cut, lease))
@@ -13961,12 +13980,12 @@ class _Console(logging.Handler):
         self._is_dated = is_log and not stream.isatty()
         self._is_bypassed = False  # whether the app's own handlers take the lines
         self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
-        self._lines: deque[str] = deque(maxlen=100_000)
+        self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
         self._pending, self._writing = threading.Event(), threading.Lock()
         threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
 
     def take_records(self, *, unless_configured: bool = False) -> None:
-        """Shows the records of our loggers, and if it is not to, hands requests to them too."""
+        """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
         loggers = _log, _Log._logger
         for logger in loggers:
             logger.disabled = False  # `dictConfig` by default silences all that it does not name
@@ -14014,11 +14033,12 @@ class _Console(logging.Handler):
 
 
 # ==== Lines ===========================================================================================================
-# The host's end of a line. A thread of its own reads each question and answers it, which spares two changes of thread.
+# The host's end of a line (see "The remote host"). Each has a thread that reads a question and runs it, which saves
+# the two switches of thread that a request takes.
 
 
 class _Line:
-    """`_answered` is taken by whoever answers the present question: the line's thread, or the one that cuts it off."""
+    """One line. `_answered` is taken by whoever answers its question first: its thread, or the one that cuts it off."""
 
     def __init__(self, lines: _Lines, sock: socket.socket) -> None:
         self._lines, self.sock = lines, sock
@@ -14040,7 +14060,8 @@ class _Line:
 
     def _answer(self, name: str, arguments: _Dict) -> bool:
         """Says whether the line is fit for another question."""
-        front, viewer, self._answered = self._lines.front, _Subscriber() if name == "watch" else None, threading.Lock()
+        front, self._answered = self._lines.front, threading.Lock()
+        viewer = _Subscriber() if name == "watch" else None
         patience = None if f"/_melee/{name}" in _UNTIMED else self._lines.timeout()
         with _Lease(front.worker, patience, self._cut_off) as lease:
             lease.is_remote = True
@@ -14088,7 +14109,7 @@ class _Line:
 
 
 class _Lines:
-    """The open lines of a server. Each set has one operation at a time done to it, or is copied first."""
+    """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
 
     def __init__(self, front: _Front, is_open: threading.Event, timeout: Callable[[], float]) -> None:
         self.front, self.is_open, self.timeout = front, is_open, timeout
@@ -14116,7 +14137,11 @@ class _Lines:
 
 # ==== Connections =====================================================================================================
 # Trio accepts connections and reads requests. A request goes to the pool, whose thread offers the response to the
-# socket. What the socket does not take at once comes back to Trio.
+# socket. What the socket does not take at once comes back to Trio. A request passes through:
+#
+#     as it is read       _Switchboard._read, _Connection.receive, _RequestReader.read
+#     as it is handled    _Exchange.run, _Front.respond, _Site.respond, the route
+#     once it is synced   _Exchange.finish, _Exchange.answer, _Connection.respond, _serialize
 
 
 _INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a `melee dev` that has restarted itself
@@ -14192,6 +14217,7 @@ class _Exchange:
             self.finish(response)
 
     def finish(self, response: Response) -> None:
+        """Answers, once every commit that the request may have seen is on disk."""
         try:
             if self.lease.seen:
                 self.lease.sync()
@@ -14218,7 +14244,7 @@ class _Exchange:
         request, console = self.request, self.connection.server.console
         if not self.answered.acquire(False):
             return request._stream.drop() if request._stream else _close_body(response)
-        # A browser with many live pages open has most of them connect twice a second.
+        # Live pages are not logged, since a browser with many of them open has most connect twice a second.
         if console and request._segments[0] != "_melee" and not isinstance(request._stream, _PageViewer):
             console.request(request, response.status, time.perf_counter() - self.started)
         self.connection.respond(request, response)
@@ -14239,7 +14265,7 @@ class _Tail:
         self._progress_at = self._heard_at = time.monotonic()
 
     def write(self, frames: list[bytes], *, raw: bool = False) -> None:
-        if sum(map(len, frames)) <= 2**18:  # larger ones stay apart, and so are shared with other clients' backlogs
+        if sum(map(len, frames)) <= 2**18:  # large frames are not joined, so that clients' backlogs share one copy
             frames = [b"".join(frames)]
         with self._lock:
             for frame in () if self._is_ending else filter(None, frames):
@@ -14248,7 +14274,7 @@ class _Tail:
     def _push(self, data: bytes | memoryview) -> None:
         if self._backlog is None:
             sent = self.connection.offer(data)
-            if sent is None or sent == len(data):  # if the client has gone, the reader finds that too
+            if sent is None or sent == len(data):  # None means that the client has gone, which Trio's next read finds
                 return
             data, self._backlog, self._progress_at = memoryview(data)[sent:], deque(), time.monotonic()
             self.connection.server.spawn(self._drain, self._backlog)
@@ -14291,7 +14317,7 @@ class _Tail:
                     self.connection.finish(keep_alive=False)
 
     def break_off(self) -> None:
-        """Ends it so that the client can tell that something is missing."""
+        """Ends the response without its last chunk, so that the client can tell that it is incomplete."""
         self._is_broken = True
         self.stream.drop()
 
@@ -14312,7 +14338,7 @@ class _Tail:
         if self.behind and moment - self._progress_at > self.connection.server.timeout:
             self.receive(b"")
         elif self.behind > _MAX_BEHIND and moment - self._progress_at > 2:
-            self.stream.deliver([])  # which closes it
+            self.stream.deliver([])  # a write, even of nothing, closes a stream that is this far behind
         elif not self.behind and moment - self._heard_at > _KEEP_ALIVE_SECONDS:
             self._heard_at = moment
             self.stream.keep_alive()
@@ -14353,7 +14379,11 @@ class _Pump(_Stream):
 
 
 class _Connection:
-    """Read on Trio's thread, one request at a time. Bytes that come during an answer wait in the socket."""
+    """One client's socket, read on Trio's thread. Bytes that come during an answer wait in the socket.
+
+    It has no lock, since its `state` says who may write to it: the thread that answers while it is "answering", any
+    thread through its `_Tail` while it is "streaming", and otherwise Trio's.
+    """
 
     def __init__(self, server: _Switchboard, sock: socket.socket, peer: str) -> None:
         self.server, self.sock, self.peer = server, sock, peer
@@ -14403,10 +14433,11 @@ class _Connection:
         if request:
             if request.path == _LINE_PATH and self.server.front.has_token(request):
                 return self.server.lines.add(self._release())
-            self.asked, self.state, request.client = f"{request.method} {request.path}", "answering", self.peer
+            self.asked, self.state = f"{request.method} {request.path}", "answering"
+            request.client = self.peer
             if reader.unread:
                 self._pause()
-            self.server.pool.tasks.append(_Exchange(self, request).run)
+            self.server.pool.tasks.append(_Exchange(self, request).run)  # the caller wakes the pool, once for a batch
             return
         if reader.progressed:
             self.deadline = time.monotonic() + self.server.patience
@@ -14423,7 +14454,7 @@ class _Connection:
     def _pause(self) -> None:
         self.server.selector.unregister(self.sock)
         self.paused = True
-        self.resume()  # in case the answer's thread finished just now, and missed that
+        self.resume()  # the answer may have ended just before `paused` was set, and then nobody else would resume
 
     def resume(self) -> None:
         if self.paused and self._wants_bytes() and self in self.server.connections:
@@ -14466,7 +14497,7 @@ class _Connection:
         with stream.attaching(tail):  # so that what the client sends on seeing the head finds the stream ready
             self.state = "streaming"
             tail.write([head], raw=True)
-        if not response._is_streamed:  # it has failed after the stream was opened
+        if not response._is_streamed:  # an error has replaced the response, after its stream was opened
             stream.drop()
         if self.reader.unread:
             self.server.soon(tail.receive, self.reader.unread)
@@ -14521,7 +14552,7 @@ class _Connection:
             await self._send(chunk)
 
     def expire(self, moment: float) -> None:
-        """Acts if the connection is past its deadline. An answer's thread sets the next deadline before the state."""
+        """Acts on a missed deadline. Other threads set `deadline` before `state`, so this never sees a stale one."""
         if self.state == "streaming" and self._tail:
             return self._tail.expire(moment)
         if self.state == "answering" or self.deadline >= moment:
@@ -14557,11 +14588,11 @@ class _Switchboard:
 
     def __init__(self, front: _Front, console: _Console | None) -> None:
         self.front, self.console = front, console
-        self.connections: set[_Connection] = set()
+        self.connections: set[_Connection] = set()  # only Trio, or a reader in its place, changes it
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
         self.lines = _Lines(front, self.is_open, lambda: self.timeout)
-        self._has_errands = False  # whether Trio has been given something else to do. It is only a hint
+        self._has_errands = False  # a hint that `soon` has queued work, so `_read` should not keep Trio waiting
         self.is_stopping = False  # whether it takes no more requests
 
     @property
@@ -14643,14 +14674,15 @@ def _write_stubs(folder: _Folder, program: _Program) -> None:
 class _VirtualTime:
     """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
 
-    _origins: ClassVar[weakref.WeakKeyDictionary[Any, float]] = weakref.WeakKeyDictionary()  # so a restart goes on
+    # The Unix time at which each clock began, so that a server that is started again goes on from the same time.
+    _origins: ClassVar[weakref.WeakKeyDictionary[Any, float]] = weakref.WeakKeyDictionary()
 
     def __init__(self, clock: Any) -> None:
         self.clock, self.origin = clock, self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
         self._threshold: float | None = None
         self._followed = 0.0  # the time to which Python's clocks were last moved
         self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
-        self._patience = 0.0  # and until when
+        self._patience = 0.0  # the real time at which that hold ends
         self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
 
     @classmethod
@@ -14684,9 +14716,9 @@ class _VirtualTime:
         self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
 
     def before_io_wait(self, timeout: float) -> None:
-        """A short wait with no task to run is `wait_all_tasks_blocked`, which is to wait for due steps too.
+        """Makes a test's `wait_all_tasks_blocked` wait for due steps too. It shows as a short wait with no task to run.
 
-        A step gets a second, since it may be waiting for the test. On a clock that runs, all of them share that second.
+        Each step is given one second, since it may be waiting for the test. If the clock runs, they share that second.
         """
         if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
             return
@@ -14730,7 +14762,7 @@ class _Server(_Switchboard, _Driver):
         self._timeout, self._is_embedded = timeout, is_embedded
         self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = is_embedded  # whether its stop also waits for the work that is due, as a script needs
-        self.on_leaving: Callable[[], None] = lambda: None  # just before it turns calls away
+        self.on_leaving: Callable[[], None] = lambda: None  # called just before its stop begins to turn calls away
         self.is_stopped = False
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
         self._is_held = False  # whether an advance or a restore has the agenda to itself
@@ -14740,9 +14772,11 @@ class _Server(_Switchboard, _Driver):
         self.virtual: _VirtualTime | None = None
         self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
         self.restarting = False  # whether the stop is for a restart, and so must cut nothing short
-        self.lost: str | None = None
+        self.lost: str | None = None  # why it cannot go on, if it cannot
         self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
-        self._wake_at, self._awaiting, self._blocked = 0.0, 0, 0
+        self._wake_at = 0.0  # when the timer loop next wakes
+        self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
+        self._blocked = 0  # the background tasks that wait for a turn, as of the last patrol
         with contextlib.ExitStack() as undo:
             undo.callback(self.worker.close)
             self.listeners = _listen(host, port)
@@ -14782,18 +14816,19 @@ class _Server(_Switchboard, _Driver):
             self.soon(lambda: self._nap.cancel())
 
     def replace_worker(self, change: Callable[[], None]) -> None:
-        """Work from before is given half a second. After that it has a closed worker, which takes no commit."""
+        """Gives running work half a second. After that its worker is closed, and refuses its commits."""
         with self._changing, self._holding_agenda(), contextlib.ExitStack() as after:
             (old := self.worker).store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
-            old.leases.discard(lease := _here.lease or _Lease(old))  # the request that asks for this goes on
+            old.leases.discard(lease := _here.lease or _Lease(old))  # or `stop` would cut off this very request
             _wait_until(lambda: not old.leases, 0.5)
             after.callback(self._follow_on, old, lease)
             old.stop("The data has been replaced by a backup.", code=1012)
             change()
 
     def _follow_on(self, old: _Owner, lease: _Lease) -> None:
+        """Opens a worker on the restored data, and puts it in the old one's place."""
         try:
             new = lease.host = old.successor()
         except Exception as error:
@@ -14804,20 +14839,23 @@ class _Server(_Switchboard, _Driver):
         new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
         new.agenda.horizon = old.agenda.horizon
         if self.front.has_inspector:
-            new.develop() if self.front.mode == "dev" else new.keep_timeline()
+            if self.front.mode == "dev":
+                new.develop()
+            else:
+                new.keep_timeline()
         self._drive(new)
         self.front.serve_from(new)
         new.checkpointer.start()
         try:
             if self.front.fault:  # the running code is not that on disk, and its migrations must not run again
-                new.resets += 1
+                new.resets += 1  # so that the reloader builds the app again
             else:
                 self.install(old.program)
         except Error as error:
             self.front.fault = error if isinstance(error, BuildError) else BuildError([_Fault("app.py", 1, str(error))])
             _log.error("The code does not run on the restored data.\n%s", self.front.fault)
         finally:
-            _hosts[_hosts.index(old)] = new  # only now, since this process's threads would find it without classes
+            _hosts[_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
         self.front.edition.change("code")
 
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
@@ -14837,7 +14875,8 @@ class _Server(_Switchboard, _Driver):
             after.callback(self._show_clock)
             worker.share_clock(worker.program, is_moving=True)
             _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            self._slow = (already_slow := worker.agenda.running.copy()).copy()
+            already_slow = worker.agenda.running.copy()
+            self._slow = already_slow.copy()
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
             is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
@@ -14874,6 +14913,7 @@ class _Server(_Switchboard, _Driver):
             self.front.edition.change("clock")
 
     def _follow(self, program: _Program) -> None:
+        """Takes up a new program's settings, and wakes the work that was waiting for good code."""
         self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
         self.front.fault = None
@@ -14900,7 +14940,7 @@ class _Server(_Switchboard, _Driver):
 
         trio.lowlevel.spawn_system_task(serve)
         try:
-            if self.virtual:  # so that it is watching the clock before the block can move that
+            if self.virtual:  # lets the server start watching the clock before the block can move it
                 await trio.lowlevel.checkpoint()
             yield
         except (KeyboardInterrupt, trio.Cancelled, BaseExceptionGroup):
@@ -14912,7 +14952,7 @@ class _Server(_Switchboard, _Driver):
                 with trio.CancelScope(shield=True):
                     await stopped.wait()
             finally:
-                self.grace = 0  # for a Ctrl-C, which no shield keeps out
+                self.grace = 0  # a Ctrl-C gets through the shield, and must end the wait for running work
         if failures:
             raise failures[0]
 
@@ -14960,7 +15000,10 @@ class _Server(_Switchboard, _Driver):
         return self.pool.load > self._awaiting or bool(self.worker.leases)
 
     def _step(self) -> int | None:
-        """A number for the agenda's step that is running. An operation or a request may be waiting for the test."""
+        """A number that identifies the agenda's running step, or None if there is none.
+
+        Operations and requests do not count, since they may be waiting for the test.
+        """
         others = self.runner.operations.running + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
@@ -14971,11 +15014,8 @@ class _Server(_Switchboard, _Driver):
 
     def _forked(self) -> None:
         """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
-        for sock in (
-            *self.listeners,
-            *(each.sock for each in self.connections),
-            *(each.sock for each in self.lines.open),
-        ):
+        clients = [each.sock for each in self.connections] + [each.sock for each in self.lines.open]
+        for sock in self.listeners + clients:
             sock.close()
         self.pool.forked()
 
@@ -14996,7 +15036,10 @@ class _Server(_Switchboard, _Driver):
 
         def is_over() -> bool:
             grace = worker.program.app.grace if self.grace is None else self.grace
-            grace = self.timeout if self.restarting else min(grace, 0.5) if self.virtual else grace
+            if self.restarting:
+                grace = self.timeout
+            elif self.virtual:
+                grace = min(grace, 0.5)
             return bool(worker.closed) or time.monotonic() - started > grace
 
         _wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
@@ -15055,6 +15098,7 @@ class _Server(_Switchboard, _Driver):
                 await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
 
     async def _patrol(self) -> None:
+        """Ten times a second, enforces the deadlines of leases and connections, and checks the data folder."""
         deadlines = _Deadlines(self.pool)
         for count in itertools.count(1):
             await trio.sleep(0.1)
@@ -15101,8 +15145,9 @@ class _Server(_Switchboard, _Driver):
 
 
 # ==== Seeds ===========================================================================================================
-# A seeded sandbox takes, at random, the liberties that production may take. None takes time or breaks a promise.
-# The core asks before each that is its own to take, and the rest are made here, by reordering what is waiting.
+# A seeded sandbox does at random what a server is allowed to do, such as to drop an instance or to reorder tasks. Each
+# such *liberty* takes no time and breaks no promise. The worker asks `steps.liberty` before it takes one, and the
+# reordering is done here.
 
 
 class _Shaker:
@@ -15122,7 +15167,7 @@ class _Shaker:
         self.seed, self._random, self._clock, self._start = seed, random.Random(seed), clock, clock.now()
         self._done: deque[tuple[float, str]] = deque(maxlen=40)
         self._count = 0
-        self._shuffled = {"log": 0, "jobs": 0}  # the last row that has had its turn
+        self._shuffled = {"log": 0, "jobs": 0}  # for each table, the last row that has been shuffled
 
     def attach(self, worker: _Owner) -> None:
         worker.steps.liberty, worker.agenda.reorder = self._take, self._reorder_tasks
@@ -15149,7 +15194,7 @@ class _Shaker:
 
     def reorder_rows(self) -> None:
         """Shuffles the new messages of each inbox, and the new entries of each topic. A sender's keep their order."""
-        # A reply does not say whose it is, so nothing may pass one.
+        # A reply does not name its sender, so no message may change places across one.
         inboxes = """SELECT seq, object, sender, count(*) FILTER (WHERE sender IS NULL)
             OVER (PARTITION BY object ORDER BY seq) FROM jobs WHERE +queue = 'inbox' AND seq > ?"""
         self._shuffle("jobs", inboxes, "messages to {} from different senders changed places")
@@ -15217,7 +15262,7 @@ class _TestLink:
 
     def write(self, frames: list[bytes]) -> None:
         self._unread += frames
-        # A viewer skips to the latest result whenever it is slow, so a test's is as slow as can be.
+        # A slow viewer skips to the latest result. A test's is always slow, so no test relies on seeing each.
         self.behind = isinstance(self._stream, _Viewer)
 
     def discard(self) -> None:
@@ -15278,7 +15323,7 @@ class _ClientReply(_TestLink):
     def close(self) -> None:
         """Leaves a stream."""
         self._chunks.close()
-        _close_body(self._response)  # which the line above leaves open if no chunk was asked for
+        _close_body(self._response)  # closing a generator that never began does not run its `finally`
         if self._stream:
             self._stream.drop()
             self._catch_up()
@@ -15443,6 +15488,8 @@ def _await_apart(start: Callable[[], Awaitable[_T]]) -> _T:
 
 
 class _SandboxDriver(_Driver):
+    """Replaces a sandbox's worker at a restore."""
+
     def __init__(self, drive: Callable[[_Owner], None], worker: _Owner) -> None:
         self._drive, self._worker = drive, worker
 
@@ -15495,9 +15542,9 @@ class Sandbox:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             copy = _Folder(self._path, durable=False)
             ahead = 0 if data is None else _unpack_backup(_absolute(os.fspath(data)), copy, sync=False).get("ahead", 0)
-            self._clock = _StoppedClock(
-                _instant(math.floor(time.time()) + math.ceil(ahead) if start is None else start, "start")
-            )
+            if start is None:
+                start = math.floor(time.time()) + math.ceil(ahead)
+            self._clock = _StoppedClock(_instant(start, "start"))
             self.seed, self._shaker = seed, None if seed is None else _Shaker(seed, self._clock)
             if patch_time:
                 _move_python_clocks(program, self._clock)
@@ -15524,16 +15571,11 @@ class Sandbox:
         self._drive(_Owner.start(folder, program, "a sandbox", self._clock.now, may_be_ahead=True))
 
     def _drive(self, worker: _Owner) -> None:
-        worker.sandboxed, worker.after_lease, worker.driver = (
-            True,
-            self._follow_call,
-            _SandboxDriver(self._drive, worker),
-        )
+        worker.sandboxed, worker.after_lease = True, self._follow_call
+        worker.driver = _SandboxDriver(self._drive, worker)
         # Under a seed each task does one job, so that any other can come between two.
-        self._runner, self._front = (
-            _Runner(worker, _await_apart, 1 if self._shaker else _BATCH),
-            _Front(worker, "serve"),
-        )
+        self._runner = _Runner(worker, _await_apart, 1 if self._shaker else _BATCH)
+        self._front = _Front(worker, "serve")
         self._runner.operations.stubs = self._stubs
         worker.objects.post.defer, worker.clients.patience = self._deferred.append, worker.program.app.timeout
         if self._shaker:
@@ -15541,7 +15583,7 @@ class Sandbox:
         _enlist(worker)
 
     def _start_again(self, program: _Program, *, clean: bool) -> None:
-        """Operations wait for `settle` here, yet count as under way from their commit, as they are on a server."""
+        """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
         operations = self._worker.program.operations
         once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
         self._worker.close(clean=clean)
@@ -15568,14 +15610,14 @@ class Sandbox:
         self._cleanup.close()
 
     def _follow_call(self) -> None:
-        """Streams follow each call at once, and a destroyed object's file goes, as with a server running."""
+        """After each call, does what a server's threads would: updates streams, and deletes destroyed files."""
         worker = self._front.worker
         if worker.objects.has_destroyed:
             worker.objects.has_destroyed = False
             worker.checkpointer.move_files()
         if worker.closed or not worker.after_lease or not (self._deferred or worker.objects.feeds.all()):
             return
-        worker.after_lease = None
+        worker.after_lease = None  # or the leases below would call this again
         try:
             self._run_deferred()
             for feed in [feed for feed in worker.objects.feeds.all() if feed.stale]:
@@ -15676,8 +15718,8 @@ class _HasDeclarations(Protocol):
 
 
 # ==== Embedding =======================================================================================================
-# `app.open()`. Each process that opens a data folder is a remote host of it, and one at a time also runs the worker,
-# which is then listed ahead of the remote. The folder's lock decides which one that is:
+# `app.open()`. Each process that opens a data folder gets a `_Remote` for it. One of them at a time also runs the
+# worker, which comes before the remote in `_hosts`. The folder's lock decides which process that is:
 #
 #     the folder is free    a newcomer hosts. So does an earlier process, if it has the classes of the last host, that
 #                           host was embedded, and its own source is unchanged
@@ -15693,7 +15735,7 @@ class _Source:
         homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
         paths = [__file__, *filter(None, (getattr(home, "__file__", None) for home in homes))]  # even if installed
         self._checksums = {path: self._checksum(path) for path in self._listed_files()}
-        for path in [*paths, *self._modules()]:  # what one was before a later save is unknown
+        for path in [*paths, *self._modules()]:  # a file saved since it was imported gets a checksum that never matches
             self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
 
     @staticmethod
@@ -15714,7 +15756,7 @@ class _Source:
         return None
 
     def changed_file(self) -> str | None:
-        """Of a module that has been imported since, all that can be told is whether it was saved since too."""
+        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
         changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
         added = (path for path in self._listed_files() if path not in self._checksums)
         later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
@@ -15767,7 +15809,8 @@ class _BackgroundServer:
 class _Embedding(_Remote):
     """One process's `app.open()`. `_lock` is held to begin hosting, to change the program, and to close."""
 
-    _inherited: ClassVar[set[str]] = set()  # hosted at a fork, so SQLite takes the parent's locks for its own
+    # The folders that the parent hosted at a fork. SQLite would take the parent's locks on them for this process's own.
+    _inherited: ClassVar[set[str]] = set()
     _FORK = "it is a fork of the process that opened the app"
 
     def __init__(self, folder: _Folder, program: _Program, source: _Source, inspector: bool) -> None:
@@ -15831,7 +15874,7 @@ class _Embedding(_Remote):
         return True
 
     def _yield(self, _: Operator) -> bool:
-        """What a newcomer asks the host."""
+        """A newcomer asks this of the host, which stops if its source has changed, and says whether it has."""
         with self._lock:
             if (path := self._source.changed_file()) and self._hosting and (server := self.server):
                 _log.info("%s has changed, so a newer process takes over the objects.", _printable(path))
@@ -15898,7 +15941,10 @@ class _Embedding(_Remote):
         return f"No process hosts {self.folder.path}. This one does not take over, because {self._obstacle}."
 
     def replace_program(self, program: _Program, source: _Source, inspector: bool) -> bool:
-        """If this process hosts, it goes on with new code, and so leaves no gap for another to step into."""
+        """Installs new code if this process hosts, and says whether it did.
+
+        Closing and opening again would leave a gap, in which another process could take over.
+        """
         with self._lock:
             if not (server := self.server) or server.is_stopping or self.folder.is_lost():
                 return False
@@ -15960,7 +16006,7 @@ class _Verb:
 
         return attach
 
-    __call__.__qualname__ = "route"  # which is how a TypeError for a wrong option begins
+    __call__.__qualname__ = "route"  # so that the TypeError for a wrong option says route(), not __call__()
 
 
 class App:
@@ -15986,7 +16032,8 @@ class App:
         self._data = Path(os.path.abspath(data)) if data else home / ".melee"
         self._declarations = declared = _Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
         declared.root = home if root or classes is None else None
-        declared.namespace, declared.classes = namespace if classes is None else None, list(classes or ())
+        declared.namespace = namespace if classes is None else None
+        declared.classes = list(classes or ())
         declared.sweep = None if sweep is None else _seconds(sweep, "sweep")
         declared.timeout, declared.grace = _seconds(timeout, "timeout"), _seconds(grace, "grace")
         if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
@@ -16008,10 +16055,8 @@ class App:
         """The operator's calls."""
 
     def _host(self) -> _Host:
-        return (
-            next((host for host in _nearby_hosts() if host.sandboxed or host.program.app is self._declarations), None)
-            or _find_host()
-        )
+        ours = (host for host in _nearby_hosts() if host.sandboxed or host.program.app is self._declarations)
+        return next(ours, None) or _find_host()
 
     def _folder(self, data: str | Path | None) -> _Folder:
         return _Folder(data or os.environ.get("MELEE_DATA") or self._data)
@@ -16220,7 +16265,8 @@ class _AppModule:
         except BaseException as error:
             if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
                 raise Error(f"The app is to be {self.given}, but there is no module {error.name} here.") from None
-            fault = _import_fault(error, self.root, self.path)  # the rest may have faults too, which are worth hearing
+            # A build of the rest raises this fault together with any others, so that all are reported at once.
+            fault = _import_fault(error, self.root, self.path)
             _Build(_Declarations(self.home, {"__file__": str(self.path)}), [fault], sift).run(web=web)
             raise
 
@@ -16237,7 +16283,7 @@ class _AppModule:
 
 
 class _Watcher:
-    """Notices saves, by asking after the files. A folder's own time says when to list it again."""
+    """Notices saves by polling with stat. Folders are listed again only when a file or folder has changed."""
 
     def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
         self.root, self.folders, self.beside = root, folders, beside
@@ -16313,7 +16359,10 @@ class _Drafts:
         return {self._INHERITED: _dumps(sorted(self.waiting))}
 
     def sift(self, migrations: list[_Migration]) -> list[_Migration]:
-        """One folder's migrations, with an earlier text in place of one that is unfinished, and of those after it."""
+        """The migrations of one folder that may run now.
+
+        One that is unfinished is held back, with any change after it. Each is replaced by its earlier text, if any.
+        """
         for path in [path for path in self._accepted if not os.path.exists(path)]:
             if not (gone := self._accepted.pop(path)).is_finished:  # it may come back under another name
                 self._moved.add(gone.fingerprint)
@@ -16344,6 +16393,8 @@ def _new_migrations(old: _Program, new: _Program) -> list[_Migration]:
 
 
 class _Reloader:
+    """The thread of `melee dev` that builds the app again at each save, and installs it in the server."""
+
     def __init__(self, module: _AppModule, data: str | None) -> None:
         self._module, root = module, module.home
         self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
@@ -16430,7 +16481,7 @@ class _Reloader:
         found = [_Fault(str(folder / path), int(line), message) for path, line, message in printed]
         found = [fault for fault in found if os.path.exists(fault.path) and "Warning: " not in fault.message]
         is_same = {fault[:2] for fault in found} <= {fault[:2] for fault in error.faults}
-        return error.faults if is_same else found  # an error further on is hidden here by the one that is no fault
+        return error.faults if is_same else found  # if they differ, ours came only from importing twice
 
     def _stop_for_restart(self, server: _Server, error: BuildError) -> None:
         _log.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
@@ -16738,7 +16789,9 @@ class _Commands:
         stop, signals = trio.Event(), list[int]()
 
         def on_signal(number: int, frame: object) -> None:
-            server.restarting, server.grace = False, 0 if signals else server.grace  # a second one ends the wait
+            server.restarting = False
+            if signals:  # a second signal ends the wait for running work
+                server.grace = 0
             signals.append(number)
             server.soon(stop.set)
 
@@ -16756,7 +16809,7 @@ class _Commands:
             with contextlib.suppress(AttributeError):  # compiling this file has left free memory, which glibc keeps
                 ctypes.CDLL(None).malloc_trim(0)
             await stop.wait()
-        # A second Ctrl-C must not break into the exit. A restart would inherit that, and so has the default.
+        # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
         _signals.handle(signal.SIG_DFL if server.restarting else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM)
 
     def _hand_over(self) -> None:
@@ -16803,7 +16856,7 @@ class _Commands:
         return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
 
     def _folder(self) -> _Folder:
-        """The data folder. The app is asked for it only if it must be, since the way back from broken code is here."""
+        """The data folder. A broken app is no obstacle, since a restore may be the way to mend it."""
         folder = self._usual_folder()
         if self._data or folder.owner():
             return folder
@@ -16835,7 +16888,7 @@ class _Commands:
         folder = self._folder()
         if folder.exists(folder / _RESTORE) and not folder.owner():
             with _claimed(folder, "melee restore"):
-                pass  # which has finished one that was killed
+                pass  # claiming the folder finishes a restore that was killed halfway
         _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
         caution = "Later receipts will be gone, so a retry of a later melee.send is applied again."
         if not yes and not _is_confirmed(f"{caution} The present data is kept as a backup.\n{what}?"):
@@ -16887,9 +16940,8 @@ class _Commands:
         """List the objects, oldest first. Given one, --destroy deletes it, and --fire fires its next timer or KEY."""
         if destroy or fire or key is not None:
             if cls is None or id is None or destroy == fire or (destroy and key is not None):
-                raise Error(
-                    "Use either --destroy or --fire, with a class and an id: melee objects CLASS ID --fire [KEY]."
-                )
+                example = "melee objects CLASS ID --fire [KEY]"
+                raise Error(f"Use either --destroy or --fire, with a class and an id: {example}.")
             if destroy:
                 return self._report(self._operator().destroy(cls, id), f"Destroyed {cls}/{id}.")
             return self._fire(cls, id, key)
@@ -16911,7 +16963,8 @@ class _Commands:
     def _fire(self, cls: str, id: str, key: str | None) -> int:
         _log.addFilter(lambda record: not record.getMessage().startswith("timer "))  # the report says it
         fired = self._operator()._fire_timer(cls, id, key)
-        method, cause, which = fired["method"], fired["cause"], "set" if key is None else f"under the key {key!r}"
+        method, cause = fired["method"], fired["cause"]
+        which = "set" if key is None else f"under the key {key!r}"
         text = f"timer {cls}/{id} -> {method}" if method else f"{cls}/{id} has no timer {which}."
         result = {"fired": bool(method), "cause": cause}
         return self._report(result, f"{text}\n{cause or ''}".strip(), ok=bool(method) and not cause)
@@ -17091,7 +17144,7 @@ def _arrange(words: list[str]) -> list[str]:
 
 
 def _tune_process() -> None:
-    """What a command may do to a process of its own, and an embedded app must not do to its host's."""
+    """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
     _signals.handle(signal.default_int_handler, signal.SIGTERM)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.0005)
@@ -17102,7 +17155,7 @@ def _tune_process() -> None:
             ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
     if not apsw.connections():
         apsw.shutdown()
-        apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # which would be most of an idle object's memory
+        apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
         apsw.initialize()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (2**15, 10_240):  # macOS may refuse the first
@@ -17179,7 +17232,7 @@ def pytest_generate_tests(metafunc: Any) -> None:
 
 
 def pytest_runtest_makereport(item: Any, call: Any) -> None:
-    """Has a failure under a seed say what was done to it."""
+    """Adds to a failure under a seed the liberties that the sandbox took."""
     for value in (getattr(item, "funcargs", None) or {}).values():
         if call.excinfo and isinstance(value, Sandbox):
             value._explain(call.excinfo.value)
@@ -17205,9 +17258,8 @@ def pytest_configure(config: Any) -> None:
             yield box
 
     globals()["__tracebackhide__"] = True  # so that a failure's report shows the user's frames alone
-    if root := next(
-        (folder for folder in [top, *[top.parent] * (top.name == "tests")] if (folder / "app.py").is_file()), None
-    ):
+    folders = [top, top.parent] if top.name == "tests" else [top]
+    if root := next((folder for folder in folders if (folder / "app.py").is_file()), None):
         sys.path.insert(0, str(root))  # so that tests can import it
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")
