@@ -53,7 +53,7 @@ Each section has one job and names only the sections above it:
     What drives it      Background work, Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
     melee's own HTTP    The remote host, Notices, The inspector's pages, The inspector, The front door
-    Serving             Threads, Deadlines, The terminal, Lines, Connections, The server
+    Serving             Threads, Deadlines, The terminal, Lines, Connections, The timer loop, Stopping, The server
     The ways in         Seeds, The sandbox, Embedding, The app, Reloading, Commands, The pytest plugin
 
 PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
@@ -358,6 +358,10 @@ class BuildError(Error):
         self.faults = sorted(set(faults))
         super().__init__("\n".join(map(str, self.faults)))
         self._places = [fault[:3] for fault in self.faults]
+
+
+def _as_build_error(error: Exception, path: object) -> BuildError:
+    return error if isinstance(error, BuildError) else BuildError([_Fault(str(path), 1, str(error))])
 
 
 def _is_ctrl_c(error: BaseException) -> bool:
@@ -892,12 +896,18 @@ def _sync_descriptor(descriptor: int) -> None:
         os.fsync(descriptor)
 
 
-def _sync_path(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextlib.contextmanager
+def _descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Iterator[int]:
+    descriptor = os.open(path, flags, mode)
     try:
-        _sync_descriptor(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _sync_path(path: str) -> None:
+    with _descriptor(path) as descriptor:
+        _sync_descriptor(descriptor)
 
 
 def _is_replaced(path: str, opened: os.stat_result) -> bool:
@@ -1534,6 +1544,10 @@ class _Host:
         self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise _Outage("WorkerError", self.closed)
+
     def is_off_real_time(self) -> bool:
         return False
 
@@ -1603,6 +1617,11 @@ class _Lease:
             self.host.after_lease()
 
     @property
+    def is_request(self) -> bool:
+        """A request has a deadline, and syncs once as it ends. Background work has neither."""
+        return self.patience is not None
+
+    @property
     def is_mine(self) -> bool:
         return self.thread == threading.get_ident()
 
@@ -1627,6 +1646,27 @@ class _Lease:
                 self.awaits.queue.remove(self)
                 self.awaits = None
                 self.bell.release()
+
+
+def _run_leased(
+    host: _Host, patience: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
+) -> None:
+    """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cuts it off."""
+    once = threading.Lock()
+
+    def end(error: BaseException | None) -> None:
+        if once.acquire(False):
+            finish(error)
+
+    with _Lease(host, patience, end):
+        try:
+            work()
+        except BaseException as error:
+            end(error)
+            if _is_ctrl_c(error):
+                raise
+        else:
+            end(None)
 
 
 class _Interruptible:
@@ -2305,7 +2345,7 @@ class _Folder:
         """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
         with _touching(self.path), contextlib.ExitStack() as cleanup:
-            cleanup.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+            descriptor = cleanup.enter_context(_descriptor(self.path))
             cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
@@ -2397,6 +2437,9 @@ class _Folder:
         _refuse_newer(self.path, int(version))
         return int(version)
 
+    def write_format(self) -> None:
+        self.write(self / "format", b"%d\n" % _FORMAT)
+
     def prepare(self) -> None:
         if not self.check_format():
             with _touching(self.path):
@@ -2475,14 +2518,9 @@ class _Folder:
         return None
 
     def announcement(self) -> bytes:
-        try:
-            descriptor = os.open(self / "lock", os.O_RDONLY)
-            try:
-                return os.read(descriptor, 4096)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return b""
+        with contextlib.suppress(OSError), _descriptor(self / "lock") as lock:
+            return os.read(lock, 4096)
+        return b""
 
     def _read_owner(self) -> _Dict:
         with contextlib.suppress(ValueError):
@@ -2534,8 +2572,9 @@ class _Readers:
     def close(self) -> None:
         """Those that are in use are closed as they come back."""
         idle, self._idle = self._idle, []
-        for db in idle:
-            db.close(checkpoint=False)
+        with contextlib.suppress(IndexError):
+            while True:  # another thread may be taking one just now
+                idle.pop().close(checkpoint=False)
 
 
 class _Rehearsal(_Folder):
@@ -2954,6 +2993,15 @@ _STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
     ELSE 'ok' END"""
 
 
+# The keys of a job's body:
+#
+#     a timer       method, args. If it repeats: every and first, or cron and tz; and since, when its time was set.
+#                   failures, while it is failing; due, while it is kept first in line
+#     a message     method, args, create, sender, and ready, which is when it could first run. In place of create and
+#                   sender, a `then` has the reply or unknown that it reports. From `melee.send`: request_id, keep, and
+#                   its receipt and fingerprint
+#     an operation  operation, args, then, failed, ready, and uid, which is its idempotency key. runs and failures,
+#                   two counts; run, the start of the worker that has it; begun and restored, which are flags
 class _Job(NamedTuple):
     seq: int | None  # its place in line. A message of `melee.send` is not stored, and has none
     object: str
@@ -3984,7 +4032,7 @@ def _open_store(folder: _Folder) -> _Store:
     else:
         _refuse_lost_store(folder)
     if folder.check_format() != _FORMAT:
-        folder.write(folder / "format", b"%d\n" % _FORMAT)
+        folder.write_format()
     store = _Store(folder)
     try:
         if folder.exists(folder / "registry.sqlite"):
@@ -4224,7 +4272,7 @@ def _rebuild_store(folder: _Folder) -> _Dict:
             folder.move(path + suffix, aside + suffix)
         with importer.new_store():
             importer.each_file(folder.object_paths(), importer.take)
-        folder.write(folder / "format", b"%d\n" % _FORMAT)
+        folder.write_format()
         lost = ["Every timer, message, operation, stored reply, suspension and unread entry of the log."]
         lost += ["Any change that had not yet reached its object's file."]
     else:
@@ -4401,8 +4449,7 @@ class _SharedDatabase:
         self._writer, self.wal, self.turn = None, None, _Turn("app.db")
 
     def _check_usable(self) -> None:
-        if self.host.closed:
-            raise _Outage("WorkerError", self.host.closed)
+        self.host.check_open()
         if self._inherited and os.path.realpath(self.path) in self._inherited:
             reason = "app.db was used before this process forked, and SQLite cannot follow a fork. Use it only after."
             raise _Outage("WorkerError", reason)
@@ -4608,16 +4655,13 @@ def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: No
 def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
     with open(source, "rb", 0) as old:
         facts = os.fstat(old.fileno())
-        new = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600)
-        try:
+        with _descriptor(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600) as new:
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
                 _write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
                 # Syncing as it goes keeps a step's own sync from waiting for the whole copy to reach the disk.
                 if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:
                     _sync_descriptor(new)
-        finally:
-            os.close(new)
 
 
 def _copy_database(source: _Database, path: str) -> None:
@@ -4634,12 +4678,9 @@ def _sync_tree(top: str) -> None:
     if sys.platform != "linux" or len(paths) < 1000:
         deque(map(_sync_path, paths), maxlen=0)
         return
-    descriptor = os.open(top, os.O_RDONLY)  # one sync of the whole file system is then far quicker
-    try:
+    with _descriptor(top) as descriptor:  # one sync of the whole file system is then far quicker
         if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    finally:
-        os.close(descriptor)
 
 
 def _mark_as_backup(backup: _Folder) -> None:
@@ -4968,7 +5009,7 @@ class _Restore:
                 folder.sync_folders([self._old.path, self.shelf / plan["kept"]])
             secret = [] if folder.exists(folder / "secret") else ["secret"]
             self._move([*names, *secret], self.new, folder)
-            folder.write(folder / "format", b"%d\n" % _FORMAT)
+            folder.write_format()
             folder.remove(self._plan)
         shutil.rmtree(self._path, ignore_errors=True)
 
@@ -6288,7 +6329,7 @@ class _Views:
         try:
             return template.render(values)
         except jinja2.UndefinedError as error:
-            files = {path: file for file, (path, _) in self.sources.items()}
+            files = {path: file for file, (path, _) in self.sources.copy().items()}
             passed = [files[frame.filename] for frame in _user_frames(error) if frame.filename in files]
             error.args = (f"{error} in views/{passed[-1] if passed else self.find(name)}, with what {giver} gave",)
             raise
@@ -6620,6 +6661,10 @@ class _Program:
                 result = f" -> {ast.unparse(node.returns)}" if node and node.returns else ""
                 lines.append(f"    def {method.name}({parameters}){result}: ...")
         return "\n".join(lines) + "\n"
+
+
+def _blank_program() -> _Program:
+    return _Program(_Declarations(), blank=True)
 
 
 def _move_python_clocks(program: _Program, clock: _Clock) -> None:
@@ -7578,7 +7623,7 @@ class _Visit:
         try:
             self.objects.leave(self.obj, keep=error is None)
             lease = self.lease
-            if lease.seen and (self.own or (self.answers and lease.patience is None and not lease.turns)):
+            if lease.seen and (self.own or (self.answers and not lease.is_request and not lease.turns)):
                 lease.sync()
         finally:
             if self.own:
@@ -7721,7 +7766,7 @@ class _Objects:
             yield
         finally:
             if isinstance(self.store, _Store):
-                if (lease := _here.lease) and lease.patience:  # a request syncs as it ends
+                if (lease := _here.lease) and lease.is_request:  # a request syncs as it ends
                     self.store.see_all(lease)
                 else:
                     self.store.sync()
@@ -7773,8 +7818,7 @@ class _Objects:
 
     def recover(self) -> None:
         """If a sync has failed, reopens the store and has every object loaded anew, since commits may be lost."""
-        if self.host.closed:
-            raise _Outage("WorkerError", self.host.closed)
+        self.host.check_open()
         if not (self.store.wal and self.store.wal.failure):
             return
         with self.store.lock:
@@ -7937,7 +7981,8 @@ def _as_remote(error: BaseException) -> BaseException:
 
 def _reason(reject: Reject) -> Any:
     try:
-        return _cross(reject.reason, "reason")
+        _encode(reason := _cross(reject.reason, "reason"))  # which measures a lone string too
+        return reason
     except TypeError:
         return str(reject.reason)
     except _BadInput as too_large:
@@ -8444,30 +8489,23 @@ class _Clients:
                 return
 
     def _handle(self, member: _Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:
-        """Handles one event. Gives False if it was cut off, since `on_cut` then gives the room to another thread."""
-        once = threading.Lock()
+        """Handles one event, and says whether this thread is to go on. After a failure, a new task takes the room."""
+        succeeded: list[bool] = []
 
-        def finish(error: BaseException | None) -> bool:
-            if is_first := once.acquire(False):
-                if error:
-                    self._fail(member, "on_disconnect" if message is None else "on_message", error)
-                if then:
-                    then()
-            return is_first
-
-        def on_cut(error: BaseException) -> None:
-            if finish(error):
+        def finish(error: BaseException | None) -> None:
+            if error is None:
+                succeeded.append(True)
+            else:
+                self._fail(member, "on_disconnect" if message is None else "on_message", error)
+            if then:
+                then()
+            if not succeeded:
                 self.post.defer(functools.partial(self._serve, member.room))
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
-        with _Lease(self.host, None if message is None else self.patience, on_cut):
-            try:
-                self._hear(member, message)
-            except BaseException as error:
-                if _is_ctrl_c(error):
-                    raise
-                return finish(error)
-            return finish(None)
+        patience = None if message is None else self.patience
+        _run_leased(self.host, patience, functools.partial(self._hear, member, message), finish)
+        return bool(succeeded)
 
     def _hear(self, member: _Member, message: str | bytes | None) -> None:
         room, hook = member.room, "on_disconnect" if message is None else "on_message"
@@ -8809,11 +8847,13 @@ class _Worker(_Host):
         with _Visit(self.objects, feed.name) as obj:
             if feed.stale and not feed.ended:
                 try:
+                    feed.stale = False  # first, since a reload may set it again meanwhile, without the turn
                     feed.show(_Outgoing(self._evaluate(obj, feed)), obj.wal, obj.last_seen())
-                except Exception as error:
+                except BaseException as error:
+                    feed.stale = True
                     feed.show(_Outgoing(_dumps(_explain(error)), "failed"), obj.wal, obj.last_seen())
                     raise
-                feed.stale, feed.at = False, self.now()
+                feed.at = self.now()
 
     def _evaluate(self, obj: _Object, feed: _Feed) -> str:
         self.steps.admit(obj, create=False)
@@ -8919,9 +8959,14 @@ class _Owner(_Worker):
             undo.pop_all()
         return worker
 
+    def spare_caller(self) -> _Lease:
+        """Takes this thread's lease out, so that `stop` does not cut off the request that asked for it."""
+        self.leases.discard(lease := _here.lease or _Lease(self))
+        return lease
+
     def successor(self) -> Self:
         """A worker on the same folder, once this one has been closed. It has yet to be given a program."""
-        blank = _Program(_Declarations(), blank=True)
+        blank = _blank_program()
         return self._open(self.folder, blank, self._own_clock, self.may_be_ahead)
 
     def is_off_real_time(self) -> bool:
@@ -9006,7 +9051,7 @@ class _Owner(_Worker):
         lease.stop_waiting()
         transactions, turns = lease.transactions[:], lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
-        job = transactions[0].job if transactions and lease.patience is None and not self.closed else None
+        job = transactions[0].job if transactions and not lease.is_request and not self.closed else None
         with _Lease(self) as heir:
             for transaction in transactions:
                 if isinstance(transaction, _SharedTransaction) and transaction.seize(heir):
@@ -9413,23 +9458,13 @@ class _Runner:
 
     def run(self, task: _Task, then: Callable[[], None] | None = None) -> None:
         """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
-        once = threading.Lock()  # taken by this thread, or by the one that cuts it off
 
         def finish(error: BaseException | None) -> None:
-            if once.acquire(False):
-                self._finish(task, error)
-                if then:
-                    then()
+            self._finish(task, error)
+            if then:
+                then()
 
-        with _Lease(self.worker, on_cut=finish):
-            try:
-                self._kinds[task.kind][0](task.subject)
-            except BaseException as error:
-                finish(error)
-                if _is_ctrl_c(error):
-                    raise
-            else:
-                finish(None)
+        _run_leased(self.worker, None, functools.partial(self._kinds[task.kind][0], task.subject), finish)
 
     def _finish(self, task: _Task, error: BaseException | None) -> None:
         try:
@@ -9661,7 +9696,16 @@ def _clock_text(now: float, ahead: float) -> str:
 # One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
 # are JSON. The calls that only look take no turn and run none of the app's code.
 
-_CALLS: dict[str, Callable[..., Any]] = {}
+
+class _Call(NamedTuple):
+    run: Callable[..., Any]
+    is_long: bool = False  # a request's timeout does not apply to it
+    needs_code: bool = False  # it is refused while the app does not build
+    syncs_itself: bool = False  # any other waits, as it ends, until all that it may have read is on disk
+    gives_paths: bool = False  # so in a sandbox the files are first brought up to date
+
+
+_CALLS: dict[str, _Call] = {}
 _ARGUMENT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
@@ -9734,34 +9778,37 @@ def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[
     return arguments
 
 
-def _operator_call(method: _F) -> _F:
+def _operator_call(**traits: bool) -> Callable[[_F], _F]:
     """Enters a method in `_CALLS`, and checks its arguments. If another process hosts the objects, it runs there."""
-    name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
 
-    @functools.wraps(method)
-    def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
-        arguments = _operator_arguments(name, signature, args, named)
-        with _as_guest(operator._find) as host:
-            return run(host, arguments)
+    def enter(method: _F) -> _F:
+        name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
 
-    def run(host: Any, arguments: _Dict) -> Any:
-        if not isinstance(host, _Owner):
-            return host.ask(name, arguments)
-        if host.closed:
-            raise _Outage("WorkerError", host.closed)
-        if name in ("check", "reindex") and arguments.get("cls") not in (None, *host.program.classes):
-            raise _BadInput(f"The app has no durable class {arguments['cls']}.", 404)
-        if host.sandboxed and name in ("objects", "inspect"):  # they give paths, whose files must be there
-            host.checkpointer.flush_recent()
-        # An answer waits until all that it may have read is on disk. A handle's calls see to that themselves, and a
-        # restore or a rewind closes the store.
-        syncs_itself = name in ("call", "send", "query", "restore", "rewind")
-        reading = contextlib.nullcontext() if syncs_itself else host.objects.reading()
-        with _Interruptible(host), reading:
-            return method(Operator(lambda: host), **arguments)
+        @functools.wraps(method)
+        def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
+            arguments = _operator_arguments(name, signature, args, named)
+            with _as_guest(operator._find) as host:
+                return (
+                    _run_call(host, name, method, arguments) if isinstance(host, _Owner) else host.ask(name, arguments)
+                )
 
-    _CALLS[name] = dispatch
-    return cast(_F, dispatch)
+        _CALLS[name] = _Call(dispatch, **traits)
+        return cast(_F, dispatch)
+
+    return enter
+
+
+def _run_call(worker: _Owner, name: str, method: Callable[..., Any], arguments: _Dict) -> Any:
+    worker.check_open()
+    if worker.sandboxed and _CALLS[name].gives_paths:
+        worker.checkpointer.flush_recent()
+    with _Interruptible(worker), contextlib.nullcontext() if _CALLS[name].syncs_itself else worker.objects.reading():
+        return method(Operator(lambda: worker), **arguments)
+
+
+def _is_timed(name: str) -> bool:
+    """Whether a request's timeout applies to what is asked of /_melee/NAME. "time" is the inspector's clock."""
+    return name != "time" and not (name in _CALLS and _CALLS[name].is_long)
 
 
 def _shown(value: Any) -> Any:
@@ -10029,9 +10076,13 @@ class Operator:
     def _name(cls: _ClassArg, id: str | tuple[str, ...]) -> str:
         return f"{cls}/{_object_id(tuple(id) if isinstance(id, list) else id)}"
 
+    def _refuse_unknown(self, cls: _ClassArg | None) -> None:
+        if cls not in (None, *self._worker.program.classes):
+            raise _BadInput(f"The app has no durable class {cls}.", 404)
+
     # Looking
 
-    @_operator_call
+    @_operator_call(gives_paths=True)
     def objects(
         self,
         cls: _ClassArg | None = None,
@@ -10049,7 +10100,7 @@ class Operator:
             listing.search(search)
         return listing.rows(-1 if limit is None else limit, offset)
 
-    @_operator_call
+    @_operator_call()
     def suspended(self, cls: _ClassArg | None = None) -> list[_Dict]:
         """The suspended objects, the longest suspended first."""
         with self._worker.store.snapshot() as snapshot:
@@ -10057,7 +10108,7 @@ class Operator:
             found = [_suspension_facts(snapshot, *row) for row in snapshot.run(sql, cls)]
         return sorted(found, key=lambda suspension: suspension["since"])
 
-    @_operator_call
+    @_operator_call(gives_paths=True)
     def inspect(self, cls: _ClassArg, id: str | tuple[str, ...], *, limit: int | None = None) -> _Dict | None:
         """What is stored of one object, or None. `limit` caps the rows of each table."""
         name, most = self._name(cls, id), -1 if limit is None else limit
@@ -10080,7 +10131,7 @@ class Operator:
                 "path": db.path,
             }
 
-    @_operator_call
+    @_operator_call()
     def sql(
         self, cls: _ClassArg, id: str | tuple[str, ...], sql: str, *, limit: int | None = None, write: bool = False
     ) -> list[_Dict]:
@@ -10114,13 +10165,14 @@ class Operator:
                     effects.tasks.append(_Task("projections", obj.turn.class_name))
             return rows
 
-    @_operator_call
+    @_operator_call(is_long=True, needs_code=True)
     def check(self, cls: _ClassArg | None = None, limit: int = 10) -> _Dict:
         """Tries the running code on a copy of each stored object."""
         worker = self._worker
+        self._refuse_unknown(cls)
         return _Check(worker.program, worker.now).run(worker.folder.path, cast(str | None, cls), limit)
 
-    @_operator_call
+    @_operator_call()
     def consumers(self) -> list[_Dict]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
         worker, found, stored = self._worker, [], {}
@@ -10142,7 +10194,7 @@ class Operator:
             found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
         return found
 
-    @_operator_call
+    @_operator_call()
     def status(self) -> _Dict:
         """The numbers that say how the app is doing, with a sentence for each `trouble`."""
         worker, consumers = self._worker, self.consumers()
@@ -10170,31 +10222,31 @@ class Operator:
                 trouble.append(f"The consumer {each['name']} is {'late' if is_late else each['status']}.")
         return found | {"trouble": trouble}
 
-    @_operator_call
+    @_operator_call()
     def _classes(self) -> _Dict:
         """The number of objects of each class, whether that is stored or in the code."""
         counts = dict(self._worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
         return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
 
-    @_operator_call
+    @_operator_call()
     def _clock(self) -> _Dict:
         return {"now": self._worker.now(), "ahead": self._worker.clock.ahead}
 
     # Acting on one object
 
-    @_operator_call
+    @_operator_call(needs_code=True, syncs_itself=True)
     def call(
         self, cls: _ClassArg, id: str | tuple[str, ...], method: str, args: Sequence[Any] = (), create: bool = True
     ) -> Any:
         """Calls a method by name, as a handle would."""
         return self._worker.call(self._name(cls, id), method, self._arguments(cls, method, args), create)
 
-    @_operator_call
+    @_operator_call(needs_code=True, syncs_itself=True)
     def _send(self, cls: _ClassArg, id: str, message: _Dict) -> _Dict:
         self._arguments(cls, message["method"], message["args"])
         return self._worker.send(self._name(cls, id), message)
 
-    @_operator_call
+    @_operator_call(syncs_itself=True)
     def _query(self, cls: _ClassArg, question: _Dict) -> Any:
         return self._worker.query(str(cls), question)
 
@@ -10204,13 +10256,13 @@ class Operator:
         except (Error, AttributeError, TypeError) as error:
             raise _BadInput(str(error)) from None
 
-    @_operator_call
+    @_operator_call(needs_code=True)
     def fire(self, cls: _ClassArg, id: str | tuple[str, ...], key: str | None = None) -> _Dict:
         """Fires the timer under a key, or the soonest. `fired` says if there was one, and `cause` what it raised."""
         result = self._fire_timer(cls, id, key)
         return {"fired": bool(result["method"]), "cause": result["cause"]}
 
-    @_operator_call
+    @_operator_call(needs_code=True)
     def _fire_timer(self, cls: _ClassArg, id: str | tuple[str, ...], key: str | None = None) -> _Dict:
         """Does the work of `fire`, and gives the name of the `method` that ran, or None if no timer was set."""
         worker, keyed = self._worker, "WHERE (object, kind, key) = (?, 'timer', ?)"
@@ -10223,7 +10275,7 @@ class Operator:
                 return {"method": timer.method, "cause": cause}
             return {"method": None, "cause": None}
 
-    @_operator_call
+    @_operator_call()
     def destroy(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
         """Destroys an object, even a suspended or orphaned one, or one whose file is corrupt."""
         worker, name = self._worker, self._name(cls, id)
@@ -10249,12 +10301,12 @@ class Operator:
         others = [*worker.program.classes, *stored]
         return not any(worker.folder.share_a_folder(class_name, other) for other in others)
 
-    @_operator_call
+    @_operator_call(needs_code=True)
     def resume(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
         """Activates a suspended object again. The message that it died on is handled next."""
         return self._revive(self._name(cls, id), "Resumed")
 
-    @_operator_call
+    @_operator_call(needs_code=True)
     def discard(self, cls: _ClassArg, id: str | tuple[str, ...]) -> _Dict:
         """Drops the inbound message that an object died on, and activates the object again."""
         return self._revive(self._name(cls, id), "Discarded")
@@ -10298,17 +10350,17 @@ class Operator:
 
     # Keeping house
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def expire(self) -> _Dict:
         """Deletes the stored replies that are past their `keep`."""
         return {"expired": _expire(self._worker)}
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def prune(self) -> _Dict:
         """Drops the entries of the log that every consumer of their topic has read."""
         return {"pruned": _prune(self._worker)}
 
-    @_operator_call
+    @_operator_call(needs_code=True)
     def forget(self, name: str) -> _Dict:
         """Drops the cursor of a consumer that is gone from the code, or from a topic, so that `prune` passes it."""
         worker = self._worker
@@ -10322,10 +10374,13 @@ class Operator:
         worker.objects.sweeps.plan(worker.now())
         return {"forgotten": bool(gone)}
 
-    @_operator_call
+    @_operator_call(is_long=True, needs_code=True)
     def reindex(self, cls: _ClassArg | None = None, *, part: int = 0, parts: int = 1) -> _Dict:
         """Opens each object and stores its projection again, or does one of `parts` shares of that."""
         worker, count, failed = self._worker, 0, []
+        self._refuse_unknown(cls)
+        if part >= parts:
+            raise _BadArguments(f"reindex takes a part from 0 to parts - 1, not {part} of {parts}.")
         for class_name in worker.program.classes if cls is None else [str(cls)]:
             sql = "SELECT id FROM objects WHERE class = ? AND number % ? = ?"
             ids = [id for (id,) in worker.store.scan(sql, class_name, parts, part)]
@@ -10333,7 +10388,7 @@ class Operator:
             failed += _ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
         return {"reindexed": count - len(failed), "failed": failed}
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
         with contextlib.nullcontext() if cls else _travelling(self._worker, may_be_in_step=True):
@@ -10362,17 +10417,17 @@ class Operator:
 
     # Backups, and the clock
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def backup(self, path: str | os.PathLike[str] | None = None) -> _Dict:
         """Copies all the data as of one moment, to a new or empty folder, or else under backups/. Work goes on."""
         return {"path": self._worker.backups.take(cast(str | None, path))}
 
-    @_operator_call
+    @_operator_call(is_long=True, syncs_itself=True)
     def restore(self, path: str | os.PathLike[str]) -> _Dict:
         """Puts a backup back. What it replaces is `kept` as a backup."""
         return self._put_back(str(path))
 
-    @_operator_call
+    @_operator_call(is_long=True, syncs_itself=True)
     def rewind(self) -> _Dict:
         """Goes back to the real time, and to the data as it was before the clock first moved."""
         return self._put_back(None)
@@ -10391,13 +10446,13 @@ class Operator:
         _log.info("The data is now that of %s.", result["restored"])
         return result
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def advance(self, when: str | float | timedelta | datetime) -> _Dict:
         """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
         with _travelling(worker := self._worker):
             return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
 
-    @_operator_call
+    @_operator_call(is_long=True)
     def _advance_a_stretch(self, when: str = "", to: float | None = None) -> _Dict:
         """Advances for a quarter of a real second. Until it is `done`, call it again with the `to` that it gave."""
         with _travelling(worker := self._worker):
@@ -10457,6 +10512,13 @@ class _Headers(dict[str, str]):
 
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name.lower())
+
+    def pop(self, name: str, /, *default: Any) -> Any:
+        return dict.pop(self, name.lower(), *default)
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
 
     update, setdefault = MutableMapping.update, MutableMapping.setdefault  # dict's own would not lower the names
 
@@ -11430,6 +11492,7 @@ def _compact(script: str) -> bytes:
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+_SESSION_CHANGED = _Close(1008, "The session has changed.")
 
 
 def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
@@ -11465,7 +11528,7 @@ class _Admissions:
                 self._latest.popitem(last=False)
             doomed = [stream for stream, read in self._streams.get(id, {}).items() if read & keys]
         for stream in doomed:
-            stream.deliver([_Close(1008, "The session has changed.")])
+            stream.deliver([_SESSION_CHANGED])
 
     def admit(self, request: Request, stream: _Stream, arrived: float) -> None:
         id, read = request._session_id, getattr(vars(request).get("session"), "read", None)
@@ -11477,7 +11540,7 @@ class _Admissions:
         stream.when_closed(functools.partial(self._forget, id, stream))
         outdated = {key for key, _ in latest.items() ^ _session_texts(request.session).items()}
         if time > arrived - self._COOKIE_SECONDS and read & outdated:
-            stream.deliver([_Close(1008, "The session has changed.")])
+            stream.deliver([_SESSION_CHANGED])
 
     def _forget(self, id: str, stream: _Stream) -> None:
         with self._lock:
@@ -12066,7 +12129,7 @@ class _Remote(_Host):
             sock, owner = self._line(started, waits)
             received = _GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
             try:
-                patience = owner["timeout"] + 10 if name in ("call", "send", "yield", "inspector") else None
+                patience = owner["timeout"] + 10 if _is_timed(name) else None
                 if sock.gettimeout() != patience:
                     sock.settimeout(patience)
                 with contextlib.suppress(OSError):
@@ -12137,6 +12200,7 @@ class _Remote(_Host):
         if "error" in answer:
             sock.close()
             self._unwrap(answer)
+        sock.settimeout(None)
         self._watching.add(sock)
         viewer.when_closed(functools.partial(_shut, sock, socket.SHUT_RDWR))
         threading.Thread(target=follow, args=(rest,), name="melee watch", daemon=True).start()
@@ -13580,9 +13644,6 @@ _WHY_NOT_REVIVED = {
 # ==== The front door ==================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
-_LONG_CALLS = "check reindex reset expire prune backup restore rewind advance advance_a_stretch time"
-_UNTIMED = {f"/_melee/{name}" for name in _LONG_CALLS.split()}  # a request's timeout does not apply to them
-_NEED_CODE = ("call", "send", "fire", "fire_timer", "resume", "discard", "reindex", "check", "forget")
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
 
@@ -13637,9 +13698,9 @@ class _Front:
 
     def run_call(self, name: str, arguments: _Dict) -> Any:
         """One of the operator's calls, for a bearer of the token."""
-        if self.fault and name in _NEED_CODE:
+        if self.fault and name in _CALLS and _CALLS[name].needs_code:
             raise BuildError(self.fault.faults)
-        return (self.hosts_calls.get(name) or _CALLS[name])(self._operator, **arguments)
+        return (self.hosts_calls.get(name) or _CALLS[name].run)(self._operator, **arguments)
 
     def respond(self, request: Request) -> Response:
         host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
@@ -13930,7 +13991,9 @@ def _abandon(lease: _Lease) -> None:
 
 def _processor_time(thread: int) -> float:
     if sys.platform == "linux":
-        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+        with contextlib.suppress(OSError):  # it has just ended
+            return time.clock_gettime(time.pthread_getcpuclockid(thread))
+        return 0.0
     return time.process_time()
 
 
@@ -14038,7 +14101,7 @@ class _Console(logging.Handler):
 
 
 class _Line:
-    """One line. `_answered` is taken by whoever answers its question first: its thread, or the one that cuts it off."""
+    """One line. Each question is answered once: by the line's thread, or by the one that cuts it off."""
 
     def __init__(self, lines: _Lines, sock: socket.socket) -> None:
         self._lines, self.sock = lines, sock
@@ -14060,35 +14123,43 @@ class _Line:
 
     def _answer(self, name: str, arguments: _Dict) -> bool:
         """Says whether the line is fit for another question."""
-        front, self._answered = self._lines.front, threading.Lock()
-        viewer = _Subscriber() if name == "watch" else None
-        patience = None if f"/_melee/{name}" in _UNTIMED else self._lines.timeout()
-        with _Lease(front.worker, patience, self._cut_off) as lease:
+        if name != "watch":
+            return self._reply(name, functools.partial(self._lines.front.run_call, name, arguments))
+        viewer = _Subscriber()
+        try:
+            if self._reply(name, lambda: self._lines.front.worker.subscribe(viewer, **arguments), or_stop=True):
+                self._relay(viewer)
+        finally:
+            viewer.drop()
+        return False
+
+    def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
+        """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
+        patience, answered = self._lines.timeout() if _is_timed(name) else None, threading.Lock()
+        with _Lease(self._lines.front.worker, patience, functools.partial(self._cut_off, answered)) as lease:
             lease.is_remote = True
             try:
                 try:
-                    result = None if viewer else front.run_call(name, arguments)
-                    if viewer:
-                        front.worker.subscribe(viewer, **arguments)
+                    result = work()
                 finally:
+                    lease.deadline = math.inf  # a slow sync must not be reported as a rollback
                     lease.check()
                     lease.sync()
-                answer = _dumps({"result": result})
+                answer, goes_on = _dumps({"result": result}), True
             except BaseException as error:
-                answer, viewer = self._describe(error), None
-        if is_first := self._answered.acquire(False):
-            self.sock.sendall(f"{answer}\n".encode())
-        if viewer:
-            self._relay(viewer)
-        return is_first and not viewer
+                answer, goes_on = self._describe(error), not or_stop
+        if not answered.acquire(False):
+            return False
+        self.sock.sendall(f"{answer}\n".encode())
+        return goes_on
 
     @staticmethod
     def _describe(error: BaseException) -> str:
         facts, status = _error_facts(error)
         return _dumps(facts | {"status": status})
 
-    def _cut_off(self, error: _Outage) -> None:
-        if self._answered.acquire(False):
+    def _cut_off(self, answered: threading.Lock, error: _Outage) -> None:
+        if answered.acquire(False):
             self._lines.open.discard(self)
             with contextlib.suppress(OSError):
                 self.sock.sendall(f"{self._describe(error)}\n".encode())
@@ -14104,7 +14175,6 @@ class _Line:
                 if news[1]:
                     return
         finally:
-            viewer.drop()
             self._lines.watching.discard(self)
 
 
@@ -14136,8 +14206,9 @@ class _Lines:
 
 
 # ==== Connections =====================================================================================================
-# Trio accepts connections and reads requests. A request goes to the pool, whose thread offers the response to the
-# socket. What the socket does not take at once comes back to Trio. A request passes through:
+# Trio accepts connections and reads requests, or waits while one thread of the pool reads in its place. A request goes
+# to the pool, whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
+# A request passes through:
 #
 #     as it is read       _Switchboard._read, _Connection.receive, _RequestReader.read
 #     as it is handled    _Exchange.run, _Front.respond, _Site.respond, the route
@@ -14197,7 +14268,10 @@ class _Exchange:
         server = self.connection.server
         if not server.is_open.is_set():
             server.is_open.wait()
-        patience = None if self.request.path in _UNTIMED else server.timeout
+        path = self.request.path
+        patience = (
+            server.timeout if not path.startswith("/_melee/") or _is_timed(path.removeprefix("/_melee/")) else None
+        )
         self.lease = lease = _Lease(server.worker, patience, self.fail)
         lease.request = self.request
         try:
@@ -14325,7 +14399,7 @@ class _Tail:
         if self.connection.paused:
             self.connection.server.soon(self.connection.resume)
 
-    # On Trio's thread
+    # On the reading thread
 
     def receive(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
@@ -14379,7 +14453,7 @@ class _Pump(_Stream):
 
 
 class _Connection:
-    """One client's socket, read on Trio's thread. Bytes that come during an answer wait in the socket.
+    """One client's socket, which one thread reads at a time. Bytes that come during an answer wait in the socket.
 
     It has no lock, since its `state` says who may write to it: the thread that answers while it is "answering", any
     thread through its `_Tail` while it is "streaming", and otherwise Trio's.
@@ -14485,6 +14559,8 @@ class _Connection:
             return self._start_stream(request, response, data)
         sent = self.offer(data)
         if sent is None or (sent == len(data) and not response._file):
+            if response._file:  # the client has gone
+                _close_body(response)
             self.finish(keep_alive and sent is not None)
         else:
             self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
@@ -14613,6 +14689,10 @@ class _Switchboard:
 
         self.soon(contextvars.copy_context().run, start)
 
+    def close_listeners(self) -> None:
+        for listener in self.listeners:
+            listener.close()
+
     async def _accept(self, listener: socket.socket) -> None:
         most = min(_MAX_CONNECTIONS, _descriptors() * 3 // 4 - 32)
         while True:
@@ -14662,13 +14742,8 @@ class _Switchboard:
         return self._arrivals.poll(wait) == [(self._selector_number, select.POLLIN)] and self._read_ready()
 
 
-# ==== The server ======================================================================================================
-# Puts it together in one Trio run: the connections, the timer loop, and the patrol that watches deadlines.
-
-
-def _write_stubs(folder: _Folder, program: _Program) -> None:
-    with contextlib.suppress(OSError):  # it is only there to be read
-        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+# ==== The timer loop ==================================================================================================
+# Runs the agenda on a server: in real time, on Trio's MockClock in a test, or through an advance of `melee dev`.
 
 
 class _VirtualTime:
@@ -14745,6 +14820,203 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.002)
 
 
+class _TimerLoop:
+    """Hands the agenda's tasks to the pool as they fall due. Any thread may `wake` it."""
+
+    runner: _Runner  # of the present worker
+
+    def __init__(self, server: _Switchboard, *, is_virtual: bool) -> None:
+        self._server, self._is_virtual = server, is_virtual
+        self._is_held = False  # whether an advance or a restore has the agenda to itself
+        self._wake_at = 0.0  # when its sleep ends
+        self._sleep: trio.CancelScope | None = None
+        self._blocked = 0  # the background tasks that wait for a turn, as last counted
+
+    async def run(self) -> None:
+        """It reads the wall clock anew each second, since that may be set, or the machine may sleep."""
+        while True:
+            with trio.CancelScope() as self._sleep:
+                worker, self._wake_at = self.runner.worker, math.inf
+                self._start_due_tasks()
+                self._wake_at = worker.agenda.next_due()
+                # It is asked twice, since another thread may have planned a task just before that assignment.
+                wait = min(self._wake_at, worker.agenda.next_due()) - worker.now()
+                if self._is_held or worker.agenda.horizon < math.inf:
+                    wait = math.inf  # whoever holds the agenda wakes this as it lets go
+                await trio.sleep(max(1e-6, wait if self._is_virtual else min(wait, 1.0)))
+
+    def wake(self, due: float) -> None:
+        """The agenda has changed."""
+        self._start_due_tasks()
+        if 0 < due < self._wake_at:
+            self._wake_at = due
+            self._end_sleep()
+
+    def _end_sleep(self) -> None:
+        self._server.soon(lambda: self._sleep and self._sleep.cancel())
+
+    def _start_due_tasks(self) -> None:
+        """In virtual time they go one at a time, which keeps them in order."""
+        runner, agenda = self.runner, self.runner.agenda
+        limit = (1 if self._is_virtual else _MAX_TASKS + self._blocked) + runner.operations.running
+        limit = 0 if self._server.front.fault else 1 if runner.steps.suspects.on_last_trial else limit
+        while not (self._is_held or agenda.is_halted):
+            if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), limit)):
+                return
+            self._server.pool.submit(functools.partial(runner.run, task))
+
+    def count_blocked(self) -> None:
+        """Tasks that wait for one slow object must not use up the limit, and so hold up the other objects."""
+        self._blocked = sum(1 for lease in list(self.runner.worker.leases) if lease.awaits and not lease.is_request)
+        if self._blocked:
+            self._start_due_tasks()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Starts no task during the block."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self._end_sleep()
+
+
+class _Advancer:
+    """Moves the clock of `melee dev`. The folder's lock on time travel has one thread at a time use it."""
+
+    def __init__(self, server: _Switchboard, timers: _TimerLoop) -> None:
+        self._server, self._timers = server, timers
+        self._hour = 0.0  # in which it last said the time
+        self._slow: set[_Task] = set()  # the running tasks that it has given up waiting for
+
+    def advance(self, when: str | float, end: float | None, patience: float) -> _Dict:
+        worker, counts = self._server.worker, {"timer": 0, "operation": 0}
+        self._refuse_broken_code()
+        if end is None:
+            end = self._timers.runner.next_due() if when == "next" else _destination(when, worker.now())
+        if end is None:
+            raise _BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+
+        def hear(event: _Event) -> None:
+            counts[event.kind] = counts.get(event.kind, 0) + 1
+
+        with self._timers.held(), contextlib.ExitStack() as after:
+            after.callback(self._show_clock)
+            worker.share_clock(worker.program, is_moving=True)
+            _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
+            already_slow = worker.agenda.running.copy()
+            self._slow = already_slow.copy()
+            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
+                _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
+            is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
+        if is_done:
+            _log.info("%s", _clock_text(worker.now(), worker.clock.ahead))
+        facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
+        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
+        return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
+
+    def _refuse_broken_code(self) -> None:
+        if self._server.front.fault:
+            raise _BadInput(f"The app does not build, so the clock stays where it is.\n{self._server.front.fault}", 409)
+
+    def _run_and_wait(self, task: _Task) -> None:
+        ended, now = threading.Event(), self._server.worker.now()
+        if self._server.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
+            self._hour = now // 3600
+            _log.info("It is now %s.", _time_text(now))
+        self._server.pool.submit(functools.partial(self._timers.runner.run, task, ended.set))
+        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
+            self._slow.add(task)
+            _log.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
+        self._server.worker.store.check_running()
+        self._refuse_broken_code()
+
+    def _show_clock(self) -> None:
+        """Has connected processes and open pages follow, even those whose objects have not changed."""
+        if not self._server.worker.closed:
+            self._server.worker.share_clock(self._server.worker.program)
+            self._server.worker.refresh_feeds()
+            self._server.front.edition.change("clock")
+
+
+# ==== Stopping ========================================================================================================
+# A server that stops takes no more work, gives what is running its grace, and names whatever it leaves.
+
+
+class _Shutdown:
+    """How a server is to stop. Whoever runs the server sets the public attributes."""
+
+    def __init__(self, server: _Switchboard, *, drains: bool, is_virtual: bool) -> None:
+        self._server, self._is_virtual = server, is_virtual
+        self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
+        self.drains = drains  # whether it also waits for the work that is due, as a script needs
+        self.is_restart = False  # if so, it must cut nothing short
+        self.on_leaving: Callable[[], None] = lambda: None  # called just before it begins to turn calls away
+
+    def stop_taking_work(self) -> None:
+        self._server.is_stopping = True
+        self._server.worker.agenda.horizon = (
+            self._server.worker.now() if self.drains and not self._is_virtual else -math.inf
+        )
+        self._server.close_listeners()
+        self._server.lines.close()
+        for connection in [each for each in self._server.connections if each.state == "reading"]:
+            connection.close()
+
+    def wait(self) -> None:
+        """Gives what is running its grace. The rest is rolled back, and done after the next start.
+
+        This process's own calls are taken until all else has ended, since running work may make them on any thread.
+        """
+        started, worker = time.monotonic(), self._server.worker
+
+        def is_over() -> bool:
+            grace = worker.program.app.grace if self.grace is None else self.grace
+            if self.is_restart:
+                grace = self._server.timeout
+            elif self._is_virtual:
+                grace = min(grace, 0.5)
+            return bool(worker.closed) or time.monotonic() - started > grace
+
+        _wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
+        self.on_leaving()
+        worker.is_leaving, worker.agenda.horizon = True, -math.inf
+        _wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
+        if is_over() and (left := self._describe_work_left()):
+            more = f", and {len(left) - 10:,} more" * (len(left) > 10)
+            _log.warning("The stop did not wait any longer for %s%s.", _printable(", ".join(left[:10])), more)
+
+    def _has_work_left(self) -> bool:
+        is_answering = any(each.owes_response for each in list(self._server.connections))
+        return is_answering or self._server.lines.are_busy() or self._server.worker.agenda.has_work()
+
+    def _describe_work_left(self) -> list[str]:
+        worker, left = (
+            self._server.worker,
+            [each.asked for each in list(self._server.connections) if each.owes_response],
+        )
+        left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
+        for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
+            steps = [each for each in lease.transactions[:1] if isinstance(each, _Step)]
+            left += [f"a call to {each.name}" for each in steps if not each.job]  # a job is named below
+        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
+        where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
+        with contextlib.suppress(_Outage):
+            running = _dumps(worker.steps.suspects.running())
+            left += map(_describe_job, _jobs(worker.store.run, where, running, self.drains, worker.now()))
+        return left
+
+
+# ==== The server ======================================================================================================
+# Puts it together in one Trio run: the connections, the timer loop, and the watchdog that enforces deadlines.
+
+
+def _write_stubs(folder: _Folder, program: _Program) -> None:
+    with contextlib.suppress(OSError):  # it is only there to be read
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+
+
 class _Server(_Switchboard, _Driver):
     """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
 
@@ -14757,77 +15029,62 @@ class _Server(_Switchboard, _Driver):
         console: _Console | None = None,
         *,
         is_embedded: bool = False,
+        virtual: _VirtualTime | None = None,
     ) -> None:
         super().__init__(front, console)
-        self._timeout, self._is_embedded = timeout, is_embedded
-        self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
-        self.drains = is_embedded  # whether its stop also waits for the work that is due, as a script needs
-        self.on_leaving: Callable[[], None] = lambda: None  # called just before its stop begins to turn calls away
-        self.is_stopped = False
+        self._timeout, self._is_embedded, self.virtual = timeout, is_embedded, virtual
+        self.shutdown = _Shutdown(self, drains=is_embedded, is_virtual=bool(virtual))
+        self._timers = _TimerLoop(self, is_virtual=bool(virtual))
+        self._advancer = _Advancer(self, self._timers)
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
-        self._is_held = False  # whether an advance or a restore has the agenda to itself
-        self._hour = 0.0  # in which an advance last said the time
-        self._slow: set[_Task] = set()  # the running tasks that an advance has waited for in vain
-        self._drive(self.worker)
-        self.virtual: _VirtualTime | None = None
+        self.is_stopped = False
         self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
-        self.restarting = False  # whether the stop is for a restart, and so must cut nothing short
         self.lost: str | None = None  # why it cannot go on, if it cannot
         self.on_lost: Callable[[], None] = lambda: _log.error("%s", self.lost)
-        self._wake_at = 0.0  # when the timer loop next wakes
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
-        self._blocked = 0  # the background tasks that wait for a turn, as of the last patrol
+        self._drive(self.worker)
         with contextlib.ExitStack() as undo:
             undo.callback(self.worker.close)
             self.listeners = _listen(host, port)
             undo.callback(self.close_listeners)
             self.selector = undo.enter_context(selectors.DefaultSelector())
-            self._follow(self.worker.program)
+            self._adopt(self.worker.program)
             address, self.port = self.listeners[0].getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self.worker.folder.announce(front.token, timeout=self.timeout, host=address, port=self.port)
+            self.worker.folder.announce(front.token, host=address, port=self.port)
             undo.pop_all()
         self.pool = _Pool()  # this process's threads may need it as soon as they can find the worker
         self.worker.checkpointer.start()
         _enlist(self.worker)
 
     def _drive(self, worker: _Owner) -> None:
-        self.runner, worker.driver, worker.on_fork = _Runner(worker, self._await), self, self._forked
+        self._timers.runner, worker.driver, worker.on_fork = _Runner(worker, self._await), self, self._forked
         worker.objects.post.defer = lambda work: self.pool.submit(work)
 
     def install(self, program: _Program) -> None:
         with self._changing:
             self.worker.install(program)
-            self._follow(program)
+            self._adopt(program)
 
     def close_worker(self, *, clean: bool = True) -> None:
         with self._changing:
             self.is_stopped = True
             self.worker.close(clean=clean)
 
-    @contextlib.contextmanager
-    def _holding_agenda(self) -> Iterator[None]:
-        self._is_held = True
-        try:
-            yield
-        finally:
-            self._is_held = False
-            self.soon(lambda: self._nap.cancel())
-
     def replace_worker(self, change: Callable[[], None]) -> None:
         """Gives running work half a second. After that its worker is closed, and refuses its commits."""
-        with self._changing, self._holding_agenda(), contextlib.ExitStack() as after:
+        with self._changing, self._timers.held(), contextlib.ExitStack() as after:
             (old := self.worker).store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
-            old.leases.discard(lease := _here.lease or _Lease(old))  # or `stop` would cut off this very request
+            lease = old.spare_caller()
             _wait_until(lambda: not old.leases, 0.5)
-            after.callback(self._follow_on, old, lease)
+            after.callback(self._start_successor, old, lease)
             old.stop("The data has been replaced by a backup.", code=1012)
             change()
 
-    def _follow_on(self, old: _Owner, lease: _Lease) -> None:
+    def _start_successor(self, old: _Owner, lease: _Lease) -> None:
         """Opens a worker on the restored data, and puts it in the old one's place."""
         try:
             new = lease.host = old.successor()
@@ -14852,7 +15109,7 @@ class _Server(_Switchboard, _Driver):
             else:
                 self.install(old.program)
         except Error as error:
-            self.front.fault = error if isinstance(error, BuildError) else BuildError([_Fault("app.py", 1, str(error))])
+            self.front.fault = _as_build_error(error, (old.program.app.namespace or {}).get("__file__", "app.py"))
             _log.error("The code does not run on the restored data.\n%s", self.front.fault)
         finally:
             _hosts[_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
@@ -14861,65 +15118,20 @@ class _Server(_Switchboard, _Driver):
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
         if self.front.mode != "dev":
             return super().advance_data_clock(when, end, patience)
-        worker, counts = self.worker, {"timer": 0, "operation": 0}
-        self._refuse_broken_code()
-        if end is None:
-            end = self.runner.next_due() if when == "next" else _destination(when, worker.now())
-        if end is None:
-            raise _BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
-
-        def hear(event: _Event) -> None:
-            counts[event.kind] = counts.get(event.kind, 0) + 1
-
-        with self._holding_agenda(), contextlib.ExitStack() as after:
-            after.callback(self._show_clock)
-            worker.share_clock(worker.program, is_moving=True)
-            _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            already_slow = worker.agenda.running.copy()
-            self._slow = already_slow.copy()
-            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
-                _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
-        if is_done:
-            _log.info("%s", _clock_text(worker.now(), worker.clock.ahead))
-        facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
-        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
-        return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
+        return self._advancer.advance(when, end, patience)
 
     def has_stale_code(self) -> bool:
         return bool(self.front.fault)
 
-    def _refuse_broken_code(self) -> None:
-        if self.front.fault:
-            raise _BadInput(f"The app does not build, so the clock stays where it is.\n{self.front.fault}", 409)
-
-    def _run_and_wait(self, task: _Task) -> None:
-        ended, now = threading.Event(), self.worker.now()
-        if self.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
-            self._hour = now // 3600
-            _log.info("It is now %s.", _time_text(now))
-        self.pool.submit(functools.partial(self.runner.run, task, ended.set))
-        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
-            self._slow.add(task)
-            _log.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
-        self.worker.store.check_running()
-        self._refuse_broken_code()
-
-    def _show_clock(self) -> None:
-        """Has connected processes and open pages follow, even those whose objects have not changed."""
-        if not self.worker.closed:
-            self.worker.share_clock(self.worker.program)
-            self.worker.refresh_feeds()
-            self.front.edition.change("clock")
-
-    def _follow(self, program: _Program) -> None:
+    def _adopt(self, program: _Program) -> None:
         """Takes up a new program's settings, and wakes the work that was waiting for good code."""
         self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
         self.front.fault = None
-        self.runner.retry_failures()
+        self._timers.runner.retry_failures()
         self.worker.agenda.wake(0)
         _write_stubs(self.worker.folder, program)
+        self.worker.folder.announce(timeout=self.timeout)
         self.worker.folder.record_host(program.classes, is_embedded=self._is_embedded)
 
     @contextlib.asynccontextmanager
@@ -14944,7 +15156,7 @@ class _Server(_Switchboard, _Driver):
                 await trio.lowlevel.checkpoint()
             yield
         except (KeyboardInterrupt, trio.Cancelled, BaseExceptionGroup):
-            self.drains = False
+            self.shutdown.drains = False
             raise
         finally:
             stop.set()
@@ -14952,7 +15164,7 @@ class _Server(_Switchboard, _Driver):
                 with trio.CancelScope(shield=True):
                     await stopped.wait()
             finally:
-                self.grace = 0  # a Ctrl-C gets through the shield, and must end the wait for running work
+                self.shutdown.grace = 0  # a Ctrl-C gets through the shield, and must end the wait for running work
         if failures:
             raise failures[0]
 
@@ -14962,15 +15174,15 @@ class _Server(_Switchboard, _Driver):
             for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
-                self._nap, self.worker.agenda.wake = trio.CancelScope(), self._wake
+                self.worker.agenda.wake = self._timers.wake
                 if self.virtual:
                     self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
                     cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
                 else:
-                    self._nursery.start_soon(_uninterrupted(), self._patrol)
-                self._nursery.start_soon(_uninterrupted(), self._keep_time)
+                    self._nursery.start_soon(_uninterrupted(), self._watchdog)
+                self._nursery.start_soon(_uninterrupted(), self._timers.run)
                 await self._take_requests(stop)
-                self._stop_taking_work()
+                self.shutdown.stop_taking_work()
                 await trio.to_thread.run_sync(self._wind_down, limiter=_call_limiter())
                 self._nursery.cancel_scope.cancel()
 
@@ -14982,19 +15194,19 @@ class _Server(_Switchboard, _Driver):
                     accepting.start_soon(_uninterrupted(), self._accept, listener)
                 await stop.wait()
                 accepting.cancel_scope.cancel()
-            if self.restarting:  # for the first request of a client that was accepted just now
+            if self.shutdown.is_restart:  # for the first request of a client that was accepted just now
                 await trio.sleep(0.05)
             reading.cancel_scope.cancel()
-
-    def close_listeners(self) -> None:
-        for listener in self.listeners:
-            listener.close()
 
     def finish_background_work(self) -> None:
         """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
         self.worker.agenda.horizon = -math.inf
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
+
+    def _wind_down(self) -> None:
+        self.shutdown.wait()
+        self.close_worker()
 
     def _is_busy(self) -> bool:
         return self.pool.load > self._awaiting or bool(self.worker.leases)
@@ -15004,7 +15216,7 @@ class _Server(_Switchboard, _Driver):
 
         Operations and requests do not count, since they may be waiting for the test.
         """
-        others = self.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        others = self._timers.runner.operations.running + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
@@ -15019,94 +15231,14 @@ class _Server(_Switchboard, _Driver):
             sock.close()
         self.pool.forked()
 
-    def _stop_taking_work(self) -> None:
-        self.is_stopping = True
-        self.worker.agenda.horizon = self.worker.now() if self.drains and not self.virtual else -math.inf
-        self.close_listeners()
-        self.lines.close()
-        for connection in [each for each in self.connections if each.state == "reading"]:
-            connection.close()
-
-    def _wind_down(self) -> None:
-        """Gives what is running its grace. The rest is rolled back, and done after the next start.
-
-        This process's own calls are taken until all else has ended, since running work may make them on any thread.
-        """
-        started, worker = time.monotonic(), self.worker
-
-        def is_over() -> bool:
-            grace = worker.program.app.grace if self.grace is None else self.grace
-            if self.restarting:
-                grace = self.timeout
-            elif self.virtual:
-                grace = min(grace, 0.5)
-            return bool(worker.closed) or time.monotonic() - started > grace
-
-        _wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
-        self.on_leaving()
-        worker.is_leaving, worker.agenda.horizon = True, -math.inf
-        _wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
-        if is_over() and (left := self._describe_work_left()):
-            more = f", and {len(left) - 10:,} more" * (len(left) > 10)
-            _log.warning("The stop did not wait any longer for %s%s.", _printable(", ".join(left[:10])), more)
-        self.close_worker()
-
-    def _has_work_left(self) -> bool:
-        is_answering = any(each.owes_response for each in list(self.connections))
-        return is_answering or self.lines.are_busy() or self.worker.agenda.has_work()
-
-    def _describe_work_left(self) -> list[str]:
-        worker, left = self.worker, [each.asked for each in list(self.connections) if each.owes_response]
-        left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
-        for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
-            steps = [each for each in lease.transactions[:1] if isinstance(each, _Step)]
-            left += [f"a call to {each.name}" for each in steps if not each.job]  # a job is named below
-        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
-        where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
-        with contextlib.suppress(_Outage):
-            running = _dumps(worker.steps.suspects.running())
-            left += map(_describe_job, _jobs(worker.store.run, where, running, self.drains, worker.now()))
-        return left
-
-    def _wake(self, due: float) -> None:
-        """The agenda has changed. Called from any thread."""
-        self._pump()
-        if 0 < due < self._wake_at:
-            self._wake_at = due
-            self.soon(lambda: self._nap.cancel())
-
-    def _pump(self) -> None:
-        """Hands what is due to the pool. In virtual time it goes one at a time, which keeps it in order."""
-        most = 1 if self.virtual else _MAX_TASKS + self._blocked
-        agenda = (runner := self.runner).agenda
-        limit = 1 if runner.steps.suspects.on_last_trial else most + runner.operations.running
-        while not (self._is_held or agenda.is_halted):
-            if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), 0 if self.front.fault else limit)):
-                return
-            self.pool.submit(functools.partial(runner.run, task))
-
-    async def _keep_time(self) -> None:
-        """The timer loop. It reads the wall clock anew each second, since that may step or sleep."""
-        while True:
-            with trio.CancelScope() as self._nap:
-                self._wake_at = math.inf
-                self._pump()
-                self._wake_at = self.worker.agenda.next_due()
-                wait = min(self._wake_at, self.worker.agenda.next_due()) - self.worker.now()
-                if self._is_held or self.worker.agenda.horizon < math.inf:
-                    wait = math.inf  # whoever holds the agenda wakes this as it lets go
-                await trio.sleep(max(1e-6, wait if self.virtual else min(wait, 1.0)))
-
-    async def _patrol(self) -> None:
+    async def _watchdog(self) -> None:
         """Ten times a second, enforces the deadlines of leases and connections, and checks the data folder."""
         deadlines = _Deadlines(self.pool)
         for count in itertools.count(1):
             await trio.sleep(0.1)
             deadlines.enforce(self.worker)
             self.worker.steps.suspects.end_long_trial()
-            self._blocked = sum(1 for lease in list(self.worker.leases) if lease.awaits and lease.patience is None)
-            if self._blocked:  # work that waits for one slow object must not hold up the other objects
-                self._pump()
+            self._timers.count_blocked()
             moment = time.monotonic()
             for connection in list(self.connections):
                 connection.expire(moment)
@@ -15495,7 +15627,7 @@ class _SandboxDriver(_Driver):
 
     def replace_worker(self, change: Callable[[], None]) -> None:
         old = self._worker
-        old.leases.discard(lease := _here.lease or _Lease(old))
+        lease = old.spare_caller()
         old.stop(code=1012)
         try:
             change()
@@ -15801,7 +15933,7 @@ class _BackgroundServer:
         try:
             self._has_ended.wait()
         finally:  # a Ctrl-C ends the grace, but not the closing of the files
-            self.server.grace = 0
+            self.server.shutdown.grace = 0
             self._has_ended.wait()
             self.server.close_worker()
 
@@ -15878,7 +16010,7 @@ class _Embedding(_Remote):
         with self._lock:
             if (path := self._source.changed_file()) and self._hosting and (server := self.server):
                 _log.info("%s has changed, so a newer process takes over the objects.", _printable(path))
-                server.drains, server.on_leaving = False, lambda: self._step_aside(server.worker)
+                server.shutdown.drains, server.shutdown.on_leaving = False, lambda: self._step_aside(server.worker)
                 self._hosting.begin_stop()
         return bool(path)
 
@@ -16166,7 +16298,7 @@ class App:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, KeyboardInterrupt) and isinstance(self._remote, _Embedding) and self._remote.server:
-            self._remote.server.drains = False
+            self._remote.server.shutdown.drains = False
         self.close()
 
     @contextlib.asynccontextmanager
@@ -16181,8 +16313,10 @@ class App:
                 _move_python_clocks(program, virtual)
                 cleanup.callback(_python_clocks.leave, virtual)
             worker = _Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
-            server = _Server(_Front(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker")
-            server.virtual, server.passes_ctrl_c_on = virtual, True
+            server = _Server(
+                _Front(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker", virtual=virtual
+            )
+            server.passes_ctrl_c_on = True
             async with server.running():
                 yield server
 
@@ -16487,7 +16621,7 @@ class _Reloader:
         _log.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
         server.finish_background_work()
         self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
-        server.restarting, self._retry_at = True, math.inf
+        server.shutdown.is_restart, self._retry_at = True, math.inf
         self.stop_server()
         while not server.is_stopped:  # a save from here on is for the new process
             time.sleep(0.01)
@@ -16513,8 +16647,7 @@ class _Reloader:
         return self._module.load(follow=self.code.follow, sift=self.drafts.sift)
 
     def report(self, front: _Front, error: Exception) -> None:
-        fault = _Fault(str(self._module.path), 1, str(error))
-        front.fault = error if isinstance(error, BuildError) else BuildError([fault])
+        front.fault = _as_build_error(error, self._module.path)
         for each in front.fault.faults:  # the mend may be in a file elsewhere, or be a new package
             self.code.follow(self.root if "ModuleNotFoundError" in each.message else each.path)
         if isinstance(error, _Outage | OSError | RuntimeError) or os.strerror(errno.EMFILE) in str(error):
@@ -16703,7 +16836,7 @@ class _Commands:
 
     def _operator(self, *, looking: bool = False) -> Operator:
         """The owner's calls, or else those of a worker of our own, whose agenda nobody drives."""
-        folder, program = self._usual_folder(), _Program(_Declarations(), blank=True)
+        folder, program = self._usual_folder(), _blank_program()
         if not folder.owner():
             try:
                 app, program = self._module.load(web=False)
@@ -16772,16 +16905,16 @@ class _Commands:
         except BuildError as fault:
             if not reloader:
                 raise
-            server = start(folder, _Program(_Declarations(), blank=True))
+            server = start(folder, _blank_program())
             reloader.report(server.front, fault)
         if reloader:
             # This is for what routes import as they run.
             self._cleanup.enter_context(_Importer(self._module.root, reloader.code.follow))
-        server.grace = 0.5 if reloader else options.grace
+        server.shutdown.grace = 0.5 if reloader else options.grace
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
-        if reloader and server.restarting:
+        if reloader and server.shutdown.is_restart:
             self._successor = reloader.restart
         return 0
 
@@ -16789,9 +16922,9 @@ class _Commands:
         stop, signals = trio.Event(), list[int]()
 
         def on_signal(number: int, frame: object) -> None:
-            server.restarting = False
+            server.shutdown.is_restart = False
             if signals:  # a second signal ends the wait for running work
-                server.grace = 0
+                server.shutdown.grace = 0
             signals.append(number)
             server.soon(stop.set)
 
@@ -16810,7 +16943,7 @@ class _Commands:
                 ctypes.CDLL(None).malloc_trim(0)
             await stop.wait()
         # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
-        _signals.handle(signal.SIG_DFL if server.restarting else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM)
+        _signals.handle(signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM)
 
     def _hand_over(self) -> None:
         """The last thing that the process does, after the app's own exit handlers."""
@@ -16872,7 +17005,7 @@ class _Commands:
         path, folder = None if dir is None else _absolute(dir), self._folder()
         if not folder.check_format():
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
-        host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+        host = self._reach(folder, _blank_program(), looking=True)
         result = Operator(lambda: host).backup(path)
         return self._report(result, f"Backed up to {result['path']}")
 
@@ -16894,7 +17027,7 @@ class _Commands:
         if not yes and not _is_confirmed(f"{caution} The present data is kept as a backup.\n{what}?"):
             raise Error(f"Nothing was changed. {caution} To go ahead, add --yes.")
         if "port" in (folder.owner() or {}):
-            host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+            host = self._reach(folder, _blank_program(), looking=True)
             result = Operator(lambda: host).restore(source) if source else Operator(lambda: host).rewind()
         else:  # with no worker, since the store that is being replaced may be lost
             with _claimed(folder, "melee restore"):
@@ -16906,7 +17039,7 @@ class _Commands:
         """Move the clock of a running `melee dev`: by 90s, 10m, 3h, 2d or 1w, to an ISO time, or to what is `next`."""
         if "port" not in ((folder := self._folder()).owner() or {}):
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
-        host = self._reach(folder, _Program(_Declarations(), blank=True), looking=True)
+        host = self._reach(folder, _blank_program(), looking=True)
         operator, totals = Operator(lambda: host), {"firings": 0, "operations": 0}
         start, stretch = host.now(), cast(_Dict, {"when": when})
         # It goes in short stretches, so that it can show its progress, and ends soon after a Ctrl-C.
