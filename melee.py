@@ -8446,6 +8446,7 @@ class _Clients:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.post = steps.objects.rooms, steps.objects.post
         self.patience: float | None = None  # for each message, as for a request
+        self._departed: dict[str, list[_Member]] = {}  # from suspended objects. Each entry is under its object's turn
 
     def join(self, name: str, create: bool, member: _Member) -> None:
         with _Visit(self.objects, name) as obj:
@@ -8457,6 +8458,7 @@ class _Clients:
                     self._run_hook(obj, "on_connect", member)
             except BaseException as error:
                 raise _as_remote(error)  # noqa: B904 (its cause is set)
+            self.objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
 
     def _run_hook(self, obj: _Object, hook: str, member: _Member, *args: Any) -> None:
@@ -8511,14 +8513,26 @@ class _Clients:
         room, hook = member.room, "on_disconnect" if message is None else "on_message"
         if message is None:
             self.rooms.remove(room.name, [member.stream])
+            self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
         built = self.host.program.classes.get(room.name.partition("/")[0])
         if not built or hook not in built.handle._methods:
             return
         with _Visit(self.objects, room.name) as obj:
             self.steps.catch_up(obj)
-            if obj.number == member.number and (message is None or member.stream in room.members):
+            if obj.number != member.number or (message is not None and member.stream not in room.members):
+                return
+            try:
                 self.steps.admit(obj, create=False)
-                self._run_hook(obj, hook, member, *[message] * (message is not None))
+            except Suspended:
+                if message is not None:
+                    raise
+                return self._departed.setdefault(obj.name, []).append(member)
+            self._run_hook(obj, hook, member, *[message] * (message is not None))
+
+    def report_departed(self, obj: _Object) -> None:
+        """Tells an object that has been resumed of the clients that left meanwhile."""
+        for member in self._departed.pop(obj.name, ()):
+            self.report(member, None)
 
     def _fail(self, member: _Member, hook: str, error: BaseException) -> None:
         if self.host.closed:  # the stop closes every client, with its own code
@@ -10329,6 +10343,7 @@ class Operator:
                 with _Commit(worker.objects, obj) as effects:
                     effects.update(suspension=_dumps(suspension | {"cause": _explain(error)}))
                 return {"answer": "StillSuspended", "cause": _explain(error)}
+            worker.clients.report_departed(obj)
             return {"answer": answer, "cause": None}
 
     def _activate_again(self, obj: _Object, *, discard: bool) -> None:

@@ -623,6 +623,25 @@ def test_a_suspended_object_takes_no_client_and_no_message_and_keeps_its_listene
     assert (ann.close_code, bob.received()) == (1011, ['["bob"]'])
 
 
+def test_a_suspended_object_hears_of_those_who_left_once_it_is_resumed(sandbox, enter):
+    ann = enter("ann")
+    plans["act"] = lambda self: fail(ValueError("broken"))
+    melee.send(room.act, request_id="broken")
+    ann.close()
+    assert departures() == []
+    sandbox.operator.discard("Room", "lobby")
+    assert departures() == ["ann"]
+
+
+def test_a_watched_list_of_the_clients_follows_them_though_nothing_is_stored(enter):
+    here = melee.watch(room.here)
+    assert next(here) == []
+    ann = enter("ann")
+    assert next(here) == ["ann"]
+    ann.close()
+    assert next(here) == []
+
+
 @pytest.mark.parametrize("most", ["x" * 1000, b"x" * 1000, "é" * 500], ids=["text", "bytes", "wide text"])
 def test_a_message_over_max_body_closes_with_1009(most, enter):
     ann = enter("ann")

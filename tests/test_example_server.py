@@ -88,7 +88,7 @@ def test_a_suspended_ride_is_found_inspected_and_resumed_by_clicks(example, page
 
     page.goto(f"{server.url}/_melee")
     page.locator("#troubled").get_by_role("link", name="Ride/").click()
-    page.get_by_text("NameError: name 'MINUTE_CENT' is not defined").wait_for()
+    page.locator("#trouble").get_by_text("NameError: name 'MINUTE_CENT' is not defined").wait_for()
     assert "Riding" in page.locator("#state").inner_text()
 
     edit(rental, "minutes * MINUTE_CENT", "minutes * MINUTE_CENTS")
