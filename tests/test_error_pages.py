@@ -147,9 +147,13 @@ def test_a_visitor_sees_nothing_of_code_that_does_not_build(project):
 
 def test_melee_serve_shows_the_detail_in_the_terminal_alone(shop):
     server = shop.start("serve", "--data", "served")
-    reply = server.get("/sell", headers={"Accept": "text/html", "Sec-Fetch-Dest": "document"})
+    reply = server.get("/sell")
     assert (reply.status, reply.text) == (500, "Internal Server Error\n")
-    server.wait_for_output("LookupError: out of tea")
+    page = server.get("/sell", headers={"Accept": "text/html", "Sec-Fetch-Dest": "document"})
+    words = re.sub(r"<(style|title)>.*?</\1>|<(\"[^\"]*\"|[^>])*>", "", page.text, flags=re.DOTALL).split()
+    assert (page.status, " ".join(words)) == (500, "Internal Server Error ← Back")
+    assert not re.search(r"LookupError|out of tea|\.py|_melee|<script", page.text)
+    server.wait_for_output("LookupError: out of tea", count=2)
 
 
 def test_a_breakpoint_in_a_route_or_a_method_is_held_past_the_deadline(project):
