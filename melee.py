@@ -52,7 +52,7 @@ Each section has one job and names only the sections above it:
     What runs it        The agenda, Fatal jobs, The timeline, Loaded objects, Steps, Clients, The read model, The worker
     What drives it      Background work, Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
-    melee's own HTTP    The remote host, Notices, The inspector's pages, The inspector, The front door
+    melee's own HTTP    The remote host, Notices, The inspector's pages, The inspector, The gateway
     Serving             Threads, Deadlines, The terminal, Lines, Connections, The timer loop, Stopping, The server
     The ways in         Seeds, The sandbox, Embedding, The app, Reloading, Commands, The pytest plugin
 
@@ -470,7 +470,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class _Unfit(Exception):
-    """Carries the path to a bad value up through a survey."""
+    """Carries the path to a bad value up through a checker."""
 
     def __init__(self, problem: str) -> None:
         self.problem, self.path = problem, ""
@@ -501,7 +501,7 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
     return 2 * count + size + sum([_quick_size(cells[column::width], levels - 1) for column in range(width)])
 
 
-class _Survey:
+class _ValueChecker:
     """Checks that a value is JSON, and finds the least size that it can have as text.
 
     A small value in memory can be vast as text, if it holds one list many times. So nothing is copied or encoded
@@ -585,16 +585,16 @@ class _Survey:
 
 def _check_value(value: Any, name: str, limit: int = _MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
-    survey = _Survey()
+    checker = _ValueChecker()
     try:
-        size = 0 if type(value) in _SCALARS else survey.size(value, 0)
+        size = 0 if type(value) in _SCALARS else checker.size(value, 0)
     except _Unfit as unfit:
         raise TypeError(f"{name}{unfit.path[:200]} {unfit.problem}.") from None
     if limit == _MAX_VALUE and limit // 12 < size <= limit:
-        size = _Survey(exact=True).size(value, 0)
+        size = _ValueChecker(exact=True).size(value, 0)
     if size > limit:
         raise _BadInput(f"{name} is at least {size:,} bytes as JSON, past the limit of {limit:,}.", 413)
-    return size < 2**22 and not survey.has_subclass
+    return size < 2**22 and not checker.has_subclass
 
 
 def _cross(value: Any, name: str, limit: int = _MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
@@ -648,7 +648,7 @@ def _parse_json(text: str | bytes, name: str, nesting: int = _MAX_NESTING) -> An
     try:
         value = json.loads(text)
         if type(value) not in _SCALARS:
-            _Survey().size(value, _MAX_NESTING - nesting)
+            _ValueChecker().size(value, _MAX_NESTING - nesting)
         return value
     except RecursionError:
         raise _BadInput(f"{name} is JSON nested more than {_MAX_NESTING} levels deep.") from None
@@ -869,14 +869,14 @@ def _is_out_of_descriptors(error: OSError) -> bool:
     return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether an error is an outage that may end by itself, such as a full disk. A damaged file is not one."""
     damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
     return isinstance(error, _Outage) and not isinstance(error.__cause__, damage)
 
 
 @contextlib.contextmanager
-def _touching(path: object) -> Iterator[None]:
+def _disk_errors(path: object) -> Iterator[None]:
     """Turns what the disk raises into an outage that names the file."""
     try:
         yield
@@ -964,7 +964,7 @@ class _Database:
     @classmethod
     def open(cls, path: str, synchronous: str, vfs: str | None = None) -> Self:
         """Opens a file that exists."""
-        with _touching(path):
+        with _disk_errors(path):
             db = cls(path, apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE, vfs=vfs))
         try:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
@@ -986,7 +986,7 @@ class _Database:
 
     def overwrite(self, source: _Database, once_locked: Callable[[], None] = lambda: None) -> None:
         """Makes this a copy of another database, in one transaction."""
-        with _touching(self.path):
+        with _disk_errors(self.path):
             backup = self.connection.backup("main", source.connection, "main")
             try:
                 backup.step(0)
@@ -1205,7 +1205,7 @@ class _Wal:
         self._syncing = threading.Lock()
         self._files: dict[str, tuple[int, os.stat_result]] = {}
         try:
-            with _touching(path):
+            with _disk_errors(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
                     descriptor = os.open(path + suffix, os.O_RDWR)
                     self._files[suffix] = descriptor, os.fstat(descriptor)
@@ -1533,7 +1533,7 @@ class _Host:
     program: Any
     run_id = ""  # new at each start
     sandboxed = False
-    rehearsing = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
+    is_dry_run = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
@@ -1583,7 +1583,7 @@ class _Host:
 class _Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
-    bell: threading.Lock  # what it sleeps on while it awaits a turn
+    wakeup: threading.Lock  # what it sleeps on while it awaits a turn
     request: Any = None  # that it answers
     stuck_at: Sequence[tuple[str, int, str]] = ()  # the users' files and lines that it was in when it was cut off
     is_remote = False  # whether it answers another process
@@ -1645,7 +1645,7 @@ class _Lease:
             if self.awaits:
                 self.awaits.queue.remove(self)
                 self.awaits = None
-                self.bell.release()
+                self.wakeup.release()
 
 
 def _run_leased(
@@ -1733,25 +1733,25 @@ class _Turn:
         self._refuse_cycle(lease)
         if len(self.queue) >= _MAX_QUEUE:
             raise _Outage("Busy", f"{self.name} has {_MAX_QUEUE:,} callers waiting. Try again later.")
-        lease.awaits, lease.bell, _here.queued = self, threading.Lock(), True
-        lease.bell.acquire()
+        lease.awaits, lease.wakeup, _here.queued = self, threading.Lock(), True
+        lease.wakeup.acquire()
         self.queue.append(lease)
         return True
 
     def wait(self, lease: _Lease) -> None:
         try:
-            lease.bell.acquire()
+            lease.wakeup.acquire()
             lease.check()
         except BaseException:
             lease.stop_waiting()
             self.release(lease)
             raise
 
-    def hand_to(self, heir: _Lease | None) -> None:
+    def hand_to(self, new_holder: _Lease | None) -> None:
         """Makes a lease the holder, or with None leaves the turn free. The caller holds `_waits`."""
-        former, self.holder = self.holder, heir
-        if heir:
-            heir.turns += [self]
+        former, self.holder = self.holder, new_holder
+        if new_holder:
+            new_holder.turns += [self]
         if former:
             former.turns.remove(self)
 
@@ -1759,10 +1759,10 @@ class _Turn:
         """Under `_waits`, gives the turn to the next in line. Says whether the lease had it."""
         if self.holder is not lease:
             return False
-        self.hand_to(heir := self.queue.pop(0) if self.queue else None)
-        if heir:
-            heir.awaits = None
-            heir.bell.release()
+        self.hand_to(new_holder := self.queue.pop(0) if self.queue else None)
+        if new_holder:
+            new_holder.awaits = None
+            new_holder.wakeup.release()
         return True
 
     def release(self, lease: _Lease) -> None:
@@ -1784,7 +1784,7 @@ class _Turn:
 
 def _nearby_hosts() -> list[_Host]:
     if lease := _here.lease:
-        return [lease.host] if lease.host.rehearsing else [lease.host, *_hosts]
+        return [lease.host] if lease.host.is_dry_run else [lease.host, *_hosts]
     return [operating.host, *_hosts] if (operating := _operating.get()) else _hosts[:]
 
 
@@ -1827,11 +1827,11 @@ def _query(class_name: str, question: _Dict) -> Any:
         return host.query(class_name, question)
 
 
-def _enlist(host: _Host) -> None:
+def _register_host(host: _Host) -> None:
     _hosts.insert(0 if host.sandboxed else sum(other.sandboxed for other in _hosts), host)
 
 
-def _delist(host: _Host) -> None:
+def _unregister_host(host: _Host) -> None:
     with contextlib.suppress(ValueError):
         _hosts.remove(host)
 
@@ -1979,10 +1979,11 @@ class _Sql:
 
 
 # ==== Streams =========================================================================================================
-# The one path from a commit to the wire. A step queues its sends with `_Post` as it commits, which gives them their
-# order. `_Post` waits until those commits are on disk, and then gives each stream all its messages in one write.
+# The one path from a commit to the wire. A step queues its sends with `_Broadcaster` as it commits, which gives them
+# their order. `_Broadcaster` waits until those commits are on disk, and then gives each stream all its messages in one
+# write.
 #
-# Locks are taken in this order: the store's, a feed's, the post's `_flushing`, a stream's, then any one other.
+# Locks are taken in this order: the store's, a feed's, the broadcaster's `_flushing`, a stream's, then any one other.
 
 
 class _Outgoing:
@@ -2099,7 +2100,7 @@ class _Stream:
         """The other end has been silent for a while."""
 
 
-class _Post:
+class _Broadcaster:
     """Sends what steps have sent, once it is on disk. `_lock` guards the attributes, and `_flushing` the order."""
 
     def __init__(self) -> None:
@@ -2263,7 +2264,7 @@ class _Folder:
         self._lock: int | None = None
         self._secret: bytes | None = None
         self._settled: set[str] = set()  # the folders that this process has already synced into their parents
-        self.travelling = threading.Lock()  # held by the one advance, restore or full reset under way
+        self.time_travel_lock = threading.Lock()  # held by the one advance, restore or full reset under way
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -2288,7 +2289,7 @@ class _Folder:
 
     def names_in(self, folder: str) -> list[str]:
         """A glob would take a folder that cannot be read for an empty one."""
-        with _touching(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with _disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return os.listdir(self / folder)
         return []
 
@@ -2296,9 +2297,9 @@ class _Folder:
         return _Database.open(path, synchronous if self.durable else "OFF", vfs.name if vfs else None)
 
     @contextlib.contextmanager
-    def look_at(self, path: str) -> Iterator[_Database]:
+    def open_untouched(self, path: str) -> Iterator[_Database]:
         """A connection that leaves a database's files as they are, even if they are damaged or were left by a crash."""
-        with _touching(path):
+        with _disk_errors(path):
             if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
                 raise apsw.CorruptError("it is empty")
         had_log, db = self.exists(f"{path}-wal"), None
@@ -2315,10 +2316,10 @@ class _Folder:
             if self.exists(source):
                 twin.write(target := twin / os.path.relpath(source, self.path), b"")
                 try:
-                    with self.look_at(source) as db:
+                    with self.open_untouched(source) as db:
                         db.run("VACUUM INTO ?", target)
                 except (apsw.Error, _Outage) as error:
-                    if _may_pass(error) and self.exists(source):
+                    if _is_transient(error) and self.exists(source):
                         raise Error(f"{error}. It was being copied to {path}, which TMPDIR chooses.") from error
         return twin
 
@@ -2344,7 +2345,7 @@ class _Folder:
     def alone(self) -> Iterator[None]:
         """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
-        with _touching(self.path), contextlib.ExitStack() as cleanup:
+        with _disk_errors(self.path), contextlib.ExitStack() as cleanup:
             descriptor = cleanup.enter_context(_descriptor(self.path))
             cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -2352,7 +2353,7 @@ class _Folder:
 
     def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
         """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
-        with _touching(path):
+        with _disk_errors(path):
             self.make_folder(os.path.dirname(path))
             try:
                 with open(path + ".new", "wb", 0, opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -2368,7 +2369,7 @@ class _Folder:
 
     def remove(self, path: str, *, settle: bool = True) -> None:
         """Deletes a database. The main file goes first, since without its log it would be an older state."""
-        with _touching(path):
+        with _disk_errors(path):
             for suffix in ("", "-wal", "-shm", "-journal", ".new"):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(path + suffix)
@@ -2377,7 +2378,7 @@ class _Folder:
 
     def move(self, old: str, new: str) -> None:
         """Renames a file, if it is there. The caller syncs the folders."""
-        with _touching(new):
+        with _disk_errors(new):
             if not os.path.lexists(old):
                 return
             if os.path.lexists(new) and not os.path.samefile(old, new):
@@ -2397,7 +2398,7 @@ class _Folder:
     def sync_folders(self, paths: Iterable[str]) -> None:
         """Puts the names of these files on disk."""
         for folder in set(map(os.path.dirname, paths)):
-            with _touching(folder), contextlib.suppress(FileNotFoundError):
+            with _disk_errors(folder), contextlib.suppress(FileNotFoundError):
                 self._sync(folder)
 
     def _sync(self, path: str) -> None:
@@ -2405,7 +2406,7 @@ class _Folder:
             _sync_path(path)
 
     def free_bytes(self) -> int:
-        with _touching(self.path):
+        with _disk_errors(self.path):
             disk = os.statvfs(self.path)
         return disk.f_bavail * disk.f_frsize
 
@@ -2430,7 +2431,7 @@ class _Folder:
         """The folder's format, if it has been used before. One that is newer than ours is refused."""
         if not self.exists(self / "format"):
             return None
-        with _touching(self / "format"):
+        with _disk_errors(self / "format"):
             version = Path(self / "format").read_bytes().strip()
         if not version.isdigit():
             raise Error(f"{self / 'format'} should hold a format's number, such as {_FORMAT}.")
@@ -2442,7 +2443,7 @@ class _Folder:
 
     def prepare(self) -> None:
         if not self.check_format():
-            with _touching(self.path):
+            with _disk_errors(self.path):
                 self.make_folder(self.path)
                 if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
                     Path(self / ".gitignore").write_text("*\n")
@@ -2452,7 +2453,7 @@ class _Folder:
     def claim(self, role: str, patience: float = 10.0) -> None:
         """Becomes the owner. It waits up to `patience` for a command to let go, but hardly at all for a server."""
         self.prepare()
-        with _touching(self / "lock"):
+        with _disk_errors(self / "lock"):
             descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
         started = time.monotonic()
         while not self._try_lock(descriptor, fcntl.LOCK_EX):
@@ -2479,7 +2480,7 @@ class _Folder:
         self._owner |= facts
         if token:
             _Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
-        with _touching(self / "lock"):
+        with _disk_errors(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
 
     def record_host(self, classes: Iterable[str], *, is_embedded: bool) -> None:
@@ -2509,10 +2510,10 @@ class _Folder:
 
     def owner(self) -> _Dict | None:
         """What the live owner announced, with its token if it listens, or None."""
-        with _touching(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
+        with _disk_errors(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
             if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
                 owner = self._read_owner()
-                with _touching(self / "token"):
+                with _disk_errors(self / "token"):
                     return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
         return None
@@ -2540,14 +2541,14 @@ class _Folder:
     def secret(self) -> bytes:
         """The key that signs this folder's sessions."""
         if self._secret is None:
-            with self._making_secret, _touching(self / "secret"):
+            with self._making_secret, _disk_errors(self / "secret"):
                 if not self.exists(self / "secret") or not Path(self / "secret").read_bytes().strip():
                     self.write(self / "secret", os.urandom(32).hex().encode(), mode=0o600)
                 self._secret = Path(self / "secret").read_bytes()
         return self._secret
 
 
-class _Readers:
+class _ReaderPool:
     """Connections that only read a database, a few of which are kept. A thread owns the one that it has taken."""
 
     def __init__(self, connect: Callable[[], _Database]) -> None:
@@ -2577,7 +2578,7 @@ class _Readers:
                 idle.pop().close(checkpoint=False)
 
 
-class _Rehearsal(_Folder):
+class _DryRunFolder(_Folder):
     """A data folder whose databases are copied into memory as they are opened, so that nothing changes."""
 
     def connect(self, path: str, synchronous: str = "NORMAL", vfs: _ClockVfs | None = None) -> _Database:
@@ -2734,7 +2735,7 @@ class _Store(_StoreView):
         self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # those that are known to be there
-        self._readers = _Readers(functools.partial(folder.connect, self.path))
+        self._readers = _ReaderPool(functools.partial(folder.connect, self.path))
         self._unsynced = threading.Event()
         self._open()
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
@@ -2760,7 +2761,7 @@ class _Store(_StoreView):
             db.close(checkpoint=False)
             raise
         self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
-        self._is_worth_a_look = False  # whether the log has grown enough for `_mind_wal`
+        self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
         self._top_layers.clear()
         self._indexes.clear()
@@ -2768,12 +2769,12 @@ class _Store(_StoreView):
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
         if frames < self._frames:  # the log has started over
             self._copied_frames = 0
-        self._is_worth_a_look, self._frames = frames // 16 != self._frames // 16, frames
+        self._wal_has_grown, self._frames = frames // 16 != self._frames // 16, frames
         return apsw.SQLITE_OK
 
-    def _mind_wal(self) -> None:
+    def _maybe_checkpoint_wal(self) -> None:
         """The log is kept short, and the more so on a disk that is filling."""
-        self._is_worth_a_look, waiting = False, self._frames - self._copied_frames
+        self._wal_has_grown, waiting = False, self._frames - self._copied_frames
         with contextlib.suppress(_Outage):
             if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * _STORE_PAGE_SIZE + _RESERVE:
                 self.empty_wal()
@@ -2826,8 +2827,8 @@ class _Store(_StoreView):
                 raise
             finally:
                 self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
-            if self._is_worth_a_look:
-                self._mind_wal()
+            if self._wal_has_grown:
+                self._maybe_checkpoint_wal()
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
@@ -3123,7 +3124,7 @@ class _Effects:
         self.statements: list[tuple[str, tuple[Any, ...]]] = []
         self.columns: _Dict = {}  # of the object's row, as the commit leaves them
         self.tasks: list[_Task] = []  # that are due once it has committed
-        self.sends: list[_Send] = []  # to its clients. These go to `_Post`, and are not stored
+        self.sends: list[_Send] = []  # to its clients. These go to `_Broadcaster`, and are not stored
         self.closed: list[_Stream] = []  # the clients that those sends close
         self.joined: _Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
@@ -3144,7 +3145,7 @@ class _Effects:
         self._size += len(text)
         if self._size < 2**23:
             return text
-        with _touching(self._store.folder.path):
+        with _disk_errors(self._store.folder.path):
             spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)  # noqa: SIM115
             size, start = len(text), spool.tell()
             spool.write(text.encode())
@@ -3456,7 +3457,7 @@ class _ObjectFile:
         state = self._state()
         while state.stamp is not None or (always and state.copies):
             try:
-                with _touching(self.path):
+                with _disk_errors(self.path):
                     self._descriptor = self._find_file(state.name)
                     if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
                         _wait_for_lock(self._descriptor, self.path)
@@ -4055,14 +4056,14 @@ def _refuse_lost_store(folder: _Folder) -> None:
         raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
     had_log = folder.exists(f"{path}-wal")
     try:
-        with folder.look_at(path) as db:
+        with folder.open_untouched(path) as db:
             _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
             for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
                 db.run(f"SELECT 1 FROM {table} LIMIT 1")
             if os.path.getsize(path) < 2**22 and (damage := db.damage()):
                 raise apsw.CorruptError(damage)  # in a large store, damage is found as it is met
     except (_Outage, apsw.Error) as error:
-        if _may_pass(error):
+        if _is_transient(error):
             raise
         for suffix in () if had_log else ("-wal", "-shm"):  # which SQLite makes, and leaves beside a corrupt file
             Path(path + suffix).unlink(missing_ok=True)
@@ -4106,7 +4107,7 @@ class _Import:
     @contextlib.contextmanager
     def _opened(self, class_name: str, path: str) -> Iterator[tuple[_Database, str | None, int]]:
         """A file with no log beside it, its object's name, and its format."""
-        with self.folder.look_at(path) as file:
+        with self.folder.open_untouched(path) as file:
             [(version, id)] = file.run("SELECT format, id FROM _melee_object")
             _refuse_newer(path, version)
             if id is not None and self.folder.object_path(f"{class_name}/{id}") != path:
@@ -4124,7 +4125,7 @@ class _Import:
                 with self._opened(class_name, path) as (file, name, version):
                     take(file, name, version)
             except (_Outage, apsw.Error, ValueError) as error:
-                if _may_pass(error):
+                if _is_transient(error):
                     raise
                 self.db.run("ROLLBACK TO file")
                 self.skipped.append(path)
@@ -4135,7 +4136,7 @@ class _Import:
     def add_object(self, file: _Database, name: str) -> None:
         """Enters a file's object in the store, with an empty layer so that the next checkpoint stamps the file."""
         [(created_at, page_size)] = file.run("SELECT created_at, page_size FROM _melee_object, pragma_page_size")
-        with _touching(file.path), open(file.path, "rb") as raw:
+        with _disk_errors(file.path), open(file.path, "rb") as raw:
             stamp, size = int.from_bytes(raw.read(28)[24:]), os.fstat(raw.fileno()).st_size
         [(number,)] = self.db.run(
             """INSERT INTO objects (name, class, created_at, page_size, stamp, size) VALUES (?, ?, ?, ?, ?, ?)
@@ -4168,7 +4169,9 @@ class _Import:
             try:
                 self._import_log()
             except (_Outage, apsw.Error) as error:
-                advice = "" if _may_pass(error) else " Put back a backup of it, or move it away to go on without it."
+                advice = (
+                    "" if _is_transient(error) else " Put back a backup of it, or move it away to go on without it."
+                )
                 raise Error(
                     f"{folder.path} cannot be upgraded, since app.db cannot be read: {error}.{advice}"
                 ) from None
@@ -4179,7 +4182,10 @@ class _Import:
 
     def _import_registry(self, paths: set[str]) -> None:
         """It has the order of the objects, and the names of those whose files are corrupt. It may itself be lost."""
-        with contextlib.suppress(_Outage, apsw.Error), self.folder.look_at(self.folder / "registry.sqlite") as registry:
+        with (
+            contextlib.suppress(_Outage, apsw.Error),
+            self.folder.open_untouched(self.folder / "registry.sqlite") as registry,
+        ):
             sql = "SELECT class || '/' || id, class, created_at, last_call_at FROM objects ORDER BY rowid"
             rows = [row for row in registry.run(sql) if self.folder.object_path(row[0]) in paths]
             columns = "name, class, created_at, last_call_at, page_size, stamp, size"
@@ -4188,13 +4194,13 @@ class _Import:
     def _import_log(self) -> None:
         if not self.folder.exists(path := self.folder / "app.sqlite"):
             return
-        with self.folder.look_at(path) as shared:
-            if shared.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
-                entries = shared.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
+        with self.folder.open_untouched(path) as app_db:
+            if app_db.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
+                entries = app_db.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
                 self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
-                delivered = shared.run("SELECT key FROM _melee_receipts")
+                delivered = app_db.run("SELECT key FROM _melee_receipts")
                 self.db.run_many("INSERT INTO delivered VALUES (?, '{}')", delivered)
-            _start_log_after(self.db.run, shared.run(_FURTHEST_CURSOR)[0][0])
+            _start_log_after(self.db.run, app_db.run(_FURTHEST_CURSOR)[0][0])
 
     def _import_file(self, file: _Database, name: str | None, version: int) -> None:
         if version != 1:
@@ -4256,8 +4262,8 @@ def _finish_upgrade(store: _Store) -> None:
     for share in _progress(list(range(20)), f"Upgrading {folder.path}"):
         checkpointer.flush(settle=True, only=functools.partial(lambda share, number, _: number % 20 == share, share))
     if folder.exists(path := folder / "app.sqlite"):
-        with contextlib.suppress(_Outage), contextlib.closing(folder.connect(path, "FULL")) as shared:
-            shared.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
+        with contextlib.suppress(_Outage), contextlib.closing(folder.connect(path, "FULL")) as app_db:
+            app_db.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
     # registry.sqlite goes last, since while it is there the next start finishes the upgrade again.
     for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):
         folder.remove(folder / name)
@@ -4301,12 +4307,12 @@ def _wrong_files(folder: _Folder) -> set[str] | None:
                     with contextlib.closing(_ObjectFile(store, name, number)) as file:
                         _check_object_file(file.db, name.partition("/")[2])
                 except _Outage as outage:
-                    if _may_pass(outage) and not isinstance(outage, _WrongFile):
+                    if _is_transient(outage) and not isinstance(outage, _WrongFile):
                         raise
                     wrong.add(name)
             return wrong
     except _Outage as error:
-        if _may_pass(error):
+        if _is_transient(error):
             raise
         return None
 
@@ -4339,12 +4345,12 @@ CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, to
 _within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
 
 
-class _SharedTransaction(_Transaction):
+class _AppTransaction(_Transaction):
     """A transaction on app.db. It takes the writer's turn only when it is first used."""
 
-    def __init__(self, shared: _SharedDatabase, lease: _Lease) -> None:
+    def __init__(self, app_db: _AppDatabase, lease: _Lease) -> None:
         super().__init__("app.db", lease)
-        self.shared, self.turn, self._begun = shared, shared.turn, False
+        self.app_db, self.turn, self._begun = app_db, app_db.turn, False
 
     @property
     def started(self) -> bool:
@@ -4363,16 +4369,16 @@ class _SharedTransaction(_Transaction):
             super().use(self._begin)
 
     def _begin(self) -> None:
-        self.db = self.shared.writer()
+        self.db = self.app_db.writer()
         self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
-        self._commits_at_start = self.shared.wal.commits_by_all() if self.shared.wal else b""
+        self._commits_at_start = self.app_db.wal.commits_by_all() if self.app_db.wal else b""
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
-        self.db.last_id = self.shared.last_id
+        self.db.last_id = self.app_db.last_id
         try:
             return super()._execute(sql, params, limit)
         finally:
-            self.shared.thread.last_id = self.db.last_id
+            self.app_db.thread.last_id = self.db.last_id
 
     def restart(self) -> None:
         self.db.rollback()
@@ -4384,12 +4390,12 @@ class _SharedTransaction(_Transaction):
 
     def commit(self) -> None:
         self.lease.sync()  # what is written here may come from an object's commit
-        if self.shared.wal and self.db.wrote():
-            self.shared.wal.confirm_writer(self._commits_at_start)
+        if self.app_db.wal and self.db.wrote():
+            self.app_db.wal.confirm_writer(self._commits_at_start)
         self.db.commit()
-        self.shared.verify()
+        self.app_db.verify()
 
-    def seize(self, heir: _Lease) -> bool:
+    def seize(self, new_holder: _Lease) -> bool:
         """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
         while not self.lock.acquire(timeout=0.002):
             with _waits, contextlib.suppress(apsw.Error, AttributeError):
@@ -4400,13 +4406,13 @@ class _SharedTransaction(_Transaction):
                 if self.over or self.turn.holder is not self.lease:
                     return False
                 self.over = True
-                self.turn.hand_to(heir)
+                self.turn.hand_to(new_holder)
                 return True
         finally:
             self.lock.release()
 
 
-class _SharedDatabase:
+class _AppDatabase:
     """app.db in this process. Its turn guards the writer."""
 
     _inherited: ClassVar[set[str]] = set()  # paths that were open at a fork, whose locks SQLite wrongly thinks it holds
@@ -4419,7 +4425,7 @@ class _SharedDatabase:
         self._migrated: _Schema | None = None
         self._writer: _Database | None = None
         self.wal: _Wal | None = None
-        self._readers = _Readers(self._open)
+        self._readers = _ReaderPool(self._open)
         self._vfs: _ClockVfs | None = None  # it is written in Python and costs time, so real time does without
 
     def _has_right_clock(self) -> bool:
@@ -4443,7 +4449,7 @@ class _SharedDatabase:
         if self.is_open:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
-            self._readers = _Readers(self._open)
+            self._readers = _ReaderPool(self._open)
         if self.wal:
             self.wal.forked()
         self._writer, self.wal, self.turn = None, None, _Turn("app.db")
@@ -4512,10 +4518,10 @@ class _SharedDatabase:
             else:
                 writer.close(checkpoint=checkpoint)
 
-    def current(self) -> _SharedTransaction | None:
+    def current(self) -> _AppTransaction | None:
         """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
         for transaction in reversed(_here.lease.transactions) if _here.lease else ():
-            if isinstance(transaction, _SharedTransaction) and transaction.turn is self.turn:
+            if isinstance(transaction, _AppTransaction) and transaction.turn is self.turn:
                 if transaction not in _within.get():
                     raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
                 return transaction
@@ -4524,13 +4530,13 @@ class _SharedDatabase:
         return None
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[_SharedTransaction]:
+    def transaction(self) -> Iterator[_AppTransaction]:
         if current := self.current():
             with current.savepoint():
                 yield current
             return
         with contextlib.nullcontext(_here.lease) if _here.lease else _Lease(self.host) as lease:
-            transaction, outer = _SharedTransaction(self, lease), _within.get()
+            transaction, outer = _AppTransaction(self, lease), _within.get()
             try:
                 _within.set((*outer, transaction))
                 with transaction:
@@ -4557,7 +4563,7 @@ class _SharedDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
-        if limit != 0 and self._migrated is self.schema and not self.host.rehearsing and self._has_right_clock():
+        if limit != 0 and self._migrated is self.schema and not self.host.is_dry_run and self._has_right_clock():
             with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
@@ -4590,7 +4596,7 @@ class _SharedDatabase:
                 transaction.run("DELETE FROM _melee_cursors")
                 transaction.use(transaction.db.drop_user_schema)
         except (_Outage, apsw.Error) as error:
-            if _may_pass(error):
+            if _is_transient(error):
                 raise
             self.close()
             self.folder.remove(self.path)
@@ -4609,18 +4615,18 @@ class _AppDb(_Sql):
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         with _as_guest(self._find) as host, _Interruptible(host):
-            return cast(_SharedDatabase, host.shared).execute(sql, params, limit)
+            return cast(_AppDatabase, host.app_db).execute(sql, params, limit)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Commits the block's statements together, or none if it raises. It nests."""
-        with _as_guest(self._find) as host, _Interruptible(host), host.shared.transaction():
+        with _as_guest(self._find) as host, _Interruptible(host), host.app_db.transaction():
             yield
 
     @property
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
-        return int(cast(Any, self._find()).shared.last_id)
+        return int(cast(Any, self._find()).app_db.last_id)
 
 
 # ==== Backups =========================================================================================================
@@ -4666,7 +4672,7 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
 
 def _copy_database(source: _Database, path: str) -> None:
     """Copies a database as its open transaction sees it. The caller syncs the copy."""
-    with _touching(path):
+    with _disk_errors(path):
         copy = _Database(path, apsw.Connection(path))
     with contextlib.closing(copy):
         copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
@@ -4701,7 +4707,7 @@ def _start_backup(folder: _Folder, path: str, mode: int = 0o777) -> _Folder:
 
 def _stored_settings(folder: _Folder) -> _Dict:
     """The settings of a data folder that is not open here. One whose store cannot be read has none."""
-    with contextlib.suppress(_Outage, apsw.Error), folder.look_at(folder / "store.sqlite") as db:
+    with contextlib.suppress(_Outage, apsw.Error), folder.open_untouched(folder / "store.sqlite") as db:
         return _settings(db.run)
     return {}
 
@@ -4710,7 +4716,7 @@ def _moment_of(name: str) -> datetime:
     return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
 
 
-class _Shelf:
+class _BackupFolder:
     """The backups in a data folder's backups/. An automatic one is known by its name, so a renamed one stays."""
 
     def __init__(self, folder: _Folder) -> None:
@@ -4753,17 +4759,17 @@ class _Backups:
     """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
 
     def __init__(self, store: _Store, checkpointer: _Checkpointer) -> None:
-        self.store, self.folder, self.shelf = store, store.folder, _Shelf(store.folder)
+        self.store, self.folder, self.backup_folder = store, store.folder, _BackupFolder(store.folder)
         self._checkpointer = checkpointer
         self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
 
     def take(self, path: str | None = None, before: str = "") -> str:
         with self._checkpointer.paused() as check:
-            path = path or self.shelf / self.shelf.new_name(before)
+            path = path or self.backup_folder / self.backup_folder.new_name(before)
             parent, name = os.path.split(target := self._vet(path))
             draft = f"{parent}/.{name[:60]}.{_digest(self.folder.path, name)[:8]}.partial"
             try:
-                with _touching(path):
+                with _disk_errors(path):
                     self.folder.make_folder(parent)
                     shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
                     mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else 0o777  # it may be private
@@ -4777,7 +4783,7 @@ class _Backups:
 
     def _vet(self, path: str) -> str:
         target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
-        with _touching(path):
+        with _disk_errors(path):
             if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
                 raise _BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
         if os.path.ismount(target):
@@ -4792,8 +4798,8 @@ class _Backups:
             sources = {"store.sqlite": snapshot.db}
             with store.lock:  # no step commits between the starts of the two reads, so they are of one moment
                 if folder.exists(folder / "app.sqlite"):
-                    shared = cleanup.enter_context(contextlib.closing(folder.connect(folder / "app.sqlite")))
-                    sources["app.sqlite"] = shared
+                    app_db = cleanup.enter_context(contextlib.closing(folder.connect(folder / "app.sqlite")))
+                    sources["app.sqlite"] = app_db
                 for db in sources.values():
                     db.write("SELECT 1 FROM sqlite_schema LIMIT 1")
             for name, db in sources.items():
@@ -4832,7 +4838,7 @@ class _Backups:
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
             if not self.folder.exists(self.folder / _RESTORE):  # which may be reading one, and prunes as it ends
-                self.shelf.prune(self.store.settings().values(), kept)
+                self.backup_folder.prune(self.store.settings().values(), kept)
 
 
 # ==== Restoring =======================================================================================================
@@ -4859,14 +4865,14 @@ def _vet_backup(source: str) -> _Folder:
 def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open. Gives its settings."""
     backup = _vet_backup(source)
-    with _touching(f"{source}, as it was being copied"):
+    with _disk_errors(f"{source}, as it was being copied"):
         for name in ("format", "secret", *_STORE_FILES, *_APP_FILES):
             _copy_files(backup / name, target / name, sync=sync)
     _mark_as_backup(target)
     try:
         return _check_unpacked(target)
     except (Error, apsw.Error) as error:
-        if _may_pass(error):
+        if _is_transient(error):
             raise
         cause = str(error).replace(target.path, backup.path).replace(_LOST_STORE, "")
         raise _BadInput(f"{source} is damaged, and was not used. {cause}".strip()) from None
@@ -4893,7 +4899,7 @@ class _Restore:
     """Puts a backup in the place of the data, in a folder that this process has claimed."""
 
     def __init__(self, folder: _Folder) -> None:
-        self.folder, self.shelf, self._path = folder, _Shelf(folder), folder / _RESTORE
+        self.folder, self.backup_folder, self._path = folder, _BackupFolder(folder), folder / _RESTORE
         self.new, self._old = _Folder(f"{self._path}/new", durable=False), _Folder(f"{self._path}/old")
         self._plan = f"{self._path}/plan"
 
@@ -4904,10 +4910,10 @@ class _Restore:
         while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
     ) -> _Dict:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
-        folder, name = self.folder, self.shelf.new_name("restore" if source else "rewind")
+        folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
         source = source or self.rewinds_backup()
         try:
-            with _touching(self._path):
+            with _disk_errors(self._path):
                 folder.make_folder(self.new.path)
                 vet(self.new, settings := _unpack_backup(source, self.new, sync=folder.durable))
                 if folder.durable:
@@ -4915,28 +4921,30 @@ class _Restore:
 
             def replace() -> None:
                 self._commit(name)
-                self.shelf.prune(settings.values())
+                self.backup_folder.prune(settings.values())
 
             while_closed(replace)
         finally:
             if not os.path.exists(self._plan):
                 shutil.rmtree(self._path, ignore_errors=True)
-        return {"restored": source, "kept": self.shelf / name if name in self.shelf.names() else None}
+        return {"restored": source, "kept": self.backup_folder / name if name in self.backup_folder.names() else None}
 
     def rewinds_backup(self) -> str:
         settings = _stored_settings(self.folder)
         if "rewind" not in settings or not settings.get("ahead"):
             raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
-        if settings["rewind"] not in self.shelf.names():
+        if settings["rewind"] not in self.backup_folder.names():
             ways_out = "Put it back, restore another with `melee restore`, or delete the data with `melee reset`."
-            raise _BadInput(f"{self.shelf / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409)
-        return self.shelf / str(settings["rewind"])
+            raise _BadInput(
+                f"{self.backup_folder / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409
+            )
+        return self.backup_folder / str(settings["rewind"])
 
     def _commit(self, name: str) -> None:
         """All that can fail for want of room or of a lock comes before anything has changed."""
         folder = self.folder
-        with _touching(self._path):
-            folder.make_folder(self.shelf.path)
+        with _disk_errors(self._path):
+            folder.make_folder(self.backup_folder.path)
             self._try_moving()
             if any(folder.exists(folder / each) for each in (*_STORE_FILES, *_APP_FILES)):
                 _start_backup(folder, self._old.path)
@@ -4957,19 +4965,21 @@ class _Restore:
         """Nothing can be renamed onto another mount, even one of the same disk, and only a trial shows that."""
         os.mkdir(trial := f"{self._path}/trial")
         try:
-            os.rename(trial, moved := self.shelf / ".trial.partial")
+            os.rename(trial, moved := self.backup_folder / ".trial.partial")
         except OSError as error:
-            raise _BadInput(f"The present data cannot be moved into {self.shelf.path}: {error.strerror}.") from None
+            raise _BadInput(
+                f"The present data cannot be moved into {self.backup_folder.path}: {error.strerror}."
+            ) from None
         os.rmdir(moved)
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
         try:
             if exists := self.folder.exists(self.folder / "app.sqlite"):
-                with self.folder.look_at(self.folder / "app.sqlite") as db:
+                with self.folder.open_untouched(self.folder / "app.sqlite") as db:
                     db.user_schema("table")
         except (_Outage, apsw.Error) as error:
-            if _may_pass(error):
+            if _is_transient(error):
                 raise
             return False
         return exists
@@ -4997,16 +5007,18 @@ class _Restore:
         if not folder.exists(self._path):
             return
         if folder.exists(self._plan):
-            with _touching(self._plan):
+            with _disk_errors(self._plan):
                 plan = json.loads(Path(self._plan).read_bytes())
-            folder.sync_folders([self._plan, self.shelf / ""])  # since a process may have died before it did that
+            folder.sync_folders(
+                [self._plan, self.backup_folder / ""]
+            )  # since a process may have died before it did that
             if plan["in_place"] and folder.exists(self.new / "app.sqlite"):
                 self._write_app_db()
             names = _STORE_FILES if plan["in_place"] else (*_STORE_FILES, *_APP_FILES)
             if folder.exists(self._old.path):
                 self._move(names, folder, self._old)
-                folder.move(self._old.path, self.shelf / plan["kept"])
-                folder.sync_folders([self._old.path, self.shelf / plan["kept"]])
+                folder.move(self._old.path, self.backup_folder / plan["kept"])
+                folder.sync_folders([self._old.path, self.backup_folder / plan["kept"]])
             secret = [] if folder.exists(folder / "secret") else ["secret"]
             self._move([*names, *secret], self.new, folder)
             folder.write_format()
@@ -5016,7 +5028,7 @@ class _Restore:
     def _move(self, names: Iterable[str], old: _Folder, new: _Folder) -> None:
         for name in names:
             self.folder.move(old / name, new / name)
-            with _touching(old / name):
+            with _disk_errors(old / name):
                 Path(old / f"{name}-shm").unlink(missing_ok=True)
         self.folder.sync_folders([new / "", old / ""])
 
@@ -5799,7 +5811,7 @@ class _Outbox:
     ) -> None:
         """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
         step = self._storage._step
-        policy: _Policy | None = getattr(operation, "melee_operation", None)
+        policy: _RetryPolicy | None = getattr(operation, "melee_operation", None)
         if policy is None:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
@@ -5849,7 +5861,7 @@ class _Outbox:
         return own.name
 
 
-class _Policy(NamedTuple):
+class _RetryPolicy(NamedTuple):
     """What `@operation` records on a function."""
 
     retries: int
@@ -5867,7 +5879,7 @@ def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool =
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
     if function is None:
         return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    function.melee_operation = _Policy(retries, at_most_once, _signature(function))
+    function.melee_operation = _RetryPolicy(retries, at_most_once, _signature(function))
     return function
 
 
@@ -6683,7 +6695,7 @@ def _folder_name(class_name: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _rehearse(schema: _Schema, tables: str) -> bytes:
+def _migrated_image(schema: _Schema, tables: str) -> bytes:
     """Applies migrations to a database with only our tables, and gives the image that new files start from."""
     if not schema.migrations:
         return _empty_image(tables)
@@ -6924,7 +6936,7 @@ class _Build:
                 migrations.append(_parse_migration(number, str(path), self._read(path)))
             schema = _Schema(str(folder), reset, tuple(self._sift(migrations)))
             if len(self.faults) == known_faults:  # with a file left out, later ones would fail misleadingly
-                return schema, _rehearse(schema, tables)
+                return schema, _migrated_image(schema, tables)
         except _MigrationFailed as failed:
             self.faults.append(failed.fault)
         return _Schema(), b""
@@ -7142,11 +7154,13 @@ class _Sweeps:
 class _Feed:
     """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
 
-    def __init__(self, name: str, method: str, args: list[Any], view: str | None, group: object, post: _Post) -> None:
+    def __init__(
+        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: _Broadcaster
+    ) -> None:
         self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
         self.stale, self.ended, self.at = True, False, 0.0
         self.viewers: set[_Stream] = set()
-        self._post, self._lock = post, threading.RLock()
+        self._broadcaster, self._lock = broadcaster, threading.RLock()
         self._latest: tuple[_Outgoing | _Close, _Wal | None, int] | None = None  # with the commit that it waits for
 
     def show(self, item: _Outgoing | _Close, wal: _Wal | None, commit: int) -> None:
@@ -7155,28 +7169,30 @@ class _Feed:
             is_news = not isinstance(before, _Outgoing) or not isinstance(item, _Outgoing) or before.value != item.value
             if is_news and before is not _DESTROYED:
                 self._latest = item, wal, commit
-                self._post.send([(list(self.viewers.copy()), item)], wal, commit)
+                self._broadcaster.send([(list(self.viewers.copy()), item)], wal, commit)
 
     def add(self, viewer: _Stream) -> None:
         with self._lock:
             self.viewers.add(viewer)
             if self._latest:
-                self._post.send([([viewer], self._latest[0])], *self._latest[1:])
+                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
         viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
 
 
 class _Feeds:
     """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
 
-    def __init__(self, agenda: _Agenda, post: _Post) -> None:
-        self._agenda, self._post, self._lock = agenda, post, threading.Lock()
+    def __init__(self, agenda: _Agenda, broadcaster: _Broadcaster) -> None:
+        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, _Feed]]
         self._groups = weakref.WeakValueDictionary()
 
     def feed(self, name: str, method: str, args: list[Any], view: str | None) -> _Feed:
         with self._lock:
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
-            return group.setdefault(_dumps([method, args, view]), _Feed(name, method, args, view, group, self._post))
+            return group.setdefault(
+                _dumps([method, args, view]), _Feed(name, method, args, view, group, self._broadcaster)
+            )
 
     def all(self) -> list[_Feed]:
         if not self._groups:
@@ -7656,8 +7672,8 @@ class _Objects:
 
     def __init__(self, host: _Host, store: _StoreView, agenda: _Agenda) -> None:
         self.host, self.store, self.agenda = host, store, agenda
-        self.post, self.rooms = _Post(), _Rooms(host)
-        self.feeds, self.sweeps = _Feeds(agenda, self.post), _Sweeps(host, agenda)
+        self.broadcaster, self.rooms = _Broadcaster(), _Rooms(host)
+        self.feeds, self.sweeps = _Feeds(agenda, self.broadcaster), _Sweeps(host, agenda)
         self._visited: dict[str, _ObjectTurn] = {}
         self._idle: OrderedDict[str, _ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
@@ -7812,7 +7828,7 @@ class _Objects:
     def _end_streams(self, names: Collection[str], wal: _Wal | None, commit: int) -> None:
         """Closes the clients and viewers of objects that are gone."""
         if clients := self.rooms.empty(names):
-            self.post.send([(clients, _DESTROYED)], wal, commit)
+            self.broadcaster.send([(clients, _DESTROYED)], wal, commit)
         for name in names:
             self.feeds.end(name, wal, commit)
 
@@ -7909,7 +7925,7 @@ class _Objects:
                 return self._end_streams([obj.name], obj.wal, obj.commit)
             if obj.effects.sends:
                 self.rooms.remove(obj.name, obj.effects.closed)
-                self.post.send(obj.effects.sends, obj.wal, obj.last_seen())
+                self.broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
             if obj.effects.destroys:
                 self._end_streams([obj.name], obj.wal, obj.commit)
         if has_writes and obj.file and not obj.effects.destroys:
@@ -7935,13 +7951,13 @@ class _Objects:
         due: float | None = store.run(_FIRST_DUE, obj.name)[0][0]
         return due
 
-    def fence(self, turn: _ObjectTurn, lease: _Lease, heir: _Lease) -> bool:
+    def fence(self, turn: _ObjectTurn, lease: _Lease, new_holder: _Lease) -> bool:
         """Takes a turn from a lease that has been cut, unless its thread has let go by itself."""
         with self.store.lock, _waits:  # a commit that is under way ends first, and a later one sees the cut
             if turn.holder is not lease:
                 return False
             obj, turn.object = turn.object, None
-            turn.hand_to(heir)
+            turn.hand_to(new_holder)
         if obj and (file := obj.file):
             with contextlib.suppress(apsw.Error, AttributeError):  # it may be closing
                 file.db.connection.interrupt()
@@ -7955,7 +7971,8 @@ class _Objects:
 #     a firing   `_Runner._do_own_jobs`, or any call that comes first: `catch_up`, `perform`, `step`
 #     a message  `_Runner._empty_inbox` or `_Worker.send`: `deliver`, `admit`, `perform`, `step`
 #
-# A setup is a commit of its own, in `_create`. What a job's failure leads to is decided in `perform` and `blame`.
+# A setup is a commit of its own, in `_create`. What a job's failure leads to is decided in `perform` and
+# `handle_failure`.
 
 
 def _is_codes_fault(error: BaseException) -> bool:
@@ -7995,11 +8012,11 @@ def _job_arguments(body: _Dict) -> list[Any]:
     return lead + _cross_each(body["args"]) if body.get("args") else lead  # a copy, since a job that fails is stored
 
 
-class _CutShort(Exception):
+class _InjectedCrash(Exception):
     """Under a seed, this undoes a job just before its commit, as a crash might. The job is then run again."""
 
 
-class _NeighbourOutage(_Outage):
+class _DownstreamOutage(_Outage):
     """An outage that came to a step from something that it called, and not from its own object."""
 
 
@@ -8039,7 +8056,7 @@ class _Steps:
 
     observer: Callable[[_Event], None] | None = None
     timeline: _Timeline | None = None
-    liberty: Callable[[str], bool] | None = None  # a seed's: it says whether to inject the fault that is described
+    inject_fault: Callable[[str], bool] | None = None  # a seed's: it says whether to inject the fault that is described
 
     def __init__(self, host: _Host, objects: _Objects) -> None:
         self.host, self.objects, self.store = host, objects, objects.store
@@ -8069,7 +8086,7 @@ class _Steps:
         except _Outage as outage:
             if job is None or step.broken or lease.cut:
                 raise
-            raise _NeighbourOutage(*outage.args).with_traceback(outage.__traceback__) from outage
+            raise _DownstreamOutage(*outage.args).with_traceback(outage.__traceback__) from outage
         finally:
             if outermost:
                 lease.deadline = math.inf
@@ -8095,8 +8112,12 @@ class _Steps:
                 trace.keep_result(result)
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
-            if job and self.liberty and self.liberty(f"{kind} {obj.name} -> {method} was cut short, and run again"):
-                raise _CutShort
+            if (
+                job
+                and self.inject_fault
+                and self.inject_fault(f"{kind} {obj.name} -> {method} was cut short, and run again")
+            ):
+                raise _InjectedCrash
             return result
 
     def observed(
@@ -8228,7 +8249,7 @@ class _Steps:
 
     def _activate(self, obj: _Object, job: _Job | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
-        if obj.instance and self.liberty and self.liberty(f"the instance of {obj.name} was dropped"):
+        if obj.instance and self.inject_fault and self.inject_fault(f"the instance of {obj.name} was dropped"):
             obj.instance = None
         is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
@@ -8280,7 +8301,7 @@ class _Steps:
 
         It returns the outage of a message that is stuck on another object. A call may ignore that, but no message may.
         """
-        if obj.due is None or obj.due > (time := obj.arrived) or self.is_orphan(obj) or self.host.rehearsing:
+        if obj.due is None or obj.due > (time := obj.arrived) or self.is_orphan(obj) or self.host.is_dry_run:
             return None
         for _ in range(1 if limit else _BATCH):
             for job in itertools.islice(self._due_jobs(obj, time), limit):
@@ -8316,7 +8337,7 @@ class _Steps:
             return None
         try:
             self.run_stored(self.perform, obj, job)
-        except _NeighbourOutage as outage:
+        except _DownstreamOutage as outage:
             return outage
         return None
 
@@ -8327,7 +8348,7 @@ class _Steps:
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
         else:
-            self.blame(obj, job, verdict)
+            self.handle_failure(obj, job, verdict)
             self.suspects.clear(job.seq)
 
     def deliver(self, obj: _Object, job: _Job) -> _Dict:
@@ -8356,7 +8377,7 @@ class _Steps:
             if job.kind == "timer":
                 _log.info("timer %s -> %s", _printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
-        except _CutShort:
+        except _InjectedCrash:
             return self.perform(obj, job)
         except BaseException as error:
             if _is_ctrl_c(error) or obj.lease.cut:
@@ -8364,13 +8385,13 @@ class _Steps:
             if obj.lease.transactions and job.seq is not None and getattr(error, "remote_class", "") == "CycleError":
                 # The job ran ahead of a call, whose turns may be what closed the cycle. The agenda retries it alone.
                 raise _Outage("CycleError", cast(RemoteError, error).message) from error
-            if isinstance(error, _Outage) and not (job.kind == "timer" and isinstance(error, _NeighbourOutage)):
+            if isinstance(error, _Outage) and not (job.kind == "timer" and isinstance(error, _DownstreamOutage)):
                 raise
-            return self.blame(obj, job, error)
+            return self.handle_failure(obj, job, error)
         finally:
             obj.lease.is_refreshing = was_refreshing
 
-    def blame(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
+    def handle_failure(self, obj: _Object, job: _Job, error: BaseException) -> _Dict:
         """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
         if job.kind == "timer" and not isinstance(error, Defect):
             failures, cause, time = job.body.get("failures", 0) + 1, _explain(error), self.host.now()
@@ -8444,7 +8465,7 @@ class _Clients:
 
     def __init__(self, steps: _Steps) -> None:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
-        self.rooms, self.post = steps.objects.rooms, steps.objects.post
+        self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
         self.patience: float | None = None  # for each message, as for a request
         self._departed: dict[str, list[_Member]] = {}  # from suspended objects. Each entry is under its object's turn
 
@@ -8474,7 +8495,7 @@ class _Clients:
             room.events.append((member, message, then))
             was_served, room.is_served = room.is_served, True
         if not was_served:
-            self.post.defer(functools.partial(self._serve, room))
+            self.broadcaster.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: _Room) -> None:
         """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
@@ -8486,7 +8507,7 @@ class _Clients:
                 if not room.is_served:
                     return
             if event is None:
-                return self.post.defer(functools.partial(self._serve, room))
+                return self.broadcaster.defer(functools.partial(self._serve, room))
             if not self._handle(*event):
                 return
 
@@ -8502,7 +8523,7 @@ class _Clients:
             if then:
                 then()
             if not succeeded:
-                self.post.defer(functools.partial(self._serve, member.room))
+                self.broadcaster.defer(functools.partial(self._serve, member.room))
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         patience = None if message is None else self.patience
@@ -8546,7 +8567,7 @@ class _Clients:
         self.rooms.remove(member.room.name, [member.stream])
         # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
         wal = self.objects.store.wal
-        self.post.send([([member.stream], how)], wal, wal.commits if wal else 0)
+        self.broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)
 
 
 # ==== The read model ==================================================================================================
@@ -8790,16 +8811,16 @@ class _Worker(_Host):
         self.objects = _Objects(self, store, self.agenda)
         self.steps = _Steps(self, self.objects)
         self.clients = _Clients(self.steps)
-        self.shared = _SharedDatabase(self, store.folder)
-        self.shared.schema = program.schema
+        self.app_db = _AppDatabase(self, store.folder)
+        self.app_db.schema = program.schema
 
     def explain(self, failed: _MigrationFailed) -> _Fault:
         """Adds the way back, if `melee dev` took a backup before the migration ran."""
-        shelf, root = _Shelf(self.folder), self.program.app.root
-        if (name := self.objects.store.settings().get(failed.applied or "")) not in shelf.names():
+        backup_folder, root = _BackupFolder(self.folder), self.program.app.root
+        if (name := self.objects.store.settings().get(failed.applied or "")) not in backup_folder.names():
             return failed.fault
         is_usual = self.folder.path == os.path.join(root or os.getcwd(), ".melee")
-        command = shlex.join(["melee", "restore", shelf / name, *["--data", self.folder.path] * (not is_usual)])
+        command = shlex.join(["melee", "restore", backup_folder / name, *["--data", self.folder.path] * (not is_usual)])
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
@@ -8855,7 +8876,7 @@ class _Worker(_Host):
     def subscribe(self, viewer: _Stream, name: str, method: str, args: list[Any], create: bool) -> None:
         with _Interruptible(self), contextlib.nullcontext() if _here.lease else _Lease(self):
             self.watch(name, method, args, create).add(viewer)
-            self.objects.post.add(viewer)
+            self.objects.broadcaster.add(viewer)
 
     def refresh(self, feed: _Feed) -> None:
         with _Visit(self.objects, feed.name) as obj:
@@ -9032,13 +9053,13 @@ class _Owner(_Worker):
 
     def _prepare_shared(self, program: _Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
-        shared, before = self.shared, self.shared.schema
+        app_db, before = self.app_db, self.app_db.schema
         if program.schema != before:
-            shared.schema = program.schema
+            app_db.schema = program.schema
         is_needed = program.consumers or (program.schema.migrations and self.folder.durable)
-        if is_needed or (program.schema.folder and shared.exists()):
+        if is_needed or (program.schema.folder and app_db.exists()):
             try:
-                with shared.transaction() as transaction:
+                with app_db.transaction() as transaction:
                     transaction.start()
                     waiting = _enrol_consumers(transaction.run, program)
                     [(read,)] = transaction.run(_FURTHEST_CURSOR)
@@ -9047,7 +9068,7 @@ class _Owner(_Worker):
                         _log.warning(warning)
                         self.store.write(_start_log_after, self.store.run, read)
             except BaseException:
-                shared.schema = before
+                app_db.schema = before
                 raise
             for name, gone in waiting.items():
                 _log.warning("The consumer %s waits. %s", name, _why_waiting(program.consumers[name][0], gone))
@@ -9066,38 +9087,38 @@ class _Owner(_Worker):
         transactions, turns = lease.transactions[:], lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
         job = transactions[0].job if transactions and not lease.is_request and not self.closed else None
-        with _Lease(self) as heir:
+        with _Lease(self) as new_holder:
             for transaction in transactions:
-                if isinstance(transaction, _SharedTransaction) and transaction.seize(heir):
-                    transaction.shared.give_up(heir)
+                if isinstance(transaction, _AppTransaction) and transaction.seize(new_holder):
+                    transaction.app_db.give_up(new_holder)
             for turn in reversed(turns):
-                if isinstance(turn, _ObjectTurn) and turn.table.fence(turn, lease, heir):
+                if isinstance(turn, _ObjectTurn) and turn.table.fence(turn, lease, new_holder):
                     try:
                         if job and turn is turns[0]:
-                            self._blame_overdue(self.objects.load(turn, heir), job, RemoteError(*lease.cut))
+                            self._fail_overdue(self.objects.load(turn, new_holder), job, RemoteError(*lease.cut))
                     except _Outage as outage:
                         _log.error("%s", outage)
                     finally:
-                        turn.release(heir)
+                        turn.release(new_holder)
         if lease.on_cut:
             lease.on_cut(_Outage(*lease.cut))
 
-    def _blame_overdue(self, obj: _Object, job: _Job, error: Error) -> None:
+    def _fail_overdue(self, obj: _Object, job: _Job, error: Error) -> None:
         obj.is_stale = True  # it was loaded outside a `_Visit`, so nothing else would clean it up
         if obj.number is not None:
-            self.steps.blame(obj, job, error)
+            self.steps.handle_failure(obj, job, error)
 
     def mend_interrupt(self) -> None:
         """Also plans anew from the store, since the Ctrl-C may have come between a commit and the planning after it."""
         super().mend_interrupt()
         self.objects.mend_interrupt()
-        self.shared.mend_interrupt()
+        self.app_db.mend_interrupt()
         self.agenda.mend_interrupt()
         self.agenda.plan(_Task("plan"), 0)
 
     def close(self, *, clean: bool = True) -> None:
         """Stops, and frees the folder. Unless it is `clean`, files are left as a dead process leaves them."""
-        _delist(self)
+        _unregister_host(self)
         try:
             self.stop(clean=clean)
         finally:
@@ -9111,7 +9132,7 @@ class _Owner(_Worker):
         with contextlib.ExitStack() as rest:  # a Ctrl-C in a long checkpoint must still close the files
             rest.callback(_python_clocks.leave, self.clock)
             rest.callback(self.store.close, clean=clean)
-            rest.callback(self.shared.close, clean=clean)
+            rest.callback(self.app_db.close, clean=clean)
             for lease in list(self.leases):
                 lease.cut = lease.cut or ("WorkerError", self.closed)
                 self.cut(lease)
@@ -9120,7 +9141,7 @@ class _Owner(_Worker):
                 with contextlib.suppress(_Outage):
                     self.store.sync()  # for the answers that are waiting
                     self.objects.store_calls()
-            self.objects.post.close(_Close(code, why))
+            self.objects.broadcaster.close(_Close(code, why))
             self.checkpointer.close(clean=clean)
 
     def forked(self) -> None:
@@ -9134,7 +9155,7 @@ class _Owner(_Worker):
         self.leases = set()
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
-        self.shared.forked()
+        self.app_db.forked()
         self.folder.release()
         self.on_fork()
 
@@ -9152,21 +9173,21 @@ class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
     def __init__(self, worker: _Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._shared, self._steps = worker.store, worker.shared, worker.steps
+        self._store, self._app_db, self._steps = worker.store, worker.app_db, worker.steps
         self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
 
     def feed(self, function: Callable[[Entry], Any]) -> None:
         failure, until, entries = None, time.monotonic() + 0.02, self._entries
-        with self._shared.transaction() as self._transaction:
+        with self._app_db.transaction() as self._transaction:
             while entries and not failure and (self._position is None or time.monotonic() < until):
                 failure = self._give(function, *entries.popleft())
                 if self._agenda.is_halted:
                     entries.clear()
-            liberty = self._steps.liberty
-            if liberty and not failure and liberty(f"consumer {self._name} was cut short, and run again"):
-                raise _CutShort
+            inject_fault = self._steps.inject_fault
+            if inject_fault and not failure and inject_fault(f"consumer {self._name} was cut short, and run again"):
+                raise _InjectedCrash
             self._move_cursor()
         if failure:
             raise failure
@@ -9207,7 +9228,7 @@ class _Batch:
         self._move_cursor()
         transaction.use(transaction.commit)
         self._saved = False
-        self._shared.give_up(transaction.lease)
+        self._app_db.give_up(transaction.lease)
 
 
 class _Consumers:
@@ -9223,7 +9244,7 @@ class _Consumers:
             return
         (topic, function), count = program.consumers[name], len(entries)
         try:
-            with contextlib.suppress(_CutShort):
+            with contextlib.suppress(_InjectedCrash):
                 while entries:
                     _Batch(worker, name, topic, entries).feed(function)
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
@@ -9231,7 +9252,7 @@ class _Consumers:
             self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
             with contextlib.suppress(_Outage):
                 sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
-                worker.shared.run(sql, _explain(error), name, topic)
+                worker.app_db.run(sql, _explain(error), name, topic)
             raise
         finally:
             worker.objects.sweeps.plan(worker.now())
@@ -9240,7 +9261,7 @@ class _Consumers:
     def _unread(self, name: str, program: _Program) -> deque[tuple[int, Entry]]:
         """The next entries, up to a few megabytes. They are on disk, since a consumer may tell the world of them."""
         store, topic, entries, size = self.worker.store, program.consumers[name][0], deque[tuple[int, Entry]](), 0
-        with self.worker.shared.transaction() as transaction:
+        with self.worker.app_db.transaction() as transaction:
             if name in _enrol_consumers(transaction.run, program):
                 return entries
             sql = "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)"
@@ -9333,11 +9354,11 @@ class _Operations:
 
     def _run(self, seq: int, job: _Job) -> None:
         """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
-        liberty, title = self.steps.liberty, f"operation {job.body['operation']} of {job.object}"
-        if not (liberty and job.body["begun"] and liberty(f"{title} never ran, and gave UNKNOWN")):
+        inject_fault, title = self.steps.inject_fault, f"operation {job.body['operation']} of {job.object}"
+        if not (inject_fault and job.body["begun"] and inject_fault(f"{title} never ran, and gave UNKNOWN")):
             outcome = self.steps.suspects.run(job, self._attempt, job)
             effect = "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
-            if not (liberty and outcome[0] == "result" and liberty(f"{title} {effect}")):
+            if not (inject_fault and outcome[0] == "result" and inject_fault(f"{title} {effect}")):
                 self._outcomes[seq] = outcome
                 return
         self.worker.agenda.plan(_Task("operation", seq), 0)
@@ -9437,8 +9458,8 @@ def _prune(worker: _Owner) -> int:
     """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
     cursors, count = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}, 0
     with worker.checkpointer.deleting():
-        if worker.shared.exists():
-            cursors |= {(name, topic): at for name, topic, at, _ in worker.shared.run("SELECT * FROM _melee_cursors")}
+        if worker.app_db.exists():
+            cursors |= {(name, topic): at for name, topic, at, _ in worker.app_db.run("SELECT * FROM _melee_cursors")}
         for (topic,) in worker.store.scan("SELECT DISTINCT topic FROM log"):
             read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
             count += _delete_rows(worker.store, "log", "topic = ? AND position <= ?", topic, read)
@@ -9492,7 +9513,7 @@ class _Runner:
     def _back_off(self, task: _Task, error: BaseException) -> None:
         failures = self._failures[task] = self._failures.get(task, 0) + 1
         self.agenda.plan(task, self.worker.now() + _backoff(failures), postpone=True)
-        if task.kind == "own" and isinstance(error, _NeighbourOutage):  # a stuck message must not hold up the timer
+        if task.kind == "own" and isinstance(error, _DownstreamOutage):  # a stuck message must not hold up the timer
             with contextlib.suppress(_Outage):
                 [(timer_at,)] = self.store.run(f"SELECT {_TIMER_AT} FROM (SELECT ? AS name)", task.subject)
                 if timer_at is not None:
@@ -9618,7 +9639,7 @@ class _MovableClock(_Clock, Protocol):
     def move_to(self, moment: float) -> None: ...
 
 
-class _Treadmill:
+class _LivelockGuard:
     """Detects a livelock: jobs that keep making new jobs for the same instant, so that time could never pass."""
 
     _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
@@ -9654,16 +9675,16 @@ def _advance(
 
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
-    agenda, events, treadmill = worker.agenda, deque[_Event](), _Treadmill(worker.store)
+    agenda, events, guard = worker.agenda, deque[_Event](), _LivelockGuard(worker.store)
     worker.steps.observer = events.append
     try:
         while True:
             while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
                 run(task)
                 while events:
-                    if not isinstance((event := events.popleft()).error, _CutShort):
+                    if not isinstance((event := events.popleft()).error, _InjectedCrash):
                         hear(event)
-                        treadmill.count(event)
+                        guard.count(event)
                 if time.monotonic() > pause_at + 2:  # it pauses between two instants if it can
                     return False
             if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
@@ -9671,7 +9692,7 @@ def _advance(
             if time.monotonic() > pause_at:
                 return False
             clock.move_to(due)
-            treadmill = _Treadmill(worker.store)
+            guard = _LivelockGuard(worker.store)
     finally:
         worker.steps.observer = None
     clock.move_to(max(clock.now(), end))
@@ -9838,7 +9859,7 @@ def _select(db: _Database, sql: str, limit: int | None, *, write: bool = False) 
 
 
 @contextlib.contextmanager
-def _by_hand(db: _Database) -> Iterator[None]:
+def _operator_sql(db: _Database) -> Iterator[None]:
     """Stops an operator's SQL after 30 seconds, and reports its errors as bad input."""
     deadline = time.monotonic() + 30
     db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
@@ -9924,7 +9945,7 @@ class _Listing:
             self.order = f"({' OR '.join(exact)}) DESC, {self.order}"
 
     def _scan(self, sql: str, **params: Any) -> list[Any]:
-        with self._worker.store.snapshot() as snapshot, _touching(snapshot.db.path):
+        with self._worker.store.snapshot() as snapshot, _disk_errors(snapshot.db.path):
             return snapshot.db.connection.execute(sql, self._params | params).fetchall()
 
     def count(self) -> int:
@@ -10027,23 +10048,23 @@ class _Check:
                 folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
                 _open_store(folder).close()
             db = cleanup.enter_context(contextlib.closing(_Folder(folder.path).connect(folder / "store.sqlite")))
-            snapshot = _Snapshot(_Rehearsal(folder.path, durable=False), db)
+            snapshot = _Snapshot(_DryRunFolder(folder.path, durable=False), db)
             ahead = snapshot.settings().get("ahead", 0)
             worker = _Worker(snapshot, self.program, self.clock or (lambda: _python_clocks.real_time() + ahead))
-            worker.rehearsing = True
-            cleanup.callback(worker.shared.close)
+            worker.is_dry_run = True
+            cleanup.callback(worker.app_db.close)
             yield worker, snapshot
 
     @staticmethod
     def _try_shared(worker: _Worker) -> str | None:
         """Why app.db cannot be migrated, if it cannot. It is copied only if it lacks a migration."""
-        shared = worker.shared
+        app_db = worker.app_db
         try:
-            if shared.exists():
-                with contextlib.closing(_Folder(worker.folder.path).connect(shared.path)) as db:
-                    lacking = _unapplied(db, shared.schema)
+            if app_db.exists():
+                with contextlib.closing(_Folder(worker.folder.path).connect(app_db.path)) as db:
+                    lacking = _unapplied(db, app_db.schema)
                 if lacking:
-                    shared.run("SELECT 1")
+                    app_db.run("SELECT 1")
         except _MigrationFailed as failed:
             return str(worker.explain(failed))
         except (Error, apsw.Error) as error:
@@ -10155,7 +10176,7 @@ class Operator:
         with _object_snapshot(self._worker.store, name := self._name(cls, id)) as (_, db):
             if db is None:
                 raise NotFound(f"There is no {name}.")
-            with _by_hand(db):
+            with _operator_sql(db):
                 return _select(db, sql, limit)
 
     def _edit(self, name: str, sql: str, limit: int | None) -> list[_Dict]:
@@ -10170,7 +10191,7 @@ class Operator:
             if obj.number is None:
                 raise NotFound(f"There is no {name}.")
             db, obj.instance = worker.objects.open_file(obj).db, None
-            with _by_hand(db), _Commit(worker.objects, obj) as effects:
+            with _operator_sql(db), _Commit(worker.objects, obj) as effects:
                 db.begin()
                 rows = _select(db, sql, limit, write=True)
                 _check_edited_values(db)
@@ -10190,9 +10211,9 @@ class Operator:
     def consumers(self) -> list[_Dict]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
         worker, found, stored = self._worker, [], {}
-        declared, shared = worker.program.consumers, worker.shared
-        if shared.exists():  # through a connection of its own, since the app's would migrate the file
-            with contextlib.closing(worker.folder.connect(shared.path)) as db:
+        declared, app_db = worker.program.consumers, worker.app_db
+        if app_db.exists():  # through a connection of its own, since the app's would migrate the file
+            with contextlib.closing(worker.folder.connect(app_db.path)) as db:
                 rows = db.run("SELECT * FROM _melee_cursors")
             stored = {(name, topic): (position, cause) for name, topic, position, cause in rows}
         cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
@@ -10381,7 +10402,7 @@ class Operator:
         worker = self._worker
         topic, _ = worker.program.consumers.get(name, (None, None))
         sql = "DELETE FROM _melee_cursors WHERE name = ? AND topic IS NOT ? RETURNING 1"
-        gone = worker.shared.exists() and worker.shared.run(sql, name, topic)
+        gone = worker.app_db.exists() and worker.app_db.run(sql, name, topic)
         if topic and not gone:
             raise _BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
         for other in worker.program.consumers:  # one may have been waiting for this
@@ -10406,7 +10427,7 @@ class Operator:
     @_operator_call(is_long=True)
     def reset(self, cls: _ClassArg | None = None) -> _Dict:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
-        with contextlib.nullcontext() if cls else _travelling(self._worker, may_be_in_step=True):
+        with contextlib.nullcontext() if cls else _time_travel(self._worker, may_be_in_step=True):
             return self._delete(cast(str | None, cls))
 
     def _delete(self, cls: str | None) -> _Dict:
@@ -10424,9 +10445,9 @@ class Operator:
             worker.share_clock(worker.program)
             worker.store.sync()  # before the backups go, or a crash could leave a setting that names one of them
             worker.backups.prune(kept=0)
-        if cls is None and worker.shared.exists():
+        if cls is None and worker.app_db.exists():
             with worker.checkpointer.deleting():
-                worker.shared.empty(migrate=not worker.driver.has_stale_code())
+                worker.app_db.empty(migrate=not worker.driver.has_stale_code())
         worker.resets += 1
         return {"deleted": count}
 
@@ -10456,7 +10477,7 @@ class Operator:
             if not worker.before_migration and backup.exists(backup / "app.sqlite"):
                 _refuse_other_history(backup, worker.program.schema)
 
-        with _travelling(worker):
+        with _time_travel(worker):
             result = _Restore(worker.folder).run(source, vet, worker.driver.replace_worker)
         _log.info("The data is now that of %s.", result["restored"])
         return result
@@ -10464,33 +10485,33 @@ class Operator:
     @_operator_call(is_long=True)
     def advance(self, when: str | float | timedelta | datetime) -> _Dict:
         """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
-        with _travelling(worker := self._worker):
+        with _time_travel(worker := self._worker):
             return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
 
     @_operator_call(is_long=True)
     def _advance_a_stretch(self, when: str = "", to: float | None = None) -> _Dict:
         """Advances for a quarter of a real second. Until it is `done`, call it again with the `to` that it gave."""
-        with _travelling(worker := self._worker):
+        with _time_travel(worker := self._worker):
             return worker.driver.advance_data_clock(when, to, 0.25)
 
 
 @contextlib.contextmanager
-def _travelling(worker: _Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
+def _time_travel(worker: _Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
     """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
     if not may_be_in_step and ((_here.lease and _here.lease.turns) or _operating.get()):
         raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
-    if not worker.folder.travelling.acquire(timeout=10):
+    if not worker.folder.time_travel_lock.acquire(timeout=10):
         raise _BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
     try:
         worker.store.check_running()
         yield
     finally:
-        worker.folder.travelling.release()
+        worker.folder.time_travel_lock.release()
 
 
 def _refuse_other_history(backup: _Folder, schema: _Schema) -> None:
     try:
-        with backup.look_at(backup / "app.sqlite") as db:
+        with backup.open_untouched(backup / "app.sqlite") as db:
             _unapplied(db, schema)
     except _MigrationFailed as failed:
         problem = str(failed.fault).partition(". ")[0]
@@ -11523,7 +11544,7 @@ def _refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
         raise _BadInput(f"This cross-origin {request.method} is refused. To allow it, give the route csrf=False.", 403)
 
 
-class _Admissions:
+class _SessionRevoker:
     """Closes a stream when a session value changes that its route had read, as at a logout. `_lock` guards all."""
 
     _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
@@ -11569,7 +11590,7 @@ class _Site:
 
     def __init__(self, worker: _Worker, is_developer: Callable[[Request], bool]) -> None:
         self.worker, self._is_developer = worker, is_developer
-        self._admissions = _Admissions()
+        self._admissions = _SessionRevoker()
 
     def respond(self, request: Request) -> Response:
         program, arrived = self.worker.program, self.worker.now()
@@ -11607,7 +11628,7 @@ class _Site:
             source.add(stream)
         else:
             stream = self._join(request, response, source)
-        self.worker.objects.post.add(stream)
+        self.worker.objects.broadcaster.add(stream)
         request._stream = stream
 
     def _join(self, request: Request, response: Response, joining: _Joining) -> _Stream:
@@ -12083,11 +12104,11 @@ class _Remote(_Host):
         super().__init__(lambda: _python_clocks.real_time() + self._ahead())
         self.folder, self.program = folder, program
         self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
-        self.shared = _SharedDatabase(self, folder)
+        self.app_db = _AppDatabase(self, folder)
         owner = folder.owner() or {}
         # This process may migrate app.db, unless `melee dev` is serving: that holds drafts back, and backs up first.
         if owner.get("role") != "melee dev" or "port" not in owner:
-            self.shared.schema = program.schema
+            self.app_db.schema = program.schema
         self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
         self._idle: list[tuple[socket.socket, _Dict]] = []  # each with the owner that it leads to
         self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
@@ -12221,12 +12242,12 @@ class _Remote(_Host):
         threading.Thread(target=follow, args=(rest,), name="melee watch", daemon=True).start()
 
     def close(self) -> None:
-        _delist(self)
+        _unregister_host(self)
         self.closed = "The app has been closed."
         for sock in self._watching.copy():
             _shut(sock, socket.SHUT_RDWR)
         self._hang_up()
-        self.shared.close()
+        self.app_db.close()
 
     def _hang_up(self) -> None:
         idle, self._idle = self._idle, []
@@ -12235,14 +12256,14 @@ class _Remote(_Host):
 
     def mend_interrupt(self) -> None:
         super().mend_interrupt()
-        self.shared.mend_interrupt()
+        self.app_db.mend_interrupt()
 
     def forked(self) -> None:
         while self._watching:
             self._watching.pop().close()
         self._room = self._room_for_calls()
         self._hang_up()
-        self.shared.forked()
+        self.app_db.forked()
 
 
 # ==== Notices =========================================================================================================
@@ -13490,7 +13511,7 @@ class _Inspector:
             "routes": view.slice("routes", routes),
             "consumers": view.slice("consumers", self.operator.consumers()),
             "rewinds_to": worker.clock.ahead and worker.store.settings().get("rewind"),
-            "backups": view.slice("backups", worker.backups.shelf.names()[::-1], size=10),
+            "backups": view.slice("backups", worker.backups.backup_folder.names()[::-1], size=10),
         }
 
     def _steps(self, view: _View) -> _Dict:
@@ -13589,7 +13610,7 @@ class _Inspector:
 
     def _travel(self, form: _Fields[str]) -> Response:
         """Does what a button of the clock or the backups asks for, and goes back to the page that has it."""
-        operator, shelf = self.operator, self.worker.backups.shelf
+        operator, backup_folder = self.operator, self.worker.backups.backup_folder
         try:
             if "advance" in form:
                 operator.advance(form["advance"])
@@ -13597,8 +13618,8 @@ class _Inspector:
                 operator.rewind()
             elif "backup" in form:
                 operator.backup()
-            elif form["restore"] in shelf.names():
-                operator.restore(shelf / form["restore"])
+            elif form["restore"] in backup_folder.names():
+                operator.restore(backup_folder / form["restore"])
             else:
                 raise _BadInput(f"There is no backup named {form['restore']}.", 404)
         except Error as error:
@@ -13656,7 +13677,7 @@ _WHY_NOT_REVIVED = {
 }
 
 
-# ==== The front door ==================================================================================================
+# ==== The gateway =====================================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
@@ -13675,7 +13696,7 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
     return "allowed" if name and name in allowed else None
 
 
-class _Front:
+class _Gateway:
     """The entry to all of HTTP: the server and the sandbox's client give each request to `respond`."""
 
     def __init__(
@@ -13728,9 +13749,11 @@ class _Front:
             response = _plain(404, "This is a melee worker, which serves no pages.")
         else:
             response = _plain(500, "", self.fault) if self.fault else self.site.respond(request)
-        return self.dress(request, response, edition) if response._notice or self.mode == "dev" else response
+        return (
+            self.render_for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
+        )
 
-    def dress(self, request: Request, response: Response, edition: str) -> Response:
+    def render_for_browser(self, request: Request, response: Response, edition: str) -> Response:
         """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
         opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
         if not (notice := response._notice) and not opens_page:
@@ -13804,7 +13827,7 @@ class _Pool:
         """Makes sure that a thread is on its way to the tasks that were queued."""
         if self.tasks and self._leader is None:
             with self._lock:
-                self._leader = self._leader or self._rouse()
+                self._leader = self._leader or self._wake_thread()
             if not self._busy.is_set():
                 self._busy.set()
 
@@ -13836,25 +13859,25 @@ class _Pool:
         finished.acquire(timeout=10 * self._TICK)
         in_its_place.acquire()
 
-    def _rouse(self) -> threading.Lock | None:
-        """Under `_lock`, wakes an idle thread or starts a new one. Gives its bell, or None if there can be no more."""
+    def _wake_thread(self) -> threading.Lock | None:
+        """Under `_lock`, wakes an idle thread or starts a new one. Gives its wakeup lock, or None at the limit."""
         if self._idle:
-            bell = self._idle.pop()
-            bell.release()
-            return bell
+            wakeup = self._idle.pop()
+            wakeup.release()
+            return wakeup
         if len(self._threads) >= self._MOST_THREADS or self._closed:
             return None
-        bell = threading.Lock()
-        bell.acquire()
-        thread = self._threads[bell] = threading.Thread(target=self._work, args=(bell,), name="melee", daemon=True)
+        wakeup = threading.Lock()
+        wakeup.acquire()
+        thread = self._threads[wakeup] = threading.Thread(target=self._work, args=(wakeup,), name="melee", daemon=True)
         try:
             thread.start()
         except RuntimeError:  # the system has no more threads, so the tasks wait for those that there are
-            del self._threads[bell]
+            del self._threads[wakeup]
             return None
-        return bell
+        return wakeup
 
-    def _work(self, bell: threading.Lock) -> None:
+    def _work(self, wakeup: threading.Lock) -> None:
         while True:
             try:
                 task = self.tasks.popleft()
@@ -13868,9 +13891,9 @@ class _Pool:
                 except BaseException:
                     _log.exception("A task of melee's own failed.")
                 del task
-                if self._leader is bell or self._is_worth_its_thread(started, spent):
+                if self._leader is wakeup or self._is_worth_its_thread(started, spent):
                     continue
-            if not self._rest(bell):
+            if not self._rest(wakeup):
                 return
 
     def _is_worth_its_thread(self, started: float, spent: float) -> bool:
@@ -13880,25 +13903,25 @@ class _Pool:
             return False
         return took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4  # it was blocked
 
-    def _rest(self, bell: threading.Lock) -> bool:
+    def _rest(self, wakeup: threading.Lock) -> bool:
         """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
         with self._lock:
-            if self._leader is bell:
+            if self._leader is wakeup:
                 self._leader = None
             if self.tasks and self._leader is None:
-                self._leader = bell
+                self._leader = wakeup
                 self._busy.set()
                 return True
-            self._idle.append(bell)
+            self._idle.append(wakeup)
         if self.after_task:
             self.after_task()
-        if not self._closed and bell.acquire(timeout=10):
+        if not self._closed and wakeup.acquire(timeout=10):
             return True
         with self._lock:
-            if bell not in self._idle:  # it was roused just now
-                return bell.acquire()
-            self._idle.remove(bell)
-            del self._threads[bell]
+            if wakeup not in self._idle:  # it was woken just now
+                return wakeup.acquire()
+            self._idle.remove(wakeup)
+            del self._threads[wakeup]
             return False
 
     def _watch(self) -> None:
@@ -13916,15 +13939,15 @@ class _Pool:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 if on_time and time.process_time() - spent < self._TICK / 3:
-                    self._relieve(max(8, len(self._threads)))
+                    self._replace_leader(max(8, len(self._threads)))
                 elif self.begun == begun:
-                    self._relieve(1)
+                    self._replace_leader(1)
 
-    def _relieve(self, most: int) -> None:
+    def _replace_leader(self, most: int) -> None:
         """Leaves the leader to its task, and gives the rest to other threads."""
         with self._lock:
-            roused = [self._rouse() for _ in range(min(len(self.tasks), most))]
-            self._leader = next(iter(roused), None)
+            woken = [self._wake_thread() for _ in range(min(len(self.tasks), most))]
+            self._leader = next(iter(woken), None)
 
     def forked(self) -> None:
         """In a forked child, lets its one thread end, and leaves the tasks to the parent."""
@@ -13936,7 +13959,7 @@ class _Pool:
             self._closed = True
             threads = [*self._threads.values(), self._watcher]
             while self._idle:
-                self._rouse()
+                self._wake_thread()
         self._busy.set()
         deadline = time.monotonic() + 0.1
         for thread in threads:
@@ -14139,10 +14162,10 @@ class _Line:
     def _answer(self, name: str, arguments: _Dict) -> bool:
         """Says whether the line is fit for another question."""
         if name != "watch":
-            return self._reply(name, functools.partial(self._lines.front.run_call, name, arguments))
+            return self._reply(name, functools.partial(self._lines.gateway.run_call, name, arguments))
         viewer = _Subscriber()
         try:
-            if self._reply(name, lambda: self._lines.front.worker.subscribe(viewer, **arguments), or_stop=True):
+            if self._reply(name, lambda: self._lines.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
                 self._relay(viewer)
         finally:
             viewer.drop()
@@ -14151,7 +14174,7 @@ class _Line:
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
         """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
         patience, answered = self._lines.timeout() if _is_timed(name) else None, threading.Lock()
-        with _Lease(self._lines.front.worker, patience, functools.partial(self._cut_off, answered)) as lease:
+        with _Lease(self._lines.gateway.worker, patience, functools.partial(self._cut_off, answered)) as lease:
             lease.is_remote = True
             try:
                 try:
@@ -14196,8 +14219,8 @@ class _Line:
 class _Lines:
     """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
 
-    def __init__(self, front: _Front, is_open: threading.Event, timeout: Callable[[], float]) -> None:
-        self.front, self.is_open, self.timeout = front, is_open, timeout
+    def __init__(self, gateway: _Gateway, is_open: threading.Event, timeout: Callable[[], float]) -> None:
+        self.gateway, self.is_open, self.timeout = gateway, is_open, timeout
         self.open: set[_Line] = set()
         self.watching: set[_Line] = set()
         self.is_closing = False
@@ -14225,8 +14248,8 @@ class _Lines:
 # to the pool, whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
 # A request passes through:
 #
-#     as it is read       _Switchboard._read, _Connection.receive, _RequestReader.read
-#     as it is handled    _Exchange.run, _Front.respond, _Site.respond, the route
+#     as it is read       _Reactor._read, _Connection.receive, _RequestReader.read
+#     as it is handled    _Exchange.run, _Gateway.respond, _Site.respond, the route
 #     once it is synced   _Exchange.finish, _Exchange.answer, _Connection.respond, _serialize
 
 
@@ -14291,7 +14314,7 @@ class _Exchange:
         lease.request = self.request
         try:
             with lease:
-                response = server.front.respond(self.request)
+                response = server.gateway.respond(self.request)
         except BaseException as error:
             self.fail(error)
             raise
@@ -14319,15 +14342,15 @@ class _Exchange:
         if self.request._stream:
             self.request._stream.drop()
         if not self.answered.locked():
-            request, front = self.request, self.connection.server.front
+            request, gateway = self.request, self.connection.server.gateway
             _log.error("%s %s: %s", request.method, request.path, _headline(error))
-            if front.has_token(request):
+            if gateway.has_token(request):
                 return self.answer(_error_reply(error))
             status = error.status if isinstance(error, Error) else 500
             if isinstance(error, _Outage) and status == 504:
                 error._places = self.lease.stuck_at
             response = _plain(status, "The request took too long: Gateway Timeout." if status == 504 else "", error)
-            self.answer(front.dress(request, response, front.edition.current))
+            self.answer(gateway.render_for_browser(request, response, gateway.edition.current))
 
     def answer(self, response: Response) -> None:
         request, console = self.request, self.connection.server.console
@@ -14339,7 +14362,7 @@ class _Exchange:
         self.connection.respond(request, response)
 
 
-class _Tail:
+class _StreamTransport:
     """The link of an open response: it offers bytes to the socket from any thread, and has Trio send what is left.
 
     `_lock` guards the backlog and `_is_ending`. Nothing is written once it has finished, so the socket can be closed.
@@ -14362,7 +14385,7 @@ class _Tail:
 
     def _push(self, data: bytes | memoryview) -> None:
         if self._backlog is None:
-            sent = self.connection.offer(data)
+            sent = self.connection.try_send(data)
             if sent is None or sent == len(data):  # None means that the client has gone, which Trio's next read finds
                 return
             data, self._backlog, self._progress_at = memoryview(data)[sent:], deque(), time.monotonic()
@@ -14378,7 +14401,7 @@ class _Tail:
     def _send_some(self, backlog: deque[bytes | memoryview]) -> bool:
         """Says whether any is left."""
         with self._lock:
-            while backlog and (sent := self.connection.offer(backlog[0])) is not None:
+            while backlog and (sent := self.connection.try_send(backlog[0])) is not None:
                 self.behind -= sent
                 if sent:
                     self._progress_at = self._heard_at = time.monotonic()
@@ -14405,7 +14428,7 @@ class _Tail:
                 if self._backlog is None:
                     self.connection.finish(keep_alive=False)
 
-    def break_off(self) -> None:
+    def abort_response(self) -> None:
         """Ends the response without its last chunk, so that the client can tell that it is incomplete."""
         self._is_broken = True
         self.stream.drop()
@@ -14421,7 +14444,7 @@ class _Tail:
         if data:
             return self.stream.receive(data)
         _shut(self.connection.sock, socket.SHUT_RDWR)  # which ends a wait to send
-        self.break_off()
+        self.abort_response()
 
     def expire(self, moment: float) -> None:
         if self.behind and moment - self._progress_at > self.connection.server.timeout:
@@ -14433,7 +14456,7 @@ class _Tail:
             self.stream.keep_alive()
 
 
-class _Pump(_Stream):
+class _BodyStreamer(_Stream):
     """Sends a streamed response. It has a thread for as long as that takes, and waits while the link is behind."""
 
     def __init__(self, request: Request, response: Response) -> None:
@@ -14441,23 +14464,23 @@ class _Pump(_Stream):
         self._request, self._response, self._has_room = request, response, threading.Event()
         self.when_closed(self._has_room.set)
 
-    def run(self, worker: _Owner, tail: _Tail) -> None:
+    def run(self, worker: _Owner, transport: _StreamTransport) -> None:
         try:
             with (
-                _Lease(worker, on_cut=lambda _: tail.break_off()),
+                _Lease(worker, on_cut=lambda _: transport.abort_response()),
                 contextlib.closing(_pull_chunks(self._response)) as chunks,
             ):
                 for chunk in chunks:
                     self._has_room.clear()
-                    tail.write([chunk])
-                    if tail.behind and not self.is_closed:
+                    transport.write([chunk])
+                    if transport.behind and not self.is_closed:
                         self._has_room.wait()
                     if self.is_closed:
                         break
         except BaseException as error:
             if not worker.closed:
                 _log_failure(error, f"{self._request.method} {self._request.path} failed while it was being sent")
-            tail.break_off()
+            transport.abort_response()
         self.drop()
 
     def deliver(self, items: list[_Outgoing | _Close]) -> None:
@@ -14471,24 +14494,28 @@ class _Connection:
     """One client's socket, which one thread reads at a time. Bytes that come during an answer wait in the socket.
 
     It has no lock, since its `state` says who may write to it: the thread that answers while it is "answering", any
-    thread through its `_Tail` while it is "streaming", and otherwise Trio's.
+    thread through its `_StreamTransport` while it is "streaming", and otherwise Trio's.
     """
 
-    def __init__(self, server: _Switchboard, sock: socket.socket, peer: str) -> None:
+    def __init__(self, server: _Reactor, sock: socket.socket, peer: str) -> None:
         self.server, self.sock, self.peer = server, sock, peer
-        self.reader = _RequestReader(server.front.max_body)
+        self.reader = _RequestReader(server.gateway.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.patience
         self.paused = self._hung_up = False
-        self._tail: _Tail | None = None  # once it is streaming
+        self._transport: _StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
         server.selector.register(sock, selectors.EVENT_READ, self)
 
     @property
     def owes_response(self) -> bool:
         """Whether it has yet to send all of a response that has an end."""
-        tail, state = self._tail, self.state
-        return isinstance(tail.stream, _Pump) if tail and state == "streaming" else state in ("answering", "writing")
+        transport, state = self._transport, self.state
+        return (
+            isinstance(transport.stream, _BodyStreamer)
+            if transport and state == "streaming"
+            else state in ("answering", "writing")
+        )
 
     def receive(self) -> None:
         """Called when the socket is readable."""
@@ -14504,9 +14531,9 @@ class _Connection:
             self._read(data)
         elif not data and self.state in ("reading", "closing"):
             self.close()
-        elif self.state == "streaming" and self._tail:
+        elif self.state == "streaming" and self._transport:
             self._hung_up = not data
-            self._tail.receive(data)
+            self._transport.receive(data)
         # Other bytes are dropped: closing with them unread would reset the connection, and could lose the response.
 
     def _read(self, data: bytes) -> None:
@@ -14514,13 +14541,13 @@ class _Connection:
         try:
             request = reader.read(data)
         except _BadInput as bad:
-            response, front = _plain(bad.status, str(bad)), self.server.front
+            response, gateway = _plain(bad.status, str(bad)), self.server.gateway
             if reader.request:  # its head was sound
                 reader.request.client = self.peer
-                response = front.dress(reader.request, response, front.edition.current)
+                response = gateway.render_for_browser(reader.request, response, gateway.edition.current)
             return self.respond(None, response)
         if request:
-            if request.path == _LINE_PATH and self.server.front.has_token(request):
+            if request.path == _LINE_PATH and self.server.gateway.has_token(request):
                 return self.server.lines.add(self._release())
             self.asked, self.state = f"{request.method} {request.path}", "answering"
             request.client = self.peer
@@ -14532,12 +14559,12 @@ class _Connection:
             self.deadline = time.monotonic() + self.server.patience
         if reader.owes_continue:
             reader.owes_continue = False
-            self.offer(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.try_send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _wants_bytes(self) -> bool:
         """Even a stream that only sends is read, to learn when its other end leaves."""
-        if self.state == "streaming" and self._tail:
-            return not self._hung_up and self._tail.stream.wants_bytes()
+        if self.state == "streaming" and self._transport:
+            return not self._hung_up and self._transport.stream.wants_bytes()
         return self.state in ("reading", "closing")
 
     def _pause(self) -> None:
@@ -14561,9 +14588,9 @@ class _Connection:
 
     def close(self) -> None:
         self._release().close()
-        if self._tail:
-            self._tail.break_off()
-            self._tail = None
+        if self._transport:
+            self._transport.abort_response()
+            self._transport = None
 
     def respond(self, request: Request | None, response: Response) -> None:
         """Sends a response, from any thread."""
@@ -14572,7 +14599,7 @@ class _Connection:
         data, keep_alive = _serialize(request, response)
         if request and (request._stream or response._chunks is not None):
             return self._start_stream(request, response, data)
-        sent = self.offer(data)
+        sent = self.try_send(data)
         if sent is None or (sent == len(data) and not response._file):
             if response._file:  # the client has gone
                 _close_body(response)
@@ -14582,21 +14609,21 @@ class _Connection:
             self.server.spawn(self._send_rest, memoryview(data)[sent:], response, keep_alive)
 
     def _start_stream(self, request: Request, response: Response, head: bytes) -> None:
-        stream = request._stream or _Pump(request, response)
+        stream = request._stream or _BodyStreamer(request, response)
         is_chunked = request._is_chunkable and response._is_streamed and not response._handshake
-        tail = self._tail = _Tail(self, stream, is_chunked)
-        with stream.attaching(tail):  # so that what the client sends on seeing the head finds the stream ready
+        transport = self._transport = _StreamTransport(self, stream, is_chunked)
+        with stream.attaching(transport):  # so that what the client sends on seeing the head finds the stream ready
             self.state = "streaming"
-            tail.write([head], raw=True)
+            transport.write([head], raw=True)
         if not response._is_streamed:  # an error has replaced the response, after its stream was opened
             stream.drop()
         if self.reader.unread:
-            self.server.soon(tail.receive, self.reader.unread)
-        tail.resume()
-        if isinstance(stream, _Pump):
-            self.server.pool.submit(functools.partial(stream.run, self.server.worker, tail))
+            self.server.soon(transport.receive, self.reader.unread)
+        transport.resume()
+        if isinstance(stream, _BodyStreamer):
+            self.server.pool.submit(functools.partial(stream.run, self.server.worker, transport))
 
-    def offer(self, data: bytes | memoryview) -> int | None:
+    def try_send(self, data: bytes | memoryview) -> int | None:
         """How much the socket took, or None if the client has gone."""
         try:
             return self.sock.send(data)
@@ -14629,7 +14656,7 @@ class _Connection:
         rest = memoryview(data)
         while rest:
             self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
-            if (sent := self.offer(rest)) is None:
+            if (sent := self.try_send(rest)) is None:
                 raise BrokenPipeError
             if rest := rest[sent:]:
                 await trio.lowlevel.wait_writable(self.sock)
@@ -14644,8 +14671,8 @@ class _Connection:
 
     def expire(self, moment: float) -> None:
         """Acts on a missed deadline. Other threads set `deadline` before `state`, so this never sees a stale one."""
-        if self.state == "streaming" and self._tail:
-            return self._tail.expire(moment)
+        if self.state == "streaming" and self._transport:
+            return self._transport.expire(moment)
         if self.state == "answering" or self.deadline >= moment:
             return
         if self.state == "writing":
@@ -14666,7 +14693,7 @@ def _uninterrupted() -> Callable[..., Any]:
     return trio.lowlevel.enable_ki_protection(run)
 
 
-class _Switchboard:
+class _Reactor:
     """The part of the server that accepts connections and reads them."""
 
     listeners: list[socket.socket]
@@ -14677,18 +14704,18 @@ class _Switchboard:
     _nursery: trio.Nursery
     _token: trio.lowlevel.TrioToken
 
-    def __init__(self, front: _Front, console: _Console | None) -> None:
-        self.front, self.console = front, console
+    def __init__(self, gateway: _Gateway, console: _Console | None) -> None:
+        self.gateway, self.console = gateway, console
         self.connections: set[_Connection] = set()  # only Trio, or a reader in its place, changes it
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
-        self.lines = _Lines(front, self.is_open, lambda: self.timeout)
+        self.lines = _Lines(gateway, self.is_open, lambda: self.timeout)
         self._has_errands = False  # a hint that `soon` has queued work, so `_read` should not keep Trio waiting
         self.is_stopping = False  # whether it takes no more requests
 
     @property
     def worker(self) -> _Owner:
-        return self.front.worker
+        return self.gateway.worker
 
     def soon(self, function: Callable[..., object], *args: Any) -> None:
         self._has_errands = True
@@ -14840,7 +14867,7 @@ class _TimerLoop:
 
     runner: _Runner  # of the present worker
 
-    def __init__(self, server: _Switchboard, *, is_virtual: bool) -> None:
+    def __init__(self, server: _Reactor, *, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
         self._is_held = False  # whether an advance or a restore has the agenda to itself
         self._wake_at = 0.0  # when its sleep ends
@@ -14874,7 +14901,7 @@ class _TimerLoop:
         """In virtual time they go one at a time, which keeps them in order."""
         runner, agenda = self.runner, self.runner.agenda
         limit = (1 if self._is_virtual else _MAX_TASKS + self._blocked) + runner.operations.running
-        limit = 0 if self._server.front.fault else 1 if runner.steps.suspects.on_last_trial else limit
+        limit = 0 if self._server.gateway.fault else 1 if runner.steps.suspects.on_last_trial else limit
         while not (self._is_held or agenda.is_halted):
             if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), limit)):
                 return
@@ -14900,7 +14927,7 @@ class _TimerLoop:
 class _Advancer:
     """Moves the clock of `melee dev`. The folder's lock on time travel has one thread at a time use it."""
 
-    def __init__(self, server: _Switchboard, timers: _TimerLoop) -> None:
+    def __init__(self, server: _Reactor, timers: _TimerLoop) -> None:
         self._server, self._timers = server, timers
         self._hour = 0.0  # in which it last said the time
         self._slow: set[_Task] = set()  # the running tasks that it has given up waiting for
@@ -14932,8 +14959,10 @@ class _Advancer:
         return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
 
     def _refuse_broken_code(self) -> None:
-        if self._server.front.fault:
-            raise _BadInput(f"The app does not build, so the clock stays where it is.\n{self._server.front.fault}", 409)
+        if self._server.gateway.fault:
+            raise _BadInput(
+                f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
+            )
 
     def _run_and_wait(self, task: _Task) -> None:
         ended, now = threading.Event(), self._server.worker.now()
@@ -14952,7 +14981,7 @@ class _Advancer:
         if not self._server.worker.closed:
             self._server.worker.share_clock(self._server.worker.program)
             self._server.worker.refresh_feeds()
-            self._server.front.edition.change("clock")
+            self._server.gateway.edition.change("clock")
 
 
 # ==== Stopping ========================================================================================================
@@ -14962,7 +14991,7 @@ class _Advancer:
 class _Shutdown:
     """How a server is to stop. Whoever runs the server sets the public attributes."""
 
-    def __init__(self, server: _Switchboard, *, drains: bool, is_virtual: bool) -> None:
+    def __init__(self, server: _Reactor, *, drains: bool, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
         self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = drains  # whether it also waits for the work that is due, as a script needs
@@ -15032,12 +15061,12 @@ def _write_stubs(folder: _Folder, program: _Program) -> None:
         Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
 
 
-class _Server(_Switchboard, _Driver):
+class _Server(_Reactor, _Driver):
     """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
 
     def __init__(
         self,
-        front: _Front,
+        gateway: _Gateway,
         host: str,
         port: int,
         timeout: float | None = None,
@@ -15046,7 +15075,7 @@ class _Server(_Switchboard, _Driver):
         is_embedded: bool = False,
         virtual: _VirtualTime | None = None,
     ) -> None:
-        super().__init__(front, console)
+        super().__init__(gateway, console)
         self._timeout, self._is_embedded, self.virtual = timeout, is_embedded, virtual
         self.shutdown = _Shutdown(self, drains=is_embedded, is_virtual=bool(virtual))
         self._timers = _TimerLoop(self, is_virtual=bool(virtual))
@@ -15067,15 +15096,15 @@ class _Server(_Switchboard, _Driver):
             address, self.port = self.listeners[0].getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self.worker.folder.announce(front.token, host=address, port=self.port)
+            self.worker.folder.announce(gateway.token, host=address, port=self.port)
             undo.pop_all()
         self.pool = _Pool()  # this process's threads may need it as soon as they can find the worker
         self.worker.checkpointer.start()
-        _enlist(self.worker)
+        _register_host(self.worker)
 
     def _drive(self, worker: _Owner) -> None:
         self._timers.runner, worker.driver, worker.on_fork = _Runner(worker, self._await), self, self._forked
-        worker.objects.post.defer = lambda work: self.pool.submit(work)
+        worker.objects.broadcaster.defer = lambda work: self.pool.submit(work)
 
     def install(self, program: _Program) -> None:
         with self._changing:
@@ -15110,39 +15139,39 @@ class _Server(_Switchboard, _Driver):
             raise
         new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
         new.agenda.horizon = old.agenda.horizon
-        if self.front.has_inspector:
-            if self.front.mode == "dev":
+        if self.gateway.has_inspector:
+            if self.gateway.mode == "dev":
                 new.develop()
             else:
                 new.keep_timeline()
         self._drive(new)
-        self.front.serve_from(new)
+        self.gateway.serve_from(new)
         new.checkpointer.start()
         try:
-            if self.front.fault:  # the running code is not that on disk, and its migrations must not run again
+            if self.gateway.fault:  # the running code is not that on disk, and its migrations must not run again
                 new.resets += 1  # so that the reloader builds the app again
             else:
                 self.install(old.program)
         except Error as error:
-            self.front.fault = _as_build_error(error, (old.program.app.namespace or {}).get("__file__", "app.py"))
-            _log.error("The code does not run on the restored data.\n%s", self.front.fault)
+            self.gateway.fault = _as_build_error(error, (old.program.app.namespace or {}).get("__file__", "app.py"))
+            _log.error("The code does not run on the restored data.\n%s", self.gateway.fault)
         finally:
             _hosts[_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
-        self.front.edition.change("code")
+        self.gateway.edition.change("code")
 
     def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
-        if self.front.mode != "dev":
+        if self.gateway.mode != "dev":
             return super().advance_data_clock(when, end, patience)
         return self._advancer.advance(when, end, patience)
 
     def has_stale_code(self) -> bool:
-        return bool(self.front.fault)
+        return bool(self.gateway.fault)
 
     def _adopt(self, program: _Program) -> None:
         """Takes up a new program's settings, and wakes the work that was waiting for good code."""
         self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
         self.patience = min(self.timeout, 10.0)
-        self.front.fault = None
+        self.gateway.fault = None
         self._timers.runner.retry_failures()
         self.worker.agenda.wake(0)
         _write_stubs(self.worker.folder, program)
@@ -15198,7 +15227,7 @@ class _Server(_Switchboard, _Driver):
                 self._nursery.start_soon(_uninterrupted(), self._timers.run)
                 await self._take_requests(stop)
                 self.shutdown.stop_taking_work()
-                await trio.to_thread.run_sync(self._wind_down, limiter=_call_limiter())
+                await trio.to_thread.run_sync(self._shut_down_gracefully, limiter=_call_limiter())
                 self._nursery.cancel_scope.cancel()
 
     async def _take_requests(self, stop: trio.Event) -> None:
@@ -15219,7 +15248,7 @@ class _Server(_Switchboard, _Driver):
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
 
-    def _wind_down(self) -> None:
+    def _shut_down_gracefully(self) -> None:
         self.shutdown.wait()
         self.close_worker()
 
@@ -15293,11 +15322,11 @@ class _Server(_Switchboard, _Driver):
 
 # ==== Seeds ===========================================================================================================
 # A seeded sandbox does at random what a server is allowed to do, such as to drop an instance or to reorder tasks. Each
-# such *liberty* takes no time and breaks no promise. The worker asks `steps.liberty` before it takes one, and the
+# such *liberty* takes no time and breaks no promise. The worker asks `steps.inject_fault` before it takes one, and the
 # reordering is done here.
 
 
-class _Shaker:
+class _FaultInjector:
     """Makes a seed's choices, and remembers them for the report of a failure."""
 
     _CHANCE = 0.25  # of each liberty, wherever it could be taken
@@ -15317,7 +15346,7 @@ class _Shaker:
         self._shuffled = {"log": 0, "jobs": 0}  # for each table, the last row that has been shuffled
 
     def attach(self, worker: _Owner) -> None:
-        worker.steps.liberty, worker.agenda.reorder = self._take, self._reorder_tasks
+        worker.steps.inject_fault, worker.agenda.reorder = self._take, self._reorder_tasks
         self._store = worker.store
         self._shuffled["jobs"] = 0  # their numbers may start over
 
@@ -15378,7 +15407,7 @@ class _Shaker:
 
 
 # ==== The sandbox =====================================================================================================
-# The server's own worker, runner and front door, under a stopped clock, and driven by a plain loop.
+# The server's own worker, runner and gateway, under a stopped clock, and driven by a plain loop.
 
 
 @dataclass(frozen=True)
@@ -15532,11 +15561,11 @@ class _TestSocket(_TestLink):
         return self._close[1]
 
 
-class _Client:
-    """Sends requests through h11 and the front door, with no socket. It keeps cookies, and follows no redirect."""
+class _TestClient:
+    """Sends requests through h11 and the gateway, with no socket. It keeps cookies, and follows no redirect."""
 
-    def __init__(self, front: Callable[[], _Front], catch_up: Callable[[], None]) -> None:
-        self._front, self._catch_up = front, catch_up
+    def __init__(self, gateway: Callable[[], _Gateway], catch_up: Callable[[], None]) -> None:
+        self._gateway, self._catch_up = gateway, catch_up
         self.cookies: dict[str, str] = {}
 
     def request(
@@ -15592,15 +15621,15 @@ class _Client:
         return exchange, response, request._stream if request else None
 
     def _serve(self, data: bytes) -> tuple[Request | None, Response]:
-        front = self._front()
+        gateway = self._gateway()
         try:
-            request = _RequestReader(front.max_body).read(data)
+            request = _RequestReader(gateway.max_body).read(data)
             if request is None:
                 raise _BadInput("The request is incomplete.")
         except _BadInput as bad:
             return None, _plain(bad.status, str(bad))
-        with _Lease(front.worker, front.worker.program.app.timeout):
-            return request, front.respond(request)
+        with _Lease(gateway.worker, gateway.worker.program.app.timeout):
+            return request, gateway.respond(request)
 
     get = functools.partialmethod(request, "GET")
     head = functools.partialmethod(request, "HEAD")
@@ -15683,7 +15712,7 @@ class Sandbox:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self.operator = Operator(lambda: self._worker)
-        self.client = _Client(lambda: self._front, self._follow_call)
+        self.client = _TestClient(lambda: self._gateway, self._follow_call)
         self._deferred: deque[Callable[[], None]] = deque()  # what a server would give to its threads
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
@@ -15692,12 +15721,12 @@ class Sandbox:
             if start is None:
                 start = math.floor(time.time()) + math.ceil(ahead)
             self._clock = _StoppedClock(_instant(start, "start"))
-            self.seed, self._shaker = seed, None if seed is None else _Shaker(seed, self._clock)
+            self.seed, self._shaker = seed, None if seed is None else _FaultInjector(seed, self._clock)
             if patch_time:
                 _move_python_clocks(program, self._clock)
                 cleanup.callback(_python_clocks.leave, self._clock)
             self._start(program)
-            cleanup.callback(lambda: self._front.worker.close(clean=False))
+            cleanup.callback(lambda: self._gateway.worker.close(clean=False))
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -15711,7 +15740,7 @@ class Sandbox:
     def _worker(self) -> _Owner:
         if self._closed:
             raise Error("This sandbox is closed. Use it inside its `with` block.")
-        return self._front.worker
+        return self._gateway.worker
 
     def _start(self, program: _Program) -> None:
         folder = _Folder(self._path, durable=False)
@@ -15722,12 +15751,12 @@ class Sandbox:
         worker.driver = _SandboxDriver(self._drive, worker)
         # Under a seed each task does one job, so that any other can come between two.
         self._runner = _Runner(worker, _await_apart, 1 if self._shaker else _BATCH)
-        self._front = _Front(worker, "serve")
+        self._gateway = _Gateway(worker, "serve")
         self._runner.operations.stubs = self._stubs
-        worker.objects.post.defer, worker.clients.patience = self._deferred.append, worker.program.app.timeout
+        worker.objects.broadcaster.defer, worker.clients.patience = self._deferred.append, worker.program.app.timeout
         if self._shaker:
             self._shaker.attach(worker)
-        _enlist(worker)
+        _register_host(worker)
 
     def _start_again(self, program: _Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
@@ -15758,7 +15787,7 @@ class Sandbox:
 
     def _follow_call(self) -> None:
         """After each call, does what a server's threads would: updates streams, and deletes destroyed files."""
-        worker = self._front.worker
+        worker = self._gateway.worker
         if worker.objects.has_destroyed:
             worker.objects.has_destroyed = False
             worker.checkpointer.move_files()
@@ -15974,7 +16003,7 @@ class _Embedding(_Remote):
     def open(self) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            _enlist(self)
+            _register_host(self)
             if os.path.realpath(self.folder.path) in self._inherited:
                 self.expects_host, self._obstacle = True, self._FORK
                 undo.pop_all()
@@ -15995,8 +16024,8 @@ class _Embedding(_Remote):
             worker = _Owner.start(self.folder, self.program, "app.open()", patience=0)
         except _Owned:
             return False
-        server = _Server(front := _Front(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
-        front.hosts_calls = {"yield": self._yield, "inspector": lambda _: self._show_inspector(server)}
+        server = _Server(gateway := _Gateway(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
+        gateway.hosts_calls = {"yield": self._yield, "inspector": lambda _: self._show_inspector(server)}
         self._hosting = _BackgroundServer(server)
         self._announce_inspector()
         return True
@@ -16032,13 +16061,13 @@ class _Embedding(_Remote):
     @staticmethod
     def _step_aside(worker: _Owner) -> None:
         """From here on, this process's threads find the remote in place of the worker."""
-        _delist(worker)
+        _unregister_host(worker)
         _wait_until(lambda: not worker.guests, worker.program.app.grace)
 
     @staticmethod
     def _show_inspector(server: _Server) -> str:
-        if not server.front.has_inspector:
-            server.front.has_inspector = True
+        if not server.gateway.has_inspector:
+            server.gateway.has_inspector = True
             server.worker.keep_timeline()
         return server.url
 
@@ -16096,7 +16125,7 @@ class _Embedding(_Remote):
             if not (server := self.server) or server.is_stopping or self.folder.is_lost():
                 return False
             server.install(program)
-            self.program, self.shared.schema, self._source, self._inspector = program, program.schema, source, inspector
+            self.program, self.app_db.schema, self._source, self._inspector = program, program.schema, source, inspector
             self._announce_inspector()
             return True
 
@@ -16112,7 +16141,7 @@ class _Embedding(_Remote):
         """The child is connected, and never hosts, since SQLite cannot follow a fork."""
         super().forked()
         if server := self.server:
-            _delist(server.worker)
+            _unregister_host(server.worker)
             self._inherited.add(os.path.realpath(self.folder.path))
         self.folder.release()
         self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None
@@ -16283,7 +16312,7 @@ class App:
         self._refuse_second()
         remote = _Remote(self._folder(data), _Build(self._declarations).run(web=False))
         remote.folder.check_format()
-        _enlist(remote)
+        _register_host(remote)
         return self._own(remote)
 
     def _refuse_second(self) -> None:
@@ -16329,7 +16358,7 @@ class App:
                 cleanup.callback(_python_clocks.leave, virtual)
             worker = _Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
             server = _Server(
-                _Front(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker", virtual=virtual
+                _Gateway(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker", virtual=virtual
             )
             server.passes_ctrl_c_on = True
             async with server.running():
@@ -16571,10 +16600,10 @@ class _Reloader:
             try:
                 if self._is_due(server):
                     self._reload(server)
-                    server.front.edition.change("code")
+                    server.gateway.edition.change("code")
                 elif count % 16 == 0 and self._public.changed():
                     public = self.root / "public"
-                    server.front.edition.change_files(
+                    server.gateway.edition.change_files(
                         f"/{os.path.relpath(path, public)}" for path in self._public.saved
                     )
             except OSError:  # a watcher that could not list its files does so at its next look
@@ -16610,8 +16639,8 @@ class _Reloader:
             if isinstance(error, BuildError) and all(fault.raised for fault in error.faults):
                 if not (faults := self._faults_in_fresh_process(error, server)):
                     return self._stop_for_restart(server, error)
-                return self.report(server.front, BuildError(faults))
-            self.report(server.front, error)
+                return self.report(server.gateway, BuildError(faults))
+            self.report(server.gateway, error)
 
     def _faults_in_fresh_process(self, error: BuildError, server: _Server) -> list[_Fault]:
         """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
@@ -16661,15 +16690,15 @@ class _Reloader:
     def load(self) -> tuple[App, _Program]:
         return self._module.load(follow=self.code.follow, sift=self.drafts.sift)
 
-    def report(self, front: _Front, error: Exception) -> None:
-        front.fault = _as_build_error(error, self._module.path)
-        for each in front.fault.faults:  # the mend may be in a file elsewhere, or be a new package
+    def report(self, gateway: _Gateway, error: Exception) -> None:
+        gateway.fault = _as_build_error(error, self._module.path)
+        for each in gateway.fault.faults:  # the mend may be in a file elsewhere, or be a new package
             self.code.follow(self.root if "ModuleNotFoundError" in each.message else each.path)
         if isinstance(error, _Outage | OSError | RuntimeError) or os.strerror(errno.EMFILE) in str(error):
             self._retry_at = time.monotonic() + _backoff(1)  # the fault is the machine's, and no save need follow
-            _log.error("The app could not be reloaded, which is tried again in %g s.\n%s", _backoff(1), front.fault)
+            _log.error("The app could not be reloaded, which is tried again in %g s.\n%s", _backoff(1), gateway.fault)
         else:
-            _log.error("The app does not build, so its timers wait for the next good save.\n%s", front.fault)
+            _log.error("The app does not build, so its timers wait for the next good save.\n%s", gateway.fault)
 
 
 # ==== Commands ========================================================================================================
@@ -16881,9 +16910,9 @@ class _Commands:
                 time.sleep(0.02)
                 continue
             self._cleanup.callback(worker.close)
-            _enlist(worker)
+            _register_host(worker)
             return worker
-        _enlist(remote := _Remote(folder, program))
+        _register_host(remote := _Remote(folder, program))
         return self._cleanup.enter_context(contextlib.closing(remote))
 
     def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
@@ -16910,8 +16939,8 @@ class _Commands:
             if self._is_deployed:
                 console.take_records(unless_configured=True)
             worker = _Owner.start(folder, program, f"melee {mode}", is_dev=mode == "dev")
-            front = _Front(worker, mode, options.allow_host)
-            return _Server(front, options.host, options.port, options.timeout, console)
+            gateway = _Gateway(worker, mode, options.allow_host)
+            return _Server(gateway, options.host, options.port, options.timeout, console)
 
         folder = self._usual_folder()
         try:
@@ -16921,7 +16950,7 @@ class _Commands:
             if not reloader:
                 raise
             server = start(folder, _blank_program())
-            reloader.report(server.front, fault)
+            reloader.report(server.gateway, fault)
         if reloader:
             # This is for what routes import as they run.
             self._cleanup.enter_context(_Importer(self._module.root, reloader.code.follow))
@@ -16946,7 +16975,7 @@ class _Commands:
         async with server.running():
             _signals.handle(on_signal, signal.SIGINT, signal.SIGTERM)
             server.on_lost = stop.set
-            self._console.say(f"melee {server.front.mode} is listening on {server.url}", 1)
+            self._console.say(f"melee {server.gateway.mode} is listening on {server.url}", 1)
             if reloader:
                 self._console.say(f"The inspector is at {server.url}/_melee")
                 if server.worker.clock.ahead:
