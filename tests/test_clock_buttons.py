@@ -186,8 +186,11 @@ def test_melee_serve_has_none_of_the_buttons(project):
 def test_the_button_restores_only_a_backup_on_the_list(site, server):
     ask(site, server, "backup", path=str(site.root / "elsewhere"))
     for name in (str(site.root / "elsewhere"), "../../elsewhere", "", "<b>"):
-        reply = server.post("/_melee/time", data={"restore": name})
+        reply = server.post("/_melee/time", data={"restore": name}, headers={"Accept": "text/html"})
         assert reply.status == 404 and "There is no backup named" in reply.text and "named <b>" not in reply.text
+        reply = server.post("/_melee/time", data={"restore": name})
+        assert (reply.status, reply.headers.get_content_type()) == (404, "text/plain")
+        assert f"There is no backup named {name}." in reply.text
 
 
 @pytest.mark.parametrize("back", ["//demo.test/", "/\\demo.test", "http://demo.test/", "javascript:1", "/\t/demo.test"])

@@ -1,4 +1,4 @@
-"""The inspector's pages, and who gets to them. Its buttons are pressed in test_browser.py."""
+"""The inspector's pages, and who gets to them. Its buttons are pressed in test_inspector_browser.py."""
 
 import contextlib
 import fcntl
@@ -99,12 +99,12 @@ def repeat(request):
 @app.post("/fail")
 def fail(request):
     with contextlib.suppress(RemoteError):
-        Till.get("a").fail({"an argument": []})
+        Till.get("a").fail({"an argument": list(range(1000))})
 
 @app.get("/alive")
 def alive(request):
     gc.collect()
-    arguments = sum(type(each) is dict and "an argument" in each for each in gc.get_objects())
+    arguments = [len(each["an argument"]) for each in gc.get_objects() if type(each) is dict and "an argument" in each]
     return {"locals": [local() is not None for local in locals_seen], "arguments": arguments}
 """
 
@@ -143,8 +143,24 @@ def words(reply, part=None):
 
 
 def marks(server):
-    """The titles of the timeline's marks."""
-    return re.findall(r"<title>(.*?)</title>", server.get("/_melee").text.partition("<svg")[2])
+    """The titles of the timeline's marks, from each page of its lanes."""
+    titles, path = [], "/_melee"
+    while path:
+        markup = server.get(path).text.partition("<svg")[2]
+        titles += re.findall(r"<title>(.*?)</title>", markup)
+        path = next(iter(re.findall(r'href="([^"]*)#lanes">Next', markup)), None)
+    return titles
+
+
+def act(server, path, **form):
+    """Posts a form, and gives the page that it leads to."""
+    reply = server.post(path, data=form)
+    assert reply.status == 303, reply.text
+    return server.get(reply.headers["Location"].partition("#")[0])
+
+
+def query(server, id, sql):
+    return words(server.get(f"{address(id)}&{urlencode({'sql': sql})}"), "rows")
 
 
 def test_its_address_is_printed_at_the_start(server):
@@ -165,16 +181,25 @@ def test_the_failing_and_suspended_come_first(server):
 
 
 def test_objects_are_paged_and_searchable_with_a_countdown_to_each_timer(server):
-    first, second = (words(server.get(f"/_melee?q=dock/&page={page}"), "objects") for page in (0, 1))
+    first, second = (words(server.get(f"/_melee?q=dock/&objects={page}"), "objects") for page in (0, 1))
     assert re.findall(r"Dock/d(\d+)", first + second) == [f"{number:02}" for number in range(30)]
     assert ("Next" in first, "Previous" in first, "Next" in second, "Previous" in second) == (True, False, False, True)
+    assert "1–25 of 30" in first and "26–30 of 30" in second
     assert re.search(r"Ride/fine ok in \d+ min", words(server.get("/_melee?q=FINE"), "objects"))
     assert "Dock/" not in words(server.get("/_melee?q=%25"), "objects")
 
 
-@pytest.mark.parametrize("query", ["page=-1", "page=x", "page=999999999", "page=" + "9" * 30, "q=%00", "q='%22"])
-def test_an_odd_query_still_gives_the_overview(server, query):
-    assert server.get(f"/_melee?{query}").status == 200
+@pytest.mark.parametrize("value", ["-1", "x", "999999999", "999999999999", "9" * 30, "1.5", "%00", "'%22", "%C3%A9["])
+def test_an_odd_query_still_gives_the_page(server, value):
+    pages = {
+        "/_melee?": "objects troubled lanes steps classes routes consumers backups q class filter kind paused",
+        "/_melee/steps?": "steps filter kind paused",
+        "/_melee/step?number=1&": "chain",
+        address("fine") + "&": "values table0 timers delayed mailbox started clients steps whole outcome sql",
+        address("fine") + "&sql=SELECT+1&": "rows",
+    }
+    paths = [f"{page}{name}={value}" for page, names in pages.items() for name in names.split()]
+    assert [path for path in paths if server.get(path).status != 200] == []
 
 
 def test_an_object_shows_its_values_tables_timer_work_and_file(rides, server):
@@ -211,7 +236,7 @@ def test_each_timer_is_shown_with_its_own_button_and_a_delayed_message_counts_as
     server.post("/plan")
     reply = server.get(address("r"))
     shown = words(reply, "work")
-    for part in ("note('<i>')", '"monthly"', "every", "0 9 1 1 *", "Europe/Berlin"):
+    for part in ('note("<i>")', '"monthly"', "every", "0 9 1 1 *", "Europe/Berlin"):
         assert part in shown
     keys = [html.unescape(key) for key in re.findall(r'name="key" value="(.*?)"', reply.text)]
     assert (sorted(keys), shown.count("Fire now")) == (['"monthly"', "note", "yearly"], 3)
@@ -224,7 +249,8 @@ def test_each_timer_is_shown_with_its_own_button_and_a_delayed_message_counts_as
 
 
 def test_a_suspended_objects_timer_does_not_count_down(server):
-    assert "Ride/stuck suspended disarmed" in words(server.get("/_melee"), "troubled")
+    troubled = words(server.get("/_melee"), "troubled")
+    assert "Ride/stuck ValueError: the card reader is down suspended disarmed" in troubled
     assert "Fire now" not in words(server.get(address("stuck")))
 
 
@@ -258,10 +284,8 @@ def test_an_object_that_is_not_there_is_not_made(rides, server, path, status):
     ],
 )
 def test_the_sql_box_only_reads(rides, server, sql):
-    assert "failed" in words(server.post(address("fine"), data={"action": "sql", "sql": sql}))
-    assert "total 1 " in words(
-        server.post(address("fine"), data={"action": "sql", "sql": "SELECT count(*) total FROM stops"})
-    )
+    assert "The query failed" in query(server, "fine", sql)
+    assert query(server, "fine", "SELECT count(*) total FROM stops").endswith("total 1")
     assert not (rides.root / "copy.db").exists()
 
 
@@ -276,7 +300,7 @@ def test_the_sql_box_only_reads(rides, server, sql):
     ],
 )
 def test_an_action_that_fails_says_why(server, form, complaint):
-    assert complaint in words(server.post(address("fine"), data={"action": "call", **form})).partition("failed")[2]
+    assert complaint in words(act(server, address("fine"), **{"action": "call", **form})).partition("failed")[2]
 
 
 def test_the_timeline_draws_each_kind_of_step_and_the_timers_to_come(project):
@@ -284,27 +308,32 @@ def test_the_timeline_draws_each_kind_of_step_and_the_timers_to_come(project):
     server = project.start("dev")
     server.post("/fill")
     server.post("/announce/busy")
-    wait_for(lambda: "consumer rides" in server.get("/_melee").text)
+    wait_for(lambda: any(mark.startswith("consumer rides") for mark in marks(server)))
     drawn = marks(server)
     for expected in (r"call start, [\d.]+ ms", "message charge.*card reader", "timer on_timer.*jammed", "timer in "):
         assert any(re.match(expected, mark) for mark in drawn), (expected, drawn)
     assert "operation develop()" in words(server.get(address("busy")))
 
 
-def test_the_timeline_keeps_the_last_500_steps(project):
+def test_the_timeline_keeps_the_last_5000_steps_and_those_of_one_second_share_a_mark(project):
     project.write("app.py", BUSY_APP)
     server = project.start("dev")
     server.post("/repeat/early", json_body=100)
-    server.post("/repeat/late", json_body=499)
-    assert [mark.partition(",")[0] for mark in marks(server)] == ["call early"] + ["call late"] * 499
+    server.post("/repeat/late", json_body=4999)
+    assert "1–100 of 5,000" in words(server.get("/_melee/steps"))
+    assert re.findall(r"(early|late)\(\)", words(server.get("/_melee/steps?steps=49"))) == ["late"] * 99 + ["early"]
+    drawn = marks(server)
+    merged = [int(count.replace(",", "")) for count in re.findall(r"And ([\d,]+) more in that second", "".join(drawn))]
+    assert len(drawn) + sum(merged) == 5000 and len(drawn) <= 61
 
 
-def test_the_timeline_keeps_a_failed_steps_error_but_not_its_frames_or_arguments(project):
+def test_the_timeline_keeps_a_failed_steps_error_but_not_its_frames_or_whole_arguments(project):
     project.write("app.py", BUSY_APP)
     server = project.start("dev")
     server.post("/fail")
     assert "ValueError: the drawer is stuck" in marks(server)[-1]
-    assert server.get("/alive").json() == {"locals": [False], "arguments": 0}
+    alive = server.get("/alive").json()
+    assert alive["locals"] == [False] and max(alive["arguments"]) < 20
 
 
 def test_looking_loads_nothing_and_counts_as_no_call(project):
@@ -313,7 +342,7 @@ def test_looking_loads_nothing_and_counts_as_no_call(project):
     before = project.json("objects")
     server = project.start("dev")
     assert "zoë" in words(server.get(address("quiet")))
-    assert "harbour" in words(server.post(address("quiet"), data={"action": "sql", "sql": "SELECT * FROM stops"}))
+    assert "harbour" in query(server, "quiet", "SELECT * FROM stops")
     assert "Ride/quiet" not in words(server.get("/_melee"), "steps")
     assert project.json("objects") == before
     server.stop()
@@ -381,6 +410,12 @@ def test_melee_serve_has_no_inspector(project):
 def test_its_actions_need_a_post_from_its_own_origin(server, headers):
     assert server.post(address("fine"), data={"action": "destroy"}, headers=headers).status == 403
     assert "zoë" in words(server.get(address("fine") + "&action=destroy"))
+
+
+@pytest.mark.parametrize("headers", [{"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://localhost:1"}], ids=str)
+def test_another_origin_may_link_to_a_page_but_not_run_a_query(server, headers):
+    assert server.get(address("fine"), headers=headers).status == 200
+    assert server.get(address("fine") + "&sql=SELECT+1", headers=headers).status == 403
 
 
 @pytest.mark.parametrize("path", ["/_melee", address("fine")])
