@@ -142,7 +142,10 @@ class DyingDisk(apsw.VFS):
 
 
 @pytest.mark.parametrize("name", [LOG, "store.sqlite"])
-def test_a_call_fails_if_a_sync_fails_in_the_checkpoint_of_sqlite_that_it_brings_on(tmp_path, name):
+def test_a_call_fails_if_a_sync_fails_in_the_checkpoint_of_sqlite_that_it_brings_on(tmp_path, name, monkeypatch):
+    # One of melee's own threads could sync the commit first, and the call would then rightly be answered.
+    monkeypatch.setattr(melee._Store, "_sync_soon", lambda store: None)
+    monkeypatch.setattr(melee._Checkpointer, "start", lambda checkpointer: None)
     disk, counter = DyingDisk(), Counter.get("a")
     try:
         with app.open(data=tmp_path):
