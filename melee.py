@@ -11698,7 +11698,9 @@ class _Site:
         if route is None:
             if not allowed:
                 raise NotFound(f"No route answers {verb} {request.path}, and public/ has no such file.")
-            return _plain(405, allow=", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set()))))
+            verbs = ", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set())))
+            cause = Error(f"No route answers {verb} {request.path}, which takes only {verbs}.")
+            return _plain(405, "", cause, allow=verbs)
         has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED`
         if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
@@ -12375,7 +12377,7 @@ const draftKey = `melee draft ${location.pathname}`;
 function fields() {
   const all = document.querySelectorAll("textarea, option, input:not([type=password], [type=file], [type=hidden])");
   const alike = Map.groupBy(all, field => {
-    const control = field.closest("select") ?? field, hidden = control.form?.querySelectorAll("[type=hidden]") ?? [];
+    const control = controlOf(field), hidden = control.form?.querySelectorAll("[type=hidden]") ?? [];
     const ids = [...hidden].filter(each => !/^(request|version)|token/.test(each.name)).map(each => each.value);
     const choice = stateOf(field) == "value" ? "" : field.value, row = field.closest("li, tr")?.textContent;
     return [control.form?.getAttribute("action"), control.name, control.type, choice, row, ...ids].join();
@@ -12385,8 +12387,11 @@ function fields() {
 const stateOf = field =>
   field.nodeName == "OPTION" ? "selected" : /checkbox|radio/.test(field.type) ? "checked" : "value";
 const defaults = {selected: "defaultSelected", checked: "defaultChecked", value: "defaultValue"};
+// Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
+const touched = new WeakSet(), controlOf = field => field.closest("select") ?? field;
+addEventListener("input", event => touched.add(event.target), true);
 function saveDraft() {
-  const isEdited = field => field[stateOf(field)] != field[defaults[stateOf(field)]];
+  const isEdited = field => touched.has(controlOf(field)) && field[stateOf(field)] != field[defaults[stateOf(field)]];
   const edits = fields().filter(([, field]) => isEdited(field)).map(([key, field]) => [key, field[stateOf(field)]]);
   const focus = fields().find(([, field]) => field == document.activeElement)?.[0];
   sessionStorage.setItem(draftKey, JSON.stringify({edits, focus}));
@@ -12394,7 +12399,11 @@ function saveDraft() {
 function restoreDraft() {
   const {edits, focus} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {edits: []}, byKey = new Map(fields());
   sessionStorage.removeItem(draftKey);
-  for (const [key, state] of edits) if (byKey.has(key)) byKey.get(key)[stateOf(byKey.get(key))] = state;
+  for (const [key, state] of edits.filter(([key]) => byKey.has(key))) {
+    const field = byKey.get(key);
+    field[stateOf(field)] = state;
+    touched.add(controlOf(field));
+  }
   byKey.get(focus)?.focus();
 }
 function reload() {
