@@ -12415,7 +12415,8 @@ function reload() {
 
 // A file of public/ matters only if this page uses it, and a style sheet is swapped in place.
 function followFiles(paths) {
-  const pathOf = url => decodeURIComponent(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
+  const decode = path => new URLSearchParams(`p=${path.replace(/[+&]/g, encodeURIComponent)}`).get("p");  // never throws
+  const pathOf = url => decode(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
   const isSaved = url => paths.includes(pathOf(url)) || paths.includes("*");
   const sheets = [...document.querySelectorAll("link[rel=stylesheet]")].filter(link => isSaved(link.href));
   const loaded = performance.getEntriesByType("resource").filter(each => !/fetch|xml/.test(each.initiatorType));
@@ -16596,10 +16597,12 @@ class _Reloader:
     def _resume_loads(worker: _Owner) -> None:
         """New code deserves a try at an `on_load` that failed. That only reads, so a try can do no harm."""
         sql = "SELECT class, id FROM objects WHERE suspension NOT NULL AND suspension ->> '$.on.type' = 'Activation'"
+        operator = Operator(lambda: worker)
         with contextlib.suppress(Error):
             for cls, id in worker.store.scan(sql):
-                if cls in worker.program.classes and Operator(lambda: worker).resume(cls, id)["answer"] == "Resumed":
-                    _log.info("%s loads again, and is resumed.", _printable(f"{cls}/{id}"))
+                with contextlib.suppress(Error):  # one that is damaged holds up no other
+                    if cls in worker.program.classes and operator.resume(cls, id)["answer"] == "Resumed":
+                        _log.info("%s loads again, and is resumed.", _printable(f"{cls}/{id}"))
 
     def watch(self, server: _Server) -> None:
         self._resume_loads(server.worker)
