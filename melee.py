@@ -12415,7 +12415,8 @@ function reload() {
 
 // A file of public/ matters only if this page uses it, and a style sheet is swapped in place.
 function followFiles(paths) {
-  const decode = path => new URLSearchParams(`p=${path.replace(/[+&]/g, encodeURIComponent)}`).get("p");  // never throws
+  // decodeURIComponent would throw at a bare %.
+  const decode = path => new URLSearchParams(`p=${path.replace(/[+&]/g, encodeURIComponent)}`).get("p");
   const pathOf = url => decode(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
   const isSaved = url => paths.includes(pathOf(url)) || paths.includes("*");
   const sheets = [...document.querySelectorAll("link[rel=stylesheet]")].filter(link => isSaved(link.href));
