@@ -35,7 +35,7 @@ def main():
     with harness.prepared(options.melee), tempfile.TemporaryDirectory(prefix="melee-bench-") as scratch:
         # Only now is it settled which melee.py these import.
         figures, *_ = map(
-            importlib.import_module, ("figures", "calls", "web", "background", "wide", "large", "backups")
+            importlib.import_module, ("figures", "calls", "web", "background", "wide", "large", "backups", "inspector")
         )
         if options.list:
             return print(*figures.BENCHMARKS)

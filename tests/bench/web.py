@@ -1,4 +1,4 @@
-"""The server: requests, routing, uploads, static files, streams and the inspector."""
+"""The server: requests, routing, uploads, static files, streams, and the cost of the timeline."""
 
 import contextlib
 import selectors
@@ -92,16 +92,6 @@ def streams(bench):
         await_everywhere(0)
         seconds = median_cost(lambda: await_everywhere(server.call("Counter", "add", "one")))
     yield Figure(f"a change reaches {count:,} streams", seconds, "s", most=0.25)
-
-
-@benchmark
-def overview(bench):
-    count = bench.scaled(100_000)
-    with serving(MELEE_DATA=str(bench.crowd(count))) as server:
-        ask = partial(server.ask, "GET", "/_melee")
-        first = timed(lambda: expect("Ride" in ask(), "the overview lacks the class"))
-        title, beside = f"the inspector's overview of {count:,} objects", f"the first takes {show(first, 's')}"
-        yield Figure(title, median_cost(ask), "s", most=0.1, beside=beside)
 
 
 @benchmark
