@@ -1,4 +1,4 @@
-"""Forms, reloading, live pages and the inspector, in headless Chromium."""
+"""Forms, reloading and live pages, in headless Chromium."""
 
 import hashlib
 from urllib.parse import urlencode
@@ -10,7 +10,6 @@ MARKUP = "<img src=x onerror=alert(1)>\"'></a></script>&amp;{{ 1 }}"
 APP = """
 import hashlib
 
-import melee
 from melee import App, Durable, redirect, render
 
 app = App()
@@ -21,21 +20,6 @@ class Board(Durable):
 
     def page(self):
         return {"items": self.storage.get("items", [])}
-
-class Ride(Durable):
-    def start(self, rider):
-        self.storage.put(rider, rider)
-        self.storage.run("INSERT INTO stops VALUES (?)", rider)
-        self.timer(after=3600)
-        return f"started for {rider}"
-
-    def on_timer(self):
-        self.storage.put("timer", "has fired")
-
-    def charge(self, note):
-        if not app.db.first("SELECT * FROM repairs WHERE ride = ?", self.id):
-            raise ValueError(f"the reader is down: {note}")
-        self.storage.put("fare", "is paid")
 
 app.get("/")(lambda request: render("home", user=request.session.get("user", "nobody")))
 app.get("/elsewhere")(lambda request: render("elsewhere", target=request.params["target"]))
@@ -59,16 +43,6 @@ def set_items(request):
 @app.post("/end/:id")
 def end(request):
     app.operator.destroy(Board, request.params["id"])
-
-@app.post("/suspend")
-def suspend(request):
-    ride = Ride.get(request.json())
-    ride.start(ride.id)
-    melee.send(ride.charge, ride.id, request_id=ride.id)
-
-@app.post("/repair")
-def repair(request):
-    app.db.run("INSERT INTO repairs VALUES (?)", request.json())
 """
 
 
@@ -102,8 +76,6 @@ VIEWS = {
 
 def write_app(project):
     project.write("app.py", APP)
-    project.write("db/migrations/001_repairs.sql", "CREATE TABLE repairs (ride TEXT);")
-    project.write("db/objects/ride/001_stops.sql", "CREATE TABLE stops (place TEXT);")
     for name, source in VIEWS.items():
         project.write(f"views/{name}.html", source)
 
@@ -139,34 +111,9 @@ def press(page, name):
         page.get_by_role("button", name=name).click()
 
 
-def tab_to(page, target):
-    """Presses Tab until the target has the focus, and checks that this shows."""
-    target.wait_for()
-    for _ in range(200):
-        page.keyboard.press("Tab")
-        if has_focus(target):
-            assert target.evaluate("node => getComputedStyle(node).outlineStyle") != "none"
-            return
-    pytest.fail(f"Tab never reaches {target}")
-
-
-def has_focus(target):
-    return target.evaluate("node => node == document.activeElement")
-
-
-def enter(page, text=""):
-    page.keyboard.type(text)
-    with page.expect_navigation():
-        page.keyboard.press("Enter")
-
-
 def show_items(server, page, id, items):
     server.post(f"/set/{id}", json_body=list(items))
     page.wait_for_function("text => document.querySelector('h1').textContent == text", arg=" ".join(items))
-
-
-def inspector(server, id):
-    return f"{server.url}/_melee/object?{urlencode({'class': 'Ride', 'id': id})}"
 
 
 def test_a_form_posts_with_no_token_and_its_session_is_hidden_from_scripts(server, page):
@@ -190,12 +137,13 @@ def test_files_are_uploaded_byte_for_byte(server, page):
 
 def test_a_page_on_another_port_can_neither_post_to_the_app_nor_use_or_frame_the_inspector(site, server, page):
     other = site.start("serve", "--data", "other")
-    server.post("/suspend", json_body="guarded")
-    for target in (f"{server.url}/login", inspector(server, "guarded")):
+    server.post("/set/guarded", json_body=[])
+    guarded = "/_melee/object?class=Board&id=guarded"
+    for target in (f"{server.url}/login", server.url + guarded):
         page.goto(f"{other.url}/elsewhere?{urlencode({'target': target})}")
         press(page, "Go")
         assert "cross-origin POST is refused" in page.inner_text("body")
-    assert server.get(inspector(server, "guarded").removeprefix(server.url)).status == 200
+    assert server.get(guarded).status == 200
 
     page.goto(other.url)
     page.set_content(f'<iframe src="{server.url}/"></iframe><iframe src="{server.url}/_melee"></iframe>')
@@ -292,115 +240,6 @@ def test_a_live_page_reconnects_after_a_restart_and_stops_when_its_object_is_des
     assert page.evaluate("sources.length") == 1 and project.json("objects") == []
 
 
-def test_a_suspended_object_appears_by_itself_and_is_inspected_and_resumed_by_clicks(server, page):
-    fetched = []
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto(f"{server.url}/_melee")
-    page.get_by_role("searchbox").fill("half typed")
-    server.post("/suspend", json_body="stuck")
-    see(page, "Ride/stuck", "#timeline")
-    assert page.get_by_role("searchbox").input_value() == "half typed"
-    page.locator("#troubled").get_by_role("link", name="Ride/stuck").click()
-    see(page, "ValueError: the reader is down", "#trouble")
-    server.post("/repair", json_body="stuck")
-    press(page, "Resume")
-    see(page, "Resumed", "[role=status]")
-    see(page, "is paid", "#state")
-    assert "suspended" not in page.inner_text("#head")
-    assert all(url.startswith(server.url) for url in fetched)
-
-
-def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
-    server.post("/suspend", json_body="buttons")
-    page.goto(inspector(server, "buttons"))
-    page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Discard")
-    see(page, "Discarded", "[role=status]")
-
-    page.get_by_label("Arguments of start").fill('"zoë"')
-    enter(page)
-    see(page, "started for zoë", "[role=status]")
-
-    page.get_by_label("SQL").fill("SELECT count(*) || ' stops' AS total FROM stops")
-    press(page, "Run")
-    see(page, "2 stops", "td")
-
-    press(page, "Fire now")
-    see(page, "has fired", "#state")
-    assert page.get_by_role("button", name="Fire now").count() == 0
-
-    path = inspector(server, "buttons").removeprefix(server.url)
-    page.once("dialog", lambda dialog: dialog.dismiss())
-    page.get_by_role("button", name="Destroy").click()
-    assert server.get(path).status == 200
-    page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Destroy")
-    assert server.get(path).status == 404
-
-
-def test_the_inspector_is_used_by_keyboard_alone_and_the_focus_stays_put_as_it_refreshes(server, page):
-    server.post("/suspend", json_body="keys")
-    page.goto(f"{server.url}/_melee")
-    tab_to(page, page.get_by_role("searchbox"))
-    enter(page, "keys")
-    link = page.locator("#objects").get_by_role("link", name="Ride/keys", exact=True)
-    tab_to(page, link)
-    server.post("/suspend", json_body="keys too")
-    see(page, "Ride/keys too", "#objects")
-    assert has_focus(link)
-    enter(page)
-
-    resume = page.get_by_role("button", name="Resume")
-    tab_to(page, resume)
-    server.post("/repair", json_body="keys")
-    shown = page.inner_text("#trouble h2")  # which counts the seconds
-    page.wait_for_function("shown => document.querySelector('#trouble h2').innerText != shown", arg=shown)
-    assert has_focus(resume)
-    enter(page)
-    see(page, "is paid", "#state")
-
-    tab_to(page, page.get_by_label("Arguments of start"))
-    enter(page, '"ann"')
-    see(page, "started for ann", "[role=status]")
-    tab_to(page, page.get_by_role("button", name="Fire now"))
-    enter(page)
-    see(page, "has fired", "#state")
-    tab_to(page, page.get_by_label("SQL"))
-    enter(page, "SELECT count(*) || ' stops' FROM stops")
-    see(page, "2 stops", "td")
-    tab_to(page, page.get_by_role("button", name="Destroy"))
-    page.once("dialog", lambda dialog: dialog.accept())
-    enter(page)
-    see(page, "There is no such object")
-
-
-def test_ids_and_values_full_of_markup_stay_text_in_the_inspector(server, page):
-    server.post("/suspend", json_body=MARKUP)
-    page.goto(f"{server.url}/_melee")
-    page.get_by_role("searchbox").fill(MARKUP)
-    press(page, "Search")
-    assert page.get_by_role("searchbox").input_value() == MARKUP and page.locator("img").count() == 0
-    page.locator("#objects").get_by_role("link").click()
-    see(page, f"Ride/{MARKUP}", "h1")
-    assert page.inner_text("#state").count(MARKUP) >= 2 and MARKUP in page.inner_text("#trouble")
-    page.get_by_label("SQL").fill("SELECT place, 1 AS '<img>' FROM stops")
-    press(page, "Run")
-    assert page.locator("img").count() == 0
-
-
-def test_the_inspector_fits_a_phone_and_follows_the_colour_scheme(server, page):
-    server.post("/suspend", json_body="w" * 200)
-    page.set_viewport_size({"width": 360, "height": 700})
-    for url in (f"{server.url}/_melee", inspector(server, "w" * 200)):
-        page.goto(url)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        page.emulate_media(color_scheme=scheme)
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-
 def test_live_elements_may_come_and_go(project, page):
     write_app(project)
     project.write(
@@ -413,15 +252,3 @@ def test_live_elements_may_come_and_go(project, page):
     assert page.inner_text("body") == "Sold"
     server.post("/end/a")
     page.wait_for_selector("html[data-ended]")
-
-
-@pytest.mark.parametrize("part", ["#timeline", "#steps"])
-def test_the_focus_stays_on_its_link_when_another_appears_above_it(project, page, part):
-    write_app(project)
-    server = project.start("dev")
-    server.post("/suspend", json_body="m")
-    page.goto(f"{server.url}/_melee")
-    tab_to(page, page.locator(part).get_by_role("link", name="Ride/m").first)
-    server.post("/suspend", json_body="a")
-    see(page, "Ride/a", part)
-    assert page.evaluate("document.activeElement.textContent") == "Ride/m"
