@@ -112,6 +112,9 @@ def test_the_error_page_of_a_post_goes_back_to_the_form_after_the_fix_and_posts_
     project.write("app.py", APP.replace("undefined_suffix", "' is ordered'"))
     see(page, "Orders")
     assert (page.url, draft(page)) == (f"{server.url}/", DRAFT)
+    project.write("views/form.html", f"{FORM}<p>Saved again")
+    see(page, "Saved again")
+    assert draft(page) == DRAFT
     page.click("button")
     see(page, "jam is ordered")
 
@@ -179,3 +182,15 @@ def test_a_draft_stays_with_its_row_through_a_reload(project, page):
     see(page, "cat")
     page.wait_for_load_state()
     assert page.eval_on_selector_all("input", "fields => fields.map(field => field.value)") == ["for bob", "", ""]
+
+
+def test_a_field_that_nobody_touched_follows_the_save_and_a_draft_outlasts_every_save(project, page):
+    form = """<form><h1>{0}</h1><input name="item"><input type="range" name="level" {1}>
+        <select name="size"><option>S</option><option {2}>L</option></select></form>"""
+    project.write("views/form.html", form.format("First", "", ""))
+    page.goto(project.start("dev").url)
+    page.fill("[name=item]", "jam")
+    for title in ("Second", "Third"):
+        project.write("views/form.html", form.format(title, 'value="7"', "selected"))
+        see(page, title)
+        assert draft(page) == {"item": "jam", "level": "7", "size": "L"}

@@ -160,9 +160,10 @@ def test_a_page_keeps_the_headers_of_its_answer(served):
         ("/nowhere", 404, "No route answers GET /nowhere", None),
         ("/notes/nobody", 404, "Shop/nobody", 'app.get("/notes/:id", to=Shop.page, view="note")'),
         ("/forgets", 404, "Shop.forgets returned None", "def forgets(self):"),
+        ("/buy", 405, "No route answers GET /buy, which takes only POST", None),
         ("/cache", 409, "undefined_size", "self.size = undefined_size"),
     ],
-    ids=["a missing field", "no route", "no object", "no return", "a failed on_load"],
+    ids=["a missing field", "no route", "no object", "no return", "another method", "a failed on_load"],
 )
 def test_only_a_developer_sees_the_cause(dev, served, path, status, cause, line):
     for _ in range(2):  # the first request suspends the object, and the second finds it so
