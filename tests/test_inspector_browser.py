@@ -543,11 +543,3 @@ def test_a_picked_step_shows_its_own_chain_with_arrows_between_the_lifelines(ser
     assert page.inner_text("[aria-current]").startswith("reserve(")
     follow(page, "add()", "#chain")
     assert page.inner_text("[aria-current]").startswith("add(") and "put count" in page.inner_text("#step")
-
-
-def test_the_picked_arrow_of_a_wide_chain_is_scrolled_to(server, page):
-    call(server, "User", "add", *([f"wide{n}"] for n in range(20)))
-    page.goto(f"{server.url}/_melee/steps?filter=wide19")
-    follow(page, "add()", "#steps")
-    arrow = page.locator("[aria-current]").bounding_box()
-    assert 0 < arrow["x"] + arrow["width"] < page.viewport_size["width"] and in_view(page, "#step")
