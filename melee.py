@@ -7394,7 +7394,8 @@ def _abridged(value: Any, room: int = 1500) -> Any:
     if isinstance(value, dict):
         count, pairs = min(len(value), room // 60), {}
         for key, item in itertools.islice(value.items(), count):
-            pairs[key[:60] if type(key) is str else "?"] = _abridged(item, room // count)
+            is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
+            pairs[key if is_short else f"{_abridged(key, 60)} #{len(pairs) + 1}"] = _abridged(item, room // count)
         return pairs if count == len(value) else pairs | {"…": f"{len(value) - count:,} more"}
     if kind in (Accepted, Rejected, Unapplied):
         return {value.status: _abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
@@ -9925,6 +9926,7 @@ class _Listing:
         given = {"class": cls, "id": id} if cls is None or id is None else {"name": f"{cls}/{id}"}
         self._params: _Dict = {column: value for column, value in given.items() if value is not None}
         self._terms = ["TRUE", *(f"{column} = :{column}" for column in self._params)]
+        self._first: str | None = None  # a condition for those that come before all others
 
     def search(self, text: str, *, exact_first: bool = False) -> None:
         """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
@@ -9942,7 +9944,7 @@ class _Listing:
         self._terms.append(f"({' OR '.join(partial)})" if "\0" not in text else "instr(name, :text)")
         self._params["text"] = text
         if exact_first:
-            self.order = f"({' OR '.join(exact)}) DESC, {self.order}"
+            self._first = f"({' OR '.join(exact)})"
 
     def _scan(self, sql: str, **params: Any) -> list[Any]:
         with self._worker.store.snapshot() as snapshot, _disk_errors(snapshot.db.path):
@@ -9953,7 +9955,12 @@ class _Listing:
 
     def rows(self, limit: int, offset: int) -> list[_Dict]:
         self._worker.objects.store_calls()
-        chosen = f"SELECT * FROM ({self._source}) WHERE {' AND '.join(self._terms)} ORDER BY {self.order}"
+        # Two groups that each follow an index are far quicker than one sort. A LIMIT makes SQLite keep an inner order.
+        chosen = " UNION ALL ".join(
+            f"""SELECT * FROM (SELECT * FROM ({self._source}) WHERE {" AND ".join([*self._terms, group])}
+            ORDER BY {self.order} LIMIT -1)"""
+            for group in ([self._first, f"NOT {self._first}"] if self._first else ["TRUE"])
+        )
         next_message = f"SELECT due FROM jobs WHERE object = name AND {_DELAYED} ORDER BY due LIMIT 1"
         columns = f"class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause, ({next_message})"
         sql = f"SELECT {columns} FROM ({chosen} LIMIT :limit OFFSET :offset)"
@@ -12795,7 +12802,7 @@ _INSPECTOR_PARTS = """
 {% macro controls(anchor) %}
   <form action="#{{ anchor }}">
     {{ fields(view.query("filter", "kind", "paused", "steps", "lanes")) }}
-    <input name="filter" value="{{ view.get('filter') }}" aria-label="Filter" placeholder="Object, method or cause">
+    <input name="filter" value="{{ view.get('filter') }}" aria-label="Filter" placeholder="Any text">
     <select name="kind" aria-label="Kind of step" onchange="this.form.requestSubmit()">
       <option value="">All kinds</option>
       {% for kind in ("call", "timer", "message", "client", "operation", "consumer", "failure") %}
@@ -12903,7 +12910,7 @@ _OVERVIEW_PAGE = """{% extends "frame" %}
       {{ parts.pager(lanes) }}
     </div>
     <p class="legend">
-      <span class="call">● call</span> <span class="timer">● firing</span> <span class="message">● message</span>
+      <span class="call">● call</span> <span class="timer">● timer</span> <span class="message">● message</span>
       <span class="client">● client</span> <span class="operation">● operation, consumer</span>
       <span class="setup">● setup, load, refusal</span> <span class="failure">✕ failure</span>
       <span class="timer">○ to come</span>
@@ -13025,9 +13032,37 @@ _STEPS_PAGE = """{% extends "frame" %}
 
 _STEP_PAGE = """{% extends "frame" %}
 {% block content %}
+  <section id="chain" data-live {{ "" if step else "hidden" }}>
+    {% if step %}
+      <div class="title">
+        <h2>Its chain {{ parts.chain(step) }}</h2>
+        <p class="dim">A solid arrow is a call. A dashed one runs after its sender has committed.</p>
+      </div>
+      <div class="diagram" style="--columns: {{ 2 * parties|length + 1 }}">
+        {% for kind, name in parties %}
+          <div class="party" style="grid-column: {{ 2 * loop.index - 1 }} / span 2">{{ parts.party(kind, name) }}</div>
+          <div class="lifeline" style="grid-area: 2 / {{ 2 * loop.index }} / span {{ chain.rows|length }}"></div>
+        {% endfor %}
+        {% for each in chain.rows %}
+          {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
+          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
+             {{ "aria-current=step" if each == step else "" }}
+             class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
+             style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
+            <code>{{ parts.brief(call_text(each.method, each.args)) }}</code>
+            {{ parts.ending(each) }}
+            {% if not loop.first and each.at - loop.previtem.at >= 1 %}
+              <small>{{ span(each.at - loop.previtem.at) }} later</small>
+            {% endif %}
+          </a>
+        {% endfor %}
+      </div>
+      {{ parts.pager(chain) }}
+    {% endif %}
+  </section>
   <section id="step" data-live>
     {% if not step %}
-      This step is no longer in the timeline, which has the last {{ number(kept) }} since the start.
+      This step is not in the timeline, which has the last {{ number(kept) }} since the start or the last restore.
     {% else %}
       <dl>
         <dt>Step</dt>
@@ -13064,34 +13099,6 @@ _STEP_PAGE = """{% extends "frame" %}
       </dl>
     {% endif %}
   </section>
-  <section id="chain" data-live {{ "" if step else "hidden" }}>
-    {% if step %}
-      <div class="title">
-        <h2>Its chain {{ parts.chain(step) }}</h2>
-        <p class="dim">A solid arrow is a call. A dashed one runs after its sender has committed.</p>
-      </div>
-      <div class="diagram" style="--columns: {{ 2 * parties|length + 1 }}">
-        {% for kind, name in parties %}
-          <div class="party" style="grid-column: {{ 2 * loop.index - 1 }} / span 2">{{ parts.party(kind, name) }}</div>
-          <div class="lifeline" style="grid-area: 2 / {{ 2 * loop.index }} / span {{ chain.rows|length }}"></div>
-        {% endfor %}
-        {% for each in chain.rows %}
-          {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
-          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
-             {{ "aria-current=step" if each == step else "" }}
-             class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
-             style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
-            <code>{{ parts.brief(call_text(each.method, each.args)) }}</code>
-            {{ parts.ending(each) }}
-            {% if not loop.first and each.at - loop.previtem.at >= 1 %}
-              <small>{{ span(each.at - loop.previtem.at) }} later</small>
-            {% endif %}
-          </a>
-        {% endfor %}
-      </div>
-      {{ parts.pager(chain) }}
-    {% endif %}
-  </section>
 {% endblock %}"""
 
 _OBJECT_PAGE = """{% extends "frame" %}
@@ -13110,7 +13117,7 @@ _OBJECT_PAGE = """{% extends "frame" %}
     <h3 id="{{ list.id }}">{{ heading }}</h3>
     {% for job in list.rows %}
       <p>
-        <span class="pill {{ job.type|lower }}">{{ job.kind|default(job.type)|lower }}</span>
+        <span class="pill {{ job.type|lower }}">{{ job.type|lower }}</span>
         <code>{{ parts.clip(call_text(job.method|default(job.operation), job.args), list.id) }}</code>
         <span class="dim">
           {% if job.key %}under “{{ job.key }}”{% endif %}
@@ -13500,7 +13507,8 @@ class _Inspector:
     def _methods(self, class_name: str) -> dict[str, str]:
         built = self.worker.program.classes.get(class_name)
         methods = built.handle._public.values() if built else ()
-        return {method.name: ", ".join(method.signature.parameters) for method in methods}
+        hooks = ("on_connect", "on_message", "on_disconnect")  # which take a client, and no form can give one
+        return {method.name: ", ".join(method.signature.parameters) for method in methods if method.name not in hooks}
 
     # Looking
 
