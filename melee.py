@@ -9955,15 +9955,18 @@ class _Listing:
 
     def rows(self, limit: int, offset: int) -> list[_Dict]:
         self._worker.objects.store_calls()
-        # Two groups that each follow an index are far quicker than one sort. A LIMIT makes SQLite keep an inner order.
-        chosen = " UNION ALL ".join(
-            f"""SELECT * FROM (SELECT * FROM ({self._source}) WHERE {" AND ".join([*self._terms, group])}
-            ORDER BY {self.order} LIMIT -1)"""
-            for group in ([self._first, f"NOT {self._first}"] if self._first else ["TRUE"])
-        )
+        matches, page = f"({self._source}) WHERE {' AND '.join(self._terms)}", "LIMIT :limit OFFSET :offset"
+        chosen = f"SELECT * FROM {matches} ORDER BY {self.order} {page}"
+        if self._first:  # two groups, each in an index's order, are quicker than one sort. A LIMIT keeps that order
+            groups = " UNION ALL ".join(
+                f"SELECT * FROM (SELECT number FROM {matches} AND {group} ORDER BY {self.order} LIMIT -1)"
+                for group in (self._first, f"NOT {self._first}")
+            )
+            order = f"{self._first} DESC, {self.order}"
+            chosen = f"SELECT * FROM ({self._source}) WHERE number IN ({groups} {page}) ORDER BY {order}"
         next_message = f"SELECT due FROM jobs WHERE object = name AND {_DELAYED} ORDER BY due LIMIT 1"
         columns = f"class, id, created_at, last_call_at, {_TIMER_AT}, {_STATUS}, cause, ({next_message})"
-        sql = f"SELECT {columns} FROM ({chosen} LIMIT :limit OFFSET :offset)"
+        sql = f"SELECT {columns} FROM ({chosen})"
         return list(itertools.starmap(self._row, self._scan(sql, limit=limit, offset=offset)))
 
     def _row(self, *values: Any) -> _Dict:
@@ -12397,8 +12400,11 @@ const defaults = {selected: "defaultSelected", checked: "defaultChecked", value:
 // Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
 const touched = new WeakSet(), controlOf = field => field.closest("select") ?? field;
 addEventListener("input", event => touched.add(event.target), true);
+// After Back the browser fills the form in again, with no event.
+const isRefilled = performance.getEntriesByType("navigation")[0]?.type == "back_forward";
 function saveDraft() {
-  const isEdited = field => touched.has(controlOf(field)) && field[stateOf(field)] != field[defaults[stateOf(field)]];
+  const differs = field => field[stateOf(field)] != field[defaults[stateOf(field)]];
+  const isEdited = field => (isRefilled || touched.has(controlOf(field))) && differs(field);
   const edits = fields().filter(([, field]) => isEdited(field)).map(([key, field]) => [key, field[stateOf(field)]]);
   const focus = fields().find(([, field]) => field == document.activeElement)?.[0];
   sessionStorage.setItem(draftKey, JSON.stringify({edits, focus}));

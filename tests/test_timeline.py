@@ -392,7 +392,7 @@ def test_a_full_timeline_grows_no_more_and_says_that_a_step_has_gone(project):
     server = project.start("dev")
     assert server.post("/growth", json_body=[5000, 2000]).json()[0] < 200
     reply = server.get("/_melee/step?number=1")
-    assert reply.status == 404 and "no longer in the timeline, which has the last 5,000" in reply.text
+    assert reply.status == 404 and "not in the timeline, which has the last 5,000" in reply.text
 
 
 @pytest.mark.parametrize(("command", "is_kept"), [("dev", True), ("serve", False)])
