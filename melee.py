@@ -7392,7 +7392,7 @@ def _abridged(value: Any, room: int = 1500) -> Any:
             items.append(_abridged(item, room // count))
         return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
     if isinstance(value, dict):
-        count, pairs = min(len(value), room // 60), {}
+        count, pairs = min(len(value), room // 60), dict[str, Any]()
         for key, item in itertools.islice(value.items(), count):
             is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
             pairs[key if is_short else f"{_abridged(key, 60)} #{len(pairs) + 1}"] = _abridged(item, room // count)
@@ -12616,6 +12616,7 @@ dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
 
 /* A sequence diagram. Each party has two columns of the grid, and its lifeline runs between them. */
 .diagram { display: grid; grid-template-columns: repeat(var(--columns), minmax(5.5em, 1fr)); row-gap: .5em }
+.diagram { overflow-x: auto; padding-bottom: .5em }
 .party { grid-row: 1; margin: 0 .3em; padding: .3em; text-align: center; overflow-wrap: anywhere; align-self: end }
 .party { background: var(--page); border: 1px solid var(--line); border-radius: .4rem }
 .lifeline { margin-top: -.5em; border-left: 2px solid var(--line) }
@@ -12641,6 +12642,7 @@ dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
   #clock button { padding: .3rem .4rem; font-size: .9em }
   .diagram { grid-template-columns: repeat(var(--columns), minmax(3.6em, 1fr)); font-size: .85em }
   .wide { display: none }
+  [name=filter] { flex-basis: 100% }
 }
 """
 
@@ -12653,6 +12655,13 @@ document.addEventListener("submit", event => {
   if (isLeaving || (question && !confirm(question))) return event.preventDefault();
   isLeaving = true;
   setTimeout(() => isLeaving = false, 2000);
+  // A form that asks for the address on show would only scroll to its anchor, and a query would not be run again.
+  const asked = "?" + new URLSearchParams(new FormData(event.target, event.submitter));
+  if (event.target.method == "get" && asked == location.search) {
+    event.preventDefault();
+    location.hash = new URL(event.target.action).hash;
+    location.reload();
+  }
 });
 
 // The page is fetched anew twice a second, or more seldom if that is slow. A query is not run again.
@@ -12809,7 +12818,7 @@ _INSPECTOR_PARTS = """
   <form action="#{{ anchor }}">
     {{ fields(view.query("filter", "kind", "paused", "steps", "lanes")) }}
     <input name="filter" value="{{ view.get('filter') }}" aria-label="Filter" placeholder="Any text">
-    <select name="kind" aria-label="Kind of step" onchange="this.form.requestSubmit()">
+    <select name="kind" aria-label="Kind of step" onchange="this.nextElementSibling.click()">
       <option value="">All kinds</option>
       {% for kind in ("call", "timer", "message", "client", "operation", "consumer", "failure") %}
         <option {{ "selected" if kind == view.get("kind") else "" }}>{{ kind }}</option>
@@ -12881,7 +12890,7 @@ _OVERVIEW_PAGE = """{% extends "frame" %}
     </div>
     <div id="lanes" data-live>
       {% for name, marks in lanes.rows %}
-        <div class="lane" id="lane {{ name }}">
+        <div class="lane" id="lane {{ name }}" title="{{ name }}">
           {{ parts.link(name) }}
           <svg role="img" aria-label="The steps of {{ name }}">
             <rect class="future" x="75%" width="25%" height="100%"/>
@@ -13138,7 +13147,8 @@ _OBJECT_PAGE = """{% extends "frame" %}
     {{ parts.pager(list) }}
   {% endmacro %}
 
-  {% if outcome and (outcome.form.action != "call" or not stored) %}{{ report() }}{% endif %}
+  {% set callable = methods(title.partition("/")[0]) if stored else {} %}
+  {% if outcome and outcome.form.get("method") not in callable %}{{ report() }}{% endif %}
 
   <div id="trouble" data-live>
     {% if damage %}
@@ -13229,7 +13239,7 @@ _OBJECT_PAGE = """{% extends "frame" %}
       </section>
       <section id="methods">
         <h2>Call a method</h2>
-        {% for method, parameters in methods(title.partition("/")[0]).items() %}
+        {% for method, parameters in callable.items() %}
           {% set was_called = outcome and outcome.form.get("method") == method %}
           {% call parts.action(here, method=method) %}
             <button name="action" value="call">{{ method }}</button>
@@ -13244,7 +13254,13 @@ _OBJECT_PAGE = """{% extends "frame" %}
     </div>
   {% endif %}
 
-  <section id="steps" data-live><h2>History</h2>{{ parts.steps(steps) }}</section>
+  <section id="steps" data-live>
+    <div class="title">
+      <h2>History {% if view.is_paused %}<span class="pill timer">paused</span>{% endif %}</h2>
+      {% if view.is_paused %}<a href="{{ view.url('steps', paused=none, steps=none) }}">Go on</a>{% endif %}
+    </div>
+    {{ parts.steps(steps) }}
+  </section>
 
   {% if stored %}
     <section id="rows">
@@ -13373,8 +13389,10 @@ class _View:
         text, kind = self.get("filter").strip().casefold(), self.get("kind")
         steps = [step for step in reversed(list(timeline.steps if timeline else ())) if step.at <= self.until]
         steps = [step for step in steps if kind in (step.kind, _style_of(step))] if kind else steps
-        if text:
-            steps = [s for s in steps if text in f"{s.name} {s.method} {s.source[1]} #{s.chain}".casefold()]
+        if re.fullmatch("#[0-9]+", text):
+            steps = [step for step in steps if f"#{step.chain}" == text]
+        elif text:
+            steps = [step for step in steps if text in f"{step.name} {step.method} {step.source[1]}".casefold()]
         return steps
 
     def history(self, steps: list[_Trace], size: int) -> _List:
@@ -13432,7 +13450,9 @@ class _Lanes:
                 self._steps.setdefault(step.name, []).append(step)
         self._shows_future = not view.is_paused and not view.is_filtered
         soonest = [task.subject for task in worker.agenda.soonest("own", 6)] if self._shows_future else []
-        self.names = sorted({*self._steps, *(name for name in soonest if self._coming(name))})
+        failed = {step.name for lane in self._steps.values() for step in lane if step.error and not step.is_refusal}
+        others = {*self._steps, *(name for name in soonest if self._coming(name))} - failed
+        self.names = [*sorted(failed), *sorted(others)]
 
     def rows(self, limit: int, offset: int) -> list[tuple[str, list[_Dict]]]:
         return [(name, [*self._past(name), *self._coming(name)]) for name in self.names[offset : offset + limit]]
