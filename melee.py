@@ -13047,34 +13047,6 @@ _STEPS_PAGE = """{% extends "frame" %}
 
 _STEP_PAGE = """{% extends "frame" %}
 {% block content %}
-  <section id="chain" data-live {{ "" if step else "hidden" }}>
-    {% if step %}
-      <div class="title">
-        <h2>Its chain {{ parts.chain(step) }}</h2>
-        <p class="dim">A solid arrow is a call. A dashed one runs after its sender has committed.</p>
-      </div>
-      <div class="diagram" style="--columns: {{ 2 * parties|length + 1 }}">
-        {% for kind, name in parties %}
-          <div class="party" style="grid-column: {{ 2 * loop.index - 1 }} / span 2">{{ parts.party(kind, name) }}</div>
-          <div class="lifeline" style="grid-area: 2 / {{ 2 * loop.index }} / span {{ chain.rows|length }}"></div>
-        {% endfor %}
-        {% for each in chain.rows %}
-          {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
-          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
-             {{ "aria-current=step" if each == step else "" }}
-             class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
-             style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
-            <code>{{ parts.brief(call_text(each.method, each.args)) }}</code>
-            {{ parts.ending(each) }}
-            {% if not loop.first and each.at - loop.previtem.at >= 1 %}
-              <small>{{ span(each.at - loop.previtem.at) }} later</small>
-            {% endif %}
-          </a>
-        {% endfor %}
-      </div>
-      {{ parts.pager(chain) }}
-    {% endif %}
-  </section>
   <section id="step" data-live>
     {% if not step %}
       This step is not in the timeline, which has the last {{ number(kept) }} since the start or the last restore.
@@ -13112,6 +13084,34 @@ _STEP_PAGE = """{% extends "frame" %}
           {% if step.more_changes %}<span class="dim">And {{ number(step.more_changes) }} more.</span>{% endif %}
         </dd>
       </dl>
+    {% endif %}
+  </section>
+  <section id="chain" data-live {{ "" if step else "hidden" }}>
+    {% if step %}
+      <div class="title">
+        <h2>Its chain {{ parts.chain(step) }}</h2>
+        <p class="dim">A solid arrow is a call. A dashed one runs after its sender has committed.</p>
+      </div>
+      <div class="diagram" style="--columns: {{ 2 * parties|length + 1 }}">
+        {% for kind, name in parties %}
+          <div class="party" style="grid-column: {{ 2 * loop.index - 1 }} / span 2">{{ parts.party(kind, name) }}</div>
+          <div class="lifeline" style="grid-area: 2 / {{ 2 * loop.index }} / span {{ chain.rows|length }}"></div>
+        {% endfor %}
+        {% for each in chain.rows %}
+          {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
+          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
+             {{ "aria-current=step" if each == step else "" }}
+             class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
+             style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
+            <code>{{ parts.brief(call_text(each.method, each.args)) }}</code>
+            {{ parts.ending(each) }}
+            {% if not loop.first and each.at - loop.previtem.at >= 1 %}
+              <small>{{ span(each.at - loop.previtem.at) }} later</small>
+            {% endif %}
+          </a>
+        {% endfor %}
+      </div>
+      {{ parts.pager(chain) }}
     {% endif %}
   </section>
 {% endblock %}"""

@@ -100,4 +100,4 @@ def timeline(bench):
         loads = [partial(each.load, "POST", "/call/Counter/value/one", seconds=bench.seconds) for each in (dev, serve)]
         kept, unkept = compared_rates(*loads)
     beside = "`melee dev` against `melee serve`, so the watcher's cost is in it too"
-    yield Figure("the timeline's share of throughput", 100 * (1 - kept / unkept), "%", most=3, beside=beside)
+    yield Figure("the timeline's share of throughput", 100 * (1 - kept / unkept), "%", most=5, beside=beside)

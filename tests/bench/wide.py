@@ -181,7 +181,7 @@ def computing(bench):
         for count in (1, 4):
             busy = [pool.submit(server.call, "Counter", "compute", n, bench.seconds + 1) for n in range(count)]
             time.sleep(0.3)
-            yield Figure(f"a light read beside {count} method{'s' * (count > 1)} that compute", bench.cost(read), "s")
+            yield Figure(f"a light read beside {count} computing method{'s' * (count > 1)}", bench.cost(read), "s")
             expect([each.result() for each in busy] == [None] * count, "a method that computes failed")
 
 
