@@ -7,9 +7,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from development.test_reload import APP, at_version, save, version
 from faults_app import answer, call, connect, limited, posting
 from support import wait_for
-from test_reload import APP, at_version, save, version
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
 

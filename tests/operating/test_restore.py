@@ -19,10 +19,10 @@ from durability.format_1 import make as format_1
 from durability.format_1_killed import make as format_1_killed
 from durability.stored_data import LONG, unpack
 from support import wait_for
-from test_backups import World, app, contents, read, read_from, shelved, shop, write
 
 import melee
 from melee import App
+from operating.test_backups import World, app, contents, read, read_from, shelved, shop, write
 
 OLD, NEW = ("old", "old"), ("new", "new")  # the data that is replaced, and that of the backup
 ROUTES = """

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from test_example_support import Visitor
 
+from example.visitor import Visitor
 from lib.chat import answer
 
 

@@ -4,9 +4,9 @@ import re
 from datetime import datetime
 
 import pytest
-from test_example_support import Visitor, words
 
 import melee
+from example.visitor import Visitor, words
 from lib.lessons import Lesson
 from lib.poll import Poll
 from lib.rental import BIKES, Bike, Ride

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from doc_runner import FENCE, FILE_NAME
 from support import REPO, Server, wait_for
-from test_handover import slow
+
+from embedding.test_handover import slow
 
 pytestmark = slow
 

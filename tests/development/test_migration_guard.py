@@ -9,7 +9,8 @@ import sys
 import pytest
 from durability.stored_data import LONG
 from support import Project, wait_for
-from test_advance import ask
+
+from development.test_advance import ask
 
 APP = """
 from melee import App, Durable

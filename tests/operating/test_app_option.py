@@ -3,8 +3,8 @@
 import sys
 
 import pytest
+from embedding.test_handover import slow
 from support import wait_for
-from test_handover import slow
 
 OBJECTS = """
     import melee

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from contract_app import Tally, wait_at
 from support import stored_values, wait_for
-from test_reload import save
+
+from development.test_reload import save
 
 SOURCE = f"""\
 import os, time

@@ -18,7 +18,7 @@ from melee import App, Durable, NotFound, Reject, Suspended
 BODIES = {}
 APP = """
     import melee
-    from test_contract import Crate, Tally, run_body
+    from objects.test_contract import Crate, Tally, run_body
 
     app = melee.App()
 
@@ -69,7 +69,7 @@ def run_body(app, name, box=None):
 @pytest.fixture(scope="module", params=["sandbox", "open", "dev", "connect"])
 def run(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
-    project.env["PYTHONPATH"] += f":{Path(__file__).parent}"
+    project.env["PYTHONPATH"] += f":{Path(__file__).parent.parent}"
     project.write("app.py", APP)
     project.write("db/migrations/001_people.sql", "CREATE TABLE people (id INTEGER PRIMARY KEY, name TEXT UNIQUE);")
     project.write("db/objects/crate/001_items.sql", "CREATE TABLE items (id INTEGER PRIMARY KEY, name TEXT NOT NULL);")

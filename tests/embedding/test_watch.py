@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import trio
 from support import Project, wait_for
-from test_handover import opened, slow, start  # noqa: F401 (a fixture)
 
 import melee
+from embedding.test_handover import opened, slow, start  # noqa: F401 (a fixture)
 
 APP = """
     import melee

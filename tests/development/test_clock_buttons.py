@@ -5,7 +5,8 @@ import re
 import pytest
 from durability.stored_data import LONG
 from support import Project
-from test_advance import ask
+
+from development.test_advance import ask
 
 APP = """
 from melee import App, Durable, now, render

@@ -9,7 +9,8 @@ from urllib.request import urlopen
 
 import pytest
 from support import wait_for
-from test_reload import save, version, wait_for_fault
+
+from development.test_reload import save, version, wait_for_fault
 
 # An installed package with a global registry, as prometheus_client has.
 METRICS = """

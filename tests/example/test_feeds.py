@@ -11,8 +11,8 @@ from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from test_example_support import Visitor, words
 
+from example.visitor import Visitor, words
 from lib.household import Household
 
 

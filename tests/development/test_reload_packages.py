@@ -4,7 +4,8 @@ import os
 
 import pytest
 from support import wait_for
-from test_reload import APP, save, version, wait_for_fault
+
+from development.test_reload import APP, save, version, wait_for_fault
 
 USES_A_PACKAGE = APP.replace("VERSION = 1", "from shop import prices\nVERSION = prices.VERSION")
 

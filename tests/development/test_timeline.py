@@ -8,8 +8,9 @@ from urllib.parse import urlencode
 
 import pytest
 from support import Project, wait_for
-from test_inspector import words
 from websockets.sync.client import connect
+
+from development.test_inspector import words
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</title></script>&amp;{{ 1 }}"
 APP = """

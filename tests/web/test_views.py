@@ -1,8 +1,8 @@
 """Templates: escaping, layouts, declared locals and faults."""
 
 import pytest
+from development.test_reload import APP, save
 from support import wait_for
-from test_reload import APP, save
 
 from melee import App, BuildError, render
 

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 import pytest
 from support import Project, wait_for
-from test_browser import MARKUP, press, see
+from web.test_browser import MARKUP, press, see
 
 APP = """
 import melee

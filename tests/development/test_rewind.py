@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from durability.stored_data import LONG
 from support import Project
-from test_advance import APP, DAY, Dev, ahead_by, ask
+
+from development.test_advance import APP, DAY, Dev, ahead_by, ask
 
 
 @pytest.fixture(scope="module")

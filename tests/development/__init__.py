@@ -1,0 +1,1 @@
+"""What `melee dev` adds: reloading, error pages, the inspector and the moving clock."""

@@ -1,0 +1,1 @@
+"""Objects inside other programs, and shared between processes."""

@@ -1,0 +1,1 @@
+"""Objects: their handles, steps, storage, migrations and read model."""

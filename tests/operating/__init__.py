@@ -1,0 +1,1 @@
+"""The commands and the operator's calls, backups, and a deployed server."""

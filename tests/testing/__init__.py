@@ -1,0 +1,1 @@
+"""What users test their own apps with: the sandbox, its clocks and seeds, and the fixtures."""

@@ -1,0 +1,1 @@
+"""HTTP: the server, routes and views, and the streams of clients and live pages."""
