@@ -1,3 +1,4 @@
+import os
 import py_compile
 import shutil
 
@@ -11,6 +12,15 @@ def pytest_sessionstart(session):
     """Hundreds of tests start melee, and each would compile it if PYTHONDONTWRITEBYTECODE is set."""
     if not hasattr(session.config, "workerinput"):
         py_compile.compile(REPO / "melee.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Leaves to CI the tests that are marked slow, and those in a browser but for the few of test_browser.py."""
+    if "1" not in (os.environ.get("MELEE_CI"), os.environ.get("MELEE_LONG")):
+        for item in items:
+            has_browser = {"browser", "tab"} & set(item.fixturenames) and item.path.name != "test_browser.py"
+            if has_browser or item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="it is slow, and runs with MELEE_CI=1"))
 
 
 @pytest.fixture

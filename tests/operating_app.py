@@ -1,11 +1,6 @@
 """An app whose every piece of work can be watched, held up or made fatal from outside, through files."""
 
-import os
-
-import pytest
 from support import MELEE, Server, wait_for
-
-slow = pytest.mark.skipif(os.environ.get("MELEE_CI") != "1", reason="it is slow, and runs with MELEE_CI=1")
 
 APP = """
 import ctypes, json, os, resource, time

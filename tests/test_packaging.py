@@ -132,6 +132,7 @@ def test_the_wheel_installs_the_command_and_the_pytest_fixture(outside, wheel):
     assert "1 passed in" in tested.stdout, tested.stdout + tested.stderr
 
 
+@pytest.mark.slow
 def test_with_the_wheel_mypy_accepts_right_calls_and_refuses_wrong_names_and_arguments(outside, wheel):
     pytest.importorskip("mypy", reason="mypy comes with the lint extra")
     python = new_environment(outside.root / ".venv") / "python"

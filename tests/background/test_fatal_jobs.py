@@ -6,7 +6,7 @@ import signal
 import threading
 
 import pytest
-from operating_app import APP, Site, slow
+from operating_app import APP, Site
 from support import wait_for
 
 from melee import App, Durable
@@ -155,7 +155,8 @@ class Killer(Durable):
 """
 
 
-@pytest.mark.parametrize("pause", [0.05, pytest.param(0, marks=slow)])
+@pytest.mark.parametrize("pause", [0.05, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_fatal_job_that_calls_an_object_which_is_busy_at_every_death_is_still_found(site, pause):
     site.project.write("app.py", f"{APP}{NEIGHBOURS}PAUSE = {pause}")
     assert site.project.melee("call", "Killer", "k", "start").returncode == 0
@@ -179,7 +180,7 @@ def test_a_clean_stop_that_cuts_a_job_short_is_no_death(site):
     assert (site.done(server, "a"), suspended(site, server)) == (["a"], {})
 
 
-@slow
+@pytest.mark.slow
 def test_commands_and_clean_stops_between_the_deaths_neither_add_to_the_count_nor_clear_it(site):
     site.mark("fatal", "a")
     leave(site, ("message", "a"))
@@ -203,7 +204,7 @@ def test_commands_and_clean_stops_between_the_deaths_neither_add_to_the_count_no
     assert server.post("/jobs/a/done", json_body=[]).json() == [[]]
 
 
-@slow
+@pytest.mark.slow
 def test_several_fatal_jobs_at_once_are_each_found_and_the_work_beside_them_is_done_once(site):
     fatal = {"a": "timer", "b": "message", "c": "mail"}
     innocent = {f"{kind[0]}{number}": kind for kind in ("timer", "message", "own message") for number in range(3)}
@@ -232,7 +233,7 @@ def test_several_fatal_jobs_at_once_are_each_found_and_the_work_beside_them_is_d
     assert sorted(suspended(site, server)) == [f"Job/{name}" for name in fatal]
 
 
-@slow
+@pytest.mark.slow
 def test_an_on_load_that_kills_the_process_before_a_firing_suspends_its_object(site):
     leave(site, ("timer", "Fragile/a"))
     site.mark("fatal", "on_load")
@@ -241,7 +242,7 @@ def test_an_on_load_that_kills_the_process_before_a_firing_suspends_its_object(s
     assert "a" not in site.begun()
 
 
-@slow
+@pytest.mark.slow
 def test_a_message_whose_receivers_setup_kills_the_process_is_stuck_until_a_start_with_a_fix(site):
     site.mark("fatal", "setup")
     leave(site, ("message", "Fragile/a"))
@@ -257,7 +258,7 @@ def test_a_message_whose_receivers_setup_kills_the_process_is_stuck_until_a_star
     assert wait_for(lambda: site.done(server, "a", "Fragile")) == ["a"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_fatal_message_that_is_resumed_with_no_fix_has_three_more_lives(site):
     site.mark("fatal", "a")
     leave(site, ("own message", "a"))
@@ -268,7 +269,7 @@ def test_a_fatal_message_that_is_resumed_with_no_fix_has_three_more_lives(site):
     assert supervise(site)[1] == 3
 
 
-@slow
+@pytest.mark.slow
 def test_a_slow_job_that_outlives_its_trial_is_cleared_and_lets_the_next_have_its_own(site):
     site.mark("hold", "slow", "killer")
     site.mark("fatal", "killer")

@@ -365,6 +365,7 @@ def quick_folder():
         yield folder
 
 
+@pytest.mark.slow
 def test_two_thousand_timers_due_at_once_fire_once_each_on_256_descriptors(quick_folder, project):
     with APP.sandbox(start=time.time() - 60) as box:  # which makes the files without waiting for the disk
         for number in range(2000):

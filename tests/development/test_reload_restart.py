@@ -12,6 +12,8 @@ from support import wait_for
 
 from development.test_reload import save, version, wait_for_fault
 
+pytestmark = pytest.mark.slow
+
 # An installed package with a global registry, as prometheus_client has.
 METRICS = """
     import os

@@ -51,6 +51,7 @@ class Node(Durable):
 APP, sink = App(classes=[Node]), Node.get("sink")
 
 
+@pytest.mark.slow
 def test_a_backlog_from_many_senders_takes_no_thread_for_each_and_calls_take_turns_with_it(tmp_path):
     senders = 2000 if LONG else 300
     opened.clear()

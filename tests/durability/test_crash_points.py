@@ -173,6 +173,7 @@ def test_nothing_is_lost_or_applied_twice_after(crash, apps, record):
 
 
 @pytest.mark.parametrize("crash", CRASHES)
+@pytest.mark.slow
 def test_a_huge_step_and_a_write_during_its_checkpoint_are_whole_after(crash, apps, huge_record):
     points = some_points(huge_record, 6)
     if crash == "lost power":  # among which are those that make the dropping of rows last
@@ -199,6 +200,7 @@ def test_the_data_stays_hidden_from_git_after(crash, apps, record):
     crash_at([*range(1, 16), len(record)], record, crash, check)
 
 
+@pytest.mark.slow
 def test_what_is_served_after_a_dead_process_survives_lost_power(apps, record, tmp_path):
     """The second process finds writes and folders that the first never synced, and must not take them for safe."""
     app = apps[1]

@@ -135,6 +135,7 @@ def write_until_refused():
 @pytest.mark.parametrize(
     "command", ["objects Tally large --destroy", "expire", "reset Tally --yes", "reset --yes"], ids=str
 )
+@pytest.mark.slow
 def test_a_command_that_deletes_makes_room_on_a_full_disk(project, disk, command, serving, filler):
     source = tally_project(project.root).root / "app.py"
     source.write_text(source.read_text().replace("App()", "App(sweep=None)"))

@@ -13,6 +13,8 @@ from test_limits import memory
 
 from melee import App, Durable
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 
 

@@ -57,7 +57,9 @@ WAYS = {
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a generator's close
-@pytest.mark.parametrize("restart", [False, True], ids=["going on", "after a restart"])
+@pytest.mark.parametrize(
+    "restart", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["going on", "after a restart"]
+)
 @pytest.mark.parametrize("way", WAYS)
 def test_the_timer_that_was_stored_is_the_one_that_fires(way, restart):
     for place in itertools.count(step=1 if LONG or way == "call" else 3):

@@ -175,6 +175,7 @@ def test_a_query_or_form_may_have_10_000_fields_and_no_more(server, post):
         pytest.param(lambda: multipart() | {"data": b"\r\n--b " * (BODY // 6)}, 400, id="near boundaries"),
     ],
 )
+@pytest.mark.slow
 def test_a_form_that_fills_the_body_has_a_bounded_cost(server, form, status):
     with capped(server, 6 * 16):
         assert server.post("/fields", **form()).status in ([status] if status else [200, 400, 413])

@@ -12,6 +12,8 @@ from support import wait_for
 
 from melee import App, Error
 
+pytestmark = pytest.mark.slow
+
 APP = App(classes=[Tally])
 
 

@@ -70,6 +70,7 @@ def test_clients_that_vanish_leave_nothing_half_done_or_open(served):
     assert "Traceback" not in server.output
 
 
+@pytest.mark.slow
 def test_clients_that_stall_are_dropped_and_delay_nobody(served):
     server = served.start("serve", "--timeout", "1.5")
     with contextlib.ExitStack() as stack:

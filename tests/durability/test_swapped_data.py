@@ -71,6 +71,7 @@ def delete(path):
 
 @pytest.mark.parametrize("meddle", [delete, swap])
 @pytest.mark.parametrize("name", ["", "store.sqlite", "store.sqlite-wal"], ids=["folder", "store", "log"])
+@pytest.mark.slow
 def test_a_server_whose_data_is_deleted_or_swapped_acknowledges_nothing_and_stops(project, server, name, meddle):
     meddle(project.data / name)
     assert not is_acknowledged(server, "/add")

@@ -14,9 +14,7 @@ import pytest
 from doc_runner import FENCE, FILE_NAME
 from support import REPO, Server, wait_for
 
-from embedding.test_handover import slow
-
-pytestmark = slow
+pytestmark = pytest.mark.slow
 
 # In place of the manual's, so that each answer says which code ran, and where.
 OBJECTS = """

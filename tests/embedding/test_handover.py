@@ -1,7 +1,6 @@
 """Several processes call `app.open()` on one data folder: who hosts, and what happens to calls when that changes."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -9,8 +8,6 @@ import urllib.request
 
 import pytest
 from support import wait_for
-
-slow = pytest.mark.skipif(os.environ.get("MELEE_CI") != "1", reason="it is slow, and runs with MELEE_CI=1")
 
 OBJECTS = """
     import os, time, melee
@@ -228,9 +225,9 @@ def test_a_host_whose_source_has_changed_ends_its_work_yields_and_does_not_come_
     ("name", "text", "yields"),
     [
         pytest.param("db/objects/counter/001_notes.sql", "CREATE TABLE notes (text);", True, id="a new migration"),
-        pytest.param("later.py", "VALUE = 22", True, id="a module imported after the open", marks=slow),
-        pytest.param("objects.py", OBJECTS, False, id="a save that changes nothing", marks=slow),
-        pytest.param("unused.py", "VALUE = 2", False, id="a module that it never imported", marks=slow),
+        pytest.param("later.py", "VALUE = 22", True, id="a module imported after the open", marks=pytest.mark.slow),
+        pytest.param("objects.py", OBJECTS, False, id="a save that changes nothing", marks=pytest.mark.slow),
+        pytest.param("unused.py", "VALUE = 2", False, id="a module that it never imported", marks=pytest.mark.slow),
     ],
 )
 def test_what_counts_as_a_change_of_source(project, start, name, text, yields):
@@ -241,7 +238,7 @@ def test_what_counts_as_a_change_of_source(project, start, name, text, yields):
     assert second("app.open() and counter.host()") == (second if yields else first).pid
 
 
-@slow
+@pytest.mark.slow
 def test_a_new_file_in_lib_is_a_change_of_source(project, start):
     project.write("whole.py", "import melee\nfrom objects import Counter\napp = melee.App()")
     project.write("lib/first.py", "")
@@ -251,7 +248,7 @@ def test_a_new_file_in_lib_is_a_change_of_source(project, start):
     assert second("__import__('whole').app.open() and counter.host()") == second.pid
 
 
-@slow
+@pytest.mark.slow
 def test_an_edit_between_the_import_and_the_open_is_a_change_of_source(project, start):
     assert (old := start())("VERSION") == "old"
     edit(project)
@@ -259,7 +256,7 @@ def test_an_edit_between_the_import_and_the_open_is_a_change_of_source(project, 
     assert start()("app.open() and counter.version()") == "newer"
 
 
-@pytest.mark.parametrize("how", ["yields", pytest.param("closes", marks=slow)])
+@pytest.mark.parametrize("how", ["yields", pytest.param("closes", marks=pytest.mark.slow)])
 def test_no_call_fails_or_runs_twice_when_a_host_leaves_under_load(project, start, how):
     project.write("db/migrations/001_marks.sql", "CREATE TABLE marks (n);")
     first, second = opened(start(), start())
@@ -282,7 +279,7 @@ def test_no_call_fails_or_runs_twice_when_a_host_leaves_under_load(project, star
     assert counts == list(range(1, second("counter.value()") + 1))
 
 
-@slow
+@pytest.mark.slow
 def test_a_host_that_yields_waits_for_a_reading_that_its_own_process_has_begun(project, start):
     project.write("db/migrations/001_marks.sql", "CREATE TABLE marks (n);")
     [old] = opened(start())
@@ -297,7 +294,9 @@ def test_a_host_that_yields_waits_for_a_reading_that_its_own_process_has_begun(p
     assert (list(map(set, results)), errors) == ([{1}] * 3, [])
 
 
-@pytest.mark.parametrize("command", ["worker", pytest.param("serve", marks=slow), pytest.param("dev", marks=slow)])
+@pytest.mark.parametrize(
+    "command", ["worker", pytest.param("serve", marks=pytest.mark.slow), pytest.param("dev", marks=pytest.mark.slow)]
+)
 def test_nobody_displaces_or_succeeds_a_server_of_melees_own(project, start, command):
     early, late = start(), start()
     server = project.start(command, "--app", "objects:app")
@@ -310,7 +309,7 @@ def test_nobody_displaces_or_succeeds_a_server_of_melees_own(project, start, com
             program("time.sleep(0.15) or counter.host()")  # which is the time for three looks at the lock
 
 
-@slow
+@pytest.mark.slow
 def test_a_process_that_connects_never_hosts_but_waits_for_the_next_host(start):
     first, connected = start(), start()
     first("app.open()")
@@ -321,7 +320,7 @@ def test_a_process_that_connects_never_hosts_but_waits_for_the_next_host(start):
     assert connected.result() == second.pid
 
 
-@slow
+@pytest.mark.slow
 def test_a_connected_process_can_have_more_calls_under_way_than_it_has_descriptors(project, start):
     code = """
         import asyncio, os, resource, melee
@@ -344,7 +343,7 @@ def test_a_connected_process_can_have_more_calls_under_way_than_it_has_descripto
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-@slow
+@pytest.mark.slow
 def test_a_process_takes_over_from_a_trio_program(project, start):
     code = """
         import sys, trio
@@ -366,7 +365,7 @@ def test_a_process_takes_over_from_a_trio_program(project, start):
     assert other("counter.host()") == other.pid
 
 
-@slow
+@pytest.mark.slow
 def test_a_connected_process_has_the_host_serve_the_inspector(start, capfd):
     first, second = start(), start()
     first("app.open() and counter.add()")

@@ -12,7 +12,7 @@ import trio
 from support import Project, wait_for
 
 import melee
-from embedding.test_handover import opened, slow, start  # noqa: F401 (a fixture)
+from embedding.test_handover import opened, start  # noqa: F401 (a fixture)
 
 APP = """
     import melee
@@ -167,7 +167,7 @@ def test_it_goes_on_when_its_own_process_takes_over_and_when_that_yields(project
     assert second("[next(results), next(own)]") == [2, 2]
 
 
-@slow
+@pytest.mark.slow
 def test_one_that_begins_while_its_process_takes_over_works(start):  # noqa: F811
     first, second = opened(start(), start())
     # A process loads Trio when it first hosts. This has a watch begin at that very moment.
@@ -181,7 +181,7 @@ def test_one_that_begins_while_its_process_takes_over_works(start):  # noqa: F81
     assert second("begun[0].result(10)") == 0
 
 
-@slow
+@pytest.mark.slow
 def test_it_outlasts_a_restart_of_the_worker(project, soon):
     module = load(project)
     board, worker = module.Board.get("b"), project.start("worker")

@@ -104,11 +104,13 @@ def assert_cheap(project, value, places, outcome):
 
 
 @pytest.mark.parametrize("value", VALUES)
+@pytest.mark.slow
 def test_a_huge_value_is_refused_everywhere_at_little_cost(project, value):
     assert_cheap(project, VALUES[value], [*STORED, *PASSED], "limit")
 
 
 @pytest.mark.parametrize("value", ["[chr(0x1F642) * 10**6] * 60", "[[1.2345678901234567e100] * 10**6] * 30"])
+@pytest.mark.slow
 def test_so_is_one_whose_parts_are_many_times_as_long_in_json(project, value):
     assert_cheap(project, value, ["put"], "limit")
 

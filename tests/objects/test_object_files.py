@@ -87,6 +87,7 @@ def test_a_reader_keeps_its_view_while_sql_and_inspect_are_current_and_then_the_
 
 
 @pytest.mark.parametrize("lock", ["BEGIN", "BEGIN EXCLUSIVE"])
+@pytest.mark.slow
 def test_a_lock_on_one_file_holds_up_no_call_no_listing_no_other_file_and_no_stop(project, server, lock):
     ids = list(map(str, range(300)))
     with reader(project) as db:

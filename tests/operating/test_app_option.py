@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-from embedding.test_handover import slow
 from support import wait_for
 
 OBJECTS = """
@@ -47,7 +46,7 @@ def test_dev_serves_it_and_reloads_its_package_and_commands_reach_that(package):
     assert package.json("call", "Note", "n", "add", "--app=app.objects:durable") == ["newer"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_module_on_pythons_path_is_found_from_another_folder(package):
     (elsewhere := package.root / "elsewhere").mkdir()
     package.env["PYTHONPATH"] = f"{package.root}:{package.env['PYTHONPATH']}"
@@ -56,7 +55,7 @@ def test_a_module_on_pythons_path_is_found_from_another_folder(package):
     assert (package.root / "app/.melee").is_dir() and not list(elsewhere.iterdir())
 
 
-@slow
+@pytest.mark.slow
 def test_the_pytest_fixtures_follow_the_variable(package):
     package.write("app/objects.py", OBJECTS.replace("durable.open()", ""))
     package.write("tests/test_it.py", "from app.objects import Note\ndef test_it(sandbox): assert Note.get('n').add()")
@@ -76,8 +75,8 @@ def test_app_py_beside_a_package_of_that_name_names_the_clash_and_the_way_out(pa
     [
         ("app.objects:missing", "has no App named missing. It has: durable."),
         ("app.absent:app", "there is no module app.absent"),
-        pytest.param("app.words", "this file makes no app", marks=slow),
-        pytest.param("app:objects:durable", "take a module and a name", marks=slow),
+        pytest.param("app.words", "this file makes no app", marks=pytest.mark.slow),
+        pytest.param("app:objects:durable", "take a module and a name", marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_name_is_explained(package, given, words):

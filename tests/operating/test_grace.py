@@ -10,7 +10,7 @@ from datetime import timedelta
 from urllib.request import urlopen
 
 import pytest
-from operating_app import Site, slow
+from operating_app import Site
 from support import wait_for
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -186,7 +186,7 @@ def test_melee_dev_does_not_wait_for_the_grace(site):
     assert left(server) == ["the operation mail of Job/a"]
 
 
-@slow
+@pytest.mark.slow
 def test_the_grace_has_an_end_by_default(site):
     site.mark("hold", "a")
     server = site.project.start("serve")
@@ -213,7 +213,7 @@ def test_a_script_finishes_the_work_that_it_started_and_what_that_brings(site, e
     assert site.project.json("inspect", "Boss", "boss")["state"]["values"] == {"done": ["Accepted"]}
 
 
-@slow
+@pytest.mark.slow
 def test_five_short_scripts_send_five_mails(site):
     slowly = "import app as module\nquick = work\nmodule.work = lambda name: (quick(name), time.sleep(0.2))[0]\n"
     for number in range(5):

@@ -90,6 +90,7 @@ def test_a_consumer_that_raises_after_a_reset_is_listed_as_failing(app):
     assert "ZeroDivisionError" in wait_for(lambda: app.operator.consumers()[0]["cause"])
 
 
+@pytest.mark.slow
 def test_an_app_db_that_another_connection_is_writing_to_is_not_deleted_under_it(app, project):
     with contextlib.closing(apsw.Connection(str(project.data / "app.sqlite"))) as other, other:
         other.set_busy_timeout(15_000)

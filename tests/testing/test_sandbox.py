@@ -178,6 +178,7 @@ def test_a_message_that_raises_fails_the_test_but_a_rejection_does_not(box):
         box.settle()
 
 
+@pytest.mark.slow
 def test_a_timer_that_rearms_for_ever_at_one_instant_fails_with_a_sentence(box):
     clock.arm({"after": 0}, "spin")
     with pytest.raises(melee.Error, match="Clock/c re-arms its timer for ever"):
@@ -276,6 +277,7 @@ def test_a_closed_sandbox_says_so_and_does_not_pretend_that_time_passed():
     assert not box.data.exists()
 
 
+@pytest.mark.slow
 def test_a_thousand_sandboxes_leave_no_data_thread_descriptor_or_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     gc.collect()

@@ -318,6 +318,7 @@ BUSY = """
 """
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_run_whatever_the_process_and_another_seed_gives_another(project):
     project.write("busy.py", BUSY)
     runs = [project.run(sys.executable, "busy.py", env=project.env | {"PYTHONHASHSEED": seed}) for seed in "12"]

@@ -287,6 +287,7 @@ def test_a_deadline_that_passes_while_a_reply_is_being_stored_suspends_nothing(p
 
 
 @pytest.mark.parametrize("log", ["logging.getLogger('chatter').warning", "self.log.info"])
+@pytest.mark.slow
 def test_loops_that_log_end_at_their_deadline_and_others_go_on_logging(project, log):
     source = f"""
         import logging
