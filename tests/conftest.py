@@ -1,11 +1,15 @@
 import os
 import py_compile
 import shutil
+import signal
 
 import pytest
 from support import REPO, Project
 
 pytest_plugins = ["melee"]
+
+# A shell's background job ignores Ctrl-C, and so would the processes that these tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):
