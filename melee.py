@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54", "cronsim>=2.6", "time-machine>=2.19", "wsproto>=1.2",
+#     "trio>=0.29", "h11>=0.16", "jinja2>=3.1", "apsw>=3.54", "cronsim>=2.6", "time-machine>=3.0", "wsproto>=1.2",
 # ]
 # ///
 """melee: durable objects and their development server, in one file.
@@ -796,6 +796,8 @@ class _PythonClocks:
         if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
             return
         time_machine = _library("time_machine", "Moving Python's clocks")
+        if hasattr(time_machine.escape_hatch.time, "monotonic"):  # which it would stop too, and every deadline with it
+            raise Error("Moving Python's clocks needs time-machine 3.0 or later: pip install --upgrade time-machine")
         with self._lock:
             if not self._clocks:
                 self._journey = time_machine.travel(time.time())
