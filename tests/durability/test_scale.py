@@ -241,7 +241,8 @@ def test_a_1_gb_object_is_never_held_in_memory(large, report):
     peak = max(peak, memory(server, "VmHWM"))
     report(f"Destroying it takes {time.monotonic() - started:.1f} s. The server's peak is {peak // MB} MB.")
     assert not list(large.data.glob("objects/Archive/*"))
-    assert peak < 150 * MB and seconds < 1
+    assert peak < 150 * MB
+    assert seconds < 10  # `melee dev` copies the data to a backup before a new migration
 
 
 def test_memory_threads_and_descriptors_stay_flat_through_a_soak_with_reloads(large, report):
