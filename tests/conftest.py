@@ -1,3 +1,4 @@
+import contextlib
 import os
 import py_compile
 import shutil
@@ -54,10 +55,25 @@ def browser():
         browser.close()
 
 
+@contextlib.contextmanager
+def _tab(browser):
+    with contextlib.closing(browser.new_context()) as context:
+        context.set_default_timeout(15_000)
+        yield context.new_page()
+
+
 @pytest.fixture
 def page(browser):
     """A tab in a fresh profile. `page.context.new_page()` opens another."""
-    context = browser.new_context()
-    context.set_default_timeout(15_000)
-    yield context.new_page()
-    context.close()
+    with _tab(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def strict_page(browser):
+    """A tab in which a script's error fails the test. A module takes it as its own `page`."""
+    errors = []
+    with _tab(browser) as page:
+        page.on("pageerror", lambda error: errors.append(error.message))
+        yield page
+    assert errors == []

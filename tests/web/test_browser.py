@@ -94,12 +94,8 @@ def server(browser, site):
 
 
 @pytest.fixture
-def page(page):
-    """A tab in which a script's error fails the test."""
-    errors = []
-    page.on("pageerror", lambda error: errors.append(error.message))
-    yield page
-    assert errors == []
+def page(strict_page):
+    return strict_page
 
 
 def see(page, text, where="body"):
