@@ -8,6 +8,7 @@ import pytest
 from support import REPO, Project
 
 pytest_plugins = ["melee"]
+pytest.register_assert_rewrite("development", "embedding", "operating", "web")  # for their helper modules
 
 # A shell's background job ignores Ctrl-C, and so would the processes that these tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,7 +24,7 @@ def pytest_collection_modifyitems(items):
     """Leaves to CI the tests that are marked slow, and those in a browser but for the few of test_browser.py."""
     if "1" not in (os.environ.get("MELEE_CI"), os.environ.get("MELEE_LONG")):
         for item in items:
-            has_browser = {"browser", "tab"} & set(item.fixturenames) and item.path.name != "test_browser.py"
+            has_browser = {"browser", "firefox", "tab"} & set(item.fixturenames) and item.path.name != "test_browser.py"
             if has_browser or item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="it is slow, and runs with MELEE_CI=1"))
 
@@ -34,6 +35,13 @@ def project(tmp_path):
     project = Project(tmp_path)
     yield project
     project.close()
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    """The same for a whole module, whose tests share its servers."""
+    with contextlib.closing(Project(tmp_path_factory.mktemp("module"))) as project:
+        yield project
 
 
 @pytest.fixture

@@ -135,8 +135,7 @@ class Site:
 
     def ask(self, server, name, **arguments):
         """One of the operator's calls, over HTTP."""
-        headers = {"Authorization": f"Bearer {(self.project.data / 'token').read_text()}"}
-        return server.post(f"/_melee/{name}", headers=headers, json_body=arguments).json()
+        return self.project.ask(server, name, **arguments).json()
 
     def done(self, server, id, cls="Job"):
         """What the object has committed. Looking runs none of its work."""

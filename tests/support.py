@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -24,6 +25,12 @@ import melee
 REPO = Path(__file__).resolve().parent.parent
 # Imported rather than run as a script, so that each process starts from cached bytecode.
 MELEE = [sys.executable, "-c", "import sys, melee; sys.exit(melee._main())"]
+LONG = os.environ.get("MELEE_LONG") == "1"
+
+
+def with_prelude(code):
+    """The command, after some code that has `sys` and `melee`."""
+    return [*MELEE[:2], MELEE[2].replace("; ", f"; {code}; ")]
 
 
 def wait_for(condition, timeout=15):
@@ -33,6 +40,21 @@ def wait_for(condition, timeout=15):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def up_to(last, values):
+    """The values that come before `last`, which must come too."""
+    seen = []
+    for value in values:
+        if value == last:
+            return seen
+        seen.append(value)
+    raise AssertionError(f"{last!r} never came, only {seen!r}")
+
+
+def is_listening(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
 
 
 def stored_values(path):
@@ -156,6 +178,15 @@ class Project:
         self.servers.append(server)
         server.wait_until_listening()
         return server
+
+    def ask(self, server, name, **arguments):
+        """Gives the reply to an operator's call over HTTP, which is quicker than a command."""
+        headers = {"Authorization": f"Bearer {(self.data / 'token').read_text()}"}
+        return server.post(f"/_melee/{name}", headers=headers, json_body=arguments)
+
+    def host_port(self):
+        """The port of the process that hosts the data."""
+        return json.loads((self.data / "lock").read_text())["port"]
 
     def close(self):
         for server in self.servers:

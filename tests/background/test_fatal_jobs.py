@@ -155,7 +155,7 @@ class Killer(Durable):
 """
 
 
-@pytest.mark.parametrize("pause", [0.05, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pause", [0.05, 0])
 @pytest.mark.slow
 def test_a_fatal_job_that_calls_an_object_which_is_busy_at_every_death_is_still_found(site, pause):
     site.project.write("app.py", f"{APP}{NEIGHBOURS}PAUSE = {pause}")
@@ -319,3 +319,4 @@ def test_a_damaged_list_of_running_jobs_suspends_nothing(site):
     (site.project.data / "running").write_bytes(b"\xff not what melee wrote" * 7)
     server = site.project.start("serve")
     assert wait_for(lambda: site.done(server, "a")) == ["a"]
+    assert suspended(site, server) == {}

@@ -13,139 +13,16 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 
 import pytest
-from support import MELEE, Project, wait_for
+from support import MELEE, wait_for, with_prelude
 
-HOUR, DAY = 3600, 86_400
-APP = """
-import os
-import time
-from datetime import datetime
-
-import melee
-from melee import App, Durable, now
-
-app = App()
-SQL_NOW = "SELECT unixepoch('now', 'subsec') AS now"
-
-def clocks(db):
-    return [now(), time.time(), datetime.now().timestamp(), db.first(SQL_NOW)["now"], app.db.first(SQL_NOW)["now"]]
-
-@melee.operation(retries=1)
-def mail(text):
-    if text == "bounces" and melee.attempt() == 1:
-        raise OSError("the mailbox is full")
-    while text == "slow" and not os.path.exists("released"):
-        time.sleep(0.01)
-    print(f"mailed: {text}", flush=True)
-
-class Diary(Durable):
-    def note(self, text):
-        self.storage.put("notes", [*self.notes(), [text, clocks(self.storage)]])
-
-    def times(self):
-        return clocks(self.storage)
-
-    def notes(self):
-        return self.storage.get("notes", [])
-
-    def remind(self, text, options):
-        self.timer(self.note, text, key=text, **options)
-        return now()
-
-    def write_later(self, text, after):
-        self.outbox.send(self.note, text, after=after)
-
-    def mail_later(self, text, after):
-        self.timer(self.post, text, after=after)
-
-    def post(self, text):
-        self.outbox.start(text, mail, text, then=self._posted)
-
-    def _posted(self, result, text):
-        self.note(text)
-
-    def fail_later(self, after):
-        self.timer(self._fail, after=after)
-
-    def _fail(self):
-        raise OSError("the pen is dry")
-
-    def tick(self, every):
-        self.timer(every=every)
-
-    def on_timer(self):
-        self.storage.put("ticks", self.ticks() + 1)
-
-    def ticks(self):
-        return self.storage.get("ticks", 0)
-
-    def spin(self, after=60):
-        time.sleep(0.0003)
-        self.timer(self.spin, 0, after=after)
-
-    def wait_for_release(self):
-        print("waiting", flush=True)
-        while not os.path.exists("released"):
-            time.sleep(0.01)
-        return "released"
-
-app.get("/clocks")(lambda request: {"clocks": clocks(app.db)})
-app.get("/wait")(lambda request: Diary.get("waiter").wait_for_release())
-
-@app.post("/receipt")
-def receipt(request):
-    melee.send(Diary.get("a").note, "paid", request_id="once", keep=60)
-"""
-
-
-def ask(project, server, name, **arguments):
-    """An operator's call over HTTP, which is quicker than a command."""
-    headers = {"Authorization": f"Bearer {(project.data / 'token').read_text()}"}
-    return server.post(f"/_melee/{name}", headers=headers, json_body=arguments)
-
-
-class Dev:
-    """The app above under `melee dev`."""
-
-    def __init__(self, project, **options):
-        project.write("app.py", APP)
-        self.project, self.server = project, project.start("dev", **options)
-
-    def ask(self, name, **arguments):
-        reply = ask(self.project, self.server, name, **arguments)
-        assert reply.status == 200, reply.text
-        return reply.json()
-
-    def refusal(self, name, **arguments):
-        reply = ask(self.project, self.server, name, **arguments)
-        assert 400 <= reply.status < 500, reply.text
-        return reply.json()["message"]
-
-    def call(self, method, *args, id="a"):
-        return self.ask("call", cls="Diary", id=id, method=method, args=args)
-
-    def advance(self, when):
-        return self.ask("advance", when=when)
-
-    def notes(self, id="a"):
-        return [text for text, _ in self.call("notes", id=id)]
-
-    def clocks(self):
-        return self.server.get("/clocks").json()["clocks"]
-
-
-def ahead_by(seconds):
-    """The real time and some more, give or take far longer than a test runs."""
-    return pytest.approx(time.time() + seconds, abs=25)
+from development.diary_app import APP, DAY, HOUR, Dev, ahead_by
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("advance"))
-    project.env["TZ"] = "XST-5"  # five hours east of UTC
+def shared(module_project):
+    module_project.env["TZ"] = "XST-5"  # five hours east of UTC
     # Nobody need sit through the five seconds that an advance gives an operation.
-    yield Dev(project, program=[*MELEE[:2], MELEE[2].replace("; ", "; melee._OPERATION_SECONDS /= 5; ")])
-    project.close()
+    return Dev(module_project, program=with_prelude("melee._OPERATION_SECONDS /= 5"))
 
 
 @pytest.fixture
@@ -220,7 +97,7 @@ def test_next_is_also_the_retry_of_a_timer(dev):
 def test_next_is_also_the_retry_of_an_operation(dev):
     dev.call("mail_later", "bounces", 60)
     assert dev.advance("next")["operations"] == 1
-    ask(dev.project, dev.server, "advance", when="next")  # refused, if this machine has taken the 2 s to get here
+    dev.project.ask(dev.server, "advance", when="next")  # refused, if this machine has taken the 2 s to get here
     assert dev.notes() == ["bounces"]
 
 
@@ -383,17 +260,17 @@ def test_without_time_machine_only_a_class_that_reads_pythons_clock_keeps_the_cl
     )
     project.write("app.py", plain.format("time.time()"))
     server = project.start(program=[*MELEE[:2], "import sys; sys.modules['time_machine'] = None; " + MELEE[2]])
-    message = ask(project, server, "advance", when="1d").json()["message"]
+    message = project.ask(server, "advance", when="1d").json()["message"]
     assert "app.py:5: Watch calls time.time()" in message and "pip install time-machine" in message
-    assert "nothing to rewind" in ask(project, server, "rewind").text
+    assert "nothing to rewind" in project.ask(server, "rewind").text
 
     project.write("app.py", plain.format("[melee.now(), self.storage.first('SELECT unixepoch() AS now')['now']]"))
     server.wait_for_output("reloaded")
-    assert ask(project, server, "advance", when="1d").status == 200
-    assert ask(project, server, "call", cls="Watch", id="w", method="read").json() == [ahead_by(DAY)] * 2
+    assert project.ask(server, "advance", when="1d").status == 200
+    assert project.ask(server, "call", cls="Watch", id="w", method="read").json() == [ahead_by(DAY)] * 2
 
     project.write("app.py", plain.format("time.time()"))
     server.wait_for_output("pip install time-machine")
     assert server.get("/").status == 500
-    assert ask(project, server, "rewind").status == 200
+    assert project.ask(server, "rewind").status == 200
     wait_for(lambda: server.get("/").status == 404)

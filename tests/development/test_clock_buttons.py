@@ -3,13 +3,11 @@
 import re
 
 import pytest
-from durability.stored_data import LONG
-from support import Project
-
-from development.test_advance import ask
+from browsing import see
+from support import LONG
 
 APP = """
-from melee import App, Durable, now, render
+from melee import App, Durable, now
 
 app = App()
 
@@ -33,15 +31,15 @@ BUTTONS = [{"advance": "1d"}, {"rewind": "yes"}, {"backup": "yes"}, {"restore": 
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("buttons"))
-    project.write("app.py", APP)
-    project.write("views/live.html", "<!doctype html><h1 data-live>{{ state }} after {{ minutes }} min</h1><input>")
-    project.write("views/still.html", "<!doctype html><h1>{{ state }}</h1>")
-    project.write("db/migrations/001_users.sql", "CREATE TABLE users (name TEXT);")
-    project.start("dev", "--allow-host", "demo.test")
-    yield project
-    project.close()
+def site(module_project):
+    module_project.write("app.py", APP)
+    module_project.write(
+        "views/live.html", "<!doctype html><h1 data-live>{{ state }} after {{ minutes }} min</h1><input>"
+    )
+    module_project.write("views/still.html", "<!doctype html><h1>{{ state }}</h1>")
+    module_project.write("db/migrations/001_users.sql", "CREATE TABLE users (name TEXT);")
+    module_project.start("dev", "--allow-host", "demo.test")
+    return module_project
 
 
 @pytest.fixture
@@ -49,16 +47,12 @@ def server(site):
     """At the real time, with no data."""
     [server] = site.servers
     reloads = server.output.count("reloaded")
-    ask(site, server, "reset")
+    site.ask(server, "reset")
     server.wait_for_output("reloaded", reloads + 1)
     return server
 
 
-def see(page, text, where="h1"):
-    page.locator(where, has_text=text).first.wait_for()
-
-
-def press(page, name, where="body"):
+def press_first(page, name, where="body"):
     with page.expect_navigation():
         page.locator(where).get_by_role("button", name=name).first.click()
 
@@ -78,39 +72,39 @@ def test_the_buttons_move_the_clock_and_rewind_it_and_open_pages_follow(server, 
     plain = page.evaluate("getComputedStyle(clock).backgroundColor")
 
     for button, minutes in (("+1 minute", 1), ("+1 hour", 61), ("+1 day", 1501)):
-        press(page, button)
+        press_first(page, button)
         see(page, " ahead", "#clock")  # by less than was added, since the real time ran on during the move
-        see(live, f"running after {minutes} min")
+        see(live, f"running after {minutes} min", "h1")
     see(page, "1 d 1 h ahead", "#clock")
     assert page.evaluate("getComputedStyle(clock).backgroundColor") != plain
-    press(page, "next")
-    see(live, "over after 20160 min")
-    see(still, "over")
+    press_first(page, "next")
+    see(live, "over after 20160 min", "h1")
+    see(still, "over", "h1")
     assert live.input_value("input") == "half typed"
 
-    press(page, "next")
+    press_first(page, "next")
     see(page, "No timer, delayed message or retry is waiting", "[role=alert]")
     page.get_by_role("link", name="Back").click()
     page.once("dialog", lambda dialog: dialog.dismiss())
     page.get_by_role("button", name="Rewind").click()
     assert "over" in server.get("/still/a").text
     page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Rewind")
+    press_first(page, "Rewind")
     see(page, "real time", "#clock")
-    see(live, "running after 0 min")
-    see(still, "running")
+    see(live, "running after 0 min", "h1")
+    see(still, "running", "h1")
 
 
 def test_the_clock_stays_in_view_on_a_phone_and_a_button_leads_back_to_the_objects_page(site, server, page):
     server.get("/trial/a")
     page.set_viewport_size({"width": 360, "height": 500})
     page.goto(url := f"{server.url}/_melee/object?class=Trial&id=a")
-    ask(site, server, "advance", when="1w")
+    site.ask(server, "advance", when="1w")
     see(page, "7 d ahead", "#clock")
     page.evaluate("scrollTo(0, 99999)")
     assert page.evaluate("[scrollY > 0, clock.getBoundingClientRect().top]") == [True, 0]
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    press(page, "next")
+    press_first(page, "next")
     see(page, "over", "#state")
     assert page.url == url
 
@@ -119,19 +113,19 @@ def test_a_button_stays_under_the_pointer_once_the_clock_is_ahead(server, page):
     server.get("/trial/a")
     page.goto(f"{server.url}/_melee")
     before = page.get_by_role("button", name="next").bounding_box()
-    press(page, "+1 minute")
+    press_first(page, "+1 minute")
     assert page.get_by_role("button", name="next").bounding_box() == pytest.approx(before, abs=3)
 
 
 def test_a_backup_is_saved_and_gone_back_to(server, page):
     server.get("/trial/early")
     page.goto(f"{server.url}/_melee")
-    press(page, "Save a backup")
+    press_first(page, "Save a backup")
     see(page, "saved by you", "#backups")
     server.get("/trial/late")
     see(page, "Trial/late", "#objects")
     page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Go back to it", "#backups")
+    press_first(page, "Go back to it", "#backups")
     see(page, "before the restore", "#backups")
     assert re.findall(r"Trial/\w+", page.inner_text("#objects")) == ["Trial/early"]
 
@@ -140,13 +134,13 @@ def test_a_backup_is_saved_and_gone_back_to(server, page):
 def test_the_error_pages_button_leads_back_to_the_page_with_its_data(site, server, page):
     site.write("db/migrations/002_ann.sql", "INSERT INTO users VALUES ('ann');")
     page.goto(f"{server.url}/users")
-    see(page, "1 users")
+    see(page, "1 users", "h1")
     migration = site.write("db/migrations/003_tidy.sql", "DELETE FROM users;")
-    see(page, "0 users")
+    see(page, "0 users", "h1")
     migration.unlink()
     page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Go back to it")
-    see(page, "1 users")
+    press_first(page, "Go back to it")
+    see(page, "1 users", "h1")
 
 
 # The guards
@@ -164,9 +158,10 @@ def test_the_error_pages_button_leads_back_to_the_page_with_its_data(site, serve
     ids=str,
 )
 def test_the_buttons_need_a_post_from_the_inspectors_own_origin_on_this_machine(site, server, method, headers, status):
-    ask(site, server, "backup", path=str(site.data / "backups/mine"))
-    ask(site, server, "advance", when="3d")
+    site.ask(server, "backup", path=str(site.data / "backups/mine"))
+    site.ask(server, "advance", when="3d")
     backups = set(site.data.glob("backups/*"))
+    assert site.data / "backups/mine" in backups
     for form in BUTTONS:
         query = "?{}={}".format(*next(iter(form.items())))
         assert server.request(method, f"/_melee/time{query}", data=form, headers=headers).status == status
@@ -185,7 +180,7 @@ def test_melee_serve_has_none_of_the_buttons(project):
 
 
 def test_the_button_restores_only_a_backup_on_the_list(site, server):
-    ask(site, server, "backup", path=str(site.root / "elsewhere"))
+    assert site.ask(server, "backup", path=str(site.root / "elsewhere")).status == 200
     for name in (str(site.root / "elsewhere"), "../../elsewhere", "", "<b>"):
         reply = server.post("/_melee/time", data={"restore": name}, headers={"Accept": "text/html"})
         assert reply.status == 404 and "There is no backup named" in reply.text and "named <b>" not in reply.text

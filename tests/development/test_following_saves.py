@@ -1,6 +1,7 @@
 """What an open page does at a save under `melee dev`, and the way back from a notice, in headless Chromium."""
 
 import pytest
+from browsing import see
 
 APP = """
 import threading
@@ -58,10 +59,6 @@ def project(project):
 @pytest.fixture
 def page(strict_page):
     return strict_page
-
-
-def see(page, text):
-    page.locator("body", has_text=text).wait_for()
 
 
 def type_draft(page):

@@ -9,7 +9,9 @@ import socket
 from urllib.parse import urlencode
 
 import pytest
-from support import Project, wait_for
+from support import wait_for
+
+from development.inspecting import address, words
 
 SIOCGIFADDR = 0x8915
 APP = """
@@ -115,11 +117,9 @@ def write_app(project):
 
 
 @pytest.fixture(scope="module")
-def rides(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("rides"))
-    write_app(project)
-    yield project
-    project.close()
+def rides(module_project):
+    write_app(module_project)
+    return module_project
 
 
 @pytest.fixture(scope="module")
@@ -128,18 +128,6 @@ def server(rides):
     assert server.post("/fill").status == 204
     wait_for(lambda: "failing" in words(server.get("/_melee?q=jammed"), "objects"))
     return server
-
-
-def address(id, cls="Ride"):
-    return f"/_melee/object?{urlencode({'class': cls, 'id': id})}"
-
-
-def words(reply, part=None):
-    """The text of a page, or of the section with that id."""
-    assert reply.status == 200, reply.text
-    markup = re.sub(r"(?s)<(style|script)>.*?</\1>", "", reply.text)
-    markup = markup.partition(f'id="{part}"')[2].partition("</section>")[0] if part else markup
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def marks(server):

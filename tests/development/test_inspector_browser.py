@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from urllib.parse import urlencode
 
 import pytest
+from browsing import MARKUP, press, see
 from support import Project, wait_for
-from web.test_browser import MARKUP, press, see
+
+from development.inspecting import address, call
 
 APP = """
 import melee
@@ -127,13 +128,8 @@ def page(strict_page):
     return strict_page
 
 
-def call(server, cls, method, *calls):
-    """Each call is an id and then the arguments."""
-    return server.post(f"/call/{cls}/{method}", json_body=calls)
-
-
 def inspector(server, id, cls="Ride"):
-    return f"{server.url}/_melee/object?{urlencode({'class': cls, 'id': id})}"
+    return server.url + address(id, cls)
 
 
 def follow(page, name, where):
@@ -229,7 +225,7 @@ def test_the_other_buttons_discard_call_query_fire_and_destroy(server, page):
     see(page, "has fired", "#state")
     assert page.get_by_role("button", name="Fire now").count() == 0
 
-    path = inspector(server, "buttons").removeprefix(server.url)
+    path = address("buttons")
     page.once("dialog", lambda dialog: dialog.dismiss())
     page.get_by_role("button", name="Destroy").click()
     assert server.get(path).status == 200
@@ -410,7 +406,7 @@ def test_discard_names_its_message_asks_first_and_drops_only_that_one(server, pa
     see(page, 'charge("second")', "#trouble")
     page.reload()
 
-    stale = server.post(inspector(server, "twice").removeprefix(server.url), data=form | {"action": "discard"})
+    stale = server.post(address("twice"), data=form | {"action": "discard"})
     page.goto(server.url + stale.headers["Location"])
     assert "nothing was discarded" in page.inner_text("#outcome") and 'charge("second")' in page.inner_text("#trouble")
 

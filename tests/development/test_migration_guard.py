@@ -7,10 +7,7 @@ import shutil
 import sys
 
 import pytest
-from durability.stored_data import LONG
-from support import Project, wait_for
-
-from development.test_advance import ask
+from support import LONG, Project, wait_for
 
 APP = """
 from melee import App, Durable
@@ -110,7 +107,7 @@ def site(shared, request):
     """With three users in an object and in app.db, and only the migration that made their tables."""
     for path in shared.project.root.glob("db/**/00[2-9]*.sql"):
         shared.change(path.unlink)
-    shared.change(lambda: ask(shared.project, shared.server, "reset"))
+    shared.change(lambda: shared.project.ask(shared.server, "reset"))
     shared.kind = getattr(request, "param", "app.db")
     shared.fill()
     return shared
@@ -206,7 +203,7 @@ def test_a_connected_process_does_not_run_a_migration_that_waits(site):
 
 
 def test_one_that_was_there_at_the_start_needs_no_semicolon_and_has_a_backup_all_the_same(site, project):
-    ask(site.project, site.server, "backup", path=str(project.data))
+    site.project.ask(site.server, "backup", path=str(project.data))
     migration = project.write("db/migrations/002_tidy.sql", "DELETE FROM users")
     other = Site(project)
     assert other.names() == [] and len(other.backups()) == 1
@@ -255,7 +252,7 @@ def test_the_reset_that_the_error_also_offers_runs_the_new_text_and_not_the_old(
     assert site.names() == [*EVERYONE, "old"]
     site.save("002_first.sql", "INSERT INTO users VALUES ('new');")
     assert "melee reset" in site.page().text
-    site.change(lambda: ask(site.project, site.server, "reset"))
+    site.change(lambda: site.project.ask(site.server, "reset"))
     assert site.names() == ["new"]
 
 
@@ -298,7 +295,7 @@ def test_a_migration_that_comes_again_after_its_class_was_reset_has_a_new_backup
     site.save("002_tidy.sql", "DELETE FROM users;")
     assert site.names() == []
     site.delete("002_tidy.sql")
-    site.change(lambda: ask(site.project, site.server, "reset", cls="Club"))
+    site.change(lambda: site.project.ask(site.server, "reset", cls="Club"))
     site.server.post("/join/di")
     site.save("002_tidy.sql", "DELETE FROM users;")
     assert site.names() == []
@@ -309,9 +306,9 @@ def test_a_migration_that_comes_again_after_its_class_was_reset_has_a_new_backup
 
 def test_the_way_back_outlasts_five_later_backups_of_melees(site, tmp_path):
     site.save("002_tidy.sql", "DELETE FROM users;")
-    ask(site.project, site.server, "backup", path=str(tmp_path))
+    site.project.ask(site.server, "backup", path=str(tmp_path))
     for _ in range(6):
-        assert ask(site.project, site.server, "restore", path=str(tmp_path)).status == 200
+        assert site.project.ask(site.server, "restore", path=str(tmp_path)).status == 200
     site.delete("002_tidy.sql")
     site.press_the_button()
     assert site.names() == EVERYONE

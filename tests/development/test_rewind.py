@@ -8,17 +8,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from durability.stored_data import LONG
-from support import Project
+from support import LONG, Project
 
-from development.test_advance import APP, DAY, Dev, ahead_by, ask
+from development.diary_app import APP, DAY, Dev, ahead_by
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("rewind"))
-    yield Dev(project)
-    project.close()
+def shared(module_project):
+    return Dev(module_project)
 
 
 @pytest.fixture
@@ -204,10 +201,10 @@ with app.open("other"):
 def test_another_server_neither_moves_its_clock_nor_restores_data_that_is_ahead(killed, project, command):
     project.write("app.py", APP)
     server = project.start(command)
-    assert "Only a running `melee dev`" in ask(project, server, "advance", when="1d").text
-    refusal = ask(project, server, "restore", path=str(killed.root / "ahead"))
+    assert "Only a running `melee dev`" in project.ask(server, "advance", when="1d").text
+    refusal = project.ask(server, "restore", path=str(killed.root / "ahead"))
     assert refusal.status == 409 and "melee rewind" in refusal.text
-    assert ask(project, server, "objects").json() == []
+    assert project.ask(server, "objects").json() == []
 
 
 def test_with_no_server_a_command_uses_the_moved_clock_and_cannot_move_it(ahead):
@@ -223,7 +220,7 @@ def test_a_rewind_needs_no_server_and_no_working_code_and_then_any_server_takes_
     ahead.write("app.py", APP)
     server = ahead.start("serve")
     assert server.get("/clocks").json()["clocks"] == [ahead_by(0)] * 5
-    notes = ask(ahead, server, "call", cls="Diary", id="a", method="notes").json()
+    notes = ahead.ask(server, "call", cls="Diary", id="a", method="notes").json()
     assert [text for text, _ in notes] == ["before"]
 
 

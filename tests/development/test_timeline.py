@@ -7,10 +7,10 @@ import re
 from urllib.parse import urlencode
 
 import pytest
-from support import Project, wait_for
+from support import wait_for
 from websockets.sync.client import connect
 
-from development.test_inspector import words
+from development.inspecting import call, text_of, words
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</title></script>&amp;{{ 1 }}"
 APP = """
@@ -133,10 +133,9 @@ def write_app(project):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with contextlib.closing(Project(tmp_path_factory.mktemp("timeline"))) as project:
-        write_app(project)
-        yield project
+def site(module_project):
+    write_app(module_project)
+    return module_project
 
 
 @pytest.fixture(scope="module")
@@ -153,15 +152,6 @@ def rides(server):
         call(server, "Ride", "start", [ride, bike])
     wait_for(lambda: len(listed(server, filter="Till/takings")) == 2)
     return server
-
-
-def call(server, cls, method, *calls):
-    """Each call is an id and then the arguments."""
-    return server.post(f"/call/{cls}/{method}", json_body=calls)
-
-
-def text_of(markup):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def rows(reply):

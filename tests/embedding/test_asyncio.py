@@ -57,7 +57,7 @@ def test_it_takes_any_function_which_sees_the_callers_context(app):
 def test_callers_of_a_slow_object_hold_up_neither_the_loop_nor_other_objects(app):
     async def main():
         waiting = asyncio.gather(*(melee.call(counter.hold) for _ in range(100)))
-        await asyncio.to_thread(entered.wait, 15)
+        assert await asyncio.to_thread(entered.wait, 15)
         assert await melee.call(Counter.get("other").add) == 1
         released.set()
         return await waiting
@@ -68,7 +68,7 @@ def test_callers_of_a_slow_object_hold_up_neither_the_loop_nor_other_objects(app
 def test_cancelling_stops_the_wait_and_the_step_ends_quietly_after_the_loop_has(app, caplog, capfd):
     async def main():
         task = asyncio.create_task(melee.call(counter.hold))
-        await asyncio.to_thread(entered.wait, 15)
+        assert await asyncio.to_thread(entered.wait, 15)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task

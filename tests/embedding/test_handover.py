@@ -1,146 +1,15 @@
 """Several processes call `app.open()` on one data folder: who hosts, and what happens to calls when that changes."""
 
-import json
-import socket
 import subprocess
 import sys
 import urllib.request
 
 import pytest
-from support import wait_for
+from support import is_listening, wait_for
 
-OBJECTS = """
-    import os, time, melee
+from embedding.programs import OBJECTS, Failed, Program, opened
 
-    VERSION = "old"
-
-    def note(name):
-        with open(name, "a") as file:
-            file.write("x")
-
-    class Counter(melee.Durable):
-        def add(self):
-            return self.storage.put("n", self.value() + 1)
-
-        def value(self):
-            return self.storage.get("n", 0)
-
-        def host(self):
-            return os.getpid()
-
-        def version(self):
-            return VERSION
-
-        def arm(self, seconds):
-            self.timer(after=seconds)
-
-        def on_timer(self):
-            self.hold()
-
-        def hold(self):
-            note("held")
-            while not os.path.exists("released"):
-                time.sleep(0.01)
-            return self.add()
-
-    class Extra(melee.Durable):
-        pass
-
-    app, counter = melee.App(classes=[Counter], root="."), Counter.get("c")
-    larger = melee.App(classes=[Counter, Extra], root=".")
-"""
-
-# Runs each line that it is given, and prints its value or its error.
-PROGRAM = """
-    import json, sys, threading
-    from concurrent.futures import ThreadPoolExecutor
-    from objects import *
-
-    threads, is_done = ThreadPoolExecutor(16), threading.Event()
-
-    def repeat(work):
-        results, errors = [], []
-        while not is_done.is_set():
-            try:
-                results.append(work())
-            except Exception as error:
-                errors.append(repr(error))
-        return results, errors
-
-    melee._HANDOVER_SECONDS = float(os.environ.get("PATIENCE", melee._HANDOVER_SECONDS))
-    for line in sys.stdin:
-        try:
-            print(json.dumps({"value": eval(line)}, default=repr), flush=True)
-        except Exception as error:
-            print(json.dumps({"error": str(error)}), flush=True)
-"""
 IMPATIENT = {"PATIENCE": "0.5"}  # for a process whose calls are to find no host
-
-
-class Failed(Exception):
-    pass
-
-
-class Program:
-    """A Python process that has imported objects.py. Calling it evaluates an expression there."""
-
-    def __init__(self, project, env):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = [sys.executable, "-B", "program.py"]
-        self.process = subprocess.Popen(command, cwd=project.root, env=project.env | env, **pipes)
-        self.pid = self.process.pid
-
-    def begin(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-
-    def result(self):
-        answer = json.loads(self.process.stdout.readline())
-        if "error" in answer:
-            raise Failed(answer["error"])
-        return answer["value"]
-
-    def __call__(self, expression):
-        self.begin(expression)
-        return self.result()
-
-    def load(self, *works):
-        """Repeats each expression on a thread of its own."""
-        self(f"(loads := [threads.submit(repeat, eval('lambda: ' + work)) for work in {works!r}])")
-
-    def end_load(self):
-        """The results of each, and all the errors."""
-        outcomes = self("is_done.set() or [load.result() for load in loads]")
-        return [results for results, _ in outcomes], [error for _, errors in outcomes for error in errors]
-
-    def exit(self):
-        self.process.stdin.close()
-        assert self.process.wait(30) == 0
-
-    def kill(self):
-        with self.process:
-            self.process.kill()
-
-
-@pytest.fixture
-def start(project):
-    """Starts a program. It has yet to open the app."""
-    project.write("objects.py", OBJECTS)
-    project.write("program.py", PROGRAM)
-    programs = []
-
-    def start(env=None):
-        programs.append(Program(project, env or {}))
-        return programs[-1]
-
-    yield start
-    for program in programs:
-        program.kill()
-
-
-def opened(*programs):
-    for program in programs:
-        program("app.open()")
-    return programs
 
 
 def edit(project, name="objects.py"):
@@ -150,12 +19,6 @@ def edit(project, name="objects.py"):
 def wait_for_calls(program, count=20):
     goal = program("counter.value()") + count
     wait_for(lambda: program("counter.value()") >= goal)
-
-
-def is_refusing(project):
-    """Whether the host has stopped listening."""
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", json.loads((project.data / "lock").read_text())["port"])) != 0
 
 
 def test_of_programs_that_open_at_once_one_hosts_and_each_takes_over_in_turn(start):
@@ -212,7 +75,7 @@ def test_a_host_whose_source_has_changed_ends_its_work_yields_and_does_not_come_
     wait_for((project.root / "held").exists)
     edit(project)
     (new := start()).begin("app.open() and [counter.host(), counter.version(), counter.value()]")
-    wait_for(lambda: is_refusing(project))
+    wait_for(lambda: not is_listening(project.host_port()))
     (project.root / "released").touch()
     assert new.result() == [new.pid, "newer", 1]
     assert old("[held.result(), counter.host(), counter.version()]") == [1, new.pid, "newer"]

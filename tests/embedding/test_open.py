@@ -218,10 +218,15 @@ def test_a_class_with_no_source_file_works_as_in_a_notebook(project):
     assert (project.data / "objects/Counter/c.sqlite").is_file()
 
 
+FORKS = """
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+"""
+
+
 def test_a_forked_child_is_connected_and_leaves_the_parent_working(project):
     script = """
-    import asyncio, os, warnings
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+    import asyncio
 
     with app.open():
         asyncio.run(melee.call(counter.add))
@@ -231,14 +236,11 @@ def test_a_forked_child_is_connected_and_leaves_the_parent_working(project):
         os.wait()
         print(counter.add())
     """
-    assert run_script(project, script) == ["2 3", "4"]
+    assert run_script(project, FORKS + script) == ["2 3", "4"]
 
 
 def test_a_forked_child_of_the_host_does_not_host_even_if_it_opens_the_app_itself(project):
     script = """
-    import os, warnings
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-
     melee._HANDOVER_SECONDS = 0.3
     app.open()
     counter.add()
@@ -252,14 +254,11 @@ def test_a_forked_child_of_the_host_does_not_host_even_if_it_opens_the_app_itsel
         except melee.RemoteError as error:
             print("it is a fork" in error.message)
     """
-    assert run_script(project, script) == ["True"]
+    assert run_script(project, FORKS + script) == ["True"]
 
 
 def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_folder_locked(project):
     script = """
-    import os, warnings
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-
     def fork(event, args):
         if event == "fcntl.flock" and not children:
             children.append(os.fork())
@@ -275,14 +274,11 @@ def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_fol
     with app.open():
         print(len(children), counter.add())
     """
-    assert run_script(project, script) == ["1 1"]
+    assert run_script(project, FORKS + script) == ["1 1"]
 
 
 def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_unclosed(project):
     script = """
-    import os, warnings
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-
     app.open()
     counter.add()
     reading, writing = os.pipe()
@@ -293,16 +289,13 @@ def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_un
     print(counter.add(), flush=True)
     os._exit(0)
     """
-    assert run_script(project, script) == ["2"]
+    assert run_script(project, FORKS + script) == ["2"]
     # Closing the last connection would have made a checkpoint, with no right to the folder, and deleted this.
     assert (project.data / "store.sqlite-wal").exists()
 
 
 def test_a_forked_child_can_connect_to_its_parent(project):
     script = """
-    import os, warnings
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-
     with app.open():
         counter.add()
         if os.fork() == 0:
@@ -312,7 +305,7 @@ def test_a_forked_child_can_connect_to_its_parent(project):
         os.wait()
         print(counter.add())
     """
-    assert run_script(project, script) == ["2", "3"]
+    assert run_script(project, FORKS + script) == ["2", "3"]
 
 
 def test_the_commands_see_its_objects_while_it_runs(project):

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import trio
-from support import Project, wait_for
+from support import up_to, wait_for
 
 import melee
-from embedding.test_handover import opened, start  # noqa: F401 (a fixture)
+from embedding.programs import opened
 
 APP = """
     import melee
@@ -38,12 +38,10 @@ def load(project):
 
 
 @pytest.fixture(scope="module")
-def beside_worker(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("worker"))
-    module = load(project)
-    project.start("worker")
-    yield module
-    project.close()
+def beside_worker(module_project):
+    module = load(module_project)
+    module_project.start("worker")
+    return module
 
 
 @pytest.fixture(params=["hosting", "connected"])
@@ -79,7 +77,7 @@ def test_a_slow_reader_skips_to_the_latest_result_and_never_goes_back(here):
     for value in range(30):
         here.board.put("a", value)
         assert next(quick) == value
-    seen = list(iter(slow.__next__, 29))
+    seen = up_to(29, slow)
     assert len(seen) < 29 and seen == sorted(seen)
 
 
@@ -155,7 +153,7 @@ def test_in_a_sandbox_it_gives_each_change_and_refuses_to_wait_for_ever(project)
             next(results)
 
 
-def test_it_goes_on_when_its_own_process_takes_over_and_when_that_yields(project, start):  # noqa: F811
+def test_it_goes_on_when_its_own_process_takes_over_and_when_that_yields(project, start):
     first, second = opened(start(), start())
     second("(results := melee.watch(counter.value), own := melee.watch(counter.value))")
     assert second("next(results)") == 0
@@ -168,7 +166,7 @@ def test_it_goes_on_when_its_own_process_takes_over_and_when_that_yields(project
 
 
 @pytest.mark.slow
-def test_one_that_begins_while_its_process_takes_over_works(start):  # noqa: F811
+def test_one_that_begins_while_its_process_takes_over_works(start):
     first, second = opened(start(), start())
     # A process loads Trio when it first hosts. This has a watch begin at that very moment.
     begin = "threads.submit(lambda: next(melee.watch(counter.value)))"

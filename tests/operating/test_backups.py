@@ -1,99 +1,23 @@
 """A backup is a data folder that holds one moment, and it appears whole or not at all."""
 
-import json
 import os
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from contract_app import Probe, Tally, assert_refused, inside, tally_project, wait_at
-from durability.stored_data import LONG
-from support import stored_values, wait_for
+from contract_app import Tally, assert_refused, inside, tally_project
+from support import LONG, stored_values, wait_for
 
 import melee
-from melee import App, Durable
-
-
-class World:
-    """What lies outside the data folder."""
-
-    runs = []  # of operations: the name and the idempotency key
-
-
-@melee.operation(at_most_once=True)
-def charge(what):
-    World.runs.append(("charge", melee.idempotency_key()))
-    return "charged"
-
-
-@melee.operation
-def quote(what):
-    World.runs.append(("quote", melee.idempotency_key()))
-    return "quoted"
-
-
-@melee.operation
-def dawdle(gate):
-    """Writes to an object and to app.db once it is let go, and says in GATE.ended what came of each."""
-    wait_at(gate)
-    outcomes = []
-    for write in (lambda: Tally.get("a").keep("late"), lambda: app.db.run("UPDATE notes SET text = 'late'")):
-        try:
-            outcomes.append(write())
-        except melee.Error:
-            outcomes.append("refused")
-    Path(f"{gate}.new").write_text(json.dumps(outcomes))
-    os.rename(f"{gate}.new", f"{gate}.ended")
-    return "dawdled"
-
-
-class Shop(Durable):
-    def start(self, name, what=None):
-        self.outbox.start(name, globals()[name], what, then=self.done)
-
-    def done(self, result, what):
-        self.storage.put("results", [*self.results(), "UNKNOWN" if result is melee.UNKNOWN else result])
-
-    def results(self):
-        return sorted(self.storage.get("results", []))
-
-
-app, shop = App(classes=[Tally, Shop, Probe]), Shop.get("shop")
+from melee import App
+from operating.shop_app import World, app, charge, contents, quote, read, read_from, shelved, shop, write
 
 
 @pytest.fixture
 def melee_app():
     World.runs.clear()
     return app
-
-
-def write(text):
-    """Puts the same in an object and in app.db."""
-    Tally.get("a").keep(text)
-    app.db.run("CREATE TABLE IF NOT EXISTS notes (id PRIMARY KEY, text)")
-    app.db.run("REPLACE INTO notes VALUES (1, ?)", text)
-
-
-def read():
-    return Tally.get("a").kept(), app.db.first("SELECT text FROM notes")["text"]
-
-
-def read_from(folder):
-    """The same from a backup's files, as any SQLite tool reads them."""
-    with closing(sqlite3.connect(f"{Path(folder).as_uri()}/app.sqlite?immutable=1", uri=True)) as db:
-        [(text,)] = db.execute("SELECT text FROM notes")
-    return stored_values(Path(folder, "objects/Tally/a.sqlite"))["kept"], text
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
-
-
-def shelved(data):
-    return sorted(os.listdir(data / "backups"))
 
 
 # What a backup holds
@@ -114,11 +38,14 @@ def test_a_backup_has_the_objects_their_timers_messages_and_receipts_and_app_db(
     assert read() == ("after", "after")
 
 
-def test_a_backup_has_nothing_of_a_destroyed_object_whose_file_is_still_there(sandbox, tmp_path):
-    Tally.get("gone").add()
-    sandbox.unload()
-    Tally.get("gone").close()
-    sandbox.operator.backup(tmp_path / "backup")
+def test_a_backup_has_nothing_of_a_destroyed_object_whose_file_is_still_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(melee._Checkpointer, "_TICK", 3600)  # since its next round would delete the file
+    with app.open(tmp_path / "data"):
+        Tally.get("gone").add()
+    with app.open(tmp_path / "data"):
+        Tally.get("gone").close()
+        assert (tmp_path / "data/objects/Tally/gone.sqlite").exists()
+        app.operator.backup(tmp_path / "backup")
     assert list(tmp_path.glob("backup/objects/*/*")) == []
 
 

@@ -11,7 +11,7 @@ from urllib.request import urlopen
 
 import pytest
 from operating_app import Site
-from support import wait_for
+from support import is_listening, wait_for
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -33,14 +33,9 @@ def threads(site):
         site.project.close()
 
 
-def is_listening(server):
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", server.port)) == 0
-
-
 def begin_stop(server, how=signal.SIGTERM):
     server.process.send_signal(how)
-    wait_for(lambda: not is_listening(server))
+    wait_for(lambda: not is_listening(server.port))
 
 
 def ended(server):
@@ -262,7 +257,7 @@ def test_ctrl_c_ends_a_scripts_wait_and_the_files_are_still_closed(site):
     site.wait_until_begun("a")
     process.wait_for_output("port")
     process.port = json.loads(process.lines[0])["port"]
-    wait_for(lambda: not is_listening(process))
+    wait_for(lambda: not is_listening(process.port))
     assert process.stop(signal.SIGINT) == -signal.SIGINT
     assert left(process) == ["the operation mail of Job/a"]
     assert not (site.project.data / "store.sqlite-wal").exists()
@@ -273,7 +268,7 @@ def test_a_block_that_ends_by_ctrl_c_waits_for_what_is_running_and_not_for_what_
     text = "with app.open():\n Boss.get('boss').plan([['message', 'a.1'], ['message', 'a.2']])\n time.sleep(60)"
     process = script(site, text, grace=3600)
     site.wait_until_begun("a.1")
-    process.port = json.loads((site.project.data / "lock").read_text())["port"]
+    process.port = site.project.host_port()
     begin_stop(process, signal.SIGINT)
     site.unmark("hold", "a.1")
     assert ended(process) == -signal.SIGINT

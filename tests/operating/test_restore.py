@@ -17,12 +17,12 @@ from contract_app import Tally, assert_refused, inside, tally_project, wait_at
 from durability.faults_app import DAMAGES
 from durability.format_1 import make as format_1
 from durability.format_1_killed import make as format_1_killed
-from durability.stored_data import LONG, unpack
-from support import wait_for
+from durability.stored_data import unpack
+from support import LONG, wait_for
 
 import melee
 from melee import App
-from operating.test_backups import World, app, contents, read, read_from, shelved, shop, write
+from operating.shop_app import World, app, contents, read, read_from, shelved, shop, write
 
 OLD, NEW = ("old", "old"), ("new", "new")  # the data that is replaced, and that of the backup
 ROUTES = """
@@ -411,10 +411,16 @@ def test_a_source_with_a_damaged_database_is_refused(name, damage, backup, sandb
 
 
 @pytest.mark.parametrize("damage", ["deleted", "emptied", "cut short"])
-def test_a_source_with_an_objects_file_damaged_is_restored_and_only_that_object_fails(damage, backup, sandbox, caplog):
+def test_a_source_with_an_objects_file_damaged_is_restored_and_only_that_object_fails(
+    damage, sandbox, tmp_path, caplog
+):
+    write("new")
+    Tally.get("b").keep("sound")
+    sandbox.operator.backup(backup := tmp_path / "backup")
+    sandbox.operator.reset()
     harm(backup / "objects/Tally/a.sqlite", damage)
     sandbox.operator.restore(backup)
-    assert app.db.first("SELECT text FROM notes") == {"text": "new"}
+    assert app.db.first("SELECT text FROM notes") == {"text": "new"} and Tally.get("b").kept() == "sound"
     with pytest.raises(melee.Error, match="a.sqlite"):
         Tally.get("a").kept()
     assert damage != "deleted" or "Tally/a" in caplog.text

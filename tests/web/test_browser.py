@@ -4,9 +4,8 @@ import hashlib
 from urllib.parse import urlencode
 
 import pytest
-from support import Project
+from browsing import MARKUP, press, see
 
-MARKUP = "<img src=x onerror=alert(1)>\"'></a></script>&amp;{{ 1 }}"
 APP = """
 import hashlib
 
@@ -81,11 +80,9 @@ def write_app(project):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("site"))
-    write_app(project)
-    yield project
-    project.close()
+def site(module_project):
+    write_app(module_project)
+    return module_project
 
 
 @pytest.fixture(scope="module")
@@ -96,15 +93,6 @@ def server(browser, site):
 @pytest.fixture
 def page(strict_page):
     return strict_page
-
-
-def see(page, text, where="body"):
-    page.locator(where, has_text=text).first.wait_for()
-
-
-def press(page, name):
-    with page.expect_navigation():
-        page.get_by_role("button", name=name).click()
 
 
 def show_items(server, page, id, items):

@@ -1,112 +1,17 @@
-"""An object's clients, as a test in a sandbox has them."""
+"""An object's clients, as a test in a sandbox has them. What a session does to them is in test_client_sessions.py."""
 
 import contextlib
-import copy
 import gc
-import json
 import logging
 import weakref
 
 import pytest
 
 import melee
-from melee import App, Defect, Durable, Reject, Response, halt, join, live
-
-heard = []  # the hooks that have run, with the client's state and what each was given or saw
-plans = {}  # for the name of a method, the body that a test has given it
-
-
-@melee.operation
-def fetch():
-    return "operation"
-
-
-class Room(Durable):
-    def _act(self, name, *args):
-        return plans.get(name, lambda *_: None)(self, *args)
-
-    def setup(self):
-        self._act("setup")
-
-    def on_load(self):
-        self._act("on_load")
-
-    def on_connect(self, client):
-        heard.append(("connect", client.state, self.here()))
-        return self._act("on_connect", client)
-
-    def on_message(self, client, message):
-        heard.append(("message", client.state, message))
-        return self._act("on_message", client, message)
-
-    def on_disconnect(self, client):
-        heard.append(("disconnect", client.state, self.here()))
-        return self._act("on_disconnect", client)
-
-    def on_timer(self):
-        self._act("on_timer")
-
-    def act(self):
-        return self._act("act")
-
-    def here(self):
-        return [client.state for client in self.clients()]
-
-    def post(self, text):
-        self.storage.put("posts", [*self.posts(), text])
-        self.broadcast(text)
-
-    def posts(self):
-        return self.storage.get("posts", [])
-
-    def end(self):
-        self.destroy()
-
-
-class Bare(Durable):
-    def say(self, text):
-        self.broadcast(text)
-
-    def size(self):
-        return len(self.clients())
-
-
-room = Room.get("lobby")
-
-
-def make_app(*classes, **options):
-    app = App(classes=classes, **options)
-
-    @app.before
-    def guard(request):
-        if "stranger" in request.query or ("staff" in request.query and not request.session.get("staff")):
-            halt(401)
-
-    def enter(request):
-        return join(classes[0].get(request.params["room"]), request.params["name"])
-
-    app.get("/rooms/:room/:name")(enter)
-    app.get("/open/:room/:name", csrf=False)(enter)
-    app.get("/bare")(lambda request: join(Bare.get("a")))
-    app.get("/planned")(lambda request: plans["route"](request))
-
-    @app.post("/session")
-    def change_session(request):
-        for key, value in request.json().items():
-            request.session.pop(key) if value is None else request.session.update({key: value})
-
-    return app
-
-
-@pytest.fixture
-def melee_app():
-    heard.clear(), plans.clear()
-    return make_app(Room, Bare, max_body=1000)
-
-
-@pytest.fixture
-def enter(client):
-    return lambda name, room="lobby": client.websocket(f"/rooms/{room}/{name}")
+from melee import App, Defect, Durable, Reject, Response, join
+from web.room_app import Bare, Room, departures, fail, fetch, heard, inside, make_app, objects, plans, room
+from web.room_app import enter as enter
+from web.room_app import melee_app as melee_app
 
 
 @pytest.fixture(params=["a WebSocket", "a stream of events"])
@@ -123,23 +28,6 @@ def status_of(request, client):
         return 200
 
     return status_of
-
-
-def inside(body, handle=room):
-    plans["act"] = body
-    return handle.act()
-
-
-def fail(error):
-    raise error
-
-
-def departures():
-    return [state for hook, state, _ in heard if hook == "disconnect"]
-
-
-def objects(sandbox):
-    return [row["id"] for row in sandbox.operator.objects()]
 
 
 # The hooks
@@ -464,10 +352,12 @@ def test_steps_that_only_send_change_no_file(sandbox, enter):
 
 def test_a_check_of_new_code_sends_nothing(sandbox, melee_app, enter):
     plans["on_timer"] = lambda self: self.broadcast("timer")
-    ann = enter("ann")
+    ann, loads = enter("ann"), []
     inside(lambda self: self.timer(after=0))
     sandbox.check(melee_app)
-    assert ann.received() == []
+    plans["on_load"] = lambda self: (loads.append(self.id), self.broadcast("loaded"))  # the one hook that a check runs
+    sandbox.check(melee_app)
+    assert (loads, ann.received(), ann.close_code) == (["lobby"], [], None)
 
 
 # Streams of events
@@ -735,143 +625,6 @@ def test_a_new_object_of_the_same_name_never_hears_of_the_old_ones_clients(close
     assert client.get("/planned").status == 204
     assert [each.close_code for each in sockets] == [4000] * closed + [1001] * (2 - closed)
     assert [each.received() for each in sockets] == [[], []] and departures() == []
-
-
-# Sessions
-
-
-@pytest.fixture
-def change(client):
-    """Changes the session, in which None removes a value. It starts with a user and a theme."""
-
-    def change(**values):
-        assert client.post("/session", json=values).status == 204
-
-    change(user="ann", theme="dark")
-    plans["route"] = lambda request: join(room, request.session["user"])
-    return change
-
-
-@pytest.mark.parametrize("user", ["bob", None])
-def test_changing_or_removing_a_value_closes_the_clients_whose_handler_read_it(user, client, change, enter):
-    socket, stream, unconcerned = client.websocket("/planned"), client.get("/planned"), enter("cy")
-    change(user=user)
-    room.post("private")
-    assert (socket.close_code, socket.received(), stream.body) == (1008, [], b"")
-    assert (unconcerned.received(), departures()) == (["private"], ["ann", "ann"])
-
-
-def test_other_values_and_the_same_value_written_again_close_nobody(client, change):
-    socket = client.websocket("/planned")
-    change(theme="light"), change(theme=None), change(user="ann"), change(basket=[1])
-    assert socket.close_code is None
-    change(user=None)
-    assert socket.close_code == 1008
-
-
-def test_a_value_that_a_filter_read_counts_and_a_page_that_reconnects_is_checked_afresh(client, change):
-    change(staff=True)
-    socket = client.websocket("/rooms/lobby/ann?staff")
-    change(staff=None)
-    assert socket.close_code == 1008
-    with pytest.raises(melee.Error, match="401"):
-        client.websocket("/rooms/lobby/ann?staff")
-    change(staff=True)
-    assert client.websocket("/rooms/lobby/ann?staff").close_code is None
-
-
-def test_a_page_that_reconnects_before_its_new_cookie_has_come_is_closed_again(client, change):
-    """The close leaves ahead of the response that changes the cookie."""
-    old = dict(client.cookies)
-    change(user=None)
-    client.cookies = old
-    assert client.websocket("/planned").close_code == 1008
-
-
-def test_a_page_whose_new_cookie_never_came_is_not_kept_out_for_ever(sandbox, client, change):
-    old = dict(client.cookies)
-    change(user="bob")
-    client.cookies = old
-    sandbox.advance(60)
-    assert client.websocket("/planned").close_code is None
-
-
-READINGS = {
-    "get": lambda session: session.get("user"),
-    "in": lambda session: "user" in session,
-    "setdefault": lambda session: session.setdefault("user", "guest"),
-    "truth": bool,
-    "dict": dict,
-    "unpacking": lambda session: {**session},
-    "a union": lambda session: session | {},
-    "copy": lambda session: session.copy(),
-    "deepcopy": lambda session: dict(copy.deepcopy(session)),
-    "values": lambda session: list(session.values()),
-    "json": json.dumps,
-    "equality": lambda session: session == {},
-    "inequality": lambda session: session != {},
-    "the session itself": lambda session: session,
-}
-
-
-@pytest.mark.parametrize("way", READINGS)
-def test_every_way_of_reading_a_value_counts(way, client, change):
-    plans["route"] = lambda request: join(room, READINGS[way](request.session))
-    socket = client.websocket("/planned")
-    assert socket.close_code is None
-    change(user=None)
-    assert socket.close_code == 1008
-
-
-def test_a_change_deep_in_a_value_counts(client, change):
-    change(user={"roles": ["admin"]})
-    socket = client.websocket("/planned")
-    plans["route"] = lambda request: request.session["user"]["roles"].clear()
-    client.get("/planned")
-    assert socket.close_code == 1008
-
-
-def test_another_browser_with_the_same_values_is_left_alone(client, change):
-    first = client.websocket("/planned")
-    client.cookies.clear()
-    change(user="ann", theme="dark")
-    second = client.websocket("/planned")
-    change(user=None, theme=None)
-    assert (first.close_code, second.close_code) == (None, 1008)
-
-
-def test_a_join_may_write_the_session_and_is_not_closed_by_its_own_change(client):
-    def visit(request):
-        request.session["visits"] = request.session.get("visits", 0) + 1
-        return join(room, request.session["visits"])
-
-    plans["route"] = visit
-    first = client.websocket("/planned")
-    assert first.close_code is None
-    second = client.websocket("/planned")
-    assert (first.close_code, second.close_code, room.here()) == (1008, None, [2])
-
-
-@pytest.mark.parametrize("failure", ["in the handler", "in on_connect"])
-def test_a_request_that_fails_changes_no_session_and_so_closes_nobody(failure, client, change):
-    def switch_user(request):
-        request.session["user"] = "bob"
-        return join(room) if failure == "in on_connect" else fail(Reject("no"))
-
-    socket, cookies = client.websocket("/planned"), dict(client.cookies)
-    plans["route"], plans["on_connect"] = switch_user, lambda *_: fail(Reject("no"))
-    assert client.get("/planned").status == 422
-    assert (client.cookies, socket.close_code) == (cookies, None)
-
-
-def test_a_live_stream_ends_too(client, change):
-    plans["route"] = lambda request: request.session["user"] and live(room.posts)
-    stream = client.get("/planned")
-    room.post("seen")
-    assert stream.events()[-1] == ["seen"]
-    change(user=None)
-    room.post("private")
-    assert stream.events()[-1] == ["seen"]
 
 
 # The sandbox's socket

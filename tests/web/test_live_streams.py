@@ -1,6 +1,5 @@
 """Live streams through other people's clients and proxies, and what makes them send or stop."""
 
-import contextlib
 import json
 import shutil
 import socket
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import Project, wait_for
+from support import up_to, wait_for
 
 import melee
 from melee import App, Durable, live
@@ -73,11 +72,10 @@ KINDS = ["live", "page", "join"]
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with contextlib.closing(Project(tmp_path_factory.mktemp("site"))) as project:
-        project.write("app.py", APP)
-        project.write("views/count.html", "{{ n }}")
-        yield project.start("serve")
+def server(module_project):
+    module_project.write("app.py", APP)
+    module_project.write("views/count.html", "{{ n }}")
+    return module_project.start("serve")
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +188,7 @@ def test_quick_writes_reach_a_stream_in_order_and_end_with_the_latest(visitor, d
     stream = values(visitor, f"{direct}/live/{id}")
     with ThreadPoolExecutor(10) as pool:
         list(pool.map(lambda _: visitor.post(f"{direct}/add/{id}"), range(50)))
-    seen = list(iter(stream.__next__, 50))
+    seen = up_to(50, stream)
     assert seen[0] == 0 and seen == sorted(set(seen))
 
 

@@ -4,7 +4,7 @@ import html
 import re
 
 import pytest
-from support import Project, wait_for
+from support import wait_for
 
 from melee import App, Reject, Response, halt
 
@@ -68,11 +68,9 @@ def write_app(project, app=APP):
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("shop"))
-    write_app(project)
-    yield project
-    project.close()
+def shop(module_project):
+    write_app(module_project)
+    return module_project
 
 
 @pytest.fixture(scope="module")

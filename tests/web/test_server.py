@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 import pytest
 from contract_app import ODD_IDS, assert_refused, tally_project
-from support import MELEE, Reply, wait_for
+from support import MELEE, Reply, is_listening, wait_for
 
 ROUTES = """
     app = App(max_body=int(os.environ.get("MAX_BODY", 16 * 2**20)))
@@ -396,14 +396,10 @@ def test_one_signal_stops_a_busy_server_and_the_firing_commits_once_after_a_rest
 def test_a_firing_that_ends_while_the_server_stops_commits_once(project, connect):
     server = project.start()
 
-    def is_stopping():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", server.port)) != 0
-
     connect(server).ask(head("GET /sleeper/start"))
     wait_for((project.root / "firing.reached").exists)
     server.process.send_signal(signal.SIGINT)
-    wait_for(is_stopping)
+    wait_for(lambda: not is_listening(server.port))
     (project.root / "firing.open").touch()
     assert server.process.wait(15) == 0
     assert project.json("call", "Sleeper", "s", "firings") == 1  # a firing that was left over would go first

@@ -7,7 +7,7 @@ import itertools
 import socket
 
 import pytest
-from support import Project, wait_for
+from support import wait_for
 
 from melee import App, Durable, Response, halt
 
@@ -153,10 +153,9 @@ APP = """
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    with contextlib.closing(Project(tmp_path_factory.mktemp("app"))) as project:
-        project.write("app.py", APP)
-        yield project
+def folder(module_project):
+    module_project.write("app.py", APP)
+    return module_project
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,10 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import MELEE, Project, wait_for
+from support import LONG, Project, up_to, wait_for, with_prelude
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-LONG = os.environ.get("MELEE_LONG") == "1"
 long_only = pytest.mark.skipif(not LONG, reason="it waits for a deadline, so it needs MELEE_LONG=1")
 MAX_BODY = 2**20
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
@@ -123,15 +122,10 @@ app.post("/operator/:call")(lambda request: getattr(app.operator, request.params
 """
 
 
-def with_prelude(code):
-    """The command, after some code that has `sys` and `melee`."""
-    return [*MELEE[:2], MELEE[2].replace("; ", f"; {code}; ")]
-
-
 class Bare:
     """A WebSocket that does only what it is told: it reads nothing and answers no ping by itself."""
 
-    def __init__(self, room, name, *, verb="GET", version="1.1", early=b"", **headers):
+    def __init__(self, room, name, *, verb="GET", version="1.1", early=b"", waits=True, **headers):
         self.sock = socket.socket()
         self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         self.sock.settimeout(15)
@@ -141,7 +135,8 @@ class Bare:
         asked |= {"sec_websocket_key": "dGhlIHNhbXBsZSBub25jZQ==", "sec_websocket_version": "13"} | headers
         lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in asked.items() if value)
         self.sock.sendall(f"{verb} /rooms/{room.id}/{name} HTTP/{version}\r\n{lines}\r\n".encode() + early)
-        self.status, self.headers = int(self.file.readline().split()[1]), http.client.parse_headers(self.file)
+        if waits:
+            self.status, self.headers = int(self.file.readline().split()[1]), http.client.parse_headers(self.file)
 
     def send(self, *frames):
         self.sock.sendall(b"".join(frames))
@@ -462,9 +457,9 @@ def test_a_client_that_vanishes_midway_through_a_message_gets_its_disconnect(res
 
 
 def test_a_client_that_leaves_during_its_connect_gets_its_disconnect(room):
-    with pytest.raises(TimeoutError):
-        room.enter("held", open_timeout=0.1)
+    held = Bare(room, "held", waits=False)
     room.wait_until_held()
+    held.vanish()
     room.release()
     room.wait_until_gone("held")
 
@@ -519,7 +514,7 @@ def test_a_client_that_answers_no_ping_is_dropped_and_one_that_answers_stays_whi
     room.wait_until_gone("silent")
     wait_for(lambda: room.id not in room.server.get("/process").json()["loaded"])
     assert ask(ann, "/post awake") == "awake"
-    events = list(iter(lambda: next_event(stream), b"data: awake\n"))
+    events = up_to(b"data: awake\n", iter(lambda: next_event(stream), b""))
     assert set(events) == {b": still here\n"}
 
 
@@ -765,8 +760,7 @@ def test_an_event_source_gets_whole_events_and_stays_away_once_it_is_closed(room
     bob.send("/post žluť"), bob.send("/close 1000")
     page.wait_for_function("got.length == 2")
     assert page.evaluate("got") == ["žluť", "goodbye"]
-    if LONG:  # a browser waits three seconds before it asks again
-        page.wait_for_function("source.readyState == source.CLOSED")
+    page.wait_for_function("source.readyState == source.CLOSED")  # a browser waits three seconds before it asks again
     room.wait_until_gone("ann", "bob")
 
 
