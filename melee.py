@@ -4642,6 +4642,8 @@ _AUTOMATIC = re.compile(rf"{_DATED.pattern}-before-(advance|migration|restore|re
 _KEPT_BACKUPS = 5  # of the automatic ones, beside those that are a way back
 _COPY_CHUNK = 2**23  # bytes
 _RESTORE = ".restoring"  # in the data folder, while a restore is under way
+_STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
+_APP_FILES = ("app.sqlite-wal", "app.sqlite")
 
 
 def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
@@ -4670,6 +4672,12 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
                 # Syncing as it goes keeps a step's own sync from waiting for the whole copy to reach the disk.
                 if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:
                     _sync_descriptor(new)
+
+
+def _copy_data(source: _Folder, target: _Folder, *, sync: bool) -> None:
+    """Copies the databases of a folder that is not in use, as they are. The caller syncs the copy."""
+    for name in (*_STORE_FILES, *_APP_FILES):
+        _copy_files(source / name, target / name, sync=sync)
 
 
 def _copy_database(source: _Database, path: str) -> None:
@@ -4741,6 +4749,36 @@ class _BackupFolder:
                 moment = max(moment, _moment_of(latest) + timedelta(milliseconds=1))
         return f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z" + f"-before-{before}" * bool(before)
 
+    def make(self, path: str | None, fill: Callable[[_Folder], None], before: str = "") -> str:
+        """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""
+        path = path or self / self.new_name(before)
+        parent, name = os.path.split(target := self._vet(path))
+        draft = f"{parent}/.{name[:60]}.{_digest(self.folder.path, name)[:8]}.partial"
+        try:
+            with _disk_errors(path):
+                self.folder.make_folder(parent)
+                shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
+                mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else 0o777  # it may be private
+                fill(_start_backup(self.folder, draft, mode))
+                if self.folder.durable:
+                    _sync_tree(draft)
+                os.rename(draft, target)
+                self.folder.sync_folders([target])
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        return path
+
+    def _vet(self, path: str) -> str:
+        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
+        with _disk_errors(path):
+            if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+                raise _BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
+        if os.path.ismount(target):
+            raise _BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
+        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
+            raise _BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
+        return target
+
     def prune(self, needed: Iterable[object], kept: int = _KEPT_BACKUPS) -> None:
         """Deletes the automatic backups but for the latest, and those that are a way back."""
         names = self.names()
@@ -4767,32 +4805,9 @@ class _Backups:
 
     def take(self, path: str | None = None, before: str = "") -> str:
         with self._checkpointer.paused() as check:
-            path = path or self.backup_folder / self.backup_folder.new_name(before)
-            parent, name = os.path.split(target := self._vet(path))
-            draft = f"{parent}/.{name[:60]}.{_digest(self.folder.path, name)[:8]}.partial"
-            try:
-                with _disk_errors(path):
-                    self.folder.make_folder(parent)
-                    shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
-                    mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else 0o777  # it may be private
-                    self._fill(_start_backup(self.folder, draft, mode), check)
-                    os.rename(draft, target)
-                    self.folder.sync_folders([target])
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            path = self.backup_folder.make(path, functools.partial(self._fill, check=check), before)
             self.prune()
         return path
-
-    def _vet(self, path: str) -> str:
-        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
-        with _disk_errors(path):
-            if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
-                raise _BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
-        if os.path.ismount(target):
-            raise _BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
-        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
-            raise _BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
-        return target
 
     def _fill(self, backup: _Folder, check: Callable[[], None]) -> None:
         store, folder = self.store, self.folder
@@ -4811,8 +4826,6 @@ class _Backups:
             _Checkpointer(copy).flush(settle=True)  # so that any tool can read its files
         store.sync()
         store.wal.verify()
-        if folder.durable:
-            _sync_tree(backup.path)
 
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
@@ -4850,9 +4863,6 @@ class _Backups:
 #     old/    what is being replaced, which becomes a backup by renames alone. So even a corrupt store is kept
 #     plan    written last. Without it the whole folder is rubbish, and with it whoever opens the data finishes the job
 
-_STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
-_APP_FILES = ("app.sqlite-wal", "app.sqlite")
-
 
 def _vet_backup(source: str) -> _Folder:
     backup = _Folder(source)
@@ -4868,8 +4878,9 @@ def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open. Gives its settings."""
     backup = _vet_backup(source)
     with _disk_errors(f"{source}, as it was being copied"):
-        for name in ("format", "secret", *_STORE_FILES, *_APP_FILES):
+        for name in ("format", "secret"):
             _copy_files(backup / name, target / name, sync=sync)
+        _copy_data(backup, target, sync=sync)
     _mark_as_backup(target)
     try:
         return _check_unpacked(target)
@@ -4883,7 +4894,7 @@ def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
 def _check_unpacked(folder: _Folder) -> _Dict:
     with contextlib.closing(_open_store(folder)) as store:
         _Checkpointer(store).flush(settle=True)
-        settings, expected = store.settings(), store.scan("SELECT name FROM objects WHERE stamp NOT NULL")
+        settings, files = store.settings(), _file_states(store.scan, "WHERE stamp NOT NULL")
     for path in filter(folder.exists, [folder / "store.sqlite", folder / "app.sqlite"]):
         with contextlib.closing(folder.connect(path)) as db:
             if damage := db.damage():
@@ -4891,10 +4902,17 @@ def _check_unpacked(folder: _Folder) -> _Dict:
             if path.endswith("/app.sqlite") and not db.run("PRAGMA table_info(_melee_migrations)"):
                 raise Error(f"{path} is empty, or is not a database of melee's.")
             db.run("PRAGMA wal_checkpoint(TRUNCATE)")
-    present = {path for _, path in folder.object_paths()}
-    if missing := [name for (name,) in expected if folder.object_path(name) not in present]:
-        _log.warning("The backup lacks the files of %d objects, such as %s.", len(missing), _printable(missing[0]))
+    if wrong := [state.name for state in files if not _is_right_file(folder.object_path(state.name), state)]:
+        warning = "Objects whose files are missing or damaged in the backup: %d. The first is %s."
+        _log.warning(warning, len(wrong), _printable(wrong[0]))
     return settings
+
+
+def _is_right_file(path: str, state: _FileState) -> bool:
+    with _disk_errors(path), contextlib.suppress(FileNotFoundError, _WrongFile), _descriptor(path) as descriptor:
+        state.verify(path, descriptor)
+        return True
+    return False
 
 
 class _Restore:
@@ -5170,6 +5188,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 # What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
 
 _HOOKS = ("setup", "on_timer", "on_load")
+_CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
 _UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
 
 
@@ -8475,6 +8494,7 @@ class _Clients:
     def join(self, name: str, create: bool, member: _Member) -> None:
         with _Visit(self.objects, name) as obj:
             self.steps.catch_up(obj)
+            self._check_hooks(self.host.program.class_named(obj.turn.class_name))
             self.steps.admit(obj, create)
             try:
                 with _Commit(self.objects, obj) as effects:
@@ -8484,6 +8504,14 @@ class _Clients:
                 raise _as_remote(error)  # noqa: B904 (its cause is set)
             self.objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
+
+    @staticmethod
+    def _check_hooks(built: _Class) -> None:
+        """This is no fault of the build, since a class that is never joined may use these names as it likes."""
+        for hook, parameters in _CLIENT_HOOKS.items():
+            if (method := built.handle._methods.get(hook)) and not method.takes(len(parameters)):
+                right = f"def {hook}(self, {', '.join(parameters)})"
+                raise TypeError(f"{_where(*_place(method.function))}: {method.title} is a hook, so write {right}.")
 
     def _run_hook(self, obj: _Object, hook: str, member: _Member, *args: Any) -> None:
         assert obj.built and obj.instance
@@ -10234,7 +10262,8 @@ class Operator:
             unread = "FROM log WHERE topic = ?1 AND position > ?2"
             sql = f"SELECT count(*), (SELECT at {unread} ORDER BY position LIMIT 1) {unread}"
             [(count, oldest)] = worker.store.scan(sql, topic, position)
-            status = "gone" if declared.get(name, ())[:1] != (topic,) else "failing" if cause else "ok"
+            is_gone = declared.get(name, ())[:1] != (topic,) and not worker.program.blank
+            status = "gone" if is_gone else "failing" if cause else "ok"
             if status == "ok" and name in waiting:
                 status, cause = "waiting", _why_waiting(topic, waiting[name])
             behind = {"unread": count, "oldest_unread_at": oldest}
@@ -12439,7 +12468,11 @@ function followFiles(paths) {
   const others = [location.href, ...loaded.map(each => each.name)]
     .filter(url => !sheets.some(link => pathOf(link.href) == pathOf(url)));
   if (others.some(isSaved)) return reload();
-  for (const link of sheets) link.href = `${link.href.split("?")[0]}?${Date.now()}`;
+  for (const link of sheets) {
+    const url = new URL(link.href);
+    url.searchParams.set("_melee", Date.now());  // a new address, so that the browser fetches it again
+    link.href = url;
+  }
 }
 
 let [code, clock, files] = facts.edition.split(".");
@@ -13535,8 +13568,8 @@ class _Inspector:
     def _methods(self, class_name: str) -> dict[str, str]:
         built = self.worker.program.classes.get(class_name)
         methods = built.handle._public.values() if built else ()
-        hooks = ("on_connect", "on_message", "on_disconnect")  # which take a client, and no form can give one
-        return {method.name: ", ".join(method.signature.parameters) for method in methods if method.name not in hooks}
+        offered = [method for method in methods if method.name not in _CLIENT_HOOKS]  # no form can give a client
+        return {method.name: ", ".join(method.signature.parameters) for method in offered}
 
     # Looking
 
@@ -16937,10 +16970,16 @@ class _Commands:
             except Error:
                 if not looking or not folder.check_format():  # looking at data needs no code
                     raise
-        if looking and not folder.check_format():
+        if looking and not self._has_data(folder):
             folder = _Folder(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
         host = self._reach(folder, program, looking)
         return Operator(lambda: host)
+
+    def _has_data(self, folder: _Folder) -> bool:
+        """A folder that was named and has no data may be a typing error, so that is said."""
+        if not (has_data := bool(folder.check_format())) and self._data:
+            _print(f"There is no data in {folder.path} yet.", sys.stderr)
+        return has_data
 
     def _reach(self, folder: _Folder, program: _Program, looking: bool) -> _Host:
         deadline = time.monotonic() + 30
@@ -17098,9 +17137,13 @@ class _Commands:
         path, folder = None if dir is None else _absolute(dir), self._folder()
         if not folder.check_format():
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
-        host = self._reach(folder, _blank_program(), looking=True)
-        result = Operator(lambda: host).backup(path)
-        return self._report(result, f"Backed up to {result['path']}")
+        if folder.check_format() == _FORMAT:
+            host = self._reach(folder, _blank_program(), looking=True)
+            path = Operator(lambda: host).backup(path)["path"]
+        else:  # opening it would upgrade it, and this backup may be the way back to the earlier melee
+            with _claimed(folder, "melee backup"):
+                path = _BackupFolder(folder).make(path, functools.partial(_copy_data, folder, sync=True))
+        return self._report({"path": path}, f"Backed up to {path}")
 
     def restore(self, dir: str, *, yes: bool = False) -> int:
         """Put a backup back, whether or not a server runs. What it replaces is kept as a backup."""
@@ -17116,9 +17159,12 @@ class _Commands:
             with _claimed(folder, "melee restore"):
                 pass  # claiming the folder finishes a restore that was killed halfway
         _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
-        caution = "Later receipts will be gone, so a retry of a later melee.send is applied again."
-        if not yes and not _is_confirmed(f"{caution} The present data is kept as a backup.\n{what}?"):
-            raise Error(f"Nothing was changed. {caution} To go ahead, add --yes.")
+        caution = (
+            "The present data is replaced, and kept as a backup. Later receipts will be gone, "
+            "so a melee.send that has been answered since is applied again if it is retried."
+        )
+        if not yes and not _is_confirmed(f"{caution}\n{what}?"):
+            raise Error(f"Nothing was changed. To go ahead, add --yes.\n{caution}")
         if "port" in (folder.owner() or {}):
             host = self._reach(folder, _blank_program(), looking=True)
             result = Operator(lambda: host).restore(source) if source else Operator(lambda: host).rewind()
@@ -17255,7 +17301,8 @@ class _Commands:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
         app, program = self._module.load()
         check = _Check(program)
-        report = check.run(app._folder(self._data).path, cls, limit, _progress)
+        self._has_data(folder := app._folder(self._data))
+        report = check.run(folder.path, cls, limit, _progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
         if cls is None and check.orphans:
             lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(check.orphans))}.")
@@ -17429,13 +17476,17 @@ def _main() -> int:
 # The fixtures are made only when pytest loads this module as a plugin, so melee never imports pytest.
 
 
+def _nearest_app_folder(start: Path, top: Path) -> Path | None:
+    """The first folder with an app.py, from `start` up to the one above pytest's root."""
+    folders = [folder for folder in (start, *start.parents) if folder.is_relative_to(top) or folder == top.parent]
+    return next((folder for folder in folders if (folder / "app.py").is_file()), None)
+
+
 def _project_app(start: Path, top: Path) -> App:
     """The app that MELEE_APP names, or else that of the nearest app.py above a test."""
     if os.environ.get("MELEE_APP"):
         return _AppModule(top).imported_app()
-    folders = [folder for folder in start.parents if folder.is_relative_to(top) or folder == top.parent]
-    root = next((folder for folder in folders if (folder / "app.py").is_file()), None)
-    if root is None:
+    if (root := _nearest_app_folder(start, top)) is None:
         raise Error(f"There is no app.py above {start}. Define a `melee_app` fixture that returns your App.")
     return _AppModule(root).imported_app()
 
@@ -17484,8 +17535,10 @@ def pytest_configure(config: Any) -> None:
             yield box
 
     globals()["__tracebackhide__"] = True  # so that a failure's report shows the user's frames alone
-    folders = [top, top.parent] if top.name == "tests" else [top]
-    if root := next((folder for folder in folders if (folder / "app.py").is_file()), None):
+    here = config.invocation_params.dir
+    tests = Path(os.path.commonpath([os.path.abspath(here / arg.partition("::")[0]) for arg in config.args] or [here]))
+    root = _nearest_app_folder(tests if tests.is_relative_to(top) else top, top)
+    if root and (root != top.parent or top.name == "tests"):  # another project's folder must stay off the path
         sys.path.insert(0, str(root))  # so that tests can import it
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")

@@ -40,7 +40,7 @@ app.get("/stuck")(lambda request: threading.Event().wait())
 def publish(request):
     Path("public", request.params["name"]).write_bytes(request.body)
 """
-FORM = """<!doctype html><link rel="stylesheet" href="/style.css"><script src="/script.js"></script><h1>{{ title }}</h1>
+FORM = """<!doctype html><link rel="stylesheet" href="/style.css?v=2"><script src="/script.js"></script><h1>{{ title }}</h1>
 <form method="post" action="/order"><input name="item"><textarea name="note"></textarea>
 <input type="checkbox" name="gift"><select name="size"><option>S</option><option>L</option></select>
 <input type="password" name="pin"><button>Order</button></form>"""
@@ -158,6 +158,7 @@ def test_a_file_in_public_reloads_a_page_only_if_it_must(project, page):
         project.write("public/style.css", f"h1 {{ order: {order} }}")
         page.wait_for_function(f"getComputedStyle(document.querySelector('h1')).order == {order}")
     assert page.evaluate("window.isOriginal") and draft(page) == DRAFT
+    assert "?v=2&" in page.get_attribute("link[rel=stylesheet]", "href")
 
     server.post("/publish/script.js", data="window.edition = 22")
     wait_for_reload(page)

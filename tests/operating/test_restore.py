@@ -423,7 +423,7 @@ def test_a_source_with_an_objects_file_damaged_is_restored_and_only_that_object_
     assert app.db.first("SELECT text FROM notes") == {"text": "new"} and Tally.get("b").kept() == "sound"
     with pytest.raises(melee.Error, match="a.sqlite"):
         Tally.get("a").kept()
-    assert damage != "deleted" or "Tally/a" in caplog.text
+    assert "missing or damaged in the backup: 1. The first is Tally/a." in caplog.text
 
 
 def test_a_source_that_is_in_use_is_refused_and_so_is_the_data_folder_itself(data, backup):
@@ -474,4 +474,17 @@ def test_a_killed_folder_of_format_1_replaces_one_of_format_1_which_is_kept_as_i
         box.advance(1000)
         notes = frozen["Peer"].get("receiver").notes()
         assert notes == ["let go", "applied", "delayed and applied", "behind the applied"]
+        assert len(frozen["app"].db.query("SELECT * FROM entries")) == 7
+
+
+def test_a_backup_of_format_1_leaves_the_folder_as_it_is_and_is_of_that_format_too(project):
+    frozen = format_1_killed.load()
+    unpack(format_1_killed.HERE, project.root)
+    objects = contents(project.root / "data/objects")
+    assert project.json("backup", "copy", "--data", "data") == {"path": str(project.root / "copy")}
+    for folder in (project.root / "data", project.root / "copy"):
+        assert ((folder / "format").read_text().strip(), contents(folder / "objects")) == ("1", objects)
+    with frozen["app"].sandbox(format_1_killed.START, data=project.root / "copy") as box:
+        box.advance(1000)
+        assert len(frozen["Peer"].get("receiver").notes()) == 4
         assert len(frozen["app"].db.query("SELECT * FROM entries")) == 7

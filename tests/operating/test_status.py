@@ -220,3 +220,22 @@ def test_the_command_exits_1_for_trouble_with_a_server_or_without_and_running_wo
     alone = project.melee("status", "--json")
     assert alone.returncode == 1 and '"suspended": 1' in alone.stdout
     assert sorted(site.begun()) == ["a", "b", "c"]
+
+
+def test_a_failing_consumer_is_trouble_even_when_the_app_cannot_be_loaded(project):
+    site = Site(project)
+    site.mark("fail", "a")
+    server = project.start("serve", "--grace", "0")
+    server.post("/plan", json_body=[("entry", "a")])
+    wait_for(lambda: site.ask(server, "status")["trouble"])
+    server.stop()
+    project.write("app.py", "import a_package_that_is_not_installed")
+    done = project.melee("status")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The consumer reader is failing.")
+
+
+@pytest.mark.parametrize("command", ["status", "check", "objects"])
+def test_a_command_that_looks_at_a_folder_with_no_data_names_it_and_makes_nothing(project, command):
+    Site(project)
+    assert f"There is no data in {project.root / 'typo'} yet." in project.melee(command, "--data", "typo").stderr
+    assert not (project.root / "typo").exists()

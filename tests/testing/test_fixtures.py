@@ -111,6 +111,17 @@ def test_the_app_can_be_imported_when_pytest_runs_in_the_tests_folder(project, r
 
 
 @pytest.mark.parametrize("run_pytest", ["entry point"], indirect=True)
+@pytest.mark.parametrize(("folder", "args"), [("inner", []), (".", ["inner/tests/test_a.py::test_which_app"])])
+def test_an_app_inside_another_apps_project_is_the_one_that_its_tests_import(project, run_pytest, folder, args):
+    project.write("pyproject.toml", "[tool.pytest.ini_options]\n")
+    project.write("app.py", APP)
+    project.write("inner/app.py", APP.replace("app.py", "inner").replace("Counter", "Inner"))
+    project.write("inner/tests/test_a.py", "    from app import Inner\n" + EXPECTS.format(name="inner"))
+    output = run_pytest(*args, cwd=project.root / folder)
+    assert "1 passed" in output, output
+
+
+@pytest.mark.parametrize("run_pytest", ["entry point"], indirect=True)
 def test_with_no_app_only_the_tests_that_ask_for_one_fail_and_are_told_what_to_do(project, run_pytest):
     project.write("test_a.py", "def test_plain(): pass\ndef test_boxed(sandbox): pass\n")
     output = run_pytest()

@@ -33,6 +33,20 @@ def status_of(request, client):
 # The hooks
 
 
+def test_a_hook_with_the_wrong_parameters_fails_the_join_with_the_right_ones(caplog):
+    class Forgetful(Durable):
+        def on_message(self, message):
+            return message
+
+    app = App(classes=[Forgetful])
+    app.get("/")(lambda request: join(Forgetful.get("a")))
+    with app.sandbox() as box:
+        with pytest.raises(melee.Error, match="500"):
+            box.client.websocket("/")
+        assert "Forgetful.on_message is a hook, so write def on_message(self, client, message)" in caplog.text
+        assert Forgetful.get("a").on_message("as a plain method") == "as a plain method"
+
+
 def test_the_hooks_run_in_order_and_a_client_is_listed_from_its_connect_until_just_before_its_disconnect(enter):
     ann, bob = enter("ann"), enter("bob")
     ann.send("hello")
