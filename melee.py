@@ -248,7 +248,7 @@ _MAX_CONNECTIONS = 20_000
 _MAX_BEHIND = 16 * 2**20  # bytes that a client may have yet to take
 _MAX_TASKS = 128  # of the agenda's, running side by side
 _MAX_OPERATIONS = 100  # running side by side
-_LOADED = 512  # idle objects that stay in memory
+_LOADED = 400  # idle objects that stay in memory
 _CACHED = 256 * 2**20  # bytes of their pages, at most
 _BATCH = 256  # jobs or log entries that one task does before it lets others run
 _LOCK_MILLISECONDS = 5000  # of waiting for another process's lock on a file
@@ -3333,6 +3333,9 @@ _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
 _STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
 _SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
+# SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
+# small object's memory. So the first page is read under a limit of 2, and the cache then grows a page at a time.
+_START_CACHE = "PRAGMA cache_size = 2; PRAGMA shrink_memory; PRAGMA schema_version; PRAGMA cache_size = -2000"
 _READ_PAGES = f"""SELECT at & {_LAST_PAGE}, data FROM layers CROSS JOIN pages
     ON at BETWEEN (layers.id << {_PAGE_BITS}) + ?2 AND (layers.id << {_PAGE_BITS}) + ?3
     WHERE layers.object = ?1 ORDER BY layers.id"""
@@ -3398,7 +3401,7 @@ class _ObjectFile:
         try:
             self._point_at(name, number, image)
             self.db = _Database(self.path, _page_vfs().connect(self))
-            self.db.run("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY", again=False)
+            self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
             self.mind_size()
         except BaseException:
             self.close()
@@ -3411,7 +3414,7 @@ class _ObjectFile:
         """Detaches from its object, and says whether it can be reused. It cannot after a pragma or a virtual table."""
         if self.db.has_own_state or self._is_large:
             return False
-        self.db.run("PRAGMA locking_mode = NORMAL")
+        self.db.run("PRAGMA locking_mode = NORMAL", again=False)
         self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
         self.rest()
         return "VIRTUAL" not in self._former_schema
@@ -3423,7 +3426,7 @@ class _ObjectFile:
             self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
             self.db.path, self.db.last_id = self.path, 0
             if self.page_size == page_size and self.size <= _LARGE_FILE:
-                self.db.run("PRAGMA locking_mode = EXCLUSIVE")
+                self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
                 fits = self._schema() == self._former_schema
         finally:
             if not fits:
@@ -6749,6 +6752,8 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 class _Build:
     """One build of an app. It gathers every fault, and `run` raises them together."""
 
+    _sound_methods: ClassVar[weakref.WeakSet[Callable[..., Any]]] = weakref.WeakSet()  # which need no second check
+
     def __init__(
         self,
         app: _Declarations,
@@ -6887,6 +6892,8 @@ class _Build:
         self.program.classes[name] = _Class(cls, handle, schema, image, view, index, shape, "on_load" in members)
 
     def _check_method(self, member: Callable[..., Any]) -> None:
+        if member in self._sound_methods:
+            return
         function = inspect.unwrap(member)
         title, parameters = ".".join(function.__qualname__.split(".")[-2:]), _signature(function).parameters
         problems = []
@@ -6910,6 +6917,8 @@ class _Build:
             problems.append(f"has the default {default}, which is no literal. Use None, and work it out in the method.")
         for problem in problems:
             self._fault(_place(function), f"{title} {problem}")
+        if not problems:
+            self._sound_methods.add(member)
 
     @staticmethod
     def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
@@ -9072,7 +9081,7 @@ class _Owner(_Worker):
         self.checkpointer.move_files()
         tasks = [_Task("plan"), _Task("clock")]
         # A failing timer deserves a try under new code.
-        tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
+        tasks += [_Task("retry", seq) for (seq,) in self.store.run(f"SELECT seq FROM {_FAILING_TIMERS}")]
         tasks += [_Task("projections", name) for name, built in program.classes.items() if built.projection]
         for task in tasks:
             self.agenda.plan(task, 0)
