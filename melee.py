@@ -4644,13 +4644,27 @@ _DATED = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name t
 _AUTOMATIC = re.compile(rf"{_DATED.pattern}-before-(advance|migration|restore|rewind)")
 _KEPT_BACKUPS = 5  # of the automatic ones, beside those that are a way back
 _COPY_CHUNK = 2**23  # bytes
+_MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
 _RESTORE = ".restoring"  # in the data folder, while a restore is under way
 _STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
 _APP_FILES = ("app.sqlite-wal", "app.sqlite")
 
 
+def _sync_file_system(path: str) -> bool:
+    """Syncs the whole file system that has a path, and says whether it could. Only Linux can."""
+    if sys.platform != "linux":
+        return False
+    with _descriptor(path) as descriptor:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return True
+
+
 def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
-    """Copies a file or a folder, if it is there. The caller syncs the copy."""
+    """Copies a file or a folder, if it is there. The caller syncs the copy.
+
+    With `sync`, most of it is synced on the way, or a step's own sync would wait for all of it to reach the disk.
+    """
     try:
         names = os.listdir(source)
     except FileNotFoundError:
@@ -4658,11 +4672,13 @@ def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: No
     except NotADirectoryError:
         return _copy_file(source, target, check, sync)
     os.mkdir(target)
-    for name in names:
+    for count, name in enumerate(names, 1):
         try:
             _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
         except IsADirectoryError:
             _copy_files(f"{source}/{name}", f"{target}/{name}", check, sync=sync)
+        if sync and count % (3 * _MANY_FILES) == 0:
+            _sync_file_system(target)
 
 
 def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
@@ -4672,7 +4688,6 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
                 _write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
-                # Syncing as it goes keeps a step's own sync from waiting for the whole copy to reach the disk.
                 if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:
                     _sync_descriptor(new)
 
@@ -4694,12 +4709,9 @@ def _copy_database(source: _Database, path: str) -> None:
 
 def _sync_tree(top: str) -> None:
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in [*names, ""]]
-    if sys.platform != "linux" or len(paths) < 1000:
-        deque(map(_sync_path, paths), maxlen=0)
-        return
-    with _descriptor(top) as descriptor:  # one sync of the whole file system is then far quicker
-        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if len(paths) < _MANY_FILES or not _sync_file_system(top):
+        for path in paths:
+            _sync_path(path)
 
 
 def _mark_as_backup(backup: _Folder) -> None:
