@@ -957,6 +957,7 @@ class _Database:
 
     def __init__(self, path: str, connection: apsw.Connection) -> None:
         self.path, self.connection = path, connection
+        self._cursor = connection.cursor()  # for `run`, since making one is a third of a small statement's cost
         self.begun, self.last_id = False, 0
         self.suspect = False  # whether the disk has failed it, so that it is best opened anew
         self._guard: _Guard | None = None
@@ -1010,7 +1011,7 @@ class _Database:
     def run(self, sql: str, *params: Any, again: bool = True) -> list[Any]:
         """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
-            return self.connection.execute(sql, params, can_cache=again).fetchall()
+            return self._cursor.execute(sql, params, can_cache=again).fetchall()
         except _DISK_ERRORS as error:
             self._raise_disk_fault(error)
 

@@ -40,7 +40,8 @@ app.get("/stuck")(lambda request: threading.Event().wait())
 def publish(request):
     Path("public", request.params["name"]).write_bytes(request.body)
 """
-FORM = """<!doctype html><link rel="stylesheet" href="/style.css?v=2"><script src="/script.js"></script><h1>{{ title }}</h1>
+FORM = """<!doctype html><link rel="stylesheet" href="/style.css?v=2"><script src="/script.js"></script>
+<h1>{{ title }}</h1>
 <form method="post" action="/order"><input name="item"><textarea name="note"></textarea>
 <input type="checkbox" name="gift"><select name="size"><option>S</option><option>L</option></select>
 <input type="password" name="pin"><button>Order</button></form>"""
