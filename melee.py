@@ -245,7 +245,7 @@ _MAX_BODY = 16 * 2**20  # bytes, unless App(max_body=) says otherwise
 _MAX_FIELDS = 10_000  # in one query or form
 _MAX_QUEUE = 1024  # callers waiting for one object
 _MAX_CONNECTIONS = 20_000
-_MAX_BEHIND = 16 * 2**20  # bytes that a client may have yet to take
+_MAX_UNSENT = 16 * 2**20  # bytes that a client may have yet to take
 _MAX_TASKS = 128  # of the agenda's, running side by side
 _MAX_OPERATIONS = 100  # running side by side
 _LOADED = 400  # idle objects that stay in memory
@@ -1595,11 +1595,11 @@ class _Lease:
     spinning = False  # whether its thread computes on after a cut, and is to be stopped the next time that it logs
 
     def __init__(
-        self, host: _Host, patience: float | None = None, on_cut: Callable[[_Outage], None] | None = None
+        self, host: _Host, timeout: float | None = None, on_cut: Callable[[_Outage], None] | None = None
     ) -> None:
         self.host, self.on_cut = host, on_cut
-        self.patience = patience  # only a request has a deadline of its own, and syncs for itself
-        self.deadline = math.inf if patience is None else time.monotonic() + patience
+        self.timeout = timeout  # only a request has a deadline of its own, and syncs for itself
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.cut: tuple[str, str] | None = None  # once it is cut off: the class and message of the error that it gets
         self.awaits: _Turn | None = None
         self.turns: list[_Turn] = []  # that it holds, in the order taken. `_waits` guards this and `awaits`
@@ -1622,7 +1622,7 @@ class _Lease:
     @property
     def is_request(self) -> bool:
         """A request has a deadline, and syncs once as it ends. Background work has neither."""
-        return self.patience is not None
+        return self.timeout is not None
 
     @property
     def is_mine(self) -> bool:
@@ -1652,7 +1652,7 @@ class _Lease:
 
 
 def _run_leased(
-    host: _Host, patience: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
+    host: _Host, timeout: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
 ) -> None:
     """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cuts it off."""
     once = threading.Lock()
@@ -1661,7 +1661,7 @@ def _run_leased(
         if once.acquire(False):
             finish(error)
 
-    with _Lease(host, patience, end):
+    with _Lease(host, timeout, end):
         try:
             work()
         except BaseException as error:
@@ -2012,7 +2012,7 @@ _Send = tuple[Sequence["_Stream"], _Outgoing | _Close]
 class _Link(Protocol):
     """What carries a stream: a connection, or the sandbox's client. None of this blocks."""
 
-    behind: int  # the bytes that it has been given and has not passed on
+    unsent: int  # the bytes that it has been given and has not passed on
 
     def write(self, frames: list[bytes]) -> None: ...
 
@@ -2058,7 +2058,7 @@ class _Stream:
                 self._write(self._link, items)
 
     def _write(self, link: _Link, items: list[_Outgoing | _Close]) -> None:
-        if link.behind > _MAX_BEHIND:
+        if link.unsent > _MAX_UNSENT:
             link.discard()
             items = [_Close(1013, "The client is too far behind.")]
         frames, kind = list[bytes](), type(self)
@@ -2345,7 +2345,7 @@ class _Folder:
         return self.connect(path, synchronous, vfs)
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
         with _disk_errors(self.path), contextlib.ExitStack() as cleanup:
@@ -2453,15 +2453,15 @@ class _Folder:
                     self._sync(self / ".gitignore")
                     self._sync(self.path)  # before anything else is there
 
-    def claim(self, role: str, patience: float = 10.0) -> None:
-        """Becomes the owner. It waits up to `patience` for a command to let go, but hardly at all for a server."""
+    def claim(self, role: str, timeout: float = 10.0) -> None:
+        """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
         self.prepare()
         with _disk_errors(self / "lock"):
             descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
         started = time.monotonic()
         while not self._try_lock(descriptor, fcntl.LOCK_EX):
             owner = self._read_owner()
-            if time.monotonic() - started >= (min(0.2, patience) if "port" in owner else patience):
+            if time.monotonic() - started >= (min(0.2, timeout) if "port" in owner else timeout):
                 os.close(descriptor)
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
                 raise _Owned(
@@ -2597,7 +2597,7 @@ class _DryRunFolder(_Folder):
         return db
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         yield
 
     def remove(self, path: str, *, settle: bool = True) -> None:
@@ -2814,16 +2814,16 @@ class _Store(_StoreView):
                 self._indexes.add(name)
         return f"INDEXED BY {name}"
 
-    def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True, alone: bool = False) -> _T:
+    def write(self, work: Callable[[*_Ts], _T], *args: *_Ts, awaited: bool = True, autocommit: bool = False) -> _T:
         """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
 
-        Work that is one statement, and takes no new room, commits `alone`. That saves a third of a small write.
+        Work that is one statement, and takes no new room, can `autocommit`, which saves a third of a small write.
         """
         with self.lock:
             if self.wal.failure:
                 self._refuse()
             try:
-                result = work(*args) if alone else self._in_transaction(work, *args)
+                result = work(*args) if autocommit else self._in_transaction(work, *args)
             except BaseException:
                 self._top_layers.clear()
                 self._db.rollback()
@@ -3403,7 +3403,7 @@ class _ObjectFile:
             self._point_at(name, number, image)
             self.db = _Database(self.path, _page_vfs().connect(self))
             self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
-            self.mind_size()
+            self.choose_journal()
         except BaseException:
             self.close()
             raise
@@ -3411,13 +3411,13 @@ class _ObjectFile:
     # Parsing a schema and statements is most of the cost of a load, so a connection can pass from one object to another
     # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
 
-    def let_go(self) -> bool:
+    def detach(self) -> bool:
         """Detaches from its object, and says whether it can be reused. It cannot after a pragma or a virtual table."""
         if self.db.has_own_state or self._is_large:
             return False
         self.db.run("PRAGMA locking_mode = NORMAL", again=False)
         self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
-        self.rest()
+        self.end_visit()
         return "VIRTUAL" not in self._former_schema
 
     def reuse_for(self, name: str, number: int, image: bytes) -> bool:
@@ -3556,13 +3556,13 @@ class _ObjectFile:
                 cast(_Store, self.store).staging.discard(self._staged[0])
             self._staged = None
 
-    def mind_size(self) -> None:
+    def choose_journal(self) -> None:
         """The undo journal has each page that a step changes, so a large object's is kept on disk."""
         if self.size > _LARGE_FILE and not self._is_large:
             self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
             self._is_large = True
 
-    def rest(self) -> None:
+    def end_visit(self) -> None:
         """Drops what is kept only during a visit: the pages that were read, and the file's descriptor."""
         if self._end or self._recent:
             self._recent = {}
@@ -4498,7 +4498,7 @@ class _AppDatabase:
             raise _Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
         db = None
         if not self.folder.exists(self.path):
-            with self.folder.alone():
+            with self.folder.locked():
                 if not self.folder.exists(self.path):
                     db = self.folder.create(self.path, _empty_image(_APP_TABLES), "FULL", self._vfs)
         db = db or self._open()
@@ -5070,9 +5070,9 @@ class _Restore:
 
 
 @contextlib.contextmanager
-def _claimed(folder: _Folder, role: str, patience: float = 10.0) -> Iterator[None]:
+def _claimed(folder: _Folder, role: str, timeout: float = 10.0) -> Iterator[None]:
     """Owns a data folder for a moment, without opening its store."""
-    folder.claim(role, patience)
+    folder.claim(role, timeout)
     try:
         _Restore(folder).finish()
         yield
@@ -7600,9 +7600,9 @@ class _ObjectTurn(_Turn):
 
     def release(self, lease: _Lease) -> None:
         with _waits:
-            evicted = self.table.rest(self) if self.pass_on(lease) and self.holder is None else ()
+            evicted = self.table.mark_idle(self) if self.pass_on(lease) and self.holder is None else ()
         for obj in evicted:
-            self.table.set_aside(obj)
+            self.table.recycle(obj)
 
 
 class _Object:
@@ -7774,10 +7774,10 @@ class _Objects:
             obj.is_stale = True
             obj.drop_step()
         elif obj.file:
-            obj.file.rest()
+            obj.file.end_visit()
         turn.release(lease)
 
-    def rest(self, turn: _ObjectTurn) -> Sequence[_Object]:
+    def mark_idle(self, turn: _ObjectTurn) -> Sequence[_Object]:
         """Moves a turn that nobody holds to the idle ones, under `_waits`. Gives the objects that this evicts."""
         del self._visited[turn.name]
         if (obj := turn.object) is None or obj.is_stale:
@@ -7901,11 +7901,11 @@ class _Objects:
                 _check_object_file(file.db, obj.id)
         return file
 
-    def set_aside(self, obj: _Object) -> None:
+    def recycle(self, obj: _Object) -> None:
         """Unloads an object to make room, and keeps its connection for the next one of its class."""
         file, class_name = obj.file, obj.turn.class_name
         with contextlib.suppress(_Outage):
-            if file and class_name not in self._spares and file.let_go():
+            if file and class_name not in self._spares and file.detach():
                 obj.file = None if self._spares.setdefault(class_name, file) is file else file
         obj.drop_step()
 
@@ -7939,7 +7939,7 @@ class _Objects:
         if has_writes and not obj.lease.is_refreshing:
             self.feeds.invalidate(obj.turn.name)
         if obj.file:
-            obj.file.mind_size()
+            obj.file.choose_journal()
 
     def _plan_what_follows(self, obj: _Object) -> None:
         self.plan_own_jobs(obj)
@@ -7977,8 +7977,8 @@ class _Objects:
 
     def _store_step(self, store: _Store, obj: _Object) -> None:
         try:
-            alone = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
-            obj.due = store.write(self._apply, store, obj, alone=alone)
+            autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
+            obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
         except _Outage as outage:
             cause = outage.message.removeprefix(f"{store.path}: ")
             message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
@@ -8510,7 +8510,7 @@ class _Clients:
     def __init__(self, steps: _Steps) -> None:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
-        self.patience: float | None = None  # for each message, as for a request
+        self.timeout: float | None = None  # for each message, as for a request
         self._departed: dict[str, list[_Member]] = {}  # from suspended objects. Each entry is under its object's turn
 
     def join(self, name: str, create: bool, member: _Member) -> None:
@@ -8579,8 +8579,8 @@ class _Clients:
                 self.broadcaster.defer(functools.partial(self._serve, member.room))
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
-        patience = None if message is None else self.patience
-        _run_leased(self.host, patience, functools.partial(self._hear, member, message), finish)
+        timeout = None if message is None else self.timeout
+        _run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
         return bool(succeeded)
 
     def _hear(self, member: _Member, message: str | bytes | None) -> None:
@@ -8990,7 +8990,7 @@ class _Driver:
         """Closes the worker, has its files changed, and goes on with a new one."""
         raise _BadInput("A command cannot restore the data that it is using.", 409)
 
-    def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> _Dict:
         """Under `melee dev`, moves the clock for up to some real seconds."""
         raise _BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
 
@@ -9019,14 +9019,14 @@ class _Owner(_Worker):
         role: str,
         clock: Callable[[], float] | None = None,
         *,
-        patience: float = 10.0,
+        timeout: float = 10.0,
         install: bool = True,
         may_be_ahead: bool = False,
         is_dev: bool = False,
     ) -> Self:
         """Claims the folder and opens its store. Without `install`, nothing is migrated or renamed."""
         with contextlib.ExitStack() as undo:
-            folder.claim(role, patience)
+            folder.claim(role, timeout)
             undo.callback(folder.release)
             worker = cls._open(folder, program, clock, may_be_ahead or is_dev)
             undo.callback(worker.close, clean=False)
@@ -10102,7 +10102,7 @@ class _Check:
         with contextlib.ExitStack() as cleanup:
             folder = _Folder(path, durable=False)
             if folder.exists(folder / _RESTORE):
-                with contextlib.suppress(_Owned), _claimed(_Folder(path), "melee check", patience=0):
+                with contextlib.suppress(_Owned), _claimed(_Folder(path), "melee check", timeout=0):
                     pass  # claiming the folder finishes a restore that was killed halfway
             if folder.check_format() == _FORMAT:
                 _refuse_lost_store(folder)
@@ -11127,7 +11127,7 @@ class _Viewer(_EventStream):
         results = [shown for item in items if isinstance(item, _Outgoing) and (shown := self._filter(item))]
         close = next((item for item in items if isinstance(item, _Close)), None)
         self._waiting = results[-1] if results else self._waiting
-        if self._waiting and (not link.behind or (close and close.is_final)):
+        if self._waiting and (not link.unsent or (close and close.is_final)):
             waiting, self._waiting = self._waiting, None
             if not self._shown or self._shown.value != waiting.value:
                 self._shown = waiting
@@ -11653,7 +11653,7 @@ class _Site:
 
     def __init__(self, worker: _Worker, is_developer: Callable[[Request], bool]) -> None:
         self.worker, self._is_developer = worker, is_developer
-        self._admissions = _SessionRevoker()
+        self._revoker = _SessionRevoker()
 
     def respond(self, request: Request) -> Response:
         program, arrived = self.worker.program, self.worker.now()
@@ -11679,9 +11679,9 @@ class _Site:
         if response._source is not None and request.method != "HEAD":
             self._open_stream(request, response, response._source)
         if changed:  # after the stream has opened, since a join that is refused leaves the session as it was
-            self._admissions.change(request, changed, self.worker.now())
+            self._revoker.change(request, changed, self.worker.now())
         if request._stream:
-            self._admissions.admit(request, request._stream, arrived)
+            self._revoker.admit(request, request._stream, arrived)
         return response
 
     def _open_stream(self, request: Request, response: Response, source: _Feed | _Joining) -> None:
@@ -12230,9 +12230,9 @@ class _Remote(_Host):
             sock, owner = self._line(started, waits)
             received = _GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
             try:
-                patience = owner["timeout"] + 10 if _is_timed(name) else None
-                if sock.gettimeout() != patience:
-                    sock.settimeout(patience)
+                timeout = owner["timeout"] + 10 if _is_timed(name) else None
+                if sock.gettimeout() != timeout:
+                    sock.settimeout(timeout)
                 with contextlib.suppress(OSError):
                     sock.sendall(question)
                     received = b""
@@ -13995,7 +13995,7 @@ class _Pool:
                 del task
                 if self._leader is wakeup or self._is_worth_its_thread(started, spent):
                     continue
-            if not self._rest(wakeup):
+            if not self._lead_or_sleep(wakeup):
                 return
 
     def _is_worth_its_thread(self, started: float, spent: float) -> bool:
@@ -14005,7 +14005,7 @@ class _Pool:
             return False
         return took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4  # it was blocked
 
-    def _rest(self, wakeup: threading.Lock) -> bool:
+    def _lead_or_sleep(self, wakeup: threading.Lock) -> bool:
         """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
         with self._lock:
             if self._leader is wakeup:
@@ -14149,7 +14149,7 @@ class _Deadlines:
         frames = _current_frames() if any(lease.cut or "pdb" in sys.modules for lease in leases) else {}
         if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
-                lease.deadline = max(lease.deadline, moment + (lease.patience or _STEP_SECONDS))
+                lease.deadline = max(lease.deadline, moment + (lease.timeout or _STEP_SECONDS))
         spent, self._spent = self._spent, {}
         for lease in leases:
             if lease.cut and lease.thread in frames and lease in worker.leases:
@@ -14157,7 +14157,7 @@ class _Deadlines:
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
                     _abandon(lease)
             elif not lease.cut and lease.deadline < moment:
-                work, seconds = ("request", lease.patience) if lease.patience else ("step", _STEP_SECONDS)
+                work, seconds = ("request", lease.timeout) if lease.timeout else ("step", _STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)
                 stack = traceback.walk_stack(frame) if frame else ()
                 passed = [(each.f_code.co_filename, line, "") for each, line in stack]
@@ -14275,8 +14275,8 @@ class _Line:
 
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
         """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
-        patience, answered = self._lines.timeout() if _is_timed(name) else None, threading.Lock()
-        with _Lease(self._lines.gateway.worker, patience, functools.partial(self._cut_off, answered)) as lease:
+        timeout, answered = self._lines.timeout() if _is_timed(name) else None, threading.Lock()
+        with _Lease(self._lines.gateway.worker, timeout, functools.partial(self._cut_off, answered)) as lease:
             lease.is_remote = True
             try:
                 try:
@@ -14409,10 +14409,10 @@ class _Exchange:
         if not server.is_open.is_set():
             server.is_open.wait()
         path = self.request.path
-        patience = (
+        timeout = (
             server.timeout if not path.startswith("/_melee/") or _is_timed(path.removeprefix("/_melee/")) else None
         )
-        self.lease = lease = _Lease(server.worker, patience, self.fail)
+        self.lease = lease = _Lease(server.worker, timeout, self.fail)
         lease.request = self.request
         try:
             with lease:
@@ -14472,7 +14472,7 @@ class _StreamTransport:
 
     def __init__(self, connection: _Connection, stream: _Stream, is_chunked: bool) -> None:
         self.connection, self.stream, self._is_chunked = connection, stream, is_chunked
-        self.behind = 0
+        self.unsent = 0
         self._lock = threading.Lock()
         self._backlog: deque[bytes | memoryview] | None = None  # while Trio is sending it
         self._is_ending = self._is_broken = False
@@ -14493,7 +14493,7 @@ class _StreamTransport:
             data, self._backlog, self._progress_at = memoryview(data)[sent:], deque(), time.monotonic()
             self.connection.server.spawn(self._drain, self._backlog)
         self._backlog.append(data)
-        self.behind += len(data)
+        self.unsent += len(data)
 
     async def _drain(self, backlog: deque[bytes | memoryview]) -> None:
         while self._send_some(backlog):
@@ -14504,14 +14504,14 @@ class _StreamTransport:
         """Says whether any is left."""
         with self._lock:
             while backlog and (sent := self.connection.try_send(backlog[0])) is not None:
-                self.behind -= sent
+                self.unsent -= sent
                 if sent:
                     self._progress_at = self._heard_at = time.monotonic()
                 if sent < len(backlog[0]):
                     backlog[0] = memoryview(backlog[0])[sent:]
                     return True
                 backlog.popleft()
-            self._backlog, self.behind = None, 0
+            self._backlog, self.unsent = None, 0
             if self._is_ending:
                 self.connection.finish(keep_alive=False)
             return False
@@ -14519,7 +14519,7 @@ class _StreamTransport:
     def discard(self) -> None:
         with self._lock:
             while self._backlog and len(self._backlog) > 1:
-                self.behind -= len(self._backlog.pop())
+                self.unsent -= len(self._backlog.pop())
 
     def end(self) -> None:
         with self._lock:
@@ -14549,11 +14549,11 @@ class _StreamTransport:
         self.abort_response()
 
     def expire(self, moment: float) -> None:
-        if self.behind and moment - self._progress_at > self.connection.server.timeout:
+        if self.unsent and moment - self._progress_at > self.connection.server.timeout:
             self.receive(b"")
-        elif self.behind > _MAX_BEHIND and moment - self._progress_at > 2:
+        elif self.unsent > _MAX_UNSENT and moment - self._progress_at > 2:
             self.stream.deliver([])  # a write, even of nothing, closes a stream that is this far behind
-        elif not self.behind and moment - self._heard_at > _KEEP_ALIVE_SECONDS:
+        elif not self.unsent and moment - self._heard_at > _KEEP_ALIVE_SECONDS:
             self._heard_at = moment
             self.stream.keep_alive()
 
@@ -14575,7 +14575,7 @@ class _BodyStreamer(_Stream):
                 for chunk in chunks:
                     self._has_room.clear()
                     transport.write([chunk])
-                    if transport.behind and not self.is_closed:
+                    if transport.unsent and not self.is_closed:
                         self._has_room.wait()
                     if self.is_closed:
                         break
@@ -14603,7 +14603,7 @@ class _Connection:
         self.server, self.sock, self.peer = server, sock, peer
         self.reader = _RequestReader(server.gateway.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
-        self.deadline = time.monotonic() + server.patience
+        self.deadline = time.monotonic() + server.read_timeout
         self.paused = self._hung_up = False
         self._transport: _StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
@@ -14658,7 +14658,7 @@ class _Connection:
             self.server.pool.tasks.append(_Exchange(self, request).run)  # the caller wakes the pool, once for a batch
             return
         if reader.progressed:
-            self.deadline = time.monotonic() + self.server.patience
+            self.deadline = time.monotonic() + self.server.read_timeout
         if reader.owes_continue:
             reader.owes_continue = False
             self.try_send(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -14802,7 +14802,7 @@ class _Reactor:
     pool: _Pool
     selector: selectors.BaseSelector
     timeout: float  # seconds for a request to be answered
-    patience: float  # and for each part of it to arrive
+    read_timeout: float  # and for each part of it to arrive
     _nursery: trio.Nursery
     _token: trio.lowlevel.TrioToken
 
@@ -14901,7 +14901,7 @@ class _VirtualTime:
         self._threshold: float | None = None
         self._followed = 0.0  # the time to which Python's clocks were last moved
         self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
-        self._patience = 0.0  # the real time at which that hold ends
+        self._hold_until = 0.0  # the real time at which that hold ends
         self._limiters = [_call_limiter(), trio.to_thread.current_default_thread_limiter()]
 
     @classmethod
@@ -14943,8 +14943,8 @@ class _VirtualTime:
             return
         before, self._awaited = self._awaited, self.step()
         if before is None or (before != self._awaited and not self.clock.rate):
-            self._patience = time.monotonic() + 1
-        if self._awaited is not None and time.monotonic() < self._patience:
+            self._hold_until = time.monotonic() + 1
+        if self._awaited is not None and time.monotonic() < self._hold_until:
             time.sleep(0.0002)
             trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
 
@@ -15034,7 +15034,7 @@ class _Advancer:
         self._hour = 0.0  # in which it last said the time
         self._slow: set[_Task] = set()  # the running tasks that it has given up waiting for
 
-    def advance(self, when: str | float, end: float | None, patience: float) -> _Dict:
+    def advance(self, when: str | float, end: float | None, real_seconds: float) -> _Dict:
         worker, counts = self._server.worker, {"timer": 0, "operation": 0}
         self._refuse_broken_code()
         if end is None:
@@ -15053,7 +15053,7 @@ class _Advancer:
             self._slow = already_slow.copy()
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 _log.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + patience)
+            is_done = _advance(worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds)
         if is_done:
             _log.info("%s", _clock_text(worker.now(), worker.clock.ahead))
         facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
@@ -15261,18 +15261,18 @@ class _Server(_Reactor, _Driver):
             _hosts[_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
         self.gateway.edition.change("code")
 
-    def advance_data_clock(self, when: str | float, end: float | None, patience: float) -> _Dict:
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> _Dict:
         if self.gateway.mode != "dev":
-            return super().advance_data_clock(when, end, patience)
-        return self._advancer.advance(when, end, patience)
+            return super().advance_data_clock(when, end, real_seconds)
+        return self._advancer.advance(when, end, real_seconds)
 
     def has_stale_code(self) -> bool:
         return bool(self.gateway.fault)
 
     def _adopt(self, program: _Program) -> None:
         """Takes up a new program's settings, and wakes the work that was waiting for good code."""
-        self.timeout = self.worker.clients.patience = self._timeout or program.app.timeout
-        self.patience = min(self.timeout, 10.0)
+        self.timeout = self.worker.clients.timeout = self._timeout or program.app.timeout
+        self.read_timeout = min(self.timeout, 10.0)
         self.gateway.fault = None
         self._timers.runner.retry_failures()
         self.worker.agenda.wake(0)
@@ -15529,7 +15529,7 @@ class Firing:
 class _TestLink:
     """The sandbox's end of a stream."""
 
-    behind = 0
+    unsent = 0
 
     def __init__(self, stream: _Stream | None, catch_up: Callable[[], None]) -> None:
         self._stream, self._catch_up, self._unread = stream, catch_up, list[bytes]()
@@ -15541,7 +15541,7 @@ class _TestLink:
     def write(self, frames: list[bytes]) -> None:
         self._unread += frames
         # A slow viewer skips to the latest result. A test's is always slow, so no test relies on seeing each.
-        self.behind = isinstance(self._stream, _Viewer)
+        self.unsent = isinstance(self._stream, _Viewer)
 
     def discard(self) -> None:
         pass
@@ -15550,8 +15550,8 @@ class _TestLink:
 
     def _read(self) -> bytes:
         self._catch_up()
-        if self._stream and self.behind:
-            self.behind = 0
+        if self._stream and self.unsent:
+            self.unsent = 0
             self._stream.drained()
         unread, self._unread = self._unread, []
         return b"".join(unread)
@@ -15823,7 +15823,7 @@ class Sandbox:
             if start is None:
                 start = math.floor(time.time()) + math.ceil(ahead)
             self._clock = _StoppedClock(_instant(start, "start"))
-            self.seed, self._shaker = seed, None if seed is None else _FaultInjector(seed, self._clock)
+            self.seed, self._injector = seed, None if seed is None else _FaultInjector(seed, self._clock)
             if patch_time:
                 _move_python_clocks(program, self._clock)
                 cleanup.callback(_python_clocks.leave, self._clock)
@@ -15852,12 +15852,12 @@ class Sandbox:
         worker.sandboxed, worker.after_lease = True, self._follow_call
         worker.driver = _SandboxDriver(self._drive, worker)
         # Under a seed each task does one job, so that any other can come between two.
-        self._runner = _Runner(worker, _await_apart, 1 if self._shaker else _BATCH)
+        self._runner = _Runner(worker, _await_apart, 1 if self._injector else _BATCH)
         self._gateway = _Gateway(worker, "serve")
         self._runner.operations.stubs = self._stubs
-        worker.objects.broadcaster.defer, worker.clients.patience = self._deferred.append, worker.program.app.timeout
-        if self._shaker:
-            self._shaker.attach(worker)
+        worker.objects.broadcaster.defer, worker.clients.timeout = self._deferred.append, worker.program.app.timeout
+        if self._injector:
+            self._injector.attach(worker)
         _register_host(worker)
 
     def _start_again(self, program: _Program, *, clean: bool) -> None:
@@ -15879,8 +15879,8 @@ class Sandbox:
         self.close()
 
     def _explain(self, error: BaseException | None) -> None:
-        if error is not None and self._shaker:
-            error.add_note(self._shaker.report())
+        if error is not None and self._injector:
+            error.add_note(self._injector.report())
 
     def close(self) -> None:
         """Stops the app, throws its data away, and gives the real clock back."""
@@ -15936,8 +15936,8 @@ class Sandbox:
 
     def _run(self, task: _Task) -> None:
         with _Interruptible(self._worker):
-            if self._shaker and task.kind in ("inbox", "consumer"):
-                self._shaker.reorder_rows()
+            if self._injector and task.kind in ("inbox", "consumer"):
+                self._injector.reorder_rows()
             self._runner.run(task)
 
     def _judge(self, event: _Event, error: BaseException, raises: bool) -> None:
@@ -16123,7 +16123,7 @@ class _Embedding(_Remote):
 
     def _try_to_host(self) -> bool:
         try:
-            worker = _Owner.start(self.folder, self.program, "app.open()", patience=0)
+            worker = _Owner.start(self.folder, self.program, "app.open()", timeout=0)
         except _Owned:
             return False
         server = _Server(gateway := _Gateway(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
@@ -16721,8 +16721,8 @@ class _Reloader:
         is_busy, self._begun = server.pool.begun - self._begun > 100, server.pool.begun
         pause = min(1.0, max(0.1 if is_busy else 0.015, 20 * (time.thread_time() - started)))  # looking slows requests
         time.sleep(0.002 if changed else pause)
-        patience = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
-        while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < patience)):
+        deadline = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
+        while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < deadline)):
             time.sleep(0.002)
         was_reset = self._resets != server.worker.resets  # which can mend a migration that was refused
         return (was_reset or self._retry_at <= time.monotonic()) and not server.is_stopped
@@ -17012,7 +17012,7 @@ class _Commands:
                 if program.blank and not looking:
                     raise _Owned(f"{folder.path} is owned by another process, which does not answer.")
                 worker = _Owner.start(
-                    folder, program, "a melee command", patience=0, install=not looking, may_be_ahead=True
+                    folder, program, "a melee command", timeout=0, install=not looking, may_be_ahead=True
                 )
             except _Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:

@@ -43,6 +43,7 @@ def test_objects_of_one_class_may_have_different_tables(sandbox):
     [
         ("CREATE TEMP TABLE secret AS SELECT 1", "SELECT name FROM temp.sqlite_schema", []),
         ("PRAGMA recursive_triggers = ON", "SELECT * FROM pragma_recursive_triggers", [[0]]),
+        ("PRAGMA cache_size = 5", "SELECT * FROM pragma_cache_size", [[-2000]]),
         ("CREATE TABLE t (x); INSERT INTO t VALUES (1)", "SELECT last_insert_rowid()", [[0]]),
     ],
 )
