@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from stored_data import LONG
+from support import LONG
 
 import melee
 from melee import App, Durable, Reject

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import apsw
-from stored_data import LONG, sandbox_on
+from stored_data import sandbox_on
+from support import LONG
 
 FOLDER, GONE = "folder", "gone"  # what a name may stand for, other than a file's number
 SECTOR = 512

@@ -1,13 +1,10 @@
 """What the tests of durability share: the choice of the long forms, and ways to open and judge a data folder."""
 
 import json
-import os
 import sqlite3
 import tarfile
 from contextlib import closing
 from unittest import mock
-
-LONG = os.environ.get("MELEE_LONG") == "1"
 
 
 def sandbox_on(app, folder, start=None):

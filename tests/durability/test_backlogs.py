@@ -8,8 +8,7 @@ import time
 import apsw
 import pytest
 from contract_app import tally_project
-from stored_data import LONG
-from support import wait_for
+from support import LONG, wait_for
 from test_limits import memory
 
 import melee

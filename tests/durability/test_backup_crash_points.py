@@ -25,7 +25,7 @@ from simulated_disk import (
     restarted,
     some_points,
 )
-from stored_data import LONG
+from support import LONG
 from test_full_disk import disk as disk
 from test_upgrade import DYING
 

@@ -6,8 +6,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from stored_data import LONG
-from support import wait_for
+from support import LONG, wait_for
 
 CLIENTS, ACCOUNTS, OPENING = 6, [f"a{number}" for number in range(12)], 1000
 BANK = f"""

@@ -15,8 +15,7 @@ from unittest import mock
 import pytest
 import trio
 from simulated_disk import CRASHES, Recorder, crash_at, notes, points_after, restarted, some_points
-from stored_data import LONG
-from support import wait_for
+from support import LONG, wait_for
 
 import melee
 from melee import App, Durable, Reject, join

@@ -26,8 +26,8 @@ from crash_scenario import (
     post,
 )
 from simulated_disk import CRASHES, Disk, Recorder, crash_at, notes, points_after, points_of, restarted, some_points
-from stored_data import LONG, read_files
-from support import wait_for
+from stored_data import read_files
+from support import LONG, wait_for
 
 import melee
 

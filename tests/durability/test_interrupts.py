@@ -5,7 +5,7 @@ import itertools
 import sys
 
 import pytest
-from stored_data import LONG
+from support import LONG
 
 import melee
 from melee import App, Durable

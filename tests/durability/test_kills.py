@@ -7,8 +7,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from stored_data import LONG
-from support import wait_for
+from support import LONG, wait_for
 
 ROUNDS, CLIENTS = 1000 if LONG else 20, 6
 ACCOUNTS = [f"account-{number}" for number in range(8)]

@@ -14,8 +14,7 @@ from urllib.parse import quote
 
 import pytest
 from faults_app import SERVED, answer, call, connect, connections, limited, posting, stuck_callers
-from stored_data import LONG
-from support import Project, wait_for
+from support import LONG, Project, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads costs from /proc")
 MIB = 2**20
@@ -243,7 +242,7 @@ def test_1024_callers_may_wait_for_an_object_and_the_rest_get_503_at_once(server
     assert call(server, "value", "stuck") == 1 + QUEUE
 
 
-@pytest.mark.parametrize(("allowed", "tried"), [(256, 256), (16_384, 10_001)])
+@pytest.mark.parametrize(("allowed", "tried"), [(256, 256), (16_384, 12_288)])
 def test_connections_past_the_limit_get_503_while_the_open_ones_are_served(project, descriptors, allowed, tried):
     if allowed > (descriptors if LONG else 256):
         pytest.skip("it runs with MELEE_LONG=1, where enough descriptors are allowed")
@@ -254,7 +253,7 @@ def test_connections_past_the_limit_get_503_while_the_open_ones_are_served(proje
             first, *_, last = (stack.enter_context(connect(server)) for _ in range(tried))
             status, text = answer(last)
             assert status == 503 and b"too many connections" in text
-            assert allowed // 3 < connections(server) <= 10_001
+            assert allowed // 3 < connections(server) < tried
             for id in range(40):
                 first.sendall(posting(f"/add/{id}"))
                 assert answer(first) == (200, b"[1]")

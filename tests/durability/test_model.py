@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 from model_app import OPERATIONS, Cell, World, add_migration, make_app
 from plain_model import Message, Model
-from stored_data import LONG
+from support import LONG
 
 import melee
 

@@ -16,7 +16,7 @@ import pytest
 from faults_app import connect
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from stored_data import LONG
+from support import LONG
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.formparser import MultiPartParser
 from werkzeug.http import parse_cookie

@@ -2,7 +2,7 @@
 
 import sys
 
-from stored_data import LONG
+from support import LONG
 
 # In a process of its own, since the fault that this guards against is a SIGBUS.
 SCRIPT = """

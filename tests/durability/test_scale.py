@@ -17,8 +17,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from stored_data import LONG
-from support import REPO, wait_for
+from support import LONG, REPO, wait_for
 from test_limits import memory
 
 pytestmark = pytest.mark.skipif(not LONG, reason="it runs with MELEE_LONG=1")

@@ -2,8 +2,7 @@
 
 import sys
 
-from stored_data import LONG
-from support import REPO
+from support import LONG, REPO
 
 # In a process of its own, since it lowers the descriptor limit and hooks every thread.
 SCRIPT = """

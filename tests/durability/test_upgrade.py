@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from format_1_killed.make import HERE, START, load
 from simulated_disk import CRASHES, Recorder, crash_at, history_of, points_of, restarted, some_points
-from stored_data import LONG, read_files, sandbox_on, unpack
-from support import wait_for
+from stored_data import read_files, sandbox_on, unpack
+from support import LONG, wait_for
 
 import melee
 
