@@ -2740,6 +2740,8 @@ class _Store(_StoreView):
         self._indexes: set[str] = set()  # those that are known to be there
         self._readers = _ReaderPool(functools.partial(folder.connect, self.path))
         self._unsynced = threading.Event()
+        self._copy_has_ended = threading.Event()
+        self._copy_has_ended.set()
         self._open()
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
         self.serial = itertools.count(self.run(sql)[0][0] + 1)
@@ -2875,6 +2877,21 @@ class _Store(_StoreView):
             except _Outage as outage:
                 if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
                     self.wal.fail(outage.message)
+
+    @contextlib.contextmanager
+    def snapshot_for_copy(self) -> Iterator[_Snapshot]:
+        """The checkpointer's. The log cannot start over while it lasts."""
+        try:
+            self._copy_has_ended.clear()
+            with self.snapshot() as snapshot:
+                yield snapshot
+        finally:
+            self._copy_has_ended.set()
+
+    def throttle(self) -> None:
+        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
+        if self._frames > 4 * _WAL_FRAMES:
+            self._copy_has_ended.wait(1)
 
     def see_all(self, lease: _Lease) -> None:
         """Notes that a lease may have read any commit so far."""
@@ -3524,6 +3541,7 @@ class _ObjectFile:
 
     def _stage(self, store: _Store) -> None:
         """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
+        store.throttle()
         with store.lock:
             if store.wal is not self._wal:
                 raise _Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
@@ -3703,6 +3721,9 @@ def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Dat
 #        and only then are its rows dropped.
 
 
+_SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
+
+
 class _Copy(NamedTuple):
     """One object whose pages are being copied to its file, and the layers that it had when that began."""
 
@@ -3846,7 +3867,7 @@ class _Checkpointer:
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
         for start in range(0, len(numbers), 128):
-            with self.store.snapshot() as snapshot, contextlib.ExitStack() as undo:
+            with self.store.snapshot_for_copy() as snapshot, contextlib.ExitStack() as undo:
                 with self.store.lock:
                     wal, copies = self.store.wal, self.store.write(self._count_copies, numbers[start : start + 128])
                     snapshot.run("SELECT 1 FROM moves LIMIT 1")  # the snapshot must be of this very moment
@@ -3920,8 +3941,7 @@ class _Checkpointer:
             _lock_bytes(descriptor, fcntl.F_UNLCK, *_SQLITE_LOCKS)  # a forked child may share the descriptor
             os.close(descriptor)
 
-    @staticmethod
-    def _write_pages(db: _Database, state: _FileState, descriptor: int) -> int:
+    def _write_pages(self, db: _Database, state: _FileState, descriptor: int) -> int:
         """Copies all of an object's rows, and gives their number. The new stamp goes first."""
         stamp, size, count = state.stamp_of(state.copies).to_bytes(4), state.page_size, 0
         if state.stamp is not None:
@@ -3933,6 +3953,8 @@ class _Checkpointer:
                 first, run = page, []
             run.append(data if page else _with_header(data, stamp))
             count += 1
+            if count * size % _SYNC_BYTES == 0 and self.folder.durable:
+                _sync_descriptor(descriptor)
         _write_at(descriptor, b"".join(run), first * size)
         return count
 
@@ -4662,10 +4684,7 @@ def _sync_file_system(path: str) -> bool:
 
 
 def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
-    """Copies a file or a folder, if it is there. The caller syncs the copy.
-
-    With `sync`, most of it is synced on the way, or a step's own sync would wait for all of it to reach the disk.
-    """
+    """Copies a file or a folder, if it is there. With `sync`, it is synced in parts, and the caller syncs the last."""
     try:
         names = os.listdir(source)
     except FileNotFoundError:
@@ -4689,7 +4708,7 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
                 _write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
-                if sync and offset % (4 * _COPY_CHUNK) == 3 * _COPY_CHUNK:
+                if sync and (offset + _COPY_CHUNK) % _SYNC_BYTES == 0:
                     _sync_descriptor(new)
 
 
