@@ -5104,6 +5104,12 @@ def _claimed(folder: _Folder, role: str, timeout: float = 10.0) -> Iterator[None
 # A fingerprint is taken from the syntax tree, so comments, layout and the version of Python do not count.
 
 
+def _cached_by_file(function: _F) -> _F:
+    """Keeps only the latest result for each file, which the first argument names, so that saves do not pile up."""
+    cache_of = functools.lru_cache(maxsize=512)(lambda file: functools.lru_cache(maxsize=1)(function))
+    return cast(_F, lambda file, *args: cache_of(file)(file, *args))
+
+
 def _python_source(path: str) -> str:
     linecache.checkcache(path)
     return "".join(linecache.getlines(path))
@@ -5142,8 +5148,8 @@ class _ModuleFacts(NamedTuple):
     functions: dict[int, list[ast.AST]]  # lambdas too, by the line on which their code starts
 
 
-@functools.lru_cache(maxsize=256)
-def _module_facts(source: str) -> _ModuleFacts:
+@_cached_by_file
+def _module_facts(path: str, source: str) -> _ModuleFacts:
     try:
         tree = _parsing(ast.parse, source)
     except (SyntaxError, ValueError):  # importing it reports that
@@ -5171,7 +5177,7 @@ def _imported_files(path: str, package: str) -> list[str]:
     roots = [root for root in dict.fromkeys([home, *map(os.path.abspath, sys.path)]) if _is_users_file(root)]
     files = [path]
     for file in files:
-        for dots, names in _module_facts(_python_source(file)).imports:
+        for dots, names in _module_facts(file, _python_source(file)).imports:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
                 bases, names = [base], [own_package, *names]
@@ -5202,11 +5208,13 @@ def _class_fingerprint(cls: type, members: _Dict) -> str:
     if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
-    parts: list[Any] = [_module_facts(_python_source(file)).fingerprint for file in files]
+    parts: list[Any] = [_module_facts(file, _python_source(file)).fingerprint for file in files]
     # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
     for name, function in functions.items():
         if (code := function.__code__).co_filename in files:
-            nodes = _module_facts(_python_source(code.co_filename)).functions.get(code.co_firstlineno, [])
+            nodes = _module_facts(code.co_filename, _python_source(code.co_filename)).functions.get(
+                code.co_firstlineno, []
+            )
             enclosed = [repr(value) for value in _enclosed(function) if isinstance(value, str | int | float)]
             parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
     return _digest(parts)
@@ -6415,12 +6423,12 @@ def _view_environment() -> jinja2.Environment:
     return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
 
 
-@functools.lru_cache(maxsize=512)
+@_cached_by_file
 def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
     return _parsing(_view_environment().parse, source, name, path)
 
 
-@functools.lru_cache(maxsize=512)
+@_cached_by_file
 def _view_references(name: str, path: str, source: str) -> list[Any]:
     """The filters and the other views that a view cannot do without."""
     nodes = jinja2.nodes
@@ -6428,7 +6436,7 @@ def _view_references(name: str, path: str, source: str) -> list[Any]:
     return [node for node in _parse_view(name, path, source).find_all(kinds) if not getattr(node, "ignore_missing", 0)]
 
 
-@functools.lru_cache(maxsize=512)
+@_cached_by_file
 def _compile_view(name: str, path: str, source: str) -> types.CodeType:
     class KeysFirst(jinja2.compiler.CodeGenerator):
         """Makes `board.items` the key, where Jinja would take the dict's method. `board.items()` stays a call."""
@@ -6474,8 +6482,12 @@ class _Outline(NamedTuple):
     assignments: dict[str, ast.AST]  # at the top level, by name
 
 
-@functools.lru_cache(maxsize=256)
-def _outline(source: str) -> _Outline:
+def _outline(path: str) -> _Outline:
+    return _outline_of(path, _python_source(path))
+
+
+@_cached_by_file
+def _outline_of(path: str, source: str) -> _Outline:
     outline = _Outline([], {}, {})
     with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
         tree = _parsing(ast.parse, source)
@@ -6496,7 +6508,7 @@ def _outline(source: str) -> _Outline:
 
 def _definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and _outline(_python_source(code.co_filename)).functions.get(code.co_firstlineno)
+    return code and _outline(code.co_filename).functions.get(code.co_firstlineno)
 
 
 def _place(function: Any) -> tuple[str, int]:
@@ -6547,8 +6559,8 @@ def _clock_readings(cls: type) -> Iterator[_Fault]:
                     yield _Fault(function.__code__.co_filename, node.lineno, f"{cls.__name__} calls {written}()")
 
 
-@functools.lru_cache(maxsize=256)
-def _compile_module(source: bytes, path: str) -> types.CodeType:
+@_cached_by_file
+def _compile_module(path: str, source: bytes) -> types.CodeType:
     if b"\0" in source:
         raise SyntaxError(_NOT_UTF8, (path, 1, 0, ""))
     return compile(source, path, "exec", dont_inherit=True)
@@ -6558,7 +6570,7 @@ class _UsersLoader(importlib.machinery.SourceFileLoader):
     """Compiles from source, since cached bytecode misses an edit of the same size within a second."""
 
     def get_code(self, fullname: str) -> types.CodeType:
-        return _compile_module(self.get_data(self.path), self.path)
+        return _compile_module(self.path, self.get_data(self.path))
 
 
 class _Importer:
@@ -6876,7 +6888,7 @@ class _Build:
         """Finds in the source the classes that running it hides: nested ones, and the first of two."""
         for path in dict.fromkeys(module["__file__"] for module in modules if module.get("__file__")):
             lines: dict[str, int] = {}
-            for node, at_top in _outline(_python_source(path)).classes:
+            for node, at_top in _outline(path).classes:
                 if not any(getattr(base, "id", getattr(base, "attr", None)) in durable for base in node.bases):
                     continue
                 if not at_top:
@@ -6889,7 +6901,7 @@ class _Build:
     def _class_place(cls: type, member: str | None = None) -> tuple[str, int]:
         functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
         path = _place(functions[0])[0] if functions else getattr(sys.modules.get(cls.__module__), "__file__", "app.py")
-        for node, _ in _outline(_python_source(path)).classes:
+        for node, _ in _outline(path).classes:
             if node.name == cls.__name__:
                 for line in node.body:
                     targets = getattr(line, "targets", [getattr(line, "target", line)])
