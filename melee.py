@@ -5115,6 +5115,12 @@ def _python_source(path: str) -> str:
     return "".join(linecache.getlines(path))
 
 
+def _cached_by_source(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """Turns a function of Python source into one of its file's path, which runs again when that has changed."""
+    latest: Callable[[str, str], _T] = _cached_by_file(lambda path, source: parse(source))
+    return lambda path: latest(path, _python_source(path))
+
+
 def _is_users_file(path: str) -> bool:
     is_installed = "/site-packages" in path or "/dist-packages" in path
     return path != __file__ and not is_installed and not path.startswith(os.path.dirname(os.__file__))
@@ -5148,8 +5154,8 @@ class _ModuleFacts(NamedTuple):
     functions: dict[int, list[ast.AST]]  # lambdas too, by the line on which their code starts
 
 
-@_cached_by_file
-def _module_facts(path: str, source: str) -> _ModuleFacts:
+@_cached_by_source
+def _module_facts(source: str) -> _ModuleFacts:
     try:
         tree = _parsing(ast.parse, source)
     except (SyntaxError, ValueError):  # importing it reports that
@@ -5177,7 +5183,7 @@ def _imported_files(path: str, package: str) -> list[str]:
     roots = [root for root in dict.fromkeys([home, *map(os.path.abspath, sys.path)]) if _is_users_file(root)]
     files = [path]
     for file in files:
-        for dots, names in _module_facts(file, _python_source(file)).imports:
+        for dots, names in _module_facts(file).imports:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
                 bases, names = [base], [own_package, *names]
@@ -5208,13 +5214,11 @@ def _class_fingerprint(cls: type, members: _Dict) -> str:
     if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
-    parts: list[Any] = [_module_facts(file, _python_source(file)).fingerprint for file in files]
+    parts: list[Any] = [_module_facts(file).fingerprint for file in files]
     # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
     for name, function in functions.items():
         if (code := function.__code__).co_filename in files:
-            nodes = _module_facts(code.co_filename, _python_source(code.co_filename)).functions.get(
-                code.co_firstlineno, []
-            )
+            nodes = _module_facts(code.co_filename).functions.get(code.co_firstlineno, [])
             enclosed = [repr(value) for value in _enclosed(function) if isinstance(value, str | int | float)]
             parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
     return _digest(parts)
@@ -6482,12 +6486,8 @@ class _Outline(NamedTuple):
     assignments: dict[str, ast.AST]  # at the top level, by name
 
 
-def _outline(path: str) -> _Outline:
-    return _outline_of(path, _python_source(path))
-
-
-@_cached_by_file
-def _outline_of(path: str, source: str) -> _Outline:
+@_cached_by_source
+def _outline(source: str) -> _Outline:
     outline = _Outline([], {}, {})
     with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
         tree = _parsing(ast.parse, source)
@@ -17188,9 +17188,9 @@ class _Commands:
     def backup(self, dir: str | None = None) -> int:
         """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
         path, folder = None if dir is None else _absolute(dir), self._folder()
-        if not folder.check_format():
+        if not (version := folder.check_format()):
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
-        if folder.check_format() == _FORMAT:
+        if version == _FORMAT:
             host = self._reach(folder, _blank_program(), looking=True)
             path = Operator(lambda: host).backup(path)["path"]
         else:  # opening it would upgrade it, and this backup may be the way back to the earlier melee
