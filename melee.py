@@ -151,6 +151,18 @@ if [int(part) for part in apsw.apswversion().split(".")[:2]] < [3, 54]:  # a cop
     raise ImportError(f"melee needs apsw 3.54 or later, not {apsw.apswversion()}. Run: pip install --upgrade apsw")
 
 
+# A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
+_import_lock = threading.RLock()
+os.register_at_fork(
+    before=_import_lock.acquire, after_in_parent=_import_lock.release, after_in_child=_import_lock.release
+)
+
+
+def _import_late(name: str) -> Any:
+    with _import_lock:
+        return importlib.import_module(name)
+
+
 class _LazyModule:
     """Imports a module at its first use, so that a command pays only for what it needs."""
 
@@ -160,7 +172,7 @@ class _LazyModule:
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):  # pytest and doctest probe every global
             raise AttributeError(attribute)
-        module = globals()[self._name] = importlib.import_module(self._name)
+        module = globals()[self._name] = _import_late(self._name)
         return getattr(module, attribute)
 
 
@@ -447,7 +459,7 @@ def _parsing(parse: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
 def _library(name: str, feature: str) -> Any:
     """Imports a package that only one feature needs."""
     try:
-        return importlib.import_module(name)
+        return _import_late(name)
     except ImportError as error:
         package = name.replace("_", "-")
         raise Error(f"{feature} needs the package {package} ({error}). Run: pip install {package}") from None
@@ -5449,7 +5461,7 @@ def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> 
     """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
     options: _Dict = {"follow_wrapped": follow_wrapped}
     if sys.version_info >= (3, 14):
-        options["annotation_format"] = importlib.import_module("annotationlib").Format.STRING
+        options["annotation_format"] = _import_late("annotationlib").Format.STRING
     return inspect.signature(function, **options)
 
 

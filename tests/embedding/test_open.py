@@ -277,6 +277,31 @@ def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_fol
     assert run_script(project, FORKS + script) == ["1 1"]
 
 
+def test_a_child_that_is_forked_while_the_host_loads_a_package_can_use_that_package(project):
+    script = """
+    import signal, subprocess, threading, time
+
+    def hold_import(event, args):
+        if event == "import" and args[0].startswith("h11.") and not is_loading.is_set():
+            is_loading.set()
+            time.sleep(0.3)  # a slow disk, which leaves time for the fork
+
+    is_loading = threading.Event()
+    sys.addaudithook(hold_import)
+    with app.open():
+        # The host loads h11 at the first request, as gunicorn's master does while it forks its second worker.
+        command = [sys.executable, "-m", "melee", "call", "Counter", "c", "add"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+            print(is_loading.wait(20), flush=True)
+            if os.fork() == 0:
+                signal.alarm(10)
+                counter.add()
+                os._exit(0)
+            print(os.wait4(-1, 0)[1], os.wait4(-1, 0)[1], counter.add())
+    """
+    assert run_script(project, FORKS + script) == ["True", "0 0 3"]
+
+
 def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_unclosed(project):
     script = """
     app.open()
