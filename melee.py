@@ -3034,7 +3034,8 @@ _STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
 #                   sender, a `then` has the reply or unknown that it reports. From `melee.send`: request_id, keep, and
 #                   its receipt and fingerprint
 #     an operation  operation, args, then, failed, ready, and uid, which is its idempotency key. runs and failures,
-#                   two counts; run, the start of the worker that has it; begun and restored, which are flags
+#                   two counts; since, when it last failed; run, the start of the worker that has it; begun and
+#                   restored, which are flags
 class _Job(NamedTuple):
     seq: int | None  # its place in line. A message of `melee.send` is not stored, and has none
     object: str
@@ -8515,16 +8516,17 @@ class _Steps:
         _log_failure(error, f"{obj.name} is suspended on {_describe_on(on)}. {next_step}")
 
     def follow_clock_back(self) -> None:
-        """Brings in the repeating timers whose next time was worked out on a clock that has since been set back."""
+        """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
         # A cron timer ignores a change of under a minute, since following it would only repeat its last firing.
-        ahead = """kind = 'timer' AND key NOT NULL AND due > ?1 AND body ->> 'since' > ?1
-            AND (body ->> 'every' NOT NULL OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
+        ahead = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (body ->> 'failures' OR body ->> 'every'
+            OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
         for (name,) in self.store.scan(f"SELECT DISTINCT object FROM jobs NOT INDEXED WHERE {ahead}", self.host.now()):
             with _Visit(self.objects, name) as obj, _Commit(self.objects, obj) as effects:
                 for job in _jobs(self.store.run, f"WHERE object = ?2 AND {ahead}", time := self.host.now(), name):
                     body: _Dict = job.body | {"since": time} | ({"first": time} if "every" in job.body else {})
                     due = time + _backoff(body["failures"]) if "failures" in body else _next_time(body, time)
-                    effects.set_timer(job.key, cast(float, due), body, job.cause)
+                    effects.add(job._replace(due=cast(float, due), body=body))
+                    effects.tasks += [_Task("operation", job.seq)] * (job.kind == "operation")
 
     def verify(self, obj: _Object, but: int | None = None) -> None:
         """Raises unless the code has every method and operation that the object's stored work names."""
@@ -9510,7 +9512,8 @@ class _Operations:
 
     def _retry(self, obj: _Object, job: _Job, failures: int, error: BaseException) -> None:
         wait, title = _backoff(failures), f"operation {job.body['operation']} of {obj.name}"
-        retry = job._replace(due=self.worker.now() + wait, body=job.body | {"failures": failures, "begun": False})
+        time = self.worker.now()
+        retry = job._replace(due=time + wait, body=job.body | {"failures": failures, "begun": False, "since": time})
         with _Commit(self.worker.objects, obj) as effects:
             effects.add(retry)
         self.worker.agenda.plan(_Task("operation", job.seq), retry.due)
@@ -9583,7 +9586,7 @@ class _Runner:
             "consumer": (_Consumers(worker, batch).consume, "consumer {}"),
             "projections": (self._project, "rebuilding the projections of {}"),
             "plan": (self._plan, "finding what is due"),
-            "clock": (lambda _: self.steps.follow_clock_back(), "following a clock that was set back"),
+            "clock": (self.follow_clock_back, "following a clock that was set back"),
             "sweep": (self._sweep, "the sweep"),
         }
 
@@ -9637,6 +9640,11 @@ class _Runner:
     def retry_failures(self) -> None:
         for task in list(self._failures):
             self.agenda.plan(task, 0)
+
+    def follow_clock_back(self, _: None = None) -> None:
+        self.steps.follow_clock_back()
+        for task, failures in self._failures.copy().items():
+            self.agenda.plan(task, self.worker.now() + _backoff(failures))  # an earlier time stands
 
     def _plan(self, _: None) -> None:
         """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
@@ -16002,7 +16010,7 @@ class Sandbox:
         span = _seconds(seconds, "seconds")
         self._clock.move_to(round(self._clock.now() + span, 6))
         if span < 0:
-            self._worker.steps.follow_clock_back()
+            self._runner.follow_clock_back()
         _python_clocks.update()
 
     def unload(self) -> None:

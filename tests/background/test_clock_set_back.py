@@ -1,10 +1,11 @@
-"""A repeating timer that has fired is never more than a period away, whatever the clock has done."""
+"""A repeating timer is never more than a period away, nor a retry more than its backoff, whatever the clock does."""
 
 import time
 
 import pytest
 from support import wait_for
 
+import melee
 from melee import App, Durable
 
 START, YEAR = 1_899_999_960, 365 * 86400  # a whole minute
@@ -25,7 +26,39 @@ class Pulse(Durable):
             self.arm(when, sets_itself)
 
 
-APP, pulse = App(classes=[Pulse]), Pulse.get("p")
+tries = []
+
+
+def fail_once():
+    tries.append(melee.now() - START)
+    if len(tries) == 1:
+        raise ValueError("not yet")
+
+
+@melee.operation(retries=1)
+def fetch():
+    fail_once()
+
+
+class Errand(Durable):
+    def begin(self, kind):
+        if kind == "timer":
+            self.timer(after=0)
+        elif kind == "operation":
+            self.outbox.start("fetch", fetch)
+        else:
+            self.outbox.publish("errands", 1)
+
+    def on_timer(self):
+        fail_once()
+
+
+APP, pulse = App(classes=[Pulse, Errand]), Pulse.get("p")
+
+
+@APP.consumer("errands")
+def run_errand(entry):
+    fail_once()
 
 
 @pytest.fixture
@@ -58,6 +91,17 @@ def test_one_that_failed_while_the_clock_was_ahead_is_tried_again(box, when, mon
         box.settle(raises=False)
     box.jump(-YEAR)
     assert times(box.advance(120)) == [2, 60, 120]
+
+
+@pytest.mark.parametrize("kind", ["timer", "operation", "consumer"])
+def test_other_work_that_failed_while_the_clock_was_ahead_is_tried_again_after_its_usual_wait(box, kind):
+    tries.clear()
+    box.jump(YEAR)
+    Errand.get("e").begin(kind)
+    box.settle(raises=False)
+    box.jump(-YEAR)
+    box.advance(60)
+    assert tries == [YEAR, 2]
 
 
 def test_a_period_is_counted_anew_from_when_the_clock_was_set_back(box):
