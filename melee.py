@@ -48,7 +48,7 @@ Each section has one job and names only the sections above it:
     The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions, Streams
     What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
     What is beside it   The app's database, Backups, Restoring
-    What users write    Fingerprints of code, Objects, Awaiting and watching, Routes and views, Users' source, The build
+    What users write    Outlines of code, Objects, Awaiting and watching, Routes and views, Users' source, The build
     What runs it        The agenda, Fatal jobs, The timeline, Loaded objects, Steps, Clients, The read model, The worker
     What drives it      Background work, Advancing the clock, The operator
     HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
@@ -917,6 +917,12 @@ def _descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Itera
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def _sync_path(path: str) -> None:
@@ -2371,9 +2377,8 @@ class _Folder:
         with _disk_errors(path):
             self.make_folder(os.path.dirname(path))
             try:
-                with open(path + ".new", "wb", 0, opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                    while data:
-                        data = data[file.write(data) :]
+                with _descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
+                    _write_at(descriptor, data, 0)
                 self._sync(path + ".new")
                 os.rename(path + ".new", path)
             except OSError:
@@ -2824,7 +2829,7 @@ class _Store(_StoreView):
         if (name := f"query_{_digest(columns, where)}") not in self._indexes:
             with self.lock:
                 sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
-                self.write(self.run, sql, awaited=False)
+                self.change(sql, awaited=False)
                 self._indexes.add(name)
         return f"INDEXED BY {name}"
 
@@ -2849,6 +2854,10 @@ class _Store(_StoreView):
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
+
+    def change(self, sql: str, *params: Any, awaited: bool = True) -> list[Any]:
+        """Runs one statement as a `write`."""
+        return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
     def put_settings(self, settings: _Dict) -> None:
         def put() -> None:
@@ -3070,6 +3079,11 @@ def _job_from(row: Sequence[Any]) -> _Job:
 
 def _jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_Job]:
     return list(map(_job_from, run(f"SELECT * FROM jobs {where}", *params)))
+
+
+def _jobs_suspended_on(run: Callable[..., list[Any]], name: str) -> list[_Job]:
+    """The timer or message that an object is suspended on, if it is on one."""
+    return _jobs(run, "WHERE (object, queue, due) = (?, 'own', ?)", name, _FIRST)
 
 
 class _Task(NamedTuple):
@@ -4020,12 +4034,6 @@ class _Checkpointer:
             time.sleep(0.001)
 
 
-def _write_at(descriptor: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
-
-
 # ==== Opening the store ===============================================================================================
 # A store is made whole beside its place and then moved there: empty for a new folder, from the files of format 1,
 # or from whatever files are left when it has been lost. One that should be there and is not is never made anew.
@@ -4080,7 +4088,7 @@ def _open_store(folder: _Folder) -> _Store:
         if folder.exists(folder / "registry.sqlite"):
             _finish_upgrade(store)
         if folder.exists(folder / _BACKUP_MARK):
-            store.write(store.run, _MARK_OPERATIONS)
+            store.change(_MARK_OPERATIONS)
             store.sync()
             folder.remove(folder / _BACKUP_MARK)
         if folder.durable:
@@ -4896,7 +4904,7 @@ class _Backups:
     def forget(self, is_void: Callable[[str], bool]) -> None:
         """Forgets the backups of migrations that never ran, so that a later try takes a new backup."""
         for version in filter(is_void, self.store.settings()):
-            self.store.write(self.store.run, "DELETE FROM settings WHERE key = ?", version)
+            self.store.change("DELETE FROM settings WHERE key = ?", version)
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
@@ -5112,26 +5120,23 @@ def _claimed(folder: _Folder, role: str, timeout: float = 10.0) -> Iterator[None
         folder.release()
 
 
-# ==== Fingerprints of code ============================================================================================
-# Says whether the code behind a stored projection may have changed. It errs towards yes, which costs only a rebuild.
-# A fingerprint is taken from the syntax tree, so comments, layout and the version of Python do not count.
+def _finish_killed_restore(folder: _Folder) -> None:
+    """Claiming the folder does that. If it has an owner, then that has done it, or is restoring just now."""
+    if folder.exists(folder / _RESTORE):
+        with contextlib.suppress(_Owned), _claimed(folder, "a melee command", timeout=0):
+            pass
+
+
+# ==== Outlines of code ================================================================================================
+# Reads users' Python without running it: where a function is defined, and whether the code behind a stored projection
+# may have changed. For that it errs towards yes, which costs only a rebuild. A fingerprint is taken from the syntax
+# tree, so comments, layout and the version of Python do not count.
 
 
 def _cached_by_file(function: _F) -> _F:
     """Keeps only the latest result for each file, which the first argument names, so that saves do not pile up."""
     cache_of = functools.lru_cache(maxsize=512)(lambda file: functools.lru_cache(maxsize=1)(function))
     return cast(_F, lambda file, *args: cache_of(file)(file, *args))
-
-
-def _python_source(path: str) -> str:
-    linecache.checkcache(path)
-    return "".join(linecache.getlines(path))
-
-
-def _cached_by_source(parse: Callable[[str], _T]) -> Callable[[str], _T]:
-    """Turns a function of Python source into one of its file's path, which runs again when that has changed."""
-    latest: Callable[[str, str], _T] = _cached_by_file(lambda path, source: parse(source))
-    return lambda path: latest(path, _python_source(path))
 
 
 def _is_users_file(path: str) -> bool:
@@ -5161,29 +5166,57 @@ def _tree_fingerprint(tree: ast.AST) -> str:
     return _digest(words)
 
 
-class _ModuleFacts(NamedTuple):
-    fingerprint: str
-    imports: list[tuple[int, list[str]]]  # how many leading dots each has, and the parts of its name
-    functions: dict[int, list[ast.AST]]  # lambdas too, by the line on which their code starts
+class _Outline:
+    """What a file of Python defines and imports."""
+
+    def __init__(self, source: str) -> None:
+        try:
+            self.tree = _parsing(ast.parse, source)
+        except (SyntaxError, ValueError):  # importing it reports that, so here it is mere text
+            self.tree = ast.Module([ast.Expr(ast.Constant(source))], [])
+        self.classes: list[ast.ClassDef] = []
+        self.functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef] = {}  # by the line of its first decorator
+        self.imports: list[tuple[int, list[str]]] = []  # how many leading dots each has, and the parts of its name
+        statements: list[ast.AST] = [self.tree]
+        for node in statements:
+            statements += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+            if isinstance(node, ast.ClassDef):
+                self.classes.append(node)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                self.functions[min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node
+            elif isinstance(node, ast.Import):
+                self.imports += [(0, alias.name.split(".")) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                package = node.module.split(".") if node.module else []
+                self.imports += [(node.level, [*package, alias.name]) for alias in node.names]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return _tree_fingerprint(self.tree)
+
+    def functions_at(self, line: int) -> list[ast.AST]:
+        """The def that starts on a line, or else its lambdas."""
+        if line in self.functions:
+            return [self.functions[line]]
+        return [node for node in ast.walk(self.tree) if isinstance(node, ast.Lambda) and node.lineno == line]
 
 
-@_cached_by_source
-def _module_facts(source: str) -> _ModuleFacts:
-    try:
-        tree = _parsing(ast.parse, source)
-    except (SyntaxError, ValueError):  # importing it reports that
-        return _ModuleFacts(_digest(source), [], {})
-    facts = _ModuleFacts(_tree_fingerprint(tree), [], {})
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            facts.imports.extend((0, alias.name.split(".")) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = node.module.split(".") if node.module else []
-            facts.imports.extend((node.level, [*package, alias.name]) for alias in node.names)
-        elif isinstance(node, ast.FunctionDef | ast.Lambda):
-            line = min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
-            facts.functions.setdefault(line, []).append(node)
-    return facts
+_latest_outline: Callable[[str, str], _Outline] = _cached_by_file(lambda path, source: _Outline(source))
+
+
+def _outline(path: str) -> _Outline:
+    linecache.checkcache(path)
+    return _latest_outline(path, "".join(linecache.getlines(path)))
+
+
+def _definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and _outline(code.co_filename).functions.get(code.co_firstlineno)
+
+
+def _place(function: Any) -> tuple[str, int]:
+    code, node = getattr(inspect.unwrap(function), "__code__", None), _definition(function)
+    return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
 
 
 def _imported_files(path: str, package: str) -> list[str]:
@@ -5196,7 +5229,7 @@ def _imported_files(path: str, package: str) -> list[str]:
     roots = [root for root in dict.fromkeys([home, *map(os.path.abspath, sys.path)]) if _is_users_file(root)]
     files = [path]
     for file in files:
-        for dots, names in _module_facts(file).imports:
+        for dots, names in _outline(file).imports:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
                 bases, names = [base], [own_package, *names]
@@ -5227,11 +5260,11 @@ def _class_fingerprint(cls: type, members: _Dict) -> str:
     if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
-    parts: list[Any] = [_module_facts(file).fingerprint for file in files]
+    parts: list[Any] = [_outline(file).fingerprint for file in files]
     # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
     for name, function in functions.items():
         if (code := function.__code__).co_filename in files:
-            nodes = _module_facts(code.co_filename).functions.get(code.co_firstlineno, [])
+            nodes = _outline(code.co_filename).functions_at(code.co_firstlineno)
             enclosed = [repr(value) for value in _enclosed(function) if isinstance(value, str | int | float)]
             parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
     return _digest(parts)
@@ -5282,6 +5315,11 @@ class _Step(_Transaction):
             raise _OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
         return self.use(work, *args)
 
+    def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
+        """Tells the timeline of a change, if one is kept."""
+        if self.trace:
+            self.trace.note(verb, subject, values, due)
+
     def due(self, after: float | timedelta | None, at: float | datetime | None) -> float | None:
         if after is not None and at is not None:
             raise TypeError("Give after= or at=, not both.")
@@ -5317,8 +5355,7 @@ class _Step(_Transaction):
                 yield
         except BaseException:
             self.use(self.effects.undo_to, mark)
-            if self.trace:
-                self.trace.note("undid what it did inside a transaction")
+            self.note("undid what it did inside a transaction")
             self.destroyed = False
             raise
 
@@ -5331,8 +5368,8 @@ class _Storage(_Sql):
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         step = self._step.alive()
         rows, count = step.execute(sql, params, limit)
-        if count and step.trace:
-            step.trace.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
+        if count:
+            step.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
         return rows, count
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
@@ -5357,16 +5394,15 @@ class _Storage(_Sql):
             raise _BadInput(f"The key is past the limit of {_MAX_KEY:,} bytes.", 413)
         sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
         step.change(step.db.write, sql, key, _stored_form(value, "value"))
-        if step.trace:
-            step.trace.note("put", key, value)
+        step.note("put", key, value)
         return value
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._step.alive()
         gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
-        if gone and step.trace:
-            step.trace.note("deleted", key)
+        if gone:
+            step.note("deleted", key)
         return bool(gone)
 
     if not TYPE_CHECKING:
@@ -5409,8 +5445,7 @@ class Client:
         """Sends a str or bytes as it is, and any other value as JSON."""
         step = self._storage._step
         step.change(step.effects.sends.append, ([self._member.stream], _outgoing(value)))
-        if step.trace:
-            step.trace.note("sent to the client", self.id, value)
+        step.note("sent to the client", self.id, value)
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         """Closes the connection, after what has been sent. `on_disconnect` follows."""
@@ -5420,8 +5455,7 @@ class Client:
             raise TypeError(f"The reason for a close is a string, not {reason!r}.")
         step = self._storage._step
         step.change(step.effects.close, self._member.stream, _Close(code, reason, is_final=True))
-        if step.trace:
-            step.trace.note("closed the client", self.id, [code, reason])
+        step.note("closed the client", self.id, [code, reason])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Client) and other._member is self._member
@@ -5630,6 +5664,12 @@ class _Handle:
                 self._refuse_older_class(host)
         return host
 
+    def _ask(self, question: Callable[[_Host], _T]) -> _T:
+        try:
+            return question(self._host())
+        except _TurnedAway:  # the host is stopping and did not begin, so its successor is asked
+            return question(self._host())
+
     def _refuse_older_class(self, host: _Host) -> None:
         """In a notebook, a class's cell may be run again without the one that opens the app."""
         built = host.program.classes.get(self._class_name)
@@ -5644,10 +5684,7 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
     def forwarder(method: _Method) -> Callable[..., Any]:
         def forward(handle: _Handle, /, *args: Any, **named: Any) -> Any:
             arguments = method.arguments(args, named, _MAX_CALL)
-            try:
-                return handle._host().call(handle._name, method.name, arguments, handle._create)
-            except _TurnedAway:  # the host is stopping and did not begin the call, so its successor is asked
-                return handle._host().call(handle._name, method.name, arguments, handle._create)
+            return handle._ask(lambda host: host.call(handle._name, method.name, arguments, handle._create))
 
         forward.__name__, forward.__doc__ = method.name, method.function.__doc__
         return forward
@@ -5794,8 +5831,7 @@ class Durable:
         due, schedule = step.schedule(after, at, every, cron, tz)
         key = body["method"] if key is None else _text(key, "A timer's key")
         step.change(step.effects.set_timer, key, due, body | schedule)
-        if step.trace:
-            step.trace.note("set the timer", key, due=due)
+        step.note("set the timer", key, due=due)
 
     def cancel_timer(self, key: str | Callable[..., Any] = _ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
@@ -5803,8 +5839,7 @@ class Durable:
         if callable(key):
             key = _ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
         step.change(step.effects.cancel_timer, _text(key, "A timer's key"))
-        if step.trace:
-            step.trace.note("cancelled the timer", key)
+        step.note("cancelled the timer", key)
 
     def timers(self) -> builtins.list[_Dict]:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
@@ -5825,16 +5860,14 @@ class Durable:
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
             members.pop(client._member.stream, None)
         step.change(step.effects.sends.append, (list(members), _outgoing(value)))
-        if step.trace:
-            step.trace.note(f"broadcast to {len(members):,}", "", value)
+        step.note(f"broadcast to {len(members):,}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_storage._step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
-        if step.trace:
-            step.trace.note("destroyed its object")
+        step.note("destroyed its object")
 
 
 def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> _Dict:
@@ -5873,8 +5906,7 @@ class _Outbox:
         due = step.due(after, at)
         body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
-        if step.trace:
-            step.trace.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
+        step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
         if target and due is None:
             return step.change(step.effects.send, target, reply_to, body)
         due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
@@ -5905,8 +5937,7 @@ class _Outbox:
         self._free(key := _text(key, "An operation's key"))
         job = _Job(None, step.name, "operation", "operation", _AT_ONCE, key, body=body)
         step.change(step.effects.add, job, _encode)
-        if step.trace:
-            step.trace.note("started", operation.__name__, *[args] * bool(args))
+        step.note("started", operation.__name__, *[args] * bool(args))
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
@@ -5919,8 +5950,8 @@ class _Outbox:
         """Drops the delayed message under a key, and says whether there was one."""
         step = self._storage._step
         was_there = step.change(step.effects.free, step.name, _text(key, "A key"), f"cancel({key!r})")
-        if was_there and step.trace:
-            step.trace.note("cancelled the message under", key)
+        if was_there:
+            step.note("cancelled the message under", key)
         return was_there
 
     def pending(self) -> list[str]:
@@ -6044,10 +6075,7 @@ def send(
         "request_id": _text(request_id, "A request id"),
         "keep": None if keep == FOREVER else _seconds(keep, "keep"),
     }
-    try:
-        return _reply(handle._host().send(handle._name, message))
-    except _TurnedAway:
-        return _reply(handle._host().send(handle._name, message))
+    return _reply(handle._ask(lambda host: host.send(handle._name, message)))
 
 
 def sender() -> str | None:
@@ -6493,42 +6521,6 @@ def _source_files(folder: Path, suffix: str | tuple[str, ...], unreadable: Calla
     return sorted(found)
 
 
-class _Outline(NamedTuple):
-    classes: list[tuple[ast.ClassDef, bool]]  # each with whether it is at the top level
-    functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef]  # by the line of its first decorator
-    assignments: dict[str, ast.AST]  # at the top level, by name
-
-
-@_cached_by_source
-def _outline(source: str) -> _Outline:
-    outline = _Outline([], {}, {})
-    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
-        tree = _parsing(ast.parse, source)
-        for line in tree.body:
-            if isinstance(line, ast.Assign | ast.AnnAssign):
-                for target in line.targets if isinstance(line, ast.Assign) else [line.target]:
-                    outline.assignments[getattr(target, "id", "")] = line
-        statements: deque[ast.AST] = deque(tree.body)
-        while statements:
-            node = statements.popleft()
-            statements += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
-            if isinstance(node, ast.ClassDef):
-                outline.classes.append((node, node in tree.body))
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                outline.functions[min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node
-    return outline
-
-
-def _definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and _outline(code.co_filename).functions.get(code.co_firstlineno)
-
-
-def _place(function: Any) -> tuple[str, int]:
-    code, node = getattr(inspect.unwrap(function), "__code__", None), _definition(function)
-    return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
-
-
 def _has_no_operations(module: types.ModuleType) -> bool:
     return vars(module) is globals() or str(vars(module).get("__name__")).partition(".")[0] in sys.stdlib_module_names
 
@@ -6901,10 +6893,10 @@ class _Build:
         """Finds in the source the classes that running it hides: nested ones, and the first of two."""
         for path in dict.fromkeys(module["__file__"] for module in modules if module.get("__file__")):
             lines: dict[str, int] = {}
-            for node, at_top in _outline(path).classes:
+            for node in (outline := _outline(path)).classes:
                 if not any(getattr(base, "id", getattr(base, "attr", None)) in durable for base in node.bases):
                     continue
-                if not at_top:
+                if node not in outline.tree.body:
                     problem = f"{node.name} is a durable class, so it must be at the top level of its module."
                     self._fault((path, node.lineno), problem)
                 elif (first := lines.setdefault(node.name, node.lineno)) != node.lineno:
@@ -6914,7 +6906,7 @@ class _Build:
     def _class_place(cls: type, member: str | None = None) -> tuple[str, int]:
         functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
         path = _place(functions[0])[0] if functions else getattr(sys.modules.get(cls.__module__), "__file__", "app.py")
-        for node, _ in _outline(path).classes:
+        for node in _outline(path).classes:
             if node.name == cls.__name__:
                 for line in node.body:
                     targets = getattr(line, "targets", [getattr(line, "target", line)])
@@ -7593,8 +7585,8 @@ class _Trace(_Observation):
     def result(self) -> Any:
         return marshal.loads(self._result) if type(self._result) is bytes else self._result
 
-    def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
-        """Records a change, such as ("put", key, value)."""
+    def note(self, verb: str, subject: str, values: Sequence[Any], due: float | None = None) -> None:
+        """Records a change, such as ("put", key, [value])."""
         if len(self.changes) < self._MOST_CHANGES:
             subject = subject if len(subject) < 200 else _abridged(subject, 200)
             self.changes += ((verb, subject, (_abridged(values[0], 300),) if values else (), due),)
@@ -7602,7 +7594,7 @@ class _Trace(_Observation):
             self.more_changes += 1
 
     def note_entry(self, topic: str, value: Any, time: float) -> None:
-        self.note("published to", topic, value)
+        self.note("published to", topic, [value])
         self._timeline.remember((self.name, topic, time), self)
 
 
@@ -7880,7 +7872,7 @@ class _Objects:
             calls, self.calls = self.calls, {}
             sql = "UPDATE objects SET last_call_at = value FROM json_each(?) WHERE name = key"
             with contextlib.suppress(_Outage):  # a full disk must not fail a listing
-                store.write(store.run, sql, _dumps(calls.copy()), awaited=False)
+                store.change(sql, _dumps(calls.copy()), awaited=False)
 
     def rename(self, store: _Store, old: str, new: str) -> list[str]:
         """Renames a class's objects in one transaction, even those being visited. Gives the names that clash."""
@@ -8068,6 +8060,17 @@ def _is_codes_fault(error: BaseException) -> bool:
     return not isinstance(error, _Outage) and not _is_ctrl_c(error)
 
 
+def _failure_of(work: Callable[[*_Ts], object], *args: *_Ts) -> BaseException | None:
+    """Runs users' code, and gives its own failure, if it has one. An outage or a Ctrl-C is raised."""
+    try:
+        work(*args)
+    except BaseException as error:
+        if not _is_codes_fault(error):
+            raise
+        return error
+    return None
+
+
 def _as_remote(error: BaseException) -> BaseException:
     """What the caller gets when a step raises."""
     if isinstance(error, Reject):
@@ -8240,14 +8243,11 @@ class _Steps:
         """Stores an object's projection anew, without a step of the object's own."""
         built = self.instantiate(obj)
         with _Commit(self.objects, obj):
-            try:
-                if built.loads:
-                    self.run(obj, "on_load", reading=True)
-            except BaseException as error:
+            if built.loads and (error := _failure_of(lambda: self.run(obj, "on_load", reading=True))):
                 # One object's broken on_load must not fail every query, so the projection is tried without it. If it
                 # needs a cache it then raises, unless the class has a default for that, which would give a wrong one.
-                if not _is_codes_fault(error) or _has_attribute_defaults(built.type):
-                    raise
+                if _has_attribute_defaults(built.type):
+                    raise error
                 self.instantiate(obj)
             self.project(obj)
         obj.instance = None
@@ -8317,40 +8317,25 @@ class _Steps:
                 if built.type.setup is not Durable.setup:
                     with self.observed("setup", obj.name, "setup", job):
                         self.run(obj, "setup")
-                if not effects.destroys and self._load_new(obj, job) and built.projection:
+                if effects.destroys:
+                    return
+                # An object whose first on_load raises still exists. The first query then makes its projection.
+                if failure := _failure_of(self.fill_caches, obj, job):
+                    self._record_suspension(obj, {"type": "Activation"}, failure)
+                elif built.projection:
                     self.project(obj)
         except BaseException as error:
             raise _as_remote(error)  # noqa: B904 (its cause is set)
         if obj.suspension:
             obj.instance = None
 
-    def _load_new(self, obj: _Object, job: _Job | None) -> bool:
-        """An object whose first `on_load` raises still exists. The first query then makes its projection."""
-        try:
-            self.fill_caches(obj, job)
-        except BaseException as error:
-            if not _is_codes_fault(error):
-                raise
-            self._record_suspension(obj, {"type": "Activation"}, error)
-            return False
-        return True
-
     def _activate(self, obj: _Object, job: _Job | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
         if obj.instance and self.inject_fault and self.inject_fault(f"the instance of {obj.name} was dropped"):
             obj.instance = None
         is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
-        if not obj.suspension and not is_ready:
-            built = self.instantiate(obj)
-            try:
-                with _Commit(self.objects, obj):
-                    self.fill_caches(obj, job)
-                    if built.projection and built.shape != obj.shape:  # now, as its own step may ask the read model
-                        self._try_to_project(obj)
-            except BaseException as error:
-                if not _is_codes_fault(error):
-                    raise
-                self.suspend(obj, {"type": "Activation"}, error)
+        if not obj.suspension and not is_ready and (error := _failure_of(self._load, obj, self.instantiate(obj), job)):
+            self.suspend(obj, {"type": "Activation"}, error)
         if obj.suspension:
             trace, _, cause = json.loads(obj.suspension)["cause"].rpartition("\n")
             suspended = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
@@ -8358,13 +8343,12 @@ class _Steps:
             suspended._places = [(path, int(line), "") for path, line in reversed(frames) if _is_users_file(path)]
             raise suspended
 
-    def _try_to_project(self, obj: _Object) -> None:
-        try:
-            self.project(obj)
-        except BaseException as error:
-            if not _is_codes_fault(error):
-                raise
-            _log_failure(error, f"The projection of {obj.name} could not be rebuilt")
+    def _load(self, obj: _Object, built: _Class, job: _Job | None) -> None:
+        """Fills a new instance's caches. A stale projection is rebuilt now, since the step may ask the read model."""
+        with _Commit(self.objects, obj):
+            self.fill_caches(obj, job)
+            if built.projection and built.shape != obj.shape and (error := _failure_of(self.project, obj)):
+                _log_failure(error, f"The projection of {obj.name} could not be rebuilt")
 
     def admit(self, obj: _Object, create: bool, job: _Job | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
@@ -9139,7 +9123,7 @@ class _Owner(_Worker):
         self.checkpointer.move_files()
         tasks = [_Task("plan"), _Task("clock")]
         # A failing timer deserves a try under new code.
-        tasks += [_Task("retry", seq) for (seq,) in self.store.run(f"SELECT seq FROM {_FAILING_TIMERS}")]
+        tasks += [_Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {_FAILING_TIMERS}")]
         tasks += [_Task("projections", name) for name, built in program.classes.items() if built.projection]
         for task in tasks:
             self.agenda.plan(task, 0)
@@ -9543,7 +9527,7 @@ def _delete_rows(store: _Store, table: str, where: str, *params: Any) -> int:
     doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
     sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
     for start in range(0, len(doomed), _BATCH):
-        count += len(store.write(functools.partial(store.run, sql, *params, _dumps(doomed[start : start + _BATCH]))))
+        count += len(store.change(sql, *params, _dumps(doomed[start : start + _BATCH])))
     return count
 
 
@@ -9626,7 +9610,7 @@ class _Runner:
             sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
             name = self.worker.program.current_name(task.subject)
             with contextlib.suppress(_Outage):
-                self.store.write(self.store.run, sql, _explain(error), name, task.kind, self.worker.now())
+                self.store.change(sql, _explain(error), name, task.kind, self.worker.now())
 
     def next_due(self) -> float | None:
         """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
@@ -10151,10 +10135,8 @@ class _Check:
     @contextlib.contextmanager
     def _worker(self, path: str) -> Iterator[tuple[_Worker, _Snapshot]]:
         with contextlib.ExitStack() as cleanup:
+            _finish_killed_restore(_Folder(path))
             folder = _Folder(path, durable=False)
-            if folder.exists(folder / _RESTORE):
-                with contextlib.suppress(_Owned), _claimed(_Folder(path), "melee check", timeout=0):
-                    pass  # claiming the folder finishes a restore that was killed halfway
             if folder.check_format() == _FORMAT:
                 _refuse_lost_store(folder)
             else:  # an earlier melee may still be serving this older format, so only a copy is upgraded
@@ -10482,8 +10464,8 @@ class Operator:
             return {"answer": answer, "cause": None}
 
     def _activate_again(self, obj: _Object, *, discard: bool) -> None:
-        worker, own = self._worker, "WHERE (object, queue, due) = (?, 'own', ?)"
-        discarded = _jobs(worker.store.run, own, obj.name, _FIRST) if discard else []
+        worker = self._worker
+        discarded = _jobs_suspended_on(worker.store.run, obj.name) if discard else []
         worker.steps.instantiate(obj)
         with _Commit(worker.objects, obj) as effects:
             worker.steps.fill_caches(obj)
@@ -13702,10 +13684,9 @@ class _Inspector:
 
     def _suspension(self, name: str) -> _Dict:
         """An object's suspension, and as `fatal` the text of the message that Discard would drop."""
-        store, own = self.worker.store, "WHERE (object, queue, due) = (?, 'own', ?)"
-        with store.snapshot() as snapshot:
+        with self.worker.store.snapshot() as snapshot:
             for (text,) in snapshot.run("SELECT suspension FROM objects WHERE name = ? AND suspension NOT NULL", name):
-                suspension, jobs = _suspension_facts(snapshot, name, text), _jobs(snapshot.run, own, name, _FIRST)
+                suspension, jobs = _suspension_facts(snapshot, name, text), _jobs_suspended_on(snapshot.run, name)
                 calls = [_call_text(job.method, _abridged(job.body["args"], 200)) for job in jobs if job.is_inbound]
                 return {"suspension": suspension, "fatal": suspension["on"].get("kind") == "Inbound" and "".join(calls)}
         return {"suspension": None, "fatal": None}
@@ -15920,7 +15901,7 @@ class Sandbox:
         sql = f"""UPDATE jobs SET body = json_set(body, '$.begun', json('true')) WHERE kind = 'operation'
             AND due = {_AT_ONCE} AND body ->> 'operation' IN (SELECT value FROM json_each(?))"""
         if once:
-            self._worker.store.write(self._worker.store.run, sql, _dumps(once))
+            self._worker.store.change(sql, _dumps(once))
 
     def __enter__(self) -> Self:
         return self
@@ -17033,28 +17014,40 @@ class _Commands:
         """The data folder, unless the app itself names another."""
         return _Folder(self._data or self._module.home / ".melee")
 
-    def _operator(self, *, looking: bool = False) -> Operator:
-        """The owner's calls, or else those of a worker of our own, whose agenda nobody drives."""
-        folder, program = self._usual_folder(), _blank_program()
+    def _find_data(self, *, looking: bool) -> tuple[_Folder, _Program]:
+        """The data folder, and the code if nobody owns that. For `looking` at data, a broken app is no obstacle."""
+        folder = self._usual_folder()
         if not folder.owner():
             try:
                 app, program = self._module.load(web=False)
-                folder = app._folder(self._data)
+                return app._folder(self._data), program
             except Error:
-                if not looking or not folder.check_format():  # looking at data needs no code
+                if not looking or not folder.check_format():
                     raise
-        if looking and not self._has_data(folder):
+        return folder, _blank_program()
+
+    def _folder(self) -> _Folder:
+        return _Folder(self._data) if self._data else self._find_data(looking=True)[0]
+
+    def _operator(self, *, looking: bool = False) -> Operator:
+        folder, program = self._find_data(looking=looking)
+        if looking and not folder.check_format():
+            self._warn_of_no_data()
             folder = _Folder(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
-        host = self._reach(folder, program, looking)
+        return self._reach(folder, program, looking)
+
+    def _warn_of_no_data(self) -> None:
+        """A folder that was named and has no data may be a typing error."""
+        if self._data:
+            _print(f"There is no data in {self._data} yet.", sys.stderr)
+
+    def _reach(self, folder: _Folder, program: _Program | None = None, looking: bool = True) -> Operator:
+        _register_host(host := self._host(folder, program or _blank_program(), looking))
+        self._cleanup.callback(host.close)
         return Operator(lambda: host)
 
-    def _has_data(self, folder: _Folder) -> bool:
-        """A folder that was named and has no data may be a typing error, so that is said."""
-        if not (has_data := bool(folder.check_format())) and self._data:
-            _print(f"There is no data in {folder.path} yet.", sys.stderr)
-        return has_data
-
-    def _reach(self, folder: _Folder, program: _Program, looking: bool) -> _Host:
+    def _host(self, folder: _Folder, program: _Program, looking: bool) -> _Owner | _Remote:
+        """The folder's owner, or else a worker of our own, whose agenda nobody drives."""
         deadline = time.monotonic() + 30
         while "port" not in (folder.owner() or {}):
             if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
@@ -17062,19 +17055,13 @@ class _Commands:
             try:
                 if program.blank and not looking:
                     raise _Owned(f"{folder.path} is owned by another process, which does not answer.")
-                worker = _Owner.start(
-                    folder, program, "a melee command", timeout=0, install=not looking, may_be_ahead=True
-                )
+                role = "a melee command"
+                return _Owner.start(folder, program, role, timeout=0, install=not looking, may_be_ahead=True)
             except _Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
-                continue
-            self._cleanup.callback(worker.close)
-            _register_host(worker)
-            return worker
-        _register_host(remote := _Remote(folder, program))
-        return self._cleanup.enter_context(contextlib.closing(remote))
+        return _Remote(folder, program)
 
     def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
         _print(json.dumps(result, indent=2) if self._options.json else text, self._out)
@@ -17193,26 +17180,13 @@ class _Commands:
         result = operator.reset(cls)
         return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
 
-    def _folder(self) -> _Folder:
-        """The data folder. A broken app is no obstacle, since a restore may be the way to mend it."""
-        folder = self._usual_folder()
-        if self._data or folder.owner():
-            return folder
-        try:
-            return self._module.load(web=False)[0]._folder(None)
-        except Error:
-            if not folder.check_format():
-                raise
-            return folder
-
     def backup(self, dir: str | None = None) -> int:
         """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
         path, folder = None if dir is None else _absolute(dir), self._folder()
         if not (version := folder.check_format()):
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
         if version == _FORMAT:
-            host = self._reach(folder, _blank_program(), looking=True)
-            path = Operator(lambda: host).backup(path)["path"]
+            path = self._reach(folder).backup(path)["path"]
         else:  # opening it would upgrade it, and this backup may be the way back to the earlier melee
             with _claimed(folder, "melee backup"):
                 path = _BackupFolder(folder).make(path, functools.partial(_copy_data, folder, sync=True))
@@ -17227,10 +17201,7 @@ class _Commands:
         return self._put_back(None, "Go back to the real time, and to the data as it was before the clock moved", yes)
 
     def _put_back(self, source: str | None, what: str, yes: bool) -> int:
-        folder = self._folder()
-        if folder.exists(folder / _RESTORE) and not folder.owner():
-            with _claimed(folder, "melee restore"):
-                pass  # claiming the folder finishes a restore that was killed halfway
+        _finish_killed_restore(folder := self._folder())
         _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
         caution = (
             "The present data is replaced, and kept as a backup. Later receipts will be gone, "
@@ -17239,8 +17210,7 @@ class _Commands:
         if not yes and not _is_confirmed(f"{caution}\n{what}?"):
             raise Error(f"Nothing was changed. To go ahead, add --yes.\n{caution}")
         if "port" in (folder.owner() or {}):
-            host = self._reach(folder, _blank_program(), looking=True)
-            result = Operator(lambda: host).restore(source) if source else Operator(lambda: host).rewind()
+            result = self._reach(folder).restore(source) if source else self._reach(folder).rewind()
         else:  # with no worker, since the store that is being replaced may be lost
             with _claimed(folder, "melee restore"):
                 result = _Restore(folder).run(source)
@@ -17251,9 +17221,8 @@ class _Commands:
         """Move the clock of a running `melee dev`: by 90s, 10m, 3h, 2d or 1w, to an ISO time, or to what is `next`."""
         if "port" not in ((folder := self._folder()).owner() or {}):
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
-        host = self._reach(folder, _blank_program(), looking=True)
-        operator, totals = Operator(lambda: host), {"firings": 0, "operations": 0}
-        start, stretch = host.now(), cast(_Dict, {"when": when})
+        operator, totals = self._reach(folder), {"firings": 0, "operations": 0}
+        start, stretch = operator._clock()["now"], cast(_Dict, {"when": when})
         # It goes in short stretches, so that it can show its progress, and ends soon after a Ctrl-C.
         with _progress_line("Advancing") as show, _signals.noting_interrupt() as interrupts:
             while True:
@@ -17373,8 +17342,9 @@ class _Commands:
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
         app, program = self._module.load()
-        check = _Check(program)
-        self._has_data(folder := app._folder(self._data))
+        check, folder = _Check(program), app._folder(self._data)
+        if not folder.check_format():
+            self._warn_of_no_data()
         report = check.run(folder.path, cls, limit, _progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
         if cls is None and check.orphans:
