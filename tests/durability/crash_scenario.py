@@ -3,6 +3,7 @@
 Each step leaves a line, such as "ann paid 5". Lines have no unique key, so what is applied twice shows twice.
 """
 
+import contextlib
 import http.client
 import json
 from collections import Counter
@@ -208,8 +209,8 @@ def copied(name, line):
     """A checkpoint has brought that line to an object's file."""
 
     def condition(recorder):
-        path = recorder.root / f"data/objects/{name}.sqlite"
-        return path.exists() and line.encode() in path.read_bytes()
+        with contextlib.suppress(FileNotFoundError):  # a destroyed namesake's file may go at any moment
+            return line.encode() in (recorder.root / f"data/objects/{name}.sqlite").read_bytes()
 
     return condition
 
