@@ -46,15 +46,18 @@ These words carry the file:
 Each section has one job and names only the sections above it:
 
     The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions, Streams
-    What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Opening the store
-    What is beside it   The app's database, Backups, Restoring
-    What users write    Outlines of code, Objects, Awaiting and watching, Routes and views, Users' source, The build
+    What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Importing files
+    Around the store    Opening the store, The app's database, Backups, Restoring
+    What users write    Outlines of code, Inside a step, Objects, Awaiting and watching, Routes and views
+    What checks it      Users' source, The build
     What runs it        The agenda, Fatal jobs, The timeline, Loaded objects, Steps, Clients, The read model, The worker
-    What drives it      Background work, Advancing the clock, The operator
-    HTTP, without Trio  Requests and responses, Events and WebSockets, Live pages, The site, The wire
+    What drives it      Consumers, Operations, Background work, Advancing the clock
+    What tends it       Listings, Checking, The operator
+    HTTP, without Trio  Headers and forms, Requests and responses, Events and WebSockets, Live pages, The site, The wire
     melee's own HTTP    The remote host, Notices, The inspector's pages, The inspector, The gateway
     Serving             Threads, Deadlines, The terminal, Lines, Connections, The timer loop, Stopping, The server
-    The ways in         Seeds, The sandbox, Embedding, The app, Reloading, Commands, The pytest plugin
+    The ways in         Seeds, The sandbox, Embedding, The app, Reloading
+    From a terminal     Printing, Signals, Commands, The command line, The pytest plugin
 
 PYTEST_DONT_REWRITE (pytest loads this file as a plugin, and this spares it the work of rewriting it)
 """
@@ -581,9 +584,9 @@ class _ValueChecker:
             if id(value) not in self._seen:
                 self._seen[id(value)] = len(_dumps(value)) - 1, 0, value
             return self._seen[id(value)][0]
-        if isinstance(value, (float, int, str)):
-            if isinstance(value, str):
-                return len(value)
+        if isinstance(value, str):
+            return len(value)
+        if isinstance(value, (float, int)):
             return len(_dumps(value)) - 1 if self._exact else 0
         ways_out = {
             "datetime": "its .timestamp() or .isoformat()",
@@ -4034,15 +4037,9 @@ class _Checkpointer:
             time.sleep(0.001)
 
 
-# ==== Opening the store ===============================================================================================
-# A store is made whole beside its place and then moved there: empty for a new folder, from the files of format 1,
-# or from whatever files are left when it has been lost. One that should be there and is not is never made anew.
-
-
-# A folder with this file is a backup that has not been opened. Its operations may have run since it was taken, so
-# opening it marks them as "restored". One that is at most once then gives UNKNOWN, and does not run again.
-_BACKUP_MARK = "backup.txt"
-_MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
+# ==== Importing files =================================================================================================
+# Makes a store around objects' files that have none: those of format 1, or whatever is left when the store has been
+# lost. It is made whole beside its place, and then moved there.
 
 
 @contextlib.contextmanager
@@ -4071,52 +4068,6 @@ def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
         for count, item in enumerate(items):
             show(count / len(items))
             yield item
-
-
-def _open_store(folder: _Folder) -> _Store:
-    """The store of a folder that this process has claimed."""
-    path = folder / "store.sqlite"
-    folder.use_reserve(2**16)  # SQLite needs some room to open it
-    if folder.check_format() == 1 or not (folder.check_format() or folder.exists(path)):
-        _Import(folder).upgrade()
-    else:
-        _refuse_lost_store(folder)
-    if folder.check_format() != _FORMAT:
-        folder.write_format()
-    store = _Store(folder)
-    try:
-        if folder.exists(folder / "registry.sqlite"):
-            _finish_upgrade(store)
-        if folder.exists(folder / _BACKUP_MARK):
-            store.change(_MARK_OPERATIONS)
-            store.sync()
-            folder.remove(folder / _BACKUP_MARK)
-        if folder.durable:
-            folder.keep_reserve()
-    except BaseException:
-        store.close(clean=False)
-        raise
-    return store
-
-
-def _refuse_lost_store(folder: _Folder) -> None:
-    path = folder / "store.sqlite"
-    if not folder.exists(path):
-        raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
-    had_log = folder.exists(f"{path}-wal")
-    try:
-        with folder.open_untouched(path) as db:
-            _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
-            for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
-                db.run(f"SELECT 1 FROM {table} LIMIT 1")
-            if os.path.getsize(path) < 2**22 and (damage := db.damage()):
-                raise apsw.CorruptError(damage)  # in a large store, damage is found as it is met
-    except (_Outage, apsw.Error) as error:
-        if _is_transient(error):
-            raise
-        for suffix in () if had_log else ("-wal", "-shm"):  # which SQLite makes, and leaves beside a corrupt file
-            Path(path + suffix).unlink(missing_ok=True)
-        raise _LostStore(f"{path} is corrupt ({error.__cause__ or error}). {_LOST_STORE}") from None
 
 
 class _LostStore(Error):
@@ -4316,6 +4267,63 @@ def _finish_upgrade(store: _Store) -> None:
     # registry.sqlite goes last, since while it is there the next start finishes the upgrade again.
     for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):
         folder.remove(folder / name)
+
+
+# ==== Opening the store ===============================================================================================
+# A new folder gets an empty store, and one of format 1 is upgraded. A store that should be there and is not is never
+# made anew, unless an operator asks for it to be rebuilt.
+
+
+# A folder with this file is a backup that has not been opened. Its operations may have run since it was taken, so
+# opening it marks them as "restored". One that is at most once then gives UNKNOWN, and does not run again.
+_BACKUP_MARK = "backup.txt"
+_MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
+
+
+def _open_store(folder: _Folder) -> _Store:
+    """The store of a folder that this process has claimed."""
+    path = folder / "store.sqlite"
+    folder.use_reserve(2**16)  # SQLite needs some room to open it
+    if folder.check_format() == 1 or not (folder.check_format() or folder.exists(path)):
+        _Import(folder).upgrade()
+    else:
+        _refuse_lost_store(folder)
+    if folder.check_format() != _FORMAT:
+        folder.write_format()
+    store = _Store(folder)
+    try:
+        if folder.exists(folder / "registry.sqlite"):
+            _finish_upgrade(store)
+        if folder.exists(folder / _BACKUP_MARK):
+            store.change(_MARK_OPERATIONS)
+            store.sync()
+            folder.remove(folder / _BACKUP_MARK)
+        if folder.durable:
+            folder.keep_reserve()
+    except BaseException:
+        store.close(clean=False)
+        raise
+    return store
+
+
+def _refuse_lost_store(folder: _Folder) -> None:
+    path = folder / "store.sqlite"
+    if not folder.exists(path):
+        raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
+    had_log = folder.exists(f"{path}-wal")
+    try:
+        with folder.open_untouched(path) as db:
+            _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
+            for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
+                db.run(f"SELECT 1 FROM {table} LIMIT 1")
+            if os.path.getsize(path) < 2**22 and (damage := db.damage()):
+                raise apsw.CorruptError(damage)  # in a large store, damage is found as it is met
+    except (_Outage, apsw.Error) as error:
+        if _is_transient(error):
+            raise
+        for suffix in () if had_log else ("-wal", "-shm"):  # which SQLite makes, and leaves beside a corrupt file
+            Path(path + suffix).unlink(missing_ok=True)
+        raise _LostStore(f"{path} is corrupt ({error.__cause__ or error}). {_LOST_STORE}") from None
 
 
 def _rebuild_store(folder: _Folder) -> _Dict:
@@ -4561,11 +4569,10 @@ class _AppDatabase:
     def _disconnect(self, *, checkpoint: bool) -> None:
         self._readers.close()
         writer, wal, self._writer, self.wal, self._migrated = self._writer, self.wal, None, None, None
-        if writer:
-            if wal:
-                wal.close(writer, checkpoint=checkpoint)
-            else:
-                writer.close(checkpoint=checkpoint)
+        if writer and wal:
+            wal.close(writer, checkpoint=checkpoint)
+        elif writer:
+            writer.close(checkpoint=checkpoint)
 
     def current(self) -> _AppTransaction | None:
         """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
@@ -5085,9 +5092,7 @@ class _Restore:
         if folder.exists(self._plan):
             with _disk_errors(self._plan):
                 plan = json.loads(Path(self._plan).read_bytes())
-            folder.sync_folders(
-                [self._plan, self.backup_folder / ""]
-            )  # since a process may have died before it did that
+            folder.sync_folders([self._plan, self.backup_folder / ""])  # its writer may have died before it did that
             if plan["in_place"] and folder.exists(self.new / "app.sqlite"):
                 self._write_app_db()
             names = _STORE_FILES if plan["in_place"] else (*_STORE_FILES, *_APP_FILES)
@@ -5277,12 +5282,8 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-# ==== Objects =========================================================================================================
-# What users write and hold: `Durable`, its storage and outbox inside a step, and handles outside one.
-
-_HOOKS = ("setup", "on_timer", "on_load")
-_CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
-_UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
+# ==== Inside a step ===================================================================================================
+# What a method reaches while it runs: its storage, its clients and its log. Each use goes through the `_Step`.
 
 
 class _Step(_Transaction):
@@ -5490,6 +5491,15 @@ class _Log:
     info = functools.partialmethod(_write, logging.INFO)
     warning = functools.partialmethod(_write, logging.WARNING)
     error = functools.partialmethod(_write, logging.ERROR)
+
+
+# ==== Objects =========================================================================================================
+# What users write and hold: `Durable` and its outbox, the handles that stand for it, and the functions on those.
+
+
+_HOOKS = ("setup", "on_timer", "on_load")
+_CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
+_UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
 
 
 def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -7269,9 +7279,8 @@ class _Feeds:
     def feed(self, name: str, method: str, args: list[Any], view: str | None) -> _Feed:
         with self._lock:
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
-            return group.setdefault(
-                _dumps([method, args, view]), _Feed(name, method, args, view, group, self._broadcaster)
-            )
+            feed = _Feed(name, method, args, view, group, self._broadcaster)
+            return group.setdefault(_dumps([method, args, view]), feed)
 
     def all(self) -> list[_Feed]:
         if not self._groups:
@@ -8203,11 +8212,8 @@ class _Steps:
                 trace.keep_result(result)
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
-            if (
-                job
-                and self.inject_fault
-                and self.inject_fault(f"{kind} {obj.name} -> {method} was cut short, and run again")
-            ):
+            inject_fault = self.inject_fault if job else None
+            if inject_fault and inject_fault(f"{kind} {obj.name} -> {method} was cut short, and run again"):
                 raise _InjectedCrash
             return result
 
@@ -8684,8 +8690,7 @@ class _Query:
             self._restrict(self._field(name), wanted)
         self.descending = (order_by or "").startswith("-")
         order = (order_by or "").removeprefix("-")
-        ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.ordered = ordered
+        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
         self.order = [*map(self._field, ordered), "created_at", "number"]
         self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
@@ -9083,8 +9088,7 @@ class _Owner(_Worker):
 
     def successor(self) -> Self:
         """A worker on the same folder, once this one has been closed. It has yet to be given a program."""
-        blank = _blank_program()
-        return self._open(self.folder, blank, self._own_clock, self.may_be_ahead)
+        return self._open(self.folder, _blank_program(), self._own_clock, self.may_be_ahead)
 
     def is_off_real_time(self) -> bool:
         return bool(self._own_clock or self.clock.ahead)
@@ -9102,7 +9106,7 @@ class _Owner(_Worker):
         """Does what only `melee dev` does: it keeps a timeline, and takes a backup before a migration."""
         self.keep_timeline()
         self.before_migration = self.backups.protect
-        self.share_clock(_Program(_Declarations()))
+        self.share_clock(_blank_program())
 
     def keep_timeline(self) -> None:
         self.steps.timeline = _Timeline()
@@ -9242,13 +9246,9 @@ class _Owner(_Worker):
         self.on_fork()
 
 
-# ==== Background work =================================================================================================
-# Runs the agenda's tasks. One that fails is tried again, with backoff. A step's commit need not be on disk before the
-# next step runs, since they share one order. An operation and a consumer reach the world, and so wait for the sync.
-
-
-class _Interrupted(Error):
-    """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
+# ==== Consumers =======================================================================================================
+# Gives each consumer the log's entries. Its writes and its cursor commit together in app.db, which makes each entry
+# count once. It may tell the world of an entry, so it gets only those that are on disk.
 
 
 class _Batch:
@@ -9360,6 +9360,30 @@ class _Consumers:
         if entries:
             store.sync()
         return entries
+
+
+# ==== Operations ======================================================================================================
+# Runs what an object has asked to be done outside any step. That reaches the world, so it waits for the sync of the
+# step that asked.
+
+
+class _Interrupted(Error):
+    """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
+
+
+@contextlib.contextmanager
+def _visit_for(worker: _Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[_Object | None, _Job | None]]:
+    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
+    sql = "SELECT object FROM jobs WHERE seq = ?"
+    while found := worker.store.run(sql, seq):
+        with _Visit(worker.objects, found[0][0]) as obj:
+            if catch_up:
+                worker.steps.catch_up(obj)
+            job = next(iter(_jobs(worker.store.run, "WHERE seq = ?", seq)), None)
+            if job is None or job.object == obj.name:  # or it was renamed before the visit began
+                yield obj, job
+                return
+    yield None, None
 
 
 class _Operations:
@@ -9507,19 +9531,9 @@ class _Operations:
         self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)
 
 
-@contextlib.contextmanager
-def _visit_for(worker: _Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[_Object | None, _Job | None]]:
-    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
-    sql = "SELECT object FROM jobs WHERE seq = ?"
-    while found := worker.store.run(sql, seq):
-        with _Visit(worker.objects, found[0][0]) as obj:
-            if catch_up:
-                worker.steps.catch_up(obj)
-            job = next(iter(_jobs(worker.store.run, "WHERE seq = ?", seq)), None)
-            if job is None or job.object == obj.name:  # or it was renamed before the visit began
-                yield obj, job
-                return
-    yield None, None
+# ==== Background work =================================================================================================
+# Runs the agenda's tasks. One that fails is tried again, with backoff. A step's commit need not be on disk before the
+# next step runs, since they share one order.
 
 
 def _delete_rows(store: _Store, table: str, where: str, *params: Any) -> int:
@@ -9815,32 +9829,10 @@ def _clock_text(now: float, ahead: float) -> str:
     return f"The clock says {_time_text(now)}, and is {_span_text(ahead)} ahead. `melee rewind` goes back."
 
 
-# ==== The operator ====================================================================================================
-# One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
-# are JSON. The calls that only look take no turn and run none of the app's code.
+# ==== Listings ========================================================================================================
+# What is stored, as the operator and the inspector show it. None of this takes a turn, or runs the app's code.
 
 
-class _Call(NamedTuple):
-    run: Callable[..., Any]
-    is_long: bool = False  # a request's timeout does not apply to it
-    needs_code: bool = False  # it is refused while the app does not build
-    syncs_itself: bool = False  # any other waits, as it ends, until all that it may have read is on disk
-    gives_paths: bool = False  # so in a sandbox the files are first brought up to date
-
-
-_CALLS: dict[str, _Call] = {}
-_ARGUMENT_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
-    **dict.fromkeys(("limit", "offset", "part", "parts"), int),
-    "id": (str, list, tuple),
-    "args": (list, tuple),
-    "message": dict,
-    "question": dict,
-    "create": bool,
-    "write": bool,
-    "when": (str, int, float),
-    "to": float,
-}
 # The join is a LEFT JOIN because a stuck message may be for an object that has yet to be made.
 _TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
         {_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
@@ -9863,75 +9855,6 @@ _MAILBOX = f"""SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'own' OR (que
     AND due <= {_AT_ONCE} ORDER BY due, seq LIMIT ?2"""
 _WORK = f"""SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object UNION ALL SELECT seq FROM jobs WHERE object = ?1
     AND (queue = 'operation' OR ({_DELAYED})) ORDER BY 1 LIMIT ?2"""
-_ClassArg = type[Durable] | str
-
-
-class _BadArguments(_BadInput, TypeError):
-    """An operator's call was given what it cannot take."""
-
-
-def _absolute(path: str) -> str:
-    """A path is resolved where it was typed, since the worker may have another working folder."""
-    if not path or "\0" in path:
-        raise _BadArguments(f"{path!r} is not the path of a folder.")
-    return os.path.abspath(path)
-
-
-def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> _Dict:
-    try:
-        arguments = _bind(name, signature, args, named).arguments
-    except TypeError as error:
-        raise _BadArguments(str(error)) from None
-    if isinstance(arguments.get("cls"), type):
-        arguments["cls"] = arguments["cls"].__name__
-    if isinstance(arguments.get("path"), str | os.PathLike):
-        arguments["path"] = _absolute(os.fspath(arguments["path"]))
-    if isinstance(when := arguments.get("when"), timedelta | datetime):
-        arguments["when"] = when.total_seconds() if isinstance(when, timedelta) else when.isoformat()
-    for parameter, value in arguments.items():
-        optional = value is None and signature.parameters[parameter].default is None
-        if not optional and not isinstance(value, _ARGUMENT_TYPES.get(parameter, object)):
-            raise _BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
-        if not optional and _ARGUMENT_TYPES.get(parameter) is int and not 0 <= value < 2**62:
-            raise _BadArguments(f"{name} takes a number from 0 to 2**62 as its {parameter}, not {value}.")
-    if arguments.get("only") not in (None, *_SELECTIONS):
-        raise _BadArguments(f"only= takes one of {', '.join(map(repr, _SELECTIONS))}, not {arguments['only']!r}.")
-    if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
-        raise _BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
-    return arguments
-
-
-def _operator_call(**traits: bool) -> Callable[[_F], _F]:
-    """Enters a method in `_CALLS`, and checks its arguments. If another process hosts the objects, it runs there."""
-
-    def enter(method: _F) -> _F:
-        name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
-
-        @functools.wraps(method)
-        def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
-            arguments = _operator_arguments(name, signature, args, named)
-            with _as_guest(operator._find) as host:
-                return (
-                    _run_call(host, name, method, arguments) if isinstance(host, _Owner) else host.ask(name, arguments)
-                )
-
-        _CALLS[name] = _Call(dispatch, **traits)
-        return cast(_F, dispatch)
-
-    return enter
-
-
-def _run_call(worker: _Owner, name: str, method: Callable[..., Any], arguments: _Dict) -> Any:
-    worker.check_open()
-    if worker.sandboxed and _CALLS[name].gives_paths:
-        worker.checkpointer.flush_recent()
-    with _Interruptible(worker), contextlib.nullcontext() if _CALLS[name].syncs_itself else worker.objects.reading():
-        return method(Operator(lambda: worker), **arguments)
-
-
-def _is_timed(name: str) -> bool:
-    """Whether a request's timeout applies to what is asked of /_melee/NAME. "time" is the inspector's clock."""
-    return name != "time" and not (name in _CALLS and _CALLS[name].is_long)
 
 
 def _shown(value: Any) -> Any:
@@ -10074,14 +9997,6 @@ def _glob_for_any_case(char: str) -> str:
     return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
 
 
-_LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
-_TROUBLES = (
-    ("failing", "Objects with a failing timer", "objects"),
-    ("suspended", "Suspended objects", "suspended"),
-    ("stuck", "Objects with a stuck message", "objects"),
-)
-
-
 def _lateness(worker: _Owner) -> float:
     """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
     sql = f"""SELECT min(iif(due > {_AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
@@ -10102,6 +10017,10 @@ def _size_of(folder: str, but: str = "") -> int:
                 if entry.name != but:
                     size += _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
     return size
+
+
+# ==== Checking ========================================================================================================
+# `melee check`: a dry run of a program on the stored data, which changes nothing and needs no stop.
 
 
 class _Check:
@@ -10190,6 +10109,109 @@ class _Check:
         finally:
             worker.objects.unload()
         return result
+
+
+# ==== The operator ====================================================================================================
+# One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
+# are JSON. The calls that only look take no turn and run none of the app's code.
+
+
+class _Call(NamedTuple):
+    run: Callable[..., Any]
+    is_long: bool = False  # a request's timeout does not apply to it
+    needs_code: bool = False  # it is refused while the app does not build
+    syncs_itself: bool = False  # any other waits, as it ends, until all that it may have read is on disk
+    gives_paths: bool = False  # so in a sandbox the files are first brought up to date
+
+
+_CALLS: dict[str, _Call] = {}
+_ARGUMENT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
+    **dict.fromkeys(("limit", "offset", "part", "parts"), int),
+    "id": (str, list, tuple),
+    "args": (list, tuple),
+    "message": dict,
+    "question": dict,
+    "create": bool,
+    "write": bool,
+    "when": (str, int, float),
+    "to": float,
+}
+_LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
+_TROUBLES = (
+    ("failing", "Objects with a failing timer", "objects"),
+    ("suspended", "Suspended objects", "suspended"),
+    ("stuck", "Objects with a stuck message", "objects"),
+)
+_ClassArg = type[Durable] | str
+
+
+class _BadArguments(_BadInput, TypeError):
+    """An operator's call was given what it cannot take."""
+
+
+def _absolute(path: str) -> str:
+    """A path is resolved where it was typed, since the worker may have another working folder."""
+    if not path or "\0" in path:
+        raise _BadArguments(f"{path!r} is not the path of a folder.")
+    return os.path.abspath(path)
+
+
+def _operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: _Dict) -> _Dict:
+    try:
+        arguments = _bind(name, signature, args, named).arguments
+    except TypeError as error:
+        raise _BadArguments(str(error)) from None
+    if isinstance(arguments.get("cls"), type):
+        arguments["cls"] = arguments["cls"].__name__
+    if isinstance(arguments.get("path"), str | os.PathLike):
+        arguments["path"] = _absolute(os.fspath(arguments["path"]))
+    if isinstance(when := arguments.get("when"), timedelta | datetime):
+        arguments["when"] = when.total_seconds() if isinstance(when, timedelta) else when.isoformat()
+    for parameter, value in arguments.items():
+        optional = value is None and signature.parameters[parameter].default is None
+        if not optional and not isinstance(value, _ARGUMENT_TYPES.get(parameter, object)):
+            raise _BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
+        if not optional and _ARGUMENT_TYPES.get(parameter) is int and not 0 <= value < 2**62:
+            raise _BadArguments(f"{name} takes a number from 0 to 2**62 as its {parameter}, not {value}.")
+    if arguments.get("only") not in (None, *_SELECTIONS):
+        raise _BadArguments(f"only= takes one of {', '.join(map(repr, _SELECTIONS))}, not {arguments['only']!r}.")
+    if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
+        raise _BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
+    return arguments
+
+
+def _operator_call(**traits: bool) -> Callable[[_F], _F]:
+    """Enters a method in `_CALLS`, and checks its arguments. If another process hosts the objects, it runs there."""
+
+    def enter(method: _F) -> _F:
+        name, signature = method.__name__.lstrip("_"), _signature_after_self(method)
+
+        @functools.wraps(method)
+        def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
+            arguments = _operator_arguments(name, signature, args, named)
+            with _as_guest(operator._find) as host:
+                if isinstance(host, _Owner):
+                    return _run_call(host, name, method, arguments)
+                return host.ask(name, arguments)
+
+        _CALLS[name] = _Call(dispatch, **traits)
+        return cast(_F, dispatch)
+
+    return enter
+
+
+def _run_call(worker: _Owner, name: str, method: Callable[..., Any], arguments: _Dict) -> Any:
+    worker.check_open()
+    if worker.sandboxed and _CALLS[name].gives_paths:
+        worker.checkpointer.flush_recent()
+    with _Interruptible(worker), contextlib.nullcontext() if _CALLS[name].syncs_itself else worker.objects.reading():
+        return method(Operator(lambda: worker), **arguments)
+
+
+def _is_timed(name: str) -> bool:
+    """Whether a request's timeout applies to what is asked of /_melee/NAME. "time" is the inspector's clock."""
+    return name != "time" and not (name in _CALLS and _CALLS[name].is_long)
 
 
 class Operator:
@@ -10527,13 +10549,13 @@ class Operator:
             return self._delete(cast(str | None, cls))
 
     def _delete(self, cls: str | None) -> _Dict:
-        worker, class_name = self._worker, cls
-        has_own_folder = class_name is None or self._has_own_folder(class_name)
+        worker = self._worker
+        has_own_folder = cls is None or self._has_own_folder(cls)
         if not has_own_folder and cls not in worker.program.classes and not self.objects(cls, limit=1):
             raise _BadInput(f"On this disk, {cls} names the files of another class. Nothing was deleted.", 409)
-        files = worker.folder.object_paths(class_name) if has_own_folder else []
+        files = worker.folder.object_paths(cls) if has_own_folder else []
         with worker.checkpointer.deleting():
-            count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
+            count = worker.objects.reset(worker.store, cls, [path for _, path in files])
         if built := worker.program.classes.get(cls or ""):
             worker.backups.forget(lambda version: version.startswith(_versions_of(built.schema)))
         if cls is None:
@@ -10615,15 +10637,13 @@ def _refuse_other_history(backup: _Folder, schema: _Schema) -> None:
         raise _BadInput(message, 409) from None
 
 
-# ==== Requests and responses ==========================================================================================
-# What a handler is given and gives back. Malformed input raises an error that becomes a 400. No text that goes into a
-# response's header may hold a newline, since that would let it add headers of its own.
+# ==== Headers and forms ===============================================================================================
+# Reads the parts of a request. Malformed input raises an error that becomes a 400.
+
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _BARE_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
-_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
-_SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
 _HEADER_OPTION = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\"(?!\s*(?:;|$))|\\)*+)"|([^;\s]*))')
 
 
@@ -10804,6 +10824,15 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
         headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}
         yield headers, body[head_end + 4 : mark.start()]
     raise _BadInput(f"The multipart form has more than {_MAX_FIELDS:,} fields.", 413)
+
+
+# ==== Requests and responses ==========================================================================================
+# What a handler is given and gives back. No text that goes into a response's header may hold a newline, since that
+# would let it add headers of its own.
+
+
+_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
+_SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
 
 
 class _Session(_Dict):
@@ -13883,11 +13912,9 @@ class _Gateway:
             response = _plain(404, "This is a melee worker, which serves no pages.")
         else:
             response = _plain(500, "", self.fault) if self.fault else self.site.respond(request)
-        return (
-            self.render_for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
-        )
+        return self.for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
 
-    def render_for_browser(self, request: Request, response: Response, edition: str) -> Response:
+    def for_browser(self, request: Request, response: Response, edition: str | None = None) -> Response:
         """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
         opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
         if not (notice := response._notice) and not opens_page:
@@ -13899,8 +13926,8 @@ class _Gateway:
         is_whole = not response._file and not response._is_streamed
         is_apps_page = request.method == "GET" and request._segments[0] != "_melee"
         if opens_page and is_developer and is_html and is_whole and (notice or is_apps_page):
-            facts = {"edition": edition, "isNotice": bool(notice), "isGet": request.method == "GET"}
-            _add_script(response, _REFRESH_SCRIPT, facts)
+            facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
+            _add_script(response, _REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
             response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
         return response
 
@@ -14441,10 +14468,8 @@ class _Exchange:
         if not server.is_open.is_set():
             server.is_open.wait()
         path = self.request.path
-        timeout = (
-            server.timeout if not path.startswith("/_melee/") or _is_timed(path.removeprefix("/_melee/")) else None
-        )
-        self.lease = lease = _Lease(server.worker, timeout, self.fail)
+        is_timed = not path.startswith("/_melee/") or _is_timed(path.removeprefix("/_melee/"))
+        self.lease = lease = _Lease(server.worker, server.timeout if is_timed else None, self.fail)
         lease.request = self.request
         try:
             with lease:
@@ -14484,7 +14509,7 @@ class _Exchange:
             if isinstance(error, _Outage) and status == 504:
                 error._places = self.lease.stuck_at
             response = _plain(status, "The request took too long: Gateway Timeout." if status == 504 else "", error)
-            self.answer(gateway.render_for_browser(request, response, gateway.edition.current))
+            self.answer(gateway.for_browser(request, response))
 
     def answer(self, response: Response) -> None:
         request, console = self.request, self.connection.server.console
@@ -14644,12 +14669,9 @@ class _Connection:
     @property
     def owes_response(self) -> bool:
         """Whether it has yet to send all of a response that has an end."""
-        transport, state = self._transport, self.state
-        return (
-            isinstance(transport.stream, _BodyStreamer)
-            if transport and state == "streaming"
-            else state in ("answering", "writing")
-        )
+        if (transport := self._transport) and self.state == "streaming":
+            return isinstance(transport.stream, _BodyStreamer)
+        return self.state in ("answering", "writing")
 
     def receive(self) -> None:
         """Called when the socket is readable."""
@@ -14675,10 +14697,10 @@ class _Connection:
         try:
             request = reader.read(data)
         except _BadInput as bad:
-            response, gateway = _plain(bad.status, str(bad)), self.server.gateway
+            response = _plain(bad.status, str(bad))
             if reader.request:  # its head was sound
                 reader.request.client = self.peer
-                response = gateway.render_for_browser(reader.request, response, gateway.edition.current)
+                response = self.server.gateway.for_browser(reader.request, response)
             return self.respond(None, response)
         if request:
             if request.path == _LINE_PATH and self.server.gateway.has_token(request):
@@ -15133,13 +15155,12 @@ class _Shutdown:
         self.on_leaving: Callable[[], None] = lambda: None  # called just before it begins to turn calls away
 
     def stop_taking_work(self) -> None:
-        self._server.is_stopping = True
-        self._server.worker.agenda.horizon = (
-            self._server.worker.now() if self.drains and not self._is_virtual else -math.inf
-        )
-        self._server.close_listeners()
-        self._server.lines.close()
-        for connection in [each for each in self._server.connections if each.state == "reading"]:
+        server = self._server
+        server.is_stopping = True
+        server.worker.agenda.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
+        server.close_listeners()
+        server.lines.close()
+        for connection in [each for each in server.connections if each.state == "reading"]:
             connection.close()
 
     def wait(self) -> None:
@@ -15170,10 +15191,8 @@ class _Shutdown:
         return is_answering or self._server.lines.are_busy() or self._server.worker.agenda.has_work()
 
     def _describe_work_left(self) -> list[str]:
-        worker, left = (
-            self._server.worker,
-            [each.asked for each in list(self._server.connections) if each.owes_response],
-        )
+        worker = self._server.worker
+        left = [each.asked for each in list(self._server.connections) if each.owes_response]
         left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
         for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
             steps = [each for each in lease.transactions[:1] if isinstance(each, _Step)]
@@ -15273,11 +15292,10 @@ class _Server(_Reactor, _Driver):
             raise
         new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
         new.agenda.horizon = old.agenda.horizon
-        if self.gateway.has_inspector:
-            if self.gateway.mode == "dev":
-                new.develop()
-            else:
-                new.keep_timeline()
+        if self.gateway.mode == "dev":
+            new.develop()
+        elif self.gateway.has_inspector:
+            new.keep_timeline()
         self._drive(new)
         self.gateway.serve_from(new)
         new.checkpointer.start()
@@ -16837,9 +16855,107 @@ class _Reloader:
             _log.error("The app does not build, so its timers wait for the next good save.\n%s", gateway.fault)
 
 
-# ==== Commands ========================================================================================================
-# The command line. Most commands are one operator's call, sent to the folder's owner if it has one.
+# ==== Printing ========================================================================================================
+# The text that the commands print and ask. Users' text cannot steer the terminal.
 
+
+def _print(text: str, file: TextIO) -> None:
+    print("\n".join(map(_printable, text.split("\n"))), file=file, flush=True)
+
+
+def _table(rows: list[_Dict], if_empty: str) -> str:
+    def cell(column: str, value: Any) -> str:
+        if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
+            with contextlib.suppress(OverflowError, ValueError, OSError):
+                return _time_text(value)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return "-" if value is None else _printable(text)
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, *([cell(column, row.get(column)) for column in columns] for row in rows)]
+    widths = [min(60, max(len(line[index]) for line in lines)) for index in range(len(columns))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else if_empty
+
+
+def _brief(row: _Dict) -> _Dict:
+    """A row with only the last line of its cause, which is all that a table has room for."""
+    return row | ({"cause": row["cause"].rpartition("\n")[2]} if row.get("cause") else {})
+
+
+def _failures(failures: Iterable[_Dict]) -> str:
+    text = ""
+    for each in failures:
+        facts = ["/".join(filter(None, [each["class"], each["id"]]))]  # app.db has no id
+        facts += [f"on {_describe_on(each['on'])}", _relative(now(), each["since"])] if "since" in each else []
+        facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
+        facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
+        text += f"\n\n{_printable(', '.join(facts))}\n  " + each["cause"].replace("\n", "\n  ")
+    return text
+
+
+def _is_confirmed(question: str) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    print(f"{question} [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+# ==== Signals =========================================================================================================
+# Only a command handles signals, since an embedded app's process is not ours.
+
+
+class _Signals:
+    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
+
+    def __init__(self) -> None:
+        self._ours: dict[int, Any] = {}
+        self._forking = threading.local()
+
+    def handle(self, handler: Any, *numbers: int) -> None:
+        if not self._ours:
+            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
+        for number in numbers:
+            self._ours[number] = handler
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def noting_interrupt(self) -> Iterator[list[int]]:
+        """Notes the first Ctrl-C, so that the block can end in good order. A second one is raised."""
+        noted: list[int] = []
+
+        def note(number: int, frame: object) -> None:
+            noted.append(number)
+            self.handle(signal.default_int_handler, signal.SIGINT)
+
+        self.handle(note, signal.SIGINT)
+        try:
+            yield noted
+        finally:
+            self.handle(signal.default_int_handler, signal.SIGINT)
+
+    def _block(self) -> None:
+        """A signal that reached the child before its handlers were dropped would be lost."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _drop(self) -> None:
+        for number, handler in self._ours.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        self._unblock()
+
+
+_signals = _Signals()
+
+
+# ==== Commands ========================================================================================================
+# Most commands are one operator's call, sent to the folder's owner if it has one.
+
+
+_SERVERS = ("dev", "serve", "worker")
 _NEW_APP = {
     "app.py": '''\
 from melee import App, Durable
@@ -16899,94 +17015,6 @@ def test_a_note_shows_on_the_page(sandbox):
     assert "Hello" in sandbox.client.get("/").text
 """,
 }
-
-
-def _print(text: str, file: TextIO) -> None:
-    print("\n".join(map(_printable, text.split("\n"))), file=file, flush=True)
-
-
-def _table(rows: list[_Dict], if_empty: str) -> str:
-    def cell(column: str, value: Any) -> str:
-        if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
-            with contextlib.suppress(OverflowError, ValueError, OSError):
-                return _time_text(value)
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return "-" if value is None else _printable(text)
-
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, *([cell(column, row.get(column)) for column in columns] for row in rows)]
-    widths = [min(60, max(len(line[index]) for line in lines)) for index in range(len(columns))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else if_empty
-
-
-def _brief(row: _Dict) -> _Dict:
-    """A row with only the last line of its cause, which is all that a table has room for."""
-    return row | ({"cause": row["cause"].rpartition("\n")[2]} if row.get("cause") else {})
-
-
-def _failures(failures: Iterable[_Dict]) -> str:
-    text = ""
-    for each in failures:
-        facts = ["/".join(filter(None, [each["class"], each["id"]]))]  # app.db has no id
-        facts += [f"on {_describe_on(each['on'])}", _relative(now(), each["since"])] if "since" in each else []
-        facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
-        facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
-        text += f"\n\n{_printable(', '.join(facts))}\n  " + each["cause"].replace("\n", "\n  ")
-    return text
-
-
-def _is_confirmed(question: str) -> bool:
-    if not sys.stdin.isatty():
-        return False
-    print(f"{question} [y/N] ", end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-class _Signals:
-    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
-
-    def __init__(self) -> None:
-        self._ours: dict[int, Any] = {}
-        self._forking = threading.local()
-
-    def handle(self, handler: Any, *numbers: int) -> None:
-        if not self._ours:
-            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
-        for number in numbers:
-            self._ours[number] = handler
-            signal.signal(number, handler)
-
-    @contextlib.contextmanager
-    def noting_interrupt(self) -> Iterator[list[int]]:
-        """Notes the first Ctrl-C, so that the block can end in good order. A second one is raised."""
-        noted: list[int] = []
-
-        def note(number: int, frame: object) -> None:
-            noted.append(number)
-            self.handle(signal.default_int_handler, signal.SIGINT)
-
-        self.handle(note, signal.SIGINT)
-        try:
-            yield noted
-        finally:
-            self.handle(signal.default_int_handler, signal.SIGINT)
-
-    def _block(self) -> None:
-        """A signal that reached the child before its handlers were dropped would be lost."""
-        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
-
-    def _unblock(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
-
-    def _drop(self) -> None:
-        for number, handler in self._ours.items():
-            if signal.getsignal(number) is handler:
-                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
-        self._unblock()
-
-
-_signals = _Signals()
 
 
 class _Commands:
@@ -17393,8 +17421,11 @@ class _Commands:
         return self._report(result, text, ok=result["forgotten"])
 
 
+# ==== The command line ================================================================================================
+# Makes the parser from the commands' own signatures, and turns how a command ends into its exit status.
+
+
 _COMMANDS = {name: method for name, method in vars(_Commands).items() if not name.startswith("_")}
-_SERVERS = ("dev", "serve", "worker")
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 
 
