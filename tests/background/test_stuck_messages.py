@@ -22,8 +22,8 @@ class Fussy(Durable):
 
 
 class Sender(Durable):
-    def tell(self, n):
-        self.outbox.send(Fussy.get("f").take, n)
+    def tell(self, n, after=None):
+        self.outbox.send(Fussy.get("f").take, n, after=after)
 
 
 @pytest.fixture
@@ -49,6 +49,16 @@ def test_a_message_to_an_object_whose_setup_raises_is_listed_until_it_is_deliver
     faults.clear()
     sandbox.advance(60)
     assert (troubled(sandbox), Fussy.get("f").taken()) == ([], [1, 2])
+
+
+def test_a_delayed_message_is_listed_from_its_time_on(sandbox):
+    faults.append("no licence")
+    Sender.get("s").tell(1, 10)
+    sandbox.advance(9)
+    assert troubled(sandbox) == []
+    sandbox.advance(1, raises=False)
+    assert troubled(sandbox) == [("Fussy", "f", "failing")]
+    assert "no licence" in sandbox.operator.objects(only="troubled")[0]["cause"]
 
 
 def test_a_message_to_an_object_whose_file_is_corrupt_is_listed_until_it_is_delivered(sandbox):

@@ -4,6 +4,7 @@ import inspect
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import apsw
 import pytest
@@ -39,6 +40,9 @@ class Node(Durable):
         time.sleep(0.01)
         self.add()
 
+    def fail(self, padding):
+        raise ValueError("a defect")
+
     def begin(self):
         self.outbox.start("key", nothing)
 
@@ -65,6 +69,49 @@ def test_a_backlog_from_many_senders_takes_no_thread_for_each_and_calls_take_tur
         counts = [sink.value() for _ in range(10)]
         wait_for(lambda: sink.value() > counts[-1])
         assert sink.value() < senders
+
+
+def test_calls_take_turns_with_a_backlog_from_one_sender_that_a_start_finds(tmp_path):
+    opened.set()
+    with APP.sandbox() as box:
+        Node.get("a").tell("add_slowly", 200)
+        box.operator.backup(tmp_path / "data")
+    with App(classes=[Node], grace=0).open(data=tmp_path / "data"):
+        wait_for(sink.value)
+        counts = [sink.value() for _ in range(10)]
+        assert counts[0] < counts[-1] < 200
+
+
+def test_a_slow_listing_holds_up_no_write(tmp_path):
+    lister, under_way, may_end = threading.local(), threading.Event(), threading.Event()
+
+    def stall():
+        """Stops the lister in the middle of its query, which alone takes SQLite that many instructions."""
+        lister.left = getattr(lister, "left", 0) - 1
+        if lister.left == 0:
+            under_way.set()
+            may_end.wait(30)
+        return False
+
+    def list_slowly():
+        lister.left = 500
+        return len(Node.list())
+
+    apsw.connection_hooks.append(lambda connection: connection.set_progress_handler(stall, 1))
+    try:
+        with APP.open(data=tmp_path), ThreadPoolExecutor(2) as threads:
+            for id in range(50):
+                Node.get(str(id)).add()
+            Node.list()  # which builds its index
+            listing = threads.submit(list_slowly)
+            try:
+                assert under_way.wait(15)
+                assert threads.submit(sink.add).result(15) == 1
+            finally:
+                may_end.set()
+            assert listing.result() == 50
+    finally:
+        apsw.connection_hooks.pop()
 
 
 @pytest.fixture
@@ -108,6 +155,21 @@ def test_a_write_costs_no_more_beside_an_operation_and_many_delayed_messages(cos
         before = list(map(cost, writes))
         node.tell("add", 100_000 if LONG else 1000, 0, 3600)
         assert all(cost(write) < 1.2 * alone for write, alone in zip(writes, before, strict=True))
+
+
+def test_a_message_to_a_suspended_object_costs_no_more_behind_a_long_mailbox(cost):
+    with APP.sandbox() as box:
+        node = Node.get("a")
+        node.tell("fail", 1), box.settle(raises=False)
+        assert [each["id"] for each in box.operator.suspended()] == ["sink"]
+
+        def send():
+            node.tell("add", 1), box.advance(1)
+
+        node.tell("add", 1000), box.settle()  # more than a batch, which it may look at
+        before = cost(send)
+        node.tell("add", 100_000 if LONG else 3000), box.settle()
+        assert cost(send) < 1.2 * before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")

@@ -261,6 +261,27 @@ def test_no_caller_among_many_is_told_of_a_write_that_lost_power_would_undo(apps
     print(f"\n{count:,} crash points for lost power among concurrent callers")
 
 
+def test_a_consumers_place_and_writes_are_on_disk_before_its_entries_are_pruned(apps, tmp_path):
+    app = apps[0]
+
+    def pay_and_prune():
+        Account.get("ann").pay("bob", [1, 2])
+        recorder.note("paid")
+        wait_for(lambda: len(app.db.query("SELECT * FROM lines")) == 2)
+        assert app.operator.prune() == {"pruned": 2}
+        recorder.note("pruned")
+
+    def check(image, events):
+        with restarted(app, image) as box:
+            box.settle()
+            assert read_lines(app)["app.db"] == ["log ann 1", "log ann 2"]
+
+    with Recorder(tmp_path / "disk") as recorder:
+        serve(app, recorder, lambda url: trio.to_thread.run_sync(pay_and_prune))
+    [start], [end] = (points_after(recorder.events, what) for what in ("paid", "pruned"))
+    crash_at(range(start, end + 1), recorder.events, "lost power", check)
+
+
 @pytest.mark.parametrize(
     ("kind", "pattern", "complaint"),
     [

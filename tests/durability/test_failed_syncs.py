@@ -158,3 +158,18 @@ def test_a_call_fails_if_a_sync_fails_in_the_checkpoint_of_sqlite_that_it_brings
             assert counter.value() in (told, told + 1)
     finally:
         disk.unregister()
+
+
+def test_a_write_to_app_db_fails_if_its_sync_does(tmp_path):
+    disk = DyingDisk()
+    try:
+        with app.open(data=tmp_path):
+            app.db.run("CREATE TABLE rows (n)")
+            disk.failing = "app.sqlite-wal"
+            with storage_error("app.sqlite", "I/O error"):
+                app.db.run("INSERT INTO rows VALUES (1)")
+            disk.failing = None
+            app.db.run("INSERT INTO rows VALUES (2)")
+            assert app.db.first("SELECT max(n) AS n FROM rows") == {"n": 2}
+    finally:
+        disk.unregister()

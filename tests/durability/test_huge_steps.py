@@ -5,6 +5,7 @@ import inspect
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from contract_app import remote_error, tally_project, wait_at
@@ -31,7 +32,10 @@ class Archive(Durable):
         if then == "raise":
             raise ValueError("too late")
         if then == "wait":
-            wait_at("gate")
+            try:
+                wait_at("gate")
+            finally:
+                Path("gate.passed").touch()
         if then == "destroy":
             return self.destroy()
         return None if then == "return" else self.letters()
@@ -140,3 +144,33 @@ def test_it_is_not_held_in_memory(project):
         archive.write("b", 40, "return"), archive.write("c", 40, "return")
         assert APP.operator.sql(Archive, "a", "SELECT count(*) AS n FROM rows WHERE text > 'c'") == [{"n": 4000}]
     assert memory(server, "VmHWM") - before < 30 * MB
+
+
+def test_one_that_is_cut_off_at_its_deadline_commits_nothing_and_leaves_nothing(project):
+    server = project.start("serve", "--timeout", "2")
+    with APP.connect(data=project.data):
+        archive.write("a", 0.5)
+        with remote_error("Timeout"):
+            archive.write("b", 3, "wait")
+        assert (project.root / "gate.reached").exists()
+        assert archive.write("c", 0.25) == {"a": 0.25, "c": 0.25}
+        project.write("gate.open", "")
+        wait_for((project.root / "gate.passed").exists)
+        assert archive.letters() == {"a": 0.25, "c": 0.25}
+    assert server.stop() == 0
+    assert project.json("call", "Archive", "a", "letters") == {"a": 0.25, "c": 0.25}
+    assert store_size(project.data) < MB
+
+
+def test_its_pages_take_under_half_as_much_room_again_in_the_store_as_in_the_file(project):
+    project.start("worker")
+    file = project.data / "objects/Archive/a.sqlite"
+    with APP.connect(data=project.data):
+        archive.write("a", 0.5)
+        wait_for(lambda: file.exists() and file.stat().st_size > 0.5 * MB)
+        with contextlib.closing(sqlite3.connect(file)) as reader:
+            reader.execute("BEGIN").execute("SELECT * FROM sqlite_schema").fetchall()  # which keeps the file behind
+            archive.write("b", 10, "return")
+            with contextlib.closing(sqlite3.connect(project.data / "store.sqlite")) as store:
+                [(size,)] = store.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+    assert 10 * MB < size < 15 * MB

@@ -1,13 +1,17 @@
 """All commits have one order: one sync serves an answer, a message waits for none, and the world waits for it."""
 
+import contextlib
+import errno
+import fcntl
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from contract_app import tally_project
+from contract_app import Probe, inside, remote_error, tally_project
 from support import wait_for
 
 import melee
@@ -39,7 +43,7 @@ class Relay(Durable):
             happened.append("last hop")
 
 
-app = App(classes=[Relay])
+app = App(classes=[Relay, Probe])
 
 
 @app.consumer("news")
@@ -53,10 +57,12 @@ class Syncs:
     def __init__(self):
         self.real, self.threads, self.allowed = os.fdatasync, [], threading.Event()
         self.allowed.set()
+        self.began = []  # when each sync of the store did
 
     def __call__(self, descriptor):
         self.threads.append(threading.current_thread())
         if Path(os.readlink(f"/proc/self/fd/{descriptor}")).name == "store.sqlite-wal":
+            self.began.append(time.monotonic())
             assert self.allowed.wait(30)
         self.real(descriptor)
 
@@ -86,6 +92,48 @@ def test_messages_run_ahead_of_the_sync_for_which_the_answer_an_operation_and_a_
         syncs.allowed.set()
         answer.result()
     wait_for(lambda: sorted(happened) == ["consumer", "last hop", "operation"])
+
+
+def test_the_sync_of_a_commit_that_nobody_waits_for_begins_within_10_ms(syncs):
+    """A checkpoint syncs the store too, but not five times in a row. A busy machine may need several tries."""
+
+    def delay(step):
+        syncs.began.clear()
+        Relay.get("a").add()
+        returned = time.monotonic()
+        return wait_for(lambda: syncs.began)[0] - returned
+
+    wait_for(lambda: all(inside(delay) < 0.01 for _ in range(5)))
+
+
+def test_a_sandbox_has_the_same_store_and_syncs_nothing(monkeypatch):
+    monkeypatch.setattr(os, "fdatasync", syncs := Syncs())
+    with app.sandbox() as box:
+        Relay.get("first").begin(3)
+        box.settle(), box.unload()
+        assert {"store.sqlite", "first.sqlite"} <= {path.name for path in box.data.rglob("*")}
+    assert syncs.threads == []
+
+
+@pytest.mark.parametrize("refusal", [None, errno.ENOTSUP, errno.EIO], ids=["done", "not supported", "failed"])
+def test_on_macos_a_plain_fsync_stands_in_only_for_a_full_one_that_is_not_supported(tmp_path, monkeypatch, refusal):
+    full, made, real = 51, set(), fcntl.fcntl
+
+    def control(descriptor, command, *args):
+        if command != full:
+            return real(descriptor, command, *args)
+        if refusal:
+            raise OSError(refusal, os.strerror(refusal))
+        made.add("full")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", full, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: made.add("plain"))
+    with app.open(data=tmp_path), monkeypatch.context() as macos:
+        macos.setattr(sys, "platform", "darwin")
+        with remote_error("StorageError") if refusal == errno.EIO else contextlib.nullcontext():
+            Relay.get("a").add()
+    assert made == {None: {"full"}, errno.ENOTSUP: {"plain"}, errno.EIO: set()}[refusal]
 
 
 GOES_ON = """

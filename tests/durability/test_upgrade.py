@@ -1,6 +1,9 @@
 """A folder of format 1 that kill -9 left is upgraded whole, whatever happens to the upgrade."""
 
 import contextlib
+import os
+import pty
+import re
 import resource
 import shutil
 import signal
@@ -56,6 +59,19 @@ def watch(event, args):
         verb = "write" if event == "open" and args[2] & os.O_RDWR else event
         if moment in (f"{verb} {os.path.basename(args[0])}", str(next(count))):
             os.kill(os.getpid(), 9)
+
+sys.addaudithook(watch)
+sys.exit(melee._main())
+"""
+
+# Runs a command whose upgrade takes that many seconds over one of the first files.
+DAWDLING = """
+import sys, time, melee
+pauses = [float(sys.argv.pop(1))]
+
+def watch(event, args):
+    if event == "open" and str(args[0]).endswith("heir.sqlite") and pauses:
+        time.sleep(pauses.pop())
 
 sys.addaudithook(watch)
 sys.exit(melee._main())
@@ -223,6 +239,27 @@ def test_a_corrupt_file_is_named_and_kept_and_the_rest_is_upgraded(id, damage, d
         assert its_files() == before
         box.operator.destroy("Peer", id)
         assert box.operator.call("Peer", id, "note", ["made anew"]) == 1
+
+
+@pytest.mark.slow
+def test_a_long_upgrade_shows_its_progress_in_a_servers_log_and_the_server_then_has_the_data(project, data):
+    server = project.start("serve", "--data", "data", program=[sys.executable, "-c", DAWDLING, "2.1"])
+    assert re.search(rf"{re.escape(str(data))}: [1-9]\d?% done\n", server.output.partition("listening on")[0])
+    assert (data / "format").read_text() == "2\n"
+    assert project.json("call", "--data", "data", "Peer", "reborn", "notes") == NOTES["reborn"]
+
+
+def test_on_a_terminal_an_upgrade_shows_its_progress_in_place(project, data):
+    command = [sys.executable, "-c", DAWDLING, "0.25", "objects", "--data", data]
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb", buffering=0) as screen:
+        done = project.run(*command, preexec_fn=lambda: os.dup2(theirs, 2))
+        screen.write(b"$")
+        shown = b""
+        while not shown.endswith(b"$"):
+            shown += terminal.read(1000)
+    assert "reborn" in done.stdout and "% done" not in done.stdout
+    assert re.search(rb": [1-9]\d?% done\r", shown) and shown.endswith(b"\r\x1b[K$")
 
 
 def test_check_reads_the_folder_and_changes_nothing(project, data):

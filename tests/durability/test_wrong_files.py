@@ -63,11 +63,21 @@ def edit(path, _older=None):
         db.execute("UPDATE _melee_values SET value = '9' WHERE key = 'n'")
 
 
+def running(script):
+    def meddle(path, older):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.executescript(script)
+
+    return meddle
+
+
 MEDDLING = {
     "missing": lambda path, older: path.unlink(),
     "older": lambda path, older: path.write_bytes(older),
     "edited": edit,
     "shorter": lambda path, older: path.write_bytes(path.read_bytes()[:-100]),
+    "vacuumed": running("VACUUM"),
+    "edited through a log": running("PRAGMA journal_mode = WAL; DELETE FROM _melee_values"),
     "another object's": lambda path, older: shutil.copy(path.with_name("well.sqlite"), path),
 }
 
@@ -139,6 +149,19 @@ def test_the_file_of_an_earlier_object_of_the_same_name_is_not_taken_for_the_pre
         path.write_bytes(saved)
         with storage_error(path):
             Counter.get("a").value()
+
+
+def test_a_file_that_is_newer_than_a_store_that_was_put_back_is_refused(tmp_path):
+    stores = []
+    for _ in range(2):
+        with app.open(data=tmp_path):
+            Counter.get("a").add()
+        stores.append((tmp_path / "store.sqlite").read_bytes())
+    (tmp_path / "store.sqlite").write_bytes(stores[0])
+    left = contents(tmp_path / "objects")
+    with app.open(data=tmp_path), storage_error("a.sqlite", "melee reindex --from-files"):
+        Counter.get("a").add()
+    assert contents(tmp_path / "objects") == left
 
 
 def test_a_file_is_not_known_by_its_inode_or_its_time():

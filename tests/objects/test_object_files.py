@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,6 +51,33 @@ def test_the_files_become_current_once_the_server_is_quiet_with_nothing_beside_t
         tables = {name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")}
         assert {name for name in tables if not name.startswith("_melee_")} == {"notes"}
     assert {path.suffix for path in project.data.glob("objects/*/*")} == {".sqlite"}
+
+
+def test_the_files_are_current_within_a_second_of_the_last_write_of_a_burst(project, server):
+    def lag():
+        totals = {id: Tally.get(id).add() for id in map(str, range(100))}
+        quiet = time.monotonic()
+        wait_for(lambda: all(total_in_file(project, id) == total for id, total in totals.items()))
+        return time.monotonic() - quiet
+
+    assert any(lag() < 1 for _ in range(3))  # a busy machine may need another try
+
+
+def test_pythons_own_sqlite_reads_a_files_search_index_and_views_without_writing(project, server):
+    APP.operator.sql(
+        Tally,
+        "a",
+        """CREATE VIRTUAL TABLE search USING fts5(text); INSERT INTO search VALUES ('oat milk'), ('rye');
+        CREATE VIEW found AS SELECT text FROM search('milk')""",
+        write=True,
+    )
+    Tally.get("a").add()
+    wait_for(lambda: total_in_file(project) == 2)
+    uri = (project.data / "objects/Tally/a.sqlite").as_uri()
+    with contextlib.closing(sqlite3.connect(f"{uri}?mode=ro", uri=True)) as db:
+        assert db.execute("SELECT * FROM found").fetchall() == [("oat milk",)]
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert Tally.get("a").add() == 3
 
 
 def test_the_files_are_current_after_a_stop_a_command_and_a_script(project):
