@@ -9,9 +9,9 @@ import socket
 from urllib.parse import urlencode
 
 import pytest
-from support import wait_for
+from support import Project, wait_for
 
-from development.inspecting import address, words
+from development.inspecting import address, text_of, words
 
 SIOCGIFADDR = 0x8915
 APP = """
@@ -108,6 +108,31 @@ def alive(request):
     gc.collect()
     arguments = [len(each["an argument"]) for each in gc.get_objects() if type(each) is dict and "an argument" in each]
     return {"locals": [local() is not None for local in locals_seen], "arguments": arguments}
+"""
+CROWDED_APP = """
+from melee import App, Durable
+
+app = App()
+
+class Seat(Durable):
+    def book(self):
+        pass
+
+class Hall(Durable):
+    def fill(self):
+        for number in range(60):
+            self.storage.run("INSERT INTO guests VALUES (?)", f"guest{number}")
+            self.timer(self.take, "bell", key=f"alarm{number}", after=3600)
+            self.outbox.send(Hall.get("stuck").take, f"letter{number} parcel{number}")
+
+    def take(self, text):
+        raise ValueError("the door is locked")
+
+@app.post("/fill")
+def fill(request):
+    Hall.get("main").fill()
+    for number in reversed(range(2000)):
+        Seat.get(str(number)).book()
 """
 
 
@@ -234,6 +259,59 @@ def test_each_timer_is_shown_with_its_own_button_and_a_delayed_message_counts_as
     assert re.search(r"Ride/s ok message in \d+ min", words(server.get("/_melee"), "objects"))
     assert any(re.fullmatch(r"message in \d+ min", mark) for mark in marks(server))
     assert "e+06" not in shown, "a period of a month is unreadable"
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """A server with 2,000 seats, and a hall that has 60 of everything."""
+    with contextlib.closing(Project(tmp_path_factory.mktemp("crowded"))) as project:
+        project.write("app.py", CROWDED_APP)
+        project.write("db/objects/hall/001_rows.sql", "CREATE TABLE guests (name TEXT);")
+        server = project.start("dev")
+        assert server.post("/fill").status == 204
+        wait_for(lambda: "Hall/stuck" in words(server.get("/_melee"), "troubled"))
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("part", "item"), [("table0", "guest"), ("timers", "alarm"), ("mailbox", "letter"), ("started", "parcel")]
+)
+def test_each_list_of_an_object_states_its_length_and_leads_to_all_of_it(crowded, part, item):
+    seen, path = [], address("stuck" if part == "mailbox" else "main", "Hall")
+    while path:
+        reply = crowded.get(html.unescape(path))
+        pager = re.search(rf'(?s)id="{part}".*?<p class="pager">(.*?)</p>', reply.text)
+        assert f"{len(seen) + 1}–{min(len(seen) + 25, 60)} of 60" in text_of(pager[1])
+        seen += dict.fromkeys(re.findall(rf"{item}(\d+)", text_of(pager[0])))
+        path = next(iter(re.findall(r'href="([^"#]*)[^"]*">Next', pager[1])), None)
+    assert sorted(map(int, seen)) == list(range(60))
+
+
+@pytest.mark.parametrize("text", ["7", " 7 ", "Seat/7", "SEAT/7"])
+def test_an_exact_match_is_first_among_2000_objects(crowded, text):
+    assert re.search(r"\w+/\d+", words(crowded.get(f"/_melee?{urlencode({'q': text})}"), "objects"))[0] == "Seat/7"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda path, data: path.unlink(), id="missing"),
+        pytest.param(lambda path, data: path.write_bytes(b""), id="empty"),
+        pytest.param(lambda path, data: path.write_bytes(data[: len(data) // 2]), id="cut short"),
+        pytest.param(lambda path, data: path.write_bytes(data[:1024].ljust(len(data), b"\xff")), id="overwritten"),
+    ],
+)
+def test_a_damaged_file_has_its_cause_and_destroy(project, damage):
+    write_app(project)
+    project.json("call", "Ride", "ruined", "start", '"ann"')
+    path = project.data / "objects/Ride/ruined.sqlite"
+    damage(path, path.read_bytes())
+    server = project.start("dev")
+    reply = server.get(address("ruined"))
+    assert "Its data cannot be read" in words(reply, "trouble") and "ruined.sqlite" in words(reply, "trouble")
+    assert 'value="destroy"' in reply.text
+    assert "Destroyed" in words(act(server, address("ruined"), action="destroy"))
+    assert server.get(address("ruined")).status == 404
 
 
 def test_a_suspended_objects_timer_does_not_count_down(server):

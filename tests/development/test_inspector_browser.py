@@ -64,6 +64,9 @@ class User(Durable):
     def remind(self, number):
         pass
 
+    def tick(self):
+        self.timer(self.add, every=10**6)
+
 class SuperUser(Durable):
     def add(self):
         pass
@@ -347,6 +350,30 @@ def test_a_querys_rows_are_in_view_and_paged_and_one_too_long_to_count_says_so(s
     assert "1–100 of more than 1,100" in page.inner_text("#rows")
 
 
+@pytest.mark.parametrize("size", [(360, 640), (1280, 720)], ids=["phone", "projector"])
+def test_the_next_page_of_any_list_is_in_view(crowd, page, size):
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    call(crowd, "User", "fill", *[["Émile"]] * 11)
+    lists = {
+        f"{crowd.url}/_melee": {"#troubled": "td", "#steps": "td", "#objects": "td"},
+        inspector(crowd, "Émile", "User"): {"#state": "td", "#work": "p code", "#steps": "td"},
+    }
+    for url, parts in lists.items():
+        for part, row in parts.items():
+            page.goto(url)
+            follow(page, "Next", part)
+            assert in_view(page, f"{part} {row}"), part
+
+
+def test_a_long_text_in_a_querys_result_can_be_read_whole(server, page):
+    call(server, "User", "add", ["wordy"])
+    page.goto(inspector(server, "wordy", "User"))
+    run(page, "SELECT hex(zeroblob(450)) || 'end'")
+    assert "0end" not in page.inner_text("#rows td")
+    follow(page, "all 903 characters", "#rows")
+    assert page.inner_text("#rows td") == "0" * 900 + "end"
+
+
 def test_columns_of_one_name_are_both_shown_and_null_differs_from_none(site, server, page):
     call(server, "User", "add", ["columns"])
     sql = "SELECT p.name, t.name FROM (SELECT NULL AS name) p, (SELECT 'None' AS name) t"
@@ -354,6 +381,9 @@ def test_columns_of_one_name_are_both_shown_and_null_differs_from_none(site, ser
     run(page, sql)
     assert page.locator("#rows td").all_inner_texts() == ["NULL", "None"] and page.locator("#rows th").count() == 2
     assert site.melee("sql", "User", "columns", sql).stdout.splitlines()[-1].split() == ["-", "None"]
+    assert [list(row.values()) for row in site.json("sql", "User", "columns", sql)] == [[None, "None"]]
+    run(page, "SELECT 1 AS a, 2 AS a, 3 AS a, 4 AS 'a:1'")
+    assert page.locator("#rows td").all_inner_texts() == ["1", "2", "3", "4"]
 
 
 def test_run_asks_anew_though_the_query_is_the_same(server, page):
@@ -389,6 +419,24 @@ def test_a_reload_does_not_call_again(server, page):
     assert in_view(page, "#outcome") and not looks_like_a_failure(page)
     page.reload()
     assert page.inner_text("#outcome pre") == "2" and page.inner_text("#state code") == "2"
+
+
+def test_a_reload_does_not_fire_a_timer_save_a_backup_or_move_the_clock_again(project, page):
+    write_app(project)
+    server = project.start("dev")
+    call(server, "User", "tick", ["ticking"])
+    page.goto(inspector(server, "ticking", "User"))
+    press(page, "Fire now")
+    page.reload()
+    assert page.inner_text("#state code") == "1"
+
+    page.goto(f"{server.url}/_melee")
+    press(page, "Save a backup")
+    page.reload()
+    assert page.inner_text("#backups").count("saved by you") == 1
+    press(page, "+1 day")
+    page.reload()
+    assert re.search(r"(1 d|2[34] h.*) ahead", page.inner_text("#time"))
 
 
 def test_discard_names_its_message_asks_first_and_drops_only_that_one(server, page):
@@ -535,3 +583,15 @@ def test_a_picked_step_shows_its_own_chain_with_arrows_between_the_lifelines(ser
     assert page.inner_text("[aria-current]").startswith("reserve(")
     follow(page, "add()", "#chain")
     assert page.inner_text("[aria-current]").startswith("add(") and "put count" in page.inner_text("#step")
+
+
+def test_the_steps_of_one_ride_share_a_colour_that_those_of_the_next_do_not(server, page):
+    for ride in ("hue1", "hue2"):
+        call(server, "Ride", "rent", [ride, ride])
+    page.goto(f"{server.url}/_melee/steps?filter=hue")
+    colours = []
+    for ride in ("hue1", "hue2"):
+        see(page, f"Ride/{ride} → reserved(", "#steps")
+        chains = page.locator("tr", has_text=ride).locator(".chain")
+        colours.append(set(chains.evaluate_all("nodes => nodes.map(node => getComputedStyle(node).backgroundColor)")))
+    assert [len(each) for each in colours] == [1, 1] and colours[0] != colours[1]

@@ -223,6 +223,15 @@ def test_the_calls_of_one_request_share_a_chain_and_those_of_the_next_do_not(ser
     assert step(server, 'echo("third")')["arrows"] == ['echo("third")']
 
 
+def test_a_long_chain_states_its_length_and_opens_at_the_picked_step(project):
+    write_app(project)
+    server = project.start("dev")
+    call(server, "Till", "echo", *(["chained", f"link {number}"] for number in range(90)))
+    facts = step(server, 'echo("link 45")')
+    assert facts["arrows"] == [f'echo("link {number}")' for number in range(40, 80)]
+    assert "41–80 of 90 Previous Next" in words(server.get(f"/_melee/step?number={facts['number']}"), "chain")
+
+
 def test_a_firing_starts_a_chain_and_names_the_step_that_set_its_timer(server):
     call(server, "Ride", "arm", ["timed"])
     facts = step(server, 'expire("late")')
@@ -260,6 +269,11 @@ def test_a_steps_changes_are_listed_in_order(server):
         'put cents 250 deleted cents changed 2 rows by INSERT INTO sales VALUES (?), (?) ["tea", "bun"]'
         ' set the timer close for 1 h later sent Till/other → echo ["hello"] for 2 h later'
     )
+
+
+def test_starting_an_operation_and_publishing_are_changes_too(rides):
+    assert re.search(r'started .*charge.*\["ann"\]', step(rides, "Ride/ann → reserved(")["Changes"])
+    assert step(rides, "Ride/ann → paid(")["Changes"] == 'published to rides "ann"'
 
 
 def test_a_failure_has_its_traceback_and_what_was_rolled_back_and_a_refusal_is_no_failure(server):

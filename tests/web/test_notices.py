@@ -51,12 +51,18 @@ app.post("/notes/:id", to=Shop.note, create=True, redirect="/notes/:id")
 app.get("/cache", to=Cache.page, id="a", create=True, view="note")
 app.get("/greet")(lambda request: request.params["name"])
 app.get("/framed")(lambda request: render("frame"))
+app.get("/views/:name")(lambda request: render(request.params["name"]))
 app.get("/stuck")(lambda request: threading.Event().wait())
 """
 VIEWS = {
     "note": "note: {{ note }}",
     "frame": '<h1>Shop</h1>\n{% include "footer" %}',
     "footer": "<hr>\n<p>\n{{ telephone }}",
+    "child": '{% extends "footer" %}',
+    "layout": "{% block main %}{% endblock %}",
+    "filler": '{% extends "layout" %}{% block main %}\n{{ telephone }}\n{% endblock %}',
+    "macros": "{% macro contact() %}\n{{ telephone }}\n{% endmacro %}",
+    "importer": '{% import "macros" as macros %}{{ macros.contact() }}',
 }
 SUSPENDED = "The object is suspended."
 
@@ -146,6 +152,21 @@ def test_other_clients_get_no_page(request, mode, accept):
     assert server.post("/haggle", headers=accept).json() == {"reason": {"lowest": 7}}
 
 
+@pytest.mark.parametrize("mode", ["dev", "served"])
+@pytest.mark.parametrize(
+    ("headers", "status", "cause"),
+    [
+        ({"Origin": "http://localhost:1"}, 403, "cross-origin POST"),
+        ({"Host": "demo.test"}, 403, "--allow-host"),
+        ({"Content-Length": "999999999"}, 413, "max_body"),
+    ],
+    ids=["another origin", "another host", "too large"],
+)
+def test_a_request_that_reaches_no_handler_gets_the_same_page(request, mode, headers, status, cause):
+    reply = request.getfixturevalue(mode).post("/buy", headers=BROWSER | headers)
+    assert reply.status == status and cause in shown(reply) and "← Back" in shown(reply)
+
+
 def test_a_page_keeps_the_headers_of_its_answer(served):
     reply = served.get("/buy", headers=BROWSER)
     assert (reply.status, reply.headers["Allow"], shown(reply)) == (405, "POST", "Method Not Allowed ← Back")
@@ -188,6 +209,13 @@ def test_an_undefined_name_is_blamed_on_the_included_view_that_has_it(dev):
     message = html.unescape(re.search(r'role="alert">(.*?)</section>', reply.text, re.DOTALL)[1])
     assert "telephone" in message and "views/footer.html" in message
     assert (reply.status, marked(reply)[0]) == (500, "{{ telephone }}")
+
+
+@pytest.mark.parametrize(("view", "culprit"), [("child", "footer"), ("filler", "filler"), ("importer", "macros")])
+def test_so_is_one_in_a_layout_a_block_or_a_macro(dev, view, culprit):
+    reply = dev.get(f"/views/{view}", headers=BROWSER)
+    assert f"'telephone' is undefined in views/{culprit}.html" in shown(reply)
+    assert marked(reply)[0] == "{{ telephone }}"
 
 
 def test_a_migration_that_fails_on_an_objects_data_is_shown_at_its_line(project):
