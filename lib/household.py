@@ -45,7 +45,7 @@ class Household(Durable):
 
     def events_for(self, day: str) -> list[dict[str, Any]]:
         """An event that lasts all day has an empty time, and so comes first."""
-        return self.storage.query("SELECT feed, time, title FROM events WHERE day = ? ORDER BY time", day)
+        return self.storage.query("SELECT feed, time, title FROM events WHERE day = ? ORDER BY time, feed", day)
 
     def stale(self) -> bool:
         """Whether some feed's events are more than an hour old."""

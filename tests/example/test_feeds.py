@@ -6,11 +6,13 @@ import socket
 import sys
 import threading
 import time
+import tomllib
 from contextlib import suppress
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support import REPO
 
 from example.visitor import Visitor, words
 from lib.household import Household
@@ -105,6 +107,15 @@ def test_a_feed_is_added_in_order_of_time_and_removed_with_its_events(sandbox, d
     assert "Boiler service 14:00 Sports &lt;day&gt; 16:30" in words(sandbox, display)
     sandbox.client.post(f"{display}/feeds/2/remove")
     assert "Boiler service 16:30" in words(sandbox, display)
+
+
+def test_events_at_one_time_keep_their_order_whichever_feed_answered_last(sandbox, display, feed):
+    feed.body = json.dumps([{"title": "Choir", "starts_at": "2030-05-17T19:00"}]).encode()
+    sandbox.client.post(f"{display}/feeds", data={"name": "School", "url": feed.url})
+    assert "19:00 Pizza night 19:00 Choir" in words(sandbox, display)
+    feed.status = 503
+    sandbox.advance(60)
+    assert "19:00 Pizza night 19:00 Choir" in words(sandbox, display)
 
 
 def test_a_feed_can_be_removed_while_it_is_being_fetched(sandbox, display, feed):
@@ -234,6 +245,13 @@ def test_without_its_libraries_a_calendar_says_what_to_install(follow, feed, mon
     monkeypatch.setitem(sys.modules, library, None)
     feed.body = calendar()
     assert "Family To read calendars, run: pip install icalendar recurring-ical-events" in follow(feed.url)
+
+
+def test_the_readmes_first_command_installs_those_libraries():
+    command = re.search(r"```sh\n(.*)", (REPO / "README.md").read_text("utf-8"))[1]
+    extra = re.search(r'pip install .*"\.\[(\w+)\]"', command)[1]
+    needs = tomllib.loads((REPO / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"][extra]
+    assert {re.match(r"[\w-]+", need)[0] for need in needs} >= {"icalendar", "recurring-ical-events"}
 
 
 def test_an_address_and_a_redirect_may_have_accents_and_spaces(follow, feed):

@@ -6,6 +6,7 @@ import socket
 import sys
 
 import pytest
+from browsing import press
 from playwright.sync_api import expect
 from support import REPO, Project, wait_for
 
@@ -74,6 +75,29 @@ def test_a_vote_and_then_the_timers_close_appear_in_another_tab(example, page):
     assert other.get_by_role("button", name="Yes").is_disabled()
     assert other.evaluate("window.neverReloaded")
     server.wait_for_output("timer Poll/class -> on_timer")
+
+
+def test_five_taps_are_one_vote_and_a_page_that_fell_behind_is_refused_on_the_poll(example, page):
+    server = example.start("serve")
+    page.goto(f"{server.url}/poll")
+    with page.context.browser.new_context() as context:
+        student = context.new_page()
+        student.add_init_script("window.EventSource = class { addEventListener() {} close() {} }")  # it hears no news
+        student.goto(f"{server.url}/poll")
+        for choice in ["Tabs"] * 5 + ["Spaces"]:
+            press(student, choice)
+        expect(student.get_by_role("button", pressed=True)).to_contain_text("Spaces")
+        page.get_by_role("button", name="Spaces 1").wait_for()
+        assert page.locator(".choices b").all_inner_texts() == ["0", "1", "0"]
+        assert student.get_by_text("Ask a new question").count() == 0
+
+        page.get_by_text("Ask a new question").click()
+        page.get_by_label("Question").fill("And in YAML?")
+        page.get_by_label("Choices").fill("Tabs, Spaces")
+        press(page, "Ask")
+        press(student, "Tabs")
+        assert "earlier question" in student.get_by_role("alert").inner_text()
+        assert student.locator("h1, .choices b").all_inner_texts() == ["And in YAML?", "0", "0"]
 
 
 def test_a_suspended_ride_is_found_inspected_and_resumed_by_clicks(example, page):
@@ -170,6 +194,19 @@ def test_a_double_click_pins_removes_or_completes_only_one(example, page):
     assert page.url.endswith("/steps")
 
 
+def test_a_double_click_adds_or_removes_only_one_feed(example, page):
+    server = example.start("serve")
+    page.goto(server.url)
+    page.get_by_label("Name").fill("Copied")
+    page.get_by_label("Address").fill(f"{server.url}/sample-feed.json")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Add a feed").dblclick()
+    assert page.locator(".feeds li b").all_inner_texts() == ["Sample", "Copied"]
+    expect(page.locator(".feeds li", has_text="fetched")).to_have_count(2)
+    assert not double_click_slowly(page, page.get_by_label("Remove Sample"))
+    assert page.locator(".feeds li b").all_inner_texts() == ["Copied"]
+
+
 def test_a_double_tap_that_is_not_counted_as_one_removes_only_one_note(example, page):
     page.clock.set_fixed_time(1e9)  # so that the taps are close in time on any machine
     page.goto(f"{example.start('serve').url}/board")
@@ -218,6 +255,38 @@ def test_a_page_that_shows_a_refusal_keeps_the_draft_stays_current_and_can_be_re
     expect(page.get_by_label("Remove Sample")).to_have_count(0)
     assert page.get_by_label("Address").input_value() == "school"
     assert (page.reload().status, page.url) == (200, display)
+
+
+def test_on_a_phone_a_refused_form_is_in_view_with_its_reason(example, page):
+    server = example.start("serve")
+    page.set_viewport_size({"width": 360, "height": 400})
+    page.goto(server.url)
+    page.get_by_label("Name").fill("School")
+    page.get_by_label("Address").fill("school")
+    press(page, "Add a feed")
+    expect(page.get_by_label("Address")).to_be_in_viewport()
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+
+    page.goto(f"{server.url}/poll")
+    page.get_by_text("Ask a new question").click()
+    page.get_by_label("Question").fill(" ")
+    press(page, "Ask")
+    expect(page.get_by_label("Question")).to_be_in_viewport()
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+
+
+def test_every_page_fits_a_phone_and_a_bike_keeps_its_colour_on_its_ride(example, page):
+    server = example.start("serve")
+    server.post("/board", data={"text": "w" * 140})
+    page.set_viewport_size({"width": 360, "height": 640})
+    for path in ("/", "/c/melee", "/c/melee/l/intro", "/board", "/poll", "/chat", "/" + "w" * 99, "/rides"):
+        page.goto(server.url + path)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    fill = "node => getComputedStyle(node).fill"
+    docked = page.locator("[value=bike-7] circle").first.evaluate(fill)
+    press(page, "bike-7")
+    assert page.locator("circle").first.evaluate(fill) == docked
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_two_browsers_chat_with_the_bot_and_through_a_restart(example, page):
