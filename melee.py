@@ -1214,7 +1214,7 @@ class _Database:
 class _Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
 
-    Only the database's writer changes `commits`, and `_syncing` guards the rest. The descriptor that it syncs stays
+    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
     open, since Linux reports a failed write only to descriptors that were open at the time.
     """
 
@@ -1225,7 +1225,7 @@ class _Wal:
     def __init__(self, path: str, *, durable: bool) -> None:
         self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
         self.failure: str | None = None  # why it can sync no more
-        self.is_replaced = False
+        self.is_replaced, self._looked_at = False, 0.0
         self._syncing = threading.Lock()
         self._files: dict[str, tuple[int, os.stat_result]] = {}
         try:
@@ -1249,19 +1249,22 @@ class _Wal:
 
     def sync(self, commit: int) -> None:
         """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
-        if self.synced >= commit:
-            return
-        with self._syncing:
-            if self.synced >= commit:
-                return
-            covered = self.commits
-            try:
-                if not self.failure:  # a second fsync could report success for pages that the first one dropped
-                    _sync_descriptor(self._files["-wal"][0])
-            except OSError as error:
-                self.fail(f"{self.path} could not be synced: {error.strerror}")
+        if self.synced < commit:
+            with self._syncing:
+                if self.synced < commit:
+                    self._sync_all()
+        if self.is_gone():  # the sync may have been long ago, if a handler went on after its write
             self.verify()
-            self.synced = covered
+
+    def _sync_all(self) -> None:
+        covered = self.commits
+        try:
+            if not self.failure:  # a second fsync could report success for pages that the first one dropped
+                _sync_descriptor(self._files["-wal"][0])
+        except OSError as error:
+            self.fail(f"{self.path} could not be synced: {error.strerror}")
+        self.verify()
+        self.synced = covered
 
     def commits_by_all(self) -> bytes:
         """SQLite's count of the commits that any process has made, from the head of the log's index."""
@@ -1281,12 +1284,23 @@ class _Wal:
 
     def verify(self) -> None:
         """Raises if it has failed, or if what is written here is no longer in the data folder."""
-        for suffix in ("", "-wal") if "-wal" in self._files and not self.failure else ():
-            if _is_replaced(self.path + suffix, self._files[suffix][1]):
-                self.is_replaced = True
-                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+        self._look_for_files()
         if self.failure:
             raise _Outage("StorageError", self.failure)
+
+    def is_gone(self) -> bool:
+        """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
+        if time.monotonic() > self._looked_at + 0.001:
+            self._look_for_files()
+        return self.is_replaced
+
+    def _look_for_files(self) -> None:
+        self._looked_at, files = time.monotonic(), self._files
+        for suffix in ("", "-wal") if "-wal" in files else ():
+            # Closing deletes the log, and another thread may be doing that. It sets `failure` first.
+            if _is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
+                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+                self.is_replaced = True
 
     def close(self, db: _Database, *, checkpoint: bool) -> None:
         """Closes it with its database. Whoever still waits for a sync gets an error."""
@@ -1625,7 +1639,7 @@ class _Lease:
         self.awaits: _Turn | None = None
         self.turns: list[_Turn] = []  # that it holds, in the order taken. `_waits` guards this and `awaits`
         self.transactions: list[Any] = []
-        self.seen: dict[_Wal, int] = {}  # the last commit in each store that it may have read, until that is synced
+        self.seen: dict[_Wal, int] = {}  # for each log, the last commit that it may have read before that was synced
         self.before_visit: Callable[[], None] | None = None  # a consumer's, called before it visits an object
 
     def __enter__(self) -> Self:
@@ -1658,11 +1672,10 @@ class _Lease:
             self.seen[wal] = commit
 
     def sync(self, but: _Wal | None = None) -> None:
-        """Waits until every commit that this work could have seen is on disk."""
-        for wal in list(self.seen):
+        """Waits until every commit that this work could have seen is on disk, and still in the data folder."""
+        for wal, commit in self.seen.copy().items():
             if wal is not but:
-                wal.sync(self.seen[wal])
-                del self.seen[wal]
+                wal.sync(commit)
 
     def stop_waiting(self) -> None:
         with _waits:
@@ -2250,6 +2263,7 @@ class _Rooms:
 
 _FORMAT = 2
 _RESERVE = 2**19  # bytes
+_BACKUP_MARK = "backup.txt"  # a folder with this file is a backup that has not been opened
 _PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9][a-z0-9_-]{0,63}")  # and no device's name
 
 
@@ -2521,6 +2535,13 @@ class _Folder:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
             return self._lock is not None and _is_replaced(self / "lock", os.fstat(self._lock))
+        return False
+
+    def is_overwritten(self) -> bool:
+        """Whether another folder has been copied over the files of its owner. That brings its own lock, or its mark."""
+        with contextlib.suppress(OSError):  # another thread may be releasing it
+            if (lock := self._lock) is not None:
+                return os.path.exists(self / _BACKUP_MARK) or b'"pid": %d' % os.getpid() not in os.pread(lock, 256, 0)
         return False
 
     def release(self) -> None:
@@ -3762,6 +3783,12 @@ class _Copy(NamedTuple):
     layers: list[int]
 
 
+def _undo_unfinished_edit(path: str) -> None:
+    """Has SQLite roll back the journal of a program that died. Its next reader would do that over our newer pages."""
+    with contextlib.suppress(apsw.Error), contextlib.closing(apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)) as file:
+        file.execute("PRAGMA schema_version")
+
+
 class _Checkpointer:
     """The only writer of the objects' files. Its lock is held for all that it does."""
 
@@ -3958,6 +3985,8 @@ class _Checkpointer:
     def _locked_file(self, path: str, state: _FileState) -> Iterator[int]:
         if state.stamp is None:
             self.folder.make_folder(os.path.dirname(path))
+        elif os.path.exists(f"{path}-journal"):
+            _undo_unfinished_edit(path)
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT * (state.stamp is None), 0o644)
         except FileNotFoundError:
@@ -4274,9 +4303,8 @@ def _finish_upgrade(store: _Store) -> None:
 # made anew, unless an operator asks for it to be rebuilt.
 
 
-# A folder with this file is a backup that has not been opened. Its operations may have run since it was taken, so
-# opening it marks them as "restored". One that is at most once then gives UNKNOWN, and does not run again.
-_BACKUP_MARK = "backup.txt"
+# A backup's operations may have run since it was taken, so opening it marks them as "restored". One that is at most
+# once then gives UNKNOWN, and does not run again.
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
 
 
@@ -4450,7 +4478,9 @@ class _AppTransaction(_Transaction):
         if self.app_db.wal and self.db.wrote():
             self.app_db.wal.confirm_writer(self._commits_at_start)
         self.db.commit()
-        self.app_db.verify()
+        if wal := self.app_db.wal:
+            wal.verify()
+            self.lease.seen[wal] = 0  # SQLite has synced it, but the file must still be there as the answer leaves
 
     def seize(self, new_holder: _Lease) -> bool:
         """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
@@ -4521,7 +4551,8 @@ class _AppDatabase:
         """The writing connection, opened and migrated. The caller holds the turn."""
         self._check_usable()
         try:
-            self.verify()
+            if self.wal:
+                self.wal.verify()
         except _Outage as outage:  # nothing more is lost by starting over, on the file that is there now
             _log.warning("app.db is opened anew. %s", outage.message)
             self._disconnect(checkpoint=False)
@@ -4560,11 +4591,6 @@ class _AppDatabase:
             db.close()
             raise
         return db
-
-    def verify(self) -> None:
-        """Raises unless the file that is open is still the one in the data folder."""
-        if self.wal:
-            self.wal.verify()
 
     def _disconnect(self, *, checkpoint: bool) -> None:
         self._readers.close()
@@ -4619,11 +4645,16 @@ class _AppDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
-        if limit != 0 and self._migrated is self.schema and not self.host.is_dry_run and self._has_right_clock():
+        if limit != 0 and self._can_use_reader():
             with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
         with self.transaction() as transaction:
             return transaction.execute(sql, params, limit)
+
+    def _can_use_reader(self) -> bool:
+        """Only the writer opens the file anew, or migrates it."""
+        is_gone = (wal := self.wal) is not None and wal.is_gone()
+        return self._migrated is self.schema and not is_gone and not self.host.is_dry_run and self._has_right_clock()
 
     def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[_Dict]:
         self._check_usable()
@@ -15438,13 +15469,20 @@ class _Server(_Reactor, _Driver):
             moment = time.monotonic()
             for connection in list(self.connections):
                 connection.expire(moment)
-            if not self.worker.closed and (self.worker.folder.is_lost() or self.worker.store.wal.is_replaced):
-                self.lost = f"{self.worker.folder.path} was deleted or replaced while in use. "
-                self.lost += "Start again; `melee reset` needs no restart."
+            if loss := self._loss_of_data():
+                self.lost = loss
                 await trio.to_thread.run_sync(lambda: self.close_worker(clean=False), limiter=_call_limiter())
                 self.on_lost()
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
+
+    def _loss_of_data(self) -> str | None:
+        worker, folder, loss = self.worker, self.worker.folder, None
+        if folder.is_lost() or worker.store.wal.is_replaced:
+            loss = f"{folder.path} was deleted or replaced while in use. Start again; `melee reset` needs no restart."
+        elif folder.is_overwritten():
+            loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
+        return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
 
     def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
         """Runs an async operation on Trio's thread, and waits for it on this one."""

@@ -5,11 +5,13 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract_app import tally_project
 from faults_app import Counter, app, contents, storage_error
 from stored_data import sandbox_on
+from support import stored_values, wait_for
 
 from melee import App, RemoteError
 
@@ -23,6 +25,15 @@ ROUTES = """
     @app.post("/row")
     def row(request):
         app.db.run("INSERT INTO rows VALUES (1)")
+
+    @app.get("/rows")
+    def count_rows(request):
+        return [app.db.first("SELECT count(*) AS n FROM rows")["n"]]
+
+    @app.post("/linger/:what")
+    def linger(request):
+        {"add": add, "row": row}[request.params["what"]](request)
+        wait_at("gate")
 
     @app.post("/open")
     def open_them(request):
@@ -91,6 +102,40 @@ def test_a_backup_that_is_copied_in_under_a_server_is_not_touched_and_the_next_s
     assert server.process.wait(15) == 1
     assert contents(project.data) == before
     assert (project.start("serve").post("/add").json(), rows(project)) == ([2], 1)
+
+
+@pytest.mark.parametrize("what", ["add", "row"])
+def test_a_handler_whose_folder_is_swapped_after_its_write_was_synced_is_not_acknowledged(project, server, what):
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(is_acknowledged, server, f"/linger/{what}")
+        wait_for((project.root / "gate.reached").exists)
+        if what == "add":  # a file is never ahead of the store's sync
+            file = project.data / "objects/Tally/a.sqlite"
+            wait_for(lambda: stored_values(file).get("total") == 2)
+        swap(project.data)
+        (project.root / "gate.open").touch()
+        assert not answer.result()
+
+
+@pytest.mark.parametrize("made_by", ["melee backup", "cp"])
+def test_a_server_stops_when_a_backup_is_copied_over_its_files_and_a_restore_mends_them(project, server, made_by):
+    assert server.stop() == 0
+    backup = project.root / "backup"
+    shutil.copytree(project.data, backup) if made_by == "cp" else project.json("backup", str(backup))
+    server = project.start("serve")
+    assert server.post("/add").json() == [2]
+    shutil.copytree(backup, project.data, dirs_exist_ok=True)
+    assert server.process.wait(15) == 1
+    server.wait_for_output("Put that backup back with `melee restore`")
+    project.json("restore", str(backup), "--yes")
+    assert (project.start("serve").post("/add").json(), rows(project)) == ([2], 1)
+
+
+def test_a_read_comes_from_the_app_db_that_is_there_now(project, server):
+    assert server.get("/rows").json() == [1]
+    for path in project.data.glob("app.sqlite*"):
+        path.unlink()
+    wait_for(lambda: server.get("/rows").json() == [0])
 
 
 def test_an_open_app_whose_folder_is_swapped_fails_every_call(tmp_path):

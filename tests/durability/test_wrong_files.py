@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 from faults_app import (
@@ -189,3 +191,20 @@ def test_a_file_that_cannot_be_reached_at_the_start_is_listed_and_its_timer_fire
         aside.rename(path)
         assert [str(firing) for firing in box.advance(600)] == ["timer Counter/a -> on_timer"]
         assert box.operator.objects(only="troubled") == []
+
+
+def test_the_journal_of_an_editor_that_died_undoes_no_later_write(tmp_path):
+    with app.open(data=tmp_path):
+        Counter.get("a").add()
+        path = path_of(app.operator, "a")
+    # With no sync, SQLite completes the journal's header at once, as it otherwise does only during the commit.
+    edit = "db.executescript('PRAGMA synchronous = OFF; BEGIN; UPDATE _melee_values SET value = 9')"
+    editor = f"import os, sqlite3; db = sqlite3.connect({str(path)!r}); {edit}; os._exit(0)"
+    subprocess.run([sys.executable, "-c", editor], check=True)
+    assert os.path.exists(f"{path}-journal")
+    with app.open(data=tmp_path):
+        assert Counter.get("a").add() == 2
+    with contextlib.closing(sqlite3.connect(path)) as reader:
+        reader.execute("SELECT * FROM _melee_values").fetchall()
+    with app.open(data=tmp_path):
+        assert Counter.get("a").value() == 2
