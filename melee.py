@@ -5901,7 +5901,7 @@ class Durable:
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
             members.pop(client._member.stream, None)
         step.change(step.effects.sends.append, (list(members), _outgoing(value)))
-        step.note(f"broadcast to {len(members):,}", "", value)
+        step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
@@ -7532,7 +7532,7 @@ def _request_party(method: str, path: str) -> _Party:
 
 
 class _Trace(_Observation):
-    """One step. Its `chain` is the number of the first step of those that share its first cause."""
+    """One step. The steps that share its first cause have the same `chain`."""
 
     _MOST_CHANGES = 12
     __slots__ = (
@@ -7553,7 +7553,9 @@ class _Trace(_Observation):
         self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
         self.more_changes, self.is_refusal = 0, False
         lease = _here.lease
-        self._is_hidden = lease is not None and lease.is_refreshing  # a live page's refresh shows only if it fails
+        # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
+        is_reconnecting = not job and lease is not None and lease.request is not None and lease.request._is_refresh
+        self._is_hidden = is_reconnecting or (lease is not None and lease.is_refreshing)
         if self.seq or self.kind == "consumer":
             self._follow_job(job, args)
         elif caller := _tracing.get():
@@ -7567,30 +7569,36 @@ class _Trace(_Observation):
             return "operation", self.method
         return "consumer" if self.kind == "consumer" else "object", self.name
 
+    def _new_chain(self) -> int:
+        """Chains are numbered with no gaps, so that neighbours differ in colour. A hidden step has 0."""
+        return 0 if self._is_hidden else next(self._timeline.chains)
+
     def _follow(self, cause: _Trace) -> None:
-        self.chain, self.parent, self.source = cause.chain, cause.number, cause.party
+        self.chain, self.parent, self.source = cause.chain or self._new_chain(), cause.number, cause.party
 
     def _follow_job(self, job: _Job | None, args: Sequence[Any]) -> None:
         causes = self._timeline.causes
         name = f"{args[0].class_name}/{args[0].id}" if job is None else job.sender or job.object
         cause = causes.get(self.seq or (name, self.method, args[0].at))
         if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
-            self.chain, self.parent, self.source = self.number, cause.number if cause else None, ("timer", "timer")
+            self.chain, self.source = self._new_chain(), ("timer", "timer")
+            self.parent = cause.number if cause else None
         elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
             self.chain, self.parent, self.source = cause.chain, cause.parent, cause.source
         elif cause:
             self._follow(cause)
         else:
-            self.chain, self.parent, self.source = self.number, None, ("object", name)
+            self.chain, self.parent, self.source = self._new_chain(), None, ("object", name)
         if job:
             self._timeline.remember(self.seq, self)  # as the cause of its reply
         else:
             self.args = [_abridged(args[0].value)]
 
     def _begin_chain(self, lease: _Lease | None, args: Sequence[Any]) -> None:
-        self.chain, self.parent, self.source = self.number, None, ("program", "this process")
+        self.chain = (lease and lease.chain) or self._new_chain()
+        self.parent, self.source = None, ("program", "this process")
         if lease:
-            self.chain = lease.chain = lease.chain or self.number
+            lease.chain = self.chain
             if request := lease.request:
                 self.source = _request_party(request.method, request.path[:200])
             elif self.kind == "client":
@@ -7615,6 +7623,7 @@ class _Trace(_Observation):
             where = "".join(traceback.format_list([] if self.is_refusal else _unfold(error)[0][-5:]))
             self.error = f"{_abridged(_headline(error), 500)}\n{where[-1500:]}".strip()
             if self._is_hidden:
+                self.chain = self.chain or next(self._timeline.chains)
                 self._timeline.steps.append(self)
 
     def keep_result(self, value: Any, packed: bytes = b"") -> None:
@@ -7645,7 +7654,7 @@ class _Timeline:
 
     def __init__(self) -> None:
         self.steps: deque[_Trace] = deque(maxlen=self.SIZE)
-        self.numbers = itertools.count(1)
+        self.numbers, self.chains = itertools.count(1), itertools.count(1)
         self.causes: OrderedDict[object, _Trace] = OrderedDict()  # of the latest jobs and entries of the log
 
     def remember(self, key: object, cause: _Trace) -> None:
@@ -10916,6 +10925,7 @@ class Request:
     _session_text, _session_id = "{}", ""
     _is_chunkable = True  # which an HTTP/1.0 client's is not
     _checks_origin = True
+    _is_refresh = False  # whether a live page that is already open is asking for its stream
     _stream: _Stream | None = None  # that has been opened for it
 
     def __init__(self, method: str, target: bytes, headers: _Headers) -> None:
@@ -11841,6 +11851,8 @@ class _Site:
         if route:
             request._declared, request._checks_origin = route.place, route.csrf
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
+            if route.live:
+                request._is_refresh = request.headers.get("accept") == "text/event-stream"
         if verb != "GET" and (route is None or route.csrf):
             _refuse_cross_origin(request)
         for before in program.app.filters:
@@ -11877,7 +11889,7 @@ class _Site:
         except _BadInput as bad:
             raise NotFound(str(bad)) from None
         args = [_Fields(params.items())] if method.labels else []
-        if route.live and request.headers.get("accept") == "text/event-stream":
+        if request._is_refresh:
             return _watch(type(handle)(handle.id, False), method.name, args, route.view)
         try:
             result = self.worker.call(handle._name, method.name, args, route.create)
@@ -12731,6 +12743,7 @@ th { color: var(--dim); font-size: .85em; font-weight: 500 }
 td { border-top: 1px solid var(--line) }
 td a, td code, .data td { overflow-wrap: anywhere }
 .data td { min-width: 6em; max-width: 34em; white-space: pre-wrap }
+.data .number, th.wide { white-space: nowrap }
 td form { margin: 0 }
 .short { width: 1%; white-space: nowrap; overflow-wrap: normal }
 .short a { overflow-wrap: normal }
@@ -12787,7 +12800,9 @@ dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
 
 @media (max-width: 36rem) {
   th, td { padding-right: .5rem }
+  [id] { scroll-margin-top: 14em }
   #clock { padding: .4rem .7rem }
+  #clock div { display: contents }
   #clock form { gap: .3rem }
   #clock button { padding: .3rem .4rem; font-size: .9em }
   .diagram { grid-template-columns: repeat(var(--columns), minmax(3.6em, 1fr)); font-size: .85em }
@@ -12886,6 +12901,7 @@ _INSPECTOR_PARTS = """
         <tr>
           {% for name in row %}
             {% if row[name] is none %}<td><i class="dim">NULL</i></td>
+            {% elif row[name] is number %}<td class="number">{{ row[name] }}</td>
             {% else %}<td>{{ clip(row[name]|string, list.id) }}</td>
             {% endif %}
           {% endfor %}
@@ -13737,6 +13753,8 @@ class _Inspector:
                     facts["stored"] = self._state(view, db) | self._jobs(view, snapshot, name)
         except (_Outage, apsw.Error) as error:
             facts["damage"] = str(error)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            facts["damage"] = f"A stored text is malformed: {error}"
         if facts["stored"] and view.get("sql"):
             facts["query"] = self._query(view, cls, id)
         outcome = facts["outcome"] = self._outcome(view, facts["suspension"])

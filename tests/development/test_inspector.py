@@ -314,6 +314,16 @@ def test_a_damaged_file_has_its_cause_and_destroy(project, damage):
     assert server.get(address("ruined")).status == 404
 
 
+@pytest.mark.parametrize("garbage", [b"{ann", b'"\xff\xff\xff'], ids=["no JSON", "no UTF-8"])
+def test_so_has_a_file_in_which_only_a_value_is_damaged(project, garbage):
+    write_app(project)
+    project.json("call", "Ride", "ruined", "start", '"ann"')
+    path = project.data / "objects/Ride/ruined.sqlite"
+    path.write_bytes(path.read_bytes().replace(b'"ann', garbage))
+    reply = project.start("dev").get(address("ruined"))
+    assert "A stored text is malformed" in words(reply, "trouble") and 'value="destroy"' in reply.text
+
+
 def test_a_suspended_objects_timer_does_not_count_down(server):
     troubled = words(server.get("/_melee"), "troubled")
     assert "Ride/stuck ValueError: the card reader is down suspended disarmed" in troubled

@@ -482,6 +482,27 @@ def test_a_call_with_bad_json_looks_like_a_failure_and_keeps_its_input(server, p
     assert page.get_by_label("Arguments of start").input_value() == '"zoë'
 
 
+@pytest.mark.parametrize("width", [320, 390])
+def test_on_a_phone_the_clock_covers_neither_a_failed_call_nor_its_input(project, page, width):
+    write_app(project)
+    server = project.start("dev")
+    call(server, "Ride", "start", *[["typed", "ann"]] * 10)
+    project.ask(server, "advance", when="1m")
+    page.set_viewport_size({"width": width, "height": 640})
+    page.goto(inspector(server, "typed"))
+    page.get_by_label("Arguments of start").focus()
+    enter(page, '"zoë')
+    assert in_view(page, "#outcome") and in_view(page, "[aria-label='Arguments of start']")
+
+
+def test_a_number_in_a_wide_table_is_not_broken_across_lines(server, page):
+    call(server, "User", "add", ["wide"])
+    page.goto(inspector(server, "wide", "User"))
+    run(page, "SELECT 1799038020.0051613 AS at, hex(zeroblob(150)) AS a, hex(zeroblob(150)) AS b")
+    lines = "node => { const all = new Range(); all.selectNodeContents(node); return all.getClientRects().length }"
+    assert page.locator("#rows td").first.evaluate(lines) == 1
+
+
 # What happens elsewhere
 
 

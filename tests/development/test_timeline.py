@@ -80,6 +80,9 @@ class Till(Durable):
             raise ValueError("cannot count")
         return self.storage.get("sale", "none")
 
+    def page(self):
+        return {}
+
     def on_message(self, client, message):
         client.send(message)
 
@@ -103,6 +106,12 @@ def send(request):
 
 app.get("/join/:id")(lambda request: melee.join(Till.get(request.params["id"])))
 app.get("/total/:id")(lambda request: melee.live(Till.get(request.params["id"]).total))
+app.get("/page/:id", to=Till.page, view="page", live=True)
+
+@app.before
+def guard(request):
+    if request.path.startswith("/page/"):
+        Bike.get("guard").reserve("guarded")
 
 @app.post("/weigh")
 def weigh(request):
@@ -129,6 +138,7 @@ def growth(request):
 
 def write_app(project):
     project.write("app.py", APP)
+    project.write("views/page.html", "<p data-live>")
     project.write("db/objects/till/001_sales.sql", "CREATE TABLE sales (item TEXT);")
 
 
@@ -345,6 +355,15 @@ def test_a_chains_number_finds_that_chain_alone(project):
     assert [row.split()[0] for row in listed(server, filter="#1").values()] == ["#1"]
 
 
+def test_chains_that_begin_one_after_another_differ_in_colour_however_long_they_are(project):
+    write_app(project)
+    server = project.start("dev")
+    for length in (8, 13, 21, 1):
+        call(server, "Till", "echo", *[["a", 1]] * length)
+    hues = [float(hue) for hue in dict.fromkeys(re.findall(r"--hue: ([\d.]+)", server.get("/_melee/steps").text))]
+    assert len(hues) == 4 and all(90 < abs(one - other) < 270 for one, other in zip(hues, hues[1:], strict=False))
+
+
 def test_an_objects_history_has_its_own_steps_alone(rides):
     call(rides, "Bike", "reserve", ["b10", "cy"])
     history = rows(rides.get("/_melee/object?class=Bike&id=b1"))
@@ -374,6 +393,17 @@ def test_the_refreshes_of_a_live_page_are_left_out_unless_they_fail(server):
         assert 'put(["sale"])' in added
         call(server, "Till", "put", ["watched", ["broken"]])
         assert "cannot count" in step(server, "total() ValueError")["Error"]
+
+
+def test_so_are_the_calls_of_a_filter_when_a_live_page_connects_again(server):
+    """From the fourth window on, that is twice a second."""
+    call(server, "Till", "echo", ["paged", 1])
+    assert server.get("/page/paged").status == 200
+    before = listed(server, filter="Bike/guard").keys()
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=15)) as connection:
+        connection.request("GET", "/page/paged", headers={"Accept": "text/event-stream"})
+        assert any(b"data-live" in line for line in connection.getresponse())
+    assert before and listed(server, filter="Bike/guard").keys() == before
 
 
 def test_lanes_with_a_failure_are_on_the_first_page(server):
