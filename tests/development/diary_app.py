@@ -53,6 +53,15 @@ class Diary(Durable):
     def _posted(self, result, text):
         self.note(text)
 
+    def announce(self, text, after):
+        self.timer(self._announce, text, after=after)
+
+    def _announce(self, text):
+        self.outbox.publish("news", text)
+
+    def break_down(self):
+        self.outbox.send(self._fail)
+
     def fail_later(self, after):
         self.timer(self._fail, after=after)
 
@@ -73,6 +82,12 @@ class Diary(Durable):
         while not os.path.exists("released"):
             time.sleep(0.01)
         return "released"
+
+@app.consumer("news")
+def read(entry):
+    if entry.value == "unreadable" and not os.path.exists("released"):
+        raise OSError("the ink has run")
+    Diary.get(entry.id).note(entry.value)
 
 app.get("/clocks")(lambda request: {"clocks": clocks(app.db)})
 app.get("/wait")(lambda request: Diary.get("waiter").wait_for_release())

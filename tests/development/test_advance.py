@@ -109,6 +109,25 @@ def test_next_is_never_the_sweep_and_with_nothing_else_to_come_the_clock_stays(d
     assert dev.advance("next")["now"] == ahead_by(30 * DAY)
 
 
+def test_next_is_also_the_retry_of_a_consumer(dev):
+    dev.call("announce", "unreadable", 60)
+    dev.advance("1h")  # by when the waits are minutes long
+    before = dev.clocks()[0]
+    assert [each["unread"] for each in dev.ask("consumers")] == [1]
+    dev.project.write("released", "")
+    assert dev.advance("next")["to"] > before
+    assert dev.notes() == ["unreadable"]
+
+
+def test_next_passes_over_the_timers_of_a_suspended_object(dev):
+    dev.call("remind", "held up", {"after": HOUR}, id="b")
+    dev.call("write_later", "held up", HOUR, id="b")
+    dev.call("remind", "free", {"after": DAY})
+    dev.call("break_down", id="b")
+    wait_for(lambda: dev.ask("suspended"))
+    assert dev.advance("next")["now"] == ahead_by(DAY)
+
+
 def test_next_passes_over_a_timer_that_was_cancelled_or_put_off(dev):
     dev.call("remind", "moved", {"after": HOUR})
     dev.call("remind", "moved", {"after": DAY})
@@ -142,6 +161,12 @@ def test_afterwards_every_clock_of_a_handler_runs_on_from_there_and_timers_fire_
     dev.call("remind", "soon", {"after": 0.05})
     wait_for(dev.notes)
     assert all(later > earlier for earlier, later in zip(before, dev.clocks(), strict=True))
+
+
+def test_a_consumer_reads_an_entry_at_the_time_of_its_publishing(dev):
+    dev.call("announce", "news", DAY)
+    dev.advance("1w")
+    assert dev.call("notes") == [["news", [ahead_by(DAY)] * 5]]
 
 
 def test_a_stored_reply_expires_on_the_way(dev):
@@ -186,6 +211,16 @@ def test_the_clock_goes_on_past_a_slow_operation_whose_result_comes_later(dev):
     assert dev.notes() == ["after it"]
     dev.project.write("released", "")
     wait_for(lambda: dev.notes() == ["after it", "slow"])
+
+
+@pytest.mark.slow
+def test_an_operation_is_waited_for_five_seconds(project):
+    dev = Dev(project)
+    dev.call("mail_later", "slow", HOUR)
+    start = time.monotonic()
+    assert dev.advance("1d")["operations"] == 1
+    assert time.monotonic() - start >= 5
+    dev.server.wait_for_output("An operation is still running after 5 s")
 
 
 def test_a_timer_that_fails_stops_no_other(dev):

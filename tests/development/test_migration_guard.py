@@ -194,6 +194,27 @@ def test_a_deleted_migration_does_not_stand_in_for_a_new_draft_of_its_name(site)
         assert site.names() == EVERYONE
 
 
+@BOTH
+def test_a_migration_in_a_folder_waits_too(site):
+    (folder := site.project.root / site.path("002_tidy")).mkdir()
+    try:
+        site.save("002_tidy/up.sql", "DELETE FROM users ")
+        site.server.wait_for_output(f"{site.path('002_tidy/up.sql')} waits")
+        assert site.names() == EVERYONE
+        site.save("002_tidy/up.sql", "DELETE FROM users WHERE name = 'bob';")
+        wait_for(lambda: site.names() == ["ann", "cy"])
+    finally:
+        site.change(lambda: shutil.rmtree(folder))
+
+
+@BOTH
+def test_it_goes_on_waiting_through_an_advance_and_a_rewind(site):
+    site.save("002_tidy.sql", "DELETE FROM users ")
+    assert site.project.ask(site.server, "advance", when="1d").status == 200
+    assert site.project.ask(site.server, "rewind").status == 200
+    assert site.names() == EVERYONE
+
+
 def test_a_connected_process_does_not_run_a_migration_that_waits(site):
     site.save("002_tidy.sql", "DELETE FROM users ")
     script = "from app import app; app.connect(); print(len(app.db.query('SELECT * FROM users')))"
@@ -302,6 +323,19 @@ def test_a_migration_that_comes_again_after_its_class_was_reset_has_a_new_backup
     site.delete("002_tidy.sql")
     site.press_the_button()
     assert site.names() == ["di"]
+
+
+@BOTH
+def test_a_migration_that_ran_on_a_moved_clock_runs_again_after_a_rewind_and_has_a_new_way_back(site):
+    site.project.ask(site.server, "advance", when="1d")
+    site.server.post("/join/di")
+    site.save("002_tidy.sql", "DELETE FROM users WHERE name = 'bob';")
+    assert site.names() == ["ann", "cy", "di"]
+    site.project.ask(site.server, "rewind")
+    assert site.names() == ["ann", "cy"]
+    site.delete("002_tidy.sql")
+    site.press_the_button()
+    assert site.names() == EVERYONE
 
 
 def test_the_way_back_outlasts_five_later_backups_of_melees(site, tmp_path):

@@ -6,10 +6,12 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 from support import LONG, Project
 
+import melee
 from development.diary_app import APP, DAY, Dev, ahead_by
 
 
@@ -96,6 +98,29 @@ def test_what_a_rewind_replaced_can_be_restored_with_its_clock_and_rewound_again
     assert dev.notes() == [] and dev.clocks() == [ahead_by(0)] * 5
 
 
+def test_restoring_a_backup_from_the_real_time_brings_the_real_time_back(dev, tmp_path):
+    dev.call("note", "saved")
+    dev.ask("backup", path=str(tmp_path))
+    dev.advance("1d")
+    dev.ask("restore", path=str(tmp_path))
+    assert dev.notes() == ["saved"] and dev.clocks() == [ahead_by(0)] * 5
+    assert "nothing to rewind" in dev.refusal("rewind")
+
+
+def test_a_users_backup_on_a_moved_clock_keeps_its_way_back_through_later_journeys(dev):
+    dev.call("note", "before")
+    dev.advance("1d")
+    mine = dev.ask("backup")["path"]
+    for _ in range(4):
+        dev.ask("rewind")
+        dev.call("note", "later")
+        dev.advance("1d")
+    dev.ask("restore", path=mine)
+    shutil.rmtree(mine)
+    dev.ask("rewind")
+    assert dev.notes() == ["before"]
+
+
 def test_the_way_back_outlasts_five_later_backups_of_melees(dev):
     dev.call("note", "before")
     dev.advance("1d")
@@ -149,6 +174,21 @@ def test_the_moved_clock_survives_kill_9_and_a_restart_and_each_start_says_how_f
         assert dev.clocks() == [ahead_by(days * DAY)] * 5 and dev.notes() == ["before", "tomorrow"]
         dev.advance("1d")
         dev.server.stop(how)
+
+
+@pytest.mark.slow
+def test_a_calendar_timer_keeps_its_local_time_through_advances_and_kills_over_both_changes_of_the_year(project):
+    dev = Dev(project)
+    dev.advance("2132-01-01T00:00Z")
+    dev.call("remind", "month's end", {"cron": "0 9 L * *", "tz": "Europe/Berlin"})
+    for moment in ("2132-03-30T00:30Z", "2132-10-26T01:30Z"):  # each in the night of a change
+        dev.advance(moment)
+        dev.server.kill()
+        dev = Dev(project)
+    dev.advance("2132-11-01T00:00Z")
+    fired = [f"{datetime.fromtimestamp(clocks[0], UTC):%m-%d %H}" for _, clocks in dev.call("notes")]
+    summer = ["03-31", "04-30", "05-31", "06-30", "07-31", "08-31", "09-30"]
+    assert fired == ["01-31 08", "02-29 08", *(f"{day} 07" for day in summer), "10-31 08"]
 
 
 def test_a_kill_in_an_advance_leaves_the_clock_with_the_work_that_was_done_and_a_way_back(project):
@@ -212,6 +252,12 @@ def test_with_no_server_a_command_uses_the_moved_clock_and_cannot_move_it(ahead)
     assert ahead.json("sql", "Diary", "a", "SELECT unixepoch() AS now") == [{"now": ahead_by(2 * DAY)}]
     done = ahead.melee("advance", "1d")
     assert done.returncode == 1 and "Only a running `melee dev`" in done.stderr
+
+
+def test_a_sandbox_on_a_backup_that_is_ahead_starts_at_its_time(killed):
+    with melee.App(classes=[]).sandbox(data=killed.root / "ahead"):
+        start = melee.now()
+    assert start == ahead_by(2 * DAY)
 
 
 def test_a_rewind_needs_no_server_and_no_working_code_and_then_any_server_takes_the_data(ahead):

@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import sys
+import time
 
 import pytest
 from browsing import press
@@ -41,6 +42,24 @@ def test_a_newcomer_sees_the_timer_fire_kills_the_server_and_loses_nothing(examp
     assert server.get("/").headers["location"] == display
     assert "Pizza night" in server.get(display).text
     assert "Written before the crash" in server.get("/board").text
+
+
+@pytest.mark.slow
+def test_a_newcomer_watches_hours_of_timers_fire_and_rewinds_them(example):
+    server = example.start()
+    display = server.get("/").headers["location"]
+    server.post("/board", data={"text": "Written today"})
+    assert example.json("advance", "3h")["firings"] >= 180
+    server.wait_for_output(FIRING, count=180)
+    server.post("/board", data={"text": "Written in the future"})
+    assert "Written in the future" in server.get("/board").text
+
+    assert example.melee("rewind", "--yes").returncode == 0
+    board = server.get("/board").text
+    assert "Written today" in board and "Written in the future" not in board
+    assert server.get("/").headers["location"] == display
+    [home] = example.json("objects", "Household")
+    assert home["timer_at"] <= time.time() + 60
 
 
 def test_a_feed_that_never_answers_does_not_delay_the_display(example):

@@ -171,6 +171,17 @@ def test_an_app_that_is_deployed_to_another_folder_rebuilds_nothing(depot, tmp_p
         assert depot.Ride.count(where={"deploy": 1}) == 1
 
 
+def test_the_projections_in_a_backup_from_before_a_change_are_rebuilt_when_it_is_restored(depot):
+    with depot.deploy().sandbox() as box:
+        depot.Ride.get("r").start()
+        backup = box.operator.backup()["path"]
+        depot.edit("depot/late.py", "1", "2")
+        box.restart(depot.deploy())
+        box.settle()
+        box.operator.restore(backup)
+        assert [row.projection["tip"] for row in depot.Ride.list()] == [2]
+
+
 def test_an_import_that_never_runs_may_name_a_module_that_is_missing_or_broken(depot):
     depot.project.write("depot/broken.py", "def (")
     unused = "def unused():\n    import absent, depot.broken\n    from .... import far\nFARE"

@@ -253,6 +253,18 @@ def test_work_begun_in_an_opened_backup_is_not_taken_for_stored_work_at_the_next
         assert shop.results() == ["quoted"]
 
 
+def test_new_work_in_an_opened_backup_has_no_idempotency_key_that_the_original_has_used_since(tmp_path):
+    World.runs.clear()
+    with app.open(tmp_path / "data"):
+        shop.results()
+        app.operator.backup(tmp_path / "backup")
+    for folder in ("data", "backup"):
+        with app.open(tmp_path / folder):
+            shop.start("charge")
+            assert wait_for(shop.results) == ["charged"]
+    assert len(set(World.runs)) == 2
+
+
 def test_a_sandbox_works_on_a_copy_and_leaves_the_backup_unchanged(pending):
     before = contents(pending)
     with app.sandbox(data=pending) as box:
@@ -272,6 +284,21 @@ def test_a_sandbox_runs_a_stored_operation_only_once_it_is_stubbed(pending):
         box.settle()
         assert shop.results() == ["UNKNOWN", "stubbed"]
     assert len(World.runs) == 2
+
+
+def test_resuming_an_object_does_not_make_a_sandbox_run_its_stored_operation(sandbox, tmp_path):
+    sandbox.stub(quote, lambda what: 1 / 0)
+    shop.start("quote")
+    sandbox.advance(86_400)
+    assert sandbox.operator.suspended()
+    sandbox.operator.backup(tmp_path / "backup")
+    with app.sandbox(melee.now(), data=tmp_path / "backup") as box:
+        box.operator.resume("Shop", "shop")
+        box.advance(3600)
+        assert (World.runs, shop.results()) == ([], [])
+        box.stub(quote, lambda what: "stubbed")
+        box.settle()
+        assert shop.results() == ["stubbed"]
 
 
 def test_a_stub_does_not_make_a_stored_at_most_once_operation_run(pending):

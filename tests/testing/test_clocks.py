@@ -295,6 +295,30 @@ def test_a_step_reads_its_own_sandboxs_time_while_a_later_one_is_open(box):
     assert watch.notes() == [[python_clocks_at(START + 60), sql_clocks_at(START + 60)]]
 
 
+def test_time_machine_and_cronsim_are_each_loaded_only_at_their_first_use(project):
+    script = """
+        import sys, melee
+
+        class Alarm(melee.Durable):
+            def arm(self, when):
+                self.timer(self.arm, when, **when)
+
+        def show():
+            print([name for name in ("cronsim", "time_machine") if name in sys.modules])
+
+        app = melee.App(classes=[Alarm])
+        with app.open():
+            Alarm.get("a").arm({"every": 60})
+        show()
+        with app.sandbox():
+            show()
+            Alarm.get("a").arm({"cron": "0 9 * * *"})
+            show()
+    """
+    done = project.run(sys.executable, project.write("script.py", script))
+    assert done.stdout.splitlines() == ["[]", "['time_machine']", "['cronsim', 'time_machine']"], done.stderr
+
+
 # Without time-machine
 
 
@@ -410,6 +434,14 @@ async def test_every_clock_agrees_under_autojump_clock_and_is_real_afterwards(ap
     assert is_real(time.time())
 
 
+async def test_a_calendar_timer_fires_at_its_local_time_under_autojump_clock(app, autojump_clock):
+    async with app.running():
+        await melee.call(watch.arm, {"cron": "30 9 * * *", "tz": "Asia/Kolkata"})
+        await trio.sleep(3 * DAY + 0.5)
+        notes = await melee.call(watch.notes)
+    assert [(python[1] % DAY, sql["stamp"][11:]) for python, sql in notes] == [(4 * 3600, "04:00:00")] * 3
+
+
 @pytest.mark.parametrize("again", range(8))  # since Trio runs the tasks of one tick in either order
 async def test_pythons_clocks_follow_a_mock_clock_moved_by_hand_from_the_next_await(app, mock_clock, again):
     async with app.running():
@@ -437,6 +469,18 @@ def test_an_instance_is_dropped_after_an_idle_minute_and_not_while_it_is_used(bo
         getattr(box, move)(seconds)
         counts.append(watch.use())
     assert counts == [1, 2, 3, 1, 2]
+
+
+@pytest.mark.parametrize(("every", "counts"), [(59, [1, 2, 3]), (61, [1, 1, 1])])
+def test_an_instance_is_dropped_between_the_firings_of_one_advance_too(every, counts):
+    class Clock(Watch):
+        def on_timer(self):
+            self.note(self.use())
+
+    with App(classes=[Clock]).sandbox() as box:
+        Clock.get("c").arm({"every": every})
+        box.advance(3 * every)
+        assert Clock.get("c").notes() == counts
 
 
 # Going to a moment
