@@ -230,6 +230,21 @@ def test_a_timer_that_fails_stops_no_other(dev):
     dev.server.wait_for_output("the pen is dry")
 
 
+def test_a_backup_in_the_middle_of_an_advance_has_the_clock_that_goes_with_its_work(dev, tmp_path):
+    start = dev.call("times")[0]
+    dev.call("tick", DAY)
+    options = {"cwd": dev.project.root, "env": dev.project.env, "stdout": subprocess.DEVNULL}
+    with subprocess.Popen([*MELEE, "advance", "40000w"], **options) as command:
+        try:
+            dev.server.wait_for_output("timer Diary/a", 20)
+            dev.ask("backup", path=str(tmp_path))
+        finally:
+            command.send_signal(signal.SIGINT)
+    dev.ask("restore", path=str(tmp_path))
+    ticks = dev.call("ticks")
+    assert ticks >= 19 and dev.clocks()[0] == pytest.approx(start + ticks * DAY, abs=60)
+
+
 def test_long_work_shows_its_progress_and_ctrl_c_leaves_the_clock_where_it_got_to(dev):
     dev.call("tick", HOUR)
     ours, theirs = pty.openpty()

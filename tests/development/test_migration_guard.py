@@ -348,6 +348,19 @@ def test_the_way_back_outlasts_five_later_backups_of_melees(site, tmp_path):
     assert site.names() == EVERYONE
 
 
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_a_migration_does_not_run_while_its_backup_cannot_be_taken(project, kind):
+    site = Site(project, kind)
+    site.fill()
+    obstacle = project.write(".melee/backups", "not a folder")
+    migration = project.write(site.path("002_tidy.sql"), "DELETE FROM users;")
+    wait_for(lambda: site.page().status == 500)
+    site.server.wait_for_output("-before-migration")
+    migration.unlink()
+    wait_for(lambda: site.page().status == 200)
+    assert obstacle.is_file() and site.names() == EVERYONE
+
+
 def test_with_its_backup_deleted_the_error_offers_none(site):
     site.save("002_tidy.sql", "DELETE FROM users;")
     shutil.rmtree(*site.backups())

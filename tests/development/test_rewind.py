@@ -152,6 +152,14 @@ def test_a_rewind_whose_backup_was_deleted_changes_nothing_and_names_the_ways_ou
     assert dev.notes() == ["future"] and dev.clocks()[0] == ahead_by(DAY)
 
 
+def test_the_clock_stays_while_its_way_back_cannot_be_made(project):
+    dev = Dev(project)
+    dev.call("remind", "tomorrow", {"after": DAY})
+    project.write(".melee/backups", "not a folder")
+    assert "-before-advance" in project.ask(dev.server, "advance", when="2d").json()["message"]
+    assert dev.notes() == [] and dev.clocks() == [ahead_by(0)] * 5
+
+
 def test_a_full_reset_returns_to_the_real_time_and_deletes_only_melees_own_backups(dev):
     dev.call("note", "before")
     dev.advance("1d")
