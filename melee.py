@@ -1338,8 +1338,10 @@ _SQL_TOKEN = re.compile(
 )
 
 
-_TOOLS_MARK = re.compile(  # as goose, sql-migrate, dbmate, MyBatis, Play and tern write them
-    r"--\s*(?:\+[a-z]+\s+|migrate:|//\s*@|!|-+ create above / (?=drop))(up|down|undo|(?<=/ )drop)s?\b", re.IGNORECASE
+_TOOLS_MARK = re.compile(  # as goose, sql-migrate, dbmate, rambler, MyBatis, Play, tern and Atlas write them
+    r"--\s*(?:\+[a-z]+\s+|migrate:|rambler\s+|//\s*@|(?:[-#][-# ]*)?!|-+ create above / (?=drop)|(?=\w+\.sql --\s*$))"
+    r"(up|down|undo|(?<=/ )drop|migration(?=\.sql --))s?\b",
+    re.IGNORECASE,
 )
 _HEADING = re.compile(  # a comment that opens with a direction, and whatever follows that
     r"[-/][^\w;\n]*(?:\w+:\s*|migrat\w+\s+)?(up|down|undo|rollback|revert)\b(?:\s+migration\b)?[^\w;]*(.*)",
@@ -1406,6 +1408,7 @@ def _way_up(path: str, sql: str, joint: str = ";") -> str:
     """A script without the parts that its comments mark as the way down. Each line keeps its number."""
     pieces, start, going_up = [], 0, True
     last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
+    opposites = set[str]()  # the file's opening comments that have the word "up", with "down" in its place
     for token in _SQL_TOKEN.finditer(sql):
         if token[1] and doubtful:
             raise _MigrationFailed(
@@ -1416,7 +1419,12 @@ def _way_up(path: str, sql: str, joint: str = ";") -> str:
             )
         last = token if token[1] else last
         mark = _TOOLS_MARK.match(token[0])
-        if not mark and not token[1] and (not last or last[1] == ";") and (heading := _HEADING.match(token[0])):
+        is_unknown = not mark and not token[1] and (not last or last[1] == ";")  # a comment between two statements
+        if is_unknown and going_up:
+            comment = token[0].strip().lower()
+            doubtful = token if comment in opposites else doubtful
+            opposites |= set() if last else {re.sub(r"\bup\b", "down", comment)} - {comment}
+        if is_unknown and (heading := _HEADING.match(token[0])):
             # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
             is_up, is_bare = heading[1].lower() == "up", not heading[2]
             starts_line = not last or sql.find("\n", last.end(), token.start()) >= 0
@@ -1427,7 +1435,7 @@ def _way_up(path: str, sql: str, joint: str = ";") -> str:
         if mark:
             piece = sql[start : token.start()]
             pieces.append(piece if going_up else joint + "\n" * piece.count("\n"))
-            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() == "up", True, None
+            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() in ("up", "migration"), True, None
     return "".join(pieces) + (sql[start:] if going_up else "")
 
 
@@ -15551,12 +15559,13 @@ class _FaultInjector:
         self.seed, self._random, self._clock, self._start = seed, random.Random(seed), clock, clock.now()
         self._done: deque[tuple[float, str]] = deque(maxlen=40)
         self._count = 0
-        self._shuffled = {"log": 0, "jobs": 0}  # for each table, the last row that has been shuffled
+        self._shuffled: dict[str, int] = {}  # for each table, the last row that has been shuffled
 
     def attach(self, worker: _Owner) -> None:
         worker.steps.inject_fault, worker.agenda.reorder = self._take, self._reorder_tasks
         self._store = worker.store
-        self._shuffled["jobs"] = 0  # their numbers may start over
+        # The jobs' numbers may start over. The stored entries keep their places, since a consumer may have read some.
+        self._shuffled = {"jobs": 0, "log": self._store.run("SELECT coalesce(max(position), 0) FROM log")[0][0]}
 
     def _note(self, what: str) -> None:
         self._count += 1

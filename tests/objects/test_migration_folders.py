@@ -145,6 +145,9 @@ def test_a_migration_whose_name_only_ends_in_such_a_word_is_applied(project, nam
         ("-- migrate:up transaction:false", "-- migrate:down transaction:false"),
         ("-- +migrate Up notransaction", "-- +migrate Down notransaction"),
         ("-- +micrate Up", "-- +micrate Down"),
+        ("-- rambler up", "-- rambler down"),
+        ("-- atlas:txtar\n\n-- migration.sql --", "-- down.sql --"),
+        ("--- !Ups", "--- !Downs"),
         ("-- Up", "-- Down"),
         ("-- The notes.\n--------\n-- UP\n--------", "--------\n-- DOWN\n--------"),
         ("-- Up Migration", "-- Down Migration"),
@@ -165,8 +168,9 @@ def test_the_part_of_a_file_that_is_marked_as_the_way_down_never_runs(project, u
         f"-- migrate:up\n{CREATE}INSERT INTO notes VALUES ('kept')\n\n-- migrate:down\nDROP TABLE notes\n",
         f"-- migrate:up\n{CREATE}{SEED}-- migrate:down\nThis can't be undone.\n",
         f"-- migrate:up\n{CREATE}{SEED}-- migrate:down",
+        f"-- atlas:txtar\n-- down.sql --\n{DROP}-- migration.sql --\n{CREATE}{SEED}",
     ],
-    ids=["down first", "two of each", "no semicolons", "a way down that is not SQL", "an empty way down"],
+    ids=["down first", "two of each", "no semicolons", "a way down that is not SQL", "an empty way down", "Atlas"],
 )
 def test_a_way_down_ends_at_the_next_way_up_or_with_the_file(project, sql):
     assert notes(project, {"001.sql": sql}) == KEPT
@@ -301,6 +305,10 @@ def test_a_comment_that_only_has_the_words_of_a_mark_hides_no_sql(project, comme
     assert notes(project, {"001.sql": f"{CREATE}{comment}\n{SEED}"}) == KEPT
 
 
+def test_comments_on_things_that_go_up_and_down_hide_no_sql(project):
+    assert notes(project, {"001.sql": f"{CREATE}-- thumbs up\n{SEED}-- thumbs down\n{SEED}"}) == KEPT * 2
+
+
 @pytest.mark.parametrize(
     "up, down",
     [
@@ -308,6 +316,10 @@ def test_a_comment_that_only_has_the_words_of_a_mark_hides_no_sql(project, comme
         ("-- Up", "\n-- Down: remove the table"),
         ("-- Up", " -- Down"),
         ("-- migrate up", "\n-- migrate down"),
+        ("-- goose Up", "\n-- goose Down"),
+        ("-- UP START", "\n-- DOWN START"),
+        ("-- up.sql", "\n-- down.sql"),
+        ("/* @migrate.up */", "\n/* @migrate.down */"),
         ("/* Up */", "\n/* Down */"),
     ],
 )

@@ -439,3 +439,28 @@ def test_a_sandbox_tells_its_seed(seed):
 def test_a_seed_is_a_whole_number(seed):
     with pytest.raises(TypeError, match="seed= takes a whole number"):
         app_of().sandbox(seed=seed)
+
+
+# On stored data
+
+
+@pytest.mark.parametrize("way", ["data=", "restore"])
+def test_a_consumer_that_had_read_half_of_a_backups_entries_gets_just_the_other_half(way, tmp_path):
+    class Shop(Durable):
+        def sell(self):
+            self.outbox.publish("news", self.id)
+
+    app = app_of(Shop, consumer=lambda entry: app.db.run("INSERT INTO sales VALUES (?)", entry.value))
+    with app.sandbox() as box:
+        app.db.run("CREATE TABLE sales (shop)")
+        for id in "abcdef":
+            Shop.get(id).sell()
+            if id == "c":
+                box.settle()
+        backup = box.operator.backup(tmp_path / "backup")["path"]
+    for seed in SEEDS[:5]:
+        with app.sandbox(seed=seed, data=backup if way == "data=" else None) as box:
+            if way == "restore":
+                box.operator.restore(backup)
+            box.settle()
+            assert sorted(row["shop"] for row in app.db.query("SELECT shop FROM sales")) == list("abcdef")
