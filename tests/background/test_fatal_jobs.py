@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -290,6 +291,55 @@ def test_a_slow_job_that_outlives_its_trial_is_cleared_and_lets_the_next_have_it
     server, _ = supervise(site)
     assert wait_for(lambda: site.done(server, "slow")) == ["slow"]
     assert list(wait_for(lambda: suspended(site, server))) == ["Job/killer"]
+
+
+OPENS = "import time\nfrom app import *\napp.open()\nprint('open', flush=True)\ntime.sleep(600)"
+
+
+@pytest.mark.slow
+def test_a_fatal_job_ends_three_of_the_processes_that_take_over_from_each_other_and_the_fourth_goes_on(site):
+    site.mark("hold", "a")
+    site.mark("fatal", "a")
+    leave(site, ("message", "a"))
+    programs = [site.launch(sys.executable, "-c", OPENS) for _ in range(4)]
+    for program in programs:
+        program.wait_for_output("open")
+    site.unmark("hold", "a")
+    wait_for(lambda: any(SUSPENDED in program.output for program in programs), timeout=40)
+    assert sorted(program.process.poll() or 0 for program in programs) == [-signal.SIGSEGV] * 3 + [0]
+    assert [each["id"] for each in site.project.json("suspended")] == ["a"]
+
+
+@pytest.mark.slow
+def test_a_fatal_job_ends_only_three_runs_of_a_short_script(site):
+    site.mark("fatal", "a")
+    leave(site, ("mail", "a"))
+    runs = [site.project.run(sys.executable, "-c", "from app import *\napp.open()") for _ in range(4)]
+    assert [run.returncode for run in runs] == [-signal.SIGSEGV] * 3 + [0]
+    assert [each["id"] for each in site.project.json("suspended")] == ["a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["timer", "message", "mail"])
+def test_the_deaths_still_count_when_the_class_is_renamed_between_them(site, kind):
+    site.mark("fatal", "a")
+    leave(site, (kind, "a"))
+    die(site), die(site)
+    site.project.write("app.py", APP.replace("Job", "Task").replace("App(", 'App(renames={"Job": "Task"}, '))
+    server, deaths = supervise(site)
+    assert (deaths, list(wait_for(lambda: suspended(site, server)))) == (1, ["Task/a"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("death", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), 9)"])
+def test_any_sudden_end_is_a_death_even_in_the_method_that_gets_an_operations_result(site, death):
+    site.project.write("app.py", APP.replace('self._note("unknown" if result is melee.UNKNOWN else result)', death))
+    leave(site, ("mail", "a"))
+    for _ in range(3):
+        site.launch().process.wait(30)
+    server = site.project.start("serve")
+    facts = wait_for(lambda: suspended(site, server))["Job/a"]
+    assert (facts["on"]["method"], site.begun()) == ("_ended", ["a"])
 
 
 class Ticker(Durable):

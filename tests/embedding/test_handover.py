@@ -1,5 +1,7 @@
 """Several processes call `app.open()` on one data folder: who hosts, and what happens to calls when that changes."""
 
+import os
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -170,6 +172,54 @@ def test_nobody_displaces_or_succeeds_a_server_of_melees_own(project, start, com
     for program in (early, late):
         with pytest.raises(Failed, match="No worker owns"):
             program("time.sleep(0.15) or counter.host()")  # which is the time for three looks at the lock
+
+
+@pytest.mark.slow
+def test_a_host_that_yields_waits_no_longer_than_its_grace_and_the_firing_commits_once_under_the_new_code(
+    project, start
+):
+    project.write(
+        "objects.py", OBJECTS.replace('classes=[Counter], root="."', 'classes=[Counter], root=".", grace=0.2')
+    )
+    [old] = opened(start())
+    old("counter.arm(0)")
+    wait_for((project.root / "held").exists)
+    edit(project)
+    [new] = opened(start())
+    wait_for(lambda: (project.root / "held").read_text() == "xx")
+    (project.root / "released").touch()
+    assert old("[counter.host(), counter.value()]") == [new.pid, 1]
+
+
+@pytest.mark.slow
+def test_a_newcomer_whose_own_source_is_out_of_date_does_not_displace_the_host(project, start):
+    first, second = start(), start()
+    first("app.open()"), second("VERSION")
+    edit(project)
+    assert second("app.open() and counter.host()") == first.pid
+
+
+@pytest.mark.slow
+def test_a_new_app_in_a_connected_process_replaces_the_old_there_and_can_take_over(start):
+    first, second = opened(start(), start())
+    assert second("melee.App(classes=[Counter], root='.').open() and counter.host()") == first.pid
+    assert second("app.close() or counter.add()") == 1
+    first.exit()
+    assert second("[counter.host(), counter.add()]") == [second.pid, 2]
+
+
+@pytest.mark.slow
+def test_a_process_that_stood_by_for_a_program_does_not_succeed_the_worker_that_came_after_it(project, start):
+    first, second = start(), start(IMPATIENT)
+    opened(first, second)
+    os.kill(second.pid, signal.SIGSTOP)  # so that the worker is the next host
+    first.exit()
+    worker = project.start("worker", "--app", "objects:app")
+    os.kill(second.pid, signal.SIGCONT)
+    assert second("counter.host()") == worker.process.pid
+    worker.stop()
+    with pytest.raises(Failed, match="the last host was a server of melee's own"):
+        second("time.sleep(0.6) or counter.host()")  # which is longer than its longest pause
 
 
 @pytest.mark.slow

@@ -302,6 +302,40 @@ def test_a_child_that_is_forked_while_the_host_loads_a_package_can_use_that_pack
     assert run_script(project, FORKS + script) == ["True", "0 0 3"]
 
 
+@pytest.mark.slow
+def test_each_child_of_a_busy_host_can_call_and_watch_and_then_exits(project):
+    script = """
+    import asyncio, signal, threading, trio
+
+    def work(id):
+        while not is_done.is_set():
+            asyncio.run(melee.call(Counter.get(id).add))
+            Counter.count()
+
+    ways = [
+        counter.add,
+        lambda: asyncio.run(melee.call(counter.add)),
+        lambda: trio.run(melee.call, counter.add),
+        lambda: next(melee.watch(counter.add)),
+    ]
+    is_done, statuses = threading.Event(), set()
+    app.open()
+    [way() for way in ways]
+    threads = [threading.Thread(target=work, args=[id]) for id in "ab"]
+    [thread.start() for thread in threads]
+    for way in ways * 5:
+        if os.fork() == 0:
+            signal.alarm(20)
+            way()
+            sys.exit()
+        statuses.add(os.wait()[1])
+    is_done.set()
+    [thread.join() for thread in threads]
+    print(statuses)
+    """
+    assert run_script(project, FORKS + script) == ["{0}"]
+
+
 def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_unclosed(project):
     script = """
     app.open()

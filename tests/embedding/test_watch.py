@@ -112,6 +112,18 @@ def test_a_reader_that_is_waiting_comes_to_the_end(here, soon, closed):
     assert rest.result(15) == []
 
 
+def test_it_goes_on_through_a_restore_and_gives_the_restored_result(here, soon, tmp_path):
+    here.board.put("a", "kept")
+    here.app.operator.backup(tmp_path / "backup")
+    here.board.put("a", "undone")
+    assert next(results := melee.watch(here.board.show)) == "undone"
+    following = soon(next, results)
+    here.app.operator.restore(tmp_path / "backup")
+    assert following.result(15) == "kept"
+    here.board.put("a", "new")
+    assert soon(next, results).result(15) == "new"
+
+
 def test_dropping_it_leaves_no_thread_or_descriptor(beside_worker):
     with beside_worker.app.connect():
         threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))

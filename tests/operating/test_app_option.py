@@ -38,6 +38,26 @@ def test_the_option_and_the_variable_name_the_app_and_the_option_wins(package):
     assert (package.root / "app/.melee").is_dir() and not package.data.exists()
 
 
+COMMANDS = [
+    *("call Note n add", "build", "objects", "status", "suspended", "inspect Note n", "sql Note n VALUES(1)"),
+    *("check", "reindex", "expire", "prune", "consumers", "backup saved", "restore saved --yes", "reset Note --yes"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["the option", "the variable"])
+def test_every_command_finds_the_app_and_its_data(package, by):
+    option = ["--app", "app.objects:durable"] if by == "the option" else []
+    package.env["MELEE_APP"] = "elsewhere" if option else "app.objects:durable"
+    for command in COMMANDS:
+        done = package.melee(*command.split(), *option)
+        assert (done.returncode, done.stderr) == (0, ""), command
+    assert package.json("call", "Note", "n", "add", *option) == ["old"]
+    for command in ("resume", "discard"):
+        assert package.json(command, "Note", "n", *option)["answer"] == "NotSuspended"
+    assert not package.data.exists()
+
+
 def test_dev_serves_it_and_reloads_its_package_and_commands_reach_that(package):
     server = package.start("dev", "--app", "app.objects:durable")
     assert server.get("/").text == "old"

@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from urllib.request import urlopen
@@ -182,12 +183,28 @@ def test_melee_dev_does_not_wait_for_the_grace(site):
 
 
 @pytest.mark.slow
-def test_the_grace_has_an_end_by_default(site):
+def test_the_grace_is_eight_seconds_by_default(site):
     site.mark("hold", "a")
     server = site.project.start("serve")
     server.post("/plan", json_body=[("mail", "a")])
     site.wait_until_begun("a")
+    started = time.monotonic()
+    assert server.stop() == 0  # within 15 s
+    assert time.monotonic() - started >= 8
+    assert left(server) == ["the operation mail of Job/a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["serve", "worker"])
+def test_a_server_with_no_option_has_the_apps_grace(site, command):
+    site.mark("hold", "a")
+    site.project.env["APP_OPTIONS"] = '{"grace": 0.3}'
+    server = site.project.start(command)
+    site.ask(server, "call", cls="Job", id="a", method="give", args=["mail", "a"])
+    site.wait_until_begun("a")
+    started = time.monotonic()
     assert server.stop() == 0
+    assert 0.3 <= time.monotonic() - started < 8
     assert left(server) == ["the operation mail of Job/a"]
 
 
@@ -206,6 +223,14 @@ def test_a_script_finishes_the_work_that_it_started_and_what_that_brings(site, e
     assert (ended(process), process.output) == (0, "")
     assert sorted(site.begun()) == ["a", "b", "c", "d"]
     assert site.project.json("inspect", "Boss", "boss")["state"]["values"] == {"done": ["Accepted"]}
+
+
+@pytest.mark.slow
+def test_the_end_of_running_names_what_outlasts_the_grace(site):
+    site.mark("hold", "a")
+    process = script(site, ENDINGS["running"], grace=2)
+    assert ended(process) == 0
+    assert "the operation mail of Job/a" in left(process)
 
 
 @pytest.mark.slow

@@ -84,6 +84,10 @@ def test_a_terminal_gets_no_times(project):
 
 FORMAT = "%(name)s %(levelname)s %(message)s"
 CONFIGURATIONS = {
+    "a handler on melee's logger alone": f"""(handler := logging.FileHandler("log")).setFormatter(
+        logging.Formatter({FORMAT!r})
+    )
+logging.getLogger("melee").addHandler(handler), logging.getLogger("melee").setLevel("INFO")""",
     "basicConfig": f"logging.basicConfig(filename='log', level='INFO', format={FORMAT!r})",
     "dictConfig": f"""logging.config.dictConfig({{
         "version": 1, "formatters": {{"plain": {{"format": {FORMAT!r}}}}},
@@ -101,6 +105,14 @@ def test_an_app_that_configures_logging_gets_every_record_and_none_is_printed(pr
     for start in ("melee.app INFO Bell/a rung times=1", "melee INFO GET /ring 204", "melee ERROR "):
         assert f"\n{log}".count(f"\n{start}") == 1, log
     assert "ValueError: it broke" in log
+
+
+def test_a_worker_leaves_its_lines_to_the_apps_logging_too(project):
+    project.write("app.py", APP.format(configure=CONFIGURATIONS["basicConfig"]))
+    worker = project.start("worker")
+    assert project.ask(worker, "call", cls="Bell", id="a", method="ring").status == 200
+    assert (worker.stop(), len(worker.lines)) == (0, 1)
+    assert "melee.app INFO Bell/a rung times=1" in (project.root / "log").read_text()
 
 
 def test_the_apps_level_decides_what_is_logged(project):

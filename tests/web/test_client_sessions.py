@@ -136,6 +136,32 @@ def test_a_request_that_fails_changes_no_session_and_so_closes_nobody(failure, c
     assert (client.cookies, socket.close_code) == (cookies, None)
 
 
+def test_a_first_write_to_the_session_closes_no_client_of_another_visitor_who_has_none(client):
+    plans["route"] = lambda request: join(room, request.session.get("user"))
+    guest = client.websocket("/planned")
+    client.cookies.clear()
+    client.post("/session", json={"user": "ann"})
+    client.post("/session", json={"user": None})
+    assert guest.close_code is None
+
+
+def test_a_session_keeps_its_id_through_a_restart_and_a_restore(sandbox, client, change, tmp_path):
+    sandbox.operator.backup(tmp_path / "backup")
+    for user, interrupt in [("bob", sandbox.restart), ("cy", lambda: sandbox.operator.restore(tmp_path / "backup"))]:
+        interrupt()
+        socket = client.websocket("/planned")
+        change(theme=user)
+        assert socket.close_code is None
+        change(user=user)
+        assert socket.close_code == 1008
+
+
+def test_a_sign_out_that_ends_in_a_halt_closes_too(client, change):
+    socket = client.websocket("/planned")
+    plans["route"] = lambda request: (request.session.clear(), melee.halt(403))
+    assert (client.get("/planned").status, socket.close_code) == (403, 1008)
+
+
 def test_a_live_stream_ends_too(client, change):
     plans["route"] = lambda request: request.session["user"] and live(room.posts)
     stream = client.get("/planned")

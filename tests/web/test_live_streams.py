@@ -145,6 +145,17 @@ def test_a_stream_is_chunked_and_asks_not_to_be_buffered_or_kept(visitor, direct
         assert [response.headers.get(name) for name in names] == ["chunked", "no", "no-store", None]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_last_event_has_data_so_that_firefox_keeps_its_id_and_is_then_turned_away(visitor, direct, kind, id):
+    visitor.post(f"{direct}/add/{id}")
+    with visitor.get(f"{direct}/{kind}/{id}", headers=STREAM, stream=True, timeout=15) as response:
+        visitor.post(f"{direct}/end/{id}")
+        last = dict(line.partition(":")[::2] for line in response.text.split("\n\n")[-2].splitlines())
+    assert last.keys() == {"event", "data", "id"}
+    again = STREAM | {"Last-Event-ID": last["id"].strip()}
+    assert visitor.get(f"{direct}/{kind}/{id}", headers=again, stream=True, timeout=15).status_code == 204
+
+
 def test_a_client_of_http_1_0_gets_its_events_with_no_chunks(server, id):
     with socket.create_connection(("127.0.0.1", server.port), timeout=15) as sock, sock.makefile("rb") as lines:
         sock.sendall(f"GET /live/{id} HTTP/1.0\r\n\r\n".encode())

@@ -10,7 +10,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import LONG, Project, up_to, wait_for, with_prelude
+from support import LONG, Project, is_listening, up_to, wait_for, with_prelude
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -693,6 +693,40 @@ def test_a_stop_closes_every_client_with_1001_and_no_disconnect(project, room_on
     assert room.server.stop(signal.SIGINT) == 0 and "Traceback" not in room.server.output
     assert stream.read() == b"data: kept\n\n" and until_closed(ann)[:2] == ([], 1001)
     assert project.json("call", "Room", room.id, "facts") == {"here": [], "left": [], "posts": ["kept"]}
+
+
+@pytest.mark.slow
+def test_signing_out_closes_a_client_that_joined_before_a_save(project, room_on):
+    room = room_on(start(project, "dev"))
+    cookie = sign_in(room.server, user="ann")
+    ann = room.enter("ann?members", additional_headers={"Cookie": cookie})
+    project.write("app.py", APP.replace("VERSION = 1", "VERSION = 2"))
+    wait_for(lambda: ask(ann, "/version") == '[2,"ann","Room"]')
+    sign_in(room.server, cookie)
+    assert until_closed(ann) == ([], 1008, "The session has changed.")
+    room.wait_until_gone("ann")
+
+
+@pytest.mark.slow
+def test_a_message_whose_step_ends_within_the_grace_is_answered_to_all_before_the_close(project, room_on):
+    room = room_on(start(project, "serve", "--grace", "3600"))
+    ann, bob, stream = room.enter("ann"), room.enter("bob"), room.listen("stream")
+    ann.send("/hold")
+    room.wait_until_held()
+    room.server.process.terminate()
+    wait_for(lambda: not is_listening(room.server.port))
+    room.release()
+    assert until_closed(ann)[:2] == until_closed(bob)[:2] == (["held"], 1001)
+    assert stream.read() == b"data: held\n\n"
+    assert room.server.process.wait(15) == 0
+
+
+@pytest.mark.slow
+def test_a_call_from_another_process_reaches_the_clients(project, room_on):
+    room = room_on(start(project, "serve"))
+    ann, stream = room.enter("ann"), room.listen("stream")
+    project.json("call", "Room", room.id, "post", "null", '"from afar"')
+    assert (ann.recv(15), next_event(stream)) == ("from afar", b"data: from afar\n")
 
 
 def test_without_wsproto_a_websocket_says_what_to_install_and_a_stream_of_events_works(project, room_on):
