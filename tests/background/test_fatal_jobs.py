@@ -342,6 +342,22 @@ def test_any_sudden_end_is_a_death_even_in_the_method_that_gets_an_operations_re
     assert (facts["on"]["method"], site.begun()) == ("_ended", ["a"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", ["restore saved --yes", "reset --yes", "objects Job a --destroy"])
+def test_a_new_job_is_not_blamed_for_the_deaths_of_one_that_has_been_removed(site, remedy):
+    leave(site)
+    assert site.project.melee("backup", "saved").returncode == 0
+    site.mark("fatal", "a")
+    leave(site, ("timer", "a"))
+    die(site), die(site), die(site)
+    assert site.project.melee(*remedy.split()).returncode == 0
+    site.unmark("fatal", "a")
+    leave(site, ("timer", "a"))
+    server = site.project.start("serve")
+    wait_for(lambda: site.done(server, "a") or suspended(site, server))
+    assert (site.done(server, "a"), suspended(site, server)) == (["a"], {})
+
+
 class Ticker(Durable):
     ended = threading.Event()
 

@@ -192,6 +192,18 @@ def test_a_host_that_yields_waits_no_longer_than_its_grace_and_the_firing_commit
 
 
 @pytest.mark.slow
+def test_several_newcomers_at_once_all_get_the_new_code_from_one_host(project, start):
+    [old] = opened(start())
+    old.load("counter.add()")
+    edit(project)
+    programs = {program.pid: program for program in [start(), start(), start()]}
+    for program in programs.values():
+        program.begin("app.open() and [counter.version(), counter.host()]")
+    [(version, host)] = {tuple(program.result()) for program in programs.values()}
+    assert (version, host in programs, old.end_load()[1]) == ("newer", True, [])
+
+
+@pytest.mark.slow
 def test_a_newcomer_whose_own_source_is_out_of_date_does_not_displace_the_host(project, start):
     first, second = start(), start()
     first("app.open()"), second("VERSION")
