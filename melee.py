@@ -2539,6 +2539,10 @@ class _Folder:
             return dict(json.loads(Path(self / "host").read_bytes()))
         return {"classes": [], "is_embedded": False}
 
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
+
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
@@ -4510,7 +4514,7 @@ class _AppTransaction(_Transaction):
 class _AppDatabase:
     """app.db in this process. Its turn guards the writer."""
 
-    _inherited: ClassVar[set[str]] = set()  # paths that were open at a fork, whose locks SQLite wrongly thinks it holds
+    _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
 
     def __init__(self, host: _Host, folder: _Folder) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
@@ -4540,8 +4544,9 @@ class _AppDatabase:
     def exists(self) -> bool:
         return self.is_open or self.folder.exists(self.path)
 
-    def forked(self) -> None:
-        if self.is_open:
+    def forked(self, *, from_host: bool = False) -> None:
+        # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
+        if self.is_open or from_host:
             self._inherited.add(os.path.realpath(self.path))
             _never_free((self._writer, self._readers))
             self._readers = _ReaderPool(self._open)
@@ -4552,7 +4557,7 @@ class _AppDatabase:
     def _check_usable(self) -> None:
         self.host.check_open()
         if self._inherited and os.path.realpath(self.path) in self._inherited:
-            reason = "app.db was used before this process forked, and SQLite cannot follow a fork. Use it only after."
+            reason = "This is a fork of a process that hosted the objects or used app.db. SQLite cannot follow a fork."
             raise _Outage("WorkerError", reason)
 
     def writer(self) -> _Database:
@@ -6262,6 +6267,12 @@ class _Watch(Generic[_T]):
         self._subscriber: _Subscriber | None = None
         self._shown: str | None = None
         self._is_over = False
+        self._pid = os.getpid()
+
+    def _follow_fork(self) -> None:
+        """Nothing feeds the parent's subscriber in a child, and another thread may have held its locks."""
+        if self._pid != (pid := os.getpid()):
+            self._pid, self._subscriber = pid, None
 
     def _subscribe(self) -> None:
         handle, subscriber, is_first = self._handle, _Subscriber(), self._shown is None
@@ -6281,6 +6292,7 @@ class _Watch(Generic[_T]):
             self.close()
 
     def _has_news(self) -> bool:
+        self._follow_fork()
         text, close = self._subscriber.take() if self._subscriber else (None, None)
         if close:
             self._subscriber, self._is_over = None, self._is_over or close.is_final
@@ -6316,6 +6328,7 @@ class _Watch(Generic[_T]):
     def close(self) -> None:
         """Stops watching, as dropping it does too. Whoever is waiting for a result comes to the end."""
         self._is_over = True
+        self._follow_fork()
         if subscriber := self._subscriber:
             subscriber.deliver([_Close(1000, is_final=True)])
             subscriber.take()
@@ -9289,7 +9302,7 @@ class _Owner(_Worker):
         self.leases = set()
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
-        self.app_db.forked()
+        self.app_db.forked(from_host=True)
         self.folder.release()
         self.on_fork()
 
@@ -16357,8 +16370,11 @@ class _Embedding(_Remote):
     def forked(self) -> None:
         """The child is connected, and never hosts, since SQLite cannot follow a fork."""
         super().forked()
-        if server := self.server:
-            _unregister_host(server.worker)
+        # A worker can be found before `_hosting` is set, and the folder is claimed before that.
+        workers = [host for host in _hosts if isinstance(host, _Owner) and host.folder is self.folder]
+        for worker in workers:
+            _unregister_host(worker)
+        if workers or self.folder.is_claimed:
             self._inherited.add(os.path.realpath(self.folder.path))
         self.folder.release()
         self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None

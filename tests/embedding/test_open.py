@@ -353,6 +353,29 @@ def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_un
     assert (project.data / "store.sqlite-wal").exists()
 
 
+def test_a_child_that_is_forked_while_its_parent_begins_to_host_is_connected(project):
+    script = """
+    import signal, threading, time
+
+    def hold_import(event, args):
+        if event == "import" and args[0].startswith("trio.") and not is_loading.is_set():
+            is_loading.set()
+            time.sleep(0.3)  # a slow disk, which leaves time for the fork
+
+    is_loading = threading.Event()
+    sys.addaudithook(hold_import)
+    (opening := threading.Thread(target=app.open)).start()  # as a takeover does, on a thread of its own
+    assert is_loading.wait(20)
+    if os.fork() == 0:
+        signal.alarm(20)
+        print(counter.add(), flush=True)
+        os._exit(0)
+    opening.join()
+    print(os.wait()[1], counter.add())
+    """
+    assert run_script(project, FORKS + script) == ["1", "0 2"]
+
+
 def test_a_forked_child_can_connect_to_its_parent(project):
     script = """
     with app.open():

@@ -177,6 +177,15 @@ def test_it_goes_on_when_its_own_process_takes_over_and_when_that_yields(project
     assert second("[next(results), next(own)]") == [2, 2]
 
 
+@pytest.mark.parametrize("parent", ["hosting", "connected"])
+def test_a_forked_child_goes_on_with_one_that_its_parent_began_and_so_does_the_parent(start, parent):
+    *_, program = opened(*(start() for _ in range(1 if parent == "hosting" else 2)))
+    assert program("next(results := melee.watch(counter.value))") == 0
+    child = "[__import__('signal').alarm(10), counter.add(), os._exit(next(results))]"
+    assert program(f"os.waitstatus_to_exitcode(os.waitpid(os.fork() or {child}, 0)[1])") == 1
+    assert program("next(results)") == 1
+
+
 @pytest.mark.slow
 def test_one_that_begins_while_its_process_takes_over_works(start):
     first, second = opened(start(), start())

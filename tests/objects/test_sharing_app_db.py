@@ -55,6 +55,23 @@ def test_a_forked_child_that_connects_is_refused_the_file_that_its_parent_had_op
     assert "SQLite cannot follow a fork" in project.run(sys.executable, "script.py").stdout
 
 
+def test_a_forked_child_of_the_host_is_refused_it_even_if_the_host_never_used_it(project):
+    """A thread of the host may have held a process-wide lock of SQLite's, which nobody frees in the child."""
+    script = """
+        import os, melee
+        with melee.App(classes=[]).open("data") as app:
+            if os.fork() == 0:
+                try:
+                    app.db.query("SELECT 1")
+                except melee.Error as error:
+                    print(error, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    project.write("script.py", script)
+    assert "SQLite cannot follow a fork" in project.run(sys.executable, "script.py").stdout
+
+
 async def test_a_task_does_not_join_the_transaction_that_another_awaits_in(tmp_path):
     app, done = App(classes=[]), trio.Event()
 
