@@ -1581,6 +1581,7 @@ class _Host:
     sandboxed = False
     is_dry_run = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
+    replacement: tuple[int, threading.Event] | None = None  # in a restore: its thread, and what it sets at its end
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
@@ -1854,10 +1855,20 @@ def _find_host(class_name: str | None = None) -> _Host:
     return hosts[0]
 
 
+def _after_restore(host: _Host, find: Callable[[], _Host]) -> _Host:
+    """Holds a program's own thread during a restore, as a request is held, and gives the host that it is to use."""
+    if host.replacement is None or host.replacement[0] == threading.get_ident():
+        return host
+    if _here.lease or _operating.get() or _on_trio_thread():  # running work must end, and Trio must not be blocked
+        return host
+    host.replacement[1].wait()
+    return find()
+
+
 @contextlib.contextmanager
 def _as_guest(find: Callable[[], _Host]) -> Iterator[Any]:
     """Gives a host that will not hand its objects to another process before the block ends."""
-    (host := find()).guests.add(guest := object())
+    (host := _after_restore(find(), find)).guests.add(guest := object())
     try:
         if host not in _hosts:  # it is handing over, and may have stopped waiting
             host.guests.discard(guest)
@@ -5714,6 +5725,8 @@ class _Handle:
                     f"A call to {self._name} would block Trio's thread. "
                     "From async code, write `await melee.call(handle.method, *args)`."
                 )
+            if host.replacement:
+                host = _after_restore(host, lambda: _find_host(self._class_name))
             if not self._is_built:
                 self._refuse_older_class(host)
         return host
@@ -9299,7 +9312,7 @@ class _Owner(_Worker):
         for lease in self.leases:
             lease.cut = ("WorkerError", self.closed)
         _never_free(self)
-        self.leases = set()
+        self.leases, self.replacement = set(), None
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.app_db.forked(from_host=True)
@@ -15345,8 +15358,10 @@ class _Server(_Reactor, _Driver):
             (old := self.worker).store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
+            old.replacement = threading.get_ident(), threading.Event()
+            after.callback(old.replacement[1].set)
             lease = old.spare_caller()
-            _wait_until(lambda: not old.leases, 0.5)
+            _wait_until(lambda: not old.leases and len(old.guests) <= 1, 0.5)  # the restore is itself a guest
             after.callback(self._start_successor, old, lease)
             old.stop("The data has been replaced by a backup.", code=1012)
             change()

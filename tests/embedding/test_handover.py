@@ -145,6 +145,18 @@ def test_no_call_fails_or_runs_twice_when_a_host_leaves_under_load(project, star
 
 
 @pytest.mark.slow
+def test_the_hosts_own_calls_wait_out_a_restore_as_those_of_a_connected_process_do(start):
+    programs = first, second = opened(start(), start())
+    first("counter.add() and app.operator.backup('saved')")
+    for program in programs:
+        program.load("counter.add()", "Counter.count()")
+    wait_for_calls(second)
+    second("app.operator.restore('saved')")
+    wait_for_calls(second)
+    assert [set(program.end_load()[1]) for program in programs] == [set(), set()]
+
+
+@pytest.mark.slow
 def test_a_host_that_yields_waits_for_a_reading_that_its_own_process_has_begun(project, start):
     project.write("db/migrations/001_marks.sql", "CREATE TABLE marks (n);")
     [old] = opened(start())
