@@ -2218,9 +2218,8 @@ class _Broadcaster:
 class _Member:
     """A client, as the object that it has joined knows it."""
 
-    __slots__ = ("id", "number", "room", "state", "stream")
+    __slots__ = ("id", "room", "state", "stream")
     room: _Room
-    number: int | None  # of the object that it joined, which tells that from a later object of the same name
 
     def __init__(self, stream: _Stream, state: str) -> None:
         self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
@@ -2229,8 +2228,8 @@ class _Member:
 class _Room:
     """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.name = number, name  # the name is for the log, and may be from before a rename
         self.members: dict[_Stream, _Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[_Member, str | bytes | None, Callable[[], None] | None]] = deque()
@@ -2238,43 +2237,40 @@ class _Room:
 
 
 class _Rooms:
-    """The objects that have clients. `lock` guards them, and every attribute of each."""
+    """The objects that have clients. `lock` guards them, and every attribute of each.
+
+    They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
+    """
 
     def __init__(self, host: _Host) -> None:
         self.host, self.lock = host, threading.Lock()
-        self._rooms: dict[str, _Room] = {}
+        self._rooms: dict[int, _Room] = {}
 
-    def members(self, name: str) -> dict[_Stream, _Member]:
+    def members(self, number: int) -> dict[_Stream, _Member]:
         with self.lock:
-            return self._rooms[name].members.copy() if name in self._rooms else {}
+            return self._rooms[number].members.copy() if number in self._rooms else {}
 
-    def add(self, name: str, member: _Member) -> None:
+    def add(self, number: int, name: str, member: _Member) -> None:
         with self.lock:
-            member.room = self._rooms[name] = self._rooms.get(name) or _Room(name)
+            member.room = self._rooms[number] = self._rooms.get(number) or _Room(number, name)
             member.room.members[member.stream] = member
 
-    def remove(self, name: str, streams: Iterable[_Stream]) -> None:
+    def remove(self, number: int, streams: Iterable[_Stream]) -> None:
         with self.lock:
-            if room := self._rooms.get(name):
+            if room := self._rooms.get(number):
                 for stream in streams:
                     room.members.pop(stream, None)
                 if not room.members:
-                    del self._rooms[name]
+                    del self._rooms[number]
 
-    def empty(self, names: Iterable[str]) -> list[_Stream]:
+    def empty(self, numbers: Iterable[int]) -> list[_Stream]:
         """Takes all the clients from objects that are gone."""
         with self.lock:
-            return [stream for name in names if name in self._rooms for stream in self._rooms.pop(name).members]
+            return [stream for each in numbers if each in self._rooms for stream in self._rooms.pop(each).members]
 
-    def names(self, class_name: str | None) -> list[str]:
+    def numbers(self) -> list[int]:
         with self.lock:
-            return [name for name in self._rooms if class_name in (None, name.partition("/")[0])]
-
-    def rename(self, old: str, new: str) -> None:
-        with self.lock:
-            if old in self._rooms and new not in self._rooms:
-                room = self._rooms[new] = self._rooms.pop(old)
-                room.name = new
+            return list(self._rooms)
 
 
 # ==== The data folder =================================================================================================
@@ -5348,13 +5344,13 @@ class _Step(_Transaction):
     destroyed = False
     trace: Any = None  # its record in the timeline, if one is kept
 
-    def __init__(self, name: str, lease: _Lease, db: _Database, effects: _Effects, rooms: _Rooms) -> None:
+    def __init__(self, name: str, lease: _Lease, file: _ObjectFile, effects: _Effects, rooms: _Rooms) -> None:
         super().__init__(name, lease)
-        self.db, self.effects, self.host, self._rooms = db, effects, rooms.host, rooms
+        self.db, self.effects, self.host, self._rooms, self._number = file.db, effects, rooms.host, rooms, file.number
 
     def members(self) -> dict[_Stream, _Member]:
         """The object's clients, with the one that this step lets in, and without those that it has closed."""
-        members = self._rooms.members(self.name)
+        members = self._rooms.members(self._number)
         if joined := self.effects.joined:
             members[joined.stream] = joined
         for stream in self.effects.closed:
@@ -7958,9 +7954,13 @@ class _Objects:
                 store.change(sql, _dumps(calls.copy()), awaited=False)
 
     def rename(self, store: _Store, old: str, new: str) -> list[str]:
-        """Renames a class's objects in one transaction, even those being visited. Gives the names that clash."""
+        """Renames a class's objects, even those being visited, and gives the names that clash.
+
+        The caller holds the store's lock until the code has followed, so no object is loaded in between.
+        """
         bounds, tail = _names_in(old), len(old)
-        with store.lock, _waits:
+        self.invalidate(lambda turn: turn.class_name in (old, new))
+        with _waits:
             visited = [name for name in self._visited if name.startswith(bounds[0])]
             sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
             clashes = [name for (name,) in store.run(sql, old, f"{new}/")]
@@ -7971,9 +7971,6 @@ class _Objects:
             for name in set(visited) - set(clashes):
                 turn = self._visited[new + name[tail:]] = self._visited.pop(name)
                 turn.name, turn.class_name = new + name[tail:], new
-        for name in set(self.rooms.names(old)) - set(clashes):
-            self.rooms.rename(name, new + name[tail:])
-        self.invalidate(lambda turn: turn.class_name in (old, new))
         return clashes
 
     def reset(self, store: _Store, class_name: str | None, files: list[str]) -> int:
@@ -7984,13 +7981,15 @@ class _Objects:
             # The message that another object is suspended on may have come from the class, and is then gone.
             self.invalidate(lambda turn: bool(turn.object and turn.object.due == _FIRST))
             watched = {feed.name for feed in self.feeds.all() if class_name in (None, feed.name.partition("/")[0])}
-            self._end_streams({*watched, *self.rooms.names(class_name)}, store.wal, store.wal.commits)
+            sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT number FROM objects)"
+            joined = [number for (number,) in store.run(sql, _dumps(self.rooms.numbers()))]
+            self._end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(_Task("plan"), 0)  # for the messages that were waiting for a suspended one
         return count
 
-    def _end_streams(self, names: Collection[str], wal: _Wal | None, commit: int) -> None:
+    def _end_streams(self, numbers: Iterable[int], names: Iterable[str], wal: _Wal | None, commit: int) -> None:
         """Closes the clients and viewers of objects that are gone."""
-        if clients := self.rooms.empty(names):
+        if clients := self.rooms.empty(numbers):
             self.broadcaster.send([(clients, _DESTROYED)], wal, commit)
         for name in names:
             self.feeds.end(name, wal, commit)
@@ -8081,16 +8080,17 @@ class _Objects:
                 raise _Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
             if has_writes and not obj.is_void:
                 self._store_step(store, obj)
+            number = obj.number or 0  # one that is only now being made has no clients
             if obj.effects.joined:
-                self.rooms.add(obj.name, obj.effects.joined)
+                self.rooms.add(number, obj.name, obj.effects.joined)
             if obj.is_void:
                 obj.due, obj.commit = None, store.wal.commits
-                return self._end_streams([obj.name], obj.wal, obj.commit)
+                return self._end_streams([number], [obj.name], obj.wal, obj.commit)
             if obj.effects.sends:
-                self.rooms.remove(obj.name, obj.effects.closed)
+                self.rooms.remove(number, obj.effects.closed)
                 self.broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
             if obj.effects.destroys:
-                self._end_streams([obj.name], obj.wal, obj.commit)
+                self._end_streams([number], [obj.name], obj.wal, obj.commit)
         if has_writes and obj.file and not obj.effects.destroys:
             obj.file.committed()
 
@@ -8243,7 +8243,7 @@ class _Steps:
         """Runs a method of the instance. This is the only place where an object's code runs."""
         lease, instance = obj.lease, obj.instance
         assert instance and obj.file
-        step = instance._melee_storage._step = _Step(obj.turn.name, lease, obj.file.db, obj.effects, self.objects.rooms)
+        step = instance._melee_storage._step = _Step(obj.turn.name, lease, obj.file, obj.effects, self.objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job, step.sender = job, job.body.get("sender")
@@ -8336,7 +8336,8 @@ class _Steps:
 
     def instantiate(self, obj: _Object) -> _Class:
         """Migrates the database for today's class, and makes an instance that has yet to run `on_load`."""
-        built: _Class = self.host.program.class_named(obj.turn.class_name)
+        with self.store.lock:  # which a rename holds until the object's name and the code agree
+            built: _Class = self.host.program.class_named(obj.turn.class_name)
         if obj.built is not built:
             obj.instance, file = None, self.objects.open_file(obj, built.image)
             try:
@@ -8620,7 +8621,9 @@ class _Clients:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
         self.timeout: float | None = None  # for each message, as for a request
-        self._departed: dict[str, list[_Member]] = {}  # from suspended objects. Each entry is under its object's turn
+        self._departed: dict[
+            int | None, list[_Member]
+        ] = {}  # from suspended objects. Each entry is under its object's turn
 
     def join(self, name: str, create: bool, member: _Member) -> None:
         with _Visit(self.objects, name) as obj:
@@ -8629,7 +8632,7 @@ class _Clients:
             self.steps.admit(obj, create)
             try:
                 with _Commit(self.objects, obj) as effects:
-                    effects.joined, member.number = member, obj.number
+                    effects.joined = member
                     self._run_hook(obj, "on_connect", member)
             except BaseException as error:
                 raise _as_remote(error)  # noqa: B904 (its cause is set)
@@ -8693,28 +8696,37 @@ class _Clients:
         return bool(succeeded)
 
     def _hear(self, member: _Member, message: str | bytes | None) -> None:
-        room, hook = member.room, "on_disconnect" if message is None else "on_message"
+        room, hook, store = member.room, "on_disconnect" if message is None else "on_message", self.objects.store
         if message is None:
-            self.rooms.remove(room.name, [member.stream])
+            self.rooms.remove(room.number, [member.stream])
             self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
-        built = self.host.program.classes.get(room.name.partition("/")[0])
-        if not built or hook not in built.handle._methods:
-            return
-        with _Visit(self.objects, room.name) as obj:
-            self.steps.catch_up(obj)
-            if obj.number != member.number or (message is not None and member.stream not in room.members):
+        self.objects.recover()
+        while found := store.run("SELECT name, class FROM objects WHERE number = ?", room.number):
+            [(room.name, class_name)] = found
+            built = self.host.program.classes.get(class_name)
+            if built and hook not in built.handle._methods:
                 return
+            with _Visit(self.objects, room.name) as obj:
+                self.steps.catch_up(obj)
+                if obj.number == room.number:  # or it was destroyed or renamed before the visit began
+                    return self._tell(obj, member, message)
+
+    def _tell(self, obj: _Object, member: _Member, message: str | bytes | None) -> None:
+        """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""
+        if message is not None:
+            if member.stream in member.room.members:
+                self.steps.admit(obj, create=False)
+                self._run_hook(obj, "on_message", member, message)
+        elif not self.steps.is_orphan(obj):
             try:
                 self.steps.admit(obj, create=False)
             except Suspended:
-                if message is not None:
-                    raise
-                return self._departed.setdefault(obj.name, []).append(member)
-            self._run_hook(obj, hook, member, *[message] * (message is not None))
+                return self._departed.setdefault(member.room.number, []).append(member)
+            self._run_hook(obj, "on_disconnect", member)
 
     def report_departed(self, obj: _Object) -> None:
         """Tells an object that has been resumed of the clients that left meanwhile."""
-        for member in self._departed.pop(obj.name, ()):
+        for member in self._departed.pop(obj.number, ()):
             self.report(member, None)
 
     def _fail(self, member: _Member, hook: str, error: BaseException) -> None:
@@ -8726,7 +8738,7 @@ class _Clients:
         else:
             how = _Close(1011, "The server could not handle the message.")
             _log_failure(error, f"{member.room.name} -> {hook} failed")
-        self.rooms.remove(member.room.name, [member.stream])
+        self.rooms.remove(member.room.number, [member.stream])
         # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
         wal = self.objects.store.wal
         self.broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)
@@ -13779,7 +13791,8 @@ class _Inspector:
         steps = [step for step in view.steps(worker.steps.timeline) if step.name == name]
         facts: _Dict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
         facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
-        facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(name).values()))}
+        [(number,)] = worker.store.run("SELECT coalesce(max(number), 0) FROM objects WHERE name = ?", name)
+        facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(number).values()))}
         facts |= self._suspension(name) | {"stored": None, "damage": None, "query": None}
         try:
             with _object_snapshot(worker.store, name) as (snapshot, db):

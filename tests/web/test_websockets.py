@@ -670,6 +670,64 @@ def test_clients_outlive_a_save_a_broken_save_and_a_rename(project, room_on):
     room.wait_until_gone("ann")
 
 
+def test_a_client_that_sends_to_an_object_whose_class_has_gone_is_closed_and_a_listener_stays(project, room_on):
+    room = room_on(start(project, "dev"))
+    ann, bob = room.enter("ann"), room.enter("bob")
+    project.write("app.py", APP.replace("Room", "Hall"))
+    room.server.wait_for_output("reloaded")
+    ann.send("/post unheard")
+    assert until_closed(ann)[:2] == ([], 1011)
+    room.server.wait_for_output("no durable class Room")
+    project.write("app.py", APP)
+    room.server.wait_for_output("reloaded", 2)
+    assert ask(bob, "/post back") == "back"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["", "/tell "], ids=["a send", "a broadcast"])
+def test_no_message_is_lost_while_the_class_is_renamed_again_and_again(command, project, room_on):
+    def save(old, new):
+        source = APP.replace(
+            "    def flood(", "    def tell(self, _, text):\n        self.broadcast(text)\n\n    def flood("
+        )
+        project.write("app.py", source.replace("Room", new).replace("App(", f"App(renames={ {old: new} }, "))
+
+    def talk(client):
+        while server.output.count("reloaded") < len(names) - 1 and server.process.poll() is None:
+            for number in range(20):
+                client.send(f"{command}{number}")
+            assert [client.recv(15) for _ in range(20)] == [str(number) for number in range(20)]
+
+    names = [f"Hall{number}" for number in range(60)]
+    save("Room", names[0])
+    server = project.start("dev")
+    with ThreadPoolExecutor(3) as threads:
+        talks = [threads.submit(talk, room_on(server).enter("ann")) for _ in range(3)]
+        try:
+            for count, pair in enumerate(itertools.pairwise(names), 1):
+                save(*pair)
+                server.wait_for_output("reloaded", count)
+        except BaseException:
+            server.kill()
+            raise
+    for each in talks:
+        each.result()
+
+
+def test_a_step_that_runs_through_a_rename_still_has_its_clients(project, room_on):
+    room = room_on(start(project, "dev"))
+    source = APP.replace("    def busy(", "        self.broadcast(len(self.clients()))\n\n    def busy(")
+    project.write("app.py", source)
+    room.server.wait_for_output("reloaded")
+    (ann := room.enter("ann")).send("/hold")
+    room.wait_until_held()
+    project.write("app.py", source.replace("Room", "Hall").replace("App(", 'App(renames={"Room": "Hall"}, '))
+    room.server.wait_for_output("reloaded", 2)
+    room.release()
+    ann.send("next")
+    assert up_to("next", iter(lambda: ann.recv(15), None)) == ["held", "1"]
+
+
 def test_a_restore_closes_with_1012_and_no_disconnect_and_clients_can_come_back(project, room_on):
     room = room_on(start(project, "serve"))
     ann, stream = room.enter("ann"), room.listen("stream")
