@@ -222,6 +222,19 @@ FORKS = """
     import os, warnings
     warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
 """
+SLOW_IMPORTS = """
+    import signal, threading, time
+
+    def slow_import(package):
+        def hold(event, args):
+            if event == "import" and args[0].startswith(f"{package}.") and not is_loading.is_set():
+                is_loading.set()
+                time.sleep(0.3)  # a slow disk, which leaves time for a fork
+
+        is_loading = threading.Event()
+        sys.addaudithook(hold)
+        return is_loading
+"""
 
 
 def test_a_forked_child_is_connected_and_leaves_the_parent_working(project):
@@ -279,15 +292,9 @@ def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_fol
 
 def test_a_child_that_is_forked_while_the_host_loads_a_package_can_use_that_package(project):
     script = """
-    import signal, subprocess, threading, time
+    import subprocess
 
-    def hold_import(event, args):
-        if event == "import" and args[0].startswith("h11.") and not is_loading.is_set():
-            is_loading.set()
-            time.sleep(0.3)  # a slow disk, which leaves time for the fork
-
-    is_loading = threading.Event()
-    sys.addaudithook(hold_import)
+    is_loading = slow_import("h11")
     with app.open():
         # The host loads h11 at the first request, as gunicorn's master does while it forks its second worker.
         command = [sys.executable, "-m", "melee", "call", "Counter", "c", "add"]
@@ -299,7 +306,7 @@ def test_a_child_that_is_forked_while_the_host_loads_a_package_can_use_that_pack
                 os._exit(0)
             print(os.wait4(-1, 0)[1], os.wait4(-1, 0)[1], counter.add())
     """
-    assert run_script(project, FORKS + script) == ["True", "0 0 3"]
+    assert run_script(project, FORKS + SLOW_IMPORTS + script) == ["True", "0 0 3"]
 
 
 @pytest.mark.slow
@@ -355,15 +362,7 @@ def test_a_forked_child_that_outlives_its_parent_leaves_the_parents_databases_un
 
 def test_a_child_that_is_forked_while_its_parent_begins_to_host_is_connected(project):
     script = """
-    import signal, threading, time
-
-    def hold_import(event, args):
-        if event == "import" and args[0].startswith("trio.") and not is_loading.is_set():
-            is_loading.set()
-            time.sleep(0.3)  # a slow disk, which leaves time for the fork
-
-    is_loading = threading.Event()
-    sys.addaudithook(hold_import)
+    is_loading = slow_import("trio")
     (opening := threading.Thread(target=app.open)).start()  # as a takeover does, on a thread of its own
     assert is_loading.wait(20)
     if os.fork() == 0:
@@ -373,7 +372,7 @@ def test_a_child_that_is_forked_while_its_parent_begins_to_host_is_connected(pro
     opening.join()
     print(os.wait()[1], counter.add())
     """
-    assert run_script(project, FORKS + script) == ["1", "0 2"]
+    assert run_script(project, FORKS + SLOW_IMPORTS + script) == ["1", "0 2"]
 
 
 def test_a_forked_child_can_connect_to_its_parent(project):
