@@ -1421,9 +1421,10 @@ def _way_up(path: str, sql: str, joint: str = ";") -> str:
         mark = _TOOLS_MARK.match(token[0])
         is_unknown = not mark and not token[1] and (not last or last[1] == ";")  # a comment between two statements
         if is_unknown and going_up:
-            comment = token[0].strip().lower()
-            doubtful = token if comment in opposites else doubtful
-            opposites |= set() if last else {re.sub(r"\bup\b", "down", comment)} - {comment}
+            if (comment := token[0].strip().lower()) in opposites:
+                doubtful = token
+            elif not last and (opposite := re.sub(r"\bup\b", "down", comment)) != comment:
+                opposites.add(opposite)
         if is_unknown and (heading := _HEADING.match(token[0])):
             # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
             is_up, is_bare = heading[1].lower() == "up", not heading[2]
@@ -1581,7 +1582,7 @@ class _Host:
     sandboxed = False
     is_dry_run = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
-    replacement: tuple[int, threading.Event] | None = None  # in a restore: its thread, and what it sets at its end
+    replacement: tuple[int, threading.Event] | None = None  # in a restore: its thread, and the server's `is_open`
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or _python_clocks.real_time
@@ -2229,7 +2230,7 @@ class _Room:
     """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
 
     def __init__(self, number: int, name: str) -> None:
-        self.number, self.name = number, name  # the name is for the log, and may be from before a rename
+        self.number, self.name = number, name  # the thread that serves it looks the name up again at each event
         self.members: dict[_Stream, _Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[_Member, str | bytes | None, Callable[[], None] | None]] = deque()
@@ -2237,7 +2238,7 @@ class _Room:
 
 
 class _Rooms:
-    """The objects that have clients. `lock` guards them, and every attribute of each.
+    """The objects that have clients. `lock` guards them, and every attribute of each but its name.
 
     They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
     """
@@ -5368,7 +5369,7 @@ class _Step(_Transaction):
         return self.use(work, *args)
 
     def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
-        """Tells the timeline of a change, if one is kept."""
+        """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
         if self.trace:
             self.trace.note(verb, subject, values, due)
 
@@ -5420,7 +5421,7 @@ class _Storage(_Sql):
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         step = self._step.alive()
         rows, count = step.execute(sql, params, limit)
-        if count:
+        if count and step.trace:
             step.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
         return rows, count
 
@@ -5923,7 +5924,8 @@ class Durable:
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
             members.pop(client._member.stream, None)
         step.change(step.effects.sends.append, (list(members), _outgoing(value)))
-        step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
+        if step.trace:
+            step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
@@ -5969,7 +5971,8 @@ class _Outbox:
         due = step.due(after, at)
         body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
-        step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
+        if step.trace:
+            step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
         if target and due is None:
             return step.change(step.effects.send, target, reply_to, body)
         due, key = (_AT_ONCE, None) if due is None else (due, key and _text(key, "A key"))
@@ -8591,7 +8594,8 @@ class _Steps:
                     body: _Dict = job.body | {"since": time} | ({"first": time} if "every" in job.body else {})
                     due = time + _backoff(body["failures"]) if "failures" in body else _next_time(body, time)
                     effects.add(job._replace(due=cast(float, due), body=body))
-                    effects.tasks += [_Task("operation", job.seq)] * (job.kind == "operation")
+                    if job.kind == "operation":
+                        effects.tasks.append(_Task("operation", job.seq))
 
     def verify(self, obj: _Object, but: int | None = None) -> None:
         """Raises unless the code has every method and operation that the object's stored work names."""
@@ -8621,9 +8625,8 @@ class _Clients:
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
         self.timeout: float | None = None  # for each message, as for a request
-        self._departed: dict[
-            int | None, list[_Member]
-        ] = {}  # from suspended objects. Each entry is under its object's turn
+        # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
+        self._departed: dict[int | None, list[_Member]] = {}
 
     def join(self, name: str, create: bool, member: _Member) -> None:
         with _Visit(self.objects, name) as obj:
@@ -15371,8 +15374,7 @@ class _Server(_Reactor, _Driver):
             (old := self.worker).store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
-            old.replacement = threading.get_ident(), threading.Event()
-            after.callback(old.replacement[1].set)
+            old.replacement = threading.get_ident(), self.is_open
             lease = old.spare_caller()
             _wait_until(lambda: not old.leases and len(old.guests) <= 1, 0.5)  # the restore is itself a guest
             after.callback(self._start_successor, old, lease)

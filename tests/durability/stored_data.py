@@ -1,4 +1,4 @@
-"""What the tests of durability share: the choice of the long forms, and ways to open and judge a data folder."""
+"""What the tests of durability share: ways to open and judge a data folder."""
 
 import json
 import sqlite3

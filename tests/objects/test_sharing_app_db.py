@@ -38,31 +38,23 @@ def test_two_processes_that_first_use_it_at_once_both_keep_their_rows_out_of_git
     assert (project.root / "data/.gitignore").read_text() == "*\n"
 
 
-def test_a_forked_child_that_connects_is_refused_the_file_that_its_parent_had_open(project):
-    script = """
+@pytest.mark.parametrize(
+    ("start", "parent", "child"),
+    [
+        ("open", 'app.db.exec("CREATE TABLE t (x)")', 'app.connect("data").db.run("INSERT INTO t VALUES (1)")'),
+        ("open", "pass", 'app.db.query("SELECT 1")'),  # a thread of the host may have held a lock of SQLite's
+        ("connect", 'app.db.exec("CREATE TABLE t (x)")', 'app.db.query("SELECT 1")'),
+    ],
+    ids=["a host that used it", "a host that never did", "a connected process that used it"],
+)
+def test_a_forked_child_is_refused_the_file_if_its_parent_hosted_or_had_it_open(project, start, parent, child):
+    script = f"""
         import os, melee
-        with melee.App(classes=[]).open("data") as app:
-            app.db.exec("CREATE TABLE t (x)")
+        with melee.App(classes=[]).{start}("data") as app:
+            {parent}
             if os.fork() == 0:
                 try:
-                    app.connect("data").db.run("INSERT INTO t VALUES (1)")
-                except melee.Error as error:
-                    print(error, flush=True)
-                os._exit(0)
-            os.wait()
-    """
-    project.write("script.py", script)
-    assert "SQLite cannot follow a fork" in project.run(sys.executable, "script.py").stdout
-
-
-def test_a_forked_child_of_the_host_is_refused_it_even_if_the_host_never_used_it(project):
-    """A thread of the host may have held a process-wide lock of SQLite's, which nobody frees in the child."""
-    script = """
-        import os, melee
-        with melee.App(classes=[]).open("data") as app:
-            if os.fork() == 0:
-                try:
-                    app.db.query("SELECT 1")
+                    {child}
                 except melee.Error as error:
                     print(error, flush=True)
                 os._exit(0)
