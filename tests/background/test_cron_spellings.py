@@ -1,0 +1,66 @@
+"""What other crons take for the days is taken, or refused with the spelling that is."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from contract_app import Probe, inside, remote_error
+
+from melee import App
+
+MONDAY = datetime(2027, 3, 1, tzinfo=UTC)  # so that the days of the month are also those of the week
+
+
+def days(cron):
+    """The days of the next two weeks on which it fires."""
+    with App(classes=[Probe]).sandbox(MONDAY) as box:
+        assert inside(lambda self: self.timer(cron=cron) or self.timers()[0]["cron"]) == cron
+        box.restart()
+        return [datetime.fromtimestamp(firing.at, UTC).day for firing in box.advance(timedelta(days=14))]
+
+
+@pytest.mark.parametrize(
+    ("weekdays", "expected"),
+    [
+        *((weekend, [6, 7]) for weekend in ("SAT-SUN", "sat-sun", "6-0", "SAT-0", "6-SUN", "6-7")),
+        ("5-0", [5, 6, 7]),
+        ("MON-SUN", [1, 2, 3, 4, 5, 6, 7]),
+        ("WED,SAT-SUN", [3, 6, 7]),
+        ("SAT-SUN,TUE", [2, 6, 7]),
+        ("MON-SUN/2", [1, 3, 5, 7]),
+        ("SUN-TUE", [1, 2, 7]),
+        *((sunday, [7]) for sunday in ("SUN-SUN", "0-0")),
+    ],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(weekdays, expected):
+    assert days(f"0 9 * * {weekdays}") == expected + [day + 7 for day in expected]
+
+
+@pytest.mark.parametrize(
+    ("cron", "expected"),
+    [
+        ("0 9 ? * MON", [1, 8]),
+        ("0 9 3 * ?", [3]),
+        ("0 9 ? * SAT-SUN", [6, 7, 13, 14]),
+        ("0 9 ? * FRI#2", [12]),
+        *((cron, list(range(1, 15))) for cron in ("0 9 ? * *", "0 9 * * ?", "0 9 ? * ?")),
+    ],
+)
+def test_a_question_mark_for_either_day_leaves_it_to_the_other(cron, expected):
+    assert days(cron) == expected
+
+
+@pytest.mark.parametrize("cron", ["? 9 * * *", "0 ? * * *", "0 9 * ? *"])
+def test_a_question_mark_in_another_field_is_refused(cron):
+    with remote_error("ValueError", re.escape(cron)):
+        days(cron)
+
+
+@pytest.mark.parametrize("weekdays", ["FRI-MON", "5-1", "WED,SAT-TUE"])
+def test_a_range_that_wraps_is_refused_with_a_spelling_that_works(weekdays):
+    with remote_error("ValueError") as caught:
+        days(f"0 9 * * {weekdays}")
+    advice = caught.value.message.replace(weekdays, "")
+    spellings = re.findall(r"\w+(?:-\w+)?(?:,\w+(?:-\w+)?)+", advice)
+    assert spellings, caught.value.message
+    assert days(f"0 9 * * {spellings[-1]}")
