@@ -46,8 +46,8 @@ These words carry the file:
 Each section has one job and names only the sections above it:
 
     The ground          Errors and limits, Values, Time, Databases, Migrations, Hosts and turns, Transactions, Streams
-    What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, Importing files
-    Around the store    Opening the store, The app's database, Backups, Restoring
+    What is stored      The data folder, The store, Jobs and effects, Pages, Checkpoints, A whole folder
+    Around the store    Importing files, Opening the store, The other SQLite, The app's database, Backups, Restoring
     What users write    Outlines of code, Inside a step, Objects, Awaiting and watching, Routes and views
     What checks it      Users' source, The build
     What runs it        The agenda, Fatal jobs, The timeline, Loaded objects, Steps, Clients, The read model, The worker
@@ -111,7 +111,7 @@ import traceback
 import types
 import unicodedata
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -126,7 +126,7 @@ from collections.abc import (
     Sized,
 )
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from http import HTTPStatus
 from pathlib import Path
 from typing import (
@@ -146,7 +146,7 @@ from typing import (
     cast,
     overload,
 )
-from urllib.parse import quote, unquote_to_bytes, urlencode
+from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
 import apsw
 
@@ -186,6 +186,7 @@ if TYPE_CHECKING:
     import ipaddress
     import mimetypes
     import shutil
+    import sqlite3
     import subprocess
     import tempfile
     import zoneinfo
@@ -194,7 +195,7 @@ if TYPE_CHECKING:
     import jinja2
     import trio
 else:
-    _LAZY = "argparse asyncio ctypes ipaddress mimetypes shutil subprocess tempfile zoneinfo h11 jinja2 trio"
+    _LAZY = "argparse asyncio ctypes ipaddress mimetypes shutil sqlite3 subprocess tempfile zoneinfo h11 jinja2 trio"
     for _name in _LAZY.split():
         globals()[_name] = _LazyModule(_name)
 
@@ -340,6 +341,13 @@ class _Outage(RemoteError):
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
         self.status = {"Timeout": 504, "Busy": 503, "WorkerError": 503}.get(remote_class, 500)
+
+
+class _Damaged(_Outage):
+    """A part of the data folder is missing, corrupt or of another moment. Trying again does not mend it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("StorageError", message)
 
 
 class _BadInput(Error, ValueError):
@@ -750,21 +758,55 @@ def _cron_schedule(cron: str, tz: str | zoneinfo.ZoneInfo | None) -> _Dict:
     return {"cron": cron, "tz": zone}
 
 
+def _for_cronsim(cron: str) -> str:
+    """Spells `?` for any day, and Sunday at the end of a range, as cronsim takes them."""
+    minute, hour, day, month, weekday = cron.upper().split()
+    weekday = re.sub(r"(?<!SUN)(?<!\b0)-(SUN|0)\b", "-7", weekday)
+    return " ".join([minute, hour, "*" if day == "?" else day, month, "*" if weekday == "?" else weekday])
+
+
+def _moments_of(wall: datetime, zone: tzinfo, is_fixed_time: bool) -> list[float]:
+    """The moments at which a timer fires for a time on the wall clock, which daylight saving may skip or repeat.
+
+    One with a fixed time fires once: as the gap ends, or on the first pass. Any other just follows the wall clock.
+    """
+    while True:
+        first, second = (wall.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+        if first <= second:
+            return [first] if is_fixed_time else [first, second]
+        if not is_fixed_time:
+            return []
+        wall += timedelta(minutes=1)
+
+
 @functools.lru_cache(maxsize=256)
 def _next_on_calendar(cron: str, tz: str, second: int) -> float:
+    """cronsim is given only times on the wall clock, since it goes wrong where a zone's clocks move by odd amounts."""
     cronsim = _library("cronsim", "cron=")
     try:
         zone = UTC if tz == "UTC" else zoneinfo.ZoneInfo(tz)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         advice = 'Use an IANA name, such as "Europe/Berlin". On a system with no zones at all, run: pip install tzdata'
         raise ValueError(f"tz={tz!r} is no time zone. {advice}") from None
+    is_fixed_time = not any(field.startswith("*") for field in cron.split()[:2])
+    local = datetime.fromtimestamp(second, zone)
+    # During the first pass of a repeated hour, earlier times on the wall clock are still to come.
+    start = local.replace(tzinfo=None) - timedelta(seconds=local.replace(fold=1).timestamp() - second)
+    soonest = math.inf
     try:
-        for moment in cronsim.CronSim(cron, datetime.fromtimestamp(second, zone)):
-            if moment.timestamp() > second:  # in an hour that comes twice, cronsim may give one of its first pass
-                return float(moment.timestamp())
+        for wall in cronsim.CronSim(_for_cronsim(cron), start):
+            moments = _moments_of(wall, zone, is_fixed_time)
+            soonest = min([soonest, *(moment for moment in moments if moment > second)])
+            if moments and moments[0] > second:
+                break
     except cronsim.CronSimError as error:
-        raise ValueError(f"cron={cron!r} is not valid, or never comes: {str(error).lower()}.") from None
-    raise ValueError(f"cron={cron!r} never comes.")
+        problem = f"cron={cron!r} is not valid, or never comes: {str(error).lower()}."
+        if "-" in cron:
+            problem += " A range goes from low to high, so write FRI-MON as FRI-SUN,MON, and 22-2 as 22-23,0-2."
+        raise ValueError(problem) from None
+    if soonest == math.inf:
+        raise ValueError(f"cron={cron!r} never comes.")
+    return soonest
 
 
 def _next_time(schedule: _Dict, moment: float) -> float | None:
@@ -801,6 +843,8 @@ class _PythonClocks:
         self._clocks: list[_Clock] = []
         self._journey: Any = None
         self._traveller: Any = None
+        self._stack: list[Any] = []  # time-machine's travellers, of which the last decides
+        self._covered: list[Any] = []  # those that were there before ours
         self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
 
     def real_time(self) -> float:
@@ -817,6 +861,10 @@ class _PythonClocks:
             if not self._clocks:
                 self._journey = time_machine.travel(time.time())
                 self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
+                # A travel that ends takes the last traveller off, whosever that is. So ours fills every place.
+                self._stack = time_machine.traveller_stack
+                self._covered = self._stack[:-1]
+                self._stack[:-1] = [self._traveller] * len(self._covered)
             if clock not in self._clocks:
                 self._clocks.append(clock)
             self.update()
@@ -826,12 +874,19 @@ class _PythonClocks:
         with self._lock:
             if self._clocks:
                 clock = lead if lead in self._clocks and lead else self._clocks[-1]
-                # Apart, so that the conversion to nanoseconds is exact.
-                seconds, fraction = divmod(clock.now(), 1)
-                self._traveller.move_to(int(seconds), tick=clock.is_running)
-                if fraction:
-                    self._traveller.shift(fraction)
-                time.time()  # a running clock starts at its first reading
+                self._move(clock.now(), clock.is_running)
+
+    def _move(self, moment: float, is_running: bool) -> None:
+        # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
+        uuid = vars(sys.modules["uuid"])
+        last_id = uuid.get("_last_timestamp_v7")
+        seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
+        self._traveller.move_to(int(seconds), tick=is_running)
+        if fraction:
+            self._traveller.shift(fraction)
+        if last_id is not None and last_id <= moment * 1000 + 1:
+            uuid["_last_timestamp_v7"] = last_id
+        time.time()  # a running clock starts at its first reading
 
     def leave(self, clock: _Clock) -> None:
         with self._lock:
@@ -841,6 +896,7 @@ class _PythonClocks:
                 if not self._clocks:
                     self.real = None
                     self._journey.stop()
+                    self._stack[: len(self._covered)] = self._covered[: len(self._stack)]
 
 
 _python_clocks = _PythonClocks()
@@ -857,11 +913,14 @@ _OUR_PRAGMAS = {
     *("checkpoint_fullfsync", "fullfsync", "journal_mode", "locking_mode", "query_only", "schema_version"),
     *("synchronous", "writable_schema"),
 }
+_PROCESS_PRAGMAS = {"data_store_directory", "hard_heap_limit", "soft_heap_limit", "temp_store_directory"}
 _HARMLESS = {apsw.SQLITE_READ, apsw.SQLITE_SELECT, apsw.SQLITE_FUNCTION, apsw.SQLITE_ANALYZE, apsw.SQLITE_REINDEX}
 _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 # SQLite authorizes only as it prepares. apsw caches by text and flags, so this keeps users from reusing our statements.
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
+
+_VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
 
@@ -889,7 +948,7 @@ def _is_out_of_descriptors(error: OSError) -> bool:
 def _is_transient(error: BaseException) -> bool:
     """Whether an error is an outage that may end by itself, such as a full disk. A damaged file is not one."""
     damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
-    return isinstance(error, _Outage) and not isinstance(error.__cause__, damage)
+    return isinstance(error, _Outage) and not isinstance(error, _Damaged) and not isinstance(error.__cause__, damage)
 
 
 @contextlib.contextmanager
@@ -917,6 +976,8 @@ def _sync_descriptor(descriptor: int) -> None:
 def _descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Iterator[int]:
     descriptor = os.open(path, flags, mode)
     try:
+        if flags & os.O_CREAT:
+            _inherit_owner(path)
         yield descriptor
     finally:
         os.close(descriptor)
@@ -957,6 +1018,20 @@ def _lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
     return True
 
 
+def _inherit_owner(path: str) -> None:
+    """Gives what root has made to the owner of the folder that it is in, who could not use it otherwise."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):  # some file systems have no owners
+            folder = os.stat(os.path.dirname(path))
+            if folder.st_uid != 0:
+                os.lchown(path, folder.st_uid, folder.st_gid)
+
+
+def _make_folder(path: str, mode: int = 0o777) -> None:
+    os.mkdir(path, mode)
+    _inherit_owner(path)
+
+
 def _columns(cursor: apsw.Cursor) -> list[str]:
     return [column[0] for column in cursor.get_description()]
 
@@ -975,6 +1050,7 @@ class _Database:
 
     if_corrupt = ""  # what to do then
     has_own_state = False  # whether users' SQL may have changed the connection itself
+    corruption: str | None = None  # the error's message, once SQLite has found the database corrupt
 
     def __init__(self, path: str, connection: apsw.Connection) -> None:
         self.path, self.connection = path, connection
@@ -1024,6 +1100,11 @@ class _Database:
         found: str = self.run("PRAGMA quick_check(1)")[0][0]
         return None if found == "ok" else found.rpartition("\n")[2]
 
+    def vacuum(self) -> None:
+        """Rebuilds the database without its free pages. Its page size stays, whatever a pragma has asked for."""
+        [(page_size,)] = self.run("PRAGMA page_size")
+        self.run(f"PRAGMA page_size = {page_size}; VACUUM", again=False)
+
     def image(self) -> bytes:
         """A database in memory, as the bytes of a file in WAL mode."""
         data = self.connection.serialize("main")
@@ -1059,7 +1140,10 @@ class _Database:
             error.args = (f"{error}. A virtual table disagrees with what was written to it. Is a 'delete' wrong?",)
             raise error
         self.suspect = True
-        raise _storage_error(self.path, error, self.if_corrupt) from error
+        outage = _storage_error(self.path, error, self.if_corrupt)
+        if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+            self.corruption = outage.message
+        raise outage from error
 
     def write(self, sql: str, *params: Any) -> list[Any]:
         self.begin()
@@ -1133,11 +1217,25 @@ class _Database:
             return self._rows(cursor, limit, names_of, several=";" in sql.rstrip("; \n"))
         except apsw.AuthError:
             raise Error(self._refusal) from None
+        except apsw.SQLError as error:
+            if "cannot VACUUM" in str(error):
+                error.args = (f"{error}. {_VACUUM_ADVICE}",)
+            raise
         except _DISK_ERRORS as error:
+            if isinstance(error, apsw.FullError) and self._is_at_own_limit():
+                error.args = (
+                    "The database is at a limit of its own: an AUTOINCREMENT is spent, or max_page_count is met.",
+                )
+                raise
             self._raise_disk_fault(error)
         finally:
             cursor.close(True)
             self._guard, self.last_id = None, connection.last_insert_rowid()
+
+    def _is_at_own_limit(self) -> bool:
+        """Whether SQLite's "database or disk is full" is about a limit that users' SQL has set or met."""
+        is_spent = _rows_if_made(self.run, "sqlite_sequence", f"WHERE seq = {2**63 - 1}")
+        return bool(is_spent) or self.run("PRAGMA max_page_count")[0][0] < 2**30 - 1
 
     @staticmethod
     def _rows(
@@ -1171,9 +1269,10 @@ class _Database:
             verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
             self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
-            if first not in _OUR_PRAGMAS or not second:
+            if first not in _OUR_PRAGMAS | _PROCESS_PRAGMAS or not second:
                 return apsw.SQLITE_OK
-            self._refusal = f"SQL cannot set PRAGMA {first}: melee's promises depend on it."
+            why = "melee's promises depend on it" if first in _OUR_PRAGMAS else "it would hold for every object"
+            self._refusal = f"SQL cannot set PRAGMA {first}: {why}."
         elif action in (apsw.SQLITE_ATTACH, apsw.SQLITE_DETACH):
             self._refusal = "SQL cannot ATTACH another database: a transaction covers one file."
         elif self._guard == "edit" and first == "_melee_values" and action in _ROW_CHANGES:
@@ -1322,6 +1421,12 @@ class _Wal:
         self._close_files()
 
 
+def _rows_if_made(run: Callable[..., list[Any]], table: str, rest: str = "") -> list[Any]:
+    """The rows of a table of ours that is made at its first use."""
+    is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
+    return run(f"SELECT * FROM {table} {rest}") if is_made else []
+
+
 def _identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
@@ -1349,6 +1454,7 @@ _HEADING = re.compile(  # a comment that opens with a direction, and whatever fo
 )
 _NOT_SQL = (".go", ".java", ".kt", ".js", ".ts", ".sql.txt")  # a numbered file of these kinds is meant to run
 _RETIRED = "-- melee: retired"
+_ODD_SPACE = re.compile(r"[^\S\0-\x7f]|[\u00ad\u180e\u200b\u2060\ufeff]")
 
 
 class _Migration(NamedTuple):
@@ -1386,6 +1492,14 @@ def _version(schema: _Schema, number: int, fingerprint: str) -> str:
     return f"{_versions_of(schema)}{number} {fingerprint}"
 
 
+def _is_vacuum(sql: str) -> bool:
+    """Whether SQL is a lone VACUUM, which SQLite runs only outside a transaction."""
+    if len(sql) > 1000 or "vacuum" not in sql.lower():
+        return False
+    words = [word.lower() for word in _SQL_TOKEN.findall(sql) if word not in ("", ";")]
+    return words in (["vacuum"], ["vacuum", "main"])
+
+
 def _migration_number(name: str, *, is_folder: bool) -> int | None:
     """The number that a name starts with: 001_feeds.sql, V1__feeds.sql, or a folder 2024-01-31-120000_feeds."""
     dated = re.match(r"\d{4}[-_]\d\d[-_]\d\d[-_]\d{6}(?!\d)", name, re.ASCII) if is_folder else None
@@ -1402,6 +1516,14 @@ def _is_way_down(path: Path, folder: Path) -> bool:
     if not stem:
         return False
     return any(path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql"))
+
+
+def _number_of_way_down(path: Path, folder: Path) -> int | None:
+    """The migration that it undoes, as in 003_x.down.sql, 003_x/down.sql, down/003_x.sql and Flyway's U3__x.sql."""
+    *folders, name = path.relative_to(folder).parts
+    numbers = [_migration_number(each, is_folder=True) for each in folders]
+    numbers.append(_migration_number(re.sub("^U", "V", name), is_folder=False))
+    return next((number for number in numbers if number is not None), None)
 
 
 def _way_up(path: str, sql: str, joint: str = ";") -> str:
@@ -1460,9 +1582,22 @@ def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
     return tuple(statements), _digest(tokens)
 
 
+def _refuse_odd_spaces(path: str, sql: str) -> None:
+    """SQLite takes any character beyond ASCII for a letter, so such a space would join two words into one name."""
+    for token in () if sql.isascii() else _SQL_TOKEN.finditer(sql):
+        is_word = token[1] and not token[1].endswith(("'", '"', "`", "]"))
+        if is_word and (space := _ODD_SPACE.search(token[1].lstrip("\ufeff"))):  # SQLite skips a BOM before a word
+            name = f"U+{ord(space[0]):04X}, {unicodedata.name(space[0], 'a control character').lower()}"
+            problem = (
+                f"this line has an invisible character ({name}), which SQL takes for a letter. Type a plain space."
+            )
+            raise _MigrationFailed(path, sql.count("\n", 0, token.start()) + 1, problem)
+
+
 @functools.lru_cache(maxsize=512)
 def _parse_migration(number: int, path: str, sql: str) -> _Migration:
     way_up = _way_up(path, sql)
+    _refuse_odd_spaces(path, way_up)
     statements, fingerprint = _split_script(way_up)
     whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
     retired = not statements and _RETIRED in " ".join(sql.split())
@@ -1534,8 +1669,18 @@ def _refuse_gaps(applied: Collection[int], schema: _Schema) -> None:
             raise _MigrationFailed(migration.path, 1, f"{cause} {ways_out}")
 
 
+def _advice_on_statement(sql: str, error: str) -> str:
+    """What to do about a failed statement that is right for the tool that it came from."""
+    if "reserved for internal use" in error:
+        return ". SQLite makes its sqlite_ tables by itself, and a dump merely lists them. Remove this statement."
+    code = "".join(token for token in _SQL_TOKEN.findall(sql) if not token.endswith(("'", '"', "`")))
+    if placeholder := re.search(r"\$\{[^{}]{1,100}\}", code):
+        return f". {placeholder[0]} is another tool's placeholder, which melee does not fill in. Write its value there."
+    return ""
+
+
 def _apply_migration(db: _Database, migration: _Migration) -> None:
-    line = 1
+    line, sql = 1, ""
     try:
         for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
             db.execute(sql, limit=0, guard="migration")
@@ -1544,7 +1689,7 @@ def _apply_migration(db: _Database, migration: _Migration) -> None:
     except _Outage:
         raise
     except (apsw.Error, Error, ValueError) as error:
-        raise _MigrationFailed(migration.path, line, str(error)) from None
+        raise _MigrationFailed(migration.path, line, f"{error}{_advice_on_statement(sql, str(error))}") from None
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
 
 
@@ -1637,7 +1782,6 @@ class _Lease:
     is_remote = False  # whether it answers another process
     chain: int | None = None  # of its steps, in the timeline
     is_refreshing = False  # whether it is running a watched method, whose writes must not set off another refresh
-    spinning = False  # whether its thread computes on after a cut, and is to be stopped the next time that it logs
 
     def __init__(
         self, host: _Host, timeout: float | None = None, on_cut: Callable[[_Outage], None] | None = None
@@ -1914,6 +2058,11 @@ def _never_free(thing: object) -> None:
 def _on_trio_thread() -> bool:
     lowlevel = sys.modules.get("trio.lowlevel")
     return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
+
+
+def _in_trio_task() -> bool:
+    """Unlike `_on_trio_thread`, this is false in a task of an asyncio loop that has Trio as its guest."""
+    return _on_trio_thread() and trio.lowlevel.in_trio_task()
 
 
 def now() -> float:
@@ -2280,7 +2429,16 @@ class _Rooms:
 _FORMAT = 2
 _RESERVE = 2**19  # bytes
 _BACKUP_MARK = "backup.txt"  # a folder with this file is a backup that has not been opened
+_RESTORE = ".restoring"  # in the data folder, while a restore is under way
+_RESTORE_PLAN = f"{_RESTORE}/plan"
 _PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9][a-z0-9_-]{0,63}")  # and no device's name
+# What a data folder may hold and still be melee's alone: our own files, and what tools put in an empty folder.
+_OWN_NAMES = re.compile(
+    r"""(app|store|registry)\.sqlite(-wal|-shm)? | (app|store)\.\d+\.old(-wal)? | objects(\.pyi)? | backups
+    | backup\.txt | format | lock | host | running | token | secret | reserve | \.restoring
+    | \.(git)?keep | \.placeholder | \.empty | \.DS_Store | lost\+found | Thumbs\.db | desktop\.ini | README(\.\w+)?""",
+    re.VERBOSE,
+)
 
 
 def _file_name(id: str) -> str:
@@ -2421,9 +2579,12 @@ class _Folder:
                 self._sync(os.path.dirname(path))
 
     def remove(self, path: str, *, settle: bool = True) -> None:
-        """Deletes a database. The main file goes first, since without its log it would be an older state."""
+        """Deletes a database. The main file goes first, since without its log it would be an older state.
+
+        The -shm goes before the -wal, since one that is left alone is the sign of a lost log.
+        """
         with _disk_errors(path):
-            for suffix in ("", "-wal", "-shm", "-journal", ".new"):
+            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(path + suffix)
                     if settle and suffix in ("", "-wal"):
@@ -2444,6 +2605,8 @@ class _Folder:
         if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
             self.make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
+            if path.startswith(self / ""):
+                _inherit_owner(path)
             with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
                 self._sync(os.path.dirname(path))
             self._settled.add(path)
@@ -2463,11 +2626,15 @@ class _Folder:
             disk = os.statvfs(self.path)
         return disk.f_bavail * disk.f_frsize
 
+    def is_full(self) -> bool:
+        return self.free_bytes() < _RESERVE // 2
+
     def keep_reserve(self) -> None:
         """Holds some of the disk back, so that a full one still has room for the commit of a deletion."""
         with contextlib.suppress(OSError, _Outage):
             if self.free_bytes() > 2 * _RESERVE:
                 with open(self / "reserve", "ab") as file:
+                    _inherit_owner(file.name)
                     if sys.platform == "linux":
                         os.posix_fallocate(file.fileno(), 0, _RESERVE)
                     else:
@@ -2494,20 +2661,40 @@ class _Folder:
     def write_format(self) -> None:
         self.write(self / "format", b"%d\n" % _FORMAT)
 
+    def has_data(self) -> bool:
+        """Whether it has been used before, even if most of what it held is gone."""
+        names = ("store.sqlite", "app.sqlite", "objects")
+        return bool(self.check_format()) or any(self.exists(self / name) for name in names)
+
     def prepare(self) -> None:
-        if not self.check_format():
-            with _disk_errors(self.path):
+        """Makes the folder, and hides it from git. A folder with someone's own files in it is not ours to hide."""
+        is_used = self.check_format()
+        with _disk_errors(self.path):
+            if not is_used:
                 self.make_folder(self.path)
-                if set(os.listdir(self.path)) <= {"lock", ".gitignore"}:  # someone's own folder is not ours to hide
-                    Path(self / ".gitignore").write_text("*\n")
+            names = set(os.listdir(self.path))
+            is_cut_short = names <= {"lock", ".gitignore"}  # a crash may have left the file empty
+            if is_cut_short or (".gitignore" not in names and all(map(_OWN_NAMES.fullmatch, names))):
+                # A full disk must not keep data from opening.
+                with contextlib.suppress(OSError) if is_used else contextlib.nullcontext():
+                    self.hide_from_git()
                     self._sync(self / ".gitignore")
                     self._sync(self.path)  # before anything else is there
+
+    def hide_from_git(self) -> None:
+        self.write_note(".gitignore", "*\n")
+
+    def write_note(self, name: str, text: str) -> None:
+        """Writes a small file that melee never reads."""
+        Path(self / name).write_text(text, "utf-8")
+        _inherit_owner(self / name)
 
     def claim(self, role: str, timeout: float = 10.0) -> None:
         """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
         self.prepare()
         with _disk_errors(self / "lock"):
             descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+        _inherit_owner(self / "lock")
         started = time.monotonic()
         while not self._try_lock(descriptor, fcntl.LOCK_EX):
             owner = self._read_owner()
@@ -2536,10 +2723,9 @@ class _Folder:
         with _disk_errors(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
 
-    def record_host(self, classes: Iterable[str], *, is_embedded: bool) -> None:
+    def record_host(self, facts: _Dict) -> None:
         """This outlasts the host, since it decides who may take over."""
         with contextlib.suppress(_Outage):  # on a full disk
-            facts = {"classes": sorted(classes), "is_embedded": is_embedded}
             _Folder(self.path, durable=False).write(self / "host", _dumps(facts).encode())
 
     def last_host(self) -> _Dict:
@@ -2711,6 +2897,8 @@ CREATE INDEX moves_by_target ON moves (target);
 _PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its number
 _LAST_PAGE = 2**_PAGE_BITS - 1
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
+_STAMPS_TABLE = "CREATE TABLE IF NOT EXISTS stamps (part, stamp, size)"
+_NEEDS_LOG = 1  # the lowest bit of the store's application_id. Its stamp is in the other bits
 _LOST_STORE = (
     "Put back a backup with `melee restore DIR`, "
     "or take the objects' files as they are with `melee reindex --from-files`."
@@ -2729,8 +2917,12 @@ def _names_in(class_name: str | None) -> tuple[str, str]:
 
 
 def _settings(run: Callable[..., list[Any]]) -> _Dict:
-    """Their table is made at its first use."""
-    return dict(run("SELECT * FROM settings")) if run("SELECT 1 FROM sqlite_schema WHERE name = 'settings'") else {}
+    return dict(_rows_if_made(run, "settings"))
+
+
+def _accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
+    """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
+    return {stamp: size for _, stamp, size in _rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
 
 
 class _Backlog:
@@ -2751,6 +2943,10 @@ class _StoreView:
     def __init__(self, folder: _Folder) -> None:
         self.folder, self.lock = folder, threading.RLock()
         self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `_Store` sets its own start
+        self.damage: dict[str, str] = {}  # the objects whose files are known to be damaged, each with the cause
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """Records why an object's file is damaged, or with None that it is whole."""
 
     def run(self, sql: str, *params: Any) -> list[Any]:
         """Runs a quick statement. In a `_Store` it holds the lock, so a slow one would delay every commit."""
@@ -2803,7 +2999,9 @@ class _Store(_StoreView):
         self._unsynced = threading.Event()
         self._copy_has_ended = threading.Event()
         self._copy_has_ended.set()
+        self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
         self._open()
+        self.damage = dict(_rows_if_made(self.run, "damage"))
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
         self.serial = itertools.count(self.run(sql)[0][0] + 1)
         self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
@@ -2935,13 +3133,78 @@ class _Store(_StoreView):
     def empty_wal(self, how: str = "PASSIVE") -> None:
         """Has SQLite copy its log into the store, so that the log can start over."""
         with self.lock:
+            stamp, is_complete = self._stamp(needs_log=how != "TRUNCATE"), False
             self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
             try:
-                self.run(f"PRAGMA wal_checkpoint({how})")
+                [(is_busy, frames, copied)] = self.run(f"PRAGMA wal_checkpoint({how})")
+                is_complete = not is_busy and copied == frames
                 self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
             except _Outage as outage:
                 if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
                     self.wal.fail(outage.message)
+            if stamp is not None:
+                self._try_to_write(self._end_stamping, stamp, is_complete)
+
+    # SQLite applies any log to any main file. So each of its checkpoints brings a new stamp into the main file, and the
+    # log lists those that it can follow. The main file also gets the bit `_NEEDS_LOG`, and the next commit clears that
+    # in the log. So the bit shows if the log is deleted, and not if another program has checkpointed it.
+
+    def _stamp(self, *, needs_log: bool) -> int | None:
+        """Commits a new stamp and gives it, or gives None if the disk takes no commit."""
+        stamp = int.from_bytes(os.urandom(4)) >> 2
+
+        def put() -> None:
+            self.run(_STAMPS_TABLE)
+            if not _accepted_stamps(self.run, "store"):
+                self.run("INSERT INTO stamps SELECT 'store', application_id >> 1, 0 FROM pragma_application_id")
+            self.run(
+                f"INSERT INTO stamps SELECT 'store', ?, page_count * {_STORE_PAGE_SIZE} FROM pragma_page_count", stamp
+            )
+            self._db.run(f"PRAGMA application_id = {stamp << 1 | _NEEDS_LOG * needs_log}", again=False)
+
+        return stamp if self._try_to_write(put) else None
+
+    def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
+        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
+        if is_in_main_file:
+            self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
+
+    def _try_to_write(self, work: Callable[[*_Ts], object], *args: *_Ts) -> bool:
+        """A commit that nobody waits for, and that sets off no checkpoint. Says whether it succeeded."""
+        if self.wal.failure:
+            return False
+        try:
+            self._in_transaction(work, *args)
+        except _Outage:
+            return False
+        finally:
+            self._db.rollback()
+        return True
+
+    def accept_app_stamps(self, *stamps: str) -> None:
+        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
+
+        def put() -> None:
+            self.run(f"{_STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
+            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+
+        self.write(put)
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """It is stored too, since a start would not find by itself what lies deep in a file."""
+
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
+            self.run("DELETE FROM damage WHERE name = ?", name)
+            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
+
+        if self.damage.get(name) != cause:
+            with self.lock, contextlib.suppress(_Outage):
+                if cause:
+                    self.damage[name] = cause
+                else:
+                    self.damage.pop(name, None)
+                self.write(put, awaited=False)
 
     @contextlib.contextmanager
     def snapshot_for_copy(self) -> Iterator[_Snapshot]:
@@ -2987,6 +3250,7 @@ class _Store(_StoreView):
                 self._refuse()
             self._disconnect(checkpoint=False)
             self._open()
+            self._stamp(needs_log=False)
             try:
                 if self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:  # it writes again what the sync may have lost
                     raise _Outage("StorageError", f"{self.path} cannot be mended while it is being read.")
@@ -3003,9 +3267,12 @@ class _Store(_StoreView):
         """Unless it is `clean`, the files are left as a dead process leaves them."""
         with self.lock:
             if not self.stopped:
-                self.stopped = "The worker has stopped."
-                self._unsynced.set()
-                self._disconnect(checkpoint=clean and not self.wal.failure)
+                try:
+                    clean = clean and self._stamp(needs_log=False) is not None
+                finally:
+                    self.stopped = "The worker has stopped."
+                    self._unsynced.set()
+                    self._disconnect(checkpoint=clean)
 
     def forked(self, reason: str) -> None:
         """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
@@ -3134,7 +3401,18 @@ class _Task(NamedTuple):
     """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `_Runner` expects for its kind."""
 
     kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+        "own",
+        "inbox",
+        "retry",
+        "operation",
+        "feed",
+        "topic",
+        "consumer",
+        "projections",
+        "plan",
+        "clock",
+        "sweep",
+        "first sweep",
     ]
     subject: Any = None
 
@@ -3411,6 +3689,8 @@ class _Effects:
 #
 # A wrong file is detected by its size, and by a *stamp* of ours in SQLite's change counter, in the header. The store
 # has the stamp of the file as it was last synced, and the number of copies made to it since. Each copy has a new stamp.
+#
+# A file's header has a write version that SQLite does not know, so every other program opens it read-only.
 
 _PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
 _OBJECT_TABLES = f"""PRAGMA page_size = {_PAGE_SIZE};
@@ -3428,14 +3708,18 @@ _START_CACHE = "PRAGMA cache_size = 2; PRAGMA shrink_memory; PRAGMA schema_versi
 _READ_PAGES = f"""SELECT at & {_LAST_PAGE}, data FROM layers CROSS JOIN pages
     ON at BETWEEN (layers.id << {_PAGE_BITS}) + ?2 AND (layers.id << {_PAGE_BITS}) + ?3
     WHERE layers.object = ?1 ORDER BY layers.id"""
+_IN_CONNECTION, _ON_DISK = b"\1\1", b"\3\1"  # a header's write and read versions. Neither needs a log beside it
+_LOST_FILE = (
+    "Put the right one back, accept it with `melee reindex --from-files` if it can be read, "
+    "or destroy the object with `melee objects CLASS ID --destroy`."
+)
 
 
-class _WrongFile(_Outage):
+class _WrongFile(_Damaged):
     """An object's file is not the one that the store's pages belong on."""
 
     def __init__(self, path: str, problem: str) -> None:
-        ways_out = "Put the right one back, accept it with `melee reindex --from-files`, or destroy the object."
-        super().__init__("StorageError", f"{path} {problem}. {ways_out} To edit by hand, use `melee sql --write`.")
+        super().__init__(f"{path} {problem}. {_LOST_FILE} To edit by hand, use `melee sql --write`.")
 
 
 class _FileState(NamedTuple):
@@ -3466,16 +3750,83 @@ class _FileState(NamedTuple):
         )
         fits = size >= (self.size or 0) if self.copies else size == self.size
         if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
-            raise _WrongFile(path, "is not as melee left it: it is older, edited or damaged")
+            raise _WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
 def _file_states(run: Callable[..., list[Any]], where: str, *params: Any) -> list[_FileState]:
     return list(map(_FileState._make, run(f"SELECT {', '.join(_FileState._fields)} FROM objects {where}", *params)))
 
 
-def _with_header(page: bytes | bytearray, stamp: bytes) -> bytes:
-    """A file's first page with a stamp, and in the mode that needs no log beside it."""
-    return b"".join([page[:18], b"\1\1", page[20:24], stamp, page[28:92], stamp, page[96:]])
+def _with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
+    """A file's first page with a stamp."""
+    return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
+
+
+def _find_file(store: _StoreView, name: str) -> tuple[str, int | None]:
+    """An object's file: its path, and a descriptor if it is there. During a rename it may be at its former place."""
+    former = store.run("SELECT path FROM moves WHERE target = ?", own := _file_of(name))
+    for place in [*(place for (place,) in former), own]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return store.folder / place, os.open(store.folder / place, os.O_RDONLY)
+    return store.folder / own, None
+
+
+def _verify_file(store: _StoreView, state: _FileState) -> None:
+    """Raises `_WrongFile` unless an object's file has a stamp and a size that the store accepts."""
+    path, descriptor = _find_file(store, state.name)
+    try:
+        state.verify(path, descriptor)
+    except _WrongFile:
+        if not _is_to_be_moved(store, state):
+            raise
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _is_to_be_moved(store: _StoreView, state: _FileState) -> bool:
+    """Whether a new object's place may still hold the file of an earlier one, which was destroyed or renamed."""
+    if state.stamp is not None or state.copies:
+        return False
+    path = _file_of(state.name)
+    # The checkpointer takes a file away and then deletes its row in `moves`, so the file is looked for last.
+    return bool(store.run("SELECT 1 FROM moves WHERE path = ?", path)) or not store.folder.exists(store.folder / path)
+
+
+class _ObjectDatabase(_Database):
+    """An object's connection."""
+
+    if_corrupt = _LOST_FILE
+    _earlier_changes: int | None = None  # the rows that it changed for other objects
+
+    def forget_changes(self) -> None:
+        """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
+        connection = self.connection
+        if connection.changes():
+            self.run("DELETE FROM _melee_values WHERE 0")
+        if self._earlier_changes is None:  # only once, since it has every statement prepared anew
+            connection.create_scalar_function("total_changes", cast(Any, self._own_changes), 0)
+        self._earlier_changes = connection.total_changes()
+
+    def _own_changes(self) -> int:
+        return self.connection.total_changes() - (self._earlier_changes or 0)
+
+    def _is_at_own_limit(self) -> bool:
+        return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
+
+
+class _ScratchFile(apsw.VFSFile):
+    """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
+
+    def __init__(self) -> None:
+        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
+        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        try:
+            super().xWrite(data, offset)
+        except apsw.FullError as error:
+            raise _storage_error("A temporary file of SQLite's, where TMPDIR says", error) from error
 
 
 class _ObjectFile:
@@ -3489,7 +3840,7 @@ class _ObjectFile:
         self._is_closed = self._is_large = False
         try:
             self._point_at(name, number, image)
-            self.db = _Database(self.path, _page_vfs().connect(self))
+            self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
             self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
             self.choose_journal()
         except BaseException:
@@ -3500,13 +3851,17 @@ class _ObjectFile:
     # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
 
     def detach(self) -> bool:
-        """Detaches from its object, and says whether it can be reused. It cannot after a pragma or a virtual table."""
+        """Detaches from its object, and says whether it can be reused.
+
+        It cannot after a pragma, or with a virtual table or the statistics of ANALYZE, which SQLite keeps in memory.
+        """
         if self.db.has_own_state or self._is_large:
             return False
+        self.db.forget_changes()
         self.db.run("PRAGMA locking_mode = NORMAL", again=False)
         self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
         self.end_visit()
-        return "VIRTUAL" not in self._former_schema
+        return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
     def reuse_for(self, name: str, number: int, image: bytes) -> bool:
         """Attaches to another object and gives True, or closes and gives False if that one's file is too different."""
@@ -3526,7 +3881,8 @@ class _ObjectFile:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
     def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
-        self.number, self.path, self._wal = number, self.store.folder.object_path(name), self.store.wal
+        self.name, self.number = name, number
+        self.path, self._wal = self.store.folder.object_path(name), self.store.wal
         self._counter = counter  # SQLite's change counter as it last saw it. SQLite drops its cache if that changes
         self._dirty: dict[int, bytes] = {}
         self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
@@ -3537,7 +3893,7 @@ class _ObjectFile:
             self._dirty = {at // _PAGE_SIZE: image[at : at + _PAGE_SIZE] for at in range(0, len(image), _PAGE_SIZE)}
             self._first = self._dirty[0] = _with_header(self._dirty[0], counter)
         else:
-            self.page_size = self._open_file(always=True).page_size
+            self.page_size = self._open_file().page_size
             self._first = bytes(self.xRead(self.page_size, 0))
         self.size = int.from_bytes(self._first[28:32]) * self.page_size
 
@@ -3546,35 +3902,30 @@ class _ObjectFile:
             return state
         raise _Outage("StorageError", f"{self.path} was deleted while it was being read.")
 
-    def _open_file(self, *, always: bool = False) -> _FileState:
+    def _open_file(self) -> _FileState:
         """Opens the file, if it has pages that the store lacks. It tries again if a checkpoint changed it meanwhile."""
         state = self._state()
-        while state.stamp is not None or (always and state.copies):
+        while True:
             try:
                 with _disk_errors(self.path):
-                    self._descriptor = self._find_file(state.name)
-                    if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
-                        _wait_for_lock(self._descriptor, self.path)
-                    state.verify(self.path, self._descriptor)
-                break
-            except BaseException as error:
+                    self._open_as(state)
+                return state
+            except _WrongFile as wrong:
                 self._close_file()
-                if not isinstance(error, _WrongFile) or state == (state := self._state()):
+                if state == (state := self._state()):
+                    self.store.note_damage(state.name, wrong.message)
                     raise
-        if state.stamp is None:
-            self._close_file()
-        return state
+            except BaseException:
+                self._close_file()
+                raise
 
-    def _find_file(self, name: str) -> int | None:
-        """A file that is being renamed is at its old place, or else at its new one."""
-        path = _file_of(name)
-        former = self._run("SELECT path FROM moves WHERE target = ?", path)
-        for place in [*(path for (path,) in former), path]:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                descriptor = os.open(self.store.folder / place, os.O_RDONLY)
-                self.path = self.store.folder / place
-                return descriptor
-        return None
+    def _open_as(self, state: _FileState) -> None:
+        if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
+            return _verify_file(self.store, state)
+        self.path, self._descriptor = _find_file(self.store, state.name)
+        if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
+            _wait_for_lock(self._descriptor, self.path)
+        state.verify(self.path, self._descriptor)
 
     def _close_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -3663,6 +4014,8 @@ class _ObjectFile:
         self._is_closed = True
         if hasattr(self, "db"):
             self.db.close()
+            if self.db.corruption:
+                self.store.note_damage(self.name, self.db.corruption)
         self._close_file()
         self._stop_staging()
 
@@ -3727,9 +4080,7 @@ class _PageVfs(_ClockVfs):
     def xOpen(self, name: Any, flags: list[int]) -> Any:
         if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             return self._opening.file
-        # A journal is only there to undo a statement or a savepoint, so it is a temporary file like the others.
-        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
-        return apsw.VFSFile("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+        return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
 
     def xFullPathname(self, name: str) -> str:
         return name
@@ -3752,21 +4103,26 @@ def _wait_for_lock(descriptor: int, path: str) -> None:
         time.sleep(0.002)
 
 
-def _check_object_file(db: _Database, id: str) -> None:
-    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store."""
+def _check_object_file(db: _Database, id: str, *, deep: bool = False) -> None:
+    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
+
+    With `deep`, SQLite checks every page.
+    """
     try:
         [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
     except (apsw.SQLError, ValueError) as error:
-        raise _Outage("StorageError", f"{db.path} is not an object's file: {error}") from error
+        raise _WrongFile(db.path, f"is not an object's file: {error}") from error
     if own_id != id:
         raise _WrongFile(db.path, "is another object's file")
+    if deep and (corruption := db.damage()):
+        raise _WrongFile(db.path, f"is corrupt ({corruption})")
     if version == 1:
         db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
         db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", _FORMAT)
 
 
 @contextlib.contextmanager
-def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Database | None]]:
+def _object_snapshot(store: _Store, name: str, *, deep: bool = False) -> Iterator[tuple[_Snapshot, _Database | None]]:
     """The store and one object's database as of one moment, for which no step is waited for or held up."""
     for tries_left in reversed(range(5)):
         with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
@@ -3774,7 +4130,7 @@ def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Dat
             try:
                 for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
                     db = cleanup.enter_context(contextlib.closing(_ObjectFile(snapshot, name, number))).db
-                    _check_object_file(db, name.partition("/")[2])
+                    _check_object_file(db, name.partition("/")[2], deep=deep)
             except _WrongFile:
                 if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
                     continue
@@ -3786,7 +4142,8 @@ def _object_snapshot(store: _Store, name: str) -> Iterator[tuple[_Snapshot, _Dat
 # ==== Checkpoints =====================================================================================================
 # Brings the objects' files up to date, which no answer waits for. A crash at any point here needs no recovery:
 #
-#     1. Count the copy in the store, and sync the store. So no file is ever ahead of it.
+#     1. If the file is the right one, count the copy in the store, and sync the store. So no file is ever ahead
+#        of it. A copy to a wrong file is never counted, or the count would in the end reach that file's stamp.
 #     2. Copy the pages to the file, under the lock that SQLite's readers respect.
 #     3. Later, when the object is idle or the store is large, do both again and sync the file. That *settles* it,
 #        and only then are its rows dropped.
@@ -3798,7 +4155,8 @@ _SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's 
 class _Copy(NamedTuple):
     """One object whose pages are being copied to its file, and the layers that it had when that began."""
 
-    state: _FileState
+    state: _FileState  # with this copy counted
+    before: _FileState
     backlog: _Backlog
     layers: list[int]
 
@@ -3817,8 +4175,8 @@ class _Checkpointer:
     _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
     _MOST_PAGES = 256  # with more stored pages or unsynced copies than this, an object is settled even while in use
 
-    def __init__(self, store: _Store, on_wrong_file: Callable[[str], None] = lambda name: None) -> None:
-        self.store, self.folder, self._on_wrong_file = store, store.folder, on_wrong_file
+    def __init__(self, store: _Store) -> None:
+        self.store, self.folder = store, store.folder
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._warned_at = -math.inf
 
@@ -3944,11 +4302,13 @@ class _Checkpointer:
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
         for start in range(0, len(numbers), 128):
+            if not (right := self._with_right_files(numbers[start : start + 128])):
+                continue
             with self.store.snapshot_for_copy() as snapshot, contextlib.ExitStack() as undo:
                 with self.store.lock:
-                    wal, copies = self.store.wal, self.store.write(self._count_copies, numbers[start : start + 128])
+                    wal, copies = self.store.wal, self.store.write(self._count_copies, right, settle)
                     snapshot.run("SELECT 1 FROM moves LIMIT 1")  # the snapshot must be of this very moment
-                    undo.callback(self._mark_behind, copies)
+                    undo.callback(self._mark_behind, [each.state.number for each in copies])
                     for each in copies:
                         each.backlog.changed, each.backlog.is_copied = set(), True
                 self._sync_store()
@@ -3960,12 +4320,27 @@ class _Checkpointer:
             if settled:
                 self._in_slices((step for each, size in settled for step in self._drop_settled(each, size)), wal)
 
-    def _count_copies(self, numbers: list[int]) -> list[_Copy]:
+    def _with_right_files(self, numbers: list[int]) -> list[int]:
+        """Leaves out the objects whose files are wrong, or cannot be looked at."""
+        refused = set()
+        for state in _file_states(self.store.run, "WHERE number IN (SELECT value FROM json_each(?))", _dumps(numbers)):
+            try:
+                _verify_file(self.store, state)
+            except (OSError, _WrongFile) as error:
+                self._put_off(state, error)
+                refused.add(state.number)
+        return [number for number in numbers if number not in refused]
+
+    def _count_copies(self, numbers: list[int], settle: bool) -> list[_Copy]:
         store, copies, listed = self.store, [], _dumps(numbers)
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
-        store.run(f"UPDATE objects SET copies = copies + 1 {chosen}", listed)
+        before = {state.number: state for state in _file_states(store.run, chosen, listed)}
+        # A copy that is to last skips some stamps at random. Otherwise two folders that went on from one backup would
+        # give different contents the same stamp.
+        skipped = "random() & 4095" if settle else "0"
+        store.run(f"UPDATE objects SET copies = copies + 1 + ({skipped}) {chosen}", listed)
         layers: dict[int, list[int]] = {number: [] for number in numbers}
         sql = "SELECT object, id FROM layers WHERE object IN (SELECT value FROM json_each(?)) ORDER BY id"
         for number, layer in store.run(sql, listed):
@@ -3974,32 +4349,44 @@ class _Checkpointer:
             store.forget_pages(number)
         for state in _file_states(store.run, chosen, listed):
             if layers[state.number]:
-                copies.append(_Copy(state, store.backlogs[state.number], layers[state.number]))
+                copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
         return copies
 
-    def _mark_behind(self, copies: list[_Copy], wait: float = 0) -> None:
+    def _mark_behind(self, numbers: list[int], wait: float = 0) -> None:
         with self.store.lock:
-            for each in copies:
-                each.backlog.is_copied, each.backlog.retry_at = False, time.monotonic() + wait
+            for backlog in filter(None, map(self.store.backlogs.get, numbers)):
+                backlog.is_copied, backlog.retry_at = False, time.monotonic() + wait
+
+    def _put_off(self, state: _FileState, error: OSError | _Outage) -> None:
+        self._mark_behind([state.number], wait=_backoff(1))
+        if state.name not in self.store.damage:
+            path = self.folder.object_path(state.name)
+            self._warn(error if isinstance(error, _Outage) else _storage_error(path, error))
+        if isinstance(error, _WrongFile):
+            self.store.note_damage(state.name, error.message)
 
     def _try_to_write(self, db: _Database, copy: _Copy, settle: bool) -> int | None:
         """Gives the file's size, if it was synced."""
-        path = self.folder.object_path(copy.state.name)
         try:
-            with self._locked_file(path, copy.state) as descriptor:
-                count = self._write_pages(db, copy.state, descriptor)
+            with self._locked_file(self.folder.object_path(copy.state.name), copy.before) as descriptor:
+                count, size = self._write_pages(db, copy.state, descriptor)
+                if os.fstat(descriptor).st_size > size:
+                    self._shrink(copy.state, descriptor, size)
                 if settle or max(count, copy.state.copies) > self._MOST_PAGES:
                     if self.folder.durable:
                         _sync_descriptor(descriptor)
                     return os.fstat(descriptor).st_size
         except BlockingIOError:  # another process is reading it
-            self._mark_behind([copy], wait=0.3)
+            self._mark_behind([copy.state.number], wait=0.3)
         except (OSError, _Outage) as error:
-            self._mark_behind([copy], wait=_backoff(1))
-            self._warn(error if isinstance(error, _Outage) else _storage_error(path, error))
-            if isinstance(error, _WrongFile):
-                self._on_wrong_file(copy.state.name)
+            self._put_off(copy.state, error)
         return None
+
+    def _shrink(self, state: _FileState, descriptor: int, size: int) -> None:
+        """The store hears of it first, since it refuses a file that is shorter than it knows."""
+        self.store.change("UPDATE objects SET size = min(size, ?) WHERE number = ?", size, state.number)
+        self._sync_store()
+        os.ftruncate(descriptor, size)
 
     @contextlib.contextmanager
     def _locked_file(self, path: str, state: _FileState) -> Iterator[int]:
@@ -4015,27 +4402,33 @@ class _Checkpointer:
             if not _lock_bytes(descriptor, fcntl.F_WRLCK, *_SQLITE_LOCKS):
                 raise BlockingIOError
             state.verify(path, descriptor)
+            if state.stamp is None:
+                _inherit_owner(path)
             yield descriptor
         finally:
             _lock_bytes(descriptor, fcntl.F_UNLCK, *_SQLITE_LOCKS)  # a forked child may share the descriptor
             os.close(descriptor)
 
-    def _write_pages(self, db: _Database, state: _FileState, descriptor: int) -> int:
-        """Copies all of an object's rows, and gives their number. The new stamp goes first."""
+    def _write_pages(self, db: _Database, state: _FileState, descriptor: int) -> tuple[int, int]:
+        """Copies an object's rows, and gives their number and the size of its database. The new stamp goes first."""
         stamp, size, count = state.stamp_of(state.copies).to_bytes(4), state.page_size, 0
+        header = os.pread(descriptor, 100, 0)
         if state.stamp is not None:
-            _write_at(descriptor, _with_header(os.pread(descriptor, 100, 0), stamp), 0)
+            _write_at(descriptor, _with_header(header, stamp, _ON_DISK), 0)
+        for _, latest in db.run(_READ_PAGES, state.number, 0, 0):
+            header = latest
+        pages = int.from_bytes(header[28:32])  # rows beyond these are left from what was undone or vacuumed
         first, run = 0, list[bytes]()  # pages that follow each other are written in one call
-        for page, data in db.stream(_READ_PAGES, state.number, 0, _LAST_PAGE):
+        for page, data in db.stream(_READ_PAGES, state.number, 0, pages - 1):
             if page != first + len(run) or len(run) == 512:
                 _write_at(descriptor, b"".join(run), first * size)
                 first, run = page, []
-            run.append(data if page else _with_header(data, stamp))
+            run.append(data if page else _with_header(data, stamp, _ON_DISK))
             count += 1
             if count * size % _SYNC_BYTES == 0 and self.folder.durable:
                 _sync_descriptor(descriptor)
         _write_at(descriptor, b"".join(run), first * size)
-        return count
+        return count, pages * size
 
     def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:
         store, state = self.store, copy.state
@@ -4086,6 +4479,316 @@ class _Checkpointer:
             time.sleep(0.001)
 
 
+# ==== A whole folder ==================================================================================================
+# A data folder is *whole* when its parts are all there, and are of one moment. This is the one definition of that,
+# which opening, `status`, `check`, a backup and a restore all ask. The store says what the other parts must be:
+#
+#     the store          is not corrupt, has its log if it needs one, and has a main file that this log can follow
+#     app.db             is there if it ever was, is not corrupt, and has its own log and a stamp that the store accepts
+#     an object's file   has a stamp and a size that the store accepts, and has not been found corrupt
+#     any other file     does not stand in the place of an object that the store lacks
+#
+# Looking leaves a damaged part as it is, so a refusal lasts until an operator acts.
+
+_APP_DB = "app.db"  # its name among the damaged parts, where the others are objects
+_FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
+_LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
+_SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. In a larger one, damage is found as it is met
+_FILES_EACH_SECOND = 250  # that a server looks at in the background
+_FILES_AT_ONCE = 5000  # that a server looks at for `status`
+_LOST_APP_DB = (
+    "Put the right one back, put back a backup with `melee restore DIR`, "
+    "or go on with what is there by `melee reindex --from-files`."
+)
+
+
+class _LostStore(Error):
+    """The store is missing or corrupt."""
+
+
+class _LostLog(_LostStore):
+    """The store's log is missing, or belongs to another moment. The store's main file may be sound."""
+
+
+def _has_lone_shm(folder: _Folder, path: str) -> bool:
+    """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
+    log, index = f"{path}-wal", f"{path}-shm"
+    # Another process may be opening the database just now, so the log is looked for again.
+    return not folder.exists(log) and folder.exists(index) and not folder.exists(log)
+
+
+def _refuse_corrupt(db: _Database, *, deep: bool) -> None:
+    if (deep or os.path.getsize(db.path) < _SMALL_DATABASE) and (corruption := db.damage()):
+        raise apsw.CorruptError(corruption)
+
+
+@contextlib.contextmanager
+def _looking_at(folder: _Folder, path: str, damaged: Callable[[str], Error]) -> Iterator[_Database]:
+    """Opens a database untouched, at one moment. If it proves corrupt, `damaged` makes the error from a sentence."""
+    had_log = folder.exists(f"{path}-wal")
+    try:
+        with folder.open_untouched(path) as db:
+            db.begin()
+            yield db
+    except (_Outage, apsw.Error) as error:
+        if _is_transient(error) or isinstance(error, _Damaged):
+            raise
+        if not had_log:  # SQLite has made these, and leaves them beside a corrupt file
+            for suffix in ("-shm", "-wal"):
+                Path(path + suffix).unlink(missing_ok=True)
+        raise damaged(f"{path} is corrupt ({error.__cause__ or error}).") from None
+
+
+# The store
+
+
+def _store_header(path: str) -> tuple[int, int]:
+    """The application_id and the size that the store's main file gives for itself, without its log."""
+    with _disk_errors(path), _descriptor(path) as descriptor:
+        header = os.pread(descriptor, 100, 0)
+    if not header.startswith(b"SQLite format 3\0"):
+        return 0, 0
+    return int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * _STORE_PAGE_SIZE
+
+
+def _refuse_lost_log(folder: _Folder) -> None:
+    """It must come before SQLite opens the store, which would make a new log."""
+    path = folder / "store.sqlite"
+    has_commits = folder.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal") > _STORE_PAGE_SIZE
+    if _has_lone_shm(folder, path) or (not has_commits and _store_header(path)[0] & _NEEDS_LOG):
+        raise _LostLog(f"{path}-wal is missing or empty, and the latest changes may be gone with it. {_LOST_STORE}")
+
+
+def _refuse_lost_store(folder: _Folder, *, deep: bool = False) -> None:
+    """Raises `_LostStore` unless the store is whole. This process must not have it open."""
+    path = folder / "store.sqlite"
+    if not folder.exists(path):
+        raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
+    _refuse_lost_log(folder)
+    application_id, stated_size = _store_header(path)
+    with _looking_at(folder, path, lambda problem: _LostStore(f"{problem} {_LOST_STORE}")) as db:
+        _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
+        accepted = _accepted_stamps(db.run, "store") or {0: 0}
+        if stated_size and application_id >> 1 not in accepted:
+            raise _LostLog(f"{path} and its -wal are of different moments. {_LOST_STORE}")
+        if os.path.getsize(path) < min(stated_size, *accepted.values()):
+            raise apsw.CorruptError("it has been cut short")
+        for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
+            db.run(f"SELECT 1 FROM {table} LIMIT 1")
+        _refuse_corrupt(db, deep=deep)
+
+
+# app.db
+
+
+class _AppStamp(NamedTuple):
+    """The row of `_melee_stamp` in app.db. A stamp starts with a count, so later ones sort after earlier ones."""
+
+    stamp: str = ""
+    in_main_file: str | None = None  # the stamp that its main file had when this one was written, if that is known
+
+    @classmethod
+    def of(cls, db: _Database) -> Self:
+        return next(map(cls._make, _rows_if_made(db.run, "_melee_stamp")), cls())
+
+    @classmethod
+    def of_main_file(cls, path: str) -> str | None:
+        """The stamp that app.sqlite has without its log. A checkpoint that is under way can make that unreadable."""
+        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        with contextlib.suppress(apsw.Error, _Outage, TypeError):
+            connection = apsw.Connection(f"{Path(path).as_uri()}?immutable=1", flags)
+            with contextlib.closing(_Database(path, connection)) as db:
+                return str(cls.of(db).stamp)
+        return None
+
+    def can_follow(self, main_file: str | None) -> bool:
+        return main_file is None or self.in_main_file is None or self.in_main_file <= main_file <= self.stamp
+
+    def next(self, main_file: str | None) -> _AppStamp:
+        is_behind = main_file is not None and main_file <= self.stamp  # just after a restore it may be ahead
+        count = int(max(self.stamp, main_file or "")[:15] or 0) + 1
+        return _AppStamp(f"{count:015}-{os.urandom(6).hex()}", main_file if is_behind else None)
+
+    def write_to(self, db: _Database) -> None:
+        db.run("CREATE TABLE IF NOT EXISTS _melee_stamp (stamp, in_main_file); DELETE FROM _melee_stamp")
+        db.run("INSERT INTO _melee_stamp VALUES (?, ?)", *self)
+
+
+class _AppDbTerms(NamedTuple):
+    """What the store asks of app.db."""
+
+    stamps: frozenset[str]  # that it may have. There are none if the store has never known of an app.db
+    log_end: float  # which no consumer can have read beyond
+
+    @classmethod
+    def of(cls, run: Callable[..., list[Any]]) -> Self:
+        return cls(frozenset(_accepted_stamps(run, "app")), run(_LOG_END)[0][0])
+
+    def accepts(self, stamp: _AppStamp) -> bool:
+        return stamp.stamp in (self.stamps or {""})
+
+    @classmethod
+    def of_folder(cls, folder: _Folder) -> Self | None:
+        """For a process that does not own the folder. None while there is no store to ask."""
+        path = folder / "store.sqlite"
+        if folder.check_format() != _FORMAT or folder.exists(folder / _RESTORE_PLAN):
+            return None
+        if not folder.owner():
+            _refuse_lost_store(folder)
+        with folder.open_untouched(path) as db:
+            return cls.of(db.run)
+
+
+def _lost_app_db(problem: str) -> _Damaged:
+    return _Damaged(f"{problem} {_LOST_APP_DB}")
+
+
+def _refuse_lost_app_db(folder: _Folder, terms: Callable[[], _AppDbTerms | None], *, deep: bool = False) -> None:
+    """Raises `_Damaged` unless app.db is whole. It looks again if the owner changed the store's terms meanwhile."""
+    asked = terms()
+    while True:
+        try:
+            return _compare_app_db(folder, asked, terms, deep)
+        except _Damaged:
+            before, asked = asked, terms()
+            if (before and before.stamps) == (asked and asked.stamps):
+                raise
+
+
+def _compare_app_db(
+    folder: _Folder, asked: _AppDbTerms | None, terms: Callable[[], _AppDbTerms | None], deep: bool
+) -> None:
+    path = folder / "app.sqlite"
+    has_traces = (asked and asked.stamps) or folder.exists(f"{path}-wal") or folder.exists(f"{path}-shm")
+    if not folder.exists(path):
+        if has_traces:
+            raise _lost_app_db(f"{path} is missing, and it held app.db.")
+        return
+    if _has_lone_shm(folder, path):
+        raise _lost_app_db(f"{path}-wal is missing, and the latest changes to app.db may be gone with it.")
+    with _looking_at(folder, path, _lost_app_db) as db:
+        [(read,)], own = db.run(_FURTHEST_CURSOR), _AppStamp.of(db)
+        if not own.can_follow(_AppStamp.of_main_file(path)):
+            raise _lost_app_db(f"{path} and its -wal are of different moments.")
+        # The log's end is asked for after the cursors, since both may be moving on.
+        if asked and (not asked.accepts(own) or read > (terms() or asked).log_end):
+            raise _lost_app_db(f"{path} is older or newer than the store, or belongs to another folder.")
+        _refuse_corrupt(db, deep=deep)
+
+
+def _app_db_damage(folder: _Folder, terms: Callable[[], _AppDbTerms | None], *, deep: bool = False) -> str | None:
+    try:
+        _refuse_lost_app_db(folder, terms, deep=deep)
+    except _Damaged as damaged:
+        return damaged.message
+    return None
+
+
+# The objects' files
+
+
+def _unknown_file(store: _StoreView, name: str) -> _WrongFile | None:
+    """The error for an object that does not exist and yet has a file, which someone must have put there."""
+    folder, path = store.folder, store.folder.object_path(name)
+    sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
+    # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
+    if folder.exists(path) and not store.run(sql, _file_of(name), name) and folder.exists(path):
+        return _WrongFile(path, "is a file that the store does not know")
+    return None
+
+
+def _names_with_unknown_files(store: _StoreView) -> list[str]:
+    """What is merely lying about, such as "a copy.sqlite", is in no object's place and does not count."""
+    folder, names = store.folder, []
+    unknown = {path: class_name for class_name, path in folder.object_paths()}
+    for (name,) in store.scan("SELECT name FROM objects"):
+        unknown.pop(folder.object_path(name), None)
+    for path, class_name in unknown.items():
+        id = os.path.basename(path).removesuffix(".sqlite")
+        if "~" in id:  # the id is not a plain one, so only the file has it
+            with contextlib.suppress(_Outage, apsw.Error, ValueError), folder.open_untouched(path) as file:
+                [(id,)] = file.run("SELECT id FROM _melee_object")
+        if id and _unknown_file(store, f"{class_name}/{id}"):
+            names.append(f"{class_name}/{id}")
+    return names
+
+
+class _Survey:
+    """Goes round the objects' files, a few at a time, and keeps `store.damage` true. Any thread may use it."""
+
+    def __init__(self, store: _Store) -> None:
+        self._store = store
+        self._last = 0  # the number of the object at which the round has arrived
+
+    def look(self, count: int = 2**62, *, deep: bool = False) -> None:
+        """Looks at the next `count` files. If there are no more than that in all, it looks at every one."""
+        last, left = self._last, count
+        while left:
+            sql = "WHERE number > ? ORDER BY number LIMIT ?"
+            if not (states := _file_states(self._store.run, sql, last, min(left, _BATCH))):
+                return self._end_round(count, deep)
+            for state in states:
+                self._examine(state, deep)
+            last, left = states[-1].number, left - len(states)
+        self._last = last
+
+    def _end_round(self, count: int, deep: bool) -> None:
+        was_partial, self._last = bool(self._last), 0
+        if was_partial:
+            self.look(count, deep=deep)
+        if not was_partial or self._last:  # or that look has ended another round, and done this
+            self.look_again(count)
+            for name in _names_with_unknown_files(self._store):
+                self._examine_name(name)
+
+    def look_again(self, count: int) -> None:
+        """Looks at files that are known to be damaged, since they may have been put right."""
+        for name in list(self._store.damage)[:count]:
+            self._examine_name(name)
+
+    def _examine_name(self, name: str) -> None:
+        for state in _file_states(self._store.run, "WHERE name = ?", name):
+            return self._examine(state, deep=False)
+        unknown = _unknown_file(self._store, name)
+        self._store.note_damage(name, unknown.message if unknown else None)
+
+    def _examine(self, state: _FileState, deep: bool) -> None:
+        """A file that was damaged is whole again only if every page is."""
+        store, cause = self._store, None
+        try:
+            _verify_file(store, state)
+            if deep or state.name in store.damage:
+                with _object_snapshot(store, state.name, deep=True):
+                    pass
+        except OSError as error:
+            if _is_out_of_descriptors(error):
+                return
+            cause = _storage_error(store.folder.object_path(state.name), error).message
+        except _Outage as outage:
+            if _is_transient(outage):
+                return
+            cause = outage.message
+        # If a checkpoint, a rename or a deletion came meanwhile, then the look proves nothing.
+        if cause is None or _file_states(store.run, "WHERE number = ?", state.number) == [state]:
+            store.note_damage(state.name, cause)
+
+    def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
+        """Every part that is known to be damaged after a `look`, with the cause."""
+        self.look(count)
+        app_db = _app_db_damage(self._store.folder, functools.partial(_AppDbTerms.of, self._store.run), deep=deep)
+        return ({_APP_DB: app_db} if app_db else {}) | self._store.damage.copy()
+
+
+def _without_ways_out(cause: str) -> str:
+    return cause.partition(_LOST_FILE)[0].partition(_LOST_APP_DB)[0].partition(_LOST_STORE)[0].strip()
+
+
+def _damage_text(causes: Sequence[str]) -> str:
+    """The first few causes, each on a line of its own."""
+    more = [f"and {len(causes) - 10:,} more."] if len(causes) > 10 else []
+    return "\n  ".join([*causes[:10], *more])
+
+
 # ==== Importing files =================================================================================================
 # Makes a store around objects' files that have none: those of format 1, or whatever is left when the store has been
 # lost. It is made whole beside its place, and then moved there.
@@ -4117,13 +4820,6 @@ def _progress(items: list[_T], what: str = "") -> Iterator[_T]:
         for count, item in enumerate(items):
             show(count / len(items))
             yield item
-
-
-class _LostStore(Error):
-    """The store is missing or corrupt."""
-
-
-_FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
 
 
 def _start_log_after(run: Callable[..., list[Any]], position: int) -> None:
@@ -4211,6 +4907,8 @@ class _Import:
         folder = self.folder
         files = folder.object_paths()
         if not files and not folder.check_format():
+            if any(folder.exists(folder / f"store.sqlite{suffix}") for suffix in ("-wal", "-shm")):
+                _refuse_lost_store(folder)
             return folder.write(folder / "store.sqlite", _empty_image(_STORE_TABLES))
         with self.new_store():
             self.db.run("CREATE TEMP TABLE delivered (uid PRIMARY KEY, reply)")
@@ -4228,6 +4926,7 @@ class _Import:
             self._end_deliveries()
             self.db.run("DELETE FROM objects WHERE created_at IS NULL")
         Path(folder / "registry.sqlite").touch()  # which stays until `_finish_upgrade` is done
+        _inherit_owner(folder / "registry.sqlite")
 
     def _import_registry(self, paths: set[str]) -> None:
         """It has the order of the objects, and the names of those whose files are corrupt. It may itself be lost."""
@@ -4328,11 +5027,16 @@ def _finish_upgrade(store: _Store) -> None:
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
 
 
+def _needs_upgrade(folder: _Folder) -> bool:
+    """Whether a folder is new or of format 1, and so has yet to get a store."""
+    version = folder.check_format()
+    return version == 1 or not (version or folder.exists(folder / "store.sqlite"))
+
+
 def _open_store(folder: _Folder) -> _Store:
     """The store of a folder that this process has claimed."""
-    path = folder / "store.sqlite"
     folder.use_reserve(2**16)  # SQLite needs some room to open it
-    if folder.check_format() == 1 or not (folder.check_format() or folder.exists(path)):
+    if _needs_upgrade(folder):
         _Import(folder).upgrade()
     else:
         _refuse_lost_store(folder)
@@ -4347,6 +5051,7 @@ def _open_store(folder: _Folder) -> _Store:
             store.sync()
             folder.remove(folder / _BACKUP_MARK)
         if folder.durable:
+            store.empty_wal()  # which has the main file say that it needs its log
             folder.keep_reserve()
     except BaseException:
         store.close(clean=False)
@@ -4354,33 +5059,13 @@ def _open_store(folder: _Folder) -> _Store:
     return store
 
 
-def _refuse_lost_store(folder: _Folder) -> None:
-    path = folder / "store.sqlite"
-    if not folder.exists(path):
-        raise _LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {_LOST_STORE}")
-    had_log = folder.exists(f"{path}-wal")
-    try:
-        with folder.open_untouched(path) as db:
-            _refuse_newer(path, db.run("PRAGMA user_version")[0][0])
-            for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
-                db.run(f"SELECT 1 FROM {table} LIMIT 1")
-            if os.path.getsize(path) < 2**22 and (damage := db.damage()):
-                raise apsw.CorruptError(damage)  # in a large store, damage is found as it is met
-    except (_Outage, apsw.Error) as error:
-        if _is_transient(error):
-            raise
-        for suffix in () if had_log else ("-wal", "-shm"):  # which SQLite makes, and leaves beside a corrupt file
-            Path(path + suffix).unlink(missing_ok=True)
-        raise _LostStore(f"{path} is corrupt ({error.__cause__ or error}). {_LOST_STORE}") from None
-
-
 def _rebuild_store(folder: _Folder) -> _Dict:
-    """Takes the objects' files as they are, and says what was lost. A store that can be read keeps all the rest."""
+    """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
     path, importer = folder / "store.sqlite", _Import(folder)
-    aside = next(each for count in itertools.count(1) if not folder.exists(each := folder / f"store.{count}.old"))
+    aside = _place_aside(folder, "store")
+    lost = _accept_store_without_log(folder, aside)
     if (wrong := _wrong_files(folder)) is None:
-        for suffix in ("-wal", ""):
-            folder.move(path + suffix, aside + suffix)
+        _move_database(folder, path, aside)
         with importer.new_store():
             importer.each_file(folder.object_paths(), importer.take)
         folder.write_format()
@@ -4389,37 +5074,56 @@ def _rebuild_store(folder: _Folder) -> _Dict:
     else:
         with contextlib.closing(folder.connect(path, "FULL")) as importer.db:
             importer.db.run("VACUUM INTO ?", aside)
-            lost = _accept_files(importer, wrong)
+            _inherit_owner(aside)
+            lost += _accept_files(importer, wrong)
     lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]
+    with contextlib.closing(_open_store(folder)) as store:
+        lost += _accept_app_db(store, is_new_store=wrong is None)
+        _Survey(store).look_again(len(store.damage))
     return {"old_store": aside if folder.exists(aside) else None, "taken": len(importer.taken), "lost": lost}
+
+
+def _place_aside(folder: _Folder, stem: str) -> str:
+    """A free name for a database that is being replaced."""
+    places = (folder / f"{stem}.{count}.old" for count in itertools.count(1))
+    return next(place for place in places if not folder.exists(place) and not folder.exists(f"{place}-wal"))
+
+
+def _move_database(folder: _Folder, old: str, new: str, suffixes: Sequence[str] = ("-wal", "")) -> None:
+    with _disk_errors(old):
+        Path(f"{old}-shm").unlink(missing_ok=True)
+    for suffix in suffixes:
+        folder.move(old + suffix, new + suffix)
+    folder.sync_folders([old])
+
+
+def _accept_store_without_log(folder: _Folder, aside: str) -> list[str]:
+    """If the store's log is lost or is another's, makes do with its main file, and says what that loses."""
+    path = folder / "store.sqlite"
+    try:
+        _refuse_lost_store(folder)
+    except _LostLog:
+        _move_database(folder, path, aside, ["-wal"])
+        with contextlib.suppress(_Outage, apsw.Error), contextlib.closing(folder.connect(path, "FULL")) as db:
+            db.run(f"PRAGMA application_id = {_store_header(path)[0] & ~_NEEDS_LOG}")
+        return ["The store's log: the latest steps may be gone, with their timers and messages."]
+    except _LostStore:
+        pass
+    return []
 
 
 def _wrong_files(folder: _Folder) -> set[str] | None:
     """Brings the files up to date, and names the objects whose files are wrong. It gives None if the store is lost."""
     try:
+        if folder.check_format() == _FORMAT:
+            _refuse_lost_store(folder, deep=True)
         store = _open_store(folder)
     except _LostStore:
         return None
-    try:
-        with contextlib.closing(store):
-            with store.snapshot() as snapshot:
-                if snapshot.db.damage():
-                    return None
-            _Checkpointer(store).flush(settle=True)
-            wrong = set()
-            for name, number in store.run("SELECT name, number FROM objects"):
-                try:
-                    with contextlib.closing(_ObjectFile(store, name, number)) as file:
-                        _check_object_file(file.db, name.partition("/")[2])
-                except _Outage as outage:
-                    if _is_transient(outage) and not isinstance(outage, _WrongFile):
-                        raise
-                    wrong.add(name)
-            return wrong
-    except _Outage as error:
-        if _is_transient(error):
-            raise
-        return None
+    with contextlib.closing(store):
+        _Checkpointer(store).flush(settle=True)
+        _Survey(store).look(deep=True)
+        return {name for (name,) in store.run("SELECT name FROM objects") if name in store.damage}
 
 
 def _accept_files(importer: _Import, wrong: set[str]) -> list[str]:
@@ -4434,12 +5138,114 @@ def _accept_files(importer: _Import, wrong: set[str]) -> list[str]:
             db.run(sql, name)
         importer.each_file([file for file in folder.object_paths() if file[1] not in right], importer.take)
     lost = [f"{name}: its file is missing, so it is gone." for name in missing]
-    return lost + [f"{name}: whatever its file lacks of its latest state." for name in importer.taken if name in wrong]
+    risk = "If that file is newer than the store, a message or a timer may run twice."
+    taken = [name for name in importer.taken if name in wrong]
+    return lost + [f"{name}: whatever its file lacks of its latest state. {risk}" for name in taken]
+
+
+def _accept_app_db(store: _Store, *, is_new_store: bool) -> list[str]:
+    """Makes the store agree with app.db as it is, and says what that loses. One that cannot be read is moved aside."""
+    folder, path = store.folder, store.folder / "app.sqlite"
+    if not _app_db_damage(folder, functools.partial(_AppDbTerms.of, store.run), deep=True):
+        return []
+    aside, lost = _place_aside(folder, "app"), list[str]()
+    if _app_db_damage(folder, lambda: None, deep=True) and folder.exists(path):
+        _move_database(folder, path, aside, ["-wal"])
+        lost = ["app.db: its latest changes may be gone, with its log."]
+    if _app_db_damage(folder, lambda: None, deep=True) or not folder.exists(path):
+        _move_database(folder, path, aside)
+        store.accept_app_stamps()
+        kept = f" What was left of it is kept as {aside}." * folder.exists(aside)
+        return [f"app.db: all of it, and the consumers' places in the log. It starts anew.{kept}"]
+    with folder.open_untouched(path) as db:
+        store.write(_start_log_after, store.run, db.run(_FURTHEST_CURSOR)[0][0])
+        store.accept_app_stamps(_AppStamp.of(db).stamp)
+    return (
+        lost if lost or is_new_store else ["app.db: whatever it lacks, since it is of another moment than the store."]
+    )
+
+
+# ==== The other SQLite ================================================================================================
+# Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
+# process, so in one process neither sees the other's, and one overwrites the other's commits. Nothing on our side can
+# keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
+
+_OTHER_SQLITE = (
+    "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
+    "would overwrite each other's commits. Write with app.db, or from another process."
+)
+_ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, apsw.SQLITE_RECURSIVE, apsw.SQLITE_PRAGMA}
+_ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
+
+
+def _is_open_here(folder: str) -> bool:
+    return any(os.path.realpath(cast(Any, host).folder.path) == folder for host in _hosts[:])
+
+
+def _shared_database(database: object) -> str | None:
+    """The real path of what `sqlite3.connect` is given, if it has the name of app.db's file or the store's."""
+    if not isinstance(database, str | bytes | os.PathLike):
+        return None
+    path = os.fsdecode(database)
+    if path.startswith("file:"):
+        path = os.fsdecode(unquote_to_bytes(urlsplit(path).path))
+    path = os.path.realpath(path)
+    return path if os.path.basename(path) in ("app.sqlite", "store.sqlite") else None
+
+
+def _explaining_subclass(base: type, reason: str) -> Any:
+    """A class of connections or cursors whose error for a refused statement gives the reason."""
+
+    def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
+        def execute(*args: Any) -> Any:
+            try:
+                return method(*args)
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", None) == apsw.SQLITE_AUTH:
+                    error.args = (reason,)
+                raise
+
+        return execute
+
+    names = "execute", "executemany", "executescript"
+    return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
+
+
+def _connect_to_read(connect: Callable[..., Any], path: str, *args: Any, **named: Any) -> Any:
+    def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
+        # SQLite asks about an update of its schema's table as it opens a virtual table.
+        is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
+        return apsw.SQLITE_OK if is_harmless or not _is_open_here(os.path.dirname(path)) else apsw.SQLITE_DENY
+
+    reason = _OTHER_SQLITE.format(path)
+    factory = named["factory"] = _explaining_subclass(named.get("factory", sqlite3.Connection), reason)
+    factory.cursor = functools.partialmethod(factory.cursor, factory=_explaining_subclass(sqlite3.Cursor, reason))
+    connection = connect(*args, **named)
+    connection.set_authorizer(authorize)
+    return connection
+
+
+@functools.cache
+def _guard_against_sqlite3() -> None:
+    """Wraps `sqlite3.connect`, wherever the program has imported it. Connections to other files are not changed."""
+    connect = sqlite3.connect
+
+    @functools.wraps(connect)
+    def guarded(*args: Any, **named: Any) -> Any:
+        path = _shared_database(args[0] if args else named.get("database"))
+        return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
+
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType and vars(module).get("connect") is connect:
+            vars(module)["connect"] = guarded
 
 
 # ==== The app's database ==============================================================================================
 # One ordinary file for the whole app, which also holds the consumers' places in the log. Other processes may use
 # it too, so each commit is synced before it can be seen. Readers never wait for the writer.
+#
+# Soon after it has changed, the folder's owner gives it a new stamp. The store first accepts that beside the old one,
+# and afterwards alone. So whenever a crash comes they agree, and an app.db of another moment is refused.
 
 _APP_TABLES = f"""{_MIGRATIONS_TABLE}
 CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
@@ -4485,6 +5291,12 @@ class _AppTransaction(_Transaction):
         finally:
             self.app_db.thread.last_id = self.db.last_id
 
+    def vacuum(self) -> None:
+        """Takes the place of the transaction. The file shrinks once no reader needs its old pages."""
+        self.db.rollback()
+        self.db.vacuum()
+        self.db.run("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def restart(self) -> None:
         self.db.rollback()
         self._begin()
@@ -4524,8 +5336,11 @@ class _AppDatabase:
 
     _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
 
-    def __init__(self, host: _Host, folder: _Folder) -> None:
+    def __init__(self, host: _Host, folder: _Folder, store: _Store | None = None) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
+        self._store = store  # if this process owns the folder
+        self._commits_at_stamp: bytes | None = None
+        self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
         self.turn = _Turn("app.db")
         self.thread = threading.local()
         self.schema = _Schema()
@@ -4550,7 +5365,66 @@ class _AppDatabase:
         return self._writer is not None
 
     def exists(self) -> bool:
-        return self.is_open or self.folder.exists(self.path)
+        """Whether there is an app.db, or ought to be."""
+        if self.is_open or any(self.folder.exists(self.path + suffix) for suffix in ("", "-wal", "-shm")):
+            return True
+        return bool((terms := self._terms()) and terms.stamps)
+
+    def _terms(self) -> _AppDbTerms | None:
+        return _AppDbTerms.of(self._store.run) if self._store else _AppDbTerms.of_folder(self.folder)
+
+    def refuse_damage(self, *, deep: bool = False) -> None:
+        _refuse_lost_app_db(self.folder, self._terms, deep=deep)
+
+    def needs_stamp(self) -> bool:
+        """Whether it may have changed since it was last stamped, by this process or another."""
+        if not self.is_open:
+            return os.path.exists(self.path)
+        with contextlib.suppress(OSError, KeyError):  # another thread is closing it
+            return not (wal := self.wal) or wal.commits_by_all() != self._commits_at_stamp
+        return False
+
+    def renew_stamp(self) -> None:
+        """For the owner. If this fails then the old stamp is still good, and the next user hears of any damage."""
+        with (
+            contextlib.suppress(Error),
+            contextlib.nullcontext(_here.lease) if _here.lease else _Lease(self.host) as lease,
+        ):
+            self.turn.take(lease)
+            try:
+                self._stamp(self._connected())
+            finally:
+                self.turn.release(lease)
+
+    def renew_stamp_if_free(self) -> None:
+        """Does nothing if another thread is still waiting to do it."""
+        if self._stamping.acquire(blocking=False):
+            try:
+                self.renew_stamp()
+            finally:
+                self._stamping.release()
+
+    def _stamp(self, db: _Database) -> None:
+        if self._store and self.needs_stamp():
+            db.connection.set_busy_timeout(50)  # whoever else is writing must not hold up a start or a stop
+            try:
+                with contextlib.suppress(_Outage):
+                    self._write_stamp(db, self._store)
+            finally:
+                db.connection.set_busy_timeout(_LOCK_MILLISECONDS)
+
+    def _write_stamp(self, db: _Database, store: _Store) -> None:
+        with db.transaction():
+            old = _AppStamp.of(db)
+            if not _AppDbTerms.of(store.run).accepts(old):
+                db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
+                return
+            new = old.next(_AppStamp.of_main_file(self.path))
+            store.accept_app_stamps(old.stamp, new.stamp)
+            store.sync()
+            new.write_to(db)
+        self._commits_at_stamp = self.wal.commits_by_all() if self.wal else None
+        store.accept_app_stamps(new.stamp)
 
     def forked(self, *, from_host: bool = False) -> None:
         # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
@@ -4570,25 +5444,30 @@ class _AppDatabase:
 
     def writer(self) -> _Database:
         """The writing connection, opened and migrated. The caller holds the turn."""
+        db = self._connected()
+        if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
+            try:
+                _migrate(db, schema, self._before_migration)
+            except _MigrationFailed as failed:
+                raise BuildError([self.host.explain(failed)]) from None
+            self._migrated = schema
+        return db
+
+    def _connected(self) -> _Database:
         self._check_usable()
         try:
             if self.wal:
                 self.wal.verify()
-        except _Outage as outage:  # nothing more is lost by starting over, on the file that is there now
-            _log.warning("app.db is opened anew. %s", outage.message)
+        except _Outage:  # the files that are there now are used only if they are whole
             self._disconnect(checkpoint=False)
         if self._writer and self._writer.suspect:
-            self._disconnect(checkpoint=True)
+            self._disconnect(checkpoint=not self._writer.corruption)
         if not self._has_right_clock():
             self._disconnect(checkpoint=True)
             self._vfs = None if self._vfs else _ClockVfs()
-        self._writer = self._writer or self._connect()
-        if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
-            try:
-                _migrate(self._writer, schema, self._before_migration)
-            except _MigrationFailed as failed:
-                raise BuildError([self.host.explain(failed)]) from None
-            self._migrated = schema
+        if not self._writer:
+            self._writer, self._commits_at_stamp = self._connect(), None
+            self._stamp(self._writer)
         return self._writer
 
     def _before_migration(self, schema: _Schema, lacking: list[_Migration]) -> Callable[[], None] | None:
@@ -4599,6 +5478,8 @@ class _AppDatabase:
     def _connect(self) -> _Database:
         if self.folder.is_lost():
             raise _Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
+        self.refuse_damage()
+        _guard_against_sqlite3()
         db = None
         if not self.folder.exists(self.path):
             with self.folder.locked():
@@ -4666,6 +5547,10 @@ class _AppDatabase:
     def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[_Dict], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
+        if _is_vacuum(sql):
+            with self.transaction() as transaction:
+                transaction.use(transaction.vacuum)
+            return [], 0
         if limit != 0 and self._can_use_reader():
             with contextlib.suppress(_OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
                 return self._read(sql, params, limit), 0
@@ -4692,7 +5577,10 @@ class _AppDatabase:
         with _Lease(self.host) as lease:
             self.turn.take(lease)
             try:
-                self._disconnect(checkpoint=clean and not self.folder.is_lost())
+                clean = clean and not self.folder.is_lost() and not (self.wal and self.wal.is_gone())
+                if clean and self._writer:
+                    self._stamp(self._writer)
+                self._disconnect(checkpoint=clean)
             finally:
                 self.turn.release(lease)
 
@@ -4706,8 +5594,10 @@ class _AppDatabase:
         except (_Outage, apsw.Error) as error:
             if _is_transient(error):
                 raise
-            self.close()
+            self.close(clean=False)
             self.folder.remove(self.path)
+            if self._store:
+                self._store.accept_app_stamps()
         finally:
             self.schema = schema
         if migrate:
@@ -4745,10 +5635,9 @@ class _AppDb(_Sql):
 
 _DATED = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
 _AUTOMATIC = re.compile(rf"{_DATED.pattern}-before-(advance|migration|restore|rewind)")
-_KEPT_BACKUPS = 5  # of the automatic ones, beside those that are a way back
+_KEPT_BACKUPS = 5  # of the automatic ones, and as many again of those that are the way back from a migration
 _COPY_CHUNK = 2**23  # bytes
 _MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
-_RESTORE = ".restoring"  # in the data folder, while a restore is under way
 _STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
 _APP_FILES = ("app.sqlite-wal", "app.sqlite")
 
@@ -4771,7 +5660,7 @@ def _copy_files(source: str, target: str, check: Callable[[], None] = lambda: No
         return
     except NotADirectoryError:
         return _copy_file(source, target, check, sync)
-    os.mkdir(target)
+    _make_folder(target)
     for count, name in enumerate(names, 1):
         try:
             _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
@@ -4792,16 +5681,21 @@ def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) 
                     _sync_descriptor(new)
 
 
-def _copy_data(source: _Folder, target: _Folder, *, sync: bool) -> None:
-    """Copies the databases of a folder that is not in use, as they are. The caller syncs the copy."""
-    for name in (*_STORE_FILES, *_APP_FILES):
+def _copy_data(
+    source: _Folder, target: _Folder, names: Sequence[str] = (*_STORE_FILES, *_APP_FILES), *, sync: bool
+) -> None:
+    """Copies databases that are not in use as they are, with any sign of a lost log. The caller syncs the copy."""
+    for name in names:
         _copy_files(source / name, target / name, sync=sync)
+        if _has_lone_shm(source, source / name):
+            _copy_files(source / f"{name}-shm", target / f"{name}-shm", sync=sync)
 
 
 def _copy_database(source: _Database, path: str) -> None:
     """Copies a database as its open transaction sees it. The caller syncs the copy."""
     with _disk_errors(path):
         copy = _Database(path, apsw.Connection(path))
+    _inherit_owner(path)
     with contextlib.closing(copy):
         copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
         copy.overwrite(source)
@@ -4823,7 +5717,9 @@ def _start_backup(folder: _Folder, path: str, mode: int = 0o777) -> _Folder:
     """A new folder with the small files of a backup, and no more open to other users than the data is."""
     backup = _Folder(path, durable=False)
     os.mkdir(path, os.stat(folder.path).st_mode & mode | 0o700)
-    Path(backup / ".gitignore").write_text("*\n")
+    if path.startswith((folder / "", os.path.realpath(folder.path) + "/")):
+        _inherit_owner(path)
+    backup.hide_from_git()
     for name in ("format", "secret"):
         _copy_files(folder / name, backup / name, sync=False)
     _mark_as_backup(backup)
@@ -4832,13 +5728,32 @@ def _start_backup(folder: _Folder, path: str, mode: int = 0o777) -> _Folder:
 
 def _stored_settings(folder: _Folder) -> _Dict:
     """The settings of a data folder that is not open here. One whose store cannot be read has none."""
-    with contextlib.suppress(_Outage, apsw.Error), folder.open_untouched(folder / "store.sqlite") as db:
-        return _settings(db.run)
+    with contextlib.suppress(Error, apsw.Error):
+        if not folder.owner():
+            _refuse_lost_log(folder)
+        with folder.open_untouched(folder / "store.sqlite") as db:
+            return _settings(db.run)
     return {}
 
 
 def _moment_of(name: str) -> datetime:
     return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
+
+
+def _size_of(folder: str, but: str = "") -> int:
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
+@functools.lru_cache(maxsize=1024)
+def _backup_size(path: str, changed_at: int) -> int:
+    """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
+    return _size_of(path)
 
 
 class _BackupFolder:
@@ -4894,10 +5809,18 @@ class _BackupFolder:
             raise _BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
         return target
 
-    def prune(self, needed: Iterable[object], kept: int = _KEPT_BACKUPS) -> None:
-        """Deletes the automatic backups but for the latest, and those that are a way back."""
-        names = self.names()
-        doomed = set(list(filter(_AUTOMATIC.fullmatch, reversed(names)))[kept:]) - set(needed)
+    def size(self) -> int:
+        """The bytes of all of them."""
+        with contextlib.suppress(FileNotFoundError):  # one has just been deleted
+            return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
+        return self.size()
+
+    def prune(self, settings: _Dict, kept: int = _KEPT_BACKUPS) -> None:
+        """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
+        names, named = self.names(), set(settings.values())
+        automatic = list(filter(_AUTOMATIC.fullmatch, reversed(names)))
+        ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
+        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.get("rewind")}
         for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
             if not _AUTOMATIC.fullmatch(name):
                 doomed.discard(_stored_settings(_Folder(self / name)).get("rewind", ""))
@@ -4910,6 +5833,13 @@ class _BackupFolder:
                     shutil.rmtree(self / name)
 
 
+def _settle_copy(copy: _Store, original: _Folder) -> dict[str, str]:
+    """Brings a copy's files up to date, so that any tool can read them. Gives its damage, as that of the original."""
+    damage = _Survey(copy).damage(deep=True)
+    _Checkpointer(copy).flush(settle=True)
+    return {part: cause.replace(copy.folder.path, original.path) for part, cause in damage.items()}
+
+
 class _Backups:
     """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
 
@@ -4918,36 +5848,44 @@ class _Backups:
         self._checkpointer = checkpointer
         self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
 
-    def take(self, path: str | None = None, before: str = "") -> str:
+    def take(self, path: str | None = None, before: str = "") -> tuple[str, list[str]]:
+        """Gives its path, and a sentence for each part that it lacks because that is damaged."""
+        damage: list[str] = []
         with self._checkpointer.paused() as check:
-            path = self.backup_folder.make(path, functools.partial(self._fill, check=check), before)
+            path = self.backup_folder.make(path, lambda backup: damage.extend(self._fill(backup, check)), before)
             self.prune()
-        return path
+        if damage and before:
+            _log.warning("The backup %s is not whole, since the data is not: %s", path, _damage_text(damage))
+        return path, damage
 
-    def _fill(self, backup: _Folder, check: Callable[[], None]) -> None:
+    def _fill(self, backup: _Folder, check: Callable[[], None]) -> list[str]:
         store, folder = self.store, self.folder
+        is_app_db_damaged = _app_db_damage(folder, functools.partial(_AppDbTerms.of, store.run))
         with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
             sources = {"store.sqlite": snapshot.db}
             with store.lock:  # no step commits between the starts of the two reads, so they are of one moment
-                if folder.exists(folder / "app.sqlite"):
+                if folder.exists(folder / "app.sqlite") and not is_app_db_damaged:
                     app_db = cleanup.enter_context(contextlib.closing(folder.connect(folder / "app.sqlite")))
                     sources["app.sqlite"] = app_db
                 for db in sources.values():
                     db.write("SELECT 1 FROM sqlite_schema LIMIT 1")
             for name, db in sources.items():
                 _copy_database(db, backup / name)
+        if is_app_db_damaged:
+            _copy_data(folder, backup, _APP_FILES, sync=folder.durable)
         _copy_files(folder / "objects", backup / "objects", check, sync=folder.durable)
         with contextlib.closing(_Store(backup)) as copy:
-            _Checkpointer(copy).flush(settle=True)  # so that any tool can read its files
+            damage = _settle_copy(copy, folder)
         store.sync()
         store.wal.verify()
+        return list(damage.values())
 
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
         with self._checkpointer.paused():
             if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
                 return None
-            path = self.take(before=before)
+            path, _ = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
             self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
             return path
@@ -4968,7 +5906,7 @@ class _Backups:
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
             if not self.folder.exists(self.folder / _RESTORE):  # which may be reading one, and prunes as it ends
-                self.backup_folder.prune(self.store.settings().values(), kept)
+                self.backup_folder.prune(self.store.settings(), kept)
 
 
 # ==== Restoring =======================================================================================================
@@ -4981,16 +5919,19 @@ class _Backups:
 
 def _vet_backup(source: str) -> _Folder:
     backup = _Folder(source)
-    if not os.path.isdir(source) or not backup.check_format():
+    if not os.path.isdir(source) or not (backup.check_format() or backup.exists(backup / "store.sqlite")):
         why = "it has no file named format" if os.path.isdir(source) else "there is no such folder"
         raise _BadInput(f"{source} is not a backup: {why}.")
-    if backup.owner() or backup.exists(backup / f"{_RESTORE}/plan"):
+    if backup.owner() or backup.exists(backup / _RESTORE_PLAN):
         raise _BadInput(f"{source} is a data folder in use. Take a backup of it with `melee backup --data`.", 409)
     return backup
 
 
-def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
-    """Copies a backup, or a data folder that is not in use, and makes it ready to open. Gives its settings."""
+def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> tuple[_Dict, dict[str, str]]:
+    """Copies a backup, or a data folder that is not in use, and makes it ready to open.
+
+    Gives its settings and its damaged parts. One whose store is damaged could not be opened, so it is refused.
+    """
     backup = _vet_backup(source)
     with _disk_errors(f"{source}, as it was being copied"):
         for name in ("format", "secret"):
@@ -4998,35 +5939,38 @@ def _unpack_backup(source: str, target: _Folder, *, sync: bool) -> _Dict:
         _copy_data(backup, target, sync=sync)
     _mark_as_backup(target)
     try:
-        return _check_unpacked(target)
+        if target.check_format() == _FORMAT:
+            _refuse_lost_store(target, deep=True)
+        with contextlib.closing(_open_store(target)) as store:
+            settings, damage = store.settings(), _settle_copy(store, backup)
+        if _APP_DB not in damage and target.exists(target / "app.sqlite"):
+            with contextlib.closing(target.connect(target / "app.sqlite")) as db:
+                if _AppStamp.of(db).in_main_file is not None:  # it is about to be written into another main file
+                    db.run("UPDATE _melee_stamp SET in_main_file = NULL")
+                db.run("PRAGMA wal_checkpoint(TRUNCATE)")
     except (Error, apsw.Error) as error:
         if _is_transient(error):
             raise
-        cause = str(error).replace(target.path, backup.path).replace(_LOST_STORE, "")
-        raise _BadInput(f"{source} is damaged, and was not used. {cause}".strip()) from None
+        way_out = "To save what is left, copy it, run `melee reindex --from-files --data COPY`, and restore the copy."
+        cause = str(error).replace(target.path, backup.path).replace(_LOST_STORE, way_out)
+        raise _BadInput(f"{source} is damaged, and was not used. {cause}") from None
+    return settings, damage
 
 
-def _check_unpacked(folder: _Folder) -> _Dict:
-    with contextlib.closing(_open_store(folder)) as store:
-        _Checkpointer(store).flush(settle=True)
-        settings, files = store.settings(), _file_states(store.scan, "WHERE stamp NOT NULL")
-    for path in filter(folder.exists, [folder / "store.sqlite", folder / "app.sqlite"]):
-        with contextlib.closing(folder.connect(path)) as db:
-            if damage := db.damage():
-                raise Error(f"{path} is corrupt ({damage}).")
-            if path.endswith("/app.sqlite") and not db.run("PRAGMA table_info(_melee_migrations)"):
-                raise Error(f"{path} is empty, or is not a database of melee's.")
-            db.run("PRAGMA wal_checkpoint(TRUNCATE)")
-    if wrong := [state.name for state in files if not _is_right_file(folder.object_path(state.name), state)]:
-        warning = "Objects whose files are missing or damaged in the backup: %d. The first is %s."
-        _log.warning(warning, len(wrong), _printable(wrong[0]))
-    return settings
-
-
-def _is_right_file(path: str, state: _FileState) -> bool:
-    with _disk_errors(path), contextlib.suppress(FileNotFoundError, _WrongFile), _descriptor(path) as descriptor:
-        state.verify(path, descriptor)
-        return True
+def _is_damaged_now(folder: _Folder, part: str) -> bool:
+    """Whether a part of the present data is damaged. If the store cannot say, it is not."""
+    with contextlib.suppress(Error, apsw.Error):
+        if part == _APP_DB:
+            return bool(_app_db_damage(folder, lambda: _AppDbTerms.of_folder(folder), deep=True))
+        with folder.open_untouched(folder / "store.sqlite") as db:
+            snapshot = _Snapshot(folder, db)
+            try:
+                for state in _file_states(snapshot.run, "WHERE name = ?", part):
+                    with contextlib.closing(_ObjectFile(snapshot, part, state.number)) as file:
+                        _check_object_file(file.db, part.partition("/")[2], deep=True)
+            except _Outage as outage:
+                return not _is_transient(outage)
+            return bool(_unknown_file(snapshot, part))
     return False
 
 
@@ -5036,13 +5980,15 @@ class _Restore:
     def __init__(self, folder: _Folder) -> None:
         self.folder, self.backup_folder, self._path = folder, _BackupFolder(folder), folder / _RESTORE
         self.new, self._old = _Folder(f"{self._path}/new", durable=False), _Folder(f"{self._path}/old")
-        self._plan = f"{self._path}/plan"
+        self._plan = folder / _RESTORE_PLAN
 
     def run(
         self,
         source: str | None,
-        vet: Callable[[_Folder, _Dict], None] = lambda folder, settings: None,
+        vet: Callable[[_Folder, _Dict, bool], None] = lambda folder, settings, has_whole_app_db: None,
         while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
+        *,
+        damaged: bool = False,
     ) -> _Dict:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
         folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
@@ -5050,40 +5996,57 @@ class _Restore:
         try:
             with _disk_errors(self._path):
                 folder.make_folder(self.new.path)
-                vet(self.new, settings := _unpack_backup(source, self.new, sync=folder.durable))
+                settings, damage = _unpack_backup(source, self.new, sync=folder.durable)
+                if not damaged:
+                    self._refuse_damage(source, damage)
+                vet(self.new, settings, _APP_DB not in damage)
                 if folder.durable:
                     _sync_tree(self.new.path)
 
             def replace() -> None:
-                self._commit(name)
-                self.backup_folder.prune(settings.values())
+                self._commit(name, has_whole_app_db=_APP_DB not in damage)
+                self.backup_folder.prune(settings)
 
             while_closed(replace)
         finally:
             if not os.path.exists(self._plan):
                 shutil.rmtree(self._path, ignore_errors=True)
+        if damage:
+            _log.warning("The restored data is damaged: %s", _damage_text(list(damage.values())))
         return {"restored": source, "kept": self.backup_folder / name if name in self.backup_folder.names() else None}
+
+    def _refuse_damage(self, source: str, damage: dict[str, str]) -> None:
+        """The way back from a migration or a moved clock is not held up by damage that the present data has too."""
+        is_way_back = source.endswith(("-before-advance", "-before-migration"))
+        causes = [cause for part, cause in damage.items() if not (is_way_back and _is_damaged_now(self.folder, part))]
+        if causes:
+            problems = _damage_text([_without_ways_out(cause) for cause in causes])
+            advice = "To restore it as it is, add --damaged. Its damaged parts are then refused until they are mended."
+            raise _BadInput(f"{source} is damaged, and was not used. {problems}\n{advice}", 409)
 
     def rewinds_backup(self) -> str:
         settings = _stored_settings(self.folder)
         if "rewind" not in settings or not settings.get("ahead"):
             raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
         if settings["rewind"] not in self.backup_folder.names():
-            ways_out = "Put it back, restore another with `melee restore`, or delete the data with `melee reset`."
+            ways_out = "Put it back, or keep the present data with `melee rewind --keep-data`."
             raise _BadInput(
                 f"{self.backup_folder / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409
             )
         return self.backup_folder / str(settings["rewind"])
 
-    def _commit(self, name: str) -> None:
+    def _commit(self, name: str, *, has_whole_app_db: bool) -> None:
         """All that can fail for want of room or of a lock comes before anything has changed."""
         folder = self.folder
         with _disk_errors(self._path):
             folder.make_folder(self.backup_folder.path)
             self._try_moving()
-            if any(folder.exists(folder / each) for each in (*_STORE_FILES, *_APP_FILES)):
+            if any(
+                folder.exists(folder / each)
+                for each in (*_STORE_FILES, *_APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
+            ):
                 _start_backup(folder, self._old.path)
-        if not self._can_write_app_db():
+        if not has_whole_app_db or not self._can_write_app_db():
             self._write_plan(name, in_place=False)
             return self.finish()
         if not folder.exists(self.new / "app.sqlite"):
@@ -5109,15 +6072,7 @@ class _Restore:
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
-        try:
-            if exists := self.folder.exists(self.folder / "app.sqlite"):
-                with self.folder.open_untouched(self.folder / "app.sqlite") as db:
-                    db.user_schema("table")
-        except (_Outage, apsw.Error) as error:
-            if _is_transient(error):
-                raise
-            return False
-        return exists
+        return self.folder.exists(self.folder / "app.sqlite") and not _app_db_damage(self.folder, lambda: None)
 
     def _write_plan(self, name: str, *, in_place: bool) -> None:
         if in_place:  # with its write lock held, so that the copy has every commit of other processes
@@ -5160,9 +6115,13 @@ class _Restore:
 
     def _move(self, names: Iterable[str], old: _Folder, new: _Folder) -> None:
         for name in names:
+            if name.endswith("-wal"):
+                index = f"{name.removesuffix('-wal')}-shm"
+                if self.folder.exists(old / name):
+                    with _disk_errors(old / name):
+                        Path(old / index).unlink(missing_ok=True)
+                self.folder.move(old / index, new / index)  # one that is alone shows that the log was lost
             self.folder.move(old / name, new / name)
-            with _disk_errors(old / name):
-                Path(old / f"{name}-shm").unlink(missing_ok=True)
         self.folder.sync_folders([new / "", old / ""])
 
 
@@ -5502,8 +6461,8 @@ class Client:
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         """Closes the connection, after what has been sent. `on_disconnect` follows."""
-        if not isinstance(code, int) or not (1000 <= code <= 1003 or 1007 <= code <= 1013 or 3000 <= code <= 4999):
-            raise ValueError(f"A close code is 1000 to 1003, 1007 to 1013, or 3000 to 4999, and not {code!r}.")
+        if not isinstance(code, int) or not (1000 <= code <= 1003 or 1007 <= code <= 1014 or 3000 <= code <= 4999):
+            raise ValueError(f"A close code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and not {code!r}.")
         if not isinstance(reason, str):
             raise TypeError(f"The reason for a close is a string, not {reason!r}.")
         step = self._storage._step
@@ -5755,7 +6714,7 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
 
     if "_melee_handle" not in vars(cls):
         methods = {name: _Method(cls.__name__, name, m) for name, m in _members(cls).items() if _is_method(m)}
-        ours = vars(Durable).keys() - _UNRESERVED
+        ours = (vars(Durable).keys() - _UNRESERVED) | _CLIENT_HOOKS.keys()
         public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
         namespace = {
             "__slots__": (),
@@ -6191,9 +7150,9 @@ class Entry:
 
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
     """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
-    event: Any = trio.Event() if _on_trio_thread() else asyncio.Event()
-    loop: Any = trio.lowlevel.current_trio_token() if _on_trio_thread() else asyncio.get_running_loop()
-    soon = loop.run_sync_soon if _on_trio_thread() else loop.call_soon_threadsafe
+    event: Any = trio.Event() if _in_trio_task() else asyncio.Event()
+    loop: Any = trio.lowlevel.current_trio_token() if _in_trio_task() else asyncio.get_running_loop()
+    soon = loop.run_sync_soon if _in_trio_task() else loop.call_soon_threadsafe
 
     def signal() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -6206,9 +7165,9 @@ async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
 async def call(method: Callable[[*_Ts], _T], *args: *_Ts) -> _T:
     """Calls `handle.method`, or any function that uses handles, from Trio or asyncio."""
     if _find_host().sandboxed:
-        await (trio.lowlevel.checkpoint() if _on_trio_thread() else asyncio.sleep(0))
+        await (trio.lowlevel.checkpoint() if _in_trio_task() else asyncio.sleep(0))
         return method(*args)
-    if _on_trio_thread():
+    if _in_trio_task():
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=_call_limiter())
     context, outcomes = contextvars.copy_context(), list[Any]()
 
@@ -7097,11 +8056,15 @@ class _Build:
     def _migration_files(self, folder: Path) -> dict[int, Path]:
         """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
         files: dict[int, Path] = {}
+        ways_down: list[Path] = []
         strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
         for path in self._files(folder, (".sql", *_NOT_SQL)):
             name, *inner = path.relative_to(folder).parts
             number, is_sql = _migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
-            if _is_way_down(path, folder) or (number is None and not is_sql):
+            if _is_way_down(path, folder):
+                ways_down.append(path)
+                continue
+            if number is None and not is_sql:
                 continue
             if not is_sql:
                 kind, problem = "language", "this is numbered as a migration, but only a .sql file can be one."
@@ -7113,6 +8076,11 @@ class _Build:
             else:
                 continue
             strays.setdefault(kind, []).append((path, problem))
+        for path in ways_down if not strays else ():  # its migration may be among the strays
+            if (number := _number_of_way_down(path, folder)) is not None and number not in files:
+                problem = f"this is named as a way down, which never runs, and there is no migration {number} for it."
+                advice = "If it is meant to run, take down, undo or rollback out of its name. If not, remove it."
+                strays.setdefault("down", []).append((path, f"{problem} {advice}"))
         self._fault_once_each(strays.values())
         return files
 
@@ -7407,6 +8375,7 @@ class _Suspects:
     def _map(self, path: str) -> Any:
         """None on a full disk, which must not keep the data from opening."""
         with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
+            _inherit_owner(path)
             file.write(bytes(max(0, 8 * self._SLOTS - file.tell())))
             return memoryview(mmap.mmap(file.fileno(), 8 * self._SLOTS)).cast("q")
 
@@ -7872,7 +8841,7 @@ class _Objects:
         with _waits:
             lease.check()  # or the turn may be another's by now
             obj = turn.object
-        if obj is None or obj.is_stale:
+        if obj is None or obj.is_stale or turn.name in self.store.damage:
             if obj:
                 obj.drop_step()
             with self.store.lock:  # a rename or reset between the read and `turn.object = obj` would miss it
@@ -8012,14 +8981,24 @@ class _Objects:
         """The object's database, which starts from the `image` if the object is new."""
         if obj.file:
             return obj.file
-        if obj.number is None and self.has_unknown_file(obj.name):
-            raise _WrongFile(self.store.folder.object_path(obj.name), "is a file that the store does not know")
+        try:
+            return self._open_whole_file(obj, image)
+        except _WrongFile as wrong:
+            self.store.note_damage(obj.name, wrong.message)
+            raise
+
+    def _open_whole_file(self, obj: _Object, image: bytes) -> _ObjectFile:
+        if obj.number is None and (unknown := _unknown_file(self.store, obj.name)):
+            raise unknown
         which = (obj.name, next(self.store.serial), image) if obj.number is None else (obj.name, obj.number, b"")
         spare = self._spares.pop(obj.turn.class_name, None)
         file = obj.file = spare if spare and spare.reuse_for(*which) else _ObjectFile(self.store, *which)
-        if obj.number is not None:
-            with _Commit(self, obj):
-                _check_object_file(file.db, obj.id)
+        if obj.number is None:
+            self.store.note_damage(obj.name, None)
+            return file
+        with _Commit(self, obj):  # which a file of format 1 needs
+            _check_object_file(file.db, obj.id, deep=self.host.is_dry_run or obj.name in self.store.damage)
+            self.store.note_damage(obj.name, None)
         return file
 
     def recycle(self, obj: _Object) -> None:
@@ -8029,13 +9008,6 @@ class _Objects:
             if file and class_name not in self._spares and file.detach():
                 obj.file = None if self._spares.setdefault(class_name, file) is file else file
         obj.drop_step()
-
-    def has_unknown_file(self, name: str) -> bool:
-        """Whether an object that does not exist has a file, which someone must have put there."""
-        folder, sql = self.store.folder, "SELECT 1 FROM moves WHERE path = ?"
-        path = folder.object_path(name)
-        # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-        return folder.exists(path) and not self.store.run(sql, _file_of(name)) and folder.exists(path)
 
     def commit(self, obj: _Object) -> None:
         """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
@@ -8098,14 +9070,18 @@ class _Objects:
             obj.file.committed()
 
     def _store_step(self, store: _Store, obj: _Object) -> None:
+        if store.damage and obj.file and not obj.effects.destroys and (cause := store.damage.get(obj.name)):
+            raise _Damaged(cause)  # it was found during the step
         try:
             autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
             obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
         except _Outage as outage:
             cause = outage.message.removeprefix(f"{store.path}: ")
             message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
+            if not store.folder.is_full():  # which `status` sees for itself, and for only as long as it lasts
+                store.write_failure = message
             raise _Outage(outage.remote_class, message) from outage.__cause__
-        obj.commit = store.wal.commits
+        obj.commit, store.write_failure = store.wal.commits, None
 
     @staticmethod
     def _apply(store: _Store, obj: _Object) -> float | None:
@@ -8597,20 +9573,47 @@ class _Steps:
                     if job.kind == "operation":
                         effects.tasks.append(_Task("operation", job.seq))
 
-    def verify(self, obj: _Object, but: int | None = None) -> None:
-        """Raises unless the code has every method and operation that the object's stored work names."""
-        program, own_class = self.host.program, obj.turn.class_name
-        names = ", ".join(f"body ->> '{name}'" for name in ("method", "operation", "then", "failed"))
-        mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
-        sql = f"SELECT DISTINCT coalesce(receiver, object), {names}, iif(sender = ?1, reply_to, NULL) FROM jobs"
-        rows = self.store.scan(f"{sql} WHERE ({mine}) AND seq IS NOT ?2", obj.name, but)
-        for receiver, method, operation, *own in rows:
-            if operation and operation not in program.operations:
+
+def _refuse_unfit_work(program: _Program, store: _StoreView, name: str | None, but: int | None = None) -> None:
+    """Raises unless the code has each method and operation that stored work names, and they take its arguments.
+
+    It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
+    """
+    class_of = "substr({0}, 1, instr({0}, '/') - 1)".format
+    mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
+    sql = f"""SELECT DISTINCT {class_of("coalesce(receiver, object)")}, {class_of("coalesce(sender, object)")},
+        coalesce(json_array_length(body, '$.args'), 0) + (coalesce(body -> 'reply', body -> 'unknown') NOT NULL),
+        body ->> 'method', body ->> 'operation', body ->> 'then', body ->> 'failed',
+        iif(sender = coalesce(?1, sender), reply_to, NULL)
+        FROM jobs WHERE ({mine if name else "TRUE"}) AND seq IS NOT ?2"""
+    for receiver, sender, count, method, operation, then, failed, reply_to in store.scan(sql, name, but):
+        calls = [(receiver, method, count), (receiver, then, count + 1), (receiver, failed, count + 1)]
+        for stored_class, called, given in [*calls, (sender, reply_to, 1)]:
+            class_name = program.current_name(stored_class)
+            if called and (name or class_name in program.classes):
+                _refuse_unfit_call(program.class_named(class_name), called, given)
+        if operation and (name or program.current_name(receiver) in program.classes):
+            if operation not in program.operations:
                 raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
-            receivers_class = program.current_name(receiver).partition("/")[0]
-            for class_name, name in [(receivers_class, method), *((own_class, name) for name in own)]:
-                if name and name != _ON_TIMER:  # which every class has
-                    program.class_named(class_name).method(name, public=False)
+            signature = cast(Any, program.operations[operation]).melee_operation.signature
+            try:
+                signature.bind(*[None] * count)
+            except TypeError:
+                raise _unfit_arguments(f"the operation {operation}", signature, count) from None
+
+
+def _refuse_unfit_call(built: _Class, name: str, count: int) -> None:
+    if name == _ON_TIMER and not count and name not in built.handle._methods:  # every class inherits that one
+        return
+    if not (method := built.method(name, public=False)).takes(count):
+        raise _unfit_arguments(method.title, method.signature, count)
+
+
+def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
+    return Defect(
+        f"Stored work gives {count} argument{'s' * (count != 1)} to {title}({', '.join(signature.parameters)}), "
+        "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
+    )
 
 
 # ==== Clients =========================================================================================================
@@ -8895,6 +9898,8 @@ class _ReadModel:
 
     def _row(self, row: _Listed) -> _Dict:
         view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
+        if self.store.damage and row.status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
+            row = row._replace(status="failing")
         return dict(zip(_Listed._fields, row[:5], strict=False), projection=view)
 
     def _read(self, id: str) -> Any:
@@ -8987,7 +9992,7 @@ class _Worker(_Host):
         self.objects = _Objects(self, store, self.agenda)
         self.steps = _Steps(self, self.objects)
         self.clients = _Clients(self.steps)
-        self.app_db = _AppDatabase(self, store.folder)
+        self.app_db = _AppDatabase(self, store.folder, store if isinstance(store, _Store) else None)
         self.app_db.schema = program.schema
 
     def explain(self, failed: _MigrationFailed) -> _Fault:
@@ -9095,11 +10100,24 @@ class _DataClock:
             self.ahead += gap
             _python_clocks.update()
 
+    def return_to_real_time(self) -> None:
+        if not self.ahead:
+            raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
+        self._store.change("DELETE FROM settings WHERE key IN ('ahead', 'rewind')")
+        self._store.sync()
+        self.ahead = 0
 
-def _refuse_ahead(path: str, ahead: float) -> None:
+
+def _refuse_ahead(path: str, ahead: float, *, is_backup: bool = False) -> None:
     if ahead:
         cause = f"The clock of {path} is {_span_text(ahead)} ahead, and only `melee dev` runs on a moved clock."
-        raise _BadInput(f"{cause} Go back to the real time with `melee rewind`.", 409)
+        ways_out = (
+            "Go back to the real time and to the data of then with `melee rewind`, "
+            "or to the real time alone with `melee rewind --keep-data`."
+        )
+        if is_backup:
+            ways_out = f"First give it the real time with `melee rewind --keep-data --data {shlex.quote(path)}`."
+        raise _BadInput(f"{cause} {ways_out}", 409)
 
 
 class _Driver:
@@ -9117,6 +10135,11 @@ class _Driver:
         """Under `melee dev`, moves the clock for up to some real seconds."""
         raise _BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
 
+    def return_to_real_time(self, worker: _Owner) -> None:
+        """Sets the data's clock back. The agenda notices that, and so does the next start."""
+        worker.clock.return_to_real_time()
+        worker.share_clock(worker.program)
+
 
 class _Owner(_Worker):
     """The worker of a data folder that this process owns. A server, a sandbox and a command all `start` one."""
@@ -9127,7 +10150,7 @@ class _Owner(_Worker):
         self.clock, self._own_clock, self.may_be_ahead = _DataClock(store), clock, may_be_ahead
         super().__init__(store, program, clock or self.clock.now)
         self.store, self.run_id = store, os.urandom(8).hex()
-        self.checkpointer = _Checkpointer(store, lambda name: self.objects.invalidate(lambda turn: turn.name == name))
+        self.checkpointer, self.survey = _Checkpointer(store), _Survey(store)
         self.backups = _Backups(store, self.checkpointer)
         self.resets = 0
         self.on_fork: Callable[[], None] = lambda: None
@@ -9158,6 +10181,7 @@ class _Owner(_Worker):
             if install:
                 with _Interruptible(worker):
                     worker.install(program)
+                worker.agenda.plan(_Task("first sweep"), 0)
             undo.pop_all()
         return worker
 
@@ -9237,11 +10261,6 @@ class _Owner(_Worker):
                 with app_db.transaction() as transaction:
                     transaction.start()
                     waiting = _enrol_consumers(transaction.run, program)
-                    [(read,)] = transaction.run(_FURTHEST_CURSOR)
-                    if read > self.store.run("SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'")[0][0]:
-                        warning = "app.db is newer than the store, so its consumers have read entries that are lost."
-                        _log.warning(warning)
-                        self.store.write(_start_log_after, self.store.run, read)
             except BaseException:
                 app_db.schema = before
                 raise
@@ -9254,6 +10273,9 @@ class _Owner(_Worker):
         with contextlib.suppress(_Outage):  # the store's next user hears of it
             self.objects.recover()
             self.objects.store_calls()
+            self.survey.look(_FILES_EACH_SECOND)
+        if self.app_db.needs_stamp():  # another process may have made it
+            self.app_db.renew_stamp_if_free()
 
     def cut(self, lease: _Lease) -> None:
         """Takes back all that a lease holds, once its `cut` is set. What it was doing is never committed."""
@@ -9460,6 +10482,18 @@ class _Interrupted(Error):
     """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
 
 
+class _UnfitOutcome(Defect, TypeError):
+    """An operation has done its work, and returned what cannot be stored. Another try would do that work again."""
+
+
+def _storable_result(operation: str, result: Any) -> Any:
+    try:
+        _encode(copy := _cross(result, "result"))  # which refuses one past the limit
+    except (TypeError, _BadInput) as error:
+        raise _UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
+    return copy
+
+
 @contextlib.contextmanager
 def _visit_for(worker: _Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[_Object | None, _Job | None]]:
     """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
@@ -9481,7 +10515,7 @@ class _Operations:
     waiting  --due-->  running (the run is counted first, and "begun" is stored if it is at most once)
     running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
     running  --raises anything but Reject, with retries left-->  waiting
-    running  --raises otherwise-->  waiting, with its object suspended on it
+    running  --raises otherwise, or returns what is not JSON-->  waiting, with its object suspended on it
     begun    --the process stops-->  a message to its `then`, with UNKNOWN
     """
 
@@ -9569,8 +10603,9 @@ class _Operations:
         try:
             with self.steps.observed("operation", job.object, name, job, job.body["args"]) as trace:
                 started = function(*job.body["args"])
-                result = _cross(self._await(lambda: started) if inspect.isawaitable(started) else started, "result")
-                _encode(result)  # which refuses one past the limit
+                result = _storable_result(
+                    name, self._await(lambda: started) if inspect.isawaitable(started) else started
+                )
                 if trace:
                     trace.keep_result(result)
             return "result", result
@@ -9584,6 +10619,8 @@ class _Operations:
 
     def _complete(self, obj: _Object, job: _Job, outcome: str, value: Any) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
+        if isinstance(value, _UnfitOutcome):
+            return self._suspend(obj, job, value)
         body, failures = job.body, job.body.get("failures", 0) + 1
         policy = getattr(self.worker.program.operations.get(body["operation"]), "melee_operation", None)
         again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
@@ -9646,6 +10683,7 @@ def _prune(worker: _Owner) -> int:
     with worker.checkpointer.deleting():
         if worker.app_db.exists():
             cursors |= {(name, topic): at for name, topic, at, _ in worker.app_db.run("SELECT * FROM _melee_cursors")}
+            worker.app_db.renew_stamp()  # an earlier app.db would need the entries that are about to go
         for (topic,) in worker.store.scan("SELECT DISTINCT topic FROM log"):
             read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
             count += _delete_rows(worker.store, "log", "topic = ? AND position <= ?", topic, read)
@@ -9675,6 +10713,7 @@ class _Runner:
             "plan": (self._plan, "finding what is due"),
             "clock": (self.follow_clock_back, "following a clock that was set back"),
             "sweep": (self._sweep, "the sweep"),
+            "first sweep": (self._sweep_if_overdue, "the sweep"),
         }
 
     def run(self, task: _Task, then: Callable[[], None] | None = None) -> None:
@@ -9750,6 +10789,14 @@ class _Runner:
             for (seq,) in snapshot.run(sql):
                 self.agenda.plan(_Task("operation", seq), 0)
         self._wake_consumers(None)
+
+    def _sweep_if_overdue(self, _: None) -> None:
+        """The sweep's interval counts from the start, so a program that never lives that long would never sweep."""
+        if every := self.worker.program.app.sweep:
+            sql = """SELECT 1 FROM receipts WHERE expires <= ?1
+                UNION ALL SELECT 1 FROM (SELECT at FROM log ORDER BY position LIMIT 1) WHERE at <= ?1 - ?2 LIMIT 1"""
+            if self.store.scan(sql, self.worker.now(), every):
+                self._sweep(None)
 
     def _do_own_jobs(self, name: str) -> None:
         with _Visit(self.worker.objects, name) as obj:
@@ -9894,19 +10941,26 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _FURTHEST = 1000 * 365 * _DAY  # that the clock of `melee dev` may be ahead
 
 
-def _destination(when: str | float, now: float) -> float:
-    """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
+def _span_of(when: str | float) -> float | None:
+    """The seconds that `melee advance` is given, if that is a span and not a moment."""
     part = r"([0-9]{1,15}(?:\.[0-9]+)?) ?([smhdw]) ?"
     if not isinstance(when, str):
-        moment = now + when
-    elif re.fullmatch(f"(?:{part})+", when):
-        moment = now + sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, when))
+        return when
+    if not re.fullmatch(f"(?:{part})+", when):
+        return None
+    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, when))
+
+
+def _destination(when: str | float, now: float) -> float:
+    """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
+    if (span := _span_of(when)) is not None:
+        moment = now + span
     else:
         try:
-            moment = datetime.fromisoformat(when).timestamp()
+            moment = datetime.fromisoformat(str(when)).timestamp()
         except (ValueError, OverflowError):
             forms = "a span such as 90s, 10m, 3h, 2d or 1w, an ISO time such as 2031-01-31T09:00, or next"
-            raise _BadInput(f"advance goes forward by {forms}, and {when[:60]!r} is none of these.") from None
+            raise _BadInput(f"advance goes forward by {forms}, and {str(when)[:60]!r} is none of these.") from None
     if not moment >= now:
         raise _BadInput(f"{when} is in the past, as it is now {_time_text(now)}. To go back, use `melee rewind`.")
     if moment > _python_clocks.real_time() + _FURTHEST:
@@ -9922,12 +10976,13 @@ def _clock_text(now: float, ahead: float) -> str:
 # What is stored, as the operator and the inspector show it. None of this takes a turn, or runs the app's code.
 
 
-# The join is a LEFT JOIN because a stuck message may be for an object that has yet to be made.
+# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
 _TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
         {_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
         coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
     FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
-        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL) LEFT JOIN objects USING (name)"""
+        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
+        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
 _DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {_AT_ONCE}"
 _SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
     SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
@@ -10025,6 +11080,8 @@ class _Listing:
         given = {"class": cls, "id": id} if cls is None or id is None else {"name": f"{cls}/{id}"}
         self._params: _Dict = {column: value for column, value in given.items() if value is not None}
         self._terms = ["TRUE", *(f"{column} = :{column}" for column in self._params)]
+        self._damage = worker.store.damage.copy()
+        self._params["damaged"] = _dumps(list(self._damage))
         self._first: str | None = None  # a condition for those that come before all others
 
     def search(self, text: str, *, exact_first: bool = False) -> None:
@@ -10071,7 +11128,9 @@ class _Listing:
     def _row(self, *values: Any) -> _Dict:
         program, (*_, cause, message_at) = self._worker.program, values
         row = dict(zip(("class", "id", "created_at", "last_call_at", "timer_at", "status"), values, strict=False))
-        row["path"] = self._worker.folder.object_path(f"{row['class']}/{row['id']}")
+        row["path"] = self._worker.folder.object_path(name := f"{row['class']}/{row['id']}")
+        if row["status"] != "suspended":
+            cause = self._damage.get(name, cause)
         if message_at is not None:
             row["message_at"] = message_at
         if cause:
@@ -10086,6 +11145,16 @@ def _glob_for_any_case(char: str) -> str:
     return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
 
 
+def _trouble_counts(store: _Store, damaged: Collection[str]) -> Counter[str]:
+    """How many objects are suspended, damaged, failing and stuck. Each counts as the first of those that it is."""
+    counts = Counter[str]()
+    for name, status in store.scan(f"SELECT name, {_STATUS} FROM ({_TROUBLED})", _dumps(list(damaged))):
+        if status != "suspended" and name in damaged:
+            status = "damaged"
+        counts["stuck" if status == "ok" else status] += 1  # nothing else puts an object that is "ok" in trouble
+    return counts
+
+
 def _lateness(worker: _Owner) -> float:
     """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
     sql = f"""SELECT min(iif(due > {_AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
@@ -10096,16 +11165,6 @@ def _lateness(worker: _Owner) -> float:
     operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
     [(oldest,)] = worker.store.scan(sql, now, _dumps(worker.steps.suspects.running() + operations), classes)
     return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
-
-
-def _size_of(folder: str, but: str = "") -> int:
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += _size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
 
 
 # ==== Checking ========================================================================================================
@@ -10122,16 +11181,17 @@ class _Check:
     def run(
         self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
     ) -> _Dict:
-        wanted = self.program.classes if cls is None else [self.program.class_named(cls).type.__name__]
+        wanted = None if cls is None else self.program.class_named(cls).type.__name__
         report: _Dict = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
         with self._worker(path) as (worker, snapshot):
             if cls is None and (cause := self._try_shared(worker)):
-                failure = {"class": "app.db", "id": None, "on": "Load", "cause": cause}
+                failure = {"class": _APP_DB, "id": None, "on": "Load", "cause": cause}
                 report["active"] |= {"failing": 1, "failed": [failure][:limit]}
             names = [name for (name,) in snapshot.run("SELECT name FROM objects ORDER BY name")]
             classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
             self.orphans = set(classes.values()) - set(self.program.classes)
-            for name in progress([name for name in names if classes[name] in wanted]):
+            classes |= {name: name.partition("/")[0] for name in _names_with_unknown_files(snapshot)}
+            for name in progress([name for name in classes if wanted in (None, classes[name])]):
                 if result := self._try_object(worker, snapshot, name, classes[name]):
                     tally = report[result.pop("kind")]
                     tally["checked"] += 1
@@ -10145,12 +11205,14 @@ class _Check:
         with contextlib.ExitStack() as cleanup:
             _finish_killed_restore(_Folder(path))
             folder = _Folder(path, durable=False)
-            if folder.check_format() == _FORMAT:
-                _refuse_lost_store(folder)
-            else:  # an earlier melee may still be serving this older format, so only a copy is upgraded
+            if _needs_upgrade(folder):  # an earlier melee may still be serving it, so only a copy is upgraded
                 folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
                 _open_store(folder).close()
-            db = cleanup.enter_context(contextlib.closing(_Folder(folder.path).connect(folder / "store.sqlite")))
+            elif not folder.owner():  # an owner has done this, and keeps the store whole
+                _refuse_lost_store(folder)
+            db = cleanup.enter_context(folder.open_untouched(folder / "store.sqlite"))
+            if corruption := db.damage():
+                raise _LostStore(f"{db.path} is corrupt ({corruption}). {_LOST_STORE}")
             snapshot = _Snapshot(_DryRunFolder(folder.path, durable=False), db)
             ahead = snapshot.settings().get("ahead", 0)
             worker = _Worker(snapshot, self.program, self.clock or (lambda: _python_clocks.real_time() + ahead))
@@ -10160,11 +11222,12 @@ class _Check:
 
     @staticmethod
     def _try_shared(worker: _Worker) -> str | None:
-        """Why app.db cannot be migrated, if it cannot. It is copied only if it lacks a migration."""
+        """Why app.db is not whole or cannot be migrated, if so. It is copied only if it lacks a migration."""
         app_db = worker.app_db
         try:
+            app_db.refuse_damage(deep=True)
             if app_db.exists():
-                with contextlib.closing(_Folder(worker.folder.path).connect(app_db.path)) as db:
+                with worker.folder.open_untouched(app_db.path) as db:
                     lacking = _unapplied(db, app_db.schema)
                 if lacking:
                     app_db.run("SELECT 1")
@@ -10181,14 +11244,19 @@ class _Check:
         snapshot.renew()
         try:
             with _Visit(worker.objects, name) as obj:
+                if obj.number is None and (unknown := _unknown_file(snapshot, name)):
+                    raise unknown
                 if obj.number is None:  # it has been destroyed since the check began
+                    return None
+                if class_name in self.orphans:  # there is no code to try, but its file must be whole
+                    worker.objects.open_file(obj)
                     return None
                 obj.turn.class_name = class_name
                 result["kind"] = "suspended" if obj.suspension else "active"
                 worker.steps.instantiate(obj)
                 result["on"] = "Activation"
                 worker.steps.fill_caches(obj)
-                worker.steps.verify(obj)
+                _refuse_unfit_work(self.program, snapshot, name)
         except BaseException as error:
             if _is_ctrl_c(error):
                 raise
@@ -10222,13 +11290,14 @@ _ARGUMENT_TYPES: dict[str, Any] = {
     "message": dict,
     "question": dict,
     "create": bool,
-    "write": bool,
+    **dict.fromkeys(("write", "damaged", "keep_data"), bool),
     "when": (str, int, float),
     "to": float,
 }
 _LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
 _TROUBLES = (
     ("failing", "Objects with a failing timer", "objects"),
+    ("damaged", "Objects whose files are damaged", "objects"),
     ("suspended", "Suspended objects", "suspended"),
     ("stuck", "Objects with a stuck message", "objects"),
 )
@@ -10336,6 +11405,7 @@ class Operator:
     ) -> list[_Dict]:
         """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
         id = _object_id(tuple(id)) if isinstance(id, list | tuple) else id
+        self._worker.survey.look_again(_FILES_EACH_SECOND)
         listing = _Listing(self._worker, only, cast(str | None, cls), id)
         if search:
             listing.search(search)
@@ -10398,6 +11468,9 @@ class Operator:
                 raise NotFound(f"There is no {name}.")
             db, obj.instance = worker.objects.open_file(obj).db, None
             with _operator_sql(db), _Commit(worker.objects, obj) as effects:
+                if _is_vacuum(sql):
+                    db.vacuum()
+                    return []
                 db.begin()
                 rows = _select(db, sql, limit, write=True)
                 _check_edited_values(db)
@@ -10419,7 +11492,8 @@ class Operator:
         worker, found, stored = self._worker, [], {}
         declared, app_db = worker.program.consumers, worker.app_db
         if app_db.exists():  # through a connection of its own, since the app's would migrate the file
-            with contextlib.closing(worker.folder.connect(app_db.path)) as db:
+            app_db.refuse_damage()
+            with worker.folder.open_untouched(app_db.path) as db:
                 rows = db.run("SELECT * FROM _melee_cursors")
             stored = {(name, topic): (position, cause) for name, topic, position, cause in rows}
         cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
@@ -10439,22 +11513,30 @@ class Operator:
     @_operator_call()
     def status(self) -> _Dict:
         """The numbers that say how the app is doing, with a sentence for each `trouble`."""
-        worker, consumers = self._worker, self.consumers()
-        # An object that is in trouble though its status is "ok" has a stuck message.
-        troubled = f"SELECT {_STATUS}, count(*) FROM ({_TROUBLED}) GROUP BY 1"
-        counts = dict(worker.store.scan(troubled))
+        worker, backups = self._worker, self._worker.backups.backup_folder
+        damage = worker.survey.damage(_FILES_AT_ONCE)
+        consumers = [] if _APP_DB in damage else self.consumers()
+        counts = _trouble_counts(worker.store, damage.keys() - {_APP_DB})
         found: _Dict = {
             "objects": worker.store.scan("SELECT count(*) FROM objects")[0][0],
-            "failing": counts.get("failing", 0),
-            "suspended": counts.get("suspended", 0),
-            "stuck": counts.get("ok", 0),
+            "failing": counts["failing"] + counts["damaged"],
+            "suspended": counts["suspended"],
+            "stuck": counts["stuck"],
             "late": _lateness(worker),
             "consumers": consumers,
+            "damage": list(damage.values())[:10],
             "bytes": _size_of(worker.folder.path, but="backups"),
+            "backups": len(backups.names()),
+            "backup_bytes": backups.size(),
         }
         trouble = [
-            f"{what}: {found[name]:,}. See `melee {command}`." for name, what, command in _TROUBLES if found[name]
+            f"{what}: {counts[name]:,}. See `melee {command}`." for name, what, command in _TROUBLES if counts[name]
         ]
+        trouble += found["damage"][:3]
+        if worker.folder.is_full():
+            trouble.append(f"The disk of {worker.folder.path} is full, so steps that write fail.")
+        elif failure := worker.store.write_failure:
+            trouble.append(f"The latest step that wrote has failed on the disk: {failure}")
         if found["late"] > _LATE_SECONDS:
             trouble.append(f"Due work has waited for {_span_text(found['late'])}.")
         for each in consumers:
@@ -10522,12 +11604,13 @@ class Operator:
         """Destroys an object, even a suspended or orphaned one, or one whose file is corrupt."""
         worker, name = self._worker, self._name(cls, id)
         with worker.checkpointer.deleting(), _Visit(worker.objects, name) as obj:
-            if obj.number is None and not (self._has_own_folder(str(cls)) and worker.objects.has_unknown_file(name)):
+            if obj.number is None and not (self._has_own_folder(str(cls)) and _unknown_file(worker.store, name)):
                 raise NotFound(f"There is no {name}.")
             if not obj.suspension and not worker.steps.is_orphan(obj) and self._is_readable(obj):
                 obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
             with _Commit(worker.objects, obj) as effects:
                 effects.destroy()
+            worker.store.note_damage(name, None)
         return {"destroyed": True}
 
     def _is_readable(self, obj: _Object) -> bool:
@@ -10580,7 +11663,7 @@ class Operator:
         worker.steps.instantiate(obj)
         with _Commit(worker.objects, obj) as effects:
             worker.steps.fill_caches(obj)
-            worker.steps.verify(obj, but=discarded[0].seq if discarded else None)
+            _refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded[0].seq if discarded else None)
             for job in discarded:
                 effects.remove(job)
                 if job.sender:  # an object is told. A `melee.send` gets no receipt, so that its retry is applied
@@ -10662,30 +11745,39 @@ class Operator:
 
     @_operator_call(is_long=True)
     def backup(self, path: str | os.PathLike[str] | None = None) -> _Dict:
-        """Copies all the data as of one moment, to a new or empty folder, or else under backups/. Work goes on."""
-        return {"path": self._worker.backups.take(cast(str | None, path))}
+        """Copies all the data as of one moment, to a new or empty folder, or else under backups/. Work goes on.
+
+        If the data is damaged, the result has `damage`, with a sentence for each part that the backup lacks.
+        """
+        made, damage = self._worker.backups.take(cast(str | None, path))
+        return {"path": made, "damage": damage} if damage else {"path": made}
 
     @_operator_call(is_long=True, syncs_itself=True)
-    def restore(self, path: str | os.PathLike[str]) -> _Dict:
-        """Puts a backup back. What it replaces is `kept` as a backup."""
-        return self._put_back(str(path))
+    def restore(self, path: str | os.PathLike[str], *, damaged: bool = False) -> _Dict:
+        """Puts a backup back. What it replaces is `kept` as a backup. One that is not whole needs `damaged`."""
+        return self._put_back(str(path), damaged)
 
     @_operator_call(is_long=True, syncs_itself=True)
-    def rewind(self) -> _Dict:
-        """Goes back to the real time, and to the data as it was before the clock first moved."""
-        return self._put_back(None)
+    def rewind(self, *, keep_data: bool = False, damaged: bool = False) -> _Dict:
+        """Goes back to the real time, and unless it is to `keep_data`, to the data as it was before the clock moved."""
+        if not keep_data:
+            return self._put_back(None, damaged)
+        with _time_travel(worker := self._worker):
+            worker.driver.return_to_real_time(worker)
+        return {"restored": None, "kept": None}
 
-    def _put_back(self, source: str | None) -> _Dict:
+    def _put_back(self, source: str | None, damaged: bool) -> _Dict:
         worker = self._worker
 
-        def vet(backup: _Folder, settings: _Dict) -> None:
-            _refuse_ahead(str(source), 0 if worker.may_be_ahead else settings.get("ahead", 0))
+        def vet(backup: _Folder, settings: _Dict, has_whole_app_db: bool) -> None:
+            if not worker.may_be_ahead:
+                _refuse_ahead(str(source), settings.get("ahead", 0), is_backup=True)
             # `melee dev`, which alone sets `before_migration`, takes such a backup and then shows the build's fault.
-            if not worker.before_migration and backup.exists(backup / "app.sqlite"):
+            if not worker.before_migration and has_whole_app_db and backup.exists(backup / "app.sqlite"):
                 _refuse_other_history(backup, worker.program.schema)
 
         with _time_travel(worker):
-            result = _Restore(worker.folder).run(source, vet, worker.driver.replace_worker)
+            result = _Restore(worker.folder).run(source, vet, worker.driver.replace_worker, damaged=damaged)
         _log.info("The data is now that of %s.", result["restored"])
         return result
 
@@ -10696,8 +11788,8 @@ class Operator:
             return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
 
     @_operator_call(is_long=True)
-    def _advance_a_stretch(self, when: str = "", to: float | None = None) -> _Dict:
-        """Advances for a quarter of a real second. Until it is `done`, call it again with the `to` that it gave."""
+    def _advance_a_stretch(self, when: str | float = "", to: float | None = None) -> _Dict:
+        """Advances for a quarter of a real second. Until it is `done`, call it again for the rest of the way."""
         with _time_travel(worker := self._worker):
             return worker.driver.advance_data_clock(when, to, 0.25)
 
@@ -11072,6 +12164,7 @@ class _Joining(NamedTuple):
 
     handle: _Handle
     state: str
+    protocol: str | None
 
 
 _response_json = json.JSONEncoder(allow_nan=False).encode
@@ -11201,13 +12294,18 @@ def live(method: Callable[[*_Ts], Any], *args: *_Ts) -> Response:
     return _watch(handle, watched.name, watched.arguments(args), None)
 
 
-def join(handle: Durable, state: Any = None) -> Response:
-    """Makes the request a client of an object: a WebSocket if it asks for one, and otherwise a stream of events."""
+def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> Response:
+    """Makes the request a client of an object: a WebSocket if it asks for one, and otherwise a stream of events.
+
+    `protocol` is the subprotocol that a WebSocket is answered with, if it has offered that one.
+    """
+    if not isinstance(protocol, str | None):
+        raise TypeError(f'protocol= takes the name of one subprotocol, such as "chat.v1", not {protocol!r}.')
     target: object = handle
     if not isinstance(target, _Handle):
         raise TypeError(f'melee.join takes a handle, as in Room.get("lobby"), not {handle!r}.')
     _hosting_worker(target, "join")
-    return _streaming(_Joining(target, _stored_form(state, "state")))
+    return _streaming(_Joining(target, _stored_form(state, "state"), protocol))
 
 
 def _watch(handle: _Handle, method: str, args: list[Any], view: str | None) -> Response:
@@ -11309,6 +12407,59 @@ def _wsproto() -> Any:
     return _library("wsproto", "A WebSocket")
 
 
+@functools.cache
+def _frame_protocol() -> Any:
+    """wsproto's reader and writer of frames, made to take the close code 1014, which IANA's registry has."""
+    frames, bad_gateway = _wsproto().frame_protocol, (1014).to_bytes(2)
+
+    class FrameProtocol(frames.FrameProtocol):  # type: ignore[misc,name-defined]
+        def _process_close(self, frame: Any) -> Any:
+            if frame.payload[:2] != bad_gateway:
+                return super()._process_close(frame)
+            known = super()._process_close(
+                frames.Frame(frame.opcode, (1000).to_bytes(2) + frame.payload[2:], True, True)
+            )
+            return frames.Frame(frame.opcode, (1014, known.payload[1]), True, True)
+
+    return functools.partial(FrameProtocol, extensions=[])
+
+
+def _header_list(value: str) -> list[str]:
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _handshake(request: Request, response: Response, protocol: str | None) -> bytes:
+    """The answer to a WebSocket's opening request, with the response's headers and cookies. It halts on a bad one."""
+    wsproto = _wsproto()
+    extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
+    extra += [("set-cookie", cookie) for cookie in response._cookies]
+    offered = _header_list(request.headers.get("sec-websocket-protocol", ""))
+    if protocol in offered:
+        extra.append(("sec-websocket-protocol", protocol))
+    asked = [(name, value.encode("latin-1")) for name, value in request.headers.items() if name in _IN_HANDSHAKE]
+    try:
+        if request.method != "GET" or not request._is_chunkable:
+            raise wsproto.utilities.ProtocolError("it takes a GET in HTTP/1.1")
+        if not re.fullmatch(r"[A-Za-z0-9+/]{22}==", request.headers.get("sec-websocket-key", "")):
+            raise wsproto.utilities.ProtocolError("its Sec-WebSocket-Key must be 16 bytes in base64")
+        handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+        handshake.initiate_upgrade_connection([*asked, ("upgrade", b"websocket")], "/")  # it takes no list there
+        accept = wsproto.events.AcceptConnection(extra_headers=[(name, str(value).encode()) for name, value in extra])
+        answer: bytes = handshake.send(accept)
+    except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
+        status = getattr(getattr(error, "event_hint", None), "status_code", 400)
+        headers = {"sec-websocket-version": "13"}
+        raise _Halt(_plain(status, f"The WebSocket's handshake is refused: {error}.", **headers)) from None
+    if offered and "sec-websocket-protocol" not in dict(extra):
+        _log.warning(
+            "%s offered the subprotocol %s and is answered with none, so a browser will close it. "
+            "Name one in melee.join(..., protocol=).",
+            _printable(f"The WebSocket at {request.path[:200]}"),
+            _printable(offered[0][:40]),  # some clients put a token in the rest of this header
+        )
+    return answer
+
+
 def _close_reason(reason: str) -> str:
     return reason[:123].encode(errors="replace")[:123].decode(errors="ignore")  # all that a frame has room for
 
@@ -11318,29 +12469,16 @@ class _WebSocket(_Stream):
 
     _MOST_UNHANDLED = 2**18  # bytes of messages that may wait for their object, before the socket is left unread
 
-    def __init__(self, request: Request, response: Response, max_size: int) -> None:
+    def __init__(self, request: Request, response: Response, max_size: int, protocol: str | None) -> None:
         """Makes `response` the answer to the request's handshake, or raises."""
         super().__init__()
         self.on_message: Callable[[str | bytes, Callable[[], None]], None] = lambda message, then: None
-        self._max_size, self._events = max_size, (wsproto := _wsproto()).events
+        self._max_size = max_size
         self._parts: io.BytesIO | None = None  # of a message that comes in pieces
         self._received = self._handled = 0  # bytes. Only `_take` adds to the first, and only `_done` to the second
         self._was_pinged = False
-        extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
-        extra += [("set-cookie", cookie) for cookie in response._cookies]
-        asked = [(name, value.encode("latin-1")) for name, value in request.headers.items() if name in _IN_HANDSHAKE]
-        try:
-            if request.method != "GET" or not request._is_chunkable:
-                raise wsproto.utilities.ProtocolError("it takes a GET in HTTP/1.1")
-            handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
-            handshake.initiate_upgrade_connection(asked, "/")
-            accept = self._events.AcceptConnection(extra_headers=[(name, str(value).encode()) for name, value in extra])
-            response._handshake, response.status = handshake.send(accept), 101
-        except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
-            status = getattr(getattr(error, "event_hint", None), "status_code", 400)
-            headers = {"sec-websocket-version": "13"}
-            raise _Halt(_plain(status, f"The WebSocket's handshake is refused: {error}.", **headers)) from None
-        self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.SERVER)
+        response._handshake, response.status = _handshake(request, response, protocol), 101
+        self._reader = _frame_protocol()(client=False)
 
     def _encode(self, item: _Outgoing | _Close) -> bytes:
         if isinstance(item, _Close):
@@ -11369,17 +12507,21 @@ class _WebSocket(_Stream):
     def receive(self, data: bytes) -> None:
         if self.is_closed:
             return
-        self._was_pinged, kinds = False, self._events
-        self._protocol.receive_data(data)
-        for event in self._protocol.events():
-            if isinstance(event, kinds.Message):
-                self._take(event.data, event.message_finished)
-            elif isinstance(event, kinds.Ping):
-                self._write_control(_framer().pong(event.payload))
-            elif isinstance(event, kinds.CloseConnection):  # the client's own, or wsproto's for a broken frame
-                self.deliver([_Close(0 if event.code == 1005 else event.code, event.reason or "")])
-            if self.is_closed:
-                return
+        self._was_pinged, frames = False, _wsproto().frame_protocol
+        self._reader.receive_bytes(data)
+        try:
+            for frame in self._reader.received_frames():
+                if not frame.opcode.iscontrol():
+                    self._take(frame.payload, frame.message_finished)
+                elif frame.opcode is frames.Opcode.PING:
+                    self._write_control(_framer().pong(frame.payload))
+                elif frame.opcode is frames.Opcode.CLOSE:
+                    code, reason = frame.payload
+                    self.deliver([_Close(0 if code == 1005 else code, reason)])
+                if self.is_closed:
+                    return
+        except frames.ParseFailed as broken:
+            self.deliver([_Close(broken.code, str(broken))])
 
     def _take(self, data: str | bytes, is_last: bool) -> None:
         raw = data.encode() if isinstance(data, str) else data
@@ -11402,14 +12544,14 @@ class _WebSocket(_Stream):
             self._link.resume()
 
 
-_IN_HANDSHAKE = {"host", "connection", "upgrade", "sec-websocket-key", "sec-websocket-version"}
-_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "content-type", "cache-control", "content-length", "transfer-encoding"}
+_IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-version"}
+_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
 
 
 def _framer() -> Any:
     """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
     if _here.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
-        _here.framer = _wsproto().frame_protocol.FrameProtocol(client=False, extensions=[])
+        _here.framer = _frame_protocol()(client=False)
     return _here.framer
 
 
@@ -11850,8 +12992,9 @@ class _Site:
         if request._checks_origin:
             _refuse_cross_origin(request, even_safe=True)
         handle, clients = joining.handle, _hosting_worker(joining.handle, "join").clients
-        is_socket = "websocket" in request.headers.get("upgrade", "").lower()
-        stream = _WebSocket(request, response, self.worker.program.app.max_body) if is_socket else _EventStream()
+        stream: _Stream = _EventStream()
+        if "websocket" in _header_list(request.headers.get("upgrade", "").lower()):
+            stream = _WebSocket(request, response, self.worker.program.app.max_body, joining.protocol)
         member = _Member(stream, joining.state)
         clients.join(handle._name, handle._create, member)
         if isinstance(stream, _WebSocket):
@@ -12285,7 +13428,44 @@ def _error_facts(error: BaseException) -> tuple[_Dict, int]:
     if isinstance(known, RemoteError):
         arguments = [known.remote_class, known.message, known.traceback]
     kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
-    return {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}, known.status
+    facts = {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}
+    if isinstance(known, Reject) and type(known) is not Reject:
+        facts |= _subclass_facts(known)
+    return facts, known.status
+
+
+def _subclass_facts(reject: Reject) -> _Dict:
+    """The names of a refusal's own classes, the nearest first, and those of its attributes that are JSON."""
+    classes = [kind for kind in type(reject).__mro__ if issubclass(kind, Reject) and kind is not Reject]
+    attributes = {}
+    for name in vars(reject).keys() - {"reason"}:
+        with contextlib.suppress(TypeError, _BadInput):
+            attributes[name] = _cross(vars(reject)[name], name)
+    return {"classes": [[kind.__module__, kind.__qualname__] for kind in classes], "attributes": attributes}
+
+
+def _reject_class(module: str, name: str) -> type[Reject] | None:
+    """A subclass of Reject that this process has. Either process may know its module as `__main__`."""
+    kinds = [Reject]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in reversed(kinds) if kind.__qualname__ == name]  # the newest first, as after a reload
+    exact = (kind for kind in named if kind.__module__ == module)
+    scripts = (kind for kind in named if "__main__" in (module, kind.__module__))
+    return next(itertools.chain(exact, scripts), None)
+
+
+def _error_from(facts: _Dict) -> Error:
+    """The error that another process has described."""
+    for kind in filter(None, itertools.starmap(_reject_class, facts.get("classes", ()))):
+        error: Error = kind.__new__(kind)  # its own __init__ may take other arguments
+        Reject.__init__(cast(Reject, error), *facts["args"])
+        vars(error).update(facts["attributes"])
+        break
+    else:
+        error = _CROSSING_ERRORS.get(facts["error"], Error)(*facts["args"])
+    error.status = facts["status"]
+    return error
 
 
 def _error_reply(error: BaseException) -> Response:
@@ -12373,9 +13553,7 @@ class _Remote(_Host):
     def _unwrap(answer: _Dict) -> Any:
         if "error" not in answer:
             return answer["result"]
-        error = _CROSSING_ERRORS.get(answer["error"], Error)(*answer["args"])
-        error.status = answer["status"]
-        raise error
+        raise _error_from(answer)
 
     def _exchange(self, name: str, arguments: _Dict, waits: bool) -> tuple[socket.socket, _Dict, _Dict, bytes]:
         """Asks until a host takes the question. Gives the line, its owner, the answer, and what came after that."""
@@ -14262,28 +15440,12 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename != __file__
 
 
-@functools.cache
-def _stop_loops_as_they_log() -> None:
-    """Has a cut-off loop that logs raise as it makes its next record, which is before logging takes any lock."""
-    make_record = logging.getLogRecordFactory()
-
-    def make_or_stop(name: str, *args: Any, **named: Any) -> logging.LogRecord:
-        if (lease := _here.lease) and lease.spinning and name != _log.name:
-            lease.spinning = False
-            raise _Abandoned
-        return make_record(name, *args, **named)
-
-    logging.setLogRecordFactory(make_or_stop)
-
-
 def _abandon(lease: _Lease) -> None:
-    """Raises `_Abandoned` in a lease's thread if that is safe now, and otherwise marks it to stop as it next logs."""
-    _stop_loops_as_they_log()
+    """Raises `_Abandoned` in a lease's thread, if that is at a safe place. The watchdog tries again at each round."""
     # The call is prepared first, to leave the thread the least time to move on between the check and the exception.
     throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
-    lease.spinning = not _can_be_stopped(_current_frames().get(lease.thread))
-    if not lease.spinning and lease in lease.host.leases:
+    if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
         throw(*arguments)
 
 
@@ -14879,12 +16041,13 @@ class _Connection:
             self.server.pool.submit(functools.partial(stream.run, self.server.worker, transport))
 
     def try_send(self, data: bytes | memoryview) -> int | None:
-        """How much the socket took, or None if the client has gone."""
+        """How much the socket took, or None if the connection is over."""
         try:
             return self.sock.send(data)
         except BlockingIOError:
             return 0
         except OSError:
+            _shut(self.sock, socket.SHUT_RDWR)  # the error may pass, and later bytes must not follow the gap
             return None
 
     def finish(self, keep_alive: bool) -> None:
@@ -15199,7 +16362,7 @@ class _Advancer:
             counts[event.kind] = counts.get(event.kind, 0) + 1
 
         with self._timers.held(), contextlib.ExitStack() as after:
-            after.callback(self._show_clock)
+            after.callback(self.show_clock)
             worker.share_clock(worker.program, is_moving=True)
             _wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
             already_slow = worker.agenda.running.copy()
@@ -15231,7 +16394,7 @@ class _Advancer:
         self._server.worker.store.check_running()
         self._refuse_broken_code()
 
-    def _show_clock(self) -> None:
+    def show_clock(self) -> None:
         """Has connected processes and open pages follow, even those whose objects have not changed."""
         if not self._server.worker.closed:
             self._server.worker.share_clock(self._server.worker.program)
@@ -15310,7 +16473,25 @@ class _Shutdown:
 
 def _write_stubs(folder: _Folder, program: _Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
-        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+        folder.write_note("objects.pyi", program.stubs())
+
+
+@functools.cache
+def _melee_checksum() -> int | None:
+    """Of melee's own source, as it was when this process first asked."""
+    with contextlib.suppress(OSError):
+        return binascii.crc32(Path(__file__).read_bytes())
+    return None
+
+
+def _host_facts(program: _Program, *, is_embedded: bool) -> _Dict:
+    """What a process must have to take over from a host."""
+    facts: _Dict = {"classes": sorted(program.classes), "is_embedded": is_embedded}
+    if is_embedded:  # no process takes over from any other
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        versions = [_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations]
+        facts |= {"melee": _melee_checksum(), "migrations": sorted(versions)}
+    return facts
 
 
 class _Server(_Reactor, _Driver):
@@ -15416,6 +16597,12 @@ class _Server(_Reactor, _Driver):
             return super().advance_data_clock(when, end, real_seconds)
         return self._advancer.advance(when, end, real_seconds)
 
+    def return_to_real_time(self, worker: _Owner) -> None:
+        with self._timers.held():
+            super().return_to_real_time(worker)
+            worker.agenda.plan(_Task("clock"), 0)
+            self._advancer.show_clock()
+
     def has_stale_code(self) -> bool:
         return bool(self.gateway.fault)
 
@@ -15428,7 +16615,7 @@ class _Server(_Reactor, _Driver):
         self.worker.agenda.wake(0)
         _write_stubs(self.worker.folder, program)
         self.worker.folder.announce(timeout=self.timeout)
-        self.worker.folder.record_host(program.classes, is_embedded=self._is_embedded)
+        self.worker.folder.record_host(_host_facts(program, is_embedded=self._is_embedded))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -15544,6 +16731,8 @@ class _Server(_Reactor, _Driver):
                 self.on_lost()
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
+            elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
+                self.pool.submit(self.worker.app_db.renew_stamp_if_free)
 
     def _loss_of_data(self) -> str | None:
         worker, folder, loss = self.worker, self.worker.folder, None
@@ -15773,8 +16962,7 @@ class _TestSocket(_TestLink):
 
     def __init__(self, stream: _Stream, catch_up: Callable[[], None]) -> None:
         super().__init__(stream, catch_up)
-        self._server, self._kinds = stream, (wsproto := _wsproto()).events
-        self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.CLIENT)
+        self._server, self._protocol = stream, _frame_protocol()(client=True)
         self._messages: list[str | bytes] = []
         self._close: tuple[int, str] | tuple[None, None] = (None, None)
 
@@ -15784,20 +16972,20 @@ class _TestSocket(_TestLink):
             raise TypeError(f"A WebSocket's message is a str or bytes, not {message!r}. Use json.dumps.")
         if self.close_code is not None:
             raise Error(f"This WebSocket has been closed, with the code {self.close_code}.")
-        self._send(self._kinds.Message(message))
+        self._send(self._protocol.send_data(message))
 
-    def _send(self, event: object) -> None:
-        self._server.receive(self._protocol.send(event))
+    def _send(self, frame: bytearray) -> None:
+        self._server.receive(bytes(frame))
         self._catch_up()
 
     def _receive(self) -> None:
         if data := self._read():
-            self._protocol.receive_data(data)
-            for event in self._protocol.events():
-                if isinstance(event, self._kinds.Message):
-                    self._messages.append(event.data if isinstance(event.data, str) else bytes(event.data))
-                elif isinstance(event, self._kinds.CloseConnection):
-                    self._close = int(event.code), event.reason or ""
+            self._protocol.receive_bytes(data)
+            for frame in self._protocol.received_frames():
+                if not frame.opcode.iscontrol():
+                    self._messages.append(frame.payload if isinstance(frame.payload, str) else bytes(frame.payload))
+                elif frame.opcode.name == "CLOSE":
+                    self._close = int(frame.payload[0]), frame.payload[1]
 
     def received(self) -> list[str | bytes]:
         """What has come since the last time."""
@@ -15807,7 +16995,7 @@ class _TestSocket(_TestLink):
 
     def close(self, code: int = 1000) -> None:
         if self.close_code is None:
-            self._send(self._kinds.CloseConnection(code))
+            self._send(self._protocol.close(code))
 
     @property
     def close_code(self) -> int | None:
@@ -15977,9 +17165,13 @@ class Sandbox:
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             copy = _Folder(self._path, durable=False)
-            ahead = 0 if data is None else _unpack_backup(_absolute(os.fspath(data)), copy, sync=False).get("ahead", 0)
+            settings, damage = (
+                ({}, {}) if data is None else _unpack_backup(_absolute(os.fspath(data)), copy, sync=False)
+            )
+            if damage:
+                _log.warning("The backup is damaged: %s", _damage_text(list(damage.values())))
             if start is None:
-                start = math.floor(time.time()) + math.ceil(ahead)
+                start = math.floor(time.time()) + math.ceil(settings.get("ahead", 0))
             self._clock = _StoppedClock(_instant(start, "start"))
             self.seed, self._injector = seed, None if seed is None else _FaultInjector(seed, self._clock)
             if patch_time:
@@ -16099,7 +17291,7 @@ class Sandbox:
             self._runner.run(task)
 
     def _judge(self, event: _Event, error: BaseException, raises: bool) -> None:
-        if event.kind in ("operation", "consumer"):
+        if event.kind in ("operation", "consumer") and not isinstance(error, _UnfitOutcome):
             is_tests_own = isinstance(error, AssertionError) or type(error).__name__ == "Failed"  # as by pytest.fail
             if event.kind == "operation" and event.method in self._stubs and is_tests_own:
                 error.add_note(f"It was raised in the stub of {event.method}, for {event.name}.")
@@ -16158,7 +17350,8 @@ class _HasDeclarations(Protocol):
 # worker, which comes before the remote in `_hosts`. The folder's lock decides which process that is:
 #
 #     the folder is free    a newcomer hosts. So does an earlier process, if it has the classes of the last host, that
-#                           host was embedded, and its own source is unchanged
+#                           host was embedded, and its own source is unchanged. If its source has changed, it waits a
+#                           second, and must also have that host's melee and migrations, and fit the stored work
 #     an embedded host      yields to a newcomer if its source has changed. Otherwise the newcomer connects
 #     any other host        the newcomer connects, and never hosts
 
@@ -16251,6 +17444,7 @@ class _Embedding(_Remote):
 
     def __init__(self, folder: _Folder, program: _Program, source: _Source, inspector: bool) -> None:
         super().__init__(folder, program)
+        _melee_checksum()  # now, since the file may have changed by the time that this process hosts
         self._source, self._inspector, self._lock = source, inspector, threading.Lock()
         self._hosting: _BackgroundServer | None = None
         self._is_over = threading.Event()
@@ -16345,17 +17539,20 @@ class _Embedding(_Remote):
             _log.warning("%s hosts the objects, and has no inspector.", _describe_owner(owner))
 
     def _stand_by(self) -> None:
-        pause = 0.05
+        pause, last_hosted = 0.05, time.monotonic()
         while not self._is_over.wait(pause):
             with self._lock:
                 try:
-                    pause = 0.05 if self.closed or self.server or self.folder.owner() else self._take_over()
+                    if self.closed or self.server or self.folder.owner():
+                        pause, last_hosted = 0.05, time.monotonic()
+                    else:
+                        pause = self._take_over(time.monotonic() - last_hosted)
                 except Exception as error:
                     if self._obstacle != (obstacle := f"it failed to take over ({_headline(error)})"):
                         _log_failure(error, f"This process could not take over {self.folder.path}")
                     self._obstacle, pause = obstacle, _backoff(1)
 
-    def _take_over(self) -> float:
+    def _take_over(self, seconds_without_host: float) -> float:
         """Hosts if this process may, and gives the seconds until that is worth asking again."""
         last = self.folder.last_host()
         if self._hosting and self._hosting.server.lost:
@@ -16364,12 +17561,32 @@ class _Embedding(_Remote):
             self._obstacle = "the last host was a server of melee's own"
         elif lacking := sorted(set(last["classes"]) - self.program.classes.keys()):
             self._obstacle = f"it has no class {', '.join(lacking)}"
-        elif path := self._source.changed_file():
-            self._obstacle = f"{path} has changed since it started"
+        elif (path := self._source.changed_file()) and seconds_without_host < 1:
+            return 0.25  # a process with the present code goes first
+        elif path and (shortfall := self._shortfall(last)):
+            self._obstacle = f"{path} has changed since it started, and {shortfall}. Restart it"
         else:
-            self._try_to_host()
+            if self._try_to_host() and path:
+                _log.warning(
+                    "This process hosts the objects again, on its code from before %s changed.", _printable(path)
+                )
             return 0.05
         return 0.5
+
+    def _shortfall(self, last_host: _Dict) -> str | None:
+        """Why code that is no longer that on disk must not take over, if it must not."""
+        own = _host_facts(self.program, is_embedded=True)
+        if own["melee"] != last_host.get("melee"):
+            return "the last host had another version of melee"
+        if not set(own["migrations"]) >= set(last_host["migrations"]):
+            return "it lacks a migration that the last host had"
+        _refuse_lost_store(self.folder)
+        with self.folder.open_untouched(self.folder / "store.sqlite") as db:
+            try:
+                _refuse_unfit_work(self.program, _Snapshot(self.folder, db), None)
+            except (Defect, AttributeError) as error:
+                return f"it cannot run the stored work ({error})"
+        return None
 
     def _why_no_host(self) -> str:
         if not self._obstacle:
@@ -16482,6 +17699,8 @@ class App:
                 raise TypeError(f"classes= takes subclasses of Durable, not {cls!r}.")
         if declared.grace < 0:
             raise ValueError(f"grace= is how long a stop waits, so it cannot be {grace}.")
+        if "sqlite3" in sys.modules:  # the program may connect before app.db is first used
+            _guard_against_sqlite3()
         self._remote: _Remote | None = None  # while it is open or connected
         self._opened_by = 0
         self._made_at = _python_clocks.real_time()
@@ -16556,6 +17775,11 @@ class App:
         if _here.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
+        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
+            raise Error(
+                "app.open() needs real threads, which gevent has patched away, "
+                "so run `melee worker` beside this program, and use app.connect() here."
+            )
         folder, program = self._folder(data), _Build(self._declarations).run()
         source = self._source = self._source or _Source(program, self._made_at)
         old = self._open.get(path := os.path.realpath(folder.path))
@@ -17161,7 +18385,7 @@ class _Commands:
                 app, program = self._module.load(web=False)
                 return app._folder(self._data), program
             except Error:
-                if not looking or not folder.check_format():
+                if not looking or not folder.has_data():
                     raise
         return folder, _blank_program()
 
@@ -17170,19 +18394,26 @@ class _Commands:
 
     def _operator(self, *, looking: bool = False) -> Operator:
         folder, program = self._find_data(looking=looking)
-        if looking and not folder.check_format():
+        if looking and not folder.has_data():
             self._warn_of_no_data()
             folder = _Folder(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
         return self._reach(folder, program, looking)
 
     def _warn_of_no_data(self) -> None:
         """A folder that was named and has no data may be a typing error."""
+        if self._data and self._options.command in ("status", "check"):  # a monitor or a deploy must not pass on it
+            raise Error(f"There is no data in {self._data} yet. Is that the right folder?")
         if self._data:
             _print(f"There is no data in {self._data} yet.", sys.stderr)
 
     def _reach(self, folder: _Folder, program: _Program | None = None, looking: bool = True) -> Operator:
         _register_host(host := self._host(folder, program or _blank_program(), looking))
         self._cleanup.callback(host.close)
+        # With no server, nothing has been looking at the files in the background.
+        if isinstance(host, _Owner) and self._options.command == "status":
+            host.survey.look()
+        elif isinstance(host, _Owner) and self._options.command == "objects":
+            host.survey.look(_FILES_AT_ONCE)
         return Operator(lambda: host)
 
     def _host(self, folder: _Folder, program: _Program, looking: bool) -> _Owner | _Remote:
@@ -17322,24 +18553,38 @@ class _Commands:
     def backup(self, dir: str | None = None) -> int:
         """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
         path, folder = None if dir is None else _absolute(dir), self._folder()
-        if not (version := folder.check_format()):
+        if not folder.has_data():
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
-        if version == _FORMAT:
-            path = self._reach(folder).backup(path)["path"]
-        else:  # opening it would upgrade it, and this backup may be the way back to the earlier melee
-            with _claimed(folder, "melee backup"):
-                path = _BackupFolder(folder).make(path, functools.partial(_copy_data, folder, sync=True))
-        return self._report({"path": path}, f"Backed up to {path}")
+        try:
+            # Opening a folder of format 1 would upgrade it, and this backup may be the way back to the earlier melee.
+            result = (
+                self._copy_as_it_is(folder, path) if folder.check_format() == 1 else self._reach(folder).backup(path)
+            )
+        except _LostStore as lost:
+            result = self._copy_as_it_is(folder, path) | {"damage": [str(lost)]}
+        if damage := result.get("damage"):
+            text = f"Backed up to {result['path']}, but the backup is not whole, since the data is not:\n  "
+            return self._report(result, text + _damage_text(damage), ok=False)
+        return self._report(result, f"Backed up to {result['path']}")
 
-    def restore(self, dir: str, *, yes: bool = False) -> int:
-        """Put a backup back, whether or not a server runs. What it replaces is kept as a backup."""
-        return self._put_back(_absolute(dir), f"Replace the data with the backup {dir}", yes)
+    @staticmethod
+    def _copy_as_it_is(folder: _Folder, path: str | None) -> _Dict:
+        with _claimed(folder, "melee backup"):
+            return {"path": _BackupFolder(folder).make(path, functools.partial(_copy_data, folder, sync=True))}
 
-    def rewind(self, *, yes: bool = False) -> int:
-        """Go back to the real time, and to the data as it was before `melee advance` first moved the clock."""
-        return self._put_back(None, "Go back to the real time, and to the data as it was before the clock moved", yes)
+    def restore(self, dir: str, *, yes: bool = False, damaged: bool = False) -> int:
+        """Put a backup back, and keep what it replaces as a backup. --damaged takes one that is not whole."""
+        return self._put_back(_absolute(dir), f"Replace the data with the backup {dir}", yes, damaged)
 
-    def _put_back(self, source: str | None, what: str, yes: bool) -> int:
+    def rewind(self, *, yes: bool = False, keep_data: bool = False, damaged: bool = False) -> int:
+        """Go back to the real time, and to the data as it was before `melee advance`, unless it is to --keep-data."""
+        if keep_data:
+            result = self._operator(looking=True).rewind(keep_data=True)
+            return self._report(result, "Back at the real time, with the data as it is.")
+        what = "Go back to the real time, and to the data as it was before the clock moved"
+        return self._put_back(None, what, yes, damaged)
+
+    def _put_back(self, source: str | None, what: str, yes: bool, damaged: bool) -> int:
         _finish_killed_restore(folder := self._folder())
         _vet_backup(source or _Restore(folder).rewinds_backup())  # before the question
         caution = (
@@ -17349,10 +18594,12 @@ class _Commands:
         if not yes and not _is_confirmed(f"{caution}\n{what}?"):
             raise Error(f"Nothing was changed. To go ahead, add --yes.\n{caution}")
         if "port" in (folder.owner() or {}):
-            result = self._reach(folder).restore(source) if source else self._reach(folder).rewind()
+            operator = self._reach(folder)
+            options = {"damaged": True} if damaged else {}  # a server of an earlier melee takes no such option
+            result = operator.restore(source, **options) if source else operator.rewind(**options)
         else:  # with no worker, since the store that is being replaced may be lost
             with _claimed(folder, "melee restore"):
-                result = _Restore(folder).run(source)
+                result = _Restore(folder).run(source, damaged=damaged)
         text = f"Restored {source}." if source else "Back at the real time, with the data as it was."
         return self._report(result, text + f" What it replaced is kept in {result['kept']}" * bool(result["kept"]))
 
@@ -17370,7 +18617,9 @@ class _Commands:
                 if result["done"] or interrupts:
                     break
                 show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
-                stretch = {"to": result["to"]}
+                # A span goes on by what is left of it, so that it adds to any other advance that comes in between.
+                is_span = _span_of(when) is not None
+                stretch = {"when": max(0.0, result["to"] - result["now"])} if is_span else {"to": result["to"]}
         ran = f"Timers fired: {totals['firings']:,}. Operations, which really ran: {totals['operations']:,}."
         stopped = "" if result["done"] else "Stopped on the way. "
         self._report(result | totals, f"{stopped}{ran}\n{_clock_text(result['now'], result['ahead'])}")
@@ -17442,8 +18691,10 @@ class _Commands:
             f"stuck deliveries: {found['stuck']:,}",
             *(f"consumer {each['name']}: {each['unread']:,} unread, {each['status']}" for each in found["consumers"]),
             f"data: {found['bytes'] / 10**6:,.1f} MB",
-            *(found["trouble"] or ["All is well."]),
         ]
+        if found.get("backups"):
+            lines.append(f"backups: {found['backups']:,}, of {found['backup_bytes'] / 10**6:,.1f} MB")
+        lines += found["trouble"] or ["All is well."]
         return self._report(found, "\n".join(lines), ok=not found["trouble"])
 
     def suspended(self, cls: str | None = None) -> int:
@@ -17482,7 +18733,7 @@ class _Commands:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
         app, program = self._module.load()
         check, folder = _Check(program), app._folder(self._data)
-        if not folder.check_format():
+        if not folder.has_data():
             self._warn_of_no_data()
         report = check.run(folder.path, cls, limit, _progress)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]

@@ -24,6 +24,14 @@ def unpack(fixture, folder):
     return json.loads((folder / "outside.json").read_text())
 
 
+def unprotect(path):
+    """Makes an object's file writable for other programs, as version 0.3 left it."""
+    with open(path, "r+b") as file:
+        file.seek(18)
+        file.write(b"\1")
+    return path
+
+
 def read_files(folder):
     """The values in the objects' files, by (class, id), as any SQLite tool reads them."""
     found = {}

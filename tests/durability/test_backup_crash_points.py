@@ -197,9 +197,13 @@ def test_a_restore_that_the_next_open_finishes_is_whole_after_lost_power_in_that
         pytest.param(BACKUP, "sync", "*.partial/objects/*/*", "both.sqlite", id="the sync of a backup's objects"),
         pytest.param(BACKUP, "sync_folder", "/far", "is not a data folder", id="the sync of a backup's name"),
         pytest.param(RESTORE, "sync", "new/objects/*/*", "both.sqlite", id="the sync of the restored objects"),
-        pytest.param(RESTORE, "sync", "old/app.sqlite", "no such table", id="the sync of the app.db that is kept"),
+        pytest.param(
+            RESTORE, "sync", "old/app.sqlite", "app.sqlite is corrupt", id="the sync of the app.db that is kept"
+        ),
         pytest.param(RESTORE, "sync", "plan.new", "Expecting value", id="the sync of the plan"),
-        pytest.param(RESTORE, "sync_folder", ".restoring", "a mixture", id="the sync of the plan's name"),
+        pytest.param(
+            RESTORE, "sync_folder", ".restoring", "a mixture|older or newer", id="the sync of the plan's name"
+        ),
     ],
 )
 def test_the_check_fails_without(work, kind, pattern, complaint, records):

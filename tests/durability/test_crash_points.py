@@ -285,7 +285,7 @@ def test_a_consumers_place_and_writes_are_on_disk_before_its_entries_are_pruned(
 @pytest.mark.parametrize(
     ("kind", "pattern", "complaint"),
     [
-        pytest.param("sync", STORES_LOG, "lost: .*ann", id="the sync before an answer"),
+        pytest.param("sync", STORES_LOG, "lost: .*ann|newer than the store", id="the sync before an answer"),
         pytest.param(
             "sync", OBJECTS_FILES, "not as melee left it|is empty", id="the sync of a file before its rows are dropped"
         ),

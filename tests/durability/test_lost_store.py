@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from contract_app import ODD_IDS, Tally, assert_refused, tally_project
 from faults_app import DAMAGES, contents, storage_error
+from stored_data import unprotect
 from support import wait_for
 
 from melee import App, Error
@@ -140,7 +141,7 @@ def test_a_file_that_was_put_back_is_accepted_and_all_else_is_kept(project, data
 
 def test_a_file_that_was_edited_is_accepted_without_the_newer_pages_in_the_store(project, data):
     file = data / "objects/Tally/a.sqlite"
-    with contextlib.closing(sqlite3.connect(file)) as db:
+    with contextlib.closing(sqlite3.connect(unprotect(file))) as db:
         db.execute("BEGIN")
         db.execute("SELECT * FROM _melee_values").fetchall()  # a lock, which keeps the file behind
         project.json("call", "Tally", "a", "keep", f'"{"x" * 50_000}"')

@@ -131,11 +131,12 @@ def test_a_server_stops_when_a_backup_is_copied_over_its_files_and_a_restore_men
     assert (project.start("serve").post("/add").json(), rows(project)) == ([2], 1)
 
 
-def test_a_read_comes_from_the_app_db_that_is_there_now(project, server):
+def test_no_read_comes_from_an_app_db_that_has_been_deleted(project, server):
     assert server.get("/rows").json() == [1]
     for path in project.data.glob("app.sqlite*"):
         path.unlink()
-    wait_for(lambda: server.get("/rows").json() == [0])
+    wait_for(lambda: server.get("/rows").status == 500)
+    server.wait_for_output("app.sqlite is missing")
 
 
 def test_an_open_app_whose_folder_is_swapped_fails_every_call(tmp_path):
@@ -159,12 +160,11 @@ def test_a_transaction_whose_app_db_is_deleted_or_swapped_before_its_commit_fail
             meddle(tmp_path / name)
 
 
-@pytest.mark.parametrize(("meddle", "kept"), [(delete, 1), (swap, 2)])
-def test_a_write_goes_to_the_app_db_that_is_there_now(project, server, meddle, kept):
-    meddle(project.data / "app.sqlite")
-    assert server.post("/row").status == 204
+def test_a_write_goes_to_a_whole_copy_of_app_db_that_has_taken_its_place(project, server):
+    swap(project.data / "app.sqlite")
+    wait_for(lambda: server.post("/row").status == 204)
     server.kill()
-    assert rows(project) == kept
+    assert rows(project) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can a lock outlast the closing of another descriptor")
@@ -193,7 +193,8 @@ def test_a_transaction_that_has_lost_its_lock_does_not_overwrite_another_process
         assert app.db.query("SELECT n FROM rows") == [{"n": 2}, {"n": 3}]
 
 
-def test_a_consumer_skips_nothing_when_app_db_is_newer_than_the_store(tmp_path, caplog):
+def test_an_app_db_that_is_newer_than_the_store_is_refused_and_once_accepted_its_consumer_skips_nothing(project):
+    tmp_path = project.root
     consuming, told = App(classes=[Counter]), []
 
     @consuming.consumer("told")
@@ -214,6 +215,9 @@ def test_a_consumer_skips_nothing_when_app_db_is_newer_than_the_store(tmp_path, 
     tell(new, "cde")
     for path in new.glob("app.sqlite*"):
         shutil.copy(path, old)
+    with storage_error("app.sqlite", "newer than the store"):
+        consuming.open(old)
+    tally_project(project.root)
+    assert "app.db" in project.json("reindex", "--from-files", "--data", "old")["lost"][0]
     tell(old, "fghij")
     assert "".join(told) == "bcdefghij"
-    assert "app.db is newer than the store" in caplog.text

@@ -17,6 +17,7 @@ from faults_app import (
     statuses,
     storage_error,
 )
+from stored_data import unprotect
 from support import stored_values, wait_for
 
 import melee
@@ -61,13 +62,13 @@ def test_an_object_whose_file_is_corrupt_can_be_destroyed_and_made_anew(damage):
 
 
 def edit(path, _older=None):
-    with contextlib.closing(sqlite3.connect(path)) as db, db:
+    with contextlib.closing(sqlite3.connect(unprotect(path))) as db, db:
         db.execute("UPDATE _melee_values SET value = '9' WHERE key = 'n'")
 
 
 def running(script):
     def meddle(path, older):
-        with contextlib.closing(sqlite3.connect(path)) as db:
+        with contextlib.closing(sqlite3.connect(unprotect(path))) as db:
             db.executescript(script)
 
     return meddle
@@ -197,6 +198,7 @@ def test_the_journal_of_an_editor_that_died_undoes_no_later_write(tmp_path):
     with app.open(data=tmp_path):
         Counter.get("a").add()
         path = path_of(app.operator, "a")
+    unprotect(path)
     # With no sync, SQLite completes the journal's header at once, as it otherwise does only during the commit.
     edit = "db.executescript('PRAGMA synchronous = OFF; BEGIN; UPDATE _melee_values SET value = 9')"
     editor = f"import os, sqlite3; db = sqlite3.connect({str(path)!r}); {edit}; os._exit(0)"

@@ -411,7 +411,7 @@ def test_a_source_with_a_damaged_database_is_refused(name, damage, backup, sandb
 
 
 @pytest.mark.parametrize("damage", ["deleted", "emptied", "cut short"])
-def test_a_source_with_an_objects_file_damaged_is_restored_and_only_that_object_fails(
+def test_a_source_with_an_objects_file_damaged_can_be_restored_and_only_that_object_fails(
     damage, sandbox, tmp_path, caplog
 ):
     write("new")
@@ -419,11 +419,11 @@ def test_a_source_with_an_objects_file_damaged_is_restored_and_only_that_object_
     sandbox.operator.backup(backup := tmp_path / "backup")
     sandbox.operator.reset()
     harm(backup / "objects/Tally/a.sqlite", damage)
-    sandbox.operator.restore(backup)
+    sandbox.operator.restore(backup, damaged=True)
     assert app.db.first("SELECT text FROM notes") == {"text": "new"} and Tally.get("b").kept() == "sound"
     with pytest.raises(melee.Error, match="a.sqlite"):
         Tally.get("a").kept()
-    assert "missing or damaged in the backup: 1. The first is Tally/a." in caplog.text
+    assert "The restored data is damaged" in caplog.text and "Tally/a.sqlite" in caplog.text
 
 
 def test_a_source_that_is_in_use_is_refused_and_so_is_the_data_folder_itself(data, backup):
