@@ -77,6 +77,7 @@ import dataclasses
 import encodings.aliases
 import errno
 import fcntl
+import fnmatch
 import functools
 import gc
 import hashlib
@@ -199,7 +200,7 @@ else:
     for _name in _LAZY.split():
         globals()[_name] = _LazyModule(_name)
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "FOREVER",
     "UNKNOWN",
@@ -2432,13 +2433,16 @@ _BACKUP_MARK = "backup.txt"  # a folder with this file is a backup that has not 
 _RESTORE = ".restoring"  # in the data folder, while a restore is under way
 _RESTORE_PLAN = f"{_RESTORE}/plan"
 _PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9][a-z0-9_-]{0,63}")  # and no device's name
-# What a data folder may hold and still be melee's alone: our own files, and what tools put in an empty folder.
-_OWN_NAMES = re.compile(
-    r"""(app|store|registry)\.sqlite(-wal|-shm)? | (app|store)\.\d+\.old(-wal)? | objects(\.pyi)? | backups
-    | backup\.txt | format | lock | host | running | token | secret | reserve | \.restoring
-    | \.(git)?keep | \.placeholder | \.empty | \.DS_Store | lost\+found | Thumbs\.db | desktop\.ini | README(\.\w+)?""",
-    re.VERBOSE,
+_OWN_NAMES = (
+    *("token", "secret", "format", "lock", "host", "running", "reserve", "objects", "objects.pyi", "backups"),
+    *("store.sqlite*", "store.*.old*", "app.sqlite*", "app.*.old*", "registry.sqlite*", _BACKUP_MARK, _RESTORE),
 )
+_PLACEHOLDERS = (".*", "README*", "lost+found", "Thumbs.db", "desktop.ini")  # what is put in an empty folder
+
+
+def _is_own_name(name: str) -> bool:
+    """Whether a data folder that holds this is still melee's alone."""
+    return name != ".git" and any(fnmatch.fnmatchcase(name, pattern) for pattern in _OWN_NAMES + _PLACEHOLDERS)
 
 
 def _file_name(id: str) -> str:
@@ -2667,27 +2671,30 @@ class _Folder:
         return bool(self.check_format()) or any(self.exists(self / name) for name in names)
 
     def prepare(self) -> None:
-        """Makes the folder, and hides it from git. A folder with someone's own files in it is not ours to hide."""
-        is_used = self.check_format()
-        with _disk_errors(self.path):
-            if not is_used:
+        """Makes the folder, and hides it from git."""
+        if not self.check_format():
+            with _disk_errors(self.path):
                 self.make_folder(self.path)
-            names = set(os.listdir(self.path))
-            is_cut_short = names <= {"lock", ".gitignore"}  # a crash may have left the file empty
-            if is_cut_short or (".gitignore" not in names and all(map(_OWN_NAMES.fullmatch, names))):
-                # A full disk must not keep data from opening.
-                with contextlib.suppress(OSError) if is_used else contextlib.nullcontext():
-                    self.hide_from_git()
-                    self._sync(self / ".gitignore")
-                    self._sync(self.path)  # before anything else is there
+                return self.hide_from_git()
+        with contextlib.suppress(OSError):  # a full disk must not keep data from opening
+            self.hide_from_git()
 
     def hide_from_git(self) -> None:
-        self.write_note(".gitignore", "*\n")
-
-    def write_note(self, name: str, text: str) -> None:
-        """Writes a small file that melee never reads."""
-        Path(self / name).write_text(text, "utf-8")
-        _inherit_owner(self / name)
+        """A folder with someone's own files or rules is not ours to hide, so in a repository our files are named."""
+        path = Path(self / ".gitignore")
+        rules = path.read_bytes() if path.exists() else b""
+        if {b"*", b"/token"} & set(rules.splitlines()):
+            return
+        if not rules and all(map(_is_own_name, os.listdir(self.path))):
+            rules = b"*\n"
+        elif any((parent / ".git").exists() for parent in path.parents):
+            rules += "".join(["\n# melee's data\n", *(f"/{name}\n" for name in _OWN_NAMES)]).encode()
+        else:
+            return
+        path.write_bytes(rules)
+        _inherit_owner(str(path))
+        self._sync(str(path))
+        self._sync(self.path)  # before anything else is there
 
     def claim(self, role: str, timeout: float = 10.0) -> None:
         """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
@@ -2943,10 +2950,10 @@ class _StoreView:
     def __init__(self, folder: _Folder) -> None:
         self.folder, self.lock = folder, threading.RLock()
         self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `_Store` sets its own start
-        self.damage: dict[str, str] = {}  # the objects whose files are known to be damaged, each with the cause
+        self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
 
     def note_damage(self, name: str, cause: str | None) -> None:
-        """Records why an object's file is damaged, or with None that it is whole."""
+        """Records why an object's file or app.db is damaged, or with None that it is whole."""
 
     def run(self, sql: str, *params: Any) -> list[Any]:
         """Runs a quick statement. In a `_Store` it holds the lock, so a slow one would delay every commit."""
@@ -4578,6 +4585,19 @@ def _refuse_lost_store(folder: _Folder, *, deep: bool = False) -> None:
         _refuse_corrupt(db, deep=deep)
 
 
+@contextlib.contextmanager
+def _store_from_outside(folder: _Folder) -> Iterator[_Snapshot]:
+    """The store, for a process that need not own the folder. An owner has already seen that the store is whole."""
+    try:
+        if not folder.owner():
+            _refuse_lost_store(folder)
+    except _LostStore:
+        if not folder.owner():  # or one has come meanwhile, and changed the files as they were being compared
+            raise
+    with folder.open_untouched(folder / "store.sqlite") as db:
+        yield _Snapshot(folder, db)
+
+
 # app.db
 
 
@@ -4619,10 +4639,12 @@ class _AppDbTerms(NamedTuple):
 
     stamps: frozenset[str]  # that it may have. There are none if the store has never known of an app.db
     log_end: float  # which no consumer can have read beyond
+    was_corrupt: bool  # if so, every page has to be sound
 
     @classmethod
     def of(cls, run: Callable[..., list[Any]]) -> Self:
-        return cls(frozenset(_accepted_stamps(run, "app")), run(_LOG_END)[0][0])
+        was_corrupt = bool(_rows_if_made(run, "damage", f"WHERE name = '{_APP_DB}'"))
+        return cls(frozenset(_accepted_stamps(run, "app")), run(_LOG_END)[0][0], was_corrupt)
 
     def accepts(self, stamp: _AppStamp) -> bool:
         return stamp.stamp in (self.stamps or {""})
@@ -4630,13 +4652,10 @@ class _AppDbTerms(NamedTuple):
     @classmethod
     def of_folder(cls, folder: _Folder) -> Self | None:
         """For a process that does not own the folder. None while there is no store to ask."""
-        path = folder / "store.sqlite"
         if folder.check_format() != _FORMAT or folder.exists(folder / _RESTORE_PLAN):
             return None
-        if not folder.owner():
-            _refuse_lost_store(folder)
-        with folder.open_untouched(path) as db:
-            return cls.of(db.run)
+        with _store_from_outside(folder) as store:
+            return cls.of(store.run)
 
 
 def _lost_app_db(problem: str) -> _Damaged:
@@ -4673,7 +4692,7 @@ def _compare_app_db(
         # The log's end is asked for after the cursors, since both may be moving on.
         if asked and (not asked.accepts(own) or read > (terms() or asked).log_end):
             raise _lost_app_db(f"{path} is older or newer than the store, or belongs to another folder.")
-        _refuse_corrupt(db, deep=deep)
+        _refuse_corrupt(db, deep=deep or bool(asked and asked.was_corrupt))
 
 
 def _app_db_damage(folder: _Folder, terms: Callable[[], _AppDbTerms | None], *, deep: bool = False) -> str | None:
@@ -4744,11 +4763,24 @@ class _Survey:
     def look_again(self, count: int) -> None:
         """Looks at files that are known to be damaged, since they may have been put right."""
         for name in list(self._store.damage)[:count]:
-            self._examine_name(name)
+            if name != _APP_DB:
+                self._examine_name(name)
 
-    def _examine_name(self, name: str) -> None:
+    def confirm(self, parts: Iterable[str]) -> None:
+        """Looks at every page of the parts in which a check or a backup has found damage."""
+        for part in parts:
+            if part == _APP_DB:
+                self._examine_app_db(deep=True)
+            else:
+                self._examine_name(part, deep=True)
+
+    def _examine_app_db(self, *, deep: bool) -> None:
+        terms = functools.partial(_AppDbTerms.of, self._store.run)
+        self._store.note_damage(_APP_DB, _app_db_damage(self._store.folder, terms, deep=deep))
+
+    def _examine_name(self, name: str, *, deep: bool = False) -> None:
         for state in _file_states(self._store.run, "WHERE name = ?", name):
-            return self._examine(state, deep=False)
+            return self._examine(state, deep)
         unknown = _unknown_file(self._store, name)
         self._store.note_damage(name, unknown.message if unknown else None)
 
@@ -4775,8 +4807,8 @@ class _Survey:
     def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
         """Every part that is known to be damaged after a `look`, with the cause."""
         self.look(count)
-        app_db = _app_db_damage(self._store.folder, functools.partial(_AppDbTerms.of, self._store.run), deep=deep)
-        return ({_APP_DB: app_db} if app_db else {}) | self._store.damage.copy()
+        self._examine_app_db(deep=deep)
+        return dict(sorted(self._store.damage.copy().items(), key=lambda part: part[0] != _APP_DB))
 
 
 def _without_ways_out(cause: str) -> str:
@@ -5079,6 +5111,7 @@ def _rebuild_store(folder: _Folder) -> _Dict:
     lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]
     with contextlib.closing(_open_store(folder)) as store:
         lost += _accept_app_db(store, is_new_store=wrong is None)
+        store.note_damage(_APP_DB, None)
         _Survey(store).look_again(len(store.damage))
     return {"old_store": aside if folder.exists(aside) else None, "taken": len(importer.taken), "lost": lost}
 
@@ -5340,6 +5373,7 @@ class _AppDatabase:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
         self._store = store  # if this process owns the folder
         self._commits_at_stamp: bytes | None = None
+        self._is_corrupt = False
         self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
         self.turn = _Turn("app.db")
         self.thread = threading.local()
@@ -5354,7 +5388,9 @@ class _AppDatabase:
         return self.host.is_off_real_time() == (self._vfs is not None)
 
     def _open(self) -> _Database:
-        return self.folder.connect(self.path, "FULL", self._vfs)
+        db = self.folder.connect(self.path, "FULL", self._vfs)
+        db.if_corrupt = _LOST_APP_DB
+        return db
 
     @property
     def last_id(self) -> int:
@@ -5375,6 +5411,15 @@ class _AppDatabase:
 
     def refuse_damage(self, *, deep: bool = False) -> None:
         _refuse_lost_app_db(self.folder, self._terms, deep=deep)
+        if self._store:
+            self._store.note_damage(_APP_DB, None)
+
+    def _note_corruption(self, db: _Database) -> None:
+        """What one connection has met stops the others too, since the writer is opened anew only if all is sound."""
+        if db.corruption:
+            self._is_corrupt = True
+            if self._store:
+                self._store.note_damage(_APP_DB, db.corruption)
 
     def needs_stamp(self) -> bool:
         """Whether it may have changed since it was last stamped, by this process or another."""
@@ -5460,8 +5505,8 @@ class _AppDatabase:
                 self.wal.verify()
         except _Outage:  # the files that are there now are used only if they are whole
             self._disconnect(checkpoint=False)
-        if self._writer and self._writer.suspect:
-            self._disconnect(checkpoint=not self._writer.corruption)
+        if self._writer and (self._writer.suspect or self._is_corrupt):
+            self._disconnect(checkpoint=not self._is_corrupt)
         if not self._has_right_clock():
             self._disconnect(checkpoint=True)
             self._vfs = None if self._vfs else _ClockVfs()
@@ -5478,7 +5523,8 @@ class _AppDatabase:
     def _connect(self) -> _Database:
         if self.folder.is_lost():
             raise _Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
-        self.refuse_damage()
+        self.refuse_damage(deep=self._is_corrupt)
+        self._is_corrupt = False
         _guard_against_sqlite3()
         db = None
         if not self.folder.exists(self.path):
@@ -5536,6 +5582,7 @@ class _AppDatabase:
         """Drops whatever is not committed, and passes the turn on."""
         try:
             if self._writer:
+                self._note_corruption(self._writer)
                 self._writer.rollback()
         finally:
             self.turn.release(lease)
@@ -5559,14 +5606,17 @@ class _AppDatabase:
 
     def _can_use_reader(self) -> bool:
         """Only the writer opens the file anew, or migrates it."""
-        is_gone = (wal := self.wal) is not None and wal.is_gone()
-        return self._migrated is self.schema and not is_gone and not self.host.is_dry_run and self._has_right_clock()
+        is_damaged = self._is_corrupt or ((wal := self.wal) is not None and wal.is_gone())
+        return self._migrated is self.schema and not is_damaged and not self.host.is_dry_run and self._has_right_clock()
 
     def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[_Dict]:
         self._check_usable()
         with self._readers.one() as db:
             db.last_id = self.last_id
-            return db.execute(sql, params, limit=limit, reader="A reader")
+            try:
+                return db.execute(sql, params, limit=limit, reader="A reader")
+            finally:
+                self._note_corruption(db)
 
     def run(self, sql: str, *params: Any) -> list[Any]:
         """Runs SQL of ours, in a transaction of its own."""
@@ -5850,15 +5900,17 @@ class _Backups:
 
     def take(self, path: str | None = None, before: str = "") -> tuple[str, list[str]]:
         """Gives its path, and a sentence for each part that it lacks because that is damaged."""
-        damage: list[str] = []
+        damage: dict[str, str] = {}
         with self._checkpointer.paused() as check:
-            path = self.backup_folder.make(path, lambda backup: damage.extend(self._fill(backup, check)), before)
+            path = self.backup_folder.make(path, lambda backup: damage.update(self._fill(backup, check)), before)
             self.prune()
-        if damage and before:
-            _log.warning("The backup %s is not whole, since the data is not: %s", path, _damage_text(damage))
-        return path, damage
+        _Survey(self.store).confirm(damage)
+        causes = list(damage.values())
+        if causes and before:
+            _log.warning("The backup %s is not whole, since the data is not: %s", path, _damage_text(causes))
+        return path, causes
 
-    def _fill(self, backup: _Folder, check: Callable[[], None]) -> list[str]:
+    def _fill(self, backup: _Folder, check: Callable[[], None]) -> dict[str, str]:
         store, folder = self.store, self.folder
         is_app_db_damaged = _app_db_damage(folder, functools.partial(_AppDbTerms.of, store.run))
         with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
@@ -5878,7 +5930,7 @@ class _Backups:
             damage = _settle_copy(copy, folder)
         store.sync()
         store.wal.verify()
-        return list(damage.values())
+        return damage
 
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
@@ -5888,6 +5940,7 @@ class _Backups:
             path, _ = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
             self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
+            self.prune()  # it may have taken the place of an older way back
             return path
 
     def protect(self, schema: _Schema, migrations: list[_Migration]) -> Callable[[], None]:
@@ -5962,8 +6015,7 @@ def _is_damaged_now(folder: _Folder, part: str) -> bool:
     with contextlib.suppress(Error, apsw.Error):
         if part == _APP_DB:
             return bool(_app_db_damage(folder, lambda: _AppDbTerms.of_folder(folder), deep=True))
-        with folder.open_untouched(folder / "store.sqlite") as db:
-            snapshot = _Snapshot(folder, db)
+        with _store_from_outside(folder) as snapshot:
             try:
                 for state in _file_states(snapshot.run, "WHERE name = ?", part):
                     with contextlib.closing(_ObjectFile(snapshot, part, state.number)) as file:
@@ -11081,7 +11133,7 @@ class _Listing:
         self._params: _Dict = {column: value for column, value in given.items() if value is not None}
         self._terms = ["TRUE", *(f"{column} = :{column}" for column in self._params)]
         self._damage = worker.store.damage.copy()
-        self._params["damaged"] = _dumps(list(self._damage))
+        self._params["damaged"] = _dumps(list(self._damage.keys() - {_APP_DB}))
         self._first: str | None = None  # a condition for those that come before all others
 
     def search(self, text: str, *, exact_first: bool = False) -> None:
@@ -11177,6 +11229,7 @@ class _Check:
     def __init__(self, program: _Program, clock: Callable[[], float] | None = None) -> None:
         self.program, self.clock = program, clock
         self.orphans: set[str] = set()  # the stored classes that the program lacks
+        self.damaged: list[str] = []  # the parts whose files it could not use, for the folder's owner to hear of
 
     def run(
         self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
@@ -11208,9 +11261,7 @@ class _Check:
             if _needs_upgrade(folder):  # an earlier melee may still be serving it, so only a copy is upgraded
                 folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
                 _open_store(folder).close()
-            elif not folder.owner():  # an owner has done this, and keeps the store whole
-                _refuse_lost_store(folder)
-            db = cleanup.enter_context(folder.open_untouched(folder / "store.sqlite"))
+            db = cleanup.enter_context(_store_from_outside(folder)).db
             if corruption := db.damage():
                 raise _LostStore(f"{db.path} is corrupt ({corruption}). {_LOST_STORE}")
             snapshot = _Snapshot(_DryRunFolder(folder.path, durable=False), db)
@@ -11220,8 +11271,7 @@ class _Check:
             cleanup.callback(worker.app_db.close)
             yield worker, snapshot
 
-    @staticmethod
-    def _try_shared(worker: _Worker) -> str | None:
+    def _try_shared(self, worker: _Worker) -> str | None:
         """Why app.db is not whole or cannot be migrated, if so. It is copied only if it lacks a migration."""
         app_db = worker.app_db
         try:
@@ -11234,6 +11284,7 @@ class _Check:
         except _MigrationFailed as failed:
             return str(worker.explain(failed))
         except (Error, apsw.Error) as error:
+            self.damaged.append(_APP_DB)
             return str(error)
         return None
 
@@ -11262,6 +11313,8 @@ class _Check:
                 raise
             if isinstance(error, _WrongFile) and tries:  # a checkpoint may have moved the file past our snapshot
                 return self._try_object(worker, snapshot, name, class_name, tries - 1)
+            if getattr(error, "remote_class", "") == "StorageError":
+                self.damaged.append(name)
             return result | {"cause": _explain(error)}
         finally:
             worker.objects.unload()
@@ -11287,6 +11340,7 @@ _ARGUMENT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
     "id": (str, list, tuple),
     "args": (list, tuple),
+    "damaged_parts": list,
     "message": dict,
     "question": dict,
     "create": bool,
@@ -11484,7 +11538,15 @@ class Operator:
         """Tries the running code on a copy of each stored object."""
         worker = self._worker
         self._refuse_unknown(cls)
-        return _Check(worker.program, worker.now).run(worker.folder.path, cast(str | None, cls), limit)
+        check = _Check(worker.program, worker.now)
+        report = check.run(worker.folder.path, cast(str | None, cls), limit)
+        worker.survey.confirm(check.damaged)
+        return report
+
+    @_operator_call(is_long=True)
+    def _confirm_damage(self, damaged_parts: list[str]) -> None:
+        """Has the owner look at what `melee check` has found, so that it acknowledges nothing on top of that."""
+        self._worker.survey.confirm(map(str, damaged_parts))
 
     @_operator_call()
     def consumers(self) -> list[_Dict]:
@@ -16473,7 +16535,8 @@ class _Shutdown:
 
 def _write_stubs(folder: _Folder, program: _Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
-        folder.write_note("objects.pyi", program.stubs())
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+        _inherit_owner(folder / "objects.pyi")
 
 
 @functools.cache
@@ -17580,10 +17643,9 @@ class _Embedding(_Remote):
             return "the last host had another version of melee"
         if not set(own["migrations"]) >= set(last_host["migrations"]):
             return "it lacks a migration that the last host had"
-        _refuse_lost_store(self.folder)
-        with self.folder.open_untouched(self.folder / "store.sqlite") as db:
+        with _store_from_outside(self.folder) as store:
             try:
-                _refuse_unfit_work(self.program, _Snapshot(self.folder, db), None)
+                _refuse_unfit_work(self.program, store, None)
             except (Defect, AttributeError) as error:
                 return f"it cannot run the stored work ({error})"
         return None
@@ -18736,6 +18798,9 @@ class _Commands:
         if not folder.has_data():
             self._warn_of_no_data()
         report = check.run(folder.path, cls, limit, _progress)
+        if check.damaged and not _needs_upgrade(folder):
+            with contextlib.suppress(Error):  # the report matters more
+                self._reach(folder)._confirm_damage(check.damaged)
         lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
         if cls is None and check.orphans:
             lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(check.orphans))}.")
