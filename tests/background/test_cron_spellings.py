@@ -60,7 +60,6 @@ def test_a_question_mark_in_another_field_is_refused(cron):
 def test_a_range_that_wraps_is_refused_with_a_spelling_that_works(weekdays):
     with remote_error("ValueError") as caught:
         days(f"0 9 * * {weekdays}")
-    advice = caught.value.message.replace(weekdays, "")
-    spellings = re.findall(r"\w+(?:-\w+)?(?:,\w+(?:-\w+)?)+", advice)
-    assert spellings, caught.value.message
-    assert days(f"0 9 * * {spellings[-1]}")
+    spelling = re.search(r"\bFRI-\w+,[\w,-]*\w", caught.value.message)
+    assert spelling, caught.value.message
+    assert days(f"0 9 * * {spelling[0]}") == [1, 5, 6, 7, 8, 12, 13, 14]

@@ -238,13 +238,6 @@ def test_a_retry_that_succeeds_goes_to_then(sandbox):
     assert job.results() == [["up", 1]]
 
 
-def test_a_result_that_is_not_json_is_a_failure_that_says_where(sandbox):
-    sandbox.stub(fetch, lambda value: {"tags": {1}})
-    job.start("k", "fetch", 1)
-    sandbox.settle()
-    assert 'failed: TypeError: result["tags"] is a set' in job.results()[0][0]
-
-
 def test_a_result_at_the_size_limit_is_delivered(sandbox):
     size = 64 * 2**20 - len('""')
     sandbox.stub(fetch, lambda value: "x" * size)

@@ -71,8 +71,8 @@ def test_a_host_that_lacks_a_class_is_named_and_a_process_that_lacks_one_does_no
         first("counter.add()")
 
 
-def test_a_host_whose_source_has_changed_ends_its_work_yields_and_does_not_come_back(project, start):
-    [old] = opened(start(IMPATIENT))
+def test_a_host_whose_source_has_changed_ends_its_work_yields_and_comes_back_when_no_host_is_left(project, start):
+    [old] = opened(start())
     old("(held := threads.submit(counter.hold))")
     wait_for((project.root / "held").exists)
     edit(project)
@@ -82,8 +82,7 @@ def test_a_host_whose_source_has_changed_ends_its_work_yields_and_does_not_come_
     assert new.result() == [new.pid, "newer", 1]
     assert old("[held.result(), counter.host(), counter.version()]") == [1, new.pid, "newer"]
     new.exit()
-    with pytest.raises(Failed, match=r"objects\.py has changed since it started"):
-        old("counter.add()")
+    assert old("[counter.add(), counter.host(), counter.version()]") == [2, old.pid, "old"]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,9 @@ REFUSALS = """
     class Short(melee.Reject):
         reason: str
         missing: int
+
+        def __str__(self):
+            return f"{self.missing} short"
 """
 OBJECTS = """
     import os, time, melee, refusals, shipping

@@ -123,7 +123,7 @@ def test_files_and_folders_run_in_the_order_of_their_numbers(project, names):
         ("1-a-up.sql", "1-a-down.sql"),
         ("1_a.UP.SQL", "1_a.DOWN.SQL"),
         ("1_a.sql", "down/1_a.sql"),
-        ("1_a.sql", "2_b.down.sql"),
+        ("1_a.sql", "01_b.down.sql"),
     ],
 )
 def test_a_file_that_is_named_as_a_way_down_never_runs(project, up, down):

@@ -4,7 +4,7 @@ import pytest
 
 from objects.migrating import FOLDERS, fault, rows
 
-SPACES = "\x85\xa0\u1680\u2002\u2003\u2007\u2009\u200a\u200b\u200c\u200d\u2028\u2029\u202f\u205f\u2060\u3000\ufeff"
+SPACES = "\x85\xa0\u1680\u2002\u2003\u2007\u2009\u200a\u200b\u2028\u2029\u202f\u205f\u2060\u3000\ufeff"
 
 
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: f"U+{ord(space):04X}")

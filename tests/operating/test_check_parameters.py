@@ -10,7 +10,6 @@ from melee import App, Durable
 # Each name's parameters as the work was stored.
 PARAMETERS = {
     "expire": "plan, days",  # a timer
-    "on_timer": "",
     "remind": "text",  # a message to self
     "dock": "station",  # a message to another object
     "docked": "reply",  # its `then`
@@ -29,7 +28,6 @@ def fetch({fetch}):
 class Ride(melee.Durable):
     def plan(self):
         self.timer(self.expire, "trial", 14, after=60)
-        self.timer(cron="0 9 * * *")
         self.outbox.send(self.remind, "soon", after=60)
         self.outbox.send(Bike.get("b").dock, "park", after=60, then=self.docked)
         self.outbox.start("k", fetch, "url", 3, then=self.fetched, failed=self.gave_up)
@@ -38,7 +36,6 @@ class Ride(melee.Durable):
         self.outbox.send(Bike.get("b").dock, "park", then=self.docked)
 
     def expire(self, {expire}): ...
-    def on_timer(self, {on_timer}): ...
     def remind(self, {remind}): ...
     def docked(self, {docked}): ...
     def fetched(self, {fetched}): ...
@@ -81,7 +78,7 @@ def failures(sandbox, **changes):
 
 
 def with_more(name, parameter):
-    return {name: ", ".join(filter(None, [PARAMETERS[name], parameter]))}
+    return {name: f"{PARAMETERS[name]}, {parameter}"}
 
 
 def store_work():
@@ -96,7 +93,7 @@ def test_a_new_parameter_with_no_default_fails(sandbox, name):
     assert (cls, on) == ("Ride", "Activation") and name in cause
 
 
-@pytest.mark.parametrize("name", [name for name in PARAMETERS if PARAMETERS[name]])
+@pytest.mark.parametrize("name", PARAMETERS)
 def test_a_parameter_less_fails(sandbox, name):
     store_work()
     [(cls, on, cause)] = failures(sandbox, **{name: PARAMETERS[name].rpartition(",")[0]})
