@@ -3408,18 +3408,7 @@ class _Task(NamedTuple):
     """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `_Runner` expects for its kind."""
 
     kind: Literal[
-        "own",
-        "inbox",
-        "retry",
-        "operation",
-        "feed",
-        "topic",
-        "consumer",
-        "projections",
-        "plan",
-        "clock",
-        "sweep",
-        "first sweep",
+        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
     ]
     subject: Any = None
 
@@ -6081,7 +6070,7 @@ class _Restore:
         if "rewind" not in settings or not settings.get("ahead"):
             raise _BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
         if settings["rewind"] not in self.backup_folder.names():
-            ways_out = "Put it back, or keep the present data with `melee rewind --keep-data`."
+            ways_out = "Put it back, keep the data with `melee rewind --keep-data`, or delete it with `melee reset`."
             raise _BadInput(
                 f"{self.backup_folder / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409
             )
@@ -6766,7 +6755,9 @@ def _handle_type(cls: type[Durable]) -> type[_Handle]:
 
     if "_melee_handle" not in vars(cls):
         methods = {name: _Method(cls.__name__, name, m) for name, m in _members(cls).items() if _is_method(m)}
-        ours = (vars(Durable).keys() - _UNRESERVED) | _CLIENT_HOOKS.keys()
+        ours = vars(Durable).keys() - _UNRESERVED
+        # A method that cannot take a hook's arguments is the class's own, and is no hook.
+        ours |= {hook for hook, given in _CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
         public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
         namespace = {
             "__slots__": (),
@@ -9657,7 +9648,11 @@ def _refuse_unfit_work(program: _Program, store: _StoreView, name: str | None, b
 def _refuse_unfit_call(built: _Class, name: str, count: int) -> None:
     if name == _ON_TIMER and not count and name not in built.handle._methods:  # every class inherits that one
         return
-    if not (method := built.method(name, public=False)).takes(count):
+    method = built.method(name, public=False)
+    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
+    outer = _signature(method.function, follow_wrapped=False).parameters.values()
+    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
+    if not (method.takes(count) if passes_on else _takes(method.function, 1 + count)):
         raise _unfit_arguments(method.title, method.signature, count)
 
 
@@ -10233,7 +10228,6 @@ class _Owner(_Worker):
             if install:
                 with _Interruptible(worker):
                     worker.install(program)
-                worker.agenda.plan(_Task("first sweep"), 0)
             undo.pop_all()
         return worker
 
@@ -10765,7 +10759,6 @@ class _Runner:
             "plan": (self._plan, "finding what is due"),
             "clock": (self.follow_clock_back, "following a clock that was set back"),
             "sweep": (self._sweep, "the sweep"),
-            "first sweep": (self._sweep_if_overdue, "the sweep"),
         }
 
     def run(self, task: _Task, then: Callable[[], None] | None = None) -> None:
@@ -10841,14 +10834,15 @@ class _Runner:
             for (seq,) in snapshot.run(sql):
                 self.agenda.plan(_Task("operation", seq), 0)
         self._wake_consumers(None)
+        if self._is_sweep_overdue():
+            self.agenda.plan(_Task("sweep"), 0)
 
-    def _sweep_if_overdue(self, _: None) -> None:
+    def _is_sweep_overdue(self) -> bool:
         """The sweep's interval counts from the start, so a program that never lives that long would never sweep."""
-        if every := self.worker.program.app.sweep:
-            sql = """SELECT 1 FROM receipts WHERE expires <= ?1
-                UNION ALL SELECT 1 FROM (SELECT at FROM log ORDER BY position LIMIT 1) WHERE at <= ?1 - ?2 LIMIT 1"""
-            if self.store.scan(sql, self.worker.now(), every):
-                self._sweep(None)
+        sql = """SELECT 1 FROM receipts WHERE expires <= ?1
+            UNION ALL SELECT 1 FROM (SELECT at FROM log ORDER BY position LIMIT 1) WHERE at <= ?1 - ?2 LIMIT 1"""
+        every = self.worker.program.app.sweep
+        return bool(every and self.store.scan(sql, self.worker.now(), every))
 
     def _do_own_jobs(self, name: str) -> None:
         with _Visit(self.worker.objects, name) as obj:
@@ -15494,7 +15488,10 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
     """Whether a thread is in users' code, or in a part of the standard library that it can be thrown out of.
 
     Logging and threading take their locks in Python, so an exception at the wrong line would leave one held.
+    A handler's `emit` and `flush` are safe, since they run inside the `try` that gives its lock back.
     """
+    if frame and frame.f_globals.get("__name__") == "logging" and frame.f_code.co_name in ("emit", "flush"):
+        return True
     while frame and (module := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names:
         if module in ("logging", "threading"):
             return False
@@ -17623,7 +17620,8 @@ class _Embedding(_Remote):
         elif not last["is_embedded"]:
             self._obstacle = "the last host was a server of melee's own"
         elif lacking := sorted(set(last["classes"]) - self.program.classes.keys()):
-            self._obstacle = f"it has no class {', '.join(lacking)}"
+            advice = ". Restart it" if self._source.changed_file() else ""
+            self._obstacle = f"it has no class {', '.join(lacking)}{advice}"
         elif (path := self._source.changed_file()) and seconds_without_host < 1:
             return 0.25  # a process with the present code goes first
         elif path and (shortfall := self._shortfall(last)):
