@@ -2680,14 +2680,14 @@ class _Folder:
             self.hide_from_git()
 
     def hide_from_git(self) -> None:
-        """A folder with someone's own files or rules is not ours to hide, so in a repository our files are named."""
+        """A folder with someone's own files or rules is not ours to hide, so for git our files are named."""
         path = Path(self / ".gitignore")
         rules = path.read_bytes() if path.exists() else b""
         if {b"*", b"/token"} & set(rules.splitlines()):
             return
         if not rules and all(map(_is_own_name, os.listdir(self.path))):
             rules = b"*\n"
-        elif any((parent / ".git").exists() for parent in path.parents):
+        elif rules or any((parent / ".git").exists() for parent in path.parents):
             rules += "".join(["\n# melee's data\n", *(f"/{name}\n" for name in _OWN_NAMES)]).encode()
         else:
             return
