@@ -1,0 +1,2 @@
+CREATE TABLE ledger (number TEXT NOT NULL);
+CREATE TABLE notes (number TEXT NOT NULL);

@@ -1,0 +1,1 @@
+CREATE TABLE changes (number TEXT NOT NULL, change INTEGER NOT NULL, padding TEXT NOT NULL);
