@@ -4547,12 +4547,20 @@ def _store_header(path: str) -> tuple[int, int]:
     return int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * _STORE_PAGE_SIZE
 
 
+def _is_used_log(path: str) -> bool:
+    """Whether a file starts as a log does, and has room for a commit. No crash takes that from one that was synced."""
+    with _disk_errors(path), contextlib.suppress(FileNotFoundError), _descriptor(path) as descriptor:
+        return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > _STORE_PAGE_SIZE
+    return False
+
+
 def _refuse_lost_log(folder: _Folder) -> None:
     """It must come before SQLite opens the store, which would make a new log."""
     path = folder / "store.sqlite"
-    has_commits = folder.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal") > _STORE_PAGE_SIZE
-    if _has_lone_shm(folder, path) or (not has_commits and _store_header(path)[0] & _NEEDS_LOG):
-        raise _LostLog(f"{path}-wal is missing or empty, and the latest changes may be gone with it. {_LOST_STORE}")
+    if _has_lone_shm(folder, path) or (not _is_used_log(f"{path}-wal") and _store_header(path)[0] & _NEEDS_LOG):
+        raise _LostLog(
+            f"{path}-wal is missing or has been wiped, and the latest changes may be gone with it. {_LOST_STORE}"
+        )
 
 
 def _refuse_lost_store(folder: _Folder, *, deep: bool = False) -> None:
