@@ -77,6 +77,15 @@ def test_no_command_takes_the_evidence_away_and_a_rebuild_keeps_the_store_and_sa
     assert project.json("call", "Account", "ann", "books")["reminders"] == ["early"]
 
 
+@pytest.mark.parametrize("name", ["store.sqlite", "app.sqlite"])
+def test_a_rebuild_gets_past_a_database_that_is_cut_short_beside_an_empty_log(project, data, name):
+    os.truncate(data / name, (data / name).stat().st_size * 2 // 3)
+    (data / f"{name}-wal").write_bytes(b"")
+    assert_exits_0(project, "reindex", "--from-files")
+    with app.open(data=data):
+        assert (ann.books()["changes"][0], app.operator.status()["damage"]) == (["early", -3], [])
+
+
 def test_a_restore_is_the_other_way_out(project, data):
     (data / "store.sqlite-wal").unlink()
     assert_is_refused_untouched(data)

@@ -24,12 +24,12 @@ def staged_after_serving(project, data):
     project.env = {name: value for name, value in project.env.items() if not name.startswith("GIT_")}
     project.env |= {"MELEE_DATA": data, "PYTHONDONTWRITEBYTECODE": "1"}
     project.data = project.root / data
+    project.run("git", "init").check_returncode()
     server = project.start("serve")
     assert server.post("/login").status == 204
     assert project.ask(server, "call", cls="Counter", id="a", method="add").status == 200
     assert project.ask(server, "backup").status == 200
     server.kill()
-    project.run("git", "init").check_returncode()
     return set(project.run("git", "ls-files", "--others", "--exclude-standard").stdout.split())
 
 
