@@ -44,6 +44,7 @@ def test_a_hook_with_the_wrong_parameters_fails_the_join_with_the_right_ones(cap
         with pytest.raises(melee.Error, match="500"):
             box.client.websocket("/")
         assert "Forgetful.on_message is a hook, so write def on_message(self, client, message)" in caplog.text
+        assert Forgetful.get("a").on_message("as a plain method") == "as a plain method"
 
 
 def test_the_hooks_run_in_order_and_a_client_is_listed_from_its_connect_until_just_before_its_disconnect(enter):
@@ -126,9 +127,12 @@ def test_a_class_keeps_methods_of_its_own_that_have_the_new_names():
         def broadcast(self, channel):
             return f"on {channel}"
 
+        def on_message(self, text):
+            return f"got {text}"
+
     with App(classes=[Agency]).sandbox():
         agency = Agency.get("a")
-        assert (agency.clients(), agency.broadcast("TV")) == (["Acme"], "on TV")
+        assert (agency.clients(), agency.broadcast("TV"), agency.on_message("it")) == (["Acme"], "on TV", "got it")
 
 
 # A client
