@@ -17,9 +17,10 @@ import melee
 
 BANK = Path(__file__).resolve().parent / "bank"
 ACCOUNTS = ["ann", "bob", "cy", "di", "fat-ed", "fat-flo"]
-# app.db is tied to the store this often. Its own writes between two ties may be of another moment than the store.
-TIE = 0.1
-WHOLE, SKEWED = "served whole", "served with app.db's own writes off by under 0.1 s"
+# app.db is tied to the store every 0.2 s, by a thread that a busy machine may delay. Its own writes between two ties
+# may be of another moment than the store.
+TIE = 2 * 0.2
+WHOLE, SKEWED = "served whole", "served with app.db's own writes off since its last stamp"
 OBJECTS_REFUSED, FOLDER_REFUSED = "objects refused", "folder refused"
 _numbers = itertools.count()
 

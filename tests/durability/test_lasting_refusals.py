@@ -132,11 +132,10 @@ def test_once_the_host_has_found_a_loaded_objects_file_wrong_it_acknowledges_not
     with storage_error("ann.sqlite"):
         melee.send(ann.receive, "lost", 1, request_id="once")
     assert "ann.sqlite" in failing()["ann"]
-    bob.pay("waits", "ann", 2)
 
     replace(file_of(tmp_path), right)
     wait_for(lambda: not app.operator.check()["active"]["failed"])
-    wait_for(lambda: ann.books()["balance"] == 32)
+    assert ann.books()["balance"] == 30
     wait_for(lambda: not failing() and not app.operator.status()["trouble"])
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from audit import ACCOUNTS, WHOLE, Audit, Event, glance, lay_out
+from audit import ACCOUNTS, SKEWED, WHOLE, Audit, Event, glance, lay_out
 from support import LONG, Project, stored_values, wait_for
 
 pytestmark = pytest.mark.slow
@@ -218,7 +218,9 @@ def test_one_part_from_any_other_moment_gives_one_real_moment_or_a_refusal(tmp_p
     for base, other in itertools.permutations(past.moments, 2):
         take(names, other.folder, data := shutil.copytree(base.folder, tmp_path / "data"))
         try:
-            verdicts[glance(data, past.histories)] += 1
+            verdict = glance(data, past.histories)
+            verdicts[verdict] += 1
+            assert verdict != SKEWED or "stop" not in base.name, "a stop ties all of app.db to the store"
         except AssertionError as error:
             wrong.append(f"{base.name}, with that of {other.name}: {error}")
         shutil.rmtree(data)
