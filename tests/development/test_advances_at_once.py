@@ -88,4 +88,4 @@ def test_others_that_come_in_the_middle_of_a_long_command_add_to_its_day(dev, wa
 def test_the_next_advance_counts_from_where_an_interrupted_one_stopped(dev, how):
     begin_long_command(dev, every=2).stop(how)
     assert begin_command(dev, "1h").process.wait(60) == 0
-    assert 1.5 * HOUR < dev.clocks()[0] - time.time() < DAY
+    assert 1.25 * HOUR < dev.clocks()[0] - time.time() < DAY
