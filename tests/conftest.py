@@ -1,11 +1,14 @@
+import compileall
 import contextlib
 import os
-import py_compile
 import shutil
 import signal
 
 import pytest
-from support import REPO, Project
+from form import FORM, HOME, MELEE_FILE
+from support import Project
+
+import melee
 
 pytest_plugins = ["melee"]
 pytest.register_assert_rewrite("development", "embedding", "operating", "web")  # for their helper modules
@@ -15,9 +18,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):
-    """Hundreds of tests start melee, and each would compile it if PYTHONDONTWRITEBYTECODE is set."""
+    assert melee.__file__ == str(MELEE_FILE), f"This run is to test the {FORM}, and has imported {melee.__file__}."
+    # Hundreds of tests start melee, and each would compile it if PYTHONDONTWRITEBYTECODE is set.
     if not hasattr(session.config, "workerinput"):
-        py_compile.compile(REPO / "melee.py")
+        for path in HOME.glob("melee/**/*.py") if FORM == "package" else [MELEE_FILE]:
+            compileall.compile_file(path, quiet=1)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from form import OUR_CODE
 from support import Project
 
 from melee import Durable, Reject, RemoteError, now, sender
@@ -158,6 +159,6 @@ def assert_refused(done, *phrases):
     """A command ended on a user's mistake: a non-zero exit, these phrases, and no traceback."""
     assert done.returncode != 0, done.stdout
     assert "Traceback" not in done.stdout + done.stderr, done.stderr
-    assert "melee.py" not in done.stderr, done.stderr
+    assert OUR_CODE not in done.stderr, done.stderr
     for phrase in phrases:
         assert phrase in done.stderr

@@ -27,6 +27,7 @@ import threading
 import time
 from pathlib import Path
 
+from form import FORM, PYTHONPATH
 from support import MELEE, REPO
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -93,7 +94,8 @@ class Reader:
             (home / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
             (home / "bin" / name).chmod(0o755)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("MELEE_", "PYTEST_"))}
-        self.env |= {"PATH": f"{home}/bin:{os.environ['PATH']}", "PYTHONPATH": str(REPO), "PYTHONUNBUFFERED": "1"}
+        self.env |= {"PATH": f"{home}/bin:{os.environ['PATH']}", "PYTHONPATH": PYTHONPATH, "PYTHONUNBUFFERED": "1"}
+        self.env["MELEE_FORM"] = FORM
         self.env |= {"no_proxy": "*", "NO_COLOR": "1", "XDG_RUNTIME_DIR": str(home), "TMPDIR": str(home)}
         self.shell, self.python = Terminal(["bash"], cwd=self.folder, env=self.env), None
         self.jobs, self.ports, self.log, self.log_read = [], {}, None, 0

@@ -19,6 +19,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import apsw
+from form import PYTHONPATH
 
 import melee
 
@@ -29,8 +30,8 @@ LONG = os.environ.get("MELEE_LONG") == "1"
 
 
 def with_prelude(code):
-    """The command, after some code that has `sys` and `melee`."""
-    return [*MELEE[:2], MELEE[2].replace("; ", f"; {code}; ")]
+    """The command, after some code that has `sys`, `melee` and `internals`."""
+    return [*MELEE[:2], MELEE[2].replace("; ", f"; from internals import internals; {code}; ")]
 
 
 def wait_for(condition, timeout=15):
@@ -147,7 +148,7 @@ class Project:
     def __init__(self, root):
         self.root, self.data = Path(root), Path(root) / ".melee"
         self.env = {name: value for name, value in os.environ.items() if name != "MELEE_DATA"}
-        self.env["PYTHONPATH"] = str(REPO)
+        self.env["PYTHONPATH"] = PYTHONPATH
         self.servers = []
 
     def write(self, name, content):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from doc_runner import FENCE, Reader
+from internals import namespaces
 from support import REPO
 
 import melee
@@ -65,7 +66,8 @@ def test_the_manual_uses_only_public_names():
     used = set(re.findall(r"(?<![\w./\"])melee\.(\w+)", MANUAL)) - {"py"}
     used |= set(re.findall(r"\w+", " ".join(re.findall(r"from melee import (.*)", MANUAL))))
     assert used <= set(melee.__all__)
-    assert not set(re.findall(r"\b_[A-Za-z]\w*", MANUAL)) & set(vars(melee))
+    private = {name for each in namespaces() for name, value in each.items() if not isinstance(value, type(melee))}
+    assert not set(re.findall(r"\b_[A-Za-z]\w*", MANUAL)) & private
 
 
 def test_every_public_member_of_a_public_class_is_documented():
@@ -83,7 +85,7 @@ def test_the_table_of_commands_is_the_command_line(project):
 
 
 def test_every_limit_is_in_the_guarantees():
-    limits = {name: value for name, value in vars(melee).items() if name.startswith("_MAX_")}
+    limits = {name: value for each in namespaces() for name, value in each.items() if name.startswith("MAX_")}
     stated = set(re.findall(r"\| (\d+(?:,\d+)*(?: [KM]iB)?)", PAGES["guarantees.md"]))
     assert limits
     for name, value in limits.items():

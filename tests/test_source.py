@@ -1,64 +1,106 @@
-"""melee.py reads from top to bottom, and stands alone."""
+"""The package is easy to find one's way in. `.ci/run` also has import-linter hold the order of its packages."""
 
 import ast
 import re
 import sys
+import tomllib
+from collections import Counter
 
+import pytest
 from support import REPO
 
-SOURCE = (REPO / "melee.py").read_text()
-TREE = ast.parse(SOURCE)
-BANNERS = {
-    number: found[1]
-    for number, line in enumerate(SOURCE.splitlines(), 1)
-    if (found := re.fullmatch(r"# ==== (.+?) =+", line))
+PACKAGE = REPO / "src/melee"
+TEXTS = {
+    path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8")
+    for path in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")])
 }
+TREES = {name: ast.parse(text) for name, text in TEXTS.items()}
+INTERNALS = (REPO / "docs/internals.md").read_text("utf-8")
 
 
-def section_of(node):
-    return sum(line < node.lineno for line in BANNERS)
+def nodes(kind):
+    return [(name, node) for name, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)]
 
 
 def names_defined_by(statement):
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {statement.name}
-    return names_in(statement, ast.Store) if isinstance(statement, ast.Assign | ast.AnnAssign) else set()
+    targets = [statement.target] if isinstance(statement, ast.AnnAssign) else getattr(statement, "targets", [])
+    return {name for target in targets for name in names_in(target, ast.Store)}
 
 
 def names_in(node, context):
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
 
 
-def globals_used_by(statement):
-    parameters = {each.arg for each in ast.walk(statement) if isinstance(each, ast.arg)}
-    return names_in(statement, ast.Load) - names_in(statement, ast.Store) - parameters
+def imported_from_ours():
+    """For each name that a module imports from another of ours: that module, what it imports from, and the name."""
+    return [(name, node, alias.name) for name, node in nodes(ast.ImportFrom) if node.level for alias in node.names]
 
 
-def test_each_section_names_only_the_sections_above_it():
-    homes = {name: section_of(statement) for statement in TREE.body for name in names_defined_by(statement)}
-    ahead = {
-        f"line {statement.lineno} names {name}"
-        for statement in TREE.body
-        for name in globals_used_by(statement)
-        if homes.get(name, 0) > section_of(statement)
-    }
-    assert len(set(homes.values())) > 10
-    assert ahead == set()
+def test_no_module_is_over_600_lines_and_few_are_over_400():
+    lengths = {name: text.count("\n") for name, text in TEXTS.items() if not name.endswith("__init__.py")}
+    assert {name: length for name, length in lengths.items() if length > 600} == {}
+    assert sum(length > 400 for length in lengths.values()) <= len(lengths) // 8
 
 
-def test_the_map_at_the_top_lists_the_sections_in_order():
-    rows = ast.get_docstring(TREE).split("\n\n")[-2].splitlines()
-    listed = [title for row in rows for title in re.split(r"\s{2,}", row.strip())[1].split(", ")]
-    assert listed == list(BANNERS.values())
+def test_the_maps_list_the_packages_in_the_order_that_is_enforced():
+    contracts = tomllib.loads((REPO / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    order = contracts[0]["layers"][::-1]
+    assert sorted(order) == [path.parent.name for path in sorted(PACKAGE.glob("*/__init__.py"))]
+    assert re.findall(r"(?m)^    (_\w+)  ", ast.get_docstring(TREES["__init__.py"])) == order
+    assert re.findall(r"(?m)^\| `(_\w+)/`", INTERNALS) == order
 
 
-def test_no_private_name_is_dead():
-    used = names_in(TREE, ast.Load)
-    private = {name for statement in TREE.body for name in names_defined_by(statement) if re.match("_[^_]", name)}
-    assert private - used == set()
+def test_the_manual_and_the_one_file_explain_the_same_words():
+    words = re.findall(r"(?m)^    ([a-z]+)  +\w", ast.get_docstring(TREES["__init__.py"]))
+    assert "step" in words
+    assert re.findall(r"(?m)^\| \*(\w+)\* \|", INTERNALS) == words
+
+
+def test_no_name_is_dead():
+    used = {name for tree in TREES.values() for name in names_in(tree, ast.Load)}
+    used |= {name for module, _, name in imported_from_ours() if module == "__init__.py"}
+    defined = {name for tree in TREES.values() for statement in tree.body for name in names_defined_by(statement)}
+    assert defined - used == {"__dir__", "_main"}
+
+
+def test_a_name_has_an_underscore_unless_it_leaves_its_module():
+    leaving = {name for _, _, name in imported_from_ours()}
+    defined = {name for tree in TREES.values() for statement in tree.body for name in names_defined_by(statement)}
+    assert {name for name in leaving if re.match("_[^_]", name)} == set()
+    assert {name for name in defined - leaving if not name.startswith("_")} == set()
+
+
+def test_a_package_lists_only_what_others_use():
+    listed, used = Counter(), set()
+    for module, node, name in imported_from_ours():
+        if module.endswith("/__init__.py"):
+            listed[name] += 1
+        elif node.level == 2 or "/" not in module:
+            used.add(name)
+    assert set(listed) == used
+
+
+def test_no_global_is_ever_rebound():
+    """Each module that imports a name has a binding of its own, which would keep the old value."""
+    assert [f"{name}:{node.lineno}" for name, node in nodes(ast.Global)] == []
+
+
+@pytest.mark.parametrize("word", ["__file__", "__name__", "globals"])
+def test_one_module_knows_where_melee_is_and_what_it_is_called(word):
+    assets = [node.args[0] for _, node in nodes(ast.Call) if getattr(node.func, "id", "") == "read_asset"]
+    users = {name for name, node in nodes(ast.Name) if node.id == word and node not in assets}
+    assert users <= {"_base/origin.py", "__init__.py", "__main__.py"}
+
+
+def test_every_script_style_and_template_is_read_by_a_module():
+    calls = [(name, node) for name, node in nodes(ast.Call) if getattr(node.func, "id", "") == "read_asset"]
+    read = {(PACKAGE / name).parent / node.args[1].value for name, node in calls}
+    assert read == {path for path in PACKAGE.glob("*/*/**/*") if path.is_file() and "__pycache__" not in path.parts}
 
 
 def test_it_imports_only_the_standard_library_and_its_four_packages():
-    imported = {alias.name for node in ast.walk(TREE) if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module for node in ast.walk(TREE) if isinstance(node, ast.ImportFrom)}
+    imported = {alias.name for _, node in nodes(ast.Import) for alias in node.names}
+    imported |= {node.module for _, node in nodes(ast.ImportFrom) if not node.level}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"trio", "h11", "jinja2", "apsw"}

@@ -4,6 +4,7 @@ import logging
 import threading
 
 import pytest
+from form import OUR_CODE
 from support import crash_at_every_commit, wait_for
 
 import melee
@@ -114,7 +115,7 @@ def test_a_message_that_raises_suspends_its_object_with_state_and_message_as_the
     }
     assert suspension["cause"].endswith("ValueError: a bug in poison")
     assert __file__ in suspension["cause"]
-    assert melee.__file__ not in suspension["cause"]
+    assert OUR_CODE not in suspension["cause"]
     assert [row.status for row in Order.list()] == ["suspended"]
     assert other.note("unaffected") == 1
 

@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 
 import pytest
 from contract_app import Probe, Tally, inside, remote_error, tally_project
+from form import OUR_CODE
 from support import wait_for
 
 import melee
@@ -252,7 +253,7 @@ def test_a_failed_firing_is_logged_with_the_users_traceback_alone(box, caplog):
     box.settle(raises=False)
     [message] = caplog.messages
     assert "Tally/a" in message and "in on_timer" in message and "ValueError: the timer is broken" in message
-    assert "melee.py" not in message
+    assert OUR_CODE not in message
 
 
 def test_a_defect_in_a_firing_suspends_the_object(box, ring):

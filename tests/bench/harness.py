@@ -1,13 +1,13 @@
 """What the benchmarks share: servers in temporary folders, load from wrk, and the look of a table."""
 
 import atexit
+import compileall
 import contextlib
 import functools
 import http.client
 import json
 import os
 import platform
-import py_compile
 import re
 import resource
 import shutil
@@ -51,19 +51,23 @@ def timed(function, *args):
 
 
 def add_melee_option(parser):
-    default = HERE.parent.parent / "melee.py"
-    parser.add_argument("--melee", type=Path, default=default, metavar="PATH", help="the melee.py to time")
+    default = HERE.parent.parent / "src/melee"
+    parser.add_argument("--melee", type=Path, default=default, metavar="PATH", help="the package or melee.py to time")
 
 
 @contextlib.contextmanager
 def prepared(melee):
-    """Makes a compiled copy of melee.py the one that is imported, here and in children, so edits cannot skew a run."""
+    """Makes a compiled copy of melee the one that is imported, here and in children, so edits cannot skew a run."""
     expect(shutil.which("wrk"), "wrk is not on PATH. On Debian: apt-get install wrk")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
     with tempfile.TemporaryDirectory(prefix="melee-bench-") as folder:
-        py_compile.compile(shutil.copy(melee, Path(folder, "melee.py")), doraise=True)
+        if Path(melee).is_dir():
+            shutil.copytree(melee, Path(folder, "melee"), ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(melee, Path(folder, "melee.py"))
+        expect(compileall.compile_dir(folder, quiet=1), f"{melee} does not compile")
         sys.path.insert(0, folder)
         os.environ["PYTHONPATH"] = folder
         os.environ.pop("MELEE_DATA", None)

@@ -33,7 +33,7 @@ def main():
     harness.add_melee_option(parser)
     options, complete = parser.parse_args(), True
     with harness.prepared(options.melee), tempfile.TemporaryDirectory(prefix="melee-bench-") as scratch:
-        # Only now is it settled which melee.py these import.
+        # Only now is it settled which melee these import.
         figures, *_ = map(
             importlib.import_module, ("figures", "calls", "web", "background", "wide", "large", "backups", "inspector")
         )

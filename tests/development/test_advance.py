@@ -22,7 +22,7 @@ from development.diary_app import APP, DAY, HOUR, Dev, ahead_by
 def shared(module_project):
     module_project.env["TZ"] = "XST-5"  # five hours east of UTC
     # Nobody need sit through the five seconds that an advance gives an operation.
-    return Dev(module_project, program=with_prelude("melee._OPERATION_SECONDS /= 5"))
+    return Dev(module_project, program=with_prelude("internals._OPERATION_SECONDS /= 5"))
 
 
 @pytest.fixture

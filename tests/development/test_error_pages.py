@@ -6,6 +6,7 @@ import subprocess
 import threading
 
 import pytest
+from form import OUR_CODE
 from support import Project
 
 FILES = {
@@ -95,7 +96,7 @@ def test_the_page_follows_the_users_frames_across_handles_with_their_source(serv
 def test_the_terminal_has_the_same_frames_and_none_of_ours(server):
     server.get("/sell?item=jam")
     server.wait_for_output("LookupError: out of jam")
-    assert 'shop.py", line 12, in take' in server.output and "melee.py" not in server.output
+    assert 'shop.py", line 12, in take' in server.output and OUR_CODE not in server.output
 
 
 def test_the_page_reaches_the_line_of_a_template(server):

@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+from form import OUR_CODE
 from support import wait_for
 
 APP = """\
@@ -250,7 +251,7 @@ def test_each_kind_of_fault_is_shown_at_its_line_and_healed_by_the_next_good_sav
         wait_for_fault(server, place)
         save(project, name, good)
         wait_for(lambda: version(server) == 1)
-    assert "melee.py" not in server.output
+    assert OUR_CODE not in server.output
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 import trio
+from internals import internals
 from simulated_disk import CRASHES, Recorder, crash_at, notes, points_after, restarted, some_points
 from support import LONG, wait_for
 
@@ -234,8 +235,8 @@ SENT_BY_STEPS_ALONE = [way for way in WAYS if way not in ("call", "connect", "st
 
 @pytest.mark.parametrize("way", SENT_BY_STEPS_ALONE if LONG else ["message", "later_step_that_only_sends"])
 def test_the_check_fails_if_sends_leave_before_the_sync(way, tmp_path):
-    send = melee._Broadcaster.send
-    with mock.patch.object(melee._Broadcaster, "send", lambda self, sends, *_: send(self, sends)):
+    send = internals.Broadcaster.send
+    with mock.patch.object(internals.Broadcaster, "send", lambda self, sends, *_: send(self, sends)):
         record = record_of(tmp_path / "disk", partial(play, [way], 10))
     with pytest.raises(AssertionError, match=f"received, and then lost: .*<{way}-"):
         crash_at(points_after(record, "received"), record, "lost power", check)

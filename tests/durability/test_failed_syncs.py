@@ -15,6 +15,7 @@ from faults_app import (
     statuses,
     storage_error,
 )
+from internals import internals
 from support import wait_for
 
 import melee
@@ -144,8 +145,8 @@ class DyingDisk(apsw.VFS):
 @pytest.mark.parametrize("name", [LOG, "store.sqlite"])
 def test_a_call_fails_if_a_sync_fails_in_the_checkpoint_of_sqlite_that_it_brings_on(tmp_path, name, monkeypatch):
     # One of melee's own threads could sync the commit first, and the call would then rightly be answered.
-    monkeypatch.setattr(melee._Store, "_sync_soon", lambda store: None)
-    monkeypatch.setattr(melee._Checkpointer, "start", lambda checkpointer: None)
+    monkeypatch.setattr(internals.Store, "_sync_soon", lambda store: None)
+    monkeypatch.setattr(internals.Checkpointer, "start", lambda checkpointer: None)
     disk, counter = DyingDisk(), Counter.get("a")
     try:
         with app.open(data=tmp_path):

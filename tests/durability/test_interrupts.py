@@ -5,6 +5,7 @@ import itertools
 import sys
 
 import pytest
+from form import OUR_CODE
 from support import LONG
 
 import melee
@@ -27,7 +28,7 @@ def is_interrupted(place, call):
     def interrupt(frame, event, argument):
         if event == "c_return" and argument.__name__ == "__enter__":
             return  # only Python 3.14 can be interrupted here, where it then skips __exit__ of any `with`
-        if event in ("call", "c_return") and frame.f_code.co_filename == melee.__file__ and next(places) == place:
+        if event in ("call", "c_return") and OUR_CODE in frame.f_code.co_filename and next(places) == place:
             raise KeyboardInterrupt  # which also ends the profiling
 
     sys.setprofile(interrupt)

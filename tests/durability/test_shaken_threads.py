@@ -51,9 +51,11 @@ SCRIPT = """
     def hear(entry):
         app.db.run("INSERT INTO heard VALUES (?)", entry.id)
 
+    from form import OUR_CODE
+
     def shake(frame, event, argument):
         # In some of melee's frames, it stands back for a moment where Python may switch threads: after a call.
-        if frame.f_code.co_filename != melee.__file__ or dice.random() > 0.03:
+        if OUR_CODE not in frame.f_code.co_filename or dice.random() > 0.03:
             return None
         frame.f_trace_opcodes, code, called = True, frame.f_code.co_code, False
 

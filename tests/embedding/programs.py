@@ -47,6 +47,7 @@ OBJECTS = """
 
 # Runs each line that it is given, and prints its value or its error.
 PROGRAM = """
+    from internals import internals
     import json, sys, threading
     from concurrent.futures import ThreadPoolExecutor
     from objects import *
@@ -62,7 +63,7 @@ PROGRAM = """
                 errors.append(repr(error))
         return results, errors
 
-    melee._HANDOVER_SECONDS = float(os.environ.get("PATIENCE", melee._HANDOVER_SECONDS))
+    internals.HANDOVER_SECONDS = float(os.environ.get("PATIENCE", internals.HANDOVER_SECONDS))
     for line in sys.stdin:
         try:
             print(json.dumps({"value": eval(line)}, default=repr), flush=True)

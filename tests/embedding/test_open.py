@@ -254,7 +254,8 @@ def test_a_forked_child_is_connected_and_leaves_the_parent_working(project):
 
 def test_a_forked_child_of_the_host_does_not_host_even_if_it_opens_the_app_itself(project):
     script = """
-    melee._HANDOVER_SECONDS = 0.3
+    from internals import internals
+    internals.HANDOVER_SECONDS = 0.3
     app.open()
     counter.add()
     reading, writing = os.pipe()
@@ -272,6 +273,7 @@ def test_a_forked_child_of_the_host_does_not_host_even_if_it_opens_the_app_itsel
 
 def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_folder_locked(project):
     script = """
+    from internals import internals
     def fork(event, args):
         if event == "fcntl.flock" and not children:
             children.append(os.fork())
@@ -281,7 +283,7 @@ def test_a_child_that_is_forked_during_a_look_for_the_host_does_not_keep_the_fol
                 os._exit(0)
 
     app.open().close()
-    children, (reading, writing), melee._HANDOVER_SECONDS = [], os.pipe(), 0
+    children, (reading, writing), internals.HANDOVER_SECONDS = [], os.pipe(), 0
     sys.addaudithook(fork)
     app.connect().close()
     with app.open():

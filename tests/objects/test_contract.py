@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from contract_app import ODD_IDS, Tally, remote_error
+from form import OUR_CODE
 from support import Project, wait_for
 
 import melee
@@ -181,7 +182,7 @@ def test_an_error_arrives_with_its_class_message_and_traceback(way):
         Tally.get("a").fail("no milk\n🥛")
     assert caught.value.message == "no milk\n🥛"
     assert "raise ValueError(message)" in caught.value.traceback
-    assert "melee.py" not in caught.value.traceback
+    assert OUR_CODE not in caught.value.traceback
     assert Tally.get("a").total() == 0
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from contract_app import Tally, assert_refused, inside, tally_project
+from internals import internals
 from support import LONG, stored_values, wait_for
 
 import melee
@@ -39,7 +40,7 @@ def test_a_backup_has_the_objects_their_timers_messages_and_receipts_and_app_db(
 
 
 def test_a_backup_has_nothing_of_a_destroyed_object_whose_file_is_still_there(tmp_path, monkeypatch):
-    monkeypatch.setattr(melee._Checkpointer, "_TICK", 3600)  # since its next round would delete the file
+    monkeypatch.setattr(internals.Checkpointer, "_TICK", 3600)  # since its next round would delete the file
     with app.open(tmp_path / "data"):
         Tally.get("gone").add()
     with app.open(tmp_path / "data"):

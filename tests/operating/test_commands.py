@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from contract_app import Tally, assert_refused, tally_project
+from form import OUR_CODE
 from support import MELEE, wait_for
 
 import melee
@@ -156,7 +157,7 @@ def test_an_odd_id_is_fired_queried_and_destroyed_by_commands(site, id):
 def test_a_method_that_raises_shows_the_users_traceback(site):
     done = site.melee("call", "Tally", "a", "fail", '"no milk"')
     assert done.returncode != 0 and "in fail" in done.stderr and "ValueError: no milk" in done.stderr
-    assert "melee.py" not in done.stderr
+    assert OUR_CODE not in done.stderr
 
 
 def test_sql_prints_rows(stocked):

@@ -10,7 +10,8 @@ import threading
 
 import pytest
 from contract_app import Tally, assert_refused, remote_error, tally_project
-from support import REPO, wait_for
+from form import PYTHONPATH
+from support import wait_for
 
 from melee import App, Error
 
@@ -51,7 +52,7 @@ def test_making_an_app_opens_no_file_thread_or_socket(tmp_path):
 
 def test_the_folder_is_beside_app_py_wherever_a_script_runs(project):
     elsewhere = project.write("elsewhere/empty", "").parent
-    project.env["PYTHONPATH"] = f"{project.root}:{REPO}"
+    project.env["PYTHONPATH"] = f"{project.root}:{PYTHONPATH}"
     script = "from app import *\nwith app.open(): Tally.get('home').add()"
     assert project.run(sys.executable, "-c", script, cwd=elsewhere).stderr == ""
     assert (project.data / "objects/Tally/home.sqlite").exists()

@@ -18,6 +18,7 @@ from durability.faults_app import DAMAGES
 from durability.format_1 import make as format_1
 from durability.format_1_killed import make as format_1_killed
 from durability.stored_data import unpack
+from internals import internals
 from support import LONG, wait_for
 
 import melee
@@ -298,7 +299,7 @@ def test_another_process_that_has_app_db_open_sees_the_restored_rows_and_goes_on
 
 
 def test_while_another_connection_is_writing_app_db_a_restore_changes_nothing(data, backup, monkeypatch):
-    monkeypatch.setattr(melee, "_LOCK_MILLISECONDS", 50)
+    monkeypatch.setattr(internals, "LOCK_MILLISECONDS", 50)
     with app.open(data):
         with closing(apsw.Connection(str(data / "app.sqlite"))) as other:  # in one process, only apsw's lock counts
             other.execute("BEGIN IMMEDIATE")

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from form import FORM, HOME
 from support import REPO
 
 APP = """
@@ -40,9 +41,12 @@ EXPECTS = """
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    """A folder that holds melee.py with no app.py beside it, as site-packages does."""
+    """A folder that holds melee with no app.py beside it, as site-packages does."""
     folder = tmp_path_factory.mktemp("site")
-    shutil.copy(REPO / "melee.py", folder)
+    if FORM == "package":
+        shutil.copytree(HOME / "melee", folder / "melee")
+    else:
+        shutil.copy(REPO / "melee.py", folder)
     return folder
 
 
@@ -138,6 +142,15 @@ def test_with_a_copied_file_a_failing_step_shows_the_users_code_and_none_of_mele
     output = run_pytest("--show-capture=no")
     assert "1 failed" in output and "1 / 0" in output and "app.py:7: ZeroDivisionError" in output, output
     assert "melee.py" not in output
+
+
+@pytest.mark.parametrize("run_pytest", ["entry point"], indirect=True)
+def test_installed_a_failing_step_shows_the_users_code_and_none_of_melees(project, run_pytest, alone):
+    project.write("app.py", APP.replace("def add", "def on_timer(self):\n            1 / 0\n\n        def add"))
+    project.write("tests/test_a.py", "import app\ndef test_it(sandbox): app.Counter.get('c').add(); sandbox.advance(1)")
+    output = run_pytest("--show-capture=no")
+    assert "1 failed" in output and "1 / 0" in output and "app.py:7: ZeroDivisionError" in output, output
+    assert f"{alone.name}/melee" not in output
 
 
 SEEDED = """

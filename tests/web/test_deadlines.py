@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract_app import Tally, remote_error, tally_project, wait_at
+from form import OUR_CODE
 from support import wait_for
 
 from melee import App, Durable, Reject
@@ -114,7 +115,7 @@ def test_every_kind_of_stuck_request_is_answered_504(late):
     _, server, statuses, _ = late
     assert set(statuses.values()) == {504}, statuses
     server.wait_for_output("POST /stuck/sleep 504")
-    assert "melee.py" not in server.output
+    assert OUR_CODE not in server.output
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
@@ -216,7 +217,7 @@ def test_a_collection_that_frees_a_thread_local_does_not_hang_the_server_at_a_de
 
 def when_this_task_ends(notify):
     """Calls `notify` once this thread is back in the loop of melee's that gave it its work."""
-    *_, task, _loop = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals["__name__"] == "melee")
+    *_, task, _loop = (frame for frame, _ in traceback.walk_stack(None) if OUR_CODE in frame.f_code.co_filename)
     sys.setprofile(lambda frame, event, _: frame is task and event == "return" and notify())
 
 

@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import pytest
 from contract_app import ODD_IDS, assert_refused, tally_project
+from form import OUR_CODE
 from support import MELEE, Reply, is_listening, wait_for
 
 ROUTES = """
@@ -112,7 +113,7 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def server(shared):
     yield shared[1]
-    assert "melee.py" not in shared[1].output
+    assert OUR_CODE not in shared[1].output
 
 
 @pytest.fixture

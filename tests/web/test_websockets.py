@@ -228,7 +228,9 @@ def server(servers):
 @pytest.fixture(scope="module")
 def hasty_server(servers):
     """It pings, unloads and gives up within a second or so."""
-    return servers("--timeout", "1", program=with_prelude("melee._KEEP_ALIVE_SECONDS = melee._IDLE_SECONDS = 0.5"))
+    return servers(
+        "--timeout", "1", program=with_prelude("internals.KEEP_ALIVE_SECONDS = internals.IDLE_SECONDS = 0.5")
+    )
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@
     plans   keyed timers, a huge step that no file has yet, and a backup
     ahead   what a killed `melee dev` leaves after `melee advance`
 
-Run it from the repository's root as `PYTHONPATH=.:tests:tests/durability python tests/durability/format_2/make.py`,
+Run it from the repository's root as
+`PYTHONPATH=src:tests:tests/startup:tests/durability python tests/durability/format_2/make.py`,
 and only with a melee that writes format 2. A released format's archive is never made again.
 """
 

@@ -2,7 +2,8 @@
 
 Its objects' files are at each stage of a checkpoint: synced, copied and not yet synced, behind, and not yet made.
 
-Run it from the repository's root as `PYTHONPATH=.:tests python tests/durability/format_2_killed/make.py`, and only
+Run it from the repository's root as
+`PYTHONPATH=src:tests:tests/startup python tests/durability/format_2_killed/make.py`, and only
 with version 0.3.0, whose files have no read-only mark. A released version's archive is never made again.
 """
 

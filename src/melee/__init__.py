@@ -1,0 +1,157 @@
+"""melee: durable objects and their development server.
+
+A durable object is a named, long-lived Python object with its own SQLite file and timers.
+Save this as app.py, and run `melee dev`, or `python melee.py` beside a copy of the one file:
+
+    from melee import App, Durable
+
+    app = App()
+
+    class Clock(Durable):
+        def setup(self):
+            self.timer(every=5)
+
+        def on_timer(self):
+            self.storage.put("ticks", self.ticks() + 1)
+
+        def ticks(self):
+            return self.storage.get("ticks", 0)
+
+    @app.get("/")
+    def home(request):
+        return {"ticks": Clock.get("hall").ticks()}
+
+Only the names in `__all__` are public. The code is in these packages, and each uses only those above it:
+
+    _base       errors, limits, values, time, and the calls that differ between operating systems
+    _sqlite     connections, logs and their syncs, migrations
+    _turns      hosts, leases, turns, transactions, streams
+    _storage    the data folder, the store, jobs, pages, checkpoints, app.db, backups, upgrades
+    _objects    what users write (Durable, handles, the outbox, routes, views), and the build that checks it
+    _worker     the agenda, loaded objects, steps, clients, operations, consumers, the timeline
+    _operator   listings, the check, the operator's calls
+    _web        HTTP without Trio: requests, responses, live pages, events, WebSockets, error pages
+    _inspector  the pages under /_melee
+    _server     the gateway, threads, connections, the timer loop, calls between processes
+    _testing    the sandbox, seeds, the test client
+    _app        App, embedding, reloading
+    _cli        commands, the starter app, the pytest plugin's hooks
+
+These words carry it:
+
+    step     one run of a method, in one transaction
+    store    the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
+    job      a row of the store, for work that an object has yet to do: a timer, a message or an operation
+    receipt  a stored reply, which makes a `melee.send` apply once
+    agenda   when each background *task* is next worth running
+    host     what a handle talks to: the worker, or its stand-in in another process
+    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
+    lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    cut      to cancel a lease from another thread, at its deadline or at a stop, and to take its turns away
+    driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
+    chain    the steps that one request, firing or client has brought about, through calls and messages
+    stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
+    outage   a failure of the machine or of melee, as opposed to one of the app's code
+
+PYTEST_DONT_REWRITE (pytest loads this as a plugin, and this spares it the work of rewriting it)
+"""
+
+# Beside the public names, these are the hooks that pytest looks for here, and what the annotations of public classes
+# name, which `typing.get_type_hints` looks for here.
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar, Literal
+
+from ._app import App
+from ._base import (
+    FOREVER,
+    MELEE_MODULE,
+    BuildError,
+    Defect,
+    Destroyed,
+    Error,
+    NotFound,
+    Reject,
+    RemoteError,
+    Suspended,
+    T,
+)
+from ._base import __version__ as __version__
+from ._cli import pytest_addoption, pytest_configure, pytest_generate_tests, pytest_runtest_makereport, run_command_line
+from ._objects import (
+    UNKNOWN,
+    Accepted,
+    Client,
+    Durable,
+    Entry,
+    Handle,
+    Rejected,
+    Reply,
+    Storage,
+    Unapplied,
+    attempt,
+    call,
+    idempotency_key,
+    operation,
+    projection,
+    read,
+    send,
+    sender,
+    watch,
+)
+from ._operator import Operator
+from ._testing import Firing, Sandbox
+from ._turns import Stream, now
+from ._web import Fields, Joining, Request, Response, Upload, halt, join, live, redirect, render
+from ._worker import Feed
+
+__all__ = [
+    "FOREVER",
+    "UNKNOWN",
+    "Accepted",
+    "App",
+    "BuildError",
+    "Client",
+    "Defect",
+    "Destroyed",
+    "Durable",
+    "Entry",
+    "Error",
+    "Firing",
+    "NotFound",
+    "Operator",
+    "Reject",
+    "Rejected",
+    "RemoteError",
+    "Reply",
+    "Request",
+    "Response",
+    "Sandbox",
+    "Suspended",
+    "Unapplied",
+    "Upload",
+    "attempt",
+    "call",
+    "halt",
+    "idempotency_key",
+    "join",
+    "live",
+    "now",
+    "operation",
+    "projection",
+    "read",
+    "redirect",
+    "render",
+    "send",
+    "sender",
+    "watch",
+]
+
+_main = run_command_line  # what the installed command calls
+
+for _name in __all__:
+    if getattr(globals()[_name], "__qualname__", None) == _name:
+        globals()[_name].__module__ = MELEE_MODULE  # wherever it is written, a public class or function is melee's
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith(("__", "pytest_")))]

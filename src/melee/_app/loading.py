@@ -1,0 +1,88 @@
+"""Finds the app's module, imports it from source, and builds it.
+
+A load that fails puts the earlier modules back, since the old code goes on running.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from .._base import AnyDict, BuildError, Error, Fault
+from .._objects import Build, Declarations, Importer, Program, import_fault, is_users_file
+from .._sqlite import Migration
+from .._turns import this_thread
+from .app import App
+
+
+class AppModule:
+    """Where the app is: app.py in a folder, unless --app or MELEE_APP names another module, as package.module:name."""
+
+    def __init__(self, folder: Path, given: str | None = None) -> None:
+        self.folder, self.given = folder, given or os.environ.get("MELEE_APP", "")
+        module, _, self._name = (self.given or "app").partition(":")
+        self._parts = module.removesuffix(".py").removeprefix("./").replace("/", ".").split(".")
+        if not all(part.isidentifier() for part in [*self._parts, self._name or "app"]):
+            raise Error(f"--app and MELEE_APP take a module and a name, as in shop.objects:app, not {self.given!r}.")
+        self.root, self.path = folder, folder / "app.py"  # what it is imported from, and its file
+        for base in map(os.path.abspath, [str(folder), *sys.path] if self.given else []):
+            stem = Path(base, *self._parts)
+            if found := next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None):
+                self.root, self.path = Path(base) if is_users_file(base) else folder, found
+                break
+        self.home = self.path.parent  # which by default has the app's lib/, db/, views/ and data
+
+    def load(
+        self,
+        *,
+        web: bool = True,
+        follow: Callable[[Path], None] | None = None,
+        sift: Callable[[list[Migration]], list[Migration]] = list,
+    ) -> tuple[App, Program]:
+        """Runs the module and lib/ from source, and builds them."""
+        if not self.given and not self.path.is_file():
+            raise Error(
+                f"There is no app.py in {self.folder}. Run this in an app's folder, make one with `melee new DIR`, "
+                "or name the app with --app package.module:name."
+            )
+        with Importer(self.root, follow) as importer:
+            former = {name: sys.modules.pop(name) for name in list(sys.modules) if importer.owns_loaded(name)}
+            this_thread.importing = True
+            try:
+                app = self._find_app(self._import(web, sift))
+                return app, Build(app._declarations, sift=sift).run(web=web)
+            except BaseException:
+                sys.modules.update(former)  # for the old code, which goes on running
+                raise
+            finally:
+                this_thread.importing = False
+
+    def imported_app(self) -> App:
+        """For tests, which may have imported the module already."""
+        namespace = getattr(sys.modules.get(".".join(self._parts)), "__dict__", {})
+        return self._find_app(namespace) if namespace.get("__file__") == str(self.path) else self.load()[0]
+
+    def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> AnyDict:
+        try:
+            return vars(importlib.import_module(module := ".".join(self._parts)))
+        except BaseException as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                raise Error(f"The app is to be {self.given}, but there is no module {error.name} here.") from None
+            # A build of the rest raises this fault together with any others, so that all are reported at once.
+            fault = import_fault(error, self.root, self.path)
+            Build(Declarations(self.home, {"__file__": str(self.path)}), [fault], sift).run(web=web)
+            raise
+
+    def _find_app(self, namespace: AnyDict) -> App:
+        apps = {name: value for name, value in namespace.items() if isinstance(value, App)}
+        if app := apps.get(self._name or "app") or (None if self._name else next(iter(apps.values()), None)):
+            return app
+        if "__path__" in namespace and (hidden := Path(namespace["__path__"][0]).with_suffix(".py")).is_file():
+            clash = f"Python imports the package {hidden.stem}/ in place of this file."
+            raise BuildError([Fault(str(hidden), 1, f"{clash} Rename the file, and name it with --app NEW_NAME.")])
+        problem = f"has no App named {self._name}. It has: {', '.join(apps)}." if apps else "makes no app."
+        advice = "" if apps else f" Add: {self._name or 'app'} = melee.App()"
+        raise BuildError([Fault(str(self.path), 1, f"this file {problem}{advice}")])

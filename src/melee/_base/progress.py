@@ -1,0 +1,39 @@
+"""Shows how far long work has come. Quick work shows nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from .errors import logger
+from .hints import T
+
+
+@contextlib.contextmanager
+def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
+    """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
+    shown, on_terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
+
+    def show(share: float) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > (0.2 if on_terminal else 2):
+            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{int(100 * share)}% done"
+            if on_terminal:
+                print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            elif what:
+                logger.warning("%s", line)
+
+    try:
+        yield show
+    finally:
+        if on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def with_progress(items: list[T], what: str = "") -> Iterator[T]:
+    with progress_line(what) as show:
+        for count, item in enumerate(items):
+            show(count / len(items))
+            yield item

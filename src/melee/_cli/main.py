@@ -1,0 +1,147 @@
+"""Makes the parser from the commands' own signatures, and turns how a command ends into its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import io
+import os
+import re
+import resource
+import sys
+import threading
+from typing import Any
+
+import apsw
+
+from .._base import Error, Reject, RemoteError, __version__, argparse, ctypes, signal
+from .._objects import signature_after_self
+from .commands import SERVERS, Commands
+from .printing import print_safely
+from .signals import signal_handlers
+
+_COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
+_AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
+
+
+def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (float(text) or may_be_zero):
+        raise argparse.ArgumentTypeError(f"it takes a {'positive ' * (not may_be_zero)}number of seconds")
+    return float(text)
+
+
+def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
+    name, default = parameter.name, parameter.default
+    if default is False:
+        command.add_argument(f"--{name.replace('_', '-')}", action="store_true")
+    elif parameter.kind == parameter.KEYWORD_ONLY:
+        command.add_argument(f"--{name}", type=int, default=default, metavar="N")
+    else:
+        count: Any = "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if default is None else None
+        metavar = "CLASS" if name == "cls" else name.strip("_").upper()
+        command.add_argument(name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
+
+
+def _parser(first_word: str) -> argparse.ArgumentParser:
+    """It knows only the command that is named, if one is, since adding them all takes several milliseconds."""
+    parser = argparse.ArgumentParser(
+        prog="melee", description="Durable objects and their development server. Run it in an app's folder."
+    )
+    parser.add_argument("--version", action="version", version=f"melee {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        method = _COMMANDS[name]
+        command = commands.add_parser(name, help=method.__doc__, description=method.__doc__, allow_abbrev=False)
+        add = command.add_argument
+        for parameter in signature_after_self(method).parameters.values():
+            _add_argument(command, parameter)
+        add("--data", metavar="DIR", help="the data folder (default: $MELEE_DATA, or .melee)")
+        add("--app", metavar="MODULE:NAME", help="where the app is (default: $MELEE_APP, or app.py)")
+        if name in ("serve", "worker"):
+            seconds = functools.partial(_seconds_option, may_be_zero=True)
+            add("--grace", type=seconds, metavar="S", help="seconds that a stop waits for running work (default: 8)")
+        if name in SERVERS:
+            add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: 127.0.0.1)")
+            add("--port", type=int, default=4567, help="0 picks a free port (default: 4567)")
+            add("--timeout", type=_seconds_option, metavar="S", help="seconds until a 504 (default: 30)")
+            add("--allow-host", action="append", default=[], metavar="H", help="also answer to this host name")
+        else:
+            add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _arrange(words: list[str]) -> list[str]:
+    """Puts the command first, `dev` if there is none, then the options, then the rest, which may start with -."""
+    options, rest, remaining = list[str](), list[str](), iter(words)
+    for word in remaining:
+        if word == "--":
+            rest += remaining
+        elif word in ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit"):
+            options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
+        else:
+            (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
+    if rest[:1] == ["help"]:
+        return [*rest[1:2], "--help"]
+    if not rest:
+        return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
+    return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
+
+
+def _tune_process() -> None:
+    """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
+    gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
+    signal_handlers.handle(signal.default_int_handler, signal.SIGTERM)
+    # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
+    sys.setswitchinterval(0.0005)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
+    if not apsw.connections():
+        apsw.shutdown()
+        apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
+        apsw.initialize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (2**15, 10_240):  # macOS may refuse the first
+        with contextlib.suppress(ValueError, OSError):
+            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def run_command_line() -> int:
+    words = _arrange(sys.argv[1:])
+    options = _parser(words[0]).parse_args(words)
+    _tune_process()
+    commands, args, named = Commands(options), list[Any](), {}
+    for parameter in signature_after_self(_COMMANDS[options.command]).parameters.values():
+        value = getattr(options, parameter.name)
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            named[parameter.name] = value
+        else:
+            args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
+    serving = options.command in SERVERS
+    try:
+        # What the app prints must stay out of a command's result.
+        with commands._cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
+            code = int(_COMMANDS[options.command](commands, *args, **named))
+    except KeyboardInterrupt:
+        code = 0 if serving else 130
+    except BrokenPipeError:  # as with `melee objects | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 1
+    except (Error, OSError) as error:
+        prefix = "Rejected: " if isinstance(error, Reject) else ""
+        print_safely(error.traceback if isinstance(error, RemoteError) else f"{prefix}{error}", sys.stderr)
+        code = 1
+
+    def leave_now() -> None:
+        commands._hand_over()
+        os._exit(code)
+
+    last_resort = threading.Timer(1, leave_now)  # Python would wait for any thread that the app left running
+    last_resort.daemon = True
+    last_resort.start()
+    return code

@@ -1,0 +1,61 @@
+"""The commands' signal handlers.
+
+Only a command handles signals, since an embedded app's process is not ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .._base import signal
+
+
+class _Signals:
+    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
+
+    def __init__(self) -> None:
+        self._ours: dict[int, Any] = {}
+        self._forking = threading.local()
+
+    def handle(self, handler: Any, *numbers: int) -> None:
+        if not self._ours:
+            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
+        for number in numbers:
+            self._ours[number] = handler
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def noting_interrupt(self) -> Iterator[list[int]]:
+        """Notes the first Ctrl-C, so that the block can end in good order. A second one is raised."""
+        noted: list[int] = []
+
+        def note(number: int, frame: object) -> None:
+            noted.append(number)
+            self.handle(signal.default_int_handler, signal.SIGINT)
+
+        self.handle(note, signal.SIGINT)
+        try:
+            yield noted
+        finally:
+            self.handle(signal.default_int_handler, signal.SIGINT)
+
+    def _block(self) -> None:
+        """A signal that reached the child before its handlers were dropped would be lost."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _drop(self) -> None:
+        for number, handler in self._ours.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        self._unblock()
+
+
+signal_handlers = _Signals()

@@ -1,0 +1,354 @@
+"""`Durable` and its outbox, which users' classes are written on, and the type of handle that each class gets.
+
+An instance holds no state of ours but its storage. All that it does goes through the running step.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any, ClassVar, Generic, Self
+
+from .._base import (
+    MAX_CALL,
+    MELEE_MODULE,
+    AnyDict,
+    Defect,
+    Record,
+    Ts,
+    checked_text,
+    cross,
+    cross_each,
+    encode_value,
+    seen_by_users,
+    stored_form,
+    zoneinfo,
+)
+from .._storage import AT_ONCE, ON_TIMER, Job
+from .._turns import query_host
+from .handles import Handle, object_id
+from .marks import RetryPolicy, is_method
+from .methods import CLIENT_HOOKS, UNRESERVED, Method, bind_arguments
+from .outlines import class_fingerprint
+from .step import Client, Log, Storage, as_outgoing
+
+
+class _Inherited:
+    """Stands in a subclass for a method that it inherits, so that `to=Child.show` knows it means Child."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __get__(self, instance: object, asked: type) -> Any:
+        parent: Any = super(self.owner, asked if instance is None else instance)
+        found = getattr(parent, self.name)
+        if instance is not None:
+            return found
+        bound: Any = functools.wraps(found)(lambda *args, **named: found(*args, **named))
+        bound.durable_class = asked
+        return bound
+
+
+def members_of(cls: type) -> AnyDict:
+    """What the user's code defines on a durable class and its bases."""
+    bases = [base for base in cls.__mro__ if base not in (Durable, object, Generic)]
+    pairs = (pair for base in reversed(bases) for pair in vars(base).items())
+    return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
+
+
+def handle_type(cls: type[Durable]) -> type[Handle]:
+    def forwarder(method: Method) -> Callable[..., Any]:
+        def forward(handle: Handle, /, *args: Any, **named: Any) -> Any:
+            arguments = method.arguments(args, named, MAX_CALL)
+            return handle._ask(lambda host: host.call(handle._name, method.name, arguments, handle._create))
+
+        forward.__name__, forward.__doc__ = method.name, method.function.__doc__
+        return forward
+
+    if "_melee_handle" not in vars(cls):
+        methods = {name: Method(cls.__name__, name, m) for name, m in members_of(cls).items() if is_method(m)}
+        ours = vars(Durable).keys() - UNRESERVED
+        # A method that cannot take a hook's arguments is the class's own, and is no hook.
+        ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
+        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
+        namespace = {
+            "__slots__": (),
+            "__module__": MELEE_MODULE,
+            "_class": cls,
+            "_class_name": cls.__name__,
+            "_methods": methods,
+            "_public": public,
+        }
+        forwarders = {name: forwarder(method) for name, method in public.items()}
+        cls._melee_handle = type(f"{cls.__name__}Handle", (Handle,), namespace | forwarders)
+    return cls._melee_handle
+
+
+def addressee(method: Callable[..., Any], user: str) -> tuple[Handle, Method]:
+    """The handle and method behind `handle.method` or `self.method`."""
+    owner = getattr(method, "__self__", None)
+    handle = type(owner).get(owner.id) if isinstance(owner, Durable) else owner
+    if not isinstance(handle, Handle) or method.__name__ not in handle._methods:
+        raise TypeError(f'{user} takes a method of a handle, uncalled, as in Ride.get("r1").end, not {method!r}.')
+    return handle, handle._methods[method.__name__]
+
+
+def _own_method(method: Callable[..., Any], name: str, user: str) -> Method:
+    """The method behind `self.method`, for an object of that name to run later."""
+    if getattr(method, "__func__", None) in vars(Durable).values():
+        raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
+    handle, own = addressee(method, user)
+    if handle._name != name:
+        raise TypeError(f"{user} takes a method of this object, such as self.done.")
+    if inspect.iscoroutinefunction(own.function) or inspect.isgeneratorfunction(own.function):
+        raise TypeError(f"{user} takes a plain def, and {own.title} is async or uses yield.")
+    return own
+
+
+@seen_by_users
+class _Page(list[Record]):
+    """Rows from `list()`. Its `cursor` leads to the next page, and is None on the last."""
+
+    cursor: str | None = None
+
+
+class Durable:
+    """A named, long-lived object with its own SQLite file and timers. Subclass it, and add methods."""
+
+    _melee_handle: ClassVar[type[Handle]]
+    _melee_storage: Storage
+    _melee_fingerprint: ClassVar[str]
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        raise TypeError(f'A durable object is not made by calling its class. Use {type(self).__name__}.get("an id").')
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        members = members_of(cls)
+        for name, member in members.items():
+            if is_method(member) and not name.startswith("_") and name not in vars(cls):
+                setattr(cls, name, _Inherited(cls, name))
+        # The source is read now, since by the time of the build it may no longer be what was imported.
+        if any(is_method(member) and getattr(member, "melee_version", "") is None for member in members.values()):
+            cls._melee_fingerprint = class_fingerprint(cls, members)
+
+    @classmethod
+    def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
+        """A handle. Its first call creates the object, or with `create=False` raises NotFound."""
+        handle: Any = (cls.__dict__.get("_melee_handle") or handle_type(cls))(object_id(id), create)
+        return handle  # type: ignore[no-any-return]
+
+    @classmethod
+    def list(
+        cls,
+        *,
+        where: AnyDict | None = None,
+        order_by: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> _Page:
+        """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
+        question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
+        answer = query_host(cls.__name__, question)
+        page = _Page(map(Record, answer["rows"]))
+        page.cursor = answer["cursor"]
+        return page
+
+    @classmethod
+    def count(cls, *, where: AnyDict | None = None) -> int:
+        """How many objects of this class there are."""
+        return int(query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
+
+    def setup(self) -> None:
+        """Runs once, as a step of its own, when the object is created."""
+
+    def on_load(self) -> None:
+        """Runs each time an instance is made, to fill caches. It may only read."""
+
+    def on_timer(self) -> None:
+        """Runs when a timer fires that names no other method."""
+        self.log.warning("has a timer, but its class has no on_timer")
+
+    @property
+    def id(self) -> str:
+        return self._melee_storage._step.name.partition("/")[2]
+
+    @property
+    def storage(self) -> Storage:
+        return self._melee_storage
+
+    @property
+    def outbox(self) -> _Outbox:
+        return _Outbox(self._melee_storage)
+
+    @property
+    def log(self) -> Log:
+        return Log(self._melee_storage._step.name)
+
+    def timer(
+        self,
+        method: Callable[..., Any] = on_timer,
+        *args: Any,
+        key: str | None = None,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
+    ) -> None:
+        """Sets a timer that runs `method(*args)`, by default `on_timer()`, in place of any other under its `key`.
+
+        The key is by default the method's name. With `every` it repeats without drift, and with `cron` by the calendar.
+        """
+        step = self._melee_storage._step.alive()
+        body = _timer_call(self, method, args)
+        due, schedule = step.schedule(after, at, every, cron, tz)
+        key = body["method"] if key is None else checked_text(key, "A timer's key")
+        step.change(step.effects.set_timer, key, due, body | schedule)
+        step.note("set the timer", key, due=due)
+
+    def cancel_timer(self, key: str | Callable[..., Any] = ON_TIMER) -> None:
+        """Clears the timer under a key, or under a method's name, if it is set."""
+        step = self._melee_storage._step.alive()
+        if callable(key):
+            key = ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
+        step.change(step.effects.cancel_timer, checked_text(key, "A timer's key"))
+        step.note("cancelled the timer", key)
+
+    def timers(self) -> builtins.list[AnyDict]:
+        """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
+        step = self._melee_storage._step.alive()
+        return step.use(step.effects.timers, step.name)
+
+    def clients(self) -> builtins.list[Client]:
+        """The clients that are connected, in the order in which they joined."""
+        storage = self._melee_storage
+        return [Client(member, storage) for member in storage._step.use(storage._step.members).values()]
+
+    def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
+        """Sends to every client but those to `skip`, when this step is on disk."""
+        step = self._melee_storage._step
+        members = step.members()
+        for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
+            if not isinstance(client, Client):
+                raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
+            members.pop(client._member.stream, None)
+        step.change(step.effects.sends.append, (list(members), as_outgoing(value)))
+        if step.trace:
+            step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
+
+    def destroy(self) -> None:
+        """Deletes the object when this step commits. The next call makes a new one."""
+        step = self._melee_storage._step
+        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
+        step.destroyed = True
+        step.note("destroyed its object")
+
+
+def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> AnyDict:
+    """What a timer stores of the call that it is to make."""
+    if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
+        return {"method": ON_TIMER}
+    if not hasattr(method, "__self__"):
+        raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
+    own = _own_method(method, instance.storage._step.name, "timer()")
+    return {"method": own.name, "args": own.arguments(args)}
+
+
+@seen_by_users
+class _Outbox:
+    """`self.outbox`: what leaves the object once its step commits, and never if it rolls back."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def send(
+        self,
+        method: Callable[[*Ts], Any],
+        *args: *Ts,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        key: str | None = None,
+        then: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
+        step = self._storage._step
+        handle, receiver = addressee(method, "outbox.send")
+        body = {"method": receiver.name, "args": receiver.arguments(args), "create": handle._create}
+        body["sender"], reply_to = step.name, self._own(then, "then", 1)
+        target = None if handle._name == step.name else handle._name
+        if target and receiver.name not in handle._public:
+            raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
+        due = step.due(after, at)
+        body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
+        self._free(key)
+        if step.trace:
+            step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
+        if target and due is None:
+            return step.change(step.effects.send, target, reply_to, body)
+        due, key = (AT_ONCE, None) if due is None else (due, key and checked_text(key, "A key"))
+        # A message to this object, or a delayed one, waits in this object's own queue.
+        job = Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, body=body)
+        step.change(step.effects.add, job, encode_value)
+
+    def start(
+        self,
+        key: str,
+        operation: Callable[[*Ts], Any],
+        *args: *Ts,
+        then: Callable[..., Any] | None = None,
+        failed: Callable[..., Any] | None = None,
+    ) -> None:
+        """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
+        step = self._storage._step
+        policy: RetryPolicy | None = getattr(operation, "melee_operation", None)
+        if policy is None:
+            raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
+        if step.destroyed:
+            raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
+        bind_arguments(operation.__name__, policy.signature, args, {})
+        step.host.program.operations.setdefault(operation.__name__, operation)
+        body: AnyDict = {"operation": operation.__name__, "args": cross_each(args), "uid": os.urandom(16).hex()}
+        body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
+        body |= {"run": step.host.run_id, "begun": False, "ready": round(step.host.now(), 3)}
+        self._free(key := checked_text(key, "An operation's key"))
+        job = Job(None, step.name, "operation", "operation", AT_ONCE, key, body=body)
+        step.change(step.effects.add, job, encode_value)
+        step.note("started", operation.__name__, *[args] * bool(args))
+
+    def publish(self, topic: str, value: Any) -> None:
+        """Appends an entry to the app's log."""
+        step, time = self._storage._step, self._storage._step.host.now()
+        step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
+        if step.trace:
+            step.trace.note_entry(topic, value, time)
+
+    def cancel(self, key: str) -> bool:
+        """Drops the delayed message under a key, and says whether there was one."""
+        step = self._storage._step
+        was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
+        if was_there:
+            step.note("cancelled the message under", key)
+        return was_there
+
+    def pending(self) -> list[str]:
+        """The keys of the delayed messages and the operations under way, oldest first."""
+        step = self._storage._step
+        return step.use(step.effects.keys, step.name)
+
+    def _free(self, key: str | None) -> None:
+        step = self._storage._step
+        if key is not None:
+            step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
+
+    def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
+        if method is None:
+            return None
+        own = _own_method(method, self._storage._step.name, f"{role}=")
+        if not own.takes(count):
+            raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
+        return own.name

@@ -1,0 +1,122 @@
+"""`melee.send` and `melee.read`, and what a reply, an operation and a consumer are given.
+
+These ask the host or the running step, and keep nothing themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Generic, Literal
+
+from .._base import DAY, FOREVER, AnyDict, Error, T, Ts, as_seconds, checked_text, seen_by_users
+from .._turns import OperationRun, query_host, running_operation, this_thread
+from .durable import Durable, addressee
+from .handles import Handle
+from .step import Step
+
+
+@seen_by_users
+class _Unknown:
+    def __repr__(self) -> str:
+        return "melee.UNKNOWN"
+
+
+UNKNOWN: Any = _Unknown()
+"""The result of an at-most-once operation that may or may not have run."""
+
+
+@dataclass(frozen=True)
+class Accepted(Generic[T]):
+    """The message was applied, and its method returned `value`."""
+
+    value: T
+    status: Literal["Accepted"] = "Accepted"
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """The message's method raised `Reject(reason)`."""
+
+    reason: Any
+    status: Literal["Rejected"] = "Rejected"
+
+
+@dataclass(frozen=True)
+class Unapplied:
+    """The message has no reply: its object is suspended or absent, or its request id stands for another."""
+
+    status: Literal["Suspended", "NotFound", "Reused"]
+
+
+Reply = Accepted[T] | Rejected | Unapplied
+
+
+def reply_from(stored: AnyDict) -> Reply[Any]:
+    kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
+    return kinds.get(stored["status"], Unapplied)(**stored)
+
+
+def send(
+    method: Callable[[*Ts], T],
+    *args: *Ts,
+    request_id: str,
+    sender: str | None = None,
+    keep: float | timedelta = DAY,
+) -> Reply[T]:
+    """Applies a message once. For `keep` seconds, a retry by the same sender gets the stored reply."""
+    handle, receiver = addressee(method, "melee.send")
+    arguments = receiver.arguments(args)
+    if keep != FOREVER and as_seconds(keep, "keep") < 0:
+        raise ValueError(f"keep= is how long the reply is kept, so it cannot be {keep}.")
+    message = {
+        "method": receiver.name,
+        "args": arguments,
+        "create": handle._create,
+        "sender": None if sender is None else checked_text(sender, "A sender"),
+        "request_id": checked_text(request_id, "A request id"),
+        "keep": None if keep == FOREVER else as_seconds(keep, "keep"),
+    }
+    return reply_from(handle._ask(lambda host: host.send(handle._name, message)))
+
+
+def sender() -> str | None:
+    """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
+    steps = [each for each in this_thread.lease.transactions if isinstance(each, Step)] if this_thread.lease else []
+    return steps[-1].sender if steps else None
+
+
+def _current_run(asker: str) -> OperationRun:
+    if (run := running_operation.get()) is None:
+        raise Error(f"{asker}() is for use inside an @operation that outbox.start has started.")
+    return run
+
+
+def idempotency_key() -> str:
+    """Inside an operation, a key that stays the same through its retries and through crashes."""
+    return _current_run("idempotency_key").idempotency_key
+
+
+def attempt() -> int:
+    """Inside an operation, which run this is. It counts from 1, through retries and restarts."""
+    return _current_run("attempt").attempt
+
+
+def read(handle: Durable) -> Any:
+    """An object's stored projection, without loading it, or None if there is no such object."""
+    target: object = handle
+    if not isinstance(target, Handle):
+        raise TypeError(f'melee.read takes a handle, as in Ride.get("r1"), not {handle!r}.')
+    return query_host(target._class_name, {"id": target.id})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a consumer is given: a published value, the object that published it, and when."""
+
+    topic: str
+    value: Any
+    class_name: str
+    id: str
+    at: float

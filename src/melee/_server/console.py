@@ -1,0 +1,84 @@
+"""The server's terminal.
+
+One line for each request, firing and log record. Users' text cannot steer the terminal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+import time
+from collections import deque
+from typing import TextIO
+
+from .._base import logger, printable
+from .._objects import Log
+from .._web import Request
+
+
+@functools.lru_cache(maxsize=1)
+def _iso_second(second: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+class Console(logging.Handler):
+    """The terminal. A thread of its own writes the lines, so that a slow terminal delays no request."""
+
+    def __init__(self, stream: TextIO, *, is_log: bool = False) -> None:
+        super().__init__()
+        self._is_dated = is_log and not stream.isatty()
+        self._is_bypassed = False  # whether the app's own handlers take the lines
+        self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
+        self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
+        self._pending, self._writing = threading.Event(), threading.Lock()
+        threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
+
+    def take_records(self, *, unless_configured: bool = False) -> None:
+        """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
+        loggers = logger, Log._logger
+        for each in loggers:
+            each.disabled = False  # `dictConfig` by default silences all that it does not name
+        self._is_bypassed = unless_configured and logger.hasHandlers()
+        if not self._is_bypassed:
+            logger.handlers, logger.propagate = [self], False
+            logger.setLevel(logger.level or logging.INFO)
+
+    def say(self, line: str, colour: int = 0) -> None:
+        if self._is_dated:
+            second, fraction = divmod(time.time(), 1)
+            stamp = f"{_iso_second(second)}.{int(fraction * 1000):03}Z "
+            line = stamp + line.replace("\n", f"\n{stamp}")
+        self._lines.append(f"\x1b[{colour}m{line}\x1b[0m\n" if colour and self._coloured else f"{line}\n")
+        if not self._pending.is_set():
+            self._pending.set()
+
+    def request(self, request: Request, status: int, seconds: float) -> None:
+        line = f"{request.method} {printable(request.path[:500])} {status} {seconds * 1000:.1f} ms"
+        if self._is_bypassed:
+            logger.info("%s", line)
+        else:
+            self.say(line, 31 if status >= 500 else 33 if status >= 400 else 2)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        first, *rest = (record.getMessage() if not record.exc_info else self.format(record)).split("\n")
+        colour = 31 if record.levelno >= logging.ERROR else 33 if record.levelno >= logging.WARNING else 0
+        lines = [printable(first), *(f"  {printable(line)}" for line in rest)]
+        self.say("\n".join(lines), colour or 36 * first.startswith("timer "))
+
+    def _write_on(self) -> None:
+        while self._pending.wait():
+            self._pending.clear()
+            self.flush()
+            time.sleep(0.01)
+
+    def flush(self) -> None:
+        if self._lines and self._writing.acquire(timeout=1):
+            try:
+                text = "".join([self._lines.popleft() for _ in range(len(self._lines))])
+                with contextlib.suppress(OSError, ValueError), open(self._descriptor, "wb", closefd=False) as terminal:
+                    terminal.write(text.encode(errors="backslashreplace"))
+            finally:
+                self._writing.release()

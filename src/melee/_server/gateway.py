@@ -1,0 +1,123 @@
+"""Decides who gets to the site, the operator's calls and the development pages."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from .._base import MAX_VALUE, AnyDict, BadInput, BuildError, hmac, ipaddress
+from .._inspector import Inspector
+from .._operator import CALLS, Operator
+from .._web import REFRESH_SCRIPT, Edition, Request, Response, Site, add_script, notice_page, plain_response
+from .._worker import Owner
+from .remote import LINE_PATH, serve_call
+
+_FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
+
+
+@functools.lru_cache(maxsize=64)
+def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allowed", None]:
+    """None for a name that is not allowed. Anyone can point a name of theirs at this machine (DNS rebinding)."""
+    match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", host.lower())
+    name = (match[1] or match[2]) if match else ""
+    if name == "localhost" or name.endswith(".localhost"):
+        return "loopback"
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(name)
+        return "loopback" if (getattr(address, "ipv4_mapped", None) or address).is_loopback else "allowed"
+    return "allowed" if name and name in allowed else None
+
+
+class Gateway:
+    """The entry to all of HTTP: the server and the sandbox's client give each request to `respond`."""
+
+    def __init__(self, worker: Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()) -> None:
+        self.mode, self.token = mode, os.urandom(24).hex()
+        self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
+        self.serve_from(worker)
+        self.fault: BuildError | None = None  # while the code on disk is broken
+        self.edition = Edition()
+        self.has_inspector = mode == "dev"
+        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # further calls, by which `app.open()` hands over
+        self._operator = Operator(lambda: self.worker)
+
+    def serve_from(self, worker: Owner) -> None:
+        self.worker = worker
+        self.site, self._inspector = Site(worker, self._is_developer), Inspector(worker)
+
+    def max_body(self, request: Request) -> int:
+        return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
+
+    def has_token(self, request: Request) -> bool:
+        given = request.headers.get("authorization")
+        return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
+
+    def _is_developer(self, request: Request) -> bool:
+        """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
+        peer = f"[{request.client}]" if ":" in request.client else request.client
+        return (
+            self.has_inspector
+            and _host_kind(peer, self.allowed) == "loopback"
+            and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
+            and not any(map(_FORWARDING.fullmatch, request.headers))
+        )
+
+    def run_call(self, name: str, arguments: AnyDict) -> Any:
+        """One of the operator's calls, for a bearer of the token."""
+        if self.fault and name in CALLS and CALLS[name].needs_code:
+            raise BuildError(self.fault.faults)
+        return (self.hosts_calls.get(name) or CALLS[name].run)(self._operator, **arguments)
+
+    def respond(self, request: Request) -> Response:
+        host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
+        if _host_kind(host, self.allowed) is None:
+            advice = "To allow it, start the server with --allow-host."
+            response = plain_response(403, f"The host {host!r} is not allowed. {advice}")
+        elif request._segments[0] == "_melee":
+            response = self._own(request)
+        elif self.mode == "worker":
+            response = plain_response(404, "This is a melee worker, which serves no pages.")
+        else:
+            response = plain_response(500, "", self.fault) if self.fault else self.site.respond(request)
+        return self.for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
+
+    def for_browser(self, request: Request, response: Response, edition: str | None = None) -> Response:
+        """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
+        opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
+        if not (notice := response._notice) and not opens_page:
+            return response
+        is_developer = self._is_developer(request)
+        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and response.status == 500)):
+            response = notice_page(request, response, notice[0], notice[1] if is_developer else None)
+        is_html = response.headers.get("content-type", "").startswith("text/html")
+        is_whole = not response._file and not response._is_streamed
+        is_apps_page = request.method == "GET" and request._segments[0] != "_melee"
+        if opens_page and is_developer and is_html and is_whole and (notice or is_apps_page):
+            facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
+            add_script(response, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
+            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+        return response
+
+    def _own(self, request: Request) -> Response:
+        name = "/".join(request._segments[1:])
+        if self.has_token(request):
+            return serve_call(self.run_call, name, request)
+        if name in CALLS or request.path == LINE_PATH:
+            challenge = {"www-authenticate": "Bearer"}
+            return plain_response(401, "This needs the token in the data folder, as a bearer token.", **challenge)
+        if not self._is_developer(request):
+            return plain_response(404)
+        if name == "version":
+            return Response(self.edition.news(), headers={"cache-control": "no-store"})
+        try:
+            return self._inspector.respond(request, self.fault)
+        except Exception as error:
+            return (
+                plain_response(error.status, str(error))
+                if isinstance(error, BadInput)
+                else plain_response(500, "", error)
+            )

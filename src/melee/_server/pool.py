@@ -1,0 +1,189 @@
+"""The pool of threads.
+
+Users' code runs here, off Trio's thread. Waking a thread costs more than a small request does, so one thread, the
+*leader*, works through all that is queued. If it stalls, a watcher wakes others within a few milliseconds.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from .._base import logger
+from .._turns import this_thread
+
+
+class Pool:
+    """A thread pool. `_lock` guards `_leader`, `_idle` and `_threads`. `tasks` is a deque, and needs no lock."""
+
+    _TICK = 0.002
+    _MOST_THREADS = 4096
+
+    def __init__(self) -> None:
+        self.tasks: deque[Callable[[], object]] = deque()
+        self.after_task: Callable[[], None] | None = None
+        self._lock = threading.Lock()
+        self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
+        self._idle: list[threading.Lock] = []
+        self._threads: dict[threading.Lock, threading.Thread] = {}
+        self.begun = 0  # the tasks begun so far, by which the watcher sees progress
+        self.is_gathering = False  # set while a batch is being queued. The `hand_over` that follows wakes a thread
+        self._closed = False
+        self._busy = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="melee watcher", daemon=True)
+        self._watcher.start()
+
+    @property
+    def load(self) -> int:
+        """The tasks that are queued or running."""
+        with self._lock:
+            return len(self.tasks) + len(self._threads) - len(self._idle)
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self.tasks.append(task)
+        if not self.is_gathering:
+            self.kick()
+
+    def kick(self) -> None:
+        """Makes sure that a thread is on its way to the tasks that were queued."""
+        if self.tasks and self._leader is None:
+            with self._lock:
+                self._leader = self._leader or self._wake_thread()
+            if not self._busy.is_set():
+                self._busy.set()
+
+    def hand_over(self, gather: Callable[[], bool]) -> None:
+        """Kicks the pool, and stands back for a moment while it works through what is queued.
+
+        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost. So in
+        the caller's place the pool also calls `gather` for more tasks, until that says False. That call never overlaps
+        with anything that the caller does.
+        """
+        self.is_gathering = False
+        if not self.tasks:
+            return
+        in_its_place, finished = threading.Lock(), threading.Lock()
+
+        def follow_batch() -> None:
+            self.tasks.append(gather_more)  # behind the syncs that the batch has queued
+
+        def gather_more() -> None:
+            if in_its_place.acquire(False):
+                try:
+                    self.tasks.append(follow_batch) if gather() else finished.release()
+                finally:
+                    self.is_gathering = False
+                    in_its_place.release()
+
+        finished.acquire()
+        self.submit(follow_batch)
+        finished.acquire(timeout=10 * self._TICK)
+        in_its_place.acquire()
+
+    def _wake_thread(self) -> threading.Lock | None:
+        """Under `_lock`, wakes an idle thread or starts a new one. Gives its wakeup lock, or None at the limit."""
+        if self._idle:
+            wakeup = self._idle.pop()
+            wakeup.release()
+            return wakeup
+        if len(self._threads) >= self._MOST_THREADS or self._closed:
+            return None
+        wakeup = threading.Lock()
+        wakeup.acquire()
+        thread = self._threads[wakeup] = threading.Thread(target=self._work, args=(wakeup,), name="melee", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no more threads, so the tasks wait for those that there are
+            del self._threads[wakeup]
+            return None
+        return wakeup
+
+    def _work(self, wakeup: threading.Lock) -> None:
+        while True:
+            try:
+                task = self.tasks.popleft()
+            except IndexError:
+                pass
+            else:
+                self.begun += 1
+                started, spent, this_thread.queued = time.monotonic(), time.thread_time(), False
+                try:
+                    task()
+                except BaseException:
+                    logger.exception("A task of melee's own failed.")
+                del task
+                if self._leader is wakeup or self._is_worth_its_thread(started, spent):
+                    continue
+            if not self._lead_or_sleep(wakeup):
+                return
+
+    def _is_worth_its_thread(self, started: float, spent: float) -> bool:
+        """Judges by a thread's last task whether it should go on beside the leader."""
+        took = time.monotonic() - started
+        if this_thread.queued:  # more threads would only lengthen the queue for one object
+            return False
+        return took > 2 * self._TICK and time.thread_time() - spent < self._TICK / 4  # it was blocked
+
+    def _lead_or_sleep(self, wakeup: threading.Lock) -> bool:
+        """Leads if nobody does and there is work, or else sleeps. Says whether the thread is to go on."""
+        with self._lock:
+            if self._leader is wakeup:
+                self._leader = None
+            if self.tasks and self._leader is None:
+                self._leader = wakeup
+                self._busy.set()
+                return True
+            self._idle.append(wakeup)
+        if self.after_task:
+            self.after_task()
+        if not self._closed and wakeup.acquire(timeout=10):
+            return True
+        with self._lock:
+            if wakeup not in self._idle:  # it was woken just now
+                return wakeup.acquire()
+            self._idle.remove(wakeup)
+            del self._threads[wakeup]
+            return False
+
+    def _watch(self) -> None:
+        """While there is work, looks at each tick whether the leader needs help."""
+        quiet = 0
+        while self._busy.wait() and not self._closed:
+            begun, started, spent = self.begun, time.monotonic(), time.process_time()
+            time.sleep(self._TICK)
+            quiet = 0 if self._leader or self.begun != begun else quiet + 1
+            if quiet > 10:
+                self._busy.clear()
+                if self._leader or self.tasks or self._closed:
+                    self._busy.set()
+            elif self._leader or self.tasks:
+                # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
+                on_time = time.monotonic() - started < 1.5 * self._TICK
+                if on_time and time.process_time() - spent < self._TICK / 3:
+                    self._replace_leader(max(8, len(self._threads)))
+                elif self.begun == begun:
+                    self._replace_leader(1)
+
+    def _replace_leader(self, most: int) -> None:
+        """Leaves the leader to its task, and gives the rest to other threads."""
+        with self._lock:
+            woken = [self._wake_thread() for _ in range(min(len(self.tasks), most))]
+            self._leader = next(iter(woken), None)
+
+    def forked(self) -> None:
+        """In a forked child, lets its one thread end, and leaves the tasks to the parent."""
+        self._closed, self._lock, self._busy, self.tasks = True, threading.Lock(), threading.Event(), deque(maxlen=0)
+
+    def close(self) -> None:
+        """Ends the threads. One that is stuck in users' code ends when that does."""
+        with self._lock:
+            self._closed = True
+            threads = [*self._threads.values(), self._watcher]
+            while self._idle:
+                self._wake_thread()
+        self._busy.set()
+        deadline = time.monotonic() + 0.1
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))

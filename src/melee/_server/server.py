@@ -1,0 +1,346 @@
+"""The server, which listens and drives one worker.
+
+Puts it together in one Trio run: the connections, the timer loop, and the watchdog that enforces deadlines.
+"""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import functools
+import itertools
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from .._base import (
+    AnyDict,
+    Error,
+    as_build_error,
+    futures,
+    import_for_server,
+    inherit_owner,
+    is_ctrl_c,
+    logger,
+    our_files,
+    selectors,
+    signal,
+    trio,
+)
+from .._objects import Program, call_limiter
+from .._sqlite import migration_version
+from .._storage import Folder, Task
+from .._turns import Lease, open_hosts, register_host
+from .._worker import Driver, Interrupted, Owner, Runner
+from .connections import Reactor, uninterrupted
+from .console import Console
+from .deadlines import Deadlines
+from .gateway import Gateway
+from .listening import open_listeners
+from .pool import Pool
+from .stopping import Shutdown
+from .timer_loop import Advancer, TimerLoop, VirtualTime, wait_until
+
+
+def write_stubs(folder: Folder, program: Program) -> None:
+    with contextlib.suppress(OSError):  # it is only there to be read
+        Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
+        inherit_owner(folder / "objects.pyi")
+
+
+@functools.cache
+def melee_checksum() -> int | None:
+    """Of melee's own source, as it was when this process first asked."""
+    with contextlib.suppress(OSError):
+        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
+    return None
+
+
+def host_facts(program: Program, *, is_embedded: bool) -> AnyDict:
+    """What a process must have to take over from a host."""
+    facts: AnyDict = {"classes": sorted(program.classes), "is_embedded": is_embedded}
+    if is_embedded:  # no process takes over from any other
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        versions = [
+            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
+        ]
+        facts |= {"melee": melee_checksum(), "migrations": sorted(versions)}
+    return facts
+
+
+class Server(Reactor, Driver):
+    """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        console: Console | None = None,
+        *,
+        is_embedded: bool = False,
+        virtual: VirtualTime | None = None,
+    ) -> None:
+        super().__init__(gateway, console)
+        import_for_server()
+        self._timeout, self._is_embedded, self.virtual = timeout, is_embedded, virtual
+        self.shutdown = Shutdown(self, drains=is_embedded, is_virtual=bool(virtual))
+        self._timers = TimerLoop(self, is_virtual=bool(virtual))
+        self._advancer = Advancer(self, self._timers)
+        self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
+        self.is_stopped = False
+        self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
+        self.lost: str | None = None  # why it cannot go on, if it cannot
+        self.on_lost: Callable[[], None] = lambda: logger.error("%s", self.lost)
+        self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
+        self._drive(self.worker)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.worker.close)
+            self.listeners = open_listeners(host, port)
+            undo.callback(self.close_listeners)
+            self.selector = undo.enter_context(selectors.DefaultSelector())
+            self._adopt(self.worker.program)
+            address, self.port = self.listeners[0].getsockname()[:2]
+            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
+            self.worker.folder.announce(gateway.token, host=address, port=self.port)
+            undo.pop_all()
+        self.pool = Pool()  # this process's threads may need it as soon as they can find the worker
+        self.worker.checkpointer.start()
+        register_host(self.worker)
+
+    def _drive(self, worker: Owner) -> None:
+        self._timers.runner, worker.driver, worker.on_fork = Runner(worker, self._await), self, self._forked
+        worker.objects.broadcaster.defer = lambda work: self.pool.submit(work)
+
+    def install(self, program: Program) -> None:
+        with self._changing:
+            self.worker.install(program)
+            self._adopt(program)
+
+    def close_worker(self, *, clean: bool = True) -> None:
+        with self._changing:
+            self.is_stopped = True
+            self.worker.close(clean=clean)
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        """Gives running work half a second. After that its worker is closed, and refuses its commits."""
+        with self._changing, self._timers.held(), contextlib.ExitStack() as after:
+            (old := self.worker).store.check_running()
+            after.callback(self.is_open.set)
+            self.is_open.clear()
+            old.replacement = threading.get_ident(), self.is_open
+            lease = old.spare_caller()
+            wait_until(lambda: not old.leases and len(old.guests) <= 1, 0.5)  # the restore is itself a guest
+            after.callback(self._start_successor, old, lease)
+            old.stop("The data has been replaced by a backup.", code=1012)
+            change()
+
+    def _start_successor(self, old: Owner, lease: Lease) -> None:
+        """Opens a worker on the restored data, and puts it in the old one's place."""
+        try:
+            new = lease.host = old.successor()
+        except Exception as error:
+            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
+            self.close_worker()
+            self.soon(self.on_lost)
+            raise
+        new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
+        new.agenda.horizon = old.agenda.horizon
+        if self.gateway.mode == "dev":
+            new.develop()
+        elif self.gateway.has_inspector:
+            new.keep_timeline()
+        self._drive(new)
+        self.gateway.serve_from(new)
+        new.checkpointer.start()
+        try:
+            if self.gateway.fault:  # the running code is not that on disk, and its migrations must not run again
+                new.resets += 1  # so that the reloader builds the app again
+            else:
+                self.install(old.program)
+        except Error as error:
+            self.gateway.fault = as_build_error(error, (old.program.app.namespace or {}).get("__file__", "app.py"))
+            logger.error("The code does not run on the restored data.\n%s", self.gateway.fault)
+        finally:
+            open_hosts[open_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
+        self.gateway.edition.change("code")
+
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
+        if self.gateway.mode != "dev":
+            return super().advance_data_clock(when, end, real_seconds)
+        return self._advancer.advance(when, end, real_seconds)
+
+    def return_to_real_time(self, worker: Owner) -> None:
+        with self._timers.held():
+            super().return_to_real_time(worker)
+            worker.agenda.plan(Task("clock"), 0)
+            self._advancer.show_clock()
+
+    def has_stale_code(self) -> bool:
+        return bool(self.gateway.fault)
+
+    def _adopt(self, program: Program) -> None:
+        """Takes up a new program's settings, and wakes the work that was waiting for good code."""
+        self.timeout = self.worker.clients.timeout = self._timeout or program.app.timeout
+        self.read_timeout = min(self.timeout, 10.0)
+        self.gateway.fault = None
+        self._timers.runner.retry_failures()
+        self.worker.agenda.wake(0)
+        write_stubs(self.worker.folder, program)
+        self.worker.folder.announce(timeout=self.timeout)
+        self.worker.folder.record_host(host_facts(program, is_embedded=self._is_embedded))
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
+        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
+        self._token = trio.lowlevel.current_trio_token()
+
+        async def serve() -> None:
+            try:
+                await self._serve(stop)
+            except Exception as error:
+                failures.append(error)
+                self.lost = f"The server has stopped on an error: {error!r}"
+                self.on_lost()
+            finally:
+                stopped.set()
+
+        trio.lowlevel.spawn_system_task(serve)
+        try:
+            if self.virtual:  # lets the server start watching the clock before the block can move it
+                await trio.lowlevel.checkpoint()
+            yield
+        except (KeyboardInterrupt, trio.Cancelled, BaseExceptionGroup):
+            self.shutdown.drains = False
+            raise
+        finally:
+            stop.set()
+            try:
+                with trio.CancelScope(shield=True):
+                    await stopped.wait()
+            finally:
+                self.shutdown.grace = 0  # a Ctrl-C gets through the shield, and must end the wait for running work
+        if failures:
+            raise failures[0]
+
+    async def _serve(self, stop: trio.Event) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self.selector)
+            for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
+                cleanup.callback(close)
+            async with trio.open_nursery() as self._nursery:
+                self.worker.agenda.wake = self._timers.wake
+                if self.virtual:
+                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
+                else:
+                    self._nursery.start_soon(uninterrupted(), self._watchdog)
+                self._nursery.start_soon(uninterrupted(), self._timers.run)
+                await self._take_requests(stop)
+                self.shutdown.stop_taking_work()
+                await trio.to_thread.run_sync(self._shut_down_gracefully, limiter=call_limiter())
+                self._nursery.cancel_scope.cancel()
+
+    async def _take_requests(self, stop: trio.Event) -> None:
+        async with trio.open_nursery() as reading:
+            reading.start_soon(uninterrupted(), self._read)
+            async with trio.open_nursery() as accepting:
+                for listener in self.listeners:
+                    accepting.start_soon(uninterrupted(), self._accept, listener)
+                await stop.wait()
+                accepting.cancel_scope.cancel()
+            if self.shutdown.is_restart:  # for the first request of a client that was accepted just now
+                await trio.sleep(0.05)
+            reading.cancel_scope.cancel()
+
+    def finish_background_work(self) -> None:
+        """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
+        self.worker.agenda.horizon = -math.inf
+        while self.worker.agenda.running and not self.worker.closed:
+            time.sleep(0.01)
+
+    def _shut_down_gracefully(self) -> None:
+        self.shutdown.wait()
+        self.close_worker()
+
+    def _is_busy(self) -> bool:
+        return self.pool.load > self._awaiting or bool(self.worker.leases)
+
+    def _step(self) -> int | None:
+        """A number that identifies the agenda's running step, or None if there is none.
+
+        Operations and requests do not count, since they may be waiting for the test.
+        """
+        others = self._timers.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        return self.pool.begun if self.pool.load > others else None
+
+    def _hang_up(self) -> None:
+        self.lines.close()
+        for connection in list(self.connections):
+            connection.close()
+
+    def _forked(self) -> None:
+        """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
+        clients = [each.sock for each in self.connections] + [each.sock for each in self.lines.open]
+        for sock in self.listeners + clients:
+            sock.close()
+        self.pool.forked()
+
+    async def _watchdog(self) -> None:
+        """Ten times a second, enforces the deadlines of leases and connections, and checks the data folder."""
+        deadlines = Deadlines(self.pool)
+        for count in itertools.count(1):
+            await trio.sleep(0.1)
+            deadlines.enforce(self.worker)
+            self.worker.steps.suspects.end_long_trial()
+            self._timers.count_blocked()
+            moment = time.monotonic()
+            for connection in list(self.connections):
+                connection.expire(moment)
+            if loss := self._loss_of_data():
+                self.lost = loss
+                await trio.to_thread.run_sync(lambda: self.close_worker(clean=False), limiter=call_limiter())
+                self.on_lost()
+            elif count % 10 == 0:
+                self.pool.submit(self.worker.tidy)
+            elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
+                self.pool.submit(self.worker.app_db.renew_stamp_if_free)
+
+    def _loss_of_data(self) -> str | None:
+        worker, folder, loss = self.worker, self.worker.folder, None
+        if folder.is_lost() or worker.store.wal.is_replaced:
+            loss = f"{folder.path} was deleted or replaced while in use. Start again; `melee reset` needs no restart."
+        elif folder.is_overwritten():
+            loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
+        return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
+
+    def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
+        """Runs an async operation on Trio's thread, and waits for it on this one."""
+        outcome: futures.Future[Any] = futures.Future()
+
+        @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
+        async def operate() -> Any:
+            return await start()
+
+        async def run() -> None:
+            self._awaiting += 1
+            try:
+                outcome.set_result(await operate())
+            except BaseException as error:
+                if self.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
+                    outcome.set_exception(Interrupted("It was interrupted by Ctrl-C."))
+                    return signal.raise_signal(signal.SIGINT)  # which Trio now hands to the main task
+                outcome.set_exception(error)
+                if self._nursery.cancel_scope.cancel_called and not isinstance(error, Exception):
+                    raise
+            finally:
+                self._awaiting -= 1
+
+        self.spawn(run)
+        return outcome.result()

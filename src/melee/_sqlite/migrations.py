@@ -1,0 +1,294 @@
+"""Reads migrations, and applies them.
+
+A database remembers the number and fingerprint of each migration that it has had, and that history must be the
+start of the list in the folder. What another tool marks as the way down, in a name or in a comment, never runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import apsw
+
+from .._base import Error, Fault, Outage, digest
+from .database import Database
+
+MIGRATIONS_TABLE = "CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);"
+_SQL_TOKEN = re.compile(
+    r"""--[^\n]* | /\*.*?(?:\*/|\Z)
+    | ( [xX]?(?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | (?:[\w$]|[^\0-\x7f])+ | \S )""",
+    re.ASCII | re.DOTALL | re.VERBOSE,
+)
+
+
+_TOOLS_MARK = re.compile(  # as goose, sql-migrate, dbmate, rambler, MyBatis, Play, tern and Atlas write them
+    r"--\s*(?:\+[a-z]+\s+|migrate:|rambler\s+|//\s*@|(?:[-#][-# ]*)?!|-+ create above / (?=drop)|(?=\w+\.sql --\s*$))"
+    r"(up|down|undo|(?<=/ )drop|migration(?=\.sql --))s?\b",
+    re.IGNORECASE,
+)
+_HEADING = re.compile(  # a comment that opens with a direction, and whatever follows that
+    r"[-/][^\w;\n]*(?:\w+:\s*|migrat\w+\s+)?(up|down|undo|rollback|revert)\b(?:\s+migration\b)?[^\w;]*(.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+NOT_SQL = (".go", ".java", ".kt", ".js", ".ts", ".sql.txt")  # a numbered file of these kinds is meant to run
+_RETIRED = "-- melee: retired"
+_ODD_SPACE = re.compile(r"[^\S\0-\x7f]|[\u00ad\u180e\u200b\u2060\ufeff]")
+
+
+class Migration(NamedTuple):
+    number: int
+    path: str
+    statements: tuple[tuple[int, str], ...]  # of the way up, each with its line
+    fingerprint: str  # of their tokens, so that comments, spacing and line ends do not count
+    whole_fingerprint: str  # with the way down too, which is what version 0.2 stored
+    retired: bool  # it stands in for a file that was removed on purpose
+    is_finished: bool  # whether its last statement has its semicolon
+
+
+class Schema(NamedTuple):
+    """The migrations of app.db or of one class."""
+
+    folder: str | None = None  # None if the app reads no folder, and so knows nothing of them
+    reset: str = ""  # the command that starts these databases anew
+    migrations: tuple[Migration, ...] = ()
+
+
+class MigrationFailed(Exception):
+    """A migration failed, or the files disagree with the history that a database has."""
+
+    def __init__(self, path: str, line: int, cause: str, applied: str | None = None) -> None:
+        self.fault = Fault(path, line, cause)
+        self.applied = applied  # the version that a database has had, if the file is no longer that
+
+
+def versions_of(schema: Schema) -> str:
+    return f"migration {os.path.basename(schema.folder or '')}/"
+
+
+def migration_version(schema: Schema, number: int, fingerprint: str) -> str:
+    """A name for one text of one migration."""
+    return f"{versions_of(schema)}{number} {fingerprint}"
+
+
+def is_vacuum(sql: str) -> bool:
+    """Whether SQL is a lone VACUUM, which SQLite runs only outside a transaction."""
+    if len(sql) > 1000 or "vacuum" not in sql.lower():
+        return False
+    words = [word.lower() for word in _SQL_TOKEN.findall(sql) if word not in ("", ";")]
+    return words in (["vacuum"], ["vacuum", "main"])
+
+
+def migration_number(name: str, *, is_folder: bool) -> int | None:
+    """The number that a name starts with: 001_feeds.sql, V1__feeds.sql, or a folder 2024-01-31-120000_feeds."""
+    dated = re.match(r"\d{4}[-_]\d\d[-_]\d\d[-_]\d{6}(?!\d)", name, re.ASCII) if is_folder else None
+    found = dated or re.match(r"\d{1,18}(?!\d)|V\d{1,18}(?=__|\.sql$)", name, re.ASCII)
+    return int(re.sub(r"\D", "", found[0])) if found else None
+
+
+def is_way_down(path: Path, folder: Path) -> bool:
+    """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
+    name = path.relative_to(folder).as_posix()
+    if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
+        return True
+    stem = re.fullmatch(r"(.+)([-_])(?:down|undo|rollback)\.sql", path.name)
+    if not stem:
+        return False
+    return any(path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql"))
+
+
+def number_of_way_down(path: Path, folder: Path) -> int | None:
+    """The migration that it undoes, as in 003_x.down.sql, 003_x/down.sql, down/003_x.sql and Flyway's U3__x.sql."""
+    *folders, name = path.relative_to(folder).parts
+    numbers = [migration_number(each, is_folder=True) for each in folders]
+    numbers.append(migration_number(re.sub("^U", "V", name), is_folder=False))
+    return next((number for number in numbers if number is not None), None)
+
+
+def _way_up(path: str, sql: str, joint: str = ";") -> str:
+    """A script without the parts that its comments mark as the way down. Each line keeps its number."""
+    pieces, start, going_up = [], 0, True
+    last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
+    opposites = set[str]()  # the file's opening comments that have the word "up", with "down" in its place
+    for token in _SQL_TOKEN.finditer(sql):
+        if token[1] and doubtful:
+            raise MigrationFailed(
+                path,
+                sql.count("\n", 0, doubtful.start()) + 1,
+                f"`{doubtful[0].strip()}` may mark a way down, and SQL follows it. "
+                "If that SQL must not run, write `-- migrate:down`. If it must, reword the comment.",
+            )
+        last = token if token[1] else last
+        mark = _TOOLS_MARK.match(token[0])
+        is_unknown = not mark and not token[1] and (not last or last[1] == ";")  # a comment between two statements
+        if is_unknown and going_up:
+            if (comment := token[0].strip().lower()) in opposites:
+                doubtful = token
+            elif not last and (opposite := re.sub(r"\bup\b", "down", comment)) != comment:
+                opposites.add(opposite)
+        if is_unknown and (heading := _HEADING.match(token[0])):
+            # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
+            is_up, is_bare = heading[1].lower() == "up", not heading[2]
+            starts_line = not last or sql.find("\n", last.end(), token.start()) >= 0
+            if is_bare and starts_line and (has_marks or (is_up and not last)):
+                mark = heading
+            elif going_up and not is_up and (has_marks or (is_bare and starts_line)):
+                doubtful = token
+        if mark:
+            piece = sql[start : token.start()]
+            pieces.append(piece if going_up else joint + "\n" * piece.count("\n"))
+            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() in ("up", "migration"), True, None
+    return "".join(pieces) + (sql[start:] if going_up else "")
+
+
+def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
+    """A script's statements, each with its line, and the fingerprint of their tokens."""
+    tokens, statements = [], []
+    start: int | None = None
+    line, counted = 1, 0
+    for token in _SQL_TOKEN.finditer(sql + "\n;"):
+        if not token[1] or (token[1] == ";" and start is None):
+            continue
+        tokens.append(token[1])
+        if start is None:
+            start = token.start()
+            line, counted = line + sql.count("\n", counted, start), start
+        if token[1] == ";" and apsw.complete(sql[start : token.start()] + "\n;"):
+            statements.append((line, sql[start : token.start()]))
+            start = None
+    if start is not None:  # unfinished, which SQLite will say
+        statements.append((line, sql[start:]))
+    return tuple(statements), digest(tokens)
+
+
+def _refuse_odd_spaces(path: str, sql: str) -> None:
+    """SQLite takes any character beyond ASCII for a letter, so such a space would join two words into one name."""
+    for token in () if sql.isascii() else _SQL_TOKEN.finditer(sql):
+        is_word = token[1] and not token[1].endswith(("'", '"', "`", "]"))
+        if is_word and (space := _ODD_SPACE.search(token[1].lstrip("\ufeff"))):  # SQLite skips a BOM before a word
+            name = f"U+{ord(space[0]):04X}, {unicodedata.name(space[0], 'a control character').lower()}"
+            problem = (
+                f"this line has an invisible character ({name}), which SQL takes for a letter. Type a plain space."
+            )
+            raise MigrationFailed(path, sql.count("\n", 0, token.start()) + 1, problem)
+
+
+@functools.lru_cache(maxsize=512)
+def parse_migration(number: int, path: str, sql: str) -> Migration:
+    way_up = _way_up(path, sql)
+    _refuse_odd_spaces(path, way_up)
+    statements, fingerprint = _split_script(way_up)
+    whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
+    retired = not statements and _RETIRED in " ".join(sql.split())
+    is_finished = not statements or apsw.complete(_way_up(path, sql, joint="") + "\n")
+    return Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
+
+
+# Called before migrations run. It may return a function, which is called once they have committed.
+BeforeMigration = Callable[[Schema, list[Migration]], Callable[[], None] | None]
+
+
+def apply_migrations(db: Database, schema: Schema, before: BeforeMigration | None = None) -> None:
+    """Applies every migration that the database lacks, or none. `before` hears of them first."""
+    if not (lacking := unapplied_migrations(db, schema)):
+        return
+    after = before(schema, lacking) if before else None
+    # With foreign keys on, rebuilding a table would cascade into its children.
+    db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
+    try:
+        with db.transaction():
+            for migration in unapplied_migrations(db, schema):  # another process may have been first
+                _apply_migration(db, migration)
+    finally:
+        db.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+    if after:
+        after()
+
+
+def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
+    """The migrations that a database lacks. It raises if its history is not the start of the schema's."""
+    if schema.folder is None:
+        return []
+    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+    last_resort = f"or delete the data with `{schema.reset}`."
+    for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
+        raise MigrationFailed(
+            schema.folder,
+            1,
+            f"migration {number} was applied, and its file is gone or marked as a way down. Restore it. If new data "
+            f"needs none of it, keep the old data with a file {number:03}_retired.sql that holds only `{_RETIRED}`, "
+            f"{last_resort}",
+            migration_version(schema, number, applied[number]),
+        )
+    retired = {applied.get(migration.number): migration.number for migration in schema.migrations if migration.retired}
+    refuse_gaps(applied, schema)
+    lacking = []
+    for migration in schema.migrations:
+        if migration.number in applied:
+            fingerprints = migration.fingerprint, migration.whole_fingerprint
+            if applied[migration.number] not in fingerprints and not migration.retired:
+                ways_out = f"Restore it and put the change in a new migration, {last_resort}"
+                cause = f"this file has changed since it was applied. {ways_out}"
+                version = migration_version(schema, migration.number, applied[migration.number])
+                raise MigrationFailed(migration.path, 1, cause, version)
+        elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
+            if migration.fingerprint in retired:
+                cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
+                raise MigrationFailed(migration.path, 1, f"{cause} Give it that number again, {last_resort}")
+            lacking.append(migration)
+    return lacking
+
+
+def refuse_gaps(applied: Collection[int], schema: Schema) -> None:
+    latest = max(applied, default=-1)
+    for migration in schema.migrations:
+        if migration.statements and migration.number < latest and migration.number not in applied:
+            cause = f"this file is numbered below migration {latest}, which was applied without it."
+            ways_out = f"Renumber it above {latest}, or delete the data with `{schema.reset}`."
+            raise MigrationFailed(migration.path, 1, f"{cause} {ways_out}")
+
+
+def _advice_on_statement(sql: str, error: str) -> str:
+    """What to do about a failed statement that is right for the tool that it came from."""
+    if "reserved for internal use" in error:
+        return ". SQLite makes its sqlite_ tables by itself, and a dump merely lists them. Remove this statement."
+    code = "".join(token for token in _SQL_TOKEN.findall(sql) if not token.endswith(("'", '"', "`")))
+    if placeholder := re.search(r"\$\{[^{}]{1,100}\}", code):
+        return f". {placeholder[0]} is another tool's placeholder, which melee does not fill in. Write its value there."
+    return ""
+
+
+def _apply_migration(db: Database, migration: Migration) -> None:
+    line, sql = 1, ""
+    try:
+        for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
+            db.execute(sql, limit=0, guard="migration")
+        for table, _, parent, _ in db.run("SELECT * FROM pragma_foreign_key_check LIMIT 1"):
+            raise Error(f"it leaves rows of {table} whose foreign key matches nothing in {parent}")
+    except Outage:
+        raise
+    except (apsw.Error, Error, ValueError) as error:
+        raise MigrationFailed(migration.path, line, f"{error}{_advice_on_statement(sql, str(error))}") from None
+    db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
+
+
+def refuse_lost_parents(db: Database, migrations: Sequence[Migration]) -> None:
+    """Foreign keys follow a table that is renamed. If it is then dropped, every write to its children fails."""
+    for child, parent in db.run(
+        """SELECT child.name, key."table" FROM sqlite_schema child, pragma_foreign_key_list(child.name) key
+        WHERE child.type = 'table' AND key."table" COLLATE NOCASE NOT IN (SELECT name FROM sqlite_schema)"""
+    ):
+        renaming = re.compile(rf"\bRENAME\s+TO\W+{re.escape(parent)}(?!\w)", re.IGNORECASE)
+        for migration in reversed(migrations):
+            for line in [line for line, sql in migration.statements if renaming.search(sql)]:
+                raise MigrationFailed(
+                    migration.path,
+                    line,
+                    f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
+                    "create the new one, copy the rows, drop the old one, and only then rename the new one.",
+                )

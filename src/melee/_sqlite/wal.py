@@ -1,0 +1,130 @@
+"""The write-ahead log of a file, and its syncs.
+
+One sync covers every commit before it. A log whose sync has failed never reports success again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import sys
+import threading
+import time
+from typing import ClassVar
+
+from .._base import Outage, is_replaced, lock_bytes, sync_descriptor, sync_path
+from .database import Database
+from .faults import disk_errors
+
+
+class Wal:
+    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
+
+    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
+    open, since Linux reports a failed write only to descriptors that were open at the time.
+    """
+
+    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
+    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
+    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
+
+    def __init__(self, path: str, *, durable: bool) -> None:
+        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
+        self.failure: str | None = None  # why it can sync no more
+        self.is_replaced, self._looked_at = False, 0.0
+        self._syncing = threading.Lock()
+        self._files: dict[str, tuple[int, os.stat_result]] = {}
+        try:
+            with disk_errors(path):
+                for suffix in ("", "-wal", "-shm") if durable else ("",):
+                    descriptor = os.open(path + suffix, os.O_RDWR)
+                    self._files[suffix] = descriptor, os.fstat(descriptor)
+                    if sys.platform == "linux" and suffix in self._IN_USE:
+                        lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                if durable:
+                    sync_path(os.path.dirname(path))
+            self.sync(1)  # a dead process's commits are served, though it may never have synced them
+        except BaseException:
+            self._close_files()
+            raise
+
+    @property
+    def descriptor(self) -> int:
+        """Of the database itself."""
+        return self._files[""][0]
+
+    def sync(self, commit: int) -> None:
+        """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
+        if self.synced < commit:
+            with self._syncing:
+                if self.synced < commit:
+                    self._sync_all()
+        if self.is_gone():  # the sync may have been long ago, if a handler went on after its write
+            self.verify()
+
+    def _sync_all(self) -> None:
+        covered = self.commits
+        try:
+            if not self.failure:  # a second fsync could report success for pages that the first one dropped
+                sync_descriptor(self._files["-wal"][0])
+        except OSError as error:
+            self.fail(f"{self.path} could not be synced: {error.strerror}")
+        self.verify()
+        self.synced = covered
+
+    def commits_by_all(self) -> bytes:
+        """SQLite's count of the commits that any process has made, from the head of the log's index."""
+        return os.pread(self._files["-shm"][0], 4, 8)
+
+    def confirm_writer(self, commits_at_start: bytes) -> None:
+        """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 120)
+            if self.commits_by_all() == commits_at_start:
+                return
+        cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
+        raise Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+
+    def verify(self) -> None:
+        """Raises if it has failed, or if what is written here is no longer in the data folder."""
+        self._look_for_files()
+        if self.failure:
+            raise Outage("StorageError", self.failure)
+
+    def is_gone(self) -> bool:
+        """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
+        if time.monotonic() > self._looked_at + 0.001:
+            self._look_for_files()
+        return self.is_replaced
+
+    def _look_for_files(self) -> None:
+        self._looked_at, files = time.monotonic(), self._files
+        for suffix in ("", "-wal") if "-wal" in files else ():
+            # Closing deletes the log, and another thread may be doing that. It sets `failure` first.
+            if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
+                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+                self.is_replaced = True
+
+    def close(self, db: Database, *, checkpoint: bool) -> None:
+        """Closes it with its database. Whoever still waits for a sync gets an error."""
+        with self._syncing:
+            self.fail(f"{self.path} was closed before it was synced")
+            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
+                lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+            db.close(checkpoint=checkpoint)
+            self._close_files()
+
+    def _close_files(self) -> None:
+        files, self._files = self._files, {}
+        for descriptor, _ in files.values():
+            os.close(descriptor)
+
+    def forked(self) -> None:
+        self._syncing = threading.Lock()
+        self.fail(f"{self.path} belongs to the parent of this process.")
+        self._close_files()

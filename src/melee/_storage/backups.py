@@ -1,0 +1,310 @@
+"""Takes backups, and prunes them.
+
+A backup is a data folder. It is made under a hidden name beside its place, synced, and then renamed.
+
+While checkpoints are paused the objects' files stand still, and the store has all that they lack. So a copy of them,
+with the store and app.db as they both were at one moment, is the whole of that moment. No step waits for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import apsw
+
+from .._base import (
+    AnyDict,
+    BadInput,
+    Error,
+    Outage,
+    digest,
+    inherit_owner,
+    logger,
+    make_folder,
+    open_descriptor,
+    python_clocks,
+    shutil,
+    sync_descriptor,
+    sync_file_system,
+    sync_path,
+    write_at,
+)
+from .._sqlite import Database, Migration, Schema, disk_errors, migration_version
+from .checkpoints import SYNC_BYTES, Checkpointer
+from .folder import Folder
+from .layout import BACKUP_MARK, RESTORE_FOLDER
+from .schema import read_settings
+from .store import Store
+from .whole import AppDbTerms, Survey, app_db_damage, damage_text, has_lone_shm, refuse_lost_log
+
+DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
+AUTOMATIC_BACKUP = re.compile(rf"{DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
+_KEPT_BACKUPS = 5  # of the automatic ones, and as many again of those that are the way back from a migration
+_COPY_CHUNK = 2**23  # bytes
+_MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
+STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
+APP_FILES = ("app.sqlite-wal", "app.sqlite")
+
+
+def copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
+    """Copies a file or a folder, if it is there. With `sync`, it is synced in parts, and the caller syncs the last."""
+    try:
+        names = os.listdir(source)
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        return _copy_file(source, target, check, sync)
+    make_folder(target)
+    for count, name in enumerate(names, 1):
+        try:
+            _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
+        except IsADirectoryError:
+            copy_files(f"{source}/{name}", f"{target}/{name}", check, sync=sync)
+        if sync and count % (3 * _MANY_FILES) == 0:
+            sync_file_system(target)
+
+
+def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
+    with open(source, "rb", 0) as old:
+        facts = os.fstat(old.fileno())
+        with open_descriptor(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600) as new:
+            for offset in range(0, facts.st_size, _COPY_CHUNK):
+                check()
+                write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
+                if sync and (offset + _COPY_CHUNK) % SYNC_BYTES == 0:
+                    sync_descriptor(new)
+
+
+def copy_data(source: Folder, target: Folder, names: Sequence[str] = (*STORE_FILES, *APP_FILES), *, sync: bool) -> None:
+    """Copies databases that are not in use as they are, with any sign of a lost log. The caller syncs the copy."""
+    for name in names:
+        copy_files(source / name, target / name, sync=sync)
+        if has_lone_shm(source, source / name):
+            copy_files(source / f"{name}-shm", target / f"{name}-shm", sync=sync)
+
+
+def copy_database(source: Database, path: str) -> None:
+    """Copies a database as its open transaction sees it. The caller syncs the copy."""
+    with disk_errors(path):
+        copy = Database(path, apsw.Connection(path))
+    inherit_owner(path)
+    with contextlib.closing(copy):
+        copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        copy.overwrite(source)
+
+
+def sync_tree(top: str) -> None:
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in [*names, ""]]
+    if len(paths) < _MANY_FILES or not sync_file_system(top):
+        for path in paths:
+            sync_path(path)
+
+
+def mark_as_backup(backup: Folder) -> None:
+    note = b"This is a backup. Put it back with `melee restore`, or open it with --data.\n"
+    backup.write(backup / BACKUP_MARK, note)
+
+
+def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
+    """A new folder with the small files of a backup, and no more open to other users than the data is."""
+    backup = Folder(path, durable=False)
+    os.mkdir(path, os.stat(folder.path).st_mode & mode | 0o700)
+    if path.startswith((folder / "", os.path.realpath(folder.path) + "/")):
+        inherit_owner(path)
+    backup.hide_from_git()
+    for name in ("format", "secret"):
+        copy_files(folder / name, backup / name, sync=False)
+    mark_as_backup(backup)
+    return backup
+
+
+def stored_settings(folder: Folder) -> AnyDict:
+    """The settings of a data folder that is not open here. One whose store cannot be read has none."""
+    with contextlib.suppress(Error, apsw.Error):
+        if not folder.owner():
+            refuse_lost_log(folder)
+        with folder.open_untouched(folder / "store.sqlite") as db:
+            return read_settings(db.run)
+    return {}
+
+
+def moment_of(name: str) -> datetime:
+    return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
+
+
+def size_of(folder: str, but: str = "") -> int:
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
+@functools.lru_cache(maxsize=1024)
+def _backup_size(path: str, changed_at: int) -> int:
+    """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
+    return size_of(path)
+
+
+class BackupFolder:
+    """The backups in a data folder's backups/. An automatic one is known by its name, so a renamed one stays."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.path = folder, folder / "backups"
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names(self) -> list[str]:
+        """Those that melee has named are in the order of their age."""
+        names = self.folder.names_in("backups")
+        return sorted(name for name in names if name[0] != "." and os.path.exists(self / f"{name}/format"))
+
+    def new_name(self, before: str = "") -> str:
+        """It sorts after those of the others, even if the real clock has been stopped or set back."""
+        taken = [name for name in self.names() if DATED_BACKUP.match(name)]
+        moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
+        for latest in taken[-1:]:
+            with contextlib.suppress(ValueError):
+                moment = max(moment, moment_of(latest) + timedelta(milliseconds=1))
+        return f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z" + f"-before-{before}" * bool(before)
+
+    def make(self, path: str | None, fill: Callable[[Folder], None], before: str = "") -> str:
+        """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""
+        path = path or self / self.new_name(before)
+        parent, name = os.path.split(target := self._vet(path))
+        draft = f"{parent}/.{name[:60]}.{digest(self.folder.path, name)[:8]}.partial"
+        try:
+            with disk_errors(path):
+                self.folder.make_folder(parent)
+                shutil.rmtree(draft, ignore_errors=True)  # which a kill has left
+                mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else 0o777  # it may be private
+                fill(start_backup(self.folder, draft, mode))
+                if self.folder.durable:
+                    sync_tree(draft)
+                os.rename(draft, target)
+                self.folder.sync_folders([target])
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        return path
+
+    def _vet(self, path: str) -> str:
+        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
+        with disk_errors(path):
+            if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+                raise BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
+        if os.path.ismount(target):
+            raise BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
+        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
+            raise BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
+        return target
+
+    def size(self) -> int:
+        """The bytes of all of them."""
+        with contextlib.suppress(FileNotFoundError):  # one has just been deleted
+            return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
+        return self.size()
+
+    def prune(self, settings: AnyDict, kept: int = _KEPT_BACKUPS) -> None:
+        """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
+        names, named = self.names(), set(settings.values())
+        automatic = list(filter(AUTOMATIC_BACKUP.fullmatch, reversed(names)))
+        ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
+        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.get("rewind")}
+        for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
+            if not AUTOMATIC_BACKUP.fullmatch(name):
+                doomed.discard(stored_settings(Folder(self / name)).get("rewind", ""))
+        with contextlib.suppress(OSError, Outage):  # the next pruning tries again
+            for name in [name for name in doomed if not Folder(self / name).owner()]:
+                os.rename(self / name, self / f".{name}.partial")
+            self.folder.sync_folders([self / ""])
+            for name in self.folder.names_in("backups"):
+                if name.startswith(".") and name.endswith(".partial"):
+                    shutil.rmtree(self / name)
+
+
+def settle_copy(copy: Store, original: Folder) -> dict[str, str]:
+    """Brings a copy's files up to date, so that any tool can read them. Gives its damage, as that of the original."""
+    damage = Survey(copy).damage(deep=True)
+    Checkpointer(copy).flush(settle=True)
+    return {part: cause.replace(copy.folder.path, original.path) for part, cause in damage.items()}
+
+
+class Backups:
+    """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
+
+    def __init__(self, store: Store, checkpointer: Checkpointer) -> None:
+        self.store, self.folder, self.backup_folder = store, store.folder, BackupFolder(store.folder)
+        self._checkpointer = checkpointer
+        self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
+
+    def take(self, path: str | None = None, before: str = "") -> tuple[str, list[str]]:
+        """Gives its path, and a sentence for each part that it lacks because that is damaged."""
+        damage: dict[str, str] = {}
+        with self._checkpointer.paused() as check:
+            path = self.backup_folder.make(path, lambda backup: damage.update(self._fill(backup, check)), before)
+            self.prune()
+        Survey(self.store).confirm(damage)
+        causes = list(damage.values())
+        if causes and before:
+            logger.warning("The backup %s is not whole, since the data is not: %s", path, damage_text(causes))
+        return path, causes
+
+    def _fill(self, backup: Folder, check: Callable[[], None]) -> dict[str, str]:
+        store, folder = self.store, self.folder
+        is_app_db_damaged = app_db_damage(folder, functools.partial(AppDbTerms.of, store.run))
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            sources = {"store.sqlite": snapshot.db}
+            with store.lock:  # no step commits between the starts of the two reads, so they are of one moment
+                if folder.exists(folder / "app.sqlite") and not is_app_db_damaged:
+                    app_db = cleanup.enter_context(contextlib.closing(folder.connect(folder / "app.sqlite")))
+                    sources["app.sqlite"] = app_db
+                for db in sources.values():
+                    db.write("SELECT 1 FROM sqlite_schema LIMIT 1")
+            for name, db in sources.items():
+                copy_database(db, backup / name)
+        if is_app_db_damaged:
+            copy_data(folder, backup, APP_FILES, sync=folder.durable)
+        copy_files(folder / "objects", backup / "objects", check, sync=folder.durable)
+        with contextlib.closing(Store(backup)) as copy:
+            damage = settle_copy(copy, folder)
+        store.sync()
+        store.wal.verify()
+        return damage
+
+    def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
+        """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
+        with self._checkpointer.paused():
+            if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
+                return None
+            path, _ = self.take(before=before)
+            self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
+            self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
+            self.prune()  # it may have taken the place of an older way back
+            return path
+
+    def protect(self, schema: Schema, migrations: list[Migration]) -> Callable[[], None]:
+        """Takes a backup before migrations first touch stored data. Gives what to call once they have run."""
+        versions = [migration_version(schema, each.number, each.fingerprint) for each in migrations]
+        if (new := set(versions) - self.store.settings().keys()) and (path := self.keep_way_back("migration", new)):
+            self.unused |= new
+            logger.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
+        return lambda: self.unused.difference_update(versions)
+
+    def forget(self, is_void: Callable[[str], bool]) -> None:
+        """Forgets the backups of migrations that never ran, so that a later try takes a new backup."""
+        for version in filter(is_void, self.store.settings()):
+            self.store.change("DELETE FROM settings WHERE key = ?", version)
+
+    def prune(self, kept: int = _KEPT_BACKUPS) -> None:
+        with self._checkpointer.paused():
+            if not self.folder.exists(self.folder / RESTORE_FOLDER):  # which may be reading one, and prunes as it ends
+                self.backup_folder.prune(self.store.settings(), kept)

@@ -1,0 +1,395 @@
+"""An object's database, as pages in memory, in the store and in its file.
+
+An object's connection reads and writes through a VFS of ours. Its writes collect in a dict, which only a commit
+to the store makes real, so closing the connection undoes any step. A read tries the dict, the store, then the file.
+
+A wrong file is detected by its size, and by a *stamp* of ours in SQLite's change counter, in the header. The store
+has the stamp of the file as it was last synced, and the number of copies made to it since. Each copy has a new stamp.
+
+A file's header has a write version that SQLite does not know, so every other program opens it read-only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+import apsw
+
+from .._base import LOCK_MILLISECONDS, Outage, lock_bytes
+from .._sqlite import MIGRATIONS_TABLE, Database, disk_errors, storage_error
+from .._turns import ClockVfs
+from .layout import FORMAT
+from .object_files import LOST_FILE, FileState, WrongFile, file_states, find_file, verify_file, with_header
+from .schema import LAST_PAGE, PAGE_BITS
+from .store import Snapshot, Store, StoreView
+
+PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
+OBJECT_TABLES = f"""PRAGMA page_size = {PAGE_SIZE};
+{MIGRATIONS_TABLE}
+CREATE TABLE _melee_object (format, id, created_at);
+CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
+"""
+_STAGED_PAGES = 512  # that a step may hold in memory
+_LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+
+SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
+# SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
+# small object's memory. So the first page is read under a limit of 2, and the cache then grows a page at a time.
+_START_CACHE = "PRAGMA cache_size = 2; PRAGMA shrink_memory; PRAGMA schema_version; PRAGMA cache_size = -2000"
+READ_PAGES = f"""SELECT at & {LAST_PAGE}, data FROM layers CROSS JOIN pages
+    ON at BETWEEN (layers.id << {PAGE_BITS}) + ?2 AND (layers.id << {PAGE_BITS}) + ?3
+    WHERE layers.object = ?1 ORDER BY layers.id"""
+
+
+class _ObjectDatabase(Database):
+    """An object's connection."""
+
+    if_corrupt = LOST_FILE
+    _earlier_changes: int | None = None  # the rows that it changed for other objects
+
+    def forget_changes(self) -> None:
+        """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
+        connection = self.connection
+        if connection.changes():
+            self.run("DELETE FROM _melee_values WHERE 0")
+        if self._earlier_changes is None:  # only once, since it has every statement prepared anew
+            connection.create_scalar_function("total_changes", cast(Any, self._own_changes), 0)
+        self._earlier_changes = connection.total_changes()
+
+    def _own_changes(self) -> int:
+        return self.connection.total_changes() - (self._earlier_changes or 0)
+
+    def _is_at_own_limit(self) -> bool:
+        return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
+
+
+class _ScratchFile(apsw.VFSFile):
+    """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
+
+    def __init__(self) -> None:
+        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
+        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        try:
+            super().xWrite(data, offset)
+        except apsw.FullError as error:
+            raise storage_error("A temporary file of SQLite's, where TMPDIR says", error) from error
+
+
+class ObjectFile:
+    """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
+
+    def __init__(self, store: StoreView, name: str, number: int, image: bytes = b"") -> None:
+        """Opens a stored object's, or else starts a new one from an `image`."""
+        self.store, self._run, self._is_snapshot = store, store.run, isinstance(store, Snapshot)
+        self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
+        self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
+        self._is_closed = self._is_large = False
+        try:
+            self._point_at(name, number, image)
+            self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
+            self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
+            self.choose_journal()
+        except BaseException:
+            self.close()
+            raise
+
+    # Parsing a schema and statements is most of the cost of a load, so a connection can pass from one object to another
+    # with the same schema. To SQLite, it is as if another process had changed the file while it held no lock.
+
+    def detach(self) -> bool:
+        """Detaches from its object, and says whether it can be reused.
+
+        It cannot after a pragma, or with a virtual table or the statistics of ANALYZE, which SQLite keeps in memory.
+        """
+        if self.db.has_own_state or self._is_large:
+            return False
+        self.db.forget_changes()
+        self.db.run("PRAGMA locking_mode = NORMAL", again=False)
+        self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
+        self.end_visit()
+        return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
+
+    def reuse_for(self, name: str, number: int, image: bytes) -> bool:
+        """Attaches to another object and gives True, or closes and gives False if that one's file is too different."""
+        fits, page_size = False, self.page_size
+        try:
+            self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
+            self.db.path, self.db.last_id = self.path, 0
+            if self.page_size == page_size and self.size <= _LARGE_FILE:
+                self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
+                fits = self._schema() == self._former_schema
+        finally:
+            if not fits:
+                self.close()
+        return fits
+
+    def _schema(self) -> str:
+        return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
+
+    def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
+        self.name, self.number = name, number
+        self.path, self._wal = self.store.folder.object_path(name), self.store.wal
+        self._counter = counter  # SQLite's change counter as it last saw it. SQLite drops its cache if that changes
+        self._dirty: dict[int, bytes] = {}
+        self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
+        self._forget_window()
+        self._ahead = 8
+        if image:
+            self.page_size = PAGE_SIZE
+            self._dirty = {at // PAGE_SIZE: image[at : at + PAGE_SIZE] for at in range(0, len(image), PAGE_SIZE)}
+            self._first = self._dirty[0] = with_header(self._dirty[0], counter)
+        else:
+            self.page_size = self._open_file().page_size
+            self._first = bytes(self.xRead(self.page_size, 0))
+        self.size = int.from_bytes(self._first[28:32]) * self.page_size
+
+    def _state(self) -> FileState:
+        for state in file_states(self._run, "WHERE number = ?", self.number):
+            return state
+        raise Outage("StorageError", f"{self.path} was deleted while it was being read.")
+
+    def _open_file(self) -> FileState:
+        """Opens the file, if it has pages that the store lacks. It tries again if a checkpoint changed it meanwhile."""
+        state = self._state()
+        while True:
+            try:
+                with disk_errors(self.path):
+                    self._open_as(state)
+                return state
+            except WrongFile as wrong:
+                self._close_file()
+                if state == (state := self._state()):
+                    self.store.note_damage(state.name, wrong.message)
+                    raise
+            except BaseException:
+                self._close_file()
+                raise
+
+    def _open_as(self, state: FileState) -> None:
+        if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
+            return verify_file(self.store, state)
+        self.path, self._descriptor = find_file(self.store, state.name)
+        if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
+            _wait_for_lock(self._descriptor, self.path)
+        state.verify(self.path, self._descriptor)
+
+    def _close_file(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _forget_window(self) -> None:
+        self._window, self._start, self._end = memoryview(b""), 0, 0  # the stored pages that were read last, and where
+
+    def _read(self, offset: int) -> None:
+        """Fills the window with pages from `offset` on. It reads further ahead the longer the reads are sequential."""
+        size, first = self.page_size, offset // self.page_size
+        self._ahead = min(2 * self._ahead, 64) if 0 <= offset - self._end < 8 * size else 1
+        # The store is read before the file, since a row that a checkpoint drops in between is in the file by then.
+        rows = dict(self._run(READ_PAGES, self.number, first, first + self._ahead - 1))
+        if self._staged:
+            base, sql = self._staged[0] << PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
+            rows.update(self._run(sql, base, base + first, base + first + self._ahead - 1))
+        if first not in rows and self._descriptor is None:
+            self._open_file()
+        # Without the file, the window ends where the rows do. SQLite does not write a page that it has never used.
+        count = next(n for n in itertools.count(1) if first + n not in rows)
+        count = count if self._descriptor is None else self._ahead
+        window = bytearray(count * size)
+        if self._descriptor is not None and len(rows) < count:
+            try:
+                os.preadv(self._descriptor, [window], first * size)
+            except OSError as error:
+                raise storage_error(self.path, error) from error
+        for number in [number for number in rows if number < first + count]:
+            window[(number - first) * size : (number - first + 1) * size] = rows[number]
+        if first == 0:
+            window[:size] = with_header(window[:size], self._counter)
+        self._window, self._start, self._end = memoryview(window), first * size, (first + count) * size
+
+    def _stage(self, store: Store) -> None:
+        """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
+        store.throttle()
+        with store.lock:
+            if store.wal is not self._wal:
+                raise Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
+            self._staged = layer, pages = self._staged or (store.write(store.new_layer, None, awaited=False), set())
+            store.staging.add(layer)
+            store.write(store.put_pages, layer, self._dirty, awaited=False)
+        pages.update(self._dirty)
+        self._dirty, self._recent = {}, {}
+        self._forget_window()
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._dirty or self._staged)
+
+    def rewrites_one_row(self, store: Store) -> bool:
+        return not self._staged and store.has_row_for(self.number, self._dirty)
+
+    def commit_to(self, store: Store) -> None:
+        """Runs inside the store's transaction. `committed` follows if that succeeds."""
+        store.commit_pages(self.number, self._dirty, self._staged)
+
+    def committed(self) -> None:
+        self._forget_window()
+        self._recent, self._dirty = self._dirty, {}
+        self._stop_staging()
+
+    def _stop_staging(self) -> None:
+        if self._staged:
+            with self.store.lock:
+                cast(Store, self.store).staging.discard(self._staged[0])
+            self._staged = None
+
+    def choose_journal(self) -> None:
+        """The undo journal has each page that a step changes, so a large object's is kept on disk."""
+        if self.size > _LARGE_FILE and not self._is_large:
+            self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
+            self._is_large = True
+
+    def end_visit(self) -> None:
+        """Drops what is kept only during a visit: the pages that were read, and the file's descriptor."""
+        if self._end or self._recent:
+            self._recent = {}
+            self._forget_window()
+        if self._descriptor is not None and not self._is_snapshot:
+            self._close_file()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if hasattr(self, "db"):
+            self.db.close()
+            if self.db.corruption:
+                self.store.note_damage(self.name, self.db.corruption)
+        self._close_file()
+        self._stop_staging()
+
+    # What SQLite calls
+
+    def xRead(self, amount: int, offset: int) -> Any:
+        if self._dirty or self._recent:
+            number, start = divmod(offset, self.page_size)
+            if page := self._dirty.get(number) or (number and self._recent.get(number)):
+                return page[start : start + amount]
+        if not self._start <= offset < self._end:
+            self._read(offset)
+        offset -= self._start
+        return self._window[offset : offset + amount]
+
+    def xWrite(self, data: bytes, offset: int) -> None:
+        page = bytes(data)
+        if self._is_closed:  # a rollback that nobody will read
+            return
+        if offset == 0:
+            self._counter, former, self._first = page[24:28], self._first, page
+            if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
+                self._forget_window()
+                return  # only the change counter differs, which is not worth a row in the store
+        self._dirty[offset // self.page_size] = page
+        if offset >= self.size:
+            self.size = offset + self.page_size
+        if len(self._dirty) > _STAGED_PAGES and isinstance(self.store, Store):
+            self._stage(self.store)
+
+    def xTruncate(self, size: int) -> None:
+        self.size = size
+        self._dirty = {number: page for number, page in self._dirty.items() if number * self.page_size < size}
+
+    def xFileSize(self) -> int:
+        return self.size
+
+    def xSectorSize(self) -> int:
+        return 512
+
+    def xFileControl(self, *_: object) -> bool:
+        return False
+
+    def xLock(self, *_: object) -> int:
+        return 0
+
+    xUnlock = xSync = xClose = xCheckReservedLock = xDeviceCharacteristics = xLock
+
+
+class _PageVfs(ClockVfs):
+    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries that to `xOpen` on its thread."""
+
+    _opening = threading.local()
+
+    def connect(self, file: ObjectFile) -> apsw.Connection:
+        self._opening.file = file
+        try:
+            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self.name)
+        finally:
+            del self._opening.file
+
+    def xOpen(self, name: Any, flags: list[int]) -> Any:
+        if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
+            return self._opening.file
+        return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
+
+    def xFullPathname(self, name: str) -> str:
+        return name
+
+    def xAccess(self, pathname: str, flags: int) -> bool:
+        return False
+
+    def xDelete(self, filename: str, syncdir: bool) -> None:
+        pass
+
+
+_page_vfs = functools.cache(lambda: _PageVfs("unix"))
+
+
+def _wait_for_lock(descriptor: int, path: str) -> None:
+    deadline = time.monotonic() + LOCK_MILLISECONDS / 1000
+    while not lock_bytes(descriptor, fcntl.F_RDLCK, *SQLITE_LOCKS):
+        if time.monotonic() > deadline:
+            raise Outage("StorageError", f"{path} is locked by another process, or by a long checkpoint.")
+        time.sleep(0.002)
+
+
+def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
+    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
+
+    With `deep`, SQLite checks every page.
+    """
+    try:
+        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
+    except (apsw.SQLError, ValueError) as error:
+        raise WrongFile(db.path, f"is not an object's file: {error}") from error
+    if own_id != id:
+        raise WrongFile(db.path, "is another object's file")
+    if deep and (corruption := db.damage()):
+        raise WrongFile(db.path, f"is corrupt ({corruption})")
+    if version == 1:
+        db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
+        db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
+
+
+@contextlib.contextmanager
+def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[tuple[Snapshot, Database | None]]:
+    """The store and one object's database as of one moment, for which no step is waited for or held up."""
+    for tries_left in reversed(range(5)):
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            db = None
+            try:
+                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
+                    db = cleanup.enter_context(contextlib.closing(ObjectFile(snapshot, name, number))).db
+                    check_object_file(db, name.partition("/")[2], deep=deep)
+            except WrongFile:
+                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
+                    continue
+                raise
+            yield snapshot, db
+            return

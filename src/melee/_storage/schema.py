@@ -1,0 +1,69 @@
+"""The store's tables, and the pieces of SQL that go with them.
+
+They are part of the stored format, which docs/internals.md describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from .._base import AnyDict
+from .._sqlite import rows_if_made
+from .layout import FORMAT
+
+
+def sql_tail(column: str, head: str) -> str:
+    """SQL for a name without its head. As text, substr would stop at a NUL, which an id may have."""
+    return f"CAST(substr(CAST({column} AS BLOB), octet_length({head}) + 1) AS TEXT)"
+
+
+STORE_PAGE_SIZE = 8192  # three of an object's pages fit in one of these
+STORE_TABLES = f"""
+PRAGMA page_size = {STORE_PAGE_SIZE};
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA user_version = {FORMAT};
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS ({sql_tail("name", "class || '/'")}),
+    created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
+CREATE INDEX objects_by_age ON objects (class, created_at);
+CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
+CREATE TABLE jobs (
+    seq INTEGER PRIMARY KEY, object TEXT, queue, kind, due, key, sender TEXT, receiver, reply_to, cause, body);
+CREATE INDEX jobs_in_order ON jobs (object, queue, due, kind DESC);
+CREATE UNIQUE INDEX jobs_by_key ON jobs (object, kind, key) WHERE key NOT NULL;
+CREATE INDEX jobs_by_sender ON jobs (sender) WHERE sender <> object;
+CREATE INDEX jobs_failing ON jobs (object) WHERE cause NOT NULL;
+CREATE TABLE receipts (object, key, fingerprint, expires, reply, UNIQUE (object, key));
+CREATE INDEX receipts_by_expiry ON receipts (object, expires) WHERE expires NOT NULL;
+CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, publisher, at, value);
+CREATE INDEX log_by_topic ON log (topic);
+CREATE TABLE layers (id INTEGER PRIMARY KEY, object INTEGER);
+CREATE INDEX layers_by_object ON layers (object);
+CREATE TABLE pages (at INTEGER PRIMARY KEY, data);
+CREATE TABLE moves (path PRIMARY KEY, target); -- files that are yet to be renamed or, with no target, deleted
+CREATE INDEX moves_by_target ON moves (target);
+"""
+PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its number
+LAST_PAGE = 2**PAGE_BITS - 1
+
+STAMPS_TABLE = "CREATE TABLE IF NOT EXISTS stamps (part, stamp, size)"
+NEEDS_LOG = 1  # the lowest bit of the store's application_id. Its stamp is in the other bits
+LOST_STORE = (
+    "Put back a backup with `melee restore DIR`, "
+    "or take the objects' files as they are with `melee reindex --from-files`."
+)
+
+
+def names_in(class_name: str | None) -> tuple[str, str]:
+    """Bounds for BETWEEN, of the names of one class's objects, or of all."""
+    return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
+
+
+def read_settings(run: Callable[..., list[Any]]) -> AnyDict:
+    return dict(rows_if_made(run, "settings"))
+
+
+def accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
+    """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
+    return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}

@@ -1,0 +1,429 @@
+"""The store, `store.sqlite`: its commits and its snapshots.
+
+The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
+those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
+
+A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
+Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
+another, which has no object until that step commits. A layer that no object or running step has is garbage.
+
+Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
+agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, cast
+
+import apsw
+
+from .._base import AnyDict, Outage, T, Ts, digest
+from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
+from .._turns import Lease
+from .folder import Folder
+from .layout import RESERVE, file_of
+from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps, read_settings
+
+_WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
+
+
+class Backlog:
+    """What the checkpointer needs to know of an object that has pages in the store."""
+
+    def __init__(self) -> None:
+        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
+        self.is_copied = False  # whether its file is current, though not yet synced
+        self.at = time.monotonic()  # when it was last written
+        self.retry_at = 0.0
+
+
+class StoreView:
+    """What both a store and a snapshot of one offer."""
+
+    wal: Wal | None = None
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.lock = folder, threading.RLock()
+        self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `Store` sets its own start
+        self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """Records why an object's file or app.db is damaged, or with None that it is whole."""
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        """Runs a quick statement. In a `Store` it holds the lock, so a slow one would delay every commit."""
+        raise NotImplementedError
+
+    def scan(self, sql: str, *params: Any) -> list[Any]:
+        """Runs a query that may take a while."""
+        return self.run(sql, *params)
+
+    def settings(self) -> AnyDict:
+        """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
+        return read_settings(self.run)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        """The clause that has a query use such an index on the objects, which is made if need be."""
+        return ""
+
+
+class Snapshot(StoreView):
+    """A store as it is at the first query. It holds up no writer, and that may be in another process."""
+
+    def __init__(self, folder: Folder, db: Database) -> None:
+        super().__init__(folder)
+        self.db, db.if_corrupt = db, LOST_STORE
+        self.renew()
+
+    def renew(self) -> None:
+        self.db.rollback()
+        self.db.begin()
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        return self.db.run(sql, *params)
+
+
+class Store(StoreView):
+    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
+
+    wal: Wal
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self.path = folder / "store.sqlite"
+        self.stopped: str | None = None  # why it can be used no more
+        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
+        self.staging: set[int] = set()  # the layers that running steps are filling
+        self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
+        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
+        self._indexes: set[str] = set()  # those that are known to be there
+        self._readers = ReaderPool(functools.partial(folder.connect, self.path))
+        self._unsynced = threading.Event()
+        self._copy_has_ended = threading.Event()
+        self._copy_has_ended.set()
+        self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
+        self._open()
+        self.damage = dict(rows_if_made(self.run, "damage"))
+        sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
+        self.serial = itertools.count(self.run(sql)[0][0] + 1)
+        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
+        if folder.durable:
+            threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
+
+    def _open(self) -> None:
+        db = self.folder.connect(self.path)
+        db.if_corrupt = LOST_STORE
+        try:
+            # SQLite's own checkpoints would hide a failed sync from us.
+            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * STORE_PAGE_SIZE}")
+            db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
+            db.connection.set_wal_hook(self._count_frames)
+            db.define("file_of", file_of)
+            db.define("current_name", lambda name: self.current_name(name))
+            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
+                self.backlogs.setdefault(number, Backlog()).is_copied = False
+            self.wal = Wal(self.path, durable=self.folder.durable)
+        except BaseException:
+            db.close(checkpoint=False)
+            raise
+        self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
+        self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
+        self._room = 0  # the bytes of disk that the store's own file is known to have
+        self._top_layers.clear()
+        self._indexes.clear()
+
+    def _count_frames(self, connection: object, name: str, frames: int) -> int:
+        if frames < self._frames:  # the log has started over
+            self._copied_frames = 0
+        self._wal_has_grown, self._frames = frames // 16 != self._frames // 16, frames
+        return apsw.SQLITE_OK
+
+    def _maybe_checkpoint_wal(self) -> None:
+        """The log is kept short, and the more so on a disk that is filling."""
+        self._wal_has_grown, waiting = False, self._frames - self._copied_frames
+        with contextlib.suppress(Outage):
+            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
+                self.empty_wal()
+
+    def run(self, sql: str, *params: Any) -> list[Any]:
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            return self._db.run(sql, *params)
+
+    def _refuse(self) -> NoReturn:
+        self.check_running()
+        raise Outage("StorageError", cast(str, self.wal.failure))
+
+    def check_running(self) -> None:
+        if self.stopped:
+            raise Outage("WorkerError", self.stopped)
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        self.check_running()
+        with self._readers.one() as db:
+            yield Snapshot(self.folder, db)
+
+    def scan(self, sql: str, *params: Any) -> list[Any]:
+        with self.snapshot() as snapshot:
+            return snapshot.run(sql, *params)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        if (name := f"query_{digest(columns, where)}") not in self._indexes:
+            with self.lock:
+                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
+                self.change(sql, awaited=False)
+                self._indexes.add(name)
+        return f"INDEXED BY {name}"
+
+    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True, autocommit: bool = False) -> T:
+        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
+
+        Work that is one statement, and takes no new room, can `autocommit`, which saves a third of a small write.
+        """
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            try:
+                result = work(*args) if autocommit else self._in_transaction(work, *args)
+            except BaseException:
+                self._top_layers.clear()
+                self._db.rollback()
+                raise
+            finally:
+                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
+            if self._wal_has_grown:
+                self._maybe_checkpoint_wal()
+        if awaited and not self._unsynced.is_set():
+            self._unsynced.set()
+        return result
+
+    def change(self, sql: str, *params: Any, awaited: bool = True) -> list[Any]:
+        """Runs one statement as a `write`."""
+        return self.write(lambda: self.run(sql, *params), awaited=awaited)
+
+    def put_settings(self, settings: AnyDict) -> None:
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
+            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+
+        self.write(put)
+
+    def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        self._db.run("BEGIN IMMEDIATE")
+        result = work(*args)
+        if (size := self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE) > self._room:
+            self._make_room(size)
+        self._db.run("COMMIT")
+        return result
+
+    def _make_room(self, size: int) -> None:
+        """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
+        spare = 2**18 if self._frames > 32 else 0  # so that a store in real use seldom has to ask
+        for room in (size + spare, size) if sys.platform == "linux" else ():
+            try:
+                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
+            except OSError as error:
+                if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    full = apsw.FullError("database or disk is full")
+                    raise storage_error(self.path, full) from full
+            else:
+                self._room = room
+                return
+
+    def empty_wal(self, how: str = "PASSIVE") -> None:
+        """Has SQLite copy its log into the store, so that the log can start over."""
+        with self.lock:
+            stamp, is_complete = self._stamp(needs_log=how != "TRUNCATE"), False
+            self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
+            try:
+                [(is_busy, frames, copied)] = self.run(f"PRAGMA wal_checkpoint({how})")
+                is_complete = not is_busy and copied == frames
+                self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
+            except Outage as outage:
+                if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
+                    self.wal.fail(outage.message)
+            if stamp is not None:
+                self._try_to_write(self._end_stamping, stamp, is_complete)
+
+    # SQLite applies any log to any main file. So each of its checkpoints brings a new stamp into the main file, and the
+    # log lists those that it can follow. The main file also gets the bit `NEEDS_LOG`, and the next commit clears that
+    # in the log. So the bit shows if the log is deleted, and not if another program has checkpointed it.
+
+    def _stamp(self, *, needs_log: bool) -> int | None:
+        """Commits a new stamp and gives it, or gives None if the disk takes no commit."""
+        stamp = int.from_bytes(os.urandom(4)) >> 2
+
+        def put() -> None:
+            self.run(STAMPS_TABLE)
+            if not accepted_stamps(self.run, "store"):
+                self.run("INSERT INTO stamps SELECT 'store', application_id >> 1, 0 FROM pragma_application_id")
+            self.run(
+                f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
+            )
+            self._db.run(f"PRAGMA application_id = {stamp << 1 | NEEDS_LOG * needs_log}", again=False)
+
+        return stamp if self._try_to_write(put) else None
+
+    def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
+        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
+        if is_in_main_file:
+            self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
+
+    def _try_to_write(self, work: Callable[[*Ts], object], *args: *Ts) -> bool:
+        """A commit that nobody waits for, and that sets off no checkpoint. Says whether it succeeded."""
+        if self.wal.failure:
+            return False
+        try:
+            self._in_transaction(work, *args)
+        except Outage:
+            return False
+        finally:
+            self._db.rollback()
+        return True
+
+    def accept_app_stamps(self, *stamps: str) -> None:
+        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
+
+        def put() -> None:
+            self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
+            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+
+        self.write(put)
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """It is stored too, since a start would not find by itself what lies deep in a file."""
+
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
+            self.run("DELETE FROM damage WHERE name = ?", name)
+            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
+
+        if self.damage.get(name) != cause:
+            with self.lock, contextlib.suppress(Outage):
+                if cause:
+                    self.damage[name] = cause
+                else:
+                    self.damage.pop(name, None)
+                self.write(put, awaited=False)
+
+    @contextlib.contextmanager
+    def snapshot_for_copy(self) -> Iterator[Snapshot]:
+        """The checkpointer's. The log cannot start over while it lasts."""
+        try:
+            self._copy_has_ended.clear()
+            with self.snapshot() as snapshot:
+                yield snapshot
+        finally:
+            self._copy_has_ended.set()
+
+    def throttle(self) -> None:
+        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
+        if self._frames > 4 * _WAL_FRAMES:
+            self._copy_has_ended.wait(1)
+
+    def see_all(self, lease: Lease) -> None:
+        """Notes that a lease may have read any commit so far."""
+        with self.lock:
+            lease.see(self.wal, self.wal.commits)
+
+    def sync(self) -> None:
+        with self.lock:
+            wal, commit = self.wal, self.wal.commits
+        wal.sync(commit)
+
+    def _sync_soon(self) -> None:
+        """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
+        while not self.stopped and self._unsynced.wait():
+            self._unsynced.clear()
+            wal, commit = self.wal, self.wal.commits
+            time.sleep(0.004)
+            with contextlib.suppress(Outage):  # the store's next user hears of it
+                wal.sync(commit)
+
+    def reopen(self) -> bool:
+        """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
+        with self.lock:
+            self.check_running()
+            if not self.wal.failure:
+                return False
+            if self.wal.is_replaced or self.folder.is_lost():
+                self._refuse()
+            self._disconnect(checkpoint=False)
+            self._open()
+            self._stamp(needs_log=False)
+            try:
+                if self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:  # it writes again what the sync may have lost
+                    raise Outage("StorageError", f"{self.path} cannot be mended while it is being read.")
+            except Outage as outage:
+                self.wal.fail(outage.message)
+                raise
+            return True
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        self._readers.close()
+        self.wal.close(self._db, checkpoint=checkpoint)
+
+    def close(self, *, clean: bool = True) -> None:
+        """Unless it is `clean`, the files are left as a dead process leaves them."""
+        with self.lock:
+            if not self.stopped:
+                try:
+                    clean = clean and self._stamp(needs_log=False) is not None
+                finally:
+                    self.stopped = "The worker has stopped."
+                    self._unsynced.set()
+                    self._disconnect(checkpoint=clean)
+
+    def forked(self, reason: str) -> None:
+        """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
+        self.stopped, self.lock = reason, threading.RLock()
+        self.wal.forked()
+
+    # Pages. These run inside `write`.
+
+    def new_layer(self, number: int | None) -> int:
+        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
+        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
+        return self._last_layer
+
+    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
+        sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << PAGE_BITS
+        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+
+    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
+        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
+        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
+
+    def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
+        """Makes these an object's pages, along with those that its step has `staged` in a layer of its own."""
+        backlog = self.backlogs.pop(number, None) or Backlog()
+        self.backlogs[number] = backlog  # so that they stay in the order of their last write
+        backlog.changed.update(pages, staged[1] if staged else ())
+        backlog.is_copied, backlog.at = False, time.monotonic()
+        if staged:
+            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged[0])
+            self._top_layers[number] = staged[0]
+        elif number not in self._top_layers:
+            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
+            self._top_layers[number] = layer or self.new_layer(number)
+        self.put_pages(self._top_layers[number], pages)
+
+    def drop_layer(self, layer: int, number: int | None) -> None:
+        self.run("DELETE FROM layers WHERE id = ?", layer)
+        self._top_layers.pop(number or 0, None)
+
+    def forget_pages(self, number: int) -> None:
+        """For an object that has no layer any more."""
+        self.backlogs.pop(number, None)
+        self._top_layers.pop(number, None)

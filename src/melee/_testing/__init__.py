@@ -1,0 +1,7 @@
+"""The sandbox, seeds, the test client.
+
+Other packages may use the names below, and nothing else from here.
+"""
+
+from .sandbox import Firing as Firing
+from .sandbox import Sandbox as Sandbox

@@ -1,0 +1,251 @@
+"""The sandbox's client, for requests, streams and WebSockets.
+
+It opens no socket, but its bytes go through the same parser and gateway as a server's.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from .._base import BadInput, Error, base64, dumps, seen_by_users
+from .._server import Gateway
+from .._turns import Lease, Stream
+from .._web import (
+    ClientExchange,
+    Headers,
+    Request,
+    RequestReader,
+    Response,
+    Viewer,
+    WebSocket,
+    close_body,
+    frame_protocol,
+    load_wsproto,
+    plain_response,
+    pull_chunks,
+    serialize,
+)
+
+
+class _TestLink:
+    """The sandbox's end of a stream."""
+
+    unsent = 0
+
+    def __init__(self, stream: Stream | None, catch_up: Callable[[], None]) -> None:
+        self._stream, self._catch_up, self._unread = stream, catch_up, list[bytes]()
+        if stream:
+            with stream.attaching(self):
+                pass
+            catch_up()
+
+    def write(self, frames: list[bytes]) -> None:
+        self._unread += frames
+        # A slow viewer skips to the latest result. A test's is always slow, so no test relies on seeing each.
+        self.unsent = isinstance(self._stream, Viewer)
+
+    def discard(self) -> None:
+        pass
+
+    end = resume = discard
+
+    def _read(self) -> bytes:
+        self._catch_up()
+        if self._stream and self.unsent:
+            self.unsent = 0
+            self._stream.drained()
+        unread, self._unread = self._unread, []
+        return b"".join(unread)
+
+
+@seen_by_users
+class _ClientReply(_TestLink):
+    """What the sandbox's client got."""
+
+    def __init__(
+        self, exchange: ClientExchange, response: Response, stream: Stream | None, catch_up: Callable[[], None]
+    ) -> None:
+        super().__init__(stream, catch_up)
+        self.status, self.headers = exchange.status, Headers.received(exchange.pairs)
+        self._response, self._body, self._chunks = response, bytearray().join(exchange.parts), pull_chunks(response)
+
+    def chunks(self) -> Iterator[bytes]:
+        """The pieces of a streamed response, each made only when it is asked for."""
+        for chunk in self._chunks:
+            self._body += chunk
+            yield chunk
+
+    @property
+    def body(self) -> bytes:
+        deque(self.chunks(), maxlen=0)
+        self._body += self._read() if self._stream else b""
+        return bytes(self._body)
+
+    @property
+    def text(self) -> str:
+        return self.body.decode()
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    def events(self) -> list[Any]:
+        """The values that a stream has sent so far. Text that is not JSON is given as it is."""
+        values = []
+        for event in self.body.decode(errors="replace").split("\n\n"):
+            if event.startswith("data: "):
+                text = event.removeprefix("data: ").replace("\ndata: ", "\n")
+                try:
+                    values.append(json.loads(text))
+                except ValueError:
+                    values.append(text)
+        return values
+
+    def close(self) -> None:
+        """Leaves a stream."""
+        self._chunks.close()
+        close_body(self._response)  # closing a generator that never began does not run its `finally`
+        if self._stream:
+            self._stream.drop()
+            self._catch_up()
+
+    def __repr__(self) -> str:
+        return f"<{self.status} {bytes(self._body[:200])!r}>"
+
+
+@seen_by_users
+class _TestSocket(_TestLink):
+    """A WebSocket of the sandbox's client."""
+
+    def __init__(self, stream: Stream, catch_up: Callable[[], None]) -> None:
+        super().__init__(stream, catch_up)
+        self._server, self._protocol = stream, frame_protocol()(client=True)
+        self._messages: list[str | bytes] = []
+        self._close: tuple[int, str] | tuple[None, None] = (None, None)
+
+    def send(self, message: str | bytes) -> None:
+        """Sends a message, and returns once its step has run."""
+        if not isinstance(message, str | bytes):
+            raise TypeError(f"A WebSocket's message is a str or bytes, not {message!r}. Use json.dumps.")
+        if self.close_code is not None:
+            raise Error(f"This WebSocket has been closed, with the code {self.close_code}.")
+        self._send(self._protocol.send_data(message))
+
+    def _send(self, frame: bytearray) -> None:
+        self._server.receive(bytes(frame))
+        self._catch_up()
+
+    def _receive(self) -> None:
+        if data := self._read():
+            self._protocol.receive_bytes(data)
+            for frame in self._protocol.received_frames():
+                if not frame.opcode.iscontrol():
+                    self._messages.append(frame.payload if isinstance(frame.payload, str) else bytes(frame.payload))
+                elif frame.opcode.name == "CLOSE":
+                    self._close = int(frame.payload[0]), frame.payload[1]
+
+    def received(self) -> list[str | bytes]:
+        """What has come since the last time."""
+        self._receive()
+        messages, self._messages = self._messages, []
+        return messages
+
+    def close(self, code: int = 1000) -> None:
+        if self.close_code is None:
+            self._send(self._protocol.close(code))
+
+    @property
+    def close_code(self) -> int | None:
+        """None while it is open."""
+        self._receive()
+        return self._close[0]
+
+    @property
+    def close_reason(self) -> str | None:
+        self._receive()
+        return self._close[1]
+
+
+@seen_by_users
+class TestClient:
+    """Sends requests through h11 and the gateway, with no socket. It keeps cookies, and follows no redirect."""
+
+    def __init__(self, gateway: Callable[[], Gateway], catch_up: Callable[[], None]) -> None:
+        self._gateway, self._catch_up = gateway, catch_up
+        self.cookies: dict[str, str] = {}
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        data: Mapping[str, Any] | str | bytes | None = None,
+        json: Any = None,
+    ) -> _ClientReply:
+        """`data` is a form's fields, or else the body itself."""
+        sent, body = Headers(host="localhost"), data.encode() if isinstance(data, str) else data
+        if json is not None:
+            sent["content-type"], body = "application/json", dumps(json).encode()
+        elif isinstance(body, Mapping):
+            sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
+        exchange, response, stream = self._exchange(method, path, sent, headers, body or b"")
+        return _ClientReply(exchange, response, stream, self._catch_up)
+
+    def websocket(self, path: str, *, headers: Mapping[str, str] | None = None) -> _TestSocket:
+        """Opens a WebSocket. If it is refused, the error has the answer's `status`."""
+        load_wsproto()
+        key = base64.b64encode(os.urandom(16)).decode()
+        sent = Headers(host="localhost", connection="Upgrade", upgrade="websocket")
+        sent.update({"sec-websocket-key": key, "sec-websocket-version": "13"})
+        _, response, stream = self._exchange("GET", path, sent, headers, b"")
+        if not isinstance(stream, WebSocket):
+            if stream:
+                stream.drop()
+            text = response.body[:200].decode(errors="replace").strip()
+            raise BadInput(f"{path} answered {response.status}, and opened no WebSocket. {text}", response.status)
+        return _TestSocket(stream, self._catch_up)
+
+    def _exchange(
+        self, method: str, path: str, sent: Headers, headers: Mapping[str, str] | None, body: bytes
+    ) -> tuple[ClientExchange, Response, Stream | None]:
+        if self.cookies:
+            sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
+        sent.update(headers or {})
+        exchange = ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
+        request, response = self._serve(exchange.sent)
+        if not response._handshake:
+            exchange.receive(serialize(request, response)[0])
+        if response._file:
+            with response._file[0] as file:
+                exchange.receive(file.read(response._file[1]))
+        for cookie in [*response._cookies, *filter(None, [response.headers.get("set-cookie")])]:
+            name, _, value = cookie.partition(";")[0].partition("=")
+            self.cookies[name] = value
+            if re.search(r"(?i);\s*max-age=(0|-)", cookie):
+                del self.cookies[name]
+        return exchange, response, request._stream if request else None
+
+    def _serve(self, data: bytes) -> tuple[Request | None, Response]:
+        gateway = self._gateway()
+        try:
+            request = RequestReader(gateway.max_body).read(data)
+            if request is None:
+                raise BadInput("The request is incomplete.")
+        except BadInput as bad:
+            return None, plain_response(bad.status, str(bad))
+        with Lease(gateway.worker, gateway.worker.program.app.timeout):
+            return request, gateway.respond(request)
+
+    get = functools.partialmethod(request, "GET")
+    head = functools.partialmethod(request, "HEAD")
+    post = functools.partialmethod(request, "POST")
+    put = functools.partialmethod(request, "PUT")
+    patch = functools.partialmethod(request, "PATCH")
+    delete = functools.partialmethod(request, "DELETE")

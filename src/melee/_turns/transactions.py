@@ -1,0 +1,107 @@
+"""Transactions, and the SQL calls that users make in them.
+
+Users' code reaches a database only through a transaction, one use at a time under its lock. Once that is over, or
+its lease has been cut, the code gets an error, from whichever thread it tries.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+from .._base import AnyDict, Error, Outage, T, Ts
+from .._sqlite import Database
+from .leases import Lease
+
+
+class Transaction:
+    """Open to users' code from `__enter__` to `__exit__`. Whoever made it then commits or rolls back."""
+
+    db: Database
+    over = False
+    reader: str | None = None  # who is running, while that may only read
+    broken: Outage | None = None
+    job: Any = None  # the job that a step is running, which is blamed if the step passes its deadline
+
+    def __init__(self, name: str, lease: Lease) -> None:
+        self.name, self.lease = name, lease
+        self.lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.lease.transactions.append(self)
+        if self.lease.cut:
+            self.__exit__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.over = True
+            self.lease.transactions.remove(self)
+            self.lease.check()
+        if self.broken:  # an outage fails the transaction even if users' code has caught it
+            raise self.broken
+
+    def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        with self.lock:
+            if self.over or self.lease.cut:
+                self.lease.check()
+                raise Error(f"{self.name} was used after its step had ended.")
+            try:
+                return work(*args)
+            except Outage as outage:
+                self.broken = outage
+                raise
+
+    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+        """Users' SQL: its rows, and the number that it changed."""
+        return self.use(self._execute, sql, params, limit)
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+        self.db.begin()
+        connection = self.db.connection
+        before = connection.total_changes()
+        rows = self.db.execute(sql, params, limit=limit, reader=self.reader)
+        return rows, connection.changes() if connection.total_changes() != before else 0
+
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        self.use(self.save)
+        try:
+            yield
+        except BaseException:
+            self.use(self.restore)
+            raise
+        self.use(self.db.write, "RELEASE _melee_savepoint")
+
+    def save(self) -> None:
+        self.db.write("SAVEPOINT _melee_savepoint")
+
+    def restore(self) -> None:
+        if self.db.connection.in_transaction:
+            self.db.run("ROLLBACK TO _melee_savepoint; RELEASE _melee_savepoint")
+
+
+class Sql:
+    """The SQL calls of `self.storage` and `app.db`. Parameters fill the `?`s."""
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+        raise NotImplementedError
+
+    def query(self, sql: str, *params: Any) -> list[AnyDict]:
+        """Every row, each as a dict."""
+        return self._execute(sql, params, None)[0]
+
+    def first(self, sql: str, *params: Any) -> AnyDict | None:
+        """The first row, or None."""
+        rows = self._execute(sql, params, 1)[0]
+        return rows[0] if rows else None
+
+    def run(self, sql: str, *params: Any) -> int:
+        """Runs a statement, and gives the number of rows that it changed."""
+        return self._execute(sql, params, 0)[1]
+
+    def exec(self, script: str) -> None:
+        """Runs several statements."""
+        self._execute(script, (), 0)

@@ -1,0 +1,37 @@
+"""HTTP without Trio: requests, responses, live pages, events, WebSockets, error pages.
+
+Other packages may use the names below, and nothing else from here.
+"""
+
+from .forms import Fields as Fields
+from .forms import Headers as Headers
+from .forms import Upload as Upload
+from .live_pages import MORPH_SCRIPT as MORPH_SCRIPT
+from .live_pages import add_script as add_script
+from .notices import PAGE_HEADERS as PAGE_HEADERS
+from .notices import REFRESH_SCRIPT as REFRESH_SCRIPT
+from .notices import Edition as Edition
+from .notices import local_path as local_path
+from .notices import notice_page as notice_page
+from .notices import own_views as own_views
+from .protocols import PageViewer as PageViewer
+from .protocols import Viewer as Viewer
+from .protocols import WebSocket as WebSocket
+from .protocols import frame_protocol as frame_protocol
+from .protocols import load_wsproto as load_wsproto
+from .requests import Joining as Joining
+from .requests import Request as Request
+from .requests import Response as Response
+from .requests import halt as halt
+from .requests import join as join
+from .requests import live as live
+from .requests import plain_response as plain_response
+from .requests import redirect as redirect
+from .requests import render as render
+from .site import Site as Site
+from .site import refuse_cross_origin as refuse_cross_origin
+from .wire import ClientExchange as ClientExchange
+from .wire import RequestReader as RequestReader
+from .wire import close_body as close_body
+from .wire import pull_chunks as pull_chunks
+from .wire import serialize as serialize

@@ -1,0 +1,30 @@
+"""The scripts that keep the elements marked data-live current. Nodes are changed in place, so what a visitor has typed,
+ticked or focused stays. It must stay with its own row, and where that row cannot be told for sure it is dropped.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from .._base import AnyDict, dumps, read_asset
+from .requests import Response
+
+_ROWS_SCRIPT = read_asset(__file__, "scripts/rows.js")
+MORPH_SCRIPT = _ROWS_SCRIPT + read_asset(__file__, "scripts/morph.js")
+# A browser has only six connections to a host. So a hidden page lets go of its stream, and of the visible ones only the
+# three oldest keep theirs. Any others connect just long enough for one event, twice a second.
+LIVE_SCRIPT = MORPH_SCRIPT + read_asset(__file__, "scripts/live.js")
+
+
+def add_script(response: Response, script: str, facts: AnyDict | None = None) -> None:
+    """Adds a script to a page, with `facts` as a variable. They are not escaped, so they must hold no user's text."""
+    at = response.body.rfind(b"</body>")
+    before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
+    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), dumps(facts).encode())
+    response.body = b"".join([before, tag, after])
+
+
+@functools.lru_cache(maxsize=16)
+def _compact(script: str) -> bytes:
+    return re.sub(r"(?m)^ +|(^ *|  )// .*", "", script).encode()

@@ -1,0 +1,36 @@
+"""The agenda, loaded objects, steps, clients, operations, consumers, the timeline.
+
+Other packages may use the names below, and nothing else from here.
+"""
+
+from .advancing import advance_clock as advance_clock
+from .advancing import advance_destination as advance_destination
+from .advancing import clock_text as clock_text
+from .advancing import span_of as span_of
+from .agenda import Feed as Feed
+from .failures import as_remote as as_remote
+from .failures import describe_on as describe_on
+from .failures import is_codes_fault as is_codes_fault
+from .failures import message_facts as message_facts
+from .failures import reason_of as reason_of
+from .failures import refuse_unfit_work as refuse_unfit_work
+from .loaded import Commit as Commit
+from .loaded import LoadedObject as LoadedObject
+from .loaded import Visit as Visit
+from .operations import Interrupted as Interrupted
+from .operations import UnfitOutcome as UnfitOutcome
+from .owner import Driver as Driver
+from .owner import Owner as Owner
+from .owner import refuse_ahead as refuse_ahead
+from .read_model import ReadModel as ReadModel
+from .runner import Runner as Runner
+from .runner import expire_receipts as expire_receipts
+from .runner import prune_log as prune_log
+from .suspects import describe_job as describe_job
+from .timeline import Event as Event
+from .timeline import Timeline as Timeline
+from .timeline import Trace as Trace
+from .timeline import abridged as abridged
+from .worker import Worker as Worker
+from .worker import waiting_consumers as waiting_consumers
+from .worker import why_waiting as why_waiting

@@ -1,0 +1,119 @@
+"""Advances the clock.
+
+The loop that runs an app through a stretch of time, from one due time to the next.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import datetime
+from typing import Protocol
+
+from .._base import DAY, BadInput, Clock, Error, python_clocks, span_text, time_text
+from .._storage import Store, Task
+from .owner import Owner
+from .steps import InjectedCrash
+from .timeline import Event
+
+
+class _MovableClock(Clock, Protocol):
+    def move_to(self, moment: float) -> None: ...
+
+
+class _LivelockGuard:
+    """Detects a livelock: jobs that keep making new jobs for the same instant, so that time could never pass."""
+
+    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
+
+    def __init__(self, store: Store) -> None:
+        self._newest = next(store.serial)  # of the jobs that were stored before
+        self._runs: dict[tuple[str | None, ...], int] = {}
+
+    def count(self, event: Event) -> None:
+        if event.kind == "consumer" or (event.job and (event.job.seq or 0) < self._newest):
+            return
+        is_endless = self._tally(event.name, event.kind) > self._MOST_RUNS
+        if event.job and event.kind == "timer":
+            is_endless |= self._tally(event.name, event.kind, event.job.key) > self._MOST_FIRINGS
+        if is_endless:
+            what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
+            raise Error(f"{event.name} {what} for ever at one instant, so time cannot advance. Give it a delay.")
+
+    def _tally(self, *which: str | None) -> int:
+        count = self._runs[which] = self._runs.get(which, 0) + 1
+        return count
+
+
+def advance_clock(
+    worker: Owner,
+    clock: _MovableClock,
+    end: float,
+    run: Callable[[Task], None],
+    hear: Callable[[Event], None],
+    pause_at: float = math.inf,
+) -> bool:
+    """Runs all that falls due until `end`, each task at its own time, and says whether it got there.
+
+    It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
+    """
+    agenda, events, guard = worker.agenda, deque[Event](), _LivelockGuard(worker.store)
+    worker.steps.observer = events.append
+    try:
+        while True:
+            while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
+                run(task)
+                while events:
+                    if not isinstance((event := events.popleft()).error, InjectedCrash):
+                        hear(event)
+                        guard.count(event)
+                if time.monotonic() > pause_at + 2:  # it pauses between two instants if it can
+                    return False
+            if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
+                break
+            if time.monotonic() > pause_at:
+                return False
+            clock.move_to(due)
+            guard = _LivelockGuard(worker.store)
+    finally:
+        worker.steps.observer = None
+    clock.move_to(max(clock.now(), end))
+    return True
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_FURTHEST = 1000 * 365 * DAY  # that the clock of `melee dev` may be ahead
+
+
+def span_of(when: str | float) -> float | None:
+    """The seconds that `melee advance` is given, if that is a span and not a moment."""
+    part = r"([0-9]{1,15}(?:\.[0-9]+)?) ?([smhdw]) ?"
+    if not isinstance(when, str):
+        return when
+    if not re.fullmatch(f"(?:{part})+", when):
+        return None
+    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, when))
+
+
+def advance_destination(when: str | float, now: float) -> float:
+    """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
+    if (span := span_of(when)) is not None:
+        moment = now + span
+    else:
+        try:
+            moment = datetime.fromisoformat(str(when)).timestamp()
+        except (ValueError, OverflowError):
+            forms = "a span such as 90s, 10m, 3h, 2d or 1w, an ISO time such as 2031-01-31T09:00, or next"
+            raise BadInput(f"advance goes forward by {forms}, and {str(when)[:60]!r} is none of these.") from None
+    if not moment >= now:
+        raise BadInput(f"{when} is in the past, as it is now {time_text(now)}. To go back, use `melee rewind`.")
+    if moment > python_clocks.real_time() + _FURTHEST:
+        raise BadInput(f"{when} would put the clock more than 1,000 years ahead.")
+    return moment
+
+
+def clock_text(now: float, ahead: float) -> str:
+    return f"The clock says {time_text(now)}, and is {span_text(ahead)} ahead. `melee rewind` goes back."

@@ -1,0 +1,148 @@
+"""Runs the hooks of an object's clients, each as a step. One thread at a time works through a room's events, in order
+of arrival, so a slow object costs one thread however many clients it has. No failure here suspends anything.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._base import Reject, Suspended, dumps, file_and_line, log_failure
+from .._objects import CLIENT_HOOKS, BuiltClass, Client, place_of
+from .._turns import Close, Member, Room, run_leased
+from .failures import as_remote, reason_of
+from .loaded import Commit, LoadedObject, Visit
+from .steps import Steps
+
+
+class Clients:
+    """Lets clients join objects, and turns their messages and disconnects into steps."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.host, self.objects = steps, steps.host, steps.objects
+        self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
+        self.timeout: float | None = None  # for each message, as for a request
+        # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
+        self._departed: dict[int | None, list[Member]] = {}
+
+    def join(self, name: str, create: bool, member: Member) -> None:
+        with Visit(self.objects, name) as obj:
+            self.steps.catch_up(obj)
+            self._check_hooks(self.host.program.class_named(obj.turn.class_name))
+            self.steps.admit(obj, create)
+            try:
+                with Commit(self.objects, obj) as effects:
+                    effects.joined = member
+                    self._run_hook(obj, "on_connect", member)
+            except BaseException as error:
+                raise as_remote(error)  # noqa: B904 (its cause is set)
+            self.objects.feeds.invalidate(obj.name)
+            member.stream.when_closed(functools.partial(self.report, member, None))
+
+    @staticmethod
+    def _check_hooks(built: BuiltClass) -> None:
+        """This is no fault of the build, since a class that is never joined may use these names as it likes."""
+        for hook, parameters in CLIENT_HOOKS.items():
+            if (method := built.handle._methods.get(hook)) and not method.takes(len(parameters)):
+                right = f"def {hook}(self, {', '.join(parameters)})"
+                raise TypeError(
+                    f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
+                )
+
+    def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: Any) -> None:
+        assert obj.built and obj.instance
+        self.objects.calls[obj.name] = obj.arrived
+        if hook in obj.built.handle._methods:
+            self.steps.step(obj, "client", hook, [Client(member, obj.instance._melee_storage), *args])
+
+    def report(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
+        """Has a client's object hear of its message, or with None of its leaving."""
+        room = member.room
+        with self.rooms.lock:
+            room.events.append((member, message, then))
+            was_served, room.is_served = room.is_served, True
+        if not was_served:
+            self.broadcaster.defer(functools.partial(self._serve, room))
+
+    def _serve(self, room: Room) -> None:
+        """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
+        until = time.monotonic() + 0.002
+        while not self.host.closed:
+            with self.rooms.lock:
+                room.is_served = bool(room.events)
+                event = room.events.popleft() if room.events and time.monotonic() < until else None
+                if not room.is_served:
+                    return
+            if event is None:
+                return self.broadcaster.defer(functools.partial(self._serve, room))
+            if not self._handle(*event):
+                return
+
+    def _handle(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:
+        """Handles one event, and says whether this thread is to go on. After a failure, a new task takes the room."""
+        succeeded: list[bool] = []
+
+        def finish(error: BaseException | None) -> None:
+            if error is None:
+                succeeded.append(True)
+            else:
+                self._fail(member, "on_disconnect" if message is None else "on_message", error)
+            if then:
+                then()
+            if not succeeded:
+                self.broadcaster.defer(functools.partial(self._serve, member.room))
+
+        # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
+        timeout = None if message is None else self.timeout
+        run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
+        return bool(succeeded)
+
+    def _hear(self, member: Member, message: str | bytes | None) -> None:
+        room, hook, store = member.room, "on_disconnect" if message is None else "on_message", self.objects.store
+        if message is None:
+            self.rooms.remove(room.number, [member.stream])
+            self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
+        self.objects.recover()
+        while found := store.run("SELECT name, class FROM objects WHERE number = ?", room.number):
+            [(room.name, class_name)] = found
+            built = self.host.program.classes.get(class_name)
+            if built and hook not in built.handle._methods:
+                return
+            with Visit(self.objects, room.name) as obj:
+                self.steps.catch_up(obj)
+                if obj.number == room.number:  # or it was destroyed or renamed before the visit began
+                    return self._tell(obj, member, message)
+
+    def _tell(self, obj: LoadedObject, member: Member, message: str | bytes | None) -> None:
+        """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""
+        if message is not None:
+            if member.stream in member.room.members:
+                self.steps.admit(obj, create=False)
+                self._run_hook(obj, "on_message", member, message)
+        elif not self.steps.is_orphan(obj):
+            try:
+                self.steps.admit(obj, create=False)
+            except Suspended:
+                return self._departed.setdefault(member.room.number, []).append(member)
+            self._run_hook(obj, "on_disconnect", member)
+
+    def report_departed(self, obj: LoadedObject) -> None:
+        """Tells an object that has been resumed of the clients that left meanwhile."""
+        for member in self._departed.pop(obj.number, ()):
+            self.report(member, None)
+
+    def _fail(self, member: Member, hook: str, error: BaseException) -> None:
+        if self.host.closed:  # the stop closes every client, with its own code
+            return
+        if isinstance(error, Reject):
+            reason = reason_of(error)
+            how = Close(1008, reason if isinstance(reason, str) else dumps(reason))
+        else:
+            how = Close(1011, "The server could not handle the message.")
+            log_failure(error, f"{member.room.name} -> {hook} failed")
+        self.rooms.remove(member.room.number, [member.stream])
+        # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
+        wal = self.objects.store.wal
+        self.broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)

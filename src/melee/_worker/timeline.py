@@ -1,0 +1,225 @@
+"""Traces the latest steps for the inspector.
+
+What the inspector knows of the latest steps: the cause of each, what it was given and gave, and what it changed.
+It is bounded, so it keeps abridged copies and never a value, an error or a job itself. Without an inspector there is
+no timeline. It has no lock: each trace is written by its step's thread, and each change to the rest is atomic.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import marshal
+import time
+import traceback
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from .._base import Reject, headline_of, unfold_error
+from .._objects import UNKNOWN, Accepted, Client, Rejected, Unapplied
+from .._storage import Job
+from .._turns import Lease, this_thread
+
+
+class Event(NamedTuple):
+    """A step, an operation or a consumer's run that has ended, as an advance of the clock hears of it."""
+
+    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+    name: str
+    method: str
+    job: Job | None
+    at: float
+    seconds: float
+    error: BaseException | None
+
+
+class Observation:
+    """Times a block, and reports it to an observer as an `Event`."""
+
+    __slots__ = ("facts", "observer", "started")
+
+    def __init__(self, observer: Callable[[Event], None], *facts: Any) -> None:
+        self.observer, self.facts = observer, facts
+
+    def __enter__(self) -> Any:
+        self.started = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.observer(tuple.__new__(Event, (*self.facts, time.perf_counter() - self.started, error)))
+
+
+UNOBSERVED = contextlib.nullcontext()
+
+
+def abridged(value: Any, room: int = 1500) -> Any:
+    """A copy of the start of a value, in about that many characters. Each cut is stated."""
+    if isinstance(value, str):
+        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
+    kind = type(value)
+    if (kind is int and value.bit_length() < 999) or value is None or kind is bool or kind is float:
+        return value
+    if isinstance(value, (list, tuple)):
+        most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
+        count, items = min(len(value), most, room // 60), []
+        for item in value[:count]:  # a comprehension would make every call of this slower
+            items.append(abridged(item, room // count))
+        return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
+    if isinstance(value, dict):
+        count, pairs = min(len(value), room // 60), dict[str, Any]()
+        for key, item in itertools.islice(value.items(), count):
+            is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
+            pairs[key if is_short else f"{abridged(key, 60)} #{len(pairs) + 1}"] = abridged(item, room // count)
+        return pairs if count == len(value) else pairs | {"…": f"{len(value) - count:,} more"}
+    if kind in (Accepted, Rejected, Unapplied):
+        return {value.status: abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
+    return repr(value) if value is UNKNOWN or kind is Client else f"<{kind.__name__}>"
+
+
+# Where a step runs or comes from: an object, operation, consumer, request, timer, client or program, and its name.
+_Party = tuple[str, str]
+tracing: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("melee trace", default=None)
+
+
+@functools.lru_cache(maxsize=256)
+def _request_party(method: str, path: str) -> _Party:
+    return "request", "the operator" if path.startswith("/_melee") else f"{method} {path}"
+
+
+class Trace(Observation):
+    """One step. The steps that share its first cause have the same `chain`."""
+
+    _MOST_CHANGES = 12
+    __slots__ = (
+        *("args", "at", "chain", "changes", "error", "is_refusal", "kind", "method", "more_changes", "name", "number"),
+        *("parent", "_result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
+    )
+    chain: int
+    parent: int | None  # the number of the step that called or sent this one, or set its timer
+    source: _Party
+
+    def __init__(self, timeline: Timeline, observer: Any, facts: tuple[Any, ...], args: Sequence[Any]) -> None:
+        self.observer, self.facts, self._timeline, self.number = observer, facts, timeline, next(timeline.numbers)
+        self.kind, self.name, self.method, job, self.at = facts
+        self.args, self.seq = abridged(args) if args else (), job and job.seq
+        self.seconds: float | None = None  # until it ends
+        self.error: str | None = None
+        self._result: Any = None
+        self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
+        self.more_changes, self.is_refusal = 0, False
+        lease = this_thread.lease
+        # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
+        is_reconnecting = not job and lease is not None and lease.request is not None and lease.request._is_refresh
+        self._is_hidden = is_reconnecting or (lease is not None and lease.is_refreshing)
+        if self.seq or self.kind == "consumer":
+            self._follow_job(job, args)
+        elif caller := tracing.get():
+            self._follow(caller)
+        else:
+            self._begin_chain(lease, args)
+
+    @property
+    def party(self) -> _Party:
+        if self.kind == "operation":
+            return "operation", self.method
+        return "consumer" if self.kind == "consumer" else "object", self.name
+
+    def _new_chain(self) -> int:
+        """Chains are numbered with no gaps, so that neighbours differ in colour. A hidden step has 0."""
+        return 0 if self._is_hidden else next(self._timeline.chains)
+
+    def _follow(self, cause: Trace) -> None:
+        self.chain, self.parent, self.source = cause.chain or self._new_chain(), cause.number, cause.party
+
+    def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
+        causes = self._timeline.causes
+        name = f"{args[0].class_name}/{args[0].id}" if job is None else job.sender or job.object
+        cause = causes.get(self.seq or (name, self.method, args[0].at))
+        if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
+            self.chain, self.source = self._new_chain(), ("timer", "timer")
+            self.parent = cause.number if cause else None
+        elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
+            self.chain, self.parent, self.source = cause.chain, cause.parent, cause.source
+        elif cause:
+            self._follow(cause)
+        else:
+            self.chain, self.parent, self.source = self._new_chain(), None, ("object", name)
+        if job:
+            self._timeline.remember(self.seq, self)  # as the cause of its reply
+        else:
+            self.args = [abridged(args[0].value)]
+
+    def _begin_chain(self, lease: Lease | None, args: Sequence[Any]) -> None:
+        self.chain = (lease and lease.chain) or self._new_chain()
+        self.parent, self.source = None, ("program", "this process")
+        if lease:
+            lease.chain = self.chain
+            if request := lease.request:
+                self.source = _request_party(request.method, request.path[:200])
+            elif self.kind == "client":
+                self.source = "client", f"client {args[0].id}"
+            elif lease.is_remote:
+                self.source = "program", "another process"
+
+    def __enter__(self) -> Any:
+        if not self._is_hidden:
+            self._timeline.steps.append(self)
+        self._token, self.started = tracing.set(self), time.perf_counter()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.seconds = time.perf_counter() - self.started
+        tracing.reset(self._token)
+        if self.observer is not None:
+            super().__exit__(kind, error, trace)
+        del self.facts, self._token, self.started  # the token has the step's caller
+        if error is not None:
+            self.is_refusal = isinstance(error, Reject)
+            where = "".join(traceback.format_list([] if self.is_refusal else unfold_error(error)[0][-5:]))
+            self.error = f"{abridged(headline_of(error), 500)}\n{where[-1500:]}".strip()
+            if self._is_hidden:
+                self.chain = self.chain or next(self._timeline.chains)
+                self._timeline.steps.append(self)
+
+    def keep_result(self, value: Any, packed: bytes = b"") -> None:
+        """A small one is kept as it was marshalled, which costs nothing more."""
+        self._result = packed if 0 < len(packed) <= 4096 else abridged(value)
+
+    @property
+    def result(self) -> Any:
+        return marshal.loads(self._result) if type(self._result) is bytes else self._result
+
+    def note(self, verb: str, subject: str, values: Sequence[Any], due: float | None = None) -> None:
+        """Records a change, such as ("put", key, [value])."""
+        if len(self.changes) < self._MOST_CHANGES:
+            subject = subject if len(subject) < 200 else abridged(subject, 200)
+            self.changes += ((verb, subject, (abridged(values[0], 300),) if values else (), due),)
+        else:
+            self.more_changes += 1
+
+    def note_entry(self, topic: str, value: Any, time: float) -> None:
+        self.note("published to", topic, [value])
+        self._timeline.remember((self.name, topic, time), self)
+
+
+class Timeline:
+    """The traces of the latest steps, and the step that caused each recent job."""
+
+    SIZE = 5000
+
+    def __init__(self) -> None:
+        self.steps: deque[Trace] = deque(maxlen=self.SIZE)
+        self.numbers, self.chains = itertools.count(1), itertools.count(1)
+        self.causes: OrderedDict[object, Trace] = OrderedDict()  # of the latest jobs and entries of the log
+
+    def remember(self, key: object, cause: Trace) -> None:
+        self.causes[key] = cause
+        if len(self.causes) > self.SIZE:
+            self.causes.popitem(last=False)
+
+    def on_job(self, seq: int, follows: Job | None) -> None:
+        cause = self.causes.get(follows.seq) if follows else tracing.get()
+        if cause:
+            self.remember(seq, cause)
