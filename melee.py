@@ -5322,6 +5322,10 @@ class AppDatabase:
                 db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
                 return
             new = old.next(AppStamp.of_main_file(self.path))
+            if self.wal:
+                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
+                with disk_errors(self.path):
+                    sync_descriptor(self.wal.descriptor)
             store.accept_app_stamps(old.stamp, new.stamp)
             store.sync()
             new.write_to(db)
@@ -6058,8 +6062,8 @@ def open_store(folder: Folder) -> Store:
 def rebuild_store(folder: Folder) -> AnyDict:
     """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
     path, importer = folder / "store.sqlite", FileImport(folder)
+    lost = _accept_store_without_log(folder)
     aside = _place_aside(folder, "store")
-    lost = _accept_store_without_log(folder, aside)
     if (wrong := _wrong_files(folder)) is None:
         _move_database(folder, path, aside)
         with importer.new_store():
@@ -6094,13 +6098,13 @@ def _move_database(folder: Folder, old: str, new: str, suffixes: Sequence[str] =
     folder.sync_folders([old])
 
 
-def _accept_store_without_log(folder: Folder, aside: str) -> list[str]:
+def _accept_store_without_log(folder: Folder) -> list[str]:
     """If the store's log is lost or is another's, makes do with its main file, and says what that loses."""
     path = folder / "store.sqlite"
     try:
         refuse_lost_store(folder)
     except LostLog:
-        _move_database(folder, path, aside, ["-wal"])
+        _move_database(folder, path, _place_aside(folder, "store"), ["-wal"])
         with contextlib.suppress(Outage, apsw.Error), contextlib.closing(folder.connect(path, "FULL")) as db:
             db.run(f"PRAGMA application_id = {store_header(path)[0] & ~NEEDS_LOG}")
         return ["The store's log: the latest steps may be gone, with their timers and messages."]
@@ -6145,11 +6149,12 @@ def _accept_app_db(store: Store, *, is_new_store: bool) -> list[str]:
     folder, path = store.folder, store.folder / "app.sqlite"
     if not app_db_damage(folder, functools.partial(AppDbTerms.of, store.run), deep=True):
         return []
-    aside, lost = _place_aside(folder, "app"), list[str]()
+    lost: list[str] = []
     if app_db_damage(folder, lambda: None, deep=True) and folder.exists(path):
-        _move_database(folder, path, aside, ["-wal"])
+        _move_database(folder, path, _place_aside(folder, "app"), ["-wal"])
         lost = ["app.db: its latest changes may be gone, with its log."]
     if app_db_damage(folder, lambda: None, deep=True) or not folder.exists(path):
+        aside = _place_aside(folder, "app")
         _move_database(folder, path, aside)
         store.accept_app_stamps()
         kept = f" What was left of it is kept as {aside}." * folder.exists(aside)
@@ -15993,12 +15998,19 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
 
 
 def _abandon(lease: Lease) -> None:
-    """Raises `_Abandoned` in a lease's thread, if that is at a safe place. The watchdog tries again at each round."""
+    """Raises `_Abandoned` in a lease's thread, if that soon comes to a safe place.
+
+    A loop that logs is seldom at one, so this looks many times. It gives up before the watchdog's next round.
+    """
     # The call is prepared first, to leave the thread the least time to move on between the check and the exception.
     throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
-    if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
-        throw(*arguments)
+    give_up = time.monotonic() + 0.05
+    while time.monotonic() < give_up:
+        if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
+            throw(*arguments)
+            return
+        time.sleep(0.0005)
 
 
 class Deadlines:
@@ -16019,7 +16031,7 @@ class Deadlines:
             if lease.cut and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
-                    _abandon(lease)
+                    self.pool.submit(functools.partial(_abandon, lease))
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)

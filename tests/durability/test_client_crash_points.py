@@ -23,7 +23,8 @@ from melee import App, Durable, Reject, join
 
 ROUNDS = 8 if LONG else 2
 STORES_LOG = "data/store.sqlite-wal"
-HANDSHAKE = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: a2V5\r\n"
+KEY = "dGhlIHNhbXBsZSBub25jZQ=="
+HANDSHAKE = f"Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {KEY}\r\n"
 
 
 @melee.operation

@@ -58,12 +58,19 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
 
 
 def _abandon(lease: Lease) -> None:
-    """Raises `_Abandoned` in a lease's thread, if that is at a safe place. The watchdog tries again at each round."""
+    """Raises `_Abandoned` in a lease's thread, if that soon comes to a safe place.
+
+    A loop that logs is seldom at one, so this looks many times. It gives up before the watchdog's next round.
+    """
     # The call is prepared first, to leave the thread the least time to move on between the check and the exception.
     throw = ctypes.pythonapi.PyThreadState_SetAsyncExc
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
-    if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
-        throw(*arguments)
+    give_up = time.monotonic() + 0.05
+    while time.monotonic() < give_up:
+        if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
+            throw(*arguments)
+            return
+        time.sleep(0.0005)
 
 
 class Deadlines:
@@ -84,7 +91,7 @@ class Deadlines:
             if lease.cut and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
-                    _abandon(lease)
+                    self.pool.submit(functools.partial(_abandon, lease))
             elif not lease.cut and lease.deadline < moment:
                 work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)

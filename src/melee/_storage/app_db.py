@@ -18,7 +18,7 @@ from typing import Any, ClassVar, cast
 
 import apsw
 
-from .._base import LOCK_MILLISECONDS, AnyDict, BuildError, Error, Outage, T, Ts, seen_by_users
+from .._base import LOCK_MILLISECONDS, AnyDict, BuildError, Error, Outage, T, Ts, seen_by_users, sync_descriptor
 from .._sqlite import (
     MIGRATIONS_TABLE,
     Database,
@@ -29,6 +29,7 @@ from .._sqlite import (
     Schema,
     Wal,
     apply_migrations,
+    disk_errors,
     empty_image,
     is_transient,
     is_vacuum,
@@ -225,6 +226,10 @@ class AppDatabase:
                 db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
                 return
             new = old.next(AppStamp.of_main_file(self.path))
+            if self.wal:
+                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
+                with disk_errors(self.path):
+                    sync_descriptor(self.wal.descriptor)
             store.accept_app_stamps(old.stamp, new.stamp)
             store.sync()
             new.write_to(db)

@@ -76,8 +76,8 @@ def open_store(folder: Folder) -> Store:
 def rebuild_store(folder: Folder) -> AnyDict:
     """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
     path, importer = folder / "store.sqlite", FileImport(folder)
+    lost = _accept_store_without_log(folder)
     aside = _place_aside(folder, "store")
-    lost = _accept_store_without_log(folder, aside)
     if (wrong := _wrong_files(folder)) is None:
         _move_database(folder, path, aside)
         with importer.new_store():
@@ -112,13 +112,13 @@ def _move_database(folder: Folder, old: str, new: str, suffixes: Sequence[str] =
     folder.sync_folders([old])
 
 
-def _accept_store_without_log(folder: Folder, aside: str) -> list[str]:
+def _accept_store_without_log(folder: Folder) -> list[str]:
     """If the store's log is lost or is another's, makes do with its main file, and says what that loses."""
     path = folder / "store.sqlite"
     try:
         refuse_lost_store(folder)
     except LostLog:
-        _move_database(folder, path, aside, ["-wal"])
+        _move_database(folder, path, _place_aside(folder, "store"), ["-wal"])
         with contextlib.suppress(Outage, apsw.Error), contextlib.closing(folder.connect(path, "FULL")) as db:
             db.run(f"PRAGMA application_id = {store_header(path)[0] & ~NEEDS_LOG}")
         return ["The store's log: the latest steps may be gone, with their timers and messages."]
@@ -163,11 +163,12 @@ def _accept_app_db(store: Store, *, is_new_store: bool) -> list[str]:
     folder, path = store.folder, store.folder / "app.sqlite"
     if not app_db_damage(folder, functools.partial(AppDbTerms.of, store.run), deep=True):
         return []
-    aside, lost = _place_aside(folder, "app"), list[str]()
+    lost: list[str] = []
     if app_db_damage(folder, lambda: None, deep=True) and folder.exists(path):
-        _move_database(folder, path, aside, ["-wal"])
+        _move_database(folder, path, _place_aside(folder, "app"), ["-wal"])
         lost = ["app.db: its latest changes may be gone, with its log."]
     if app_db_damage(folder, lambda: None, deep=True) or not folder.exists(path):
+        aside = _place_aside(folder, "app")
         _move_database(folder, path, aside)
         store.accept_app_stamps()
         kept = f" What was left of it is kept as {aside}." * folder.exists(aside)
