@@ -61,7 +61,7 @@ These words carry it:
     host     what a handle talks to: the worker, or its stand-in in another process
     turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
     lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
-    cut      to cancel a lease from another thread, at its deadline or at a stop, and to take its turns away
+    cancel   to end a lease from another thread, at its deadline or at a stop, and to take its turns away
     driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
     chain    the steps that one request, firing or client has brought about, through calls and messages
     stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
@@ -117,6 +117,7 @@ from collections.abc import (
     Awaitable,
     Callable,
     Collection,
+    Container,
     Generator,
     Iterable,
     Iterator,
@@ -137,12 +138,16 @@ from typing import (
     Literal,
     NamedTuple,
     NoReturn,
+    NotRequired,
     Protocol,
     Self,
     TextIO,
+    TypeAlias,
+    TypedDict,
     TypeVar,
     TypeVarTuple,
     cast,
+    get_args,
     overload,
 )
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
@@ -156,6 +161,9 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 F = TypeVar("F", bound=Callable[..., Any])
 AnyDict = dict[str, Any]
+
+# A value that has been checked to be JSON. One that has not been checked is an `object`.
+Json: TypeAlias = "None | bool | int | float | str | Sequence[Json] | Mapping[str, Json]"
 
 
 # ==== src/melee/_base/limits.py =======================================================================================
@@ -279,13 +287,17 @@ def our_command() -> list[str]:
 # An error of ours is a sentence that names the cause and the way out, and it knows its HTTP status.
 
 logger = logging.getLogger("melee")
+app_logger = logging.getLogger("melee.app")  # for what users write with `self.log` and `request.log`
+
+
+Place = tuple[str, int, str]  # a file, a line in it, and what is wrong there
 
 
 class Error(Exception):
     """The base of melee's errors, and by itself a mistake that its message explains."""
 
     status = 500
-    _places: Sequence[tuple[str, int, str]] = ()  # files and lines to blame that are not in its traceback
+    _places: Sequence[Place] = ()  # files and lines to blame that are not in its traceback
 
 
 class Reject(Error):
@@ -395,6 +407,15 @@ def as_build_error(error: Exception, path: object) -> BuildError:
     return error if isinstance(error, BuildError) else BuildError([Fault(str(path), 1, str(error))])
 
 
+def blame(error: Error, places: Sequence[Place]) -> None:
+    """Names places that are not in an error's traceback, for the error page to show."""
+    error._places = places  # noqa: SLF001
+
+
+def blamed_places(error: BaseException) -> Sequence[Place]:
+    return error._places if isinstance(error, Error) else ()  # noqa: SLF001
+
+
 def is_ctrl_c(error: BaseException) -> bool:
     """Python raises Ctrl-C on the main thread alone. On any other, it is an error of the code like the rest."""
     return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
@@ -470,8 +491,7 @@ def printable(text: str) -> str:
 # ==== src/melee/_base/lazy.py =========================================================================================
 # Imports that wait for their first use, so that a command pays only for what it needs.
 #
-# A module takes `trio` and its kin from here. Each is a stand-in until it is used, and then the real module takes its
-# place everywhere, so no later use pays for it.
+# A module takes `trio` and its kin from here. Each is a stand-in, which imports the real module at its first use.
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
 _import_lock = threading.RLock()
@@ -486,19 +506,18 @@ def import_late(name: str) -> Any:
 
 
 class _LazyModule:
-    """Stands for a module until its first use."""
+    """Stands for a module. From its first use it shares that module's namespace, so later uses cost nothing more."""
+
+    __slots__ = ("__dict__", "_name")
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> object:
         if attribute.startswith("_"):  # pytest and doctest probe every global
             raise AttributeError(attribute)
         module = import_late(self._name)
-        name = self._name.rpartition(".")[2]
-        for namespace in our_globals():
-            if namespace.get(name) is self:
-                namespace[name] = module
+        self.__dict__ = vars(module)
         return getattr(module, attribute)
 
 
@@ -709,6 +728,124 @@ def processor_time(thread: int) -> float:
             return time.clock_gettime(time.pthread_getcpuclockid(thread))
         return 0.0
     return time.process_time()
+
+
+# ==== src/melee/_base/times.py ========================================================================================
+# Spans and moments, and the one place where Python's own clocks are made to follow a clock of ours.
+
+
+def as_seconds(span: float | timedelta, name: str) -> float:
+    if isinstance(span, timedelta):
+        return span.total_seconds()
+    if isinstance(span, bool) or not isinstance(span, (int, float)):
+        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
+        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
+    if not math.isfinite(span):
+        raise ValueError(f"{name}= takes a finite number, not {span}.")
+    return float(span)
+
+
+def as_instant(moment: float | datetime, name: str) -> float:
+    if isinstance(moment, timedelta):
+        advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
+        raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
+    if not isinstance(moment, datetime):
+        return as_seconds(moment, name)
+    if moment.utcoffset() is None:
+        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
+    return moment.timestamp()
+
+
+def span_text(seconds: float) -> str:
+    """A length of time in its two largest units."""
+    for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        count, rest = divmod(round(seconds / finer), size // finer)
+        if count:
+            return f"{count:,} {unit}" + f" {rest} {fine_unit}" * bool(rest)
+    return f"{seconds:.3g} s"
+
+
+def time_text(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+class Clock(Protocol):
+    """A clock that is not the real one."""
+
+    def now(self) -> float: ...
+
+    @property
+    def is_running(self) -> bool: ...
+
+
+class _PythonClocks:
+    """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks, through time-machine.
+
+    They share one `time_machine.travel`, since time-machine can stop several only in the reverse of their order.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # for all that follows
+        self._clocks: list[Clock] = []
+        self._journey: Any = None
+        self._traveller: Any = None
+        self._stack: list[Any] = []  # time-machine's travellers, of which the last decides
+        self._covered: list[Any] = []  # those that were there before ours
+        self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
+
+    def real_time(self) -> float:
+        return (self.real or time.time)()
+
+    def follow(self, clock: Clock) -> None:
+        """Raises if time-machine is missing. It does nothing while freezegun is active, since the two cannot mix."""
+        if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
+            return
+        time_machine = import_for_feature("time_machine", "Moving Python's clocks")
+        if hasattr(time_machine.escape_hatch.time, "monotonic"):  # which it would stop too, and every deadline with it
+            raise Error("Moving Python's clocks needs time-machine 3.0 or later: pip install --upgrade time-machine")
+        with self._lock:
+            if not self._clocks:
+                self._journey = time_machine.travel(time.time())
+                self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
+                # A travel that ends takes the last traveller off, whosever that is. So ours fills every place.
+                self._stack = time_machine.traveller_stack
+                self._covered = self._stack[:-1]
+                self._stack[:-1] = [self._traveller] * len(self._covered)
+            if clock not in self._clocks:
+                self._clocks.append(clock)
+            self.update()
+
+    def update(self, lead: Clock | None = None) -> None:
+        """To be called when a clock has moved. With `lead`, they follow that one until the next call."""
+        with self._lock:
+            if self._clocks:
+                clock = lead if lead in self._clocks and lead else self._clocks[-1]
+                self._move(clock.now(), clock.is_running)
+
+    def _move(self, moment: float, is_running: bool) -> None:
+        # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
+        uuid = vars(sys.modules["uuid"])
+        last_id = uuid.get("_last_timestamp_v7")
+        seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
+        self._traveller.move_to(int(seconds), tick=is_running)
+        if fraction:
+            self._traveller.shift(fraction)
+        if last_id is not None and last_id <= moment * 1000 + 1:
+            uuid["_last_timestamp_v7"] = last_id
+        time.time()  # a running clock starts at its first reading
+
+    def leave(self, clock: Clock) -> None:
+        with self._lock:
+            if clock in self._clocks:
+                self._clocks.remove(clock)
+                self.update()
+                if not self._clocks:
+                    self.real = None
+                    self._journey.stop()
+                    self._stack[: len(self._covered)] = self._covered[: len(self._stack)]
+
+
+python_clocks = _PythonClocks()
 
 
 # ==== src/melee/_base/values.py =======================================================================================
@@ -941,54 +1078,43 @@ class Record(AnyDict):
             raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
 
 
-# ==== src/melee/_base/times.py ========================================================================================
-# Spans, moments and schedules, and the one place where Python's own clocks are made to follow a clock of ours.
+# ==== src/melee/_base/schedules.py ====================================================================================
+# When a repeating timer is next due, however many times it has missed.
 
 
-def as_seconds(span: float | timedelta, name: str) -> float:
-    if isinstance(span, timedelta):
-        return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, (int, float)):
-        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
-        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
-    if not math.isfinite(span):
-        raise ValueError(f"{name}= takes a finite number, not {span}.")
-    return float(span)
+class Every(NamedTuple):
+    """A fixed period. It is counted from the first due time, so that rounding does not add up."""
+
+    period: float
+    first: float
+
+    def next_after(self, moment: float) -> float:
+        periods = max(0, (moment - self.first) // self.period + 1)
+        if self.first + periods * self.period <= moment:  # rounding has made the division come out one too low
+            periods += 1
+        return float(self.first + periods * self.period)
 
 
-def as_instant(moment: float | datetime, name: str) -> float:
-    if isinstance(moment, timedelta):
-        advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
-        raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
-    if not isinstance(moment, datetime):
-        return as_seconds(moment, name)
-    if moment.utcoffset() is None:
-        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
-    return moment.timestamp()
+class Cron(NamedTuple):
+    """Times on the calendar of a zone."""
 
+    expression: str
+    zone: str
 
-def span_text(seconds: float) -> str:
-    """A length of time in its two largest units."""
-    for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
-        count, rest = divmod(round(seconds / finer), size // finer)
-        if count:
-            return f"{count:,} {unit}" + f" {rest} {fine_unit}" * bool(rest)
-    return f"{seconds:.3g} s"
+    @classmethod
+    def checked(cls, cron: str, tz: str | zoneinfo.ZoneInfo | None) -> Self:
+        """Made from what a user gave to `timer`."""
+        zone = "UTC" if tz in (None, UTC) else getattr(tz, "key", tz)
+        if not isinstance(zone, str):
+            raise TypeError(f'tz= takes the IANA name of a zone, such as "Europe/Berlin", not {tz!r}.')
+        if len(checked_text(cron, "cron=").split()) != 5:
+            raise ValueError(
+                f'cron= takes five fields (minute, hour, day, month, weekday), as in "0 9 * * MON", not {cron!r}.'
+            )
+        return cls(cron, zone)
 
-
-def time_text(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
-def cron_schedule(cron: str, tz: str | zoneinfo.ZoneInfo | None) -> AnyDict:
-    zone = "UTC" if tz in (None, UTC) else getattr(tz, "key", tz)
-    if not isinstance(zone, str):
-        raise TypeError(f'tz= takes the IANA name of a zone, such as "Europe/Berlin", not {tz!r}.')
-    if len(checked_text(cron, "cron=").split()) != 5:
-        raise ValueError(
-            f'cron= takes five fields (minute, hour, day, month, weekday), as in "0 9 * * MON", not {cron!r}.'
-        )
-    return {"cron": cron, "tz": zone}
+    def next_after(self, moment: float) -> float:
+        return _next_on_calendar(self.expression, self.zone, math.floor(moment))
 
 
 def _for_cronsim(cron: str) -> str:
@@ -1040,99 +1166,6 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     if soonest == math.inf:
         raise ValueError(f"cron={cron!r} never comes.")
     return soonest
-
-
-def next_time(schedule: AnyDict, moment: float) -> float | None:
-    """When a timer is next due after a moment, however many times it has missed. None if it does not repeat."""
-    if "cron" in schedule:
-        return _next_on_calendar(schedule["cron"], schedule["tz"], math.floor(moment))
-    if "every" not in schedule:
-        return None
-    # It is counted from the first due time, so that rounding does not add up.
-    every, first = schedule["every"], schedule["first"]
-    periods = max(0, (moment - first) // every + 1)
-    if first + periods * every <= moment:  # rounding has made the division come out one too low
-        periods += 1
-    return float(first + periods * every)
-
-
-class Clock(Protocol):
-    """A clock that is not the real one."""
-
-    def now(self) -> float: ...
-
-    @property
-    def is_running(self) -> bool: ...
-
-
-class _PythonClocks:
-    """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks, through time-machine.
-
-    They share one `time_machine.travel`, since time-machine can stop several only in the reverse of their order.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # for all that follows
-        self._clocks: list[Clock] = []
-        self._journey: Any = None
-        self._traveller: Any = None
-        self._stack: list[Any] = []  # time-machine's travellers, of which the last decides
-        self._covered: list[Any] = []  # those that were there before ours
-        self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
-
-    def real_time(self) -> float:
-        return (self.real or time.time)()
-
-    def follow(self, clock: Clock) -> None:
-        """Raises if time-machine is missing. It does nothing while freezegun is active, since the two cannot mix."""
-        if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
-            return
-        time_machine = import_for_feature("time_machine", "Moving Python's clocks")
-        if hasattr(time_machine.escape_hatch.time, "monotonic"):  # which it would stop too, and every deadline with it
-            raise Error("Moving Python's clocks needs time-machine 3.0 or later: pip install --upgrade time-machine")
-        with self._lock:
-            if not self._clocks:
-                self._journey = time_machine.travel(time.time())
-                self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
-                # A travel that ends takes the last traveller off, whosever that is. So ours fills every place.
-                self._stack = time_machine.traveller_stack
-                self._covered = self._stack[:-1]
-                self._stack[:-1] = [self._traveller] * len(self._covered)
-            if clock not in self._clocks:
-                self._clocks.append(clock)
-            self.update()
-
-    def update(self, lead: Clock | None = None) -> None:
-        """To be called when a clock has moved. With `lead`, they follow that one until the next call."""
-        with self._lock:
-            if self._clocks:
-                clock = lead if lead in self._clocks and lead else self._clocks[-1]
-                self._move(clock.now(), clock.is_running)
-
-    def _move(self, moment: float, is_running: bool) -> None:
-        # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
-        uuid = vars(sys.modules["uuid"])
-        last_id = uuid.get("_last_timestamp_v7")
-        seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
-        self._traveller.move_to(int(seconds), tick=is_running)
-        if fraction:
-            self._traveller.shift(fraction)
-        if last_id is not None and last_id <= moment * 1000 + 1:
-            uuid["_last_timestamp_v7"] = last_id
-        time.time()  # a running clock starts at its first reading
-
-    def leave(self, clock: Clock) -> None:
-        with self._lock:
-            if clock in self._clocks:
-                self._clocks.remove(clock)
-                self.update()
-                if not self._clocks:
-                    self.real = None
-                    self._journey.stop()
-                    self._stack[: len(self._covered)] = self._covered[: len(self._stack)]
-
-
-python_clocks = _PythonClocks()
 
 
 # ==== src/melee/_sqlite/faults.py =====================================================================================
@@ -1611,7 +1644,7 @@ def migration_number(name: str, *, is_folder: bool) -> int | None:
     return int(re.sub(r"\D", "", found[0])) if found else None
 
 
-def is_way_down(path: Path, folder: Path) -> bool:
+def is_down_migration(path: Path, folder: Path) -> bool:
     """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
     name = path.relative_to(folder).as_posix()
     if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
@@ -1622,7 +1655,7 @@ def is_way_down(path: Path, folder: Path) -> bool:
     return any(path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql"))
 
 
-def number_of_way_down(path: Path, folder: Path) -> int | None:
+def number_of_down_migration(path: Path, folder: Path) -> int | None:
     """The migration that it undoes, as in 003_x.down.sql, 003_x/down.sql, down/003_x.sql and Flyway's U3__x.sql."""
     *folders, name = path.relative_to(folder).parts
     numbers = [migration_number(each, is_folder=True) for each in folders]
@@ -1730,11 +1763,16 @@ def apply_migrations(db: Database, schema: Schema, before: BeforeMigration | Non
         after()
 
 
+def applied_migrations(db: Database) -> dict[int, str]:
+    """The fingerprint of each migration that a database has had, by its number."""
+    return dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+
+
 def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
     """The migrations that a database lacks. It raises if its history is not the start of the schema's."""
     if schema.folder is None:
         return []
-    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+    applied = applied_migrations(db)
     last_resort = f"or delete the data with `{schema.reset}`."
     for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
         raise MigrationFailed(
@@ -1931,11 +1969,287 @@ class Wal:
         self._close_files()
 
 
+# ==== src/melee/_turns/requests.py ====================================================================================
+# What a handle asks of a host, and what comes back. Each is JSON, since the host may be in another process.
+
+
+class SentMessage(TypedDict):
+    """A message of `melee.send`."""
+
+    method: str
+    args: list[Json]
+    create: bool
+    sender: str | None
+    request_id: str
+    keep: float | None  # the seconds for which its reply is stored, or None for ever
+
+
+class StoredReply(TypedDict):
+    """How a message ended. An accepted one has a `value`, a rejected one a `reason`, and a failing timer a `cause`."""
+
+    status: Literal["Accepted", "Rejected", "Suspended", "NotFound", "Reused", "Failing"]
+    value: NotRequired[Json]
+    reason: NotRequired[Json]
+    cause: NotRequired[str]
+
+
+class Question(TypedDict, total=False):
+    """A question to the read model: one object's projection by `id`, a `count`, or else a page of objects."""
+
+    id: str
+    count: bool
+    where: Mapping[str, Json] | None
+    order_by: str | None
+    limit: int | None
+    cursor: str | None
+
+
+# ==== src/melee/_turns/streams.py =====================================================================================
+# Streams, and the rooms that hold an object's clients.
+#
+# The one path from a commit to the wire. A step queues its sends with `Broadcaster` as it commits, which gives them
+# their order. `Broadcaster` waits until those commits are on disk, and then gives each stream all its messages in one
+# write.
+#
+# Locks are taken in this order: the store's, a feed's, the broadcaster's `_flushing`, a stream's, then any one other.
+
+
+class Outgoing:
+    """One message, which is encoded once for each kind of stream."""
+
+    __slots__ = ("encoded", "event", "value")
+
+    def __init__(self, value: str | bytes, event: str = "") -> None:
+        self.value, self.event = value, event
+        self.encoded: dict[type, bytes] = {}
+
+
+class Close(NamedTuple):
+    code: int
+    reason: str = ""
+    is_final: bool = False  # whether a browser's stream of events is to stay away, and not connect again
+
+
+DESTROYED = Close(1001, "The object was destroyed.", is_final=True)
+Send = tuple[Sequence["Stream"], Outgoing | Close]
+
+
+class Link(Protocol):
+    """What carries a stream: a connection, or the sandbox's client. None of this blocks."""
+
+    unsent: int  # the bytes that it has been given and has not passed on
+
+    def write(self, frames: list[bytes]) -> None: ...
+
+    def discard(self) -> None:
+        """Drops the frames that it has not begun to send."""
+
+    def end(self) -> None:
+        """Closes, once all has been sent."""
+
+    def resume(self) -> None:
+        """Reads again, if it had stopped for the stream's sake."""
+
+
+class Stream:
+    """An open response. A subclass gives it a protocol. Any thread may use it, and `_lock` guards its attributes."""
+
+    def __init__(self) -> None:
+        self.on_close: list[Callable[[], None]] = []
+        self.is_closed = False
+        self._lock = threading.RLock()
+        self._link: Link | None = None
+        self._held: list[Outgoing | Close] = []  # until the response's head has gone
+
+    def _encode(self, item: Outgoing | Close) -> bytes:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def attaching(self, link: Link) -> Iterator[None]:
+        """Wraps the sending of the response's head, and then delivers what was held back until the head had gone."""
+        with self._lock:
+            yield
+            self._link, held, self._held = link, self._held, []
+            if self.is_closed:
+                link.end()
+            elif held:
+                self.deliver(held)
+
+    def deliver(self, items: list[Outgoing | Close]) -> None:
+        with self._lock:
+            if self._link is None:
+                self._held += items
+            elif not self.is_closed:
+                self._write(self._link, items)
+
+    def _write(self, link: Link, items: list[Outgoing | Close]) -> None:
+        if link.unsent > MAX_UNSENT:
+            link.discard()
+            items = [Close(1013, "The client is too far behind.")]
+        frames, kind = list[bytes](), type(self)
+        for item in items:
+            if isinstance(item, Close):
+                link.write([*frames, self._encode(item)])
+                return self.drop()
+            if kind not in item.encoded:
+                item.encoded[kind] = self._encode(item)
+            frames.append(item.encoded[kind])
+        link.write(frames)
+
+    def drop(self) -> None:
+        """Ends it with no further word, as when its other end has gone."""
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed, callbacks, self.on_close = True, self.on_close, []
+            if self._link:
+                self._link.end()
+        for callback in callbacks:
+            callback()
+
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.is_closed:
+                return self.on_close.append(callback)
+        callback()
+
+    # What its link calls
+
+    def receive(self, data: bytes) -> None:
+        """Takes bytes from the other end."""
+
+    def wants_bytes(self) -> bool:
+        return True
+
+    def drained(self) -> None:
+        """The link has caught up."""
+
+    def keep_alive(self) -> None:
+        """The other end has been silent for a while."""
+
+
+class Broadcaster:
+    """Sends what steps have sent, once it is on disk. `_lock` guards the attributes, and `_flushing` the order."""
+
+    def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
+        self._defer = defer  # has some work run soon, and not now
+        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._queue: list[tuple[list[Send], Wal | None, int]] = []
+        self._is_due = False  # whether a flush is on its way
+        self._streams: set[Stream] = set()
+        self._closing: Close | None = None
+
+    def add(self, stream: Stream) -> None:
+        with self._lock:
+            self._streams.add(stream)
+        stream.when_closed(functools.partial(self._streams.discard, stream))
+        if self._closing:
+            stream.deliver([self._closing])
+
+    def send(self, sends: list[Send], wal: Wal | None = None, commit: int = 0) -> None:
+        with self._lock:
+            self._queue.append((sends, wal, commit))
+            was_due, self._is_due = self._is_due, True
+        if not was_due:
+            self._defer(self._flush)
+
+    def _flush(self) -> None:
+        try:
+            self._send_batch()
+        finally:
+            with self._lock:
+                is_due = self._is_due = bool(self._queue)
+            if is_due:
+                self._defer(self._flush)
+
+    def _send_batch(self) -> None:
+        with self._flushing:
+            with self._lock:
+                batch, self._queue = self._queue, []
+            shares: defaultdict[Stream, list[Outgoing | Close]] = defaultdict(list)
+            for sends, wal, commit in batch:
+                try:
+                    if wal:
+                        wal.sync(commit)
+                except Outage:  # the step may or may not be lost, and a client must never miss a message unawares
+                    sends = [(streams, Close(1011, "The data could not be saved.")) for streams, _ in sends]
+                for streams, item in sends:
+                    for stream in streams:
+                        shares[stream].append(item)
+            for stream, items in shares.items():
+                stream.deliver(items)
+
+    def close(self, how: Close) -> None:
+        """Closes every stream, after what is waiting."""
+        with self._lock:
+            self._closing = how
+            self._queue.append(([(list(self._streams.copy()), how)], None, 0))
+        self._send_batch()
+
+
+class Member:
+    """A client, as the object that it has joined knows it."""
+
+    __slots__ = ("id", "room", "state", "stream")
+    room: Room
+
+    def __init__(self, stream: Stream, state: str) -> None:
+        self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
+
+
+class Room:
+    """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
+
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.name = number, name  # the thread that serves it looks the name up again at each event
+        self.members: dict[Stream, Member] = {}
+        # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
+        self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()
+        self.is_served = False  # whether a thread is working through those
+
+
+class Rooms:
+    """The objects that have clients. `lock` guards them, and every attribute of each but its name.
+
+    They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._rooms: dict[int, Room] = {}
+
+    def members(self, number: int) -> dict[Stream, Member]:
+        with self.lock:
+            return self._rooms[number].members.copy() if number in self._rooms else {}
+
+    def add(self, number: int, name: str, member: Member) -> None:
+        with self.lock:
+            member.room = self._rooms[number] = self._rooms.get(number) or Room(number, name)
+            member.room.members[member.stream] = member
+
+    def remove(self, number: int, streams: Iterable[Stream]) -> None:
+        with self.lock:
+            if room := self._rooms.get(number):
+                for stream in streams:
+                    room.members.pop(stream, None)
+                if not room.members:
+                    del self._rooms[number]
+
+    def empty(self, numbers: Iterable[int]) -> list[Stream]:
+        """Takes all the clients from objects that are gone."""
+        with self.lock:
+            return [stream for each in numbers if each in self._rooms for stream in self._rooms.pop(each).members]
+
+    def numbers(self) -> list[int]:
+        with self.lock:
+            return list(self._rooms)
+
+
 # ==== src/melee/_turns/leases.py ======================================================================================
 # Hosts, leases and turns.
 #
 # A thread works for a host under a lease. It has an object, or app.db, to itself while it holds the turn for that.
-# A lease waits only for turns, so one graph of waits finds every deadlock, and cutting a lease ends any wait.
+# A lease waits only for turns, so one graph of waits finds every deadlock, and cancelling a lease ends any wait.
 
 
 @seen_by_users
@@ -1943,11 +2257,19 @@ class TurnedAway(Outage):
     """A host that is stopping did not begin a call, so the next host may be given it."""
 
 
+class Code(Protocol):
+    """What a handle has to know of the code that a host runs."""
+
+    @property
+    def classes(self) -> Container[str]: ...
+
+    def class_type(self, name: str) -> type | None: ...
+
+
 class Host:
     """What handles, `now()` and `app.db` talk to. An object is named "Class/id"."""
 
-    program: Any
-    run_id = ""  # new at each start
+    program: Code
     sandboxed = False
     is_dry_run = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
@@ -1955,34 +2277,33 @@ class Host:
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or python_clocks.real_time
-        self.before_migration: BeforeMigration | None = None  # of stored data
         self.leases: set[Lease] = set()  # open now. It has no lock: each change is atomic, and readers copy it
         self.guests: set[object] = set()  # one for each use under way that may hold no lease, as a listing does not
-        self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
 
     def check_open(self) -> None:
         if self.closed:
             raise Outage("WorkerError", self.closed)
 
-    def is_off_real_time(self) -> bool:
-        return False
-
-    def explain(self, failed: MigrationFailed) -> Fault:
-        return failed.fault
-
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
         raise NotImplementedError
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> StoredReply:
         raise NotImplementedError
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Json:
         raise NotImplementedError
 
-    def subscribe(self, viewer: Any, name: str, method: str, args: list[Any], create: bool) -> None:
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
         """Gives a stream a method's result, now and whenever it changes."""
         raise NotImplementedError
+
+    def ask(self, name: str, arguments: Mapping[str, object]) -> Json:
+        """Has the process that owns the data run one of the operator's calls."""
+        raise NotImplementedError
+
+    def after_lease(self) -> None:
+        """Called as a thread ends a piece of work for this host."""
 
     def mend_interrupt(self) -> None:
         """Takes back all that this thread holds. A Ctrl-C can land anywhere in our code, and skip any cleanup."""
@@ -1997,28 +2318,43 @@ class Host:
         raise NotImplementedError
 
 
+class Cancellation(NamedTuple):
+    """Why a lease was cancelled: its deadline passed, or its host stopped."""
+
+    remote_class: str
+    message: str
+    stuck_at: Sequence[Place] = ()  # the users' lines that its thread was in
+
+    def error(self) -> Outage:
+        return Outage(self.remote_class, self.message)
+
+
+class OpenTransaction(Protocol):
+    """What others have to know of a transaction that a lease is in."""
+
+    is_stored_job: bool  # whether it is a firing or a stored message, which joins no transaction around it
+
+    def before_visit(self) -> None:
+        """Called before the lease asks for an object's turn."""
+
+
 class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
-    request: Any = None  # that it answers
-    stuck_at: Sequence[tuple[str, int, str]] = ()  # the users' files and lines that it was in when it was cut off
-    is_remote = False  # whether it answers another process
-    chain: int | None = None  # of its steps, in the timeline
-    is_refreshing = False  # whether it is running a watched method, whose writes must not set off another refresh
 
     def __init__(
-        self, host: Host, timeout: float | None = None, on_cut: Callable[[Outage], None] | None = None
+        self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None
     ) -> None:
-        self.host, self.on_cut = host, on_cut
+        self.host = host
+        self.on_cancel = on_cancel
         self.timeout = timeout  # only a request has a deadline of its own, and syncs for itself
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self.cut: tuple[str, str] | None = None  # once it is cut off: the class and message of the error that it gets
+        self.cancellation: Cancellation | None = None
         self.awaits: Turn | None = None
         self.turns: list[Turn] = []  # that it holds, in the order taken. `waits_lock` guards this and `awaits`
-        self.transactions: list[Any] = []
+        self.transactions: list[OpenTransaction] = []  # the outermost first
         self.seen: dict[Wal, int] = {}  # for each log, the last commit that it may have read before that was synced
-        self.before_visit: Callable[[], None] | None = None  # a consumer's, called before it visits an object
 
     def __enter__(self) -> Self:
         self.thread = threading.get_ident()
@@ -2029,7 +2365,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         this_thread.lease = self.outer
         self.host.leases.discard(self)
-        if self.host.after_lease and self.outer is None:
+        if self.outer is None:
             self.host.after_lease()
 
     @property
@@ -2042,8 +2378,8 @@ class Lease:
         return self.thread == threading.get_ident()
 
     def check(self) -> None:
-        if self.cut:
-            raise Outage(*self.cut)
+        if self.cancellation:
+            raise self.cancellation.error()
 
     def see(self, wal: Wal | None, commit: int) -> None:
         if wal and commit > wal.synced and commit > self.seen.get(wal, 0):
@@ -2066,7 +2402,7 @@ class Lease:
 def run_leased(
     host: Host, timeout: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
 ) -> None:
-    """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cuts it off."""
+    """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cancels it."""
     once = threading.Lock()
 
     def end(error: BaseException | None) -> None:
@@ -2100,16 +2436,15 @@ class Interruptible:
             self.host.mend_interrupt()
 
 
-class _Here(threading.local):
+class _ThisThread(threading.local):
     """What each thread keeps for itself."""
 
     lease: Lease | None = None
     importing = False  # while a command imports app.py
     queued = False  # set whenever this thread has to wait for a turn
-    framer: Any = None  # of the messages that it sends to WebSockets
 
 
-this_thread = _Here()
+this_thread = _ThisThread()
 waits_lock = threading.Lock()  # guards every turn's holder and queue
 
 
@@ -2244,7 +2579,7 @@ def after_restore(host: Host, find: Callable[[], Host]) -> Host:
 
 
 @contextlib.contextmanager
-def as_guest(find: Callable[[], Host]) -> Iterator[Any]:
+def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
     """Gives a host that will not hand its objects to another process before the block ends."""
     (host := after_restore(find(), find)).guests.add(guest := object())
     try:
@@ -2256,7 +2591,7 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Any]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: AnyDict) -> Any:
+def query_host(class_name: str, question: Question) -> Json:
     with as_guest(lambda: find_host(class_name)) as host:
         return host.query(class_name, question)
 
@@ -2314,247 +2649,6 @@ class ClockVfs(apsw.VFS):
         return microseconds
 
 
-# ==== src/melee/_turns/streams.py =====================================================================================
-# Streams, and the rooms that hold an object's clients.
-#
-# The one path from a commit to the wire. A step queues its sends with `Broadcaster` as it commits, which gives them
-# their order. `Broadcaster` waits until those commits are on disk, and then gives each stream all its messages in one
-# write.
-#
-# Locks are taken in this order: the store's, a feed's, the broadcaster's `_flushing`, a stream's, then any one other.
-
-
-class Outgoing:
-    """One message, which is encoded once for each kind of stream."""
-
-    __slots__ = ("encoded", "event", "value")
-
-    def __init__(self, value: str | bytes, event: str = "") -> None:
-        self.value, self.event = value, event
-        self.encoded: dict[type, bytes] = {}
-
-
-class Close(NamedTuple):
-    code: int
-    reason: str = ""
-    is_final: bool = False  # whether a browser's stream of events is to stay away, and not connect again
-
-
-DESTROYED = Close(1001, "The object was destroyed.", is_final=True)
-Send = tuple[Sequence["Stream"], Outgoing | Close]
-
-
-class Link(Protocol):
-    """What carries a stream: a connection, or the sandbox's client. None of this blocks."""
-
-    unsent: int  # the bytes that it has been given and has not passed on
-
-    def write(self, frames: list[bytes]) -> None: ...
-
-    def discard(self) -> None:
-        """Drops the frames that it has not begun to send."""
-
-    def end(self) -> None:
-        """Closes, once all has been sent."""
-
-    def resume(self) -> None:
-        """Reads again, if it had stopped for the stream's sake."""
-
-
-class Stream:
-    """An open response. A subclass gives it a protocol. Any thread may use it, and `_lock` guards its attributes."""
-
-    def __init__(self) -> None:
-        self.on_close: list[Callable[[], None]] = []
-        self.is_closed = False
-        self._lock = threading.RLock()
-        self._link: Link | None = None
-        self._held: list[Outgoing | Close] = []  # until the response's head has gone
-
-    def _encode(self, item: Outgoing | Close) -> bytes:
-        raise NotImplementedError
-
-    @contextlib.contextmanager
-    def attaching(self, link: Link) -> Iterator[None]:
-        """Wraps the sending of the response's head, and then delivers what was held back until the head had gone."""
-        with self._lock:
-            yield
-            self._link, held, self._held = link, self._held, []
-            if self.is_closed:
-                link.end()
-            elif held:
-                self.deliver(held)
-
-    def deliver(self, items: list[Outgoing | Close]) -> None:
-        with self._lock:
-            if self._link is None:
-                self._held += items
-            elif not self.is_closed:
-                self._write(self._link, items)
-
-    def _write(self, link: Link, items: list[Outgoing | Close]) -> None:
-        if link.unsent > MAX_UNSENT:
-            link.discard()
-            items = [Close(1013, "The client is too far behind.")]
-        frames, kind = list[bytes](), type(self)
-        for item in items:
-            if isinstance(item, Close):
-                link.write([*frames, self._encode(item)])
-                return self.drop()
-            if kind not in item.encoded:
-                item.encoded[kind] = self._encode(item)
-            frames.append(item.encoded[kind])
-        link.write(frames)
-
-    def drop(self) -> None:
-        """Ends it with no further word, as when its other end has gone."""
-        with self._lock:
-            if self.is_closed:
-                return
-            self.is_closed, callbacks, self.on_close = True, self.on_close, []
-            if self._link:
-                self._link.end()
-        for callback in callbacks:
-            callback()
-
-    def when_closed(self, callback: Callable[[], None]) -> None:
-        with self._lock:
-            if not self.is_closed:
-                return self.on_close.append(callback)
-        callback()
-
-    # What its link calls
-
-    def receive(self, data: bytes) -> None:
-        """Takes bytes from the other end."""
-
-    def wants_bytes(self) -> bool:
-        return True
-
-    def drained(self) -> None:
-        """The link has caught up."""
-
-    def keep_alive(self) -> None:
-        """The other end has been silent for a while."""
-
-
-class Broadcaster:
-    """Sends what steps have sent, once it is on disk. `_lock` guards the attributes, and `_flushing` the order."""
-
-    def __init__(self) -> None:
-        self.defer: Callable[[Callable[[], None]], None] = lambda work: None  # the driver's, which runs it soon
-        self._lock, self._flushing = threading.Lock(), threading.Lock()
-        self._queue: list[tuple[list[Send], Wal | None, int]] = []
-        self._is_due = False  # whether a flush is on its way
-        self._streams: set[Stream] = set()
-        self._closing: Close | None = None
-
-    def add(self, stream: Stream) -> None:
-        with self._lock:
-            self._streams.add(stream)
-        stream.when_closed(functools.partial(self._streams.discard, stream))
-        if self._closing:
-            stream.deliver([self._closing])
-
-    def send(self, sends: list[Send], wal: Wal | None = None, commit: int = 0) -> None:
-        with self._lock:
-            self._queue.append((sends, wal, commit))
-            was_due, self._is_due = self._is_due, True
-        if not was_due:
-            self.defer(self._flush)
-
-    def _flush(self) -> None:
-        try:
-            self._send_batch()
-        finally:
-            with self._lock:
-                is_due = self._is_due = bool(self._queue)
-            if is_due:
-                self.defer(self._flush)
-
-    def _send_batch(self) -> None:
-        with self._flushing:
-            with self._lock:
-                batch, self._queue = self._queue, []
-            shares: defaultdict[Stream, list[Outgoing | Close]] = defaultdict(list)
-            for sends, wal, commit in batch:
-                try:
-                    if wal:
-                        wal.sync(commit)
-                except Outage:  # the step may or may not be lost, and a client must never miss a message unawares
-                    sends = [(streams, Close(1011, "The data could not be saved.")) for streams, _ in sends]
-                for streams, item in sends:
-                    for stream in streams:
-                        shares[stream].append(item)
-            for stream, items in shares.items():
-                stream.deliver(items)
-
-    def close(self, how: Close) -> None:
-        """Closes every stream, after what is waiting."""
-        with self._lock:
-            self._closing = how
-            self._queue.append(([(list(self._streams.copy()), how)], None, 0))
-        self._send_batch()
-
-
-class Member:
-    """A client, as the object that it has joined knows it."""
-
-    __slots__ = ("id", "room", "state", "stream")
-    room: Room
-
-    def __init__(self, stream: Stream, state: str) -> None:
-        self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
-
-
-class Room:
-    """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
-
-    def __init__(self, number: int, name: str) -> None:
-        self.number, self.name = number, name  # the thread that serves it looks the name up again at each event
-        self.members: dict[Stream, Member] = {}
-        # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
-        self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()
-        self.is_served = False  # whether a thread is working through those
-
-
-class Rooms:
-    """The objects that have clients. `lock` guards them, and every attribute of each but its name.
-
-    They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
-    """
-
-    def __init__(self, host: Host) -> None:
-        self.host, self.lock = host, threading.Lock()
-        self._rooms: dict[int, Room] = {}
-
-    def members(self, number: int) -> dict[Stream, Member]:
-        with self.lock:
-            return self._rooms[number].members.copy() if number in self._rooms else {}
-
-    def add(self, number: int, name: str, member: Member) -> None:
-        with self.lock:
-            member.room = self._rooms[number] = self._rooms.get(number) or Room(number, name)
-            member.room.members[member.stream] = member
-
-    def remove(self, number: int, streams: Iterable[Stream]) -> None:
-        with self.lock:
-            if room := self._rooms.get(number):
-                for stream in streams:
-                    room.members.pop(stream, None)
-                if not room.members:
-                    del self._rooms[number]
-
-    def empty(self, numbers: Iterable[int]) -> list[Stream]:
-        """Takes all the clients from objects that are gone."""
-        with self.lock:
-            return [stream for each in numbers if each in self._rooms for stream in self._rooms.pop(each).members]
-
-    def numbers(self) -> list[int]:
-        with self.lock:
-            return list(self._rooms)
-
-
 # ==== src/melee/_turns/transactions.py ================================================================================
 # Transactions, and the SQL calls that users make in them.
 #
@@ -2569,7 +2663,7 @@ class Transaction:
     over = False
     reader: str | None = None  # who is running, while that may only read
     broken: Outage | None = None
-    job: Any = None  # the job that a step is running, which is blamed if the step passes its deadline
+    is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
         self.name, self.lease = name, lease
@@ -2577,7 +2671,7 @@ class Transaction:
 
     def __enter__(self) -> Self:
         self.lease.transactions.append(self)
-        if self.lease.cut:
+        if self.lease.cancellation:
             self.__exit__()
         return self
 
@@ -2589,9 +2683,12 @@ class Transaction:
         if self.broken:  # an outage fails the transaction even if users' code has caught it
             raise self.broken
 
+    def before_visit(self) -> None:
+        pass
+
     def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         with self.lock:
-            if self.over or self.lease.cut:
+            if self.over or self.lease.cancellation:
                 self.lease.check()
                 raise Error(f"{self.name} was used after its step had ended.")
             try:
@@ -2619,10 +2716,13 @@ class Transaction:
         except BaseException:
             self.use(self.restore)
             raise
-        self.use(self.db.write, "RELEASE _melee_savepoint")
+        self.use(self.release)
 
     def save(self) -> None:
         self.db.write("SAVEPOINT _melee_savepoint")
+
+    def release(self) -> None:
+        self.db.write("RELEASE _melee_savepoint")
 
     def restore(self) -> None:
         if self.db.connection.in_transaction:
@@ -2651,6 +2751,353 @@ class Sql:
     def exec(self, script: str) -> None:
         """Runs several statements."""
         self._execute(script, (), 0)
+
+
+# ==== src/melee/_storage/cursors.py ===================================================================================
+# The consumers' places in the log. They are in app.db, so that each commits with its consumer's writes.
+
+
+class Cursor(NamedTuple):
+    name: str  # of its consumer
+    topic: str
+    position: int  # of the last entry that was read
+    cause: str | None  # what the consumer last raised, until it gets further
+
+
+class Cursors:
+    """The table `_melee_cursors`, through whatever runs SQL on app.db."""
+
+    def __init__(self, run: Callable[..., list[Any]]) -> None:
+        self._run = run
+
+    def all(self) -> list[Cursor]:
+        return list(map(Cursor._make, self._run("SELECT * FROM _melee_cursors")))
+
+    def position(self, name: str, topic: str) -> int:
+        return int(self._run("SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)", name, topic)[0][0])
+
+    def enrol(self, name: str, topic: str) -> None:
+        """Gives a consumer a cursor at the start of the log, unless it has one."""
+        self._run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+
+    def move(self, name: str, topic: str, position: int) -> None:
+        self._run("REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)", name, topic, position)
+
+    def note_failure(self, name: str, topic: str, cause: str) -> None:
+        self._run(
+            "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1", cause, name, topic
+        )
+
+    def forget(self, name: str, but_topic: str | None) -> bool:
+        """Drops a consumer's cursors except that of one topic, and says whether there were any."""
+        return bool(
+            self._run("DELETE FROM _melee_cursors WHERE name = ? AND topic IS NOT ? RETURNING 1", name, but_topic)
+        )
+
+
+# ==== src/melee/_storage/jobs.py ======================================================================================
+# The three kinds of job, and how each is stored.
+#
+# A job is a row of the store, in one of the three queues of the object whose turn it needs:
+#
+#     own        its timers, its delayed messages, and the messages that it sent itself. A call waits for those due
+#     inbox      messages and replies from other objects. A call does not wait for them, and may come between two
+#     operation  its operations under way
+#
+# A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
+#
+# What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
+# format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
+
+# Two special due times. `AT_ONCE` jobs run in order of arrival, after the `FIRST` job, which suspended their object.
+AT_ONCE = -(2.0**60)
+FIRST = -(2.0**61)
+ON_TIMER = "on_timer"  # the method of a timer that names none, and so also its key
+
+
+class JobRow(NamedTuple):
+    """The columns of the table `jobs`, in their order."""
+
+    seq: int | None
+    object: str
+    queue: str
+    kind: str
+    due: float
+    key: str | None
+    sender: str | None
+    receiver: str | None
+    reply_to: str | None
+    cause: str | None
+    body: str
+
+
+class TimerFacts(TypedDict):
+    """A timer as users see it, in `self.timers()` and `inspect`."""
+
+    key: str
+    method: str
+    args: list[Any]
+    at: float
+    every: float | None
+    cron: str | None
+    tz: str | None
+    cause: NotRequired[str | None]  # in `inspect`, if it is failing
+
+
+class Timer(NamedTuple):
+    """A call that an object makes of itself at a time, and perhaps again."""
+
+    seq: int | None  # its place in line, or None until it is stored
+    object: str
+    key: str
+    due: float
+    method: str = ON_TIMER
+    args: Sequence[Json] = ()
+    repeat: Every | Cron | None = None
+    since: float | None = None  # when `due` was worked out. If that is in the future, the clock has been set back
+    failures: int = 0  # in a row
+    cause: str | None = None  # of the last one
+    real_due: float | None = None  # while `due` is `FIRST`
+
+    @property
+    def kind(self) -> Literal["timer"]:
+        return "timer"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        repeat: Every | Cron | None = None
+        if "cron" in body:
+            repeat = Cron(body["cron"], body["tz"])
+        elif "every" in body:
+            repeat = Every(body["every"], body["first"])
+        return cls(
+            row.seq,
+            row.object,
+            cast(str, row.key),
+            row.due,
+            body.get("method", ON_TIMER),
+            body.get("args", ()),
+            repeat,
+            body.get("since"),
+            body.get("failures", 0),
+            row.cause,
+            body.get("due"),
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {"method": self.method}
+        if self.args or self.method != ON_TIMER:
+            body["args"] = self.args
+        if isinstance(self.repeat, Every):
+            body["every"] = self.repeat.period
+            body["first"] = self.repeat.first
+        elif self.repeat:
+            body["cron"] = self.repeat.expression
+            body["tz"] = self.repeat.zone
+        if self.since is not None:
+            body["since"] = self.since
+        if self.failures:
+            body["failures"] = self.failures
+        if self.real_due is not None:
+            body["due"] = self.real_due
+        return body
+
+    @property
+    def at(self) -> float:
+        """When it is due, even while it is kept first in line."""
+        return self.due if self.real_due is None else self.real_due
+
+    def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
+        """The same timer for another time, after a firing or a failure."""
+        return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
+
+    def facts(self) -> TimerFacts:
+        return TimerFacts(
+            key=self.key,
+            method=self.method,
+            args=list(self.args),
+            at=self.at,
+            every=self.repeat.period if isinstance(self.repeat, Every) else None,
+            cron=self.repeat.expression if isinstance(self.repeat, Cron) else None,
+            tz=self.repeat.zone if isinstance(self.repeat, Cron) else None,
+        )
+
+
+class Receipt(NamedTuple):
+    """How the reply to a `melee.send` is to be stored."""
+
+    request_id: str | None
+    keep: float | None  # seconds, or None for ever
+    key: str  # made of the sender and the request id
+    fingerprint: str  # of the method and its arguments, to tell a retry from another use of the key
+
+
+class Message(NamedTuple):
+    """A call that is applied once: from an outbox, from `melee.send`, or to a `then` or `failed`."""
+
+    seq: int | None  # its place in line, or None if it is not stored, as a `melee.send` is only if it raises
+    object: str  # whose queue it is in: the receiver, or the sender of one that is delayed
+    queue: Literal["own", "inbox"]
+    due: float
+    method: str
+    args: Sequence[Json]
+    key: str | None = None  # under which a delayed one can be cancelled
+    sender: str | None = None  # the object that sent it, which follows a rename
+    receiver: str | None = None  # of a delayed message to another object
+    reply_to: str | None = None  # the sender's `then`
+    signed_by: str | None = None  # what `melee.sender()` gives: that object as it was named then, or a `sender=`
+    create: bool = False  # whether it may create its receiver
+    ready: float | None = None  # when it could first run, from which `melee status` counts how late it is
+    receipt: Receipt | None = None  # if it is from `melee.send`
+    reply: StoredReply | None = None  # which it brings to a `then`, ahead of `args`
+    is_unknown: bool = False  # whether it brings UNKNOWN there instead
+    cause: str | None = None  # why it is stuck
+
+    @property
+    def kind(self) -> Literal["message"]:
+        return "message"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        receipt = None
+        if "receipt" in body:
+            receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
+        return cls(
+            row.seq,
+            row.object,
+            "own" if row.queue == "own" else "inbox",
+            row.due,
+            body["method"],
+            body.get("args", ()),
+            row.key,
+            row.sender,
+            row.receiver,
+            row.reply_to,
+            body.get("sender"),
+            body.get("create", False),
+            body.get("ready"),
+            receipt,
+            body.get("reply"),
+            "unknown" in body,
+            row.cause,
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {"method": self.method, "args": self.args}
+        if self.signed_by or self.receipt:  # a `then` is from nobody, and its object exists
+            body["create"] = self.create
+            body["sender"] = self.signed_by
+        if self.receipt:
+            body["request_id"] = self.receipt.request_id
+            body["keep"] = self.receipt.keep
+            body["receipt"] = self.receipt.key
+            body["fingerprint"] = self.receipt.fingerprint
+        if self.reply:
+            body["reply"] = cast(Json, self.reply)
+        if self.is_unknown:
+            body["unknown"] = True
+        if self.ready is not None:
+            body["ready"] = self.ready
+        return body
+
+    @property
+    def is_inbound(self) -> bool:
+        """Whether it comes from outside its object."""
+        return self.receipt is not None or self.sender not in (None, self.object)
+
+    @property
+    def wants_reply(self) -> bool:
+        return self.receipt is not None or self.reply_to is not None
+
+
+class Operation(NamedTuple):
+    """A function that runs outside any step, and whose end is reported to its object."""
+
+    seq: int | None  # its place in line, or None until it is stored
+    object: str
+    key: str
+    due: float
+    name: str  # of the function
+    args: Sequence[Json]
+    then: str | None
+    failed: str | None
+    idempotency_key: str
+    run_id: str | None  # of the worker that has it. It has none while its object is suspended on it
+    ready: float | None  # when it was started
+    is_begun: bool = False  # whether it runs at most once, and may have run
+    runs: int = 0
+    failures: int = 0
+    since: float | None = None  # when it last failed
+    is_restored: bool = False  # whether it comes from a backup, and so may have run since
+    cause: str | None = None
+
+    @property
+    def kind(self) -> Literal["operation"]:
+        return "operation"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        return cls(
+            row.seq,
+            row.object,
+            cast(str, row.key),
+            row.due,
+            name=body["operation"],
+            args=body["args"],
+            then=body["then"],
+            failed=body["failed"],
+            idempotency_key=body["uid"],
+            run_id=body["run"],
+            ready=body.get("ready"),
+            is_begun=body["begun"],
+            runs=body.get("runs") or body.get("failures", 0),  # format 1 counted only the failures
+            failures=body.get("failures", 0),
+            since=body.get("since"),
+            is_restored="restored" in body,
+            cause=row.cause,
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {
+            "operation": self.name,
+            "args": self.args,
+            "uid": self.idempotency_key,
+            "then": self.then,
+            "failed": self.failed,
+            "run": self.run_id,
+            "begun": self.is_begun,
+        }
+        if self.ready is not None:
+            body["ready"] = self.ready
+        if self.runs:
+            body["runs"] = self.runs
+        if self.failures:
+            body["failures"] = self.failures
+        if self.since is not None:
+            body["since"] = self.since
+        if self.is_restored:
+            body["restored"] = True
+        return body
+
+
+Job = Timer | Message | Operation
+_KINDS: dict[str, type[Job]] = {"timer": Timer, "message": Message, "operation": Operation}
+
+
+def job_from(columns: Sequence[object]) -> Job:
+    row = JobRow._make(columns)
+    return _KINDS[row.kind].from_row(row)
+
+
+def describe_job(job: Job) -> str:
+    if isinstance(job, Operation):
+        return f"the operation {job.name} of {job.object}"
+    if isinstance(job, Timer):
+        return f"the timer {job.method} of {job.object}"
+    return f"the message {job.method} to {job.object}"
 
 
 # ==== src/melee/_storage/layout.py ====================================================================================
@@ -2688,86 +3135,28 @@ def file_of(name: str) -> str:
     return f"objects/{class_name}/{_file_name(id)}"
 
 
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """The name of a class or an object, after some classes have been renamed."""
+    class_name, slash, id = name.partition("/")
+    return renames.get(class_name, class_name) + slash + id
+
+
 def refuse_newer(path: object, version: int) -> None:
     if version > FORMAT:
         raise Error(f"{path} has format {version}, newer than this melee's {FORMAT}. Upgrade melee to open it.")
 
 
-# ==== src/melee/_storage/other_sqlite.py ==============================================================================
-# Keeps Python's own `sqlite3` from writing to a database that melee has open.
-#
-# Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
-# process, so in one process neither sees the other's, and one overwrites the other's commits. Nothing on our side can
-# keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
-
-_OTHER_SQLITE = (
-    "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
-    "would overwrite each other's commits. Write with app.db, or from another process."
-)
-_ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, apsw.SQLITE_RECURSIVE, apsw.SQLITE_PRAGMA}
-_ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
+# ==== src/melee/_storage/tasks.py =====================================================================================
+# What background work is called. A commit says which tasks follow from it, and the agenda hands them out.
 
 
-def _is_open_here(folder: str) -> bool:
-    return any(os.path.realpath(cast(Any, host).folder.path) == folder for host in open_hosts[:])
+class Task(NamedTuple):
+    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
 
-
-def _shared_database(database: object) -> str | None:
-    """The real path of what `sqlite3.connect` is given, if it has the name of app.db's file or the store's."""
-    if not isinstance(database, str | bytes | os.PathLike):
-        return None
-    path = os.fsdecode(database)
-    if path.startswith("file:"):
-        path = os.fsdecode(unquote_to_bytes(urlsplit(path).path))
-    path = os.path.realpath(path)
-    return path if os.path.basename(path) in ("app.sqlite", "store.sqlite") else None
-
-
-def _explaining_subclass(base: type, reason: str) -> Any:
-    """A class of connections or cursors whose error for a refused statement gives the reason."""
-
-    def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-        def execute(*args: Any) -> Any:
-            try:
-                return method(*args)
-            except sqlite3.DatabaseError as error:
-                if getattr(error, "sqlite_errorcode", None) == apsw.SQLITE_AUTH:
-                    error.args = (reason,)
-                raise
-
-        return execute
-
-    names = "execute", "executemany", "executescript"
-    return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
-
-
-def _connect_to_read(connect: Callable[..., Any], path: str, *args: Any, **named: Any) -> Any:
-    def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
-        # SQLite asks about an update of its schema's table as it opens a virtual table.
-        is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
-        return apsw.SQLITE_OK if is_harmless or not _is_open_here(os.path.dirname(path)) else apsw.SQLITE_DENY
-
-    reason = _OTHER_SQLITE.format(path)
-    factory = named["factory"] = _explaining_subclass(named.get("factory", sqlite3.Connection), reason)
-    factory.cursor = functools.partialmethod(factory.cursor, factory=_explaining_subclass(sqlite3.Cursor, reason))
-    connection = connect(*args, **named)
-    connection.set_authorizer(authorize)
-    return connection
-
-
-@functools.cache
-def guard_against_sqlite3() -> None:
-    """Wraps `sqlite3.connect`, wherever the program has imported it. Connections to other files are not changed."""
-    connect = sqlite3.connect
-
-    @functools.wraps(connect)
-    def guarded(*args: Any, **named: Any) -> Any:
-        path = _shared_database(args[0] if args else named.get("database"))
-        return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
-
-    for module in list(sys.modules.values()):
-        if type(module) is types.ModuleType and vars(module).get("connect") is connect:
-            vars(module)["connect"] = guarded
+    kind: Literal[
+        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+    ]
+    subject: Any = None
 
 
 # ==== src/melee/_storage/folder.py ====================================================================================
@@ -3189,6 +3578,27 @@ LOST_STORE = (
 )
 
 
+class StoreAccess(Protocol):
+    """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
+
+    def run(self, sql: str, *params: object) -> list[Any]: ...
+
+    def scan(self, sql: str, *params: object) -> list[Any]: ...
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]: ...
+
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]: ...
+
+    def write(self, work: Callable[[], T]) -> T: ...
+
+    def indexed_by(self, columns: str, where: str) -> str: ...
+
+
+def sql_class_of(column: str) -> str:
+    """SQL for the class in an object's name."""
+    return f"substr({column}, 1, instr({column}, '/') - 1)"
+
+
 def names_in(class_name: str | None) -> tuple[str, str]:
     """Bounds for BETWEEN, of the names of one class's objects, or of all."""
     return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
@@ -3201,6 +3611,570 @@ def read_settings(run: Callable[..., list[Any]]) -> AnyDict:
 def accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
     """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
     return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
+
+
+class Arrival(NamedTuple):
+    """A message's place in an inbox, or an entry's in a topic. A seed shuffles those of one queue and stretch."""
+
+    place: int
+    queue: str
+    sender: str | None
+    stretch: int
+
+
+def renumber_rows(store: StoreAccess, table: str, moves: list[tuple[int, int]]) -> None:
+    """Gives rows new numbers, by way of negative ones, so that no two rows ever have the same."""
+
+    def renumber() -> None:
+        for old, new in moves:
+            store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
+        store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+
+    store.write(renumber)
+
+
+# ==== src/melee/_storage/other_sqlite.py ==============================================================================
+# Keeps Python's own `sqlite3` from writing to a database that melee has open.
+#
+# Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
+# process, so in one process neither sees the other's, and one overwrites the other's commits. Nothing on our side can
+# keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
+
+_OTHER_SQLITE = (
+    "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
+    "would overwrite each other's commits. Write with app.db, or from another process."
+)
+_ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, apsw.SQLITE_RECURSIVE, apsw.SQLITE_PRAGMA}
+_ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
+
+
+def _is_open_here(path: str) -> bool:
+    folders: list[Folder] = [vars(host)["folder"] for host in open_hosts[:]]
+    return any(os.path.realpath(folder.path) == path for folder in folders)
+
+
+def _shared_database(database: object) -> str | None:
+    """The real path of what `sqlite3.connect` is given, if it has the name of app.db's file or the store's."""
+    if not isinstance(database, str | bytes | os.PathLike):
+        return None
+    path = os.fsdecode(database)
+    if path.startswith("file:"):
+        path = os.fsdecode(unquote_to_bytes(urlsplit(path).path))
+    path = os.path.realpath(path)
+    return path if os.path.basename(path) in ("app.sqlite", "store.sqlite") else None
+
+
+def _explaining_subclass(base: type, reason: str) -> Any:
+    """A class of connections or cursors whose error for a refused statement gives the reason."""
+
+    def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
+        def execute(*args: Any) -> Any:
+            try:
+                return method(*args)
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", None) == apsw.SQLITE_AUTH:
+                    error.args = (reason,)
+                raise
+
+        return execute
+
+    names = "execute", "executemany", "executescript"
+    return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
+
+
+def _connect_to_read(connect: Callable[..., Any], path: str, *args: Any, **named: Any) -> Any:
+    def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
+        # SQLite asks about an update of its schema's table as it opens a virtual table.
+        is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
+        return apsw.SQLITE_OK if is_harmless or not _is_open_here(os.path.dirname(path)) else apsw.SQLITE_DENY
+
+    reason = _OTHER_SQLITE.format(path)
+    factory = named["factory"] = _explaining_subclass(named.get("factory", sqlite3.Connection), reason)
+    factory.cursor = functools.partialmethod(factory.cursor, factory=_explaining_subclass(sqlite3.Cursor, reason))
+    connection = connect(*args, **named)
+    connection.set_authorizer(authorize)
+    return connection
+
+
+@functools.cache
+def guard_against_sqlite3() -> None:
+    """Wraps `sqlite3.connect`, wherever the program has imported it. Connections to other files are not changed."""
+    connect = sqlite3.connect
+
+    @functools.wraps(connect)
+    def guarded(*args: Any, **named: Any) -> Any:
+        path = _shared_database(args[0] if args else named.get("database"))
+        return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
+
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType and vars(module).get("connect") is connect:
+            vars(module)["connect"] = guarded
+
+
+# ==== src/melee/_storage/job_table.py =================================================================================
+# Every question about the stored jobs, as `store.jobs`. A step changes jobs through its `Effects`.
+
+IN_ORDER = "ORDER BY due, kind DESC, seq"
+# The first test spares an object with no timer a walk through its delayed messages.
+TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
+    THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
+        WHERE (object, queue, +kind) = (name, 'own', 'timer') {IN_ORDER} LIMIT 1) END"""
+FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
+FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
+DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
+_LISTED = "IN (SELECT value FROM json_each(?))"
+_INBOX = "WHERE object = ? AND queue = 'inbox'"
+_SENT = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
+# A cron timer ignores a change of the clock of under a minute, since following it would only repeat its last firing.
+_SET_AHEAD = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (body ->> 'failures' OR body ->> 'every'
+    OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
+
+# The lists of one object's jobs that the operator and the inspector show, each as a condition and an order.
+JobList = Literal["timers", "delayed", "arrived", "started", "mailbox", "work"]
+_LISTS: dict[JobList, tuple[str, str]] = {
+    "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", IN_ORDER),
+    "delayed": (f"object = ?1 AND {DELAYED}", IN_ORDER),
+    # The messages that wait for it, whoever sent them
+    "arrived": (
+        f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
+        "ORDER BY due, seq",
+    ),
+    # Its messages that wait for other objects, and its operations
+    "started": (
+        f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
+        "ORDER BY seq",
+    ),
+    # For `inspect`, a message to another object is its sender's work until it is applied.
+    "mailbox": (
+        f"object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL)) AND due <= {AT_ONCE}",
+        "ORDER BY due, seq",
+    ),
+    "work": (
+        f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'operation' OR ({DELAYED})))",
+        "ORDER BY seq",
+    ),
+}
+
+
+class StoredCall(NamedTuple):
+    """A call that some stored job is going to make."""
+
+    class_name: str
+    kind: Literal["method", "operation"]
+    name: str
+    argument_count: int
+
+
+class JobTable:
+    def __init__(self, store: StoreAccess) -> None:
+        self._store = store
+
+    def _select(self, where: str, *params: object) -> list[Job]:
+        return list(map(job_from, self._store.run(f"SELECT * FROM jobs {where}", *params)))
+
+    def _first(self, where: str, *params: object) -> Job | None:
+        rows = self._store.run(f"SELECT * FROM jobs {where}", *params)
+        return job_from(rows[0]) if rows else None
+
+    # By number
+
+    def get(self, seq: int) -> Job | None:
+        return self._first("WHERE seq = ?", seq)
+
+    def among(self, seqs: Iterable[int]) -> list[Job]:
+        """Those of some jobs that are still stored."""
+        return self._select(f"WHERE seq {_LISTED}", dumps(list(seqs)))
+
+    def object_of(self, seq: int) -> str | None:
+        rows = self._store.run("SELECT object FROM jobs WHERE seq = ?", seq)
+        return rows[0][0] if rows else None
+
+    # Of one object
+
+    def listed(self, name: str, which: JobList, limit: int = -1, offset: int = 0) -> list[Job]:
+        where, order = _LISTS[which]
+        return self._select(f"WHERE {where} {order} LIMIT ?2 OFFSET ?3", name, limit, offset)
+
+    def count_listed(self, name: str, which: JobList, most: int) -> int:
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM jobs WHERE {_LISTS[which][0]} LIMIT ?2)"
+        return int(self._store.run(sql, name, most)[0][0])
+
+    def timers(self, name: str, limit: int = -1) -> list[Timer]:
+        """The soonest first."""
+        return cast(list[Timer], self.listed(name, "timers", limit))
+
+    def timer(self, name: str, key: str) -> Timer | None:
+        return cast(Timer | None, self._first("WHERE (object, kind, key) = (?, 'timer', ?)", name, key))
+
+    def timer_at(self, name: str) -> float | None:
+        """When its soonest timer is due."""
+        moment: float | None = self._store.run(f"SELECT {TIMER_AT} FROM (SELECT ? AS name)", name)[0][0]
+        return moment
+
+    def first_due(self, name: str) -> float | None:
+        """When the first job of its own queue is due."""
+        moment: float | None = self._store.run(FIRST_DUE, name)[0][0]
+        return moment
+
+    def next_own(
+        self, name: str, start: float, end: float, below_seq: int, *, only_timers: bool
+    ) -> Timer | Message | None:
+        """The first job of its own queue that is due from `start` to `end`, and is older than a number."""
+        kinds = "AND kind = 'timer'" if only_timers else ""
+        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {IN_ORDER} LIMIT 1"
+        return cast("Timer | Message | None", self._first(where, name, start, end, below_seq))
+
+    def has_overdue(self, name: str, now: float) -> bool:
+        """Whether it has a timer or a delayed message whose time has passed."""
+        sql = "SELECT 1 FROM jobs WHERE object = ? AND queue = 'own' AND due > ? AND due < ? LIMIT 1"
+        return bool(self._store.run(sql, name, AT_ONCE, now))
+
+    def has_failed(self, name: str) -> bool:
+        return bool(self._store.run("SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", name))
+
+    def coming(self, name: str) -> tuple[str, float] | None:
+        """The kind and time of its next timer or delayed message, unless it is suspended."""
+        sql = f"""SELECT kind, due FROM jobs JOIN objects ON name = object
+            WHERE (object, queue) = (?, 'own') AND due > {AT_ONCE} AND suspension IS NULL ORDER BY due LIMIT 1"""
+        return next(iter(self._store.run(sql, name)), None)
+
+    def suspended_on(self, name: str) -> Timer | Message | None:
+        """The timer or message that it is suspended on, if it is on one."""
+        return cast("Timer | Message | None", self._first("WHERE (object, queue, due) = (?, 'own', ?)", name, FIRST))
+
+    def senders_to(self, name: str) -> list[str]:
+        """The other objects whose messages wait for it."""
+        sql = "SELECT DISTINCT sender FROM jobs WHERE object = ? AND +sender <> object ORDER BY 1"
+        return [sender for (sender,) in self._store.scan(sql, name)]
+
+    def inbox(self, name: str, limit: int) -> list[int]:
+        """The numbers of the first messages in its inbox."""
+        return [seq for (seq,) in self._store.run(f"SELECT seq FROM jobs {_INBOX} {IN_ORDER} LIMIT {limit}", name)]
+
+    def in_inbox(self, name: str, seq: int) -> Message | None:
+        return cast("Message | None", self._first(f"{_INBOX} AND seq = ?", name, seq))
+
+    def operations_of(self, name: str) -> list[int]:
+        sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1"
+        return [seq for (seq,) in self._store.run(sql, name)]
+
+    def note_stuck(self, name: str, queue: str, cause: str, now: float) -> None:
+        """Stores a cause on the first job of a queue, so that the operator can list it."""
+        first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {IN_ORDER}"
+        self._store.change(f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})", cause, name, queue, now)
+
+    # Of all objects
+
+    def queues_by_due_time(self) -> Iterator[tuple[Literal["own", "inbox"], str, float]]:
+        """Each queue that has a job, with its object and the time at which it is first due."""
+        sql = """SELECT queue, object, min(due) AS first, seq FROM jobs WHERE queue <> 'operation'
+            GROUP BY object, queue ORDER BY first, seq"""
+        return (row[:3] for row in self._store.stream(sql))
+
+    def operations(self) -> list[int]:
+        sql = "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
+        return [seq for (seq,) in self._store.scan(sql)]
+
+    def failing_timers(self) -> list[int]:
+        return [seq for (seq,) in self._store.scan(f"SELECT seq FROM {FAILING_TIMERS}")]
+
+    def next_due(self, now: float, classes: Iterable[str]) -> float | None:
+        """The next time at which an object of these classes has work, if it is not suspended."""
+        sql = f"""SELECT min(due) FROM jobs CROSS JOIN objects ON name = object
+            WHERE due > ? AND suspension IS NULL AND class {_LISTED}"""
+        moment: float | None = self._store.scan(sql, now, dumps(list(classes)))[0][0]
+        return moment
+
+    def waiting_since(self, now: float, running: list[int], classes: Iterable[str] | None) -> float | None:
+        """When the oldest job fell due that is neither running nor for a suspended object, nor of another class."""
+        sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
+            WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
+            AND (?3 IS NULL OR {sql_class_of("object")} IN (SELECT value FROM json_each(?3)))"""
+        listed = None if classes is None else dumps(list(classes))
+        moment: float | None = self._store.scan(sql, now, dumps(running), listed)[0][0]
+        return moment
+
+    def unfinished(self, running: list[int], due_by: float | None) -> list[Job]:
+        """Up to 1,000 of the jobs that are running, or are due by a time for an object that is not suspended."""
+        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
+        return self._select(f"WHERE seq {_LISTED} OR ({due}) LIMIT 1000", dumps(running), due_by)
+
+    def objects_set_ahead(self, now: float) -> list[str]:
+        """The objects that have a job for `set_ahead`."""
+        sql = f"SELECT DISTINCT object FROM jobs NOT INDEXED WHERE {_SET_AHEAD}"
+        return [name for (name,) in self._store.scan(sql, now)]
+
+    def set_ahead(self, name: str, now: float) -> list[Timer | Operation]:
+        """An object's repeating timers and retries whose time was worked out before the clock was set back."""
+        return cast(list[Timer | Operation], self._select(f"WHERE object = ?2 AND {_SET_AHEAD}", now, name))
+
+    def stored_calls(self, name: str | None, but: int | None) -> Iterator[StoredCall]:
+        """Each distinct call that one object's work is going to make, except the job `but`, or with None all work."""
+        mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
+        sql = f"""SELECT DISTINCT
+            {sql_class_of("coalesce(receiver, object)")}, {sql_class_of("coalesce(sender, object)")},
+            coalesce(json_array_length(body, '$.args'), 0) + (coalesce(body -> 'reply', body -> 'unknown') NOT NULL),
+            body ->> 'method', body ->> 'operation', body ->> 'then', body ->> 'failed',
+            iif(sender = coalesce(?1, sender), reply_to, NULL)
+            FROM jobs WHERE ({mine if name else "TRUE"}) AND seq IS NOT ?2"""
+        for receiver, sender, count, method, operation, then, failed, reply_to in self._store.scan(sql, name, but):
+            calls = [
+                StoredCall(receiver, "method", method, count),
+                StoredCall(receiver, "method", then, 1 + count),
+                StoredCall(receiver, "method", failed, 1 + count),
+                StoredCall(sender, "method", reply_to, 1),
+                StoredCall(receiver, "operation", operation, count),
+            ]
+            yield from (call for call in calls if call.name)
+
+    # For the sandbox
+
+    def restored_operations(self) -> list[int]:
+        sql = "SELECT seq FROM jobs WHERE kind = 'operation' AND body ->> 'restored'"
+        return [seq for (seq,) in self._store.run(sql)]
+
+    def mark_as_begun(self, operations: list[str]) -> None:
+        """Marks those of these names that are waiting for their first run."""
+        sql = f"""UPDATE jobs SET body = json_set(body, '$.begun', json('true'))
+            WHERE kind = 'operation' AND due = {AT_ONCE} AND body ->> 'operation' {_LISTED}"""
+        self._store.change(sql, dumps(operations))
+
+    def arrivals_after(self, seq: int) -> list[Arrival]:
+        """The later messages of all inboxes. A reply names no sender, so each one starts a new stretch."""
+        sql = """SELECT seq, object, sender, count(*) FILTER (WHERE sender IS NULL)
+            OVER (PARTITION BY object ORDER BY seq) FROM jobs WHERE +queue = 'inbox' AND seq > ? ORDER BY seq"""
+        return list(map(Arrival._make, self._store.run(sql, seq)))
+
+    def renumber(self, moves: list[tuple[int, int]]) -> None:
+        renumber_rows(self._store, "jobs", moves)
+
+
+# ==== src/melee/_storage/log_table.py =================================================================================
+# The two tables that the sweep keeps short: the log, as `store.log`, and the stored replies, as `store.receipts`.
+
+_UNREAD = "FROM log WHERE topic = ?1 AND position > ?2"
+
+
+def _delete_rows(store: StoreAccess, table: str, where: str, *params: object) -> int:
+    """Deletes in small transactions, so that other commits get in between."""
+    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
+    sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
+    for start in range(0, len(doomed), BATCH):
+        count += len(store.change(sql, *params, dumps(doomed[start : start + BATCH])))
+    return count
+
+
+class LogEntry(NamedTuple):
+    position: int
+    publisher: str
+    at: float
+    value: str  # as JSON
+
+
+class LogTable:
+    def __init__(self, store: StoreAccess) -> None:
+        self._store = store
+
+    def unread(self, topic: str, after: int, limit: int) -> list[LogEntry]:
+        """The next entries of a topic, up to a few megabytes of them."""
+        entries: list[LogEntry] = []
+        size = 0
+        sql = f"SELECT position, publisher, at, value {_UNREAD} ORDER BY position LIMIT ?3"
+        for entry in map(LogEntry._make, self._store.stream(sql, topic, after, limit)):
+            entries.append(entry)
+            size += len(entry.value)
+            if size > 2**22:
+                break
+        return entries
+
+    def backlog(self, topic: str, after: int) -> tuple[int, float | None]:
+        """How many entries of a topic come after a position, and the time of the first."""
+        sql = f"SELECT count(*), (SELECT at {_UNREAD} ORDER BY position LIMIT 1) {_UNREAD}"
+        [(count, oldest)] = self._store.scan(sql, topic, after)
+        return count, oldest
+
+    def has(self, position: int) -> bool:
+        return bool(self._store.run("SELECT 1 FROM log WHERE position = ?", position))
+
+    def oldest_time(self) -> float | None:
+        rows = self._store.run("SELECT at FROM log ORDER BY position LIMIT 1")
+        return rows[0][0] if rows else None
+
+    def topics(self) -> list[str]:
+        return [topic for (topic,) in self._store.scan("SELECT DISTINCT topic FROM log")]
+
+    def prune(self, topic: str, up_to: float) -> int:
+        return _delete_rows(self._store, "log", "topic = ? AND position <= ?", topic, up_to)
+
+    # For the sandbox
+
+    def last_position(self) -> int:
+        return int(self._store.run("SELECT coalesce(max(position), 0) FROM log")[0][0])
+
+    def arrivals_after(self, position: int) -> list[Arrival]:
+        sql = "SELECT position, topic, publisher, 0 FROM log WHERE position > ? ORDER BY position"
+        return list(map(Arrival._make, self._store.run(sql, position)))
+
+    def renumber(self, moves: list[tuple[int, int]]) -> None:
+        renumber_rows(self._store, "log", moves)
+
+
+class ReceiptTable:
+    def __init__(self, store: StoreAccess) -> None:
+        self._store = store
+
+    def reply(self, name: str, receipt: Receipt) -> StoredReply | None:
+        """What an object has already answered under a receipt's key, if anything."""
+        sql = "SELECT fingerprint, reply FROM receipts WHERE (object, key) = (?, ?)"
+        for fingerprint, reply in self._store.run(sql, name, receipt.key):
+            return cast(StoredReply, json.loads(reply)) if fingerprint == receipt.fingerprint else {"status": "Reused"}
+        return None
+
+    def next_expiry(self) -> float | None:
+        moment: float | None = self._store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")[0][0]
+        return moment
+
+    def expire(self, now: float) -> int:
+        return _delete_rows(self._store, "receipts", "expires <= ?", now)
+
+
+# ==== src/melee/_storage/object_table.py ==============================================================================
+# Every question about the objects' rows, as `store.objects`, and the statements that rename and delete objects.
+
+STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
+    WHEN EXISTS (SELECT 1 FROM {FAILING_TIMERS} AND object = name) THEN 'failing'
+    ELSE 'ok' END"""
+
+
+class ObjectRow(NamedTuple):
+    """What a loaded object keeps of its row."""
+
+    number: int | None  # None if there is no such object
+    suspension: str | None  # as JSON
+    projection: str | None  # as JSON
+    shape: str  # a fingerprint of the code that made the projection
+    due: float | None  # of the first job in its own queue
+
+
+def forget_objects(objects: str, jobs: str) -> list[str]:
+    """The statements that delete some objects, given as conditions. What others have sent them stays."""
+    return [
+        f"UPDATE moves SET target = NULL WHERE target IN (SELECT file_of(name) FROM objects WHERE {objects})",
+        f"INSERT OR IGNORE INTO moves SELECT file_of(name), NULL FROM objects WHERE {objects}",
+        f"UPDATE layers SET object = NULL WHERE object IN (SELECT number FROM objects WHERE {objects})",
+        f"DELETE FROM objects WHERE {objects}",
+        f"UPDATE jobs SET queue = 'inbox', due = {AT_ONCE} WHERE {jobs} AND queue = 'own' AND sender <> object",
+        f"DELETE FROM jobs WHERE {jobs} AND receiver IS NULL AND (sender <> object) IS NOT TRUE",
+    ]
+
+
+class ObjectTable:
+    def __init__(self, store: StoreAccess) -> None:
+        self._store = store
+
+    def row(self, name: str) -> ObjectRow:
+        sql = f"""SELECT number, suspension, projection, coalesce(shape, ''), ({FIRST_DUE})
+            FROM (SELECT 1) LEFT JOIN objects ON name = ?1"""
+        return ObjectRow._make(self._store.run(sql, name)[0])
+
+    def name_of(self, number: int) -> str | None:
+        rows = self._store.run("SELECT name FROM objects WHERE number = ?", number)
+        return rows[0][0] if rows else None
+
+    def projection(self, name: str) -> tuple[str | None, str] | None:
+        """An object's stored projection and its shape, or None if there is no such object."""
+        return next(iter(self._store.run("SELECT projection, shape FROM objects WHERE name = ?", name)), None)
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._store.scan("SELECT name FROM objects ORDER BY name")]
+
+    def count(self) -> int:
+        return int(self._store.scan("SELECT count(*) FROM objects")[0][0])
+
+    def counts_by_class(self) -> dict[str, int]:
+        return dict(self._store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
+
+    def ids(self, class_name: str, part: int, parts: int) -> list[str]:
+        """One of several equal shares of a class's ids."""
+        sql = "SELECT id FROM objects WHERE class = ? AND number % ? = ?"
+        return [id for (id,) in self._store.scan(sql, class_name, parts, part)]
+
+    def ids_of_other_shape(self, class_name: str, shape: str) -> list[str]:
+        """The ids of a class's objects whose projections other code has made, the oldest first."""
+        mine = f"class = '{class_name}'"
+        ids = f"SELECT number, id FROM objects {self._store.indexed_by('shape', mine)} WHERE {mine}"
+        return [id for _, id in sorted(self._store.scan(f"{ids} AND shape < ?1 UNION ALL {ids} AND shape > ?1", shape))]
+
+    def last_used(self, class_name: str) -> str | None:
+        """The name of the object of a class that was called or made last."""
+        sql = "SELECT name FROM objects WHERE class = ? ORDER BY coalesce(last_call_at, created_at) DESC LIMIT 1"
+        rows = self._store.scan(sql, class_name)
+        return rows[0][0] if rows else None
+
+    def suspensions(self, class_name: str | None) -> list[tuple[str, str]]:
+        """The suspended objects of a class, or of all, each with its suspension as JSON."""
+        sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
+        return self._store.scan(sql, class_name)
+
+    def gone(self, numbers: list[int]) -> list[int]:
+        """Those of some numbers that no object has."""
+        sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT number FROM objects)"
+        return [number for (number,) in self._store.run(sql, dumps(numbers))]
+
+    def clashes(self, old_class: str, new_class: str) -> list[str]:
+        """The objects of one class whose ids the other has too."""
+        sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
+        return [name for (name,) in self._store.run(sql, old_class, f"{new_class}/")]
+
+    def note_calls(self, times: dict[str, float]) -> None:
+        """Stores when some objects were last called. No answer waits for that to be on disk."""
+        sql = "UPDATE objects SET last_call_at = value FROM json_each(?) WHERE name = key"
+        self._store.change(sql, dumps(times), awaited=False)
+
+    def rename_class(self, old: str, new: str, clashes: list[str]) -> None:
+        """An object that clashes keeps its name, and loses only the messages from others."""
+        self._store.write(functools.partial(_rename_class, self._store, old, new, clashes))
+
+    def reset(self, class_name: str | None, files: list[str]) -> int:
+        """Deletes a class's objects or all, and gives their number. `files` may have some that the store lacks."""
+        return self._store.write(functools.partial(_reset_class, self._store, class_name, files))
+
+
+def _rename_class(store: StoreAccess, old: str, new: str, clashes: list[str]) -> None:
+    columns = "name", "object", "sender"
+    to = {column: f"?3 || {sql_tail(column, '?4')}" for column in columns}
+    goes = {each: f"{each} BETWEEN ?1 AND ?2 AND {each} NOT IN (SELECT value FROM json_each(?5))" for each in columns}
+    files = f"(SELECT file_of(name) AS old, file_of({to['name']}) AS new FROM objects WHERE {goes['name']})"
+    for sql in (
+        f"INSERT OR IGNORE INTO moves SELECT * FROM {files} WHERE NOT EXISTS (SELECT 1 FROM moves WHERE target = old)",
+        f"UPDATE moves SET target = new FROM {files} WHERE target = old",
+        f"UPDATE objects SET name = {to['name']}, class = ?3 WHERE {goes['name']}",
+        f"UPDATE OR IGNORE receipts SET object = {to['object']} WHERE {goes['object']}",
+        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']} AND sender <> object",
+        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['object']} AND sender = object",
+        f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
+    ):
+        store.run(sql, *names_in(old), new, old, dumps(clashes))
+    sql = f"UPDATE jobs SET object = {to['object']} WHERE object BETWEEN ?1 AND ?2 AND queue = 'inbox'"
+    store.run(f"{sql} AND sender NOT NULL", *names_in(old), new, old)
+    store.run("DELETE FROM moves WHERE path = target")
+
+
+def _reset_class(store: StoreAccess, class_name: str | None, files: list[str]) -> int:
+    bounds = names_in(class_name)
+    [(count,)] = store.run("SELECT count(*) FROM objects WHERE name BETWEEN ? AND ?", *bounds)
+    for sql in (
+        *forget_objects("name BETWEEN ?1 AND ?2", "object BETWEEN ?1 AND ?2"),
+        "DELETE FROM jobs WHERE sender BETWEEN ?1 AND ?2 AND sender <> object",
+        "DELETE FROM jobs WHERE object BETWEEN ?1 AND ?2 AND receiver NOT NULL",
+        "DELETE FROM receipts WHERE object BETWEEN ?1 AND ?2",
+    ):
+        store.run(sql, *bounds)
+    for path in files:
+        store.run("INSERT OR IGNORE INTO moves VALUES (?, NULL)", path)
+    if class_name is None:
+        store.run("DELETE FROM log; DROP TABLE IF EXISTS settings")
+    return int(count)
 
 
 # ==== src/melee/_storage/store.py =====================================================================================
@@ -3238,6 +4212,11 @@ class StoreView:
         self.folder, self.lock = folder, threading.RLock()
         self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `Store` sets its own start
         self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
+        # Other packages put their questions to these, and run no SQL of their own.
+        self.objects = ObjectTable(self)
+        self.jobs = JobTable(self)
+        self.log = LogTable(self)
+        self.receipts = ReceiptTable(self)
 
     def note_damage(self, name: str, cause: str | None) -> None:
         """Records why an object's file or app.db is damaged, or with None that it is whole."""
@@ -3249,6 +4228,18 @@ class StoreView:
     def scan(self, sql: str, *params: Any) -> list[Any]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        """Gives the rows of a query one by one, for when they may be too many to hold."""
+        raise NotImplementedError
+
+    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True) -> T:
+        """Runs work in one transaction. Only a `Store` can."""
+        raise NotImplementedError
+
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]:
+        """Runs one statement as a `write`."""
+        return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
     def settings(self) -> AnyDict:
         """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
@@ -3274,6 +4265,9 @@ class Snapshot(StoreView):
     def run(self, sql: str, *params: Any) -> list[Any]:
         return self.db.run(sql, *params)
 
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        return self.db.stream(sql, *params)
+
 
 class Store(StoreView):
     """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
@@ -3286,10 +4280,10 @@ class Store(StoreView):
         self.stopped: str | None = None  # why it can be used no more
         self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
         self.staging: set[int] = set()  # the layers that running steps are filling
-        self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
+        self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # those that are known to be there
-        self._readers = ReaderPool(functools.partial(folder.connect, self.path))
+        self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
         self._copy_has_ended = threading.Event()
         self._copy_has_ended.set()
@@ -3302,16 +4296,20 @@ class Store(StoreView):
         if folder.durable:
             threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
 
-    def _open(self) -> None:
+    def _connect(self) -> Database:
         db = self.folder.connect(self.path)
         db.if_corrupt = LOST_STORE
+        return db
+
+    def _open(self) -> None:
+        db = self._connect()
         try:
             # SQLite's own checkpoints would hide a failed sync from us.
             db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * STORE_PAGE_SIZE}")
             db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", file_of)
-            db.define("current_name", lambda name: self.current_name(name))
+            db.define("current_name", lambda name: renamed(name, self.renames))
             for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
                 self.backlogs.setdefault(number, Backlog()).is_copied = False
             self.wal = Wal(self.path, durable=self.folder.durable)
@@ -3358,8 +4356,14 @@ class Store(StoreView):
             yield Snapshot(self.folder, db)
 
     def scan(self, sql: str, *params: Any) -> list[Any]:
-        with self.snapshot() as snapshot:
-            return snapshot.run(sql, *params)
+        self.check_running()
+        with self._readers.one() as db:
+            return db.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        self.check_running()
+        with self._readers.one() as db:
+            yield from db.stream(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
         if (name := f"query_{digest(columns, where)}") not in self._indexes:
@@ -3391,16 +4395,15 @@ class Store(StoreView):
             self._unsynced.set()
         return result
 
-    def change(self, sql: str, *params: Any, awaited: bool = True) -> list[Any]:
-        """Runs one statement as a `write`."""
-        return self.write(lambda: self.run(sql, *params), awaited=awaited)
-
     def put_settings(self, settings: AnyDict) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
         self.write(put)
+
+    def drop_settings(self, keys: list[str]) -> None:
+        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
 
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self._db.run("BEGIN IMMEDIATE")
@@ -3612,145 +4615,246 @@ class Store(StoreView):
         self._top_layers.pop(number, None)
 
 
-# ==== src/melee/_storage/jobs.py ======================================================================================
-# Jobs, and the statements that rename and delete their objects.
+# ==== src/melee/_storage/effects.py ===================================================================================
+# What a step does beside writing to its own database: timers, messages, operations, entries and sends.
 #
-# A job is a row of the store, in one of the three queues of the object whose turn it needs:
-#
-#     own        its timers, its delayed messages, and the messages that it sent itself. A call waits for those due
-#     inbox      messages and replies from other objects. A call does not wait for them, and may come between two
-#     operation  its operations under way
-#
-# A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
+# Nothing here changes the store before the step commits, so dropping the effects undoes them all.
 
-# Two special due times. `AT_ONCE` jobs run in order of arrival, after the `FIRST` job, which suspended their object.
-AT_ONCE, FIRST = -(2.0**60), -(2.0**61)
-ON_TIMER = "on_timer"  # the method of a timer that names none, and so also its key
-IN_ORDER = "ORDER BY due, kind DESC, seq"
-SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
+_SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
     VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
-CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
-TIMERS = f"WHERE (object, queue, +kind) = (?1, 'own', 'timer') {IN_ORDER} LIMIT ?2"
-# The first test spares an object with no timer a walk through its delayed messages.
-TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
-    THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
-        WHERE (object, queue, +kind) = (name, 'own', 'timer') {IN_ORDER} LIMIT 1) END"""
-FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
-FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
-STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
-    WHEN EXISTS (SELECT 1 FROM {FAILING_TIMERS} AND object = name) THEN 'failing'
-    ELSE 'ok' END"""
+_CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
+_PUT_MESSAGE = "REPLACE INTO jobs VALUES (?2, ?1, 'own', 'message', ?3, ?4, iif(?5, ?1, NULL), ?6, ?7, ?8, ?9)"
+_PUT_OPERATION = """REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body)
+    VALUES (?2, ?1, 'operation', 'operation', ?3, ?4, ?5, ?6)"""
 
 
-# The keys of a job's body:
-#
-#     a timer       method, args. If it repeats: every and first, or cron and tz; and since, when its time was set.
-#                   failures, while it is failing; due, while it is kept first in line
-#     a message     method, args, create, sender, and ready, which is when it could first run. In place of create and
-#                   sender, a `then` has the reply or unknown that it reports. From `melee.send`: request_id, keep, and
-#                   its receipt and fingerprint
-#     an operation  operation, args, then, failed, ready, and uid, which is its idempotency key. runs and failures,
-#                   two counts; since, when it last failed; run, the start of the worker that has it; begun and
-#                   restored, which are flags
-class Job(NamedTuple):
-    seq: int | None  # its place in line. A message of `melee.send` is not stored, and has none
-    object: str
-    queue: Literal["own", "inbox", "operation"]
-    kind: Literal["timer", "message", "operation"]
-    due: float
-    key: str | None = None
-    sender: str | None = None  # the object that sent a message
-    receiver: str | None = None  # of a delayed message to another object, which its sender keeps until it is due
-    reply_to: str | None = None  # the sender's `then`
-    cause: str | None = None  # why the last try failed
-    body: AnyDict = {}
-
-    @property
-    def is_inbound(self) -> bool:
-        return "receipt" in self.body or self.sender not in (None, self.object)
-
-    @property
-    def method(self) -> str:
-        return str(self.body.get("method", ON_TIMER))
-
-    def timer_facts(self) -> AnyDict:
-        """A timer as users see it. If it suspended its object, `due` is `FIRST` and the real time is in its body."""
-        body = self.body
-        facts = {"key": self.key, "method": self.method, "args": body.get("args", []), "at": body.get("due", self.due)}
-        return facts | {name: body.get(name) for name in ("every", "cron", "tz")}
+def _dropping_operation(action: str, key: str) -> Defect:
+    return Defect(
+        f"{action} would drop the operation under {key!r} before its completion. "
+        "Wait for its `then`; self.outbox.pending() says what is under way."
+    )
 
 
-def job_from(row: Sequence[Any]) -> Job:
-    return Job._make((*row[:-1], loads(row[-1])[0]))
+class Effects:
+    """What a step does beside writing to its database, as statements that its commit runs in the store.
 
+    In each, ?1 is the object's name. That is bound at the commit, since its class may be renamed meanwhile.
+    """
 
-def select_jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[Job]:
-    return list(map(job_from, run(f"SELECT * FROM jobs {where}", *params)))
+    def __init__(self, store: StoreView, on_job: Callable[[int, Job | None], None]) -> None:
+        self._store = store
+        self._on_job = on_job  # hears of each new job's number, and of the job that it follows
+        self._spool: BinaryIO | None = None
+        self.clear()
 
+    def clear(self) -> None:
+        if self._spool:
+            self._spool.close()
+        self.statements: list[tuple[str, tuple[Any, ...]]] = []
+        self.columns: AnyDict = {}  # of the object's row, as the commit leaves them
+        self.tasks: list[Task] = []  # that are due once it has committed
+        self.sends: list[Send] = []  # to its clients. These go to `Broadcaster`, and are not stored
+        self.closed: list[Stream] = []  # the clients that those sends close
+        self.joined: Member | None = None  # the client that it lets in
+        self.expires: float | None = None  # of the receipt that it stores
+        self.destroys = False
+        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
+        self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
+        self._size, self._spool = 0, None
 
-def jobs_suspended_on(run: Callable[..., list[Any]], name: str) -> list[Job]:
-    """The timer or message that an object is suspended on, if it is on one."""
-    return select_jobs(run, "WHERE (object, queue, due) = (?, 'own', ?)", name, FIRST)
+    def apply(self, name: str) -> None:
+        """Runs inside the store's transaction."""
+        run = self._store.run
+        for sql, params in self.statements:
+            run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
 
+    def _add(self, sql: str, *params: Any) -> None:
+        self.statements.append((sql, params))
 
-class Task(NamedTuple):
-    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
+    def _spooled(self, text: str) -> str | Callable[[], str]:
+        """Gives the text, or past a few megabytes in one step a function that reads it back from a temporary file."""
+        self._size += len(text)
+        if self._size < 2**23:
+            return text
+        with disk_errors(self._store.folder.path):
+            spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
+            size, start = len(text), spool.tell()
+            spool.write(text.encode())
+            spool.flush()
+        return lambda: os.pread(spool.fileno(), size, start).decode()
 
-    kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
-    ]
-    subject: Any = None
+    def mark(self) -> tuple[int, int, int]:
+        return len(self.statements), len(self.sends), len(self.closed)
 
+    def undo_to(self, mark: tuple[int, int, int]) -> None:
+        """Takes back all that came after a mark. A task that is left over does no harm."""
+        count = mark[0]
+        del self.statements[count:], self.sends[mark[1] :], self.closed[mark[2] :]
+        if self._keys and self._keys[-1][0] >= count:
+            uses, self._keys, self._latest = self._keys, [], {}
+            for use in [use for use in uses if use[0] < count]:
+                self._note_key(*use)
 
-def forget_objects(objects: str, jobs: str) -> list[str]:
-    """The statements that delete some objects, given as conditions. What others have sent them stays."""
-    return [
-        f"UPDATE moves SET target = NULL WHERE target IN (SELECT file_of(name) FROM objects WHERE {objects})",
-        f"INSERT OR IGNORE INTO moves SELECT file_of(name), NULL FROM objects WHERE {objects}",
-        f"UPDATE layers SET object = NULL WHERE object IN (SELECT number FROM objects WHERE {objects})",
-        f"DELETE FROM objects WHERE {objects}",
-        f"UPDATE jobs SET queue = 'inbox', due = {AT_ONCE} WHERE {jobs} AND queue = 'own' AND sender <> object",
-        f"DELETE FROM jobs WHERE {jobs} AND receiver IS NULL AND (sender <> object) IS NOT TRUE",
-    ]
+    # Jobs
 
+    def _new_seq(self, follows: Job | None = None) -> int:
+        """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
+        seq = next(self._store.serial)
+        self._on_job(seq, follows)
+        return seq
 
-def rename_class(store: Store, old: str, new: str, clashes: list[str]) -> None:
-    """Runs inside `write`. An object that clashes keeps its name, and loses only the messages from others."""
-    columns = "name", "object", "sender"
-    to = {column: f"?3 || {sql_tail(column, '?4')}" for column in columns}
-    goes = {each: f"{each} BETWEEN ?1 AND ?2 AND {each} NOT IN (SELECT value FROM json_each(?5))" for each in columns}
-    files = f"(SELECT file_of(name) AS old, file_of({to['name']}) AS new FROM objects WHERE {goes['name']})"
-    for sql in (
-        f"INSERT OR IGNORE INTO moves SELECT * FROM {files} WHERE NOT EXISTS (SELECT 1 FROM moves WHERE target = old)",
-        f"UPDATE moves SET target = new FROM {files} WHERE target = old",
-        f"UPDATE objects SET name = {to['name']}, class = ?3 WHERE {goes['name']}",
-        f"UPDATE OR IGNORE receipts SET object = {to['object']} WHERE {goes['object']}",
-        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']} AND sender <> object",
-        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['object']} AND sender = object",
-        f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
-    ):
-        store.run(sql, *names_in(old), new, old, dumps(clashes))
-    sql = f"UPDATE jobs SET object = {to['object']} WHERE object BETWEEN ?1 AND ?2 AND queue = 'inbox'"
-    store.run(f"{sql} AND sender NOT NULL", *names_in(old), new, old)
-    store.run("DELETE FROM moves WHERE path = target")
+    def _note_key(self, place: int, key: str, kind: str | None) -> None:
+        self._keys.append((place, key, kind))
+        self._latest.pop(key, None)
+        self._latest[key] = kind
 
+    def _stored_keys(self, name: str, where: str, *params: Any) -> dict[str, str]:
+        sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
+        return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
 
-def reset_class(store: Store, class_name: str | None, files: list[str]) -> int:
-    """Runs inside `write`, and gives the number of objects. `files` may have some that the store does not know."""
-    bounds = names_in(class_name)
-    [(count,)] = store.run("SELECT count(*) FROM objects WHERE name BETWEEN ? AND ?", *bounds)
-    for sql in (
-        *forget_objects("name BETWEEN ?1 AND ?2", "object BETWEEN ?1 AND ?2"),
-        "DELETE FROM jobs WHERE sender BETWEEN ?1 AND ?2 AND sender <> object",
-        "DELETE FROM jobs WHERE object BETWEEN ?1 AND ?2 AND receiver NOT NULL",
-        "DELETE FROM receipts WHERE object BETWEEN ?1 AND ?2",
-    ):
-        store.run(sql, *bounds)
-    for path in files:
-        store.run("INSERT OR IGNORE INTO moves VALUES (?, NULL)", path.removeprefix(store.folder / ""))
-    if class_name is None:
-        store.run("DELETE FROM log; DROP TABLE IF EXISTS settings")
-    return int(count)
+    def keys(self, name: str) -> list[str]:
+        """The keys of the delayed messages and operations, oldest first."""
+        return [*self._stored_keys(name, "kind IN ('message', 'operation')"), *filter(self._latest.get, self._latest)]
+
+    def free(self, name: str, key: str, action: str) -> bool:
+        """Drops the delayed message under a key, and says whether there was one."""
+        stored = self._stored_keys(name, "kind IN ('message', 'operation') AND key = ?", key)
+        kind = stored.get(key) or self._latest.get(key)
+        if kind == "operation":
+            raise _dropping_operation(action, key)
+        if kind:
+            self._note_key(len(self.statements), key, None)
+            self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'message', ?2)", key)
+        return bool(kind)
+
+    def refuse_dropping_operation(self, name: str, action: str) -> None:
+        for key, kind in (self._stored_keys(name, "kind = 'operation'") | self._latest).items():
+            if kind == "operation":
+                raise _dropping_operation(action, key)
+
+    # Each of the next three stores a job of this object's, in place of any that has its number or its key. What users
+    # have just made is `is_new`, and must keep to the limit on size.
+
+    def put_timer(self, timer: Timer) -> None:
+        body = self._spooled(encode_value(timer.body()))
+        self._add(_SET_TIMER, timer.seq or self._new_seq(), timer.key, timer.due, timer.cause, body)
+
+    def put_message(self, message: Message, *, is_new: bool = False, follows: Job | None = None) -> None:
+        """Puts a message in the object's own queue."""
+        body = encode_value(message.body()) if is_new else dumps(message.body())
+        if message.key is not None:
+            self._note_key(len(self.statements), message.key, "message")
+        seq = message.seq or self._new_seq(follows)
+        columns = message.due, message.key, bool(message.sender), message.receiver, message.reply_to, message.cause
+        self._add(_PUT_MESSAGE, seq, *columns, self._spooled(body))
+
+    def put_operation(self, operation: Operation, *, is_new: bool = False) -> None:
+        body = encode_value(operation.body()) if is_new else dumps(operation.body())
+        self._note_key(len(self.statements), operation.key, "operation")
+        seq = operation.seq or self._new_seq()
+        self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
+        if is_new:
+            self.tasks.append(Task("operation", seq))
+
+    def cancel_timer(self, key: str) -> None:
+        self._add(_CANCEL_TIMER, key)
+
+    def timers(self, name: str) -> list[Timer]:
+        """The object's timers as this step has left them so far, soonest first."""
+        timers = {timer.key: timer for timer in self._store.jobs.timers(name)}
+        for sql, params in self.statements:
+            if sql is _CANCEL_TIMER:
+                timers.pop(params[0], None)
+            elif sql is _SET_TIMER:
+                seq, key, due, cause, body = params
+                text = body() if callable(body) else body
+                timers[key] = Timer.from_row(JobRow(seq, name, "own", "timer", due, key, None, None, None, cause, text))
+        return sorted(timers.values(), key=lambda timer: (timer.due, timer.seq))
+
+    def remove(self, job: Message | Operation) -> None:
+        if job.key is not None:
+            self._note_key(len(self.statements), job.key, None)
+        if job.seq is not None:
+            self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
+
+    def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
+        """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
+        if method:
+            args = [*first, *operation.args]
+            message = Message(None, operation.object, "own", AT_ONCE, method, args, is_unknown=is_unknown)
+            self.put_message(message, follows=operation)
+
+    def send(self, message: Message) -> None:
+        """Puts a message at the end of another object's inbox."""
+        sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
+            VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
+        self._add(sql, self._new_seq(), message.object, message.reply_to, self._spooled(encode_value(message.body())))
+        self.tasks.append(Task("inbox", message.object))
+
+    def forward(self, message: Message) -> None:
+        """Moves a delayed message that is due to the end of its receiver's inbox."""
+        moved = f"(?2, current_name(receiver), 'inbox', {AT_ONCE}, NULL, NULL, NULL)"
+        sql = f"UPDATE jobs SET (seq, object, queue, due, key, receiver, cause) = {moved} WHERE seq = ?3"
+        self._add(sql, self._new_seq(message), message.seq)
+        self.tasks.append(Task("inbox", message.receiver))
+
+    def put_first(self, job: Timer | Message, time: float) -> None:
+        """Keeps the job that the object is suspended on, ahead of all its others."""
+        if isinstance(job, Timer):
+            real_due = min(job.due, time) if job.real_due is None else job.real_due
+            body = dumps(job._replace(real_due=real_due).body())
+            self._add("UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3", FIRST, job.seq, body)
+        elif job.seq is None:
+            self.put_message(job._replace(due=FIRST))
+        else:
+            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", FIRST, job.seq)
+
+    def reply(self, message: Message, reply: StoredReply, time: float) -> None:
+        """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
+        if receipt := message.receipt:
+            self.expires = None if receipt.keep is None else time + receipt.keep
+            self._add("DELETE FROM receipts WHERE object = ?1 AND expires <= ?2", time)
+            row = receipt.key, receipt.fingerprint, self.expires, encode_value(reply)
+            self._add("REPLACE INTO receipts VALUES (?1, ?2, ?3, ?4, ?5)", *row)
+        elif message.reply_to:
+            # It is made from the message's row, since the sender may have been destroyed or renamed meanwhile.
+            sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, body)
+                SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {AT_ONCE}, ?3
+                FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
+            answer = Message(None, "", "inbox", AT_ONCE, message.reply_to, [], ready=round(time, 3), reply=reply)
+            params = self._new_seq(message), encode_value(answer.body()), message.seq
+            self.statements.insert(0, (sql, params))  # before that row is deleted
+            if message.is_inbound:
+                self.tasks.append(Task("inbox", message.sender))
+
+    def publish(self, topic: str, value: str, time: float) -> None:
+        self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))
+        self.tasks.append(Task("topic", topic))
+
+    def close(self, stream: Stream, how: Close) -> None:
+        self.sends.append(([stream], how))
+        self.closed.append(stream)
+
+    # The object's row
+
+    def create(self, number: int, page_size: int, time: float) -> None:
+        sql = "INSERT INTO objects (number, name, class, created_at, page_size)"
+        self._add(f"{sql} VALUES (?2, ?1, substr(?1, 1, instr(?1, '/') - 1), ?3, ?4)", number, time, page_size)
+        self.columns["number"] = number
+
+    def update(self, **columns: str | None) -> None:
+        settings = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))
+        self._add(f"UPDATE objects SET {settings} WHERE name = ?1", *columns.values())
+        self.columns |= columns
+
+    def destroy(self) -> None:
+        """Deletes the object. Its receipts stay, and so do its messages to others, though no reply will reach it."""
+        for sql in forget_objects("name = ?1", "object = ?1"):
+            self._add(sql)
+        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even one that the store does not know
+        self._add("UPDATE jobs SET key = NULL, reply_to = NULL WHERE object = ?1 AND receiver NOT NULL")
+        self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
+        self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
 
 
 # ==== src/melee/_storage/object_files.py ==============================================================================
@@ -3846,225 +4950,264 @@ def _is_to_be_moved(store: StoreView, state: FileState) -> bool:
     return bool(store.run("SELECT 1 FROM moves WHERE path = ?", path)) or not store.folder.exists(store.folder / path)
 
 
-# ==== src/melee/_storage/effects.py ===================================================================================
-# What a step does beside writing to its own database: timers, messages, operations, entries and sends.
-#
-# Nothing here changes the store before the step commits, so dropping the effects undoes them all.
+# ==== src/melee/_storage/projections.py ===============================================================================
+# Lists and counts the objects of a class by the fields of their stored projections.
 
 
-def _dropping_operation(action: str, key: str) -> Defect:
-    return Defect(
-        f"{action} would drop the operation under {key!r} before its completion. "
-        "Wait for its `then`; self.outbox.pending() says what is under way."
-    )
+class ListedObject(NamedTuple):
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: str | None
+    shape: str
+    number: int
 
 
-class Effects:
-    """What a step does beside writing to its database, as statements that its commit runs in the store.
+class ProjectionQuery:
+    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
 
-    In each, ?1 is the object's name. That is bound at the commit, since its class may be renamed meanwhile.
-    """
+    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
+    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
+    _VALUE = "coalesce(? ->> '$', -1e999)"
 
-    def __init__(self, store: StoreView) -> None:
-        self._store = store
-        self.on_job: Callable[[int, Job | None], None] | None = None  # the timeline's
-        self._spool: BinaryIO | None = None
-        self.clear()
+    def __init__(
+        self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
+    ) -> None:
+        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
+            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
+        self.class_name, self.indexed = class_name, indexed
+        self.everything = f"class = '{class_name}'"
+        self.terms, self.params = [self.everything], list[Any]()
+        for name, wanted in (where or {}).items():
+            self._restrict(self._field(name), wanted)
+        self.descending = (order_by or "").startswith("-")
+        order = (order_by or "").removeprefix("-")
+        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.order = [*map(self._field, ordered), "created_at", "number"]
+        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
+        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
+        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
 
-    def clear(self) -> None:
-        if self._spool:
-            self._spool.close()
-        self.statements: list[tuple[str, tuple[Any, ...]]] = []
-        self.columns: AnyDict = {}  # of the object's row, as the commit leaves them
-        self.tasks: list[Task] = []  # that are due once it has committed
-        self.sends: list[Send] = []  # to its clients. These go to `Broadcaster`, and are not stored
-        self.closed: list[Stream] = []  # the clients that those sends close
-        self.joined: Member | None = None  # the client that it lets in
-        self.expires: float | None = None  # of the receipt that it stores
-        self.destroys = False
-        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
-        self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
-        self._size, self._spool = 0, None
+    def _field(self, name: str) -> str:
+        if name not in self.indexed:
+            raise Error(
+                f"{self.class_name} has no index on a projection's field {name!r}. "
+                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
+            )
+        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
 
-    def apply(self, run: Callable[..., list[Any]], name: str) -> None:
-        for sql, params in self.statements:
-            run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
-
-    def _add(self, sql: str, *params: Any) -> None:
-        self.statements.append((sql, params))
-
-    def _spooled(self, text: str) -> str | Callable[[], str]:
-        """Gives the text, or past a few megabytes in one step a function that reads it back from a temporary file."""
-        self._size += len(text)
-        if self._size < 2**23:
-            return text
-        with disk_errors(self._store.folder.path):
-            spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
-            size, start = len(text), spool.tell()
-            spool.write(text.encode())
-            spool.flush()
-        return lambda: os.pread(spool.fileno(), size, start).decode()
-
-    def mark(self) -> tuple[int, int, int]:
-        return len(self.statements), len(self.sends), len(self.closed)
-
-    def undo_to(self, mark: tuple[int, int, int]) -> None:
-        """Takes back all that came after a mark. A task that is left over does no harm."""
-        count = mark[0]
-        del self.statements[count:], self.sends[mark[1] :], self.closed[mark[2] :]
-        if self._keys and self._keys[-1][0] >= count:
-            uses, self._keys, self._latest = self._keys, [], {}
-            for use in [use for use in uses if use[0] < count]:
-                self._note_key(*use)
-
-    # Jobs
-
-    def _new_seq(self, follows: Job | None = None) -> int:
-        """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
-        seq = next(self._store.serial)
-        if self.on_job:
-            self.on_job(seq, follows)
-        return seq
-
-    def _note_key(self, place: int, key: str, kind: str | None) -> None:
-        self._keys.append((place, key, kind))
-        self._latest.pop(key, None)
-        self._latest[key] = kind
-
-    def _stored_keys(self, name: str, where: str, *params: Any) -> dict[str, str]:
-        sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
-        return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
-
-    def keys(self, name: str) -> list[str]:
-        """The keys of the delayed messages and operations, oldest first."""
-        return [*self._stored_keys(name, "kind IN ('message', 'operation')"), *filter(self._latest.get, self._latest)]
-
-    def free(self, name: str, key: str, action: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        stored = self._stored_keys(name, "kind IN ('message', 'operation') AND key = ?", key)
-        kind = stored.get(key) or self._latest.get(key)
-        if kind == "operation":
-            raise _dropping_operation(action, key)
-        if kind:
-            self._note_key(len(self.statements), key, None)
-            self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'message', ?2)", key)
-        return bool(kind)
-
-    def refuse_dropping_operation(self, name: str, action: str) -> None:
-        for key, kind in (self._stored_keys(name, "kind = 'operation'") | self._latest).items():
-            if kind == "operation":
-                raise _dropping_operation(action, key)
-
-    def add(self, job: Job, encode: Callable[[Any], str] = dumps, follows: Job | None = None) -> None:
-        """Stores a job of this object's, in place of any that has its place or its key. `encode` may limit its size."""
-        body = encode(job.body)
-        if job.key is not None:
-            self._note_key(len(self.statements), job.key, job.kind)
-        seq = job.seq or self._new_seq(follows)
-        sql = "REPLACE INTO jobs VALUES (?2, ?1, ?3, ?4, ?5, ?6, iif(?7, ?1, NULL), ?8, ?9, ?10, ?11)"
-        self._add(sql, seq, job.queue, job.kind, job.due, job.key, bool(job.sender), *job[7:10], self._spooled(body))
-        if job.kind == "operation" and job.seq is None:
-            self.tasks.append(Task("operation", seq))
-
-    def set_timer(self, key: str | None, due: float, body: AnyDict, cause: str | None = None) -> None:
-        self._add(SET_TIMER, self._new_seq(), key, due, cause, self._spooled(encode_value(body)))
-
-    def cancel_timer(self, key: str | None) -> None:
-        self._add(CANCEL_TIMER, key)
-
-    def timers(self, name: str) -> list[AnyDict]:
-        """The object's timers as this step has left them so far, soonest first."""
-        timers = {job.key: job for job in select_jobs(self._store.run, TIMERS, name, -1)}
-        for sql, params in self.statements:
-            if sql is CANCEL_TIMER:
-                timers.pop(params[0], None)
-            elif sql is SET_TIMER:
-                seq, key, due, _, body = params
-                body = json.loads(body() if callable(body) else body)
-                timers[key] = Job(seq, name, "own", "timer", due, key, body=body)
-        return [job.timer_facts() for job in sorted(timers.values(), key=lambda job: (job.due, job.seq))]
-
-    def remove(self, job: Job) -> None:
-        """Drops a message or an operation."""
-        if job.key is not None:
-            self._note_key(len(self.statements), job.key, None)
-        if job.seq is not None:
-            self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
-
-    def report(self, operation: Job, role: Literal["then", "failed"], *first: Any, **lead: Any) -> None:
-        """Leaves the object a message for the `then` or `failed` of an operation, if it has one."""
-        if method := operation.body[role]:
-            body = {"method": method, "args": [*first, *operation.body["args"]], **lead}
-            self.add(Job(None, "", "own", "message", AT_ONCE, body=body), follows=operation)
-
-    def send(self, receiver: str, reply_to: str | None, body: AnyDict) -> None:
-        sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
-            VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
-        self._add(sql, self._new_seq(), receiver, reply_to, self._spooled(encode_value(body)))
-        self.tasks.append(Task("inbox", receiver))
-
-    def forward(self, job: Job) -> None:
-        """Moves a delayed message that is due to the end of its receiver's inbox."""
-        moved = f"(?2, current_name(receiver), 'inbox', {AT_ONCE}, NULL, NULL, NULL)"
-        sql = f"UPDATE jobs SET (seq, object, queue, due, key, receiver, cause) = {moved} WHERE seq = ?3"
-        self._add(sql, self._new_seq(job), job.seq)
-        self.tasks.append(Task("inbox", job.receiver))
-
-    def put_first(self, job: Job, time: float) -> None:
-        """Keeps the job that the object is suspended on, ahead of all its others."""
-        if job.kind == "timer":
-            sql = "UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3"
-            self._add(sql, FIRST, job.seq, dumps({"due": min(job.due, time)} | job.body))
-        elif job.seq is None:
-            self.add(job._replace(due=FIRST))
+    def _restrict(self, column: str, wanted: Any) -> None:
+        if isinstance(wanted, dict):
+            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
+                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
+            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
+            values = list(wanted.values())
+            # SQLite puts all numbers below all text, and a range is of one kind or the other.
+            is_text = isinstance(values[0], str)
+            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
         else:
-            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", FIRST, job.seq)
+            values = wanted if isinstance(wanted, list) else [wanted]
+            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
+        if any(isinstance(value, list | dict) for value in values):
+            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        self.params += map(encode_value, values)
 
-    def reply(self, job: Job, reply: AnyDict, time: float) -> None:
-        """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
-        if "receipt" in job.body:
-            self.expires = None if job.body["keep"] is None else time + job.body["keep"]
-            self._add("DELETE FROM receipts WHERE object = ?1 AND expires <= ?2", time)
-            row = job.body["receipt"], job.body["fingerprint"], self.expires, encode_value(reply)
-            self._add("REPLACE INTO receipts VALUES (?1, ?2, ?3, ?4, ?5)", *row)
-        elif job.reply_to:
-            # It is made from the message's row, since the sender may have been destroyed or renamed meanwhile.
-            sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, body)
-                SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {AT_ONCE}, ?3
-                FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
-            body = encode_value({"method": job.reply_to, "args": [], "reply": reply, "ready": round(time, 3)})
-            self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))  # before that row is deleted
-            if job.is_inbound:
-                self.tasks.append(Task("inbox", job.sender))
+    def _source(self, store: StoreView) -> str:
+        if not self.fields:
+            return "objects INDEXED BY objects_by_age"
+        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
 
-    def publish(self, topic: str, value: str, time: float) -> None:
-        self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))
-        self.tasks.append(Task("topic", topic))
+    def _source_of_page(self, store: StoreView) -> str:
+        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
+        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
+            return self._source(store)
+        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
 
-    def close(self, stream: Stream, how: Close) -> None:
-        self.sends.append(([stream], how))
-        self.closed.append(stream)
+    def count(self, store: StoreView) -> int:
+        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        return int(store.scan(sql, *self.params)[0][0])
 
-    # The object's row
+    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
+        """Some rows, and the cursor to those that follow."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
+            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
+        terms, params, key = self.terms, self.params, ", ".join(self.order)
+        if cursor is not None:
+            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
+            marks = ", ".join([self._VALUE] * len(after))
+            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
+            params = [*params, after[0], *after]
+        source = self._source(store) if limit is None else self._source_of_page(store)
+        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
+        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
+        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
+        rows = list(map(ListedObject._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
+        if not limit or len(rows) <= limit:
+            return rows[:limit], None
+        row = rows[limit - 1]
+        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
+        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
+        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
-    def create(self, number: int, page_size: int, time: float) -> None:
-        sql = "INSERT INTO objects (number, name, class, created_at, page_size)"
-        self._add(f"{sql} VALUES (?2, ?1, substr(?1, 1, instr(?1, '/') - 1), ?3, ?4)", number, time, page_size)
-        self.columns["number"] = number
+    def _read_cursor(self, cursor: str) -> list[Any]:
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
+            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
+                return list(map(dumps, after))
+        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
 
-    def update(self, **columns: str | None) -> None:
-        settings = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))
-        self._add(f"UPDATE objects SET {settings} WHERE name = ?1", *columns.values())
-        self.columns |= columns
 
-    def destroy(self) -> None:
-        """Deletes the object. Its receipts stay, and so do its messages to others, though no reply will reach it."""
-        for sql in forget_objects("name = ?1", "object = ?1"):
-            self._add(sql)
-        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even one that the store does not know
-        self._add("UPDATE jobs SET key = NULL, reply_to = NULL WHERE object = ?1 AND receiver NOT NULL")
-        self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
-        self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
+# ==== src/melee/_storage/selection.py =================================================================================
+# Selects the objects that `melee objects` and the inspector list, a page at a time.
+
+# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
+_TROUBLED = f"""SELECT name, {sql_class_of("name")} AS class,
+        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
+        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
+    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
+        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
+        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
+_SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
+    SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
+    ) CROSS JOIN objects ON name = object"""
+_OLDEST_FIRST = "created_at, number"
+
+Only = Literal["troubled", "failing", "suspended", "timed", "coming", None]
+_SOURCES: dict[Only, tuple[str, str]] = {  # each is a query and its order
+    None: ("SELECT *, NULL AS cause FROM objects", _OLDEST_FIRST),
+    "troubled": (_TROUBLED, _OLDEST_FIRST),
+    "failing": (f"{_TROUBLED} WHERE suspension IS NULL", _OLDEST_FIRST),
+    "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", _OLDEST_FIRST),
+    "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
+    "coming": (_SOONEST.format(f"kind = 'timer' OR {DELAYED}"), "due, number"),
+}
+
+
+class ObjectQuery(NamedTuple):
+    only: Only = None
+    class_name: str | None = None
+    id: str | None = None
+    search: str | None = None  # a text that the name has, in any case
+    # For the inspector: the names that are the text come first, and the order is whichever an index has.
+    for_browsing: bool = False
+
+
+class SelectedObject(NamedTuple):
+    """What is read of each object. A new field needs its SQL in `_COLUMNS`."""
+
+    class_name: str
+    id: str
+    created_at: float | None  # None if there is no such object yet, but only a stuck message or a file for it
+    last_call_at: float | None
+    timer_at: float | None
+    status: Literal["ok", "failing", "suspended"]
+    cause: str | None  # only the selections of those in trouble have one
+    message_at: float | None  # of its next delayed message
+
+
+# The SQL for each field of `SelectedObject`. It can use what all of `_SOURCES` give, such as `name` and `number`.
+_COLUMNS = {
+    "class_name": "class",
+    "id": "id",
+    "created_at": "created_at",
+    "last_call_at": "last_call_at",
+    "timer_at": TIMER_AT,
+    "status": STATUS,
+    "cause": "cause",
+    "message_at": f"(SELECT due FROM jobs WHERE object = name AND {DELAYED} ORDER BY due LIMIT 1)",
+}
+
+
+class ObjectSelection:
+    """The objects that a query asks for. `damaged` names those that are in trouble because of their files."""
+
+    def __init__(self, store: Store, query: ObjectQuery, damaged: Iterable[str]) -> None:
+        self._store = store
+        self._source, self._order = _SOURCES[query.only]
+        if query.for_browsing:
+            self._order = "created_at" if query.class_name else "number"
+        self._params = {"damaged": dumps(list(damaged))}
+        self._conditions = ["TRUE"]
+        self._first: str | None = None  # a condition for those that come before all others
+        if query.class_name is not None and query.id is not None:
+            self._require("name", f"{query.class_name}/{query.id}")
+        elif query.class_name is not None:
+            self._require("class", query.class_name)
+        elif query.id is not None:
+            self._require("id", query.id)
+        if query.search:
+            self._search(query.search, exact_first=query.for_browsing)
+
+    def _require(self, column: str, value: str) -> None:
+        self._conditions.append(f"{column} = :{column}")
+        self._params[column] = value
+
+    def _search(self, text: str, *, exact_first: bool) -> None:
+        """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
+        if text.isascii():
+            test = "name LIKE :{} ESCAPE '\\'"
+            any_text = "%"
+            patterns = [re.sub(r"([%_\\])", r"\\\1", text)]
+        else:
+            test = "name GLOB :{}"
+            any_text = "*"
+            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+            patterns = ["".join(map(_glob_for_any_case, form)) for form in forms]
+        exact, partial = [], []
+        for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
+            self._params[f"is{index}"] = pattern
+            self._params[f"ends{index}"] = f"{any_text}/{pattern}"
+            self._params[f"has{index}"] = f"{any_text}{pattern}{any_text}"
+            exact += [test.format(f"is{index}"), test.format(f"ends{index}")]
+            partial.append(test.format(f"has{index}"))
+        if "\0" in text:  # at which a pattern would end
+            self._conditions.append("instr(name, :text)")
+            self._params["text"] = text
+        else:
+            self._conditions.append(f"({' OR '.join(partial)})")
+        if exact_first:
+            self._first = f"({' OR '.join(exact)})"
+
+    @property
+    def _matches(self) -> str:
+        return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
+
+    def _scan(self, sql: str, **params: int) -> list[Any]:
+        with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
+            return snapshot.db.connection.execute(sql, self._params | params).fetchall()
+
+    def count(self) -> int:
+        return int(self._scan(f"SELECT count(*) FROM {self._matches}")[0][0])
+
+    def page(self, limit: int, offset: int) -> list[SelectedObject]:
+        """A limit of -1 gives all."""
+        page = "LIMIT :limit OFFSET :offset"
+        chosen = f"SELECT * FROM {self._matches} ORDER BY {self._order} {page}"
+        if self._first:
+            # Two groups, each in an index's order, are quicker than one sort. A LIMIT makes SQLite keep that order.
+            groups = " UNION ALL ".join(
+                f"SELECT * FROM (SELECT number FROM {self._matches} AND {group} ORDER BY {self._order} LIMIT -1)"
+                for group in (self._first, f"NOT {self._first}")
+            )
+            order = f"{self._first} DESC, {self._order}"
+            chosen = f"SELECT * FROM ({self._source}) WHERE number IN ({groups} {page}) ORDER BY {order}"
+        columns = ", ".join(_COLUMNS[field] for field in SelectedObject._fields)
+        rows = self._scan(f"SELECT {columns} FROM ({chosen})", limit=limit, offset=offset)
+        return list(map(SelectedObject._make, rows))
+
+
+def _glob_for_any_case(char: str) -> str:
+    cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
+    return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
+
+
+def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
+    """The name and the status of each object that is in trouble."""
+    return store.scan(f"SELECT name, {STATUS} FROM ({_TROUBLED})", dumps(list(damaged)))
 
 
 # ==== src/melee/_storage/pages.py =====================================================================================
@@ -4179,6 +5322,10 @@ class ObjectFile:
             if not fits:
                 self.close()
         return fits
+
+    def name_object(self, id: str, created_at: float) -> None:
+        """Writes in a new object's file whose it is."""
+        self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
 
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
@@ -5146,8 +6293,24 @@ CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, to
 _within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
 
 
+class DataHost(Host):
+    """A host with its data folder. Each process opens app.db for itself, whichever of them runs the objects."""
+
+    folder: Folder
+    app_db: AppDatabase
+    before_migration: BeforeMigration | None = None  # of stored data
+
+    def is_off_real_time(self) -> bool:
+        return False
+
+    def explain(self, failed: MigrationFailed) -> Fault:
+        return failed.fault
+
+
 class AppTransaction(Transaction):
     """A transaction on app.db. It takes the writer's turn only when it is first used."""
+
+    _hand_back: Callable[[], None] | None = None
 
     def __init__(self, app_db: AppDatabase, lease: Lease) -> None:
         super().__init__("app.db", lease)
@@ -5161,9 +6324,17 @@ class AppTransaction(Transaction):
         self.start()
         return super().use(work, *args)
 
+    def offer_to_hand_back(self, hand_back: Callable[[], None]) -> None:
+        """Until it is next used, a call to an object first runs this, which is to commit and give the turn up."""
+        self._hand_back = hand_back
+
+    def before_visit(self) -> None:
+        if self._hand_back:
+            self._hand_back()
+
     def start(self) -> None:
         """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
-        self.lease.before_visit = None
+        self._hand_back = None
         if not self.started and not self.over:
             self.turn.take(self.lease)
             self._begun = True
@@ -5226,7 +6397,7 @@ class AppDatabase:
 
     _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
 
-    def __init__(self, host: Host, folder: Folder, store: Store | None = None) -> None:
+    def __init__(self, host: DataHost, folder: Folder, store: Store | None = None) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
         self._store = store  # if this process owns the folder
         self._commits_at_stamp: bytes | None = None
@@ -5416,7 +6587,7 @@ class AppDatabase:
                 if transaction not in _within.get():
                     raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
                 return transaction
-            if transaction.job and transaction.job.seq is not None:
+            if transaction.is_stored_job:
                 break
         return None
 
@@ -5525,18 +6696,18 @@ class AppDb(Sql):
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
         with as_guest(self._find) as host, Interruptible(host):
-            return cast(AppDatabase, host.app_db).execute(sql, params, limit)
+            return cast(DataHost, host).app_db.execute(sql, params, limit)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Commits the block's statements together, or none if it raises. It nests."""
-        with as_guest(self._find) as host, Interruptible(host), host.app_db.transaction():
+        with as_guest(self._find) as host, Interruptible(host), cast(DataHost, host).app_db.transaction():
             yield
 
     @property
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
-        return int(cast(Any, self._find()).app_db.last_id)
+        return cast(DataHost, self._find()).app_db.last_id
 
 
 # ==== src/melee/_storage/backups.py ===================================================================================
@@ -5806,7 +6977,7 @@ class Backups:
     def forget(self, is_void: Callable[[str], bool]) -> None:
         """Forgets the backups of migrations that never ran, so that a later try takes a new backup."""
         for version in filter(is_void, self.store.settings()):
-            self.store.change("DELETE FROM settings WHERE key = ?", version)
+            self.store.drop_settings([version])
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
@@ -5964,27 +7135,34 @@ class FileImport:
             else:
                 self.db.run("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", name, key, *receipt)
         for seq, box, due, key, target, body in file.stream("SELECT * FROM _melee_jobs ORDER BY seq"):
-            job = self._job(name or "", seq, box, due, key, target, json.loads(body))
-            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job[:-1], dumps(job.body))
+            job = self._job(name or "", seq, box, due, key, target, body)
+            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job)
 
-    def _job(
-        self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, body: AnyDict
-    ) -> Job:
-        job = Job(next(self._serial), name, "own", "message", due if box == "delayed" else AT_ONCE, key, body=body)
-        if seq == 0:
-            cause, is_fatal = body.pop("error", None), body.pop("fatal", False)
-            body |= {"due": due} if is_fatal else {}
+    def _job(self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, text: str) -> JobRow:
+        """The row for a job of format 1."""
+        body = json.loads(text)
+        row = JobRow(next(self._serial), name, "own", "message", AT_ONCE, key, None, None, None, None, "")
+        if box == "delayed":
+            row = row._replace(due=due)
+        if seq == 0:  # its one timer
+            cause = body.pop("error", None)
+            is_fatal = body.pop("fatal", False)
+            if is_fatal:
+                body["due"] = due
             if "every" in body and due > body["first"]:  # it has fired, and at the latest then
                 body["since"] = due - body["every"]
-            return job._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
-        if target == "operation":
-            return job._replace(queue="operation", kind="operation", due=due or AT_ONCE)
-        if "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
-            return job._replace(kind=cast(Any, "fatal copy"), key=body["receipt"])
-        job = job._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
-        if target is None:
-            return job._replace(due=FIRST) if seq == -1 else job
-        return job._replace(receiver=target) if box == "delayed" else job._replace(object=target, queue="inbox")
+            row = row._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
+        elif target == "operation":
+            row = row._replace(queue="operation", kind="operation", due=due or AT_ONCE)
+        elif "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
+            row = row._replace(kind="fatal copy", key=body["receipt"])
+        else:
+            row = row._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
+            if target is not None:
+                row = row._replace(receiver=target) if box == "delayed" else row._replace(object=target, queue="inbox")
+            elif seq == -1:  # the message that suspended it
+                row = row._replace(due=FIRST)
+        return row._replace(body=dumps(body))
 
     def _end_deliveries(self) -> None:
         """Drops the messages that receipts show were applied, since in format 1 the sender kept them a while longer."""
@@ -6707,16 +7885,41 @@ class Router:
 # What a method reaches while it runs: its storage, its clients and its log. Each use goes through the `Step`.
 
 
+class StepHost(Protocol):
+    """What a step needs of the worker that runs it."""
+
+    now: Callable[[], float]
+    run_id: str  # new at each start
+
+    def learn_operation(self, function: Callable[..., object]) -> None:
+        """Takes note of an operation that the build did not find."""
+
+
+class StepTrace(Protocol):
+    """A step's record in the inspector's timeline."""
+
+    def note(self, verb: str, subject: str, values: Sequence[object], due: float | None = None) -> None: ...
+
+    def note_entry(self, topic: str, value: object, time: float) -> None: ...
+
+
 class Step(Transaction):
     """One run of a method, as the object sees it."""
 
     sender: str | None = None
     destroyed = False
-    trace: Any = None  # its record in the timeline, if one is kept
+    trace: StepTrace | None = None  # if a timeline is kept
+    job: Timer | Message | None = None  # which is blamed if the step passes its deadline
 
-    def __init__(self, name: str, lease: Lease, file: ObjectFile, effects: Effects, rooms: Rooms) -> None:
+    def __init__(
+        self, name: str, lease: Lease, host: StepHost, file: ObjectFile, effects: Effects, rooms: Rooms
+    ) -> None:
         super().__init__(name, lease)
-        self.db, self.effects, self.host, self._rooms, self._number = file.db, effects, rooms.host, rooms, file.number
+        self.db = file.db
+        self.effects = effects
+        self.host = host
+        self._rooms = rooms
+        self._number = file.number
 
     def members(self) -> dict[Stream, Member]:
         """The object's clients, with the one that this step lets in, and without those that it has closed."""
@@ -6749,25 +7952,35 @@ class Step(Transaction):
             return self.host.now() + as_seconds(after, "after")
         return None if at is None else as_instant(at, "at")
 
-    def schedule(self, after: Any, at: Any, every: Any, cron: Any, tz: Any) -> tuple[float, AnyDict]:
-        """A timer's first due time, and what it stores in order to repeat."""
-        due, moment = self.due(after, at), self.host.now()
+    def schedule(
+        self,
+        timer: Timer,
+        after: float | timedelta | None,
+        at: float | datetime | None,
+        every: float | timedelta | None,
+        cron: str | None,
+        tz: str | zoneinfo.ZoneInfo | None,
+    ) -> Timer:
+        """Gives a timer its first due time, and what it needs in order to repeat."""
+        due = self.due(after, at)
+        now = self.host.now()
         if cron is not None:
             if due is not None or every is not None:
                 raise TypeError("cron= takes the place of after=, at= and every=. Give only one.")
-            schedule = cron_schedule(cron, tz)
-            return cast(float, next_time(schedule, moment)), schedule | {"since": moment}
+            calendar = Cron.checked(cron, tz)
+            return timer._replace(due=calendar.next_after(now), repeat=calendar, since=now)
         if tz is not None:
             raise TypeError("tz= is the zone of cron=. With at=, give an aware datetime.")
         if every is None:
             if due is None:
                 raise TypeError("timer() takes after=, at= or every=, or else cron=.")
-            return due, {}
-        if (period := as_seconds(every, "every")) < 0.001:
+            return timer._replace(due=due)
+        period = as_seconds(every, "every")
+        if period < 0.001:
             raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
         if due is None:
-            return moment + period, {"every": period, "first": moment + period, "since": moment}
-        return due, {"every": period, "first": due}
+            return timer._replace(due=now + period, repeat=Every(period, now + period), since=now)
+        return timer._replace(due=due, repeat=Every(period, due))
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -6782,14 +7995,22 @@ class Step(Transaction):
             raise
 
 
+class StepSlot:
+    """Holds an instance's latest step. What users keep across steps, such as `self.storage`, finds the step here."""
+
+    __slots__ = ("step",)
+    step: Step
+
+
 @seen_by_users
 class Storage(Sql):
     """`self.storage`: the object's own SQLite database, with a table of keys and values."""
 
-    _step: Step
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
-        step = self._step.alive()
+        step = self._slot.step.alive()
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             step.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
@@ -6797,22 +8018,22 @@ class Storage(Sql):
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Undoes the block's part of the step if the block raises. It nests."""
-        return self._step.alive().savepoint()
+        return self._slot.step.alive().savepoint()
 
     @property
     def last_id(self) -> int:
         """The row id of the last insert."""
-        return self._step.alive().db.last_id
+        return self._slot.step.alive().db.last_id
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
         return loads(rows[0][0])[0] if rows else default
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
@@ -6822,7 +8043,7 @@ class Storage(Sql):
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
         if gone:
             step.note("deleted", key)
@@ -6852,8 +8073,9 @@ def as_outgoing(value: Any) -> Outgoing:
 class Client:
     """A WebSocket or a stream of events that has joined an object. What it is sent leaves when the step is on disk."""
 
-    def __init__(self, member: Member, storage: Storage) -> None:
-        self._member, self._storage = member, storage
+    def __init__(self, member: Member, slot: StepSlot) -> None:
+        self._member = member
+        self._slot = slot
 
     @property
     def id(self) -> str:
@@ -6866,7 +8088,7 @@ class Client:
 
     def send(self, value: Any) -> None:
         """Sends a str or bytes as it is, and any other value as JSON."""
-        step = self._storage._step
+        step = self._slot.step
         step.change(step.effects.sends.append, ([self._member.stream], as_outgoing(value)))
         step.note("sent to the client", self.id, value)
 
@@ -6876,7 +8098,7 @@ class Client:
             raise ValueError(f"A close code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and not {code!r}.")
         if not isinstance(reason, str):
             raise TypeError(f"The reason for a close is a string, not {reason!r}.")
-        step = self._storage._step
+        step = self._slot.step
         step.change(step.effects.close, self._member.stream, Close(code, reason, is_final=True))
         step.note("closed the client", self.id, [code, reason])
 
@@ -6890,20 +8112,22 @@ class Client:
         return f"<Client {self.id}>"
 
 
+def stream_of(client: Client) -> Stream:
+    return client._member.stream  # noqa: SLF001
+
+
 @seen_by_users
 class Log:
     """`self.log` and `request.log`: `log.info("refreshed", feeds=3)`, written to the logger "melee.app"."""
-
-    _logger = logging.getLogger("melee.app")
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
 
     def _write(self, level: int, message: str, /, *args: Any, **fields: Any) -> None:
-        if self._logger.isEnabledFor(level):
+        if app_logger.isEnabledFor(level):
             pairs = [f"{key}={value}" for key, value in fields.items()]
             line = printable(" ".join([self._subject, str(message) % args if args else str(message), *pairs]))
-            self._logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
+            app_logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
 
     def exception(self, message: str, /, *args: Any, **fields: Any) -> None:
         """Logs an error, with the one that is being handled."""
@@ -6920,65 +8144,109 @@ class Log:
 # A handle stands for an object by its name alone, and finds its host anew at each call.
 
 
+class Interface:
+    """The methods of one durable class, and the type of its handles."""
+
+    def __init__(self, cls: type, methods: dict[str, Method], public: dict[str, Method]) -> None:
+        self.cls = cls
+        self.name = cls.__name__
+        self.methods = methods  # the private ones too, which an object may send to itself
+        self.public = public
+        self.is_built = False  # whether any app has had this very class
+        namespace = {"__slots__": (), "__module__": MELEE_MODULE}
+        forwarders = {name: _forwarder(method) for name, method in public.items()}
+        self.handle_type: type[Handle] = type(f"{self.name}Handle", (Handle,), namespace | forwarders)
+
+
+class Address:
+    """Which object a handle stands for. A handle keeps this out of sight, since its own names are the users'."""
+
+    __slots__ = ("create", "id", "interface", "name")
+
+    def __init__(self, interface: Interface, id: str, create: bool) -> None:
+        self.interface = interface
+        self.id = id
+        self.create = create  # whether a call may create the object
+        self.name = f"{interface.name}/{id}"
+
+    def host(self) -> Host:
+        """The host to ask now."""
+        class_name = self.interface.name
+        host = find_host(class_name)
+        if this_thread.lease is None and not host.sandboxed:
+            if on_trio_thread():
+                raise Error(
+                    f"A call to {self.name} would block Trio's thread. "
+                    "From async code, write `await melee.call(handle.method, *args)`."
+                )
+            if host.replacement:
+                host = after_restore(host, functools.partial(find_host, class_name))
+            if not self.interface.is_built:
+                self._refuse_older_class(host)
+        return host
+
+    def ask(self, question: Callable[[Host], T]) -> T:
+        try:
+            return question(self.host())
+        except TurnedAway:  # the host is stopping and did not begin, so its successor is asked
+            return question(self.host())
+
+    def _refuse_older_class(self, host: Host) -> None:
+        """In a notebook, a class's cell may be run again without the one that opens the app."""
+        if repr(host.program.class_type(self.interface.name)) == repr(self.interface.cls) and not this_thread.importing:
+            raise Error(
+                f"{self.interface.name} has been defined again, and the open app still has the earlier one. "
+                "Make the App again, and open that."
+            )
+
+
 @seen_by_users
 class Handle:
     """Stands for an object, whether or not that exists. Each class has a subclass with its public methods."""
 
-    __slots__ = ("_create", "_id", "_name")
-    _class_name: ClassVar[str]
-    _methods: ClassVar[dict[str, Method]]  # the private ones too, which an object may send to itself
-    _public: ClassVar[dict[str, Method]]
-    _class: ClassVar[type]
-    _is_built: ClassVar[bool] = False  # whether any app has had this very class
+    __slots__ = ("_address",)
 
-    def __init__(self, id: str, create: bool) -> None:
-        self._id, self._create, self._name = id, create, f"{self._class_name}/{id}"
+    def __init__(self, address: Address) -> None:
+        self._address = address
 
     @property
     def id(self) -> str:
-        return self._id
+        return self._address.id
 
     def __getattr__(self, name: str) -> NoReturn:
-        offered = ", ".join(["id", *self._public])
-        raise AttributeError(f"A handle to {self._class_name} has no {name!r}. It has {offered}.", name=name, obj=self)
+        interface = self._address.interface
+        offered = ", ".join(["id", *interface.public])
+        raise AttributeError(f"A handle to {interface.name} has no {name!r}. It has {offered}.", name=name, obj=self)
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return type(self), (self._address,)
 
     def __repr__(self) -> str:
-        return f"{self._class_name}.get({self._id!r})"
+        return f"{self._address.interface.name}.get({self.id!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and other._name == self._name
+        return isinstance(other, Handle) and other._address.name == self._address.name
 
     def __hash__(self) -> int:
-        return hash(self._name)
+        return hash(self._address.name)
 
-    def _host(self) -> Host:
-        host = find_host(self._class_name)
-        if this_thread.lease is None and not host.sandboxed:
-            if on_trio_thread():
-                raise Error(
-                    f"A call to {self._name} would block Trio's thread. "
-                    "From async code, write `await melee.call(handle.method, *args)`."
-                )
-            if host.replacement:
-                host = after_restore(host, lambda: find_host(self._class_name))
-            if not self._is_built:
-                self._refuse_older_class(host)
-        return host
 
-    def _ask(self, question: Callable[[Host], T]) -> T:
-        try:
-            return question(self._host())
-        except TurnedAway:  # the host is stopping and did not begin, so its successor is asked
-            return question(self._host())
+def address_of(value: object) -> Address | None:
+    """What a handle stands for, or None if the value is no handle."""
+    return value._address if isinstance(value, Handle) else None  # noqa: SLF001
 
-    def _refuse_older_class(self, host: Host) -> None:
-        """In a notebook, a class's cell may be run again without the one that opens the app."""
-        built = host.program.classes.get(self._class_name)
-        if built and repr(built.type) == repr(self._class) and not this_thread.importing:
-            raise Error(
-                f"{self._class_name} has been defined again, and the open app still has the earlier one. "
-                "Make the App again, and open that."
-            )
+
+def _forwarder(method: Method) -> Callable[..., Json]:
+    """The method of a handle that calls a method of its object."""
+
+    def forward(handle: Handle, /, *args: object, **named: object) -> Json:
+        arguments = method.arguments(args, named, MAX_CALL)
+        address = handle._address  # noqa: SLF001
+        return address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
+
+    forward.__name__ = method.name
+    forward.__doc__ = method.function.__doc__
+    return forward
 
 
 def object_id(id: str | tuple[str, ...]) -> str:
@@ -7218,49 +8486,43 @@ def members_of(cls: type) -> AnyDict:
     return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
 
 
-def handle_type(cls: type[Durable]) -> type[Handle]:
-    def forwarder(method: Method) -> Callable[..., Any]:
-        def forward(handle: Handle, /, *args: Any, **named: Any) -> Any:
-            arguments = method.arguments(args, named, MAX_CALL)
-            return handle._ask(lambda host: host.call(handle._name, method.name, arguments, handle._create))
-
-        forward.__name__, forward.__doc__ = method.name, method.function.__doc__
-        return forward
-
-    if "_melee_handle" not in vars(cls):
-        methods = {name: Method(cls.__name__, name, m) for name, m in members_of(cls).items() if is_method(m)}
-        ours = vars(Durable).keys() - UNRESERVED
-        # A method that cannot take a hook's arguments is the class's own, and is no hook.
-        ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
-        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
-        namespace = {
-            "__slots__": (),
-            "__module__": MELEE_MODULE,
-            "_class": cls,
-            "_class_name": cls.__name__,
-            "_methods": methods,
-            "_public": public,
-        }
-        forwarders = {name: forwarder(method) for name, method in public.items()}
-        cls._melee_handle = type(f"{cls.__name__}Handle", (Handle,), namespace | forwarders)
-    return cls._melee_handle
+def interface_of(cls: type[Durable]) -> Interface:
+    """It is made at the first use, and kept on the class itself, since a subclass has one of its own."""
+    if interface := vars(cls).get("_melee_interface"):
+        return cast(Interface, interface)
+    members = members_of(cls)
+    methods = {name: Method(cls.__name__, name, member) for name, member in members.items() if is_method(member)}
+    ours = vars(Durable).keys() - UNRESERVED
+    # A method that cannot take a hook's arguments is the class's own, and is no hook.
+    ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
+    public = {name: method for name, method in methods.items() if not name.startswith("_") and name not in ours}
+    interface = cls._melee_interface = Interface(cls, methods, public)  # noqa: SLF001
+    return interface
 
 
-def addressee(method: Callable[..., Any], user: str) -> tuple[Handle, Method]:
-    """The handle and method behind `handle.method` or `self.method`."""
+def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
+    """An instance, which does its work through whichever step is in the slot."""
+    instance = object.__new__(cls)
+    instance._melee_slot = slot  # noqa: SLF001
+    instance._melee_storage = Storage(slot)  # noqa: SLF001
+    return instance
+
+
+def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method]:
+    """The object and method behind `handle.method` or `self.method`."""
     owner = getattr(method, "__self__", None)
-    handle = type(owner).get(owner.id) if isinstance(owner, Durable) else owner
-    if not isinstance(handle, Handle) or method.__name__ not in handle._methods:
+    address = address_of(type(owner).get(owner.id) if isinstance(owner, Durable) else owner)
+    if address is None or method.__name__ not in address.interface.methods:
         raise TypeError(f'{user} takes a method of a handle, uncalled, as in Ride.get("r1").end, not {method!r}.')
-    return handle, handle._methods[method.__name__]
+    return address, address.interface.methods[method.__name__]
 
 
 def _own_method(method: Callable[..., Any], name: str, user: str) -> Method:
     """The method behind `self.method`, for an object of that name to run later."""
     if getattr(method, "__func__", None) in vars(Durable).values():
         raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
-    handle, own = addressee(method, user)
-    if handle._name != name:
+    address, own = addressee(method, user)
+    if address.name != name:
         raise TypeError(f"{user} takes a method of this object, such as self.done.")
     if inspect.iscoroutinefunction(own.function) or inspect.isgeneratorfunction(own.function):
         raise TypeError(f"{user} takes a plain def, and {own.title} is async or uses yield.")
@@ -7277,7 +8539,8 @@ class _Page(list[Record]):
 class Durable:
     """A named, long-lived object with its own SQLite file and timers. Subclass it, and add methods."""
 
-    _melee_handle: ClassVar[type[Handle]]
+    _melee_interface: ClassVar[Interface]
+    _melee_slot: StepSlot
     _melee_storage: Storage
     _melee_fingerprint: ClassVar[str]
 
@@ -7297,8 +8560,8 @@ class Durable:
     @classmethod
     def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
         """A handle. Its first call creates the object, or with `create=False` raises NotFound."""
-        handle: Any = (cls.__dict__.get("_melee_handle") or handle_type(cls))(object_id(id), create)
-        return handle  # type: ignore[no-any-return]
+        interface = cls.__dict__.get("_melee_interface") or interface_of(cls)
+        return interface.handle_type(Address(interface, object_id(id), create))  # type: ignore[return-value]
 
     @classmethod
     def list(
@@ -7310,8 +8573,8 @@ class Durable:
         cursor: str | None = None,
     ) -> _Page:
         """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
-        question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
-        answer = query_host(cls.__name__, question)
+        question: Question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
+        answer: Any = query_host(cls.__name__, question)
         page = _Page(map(Record, answer["rows"]))
         page.cursor = answer["cursor"]
         return page
@@ -7319,7 +8582,7 @@ class Durable:
     @classmethod
     def count(cls, *, where: AnyDict | None = None) -> int:
         """How many objects of this class there are."""
-        return int(query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
+        return cast(int, query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
 
     def setup(self) -> None:
         """Runs once, as a step of its own, when the object is created."""
@@ -7333,7 +8596,7 @@ class Durable:
 
     @property
     def id(self) -> str:
-        return self._melee_storage._step.name.partition("/")[2]
+        return self._melee_slot.step.name.partition("/")[2]
 
     @property
     def storage(self) -> Storage:
@@ -7341,11 +8604,11 @@ class Durable:
 
     @property
     def outbox(self) -> _Outbox:
-        return _Outbox(self._melee_storage)
+        return _Outbox(self._melee_slot)
 
     @property
     def log(self) -> Log:
-        return Log(self._melee_storage._step.name)
+        return Log(self._melee_slot.step.name)
 
     def timer(
         self,
@@ -7362,67 +8625,69 @@ class Durable:
 
         The key is by default the method's name. With `every` it repeats without drift, and with `cron` by the calendar.
         """
-        step = self._melee_storage._step.alive()
-        body = _timer_call(self, method, args)
-        due, schedule = step.schedule(after, at, every, cron, tz)
-        key = body["method"] if key is None else checked_text(key, "A timer's key")
-        step.change(step.effects.set_timer, key, due, body | schedule)
-        step.note("set the timer", key, due=due)
+        step = self._melee_slot.step.alive()
+        name, arguments = _timer_call(self, step.name, method, args)
+        key = name if key is None else checked_text(key, "A timer's key")
+        timer = step.schedule(Timer(None, step.name, key, AT_ONCE, name, arguments), after, at, every, cron, tz)
+        step.change(step.effects.put_timer, timer)
+        step.note("set the timer", key, due=timer.due)
 
     def cancel_timer(self, key: str | Callable[..., Any] = ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
-        step = self._melee_storage._step.alive()
+        step = self._melee_slot.step.alive()
         if callable(key):
             key = ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
         step.change(step.effects.cancel_timer, checked_text(key, "A timer's key"))
         step.note("cancelled the timer", key)
 
-    def timers(self) -> builtins.list[AnyDict]:
+    def timers(self) -> builtins.list[dict[str, Any]]:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
-        step = self._melee_storage._step.alive()
-        return step.use(step.effects.timers, step.name)
+        step = self._melee_slot.step.alive()
+        return [dict(timer.facts()) for timer in step.use(step.effects.timers, step.name)]
 
     def clients(self) -> builtins.list[Client]:
         """The clients that are connected, in the order in which they joined."""
-        storage = self._melee_storage
-        return [Client(member, storage) for member in storage._step.use(storage._step.members).values()]
+        step = self._melee_slot.step
+        return [Client(member, self._melee_slot) for member in step.use(step.members).values()]
 
     def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
         """Sends to every client but those to `skip`, when this step is on disk."""
-        step = self._melee_storage._step
+        step = self._melee_slot.step
         members = step.members()
         for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
             if not isinstance(client, Client):
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
-            members.pop(client._member.stream, None)
+            members.pop(stream_of(client), None)
         step.change(step.effects.sends.append, (list(members), as_outgoing(value)))
         if step.trace:
             step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
-        step = self._melee_storage._step
+        step = self._melee_slot.step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
         step.note("destroyed its object")
 
 
-def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> AnyDict:
-    """What a timer stores of the call that it is to make."""
+def _timer_call(
+    instance: Durable, name: str, method: Callable[..., Any], args: Sequence[object]
+) -> tuple[str, list[Json]]:
+    """The name of the method that a timer is to call, and copies of its arguments."""
     if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
-        return {"method": ON_TIMER}
+        return ON_TIMER, []
     if not hasattr(method, "__self__"):
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
-    own = _own_method(method, instance.storage._step.name, "timer()")
-    return {"method": own.name, "args": own.arguments(args)}
+    own = _own_method(method, name, "timer()")
+    return own.name, own.arguments(args)
 
 
 @seen_by_users
 class _Outbox:
     """`self.outbox`: what leaves the object once its step commits, and never if it rolls back."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
 
     def send(
         self,
@@ -7434,24 +8699,37 @@ class _Outbox:
         then: Callable[[Any], Any] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
-        step = self._storage._step
-        handle, receiver = addressee(method, "outbox.send")
-        body = {"method": receiver.name, "args": receiver.arguments(args), "create": handle._create}
-        body["sender"], reply_to = step.name, self._own(then, "then", 1)
-        target = None if handle._name == step.name else handle._name
-        if target and receiver.name not in handle._public:
+        step = self._slot.step
+        address, receiver = addressee(method, "outbox.send")
+        arguments = receiver.arguments(args)
+        reply_to = self._own(then, "then", 1)
+        is_to_other = address.name != step.name
+        if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
-        body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
         if step.trace:
-            step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
-        if target and due is None:
-            return step.change(step.effects.send, target, reply_to, body)
-        due, key = (AT_ONCE, None) if due is None else (due, key and checked_text(key, "A key"))
+            step.note("sent", f"{address.name} → {receiver.name}", *[args] * bool(args), due=due)
+        message = Message(
+            None,
+            address.name,
+            "inbox",
+            AT_ONCE,
+            receiver.name,
+            arguments,
+            sender=step.name,
+            reply_to=reply_to,
+            signed_by=step.name,
+            create=address.create,
+            ready=round(max(due or 0, step.host.now()), 3),
+        )
+        if is_to_other and due is None:
+            return step.change(step.effects.send, message)
         # A message to this object, or a delayed one, waits in this object's own queue.
-        job = Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, body=body)
-        step.change(step.effects.add, job, encode_value)
+        message = message._replace(object=step.name, queue="own", receiver=address.name if is_to_other else None)
+        if due is not None:
+            message = message._replace(due=due, key=key and checked_text(key, "A key"))
+        step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
     def start(
         self,
@@ -7462,32 +8740,41 @@ class _Outbox:
         failed: Callable[..., Any] | None = None,
     ) -> None:
         """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
-        step = self._storage._step
+        step = self._slot.step
         policy: RetryPolicy | None = getattr(operation, "melee_operation", None)
         if policy is None:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
         bind_arguments(operation.__name__, policy.signature, args, {})
-        step.host.program.operations.setdefault(operation.__name__, operation)
-        body: AnyDict = {"operation": operation.__name__, "args": cross_each(args), "uid": os.urandom(16).hex()}
-        body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
-        body |= {"run": step.host.run_id, "begun": False, "ready": round(step.host.now(), 3)}
-        self._free(key := checked_text(key, "An operation's key"))
-        job = Job(None, step.name, "operation", "operation", AT_ONCE, key, body=body)
-        step.change(step.effects.add, job, encode_value)
+        step.host.learn_operation(operation)
+        started = Operation(
+            seq=None,
+            object=step.name,
+            due=AT_ONCE,
+            name=operation.__name__,
+            args=cross_each(args),
+            then=self._own(then, "then", 1 + len(args)),
+            failed=self._own(failed, "failed", 1 + len(args)),
+            key=checked_text(key, "An operation's key"),
+            idempotency_key=os.urandom(16).hex(),
+            run_id=step.host.run_id,
+            ready=round(step.host.now(), 3),
+        )
+        self._free(started.key)
+        step.change(functools.partial(step.effects.put_operation, started, is_new=True))
         step.note("started", operation.__name__, *[args] * bool(args))
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
-        step, time = self._storage._step, self._storage._step.host.now()
+        step, time = self._slot.step, self._slot.step.host.now()
         step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
         if step.trace:
             step.trace.note_entry(topic, value, time)
 
     def cancel(self, key: str) -> bool:
         """Drops the delayed message under a key, and says whether there was one."""
-        step = self._storage._step
+        step = self._slot.step
         was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
         if was_there:
             step.note("cancelled the message under", key)
@@ -7495,18 +8782,18 @@ class _Outbox:
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
-        step = self._storage._step
+        step = self._slot.step
         return step.use(step.effects.keys, step.name)
 
     def _free(self, key: str | None) -> None:
-        step = self._storage._step
+        step = self._slot.step
         if key is not None:
             step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
 
     def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
         if method is None:
             return None
-        own = _own_method(method, self._storage._step.name, f"{role}=")
+        own = _own_method(method, self._slot.step.name, f"{role}=")
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
         return own.name
@@ -7608,7 +8895,7 @@ class Unapplied:
 Reply = Accepted[T] | Rejected | Unapplied
 
 
-def reply_from(stored: AnyDict) -> Reply[Any]:
+def reply_from(stored: StoredReply) -> Reply[Any]:
     kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
     return kinds.get(stored["status"], Unapplied)(**stored)
 
@@ -7621,19 +8908,19 @@ def send(
     keep: float | timedelta = DAY,
 ) -> Reply[T]:
     """Applies a message once. For `keep` seconds, a retry by the same sender gets the stored reply."""
-    handle, receiver = addressee(method, "melee.send")
+    address, receiver = addressee(method, "melee.send")
     arguments = receiver.arguments(args)
     if keep != FOREVER and as_seconds(keep, "keep") < 0:
         raise ValueError(f"keep= is how long the reply is kept, so it cannot be {keep}.")
-    message = {
+    message: SentMessage = {
         "method": receiver.name,
         "args": arguments,
-        "create": handle._create,
+        "create": address.create,
         "sender": None if sender is None else checked_text(sender, "A sender"),
         "request_id": checked_text(request_id, "A request id"),
         "keep": None if keep == FOREVER else as_seconds(keep, "keep"),
     }
-    return reply_from(handle._ask(lambda host: host.send(handle._name, message)))
+    return reply_from(address.ask(lambda host: host.send(address.name, message)))
 
 
 def sender() -> str | None:
@@ -7660,10 +8947,10 @@ def attempt() -> int:
 
 def read(handle: Durable) -> Any:
     """An object's stored projection, without loading it, or None if there is no such object."""
-    target: object = handle
-    if not isinstance(target, Handle):
+    address = address_of(handle)
+    if address is None:
         raise TypeError(f'melee.read takes a handle, as in Ride.get("r1"), not {handle!r}.')
-    return query_host(target._class_name, {"id": target.id})
+    return query_host(address.interface.name, {"id": address.id})
 
 
 @dataclass(frozen=True)
@@ -7928,8 +9215,8 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, handle: Handle, method: str, args: list[Any]) -> None:
-        self._handle, self._method, self._args = handle, method, args
+    def __init__(self, address: Address, method: str, args: list[Any]) -> None:
+        self._address, self._method, self._args = address, method, args
         self._subscriber: Subscriber | None = None
         self._shown: str | None = None
         self._is_over = False
@@ -7941,13 +9228,13 @@ class _Watch(Generic[T]):
             self._pid, self._subscriber = pid, None
 
     def _subscribe(self) -> None:
-        handle, subscriber, is_first = self._handle, Subscriber(), self._shown is None
+        address, subscriber, is_first = self._address, Subscriber(), self._shown is None
         self._is_over |= not is_first and not nearby_hosts()  # the app has been closed
         if self._is_over:
             return
-        host = handle._host()
+        host = address.host()
         try:
-            host.subscribe(subscriber, handle._name, self._method, self._args, handle._create and is_first)
+            host.subscribe(subscriber, address.name, self._method, self._args, address.create and is_first)
         except Error as error:
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
@@ -8007,8 +9294,8 @@ class _Watch(Generic[T]):
 
 def watch(method: Callable[[*Ts], T], *args: *Ts) -> _Watch[T]:
     """The result of `handle.method`, at once and whenever it changes, for a `for` or an `async for`."""
-    handle, watched = addressee(method, "melee.watch")
-    return _Watch(handle, watched.name, watched.arguments(args))
+    address, watched = addressee(method, "melee.watch")
+    return _Watch(address, watched.name, watched.arguments(args))
 
 
 # ==== src/melee/_objects/program.py ===================================================================================
@@ -8034,6 +9321,22 @@ class Declarations:
     filters: list[Callable[..., Any]] = field(default_factory=list)
     handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404, 422 and 500
     consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
+    data: Path = Path(".melee")
+
+    def data_folder(self, given: str | Path | None) -> Folder:
+        """The folder that a caller names, or else the environment, or else the app."""
+        return Folder(given or os.environ.get("MELEE_DATA") or self.data)
+
+
+class Declaring:
+    """The base of `App`, which keeps its declarations out of users' sight."""
+
+    def __init__(self, declarations: Declarations) -> None:
+        self._declarations = declarations
+
+
+def declarations_of(app: Declaring) -> Declarations:
+    return app._declarations  # noqa: SLF001
 
 
 @dataclass(eq=False)
@@ -8041,7 +9344,7 @@ class BuiltClass:
     """A durable class, as built."""
 
     type: builtins.type[Durable]
-    handle: builtins.type[Handle]
+    interface: Interface
     schema: Schema
     image: bytes  # a new object's file
     projection: Method | None
@@ -8050,9 +9353,9 @@ class BuiltClass:
     loads: bool  # whether it has an on_load
 
     def method(self, name: str, *, public: bool = True) -> Method:
-        methods = self.handle._public if public else self.handle._methods
+        methods = self.interface.public if public else self.interface.methods
         if name not in methods:
-            offered = ", ".join(self.handle._public) or "none"
+            offered = ", ".join(self.interface.public) or "none"
             raise AttributeError(f"{self.type.__name__} has no method {name!r}. Its methods are: {offered}.")
         return methods[name]
 
@@ -8080,22 +9383,30 @@ class Program:
             )
         return self.classes[name]
 
+    def class_type(self, name: str) -> type | None:
+        return self.classes[name].type if name in self.classes else None
+
     def current_name(self, name: str) -> str:
         """The name of a class or object, after `renames`."""
-        class_name, slash, id = name.partition("/")
-        return self.app.renames.get(class_name, class_name) + slash + id
+        return renamed(name, self.app.renames)
 
     def stubs(self) -> str:
         """The text of objects.pyi."""
         lines = ["# The methods that a handle can call. Written by the build."]
         for name, built in self.classes.items():
             lines += ["", f"class {name}:", "    id: str"]
-            for method in built.handle._public.values():
+            for method in built.interface.public.values():
                 node = definition_of(method.function)
                 parameters = ast.unparse(node.args) if node else ", ".join(["self", *method.signature.parameters])
                 result = f" -> {ast.unparse(node.returns)}" if node and node.returns else ""
                 lines.append(f"    def {method.name}({parameters}){result}: ...")
         return "\n".join(lines) + "\n"
+
+
+class ProgramHost(DataHost):
+    """A host as the packages above this one know it, with all of its program."""
+
+    program: Program
 
 
 def blank_program() -> Program:
@@ -8118,7 +9429,7 @@ def move_python_clocks(program: Program, clock: Clock) -> None:
 # What costs time is cached by the text it came from, so a reload or a sandbox pays only for what is new.
 
 _RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {
-    *(*HOOKS, *UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_handle"),
+    *(*HOOKS, *UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_interface"),
     *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
 }
 
@@ -8291,16 +9602,16 @@ class Build:
             elif is_method(member) and not member_name.startswith("_"):
                 self._check_method(member)
         unshare_attributes(cls)
-        handle = handle_type(cls)
-        handle._is_built = True
+        interface = interface_of(cls)
+        interface.is_built = True
         schema, image = self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", OBJECT_TABLES)
-        marked = [method for method in handle._methods.values() if hasattr(method.function, "melee_index")]
+        marked = [method for method in interface.methods.values() if hasattr(method.function, "melee_index")]
         if len(marked) > 1 or (marked and not marked[0].takes(0)):
             self._fault(place_of(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
         view = marked[0] if marked else None
         index = getattr(view.function, "melee_index", ()) if view else ()
         shape = _shape(cls, view, schema) if view else ""
-        self.program.classes[name] = BuiltClass(cls, handle, schema, image, view, index, shape, "on_load" in members)
+        self.program.classes[name] = BuiltClass(cls, interface, schema, image, view, index, shape, "on_load" in members)
 
     def _check_method(self, member: Callable[..., Any]) -> None:
         if member in self._sound_methods:
@@ -8385,13 +9696,13 @@ class Build:
     def _migration_files(self, folder: Path) -> dict[int, Path]:
         """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
         files: dict[int, Path] = {}
-        ways_down: list[Path] = []
+        down_migrations: list[Path] = []
         strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
         for path in self._files(folder, (".sql", *NOT_SQL)):
             name, *inner = path.relative_to(folder).parts
             number, is_sql = migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
-            if is_way_down(path, folder):
-                ways_down.append(path)
+            if is_down_migration(path, folder):
+                down_migrations.append(path)
                 continue
             if number is None and not is_sql:
                 continue
@@ -8405,8 +9716,8 @@ class Build:
             else:
                 continue
             strays.setdefault(kind, []).append((path, problem))
-        for path in ways_down if not strays else ():  # its migration may be among the strays
-            if (number := number_of_way_down(path, folder)) is not None and number not in files:
+        for path in down_migrations if not strays else ():  # its migration may be among the strays
+            if (number := number_of_down_migration(path, folder)) is not None and number not in files:
                 problem = f"this is named as a way down, which never runs, and there is no migration {number} for it."
                 advice = "If it is meant to run, take down, undo or rollback out of its name. If not, remove it."
                 strays.setdefault("down", []).append((path, f"{problem} {advice}"))
@@ -8473,7 +9784,7 @@ class Build:
                 yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
         asked_class, asked_name = getattr(route.to, "durable_class", None), getattr(route.to, "__name__", "")
         for built in self.program.classes.values():
-            for method in built.handle._public.values():
+            for method in built.interface.public.values():
                 inherited = asked_class is built.type and asked_name == method.name
                 if inherited or vars(built.type).get(method.name) is route.to:
                     self.program.targets[route] = built.type, method
@@ -8485,186 +9796,133 @@ class Build:
             yield f"to= takes a public method of one of the app's classes, as in to=Lesson.show, not {given!r}."
 
 
-# ==== src/melee/_worker/agenda.py =====================================================================================
-# The agenda, and the feeds whose refreshes it plans.
+# ==== src/melee/_worker/driver.py =====================================================================================
+# What a worker needs from whoever runs it: a server, a sandbox or a command.
 #
-# When each task is next worth running. It has no thread and no clock: the server and the sandbox each drive it.
-# It holds only hints, and the store has the facts. A task asks the store what is due, so one that runs too early does
-# no harm, and the task "plan" fills an empty agenda from the store.
+# A driver is made first, and is handed to the worker and its parts as they are made. It outlives its worker: after a
+# restore it has a new one assembled, which finds everything here just as the first one did.
 
 
-class Agenda:
-    """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
+class Faults(Protocol):
+    """A seed's choices. See `_testing/seeds.py`."""
 
-    def __init__(self) -> None:
-        self.running: set[Task] = set()
-        self.horizon = math.inf  # tasks due after this are not started. A server that is stopping lowers it
-        self.wake: Callable[[float], None] = lambda due: None
-        self.reorder: Callable[[deque[tuple[float, Task]]], None] | None = None  # a seed's, for the tasks that are due
-        self._latest = -math.inf  # time that `take` was given
-        self._dues: dict[Task, float] = {}
-        self._later: list[tuple[float, int, Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
-        self._ready: deque[tuple[float, Task]] = deque()
-        self._order = itertools.count()
-        self._lock = threading.Lock()
+    def inject(self, description: str) -> bool:
+        """Says whether to inject the fault that is described, at a place where a server could have it."""
 
-    @property
-    def is_halted(self) -> bool:
-        """Whether nothing more is to be started. A task that is running then leaves the rest of its batch."""
-        return self.horizon == -math.inf
-
-    def plan(self, task: Task, due: float, *, postpone: bool = False) -> None:
-        """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
-        with self._lock:
-            due, planned = 0 if due <= AT_ONCE else due, self._dues.get(task, math.inf)
-            if planned == due or (planned < due and not postpone):
-                return
-            self._dues[task] = due
-            if task in self.running:
-                return
-            self._enter(task, due)
-        self.wake(due)
-
-    def _enter(self, task: Task, due: float) -> None:
-        if not due:
-            self._ready.append((due, task))
-            return
-        if len(self._later) > 2 * len(self._dues) + 1000:
-            self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
-        heapq.heappush(self._later, (due, next(self._order), task))
-
-    def take(self, time: float, limit: float = math.inf) -> Task | None:
-        """The next task that is due, unless `limit` are running."""
-        with self._lock:
-            if time < self._latest - 1:  # the clock has been set back
-                self._dues[Task("clock")] = 0
-                self._enter(Task("clock"), 0)
-            self._latest = time
-            while self._later and self._later[0][0] <= time:
-                due, _, task = heapq.heappop(self._later)
-                self._ready.append((due, task))
-            if self.reorder:
-                self.reorder(self._ready)
-            while self._ready and len(self.running) < limit:
-                due, task = self._ready.popleft()
-                if self._dues.get(task) == due and task not in self.running:
-                    del self._dues[task]
-                    self.running.add(task)
-                    return task
-            return None
-
-    def done(self, task: Task) -> None:
-        with self._lock:
-            self.running.remove(task)
-            due = self._dues.get(task)
-            if due is not None:
-                self._enter(task, due)
-        self.wake(due or 0)
-
-    def mend_interrupt(self) -> None:
-        """A Ctrl-C may have come between noting a task's time and putting it in line."""
-        with self._lock:
-            for task, due in list(self._dues.items()):
-                self._enter(task, due)
-
-    def due(self, task: Task) -> float | None:
-        with self._lock:
-            return self._dues.get(task)
-
-    def soonest(self, kind: str, count: int) -> list[Task]:
-        """Some of the next tasks of a kind. It looks only at the top of the heap."""
-        with self._lock:
-            planned = [task for due, _, task in sorted(self._later[:1023]) if self._dues.get(task) == due]
-        return [task for task in planned if task.kind == kind][:count]
-
-    def has_work(self) -> bool:
-        """Whether a task is running, or is due by the horizon."""
-        with self._lock:
-            return bool(self.running) or any(due <= self.horizon for due in self._dues.values())
-
-    def next_due(self) -> float:
-        """The earliest due time that `take` has not yet reached."""
-        with self._lock:
-            while self._later and self._dues.get(self._later[0][2]) != self._later[0][0]:
-                heapq.heappop(self._later)
-            return self._later[0][0] if self._later else math.inf
+    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
+        """May put another of the tasks that are due first."""
 
 
-class Sweeps:
-    """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
+class AdvanceReport(TypedDict):
+    """How far an advance of the clock has come."""
 
-    def __init__(self, host: Host, agenda: Agenda) -> None:
-        self._host, self._agenda, self._started = host, agenda, host.now()
-
-    def plan(self, earliest: float | None) -> None:
-        if (every := self._host.program.app.sweep) and earliest is not None:
-            past, until = self._host.now() - self._started, earliest - self._started
-            rounds = max(past // every + 1, math.ceil(until / every))
-            self._agenda.plan(Task("sweep"), self._started + rounds * every)
+    now: float
+    ahead: float
+    to: float
+    done: bool
+    firings: int
+    operations: int
 
 
-class Feed:
-    """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
+class Driver:
+    """As it is, this drives the worker of a command, which runs nothing in the background."""
 
-    def __init__(
-        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: Broadcaster
-    ) -> None:
-        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
-        self.stale, self.ended, self.at = True, False, 0.0
-        self.viewers: set[Stream] = set()
-        self._broadcaster, self._lock = broadcaster, threading.RLock()
-        self._latest: tuple[Outgoing | Close, Wal | None, int] | None = None  # with the commit that it waits for
+    role = "a melee command"  # what other processes are told owns the data folder
+    clock: Callable[[], float] | None = None  # a test's clock, in place of the real one
+    may_be_ahead = True  # whether it takes data whose clock has been moved
+    is_sandbox = False
+    is_dev = False  # `melee dev` takes a backup before each migration
+    keeps_timeline = False
+    batch = BATCH  # the jobs or log entries that one task does before it lets others run
+    faults: Faults | None = None
+    stubs: Mapping[str, Callable[..., object]] = {}  # what runs in place of some operations, by their names
+    horizon = math.inf  # tasks that are due after this are not started. A server that is stopping lowers it
 
-    def show(self, item: Outgoing | Close, wal: Wal | None, commit: int) -> None:
-        with self._lock:
-            before = self._latest[0] if self._latest else None
-            is_news = not isinstance(before, Outgoing) or not isinstance(item, Outgoing) or before.value != item.value
-            if is_news and before is not DESTROYED:
-                self._latest = item, wal, commit
-                self._broadcaster.send([(list(self.viewers.copy()), item)], wal, commit)
+    def wake(self, due: float) -> None:
+        """The agenda has changed, and has a task for that time. Any thread may call this."""
 
-    def add(self, viewer: Stream) -> None:
-        with self._lock:
-            self.viewers.add(viewer)
-            if self._latest:
-                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
-        viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
+    def defer(self, work: Callable[[], None]) -> None:
+        """Has some work run soon, and not on the caller's stack."""
+
+    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+        """Runs an async operation under Trio, and waits for it."""
+        raise NotImplementedError
+
+    def message_timeout(self) -> float | None:
+        """The seconds that the hook of a client's message may take."""
+        return None
+
+    def after_lease(self) -> None:
+        """A thread has ended a piece of work."""
+
+    def forked(self) -> None:
+        """Called in a forked child, which must leave the parent's sockets alone."""
+
+    def has_stale_code(self) -> bool:
+        """Whether the code on disk was refused, so that the running code's migrations must not be applied again."""
+        return False
+
+    def data_was_reset(self) -> None:
+        """The operator has deleted some data, which may let a migration run that was refused."""
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        """Closes the worker, has its files changed, and goes on with a new one."""
+        raise BadInput("A command cannot restore the data that it is using.", 409)
+
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
+        """Under `melee dev`, moves the clock for up to some real seconds."""
+        raise BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
+
+    def moving_clock(self) -> contextlib.AbstractContextManager[None]:
+        """Stands around a change of the data's clock."""
+        return contextlib.nullcontext()
 
 
-class Feeds:
-    """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
+# ==== src/melee/_worker/stored_work.py ================================================================================
+# Tells whether a program can run the jobs that are stored: for `check`, a resume and a handover.
 
-    def __init__(self, agenda: Agenda, broadcaster: Broadcaster) -> None:
-        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
-        self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
-        self._groups = weakref.WeakValueDictionary()
 
-    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> Feed:
-        with self._lock:
-            group = self._groups.setdefault(name, weakref.WeakValueDictionary())
-            feed = Feed(name, method, args, view, group, self._broadcaster)
-            return group.setdefault(dumps([method, args, view]), feed)
+def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but: int | None = None) -> None:
+    """Raises unless the code has each method and operation that stored work names, and they take its arguments.
 
-    def all(self) -> list[Feed]:
-        if not self._groups:
-            return []
-        with self._lock:
-            return [feed for group in self._groups.values() for feed in group.values()]
+    It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
+    """
+    for call in store.jobs.stored_calls(name, but):
+        class_name = program.current_name(call.class_name)
+        if name is None and class_name not in program.classes:
+            continue
+        if call.kind == "method":
+            _refuse_unfit_call(program.class_named(class_name), call.name, call.argument_count)
+        else:
+            _refuse_unfit_operation(program, call.name, call.argument_count)
 
-    def invalidate(self, name: str) -> None:
-        if self._groups and name in self._groups:
-            with self._lock:
-                feeds = list(self._groups.get(name, {}).values())
-            for feed in feeds:
-                feed.stale = True
-                self._agenda.plan(Task("feed", feed), 0)
 
-    def end(self, name: str, wal: Wal | None, commit: int) -> None:
-        with self._lock:
-            feeds = list(self._groups.pop(name, {}).values())
-        for feed in feeds:
-            feed.ended = True
-            feed.show(DESTROYED, wal, commit)
+def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
+    if name not in program.operations:
+        raise Defect(f"Stored work names the operation {name}, which the code does not have.")
+    signature = cast(Any, program.operations[name]).melee_operation.signature
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        raise _unfit_arguments(f"the operation {name}", signature, count) from None
+
+
+def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
+    if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits that one
+        return
+    method = built.method(name, public=False)
+    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
+    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
+    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
+    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
+        raise _unfit_arguments(method.title, method.signature, count)
+
+
+def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
+    return Defect(
+        f"Stored work gives {count} argument{'s' * (count != 1)} to {title}({', '.join(signature.parameters)}), "
+        "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
+    )
 
 
 # ==== src/melee/_worker/suspects.py ===================================================================================
@@ -8690,8 +9948,7 @@ class Suspects:
         deaths = dict(sorted(divmod(value, 4) for value in filter(None, self._slots[1:])))
         if self._slots[0] in deaths:
             deaths[self._slots[0]] = min(deaths[self._slots[0]] + 1, self._FATAL)
-        listed = "WHERE seq IN (SELECT value FROM json_each(?))"
-        jobs = select_jobs(store.run, listed, dumps(list(deaths))) if deaths else []
+        jobs = store.jobs.among(deaths) if deaths else []
         self.deaths = {job.seq: deaths[job.seq] for job in jobs if job.seq}
         self._places = {seq: place for place, seq in enumerate(self.deaths, 1)}
         if any(self._slots):
@@ -8715,7 +9972,7 @@ class Suspects:
         seq: Any = job.seq
         is_suspect = seq in self.deaths
         if is_suspect:
-            self._begin_trial(seq, delay=0.25 * (job.kind == "operation"))  # so that steps, which are quick, go first
+            self._begin_trial(seq, delay=0.25 * isinstance(job, Operation))  # so that steps, which are quick, go first
         try:
             place = self._free.pop()
         except IndexError:
@@ -8789,9 +10046,202 @@ class Suspects:
                 slots[place] = 0
 
 
-def describe_job(job: Job) -> str:
-    what = f"the operation {job.body['operation']}" if job.kind == "operation" else f"the {job.kind} {job.method}"
-    return f"{what} {'to' if job.kind == 'message' else 'of'} {job.object}"
+# ==== src/melee/_worker/agenda.py =====================================================================================
+# The agenda, and the sweep's place in it.
+#
+# When each task is next worth running. It has no thread and no clock: the server and the sandbox each drive it.
+# It holds only hints, and the store has the facts. A task asks the store what is due, so one that runs too early does
+# no harm, and the task "plan" fills an empty agenda from the store.
+
+
+class Agenda:
+    """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.running: set[Task] = set()
+        self._latest = -math.inf  # time that `take` was given
+        self._dues: dict[Task, float] = {}
+        self._later: list[tuple[float, int, Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
+        self._ready: deque[tuple[float, Task]] = deque()
+        self._order = itertools.count()
+        self._lock = threading.Lock()
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether nothing more is to be started. A task that is running then leaves the rest of its batch."""
+        return self._driver.horizon == -math.inf
+
+    def plan(self, task: Task, due: float, *, postpone: bool = False) -> None:
+        """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
+        with self._lock:
+            due, planned = 0 if due <= AT_ONCE else due, self._dues.get(task, math.inf)
+            if planned == due or (planned < due and not postpone):
+                return
+            self._dues[task] = due
+            if task in self.running:
+                return
+            self._enter(task, due)
+        self._driver.wake(due)
+
+    def _enter(self, task: Task, due: float) -> None:
+        if not due:
+            self._ready.append((due, task))
+            return
+        if len(self._later) > 2 * len(self._dues) + 1000:
+            self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
+        heapq.heappush(self._later, (due, next(self._order), task))
+
+    def take(self, time: float, limit: float = math.inf) -> Task | None:
+        """The next task that is due, unless `limit` are running."""
+        with self._lock:
+            if time < self._latest - 1:  # the clock has been set back
+                self._dues[Task("clock")] = 0
+                self._enter(Task("clock"), 0)
+            self._latest = time
+            while self._later and self._later[0][0] <= time:
+                due, _, task = heapq.heappop(self._later)
+                self._ready.append((due, task))
+            if self._driver.faults:
+                self._driver.faults.reorder_tasks(self._ready)
+            while self._ready and len(self.running) < limit:
+                due, task = self._ready.popleft()
+                if self._dues.get(task) == due and task not in self.running:
+                    del self._dues[task]
+                    self.running.add(task)
+                    return task
+            return None
+
+    def done(self, task: Task) -> None:
+        with self._lock:
+            self.running.remove(task)
+            due = self._dues.get(task)
+            if due is not None:
+                self._enter(task, due)
+        self._driver.wake(due or 0)
+
+    def mend_interrupt(self) -> None:
+        """A Ctrl-C may have come between noting a task's time and putting it in line."""
+        with self._lock:
+            for task, due in list(self._dues.items()):
+                self._enter(task, due)
+
+    def due(self, task: Task) -> float | None:
+        with self._lock:
+            return self._dues.get(task)
+
+    def soonest(self, kind: str, count: int) -> list[Task]:
+        """Some of the next tasks of a kind. It looks only at the top of the heap."""
+        with self._lock:
+            planned = [task for due, _, task in sorted(self._later[:1023]) if self._dues.get(task) == due]
+        return [task for task in planned if task.kind == kind][:count]
+
+    def has_work(self) -> bool:
+        """Whether a task is running, or is due by the horizon."""
+        with self._lock:
+            return bool(self.running) or any(due <= self._driver.horizon for due in self._dues.values())
+
+    def next_due(self) -> float:
+        """The earliest due time that `take` has not yet reached."""
+        with self._lock:
+            while self._later and self._dues.get(self._later[0][2]) != self._later[0][0]:
+                heapq.heappop(self._later)
+            return self._later[0][0] if self._later else math.inf
+
+
+class Sweeps:
+    """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
+
+    def __init__(self, host: ProgramHost, agenda: Agenda) -> None:
+        self._host, self._agenda, self._started = host, agenda, host.now()
+
+    def plan(self, earliest: float | None) -> None:
+        if (every := self._host.program.app.sweep) and earliest is not None:
+            past, until = self._host.now() - self._started, earliest - self._started
+            rounds = max(past // every + 1, math.ceil(until / every))
+            self._agenda.plan(Task("sweep"), self._started + rounds * every)
+
+
+# ==== src/melee/_worker/feeds.py ======================================================================================
+# Feeds: the latest results of the methods that someone is watching.
+#
+# A commit marks its object's feeds as stale, and plans their refresh. The writes of a watched method itself do not, or it
+# would run for ever.
+
+
+class _Refreshing(threading.local):
+    is_active = False  # whether this thread is running a watched method
+
+
+refreshing = _Refreshing()
+
+
+class Feed:
+    """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
+
+    def __init__(
+        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: Broadcaster
+    ) -> None:
+        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
+        self.stale, self.ended, self.at = True, False, 0.0
+        self.viewers: set[Stream] = set()
+        self._broadcaster, self._lock = broadcaster, threading.RLock()
+        self._latest: tuple[Outgoing | Close, Wal | None, int] | None = None  # with the commit that it waits for
+
+    def show(self, item: Outgoing | Close, wal: Wal | None, commit: int) -> None:
+        with self._lock:
+            before = self._latest[0] if self._latest else None
+            is_news = not isinstance(before, Outgoing) or not isinstance(item, Outgoing) or before.value != item.value
+            if is_news and before is not DESTROYED:
+                self._latest = item, wal, commit
+                self._broadcaster.send([(list(self.viewers.copy()), item)], wal, commit)
+
+    def add(self, viewer: Stream) -> None:
+        with self._lock:
+            self.viewers.add(viewer)
+            if self._latest:
+                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
+        viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
+
+
+class Feeds:
+    """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
+
+    def __init__(self, agenda: Agenda, broadcaster: Broadcaster) -> None:
+        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
+        self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
+        self._groups = weakref.WeakValueDictionary()
+
+    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> Feed:
+        with self._lock:
+            group = self._groups.setdefault(name, weakref.WeakValueDictionary())
+            feed = Feed(name, method, args, view, group, self._broadcaster)
+            return group.setdefault(dumps([method, args, view]), feed)
+
+    def all(self) -> list[Feed]:
+        if not self._groups:
+            return []
+        with self._lock:
+            return [feed for group in self._groups.values() for feed in group.values()]
+
+    def invalidate(self, name: str) -> None:
+        if self._groups and name in self._groups:
+            with self._lock:
+                feeds = list(self._groups.get(name, {}).values())
+            for feed in feeds:
+                feed.stale = True
+                self._agenda.plan(Task("feed", feed), 0)
+
+    def end(self, name: str, wal: Wal | None, commit: int) -> None:
+        with self._lock:
+            feeds = list(self._groups.pop(name, {}).values())
+        for feed in feeds:
+            feed.ended = True
+            feed.show(DESTROYED, wal, commit)
+
+    def note_write(self, name: str) -> None:
+        if self._groups and not refreshing.is_active:
+            self.invalidate(name)
 
 
 # ==== src/melee/_worker/timeline.py ===================================================================================
@@ -8866,6 +10316,22 @@ def _request_party(method: str, path: str) -> _Party:
     return "request", "the operator" if path.startswith("/_melee") else f"{method} {path}"
 
 
+class _Origin:
+    """Who has asked for the steps that one lease begins. They are all of one chain."""
+
+    __slots__ = ("chain", "is_hidden", "lease", "party")
+
+    def __init__(self, lease: Lease | None, party: _Party) -> None:
+        self.lease = lease
+        self.party = party
+        self.chain = 0  # until its first step
+        self.is_hidden = False
+
+
+class _Origins(threading.local):
+    latest: _Origin | None = None
+
+
 class Trace(Observation):
     """One step. The steps that share its first cause have the same `chain`."""
 
@@ -8887,16 +10353,15 @@ class Trace(Observation):
         self._result: Any = None
         self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
         self.more_changes, self.is_refusal = 0, False
-        lease = this_thread.lease
+        origin = timeline.origin()
         # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
-        is_reconnecting = not job and lease is not None and lease.request is not None and lease.request._is_refresh
-        self._is_hidden = is_reconnecting or (lease is not None and lease.is_refreshing)
+        self._is_hidden = refreshing.is_active or (not job and origin is not None and origin.is_hidden)
         if self.seq or self.kind == "consumer":
             self._follow_job(job, args)
         elif caller := tracing.get():
             self._follow(caller)
         else:
-            self._begin_chain(lease, args)
+            self._begin_chain(origin, args)
 
     @property
     def party(self) -> _Party:
@@ -8913,7 +10378,10 @@ class Trace(Observation):
 
     def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
         causes = self._timeline.causes
-        name = f"{args[0].class_name}/{args[0].id}" if job is None else job.sender or job.object
+        if job is None:  # a consumer's entry
+            name = f"{args[0].class_name}/{args[0].id}"
+        else:
+            name = job.sender if isinstance(job, Message) and job.sender else job.object
         cause = causes.get(self.seq or (name, self.method, args[0].at))
         if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
             self.chain, self.source = self._new_chain(), ("timer", "timer")
@@ -8929,17 +10397,14 @@ class Trace(Observation):
         else:
             self.args = [abridged(args[0].value)]
 
-    def _begin_chain(self, lease: Lease | None, args: Sequence[Any]) -> None:
-        self.chain = (lease and lease.chain) or self._new_chain()
-        self.parent, self.source = None, ("program", "this process")
-        if lease:
-            lease.chain = self.chain
-            if request := lease.request:
-                self.source = _request_party(request.method, request.path[:200])
-            elif self.kind == "client":
-                self.source = "client", f"client {args[0].id}"
-            elif lease.is_remote:
-                self.source = "program", "another process"
+    def _begin_chain(self, origin: _Origin | None, args: Sequence[Any]) -> None:
+        if origin is None:
+            party = ("client", f"client {args[0].id}") if self.kind == "client" else ("program", "this process")
+            origin = self._timeline.begin(this_thread.lease, party)
+        origin.chain = origin.chain or self._new_chain()
+        self.chain = origin.chain
+        self.parent = None
+        self.source = origin.party
 
     def __enter__(self) -> Any:
         if not self._is_hidden:
@@ -8987,10 +10452,33 @@ class Timeline:
 
     SIZE = 5000
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_kept: bool) -> None:
+        self.is_kept = is_kept  # an inspector that is opened later turns it on
+        self._origins = _Origins()
         self.steps: deque[Trace] = deque(maxlen=self.SIZE)
         self.numbers, self.chains = itertools.count(1), itertools.count(1)
         self.causes: OrderedDict[object, Trace] = OrderedDict()  # of the latest jobs and entries of the log
+
+    def begin(self, lease: Lease | None, party: _Party) -> _Origin:
+        """Says where this thread's steps come from, for as long as it works under that lease."""
+        origin = self._origins.latest = _Origin(lease, party)
+        return origin
+
+    def begin_request(self, lease: Lease, method: str, path: str) -> None:
+        self.begin(lease, _request_party(method, path[:200]))
+
+    def begin_remote_call(self, lease: Lease) -> None:
+        if self.is_kept:
+            self.begin(lease, ("program", "another process"))
+
+    def origin(self) -> _Origin | None:
+        origin = self._origins.latest
+        return origin if origin and origin.lease and origin.lease is this_thread.lease else None
+
+    def hide_calls(self) -> None:
+        """Leaves the calls of this thread's request out, unless they fail."""
+        if origin := self.origin():
+            origin.is_hidden = True
 
     def remember(self, key: object, cause: Trace) -> None:
         self.causes[key] = cause
@@ -8998,6 +10486,8 @@ class Timeline:
             self.causes.popitem(last=False)
 
     def on_job(self, seq: int, follows: Job | None) -> None:
+        if not self.is_kept:
+            return
         cause = self.causes.get(follows.seq) if follows else tracing.get()
         if cause:
             self.remember(seq, cause)
@@ -9028,7 +10518,10 @@ class ObjectTurn(Turn):
 
 
 class LoadedObject:
-    """An object that is loaded. Only the holder of its turn uses it. Its columns are as last committed."""
+    """An object that is loaded. Only the holder of its turn uses it.
+
+    The fields of its `ObjectRow` are as last committed.
+    """
 
     lease: Lease  # its visitor's
     arrived = 0.0  # when that visitor came, which may be long before its turn
@@ -9036,22 +10529,16 @@ class LoadedObject:
     file: ObjectFile | None = None  # opened when it is first needed
     built: BuiltClass | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
+    slot: StepSlot  # of that instance
     is_stale = False  # whether the store has changed under it, so that it is not to be visited again
     is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
-    def __init__(self, turn: ObjectTurn, store: StoreView) -> None:
-        self.turn, self.wal, self.effects = turn, store.wal, Effects(store)
+    def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
+        self.turn = turn
+        self.wal = store.wal
+        self.effects = Effects(store, timeline.on_job)
         self.commit = store.wal.commits if store.wal else 0  # the last one that may have changed it
-        [(number, suspension, projection, shape, due)] = store.run(
-            f"SELECT number, suspension, projection, coalesce(shape, ''), ({FIRST_DUE})"
-            " FROM (SELECT 1) LEFT JOIN objects ON name = ?1",
-            turn.name,
-        )
-        self.number: int | None = number  # None if there is no such object
-        self.suspension: str | None = suspension
-        self.projection: str | None = projection
-        self.shape: str = shape
-        self.due: float | None = due  # of the first job in its own queue
+        self.number, self.suspension, self.projection, self.shape, self.due = store.objects.row(turn.name)
 
     @property
     def name(self) -> str:
@@ -9136,21 +10623,25 @@ class Commit:
 class LoadedObjects:
     """The turns of the objects being visited, and the idle objects that stay loaded. `waits_lock` guards both."""
 
-    def __init__(self, host: Host, store: StoreView, agenda: Agenda) -> None:
-        self.host, self.store, self.agenda = host, store, agenda
-        self.broadcaster, self.rooms = Broadcaster(), Rooms(host)
-        self.feeds, self.sweeps = Feeds(agenda, self.broadcaster), Sweeps(host, agenda)
+    def __init__(self, host: ProgramHost, store: StoreView, agenda: Agenda, timeline: Timeline, driver: Driver) -> None:
+        self.host = host
+        self.store = store
+        self.agenda = agenda
+        self.broadcaster = Broadcaster(driver.defer)
+        self.rooms = Rooms()
+        self.feeds = Feeds(agenda, self.broadcaster)
+        self.sweeps = Sweeps(host, agenda)
+        self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
-        self.on_job: Callable[[int, Job | None], None] | None = None  # the timeline's
         self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
         self._spares: dict[str, ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
         self.calls: dict[str, float] = {}  # when each was last called, until stored. With no lock, it may lose one
 
     def enter(self, name: str, lease: Lease) -> LoadedObject:
-        if lease.before_visit:
-            lease.before_visit()
+        if lease.transactions:
+            lease.transactions[0].before_visit()
         self.recover()
         arrived = self.host.now()
         with waits_lock:
@@ -9180,8 +10671,7 @@ class LoadedObjects:
             if obj:
                 obj.drop_step()
             with self.store.lock:  # a rename or reset between the read and `turn.object = obj` would miss it
-                obj = LoadedObject(turn, self.store)
-                obj.effects.on_job = self.on_job
+                obj = LoadedObject(turn, self.store, self._timeline)
                 with waits_lock:
                     lease.check()
                     turn.object = obj
@@ -9256,25 +10746,23 @@ class LoadedObjects:
     def store_calls(self) -> None:
         if self.calls and isinstance(store := self.store, Store):
             calls, self.calls = self.calls, {}
-            sql = "UPDATE objects SET last_call_at = value FROM json_each(?) WHERE name = key"
             with contextlib.suppress(Outage):  # a full disk must not fail a listing
-                store.change(sql, dumps(calls.copy()), awaited=False)
+                store.objects.note_calls(calls.copy())
 
     def rename(self, store: Store, old: str, new: str) -> list[str]:
         """Renames a class's objects, even those being visited, and gives the names that clash.
 
         The caller holds the store's lock until the code has followed, so no object is loaded in between.
         """
-        bounds, tail = names_in(old), len(old)
+        prefix, tail = f"{old}/", len(old)
         self.invalidate(lambda turn: turn.class_name in (old, new))
         with waits_lock:
-            visited = [name for name in self._visited if name.startswith(bounds[0])]
-            sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
-            clashes = [name for (name,) in store.run(sql, old, f"{new}/")]
+            visited = [name for name in self._visited if name.startswith(prefix)]
+            clashes = store.objects.clashes(old, new)
             clashes += [name for name in visited if new + name[tail:] in self._visited and name not in clashes]
             calls = self.calls.copy()
-            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(bounds[0])}
-            store.write(rename_class, store, old, new, clashes)
+            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(prefix)}
+            store.objects.rename_class(old, new, clashes)
             for name in set(visited) - set(clashes):
                 turn = self._visited[new + name[tail:]] = self._visited.pop(name)
                 turn.name, turn.class_name = new + name[tail:], new
@@ -9283,13 +10771,12 @@ class LoadedObjects:
     def reset(self, store: Store, class_name: str | None, files: list[str]) -> int:
         """Deletes a class's objects, or all, in one transaction. A running step counts as having come before."""
         with store.lock:
-            count = store.write(reset_class, store, class_name, files)
+            count = store.objects.reset(class_name, [path.removeprefix(store.folder / "") for path in files])
             self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
             # The message that another object is suspended on may have come from the class, and is then gone.
             self.invalidate(lambda turn: bool(turn.object and turn.object.due == FIRST))
             watched = {feed.name for feed in self.feeds.all() if class_name in (None, feed.name.partition("/")[0])}
-            sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT number FROM objects)"
-            joined = [number for (number,) in store.run(sql, dumps(self.rooms.numbers()))]
+            joined = store.objects.gone(self.rooms.numbers())
             self._end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(Task("plan"), 0)  # for the messages that were waiting for a suspended one
         return count
@@ -9364,8 +10851,8 @@ class LoadedObjects:
             obj.drop_step()
         elif effects.statements or effects.sends or effects.joined:
             effects.clear()
-        if has_writes and not obj.lease.is_refreshing:
-            self.feeds.invalidate(obj.turn.name)
+        if has_writes:
+            self.feeds.note_write(obj.turn.name)
         if obj.file:
             obj.file.choose_journal()
 
@@ -9424,9 +10911,8 @@ class LoadedObjects:
             obj.file.commit_to(store)
         if not obj.effects.statements:
             return obj.due
-        obj.effects.apply(store.run, obj.name)
-        due: float | None = store.run(FIRST_DUE, obj.name)[0][0]
-        return due
+        obj.effects.apply(obj.name)
+        return store.jobs.first_due(obj.name)
 
     def fence(self, turn: ObjectTurn, lease: Lease, new_holder: Lease) -> bool:
         """Takes a turn from a lease that has been cut, unless its thread has let go by itself."""
@@ -9494,16 +10980,16 @@ class DownstreamOutage(Outage):
     """An outage that came to a step from something that it called, and not from its own object."""
 
 
-def message_facts(job: Job) -> AnyDict:
-    kind = "Inbound" if job.is_inbound else "Internal"
+def message_facts(job: Timer | Message) -> AnyDict:
+    kind = "Inbound" if isinstance(job, Message) and job.is_inbound else "Internal"
     return {"type": "Message", "kind": kind, "method": job.method}
 
 
-def warn_unheard(job: Job, reply: AnyDict) -> None:
+def warn_unheard(job: Message, reply: StoredReply) -> None:
     """Says that a message came to nothing, when it has no `then` to hear that."""
-    if "receipt" not in job.body and not job.reply_to:
+    if not job.wants_reply:
         outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
-        what = f"The message {job.body['method']} from {job.sender or job.object} to {job.object} {outcome}"
+        what = f"The message {job.method} from {job.sender or job.object} to {job.object} {outcome}"
         logger.warning("%s, and has no then= to hear of it.", printable(what))
 
 
@@ -9515,52 +11001,6 @@ def describe_on(on: AnyDict) -> str:
     if on["type"] == "Message":
         return f"the {on['kind'].lower()} message {on['method']}"
     return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
-
-
-def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but: int | None = None) -> None:
-    """Raises unless the code has each method and operation that stored work names, and they take its arguments.
-
-    It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
-    """
-    class_of = "substr({0}, 1, instr({0}, '/') - 1)".format
-    mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
-    sql = f"""SELECT DISTINCT {class_of("coalesce(receiver, object)")}, {class_of("coalesce(sender, object)")},
-        coalesce(json_array_length(body, '$.args'), 0) + (coalesce(body -> 'reply', body -> 'unknown') NOT NULL),
-        body ->> 'method', body ->> 'operation', body ->> 'then', body ->> 'failed',
-        iif(sender = coalesce(?1, sender), reply_to, NULL)
-        FROM jobs WHERE ({mine if name else "TRUE"}) AND seq IS NOT ?2"""
-    for receiver, sender, count, method, operation, then, failed, reply_to in store.scan(sql, name, but):
-        calls = [(receiver, method, count), (receiver, then, count + 1), (receiver, failed, count + 1)]
-        for stored_class, called, given in [*calls, (sender, reply_to, 1)]:
-            class_name = program.current_name(stored_class)
-            if called and (name or class_name in program.classes):
-                _refuse_unfit_call(program.class_named(class_name), called, given)
-        if operation and (name or program.current_name(receiver) in program.classes):
-            if operation not in program.operations:
-                raise Defect(f"Stored work names the operation {operation}, which the code does not have.")
-            signature = cast(Any, program.operations[operation]).melee_operation.signature
-            try:
-                signature.bind(*[None] * count)
-            except TypeError:
-                raise _unfit_arguments(f"the operation {operation}", signature, count) from None
-
-
-def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
-    if name == ON_TIMER and not count and name not in built.handle._methods:  # every class inherits that one
-        return
-    method = built.method(name, public=False)
-    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
-    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
-    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
-    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
-        raise _unfit_arguments(method.title, method.signature, count)
-
-
-def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
-    return Defect(
-        f"Stored work gives {count} argument{'s' * (count != 1)} to {title}({', '.join(signature.parameters)}), "
-        "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
-    )
 
 
 # ==== src/melee/_worker/steps.py ======================================================================================
@@ -9575,48 +11015,62 @@ def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> De
 # A setup is a commit of its own, in `_create`. What a job's failure leads to is decided in `perform` and
 # `handle_failure`.
 
+_StepJob = TypeVar("_StepJob", bound=Timer | Message)
 
-def _job_arguments(body: AnyDict) -> list[Any]:
+
+def _job_arguments(job: Timer | Message) -> list[object]:
     """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
-    lead = [reply_from(body["reply"])] if "reply" in body else [UNKNOWN] if "unknown" in body else []
-    return lead + cross_each(body["args"]) if body.get("args") else lead  # a copy, since a job that fails is stored
+    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
+    if isinstance(job, Message) and job.reply:
+        return [reply_from(job.reply), *args]
+    return [UNKNOWN, *args] if isinstance(job, Message) and job.is_unknown else args
 
 
 class InjectedCrash(Exception):
     """Under a seed, this undoes a job just before its commit, as a crash might. The job is then run again."""
 
 
-def _rearmed(timer: Job, time: float) -> AnyDict:
-    """A timer's body after a firing. `since` records the firing's time, to detect a clock that is set back."""
-    body = timer.body | {"since": time}
-    body.pop("failures", None)
-    body.pop("due", None)
-    return body
+class StepsHost(ProgramHost):
+    """A host that runs steps in this process."""
+
+    run_id = ""  # new at each start
+
+    def learn_operation(self, function: Callable[..., object]) -> None:
+        self.program.operations.setdefault(function.__name__, function)
 
 
 class Steps:
     """Runs objects' code. Its caller is visiting the object that it hands in."""
 
-    observer: Callable[[Event], None] | None = None
-    timeline: Timeline | None = None
-    inject_fault: Callable[[str], bool] | None = None  # a seed's: it says whether to inject the fault that is described
-
-    def __init__(self, host: Host, objects: LoadedObjects) -> None:
-        self.host, self.objects, self.store = host, objects, objects.store
+    def __init__(self, host: StepsHost, objects: LoadedObjects, timeline: Timeline, faults: Faults | None) -> None:
+        self.host = host
+        self.objects = objects
+        self.store = objects.store
+        self.timeline = timeline
+        self._faults = faults
+        self._events: deque[Event] | None = None  # while an advance of the clock is recording them
         self.suspects = Suspects(self.store)
         self._in_order: weakref.WeakSet[BuiltClass] = weakref.WeakSet()  # passed by `_compare_with_others`. No lock
 
     def run(
-        self, obj: LoadedObject, method: str, args: Sequence[Any] = (), job: Job | None = None, *, reading: bool = False
+        self,
+        obj: LoadedObject,
+        method: str,
+        args: Sequence[Any] = (),
+        job: Timer | Message | None = None,
+        *,
+        reading: bool = False,
     ) -> Any:
         """Runs a method of the instance. This is the only place where an object's code runs."""
         lease, instance = obj.lease, obj.instance
         assert instance and obj.file
-        step = instance._melee_storage._step = Step(obj.turn.name, lease, obj.file, obj.effects, self.objects.rooms)
+        step = obj.slot.step = Step(obj.turn.name, lease, self.host, obj.file, obj.effects, self.objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
-            step.job, step.sender = job, job.body.get("sender")
-        if self.timeline:
+            step.job = job
+            step.is_stored_job = job.seq is not None
+            step.sender = job.signed_by if isinstance(job, Message) else None
+        if self.timeline.is_kept:
             step.trace = tracing.get()
         if reading:
             step.reader = f"{obj.turn.class_name}.{method}"
@@ -9627,7 +11081,7 @@ class Steps:
             with step:
                 result = getattr(instance, method)(*args)
         except Outage as outage:
-            if job is None or step.broken or lease.cut:
+            if job is None or step.broken or lease.cancellation:
                 raise
             raise DownstreamOutage(*outage.args).with_traceback(outage.__traceback__) from outage
         finally:
@@ -9637,43 +11091,62 @@ class Steps:
             obj.effects.destroy()
         return result
 
-    def step(self, obj: LoadedObject, kind: Any, method: str, args: Sequence[Any] = (), job: Job | None = None) -> Any:
+    def step(
+        self, obj: LoadedObject, kind: Any, method: str, args: Sequence[Any] = (), job: Timer | Message | None = None
+    ) -> Any:
         """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
         with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self.objects, obj) as effects:
             if job:
                 self._use_up(effects, job)
             result = self.run(obj, method, args, job)
-            if kind == "call" or (job and (job.reply_to or "receipt" in job.body)):
+            if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 try:
                     keep = trace.keep_result if trace else None
                     result = cross(result, "result", MAX_VALUE if job else MAX_CALL, keep)
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
-                if job:
+                if isinstance(job, Message):
                     effects.reply(job, {"status": "Accepted", "value": result}, self.host.now())
             elif trace and result is not None:
                 trace.keep_result(result)
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
-            inject_fault = self.inject_fault if job else None
-            if inject_fault and inject_fault(f"{kind} {obj.name} -> {method} was cut short, and run again"):
+            if (
+                self._faults
+                and job
+                and self._faults.inject(f"{kind} {obj.name} -> {method} was cut short, and run again")
+            ):
                 raise InjectedCrash
             return result
 
     def observed(
         self, kind: Any, name: str, method: str, job: Job | None = None, args: Sequence[Any] = ()
     ) -> contextlib.AbstractContextManager[Trace | None]:
-        if self.timeline:
-            return Trace(self.timeline, self.observer, (kind, name, method, job, self.host.now()), args)
-        return Observation(self.observer, kind, name, method, job, self.host.now()) if self.observer else UNOBSERVED
+        events = self._events
+        if not self.timeline.is_kept and events is None:
+            return UNOBSERVED
+        facts = kind, name, method, job, self.host.now()
+        if self.timeline.is_kept:
+            return Trace(self.timeline, None if events is None else events.append, facts, args)
+        return Observation(cast(deque[Event], events).append, *facts)
 
-    def _use_up(self, effects: Effects, job: Job) -> None:
-        if job.kind != "timer":
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[deque[Event]]:
+        """Gives a queue that gets an event for each step, operation and consumer's run that ends during the block."""
+        self._events = deque()
+        try:
+            yield self._events
+        finally:
+            self._events = None
+
+    def _use_up(self, effects: Effects, job: Timer | Message) -> None:
+        if isinstance(job, Message):
             effects.remove(job)
-        elif (due := next_time(job.body, time := self.host.now())) is None:
-            effects.cancel_timer(job.key)
+        elif job.repeat:
+            now = self.host.now()
+            effects.put_timer(job.again(job.repeat.next_after(now), now))
         else:
-            effects.set_timer(job.key, due, _rearmed(job, time))
+            effects.cancel_timer(job.key)
 
     # Projections
 
@@ -9719,12 +11192,12 @@ class Steps:
                 obj.drop_step()
                 if isinstance(error, MigrationFailed):
                     outage = Outage("MigrationError", f"{obj.name} cannot be migrated. {self.host.explain(error)}")
-                    outage._places = [(error.fault.path, error.fault.line, "")]
+                    blame(outage, [(error.fault.path, error.fault.line, "")])
                     raise outage from None
                 raise
             obj.built = built
-        obj.instance = object.__new__(built.type)
-        obj.instance._melee_storage = Storage()
+        obj.slot = StepSlot()
+        obj.instance = new_instance(built.type, obj.slot)
         return built
 
     def _compare_with_others(self, class_name: str, built: BuiltClass) -> None:
@@ -9735,11 +11208,10 @@ class Steps:
         schema, store, before = built.schema, self.store, self.host.before_migration
         if isinstance(store, Store) and len(schema.migrations) > (0 if before else 1):
             self.objects.store_calls()
-            sql = "SELECT name FROM objects WHERE class = ? ORDER BY coalesce(last_call_at, created_at) DESC LIMIT 1"
             applied = None
-            for (name,) in store.scan(sql, class_name):
+            if name := store.objects.last_used(class_name):
                 with contextlib.suppress(Outage), object_snapshot(store, name) as (_, db):
-                    applied = [number for (number,) in db.run("SELECT number FROM _melee_migrations")] if db else None
+                    applied = applied_migrations(db) if db else None
             if applied is not None:
                 refuse_gaps(applied, schema)
                 lacking = [each for each in schema.migrations if each.statements and each.number not in applied]
@@ -9747,12 +11219,12 @@ class Steps:
                     after()  # since the new object starts out with them
         self._in_order.add(built)
 
-    def fill_caches(self, obj: LoadedObject, job: Job | None = None) -> None:
+    def fill_caches(self, obj: LoadedObject, job: Timer | Message | None = None) -> None:
         if obj.built and obj.built.loads:
             with self.observed("load", obj.name, "on_load", job):
                 self.run(obj, "on_load", reading=True)
 
-    def _create(self, obj: LoadedObject, allowed: bool, job: Job | None) -> None:
+    def _create(self, obj: LoadedObject, allowed: bool, job: Timer | Message | None) -> None:
         if not allowed:
             raise NotFound(f"There is no {obj.name}.")
         built, time = self.instantiate(obj), self.host.now()
@@ -9761,9 +11233,9 @@ class Steps:
                 assert obj.file
                 effects.create(obj.file.number, obj.file.page_size, time)
                 # Messages that failed to create this object can be delivered now.
-                if self.store.run("SELECT 1 FROM jobs WHERE object = ? AND cause NOT NULL", obj.name):
+                if self.store.jobs.has_failed(obj.name):
                     effects.tasks.append(Task("inbox", obj.name))
-                obj.file.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, obj.id, time)
+                obj.file.name_object(obj.id, time)
                 if built.type.setup is not Durable.setup:
                     with self.observed("setup", obj.name, "setup", job):
                         self.run(obj, "setup")
@@ -9779,9 +11251,9 @@ class Steps:
         if obj.suspension:
             obj.instance = None
 
-    def _activate(self, obj: LoadedObject, job: Job | None) -> None:
+    def _activate(self, obj: LoadedObject, job: Timer | Message | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
-        if obj.instance and self.inject_fault and self.inject_fault(f"the instance of {obj.name} was dropped"):
+        if obj.instance and self._faults and self._faults.inject(f"the instance of {obj.name} was dropped"):
             obj.instance = None
         is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready and (error := failure_of(self._load, obj, self.instantiate(obj), job)):
@@ -9790,17 +11262,17 @@ class Steps:
             trace, _, cause = json.loads(obj.suspension)["cause"].rpartition("\n")
             suspended = Suspended(f"{obj.name} is suspended ({cause}). See `{command_for('inspect', obj)}`.")
             frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
-            suspended._places = [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)]
+            blame(suspended, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
             raise suspended
 
-    def _load(self, obj: LoadedObject, built: BuiltClass, job: Job | None) -> None:
+    def _load(self, obj: LoadedObject, built: BuiltClass, job: Timer | Message | None) -> None:
         """Fills a new instance's caches. A stale projection is rebuilt now, since the step may ask the read model."""
         with Commit(self.objects, obj):
             self.fill_caches(obj, job)
             if built.projection and built.shape != obj.shape and (error := failure_of(self.project, obj)):
                 log_failure(error, f"The projection of {obj.name} could not be rebuilt")
 
-    def admit(self, obj: LoadedObject, create: bool, job: Job | None = None) -> None:
+    def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
         if obj.number is None:
             self._create(obj, create, job)
@@ -9830,30 +11302,29 @@ class Steps:
                 if limit and self.objects.agenda.is_halted:
                     return None
                 if stuck := self._do(obj, job):
-                    for timer in self._due_jobs(obj, time, "AND kind = 'timer'"):
+                    for timer in self._due_jobs(obj, time, only_timers=True):
                         self._do(obj, timer)
                     return stuck
             # A job may have set another for a time that has passed too, such as a deadline.
-            sql = "SELECT 1 FROM jobs WHERE object = ? AND queue = 'own' AND due > ? AND due < ? LIMIT 1"
             is_overdue = obj.due is not None and obj.due < time and not obj.suspension
-            if not is_overdue or not self.store.run(sql, obj.name, AT_ONCE, time):
+            if not is_overdue or not self.store.jobs.has_overdue(obj.name, time):
                 break
         return None
 
-    def _due_jobs(self, obj: LoadedObject, time: float, also: str = "") -> Iterator[Job]:
+    def _due_jobs(self, obj: LoadedObject, time: float, *, only_timers: bool = False) -> Iterator[Timer | Message]:
         """The own jobs that are due and already stored, in order. Each is read late, since another may cancel it."""
-        newest, start = next(self.store.serial), FIRST
-        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {also}"
+        newest = next(self.store.serial)
+        start = FIRST
         while obj.due is not None and obj.due <= time and not obj.suspension:
-            jobs = select_jobs(self.store.run, f"{where} {IN_ORDER} LIMIT 1", obj.name, start, time, newest)
-            if not jobs:
+            job = self.store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
+            if job is None:
                 return
-            yield jobs[0]
-            start = jobs[0].due
+            yield job
+            start = job.due
 
-    def _do(self, obj: LoadedObject, job: Job) -> Outage | None:
+    def _do(self, obj: LoadedObject, job: Timer | Message) -> Outage | None:
         """Runs a job of the own queue, or forwards a delayed message. Gives the outage that it is stuck on, if any."""
-        if job.receiver:
+        if isinstance(job, Message) and job.receiver:
             with Commit(self.objects, obj) as effects:
                 effects.forward(job)
             return None
@@ -9863,7 +11334,7 @@ class Steps:
             return outage
         return None
 
-    def run_stored(self, how: Callable[[LoadedObject, Job], object], obj: LoadedObject, job: Job) -> None:
+    def run_stored(self, how: Callable[[LoadedObject, _StepJob], object], obj: LoadedObject, job: _StepJob) -> None:
         """Performs or delivers a stored job, unless that is known to kill the process."""
         if job.seq not in self.suspects.deaths or not (verdict := self.suspects.verdict(job)):
             self.suspects.run(job, how, obj, job)
@@ -9873,61 +11344,62 @@ class Steps:
             self.handle_failure(obj, job, verdict)
             self.suspects.clear(job.seq)
 
-    def deliver(self, obj: LoadedObject, job: Job) -> AnyDict:
+    def deliver(self, obj: LoadedObject, job: Message) -> StoredReply:
         """Applies a message from outside the object, which it may have to create first, and gives the reply."""
         try:
-            self.admit(obj, job.body.get("create", False), job)
+            self.admit(obj, job.create, job)
         except Suspended:
             return {"status": "Suspended"}
         except (NotFound, Reject) as refusal:
-            reply = {"status": "Rejected", "reason": reason_of(refusal)} if isinstance(refusal, Reject) else None
-            reply = reply or {"status": "NotFound"}
+            reply: StoredReply = {"status": "NotFound"}
+            if isinstance(refusal, Reject):
+                reply = {"status": "Rejected", "reason": reason_of(refusal)}
             return reply if job.seq is None else self._refuse(obj, job, reply)
         if job.is_inbound:
             self.objects.calls[obj.name] = self.host.now()
         return self.perform(obj, job)
 
-    def perform(self, obj: LoadedObject, job: Job) -> AnyDict:
+    def perform(self, obj: LoadedObject, job: Timer | Message) -> StoredReply:
         """Fires a timer or applies a message, and gives the reply."""
         try:
             self._activate(obj, job)
         except Suspended:
             return {"status": "Suspended"}
-        was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, False  # a job's writes are its own
+        was_refreshing, refreshing.is_active = refreshing.is_active, False  # a job's writes are its own
         try:
-            result = self.step(obj, job.kind, job.method, _job_arguments(job.body), job)
-            if job.kind == "timer":
+            result = self.step(obj, job.kind, job.method, _job_arguments(job), job)
+            if isinstance(job, Timer):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
         except InjectedCrash:
             return self.perform(obj, job)
         except BaseException as error:
-            if is_ctrl_c(error) or obj.lease.cut:
+            if is_ctrl_c(error) or obj.lease.cancellation:
                 raise
             if obj.lease.transactions and job.seq is not None and getattr(error, "remote_class", "") == "CycleError":
                 # The job ran ahead of a call, whose turns may be what closed the cycle. The agenda retries it alone.
                 raise Outage("CycleError", cast(RemoteError, error).message) from error
-            if isinstance(error, Outage) and not (job.kind == "timer" and isinstance(error, DownstreamOutage)):
+            if isinstance(error, Outage) and not (isinstance(job, Timer) and isinstance(error, DownstreamOutage)):
                 raise
             return self.handle_failure(obj, job, error)
         finally:
-            obj.lease.is_refreshing = was_refreshing
+            refreshing.is_active = was_refreshing
 
-    def handle_failure(self, obj: LoadedObject, job: Job, error: BaseException) -> AnyDict:
+    def handle_failure(self, obj: LoadedObject, job: Timer | Message, error: BaseException) -> StoredReply:
         """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
-        if job.kind == "timer" and not isinstance(error, Defect):
-            failures, cause, time = job.body.get("failures", 0) + 1, explain_error(error), self.host.now()
+        if isinstance(job, Timer) and not isinstance(error, Defect):
+            failures, cause, time = job.failures + 1, explain_error(error), self.host.now()
             wait, title = backoff(failures), f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
-                effects.set_timer(job.key, time + wait, _rearmed(job, time) | {"failures": failures}, cause)
+                effects.put_timer(job.again(time + wait, time, failures, cause))
             log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
             return {"status": "Failing", "cause": cause}
-        if isinstance(error, Reject):
+        if isinstance(job, Message) and isinstance(error, Reject):
             return self._refuse(obj, job, {"status": "Rejected", "reason": reason_of(error)})
         self.suspend(obj, message_facts(job), error, job)
         return {"status": "Suspended"}
 
-    def _refuse(self, obj: LoadedObject, job: Job, reply: AnyDict) -> AnyDict:
+    def _refuse(self, obj: LoadedObject, job: Message, reply: StoredReply) -> StoredReply:
         with Commit(self.objects, obj) as effects:
             effects.remove(job)
             effects.reply(job, reply, self.host.now())
@@ -9936,8 +11408,8 @@ class Steps:
 
     def suspend(self, obj: LoadedObject, on: AnyDict, error: BaseException, job: Job | None = None) -> None:
         with Commit(self.objects, obj) as effects:
-            if job and job.kind == "operation":  # it now belongs to no run, and so waits for the resume
-                effects.add(job._replace(due=AT_ONCE, body=job.body | {"run": None, "failures": 0}))
+            if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
+                effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
             elif job:
                 effects.put_first(job, self.host.now())
             if not obj.suspension:
@@ -9949,20 +11421,6 @@ class Steps:
         next_step = f"Fix the code, then type: {command_for('resume', obj)}"
         log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")
 
-    def follow_clock_back(self) -> None:
-        """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
-        # A cron timer ignores a change of under a minute, since following it would only repeat its last firing.
-        ahead = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (body ->> 'failures' OR body ->> 'every'
-            OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
-        for (name,) in self.store.scan(f"SELECT DISTINCT object FROM jobs NOT INDEXED WHERE {ahead}", self.host.now()):
-            with Visit(self.objects, name) as obj, Commit(self.objects, obj) as effects:
-                for job in select_jobs(self.store.run, f"WHERE object = ?2 AND {ahead}", time := self.host.now(), name):
-                    body: AnyDict = job.body | {"since": time} | ({"first": time} if "every" in job.body else {})
-                    due = time + backoff(body["failures"]) if "failures" in body else next_time(body, time)
-                    effects.add(job._replace(due=cast(float, due), body=body))
-                    if job.kind == "operation":
-                        effects.tasks.append(Task("operation", job.seq))
-
 
 # ==== src/melee/_worker/clients.py ====================================================================================
 # Runs the hooks of an object's clients, each as a step. One thread at a time works through a room's events, in order
@@ -9972,10 +11430,10 @@ class Steps:
 class Clients:
     """Lets clients join objects, and turns their messages and disconnects into steps."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, driver: Driver) -> None:
+        self._driver = driver
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
-        self.timeout: float | None = None  # for each message, as for a request
         # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
         self._departed: dict[int | None, list[Member]] = {}
 
@@ -9997,7 +11455,7 @@ class Clients:
     def _check_hooks(built: BuiltClass) -> None:
         """This is no fault of the build, since a class that is never joined may use these names as it likes."""
         for hook, parameters in CLIENT_HOOKS.items():
-            if (method := built.handle._methods.get(hook)) and not method.takes(len(parameters)):
+            if (method := built.interface.methods.get(hook)) and not method.takes(len(parameters)):
                 right = f"def {hook}(self, {', '.join(parameters)})"
                 raise TypeError(
                     f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
@@ -10006,8 +11464,8 @@ class Clients:
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: Any) -> None:
         assert obj.built and obj.instance
         self.objects.calls[obj.name] = obj.arrived
-        if hook in obj.built.handle._methods:
-            self.steps.step(obj, "client", hook, [Client(member, obj.instance._melee_storage), *args])
+        if hook in obj.built.interface.methods:
+            self.steps.step(obj, "client", hook, [Client(member, obj.slot), *args])
 
     def report(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
         """Has a client's object hear of its message, or with None of its leaving."""
@@ -10016,7 +11474,7 @@ class Clients:
             room.events.append((member, message, then))
             was_served, room.is_served = room.is_served, True
         if not was_served:
-            self.broadcaster.defer(functools.partial(self._serve, room))
+            self._driver.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: Room) -> None:
         """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
@@ -10028,7 +11486,7 @@ class Clients:
                 if not room.is_served:
                     return
             if event is None:
-                return self.broadcaster.defer(functools.partial(self._serve, room))
+                return self._driver.defer(functools.partial(self._serve, room))
             if not self._handle(*event):
                 return
 
@@ -10044,10 +11502,10 @@ class Clients:
             if then:
                 then()
             if not succeeded:
-                self.broadcaster.defer(functools.partial(self._serve, member.room))
+                self._driver.defer(functools.partial(self._serve, member.room))
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
-        timeout = None if message is None else self.timeout
+        timeout = None if message is None else self._driver.message_timeout()
         run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
         return bool(succeeded)
 
@@ -10057,10 +11515,11 @@ class Clients:
             self.rooms.remove(room.number, [member.stream])
             self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
         self.objects.recover()
-        while found := store.run("SELECT name, class FROM objects WHERE number = ?", room.number):
-            [(room.name, class_name)] = found
+        while name := store.objects.name_of(room.number):
+            room.name = name
+            class_name = name.partition("/")[0]
             built = self.host.program.classes.get(class_name)
-            if built and hook not in built.handle._methods:
+            if built and hook not in built.interface.methods:
                 return
             with Visit(self.objects, room.name) as obj:
                 self.steps.catch_up(obj)
@@ -10104,111 +11563,6 @@ class Clients:
 # Answers questions across a class from the store. It loads an object only if older code made its stored projection.
 
 
-class _Listed(NamedTuple):
-    id: str
-    created_at: float
-    last_call_at: float | None
-    timer_at: float | None
-    status: str
-    projection: str | None
-    shape: str
-    number: int
-
-
-class _Query:
-    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
-
-    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
-    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
-    _VALUE = "coalesce(? ->> '$', -1e999)"
-
-    def __init__(self, class_name: str, indexed: Sequence[str], where: AnyDict | None, order_by: str | None) -> None:
-        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
-            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
-        self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}'"
-        self.terms, self.params = [self.everything], list[Any]()
-        for name, wanted in (where or {}).items():
-            self._restrict(self._field(name), wanted)
-        self.descending = (order_by or "").startswith("-")
-        order = (order_by or "").removeprefix("-")
-        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.order = [*map(self._field, ordered), "created_at", "number"]
-        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
-        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
-        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
-
-    def _field(self, name: str) -> str:
-        if name not in self.indexed:
-            raise Error(
-                f"{self.class_name} has no index on a projection's field {name!r}. "
-                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
-            )
-        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
-
-    def _restrict(self, column: str, wanted: Any) -> None:
-        if isinstance(wanted, dict):
-            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
-                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
-            values = list(wanted.values())
-            # SQLite puts all numbers below all text, and a range is of one kind or the other.
-            is_text = isinstance(values[0], str)
-            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
-        else:
-            values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
-        if any(isinstance(value, list | dict) for value in values):
-            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        self.params += map(encode_value, values)
-
-    def _source(self, store: StoreView) -> str:
-        if not self.fields:
-            return "objects INDEXED BY objects_by_age"
-        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
-
-    def _source_of_page(self, store: StoreView) -> str:
-        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
-        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
-            return self._source(store)
-        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
-
-    def count(self, store: StoreView) -> int:
-        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        return int(store.scan(sql, *self.params)[0][0])
-
-    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[_Listed], str | None]:
-        """Some rows, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
-            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
-        if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            marks = ", ".join([self._VALUE] * len(after))
-            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
-            params = [*params, after[0], *after]
-        source = self._source(store) if limit is None else self._source_of_page(store)
-        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
-        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
-        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
-        rows = list(map(_Listed._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
-        if not limit or len(rows) <= limit:
-            return rows[:limit], None
-        row = rows[limit - 1]
-        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
-        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
-        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
-
-    def _read_cursor(self, cursor: str) -> list[Any]:
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
-                return list(map(dumps, after))
-        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
-
-
 @seen_by_users
 class Reloaded(Error):
     """The code changed during a rebuild, which must start again."""
@@ -10228,12 +11582,12 @@ class ReadModel:
         self,
         id: str | None = None,
         count: bool = False,
-        where: AnyDict | None = None,
+        where: Mapping[str, Json] | None = None,
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
     ) -> Any:
-        query = _Query(self.class_name, self.built.index, where, order_by)
+        query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
         if id is not None:
             return self._read(id)
         if query.fields:
@@ -10247,32 +11601,29 @@ class ReadModel:
             rows, following = query.page(self.store, limit, cursor)
         return {"rows": list(map(self._row, rows)), "cursor": following}
 
-    def _row(self, row: _Listed) -> AnyDict:
+    def _row(self, row: ListedObject) -> AnyDict:
         view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
         if self.store.damage and row.status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
             row = row._replace(status="failing")
-        return dict(zip(_Listed._fields, row[:5], strict=False), projection=view)
+        return dict(zip(ListedObject._fields, row[:5], strict=False), projection=view)
 
     def _read(self, id: str) -> Any:
         if self.built.projection is None:
             raise Error(
                 f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
             )
-        sql, name = "SELECT projection, shape FROM objects WHERE name = ?", f"{self.class_name}/{id}"
-        rows = self.store.run(sql, name)
-        if rows and rows[0][1] != self.built.shape:
+        name = f"{self.class_name}/{id}"
+        stored = self.store.objects.projection(name)
+        if stored and stored[1] != self.built.shape:
             self._refuse_if_failed(self.rebuild([id]))
-            rows = self.store.run(sql, name)
-        return json.loads(rows[0][0]) if rows and rows[0][0] else None
+            stored = self.store.objects.projection(name)
+        return json.loads(stored[0]) if stored and stored[0] else None
 
     def freshen(self) -> list[AnyDict]:
         """Rebuilds every stale projection, and gives those that failed."""
         if not self.built.shape:
             return []
-        mine = f"class = '{self.class_name}'"
-        ids = f"SELECT number, id FROM objects {self.store.indexed_by('shape', mine)} WHERE {mine}"
-        stale = self.store.scan(f"{ids} AND shape < ?1 UNION ALL {ids} AND shape > ?1", self.built.shape)
-        return self.rebuild([id for _, id in sorted(stale)])
+        return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
 
     def _refuse_if_failed(self, failed: list[AnyDict]) -> None:
         if failed:
@@ -10297,7 +11648,7 @@ class ReadModel:
                     else:
                         steps.objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
             except BaseException as error:
-                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cut):
+                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cancellation):
                     raise
                 failed.append({"class": self.class_name, "id": id, "cause": explain_error(error)})
         return failed
@@ -10317,12 +11668,12 @@ def waiting_consumers(cursors: Iterable[tuple[str, str]], program: Program) -> d
     return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
 
 
-def enrol_consumers(run: Callable[..., list[Any]], program: Program) -> dict[str, str]:
+def enrol_consumers(cursors: Cursors, program: Program) -> dict[str, str]:
     """Gives each new consumer a cursor at the start of the log, except those that must wait, which it names."""
-    waiting = waiting_consumers(run("SELECT name, topic FROM _melee_cursors"), program)
+    waiting = waiting_consumers([(each.name, each.topic) for each in cursors.all()], program)
     for name, (topic, _) in program.consumers.items():
         if name not in waiting:
-            run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+            cursors.enrol(name, topic)
     return waiting
 
 
@@ -10334,19 +11685,26 @@ def why_waiting(topic: str, gone: str) -> str:
     )
 
 
-class Worker(Host):
+class Worker(StepsHost):
     """The host that runs objects in this process. On a snapshot, it serves the dry run of `melee check`."""
 
-    program: Program
-
-    def __init__(self, store: StoreView, program: Program, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, store: StoreView, program: Program, driver: Driver, clock: Callable[[], float]) -> None:
         super().__init__(clock)
-        self.folder, self.program, self.agenda = store.folder, program, Agenda()
-        self.objects = LoadedObjects(self, store, self.agenda)
-        self.steps = Steps(self, self.objects)
-        self.clients = Clients(self.steps)
+        self.folder = store.folder
+        self.program = program
+        self.driver = driver
+        self.sandboxed = driver.is_sandbox
+        self.is_dry_run = not isinstance(store, Store)
+        self.agenda = Agenda(driver)
+        self.timeline = Timeline(is_kept=driver.keeps_timeline)
+        self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
+        self.steps = Steps(self, self.objects, self.timeline, driver.faults)
+        self.clients = Clients(self.steps, driver)
         self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
         self.app_db.schema = program.schema
+
+    def after_lease(self) -> None:
+        self.driver.after_lease()
 
     def explain(self, failed: MigrationFailed) -> Fault:
         """Adds the way back, if `melee dev` took a backup before the migration ran."""
@@ -10358,7 +11716,7 @@ class Worker(Host):
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Any:
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
@@ -10371,23 +11729,33 @@ class Worker(Host):
         except BaseException as error:
             raise as_remote(error)  # noqa: B904 (its cause is set)
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> StoredReply:
         """Applies a message of `melee.send`, unless its receipt says that it has been."""
-        receipt = dumps([message["sender"], message["request_id"]])
+        key = dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > MAX_VALUE // 2:
             encode_value(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
+        receipt = Receipt(message["request_id"], message["keep"], key, fingerprint)
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             if stuck := self.steps.catch_up(obj):
                 raise stuck
-            sql = "SELECT fingerprint, reply FROM receipts WHERE (object, key) = (?, ?)"
-            for earlier, reply in self.objects.store.run(sql, obj.name, receipt):
-                return dict(json.loads(reply)) if earlier == fingerprint else {"status": "Reused"}
-            body = message | {"receipt": receipt, "fingerprint": fingerprint}
-            return self.steps.deliver(obj, Job(None, obj.name, "own", "message", AT_ONCE, body=body))
+            if stored := self.objects.store.receipts.reply(obj.name, receipt):
+                return stored
+            job = Message(
+                None,
+                obj.name,
+                "own",
+                AT_ONCE,
+                message["method"],
+                message["args"],
+                signed_by=message["sender"],
+                create=message["create"],
+                receipt=receipt,
+            )
+            return self.steps.deliver(obj, job)
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Any:
         while True:
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
@@ -10426,14 +11794,546 @@ class Worker(Host):
 
     def _evaluate(self, obj: LoadedObject, feed: Feed) -> str:
         self.steps.admit(obj, create=False)
-        was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, True
+        was_refreshing, refreshing.is_active = refreshing.is_active, True
         try:
             result = self._answer(obj, feed.method, cross_each(feed.args))
         finally:
-            obj.lease.is_refreshing = was_refreshing
+            refreshing.is_active = was_refreshing
         if feed.view and result is not None:
             result = self.program.views.render(feed.view, result, f"{obj.turn.class_name}.{feed.method}")
         return dumps(result)
+
+
+# ==== src/melee/_worker/consumers.py ==================================================================================
+# Gives each consumer the log's entries. Its writes and its cursor commit together in app.db, which makes each entry
+# count once. It may tell the world of an entry, so it gets only those that are on disk.
+
+
+class _Batch:
+    """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
+
+    def __init__(self, worker: Worker, store: Store, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
+        self._store, self._app_db, self._steps = store, worker.app_db, worker.steps
+        self._faults = worker.driver.faults
+        self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
+        self._position: int | None = None  # of the last entry that it has taken
+        self._saved = False  # whether the earlier entries' writes lie under a savepoint
+
+    def feed(self, function: Callable[[Entry], Any]) -> None:
+        failure, until, entries = None, time.monotonic() + 0.02, self._entries
+        with self._app_db.transaction() as self._transaction:
+            while entries and not failure and (self._position is None or time.monotonic() < until):
+                failure = self._give(function, *entries.popleft())
+                if self._agenda.is_halted:
+                    entries.clear()
+            if (
+                self._faults
+                and not failure
+                and self._faults.inject(f"consumer {self._name} was cut short, and run again")
+            ):
+                raise InjectedCrash
+            self._move_cursor()
+        if failure:
+            raise failure
+
+    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> BaseException | None:
+        transaction, lease = self._transaction, self._transaction.lease
+        self._saved, lease.deadline = transaction.started, time.monotonic() + STEP_SECONDS
+        if self._saved:
+            transaction.use(transaction.save)
+            transaction.offer_to_hand_back(self._hand_back)
+        try:
+            with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
+                function(entry)
+            if self._saved:
+                transaction.use(transaction.release)
+        except BaseException as error:
+            if is_ctrl_c(error):
+                raise
+            if transaction.started:
+                transaction.use(transaction.restore if self._saved else transaction.restart)
+            return error
+        finally:
+            lease.deadline = math.inf
+        self._position = position
+        return None
+
+    def _move_cursor(self) -> None:
+        if self._position is not None:
+            Cursors(self._transaction.run).move(self._name, self._topic, self._position)
+            if not self._store.log.has(self._position):
+                self._transaction.use(self._transaction.restart)  # a reset has deleted these entries
+                self._entries.clear()
+
+    def _hand_back(self) -> None:
+        """Commits the earlier entries and frees app.db before a call, since holding it could make a false cycle."""
+        transaction = self._transaction
+        self._move_cursor()
+        transaction.use(transaction.commit)
+        self._saved = False
+        self._app_db.give_up(transaction.lease)
+
+
+class Consumers:
+    """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
+
+    def __init__(self, worker: Worker, store: Store) -> None:
+        self.worker, self._store, self._batch = worker, store, worker.driver.batch
+        self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
+
+    def consume(self, name: str) -> None:
+        worker, program = self.worker, self.worker.program
+        if name not in program.consumers or not (entries := self._unread(name, program)):
+            return
+        (topic, function), count = program.consumers[name], len(entries)
+        try:
+            with contextlib.suppress(InjectedCrash):
+                while entries:
+                    _Batch(worker, self._store, name, topic, entries).feed(function)
+            self._singly[name] = max(0, self._singly.get(name, 0) - 1)
+        except BaseException as error:
+            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
+            with contextlib.suppress(Outage):
+                Cursors(worker.app_db.run).note_failure(name, topic, explain_error(error))
+            raise
+        finally:
+            worker.objects.sweeps.plan(worker.now())
+        worker.agenda.plan(Task("consumer", name), 0)
+
+    def _unread(self, name: str, program: Program) -> deque[tuple[int, Entry]]:
+        """The next entries. They are on disk, since a consumer may tell the world of them."""
+        topic = program.consumers[name][0]
+        entries: deque[tuple[int, Entry]] = deque()
+        with self.worker.app_db.transaction() as transaction:
+            cursors = Cursors(transaction.run)
+            if name in enrol_consumers(cursors, program):
+                return entries
+            position = cursors.position(name, topic)
+        for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
+            class_name, _, id = stored.publisher.partition("/")
+            entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
+        if entries:
+            self._store.sync()
+        return entries
+
+
+# ==== src/melee/_worker/operations.py =================================================================================
+# Runs what an object has asked to be done outside any step. That reaches the world, so it waits for the sync of the
+# step that asked.
+
+
+@seen_by_users
+class Interrupted(Error):
+    """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
+
+
+@seen_by_users
+class UnfitOutcome(Defect, TypeError):
+    """An operation has done its work, and returned what cannot be stored. Another try would do that work again."""
+
+
+def _storable_result(operation: str, result: Any) -> Any:
+    try:
+        encode_value(copy := cross(result, "result"))  # which refuses one past the limit
+    except (TypeError, BadInput) as error:
+        raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
+    return copy
+
+
+@contextlib.contextmanager
+def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
+    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
+    jobs = worker.objects.store.jobs
+    while name := jobs.object_of(seq):
+        with Visit(worker.objects, name) as obj:
+            if catch_up:
+                worker.steps.catch_up(obj)
+            job = jobs.get(seq)
+            if job is None or job.object == obj.name:  # or it was renamed before the visit began
+                yield obj, job
+                return
+    yield None, None
+
+
+class Operations:
+    """Runs operations, outside any step. A stored one is in one of these states, and each change is a commit:
+
+    waiting  --due-->  running (the run is counted first, and "begun" is stored if it is at most once)
+    running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
+    running  --raises anything but Reject, with retries left-->  waiting
+    running  --raises otherwise, or returns what is not JSON-->  waiting, with its object suspended on it
+    begun    --the process stops-->  a message to its `then`, with UNKNOWN
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.steps, self._driver = worker, worker.steps, worker.driver
+        self._lock = threading.Lock()  # for the next two
+        self.running = 0
+        self._waiting: deque[int] = deque()
+        self._outcomes: dict[int, tuple[str, Any]] = {}  # until they are stored. Only its own task touches an entry
+
+    def operate(self, seq: int) -> None:
+        if seq not in self._outcomes:
+            with self._lock:
+                if self.running >= MAX_OPERATIONS:
+                    return self._waiting.append(seq)
+                self.running += 1
+            try:
+                if (job := self._begin(seq)) and seq not in self._outcomes:
+                    self._driver.wake(0)  # an operation does not count against the steps that may run
+                    self._run(seq, job)
+            finally:
+                with self._lock:
+                    self.running -= 1
+                    follower = self._waiting.popleft() if self._waiting else None
+                if follower:
+                    self.worker.agenda.plan(Task("operation", follower), 0)
+        if seq in self._outcomes:
+            with visit_for(self.worker, seq) as (obj, stored):
+                if obj and isinstance(stored, Operation):
+                    self._complete(obj, stored, *self._outcomes[seq])
+                del self._outcomes[seq]
+                if obj:
+                    self.steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
+
+    def _begin(self, seq: int) -> Operation | None:
+        """The operation's job, if it is to go ahead now."""
+        worker = self.worker
+        with visit_for(worker, seq, catch_up=False) as (obj, job):
+            if (
+                not obj
+                or not isinstance(job, Operation)
+                or self.steps.is_orphan(obj)
+                or (obj.suspension and job.run_id != worker.run_id)
+            ):
+                return None
+            if (function := worker.program.operations.get(job.name)) is None:
+                self._suspend(obj, job, Defect(f"The code has no operation named {job.name}."))
+                return None
+            if job.due > worker.now():
+                worker.agenda.plan(Task("operation", seq), job.due)
+                return None
+            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, job.is_restored
+            if job.is_begun or (at_most_once and is_restored):
+                self._outcomes[seq] = ("unknown", None)
+                self.steps.suspects.clear(seq)
+                return job
+            if verdict := self.steps.suspects.verdict(job):
+                self._suspend(obj, job, verdict)
+                self.steps.suspects.clear(seq)
+                return None
+            if is_restored and worker.sandboxed and job.name not in self._driver.stubs:
+                return None  # a test must not act on the world for real users' data
+            job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
+            with Commit(worker.objects, obj) as effects:
+                effects.put_operation(job)
+            return job
+
+    def _run(self, seq: int, job: Operation) -> None:
+        """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
+        inject_fault, title = (
+            self._driver.faults and self._driver.faults.inject,
+            f"operation {job.name} of {job.object}",
+        )
+        if not (inject_fault and job.is_begun and inject_fault(f"{title} never ran, and gave UNKNOWN")):
+            outcome = self.steps.suspects.run(job, self._attempt, job)
+            effect = "ran, and gave UNKNOWN" if job.is_begun else "was run again"
+            if not (inject_fault and outcome[0] == "result" and inject_fault(f"{title} {effect}")):
+                self._outcomes[seq] = outcome
+                return
+        self.worker.agenda.plan(Task("operation", seq), 0)
+
+    def _attempt(self, job: Operation) -> tuple[str, Any]:
+        """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
+        worker, lease, name = self.worker, this_thread.lease, job.name
+        assert lease
+        lease.sync()
+        function = self._driver.stubs.get(name) or worker.program.operations[name]
+        lease.__exit__()
+        token = running_operation.set(OperationRun(worker, job.idempotency_key, job.runs))
+        try:
+            with self.steps.observed("operation", job.object, name, job, job.args) as trace:
+                started = function(*job.args)
+                result = _storable_result(
+                    name, self._driver.run_async(lambda: started) if inspect.isawaitable(started) else started
+                )
+                if trace:
+                    trace.keep_result(result)
+            return "result", result
+        except BaseException as error:
+            if is_ctrl_c(error) or isinstance(error, Interrupted):
+                raise
+            return "error", error
+        finally:
+            running_operation.reset(token)
+            lease.__enter__()
+
+    def _complete(self, obj: LoadedObject, job: Operation, outcome: str, value: Any) -> None:
+        """Turns the operation's job into the message that reports it, or plans its next try."""
+        if isinstance(value, UnfitOutcome):
+            return self._suspend(obj, job, value)
+        failures = job.failures + 1
+        policy = getattr(self.worker.program.operations.get(job.name), "melee_operation", None)
+        again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
+        if isinstance(value, Outage) and not again and not job.failed:
+            # The runtime broke it, so it is treated as after a crash, and suspends nothing.
+            if job.is_begun:
+                logger.warning("operation %s of %s has an unknown result: %s", job.name, obj.name, value)
+                outcome = "unknown"
+            else:
+                again = True
+        if again:
+            return self._retry(obj, job, failures, value)
+        if outcome == "error" and not job.failed:
+            return self._suspend(obj, job, value)
+        with Commit(self.worker.objects, obj) as effects:
+            effects.remove(job)
+            if outcome == "unknown":
+                effects.report(job, job.then, is_unknown=True)
+            elif outcome == "error":
+                effects.report(job, job.failed, headline_of(value))
+            else:
+                effects.report(job, job.then, value)
+
+    def _retry(self, obj: LoadedObject, job: Operation, failures: int, error: BaseException) -> None:
+        wait, title = backoff(failures), f"operation {job.name} of {obj.name}"
+        time = self.worker.now()
+        retry = job._replace(due=time + wait, failures=failures, is_begun=False, since=time)
+        with Commit(self.worker.objects, obj) as effects:
+            effects.put_operation(retry)
+        self.worker.agenda.plan(Task("operation", job.seq), retry.due)
+        logger.warning("%s is tried again in %g s: %s", title, wait, headline_of(error))
+
+    def _suspend(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
+        self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)
+
+
+# ==== src/melee/_worker/sweep.py ======================================================================================
+# The sweep, which deletes the replies that have expired and the entries that every consumer has read.
+
+
+class Sweep:
+    def __init__(self, worker: Worker, store: Store, checkpointer: Checkpointer) -> None:
+        self._worker = worker
+        self._store = store
+        self._checkpointer = checkpointer
+
+    def expire(self) -> int:
+        """Deletes the replies that are past their time, and gives their number."""
+        with self._checkpointer.deleting():
+            return self._store.receipts.expire(self._worker.now())
+
+    def prune(self) -> int:
+        """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
+        app_db = self._worker.app_db
+        positions = {(name, topic): 0 for name, (topic, _) in self._worker.program.consumers.items()}
+        count = 0
+        with self._checkpointer.deleting():
+            if app_db.exists():
+                positions |= {(each.name, each.topic): each.position for each in Cursors(app_db.run).all()}
+                app_db.renew_stamp()  # an earlier app.db would need the entries that are about to go
+            for topic in self._store.log.topics():
+                read = [position for (_, of), position in positions.items() if of == topic]
+                count += self._store.log.prune(topic, min(read, default=math.inf))
+        return count
+
+    def is_overdue(self) -> bool:
+        """The interval counts from the start, so a program that never lives that long would never sweep."""
+        interval = self._worker.program.app.sweep
+        if not interval:
+            return False
+        now = self._worker.now()
+        expiry = self._store.receipts.next_expiry()
+        oldest = self._store.log.oldest_time()
+        return (expiry is not None and expiry <= now) or (oldest is not None and oldest <= now - interval)
+
+    def run(self) -> None:
+        """Sweeps, and plans the next round. If it fails, that round tries again."""
+        worker = self._worker
+        try:
+            try:
+                self.expire()
+            finally:
+                if worker.program.app.prune:
+                    self.prune()
+            worker.objects.sweeps.plan(self._store.receipts.next_expiry())
+        except Exception as error:
+            if not worker.closed:
+                logger.warning("The sweep failed, and the next one will try again: %s", headline_of(error))
+                worker.objects.sweeps.plan(worker.now())
+
+
+# ==== src/melee/_worker/runner.py =====================================================================================
+# Does the background work: timers, messages, operations, consumers and the sweep.
+#
+# Runs the agenda's tasks. One that fails is tried again, with backoff. A step's commit need not be on disk before the
+# next step runs, since they share one order.
+
+
+def _reschedule(effects: Effects, job: Timer | Operation, now: float) -> None:
+    """Works a job's time out again, from now."""
+    if isinstance(job, Operation):
+        effects.put_operation(job._replace(due=now + backoff(job.failures), since=now))
+        effects.tasks.append(Task("operation", job.seq))
+        return
+    repeat = job.repeat._replace(first=now) if isinstance(job.repeat, Every) else job.repeat
+    due = repeat.next_after(now) if repeat and not job.failures else now + backoff(job.failures)
+    effects.put_timer(job._replace(due=due, repeat=repeat, since=now))
+
+
+class Runner:
+    """Runs the agenda's tasks. Each task runs on one thread at a time, which guards its entry in `_failures`."""
+
+    _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
+
+    def __init__(self, worker: Worker, store: Store, sweep: Sweep) -> None:
+        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, store, worker.steps
+        self._batch, self._sweep = worker.driver.batch, sweep
+        self.operations, self._failures = Operations(worker), dict[Task, int]()
+        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
+            "own": (self._do_own_jobs, "waking {}"),
+            "inbox": (self._empty_inbox, "delivery to {}"),
+            "retry": (self._retry_timer, "a timer's next try"),
+            "operation": (self.operations.operate, "an operation"),
+            "feed": (self._refresh, "live {0.name} -> {0.method}"),
+            "topic": (self._wake_consumers, "waking the consumers of {}"),
+            "consumer": (Consumers(worker, store).consume, "consumer {}"),
+            "projections": (self._project, "rebuilding the projections of {}"),
+            "plan": (self._plan, "finding what is due"),
+            "clock": (self.follow_clock_back, "following a clock that was set back"),
+            "sweep": (lambda _: sweep.run(), "the sweep"),
+        }
+
+    def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
+        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
+
+        def finish(error: BaseException | None) -> None:
+            self._finish(task, error)
+            if then:
+                then()
+
+        run_leased(self.worker, None, functools.partial(self._kinds[task.kind][0], task.subject), finish)
+
+    def _finish(self, task: Task, error: BaseException | None) -> None:
+        try:
+            if error is None or (task.kind == "feed" and not task.subject.viewers):
+                self._failures.pop(task, None)
+            elif not self.worker.closed:
+                self._back_off(task, error)
+        finally:
+            self.agenda.done(task)
+
+    def _back_off(self, task: Task, error: BaseException) -> None:
+        failures = self._failures[task] = self._failures.get(task, 0) + 1
+        self.agenda.plan(task, self.worker.now() + backoff(failures), postpone=True)
+        if task.kind == "own" and isinstance(error, DownstreamOutage):  # a stuck message must not hold up the timer
+            with contextlib.suppress(Outage):
+                timer_at = self.store.jobs.timer_at(task.subject)
+                if timer_at is not None:
+                    self.agenda.plan(task, timer_at)
+        if is_ctrl_c(error) or isinstance(error, Interrupted):
+            return
+        title = self._kinds[task.kind][1].format(task.subject)
+        log_failure(error, f"{title} failed, and is tried again in {backoff(failures):g} s")
+        if task.kind in ("own", "inbox"):
+            name = self.worker.program.current_name(task.subject)
+            with contextlib.suppress(Outage):
+                self.store.jobs.note_stuck(name, task.kind, explain_error(error), self.worker.now())
+
+    def next_due(self) -> float | None:
+        """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
+        now = self.worker.now()
+        stored = self.store.jobs.next_due(now, self.worker.program.classes)
+        dues = [stored, *map(self.agenda.due, list(self._failures))]
+        return min((due for due in dues if due is not None and due > now), default=None)
+
+    def retry_failures(self) -> None:
+        for task in list(self._failures):
+            self.agenda.plan(task, 0)
+
+    def follow_clock_back(self, _: None = None) -> None:
+        """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
+        objects = self.worker.objects
+        for name in self.store.jobs.objects_set_ahead(self.worker.now()):
+            with Visit(objects, name) as obj, Commit(objects, obj) as effects:
+                now = self.worker.now()
+                for job in self.store.jobs.set_ahead(name, now):
+                    _reschedule(effects, job, now)
+        for task, failures in self._failures.copy().items():
+            self.agenda.plan(task, self.worker.now() + backoff(failures))  # an earlier time stands
+
+    def _plan(self, _: None) -> None:
+        """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
+        now, ahead = self.worker.now(), 0
+        self.worker.objects.recover()
+        for queue, name, due in self.store.jobs.queues_by_due_time():
+            ahead += due > now
+            if ahead > self._PLANNED_AHEAD:
+                self.agenda.plan(Task("plan"), due)
+                break
+            self.agenda.plan(Task(queue, name), due)
+        for seq in self.store.jobs.operations():
+            self.agenda.plan(Task("operation", seq), 0)
+        self._wake_consumers(None)
+        if self._sweep.is_overdue():
+            self.agenda.plan(Task("sweep"), 0)
+
+    def _do_own_jobs(self, name: str) -> None:
+        with Visit(self.worker.objects, name) as obj:
+            if stuck := self.steps.catch_up(obj, self._batch):
+                raise stuck
+            if not self.steps.is_orphan(obj):  # else a reload plans it again
+                self.worker.objects.plan_own_jobs(obj)
+
+    def _empty_inbox(self, name: str) -> None:
+        """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
+        worker = self.worker
+        worker.objects.recover()
+        with self.store.lock:  # so that no rename comes between the name and its use
+            waiting = deque(self.store.jobs.inbox(worker.program.current_name(name), self._batch))
+            arrived = worker.now()
+        has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
+        while waiting:
+            with Visit(worker.objects, worker.program.current_name(name)) as obj:
+                until = time.monotonic() + 0.002
+                while waiting and not obj.is_stale:
+                    obj.arrived = arrived
+                    if stuck := self.steps.catch_up(obj):
+                        raise stuck
+                    if obj.suspension or self.steps.is_orphan(obj):
+                        return
+                    if self.agenda.is_halted:
+                        return self.agenda.plan(Task("inbox", name), 0)
+                    if job := self.store.jobs.in_inbox(obj.name, waiting.popleft()):
+                        self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
+                        self.steps.run_stored(self.steps.deliver, obj, job)
+                    if time.monotonic() > until:
+                        break
+        if has_more:
+            self.agenda.plan(Task("inbox", name), 0)
+
+    def _retry_timer(self, seq: int) -> None:
+        with visit_for(self.worker, seq) as (obj, job):
+            if obj and isinstance(job, Timer) and not obj.suspension and not self.steps.is_orphan(obj):
+                self.steps.run_stored(self.steps.perform, obj, job)
+
+    def _refresh(self, feed: Feed) -> None:
+        with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
+            self.worker.refresh(feed)
+
+    def _wake_consumers(self, topic: str | None) -> None:
+        for name, (of, _) in self.worker.program.consumers.items():
+            if topic in (None, of) and Task("consumer", name) not in self._failures:
+                self.agenda.plan(Task("consumer", name), 0)
+        self.worker.objects.sweeps.plan(self.worker.now())
+
+    def _project(self, class_name: str) -> None:
+        with contextlib.suppress(Reloaded):  # the reload has planned this again
+            if class_name in self.worker.program.classes and (failed := ReadModel(self.steps, class_name).freshen()):
+                first = f"{class_name}/{printable(failed[0]['id'])}"
+                logger.error(
+                    "Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"]
+                )
 
 
 # ==== src/melee/_worker/owner.py ======================================================================================
@@ -10462,7 +12362,7 @@ class _DataClock:
     def return_to_real_time(self) -> None:
         if not self.ahead:
             raise BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
-        self._store.change("DELETE FROM settings WHERE key IN ('ahead', 'rewind')")
+        self._store.drop_settings(["ahead", "rewind"])
         self._store.sync()
         self.ahead = 0
 
@@ -10479,110 +12379,52 @@ def refuse_ahead(path: str, ahead: float, *, is_backup: bool = False) -> None:
         raise BadInput(f"{cause} {ways_out}", 409)
 
 
-class Driver:
-    """What runs a worker's agenda: a server or a sandbox. A command's worker has only this."""
-
-    def has_stale_code(self) -> bool:
-        """Whether the code on disk was refused, so that the running code's migrations must not be applied again."""
-        return False
-
-    def replace_worker(self, change: Callable[[], None]) -> None:
-        """Closes the worker, has its files changed, and goes on with a new one."""
-        raise BadInput("A command cannot restore the data that it is using.", 409)
-
-    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
-        """Under `melee dev`, moves the clock for up to some real seconds."""
-        raise BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
-
-    def return_to_real_time(self, worker: Owner) -> None:
-        """Sets the data's clock back. The agenda notices that, and so does the next start."""
-        worker.clock.return_to_real_time()
-        worker.share_clock(worker.program)
+def _task_of(job: Job) -> Task:
+    if isinstance(job, Operation):
+        return Task("operation", job.seq)
+    return Task(job.queue if isinstance(job, Message) else "own", job.object)
 
 
 class Owner(Worker):
-    """The worker of a data folder that this process owns. A server, a sandbox and a command all `start` one."""
+    """The worker of a data folder that this process owns, with the parts that write to that folder."""
 
-    driver = Driver()
-
-    def __init__(self, store: Store, program: Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> None:
-        self.clock, self._own_clock, self.may_be_ahead = _DataClock(store), clock, may_be_ahead
-        super().__init__(store, program, clock or self.clock.now)
-        self.store, self.run_id = store, os.urandom(8).hex()
-        self.checkpointer, self.survey = Checkpointer(store), Survey(store)
+    def __init__(self, store: Store, program: Program, driver: Driver) -> None:
+        self.clock = _DataClock(store)
+        super().__init__(store, program, driver, driver.clock or self.clock.now)
+        self.store = store
+        self.run_id = os.urandom(8).hex()
+        self.checkpointer = Checkpointer(store)
+        self.survey = Survey(store)
         self.backups = Backups(store, self.checkpointer)
-        self.resets = 0
-        self.on_fork: Callable[[], None] = lambda: None
+        self.sweep = Sweep(self, store, self.checkpointer)
+        self.runner = Runner(self, store, self.sweep)
+        self.before_migration = self.backups.protect if driver.is_dev else None
         for job in self.steps.suspects.on_last_trial:  # so that it is the first task
-            self.agenda.plan(Task(job.queue, job.seq if job.kind == "operation" else job.object), 0)
-
-    @classmethod
-    def start(
-        cls,
-        folder: Folder,
-        program: Program,
-        role: str,
-        clock: Callable[[], float] | None = None,
-        *,
-        timeout: float = 10.0,
-        install: bool = True,
-        may_be_ahead: bool = False,
-        is_dev: bool = False,
-    ) -> Self:
-        """Claims the folder and opens its store. Without `install`, nothing is migrated or renamed."""
-        with contextlib.ExitStack() as undo:
-            folder.claim(role, timeout)
-            undo.callback(folder.release)
-            worker = cls._open(folder, program, clock, may_be_ahead or is_dev)
-            undo.callback(worker.close, clean=False)
-            if is_dev:
-                worker.develop()
-            if install:
-                with Interruptible(worker):
-                    worker.install(program)
-            undo.pop_all()
-        return worker
-
-    @classmethod
-    def _open(cls, folder: Folder, program: Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> Self:
-        Restore(folder).finish()
-        with contextlib.ExitStack() as undo:
-            worker = cls(undo.enter_context(contextlib.closing(open_store(folder))), program, clock, may_be_ahead)
-            refuse_ahead(folder.path, 0 if may_be_ahead else worker.clock.ahead)
-            undo.pop_all()
-        return worker
+            self.agenda.plan(_task_of(job), 0)
 
     def spare_caller(self) -> Lease:
         """Takes this thread's lease out, so that `stop` does not cut off the request that asked for it."""
         self.leases.discard(lease := this_thread.lease or Lease(self))
         return lease
 
-    def successor(self) -> Self:
-        """A worker on the same folder, once this one has been closed. It has yet to be given a program."""
-        return self._open(self.folder, blank_program(), self._own_clock, self.may_be_ahead)
-
     def is_off_real_time(self) -> bool:
-        return bool(self._own_clock or self.clock.ahead)
+        return bool(self.driver.clock or self.clock.ahead)
 
     def share_clock(self, program: Program, *, is_moving: bool = False) -> None:
         """Has Python's own clocks, and the processes that are connected, follow the data's clock."""
-        if self._own_clock is None and self.may_be_ahead:
+        if self.driver.clock is None and self.driver.may_be_ahead:
             if self.clock.ahead or is_moving:
                 move_python_clocks(program, self.clock)
             else:
                 python_clocks.leave(self.clock)
             self.folder.announce(ahead=self.clock.ahead)
 
-    def develop(self) -> None:
-        """Does what only `melee dev` does: it keeps a timeline, and takes a backup before a migration."""
-        self.keep_timeline()
-        self.before_migration = self.backups.protect
-        self.share_clock(blank_program())
-
-    def keep_timeline(self) -> None:
-        self.steps.timeline = Timeline()
-        self.objects.on_job = self.steps.timeline.on_job
-        self.objects.unload()
+    def return_to_real_time(self) -> None:
+        """Sets the data's clock back, and leaves the data as it is."""
+        with self.driver.moving_clock():
+            self.clock.return_to_real_time()
+            self.share_clock(self.program)
+            self.agenda.plan(Task("clock"), 0)
 
     def install(self, program: Program) -> None:
         """Switches to a program. Running steps end on the old one."""
@@ -10594,11 +12436,12 @@ class Owner(Worker):
             for old, new in program.app.renames.items():
                 for name in self.objects.rename(self.store, old, new):
                     logger.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
-            self.program, self.store.current_name = program, program.current_name
+            self.program = program
+            self.store.renames = program.app.renames
         self.checkpointer.move_files()
         tasks = [Task("plan"), Task("clock")]
         # A failing timer deserves a try under new code.
-        tasks += [Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {FAILING_TIMERS}")]
+        tasks += [Task("retry", seq) for seq in self.store.jobs.failing_timers()]
         tasks += [Task("projections", name) for name, built in program.classes.items() if built.projection]
         for task in tasks:
             self.agenda.plan(task, 0)
@@ -10618,7 +12461,7 @@ class Owner(Worker):
             try:
                 with app_db.transaction() as transaction:
                     transaction.start()
-                    waiting = enrol_consumers(transaction.run, program)
+                    waiting = enrol_consumers(Cursors(transaction.run), program)
             except BaseException:
                 app_db.schema = before
                 raise
@@ -10635,13 +12478,14 @@ class Owner(Worker):
         if self.app_db.needs_stamp():  # another process may have made it
             self.app_db.renew_stamp_if_free()
 
-    def cut(self, lease: Lease) -> None:
-        """Takes back all that a lease holds, once its `cut` is set. What it was doing is never committed."""
-        assert lease.cut
+    def reclaim(self, lease: Lease) -> None:
+        """Takes back all that a lease holds, once it is cancelled. What it was doing is never committed."""
+        assert lease.cancellation
         lease.stop_waiting()
         transactions, turns = lease.transactions[:], lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
-        job = transactions[0].job if transactions and not lease.is_request and not self.closed else None
+        step = transactions[0] if transactions and not lease.is_request and not self.closed else None
+        job = step.job if isinstance(step, Step) else None
         with Lease(self) as new_holder:
             for transaction in transactions:
                 if isinstance(transaction, AppTransaction) and transaction.seize(new_holder):
@@ -10650,15 +12494,17 @@ class Owner(Worker):
                 if isinstance(turn, ObjectTurn) and turn.table.fence(turn, lease, new_holder):
                     try:
                         if job and turn is turns[0]:
-                            self._fail_overdue(self.objects.load(turn, new_holder), job, RemoteError(*lease.cut))
+                            self._fail_overdue(
+                                self.objects.load(turn, new_holder), job, RemoteError(*lease.cancellation[:2])
+                            )
                     except Outage as outage:
                         logger.error("%s", outage)
                     finally:
                         turn.release(new_holder)
-        if lease.on_cut:
-            lease.on_cut(Outage(*lease.cut))
+        if lease.on_cancel:
+            lease.on_cancel(lease.cancellation.error())
 
-    def _fail_overdue(self, obj: LoadedObject, job: Job, error: Error) -> None:
+    def _fail_overdue(self, obj: LoadedObject, job: Timer | Message, error: Error) -> None:
         obj.is_stale = True  # it was loaded outside a `Visit`, so nothing else would clean it up
         if obj.number is not None:
             self.steps.handle_failure(obj, job, error)
@@ -10689,8 +12535,8 @@ class Owner(Worker):
             rest.callback(self.store.close, clean=clean)
             rest.callback(self.app_db.close, clean=clean)
             for lease in list(self.leases):
-                lease.cut = lease.cut or ("WorkerError", self.closed)
-                self.cut(lease)
+                lease.cancellation = lease.cancellation or Cancellation("WorkerError", self.closed)
+                self.reclaim(lease)
             self.objects.unload()
             if clean:
                 with contextlib.suppress(Outage):
@@ -10705,14 +12551,45 @@ class Owner(Worker):
             "Run `melee worker`, and use app.connect() in the processes that fork."
         )
         for lease in self.leases:
-            lease.cut = ("WorkerError", self.closed)
+            lease.cancellation = Cancellation("WorkerError", self.closed)
         never_free(self)
         self.leases, self.replacement = set(), None
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.app_db.forked(from_host=True)
         self.folder.release()
-        self.on_fork()
+        self.driver.forked()
+
+
+def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
+    """Opens the store of a folder that this process has claimed, and makes a worker on it.
+
+    Every worker is made here, at a start and after a restore. Its program has yet to be installed.
+    """
+    Restore(folder).finish()
+    with contextlib.ExitStack() as undo:
+        store = undo.enter_context(contextlib.closing(open_store(folder)))
+        worker = Owner(store, program, driver)
+        if not driver.may_be_ahead:
+            refuse_ahead(folder.path, worker.clock.ahead)
+        if driver.is_dev:  # whose code may not build, so that no program is installed
+            worker.share_clock(blank_program())
+        undo.pop_all()
+    return worker
+
+
+def start_worker(folder: Folder, program: Program, driver: Driver, *, timeout: float, install: bool = True) -> Owner:
+    """Claims a folder, for which it waits up to `timeout`. Without `install`, nothing is migrated or renamed."""
+    with contextlib.ExitStack() as undo:
+        folder.claim(driver.role, timeout)
+        undo.callback(folder.release)
+        worker = assemble_worker(folder, program, driver)
+        undo.callback(worker.close, clean=False)
+        if install:
+            with Interruptible(worker):
+                worker.install(program)
+        undo.pop_all()
+    return worker
 
 
 # ==== src/melee/_worker/advancing.py ==================================================================================
@@ -10738,7 +12615,7 @@ class _LivelockGuard:
         if event.kind == "consumer" or (event.job and (event.job.seq or 0) < self._newest):
             return
         is_endless = self._tally(event.name, event.kind) > self._MOST_RUNS
-        if event.job and event.kind == "timer":
+        if isinstance(event.job, Timer) and event.kind == "timer":
             is_endless |= self._tally(event.name, event.kind, event.job.key) > self._MOST_FIRINGS
         if is_endless:
             what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
@@ -10761,9 +12638,8 @@ def advance_clock(
 
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
-    agenda, events, guard = worker.agenda, deque[Event](), _LivelockGuard(worker.store)
-    worker.steps.observer = events.append
-    try:
+    agenda, guard = worker.agenda, _LivelockGuard(worker.store)
+    with worker.steps.recording() as events:
         while True:
             while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
                 run(task)
@@ -10779,8 +12655,6 @@ def advance_clock(
                 return False
             clock.move_to(due)
             guard = _LivelockGuard(worker.store)
-    finally:
-        worker.steps.observer = None
     clock.move_to(max(clock.now(), end))
     return True
 
@@ -10818,850 +12692,6 @@ def advance_destination(when: str | float, now: float) -> float:
 
 def clock_text(now: float, ahead: float) -> str:
     return f"The clock says {time_text(now)}, and is {span_text(ahead)} ahead. `melee rewind` goes back."
-
-
-# ==== src/melee/_worker/consumers.py ==================================================================================
-# Gives each consumer the log's entries. Its writes and its cursor commit together in app.db, which makes each entry
-# count once. It may tell the world of an entry, so it gets only those that are on disk.
-
-
-class _Batch:
-    """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
-
-    def __init__(self, worker: Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._app_db, self._steps = worker.store, worker.app_db, worker.steps
-        self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
-        self._position: int | None = None  # of the last entry that it has taken
-        self._saved = False  # whether the earlier entries' writes lie under a savepoint
-
-    def feed(self, function: Callable[[Entry], Any]) -> None:
-        failure, until, entries = None, time.monotonic() + 0.02, self._entries
-        with self._app_db.transaction() as self._transaction:
-            while entries and not failure and (self._position is None or time.monotonic() < until):
-                failure = self._give(function, *entries.popleft())
-                if self._agenda.is_halted:
-                    entries.clear()
-            inject_fault = self._steps.inject_fault
-            if inject_fault and not failure and inject_fault(f"consumer {self._name} was cut short, and run again"):
-                raise InjectedCrash
-            self._move_cursor()
-        if failure:
-            raise failure
-
-    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> BaseException | None:
-        transaction, lease = self._transaction, self._transaction.lease
-        self._saved, lease.deadline = transaction.started, time.monotonic() + STEP_SECONDS
-        if self._saved:
-            transaction.use(transaction.save)
-            lease.before_visit = self._hand_back
-        try:
-            with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
-                function(entry)
-            if self._saved:
-                transaction.run("RELEASE _melee_savepoint")
-        except BaseException as error:
-            if is_ctrl_c(error):
-                raise
-            if transaction.started:
-                transaction.use(transaction.restore if self._saved else transaction.restart)
-            return error
-        finally:
-            lease.deadline = math.inf
-        self._position = position
-        return None
-
-    def _move_cursor(self) -> None:
-        if self._position is not None:
-            sql = "REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)"
-            self._transaction.run(sql, self._name, self._topic, self._position)
-            if not self._store.run("SELECT 1 FROM log WHERE position = ?", self._position):
-                self._transaction.use(self._transaction.restart)  # a reset has deleted these entries
-                self._entries.clear()
-
-    def _hand_back(self) -> None:
-        """Commits the earlier entries and frees app.db before a call, since holding it could make a false cycle."""
-        transaction = self._transaction
-        self._move_cursor()
-        transaction.use(transaction.commit)
-        self._saved = False
-        self._app_db.give_up(transaction.lease)
-
-
-class Consumers:
-    """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
-
-    def __init__(self, worker: Owner, batch: int) -> None:
-        self.worker, self._batch = worker, batch
-        self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
-
-    def consume(self, name: str) -> None:
-        worker, program = self.worker, self.worker.program
-        if name not in program.consumers or not (entries := self._unread(name, program)):
-            return
-        (topic, function), count = program.consumers[name], len(entries)
-        try:
-            with contextlib.suppress(InjectedCrash):
-                while entries:
-                    _Batch(worker, name, topic, entries).feed(function)
-            self._singly[name] = max(0, self._singly.get(name, 0) - 1)
-        except BaseException as error:
-            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
-            with contextlib.suppress(Outage):
-                sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
-                worker.app_db.run(sql, explain_error(error), name, topic)
-            raise
-        finally:
-            worker.objects.sweeps.plan(worker.now())
-        worker.agenda.plan(Task("consumer", name), 0)
-
-    def _unread(self, name: str, program: Program) -> deque[tuple[int, Entry]]:
-        """The next entries, up to a few megabytes. They are on disk, since a consumer may tell the world of them."""
-        store, topic, entries, size = self.worker.store, program.consumers[name][0], deque[tuple[int, Entry]](), 0
-        with self.worker.app_db.transaction() as transaction:
-            if name in enrol_consumers(transaction.run, program):
-                return entries
-            sql = "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)"
-            [(place,)] = transaction.run(sql, name, topic)
-        sql = "SELECT position, publisher, at, value FROM log WHERE topic = ? AND position > ?"
-        limit = 1 if self._singly.get(name) else self._batch
-        with store.snapshot() as snapshot:
-            rows = snapshot.db.stream(f"{sql} ORDER BY position LIMIT ?", topic, place, limit)
-            for position, publisher, at, value in rows:
-                class_name, _, id = publisher.partition("/")
-                entries.append((position, Entry(topic, json.loads(value), class_name, id, at)))
-                if (size := size + len(value)) > 2**22:
-                    break
-        if entries:
-            store.sync()
-        return entries
-
-
-# ==== src/melee/_worker/operations.py =================================================================================
-# Runs what an object has asked to be done outside any step. That reaches the world, so it waits for the sync of the
-# step that asked.
-
-
-@seen_by_users
-class Interrupted(Error):
-    """Ctrl-C landed in an async operation. That is no failure of the operation, which is treated as after a crash."""
-
-
-@seen_by_users
-class UnfitOutcome(Defect, TypeError):
-    """An operation has done its work, and returned what cannot be stored. Another try would do that work again."""
-
-
-def _storable_result(operation: str, result: Any) -> Any:
-    try:
-        encode_value(copy := cross(result, "result"))  # which refuses one past the limit
-    except (TypeError, BadInput) as error:
-        raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
-    return copy
-
-
-@contextlib.contextmanager
-def visit_for(worker: Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
-    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
-    sql = "SELECT object FROM jobs WHERE seq = ?"
-    while found := worker.store.run(sql, seq):
-        with Visit(worker.objects, found[0][0]) as obj:
-            if catch_up:
-                worker.steps.catch_up(obj)
-            job = next(iter(select_jobs(worker.store.run, "WHERE seq = ?", seq)), None)
-            if job is None or job.object == obj.name:  # or it was renamed before the visit began
-                yield obj, job
-                return
-    yield None, None
-
-
-class Operations:
-    """Runs operations, outside any step. A stored one is in one of these states, and each change is a commit:
-
-    waiting  --due-->  running (the run is counted first, and "begun" is stored if it is at most once)
-    running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
-    running  --raises anything but Reject, with retries left-->  waiting
-    running  --raises otherwise, or returns what is not JSON-->  waiting, with its object suspended on it
-    begun    --the process stops-->  a message to its `then`, with UNKNOWN
-    """
-
-    def __init__(self, worker: Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
-        self.worker, self.steps, self._await = worker, worker.steps, await_
-        self.stubs: dict[str, Callable[..., Any]] = {}
-        self._lock = threading.Lock()  # for the next two
-        self.running = 0
-        self._waiting: deque[int] = deque()
-        self._outcomes: dict[int, tuple[str, Any]] = {}  # until they are stored. Only its own task touches an entry
-
-    def operate(self, seq: int) -> None:
-        if seq not in self._outcomes:
-            with self._lock:
-                if self.running >= MAX_OPERATIONS:
-                    return self._waiting.append(seq)
-                self.running += 1
-            try:
-                if (job := self._begin(seq)) and seq not in self._outcomes:
-                    self.worker.agenda.wake(0)  # an operation does not count against the steps that may run
-                    self._run(seq, job)
-            finally:
-                with self._lock:
-                    self.running -= 1
-                    follower = self._waiting.popleft() if self._waiting else None
-                if follower:
-                    self.worker.agenda.plan(Task("operation", follower), 0)
-        if seq in self._outcomes:
-            with visit_for(self.worker, seq) as (obj, job):
-                if obj and job:
-                    self._complete(obj, job, *self._outcomes[seq])
-                del self._outcomes[seq]
-                if obj:
-                    self.steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
-
-    def _begin(self, seq: int) -> Job | None:
-        """The operation's job, if it is to go ahead now."""
-        worker = self.worker
-        with visit_for(worker, seq, catch_up=False) as (obj, job):
-            if not obj or not job or self.steps.is_orphan(obj) or (obj.suspension and job.body["run"] != worker.run_id):
-                return None
-            if (function := worker.program.operations.get(job.body["operation"])) is None:
-                self._suspend(obj, job, Defect(f"The code has no operation named {job.body['operation']}."))
-                return None
-            if job.due > worker.now():
-                worker.agenda.plan(Task("operation", seq), job.due)
-                return None
-            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, "restored" in job.body
-            if job.body["begun"] or (at_most_once and is_restored):
-                self._outcomes[seq] = ("unknown", None)
-                self.steps.suspects.clear(seq)
-                return job
-            if verdict := self.steps.suspects.verdict(job):
-                self._suspend(obj, job, verdict)
-                self.steps.suspects.clear(seq)
-                return None
-            if is_restored and worker.sandboxed and job.body["operation"] not in self.stubs:
-                return None  # a test must not act on the world for real users' data
-            run = {"begun": at_most_once, "run": worker.run_id}
-            runs: int = job.body.get("runs") or job.body.get("failures", 0)  # format 1 counted only those
-            job = job._replace(body=job.body | run | {"runs": runs + 1})
-            with Commit(worker.objects, obj) as effects:
-                effects.add(job)
-            return job
-
-    def _run(self, seq: int, job: Job) -> None:
-        """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
-        inject_fault, title = self.steps.inject_fault, f"operation {job.body['operation']} of {job.object}"
-        if not (inject_fault and job.body["begun"] and inject_fault(f"{title} never ran, and gave UNKNOWN")):
-            outcome = self.steps.suspects.run(job, self._attempt, job)
-            effect = "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
-            if not (inject_fault and outcome[0] == "result" and inject_fault(f"{title} {effect}")):
-                self._outcomes[seq] = outcome
-                return
-        self.worker.agenda.plan(Task("operation", seq), 0)
-
-    def _attempt(self, job: Job) -> tuple[str, Any]:
-        """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
-        worker, lease, name = self.worker, this_thread.lease, job.body["operation"]
-        assert lease
-        lease.sync()
-        function = self.stubs.get(name) or worker.program.operations[name]
-        lease.__exit__()
-        token = running_operation.set(OperationRun(worker, job.body["uid"], job.body["runs"]))
-        try:
-            with self.steps.observed("operation", job.object, name, job, job.body["args"]) as trace:
-                started = function(*job.body["args"])
-                result = _storable_result(
-                    name, self._await(lambda: started) if inspect.isawaitable(started) else started
-                )
-                if trace:
-                    trace.keep_result(result)
-            return "result", result
-        except BaseException as error:
-            if is_ctrl_c(error) or isinstance(error, Interrupted):
-                raise
-            return "error", error
-        finally:
-            running_operation.reset(token)
-            lease.__enter__()
-
-    def _complete(self, obj: LoadedObject, job: Job, outcome: str, value: Any) -> None:
-        """Turns the operation's job into the message that reports it, or plans its next try."""
-        if isinstance(value, UnfitOutcome):
-            return self._suspend(obj, job, value)
-        body, failures = job.body, job.body.get("failures", 0) + 1
-        policy = getattr(self.worker.program.operations.get(body["operation"]), "melee_operation", None)
-        again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
-        if isinstance(value, Outage) and not again and not body["failed"]:
-            # The runtime broke it, so it is treated as after a crash, and suspends nothing.
-            if body["begun"]:
-                logger.warning("operation %s of %s has an unknown result: %s", body["operation"], obj.name, value)
-                outcome = "unknown"
-            else:
-                again = True
-        if again:
-            return self._retry(obj, job, failures, value)
-        if outcome == "error" and not body["failed"]:
-            return self._suspend(obj, job, value)
-        with Commit(self.worker.objects, obj) as effects:
-            effects.remove(job)
-            if outcome == "unknown":
-                effects.report(job, "then", unknown=True)
-            elif outcome == "error":
-                effects.report(job, "failed", headline_of(value))
-            else:
-                effects.report(job, "then", value)
-
-    def _retry(self, obj: LoadedObject, job: Job, failures: int, error: BaseException) -> None:
-        wait, title = backoff(failures), f"operation {job.body['operation']} of {obj.name}"
-        time = self.worker.now()
-        retry = job._replace(due=time + wait, body=job.body | {"failures": failures, "begun": False, "since": time})
-        with Commit(self.worker.objects, obj) as effects:
-            effects.add(retry)
-        self.worker.agenda.plan(Task("operation", job.seq), retry.due)
-        logger.warning("%s is tried again in %g s: %s", title, wait, headline_of(error))
-
-    def _suspend(self, obj: LoadedObject, job: Job, error: BaseException) -> None:
-        self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)
-
-
-# ==== src/melee/_worker/runner.py =====================================================================================
-# Does the background work: timers, messages, operations, consumers and the sweep.
-#
-# Runs the agenda's tasks. One that fails is tried again, with backoff. A step's commit need not be on disk before the
-# next step runs, since they share one order.
-
-
-def _delete_rows(store: Store, table: str, where: str, *params: Any) -> int:
-    """Deletes in small transactions, so that other commits get in between."""
-    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
-    sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
-    for start in range(0, len(doomed), BATCH):
-        count += len(store.change(sql, *params, dumps(doomed[start : start + BATCH])))
-    return count
-
-
-def expire_receipts(worker: Owner) -> int:
-    """Deletes the replies that are past their time."""
-    with worker.checkpointer.deleting():
-        return _delete_rows(worker.store, "receipts", "expires <= ?", worker.now())
-
-
-def prune_log(worker: Owner) -> int:
-    """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
-    cursors, count = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}, 0
-    with worker.checkpointer.deleting():
-        if worker.app_db.exists():
-            cursors |= {(name, topic): at for name, topic, at, _ in worker.app_db.run("SELECT * FROM _melee_cursors")}
-            worker.app_db.renew_stamp()  # an earlier app.db would need the entries that are about to go
-        for (topic,) in worker.store.scan("SELECT DISTINCT topic FROM log"):
-            read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
-            count += _delete_rows(worker.store, "log", "topic = ? AND position <= ?", topic, read)
-    return count
-
-
-class Runner:
-    """Runs the agenda's tasks. Each task runs on one thread at a time, which guards its entry in `_failures`."""
-
-    _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
-
-    def __init__(
-        self, worker: Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any], batch: int = BATCH
-    ) -> None:
-        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, worker.store, worker.steps
-        self._batch = batch
-        self.operations, self._failures = Operations(worker, await_), dict[Task, int]()
-        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
-            "own": (self._do_own_jobs, "waking {}"),
-            "inbox": (self._empty_inbox, "delivery to {}"),
-            "retry": (self._retry_timer, "a timer's next try"),
-            "operation": (self.operations.operate, "an operation"),
-            "feed": (self._refresh, "live {0.name} -> {0.method}"),
-            "topic": (self._wake_consumers, "waking the consumers of {}"),
-            "consumer": (Consumers(worker, batch).consume, "consumer {}"),
-            "projections": (self._project, "rebuilding the projections of {}"),
-            "plan": (self._plan, "finding what is due"),
-            "clock": (self.follow_clock_back, "following a clock that was set back"),
-            "sweep": (self._sweep, "the sweep"),
-        }
-
-    def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
-        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
-
-        def finish(error: BaseException | None) -> None:
-            self._finish(task, error)
-            if then:
-                then()
-
-        run_leased(self.worker, None, functools.partial(self._kinds[task.kind][0], task.subject), finish)
-
-    def _finish(self, task: Task, error: BaseException | None) -> None:
-        try:
-            if error is None or (task.kind == "feed" and not task.subject.viewers):
-                self._failures.pop(task, None)
-            elif not self.worker.closed:
-                self._back_off(task, error)
-        finally:
-            self.agenda.done(task)
-
-    def _back_off(self, task: Task, error: BaseException) -> None:
-        failures = self._failures[task] = self._failures.get(task, 0) + 1
-        self.agenda.plan(task, self.worker.now() + backoff(failures), postpone=True)
-        if task.kind == "own" and isinstance(error, DownstreamOutage):  # a stuck message must not hold up the timer
-            with contextlib.suppress(Outage):
-                [(timer_at,)] = self.store.run(f"SELECT {TIMER_AT} FROM (SELECT ? AS name)", task.subject)
-                if timer_at is not None:
-                    self.agenda.plan(task, timer_at)
-        if is_ctrl_c(error) or isinstance(error, Interrupted):
-            return
-        title = self._kinds[task.kind][1].format(task.subject)
-        log_failure(error, f"{title} failed, and is tried again in {backoff(failures):g} s")
-        if task.kind in ("own", "inbox"):  # store the cause on the first job, so that the operator can list it
-            first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {IN_ORDER}"
-            sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
-            name = self.worker.program.current_name(task.subject)
-            with contextlib.suppress(Outage):
-                self.store.change(sql, explain_error(error), name, task.kind, self.worker.now())
-
-    def next_due(self) -> float | None:
-        """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
-        sql = """SELECT min(due) FROM jobs CROSS JOIN objects ON name = object
-            WHERE due > ? AND suspension IS NULL AND class IN (SELECT value FROM json_each(?))"""
-        now = self.worker.now()
-        [(stored,)] = self.store.scan(sql, now, dumps(list(self.worker.program.classes)))
-        dues = [stored, *map(self.agenda.due, list(self._failures))]
-        return min((due for due in dues if due is not None and due > now), default=None)
-
-    def retry_failures(self) -> None:
-        for task in list(self._failures):
-            self.agenda.plan(task, 0)
-
-    def follow_clock_back(self, _: None = None) -> None:
-        self.steps.follow_clock_back()
-        for task, failures in self._failures.copy().items():
-            self.agenda.plan(task, self.worker.now() + backoff(failures))  # an earlier time stands
-
-    def _plan(self, _: None) -> None:
-        """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
-        now, ahead = self.worker.now(), 0
-        self.worker.objects.recover()
-        with self.store.snapshot() as snapshot:
-            sql = """SELECT queue, object, min(due) AS first, seq FROM jobs WHERE queue <> 'operation'
-                GROUP BY object, queue ORDER BY first, seq"""
-            for queue, name, due, _seq in snapshot.db.stream(sql):
-                ahead += due > now
-                if ahead > self._PLANNED_AHEAD:
-                    self.agenda.plan(Task("plan"), due)
-                    break
-                self.agenda.plan(Task(queue, name), due)
-            sql = "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
-            for (seq,) in snapshot.run(sql):
-                self.agenda.plan(Task("operation", seq), 0)
-        self._wake_consumers(None)
-        if self._is_sweep_overdue():
-            self.agenda.plan(Task("sweep"), 0)
-
-    def _is_sweep_overdue(self) -> bool:
-        """The sweep's interval counts from the start, so a program that never lives that long would never sweep."""
-        sql = """SELECT 1 FROM receipts WHERE expires <= ?1
-            UNION ALL SELECT 1 FROM (SELECT at FROM log ORDER BY position LIMIT 1) WHERE at <= ?1 - ?2 LIMIT 1"""
-        every = self.worker.program.app.sweep
-        return bool(every and self.store.scan(sql, self.worker.now(), every))
-
-    def _do_own_jobs(self, name: str) -> None:
-        with Visit(self.worker.objects, name) as obj:
-            if stuck := self.steps.catch_up(obj, self._batch):
-                raise stuck
-            if not self.steps.is_orphan(obj):  # else a reload plans it again
-                self.worker.objects.plan_own_jobs(obj)
-
-    def _empty_inbox(self, name: str) -> None:
-        """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
-        worker, inbox = self.worker, "WHERE object = ? AND queue = 'inbox'"
-        worker.objects.recover()
-        with self.store.lock:  # so that no rename comes between the name and its use
-            sql = f"SELECT seq FROM jobs {inbox} {IN_ORDER} LIMIT {self._batch}"
-            waiting, arrived = deque(self.store.run(sql, worker.program.current_name(name))), worker.now()
-        has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
-        while waiting:
-            with Visit(worker.objects, worker.program.current_name(name)) as obj:
-                until = time.monotonic() + 0.002
-                while waiting and not obj.is_stale:
-                    obj.arrived = arrived
-                    if stuck := self.steps.catch_up(obj):
-                        raise stuck
-                    if obj.suspension or self.steps.is_orphan(obj):
-                        return
-                    if self.agenda.is_halted:
-                        return self.agenda.plan(Task("inbox", name), 0)
-                    for job in select_jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
-                        self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
-                        self.steps.run_stored(self.steps.deliver, obj, job)
-                    if time.monotonic() > until:
-                        break
-        if has_more:
-            self.agenda.plan(Task("inbox", name), 0)
-
-    def _retry_timer(self, seq: int) -> None:
-        with visit_for(self.worker, seq) as (obj, job):
-            if obj and job and not obj.suspension and not self.steps.is_orphan(obj):
-                self.steps.run_stored(self.steps.perform, obj, job)
-
-    def _refresh(self, feed: Feed) -> None:
-        with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
-            self.worker.refresh(feed)
-
-    def _wake_consumers(self, topic: str | None) -> None:
-        for name, (of, _) in self.worker.program.consumers.items():
-            if topic in (None, of) and Task("consumer", name) not in self._failures:
-                self.agenda.plan(Task("consumer", name), 0)
-        self.worker.objects.sweeps.plan(self.worker.now())
-
-    def _project(self, class_name: str) -> None:
-        with contextlib.suppress(Reloaded):  # the reload has planned this again
-            if class_name in self.worker.program.classes and (failed := ReadModel(self.steps, class_name).freshen()):
-                first = f"{class_name}/{printable(failed[0]['id'])}"
-                logger.error(
-                    "Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"]
-                )
-
-    def _sweep(self, _: None) -> None:
-        worker = self.worker
-        try:
-            try:
-                expire_receipts(worker)
-            finally:
-                if worker.program.app.prune:
-                    prune_log(worker)
-            [(expires,)] = self.store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")
-            worker.objects.sweeps.plan(expires)
-        except Exception as error:
-            if not worker.closed:
-                logger.warning("The sweep failed, and the next one will try again: %s", headline_of(error))
-                worker.objects.sweeps.plan(worker.now())
-
-
-# ==== src/melee/_operator/check.py ====================================================================================
-# `melee check`: a dry run of a program on the stored data, which changes nothing and needs no stop.
-
-
-class Check:
-    """Tries a program on the stored objects, in a worker whose store is a snapshot and so takes no commit."""
-
-    def __init__(self, program: Program, clock: Callable[[], float] | None = None) -> None:
-        self.program, self.clock = program, clock
-        self.orphans: set[str] = set()  # the stored classes that the program lacks
-        self.damaged: list[str] = []  # the parts whose files it could not use, for the folder's owner to hear of
-
-    def run(
-        self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
-    ) -> AnyDict:
-        wanted = None if cls is None else self.program.class_named(cls).type.__name__
-        report: AnyDict = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
-        with self._worker(path) as (worker, snapshot):
-            if cls is None and (cause := self._try_shared(worker)):
-                failure = {"class": APP_DB, "id": None, "on": "Load", "cause": cause}
-                report["active"] |= {"failing": 1, "failed": [failure][:limit]}
-            names = [name for (name,) in snapshot.run("SELECT name FROM objects ORDER BY name")]
-            classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
-            self.orphans = set(classes.values()) - set(self.program.classes)
-            classes |= {name: name.partition("/")[0] for name in names_with_unknown_files(snapshot)}
-            for name in progress([name for name in classes if wanted in (None, classes[name])]):
-                if result := self._try_object(worker, snapshot, name, classes[name]):
-                    tally = report[result.pop("kind")]
-                    tally["checked"] += 1
-                    tally["failing"] += "cause" in result
-                    if "cause" in result and len(tally["failed"]) < limit:
-                        tally["failed"].append(result)
-        return report
-
-    @contextlib.contextmanager
-    def _worker(self, path: str) -> Iterator[tuple[Worker, Snapshot]]:
-        with contextlib.ExitStack() as cleanup:
-            finish_killed_restore(Folder(path))
-            folder = Folder(path, durable=False)
-            if needs_upgrade(folder):  # an earlier melee may still be serving it, so only a copy is upgraded
-                folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
-                open_store(folder).close()
-            db = cleanup.enter_context(store_from_outside(folder)).db
-            if corruption := db.damage():
-                raise LostStore(f"{db.path} is corrupt ({corruption}). {LOST_STORE}")
-            snapshot = Snapshot(DryRunFolder(folder.path, durable=False), db)
-            ahead = snapshot.settings().get("ahead", 0)
-            worker = Worker(snapshot, self.program, self.clock or (lambda: python_clocks.real_time() + ahead))
-            worker.is_dry_run = True
-            cleanup.callback(worker.app_db.close)
-            yield worker, snapshot
-
-    def _try_shared(self, worker: Worker) -> str | None:
-        """Why app.db is not whole or cannot be migrated, if so. It is copied only if it lacks a migration."""
-        app_db = worker.app_db
-        try:
-            app_db.refuse_damage(deep=True)
-            if app_db.exists():
-                with worker.folder.open_untouched(app_db.path) as db:
-                    lacking = unapplied_migrations(db, app_db.schema)
-                if lacking:
-                    app_db.run("SELECT 1")
-        except MigrationFailed as failed:
-            return str(worker.explain(failed))
-        except (Error, apsw.Error) as error:
-            self.damaged.append(APP_DB)
-            return str(error)
-        return None
-
-    def _try_object(
-        self, worker: Worker, snapshot: Snapshot, name: str, class_name: str, tries: int = 5
-    ) -> AnyDict | None:
-        result = {"kind": "active", "class": class_name, "id": name.partition("/")[2], "on": "Load"}
-        snapshot.renew()
-        try:
-            with Visit(worker.objects, name) as obj:
-                if obj.number is None and (unknown := unknown_file(snapshot, name)):
-                    raise unknown
-                if obj.number is None:  # it has been destroyed since the check began
-                    return None
-                if class_name in self.orphans:  # there is no code to try, but its file must be whole
-                    worker.objects.open_file(obj)
-                    return None
-                obj.turn.class_name = class_name
-                result["kind"] = "suspended" if obj.suspension else "active"
-                worker.steps.instantiate(obj)
-                result["on"] = "Activation"
-                worker.steps.fill_caches(obj)
-                refuse_unfit_work(self.program, snapshot, name)
-        except BaseException as error:
-            if is_ctrl_c(error):
-                raise
-            if isinstance(error, WrongFile) and tries:  # a checkpoint may have moved the file past our snapshot
-                return self._try_object(worker, snapshot, name, class_name, tries - 1)
-            if getattr(error, "remote_class", "") == "StorageError":
-                self.damaged.append(name)
-            return result | {"cause": explain_error(error)}
-        finally:
-            worker.objects.unload()
-        return result
-
-
-# ==== src/melee/_operator/listings.py =================================================================================
-# Lists objects, their data and their waiting work.
-#
-# What is stored, as the operator and the inspector show it. None of this takes a turn, or runs the app's code.
-
-# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
-_TROUBLED = f"""SELECT name, substr(name, 1, instr(name, '/') - 1) AS class,
-        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
-        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
-    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
-        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
-        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
-DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
-_SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
-    SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
-    ) CROSS JOIN objects ON name = object"""
-SELECTIONS = {  # for each value of `objects(only=)`, the query and its order
-    "troubled": (_TROUBLED, "created_at, number"),
-    "failing": (f"{_TROUBLED} WHERE suspension IS NULL", "created_at, number"),
-    "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", "created_at, number"),
-    "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
-    "coming": (_SOONEST.format(f"kind = 'timer' OR {DELAYED}"), "due, number"),
-}
-# What `inspect` shows of an object's jobs. A message to another object is its sender's work until it is applied.
-MAILBOX = f"""SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL))
-    AND due <= {AT_ONCE} ORDER BY due, seq LIMIT ?2"""
-WORK = f"""SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object UNION ALL SELECT seq FROM jobs WHERE object = ?1
-    AND (queue = 'operation' OR ({DELAYED})) ORDER BY 1 LIMIT ?2"""
-
-
-def _shown(value: Any) -> Any:
-    """An SQL value as JSON."""
-    if isinstance(value, bytes):
-        return f"x'{value.hex()}'"
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def select_rows(db: Database, sql: str, limit: int | None, *, write: bool = False) -> list[AnyDict]:
-    rows = db.execute(sql, limit=limit, reader=None if write else "This SQL", guard="edit")
-    return [{column: _shown(value) for column, value in row.items()} for row in rows]
-
-
-@contextlib.contextmanager
-def operator_sql(db: Database) -> Iterator[None]:
-    """Stops an operator's SQL after 30 seconds, and reports its errors as bad input."""
-    deadline = time.monotonic() + 30
-    db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
-    try:
-        yield
-    except apsw.InterruptError:
-        raise BadInput("The query ran for over 30 seconds, and was stopped.") from None
-    except OnlyReads as error:
-        raise BadInput(f"{error}\nTo change the object, use `melee sql --write`.") from None
-    except Outage:
-        raise
-    except (apsw.Error, Error, ValueError) as error:
-        raise BadInput(str(error)) from None
-    finally:
-        with contextlib.suppress(apsw.ConnectionClosedError):
-            db.connection.set_progress_handler(None)
-
-
-def check_edited_values(db: Database) -> None:
-    """Refuses a row that `put` could not have stored."""
-    for key, value in db.stream("SELECT key, value FROM _melee_values") if db.wrote() else ():
-        if not isinstance(key, str):
-            raise BadInput(f"A key is text, and {key!r} is not.")
-        try:
-            check_value(loads(value)[0], "It")
-            json.loads(value)  # which finds what follows the value
-        except (TypeError, ValueError, RecursionError):
-            advice = "Text needs its quotes: json_quote('text')."
-            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
-
-
-def job_facts(job: Job, name: str) -> AnyDict:
-    """Describes a job for `inspect`. `name` is the object being inspected, which may be its receiver or its sender."""
-    body = job.body
-    due = body.get("due", job.due) if job.kind == "timer" else job.due
-    if job.kind == "operation":
-        facts = {"type": "Operation", "operation": body["operation"], "args": body["args"]}
-    else:
-        to = job.receiver or (None if job.object == name else job.object)
-        facts = message_facts(job._replace(object=name)) | {"args": body.get("args", []), "to": to}
-        facts |= {"sender": body.get("sender"), "request_id": body.get("request_id")}
-    facts |= {"key": None if job.kind == "timer" else job.key, "at": due if due > AT_ONCE else None}
-    return facts | ({"cause": job.cause} if job.cause else {})
-
-
-def timer_facts(job: Job) -> AnyDict:
-    return job.timer_facts() | ({"cause": job.cause} if "failures" in job.body else {})
-
-
-def suspension_facts(store: StoreView, name: str, suspension: str) -> AnyDict:
-    senders = store.scan("SELECT DISTINCT sender FROM jobs WHERE object = ? AND +sender <> object ORDER BY 1", name)
-    class_name, _, id = name.partition("/")
-    return {"class": class_name, "id": id, **json.loads(suspension), "waiting": [sender for (sender,) in senders]}
-
-
-class Listing:
-    """Some of the objects, as the operator and the inspector list them."""
-
-    def __init__(self, worker: Owner, only: str | None, cls: str | None = None, id: str | None = None) -> None:
-        self._worker = worker
-        everything = "SELECT *, NULL AS cause FROM objects", "created_at, number"
-        self._source, self.order = SELECTIONS[only] if only else everything
-        given = {"class": cls, "id": id} if cls is None or id is None else {"name": f"{cls}/{id}"}
-        self._params: AnyDict = {column: value for column, value in given.items() if value is not None}
-        self._terms = ["TRUE", *(f"{column} = :{column}" for column in self._params)]
-        self._damage = worker.store.damage.copy()
-        self._params["damaged"] = dumps(list(self._damage.keys() - {APP_DB}))
-        self._first: str | None = None  # a condition for those that come before all others
-
-    def search(self, text: str, *, exact_first: bool = False) -> None:
-        """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
-        if text.isascii():
-            test, any_text, patterns = "LIKE :{} ESCAPE '\\'", "%", [re.sub(r"([%_\\])", r"\\\1", text)]
-        else:
-            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-            test, any_text, patterns = "GLOB :{}", "*", ["".join(map(_glob_for_any_case, form)) for form in forms]
-        exact, partial = [], []
-        for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
-            self._params |= {f"is{index}": pattern, f"has{index}": f"{any_text}{pattern}{any_text}"}
-            self._params[f"ends{index}"] = f"{any_text}/{pattern}"
-            partial.append(f"name {test.format(f'has{index}')}")
-            exact += [f"name {test.format(f'{which}{index}')}" for which in ("is", "ends")]
-        self._terms.append(f"({' OR '.join(partial)})" if "\0" not in text else "instr(name, :text)")
-        self._params["text"] = text
-        if exact_first:
-            self._first = f"({' OR '.join(exact)})"
-
-    def _scan(self, sql: str, **params: Any) -> list[Any]:
-        with self._worker.store.snapshot() as snapshot, disk_errors(snapshot.db.path):
-            return snapshot.db.connection.execute(sql, self._params | params).fetchall()
-
-    def count(self) -> int:
-        return int(self._scan(f"SELECT count(*) FROM ({self._source}) WHERE {' AND '.join(self._terms)}")[0][0])
-
-    def rows(self, limit: int, offset: int) -> list[AnyDict]:
-        self._worker.objects.store_calls()
-        matches, page = f"({self._source}) WHERE {' AND '.join(self._terms)}", "LIMIT :limit OFFSET :offset"
-        chosen = f"SELECT * FROM {matches} ORDER BY {self.order} {page}"
-        if self._first:  # two groups, each in an index's order, are quicker than one sort. A LIMIT keeps that order
-            groups = " UNION ALL ".join(
-                f"SELECT * FROM (SELECT number FROM {matches} AND {group} ORDER BY {self.order} LIMIT -1)"
-                for group in (self._first, f"NOT {self._first}")
-            )
-            order = f"{self._first} DESC, {self.order}"
-            chosen = f"SELECT * FROM ({self._source}) WHERE number IN ({groups} {page}) ORDER BY {order}"
-        next_message = f"SELECT due FROM jobs WHERE object = name AND {DELAYED} ORDER BY due LIMIT 1"
-        columns = f"class, id, created_at, last_call_at, {TIMER_AT}, {STATUS}, cause, ({next_message})"
-        sql = f"SELECT {columns} FROM ({chosen})"
-        return list(itertools.starmap(self._row, self._scan(sql, limit=limit, offset=offset)))
-
-    def _row(self, *values: Any) -> AnyDict:
-        program, (*_, cause, message_at) = self._worker.program, values
-        row = dict(zip(("class", "id", "created_at", "last_call_at", "timer_at", "status"), values, strict=False))
-        row["path"] = self._worker.folder.object_path(name := f"{row['class']}/{row['id']}")
-        if row["status"] != "suspended":
-            cause = self._damage.get(name, cause)
-        if message_at is not None:
-            row["message_at"] = message_at
-        if cause:
-            row |= {"status": "failing" if row["status"] == "ok" else row["status"], "cause": cause}
-        if row["class"] not in program.classes and not program.blank:
-            row["status"] = "orphaned"
-        return row
-
-
-def _glob_for_any_case(char: str) -> str:
-    cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
-    return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
-
-
-def trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:
-    """How many objects are suspended, damaged, failing and stuck. Each counts as the first of those that it is."""
-    counts = Counter[str]()
-    for name, status in store.scan(f"SELECT name, {STATUS} FROM ({_TROUBLED})", dumps(list(damaged))):
-        if status != "suspended" and name in damaged:
-            status = "damaged"
-        counts["stuck" if status == "ok" else status] += 1  # nothing else puts an object that is "ok" in trouble
-    return counts
-
-
-def lateness(worker: Owner) -> float:
-    """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
-    sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
-        WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
-        AND (?3 IS NULL OR substr(object, 1, instr(object, '/') - 1) IN (SELECT value FROM json_each(?3)))"""
-    now = worker.now()
-    classes = None if worker.program.blank else dumps(list(worker.program.classes))
-    operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
-    [(oldest,)] = worker.store.scan(sql, now, dumps(worker.steps.suspects.running() + operations), classes)
-    return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
-
-
-# ==== src/melee/_operator/time_travel.py ==============================================================================
-# What an advance, a restore and a full reset must hold and check before they change the data.
-
-
-@contextlib.contextmanager
-def time_travelling(worker: Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
-    """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
-    if not may_be_in_step and ((this_thread.lease and this_thread.lease.turns) or running_operation.get()):
-        raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
-    if not worker.folder.time_travel_lock.acquire(timeout=10):
-        raise BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
-    try:
-        worker.store.check_running()
-        yield
-    finally:
-        worker.folder.time_travel_lock.release()
-
-
-def refuse_other_history(backup: Folder, schema: Schema) -> None:
-    try:
-        with backup.open_untouched(backup / "app.sqlite") as db:
-            unapplied_migrations(db, schema)
-    except MigrationFailed as failed:
-        problem = str(failed.fault).partition(". ")[0]
-        message = f"The backup's app.db does not suit the running code, so nothing was changed. {problem}."
-        raise BadInput(message, 409) from None
 
 
 # ==== src/melee/_operator/calls.py ====================================================================================
@@ -11725,8 +12755,9 @@ def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[A
             raise BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
         if not optional and _ARGUMENT_TYPES.get(parameter) is int and not 0 <= value < 2**62:
             raise BadArguments(f"{name} takes a number from 0 to 2**62 as its {parameter}, not {value}.")
-    if arguments.get("only") not in (None, *SELECTIONS):
-        raise BadArguments(f"only= takes one of {', '.join(map(repr, SELECTIONS))}, not {arguments['only']!r}.")
+    if arguments.get("only") not in get_args(Only):
+        choices = ", ".join(repr(choice) for choice in get_args(Only) if choice)
+        raise BadArguments(f"only= takes one of {choices}, not {arguments['only']!r}.")
     if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
         raise BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
     return arguments
@@ -11735,6 +12766,286 @@ def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[A
 def is_timed_call(name: str) -> bool:
     """Whether a request's timeout applies to what is asked of /_melee/NAME. "time" is the inspector's clock."""
     return name != "time" and not (name in CALLS and CALLS[name].is_long)
+
+
+# ==== src/melee/_operator/check.py ====================================================================================
+# `melee check`: a dry run of a program on the stored data, which changes nothing and needs no stop.
+
+
+class Check:
+    """Tries a program on the stored objects, in a worker whose store is a snapshot and so takes no commit."""
+
+    def __init__(self, program: Program, clock: Callable[[], float] | None = None) -> None:
+        self.program, self.clock = program, clock
+        self.orphans: set[str] = set()  # the stored classes that the program lacks
+        self.damaged: list[str] = []  # the parts whose files it could not use, for the folder's owner to hear of
+
+    def run(
+        self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
+    ) -> AnyDict:
+        wanted = None if cls is None else self.program.class_named(cls).type.__name__
+        report: AnyDict = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
+        with self._worker(path) as (worker, snapshot):
+            if cls is None and (cause := self._try_shared(worker)):
+                failure = {"class": APP_DB, "id": None, "on": "Load", "cause": cause}
+                report["active"] |= {"failing": 1, "failed": [failure][:limit]}
+            names = snapshot.objects.names()
+            classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
+            self.orphans = set(classes.values()) - set(self.program.classes)
+            classes |= {name: name.partition("/")[0] for name in names_with_unknown_files(snapshot)}
+            for name in progress([name for name in classes if wanted in (None, classes[name])]):
+                if result := self._try_object(worker, snapshot, name, classes[name]):
+                    tally = report[result.pop("kind")]
+                    tally["checked"] += 1
+                    tally["failing"] += "cause" in result
+                    if "cause" in result and len(tally["failed"]) < limit:
+                        tally["failed"].append(result)
+        return report
+
+    @contextlib.contextmanager
+    def _worker(self, path: str) -> Iterator[tuple[Worker, Snapshot]]:
+        with contextlib.ExitStack() as cleanup:
+            finish_killed_restore(Folder(path))
+            folder = Folder(path, durable=False)
+            if needs_upgrade(folder):  # an earlier melee may still be serving it, so only a copy is upgraded
+                folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
+                open_store(folder).close()
+            db = cleanup.enter_context(store_from_outside(folder)).db
+            if corruption := db.damage():
+                raise LostStore(f"{db.path} is corrupt ({corruption}). {LOST_STORE}")
+            snapshot = Snapshot(DryRunFolder(folder.path, durable=False), db)
+            ahead = snapshot.settings().get("ahead", 0)
+            worker = Worker(snapshot, self.program, Driver(), self.clock or (lambda: python_clocks.real_time() + ahead))
+            cleanup.callback(worker.app_db.close)
+            yield worker, snapshot
+
+    def _try_shared(self, worker: Worker) -> str | None:
+        """Why app.db is not whole or cannot be migrated, if so. It is copied only if it lacks a migration."""
+        app_db = worker.app_db
+        try:
+            app_db.refuse_damage(deep=True)
+            if app_db.exists():
+                with worker.folder.open_untouched(app_db.path) as db:
+                    lacking = unapplied_migrations(db, app_db.schema)
+                if lacking:
+                    app_db.run("SELECT 1")
+        except MigrationFailed as failed:
+            return str(worker.explain(failed))
+        except (Error, apsw.Error) as error:
+            self.damaged.append(APP_DB)
+            return str(error)
+        return None
+
+    def _try_object(
+        self, worker: Worker, snapshot: Snapshot, name: str, class_name: str, tries: int = 5
+    ) -> AnyDict | None:
+        result = {"kind": "active", "class": class_name, "id": name.partition("/")[2], "on": "Load"}
+        snapshot.renew()
+        try:
+            with Visit(worker.objects, name) as obj:
+                if obj.number is None and (unknown := unknown_file(snapshot, name)):
+                    raise unknown
+                if obj.number is None:  # it has been destroyed since the check began
+                    return None
+                if class_name in self.orphans:  # there is no code to try, but its file must be whole
+                    worker.objects.open_file(obj)
+                    return None
+                obj.turn.class_name = class_name
+                result["kind"] = "suspended" if obj.suspension else "active"
+                worker.steps.instantiate(obj)
+                result["on"] = "Activation"
+                worker.steps.fill_caches(obj)
+                refuse_unfit_work(self.program, snapshot, name)
+        except BaseException as error:
+            if is_ctrl_c(error):
+                raise
+            if isinstance(error, WrongFile) and tries:  # a checkpoint may have moved the file past our snapshot
+                return self._try_object(worker, snapshot, name, class_name, tries - 1)
+            if getattr(error, "remote_class", "") == "StorageError":
+                self.damaged.append(name)
+            return result | {"cause": explain_error(error)}
+        finally:
+            worker.objects.unload()
+        return result
+
+
+# ==== src/melee/_operator/listings.py =================================================================================
+# Lists objects, their data and their waiting work.
+#
+# What is stored, as the operator and the inspector show it. None of this takes a turn, or runs the app's code.
+
+
+def _shown(value: Any) -> Any:
+    """An SQL value as JSON."""
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def select_rows(db: Database, sql: str, limit: int | None, *, write: bool = False) -> list[AnyDict]:
+    rows = db.execute(sql, limit=limit, reader=None if write else "This SQL", guard="edit")
+    return [{column: _shown(value) for column, value in row.items()} for row in rows]
+
+
+@contextlib.contextmanager
+def operator_sql(db: Database) -> Iterator[None]:
+    """Stops an operator's SQL after 30 seconds, and reports its errors as bad input."""
+    deadline = time.monotonic() + 30
+    db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+    try:
+        yield
+    except apsw.InterruptError:
+        raise BadInput("The query ran for over 30 seconds, and was stopped.") from None
+    except OnlyReads as error:
+        raise BadInput(f"{error}\nTo change the object, use `melee sql --write`.") from None
+    except Outage:
+        raise
+    except (apsw.Error, Error, ValueError) as error:
+        raise BadInput(str(error)) from None
+    finally:
+        with contextlib.suppress(apsw.ConnectionClosedError):
+            db.connection.set_progress_handler(None)
+
+
+def check_edited_values(db: Database) -> None:
+    """Refuses a row that `put` could not have stored."""
+    for key, value in db.stream("SELECT key, value FROM _melee_values") if db.wrote() else ():
+        if not isinstance(key, str):
+            raise BadInput(f"A key is text, and {key!r} is not.")
+        try:
+            check_value(loads(value)[0], "It")
+            json.loads(value)  # which finds what follows the value
+        except (TypeError, ValueError, RecursionError):
+            advice = "Text needs its quotes: json_quote('text')."
+            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
+
+
+def job_facts(job: Job, name: str) -> AnyDict:
+    """Describes a job for `inspect`. `name` is the object being inspected, which may be its receiver or its sender."""
+    facts: AnyDict
+    if isinstance(job, Operation):
+        facts = {"type": "Operation", "operation": job.name, "args": job.args, "key": job.key}
+        due = job.due
+    elif isinstance(job, Timer):
+        facts = message_facts(job) | {
+            "args": list(job.args),
+            "to": None,
+            "sender": None,
+            "request_id": None,
+            "key": None,
+        }
+        due = job.at
+    else:
+        facts = message_facts(job._replace(object=name))
+        facts["args"] = list(job.args)
+        facts["to"] = job.receiver or (None if job.object == name else job.object)
+        facts["sender"] = job.signed_by
+        facts["request_id"] = job.receipt.request_id if job.receipt else None
+        facts["key"] = job.key
+        due = job.due
+    facts["at"] = due if due > AT_ONCE else None
+    if job.cause:
+        facts["cause"] = job.cause
+    return facts
+
+
+def timer_facts(timer: Timer) -> TimerFacts:
+    facts = timer.facts()
+    if timer.failures:
+        facts["cause"] = timer.cause
+    return facts
+
+
+def suspension_facts(store: StoreView, name: str, suspension: str) -> AnyDict:
+    class_name, _, id = name.partition("/")
+    return {"class": class_name, "id": id, **json.loads(suspension), "waiting": store.jobs.senders_to(name)}
+
+
+class Listing:
+    """Some of the objects, as the operator and the inspector list them."""
+
+    def __init__(self, worker: Owner, query: ObjectQuery) -> None:
+        self._worker = worker
+        self._damage = worker.store.damage.copy()
+        self._selection = ObjectSelection(worker.store, query, damaged=self._damage.keys() - {APP_DB})
+
+    def count(self) -> int:
+        return self._selection.count()
+
+    def rows(self, limit: int, offset: int) -> list[AnyDict]:
+        self._worker.objects.store_calls()
+        return [self._facts(found) for found in self._selection.page(limit, offset)]
+
+    def _facts(self, found: SelectedObject) -> AnyDict:
+        """One object, as `operator.objects()` gives it."""
+        program = self._worker.program
+        name = f"{found.class_name}/{found.id}"
+        facts: AnyDict = {
+            "class": found.class_name,
+            "id": found.id,
+            "created_at": found.created_at,
+            "last_call_at": found.last_call_at,
+            "timer_at": found.timer_at,
+            "status": found.status,
+            "path": self._worker.folder.object_path(name),
+        }
+        if found.message_at is not None:
+            facts["message_at"] = found.message_at
+        cause = found.cause if found.status == "suspended" else self._damage.get(name, found.cause)
+        if cause:
+            facts["cause"] = cause
+            if found.status == "ok":
+                facts["status"] = "failing"
+        if found.class_name not in program.classes and not program.blank:
+            facts["status"] = "orphaned"
+        return facts
+
+
+def trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:
+    """How many objects are suspended, damaged, failing and stuck. Each counts as the first of those that it is."""
+    counts = Counter[str]()
+    for name, status in troubled_objects(store, damaged):
+        if status != "suspended" and name in damaged:
+            status = "damaged"
+        counts["stuck" if status == "ok" else status] += 1  # nothing else puts an object that is "ok" in trouble
+    return counts
+
+
+def lateness(worker: Owner) -> float:
+    """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
+    now = worker.now()
+    classes = None if worker.program.blank else worker.program.classes
+    operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
+    oldest = worker.store.jobs.waiting_since(now, worker.steps.suspects.running() + operations, classes)
+    return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
+
+
+# ==== src/melee/_operator/time_travel.py ==============================================================================
+# What an advance, a restore and a full reset must hold and check before they change the data.
+
+
+@contextlib.contextmanager
+def time_travelling(worker: Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
+    """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
+    if not may_be_in_step and ((this_thread.lease and this_thread.lease.turns) or running_operation.get()):
+        raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
+    if not worker.folder.time_travel_lock.acquire(timeout=10):
+        raise BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
+    try:
+        worker.store.check_running()
+        yield
+    finally:
+        worker.folder.time_travel_lock.release()
+
+
+def refuse_other_history(backup: Folder, schema: Schema) -> None:
+    try:
+        with backup.open_untouched(backup / "app.sqlite") as db:
+            unapplied_migrations(db, schema)
+    except MigrationFailed as failed:
+        problem = str(failed.fault).partition(". ")[0]
+        message = f"The backup's app.db does not suit the running code, so nothing was changed. {problem}."
+        raise BadInput(message, 409) from None
 
 
 # ==== src/melee/_operator/operator.py =================================================================================
@@ -11814,17 +13125,15 @@ class Operator:
         """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
         id = object_id(tuple(id)) if isinstance(id, list | tuple) else id
         self._worker.survey.look_again(FILES_EACH_SECOND)
-        listing = Listing(self._worker, only, cast(str | None, cls), id)
-        if search:
-            listing.search(search)
+        listing = Listing(self._worker, ObjectQuery(only, cast(str | None, cls), id, search))
         return listing.rows(-1 if limit is None else limit, offset)
 
     @_operator_call()
     def suspended(self, cls: ClassArg | None = None) -> list[AnyDict]:
         """The suspended objects, the longest suspended first."""
         with self._worker.store.snapshot() as snapshot:
-            sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
-            found = [suspension_facts(snapshot, *row) for row in snapshot.run(sql, cls)]
+            suspensions = snapshot.objects.suspensions(cast(str | None, cls))
+            found = [suspension_facts(snapshot, name, suspension) for name, suspension in suspensions]
         return sorted(found, key=lambda suspension: suspension["since"])
 
     @_operator_call(gives_paths=True)
@@ -11839,16 +13148,13 @@ class Operator:
                 table: select_rows(db, f"SELECT * FROM {sql_identifier(table)}", limit)
                 for table in db.user_schema("table")
             }
-            [(timer_at, suspension)] = snapshot.run(f"SELECT {TIMER_AT}, suspension FROM objects WHERE name = ?", name)
-            mailbox, work = (
-                select_jobs(snapshot.run, f"WHERE seq IN ({seqs})", name, most) for seqs in (MAILBOX, WORK)
-            )
+            suspension = snapshot.objects.row(name).suspension
             return {
                 "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
-                "mailbox": [job_facts(job, name) for job in sorted(mailbox, key=lambda job: job.due)],
-                "work": [job_facts(job, name) for job in work],
-                "timer_at": timer_at,
-                "timers": [timer_facts(job) for job in select_jobs(snapshot.run, TIMERS, name, most)],
+                "mailbox": [job_facts(job, name) for job in snapshot.jobs.listed(name, "mailbox", most)],
+                "work": [job_facts(job, name) for job in snapshot.jobs.listed(name, "work", most)],
+                "timer_at": snapshot.jobs.timer_at(name),
+                "timers": [timer_facts(timer) for timer in snapshot.jobs.timers(name, most)],
                 "suspension": suspension and suspension_facts(snapshot, name, suspension),
                 "path": db.path,
             }
@@ -11913,14 +13219,11 @@ class Operator:
         if app_db.exists():  # through a connection of its own, since the app's would migrate the file
             app_db.refuse_damage()
             with worker.folder.open_untouched(app_db.path) as db:
-                rows = db.run("SELECT * FROM _melee_cursors")
-            stored = {(name, topic): (position, cause) for name, topic, position, cause in rows}
+                stored = {(each.name, each.topic): (each.position, each.cause) for each in Cursors(db.run).all()}
         cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
         waiting = waiting_consumers(stored, worker.program)
         for (name, topic), (position, cause) in sorted(cursors.items()):
-            unread = "FROM log WHERE topic = ?1 AND position > ?2"
-            sql = f"SELECT count(*), (SELECT at {unread} ORDER BY position LIMIT 1) {unread}"
-            [(count, oldest)] = worker.store.scan(sql, topic, position)
+            count, oldest = worker.store.log.backlog(topic, position)
             is_gone = declared.get(name, ())[:1] != (topic,) and not worker.program.blank
             status = "gone" if is_gone else "failing" if cause else "ok"
             if status == "ok" and name in waiting:
@@ -11937,7 +13240,7 @@ class Operator:
         consumers = [] if APP_DB in damage else self.consumers()
         counts = trouble_counts(worker.store, damage.keys() - {APP_DB})
         found: AnyDict = {
-            "objects": worker.store.scan("SELECT count(*) FROM objects")[0][0],
+            "objects": worker.store.objects.count(),
             "failing": counts["failing"] + counts["damaged"],
             "suspended": counts["suspended"],
             "stuck": counts["stuck"],
@@ -11968,7 +13271,7 @@ class Operator:
     @_operator_call()
     def _classes(self) -> AnyDict:
         """The number of objects of each class, whether that is stored or in the code."""
-        counts = dict(self._worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
+        counts = self._worker.store.objects.counts_by_class()
         return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
 
     @_operator_call()
@@ -11985,12 +13288,12 @@ class Operator:
         return self._worker.call(self._name(cls, id), method, self._arguments(cls, method, args), create)
 
     @_operator_call(needs_code=True, syncs_itself=True)
-    def _send(self, cls: ClassArg, id: str, message: AnyDict) -> AnyDict:
+    def _send(self, cls: ClassArg, id: str, message: SentMessage) -> Any:
         self._arguments(cls, message["method"], message["args"])
         return self._worker.send(self._name(cls, id), message)
 
     @_operator_call(syncs_itself=True)
-    def _query(self, cls: ClassArg, question: AnyDict) -> Any:
+    def _query(self, cls: ClassArg, question: Question) -> Any:
         return self._worker.query(str(cls), question)
 
     def _arguments(self, cls: ClassArg, method: str, args: Sequence[Any]) -> list[Any]:
@@ -12008,15 +13311,18 @@ class Operator:
     @_operator_call(needs_code=True)
     def _fire_timer(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> AnyDict:
         """Does the work of `fire`, and gives the name of the `method` that ran, or None if no timer was set."""
-        worker, keyed = self._worker, "WHERE (object, kind, key) = (?, 'timer', ?)"
+        worker = self._worker
         with Visit(worker.objects, self._name(cls, id)) as obj:
             worker.steps.admit(obj, create=False)
-            where, param = (TIMERS, 1) if key is None else (keyed, checked_text(key, "A timer's key"))
-            for timer in select_jobs(worker.store.run, where, obj.name, param):
-                reply = worker.steps.perform(obj, timer)
-                cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
-                return {"method": timer.method, "cause": cause}
-            return {"method": None, "cause": None}
+            if key is None:
+                timer = next(iter(worker.store.jobs.timers(obj.name, limit=1)), None)
+            else:
+                timer = worker.store.jobs.timer(obj.name, checked_text(key, "A timer's key"))
+            if timer is None:
+                return {"method": None, "cause": None}
+            reply = worker.steps.perform(obj, timer)
+            cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
+            return {"method": timer.method, "cause": cause}
 
     @_operator_call()
     def destroy(self, cls: ClassArg, id: str | tuple[str, ...]) -> AnyDict:
@@ -12041,8 +13347,7 @@ class Operator:
     def _has_own_folder(self, class_name: str) -> bool:
         """Whether no other class shares this one's folder, as can happen on a disk that ignores case."""
         worker = self._worker
-        stored = [name for (name,) in worker.store.scan("SELECT DISTINCT class FROM objects")]
-        others = [*worker.program.classes, *stored]
+        others = [*worker.program.classes, *worker.store.objects.counts_by_class()]
         return not any(worker.folder.share_a_folder(class_name, other) for other in others)
 
     @_operator_call(needs_code=True)
@@ -12078,40 +13383,39 @@ class Operator:
 
     def _activate_again(self, obj: LoadedObject, *, discard: bool) -> None:
         worker = self._worker
-        discarded = jobs_suspended_on(worker.store.run, obj.name) if discard else []
+        discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
         worker.steps.instantiate(obj)
         with Commit(worker.objects, obj) as effects:
             worker.steps.fill_caches(obj)
-            refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded[0].seq if discarded else None)
-            for job in discarded:
-                effects.remove(job)
-                if job.sender:  # an object is told. A `melee.send` gets no receipt, so that its retry is applied
-                    refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
-                    effects.reply(job, refusal, worker.now())
+            refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
+            if isinstance(discarded, Message):
+                effects.remove(discarded)
+                # An object is told. A `melee.send` gets no receipt, so that its retry is applied.
+                if discarded.sender:
+                    refusal = StoredReply(status="Rejected", reason="An operator discarded the message.")
+                    effects.reply(discarded, refusal, worker.now())
             effects.update(suspension=None)
-            sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1"
-            held = worker.store.run(sql, obj.name)
-            effects.tasks += [Task("inbox", obj.name), *(Task("operation", seq) for (seq,) in held)]
+            effects.tasks.append(Task("inbox", obj.name))
+            effects.tasks += [Task("operation", seq) for seq in worker.store.jobs.operations_of(obj.name)]
 
     # Keeping house
 
     @_operator_call(is_long=True)
     def expire(self) -> AnyDict:
         """Deletes the stored replies that are past their `keep`."""
-        return {"expired": expire_receipts(self._worker)}
+        return {"expired": self._worker.sweep.expire()}
 
     @_operator_call(is_long=True)
     def prune(self) -> AnyDict:
         """Drops the entries of the log that every consumer of their topic has read."""
-        return {"pruned": prune_log(self._worker)}
+        return {"pruned": self._worker.sweep.prune()}
 
     @_operator_call(needs_code=True)
     def forget(self, name: str) -> AnyDict:
         """Drops the cursor of a consumer that is gone from the code, or from a topic, so that `prune` passes it."""
         worker = self._worker
         topic, _ = worker.program.consumers.get(name, (None, None))
-        sql = "DELETE FROM _melee_cursors WHERE name = ? AND topic IS NOT ? RETURNING 1"
-        gone = worker.app_db.exists() and worker.app_db.run(sql, name, topic)
+        gone = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
         if topic and not gone:
             raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
         for other in worker.program.consumers:  # one may have been waiting for this
@@ -12127,8 +13431,7 @@ class Operator:
         if part >= parts:
             raise BadArguments(f"reindex takes a part from 0 to parts - 1, not {part} of {parts}.")
         for class_name in worker.program.classes if cls is None else [str(cls)]:
-            sql = "SELECT id FROM objects WHERE class = ? AND number % ? = ?"
-            ids = [id for (id,) in worker.store.scan(sql, class_name, parts, part)]
+            ids = worker.store.objects.ids(class_name, part, parts)
             count += len(ids)
             failed += ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
         return {"reindexed": count - len(failed), "failed": failed}
@@ -12157,7 +13460,7 @@ class Operator:
         if cls is None and worker.app_db.exists():
             with worker.checkpointer.deleting():
                 worker.app_db.empty(migrate=not worker.driver.has_stale_code())
-        worker.resets += 1
+        worker.driver.data_was_reset()
         return {"deleted": count}
 
     # Backups, and the clock
@@ -12182,17 +13485,17 @@ class Operator:
         if not keep_data:
             return self._put_back(None, damaged)
         with time_travelling(worker := self._worker):
-            worker.driver.return_to_real_time(worker)
+            worker.return_to_real_time()
         return {"restored": None, "kept": None}
 
     def _put_back(self, source: str | None, damaged: bool) -> AnyDict:
         worker = self._worker
 
         def vet(backup: Folder, settings: AnyDict, has_whole_app_db: bool) -> None:
-            if not worker.may_be_ahead:
+            if not worker.driver.may_be_ahead:
                 refuse_ahead(str(source), settings.get("ahead", 0), is_backup=True)
-            # `melee dev`, which alone sets `before_migration`, takes such a backup and then shows the build's fault.
-            if not worker.before_migration and has_whole_app_db and backup.exists(backup / "app.sqlite"):
+            # `melee dev` takes such a backup and then shows the build's fault.
+            if not worker.driver.is_dev and has_whole_app_db and backup.exists(backup / "app.sqlite"):
                 refuse_other_history(backup, worker.program.schema)
 
         with time_travelling(worker):
@@ -12204,13 +13507,13 @@ class Operator:
     def advance(self, when: str | float | timedelta | datetime) -> AnyDict:
         """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
         with time_travelling(worker := self._worker):
-            return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
+            return dict(worker.driver.advance_data_clock(cast(Any, when), None, math.inf))
 
     @_operator_call(is_long=True)
     def _advance_a_stretch(self, when: str | float = "", to: float | None = None) -> AnyDict:
         """Advances for a quarter of a real second. Until it is `done`, call it again for the rest of the way."""
         with time_travelling(worker := self._worker):
-            return worker.driver.advance_data_clock(when, to, 0.25)
+            return dict(worker.driver.advance_data_clock(when, to, 0.25))
 
 
 # ==== src/melee/_web/forms.py =========================================================================================
@@ -12563,7 +13866,7 @@ class Request:
 class Joining(NamedTuple):
     """What `join` asks for. The site does it once the handler has returned."""
 
-    handle: Handle
+    address: Address
     state: str
     protocol: str | None
 
@@ -12678,7 +13981,7 @@ def redirect(path: str, status: int = 303) -> Response:
 
 def render(view: str, /, **locals: Any) -> Response:
     """The page that views/NAME.html makes from these locals. A view such as feed.xml has the type of its name."""
-    views = find_host().program.views
+    views = cast(ProgramHost, find_host()).program.views
     response = Response(views.render(view, locals))
     if not (file := views.find(view) or "").lower().endswith(".html"):
         response.headers["content-type"] = content_type_of(file, "text/plain")
@@ -12694,8 +13997,8 @@ def content_type_of(name: str, unknown: str = "application/octet-stream") -> str
 
 def live(method: Callable[[*Ts], Any], *args: *Ts) -> Response:
     """A stream of server-sent events: the result of `handle.method`, at once and whenever it changes."""
-    handle, watched = addressee(method, "live")
-    return watch_response(handle, watched.name, watched.arguments(args), None)
+    address, watched = addressee(method, "live")
+    return watch_response(address, watched.name, watched.arguments(args), None)
 
 
 def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> Response:
@@ -12705,19 +14008,19 @@ def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> 
     """
     if not isinstance(protocol, str | None):
         raise TypeError(f'protocol= takes the name of one subprotocol, such as "chat.v1", not {protocol!r}.')
-    target: object = handle
-    if not isinstance(target, Handle):
+    target = address_of(handle)
+    if target is None:
         raise TypeError(f'melee.join takes a handle, as in Room.get("lobby"), not {handle!r}.')
     hosting_worker(target, "join")
     return _streaming(Joining(target, stored_form(state, "state"), protocol))
 
 
-def watch_response(handle: Handle, method: str, args: list[Any], view: str | None) -> Response:
-    return _streaming(hosting_worker(handle, "live").watch(handle._name, method, args, handle._create, view))
+def watch_response(address: Address, method: str, args: list[Any], view: str | None) -> Response:
+    return _streaming(hosting_worker(address, "live").watch(address.name, method, args, address.create, view))
 
 
-def hosting_worker(handle: Handle, user: str) -> Worker:
-    if not isinstance(worker := handle._host(), Worker):
+def hosting_worker(address: Address, user: str) -> Worker:
+    if not isinstance(worker := address.host(), Worker):
         raise Error(f"{user}() needs the process that hosts the objects, and this one is only connected to it.")
     return worker
 
@@ -13327,7 +14630,7 @@ def _excerpt(path: str, line: int, note: str = "", function: str = "") -> AnyDic
 def _explanation(request: Request, error: BaseException, status: int) -> AnyDict:
     """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
     frames, cause = unfold_error(error)
-    places = [_excerpt(*place) for place in (cause._places if isinstance(cause, Error) else ())]
+    places = [_excerpt(*place) for place in blamed_places(cause)]
     offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
     facts = {"is_explained": True, "places": places, "backup": offer and offer[1]}
     if isinstance(error, BuildError):
@@ -13556,11 +14859,18 @@ _IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-versi
 _NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
 
 
+class _Framers(threading.local):
+    framer: Any = None
+
+
+_framers = _Framers()
+
+
 def _framer() -> Any:
     """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
-    if this_thread.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
-        this_thread.framer = frame_protocol()(client=False)
-    return this_thread.framer
+    if _framers.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
+        _framers.framer = frame_protocol()(client=False)
+    return _framers.framer
 
 
 # ==== src/melee/_web/static_files.py ==================================================================================
@@ -13937,12 +15247,12 @@ class Site:
     def _join(self, request: Request, response: Response, joining: Joining) -> Stream:
         if request._checks_origin:
             refuse_cross_origin(request, even_safe=True)
-        handle, clients = joining.handle, hosting_worker(joining.handle, "join").clients
+        address, clients = joining.address, hosting_worker(joining.address, "join").clients
         stream: Stream = EventStream()
         if "websocket" in header_list(request.headers.get("upgrade", "").lower()):
             stream = WebSocket(request, response, self.worker.program.app.max_body, joining.protocol)
         member = Member(stream, joining.state)
-        clients.join(handle._name, handle._create, member)
+        clients.join(address.name, address.create, member)
         if isinstance(stream, WebSocket):
             stream.on_message = functools.partial(clients.report, member)
         return stream
@@ -13991,6 +15301,8 @@ class Site:
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
             if route.live:
                 request._is_refresh = request.headers.get("accept") == "text/event-stream"
+                if request._is_refresh:
+                    self.worker.timeline.hide_calls()
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
@@ -14023,21 +15335,21 @@ class Site:
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
         id = parts if isinstance(route.id, tuple | list) else parts[0]
         try:
-            handle = cast(Handle, cls.get(id, create=route.create))
+            address = Address(interface_of(cls), object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
-        args = [Fields(params.items())] if method.labels else []
+        args: list[Json] = [Fields(params.items())] if method.labels else []
         if request._is_refresh:
-            return watch_response(type(handle)(handle.id, False), method.name, args, route.view)
+            return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
-            result = self.worker.call(handle._name, method.name, args, route.create)
+            result = self.worker.call(address.name, method.name, args, route.create)
         except RemoteError as error:  # a field that the client left out is a 400 here too
             raise error.__cause__ if isinstance(error.__cause__, MissingField) else error  # noqa: B904
         if route.redirect is not None:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
             missing = NotFound(f"{method.title} returned None, which means that there is no such page. Return a dict.")
-            missing._places = [(*place_of(method.function), "")]
+            blame(missing, [(*place_of(method.function), "")])
             raise missing
         if not isinstance(result, dict):
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
@@ -14871,6 +16183,8 @@ def object_url(name: str) -> str:
 #
 # The address holds all of that, so every view can be linked to and reloaded.
 
+COUNTED_AHEAD = 200_000  # the rows past a page at which counting stops, since a table may be vast
+
 
 class PagedList(NamedTuple):
     """One page of a list. `id` is both the query parameter that holds its page number and the id of its element."""
@@ -14955,12 +16269,12 @@ class PageView:
         def fetch(limit: int, offset: int) -> Sequence[Any]:
             return run(f"{rows} {order} LIMIT {limit} OFFSET {offset}")
 
-        return self.paged(id, count, fetch, ahead=200_000)
+        return self.paged(id, count, fetch, ahead=COUNTED_AHEAD)
 
-    def steps(self, timeline: Timeline | None) -> list[Trace]:
+    def steps(self, timeline: Timeline) -> list[Trace]:
         """Those that pass the filter, the latest first."""
         text, kind = self.get("filter").strip().casefold(), self.get("kind")
-        steps = [step for step in reversed(list(timeline.steps if timeline else ())) if step.at <= self.until]
+        steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
         steps = [step for step in steps if kind in (step.kind, style_of(step))] if kind else steps
         if re.fullmatch("#[0-9]+", text):
             steps = [step for step in steps if f"#{step.chain}" == text]
@@ -15024,10 +16338,9 @@ class Lanes:
             }
 
     def _coming(self, name: str) -> list[AnyDict]:
-        sql = f"""SELECT kind, due FROM jobs JOIN objects ON name = object
-            WHERE (object, queue) = (?, 'own') AND due > {AT_ONCE} AND suspension IS NULL ORDER BY due LIMIT 1"""
         marks = []
-        for kind, due in self._worker.store.run(sql, name) if self._shows_future else ():
+        if self._shows_future and (coming := self._worker.store.jobs.coming(name)):
+            kind, due = coming
             label, place = relative_time(self._now, due), {"x": max(75, self._x(due)), "y": 50, "width": 0}
             marks.append(place | {"style": f"coming {kind}", "title": f"{kind} {label}", "label": label})
         return [mark | {"url": object_url(name)} for mark in marks]
@@ -15076,7 +16389,7 @@ class Inspector:
         """What every page is given."""
         worker = self.worker
         facts = {"view": view, "status": 200, "kept": Timeline.SIZE, "program": worker.program}
-        facts |= {"time": time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.may_be_ahead}
+        facts |= {"time": time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.driver.may_be_ahead}
         facts |= {"when": functools.partial(relative_time, view.until), "span": span_text, "time_text": time_text}
         facts |= {"number": "{:,}".format, "took": duration_text, "json": readable_json, "call_text": call_text}
         facts |= {"object_url": object_url, "describe_on": describe_on, "describe_backup": describe_backup}
@@ -15084,18 +16397,17 @@ class Inspector:
 
     def _methods(self, class_name: str) -> dict[str, str]:
         built = self.worker.program.classes.get(class_name)
-        methods = built.handle._public.values() if built else ()
+        methods = built.interface.public.values() if built else ()
         offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
         return {method.name: ", ".join(method.signature.parameters) for method in offered}
 
     # Looking
 
     def _overview(self, view: PageView) -> AnyDict:
-        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.steps.timeline)
-        objects, troubled = Listing(worker, None, view.get("class") or None), Listing(worker, "troubled")
-        objects.order = "created_at" if view.get("class") else "number"  # each has an index
-        if search := view.get("q").strip():
-            objects.search(search, exact_first=True)
+        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.timeline)
+        query = ObjectQuery(class_name=view.get("class") or None, search=view.get("q").strip(), for_browsing=True)
+        objects = Listing(worker, query)
+        troubled = Listing(worker, ObjectQuery("troubled"))
         lanes, titles = Lanes(worker, view, steps), {route: to[1].title for route, to in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
         return {
@@ -15112,10 +16424,10 @@ class Inspector:
         }
 
     def _steps(self, view: PageView) -> AnyDict:
-        return {"title": "Steps", "steps": view.history(view.steps(self.worker.steps.timeline), 100)}
+        return {"title": "Steps", "steps": view.history(view.steps(self.worker.timeline), 100)}
 
     def _step(self, view: PageView) -> AnyDict:
-        steps, number = view.steps(self.worker.steps.timeline), view.number("number")
+        steps, number = view.steps(self.worker.timeline), view.number("number")
         step = next((step for step in steps if step.number == number), None)
         if step is None:
             return {"title": f"Step {number}", "step": None, "status": 404}
@@ -15128,10 +16440,10 @@ class Inspector:
         worker, cls, id = self.worker, view.get("class"), checked_text(view.get("id"), "An id")
         name, rows = f"{cls}/{id}", self.operator.objects(cls, id)
         failing = self.operator.objects(cls, id, only="failing")
-        steps = [step for step in view.steps(worker.steps.timeline) if step.name == name]
+        steps = [step for step in view.steps(worker.timeline) if step.name == name]
         facts: AnyDict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
         facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
-        [(number,)] = worker.store.run("SELECT coalesce(max(number), 0) FROM objects WHERE name = ?", name)
+        number = worker.store.objects.row(name).number or 0
         facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(number).values()))}
         facts |= self._suspension(name) | {"stored": None, "damage": None, "query": None}
         try:
@@ -15150,11 +16462,13 @@ class Inspector:
     def _suspension(self, name: str) -> AnyDict:
         """An object's suspension, and as `fatal` the text of the message that Discard would drop."""
         with self.worker.store.snapshot() as snapshot:
-            for (text,) in snapshot.run("SELECT suspension FROM objects WHERE name = ? AND suspension NOT NULL", name):
-                suspension, jobs = suspension_facts(snapshot, name, text), jobs_suspended_on(snapshot.run, name)
-                calls = [call_text(job.method, abridged(job.body["args"], 200)) for job in jobs if job.is_inbound]
-                return {"suspension": suspension, "fatal": suspension["on"].get("kind") == "Inbound" and "".join(calls)}
-        return {"suspension": None, "fatal": None}
+            text = snapshot.objects.row(name).suspension
+            if text is None:
+                return {"suspension": None, "fatal": None}
+            job = snapshot.jobs.suspended_on(name)
+            is_inbound = isinstance(job, Message) and job.is_inbound
+            fatal = call_text(job.method, abridged(job.args, 200)) if job and is_inbound else None
+            return {"suspension": suspension_facts(snapshot, name, text), "fatal": fatal}
 
     @staticmethod
     def _state(view: PageView, db: Database) -> AnyDict:
@@ -15168,26 +16482,21 @@ class Inspector:
         return {"values": values, "tables": tables}
 
     @staticmethod
-    def _jobs(view: PageView, snapshot: Snapshot, name: str) -> AnyDict:
-        sent = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
-        lists = {
-            "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", IN_ORDER),
-            "delayed": (f"object = ?1 AND {DELAYED}", IN_ORDER),
-            "mailbox": (
-                f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
-                "ORDER BY due, seq",
-            ),
-            "started": (
-                f"seq IN ({sent} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
-                "ORDER BY seq",
-            ),
+    def _jobs(view: PageView, snapshot: Snapshot, name: str) -> dict[str, PagedList]:
+        def page_of(id: str, which: JobList) -> PagedList:
+            count = functools.partial(snapshot.jobs.count_listed, name, which)
+            page = view.paged(id, count, functools.partial(snapshot.jobs.listed, name, which), ahead=COUNTED_AHEAD)
+            return page._replace(
+                rows=[timer_facts(job) if id == "timers" else job_facts(job, name) for job in page.rows]
+            )
+
+        lists: dict[str, JobList] = {
+            "timers": "timers",
+            "delayed": "delayed",
+            "mailbox": "arrived",
+            "started": "started",
         }
-        found = {}
-        for id, (where, order) in lists.items():
-            page = view.selection(id, lambda sql: snapshot.run(sql, name), f"SELECT * FROM jobs WHERE {where}", order)
-            jobs = map(job_from, page.rows)
-            found[id] = page._replace(rows=[timer_facts(j) if id == "timers" else job_facts(j, name) for j in jobs])
-        return found
+        return {id: page_of(id, which) for id, which in lists.items()}
 
     def _query(self, view: PageView, cls: str, id: str) -> PagedList | str:
         """The rows of the operator's SQL, or else why it failed."""
@@ -15301,7 +16610,7 @@ class Console(logging.Handler):
 
     def take_records(self, *, unless_configured: bool = False) -> None:
         """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
-        loggers = logger, Log._logger
+        loggers = logger, app_logger
         for each in loggers:
             each.disabled = False  # `dictConfig` by default silences all that it does not name
         self._is_bypassed = unless_configured and logger.hasHandlers()
@@ -15399,7 +16708,7 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
 # On a line, each question is one line of JSON, and so is its answer. A host that stops says goodbye on each line, which
 # tells the client that whatever it asked last was not begun. A call that may have run is never sent again.
 
-LINE_PATH, GOODBYE = "/_melee/line", b"null\n"
+RPC_PATH, GOODBYE = "/_melee/line", b"null\n"
 SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
 HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 ANSWER_STATUS = {
@@ -15497,7 +16806,7 @@ def shut_socket(sock: socket.socket, how: int) -> None:
         sock.shutdown(how)
 
 
-class Remote(Host):
+class Remote(ProgramHost):
     """Stands in for the worker that owns a data folder. A thread owns the line that it has popped from `_idle`."""
 
     def __init__(self, folder: Folder, program: Program) -> None:
@@ -15533,14 +16842,14 @@ class Remote(Host):
         class_name, _, id = name.partition("/")
         return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> Any:
         class_name, _, id = name.partition("/")
         return dict(self.ask("send", {"cls": class_name, "id": id, "message": message}))
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Any:
         return self.ask("query", {"cls": class_name, "question": question})
 
-    def ask(self, name: str, arguments: AnyDict, *, waits: bool = True) -> Any:
+    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Any:
         with self._room:
             sock, owner, answer, rest = self._exchange(name, arguments, waits)
             # A line is not reused after an outage, since the host's thread for it may be stuck.
@@ -15556,7 +16865,9 @@ class Remote(Host):
             return answer["result"]
         raise _error_from(answer)
 
-    def _exchange(self, name: str, arguments: AnyDict, waits: bool) -> tuple[socket.socket, AnyDict, AnyDict, bytes]:
+    def _exchange(
+        self, name: str, arguments: Mapping[str, object], waits: bool
+    ) -> tuple[socket.socket, AnyDict, AnyDict, bytes]:
         """Asks until a host takes the question. Gives the line, its owner, the answer, and what came after that."""
         question, started = f"{encode_value([name, arguments])}\n".encode(), time.monotonic()
         while True:
@@ -15605,7 +16916,7 @@ class Remote(Host):
 
     def _dial(self, owner: AnyDict) -> socket.socket:
         headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
-        request = ClientExchange("GET", LINE_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
+        request = ClientExchange("GET", RPC_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -15677,9 +16988,9 @@ class Pool:
     _TICK = 0.002
     _MOST_THREADS = 4096
 
-    def __init__(self) -> None:
+    def __init__(self, after_task: Callable[[], None] | None = None) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
-        self.after_task: Callable[[], None] | None = None
+        self._after_task = after_task
         self._lock = threading.Lock()
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
@@ -15792,8 +17103,8 @@ class Pool:
                 self._busy.set()
                 return True
             self._idle.append(wakeup)
-        if self.after_task:
-            self.after_task()
+        if self._after_task:
+            self._after_task()
         if not self._closed and wakeup.acquire(timeout=10):
             return True
         with self._lock:
@@ -15864,17 +17175,25 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
     return "allowed" if name and name in allowed else None
 
 
+Mode = Literal["dev", "serve", "worker"]
+
+
 class Gateway:
     """The entry to all of HTTP: the server and the sandbox's client give each request to `respond`."""
 
-    def __init__(self, worker: Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        worker: Owner,
+        mode: Mode,
+        allow_hosts: Iterable[str] = (),
+        hosts_calls: Mapping[str, Callable[[], Json]] | None = None,
+    ) -> None:
         self.mode, self.token = mode, os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.edition = Edition()
-        self.has_inspector = mode == "dev"
-        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # further calls, by which `app.open()` hands over
+        self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: Owner) -> None:
@@ -15892,7 +17211,7 @@ class Gateway:
         """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
         peer = f"[{request.client}]" if ":" in request.client else request.client
         return (
-            self.has_inspector
+            self.worker.timeline.is_kept
             and _host_kind(peer, self.allowed) == "loopback"
             and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
             and not any(map(_FORWARDING.fullmatch, request.headers))
@@ -15902,7 +17221,9 @@ class Gateway:
         """One of the operator's calls, for a bearer of the token."""
         if self.fault and name in CALLS and CALLS[name].needs_code:
             raise BuildError(self.fault.faults)
-        return (self.hosts_calls.get(name) or CALLS[name].run)(self._operator, **arguments)
+        if name in self._hosts_calls:
+            return self._hosts_calls[name]()
+        return CALLS[name].run(self._operator, **arguments)
 
     def respond(self, request: Request) -> Response:
         host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
@@ -15938,7 +17259,7 @@ class Gateway:
         name = "/".join(request._segments[1:])
         if self.has_token(request):
             return serve_call(self.run_call, name, request)
-        if name in CALLS or request.path == LINE_PATH:
+        if name in CALLS or request.path == RPC_PATH:
             challenge = {"www-authenticate": "Bearer"}
             return plain_response(401, "This needs the token in the data folder, as a bearer token.", **challenge)
         if not self._is_developer(request):
@@ -16022,38 +17343,40 @@ class Deadlines:
 
     def enforce(self, worker: Owner) -> None:
         leases, moment = list(worker.leases), time.monotonic()
-        frames = _current_frames() if any(lease.cut or "pdb" in sys.modules for lease in leases) else {}
+        frames = _current_frames() if any(lease.cancellation or "pdb" in sys.modules for lease in leases) else {}
         if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
         spent, self._spent = self._spent, {}
         for lease in leases:
-            if lease.cut and lease.thread in frames and lease in worker.leases:
+            if lease.cancellation and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
                     self.pool.submit(functools.partial(_abandon, lease))
-            elif not lease.cut and lease.deadline < moment:
+            elif not lease.cancellation and lease.deadline < moment:
                 work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)
                 stack = traceback.walk_stack(frame) if frame else ()
                 passed = [(each.f_code.co_filename, line, "") for each, line in stack]
-                lease.stuck_at = [place for place in passed if is_users_file(place[0])][:5]
-                lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
-                self.pool.submit(functools.partial(worker.cut, lease))
+                stuck_at = [place for place in passed if is_users_file(place[0])][:5]
+                lease.cancellation = Cancellation(
+                    "Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at
+                )
+                self.pool.submit(functools.partial(worker.reclaim, lease))
 
 
-# ==== src/melee/_server/lines.py ======================================================================================
+# ==== src/melee/_server/rpc.py ========================================================================================
 # Answers the calls of other processes.
 #
 # The host's end of a line (see remote.py). Each has a thread that reads a question and runs it, which saves
 # the two switches of thread that a request takes.
 
 
-class _Line:
+class _RpcConnection:
     """One line. Each question is answered once: by the line's thread, or by the one that cuts it off."""
 
-    def __init__(self, lines: Lines, sock: socket.socket) -> None:
-        self._lines, self.sock = lines, sock
+    def __init__(self, group: RpcConnections, sock: socket.socket) -> None:
+        self._group, self.sock = group, sock
 
     def serve(self) -> None:
         with self.sock, contextlib.suppress(OSError):
@@ -16061,22 +17384,22 @@ class _Line:
                 self.sock.setblocking(True)
                 self.sock.sendall(SWITCHED)
                 while question := receive_lines(self.sock):
-                    self._lines.is_open.wait()
-                    if self._lines.is_closing:
+                    self._group.is_open.wait()
+                    if self._group.is_closing:
                         break
                     if not self._answer(*loads(question.decode())[0]):
                         return
                 self.sock.sendall(GOODBYE)
             finally:
-                self._lines.open.discard(self)
+                self._group.open.discard(self)
 
     def _answer(self, name: str, arguments: AnyDict) -> bool:
         """Says whether the line is fit for another question."""
         if name != "watch":
-            return self._reply(name, functools.partial(self._lines.gateway.run_call, name, arguments))
+            return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
         viewer = Subscriber()
         try:
-            if self._reply(name, lambda: self._lines.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
+            if self._reply(name, lambda: self._group.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
                 self._relay(viewer)
         finally:
             viewer.drop()
@@ -16084,9 +17407,9 @@ class _Line:
 
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
         """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
-        timeout, answered = self._lines.timeout() if is_timed_call(name) else None, threading.Lock()
-        with Lease(self._lines.gateway.worker, timeout, functools.partial(self._cut_off, answered)) as lease:
-            lease.is_remote = True
+        timeout, answered = self._group.timeout() if is_timed_call(name) else None, threading.Lock()
+        with Lease(self._group.gateway.worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
+            self._group.gateway.worker.timeline.begin_remote_call(lease)
             try:
                 try:
                     result = work()
@@ -16107,15 +17430,15 @@ class _Line:
         facts, status = error_facts(error)
         return dumps(facts | {"status": status})
 
-    def _cut_off(self, answered: threading.Lock, error: Outage) -> None:
+    def _answer_cancelled(self, answered: threading.Lock, error: Outage) -> None:
         if answered.acquire(False):
-            self._lines.open.discard(self)
+            self._group.open.discard(self)
             with contextlib.suppress(OSError):
                 self.sock.sendall(f"{self._describe(error)}\n".encode())
 
     def _relay(self, viewer: Subscriber) -> None:
         """Passes a watched method's results on, until either end leaves."""
-        self._lines.watching.add(self)
+        self._group.watching.add(self)
         try:
             while not is_readable(self.sock):
                 viewer.wait(1)
@@ -16124,20 +17447,20 @@ class _Line:
                 if news[1]:
                     return
         finally:
-            self._lines.watching.discard(self)
+            self._group.watching.discard(self)
 
 
-class Lines:
+class RpcConnections:
     """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
 
     def __init__(self, gateway: Gateway, is_open: threading.Event, timeout: Callable[[], float]) -> None:
         self.gateway, self.is_open, self.timeout = gateway, is_open, timeout
-        self.open: set[_Line] = set()
-        self.watching: set[_Line] = set()
+        self.open: set[_RpcConnection] = set()
+        self.watching: set[_RpcConnection] = set()
         self.is_closing = False
 
     def add(self, sock: socket.socket) -> None:
-        self.open.add(line := _Line(self, sock))
+        self.open.add(line := _RpcConnection(self, sock))
         try:
             threading.Thread(target=line.serve, name="melee line", daemon=True).start()
         except RuntimeError:  # the system has no more threads, so the client tries again
@@ -16182,7 +17505,10 @@ class _Exchange:
         path = self.request.path
         is_timed = not path.startswith("/_melee/") or is_timed_call(path.removeprefix("/_melee/"))
         self.lease = lease = Lease(server.worker, server.timeout if is_timed else None, self.fail)
-        lease.request = self.request
+        self.connection.lease = lease
+        timeline = server.worker.timeline
+        if timeline.is_kept:
+            timeline.begin_request(lease, self.request.method, path)
         try:
             with lease:
                 response = server.gateway.respond(self.request)
@@ -16190,9 +17516,9 @@ class _Exchange:
             self.fail(error)
             raise
         finally:
-            lease.on_cut = None
-        if lease.cut:
-            self.fail(Outage(*lease.cut))
+            lease.on_cancel = None
+        if lease.cancellation:
+            self.fail(lease.cancellation.error())
             close_body(response)
         elif server.pool.tasks:  # behind the requests that are queued, so that they all share a sync
             server.pool.submit(functools.partial(self.finish, response))
@@ -16218,8 +17544,8 @@ class _Exchange:
             if gateway.has_token(request):
                 return self.answer(error_reply(error))
             status = error.status if isinstance(error, Error) else 500
-            if isinstance(error, Outage) and status == 504:
-                error._places = self.lease.stuck_at
+            if isinstance(error, Outage) and status == 504 and self.lease.cancellation:
+                blame(error, self.lease.cancellation.stuck_at)
             response = plain_response(
                 status, "The request took too long: Gateway Timeout." if status == 504 else "", error
             )
@@ -16340,7 +17666,7 @@ class _BodyStreamer(Stream):
     def run(self, worker: Owner, transport: _StreamTransport) -> None:
         try:
             with (
-                Lease(worker, on_cut=lambda _: transport.abort_response()),
+                Lease(worker, on_cancel=lambda _: transport.abort_response()),
                 contextlib.closing(pull_chunks(self._response)) as chunks,
             ):
                 for chunk in chunks:
@@ -16378,6 +17704,7 @@ class _Connection:
         self.paused = self._hung_up = False
         self._transport: _StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
+        self.lease: Lease | None = None  # and that request's lease
         server.selector.register(sock, selectors.EVENT_READ, self)
 
     @property
@@ -16417,8 +17744,8 @@ class _Connection:
                 response = self.server.gateway.for_browser(reader.request, response)
             return self.respond(None, response)
         if request:
-            if request.path == LINE_PATH and self.server.gateway.has_token(request):
-                return self.server.lines.add(self._release())
+            if request.path == RPC_PATH and self.server.gateway.has_token(request):
+                return self.server.rpc_connections.add(self._release())
             self.asked, self.state = f"{request.method} {request.path}", "answering"
             request.client = self.peer
             if reader.unread:
@@ -16580,7 +17907,7 @@ class Reactor:
         self.connections: set[_Connection] = set()  # only Trio, or a reader in its place, changes it
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
-        self.lines = Lines(gateway, self.is_open, lambda: self.timeout)
+        self.rpc_connections = RpcConnections(gateway, self.is_open, lambda: self.timeout)
         self._has_errands = False  # a hint that `soon` has queued work, so `_read` should not keep Trio waiting
         self.is_stopping = False  # whether it takes no more requests
 
@@ -16736,10 +18063,9 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> None:
 class TimerLoop:
     """Hands the agenda's tasks to the pool as they fall due. Any thread may `wake` it."""
 
-    runner: Runner  # of the present worker
-
     def __init__(self, server: Reactor, *, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
+        self._is_running = False
         self._is_held = False  # whether an advance or a restore has the agenda to itself
         self._wake_at = 0.0  # when its sleep ends
         self._sleep: trio.CancelScope | None = None
@@ -16747,19 +18073,22 @@ class TimerLoop:
 
     async def run(self) -> None:
         """It reads the wall clock anew each second, since that may be set, or the machine may sleep."""
+        self._is_running = True
         while True:
             with trio.CancelScope() as self._sleep:
-                worker, self._wake_at = self.runner.worker, math.inf
+                worker, self._wake_at = self._server.worker, math.inf
                 self._start_due_tasks()
                 self._wake_at = worker.agenda.next_due()
                 # It is asked twice, since another thread may have planned a task just before that assignment.
                 wait = min(self._wake_at, worker.agenda.next_due()) - worker.now()
-                if self._is_held or worker.agenda.horizon < math.inf:
+                if self._is_held or worker.driver.horizon < math.inf:
                     wait = math.inf  # whoever holds the agenda wakes this as it lets go
                 await trio.sleep(max(1e-6, wait if self._is_virtual else min(wait, 1.0)))
 
     def wake(self, due: float) -> None:
-        """The agenda has changed."""
+        """The agenda has changed. What is planned before the loop runs is found by its first round."""
+        if not self._is_running:
+            return
         self._start_due_tasks()
         if 0 < due < self._wake_at:
             self._wake_at = due
@@ -16770,17 +18099,18 @@ class TimerLoop:
 
     def _start_due_tasks(self) -> None:
         """In virtual time they go one at a time, which keeps them in order."""
-        runner, agenda = self.runner, self.runner.agenda
+        worker = self._server.worker
+        runner, agenda = worker.runner, worker.agenda
         limit = (1 if self._is_virtual else MAX_TASKS + self._blocked) + runner.operations.running
         limit = 0 if self._server.gateway.fault else 1 if runner.steps.suspects.on_last_trial else limit
         while not (self._is_held or agenda.is_halted):
-            if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), limit)):
+            if not (task := agenda.take(min(worker.now(), worker.driver.horizon), limit)):
                 return
             self._server.pool.submit(functools.partial(runner.run, task))
 
     def count_blocked(self) -> None:
         """Tasks that wait for one slow object must not use up the limit, and so hold up the other objects."""
-        self._blocked = sum(1 for lease in list(self.runner.worker.leases) if lease.awaits and not lease.is_request)
+        self._blocked = sum(1 for lease in list(self._server.worker.leases) if lease.awaits and not lease.is_request)
         if self._blocked:
             self._start_due_tasks()
 
@@ -16803,11 +18133,11 @@ class Advancer:
         self._hour = 0.0  # in which it last said the time
         self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
 
-    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
+    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         worker, counts = self._server.worker, {"timer": 0, "operation": 0}
         self._refuse_broken_code()
         if end is None:
-            end = self._timers.runner.next_due() if when == "next" else advance_destination(when, worker.now())
+            end = self._server.worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
         if end is None:
             raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
 
@@ -16827,9 +18157,15 @@ class Advancer:
             )
         if is_done:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
         unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
-        return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
+        return AdvanceReport(
+            now=worker.now(),
+            ahead=worker.clock.ahead,
+            to=end,
+            done=is_done,
+            firings=counts["timer"],
+            operations=counts["operation"] + len(unfinished),
+        )
 
     def _refuse_broken_code(self) -> None:
         if self._server.gateway.fault:
@@ -16842,7 +18178,7 @@ class Advancer:
         if self._server.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
             self._hour = now // 3600
             logger.info("It is now %s.", time_text(now))
-        self._server.pool.submit(functools.partial(self._timers.runner.run, task, ended.set))
+        self._server.pool.submit(functools.partial(self._server.worker.runner.run, task, ended.set))
         if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
             self._slow.add(task)
             logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
@@ -16864,21 +18200,21 @@ class Advancer:
 
 
 class Shutdown:
-    """How a server is to stop. Whoever runs the server sets the public attributes."""
+    """How a server is to stop. Whoever asks for the stop sets the public attributes."""
 
-    def __init__(self, server: Reactor, *, drains: bool, is_virtual: bool) -> None:
+    def __init__(self, server: Reactor, *, grace: float | None, drains: bool, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
-        self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
+        self.grace = grace  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = drains  # whether it also waits for the work that is due, as a script needs
         self.is_restart = False  # if so, it must cut nothing short
-        self.on_leaving: Callable[[], None] = lambda: None  # called just before it begins to turn calls away
+        self.hands_over = False  # whether another process is to take over, and this one to go on as its client
 
     def stop_taking_work(self) -> None:
         server = self._server
         server.is_stopping = True
-        server.worker.agenda.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
+        server.worker.driver.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
         server.close_listeners()
-        server.lines.close()
+        server.rpc_connections.close()
         for connection in [each for each in server.connections if each.state == "reading"]:
             connection.close()
 
@@ -16898,29 +18234,30 @@ class Shutdown:
             return bool(worker.closed) or time.monotonic() - started > grace
 
         wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
-        self.on_leaving()
-        worker.is_leaving, worker.agenda.horizon = True, -math.inf
-        wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
+        if self.hands_over:  # from here on, this process's threads find the remote in place of the worker
+            unregister_host(worker)
+            wait_until(lambda: not worker.guests, worker.program.app.grace)
+        worker.is_leaving, worker.driver.horizon = True, -math.inf
+        wait_until(lambda: is_over() or all(lease.cancellation for lease in list(worker.leases)), math.inf)
         if is_over() and (left := self._describe_work_left()):
             more = f", and {len(left) - 10:,} more" * (len(left) > 10)
             logger.warning("The stop did not wait any longer for %s%s.", printable(", ".join(left[:10])), more)
 
     def _has_work_left(self) -> bool:
         is_answering = any(each.owes_response for each in list(self._server.connections))
-        return is_answering or self._server.lines.are_busy() or self._server.worker.agenda.has_work()
+        return is_answering or self._server.rpc_connections.are_busy() or self._server.worker.agenda.has_work()
 
     def _describe_work_left(self) -> list[str]:
         worker = self._server.worker
         left = [each.asked for each in list(self._server.connections) if each.owes_response]
         left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
-        for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
+        of_requests = {each.lease for each in list(self._server.connections)}
+        for lease in [lease for lease in list(worker.leases) if not lease.cancellation and lease not in of_requests]:
             steps = [each for each in lease.transactions[:1] if isinstance(each, Step)]
             left += [f"a call to {each.name}" for each in steps if not each.job]  # a job is named below
-        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
-        where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
         with contextlib.suppress(Outage):
-            running = dumps(worker.steps.suspects.running())
-            left += map(describe_job, select_jobs(worker.store.run, where, running, self.drains, worker.now()))
+            due_by = worker.now() if self.drains else None
+            left += map(describe_job, worker.store.jobs.unfinished(worker.steps.suspects.running(), due_by))
         return left
 
 
@@ -16956,51 +18293,110 @@ def host_facts(program: Program, *, is_embedded: bool) -> AnyDict:
     return facts
 
 
-class Server(Reactor, Driver):
-    """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
+class ServerOptions(NamedTuple):
+    """What differs between `melee dev`, `melee serve`, `melee worker` and the servers inside other programs."""
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        console: Console | None = None,
-        *,
-        is_embedded: bool = False,
-        virtual: VirtualTime | None = None,
-    ) -> None:
-        super().__init__(gateway, console)
+    role: str  # what other processes are told owns the data folder
+    mode: Mode
+    host: str = "127.0.0.1"
+    port: int = 0
+    allow_hosts: Iterable[str] = ()
+    timeout: float | None = None  # for a request, in place of the app's
+    grace: float | None = None  # for a stop, in place of the app's
+    claim_timeout: float = 10.0  # for a command to let go of the data folder
+    console: Console | None = None  # a command has one, and exits if its data is lost
+    is_embedded: bool = False  # whether a stop waits for the work that is due, and another process may take over
+    virtual: VirtualTime | None = None
+    passes_ctrl_c_on: bool = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
+    on_yield: Callable[[], bool] | None = None  # answers a newer process that asks to take over
+
+
+class Server(Reactor, Driver):
+    """Starts a worker, listens, and drives the worker's agenda. It closes the worker in the end."""
+
+    def __init__(self, folder: Folder, program: Program, options: ServerOptions) -> None:
         import_for_server()
-        self._timeout, self._is_embedded, self.virtual = timeout, is_embedded, virtual
-        self.shutdown = Shutdown(self, drains=is_embedded, is_virtual=bool(virtual))
-        self._timers = TimerLoop(self, is_virtual=bool(virtual))
+        self._options = options
+        self.virtual = options.virtual
+        self.role = options.role
+        self.clock = options.virtual.now if options.virtual else None
+        self.is_dev = self.may_be_ahead = self.keeps_timeline = options.mode == "dev"
+        is_virtual = options.virtual is not None
+        self.shutdown = Shutdown(self, grace=options.grace, drains=options.is_embedded, is_virtual=is_virtual)
+        self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
-        self.is_stopped = False
-        self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
-        self.lost: str | None = None  # why it cannot go on, if it cannot
-        self.on_lost: Callable[[], None] = lambda: logger.error("%s", self.lost)
+        self._stop_request = trio.Event()
+        self._follows_virtual_time = False  # whether it has begun to
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
-        self._drive(self.worker)
+        self.is_stopped = False
+        self.lost: str | None = None  # why it cannot go on, if it cannot
+        self.resets = 0  # how often the data has changed in a way that may mend a build
         with contextlib.ExitStack() as undo:
-            undo.callback(self.worker.close)
-            self.listeners = open_listeners(host, port)
+            worker = start_worker(folder, program, self, timeout=options.claim_timeout)
+            undo.callback(worker.close)
+            hosts_calls: dict[str, Callable[[], Json]] | None
+            hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector} if options.on_yield else None
+            super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
+            self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
             self.selector = undo.enter_context(selectors.DefaultSelector())
-            self._adopt(self.worker.program)
-            address, self.port = self.listeners[0].getsockname()[:2]
-            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self.worker.folder.announce(gateway.token, host=address, port=self.port)
+            self._adopt(program)
+            self._announce()
             undo.pop_all()
-        self.pool = Pool()  # this process's threads may need it as soon as they can find the worker
-        self.worker.checkpointer.start()
-        register_host(self.worker)
+        # This process's threads may need the pool as soon as they can find the worker.
+        self.pool = Pool(self.after_lease if is_virtual else None)
+        worker.checkpointer.start()
+        register_host(worker)
 
-    def _drive(self, worker: Owner) -> None:
-        self._timers.runner, worker.driver, worker.on_fork = Runner(worker, self._await), self, self._forked
-        worker.objects.broadcaster.defer = lambda work: self.pool.submit(work)
+    def _announce(self) -> None:
+        address, self.port = self.listeners[0].getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        self.url = f"http://[{address}]:{self.port}" if ":" in address else f"http://{address}:{self.port}"
+        self.worker.folder.announce(self.gateway.token, host=address, port=self.port)
+
+    def show_inspector(self) -> str:
+        """Serves the inspector from now on, and gives the server's URL."""
+        self.keeps_timeline = self.worker.timeline.is_kept = True
+        return self.url
+
+    def request_stop(self) -> None:
+        """Ends the `wait_for_stop_request` of whoever runs the server. Any thread may call this."""
+        self.soon(self._stop_request.set)
+
+    async def wait_for_stop_request(self) -> None:
+        await self._stop_request.wait()
+
+    def _give_up(self, why: str) -> None:
+        self.lost = why
+        if self.console:
+            self.request_stop()
+        else:
+            logger.error("%s", why)
+
+    # What the worker asks of its driver
+
+    def wake(self, due: float) -> None:
+        self._timers.wake(due)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        self.pool.submit(work)
+
+    def message_timeout(self) -> float:
+        return self.timeout
+
+    def after_lease(self) -> None:
+        if self._follows_virtual_time:  # which may jump once all threads are idle, so Trio has to look again
+            self.soon(lambda: None)
+
+    def data_was_reset(self) -> None:
+        self.resets += 1
+
+    @contextlib.contextmanager
+    def moving_clock(self) -> Iterator[None]:
+        with self._timers.held():
+            yield
+            self._advancer.show_clock()
 
     def install(self, program: Program) -> None:
         with self._changing:
@@ -17026,26 +18422,18 @@ class Server(Reactor, Driver):
             change()
 
     def _start_successor(self, old: Owner, lease: Lease) -> None:
-        """Opens a worker on the restored data, and puts it in the old one's place."""
+        """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = lease.host = old.successor()
+            new = lease.host = assemble_worker(old.folder, blank_program(), self)
         except Exception as error:
-            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
             self.close_worker()
-            self.soon(self.on_lost)
+            self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
             raise
-        new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
-        new.agenda.horizon = old.agenda.horizon
-        if self.gateway.mode == "dev":
-            new.develop()
-        elif self.gateway.has_inspector:
-            new.keep_timeline()
-        self._drive(new)
         self.gateway.serve_from(new)
         new.checkpointer.start()
         try:
             if self.gateway.fault:  # the running code is not that on disk, and its migrations must not run again
-                new.resets += 1  # so that the reloader builds the app again
+                self.data_was_reset()  # so that the reloader builds the app again
             else:
                 self.install(old.program)
         except Error as error:
@@ -17055,30 +18443,24 @@ class Server(Reactor, Driver):
             open_hosts[open_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
         self.gateway.edition.change("code")
 
-    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         if self.gateway.mode != "dev":
             return super().advance_data_clock(when, end, real_seconds)
         return self._advancer.advance(when, end, real_seconds)
-
-    def return_to_real_time(self, worker: Owner) -> None:
-        with self._timers.held():
-            super().return_to_real_time(worker)
-            worker.agenda.plan(Task("clock"), 0)
-            self._advancer.show_clock()
 
     def has_stale_code(self) -> bool:
         return bool(self.gateway.fault)
 
     def _adopt(self, program: Program) -> None:
         """Takes up a new program's settings, and wakes the work that was waiting for good code."""
-        self.timeout = self.worker.clients.timeout = self._timeout or program.app.timeout
+        self.timeout = self._options.timeout or program.app.timeout
         self.read_timeout = min(self.timeout, 10.0)
         self.gateway.fault = None
-        self._timers.runner.retry_failures()
-        self.worker.agenda.wake(0)
+        self.worker.runner.retry_failures()
+        self.wake(0)
         write_stubs(self.worker.folder, program)
         self.worker.folder.announce(timeout=self.timeout)
-        self.worker.folder.record_host(host_facts(program, is_embedded=self._is_embedded))
+        self.worker.folder.record_host(host_facts(program, is_embedded=self._options.is_embedded))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -17091,8 +18473,7 @@ class Server(Reactor, Driver):
                 await self._serve(stop)
             except Exception as error:
                 failures.append(error)
-                self.lost = f"The server has stopped on an error: {error!r}"
-                self.on_lost()
+                self._give_up(f"The server has stopped on an error: {error!r}")
             finally:
                 stopped.set()
 
@@ -17120,9 +18501,8 @@ class Server(Reactor, Driver):
             for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
-                self.worker.agenda.wake = self._timers.wake
                 if self.virtual:
-                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
+                    self._follows_virtual_time = True
                     cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
@@ -17146,7 +18526,7 @@ class Server(Reactor, Driver):
 
     def finish_background_work(self) -> None:
         """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
-        self.worker.agenda.horizon = -math.inf
+        self.horizon = -math.inf
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
 
@@ -17162,17 +18542,17 @@ class Server(Reactor, Driver):
 
         Operations and requests do not count, since they may be waiting for the test.
         """
-        others = self._timers.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        others = self.worker.runner.operations.running + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
-        self.lines.close()
+        self.rpc_connections.close()
         for connection in list(self.connections):
             connection.close()
 
-    def _forked(self) -> None:
+    def forked(self) -> None:
         """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
-        clients = [each.sock for each in self.connections] + [each.sock for each in self.lines.open]
+        clients = [each.sock for each in self.connections] + [each.sock for each in self.rpc_connections.open]
         for sock in self.listeners + clients:
             sock.close()
         self.pool.forked()
@@ -17191,7 +18571,7 @@ class Server(Reactor, Driver):
             if loss := self._loss_of_data():
                 self.lost = loss
                 await trio.to_thread.run_sync(lambda: self.close_worker(clean=False), limiter=call_limiter())
-                self.on_lost()
+                self._give_up(loss)
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
             elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
@@ -17205,12 +18585,12 @@ class Server(Reactor, Driver):
             loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
         return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
 
-    def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
+    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
         """Runs an async operation on Trio's thread, and waits for it on this one."""
-        outcome: futures.Future[Any] = futures.Future()
+        outcome: futures.Future[T] = futures.Future()
 
         @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
-        async def operate() -> Any:
+        async def operate() -> T:
             return await start()
 
         async def run() -> None:
@@ -17218,7 +18598,7 @@ class Server(Reactor, Driver):
             try:
                 outcome.set_result(await operate())
             except BaseException as error:
-                if self.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
+                if self._options.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
                     outcome.set_exception(Interrupted("It was interrupted by Ctrl-C."))
                     return signal.raise_signal(signal.SIGINT)  # which Trio now hands to the main task
                 outcome.set_exception(error)
@@ -17462,6 +18842,14 @@ class TestClient:
 # reordering is done here.
 
 
+class _Shufflable(Protocol):
+    """The inboxes, or the log."""
+
+    def arrivals_after(self, place: int, /) -> Sequence[tuple[int, str, str | None, int]]: ...
+
+    def renumber(self, moves: list[tuple[int, int]]) -> None: ...
+
+
 class FaultInjector:
     """Makes a seed's choices, and remembers them for the report of a failure."""
 
@@ -17481,22 +18869,21 @@ class FaultInjector:
         self._count = 0
         self._shuffled: dict[str, int] = {}  # for each table, the last row that has been shuffled
 
-    def attach(self, worker: Owner) -> None:
-        worker.steps.inject_fault, worker.agenda.reorder = self._take, self._reorder_tasks
-        self._store = worker.store
+    def start_on(self, store: Store) -> None:
+        self._store = store
         # The jobs' numbers may start over. The stored entries keep their places, since a consumer may have read some.
-        self._shuffled = {"jobs": 0, "log": self._store.run("SELECT coalesce(max(position), 0) FROM log")[0][0]}
+        self._shuffled = {"jobs": 0, "log": store.log.last_position()}
 
     def _note(self, what: str) -> None:
         self._count += 1
         self._done.append((self._clock.now() - self._start, what))
 
-    def _take(self, what: str) -> bool:
+    def inject(self, description: str) -> bool:
         if is_taken := self._random.random() < self._CHANCE:
-            self._note(what)
+            self._note(description)
         return is_taken
 
-    def _reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
+    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
         place = self._random.randrange(len(due)) if due else 0
         if place:
             passed = next((task for _, task in itertools.islice(due, place) if task.kind in self._APPS_TASKS), None)
@@ -17507,32 +18894,23 @@ class FaultInjector:
 
     def reorder_rows(self) -> None:
         """Shuffles the new messages of each inbox, and the new entries of each topic. A sender's keep their order."""
-        # A reply does not name its sender, so no message may change places across one.
-        inboxes = """SELECT seq, object, sender, count(*) FILTER (WHERE sender IS NULL)
-            OVER (PARTITION BY object ORDER BY seq) FROM jobs WHERE +queue = 'inbox' AND seq > ?"""
-        self._shuffle("jobs", inboxes, "messages to {} from different senders changed places")
-        topics = "SELECT position, topic, publisher, 0 FROM log WHERE position > ?"
-        self._shuffle("log", topics, "entries of the topic {} from different objects changed places")
+        self._shuffle("jobs", self._store.jobs, "messages to {} from different senders changed places")
+        self._shuffle("log", self._store.log, "entries of the topic {} from different objects changed places")
 
-    def _shuffle(self, table: str, sql: str, what: str) -> None:
-        lines: dict[tuple[str, int], list[tuple[int, str]]] = {}
-        for place, line, sender, stretch in sorted(self._store.run(sql, self._shuffled[table])):
-            self._shuffled[table] = place
+    def _shuffle(self, name: str, table: _Shufflable, description: str) -> None:
+        groups: dict[tuple[str, int], list[tuple[int, str]]] = {}
+        for place, queue, sender, stretch in table.arrivals_after(self._shuffled[name]):
+            self._shuffled[name] = place
             if sender is not None:
-                lines.setdefault((line, stretch), []).append((place, sender))
-        for (line, _), rows in lines.items():
+                groups.setdefault((queue, stretch), []).append((place, sender))
+        for (queue, _), rows in groups.items():
             senders = self._random.sample([sender for _, sender in rows], len(rows))
             # A stable sort pairs each sender's rows, in their order, with the places that it has drawn.
             drawn = sorted(zip((place for place, _ in rows), senders, strict=True), key=lambda row: row[1])
             moves = [(old, new) for (old, _), (new, _) in zip(sorted(rows, key=lambda row: row[1]), drawn, strict=True)]
             if any(old != new for old, new in moves):
-                self._store.write(self._move_rows, table, moves)
-                self._note(what.format(line))
-
-    def _move_rows(self, table: str, moves: list[tuple[int, int]]) -> None:
-        for old, new in moves:  # by way of negative numbers, so that no two rows ever have one
-            self._store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
-        self._store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+                table.renumber(moves)
+                self._note(description.format(queue))
 
     def report(self) -> str:
         lines = [f"  at {seconds:g} s, {printable(what)}" for seconds, what in self._done]
@@ -17541,6 +18919,139 @@ class FaultInjector:
         return "\n".join(
             [f"Under seed {self.seed} the sandbox {did}", *lines, f"To run it again: --melee-seed {self.seed}"]
         )
+
+
+# ==== src/melee/_testing/sandbox_driver.py ============================================================================
+# Drives a sandbox's worker on the test's own thread, under a stopped clock.
+
+
+class StoppedClock:
+    is_running = False
+
+    def __init__(self, moment: float) -> None:
+        self._moment = moment
+
+    def now(self) -> float:
+        return self._moment
+
+    def move_to(self, moment: float) -> None:
+        self._moment = moment
+        python_clocks.update(lead=self)
+
+
+class _SteadyClock:
+    """A clock for Trio that freezegun leaves alone. On a frozen one, an operation that sleeps would never wake."""
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        return deadline - self.current_time()
+
+
+class SandboxDriver(Driver):
+    """What a server would give to its threads waits here, and is done as the test's call returns."""
+
+    role = "a sandbox"
+    is_sandbox = True
+    stubs: dict[str, Callable[..., object]]
+
+    def __init__(self, path: str, program: Program, clock: StoppedClock, injector: FaultInjector | None) -> None:
+        self._path = path
+        self.clock = clock.now
+        self.faults = self._injector = injector
+        self.batch = 1 if injector else BATCH  # under a seed each task does one job, so any other can come between two
+        self.stubs = {}
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._is_busy = False  # whether it is starting a worker or catching up, whose own leases must not set that off
+        self._start(program)
+
+    @property
+    def worker(self) -> Owner:
+        return self.gateway.worker
+
+    def _start(self, program: Program) -> None:
+        with self._busy():
+            self._serve(start_worker(Folder(self._path, durable=False), program, self, timeout=10))
+
+    def _serve(self, worker: Owner) -> None:
+        self.gateway = Gateway(worker, "serve")
+        if self._injector:
+            self._injector.start_on(worker.store)
+        register_host(worker)
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+    def start_again(self, program: Program, *, clean: bool) -> None:
+        """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
+        operations = self.worker.program.operations
+        once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
+        self.worker.close(clean=clean)
+        self._start(program)
+        if once:
+            self.worker.store.jobs.mark_as_begun(once)
+
+    def replace_worker(self, change: Callable[[], None]) -> None:
+        old = self.worker
+        lease = old.spare_caller()
+        old.stop(code=1012)
+        try:
+            change()
+        finally:
+            open_hosts.remove(old)
+            new = lease.host = assemble_worker(old.folder, blank_program(), self)
+            self._serve(new)
+            new.install(old.program)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        self._deferred.append(work)
+
+    def message_timeout(self) -> float:
+        return self.worker.program.app.timeout
+
+    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+        """It runs on a thread of its own, in case this one is Trio's."""
+
+        async def run() -> T:
+            return await start()
+
+        def run_trio() -> T:
+            return trio.run(run, clock=cast(trio.abc.Clock, _SteadyClock()))
+
+        with futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(contextvars.copy_context().run, run_trio).result()
+
+    def after_lease(self) -> None:
+        """Does what a server's threads would: updates streams, and deletes the files of destroyed objects."""
+        if self._is_busy:
+            return
+        worker = self.worker
+        if not worker.closed and (self._deferred or worker.objects.feeds.all()):
+            with self._busy():
+                self._update_streams(worker)
+        if worker.objects.has_destroyed:
+            worker.objects.has_destroyed = False
+            worker.checkpointer.move_files()
+
+    def _update_streams(self, worker: Owner) -> None:
+        self._run_deferred()
+        for feed in [feed for feed in worker.objects.feeds.all() if feed.stale]:
+            with Lease(worker), contextlib.suppress(Exception):  # the agenda has it too, and reports errors
+                worker.refresh(feed)
+        self._run_deferred()
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
 
 
 # ==== src/melee/_testing/sandbox.py ===================================================================================
@@ -17563,63 +19074,6 @@ class Firing:
         return f"timer {self.name} -> {self.method}"
 
 
-class _SteadyClock:
-    """A clock for Trio that freezegun leaves alone. On a frozen one, an operation that sleeps would never wake."""
-
-    def start_clock(self) -> None:
-        pass
-
-    def current_time(self) -> float:
-        return time.clock_gettime(time.CLOCK_MONOTONIC)
-
-    def deadline_to_sleep_time(self, deadline: float) -> float:
-        return deadline - self.current_time()
-
-
-def _await_apart(start: Callable[[], Awaitable[T]]) -> T:
-    """Runs an async operation to its end, on a thread of its own in case this one is Trio's."""
-
-    async def run() -> T:
-        return await start()
-
-    with futures.ThreadPoolExecutor(1) as thread:
-        context = contextvars.copy_context()
-        return thread.submit(lambda: context.run(lambda: trio.run(run, clock=cast(Any, _SteadyClock())))).result()
-
-
-class _SandboxDriver(Driver):
-    """Replaces a sandbox's worker at a restore."""
-
-    def __init__(self, drive: Callable[[Owner], None], worker: Owner) -> None:
-        self._drive, self._worker = drive, worker
-
-    def replace_worker(self, change: Callable[[], None]) -> None:
-        old = self._worker
-        lease = old.spare_caller()
-        old.stop(code=1012)
-        try:
-            change()
-        finally:
-            open_hosts.remove(old)
-            new = lease.host = old.successor()
-            self._drive(new)
-            new.install(old.program)
-
-
-class _StoppedClock:
-    is_running = False
-
-    def __init__(self, moment: float) -> None:
-        self._moment = moment
-
-    def now(self) -> float:
-        return self._moment
-
-    def move_to(self, moment: float) -> None:
-        self._moment = moment
-        python_clocks.update(lead=self)
-
-
 class Sandbox:
     """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
 
@@ -17633,11 +19087,8 @@ class Sandbox:
         data: str | Path | None = None,
     ) -> None:
         program = Build(app).run()
-        self._stubs: dict[str, Callable[..., Any]] = {}
         self._closed = False
         self.operator = Operator(lambda: self._worker)
-        self.client = TestClient(lambda: self._gateway, self._follow_call)
-        self._deferred: deque[Callable[[], None]] = deque()  # what a server would give to its threads
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             copy = Folder(self._path, durable=False)
@@ -17648,13 +19099,14 @@ class Sandbox:
                 logger.warning("The backup is damaged: %s", damage_text(list(damage.values())))
             if start is None:
                 start = math.floor(time.time()) + math.ceil(settings.get("ahead", 0))
-            self._clock = _StoppedClock(as_instant(start, "start"))
+            self._clock = StoppedClock(as_instant(start, "start"))
             self.seed, self._injector = seed, None if seed is None else FaultInjector(seed, self._clock)
             if patch_time:
                 move_python_clocks(program, self._clock)
                 cleanup.callback(python_clocks.leave, self._clock)
-            self._start(program)
-            cleanup.callback(lambda: self._gateway.worker.close(clean=False))
+            driver = self._driver = SandboxDriver(self._path, program, self._clock, self._injector)
+            cleanup.callback(lambda: driver.worker.close(clean=False))
+            self.client = TestClient(lambda: driver.gateway, driver.after_lease)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -17668,34 +19120,7 @@ class Sandbox:
     def _worker(self) -> Owner:
         if self._closed:
             raise Error("This sandbox is closed. Use it inside its `with` block.")
-        return self._gateway.worker
-
-    def _start(self, program: Program) -> None:
-        folder = Folder(self._path, durable=False)
-        self._drive(Owner.start(folder, program, "a sandbox", self._clock.now, may_be_ahead=True))
-
-    def _drive(self, worker: Owner) -> None:
-        worker.sandboxed, worker.after_lease = True, self._follow_call
-        worker.driver = _SandboxDriver(self._drive, worker)
-        # Under a seed each task does one job, so that any other can come between two.
-        self._runner = Runner(worker, _await_apart, 1 if self._injector else BATCH)
-        self._gateway = Gateway(worker, "serve")
-        self._runner.operations.stubs = self._stubs
-        worker.objects.broadcaster.defer, worker.clients.timeout = self._deferred.append, worker.program.app.timeout
-        if self._injector:
-            self._injector.attach(worker)
-        register_host(worker)
-
-    def _start_again(self, program: Program, *, clean: bool) -> None:
-        """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
-        operations = self._worker.program.operations
-        once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
-        self._worker.close(clean=clean)
-        self._start(program)
-        sql = f"""UPDATE jobs SET body = json_set(body, '$.begun', json('true')) WHERE kind = 'operation'
-            AND due = {AT_ONCE} AND body ->> 'operation' IN (SELECT value FROM json_each(?))"""
-        if once:
-            self._worker.store.change(sql, dumps(once))
+        return self._driver.worker
 
     def __enter__(self) -> Self:
         return self
@@ -17712,28 +19137,6 @@ class Sandbox:
         """Stops the app, throws its data away, and gives the real clock back."""
         self._closed = True
         self._cleanup.close()
-
-    def _follow_call(self) -> None:
-        """After each call, does what a server's threads would: updates streams, and deletes destroyed files."""
-        worker = self._gateway.worker
-        if worker.objects.has_destroyed:
-            worker.objects.has_destroyed = False
-            worker.checkpointer.move_files()
-        if worker.closed or not worker.after_lease or not (self._deferred or worker.objects.feeds.all()):
-            return
-        worker.after_lease = None  # or the leases below would call this again
-        try:
-            self._run_deferred()
-            for feed in [feed for feed in worker.objects.feeds.all() if feed.stale]:
-                with Lease(worker), contextlib.suppress(Exception):  # the agenda has it too, and reports errors
-                    worker.refresh(feed)
-            self._run_deferred()
-        finally:
-            worker.after_lease = self._follow_call
-
-    def _run_deferred(self) -> None:
-        while self._deferred:
-            self._deferred.popleft()()
 
     def advance(
         self, seconds: float | timedelta | None = None, *, to: float | datetime | None = None, raises: bool = True
@@ -17764,12 +19167,12 @@ class Sandbox:
         with Interruptible(self._worker):
             if self._injector and task.kind in ("inbox", "consumer"):
                 self._injector.reorder_rows()
-            self._runner.run(task)
+            self._worker.runner.run(task)
 
     def _judge(self, event: Event, error: BaseException, raises: bool) -> None:
         if event.kind in ("operation", "consumer") and not isinstance(error, UnfitOutcome):
             is_tests_own = isinstance(error, AssertionError) or type(error).__name__ == "Failed"  # as by pytest.fail
-            if event.kind == "operation" and event.method in self._stubs and is_tests_own:
+            if event.kind == "operation" and event.method in self._driver.stubs and is_tests_own:
                 error.add_note(f"It was raised in the stub of {event.method}, for {event.name}.")
                 raise error
         elif raises and (event.kind == "timer" or not isinstance(error, Reject)):
@@ -17785,7 +19188,7 @@ class Sandbox:
         span = as_seconds(seconds, "seconds")
         self._clock.move_to(round(self._clock.now() + span, 6))
         if span < 0:
-            self._runner.follow_clock_back()
+            self._worker.runner.follow_clock_back()
         python_clocks.update()
 
     def unload(self) -> None:
@@ -17793,32 +19196,27 @@ class Sandbox:
         self._worker.objects.unload()
         self._worker.checkpointer.flush(settle=True)
 
-    def restart(self, app: _HasDeclarations | None = None) -> None:
+    def restart(self, app: Declaring | None = None) -> None:
         """Stops and starts, with another version of the app if one is given."""
-        self._start_again(Build(app._declarations if app else self._worker.program.app).run(), clean=True)
+        declarations = self._worker.program.app
+        self._driver.start_again(Build(declarations_of(app) if app else declarations).run(), clean=True)
 
     def crash(self) -> None:
         """Dies, doing nothing that a clean stop does, and starts again."""
-        self._start_again(self._worker.program, clean=False)
+        self._driver.start_again(self._worker.program, clean=False)
 
-    def check(self, app: _HasDeclarations, cls: ClassArg | None = None, limit: int = 10) -> AnyDict:
+    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> AnyDict:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
-        return Check(Build(app._declarations).run(), self._worker.now).run(self._path, name, limit)
+        return Check(Build(declarations_of(app)).run(), self._worker.now).run(self._path, name, limit)
 
     def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
         """Runs `function` in place of an operation."""
         if not hasattr(operation, "melee_operation"):
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")
-        self._stubs[operation.__name__] = function
-        for (seq,) in self._worker.store.run("SELECT seq FROM jobs WHERE kind = 'operation' AND body ->> 'restored'"):
+        self._driver.stubs[operation.__name__] = function
+        for seq in self._worker.store.jobs.restored_operations():
             self._worker.agenda.plan(Task("operation", seq), 0)  # it has been waiting for a stub
-
-
-class _HasDeclarations(Protocol):
-    """An `App`."""
-
-    _declarations: Declarations
 
 
 # ==== src/melee/_app/embedding.py =====================================================================================
@@ -17879,18 +19277,18 @@ class _BackgroundServer:
     """A server on a thread of its own. Trio takes over signals only on the main thread, so the program keeps them."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self._ready = server, futures.Future[Callable[[], None]]()
+        self.server, self._ready = server, futures.Future[None]()
         self._has_ended = threading.Event()  # a thread cannot be joined again after a Ctrl-C
         threading.Thread(target=self._run, name="melee server", daemon=True).start()
-        self.begin_stop = self._ready.result()
+        self._ready.result()
 
     def _run(self) -> None:
         server = self.server
 
         async def serve() -> None:
             async with server.running():
-                self._ready.set_result(functools.partial(server.soon, (stop := trio.Event()).set))
-                await stop.wait()
+                self._ready.set_result(None)
+                await server.wait_for_stop_request()
 
         try:
             trio.run(serve)
@@ -17904,7 +19302,7 @@ class _BackgroundServer:
             self._has_ended.set()
 
     def close(self) -> None:
-        self.begin_stop()
+        self.server.request_stop()
         try:
             self._has_ended.wait()
         finally:  # a Ctrl-C ends the grace, but not the closing of the files
@@ -17952,12 +19350,11 @@ class Embedding(Remote):
             undo.pop_all()
 
     def _try_to_host(self) -> bool:
+        options = ServerOptions("app.open()", "worker", claim_timeout=0, is_embedded=True, on_yield=self._yield)
         try:
-            worker = Owner.start(self.folder, self.program, "app.open()", timeout=0)
+            server = Server(self.folder, self.program, options)
         except Owned:
             return False
-        server = Server(gateway := Gateway(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
-        gateway.hosts_calls = {"yield": self._yield, "inspector": lambda _: self._show_inspector(server)}
         self._hosting = _BackgroundServer(server)
         self._announce_inspector()
         return True
@@ -17981,27 +19378,15 @@ class Embedding(Remote):
             return False
         return True
 
-    def _yield(self, _: Operator) -> bool:
+    def _yield(self) -> bool:
         """A newcomer asks this of the host, which stops if its source has changed, and says whether it has."""
         with self._lock:
-            if (path := self._source.changed_file()) and self._hosting and (server := self.server):
+            if (path := self._source.changed_file()) and (server := self.server):
                 logger.info("%s has changed, so a newer process takes over the objects.", printable(path))
-                server.shutdown.drains, server.shutdown.on_leaving = False, lambda: self._step_aside(server.worker)
-                self._hosting.begin_stop()
+                server.shutdown.drains = False
+                server.shutdown.hands_over = True
+                server.request_stop()
         return bool(path)
-
-    @staticmethod
-    def _step_aside(worker: Owner) -> None:
-        """From here on, this process's threads find the remote in place of the worker."""
-        unregister_host(worker)
-        wait_until(lambda: not worker.guests, worker.program.app.grace)
-
-    @staticmethod
-    def _show_inspector(server: Server) -> str:
-        if not server.gateway.has_inspector:
-            server.gateway.has_inspector = True
-            server.worker.keep_timeline()
-        return server.url
 
     def _announce_inspector(self) -> None:
         """It is a warning, since a notebook shows nothing less."""
@@ -18009,7 +19394,7 @@ class Embedding(Remote):
             return
         owner = self.folder.owner() or {}
         if self.server or owner.get("role") == "app.open()":
-            url = self._show_inspector(self.server) if self.server else self.ask("inspector", {}, waits=False)
+            url = self.server.show_inspector() if self.server else self.ask("inspector", {}, waits=False)
             logger.warning("The inspector is at %s/_melee", url)
         elif owner.get("role") == "melee dev":
             logger.warning("The inspector is at http://localhost:%s/_melee", owner.get("port"))
@@ -18146,7 +19531,7 @@ class _Verb:
     __call__.__qualname__ = "route"  # so that the TypeError for a wrong option says route(), not __call__()
 
 
-class App:
+class App(Declaring):
     """An app. Its folder and classes are the calling module's, unless `classes` lists them for embedding."""
 
     _open: ClassVar[dict[str, App]] = {}  # those that `open` has begun in this process, by the data folder's real path
@@ -18166,8 +19551,9 @@ class App:
     ) -> None:
         namespace = sys._getframe(1).f_globals
         home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
-        self._data = Path(os.path.abspath(data)) if data else home / ".melee"
-        self._declarations = declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
+        declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
+        super().__init__(declared)
+        declared.data = Path(os.path.abspath(data)) if data else home / ".melee"
         declared.root = home if root or classes is None else None
         declared.namespace = namespace if classes is None else None
         declared.classes = list(classes or ())
@@ -18194,11 +19580,11 @@ class App:
         """The operator's calls."""
 
     def _host(self) -> Host:
-        ours = (host for host in nearby_hosts() if host.sandboxed or host.program.app is self._declarations)
-        return next(ours, None) or find_host()
-
-    def _folder(self, data: str | Path | None) -> Folder:
-        return Folder(data or os.environ.get("MELEE_DATA") or self._data)
+        """A sandbox, or else the host of this very app, or else any."""
+        for host in nearby_hosts():
+            if host.sandboxed or (isinstance(host, ProgramHost) and host.program.app is self._declarations):
+                return host
+        return find_host()
 
     def before(self, filter: F) -> F:
         """Marks a filter, which runs before every route and may halt or return a response."""
@@ -18261,7 +19647,7 @@ class App:
                 "app.open() needs real threads, which gevent has patched away, "
                 "so run `melee worker` beside this program, and use app.connect() here."
             )
-        folder, program = self._folder(data), Build(self._declarations).run()
+        folder, program = self._declarations.data_folder(data), Build(self._declarations).run()
         source = self._source = self._source or Source(program, self._made_at)
         old = self._open.get(path := os.path.realpath(folder.path))
         if old and isinstance(remote := old._remote, Embedding) and remote.replace_program(program, source, inspector):
@@ -18278,7 +19664,7 @@ class App:
         if this_thread.importing:
             return self
         self._refuse_second()
-        remote = Remote(self._folder(data), Build(self._declarations).run(web=False))
+        remote = Remote(self._declarations.data_folder(data), Build(self._declarations).run(web=False))
         remote.folder.check_format()
         register_host(remote)
         return self._own(remote)
@@ -18315,7 +19701,7 @@ class App:
 
     @contextlib.asynccontextmanager
     async def _serving(
-        self, data: str | Path | None, mode: Any, host: str, port: int, allow_hosts: Iterable[str] = ()
+        self, data: str | Path | None, mode: Mode, host: str, port: int, allow_hosts: Iterable[str] = ()
     ) -> AsyncIterator[Server]:
         virtual, program = VirtualTime.current(), Build(self._declarations).run()
         with contextlib.ExitStack() as cleanup:
@@ -18324,11 +19710,17 @@ class App:
             if virtual:
                 move_python_clocks(program, virtual)
                 cleanup.callback(python_clocks.leave, virtual)
-            worker = Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
-            server = Server(
-                Gateway(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker", virtual=virtual
+            options = ServerOptions(
+                "a Trio program",
+                mode,
+                host,
+                port,
+                allow_hosts,
+                is_embedded=mode == "worker",
+                virtual=virtual,
+                passes_ctrl_c_on=True,
             )
-            server.passes_ctrl_c_on = True
+            server = Server(self._declarations.data_folder(data), program, options)
             async with server.running():
                 yield server
 
@@ -18383,7 +19775,7 @@ class AppModule:
         web: bool = True,
         follow: Callable[[Path], None] | None = None,
         sift: Callable[[list[Migration]], list[Migration]] = list,
-    ) -> tuple[App, Program]:
+    ) -> Program:
         """Runs the module and lib/ from source, and builds them."""
         if not self.given and not self.path.is_file():
             raise Error(
@@ -18395,7 +19787,7 @@ class AppModule:
             this_thread.importing = True
             try:
                 app = self._find_app(self._import(web, sift))
-                return app, Build(app._declarations, sift=sift).run(web=web)
+                return Build(declarations_of(app), sift=sift).run(web=web)
             except BaseException:
                 sys.modules.update(former)  # for the old code, which goes on running
                 raise
@@ -18404,8 +19796,10 @@ class AppModule:
 
     def imported_app(self) -> App:
         """For tests, which may have imported the module already."""
-        namespace = getattr(sys.modules.get(".".join(self._parts)), "__dict__", {})
-        return self._find_app(namespace) if namespace.get("__file__") == str(self.path) else self.load()[0]
+        name = ".".join(self._parts)
+        if getattr(sys.modules.get(name), "__file__", None) != str(self.path):
+            self.load()
+        return self._find_app(vars(sys.modules[name]))
 
     def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> AnyDict:
         try:
@@ -18557,17 +19951,18 @@ class Reloader:
         self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
-        self.stop_server: Callable[[], None] = lambda: None
 
     @staticmethod
     def _resume_loads(worker: Owner) -> None:
         """New code deserves a try at an `on_load` that failed. That only reads, so a try can do no harm."""
-        sql = "SELECT class, id FROM objects WHERE suspension NOT NULL AND suspension ->> '$.on.type' = 'Activation'"
         operator = Operator(lambda: worker)
         with contextlib.suppress(Error):
-            for cls, id in worker.store.scan(sql):
+            for suspension in operator.suspended():
+                cls, id = suspension["class"], suspension["id"]
+                if suspension["on"]["type"] != "Activation" or cls not in worker.program.classes:
+                    continue
                 with contextlib.suppress(Error):  # one that is damaged holds up no other
-                    if cls in worker.program.classes and operator.resume(cls, id)["answer"] == "Resumed":
+                    if operator.resume(cls, id)["answer"] == "Resumed":
                         logger.info("%s loads again, and is resumed.", printable(f"{cls}/{id}"))
 
     def watch(self, server: Server) -> None:
@@ -18598,15 +19993,15 @@ class Reloader:
         deadline = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < deadline)):
             time.sleep(0.002)
-        was_reset = self._resets != server.worker.resets  # which can mend a migration that was refused
+        was_reset = self._resets != server.resets  # which can mend a migration that was refused
         return (was_reset or self._retry_at <= time.monotonic()) and not server.is_stopped
 
     def _reload(self, server: Server) -> None:
-        started, self._resets, self._retry_at = time.perf_counter(), server.worker.resets, math.inf
+        started, self._resets, self._retry_at = time.perf_counter(), server.resets, math.inf
         self.code.followed.clear()
         try:
-            app, program = self._import()
-            if (wanted := app._folder(self.data).path) != server.worker.folder.path:
+            program = self._import()
+            if (wanted := program.app.data_folder(self.data).path) != server.worker.folder.path:
                 raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
             for migration in _new_migrations(server.worker.program, program):
                 logger.info("migration %s", os.path.relpath(migration.path, self.root))
@@ -18644,7 +20039,7 @@ class Reloader:
         server.finish_background_work()
         self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
         server.shutdown.is_restart, self._retry_at = True, math.inf
-        self.stop_server()
+        server.request_stop()
         while not server.is_stopped:  # a save from here on is for the new process
             time.sleep(0.01)
 
@@ -18656,7 +20051,7 @@ class Reloader:
         environment = self._environment | {INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
 
-    def _import(self) -> tuple[App, Program]:
+    def _import(self) -> Program:
         warning = f"{self._module.path.name} is still being imported. If it never ends, restart the server."
         stuck = threading.Timer(5, logger.warning, [warning])
         stuck.start()
@@ -18665,7 +20060,7 @@ class Reloader:
         finally:
             stuck.cancel()
 
-    def load(self) -> tuple[App, Program]:
+    def load(self) -> Program:
         return self._module.load(follow=self.code.follow, sift=self.drafts.sift)
 
     def report(self, gateway: Gateway, error: Exception) -> None:
@@ -18960,8 +20355,8 @@ class Commands:
         folder = self._usual_folder()
         if not folder.owner():
             try:
-                app, program = self._module.load(web=False)
-                return app._folder(self._data), program
+                program = self._module.load(web=False)
+                return program.app.data_folder(self._data), program
             except Error:
                 if not looking or not folder.has_data():
                     raise
@@ -18999,12 +20394,11 @@ class Commands:
         deadline = time.monotonic() + 30
         while "port" not in (folder.owner() or {}):
             if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
-                program = self._module.load(web=False)[1]
+                program = self._module.load(web=False)
             try:
                 if program.blank and not looking:
                     raise Owned(f"{folder.path} is owned by another process, which does not answer.")
-                role = "a melee command"
-                return Owner.start(folder, program, role, timeout=0, install=not looking, may_be_ahead=True)
+                return start_worker(folder, program, Driver(), timeout=0, install=not looking)
             except Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:
                     raise
@@ -19027,7 +20421,7 @@ class Commands:
         """Host the objects and timers for other processes, which use app.connect()."""
         return self._serve("worker")
 
-    def _serve(self, mode: Any) -> int:
+    def _serve(self, mode: Mode) -> int:
         options, console = self._options, self._console
         gc.disable()  # which would look through Trio again and again as that is imported
         import_late("trio")
@@ -19038,14 +20432,14 @@ class Commands:
         def start(folder: Folder, program: Program) -> Server:
             if self._is_deployed:
                 console.take_records(unless_configured=True)
-            worker = Owner.start(folder, program, f"melee {mode}", is_dev=mode == "dev")
-            gateway = Gateway(worker, mode, options.allow_host)
-            return Server(gateway, options.host, options.port, options.timeout, console)
+            grace = 0.5 if reloader else options.grace
+            given = options.host, options.port, options.allow_host, options.timeout, grace
+            return Server(folder, program, ServerOptions(f"melee {mode}", mode, *given, console=console))
 
         folder = self._usual_folder()
         try:
-            app, program = reloader.load() if reloader else self._module.load()
-            server = start(folder := app._folder(self._data), program)
+            program = reloader.load() if reloader else self._module.load()
+            server = start(folder := program.app.data_folder(self._data), program)
         except BuildError as fault:
             if not reloader:
                 raise
@@ -19054,7 +20448,6 @@ class Commands:
         if reloader:
             # This is for what routes import as they run.
             self._cleanup.enter_context(Importer(self._module.root, reloader.code.follow))
-        server.shutdown.grace = 0.5 if reloader else options.grace
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
@@ -19063,29 +20456,27 @@ class Commands:
         return 0
 
     async def _serve_until_signalled(self, server: Server, reloader: Reloader | None) -> None:
-        stop, signals = trio.Event(), list[int]()
+        signals: list[int] = []
 
         def on_signal(number: int, frame: object) -> None:
             server.shutdown.is_restart = False
             if signals:  # a second signal ends the wait for running work
                 server.shutdown.grace = 0
             signals.append(number)
-            server.soon(stop.set)
+            server.request_stop()
 
         async with server.running():
             signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
-            server.on_lost = stop.set
             self._console.say(f"melee {server.gateway.mode} is listening on {server.url}", 1)
             if reloader:
                 self._console.say(f"The inspector is at {server.url}/_melee")
                 if server.worker.clock.ahead:
                     self._console.say(clock_text(server.worker.now(), server.worker.clock.ahead), 33)
-                reloader.stop_server = functools.partial(server.soon, stop.set)
                 threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
             gc.freeze()  # the collector need not look at the libraries again
             with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
                 ctypes.CDLL(None).malloc_trim(0)
-            await stop.wait()
+            await server.wait_for_stop_request()
         # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
         signal_handlers.handle(
             signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
@@ -19113,8 +20504,8 @@ class Commands:
 
     def build(self) -> int:
         """Report every fault in the app, and write the callable methods to objects.pyi."""
-        app, program = self._module.load()
-        folder = app._folder(self._data)
+        program = self._module.load()
+        folder = program.app.data_folder(self._data)
         folder.prepare()
         write_stubs(folder, program)
         result = {
@@ -19315,8 +20706,8 @@ class Commands:
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
-        app, program = self._module.load()
-        check, folder = Check(program), app._folder(self._data)
+        program = self._module.load()
+        check, folder = Check(program), program.app.data_folder(self._data)
         if not folder.has_data():
             self._warn_of_no_data()
         report = check.run(folder.path, cls, limit, with_progress)
@@ -19344,7 +20735,7 @@ class Commands:
         return self._report({"reindexed": count, "failed": failed} | result, text, ok=not failed)
 
     def _rebuild_from_files(self) -> AnyDict:
-        folder = self._module.load(web=False)[0]._folder(self._data)
+        folder = self._module.load(web=False).app.data_folder(self._data)
         with claiming(folder, "melee reindex --from-files"):
             return rebuild_store(folder)
 

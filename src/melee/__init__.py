@@ -47,7 +47,7 @@ These words carry it:
     host     what a handle talks to: the worker, or its stand-in in another process
     turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
     lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
-    cut      to cancel a lease from another thread, at its deadline or at a stop, and to take its turns away
+    cancel   to end a lease from another thread, at its deadline or at a stop, and to take its turns away
     driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
     chain    the steps that one request, firing or client has brought about, through calls and messages
     stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
@@ -80,12 +80,14 @@ from ._cli import pytest_addoption, pytest_configure, pytest_generate_tests, pyt
 from ._objects import (
     UNKNOWN,
     Accepted,
+    Address,
     Client,
     Durable,
     Entry,
-    Handle,
+    Interface,
     Rejected,
     Reply,
+    StepSlot,
     Storage,
     Unapplied,
     attempt,

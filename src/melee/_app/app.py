@@ -26,13 +26,12 @@ from .._base import (
     tempfile,
     trio,
 )
-from .._objects import Build, Declarations, Durable, Route, is_durable, move_python_clocks
+from .._objects import Build, Declarations, Declaring, Durable, ProgramHost, Route, is_durable, move_python_clocks
 from .._operator import Operator
-from .._server import Gateway, Remote, Server, VirtualTime
-from .._storage import AppDb, Folder, guard_against_sqlite3
+from .._server import Mode, Remote, Server, ServerOptions, VirtualTime
+from .._storage import AppDb, guard_against_sqlite3
 from .._testing import Sandbox
 from .._turns import Host, find_host, nearby_hosts, register_host, this_thread
-from .._worker import Owner
 from .embedding import Embedding, Source
 
 
@@ -70,7 +69,7 @@ class _Verb:
     __call__.__qualname__ = "route"  # so that the TypeError for a wrong option says route(), not __call__()
 
 
-class App:
+class App(Declaring):
     """An app. Its folder and classes are the calling module's, unless `classes` lists them for embedding."""
 
     _open: ClassVar[dict[str, App]] = {}  # those that `open` has begun in this process, by the data folder's real path
@@ -90,8 +89,9 @@ class App:
     ) -> None:
         namespace = sys._getframe(1).f_globals
         home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
-        self._data = Path(os.path.abspath(data)) if data else home / ".melee"
-        self._declarations = declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
+        declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
+        super().__init__(declared)
+        declared.data = Path(os.path.abspath(data)) if data else home / ".melee"
         declared.root = home if root or classes is None else None
         declared.namespace = namespace if classes is None else None
         declared.classes = list(classes or ())
@@ -118,11 +118,11 @@ class App:
         """The operator's calls."""
 
     def _host(self) -> Host:
-        ours = (host for host in nearby_hosts() if host.sandboxed or host.program.app is self._declarations)
-        return next(ours, None) or find_host()
-
-    def _folder(self, data: str | Path | None) -> Folder:
-        return Folder(data or os.environ.get("MELEE_DATA") or self._data)
+        """A sandbox, or else the host of this very app, or else any."""
+        for host in nearby_hosts():
+            if host.sandboxed or (isinstance(host, ProgramHost) and host.program.app is self._declarations):
+                return host
+        return find_host()
 
     def before(self, filter: F) -> F:
         """Marks a filter, which runs before every route and may halt or return a response."""
@@ -185,7 +185,7 @@ class App:
                 "app.open() needs real threads, which gevent has patched away, "
                 "so run `melee worker` beside this program, and use app.connect() here."
             )
-        folder, program = self._folder(data), Build(self._declarations).run()
+        folder, program = self._declarations.data_folder(data), Build(self._declarations).run()
         source = self._source = self._source or Source(program, self._made_at)
         old = self._open.get(path := os.path.realpath(folder.path))
         if old and isinstance(remote := old._remote, Embedding) and remote.replace_program(program, source, inspector):
@@ -202,7 +202,7 @@ class App:
         if this_thread.importing:
             return self
         self._refuse_second()
-        remote = Remote(self._folder(data), Build(self._declarations).run(web=False))
+        remote = Remote(self._declarations.data_folder(data), Build(self._declarations).run(web=False))
         remote.folder.check_format()
         register_host(remote)
         return self._own(remote)
@@ -239,7 +239,7 @@ class App:
 
     @contextlib.asynccontextmanager
     async def _serving(
-        self, data: str | Path | None, mode: Any, host: str, port: int, allow_hosts: Iterable[str] = ()
+        self, data: str | Path | None, mode: Mode, host: str, port: int, allow_hosts: Iterable[str] = ()
     ) -> AsyncIterator[Server]:
         virtual, program = VirtualTime.current(), Build(self._declarations).run()
         with contextlib.ExitStack() as cleanup:
@@ -248,11 +248,17 @@ class App:
             if virtual:
                 move_python_clocks(program, virtual)
                 cleanup.callback(python_clocks.leave, virtual)
-            worker = Owner.start(self._folder(data), program, "a Trio program", virtual.now if virtual else None)
-            server = Server(
-                Gateway(worker, mode, allow_hosts), host, port, is_embedded=mode == "worker", virtual=virtual
+            options = ServerOptions(
+                "a Trio program",
+                mode,
+                host,
+                port,
+                allow_hosts,
+                is_embedded=mode == "worker",
+                virtual=virtual,
+                passes_ctrl_c_on=True,
             )
-            server.passes_ctrl_c_on = True
+            server = Server(self._declarations.data_folder(data), program, options)
             async with server.running():
                 yield server
 

@@ -14,13 +14,11 @@ from __future__ import annotations
 
 import binascii
 import contextlib
-import functools
 import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import ClassVar, cast
 
 from .._base import (
@@ -38,8 +36,7 @@ from .._base import (
     trio,
 )
 from .._objects import Program, is_users_module, source_files
-from .._operator import Operator
-from .._server import HANDOVER_SECONDS, Gateway, Remote, Server, host_facts, melee_checksum, wait_until
+from .._server import HANDOVER_SECONDS, Remote, Server, ServerOptions, host_facts, melee_checksum
 from .._storage import Folder, Owned, describe_owner, store_from_outside
 from .._turns import open_hosts, register_host, unregister_host
 from .._worker import Owner, refuse_unfit_work
@@ -90,18 +87,18 @@ class _BackgroundServer:
     """A server on a thread of its own. Trio takes over signals only on the main thread, so the program keeps them."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self._ready = server, futures.Future[Callable[[], None]]()
+        self.server, self._ready = server, futures.Future[None]()
         self._has_ended = threading.Event()  # a thread cannot be joined again after a Ctrl-C
         threading.Thread(target=self._run, name="melee server", daemon=True).start()
-        self.begin_stop = self._ready.result()
+        self._ready.result()
 
     def _run(self) -> None:
         server = self.server
 
         async def serve() -> None:
             async with server.running():
-                self._ready.set_result(functools.partial(server.soon, (stop := trio.Event()).set))
-                await stop.wait()
+                self._ready.set_result(None)
+                await server.wait_for_stop_request()
 
         try:
             trio.run(serve)
@@ -115,7 +112,7 @@ class _BackgroundServer:
             self._has_ended.set()
 
     def close(self) -> None:
-        self.begin_stop()
+        self.server.request_stop()
         try:
             self._has_ended.wait()
         finally:  # a Ctrl-C ends the grace, but not the closing of the files
@@ -163,12 +160,11 @@ class Embedding(Remote):
             undo.pop_all()
 
     def _try_to_host(self) -> bool:
+        options = ServerOptions("app.open()", "worker", claim_timeout=0, is_embedded=True, on_yield=self._yield)
         try:
-            worker = Owner.start(self.folder, self.program, "app.open()", timeout=0)
+            server = Server(self.folder, self.program, options)
         except Owned:
             return False
-        server = Server(gateway := Gateway(worker, "worker"), "127.0.0.1", 0, is_embedded=True)
-        gateway.hosts_calls = {"yield": self._yield, "inspector": lambda _: self._show_inspector(server)}
         self._hosting = _BackgroundServer(server)
         self._announce_inspector()
         return True
@@ -192,27 +188,15 @@ class Embedding(Remote):
             return False
         return True
 
-    def _yield(self, _: Operator) -> bool:
+    def _yield(self) -> bool:
         """A newcomer asks this of the host, which stops if its source has changed, and says whether it has."""
         with self._lock:
-            if (path := self._source.changed_file()) and self._hosting and (server := self.server):
+            if (path := self._source.changed_file()) and (server := self.server):
                 logger.info("%s has changed, so a newer process takes over the objects.", printable(path))
-                server.shutdown.drains, server.shutdown.on_leaving = False, lambda: self._step_aside(server.worker)
-                self._hosting.begin_stop()
+                server.shutdown.drains = False
+                server.shutdown.hands_over = True
+                server.request_stop()
         return bool(path)
-
-    @staticmethod
-    def _step_aside(worker: Owner) -> None:
-        """From here on, this process's threads find the remote in place of the worker."""
-        unregister_host(worker)
-        wait_until(lambda: not worker.guests, worker.program.app.grace)
-
-    @staticmethod
-    def _show_inspector(server: Server) -> str:
-        if not server.gateway.has_inspector:
-            server.gateway.has_inspector = True
-            server.worker.keep_timeline()
-        return server.url
 
     def _announce_inspector(self) -> None:
         """It is a warning, since a notebook shows nothing less."""
@@ -220,7 +204,7 @@ class Embedding(Remote):
             return
         owner = self.folder.owner() or {}
         if self.server or owner.get("role") == "app.open()":
-            url = self._show_inspector(self.server) if self.server else self.ask("inspector", {}, waits=False)
+            url = self.server.show_inspector() if self.server else self.ask("inspector", {}, waits=False)
             logger.warning("The inspector is at %s/_melee", url)
         elif owner.get("role") == "melee dev":
             logger.warning("The inspector is at http://localhost:%s/_melee", owner.get("port"))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._base import AnyDict, BuildError, Error, Fault
-from .._objects import Build, Declarations, Importer, Program, import_fault, is_users_file
+from .._objects import Build, Declarations, Importer, Program, declarations_of, import_fault, is_users_file
 from .._sqlite import Migration
 from .._turns import this_thread
 from .app import App
@@ -41,7 +41,7 @@ class AppModule:
         web: bool = True,
         follow: Callable[[Path], None] | None = None,
         sift: Callable[[list[Migration]], list[Migration]] = list,
-    ) -> tuple[App, Program]:
+    ) -> Program:
         """Runs the module and lib/ from source, and builds them."""
         if not self.given and not self.path.is_file():
             raise Error(
@@ -53,7 +53,7 @@ class AppModule:
             this_thread.importing = True
             try:
                 app = self._find_app(self._import(web, sift))
-                return app, Build(app._declarations, sift=sift).run(web=web)
+                return Build(declarations_of(app), sift=sift).run(web=web)
             except BaseException:
                 sys.modules.update(former)  # for the old code, which goes on running
                 raise
@@ -62,8 +62,10 @@ class AppModule:
 
     def imported_app(self) -> App:
         """For tests, which may have imported the module already."""
-        namespace = getattr(sys.modules.get(".".join(self._parts)), "__dict__", {})
-        return self._find_app(namespace) if namespace.get("__file__") == str(self.path) else self.load()[0]
+        name = ".".join(self._parts)
+        if getattr(sys.modules.get(name), "__file__", None) != str(self.path):
+            self.load()
+        return self._find_app(vars(sys.modules[name]))
 
     def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> AnyDict:
         try:

@@ -15,7 +15,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,6 @@ from .._operator import Operator
 from .._server import INHERITED_SOCKETS, Gateway, Server
 from .._sqlite import Migration, MigrationFailed, parse_migration
 from .._worker import Owner
-from .app import App
 from .loading import AppModule
 
 
@@ -164,17 +163,18 @@ class Reloader:
         self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
-        self.stop_server: Callable[[], None] = lambda: None
 
     @staticmethod
     def _resume_loads(worker: Owner) -> None:
         """New code deserves a try at an `on_load` that failed. That only reads, so a try can do no harm."""
-        sql = "SELECT class, id FROM objects WHERE suspension NOT NULL AND suspension ->> '$.on.type' = 'Activation'"
         operator = Operator(lambda: worker)
         with contextlib.suppress(Error):
-            for cls, id in worker.store.scan(sql):
+            for suspension in operator.suspended():
+                cls, id = suspension["class"], suspension["id"]
+                if suspension["on"]["type"] != "Activation" or cls not in worker.program.classes:
+                    continue
                 with contextlib.suppress(Error):  # one that is damaged holds up no other
-                    if cls in worker.program.classes and operator.resume(cls, id)["answer"] == "Resumed":
+                    if operator.resume(cls, id)["answer"] == "Resumed":
                         logger.info("%s loads again, and is resumed.", printable(f"{cls}/{id}"))
 
     def watch(self, server: Server) -> None:
@@ -205,15 +205,15 @@ class Reloader:
         deadline = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < deadline)):
             time.sleep(0.002)
-        was_reset = self._resets != server.worker.resets  # which can mend a migration that was refused
+        was_reset = self._resets != server.resets  # which can mend a migration that was refused
         return (was_reset or self._retry_at <= time.monotonic()) and not server.is_stopped
 
     def _reload(self, server: Server) -> None:
-        started, self._resets, self._retry_at = time.perf_counter(), server.worker.resets, math.inf
+        started, self._resets, self._retry_at = time.perf_counter(), server.resets, math.inf
         self.code.followed.clear()
         try:
-            app, program = self._import()
-            if (wanted := app._folder(self.data).path) != server.worker.folder.path:
+            program = self._import()
+            if (wanted := program.app.data_folder(self.data).path) != server.worker.folder.path:
                 raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
             for migration in _new_migrations(server.worker.program, program):
                 logger.info("migration %s", os.path.relpath(migration.path, self.root))
@@ -251,7 +251,7 @@ class Reloader:
         server.finish_background_work()
         self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
         server.shutdown.is_restart, self._retry_at = True, math.inf
-        self.stop_server()
+        server.request_stop()
         while not server.is_stopped:  # a save from here on is for the new process
             time.sleep(0.01)
 
@@ -263,7 +263,7 @@ class Reloader:
         environment = self._environment | {INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
 
-    def _import(self) -> tuple[App, Program]:
+    def _import(self) -> Program:
         warning = f"{self._module.path.name} is still being imported. If it never ends, restart the server."
         stuck = threading.Timer(5, logger.warning, [warning])
         stuck.start()
@@ -272,7 +272,7 @@ class Reloader:
         finally:
             stuck.cancel()
 
-    def load(self) -> tuple[App, Program]:
+    def load(self) -> Program:
         return self._module.load(follow=self.code.follow, sift=self.drafts.sift)
 
     def report(self, gateway: Gateway, error: Exception) -> None:

@@ -13,11 +13,15 @@ from .errors import Error as Error
 from .errors import Fault as Fault
 from .errors import NotFound as NotFound
 from .errors import Outage as Outage
+from .errors import Place as Place
 from .errors import Reject as Reject
 from .errors import RemoteError as RemoteError
 from .errors import Suspended as Suspended
 from .errors import UnfitResult as UnfitResult
+from .errors import app_logger as app_logger
 from .errors import as_build_error as as_build_error
+from .errors import blame as blame
+from .errors import blamed_places as blamed_places
 from .errors import class_name_of as class_name_of
 from .errors import earlier_error as earlier_error
 from .errors import explain_error as explain_error
@@ -32,6 +36,7 @@ from .errors import unfold_error as unfold_error
 from .errors import user_frames as user_frames
 from .hints import AnyDict as AnyDict
 from .hints import F as F
+from .hints import Json as Json
 from .hints import T as T
 from .hints import Ts as Ts
 from .lazy import argparse as argparse
@@ -94,6 +99,8 @@ from .origin import seen_by_users as seen_by_users
 from .origin import stand_in_for_imports as stand_in_for_imports
 from .progress import progress_line as progress_line
 from .progress import with_progress as with_progress
+from .schedules import Cron as Cron
+from .schedules import Every as Every
 from .system import descriptor_limit as descriptor_limit
 from .system import inherit_owner as inherit_owner
 from .system import is_out_of_descriptors as is_out_of_descriptors
@@ -110,8 +117,6 @@ from .system import write_at as write_at
 from .times import Clock as Clock
 from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
-from .times import cron_schedule as cron_schedule
-from .times import next_time as next_time
 from .times import python_clocks as python_clocks
 from .times import span_text as span_text
 from .times import time_text as time_text

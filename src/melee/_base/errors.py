@@ -16,13 +16,17 @@ from typing import Any, NamedTuple
 from .origin import MELEE_MODULE, is_our_file, seen_by_users
 
 logger = logging.getLogger("melee")
+app_logger = logging.getLogger("melee.app")  # for what users write with `self.log` and `request.log`
+
+
+Place = tuple[str, int, str]  # a file, a line in it, and what is wrong there
 
 
 class Error(Exception):
     """The base of melee's errors, and by itself a mistake that its message explains."""
 
     status = 500
-    _places: Sequence[tuple[str, int, str]] = ()  # files and lines to blame that are not in its traceback
+    _places: Sequence[Place] = ()  # files and lines to blame that are not in its traceback
 
 
 class Reject(Error):
@@ -130,6 +134,15 @@ class BuildError(Error):
 
 def as_build_error(error: Exception, path: object) -> BuildError:
     return error if isinstance(error, BuildError) else BuildError([Fault(str(path), 1, str(error))])
+
+
+def blame(error: Error, places: Sequence[Place]) -> None:
+    """Names places that are not in an error's traceback, for the error page to show."""
+    error._places = places  # noqa: SLF001
+
+
+def blamed_places(error: BaseException) -> Sequence[Place]:
+    return error._places if isinstance(error, Error) else ()  # noqa: SLF001
 
 
 def is_ctrl_c(error: BaseException) -> bool:

@@ -1,7 +1,6 @@
 """Imports that wait for their first use, so that a command pays only for what it needs.
 
-A module takes `trio` and its kin from here. Each is a stand-in until it is used, and then the real module takes its
-place everywhere, so no later use pays for it.
+A module takes `trio` and its kin from here. Each is a stand-in, which imports the real module at its first use.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
-from .origin import our_globals
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
 _import_lock = threading.RLock()
@@ -27,19 +25,18 @@ def import_late(name: str) -> Any:
 
 
 class _LazyModule:
-    """Stands for a module until its first use."""
+    """Stands for a module. From its first use it shares that module's namespace, so later uses cost nothing more."""
+
+    __slots__ = ("__dict__", "_name")
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> object:
         if attribute.startswith("_"):  # pytest and doctest probe every global
             raise AttributeError(attribute)
         module = import_late(self._name)
-        name = self._name.rpartition(".")[2]
-        for namespace in our_globals():
-            if namespace.get(name) is self:
-                namespace[name] = module
+        self.__dict__ = vars(module)
         return getattr(module, attribute)
 
 

@@ -41,7 +41,7 @@ from .._base import (
 )
 from .._objects import Importer, Program, blank_program
 from .._operator import Check, Operator, absolute_path
-from .._server import ANSWER_STATUS, Console, Gateway, Remote, Server, write_stubs
+from .._server import ANSWER_STATUS, Console, Mode, Remote, Server, ServerOptions, write_stubs
 from .._storage import (
     FILES_AT_ONCE,
     BackupFolder,
@@ -58,7 +58,7 @@ from .._storage import (
     vet_backup,
 )
 from .._turns import register_host
-from .._worker import Owner, clock_text, span_of
+from .._worker import Driver, Owner, clock_text, span_of, start_worker
 from .printing import brief_row, failures_text, is_confirmed, print_safely, table_text
 from .signals import signal_handlers
 from .starter_app import NEW_APP
@@ -96,8 +96,8 @@ class Commands:
         folder = self._usual_folder()
         if not folder.owner():
             try:
-                app, program = self._module.load(web=False)
-                return app._folder(self._data), program
+                program = self._module.load(web=False)
+                return program.app.data_folder(self._data), program
             except Error:
                 if not looking or not folder.has_data():
                     raise
@@ -135,12 +135,11 @@ class Commands:
         deadline = time.monotonic() + 30
         while "port" not in (folder.owner() or {}):
             if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
-                program = self._module.load(web=False)[1]
+                program = self._module.load(web=False)
             try:
                 if program.blank and not looking:
                     raise Owned(f"{folder.path} is owned by another process, which does not answer.")
-                role = "a melee command"
-                return Owner.start(folder, program, role, timeout=0, install=not looking, may_be_ahead=True)
+                return start_worker(folder, program, Driver(), timeout=0, install=not looking)
             except Owned:  # by a server that is starting, or by another command
                 if time.monotonic() > deadline:
                     raise
@@ -163,7 +162,7 @@ class Commands:
         """Host the objects and timers for other processes, which use app.connect()."""
         return self._serve("worker")
 
-    def _serve(self, mode: Any) -> int:
+    def _serve(self, mode: Mode) -> int:
         options, console = self._options, self._console
         gc.disable()  # which would look through Trio again and again as that is imported
         import_late("trio")
@@ -174,14 +173,14 @@ class Commands:
         def start(folder: Folder, program: Program) -> Server:
             if self._is_deployed:
                 console.take_records(unless_configured=True)
-            worker = Owner.start(folder, program, f"melee {mode}", is_dev=mode == "dev")
-            gateway = Gateway(worker, mode, options.allow_host)
-            return Server(gateway, options.host, options.port, options.timeout, console)
+            grace = 0.5 if reloader else options.grace
+            given = options.host, options.port, options.allow_host, options.timeout, grace
+            return Server(folder, program, ServerOptions(f"melee {mode}", mode, *given, console=console))
 
         folder = self._usual_folder()
         try:
-            app, program = reloader.load() if reloader else self._module.load()
-            server = start(folder := app._folder(self._data), program)
+            program = reloader.load() if reloader else self._module.load()
+            server = start(folder := program.app.data_folder(self._data), program)
         except BuildError as fault:
             if not reloader:
                 raise
@@ -190,7 +189,6 @@ class Commands:
         if reloader:
             # This is for what routes import as they run.
             self._cleanup.enter_context(Importer(self._module.root, reloader.code.follow))
-        server.shutdown.grace = 0.5 if reloader else options.grace
         trio.run(self._serve_until_signalled, server, reloader)
         if server.lost:
             raise Error(server.lost)
@@ -199,29 +197,27 @@ class Commands:
         return 0
 
     async def _serve_until_signalled(self, server: Server, reloader: Reloader | None) -> None:
-        stop, signals = trio.Event(), list[int]()
+        signals: list[int] = []
 
         def on_signal(number: int, frame: object) -> None:
             server.shutdown.is_restart = False
             if signals:  # a second signal ends the wait for running work
                 server.shutdown.grace = 0
             signals.append(number)
-            server.soon(stop.set)
+            server.request_stop()
 
         async with server.running():
             signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
-            server.on_lost = stop.set
             self._console.say(f"melee {server.gateway.mode} is listening on {server.url}", 1)
             if reloader:
                 self._console.say(f"The inspector is at {server.url}/_melee")
                 if server.worker.clock.ahead:
                     self._console.say(clock_text(server.worker.now(), server.worker.clock.ahead), 33)
-                reloader.stop_server = functools.partial(server.soon, stop.set)
                 threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
             gc.freeze()  # the collector need not look at the libraries again
             with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
                 ctypes.CDLL(None).malloc_trim(0)
-            await stop.wait()
+            await server.wait_for_stop_request()
         # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
         signal_handlers.handle(
             signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
@@ -249,8 +245,8 @@ class Commands:
 
     def build(self) -> int:
         """Report every fault in the app, and write the callable methods to objects.pyi."""
-        app, program = self._module.load()
-        folder = app._folder(self._data)
+        program = self._module.load()
+        folder = program.app.data_folder(self._data)
         folder.prepare()
         write_stubs(folder, program)
         result = {
@@ -451,8 +447,8 @@ class Commands:
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
-        app, program = self._module.load()
-        check, folder = Check(program), app._folder(self._data)
+        program = self._module.load()
+        check, folder = Check(program), program.app.data_folder(self._data)
         if not folder.has_data():
             self._warn_of_no_data()
         report = check.run(folder.path, cls, limit, with_progress)
@@ -480,7 +476,7 @@ class Commands:
         return self._report({"reindexed": count, "failed": failed} | result, text, ok=not failed)
 
     def _rebuild_from_files(self) -> AnyDict:
-        folder = self._module.load(web=False)[0]._folder(self._data)
+        folder = self._module.load(web=False).app.data_folder(self._data)
         with claiming(folder, "melee reindex --from-files"):
             return rebuild_store(folder)
 

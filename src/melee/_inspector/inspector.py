@@ -27,9 +27,9 @@ from .._base import (
     time_text,
 )
 from .._objects import CLIENT_HOOKS
-from .._operator import DELAYED, Listing, Operator, job_facts, select_rows, suspension_facts, timer_facts
+from .._operator import Listing, Operator, job_facts, select_rows, suspension_facts, timer_facts
 from .._sqlite import Database, sql_identifier
-from .._storage import AT_ONCE, IN_ORDER, Snapshot, job_from, jobs_suspended_on, object_snapshot
+from .._storage import JobList, Message, ObjectQuery, Snapshot, object_snapshot
 from .._web import (
     MORPH_SCRIPT,
     PAGE_HEADERS,
@@ -54,7 +54,7 @@ from .pages import (
     readable_json,
     relative_time,
 )
-from .paging import PagedList, PageView
+from .paging import COUNTED_AHEAD, PagedList, PageView
 
 
 class _Outcome(NamedTuple):
@@ -93,7 +93,7 @@ class Inspector:
         """What every page is given."""
         worker = self.worker
         facts = {"view": view, "status": 200, "kept": Timeline.SIZE, "program": worker.program}
-        facts |= {"time": time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.may_be_ahead}
+        facts |= {"time": time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.driver.may_be_ahead}
         facts |= {"when": functools.partial(relative_time, view.until), "span": span_text, "time_text": time_text}
         facts |= {"number": "{:,}".format, "took": duration_text, "json": readable_json, "call_text": call_text}
         facts |= {"object_url": object_url, "describe_on": describe_on, "describe_backup": describe_backup}
@@ -101,18 +101,17 @@ class Inspector:
 
     def _methods(self, class_name: str) -> dict[str, str]:
         built = self.worker.program.classes.get(class_name)
-        methods = built.handle._public.values() if built else ()
+        methods = built.interface.public.values() if built else ()
         offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
         return {method.name: ", ".join(method.signature.parameters) for method in offered}
 
     # Looking
 
     def _overview(self, view: PageView) -> AnyDict:
-        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.steps.timeline)
-        objects, troubled = Listing(worker, None, view.get("class") or None), Listing(worker, "troubled")
-        objects.order = "created_at" if view.get("class") else "number"  # each has an index
-        if search := view.get("q").strip():
-            objects.search(search, exact_first=True)
+        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.timeline)
+        query = ObjectQuery(class_name=view.get("class") or None, search=view.get("q").strip(), for_browsing=True)
+        objects = Listing(worker, query)
+        troubled = Listing(worker, ObjectQuery("troubled"))
         lanes, titles = Lanes(worker, view, steps), {route: to[1].title for route, to in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
         return {
@@ -129,10 +128,10 @@ class Inspector:
         }
 
     def _steps(self, view: PageView) -> AnyDict:
-        return {"title": "Steps", "steps": view.history(view.steps(self.worker.steps.timeline), 100)}
+        return {"title": "Steps", "steps": view.history(view.steps(self.worker.timeline), 100)}
 
     def _step(self, view: PageView) -> AnyDict:
-        steps, number = view.steps(self.worker.steps.timeline), view.number("number")
+        steps, number = view.steps(self.worker.timeline), view.number("number")
         step = next((step for step in steps if step.number == number), None)
         if step is None:
             return {"title": f"Step {number}", "step": None, "status": 404}
@@ -145,10 +144,10 @@ class Inspector:
         worker, cls, id = self.worker, view.get("class"), checked_text(view.get("id"), "An id")
         name, rows = f"{cls}/{id}", self.operator.objects(cls, id)
         failing = self.operator.objects(cls, id, only="failing")
-        steps = [step for step in view.steps(worker.steps.timeline) if step.name == name]
+        steps = [step for step in view.steps(worker.timeline) if step.name == name]
         facts: AnyDict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
         facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
-        [(number,)] = worker.store.run("SELECT coalesce(max(number), 0) FROM objects WHERE name = ?", name)
+        number = worker.store.objects.row(name).number or 0
         facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(number).values()))}
         facts |= self._suspension(name) | {"stored": None, "damage": None, "query": None}
         try:
@@ -167,11 +166,13 @@ class Inspector:
     def _suspension(self, name: str) -> AnyDict:
         """An object's suspension, and as `fatal` the text of the message that Discard would drop."""
         with self.worker.store.snapshot() as snapshot:
-            for (text,) in snapshot.run("SELECT suspension FROM objects WHERE name = ? AND suspension NOT NULL", name):
-                suspension, jobs = suspension_facts(snapshot, name, text), jobs_suspended_on(snapshot.run, name)
-                calls = [call_text(job.method, abridged(job.body["args"], 200)) for job in jobs if job.is_inbound]
-                return {"suspension": suspension, "fatal": suspension["on"].get("kind") == "Inbound" and "".join(calls)}
-        return {"suspension": None, "fatal": None}
+            text = snapshot.objects.row(name).suspension
+            if text is None:
+                return {"suspension": None, "fatal": None}
+            job = snapshot.jobs.suspended_on(name)
+            is_inbound = isinstance(job, Message) and job.is_inbound
+            fatal = call_text(job.method, abridged(job.args, 200)) if job and is_inbound else None
+            return {"suspension": suspension_facts(snapshot, name, text), "fatal": fatal}
 
     @staticmethod
     def _state(view: PageView, db: Database) -> AnyDict:
@@ -185,26 +186,21 @@ class Inspector:
         return {"values": values, "tables": tables}
 
     @staticmethod
-    def _jobs(view: PageView, snapshot: Snapshot, name: str) -> AnyDict:
-        sent = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
-        lists = {
-            "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", IN_ORDER),
-            "delayed": (f"object = ?1 AND {DELAYED}", IN_ORDER),
-            "mailbox": (
-                f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
-                "ORDER BY due, seq",
-            ),
-            "started": (
-                f"seq IN ({sent} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
-                "ORDER BY seq",
-            ),
+    def _jobs(view: PageView, snapshot: Snapshot, name: str) -> dict[str, PagedList]:
+        def page_of(id: str, which: JobList) -> PagedList:
+            count = functools.partial(snapshot.jobs.count_listed, name, which)
+            page = view.paged(id, count, functools.partial(snapshot.jobs.listed, name, which), ahead=COUNTED_AHEAD)
+            return page._replace(
+                rows=[timer_facts(job) if id == "timers" else job_facts(job, name) for job in page.rows]
+            )
+
+        lists: dict[str, JobList] = {
+            "timers": "timers",
+            "delayed": "delayed",
+            "mailbox": "arrived",
+            "started": "started",
         }
-        found = {}
-        for id, (where, order) in lists.items():
-            page = view.selection(id, lambda sql: snapshot.run(sql, name), f"SELECT * FROM jobs WHERE {where}", order)
-            jobs = map(job_from, page.rows)
-            found[id] = page._replace(rows=[timer_facts(j) if id == "timers" else job_facts(j, name) for j in jobs])
-        return found
+        return {id: page_of(id, which) for id, which in lists.items()}
 
     def _query(self, view: PageView, cls: str, id: str) -> PagedList | str:
         """The rows of the operator's SQL, or else why it failed."""

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from .._base import AnyDict
-from .._storage import AT_ONCE
 from .._worker import Owner, Trace
 from .pages import duration_text, object_url, relative_time
 from .paging import PageView, style_of
@@ -55,10 +54,9 @@ class Lanes:
             }
 
     def _coming(self, name: str) -> list[AnyDict]:
-        sql = f"""SELECT kind, due FROM jobs JOIN objects ON name = object
-            WHERE (object, queue) = (?, 'own') AND due > {AT_ONCE} AND suspension IS NULL ORDER BY due LIMIT 1"""
         marks = []
-        for kind, due in self._worker.store.run(sql, name) if self._shows_future else ():
+        if self._shows_future and (coming := self._worker.store.jobs.coming(name)):
+            kind, due = coming
             label, place = relative_time(self._now, due), {"x": max(75, self._x(due)), "y": 50, "width": 0}
             marks.append(place | {"style": f"coming {kind}", "title": f"{kind} {label}", "label": label})
         return [mark | {"url": object_url(name)} for mark in marks]

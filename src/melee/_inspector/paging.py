@@ -14,6 +14,8 @@ from urllib.parse import urlencode
 from .._web import Request
 from .._worker import Timeline, Trace
 
+COUNTED_AHEAD = 200_000  # the rows past a page at which counting stops, since a table may be vast
+
 
 class PagedList(NamedTuple):
     """One page of a list. `id` is both the query parameter that holds its page number and the id of its element."""
@@ -98,12 +100,12 @@ class PageView:
         def fetch(limit: int, offset: int) -> Sequence[Any]:
             return run(f"{rows} {order} LIMIT {limit} OFFSET {offset}")
 
-        return self.paged(id, count, fetch, ahead=200_000)
+        return self.paged(id, count, fetch, ahead=COUNTED_AHEAD)
 
-    def steps(self, timeline: Timeline | None) -> list[Trace]:
+    def steps(self, timeline: Timeline) -> list[Trace]:
         """Those that pass the filter, the latest first."""
         text, kind = self.get("filter").strip().casefold(), self.get("kind")
-        steps = [step for step in reversed(list(timeline.steps if timeline else ())) if step.at <= self.until]
+        steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
         steps = [step for step in steps if kind in (step.kind, style_of(step))] if kind else steps
         if re.fullmatch("#[0-9]+", text):
             steps = [step for step in steps if f"#{step.chain}" == text]

@@ -9,7 +9,11 @@ from .build import is_durable as is_durable
 from .build import takes_arguments as takes_arguments
 from .durable import Durable as Durable
 from .durable import addressee as addressee
-from .handles import Handle as Handle
+from .durable import interface_of as interface_of
+from .durable import new_instance as new_instance
+from .handles import Address as Address
+from .handles import Interface as Interface
+from .handles import address_of as address_of
 from .handles import object_id as object_id
 from .marks import operation as operation
 from .marks import projection as projection
@@ -35,8 +39,11 @@ from .outlines import is_users_module as is_users_module
 from .outlines import place_of as place_of
 from .program import BuiltClass as BuiltClass
 from .program import Declarations as Declarations
+from .program import Declaring as Declaring
 from .program import Program as Program
+from .program import ProgramHost as ProgramHost
 from .program import blank_program as blank_program
+from .program import declarations_of as declarations_of
 from .program import move_python_clocks as move_python_clocks
 from .routes import PLACEHOLDER as PLACEHOLDER
 from .routes import Route as Route
@@ -46,6 +53,7 @@ from .sources import source_files as source_files
 from .step import Client as Client
 from .step import Log as Log
 from .step import Step as Step
+from .step import StepSlot as StepSlot
 from .step import Storage as Storage
 from .views import Views as Views
 from .views import read_text as read_text

@@ -26,16 +26,16 @@ from .._sqlite import (
     Schema,
     apply_migrations,
     empty_image,
-    is_way_down,
+    is_down_migration,
     migration_number,
-    number_of_way_down,
+    number_of_down_migration,
     parse_migration,
     refuse_lost_parents,
     sql_identifier,
 )
 from .._storage import APP_TABLES, OBJECT_TABLES
 from .attributes import unshare_attributes
-from .durable import Durable, handle_type, members_of
+from .durable import Durable, interface_of, members_of
 from .marks import is_method, is_operation
 from .methods import HOOKS, UNRESERVED, Method, signature_of
 from .outlines import class_fingerprint, definition_of, outline_of, place_of, retry_parse
@@ -45,7 +45,7 @@ from .sources import Importer, import_fault, reachable_values, source_files
 from .views import read_text
 
 _RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {
-    *(*HOOKS, *UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_handle"),
+    *(*HOOKS, *UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_interface"),
     *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
 }
 
@@ -218,16 +218,16 @@ class Build:
             elif is_method(member) and not member_name.startswith("_"):
                 self._check_method(member)
         unshare_attributes(cls)
-        handle = handle_type(cls)
-        handle._is_built = True
+        interface = interface_of(cls)
+        interface.is_built = True
         schema, image = self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", OBJECT_TABLES)
-        marked = [method for method in handle._methods.values() if hasattr(method.function, "melee_index")]
+        marked = [method for method in interface.methods.values() if hasattr(method.function, "melee_index")]
         if len(marked) > 1 or (marked and not marked[0].takes(0)):
             self._fault(place_of(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
         view = marked[0] if marked else None
         index = getattr(view.function, "melee_index", ()) if view else ()
         shape = _shape(cls, view, schema) if view else ""
-        self.program.classes[name] = BuiltClass(cls, handle, schema, image, view, index, shape, "on_load" in members)
+        self.program.classes[name] = BuiltClass(cls, interface, schema, image, view, index, shape, "on_load" in members)
 
     def _check_method(self, member: Callable[..., Any]) -> None:
         if member in self._sound_methods:
@@ -312,13 +312,13 @@ class Build:
     def _migration_files(self, folder: Path) -> dict[int, Path]:
         """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
         files: dict[int, Path] = {}
-        ways_down: list[Path] = []
+        down_migrations: list[Path] = []
         strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
         for path in self._files(folder, (".sql", *NOT_SQL)):
             name, *inner = path.relative_to(folder).parts
             number, is_sql = migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
-            if is_way_down(path, folder):
-                ways_down.append(path)
+            if is_down_migration(path, folder):
+                down_migrations.append(path)
                 continue
             if number is None and not is_sql:
                 continue
@@ -332,8 +332,8 @@ class Build:
             else:
                 continue
             strays.setdefault(kind, []).append((path, problem))
-        for path in ways_down if not strays else ():  # its migration may be among the strays
-            if (number := number_of_way_down(path, folder)) is not None and number not in files:
+        for path in down_migrations if not strays else ():  # its migration may be among the strays
+            if (number := number_of_down_migration(path, folder)) is not None and number not in files:
                 problem = f"this is named as a way down, which never runs, and there is no migration {number} for it."
                 advice = "If it is meant to run, take down, undo or rollback out of its name. If not, remove it."
                 strays.setdefault("down", []).append((path, f"{problem} {advice}"))
@@ -400,7 +400,7 @@ class Build:
                 yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
         asked_class, asked_name = getattr(route.to, "durable_class", None), getattr(route.to, "__name__", "")
         for built in self.program.classes.values():
-            for method in built.handle._public.values():
+            for method in built.interface.public.values():
                 inherited = asked_class is built.type and asked_name == method.name
                 if inherited or vars(built.type).get(method.name) is route.to:
                     self.program.targets[route] = built.type, method

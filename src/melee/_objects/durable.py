@@ -11,30 +11,28 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, Self, cast
 
 from .._base import (
-    MAX_CALL,
-    MELEE_MODULE,
     AnyDict,
     Defect,
+    Json,
     Record,
     Ts,
     checked_text,
     cross,
     cross_each,
-    encode_value,
     seen_by_users,
     stored_form,
     zoneinfo,
 )
-from .._storage import AT_ONCE, ON_TIMER, Job
-from .._turns import query_host
-from .handles import Handle, object_id
+from .._storage import AT_ONCE, ON_TIMER, Message, Operation, Timer
+from .._turns import Question, query_host
+from .handles import Address, Interface, address_of, object_id
 from .marks import RetryPolicy, is_method
 from .methods import CLIENT_HOOKS, UNRESERVED, Method, bind_arguments
 from .outlines import class_fingerprint
-from .step import Client, Log, Storage, as_outgoing
+from .step import Client, Log, StepSlot, Storage, as_outgoing, stream_of
 
 
 class _Inherited:
@@ -60,49 +58,43 @@ def members_of(cls: type) -> AnyDict:
     return {name: member for name, member in pairs if not isinstance(member, _Inherited)}
 
 
-def handle_type(cls: type[Durable]) -> type[Handle]:
-    def forwarder(method: Method) -> Callable[..., Any]:
-        def forward(handle: Handle, /, *args: Any, **named: Any) -> Any:
-            arguments = method.arguments(args, named, MAX_CALL)
-            return handle._ask(lambda host: host.call(handle._name, method.name, arguments, handle._create))
-
-        forward.__name__, forward.__doc__ = method.name, method.function.__doc__
-        return forward
-
-    if "_melee_handle" not in vars(cls):
-        methods = {name: Method(cls.__name__, name, m) for name, m in members_of(cls).items() if is_method(m)}
-        ours = vars(Durable).keys() - UNRESERVED
-        # A method that cannot take a hook's arguments is the class's own, and is no hook.
-        ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
-        public = {name: m for name, m in methods.items() if not name.startswith("_") and name not in ours}
-        namespace = {
-            "__slots__": (),
-            "__module__": MELEE_MODULE,
-            "_class": cls,
-            "_class_name": cls.__name__,
-            "_methods": methods,
-            "_public": public,
-        }
-        forwarders = {name: forwarder(method) for name, method in public.items()}
-        cls._melee_handle = type(f"{cls.__name__}Handle", (Handle,), namespace | forwarders)
-    return cls._melee_handle
+def interface_of(cls: type[Durable]) -> Interface:
+    """It is made at the first use, and kept on the class itself, since a subclass has one of its own."""
+    if interface := vars(cls).get("_melee_interface"):
+        return cast(Interface, interface)
+    members = members_of(cls)
+    methods = {name: Method(cls.__name__, name, member) for name, member in members.items() if is_method(member)}
+    ours = vars(Durable).keys() - UNRESERVED
+    # A method that cannot take a hook's arguments is the class's own, and is no hook.
+    ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
+    public = {name: method for name, method in methods.items() if not name.startswith("_") and name not in ours}
+    interface = cls._melee_interface = Interface(cls, methods, public)  # noqa: SLF001
+    return interface
 
 
-def addressee(method: Callable[..., Any], user: str) -> tuple[Handle, Method]:
-    """The handle and method behind `handle.method` or `self.method`."""
+def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
+    """An instance, which does its work through whichever step is in the slot."""
+    instance = object.__new__(cls)
+    instance._melee_slot = slot  # noqa: SLF001
+    instance._melee_storage = Storage(slot)  # noqa: SLF001
+    return instance
+
+
+def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method]:
+    """The object and method behind `handle.method` or `self.method`."""
     owner = getattr(method, "__self__", None)
-    handle = type(owner).get(owner.id) if isinstance(owner, Durable) else owner
-    if not isinstance(handle, Handle) or method.__name__ not in handle._methods:
+    address = address_of(type(owner).get(owner.id) if isinstance(owner, Durable) else owner)
+    if address is None or method.__name__ not in address.interface.methods:
         raise TypeError(f'{user} takes a method of a handle, uncalled, as in Ride.get("r1").end, not {method!r}.')
-    return handle, handle._methods[method.__name__]
+    return address, address.interface.methods[method.__name__]
 
 
 def _own_method(method: Callable[..., Any], name: str, user: str) -> Method:
     """The method behind `self.method`, for an object of that name to run later."""
     if getattr(method, "__func__", None) in vars(Durable).values():
         raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
-    handle, own = addressee(method, user)
-    if handle._name != name:
+    address, own = addressee(method, user)
+    if address.name != name:
         raise TypeError(f"{user} takes a method of this object, such as self.done.")
     if inspect.iscoroutinefunction(own.function) or inspect.isgeneratorfunction(own.function):
         raise TypeError(f"{user} takes a plain def, and {own.title} is async or uses yield.")
@@ -119,7 +111,8 @@ class _Page(list[Record]):
 class Durable:
     """A named, long-lived object with its own SQLite file and timers. Subclass it, and add methods."""
 
-    _melee_handle: ClassVar[type[Handle]]
+    _melee_interface: ClassVar[Interface]
+    _melee_slot: StepSlot
     _melee_storage: Storage
     _melee_fingerprint: ClassVar[str]
 
@@ -139,8 +132,8 @@ class Durable:
     @classmethod
     def get(cls, id: str | tuple[str, ...], *, create: bool = True) -> Self:
         """A handle. Its first call creates the object, or with `create=False` raises NotFound."""
-        handle: Any = (cls.__dict__.get("_melee_handle") or handle_type(cls))(object_id(id), create)
-        return handle  # type: ignore[no-any-return]
+        interface = cls.__dict__.get("_melee_interface") or interface_of(cls)
+        return interface.handle_type(Address(interface, object_id(id), create))  # type: ignore[return-value]
 
     @classmethod
     def list(
@@ -152,8 +145,8 @@ class Durable:
         cursor: str | None = None,
     ) -> _Page:
         """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
-        question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
-        answer = query_host(cls.__name__, question)
+        question: Question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
+        answer: Any = query_host(cls.__name__, question)
         page = _Page(map(Record, answer["rows"]))
         page.cursor = answer["cursor"]
         return page
@@ -161,7 +154,7 @@ class Durable:
     @classmethod
     def count(cls, *, where: AnyDict | None = None) -> int:
         """How many objects of this class there are."""
-        return int(query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
+        return cast(int, query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
 
     def setup(self) -> None:
         """Runs once, as a step of its own, when the object is created."""
@@ -175,7 +168,7 @@ class Durable:
 
     @property
     def id(self) -> str:
-        return self._melee_storage._step.name.partition("/")[2]
+        return self._melee_slot.step.name.partition("/")[2]
 
     @property
     def storage(self) -> Storage:
@@ -183,11 +176,11 @@ class Durable:
 
     @property
     def outbox(self) -> _Outbox:
-        return _Outbox(self._melee_storage)
+        return _Outbox(self._melee_slot)
 
     @property
     def log(self) -> Log:
-        return Log(self._melee_storage._step.name)
+        return Log(self._melee_slot.step.name)
 
     def timer(
         self,
@@ -204,67 +197,69 @@ class Durable:
 
         The key is by default the method's name. With `every` it repeats without drift, and with `cron` by the calendar.
         """
-        step = self._melee_storage._step.alive()
-        body = _timer_call(self, method, args)
-        due, schedule = step.schedule(after, at, every, cron, tz)
-        key = body["method"] if key is None else checked_text(key, "A timer's key")
-        step.change(step.effects.set_timer, key, due, body | schedule)
-        step.note("set the timer", key, due=due)
+        step = self._melee_slot.step.alive()
+        name, arguments = _timer_call(self, step.name, method, args)
+        key = name if key is None else checked_text(key, "A timer's key")
+        timer = step.schedule(Timer(None, step.name, key, AT_ONCE, name, arguments), after, at, every, cron, tz)
+        step.change(step.effects.put_timer, timer)
+        step.note("set the timer", key, due=timer.due)
 
     def cancel_timer(self, key: str | Callable[..., Any] = ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
-        step = self._melee_storage._step.alive()
+        step = self._melee_slot.step.alive()
         if callable(key):
             key = ON_TIMER if key == self.on_timer else _own_method(key, step.name, "cancel_timer()").name
         step.change(step.effects.cancel_timer, checked_text(key, "A timer's key"))
         step.note("cancelled the timer", key)
 
-    def timers(self) -> builtins.list[AnyDict]:
+    def timers(self) -> builtins.list[dict[str, Any]]:
         """The timers, soonest first, each with `key`, `method`, `args`, `at`, `every`, `cron` and `tz`."""
-        step = self._melee_storage._step.alive()
-        return step.use(step.effects.timers, step.name)
+        step = self._melee_slot.step.alive()
+        return [dict(timer.facts()) for timer in step.use(step.effects.timers, step.name)]
 
     def clients(self) -> builtins.list[Client]:
         """The clients that are connected, in the order in which they joined."""
-        storage = self._melee_storage
-        return [Client(member, storage) for member in storage._step.use(storage._step.members).values()]
+        step = self._melee_slot.step
+        return [Client(member, self._melee_slot) for member in step.use(step.members).values()]
 
     def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
         """Sends to every client but those to `skip`, when this step is on disk."""
-        step = self._melee_storage._step
+        step = self._melee_slot.step
         members = step.members()
         for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
             if not isinstance(client, Client):
                 raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
-            members.pop(client._member.stream, None)
+            members.pop(stream_of(client), None)
         step.change(step.effects.sends.append, (list(members), as_outgoing(value)))
         if step.trace:
             step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
-        step = self._melee_storage._step
+        step = self._melee_slot.step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
         step.destroyed = True
         step.note("destroyed its object")
 
 
-def _timer_call(instance: Durable, method: Callable[..., Any], args: Sequence[Any]) -> AnyDict:
-    """What a timer stores of the call that it is to make."""
+def _timer_call(
+    instance: Durable, name: str, method: Callable[..., Any], args: Sequence[object]
+) -> tuple[str, list[Json]]:
+    """The name of the method that a timer is to call, and copies of its arguments."""
     if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
-        return {"method": ON_TIMER}
+        return ON_TIMER, []
     if not hasattr(method, "__self__"):
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
-    own = _own_method(method, instance.storage._step.name, "timer()")
-    return {"method": own.name, "args": own.arguments(args)}
+    own = _own_method(method, name, "timer()")
+    return own.name, own.arguments(args)
 
 
 @seen_by_users
 class _Outbox:
     """`self.outbox`: what leaves the object once its step commits, and never if it rolls back."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
 
     def send(
         self,
@@ -276,24 +271,37 @@ class _Outbox:
         then: Callable[[Any], Any] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
-        step = self._storage._step
-        handle, receiver = addressee(method, "outbox.send")
-        body = {"method": receiver.name, "args": receiver.arguments(args), "create": handle._create}
-        body["sender"], reply_to = step.name, self._own(then, "then", 1)
-        target = None if handle._name == step.name else handle._name
-        if target and receiver.name not in handle._public:
+        step = self._slot.step
+        address, receiver = addressee(method, "outbox.send")
+        arguments = receiver.arguments(args)
+        reply_to = self._own(then, "then", 1)
+        is_to_other = address.name != step.name
+        if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
-        body["ready"] = round(max(due or 0, step.host.now()), 3)  # for `melee status`, which says how late it is
         self._free(key)
         if step.trace:
-            step.note("sent", f"{handle._name} → {receiver.name}", *[args] * bool(args), due=due)
-        if target and due is None:
-            return step.change(step.effects.send, target, reply_to, body)
-        due, key = (AT_ONCE, None) if due is None else (due, key and checked_text(key, "A key"))
+            step.note("sent", f"{address.name} → {receiver.name}", *[args] * bool(args), due=due)
+        message = Message(
+            None,
+            address.name,
+            "inbox",
+            AT_ONCE,
+            receiver.name,
+            arguments,
+            sender=step.name,
+            reply_to=reply_to,
+            signed_by=step.name,
+            create=address.create,
+            ready=round(max(due or 0, step.host.now()), 3),
+        )
+        if is_to_other and due is None:
+            return step.change(step.effects.send, message)
         # A message to this object, or a delayed one, waits in this object's own queue.
-        job = Job(None, step.name, "own", "message", due, key, step.name, target, reply_to, body=body)
-        step.change(step.effects.add, job, encode_value)
+        message = message._replace(object=step.name, queue="own", receiver=address.name if is_to_other else None)
+        if due is not None:
+            message = message._replace(due=due, key=key and checked_text(key, "A key"))
+        step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
     def start(
         self,
@@ -304,32 +312,41 @@ class _Outbox:
         failed: Callable[..., Any] | None = None,
     ) -> None:
         """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
-        step = self._storage._step
+        step = self._slot.step
         policy: RetryPolicy | None = getattr(operation, "melee_operation", None)
         if policy is None:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
         bind_arguments(operation.__name__, policy.signature, args, {})
-        step.host.program.operations.setdefault(operation.__name__, operation)
-        body: AnyDict = {"operation": operation.__name__, "args": cross_each(args), "uid": os.urandom(16).hex()}
-        body |= {"then": self._own(then, "then", 1 + len(args)), "failed": self._own(failed, "failed", 1 + len(args))}
-        body |= {"run": step.host.run_id, "begun": False, "ready": round(step.host.now(), 3)}
-        self._free(key := checked_text(key, "An operation's key"))
-        job = Job(None, step.name, "operation", "operation", AT_ONCE, key, body=body)
-        step.change(step.effects.add, job, encode_value)
+        step.host.learn_operation(operation)
+        started = Operation(
+            seq=None,
+            object=step.name,
+            due=AT_ONCE,
+            name=operation.__name__,
+            args=cross_each(args),
+            then=self._own(then, "then", 1 + len(args)),
+            failed=self._own(failed, "failed", 1 + len(args)),
+            key=checked_text(key, "An operation's key"),
+            idempotency_key=os.urandom(16).hex(),
+            run_id=step.host.run_id,
+            ready=round(step.host.now(), 3),
+        )
+        self._free(started.key)
+        step.change(functools.partial(step.effects.put_operation, started, is_new=True))
         step.note("started", operation.__name__, *[args] * bool(args))
 
     def publish(self, topic: str, value: Any) -> None:
         """Appends an entry to the app's log."""
-        step, time = self._storage._step, self._storage._step.host.now()
+        step, time = self._slot.step, self._slot.step.host.now()
         step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
         if step.trace:
             step.trace.note_entry(topic, value, time)
 
     def cancel(self, key: str) -> bool:
         """Drops the delayed message under a key, and says whether there was one."""
-        step = self._storage._step
+        step = self._slot.step
         was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
         if was_there:
             step.note("cancelled the message under", key)
@@ -337,18 +354,18 @@ class _Outbox:
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
-        step = self._storage._step
+        step = self._slot.step
         return step.use(step.effects.keys, step.name)
 
     def _free(self, key: str | None) -> None:
-        step = self._storage._step
+        step = self._slot.step
         if key is not None:
             step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
 
     def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
         if method is None:
             return None
-        own = _own_method(method, self._storage._step.name, f"{role}=")
+        own = _own_method(method, self._slot.step.name, f"{role}=")
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
         return own.name

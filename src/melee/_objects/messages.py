@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, Literal
 
-from .._base import DAY, FOREVER, AnyDict, Error, T, Ts, as_seconds, checked_text, seen_by_users
-from .._turns import OperationRun, query_host, running_operation, this_thread
+from .._base import DAY, FOREVER, Error, T, Ts, as_seconds, checked_text, seen_by_users
+from .._turns import OperationRun, SentMessage, StoredReply, query_host, running_operation, this_thread
 from .durable import Durable, addressee
-from .handles import Handle
+from .handles import address_of
 from .step import Step
 
 
@@ -53,7 +53,7 @@ class Unapplied:
 Reply = Accepted[T] | Rejected | Unapplied
 
 
-def reply_from(stored: AnyDict) -> Reply[Any]:
+def reply_from(stored: StoredReply) -> Reply[Any]:
     kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
     return kinds.get(stored["status"], Unapplied)(**stored)
 
@@ -66,19 +66,19 @@ def send(
     keep: float | timedelta = DAY,
 ) -> Reply[T]:
     """Applies a message once. For `keep` seconds, a retry by the same sender gets the stored reply."""
-    handle, receiver = addressee(method, "melee.send")
+    address, receiver = addressee(method, "melee.send")
     arguments = receiver.arguments(args)
     if keep != FOREVER and as_seconds(keep, "keep") < 0:
         raise ValueError(f"keep= is how long the reply is kept, so it cannot be {keep}.")
-    message = {
+    message: SentMessage = {
         "method": receiver.name,
         "args": arguments,
-        "create": handle._create,
+        "create": address.create,
         "sender": None if sender is None else checked_text(sender, "A sender"),
         "request_id": checked_text(request_id, "A request id"),
         "keep": None if keep == FOREVER else as_seconds(keep, "keep"),
     }
-    return reply_from(handle._ask(lambda host: host.send(handle._name, message)))
+    return reply_from(address.ask(lambda host: host.send(address.name, message)))
 
 
 def sender() -> str | None:
@@ -105,10 +105,10 @@ def attempt() -> int:
 
 def read(handle: Durable) -> Any:
     """An object's stored projection, without loading it, or None if there is no such object."""
-    target: object = handle
-    if not isinstance(target, Handle):
+    address = address_of(handle)
+    if address is None:
         raise TypeError(f'melee.read takes a handle, as in Ride.get("r1"), not {handle!r}.')
-    return query_host(target._class_name, {"id": target.id})
+    return query_host(address.interface.name, {"id": address.id})
 
 
 @dataclass(frozen=True)

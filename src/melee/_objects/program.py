@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,9 @@ from typing import Any
 
 from .._base import GRACE_SECONDS, MAX_BODY, AnyDict, Clock, Error, python_clocks
 from .._sqlite import Schema
+from .._storage import DataHost, Folder, renamed
 from .durable import Durable
-from .handles import Handle
+from .handles import Interface
 from .messages import Entry
 from .methods import Method
 from .outlines import definition_of
@@ -41,6 +43,22 @@ class Declarations:
     filters: list[Callable[..., Any]] = field(default_factory=list)
     handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404, 422 and 500
     consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
+    data: Path = Path(".melee")
+
+    def data_folder(self, given: str | Path | None) -> Folder:
+        """The folder that a caller names, or else the environment, or else the app."""
+        return Folder(given or os.environ.get("MELEE_DATA") or self.data)
+
+
+class Declaring:
+    """The base of `App`, which keeps its declarations out of users' sight."""
+
+    def __init__(self, declarations: Declarations) -> None:
+        self._declarations = declarations
+
+
+def declarations_of(app: Declaring) -> Declarations:
+    return app._declarations  # noqa: SLF001
 
 
 @dataclass(eq=False)
@@ -48,7 +66,7 @@ class BuiltClass:
     """A durable class, as built."""
 
     type: builtins.type[Durable]
-    handle: builtins.type[Handle]
+    interface: Interface
     schema: Schema
     image: bytes  # a new object's file
     projection: Method | None
@@ -57,9 +75,9 @@ class BuiltClass:
     loads: bool  # whether it has an on_load
 
     def method(self, name: str, *, public: bool = True) -> Method:
-        methods = self.handle._public if public else self.handle._methods
+        methods = self.interface.public if public else self.interface.methods
         if name not in methods:
-            offered = ", ".join(self.handle._public) or "none"
+            offered = ", ".join(self.interface.public) or "none"
             raise AttributeError(f"{self.type.__name__} has no method {name!r}. Its methods are: {offered}.")
         return methods[name]
 
@@ -87,22 +105,30 @@ class Program:
             )
         return self.classes[name]
 
+    def class_type(self, name: str) -> type | None:
+        return self.classes[name].type if name in self.classes else None
+
     def current_name(self, name: str) -> str:
         """The name of a class or object, after `renames`."""
-        class_name, slash, id = name.partition("/")
-        return self.app.renames.get(class_name, class_name) + slash + id
+        return renamed(name, self.app.renames)
 
     def stubs(self) -> str:
         """The text of objects.pyi."""
         lines = ["# The methods that a handle can call. Written by the build."]
         for name, built in self.classes.items():
             lines += ["", f"class {name}:", "    id: str"]
-            for method in built.handle._public.values():
+            for method in built.interface.public.values():
                 node = definition_of(method.function)
                 parameters = ast.unparse(node.args) if node else ", ".join(["self", *method.signature.parameters])
                 result = f" -> {ast.unparse(node.returns)}" if node and node.returns else ""
                 lines.append(f"    def {method.name}({parameters}){result}: ...")
         return "\n".join(lines) + "\n"
+
+
+class ProgramHost(DataHost):
+    """A host as the packages above this one know it, with all of its program."""
+
+    program: Program
 
 
 def blank_program() -> Program:

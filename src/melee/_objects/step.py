@@ -11,29 +11,49 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
 
 from .._base import (
     MAX_KEY,
     MAX_VALUE,
     AnyDict,
     BadInput,
+    Cron,
     Destroyed,
+    Every,
     T,
     Ts,
+    app_logger,
     as_instant,
     as_seconds,
-    cron_schedule,
     headline_of,
     loads,
-    next_time,
     printable,
     seen_by_users,
     stored_form,
+    zoneinfo,
 )
 from .._sqlite import OnlyReads
-from .._storage import Effects, ObjectFile
+from .._storage import Effects, Message, ObjectFile, Timer
 from .._turns import Close, Lease, Member, Outgoing, Rooms, Sql, Stream, Transaction
+
+
+class StepHost(Protocol):
+    """What a step needs of the worker that runs it."""
+
+    now: Callable[[], float]
+    run_id: str  # new at each start
+
+    def learn_operation(self, function: Callable[..., object]) -> None:
+        """Takes note of an operation that the build did not find."""
+
+
+class StepTrace(Protocol):
+    """A step's record in the inspector's timeline."""
+
+    def note(self, verb: str, subject: str, values: Sequence[object], due: float | None = None) -> None: ...
+
+    def note_entry(self, topic: str, value: object, time: float) -> None: ...
 
 
 class Step(Transaction):
@@ -41,11 +61,18 @@ class Step(Transaction):
 
     sender: str | None = None
     destroyed = False
-    trace: Any = None  # its record in the timeline, if one is kept
+    trace: StepTrace | None = None  # if a timeline is kept
+    job: Timer | Message | None = None  # which is blamed if the step passes its deadline
 
-    def __init__(self, name: str, lease: Lease, file: ObjectFile, effects: Effects, rooms: Rooms) -> None:
+    def __init__(
+        self, name: str, lease: Lease, host: StepHost, file: ObjectFile, effects: Effects, rooms: Rooms
+    ) -> None:
         super().__init__(name, lease)
-        self.db, self.effects, self.host, self._rooms, self._number = file.db, effects, rooms.host, rooms, file.number
+        self.db = file.db
+        self.effects = effects
+        self.host = host
+        self._rooms = rooms
+        self._number = file.number
 
     def members(self) -> dict[Stream, Member]:
         """The object's clients, with the one that this step lets in, and without those that it has closed."""
@@ -78,25 +105,35 @@ class Step(Transaction):
             return self.host.now() + as_seconds(after, "after")
         return None if at is None else as_instant(at, "at")
 
-    def schedule(self, after: Any, at: Any, every: Any, cron: Any, tz: Any) -> tuple[float, AnyDict]:
-        """A timer's first due time, and what it stores in order to repeat."""
-        due, moment = self.due(after, at), self.host.now()
+    def schedule(
+        self,
+        timer: Timer,
+        after: float | timedelta | None,
+        at: float | datetime | None,
+        every: float | timedelta | None,
+        cron: str | None,
+        tz: str | zoneinfo.ZoneInfo | None,
+    ) -> Timer:
+        """Gives a timer its first due time, and what it needs in order to repeat."""
+        due = self.due(after, at)
+        now = self.host.now()
         if cron is not None:
             if due is not None or every is not None:
                 raise TypeError("cron= takes the place of after=, at= and every=. Give only one.")
-            schedule = cron_schedule(cron, tz)
-            return cast(float, next_time(schedule, moment)), schedule | {"since": moment}
+            calendar = Cron.checked(cron, tz)
+            return timer._replace(due=calendar.next_after(now), repeat=calendar, since=now)
         if tz is not None:
             raise TypeError("tz= is the zone of cron=. With at=, give an aware datetime.")
         if every is None:
             if due is None:
                 raise TypeError("timer() takes after=, at= or every=, or else cron=.")
-            return due, {}
-        if (period := as_seconds(every, "every")) < 0.001:
+            return timer._replace(due=due)
+        period = as_seconds(every, "every")
+        if period < 0.001:
             raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
         if due is None:
-            return moment + period, {"every": period, "first": moment + period, "since": moment}
-        return due, {"every": period, "first": due}
+            return timer._replace(due=now + period, repeat=Every(period, now + period), since=now)
+        return timer._replace(due=due, repeat=Every(period, due))
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -111,14 +148,22 @@ class Step(Transaction):
             raise
 
 
+class StepSlot:
+    """Holds an instance's latest step. What users keep across steps, such as `self.storage`, finds the step here."""
+
+    __slots__ = ("step",)
+    step: Step
+
+
 @seen_by_users
 class Storage(Sql):
     """`self.storage`: the object's own SQLite database, with a table of keys and values."""
 
-    _step: Step
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
-        step = self._step.alive()
+        step = self._slot.step.alive()
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             step.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
@@ -126,22 +171,22 @@ class Storage(Sql):
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Undoes the block's part of the step if the block raises. It nests."""
-        return self._step.alive().savepoint()
+        return self._slot.step.alive().savepoint()
 
     @property
     def last_id(self) -> int:
         """The row id of the last insert."""
-        return self._step.alive().db.last_id
+        return self._slot.step.alive().db.last_id
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
         return loads(rows[0][0])[0] if rows else default
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
@@ -151,7 +196,7 @@ class Storage(Sql):
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
-        step = self._step.alive()
+        step = self._slot.step.alive()
         gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
         if gone:
             step.note("deleted", key)
@@ -181,8 +226,9 @@ def as_outgoing(value: Any) -> Outgoing:
 class Client:
     """A WebSocket or a stream of events that has joined an object. What it is sent leaves when the step is on disk."""
 
-    def __init__(self, member: Member, storage: Storage) -> None:
-        self._member, self._storage = member, storage
+    def __init__(self, member: Member, slot: StepSlot) -> None:
+        self._member = member
+        self._slot = slot
 
     @property
     def id(self) -> str:
@@ -195,7 +241,7 @@ class Client:
 
     def send(self, value: Any) -> None:
         """Sends a str or bytes as it is, and any other value as JSON."""
-        step = self._storage._step
+        step = self._slot.step
         step.change(step.effects.sends.append, ([self._member.stream], as_outgoing(value)))
         step.note("sent to the client", self.id, value)
 
@@ -205,7 +251,7 @@ class Client:
             raise ValueError(f"A close code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and not {code!r}.")
         if not isinstance(reason, str):
             raise TypeError(f"The reason for a close is a string, not {reason!r}.")
-        step = self._storage._step
+        step = self._slot.step
         step.change(step.effects.close, self._member.stream, Close(code, reason, is_final=True))
         step.note("closed the client", self.id, [code, reason])
 
@@ -219,20 +265,22 @@ class Client:
         return f"<Client {self.id}>"
 
 
+def stream_of(client: Client) -> Stream:
+    return client._member.stream  # noqa: SLF001
+
+
 @seen_by_users
 class Log:
     """`self.log` and `request.log`: `log.info("refreshed", feeds=3)`, written to the logger "melee.app"."""
-
-    _logger = logging.getLogger("melee.app")
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
 
     def _write(self, level: int, message: str, /, *args: Any, **fields: Any) -> None:
-        if self._logger.isEnabledFor(level):
+        if app_logger.isEnabledFor(level):
             pairs = [f"{key}={value}" for key, value in fields.items()]
             line = printable(" ".join([self._subject, str(message) % args if args else str(message), *pairs]))
-            self._logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
+            app_logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
 
     def exception(self, message: str, /, *args: Any, **fields: Any) -> None:
         """Logs an error, with the one that is being handled."""

@@ -19,7 +19,7 @@ from typing import Any, Generic, Self, cast
 from .._base import Error, NotFound, Outage, T, Ts, asyncio, seen_by_users, trio
 from .._turns import Close, Outgoing, Stream, find_host, in_trio_task, nearby_hosts
 from .durable import addressee
-from .handles import Handle
+from .handles import Address
 
 
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
@@ -108,8 +108,8 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, handle: Handle, method: str, args: list[Any]) -> None:
-        self._handle, self._method, self._args = handle, method, args
+    def __init__(self, address: Address, method: str, args: list[Any]) -> None:
+        self._address, self._method, self._args = address, method, args
         self._subscriber: Subscriber | None = None
         self._shown: str | None = None
         self._is_over = False
@@ -121,13 +121,13 @@ class _Watch(Generic[T]):
             self._pid, self._subscriber = pid, None
 
     def _subscribe(self) -> None:
-        handle, subscriber, is_first = self._handle, Subscriber(), self._shown is None
+        address, subscriber, is_first = self._address, Subscriber(), self._shown is None
         self._is_over |= not is_first and not nearby_hosts()  # the app has been closed
         if self._is_over:
             return
-        host = handle._host()
+        host = address.host()
         try:
-            host.subscribe(subscriber, handle._name, self._method, self._args, handle._create and is_first)
+            host.subscribe(subscriber, address.name, self._method, self._args, address.create and is_first)
         except Error as error:
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
@@ -187,5 +187,5 @@ class _Watch(Generic[T]):
 
 def watch(method: Callable[[*Ts], T], *args: *Ts) -> _Watch[T]:
     """The result of `handle.method`, at once and whenever it changes, for a `for` or an `async for`."""
-    handle, watched = addressee(method, "melee.watch")
-    return _Watch(handle, watched.name, watched.arguments(args))
+    address, watched = addressee(method, "melee.watch")
+    return _Watch(address, watched.name, watched.arguments(args))

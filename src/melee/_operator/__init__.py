@@ -9,7 +9,6 @@ from .calls import ClassArg as ClassArg
 from .calls import absolute_path as absolute_path
 from .calls import is_timed_call as is_timed_call
 from .check import Check as Check
-from .listings import DELAYED as DELAYED
 from .listings import Listing as Listing
 from .listings import job_facts as job_facts
 from .listings import select_rows as select_rows

@@ -9,11 +9,11 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from .._base import AnyDict, BadInput, seen_by_users
 from .._objects import Durable, bind_arguments
-from .listings import SELECTIONS
+from .._storage import Only
 
 
 class Call(NamedTuple):
@@ -71,8 +71,9 @@ def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[A
             raise BadArguments(f"{name} cannot take {value!r} as its {parameter}.")
         if not optional and _ARGUMENT_TYPES.get(parameter) is int and not 0 <= value < 2**62:
             raise BadArguments(f"{name} takes a number from 0 to 2**62 as its {parameter}, not {value}.")
-    if arguments.get("only") not in (None, *SELECTIONS):
-        raise BadArguments(f"only= takes one of {', '.join(map(repr, SELECTIONS))}, not {arguments['only']!r}.")
+    if arguments.get("only") not in get_args(Only):
+        choices = ", ".join(repr(choice) for choice in get_args(Only) if choice)
+        raise BadArguments(f"only= takes one of {choices}, not {arguments['only']!r}.")
     if arguments.get("cls") is not None and not arguments["cls"].isidentifier():
         raise BadArguments(f"{arguments['cls']!r} is not the name of a class. The class and the id go apart.")
     return arguments

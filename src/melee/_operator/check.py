@@ -26,7 +26,7 @@ from .._storage import (
     store_from_outside,
     unknown_file,
 )
-from .._worker import Visit, Worker, refuse_unfit_work
+from .._worker import Driver, Visit, Worker, refuse_unfit_work
 
 
 class Check:
@@ -46,7 +46,7 @@ class Check:
             if cls is None and (cause := self._try_shared(worker)):
                 failure = {"class": APP_DB, "id": None, "on": "Load", "cause": cause}
                 report["active"] |= {"failing": 1, "failed": [failure][:limit]}
-            names = [name for (name,) in snapshot.run("SELECT name FROM objects ORDER BY name")]
+            names = snapshot.objects.names()
             classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
             self.orphans = set(classes.values()) - set(self.program.classes)
             classes |= {name: name.partition("/")[0] for name in names_with_unknown_files(snapshot)}
@@ -72,8 +72,7 @@ class Check:
                 raise LostStore(f"{db.path} is corrupt ({corruption}). {LOST_STORE}")
             snapshot = Snapshot(DryRunFolder(folder.path, durable=False), db)
             ahead = snapshot.settings().get("ahead", 0)
-            worker = Worker(snapshot, self.program, self.clock or (lambda: python_clocks.real_time() + ahead))
-            worker.is_dry_run = True
+            worker = Worker(snapshot, self.program, Driver(), self.clock or (lambda: python_clocks.real_time() + ahead))
             cleanup.callback(worker.app_db.close)
             yield worker, snapshot
 

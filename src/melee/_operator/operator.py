@@ -35,27 +35,24 @@ from .._storage import (
     APP_DB,
     FILES_AT_ONCE,
     FILES_EACH_SECOND,
-    TIMER_AT,
-    TIMERS,
+    Cursors,
     Folder,
+    Message,
+    ObjectQuery,
     Restore,
     Task,
-    jobs_suspended_on,
     object_snapshot,
-    select_jobs,
     size_of,
     unknown_file,
 )
-from .._turns import Host, Interruptible, as_guest
+from .._turns import Host, Interruptible, Question, SentMessage, StoredReply, as_guest
 from .._worker import (
     Commit,
     LoadedObject,
     Owner,
     ReadModel,
     Visit,
-    expire_receipts,
     is_codes_fault,
-    prune_log,
     refuse_ahead,
     refuse_unfit_work,
     waiting_consumers,
@@ -64,8 +61,6 @@ from .._worker import (
 from .calls import CALLS, BadArguments, Call, ClassArg, operator_arguments
 from .check import Check
 from .listings import (
-    MAILBOX,
-    WORK,
     Listing,
     check_edited_values,
     job_facts,
@@ -149,17 +144,15 @@ class Operator:
         """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
         id = object_id(tuple(id)) if isinstance(id, list | tuple) else id
         self._worker.survey.look_again(FILES_EACH_SECOND)
-        listing = Listing(self._worker, only, cast(str | None, cls), id)
-        if search:
-            listing.search(search)
+        listing = Listing(self._worker, ObjectQuery(only, cast(str | None, cls), id, search))
         return listing.rows(-1 if limit is None else limit, offset)
 
     @_operator_call()
     def suspended(self, cls: ClassArg | None = None) -> list[AnyDict]:
         """The suspended objects, the longest suspended first."""
         with self._worker.store.snapshot() as snapshot:
-            sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
-            found = [suspension_facts(snapshot, *row) for row in snapshot.run(sql, cls)]
+            suspensions = snapshot.objects.suspensions(cast(str | None, cls))
+            found = [suspension_facts(snapshot, name, suspension) for name, suspension in suspensions]
         return sorted(found, key=lambda suspension: suspension["since"])
 
     @_operator_call(gives_paths=True)
@@ -174,16 +167,13 @@ class Operator:
                 table: select_rows(db, f"SELECT * FROM {sql_identifier(table)}", limit)
                 for table in db.user_schema("table")
             }
-            [(timer_at, suspension)] = snapshot.run(f"SELECT {TIMER_AT}, suspension FROM objects WHERE name = ?", name)
-            mailbox, work = (
-                select_jobs(snapshot.run, f"WHERE seq IN ({seqs})", name, most) for seqs in (MAILBOX, WORK)
-            )
+            suspension = snapshot.objects.row(name).suspension
             return {
                 "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
-                "mailbox": [job_facts(job, name) for job in sorted(mailbox, key=lambda job: job.due)],
-                "work": [job_facts(job, name) for job in work],
-                "timer_at": timer_at,
-                "timers": [timer_facts(job) for job in select_jobs(snapshot.run, TIMERS, name, most)],
+                "mailbox": [job_facts(job, name) for job in snapshot.jobs.listed(name, "mailbox", most)],
+                "work": [job_facts(job, name) for job in snapshot.jobs.listed(name, "work", most)],
+                "timer_at": snapshot.jobs.timer_at(name),
+                "timers": [timer_facts(timer) for timer in snapshot.jobs.timers(name, most)],
                 "suspension": suspension and suspension_facts(snapshot, name, suspension),
                 "path": db.path,
             }
@@ -248,14 +238,11 @@ class Operator:
         if app_db.exists():  # through a connection of its own, since the app's would migrate the file
             app_db.refuse_damage()
             with worker.folder.open_untouched(app_db.path) as db:
-                rows = db.run("SELECT * FROM _melee_cursors")
-            stored = {(name, topic): (position, cause) for name, topic, position, cause in rows}
+                stored = {(each.name, each.topic): (each.position, each.cause) for each in Cursors(db.run).all()}
         cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
         waiting = waiting_consumers(stored, worker.program)
         for (name, topic), (position, cause) in sorted(cursors.items()):
-            unread = "FROM log WHERE topic = ?1 AND position > ?2"
-            sql = f"SELECT count(*), (SELECT at {unread} ORDER BY position LIMIT 1) {unread}"
-            [(count, oldest)] = worker.store.scan(sql, topic, position)
+            count, oldest = worker.store.log.backlog(topic, position)
             is_gone = declared.get(name, ())[:1] != (topic,) and not worker.program.blank
             status = "gone" if is_gone else "failing" if cause else "ok"
             if status == "ok" and name in waiting:
@@ -272,7 +259,7 @@ class Operator:
         consumers = [] if APP_DB in damage else self.consumers()
         counts = trouble_counts(worker.store, damage.keys() - {APP_DB})
         found: AnyDict = {
-            "objects": worker.store.scan("SELECT count(*) FROM objects")[0][0],
+            "objects": worker.store.objects.count(),
             "failing": counts["failing"] + counts["damaged"],
             "suspended": counts["suspended"],
             "stuck": counts["stuck"],
@@ -303,7 +290,7 @@ class Operator:
     @_operator_call()
     def _classes(self) -> AnyDict:
         """The number of objects of each class, whether that is stored or in the code."""
-        counts = dict(self._worker.store.scan("SELECT class, count(*) FROM objects GROUP BY class"))
+        counts = self._worker.store.objects.counts_by_class()
         return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
 
     @_operator_call()
@@ -320,12 +307,12 @@ class Operator:
         return self._worker.call(self._name(cls, id), method, self._arguments(cls, method, args), create)
 
     @_operator_call(needs_code=True, syncs_itself=True)
-    def _send(self, cls: ClassArg, id: str, message: AnyDict) -> AnyDict:
+    def _send(self, cls: ClassArg, id: str, message: SentMessage) -> Any:
         self._arguments(cls, message["method"], message["args"])
         return self._worker.send(self._name(cls, id), message)
 
     @_operator_call(syncs_itself=True)
-    def _query(self, cls: ClassArg, question: AnyDict) -> Any:
+    def _query(self, cls: ClassArg, question: Question) -> Any:
         return self._worker.query(str(cls), question)
 
     def _arguments(self, cls: ClassArg, method: str, args: Sequence[Any]) -> list[Any]:
@@ -343,15 +330,18 @@ class Operator:
     @_operator_call(needs_code=True)
     def _fire_timer(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> AnyDict:
         """Does the work of `fire`, and gives the name of the `method` that ran, or None if no timer was set."""
-        worker, keyed = self._worker, "WHERE (object, kind, key) = (?, 'timer', ?)"
+        worker = self._worker
         with Visit(worker.objects, self._name(cls, id)) as obj:
             worker.steps.admit(obj, create=False)
-            where, param = (TIMERS, 1) if key is None else (keyed, checked_text(key, "A timer's key"))
-            for timer in select_jobs(worker.store.run, where, obj.name, param):
-                reply = worker.steps.perform(obj, timer)
-                cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
-                return {"method": timer.method, "cause": cause}
-            return {"method": None, "cause": None}
+            if key is None:
+                timer = next(iter(worker.store.jobs.timers(obj.name, limit=1)), None)
+            else:
+                timer = worker.store.jobs.timer(obj.name, checked_text(key, "A timer's key"))
+            if timer is None:
+                return {"method": None, "cause": None}
+            reply = worker.steps.perform(obj, timer)
+            cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
+            return {"method": timer.method, "cause": cause}
 
     @_operator_call()
     def destroy(self, cls: ClassArg, id: str | tuple[str, ...]) -> AnyDict:
@@ -376,8 +366,7 @@ class Operator:
     def _has_own_folder(self, class_name: str) -> bool:
         """Whether no other class shares this one's folder, as can happen on a disk that ignores case."""
         worker = self._worker
-        stored = [name for (name,) in worker.store.scan("SELECT DISTINCT class FROM objects")]
-        others = [*worker.program.classes, *stored]
+        others = [*worker.program.classes, *worker.store.objects.counts_by_class()]
         return not any(worker.folder.share_a_folder(class_name, other) for other in others)
 
     @_operator_call(needs_code=True)
@@ -413,40 +402,39 @@ class Operator:
 
     def _activate_again(self, obj: LoadedObject, *, discard: bool) -> None:
         worker = self._worker
-        discarded = jobs_suspended_on(worker.store.run, obj.name) if discard else []
+        discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
         worker.steps.instantiate(obj)
         with Commit(worker.objects, obj) as effects:
             worker.steps.fill_caches(obj)
-            refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded[0].seq if discarded else None)
-            for job in discarded:
-                effects.remove(job)
-                if job.sender:  # an object is told. A `melee.send` gets no receipt, so that its retry is applied
-                    refusal = {"status": "Rejected", "reason": "An operator discarded the message."}
-                    effects.reply(job, refusal, worker.now())
+            refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
+            if isinstance(discarded, Message):
+                effects.remove(discarded)
+                # An object is told. A `melee.send` gets no receipt, so that its retry is applied.
+                if discarded.sender:
+                    refusal = StoredReply(status="Rejected", reason="An operator discarded the message.")
+                    effects.reply(discarded, refusal, worker.now())
             effects.update(suspension=None)
-            sql = "SELECT seq FROM jobs WHERE object = ? AND queue = 'operation' ORDER BY 1"
-            held = worker.store.run(sql, obj.name)
-            effects.tasks += [Task("inbox", obj.name), *(Task("operation", seq) for (seq,) in held)]
+            effects.tasks.append(Task("inbox", obj.name))
+            effects.tasks += [Task("operation", seq) for seq in worker.store.jobs.operations_of(obj.name)]
 
     # Keeping house
 
     @_operator_call(is_long=True)
     def expire(self) -> AnyDict:
         """Deletes the stored replies that are past their `keep`."""
-        return {"expired": expire_receipts(self._worker)}
+        return {"expired": self._worker.sweep.expire()}
 
     @_operator_call(is_long=True)
     def prune(self) -> AnyDict:
         """Drops the entries of the log that every consumer of their topic has read."""
-        return {"pruned": prune_log(self._worker)}
+        return {"pruned": self._worker.sweep.prune()}
 
     @_operator_call(needs_code=True)
     def forget(self, name: str) -> AnyDict:
         """Drops the cursor of a consumer that is gone from the code, or from a topic, so that `prune` passes it."""
         worker = self._worker
         topic, _ = worker.program.consumers.get(name, (None, None))
-        sql = "DELETE FROM _melee_cursors WHERE name = ? AND topic IS NOT ? RETURNING 1"
-        gone = worker.app_db.exists() and worker.app_db.run(sql, name, topic)
+        gone = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
         if topic and not gone:
             raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
         for other in worker.program.consumers:  # one may have been waiting for this
@@ -462,8 +450,7 @@ class Operator:
         if part >= parts:
             raise BadArguments(f"reindex takes a part from 0 to parts - 1, not {part} of {parts}.")
         for class_name in worker.program.classes if cls is None else [str(cls)]:
-            sql = "SELECT id FROM objects WHERE class = ? AND number % ? = ?"
-            ids = [id for (id,) in worker.store.scan(sql, class_name, parts, part)]
+            ids = worker.store.objects.ids(class_name, part, parts)
             count += len(ids)
             failed += ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
         return {"reindexed": count - len(failed), "failed": failed}
@@ -492,7 +479,7 @@ class Operator:
         if cls is None and worker.app_db.exists():
             with worker.checkpointer.deleting():
                 worker.app_db.empty(migrate=not worker.driver.has_stale_code())
-        worker.resets += 1
+        worker.driver.data_was_reset()
         return {"deleted": count}
 
     # Backups, and the clock
@@ -517,17 +504,17 @@ class Operator:
         if not keep_data:
             return self._put_back(None, damaged)
         with time_travelling(worker := self._worker):
-            worker.driver.return_to_real_time(worker)
+            worker.return_to_real_time()
         return {"restored": None, "kept": None}
 
     def _put_back(self, source: str | None, damaged: bool) -> AnyDict:
         worker = self._worker
 
         def vet(backup: Folder, settings: AnyDict, has_whole_app_db: bool) -> None:
-            if not worker.may_be_ahead:
+            if not worker.driver.may_be_ahead:
                 refuse_ahead(str(source), settings.get("ahead", 0), is_backup=True)
-            # `melee dev`, which alone sets `before_migration`, takes such a backup and then shows the build's fault.
-            if not worker.before_migration and has_whole_app_db and backup.exists(backup / "app.sqlite"):
+            # `melee dev` takes such a backup and then shows the build's fault.
+            if not worker.driver.is_dev and has_whole_app_db and backup.exists(backup / "app.sqlite"):
                 refuse_other_history(backup, worker.program.schema)
 
         with time_travelling(worker):
@@ -539,10 +526,10 @@ class Operator:
     def advance(self, when: str | float | timedelta | datetime) -> AnyDict:
         """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
         with time_travelling(worker := self._worker):
-            return worker.driver.advance_data_clock(cast(Any, when), None, math.inf)
+            return dict(worker.driver.advance_data_clock(cast(Any, when), None, math.inf))
 
     @_operator_call(is_long=True)
     def _advance_a_stretch(self, when: str | float = "", to: float | None = None) -> AnyDict:
         """Advances for a quarter of a real second. Until it is `done`, call it again for the rest of the way."""
         with time_travelling(worker := self._worker):
-            return worker.driver.advance_data_clock(when, to, 0.25)
+            return dict(worker.driver.advance_data_clock(when, to, 0.25))

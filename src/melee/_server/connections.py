@@ -29,6 +29,7 @@ from .._base import (
     BadInput,
     Error,
     Outage,
+    blame,
     descriptor_limit,
     headline_of,
     log_failure,
@@ -44,9 +45,9 @@ from .._web import PageViewer, Request, RequestReader, Response, close_body, pla
 from .._worker import Owner
 from .console import Console
 from .gateway import Gateway
-from .lines import Lines
 from .pool import Pool
-from .remote import LINE_PATH, error_reply, shut_socket
+from .remote import RPC_PATH, error_reply, shut_socket
+from .rpc import RpcConnections
 
 
 class _Exchange:
@@ -65,7 +66,10 @@ class _Exchange:
         path = self.request.path
         is_timed = not path.startswith("/_melee/") or is_timed_call(path.removeprefix("/_melee/"))
         self.lease = lease = Lease(server.worker, server.timeout if is_timed else None, self.fail)
-        lease.request = self.request
+        self.connection.lease = lease
+        timeline = server.worker.timeline
+        if timeline.is_kept:
+            timeline.begin_request(lease, self.request.method, path)
         try:
             with lease:
                 response = server.gateway.respond(self.request)
@@ -73,9 +77,9 @@ class _Exchange:
             self.fail(error)
             raise
         finally:
-            lease.on_cut = None
-        if lease.cut:
-            self.fail(Outage(*lease.cut))
+            lease.on_cancel = None
+        if lease.cancellation:
+            self.fail(lease.cancellation.error())
             close_body(response)
         elif server.pool.tasks:  # behind the requests that are queued, so that they all share a sync
             server.pool.submit(functools.partial(self.finish, response))
@@ -101,8 +105,8 @@ class _Exchange:
             if gateway.has_token(request):
                 return self.answer(error_reply(error))
             status = error.status if isinstance(error, Error) else 500
-            if isinstance(error, Outage) and status == 504:
-                error._places = self.lease.stuck_at
+            if isinstance(error, Outage) and status == 504 and self.lease.cancellation:
+                blame(error, self.lease.cancellation.stuck_at)
             response = plain_response(
                 status, "The request took too long: Gateway Timeout." if status == 504 else "", error
             )
@@ -223,7 +227,7 @@ class _BodyStreamer(Stream):
     def run(self, worker: Owner, transport: _StreamTransport) -> None:
         try:
             with (
-                Lease(worker, on_cut=lambda _: transport.abort_response()),
+                Lease(worker, on_cancel=lambda _: transport.abort_response()),
                 contextlib.closing(pull_chunks(self._response)) as chunks,
             ):
                 for chunk in chunks:
@@ -261,6 +265,7 @@ class _Connection:
         self.paused = self._hung_up = False
         self._transport: _StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
+        self.lease: Lease | None = None  # and that request's lease
         server.selector.register(sock, selectors.EVENT_READ, self)
 
     @property
@@ -300,8 +305,8 @@ class _Connection:
                 response = self.server.gateway.for_browser(reader.request, response)
             return self.respond(None, response)
         if request:
-            if request.path == LINE_PATH and self.server.gateway.has_token(request):
-                return self.server.lines.add(self._release())
+            if request.path == RPC_PATH and self.server.gateway.has_token(request):
+                return self.server.rpc_connections.add(self._release())
             self.asked, self.state = f"{request.method} {request.path}", "answering"
             request.client = self.peer
             if reader.unread:
@@ -463,7 +468,7 @@ class Reactor:
         self.connections: set[_Connection] = set()  # only Trio, or a reader in its place, changes it
         self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
         self.is_open.set()
-        self.lines = Lines(gateway, self.is_open, lambda: self.timeout)
+        self.rpc_connections = RpcConnections(gateway, self.is_open, lambda: self.timeout)
         self._has_errands = False  # a hint that `soon` has queued work, so `_read` should not keep Trio waiting
         self.is_stopping = False  # whether it takes no more requests
 

@@ -14,8 +14,7 @@ import time
 from collections import deque
 from typing import TextIO
 
-from .._base import logger, printable
-from .._objects import Log
+from .._base import app_logger, logger, printable
 from .._web import Request
 
 
@@ -38,7 +37,7 @@ class Console(logging.Handler):
 
     def take_records(self, *, unless_configured: bool = False) -> None:
         """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
-        loggers = logger, Log._logger
+        loggers = logger, app_logger
         for each in loggers:
             each.disabled = False  # `dictConfig` by default silences all that it does not name
         self._is_bypassed = unless_configured and logger.hasHandlers()

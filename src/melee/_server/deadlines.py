@@ -16,7 +16,7 @@ from collections.abc import Mapping
 
 from .._base import STEP_SECONDS, ctypes, is_our_file, processor_time, seen_by_users
 from .._objects import is_users_file
-from .._turns import Lease
+from .._turns import Cancellation, Lease
 from .._worker import Owner
 from .pool import Pool
 
@@ -82,21 +82,23 @@ class Deadlines:
 
     def enforce(self, worker: Owner) -> None:
         leases, moment = list(worker.leases), time.monotonic()
-        frames = _current_frames() if any(lease.cut or "pdb" in sys.modules for lease in leases) else {}
+        frames = _current_frames() if any(lease.cancellation or "pdb" in sys.modules for lease in leases) else {}
         if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
         spent, self._spent = self._spent, {}
         for lease in leases:
-            if lease.cut and lease.thread in frames and lease in worker.leases:
+            if lease.cancellation and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
                     self.pool.submit(functools.partial(_abandon, lease))
-            elif not lease.cut and lease.deadline < moment:
+            elif not lease.cancellation and lease.deadline < moment:
                 work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
                 frame = _current_frames().get(lease.thread)
                 stack = traceback.walk_stack(frame) if frame else ()
                 passed = [(each.f_code.co_filename, line, "") for each, line in stack]
-                lease.stuck_at = [place for place in passed if is_users_file(place[0])][:5]
-                lease.cut = ("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.")
-                self.pool.submit(functools.partial(worker.cut, lease))
+                stuck_at = [place for place in passed if is_users_file(place[0])][:5]
+                lease.cancellation = Cancellation(
+                    "Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at
+                )
+                self.pool.submit(functools.partial(worker.reclaim, lease))

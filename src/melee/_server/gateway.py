@@ -6,15 +6,15 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from .._base import MAX_VALUE, AnyDict, BadInput, BuildError, hmac, ipaddress
+from .._base import MAX_VALUE, AnyDict, BadInput, BuildError, Json, hmac, ipaddress
 from .._inspector import Inspector
 from .._operator import CALLS, Operator
 from .._web import REFRESH_SCRIPT, Edition, Request, Response, Site, add_script, notice_page, plain_response
 from .._worker import Owner
-from .remote import LINE_PATH, serve_call
+from .remote import RPC_PATH, serve_call
 
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 
@@ -32,17 +32,25 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
     return "allowed" if name and name in allowed else None
 
 
+Mode = Literal["dev", "serve", "worker"]
+
+
 class Gateway:
     """The entry to all of HTTP: the server and the sandbox's client give each request to `respond`."""
 
-    def __init__(self, worker: Owner, mode: Literal["dev", "serve", "worker"], allow_hosts: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        worker: Owner,
+        mode: Mode,
+        allow_hosts: Iterable[str] = (),
+        hosts_calls: Mapping[str, Callable[[], Json]] | None = None,
+    ) -> None:
         self.mode, self.token = mode, os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.edition = Edition()
-        self.has_inspector = mode == "dev"
-        self.hosts_calls: dict[str, Callable[..., Any]] = {}  # further calls, by which `app.open()` hands over
+        self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: Owner) -> None:
@@ -60,7 +68,7 @@ class Gateway:
         """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
         peer = f"[{request.client}]" if ":" in request.client else request.client
         return (
-            self.has_inspector
+            self.worker.timeline.is_kept
             and _host_kind(peer, self.allowed) == "loopback"
             and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
             and not any(map(_FORWARDING.fullmatch, request.headers))
@@ -70,7 +78,9 @@ class Gateway:
         """One of the operator's calls, for a bearer of the token."""
         if self.fault and name in CALLS and CALLS[name].needs_code:
             raise BuildError(self.fault.faults)
-        return (self.hosts_calls.get(name) or CALLS[name].run)(self._operator, **arguments)
+        if name in self._hosts_calls:
+            return self._hosts_calls[name]()
+        return CALLS[name].run(self._operator, **arguments)
 
     def respond(self, request: Request) -> Response:
         host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
@@ -106,7 +116,7 @@ class Gateway:
         name = "/".join(request._segments[1:])
         if self.has_token(request):
             return serve_call(self.run_call, name, request)
-        if name in CALLS or request.path == LINE_PATH:
+        if name in CALLS or request.path == RPC_PATH:
             challenge = {"www-authenticate": "Bearer"}
             return plain_response(401, "This needs the token in the data folder, as a bearer token.", **challenge)
         if not self._is_developer(request):

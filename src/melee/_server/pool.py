@@ -21,9 +21,9 @@ class Pool:
     _TICK = 0.002
     _MOST_THREADS = 4096
 
-    def __init__(self) -> None:
+    def __init__(self, after_task: Callable[[], None] | None = None) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
-        self.after_task: Callable[[], None] | None = None
+        self._after_task = after_task
         self._lock = threading.Lock()
         self._leader: threading.Lock | None = None  # a thread is known by the lock that it sleeps on
         self._idle: list[threading.Lock] = []
@@ -136,8 +136,8 @@ class Pool:
                 self._busy.set()
                 return True
             self._idle.append(wakeup)
-        if self.after_task:
-            self.after_task()
+        if self._after_task:
+            self._after_task()
         if not self._closed and wakeup.acquire(timeout=10):
             return True
         with self._lock:

@@ -16,7 +16,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from .._base import (
@@ -41,14 +41,14 @@ from .._base import (
     python_clocks,
     socket,
 )
-from .._objects import Program
+from .._objects import Program, ProgramHost
 from .._operator import CALLS, BadArguments, is_timed_call
 from .._storage import AppDatabase, Folder, describe_owner
-from .._turns import Close, Host, Outgoing, Stream, unregister_host
+from .._turns import Close, Outgoing, Question, SentMessage, Stream, unregister_host
 from .._web import ClientExchange, Request, Response, plain_response
 from .._worker import as_remote, reason_of
 
-LINE_PATH, GOODBYE = "/_melee/line", b"null\n"
+RPC_PATH, GOODBYE = "/_melee/line", b"null\n"
 SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
 HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 ANSWER_STATUS = {
@@ -146,7 +146,7 @@ def shut_socket(sock: socket.socket, how: int) -> None:
         sock.shutdown(how)
 
 
-class Remote(Host):
+class Remote(ProgramHost):
     """Stands in for the worker that owns a data folder. A thread owns the line that it has popped from `_idle`."""
 
     def __init__(self, folder: Folder, program: Program) -> None:
@@ -182,14 +182,14 @@ class Remote(Host):
         class_name, _, id = name.partition("/")
         return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> Any:
         class_name, _, id = name.partition("/")
         return dict(self.ask("send", {"cls": class_name, "id": id, "message": message}))
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Any:
         return self.ask("query", {"cls": class_name, "question": question})
 
-    def ask(self, name: str, arguments: AnyDict, *, waits: bool = True) -> Any:
+    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Any:
         with self._room:
             sock, owner, answer, rest = self._exchange(name, arguments, waits)
             # A line is not reused after an outage, since the host's thread for it may be stuck.
@@ -205,7 +205,9 @@ class Remote(Host):
             return answer["result"]
         raise _error_from(answer)
 
-    def _exchange(self, name: str, arguments: AnyDict, waits: bool) -> tuple[socket.socket, AnyDict, AnyDict, bytes]:
+    def _exchange(
+        self, name: str, arguments: Mapping[str, object], waits: bool
+    ) -> tuple[socket.socket, AnyDict, AnyDict, bytes]:
         """Asks until a host takes the question. Gives the line, its owner, the answer, and what came after that."""
         question, started = f"{encode_value([name, arguments])}\n".encode(), time.monotonic()
         while True:
@@ -254,7 +256,7 @@ class Remote(Host):
 
     def _dial(self, owner: AnyDict) -> socket.socket:
         headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
-        request = ClientExchange("GET", LINE_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
+        request = ClientExchange("GET", RPC_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,13 +12,15 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from .._base import (
     AnyDict,
     Error,
+    Json,
+    T,
     as_build_error,
     futures,
     import_for_server,
@@ -30,15 +32,15 @@ from .._base import (
     signal,
     trio,
 )
-from .._objects import Program, call_limiter
+from .._objects import Program, blank_program, call_limiter
 from .._sqlite import migration_version
-from .._storage import Folder, Task
+from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
-from .._worker import Driver, Interrupted, Owner, Runner
+from .._worker import AdvanceReport, Driver, Interrupted, Owner, assemble_worker, start_worker
 from .connections import Reactor, uninterrupted
 from .console import Console
 from .deadlines import Deadlines
-from .gateway import Gateway
+from .gateway import Gateway, Mode
 from .listening import open_listeners
 from .pool import Pool
 from .stopping import Shutdown
@@ -71,51 +73,110 @@ def host_facts(program: Program, *, is_embedded: bool) -> AnyDict:
     return facts
 
 
-class Server(Reactor, Driver):
-    """Listens, and drives the agenda of a worker that has been started. It closes that in the end."""
+class ServerOptions(NamedTuple):
+    """What differs between `melee dev`, `melee serve`, `melee worker` and the servers inside other programs."""
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        console: Console | None = None,
-        *,
-        is_embedded: bool = False,
-        virtual: VirtualTime | None = None,
-    ) -> None:
-        super().__init__(gateway, console)
+    role: str  # what other processes are told owns the data folder
+    mode: Mode
+    host: str = "127.0.0.1"
+    port: int = 0
+    allow_hosts: Iterable[str] = ()
+    timeout: float | None = None  # for a request, in place of the app's
+    grace: float | None = None  # for a stop, in place of the app's
+    claim_timeout: float = 10.0  # for a command to let go of the data folder
+    console: Console | None = None  # a command has one, and exits if its data is lost
+    is_embedded: bool = False  # whether a stop waits for the work that is due, and another process may take over
+    virtual: VirtualTime | None = None
+    passes_ctrl_c_on: bool = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
+    on_yield: Callable[[], bool] | None = None  # answers a newer process that asks to take over
+
+
+class Server(Reactor, Driver):
+    """Starts a worker, listens, and drives the worker's agenda. It closes the worker in the end."""
+
+    def __init__(self, folder: Folder, program: Program, options: ServerOptions) -> None:
         import_for_server()
-        self._timeout, self._is_embedded, self.virtual = timeout, is_embedded, virtual
-        self.shutdown = Shutdown(self, drains=is_embedded, is_virtual=bool(virtual))
-        self._timers = TimerLoop(self, is_virtual=bool(virtual))
+        self._options = options
+        self.virtual = options.virtual
+        self.role = options.role
+        self.clock = options.virtual.now if options.virtual else None
+        self.is_dev = self.may_be_ahead = self.keeps_timeline = options.mode == "dev"
+        is_virtual = options.virtual is not None
+        self.shutdown = Shutdown(self, grace=options.grace, drains=options.is_embedded, is_virtual=is_virtual)
+        self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
-        self.is_stopped = False
-        self.passes_ctrl_c_on = False  # whether it runs in a user's Trio program, which is to get Ctrl-C
-        self.lost: str | None = None  # why it cannot go on, if it cannot
-        self.on_lost: Callable[[], None] = lambda: logger.error("%s", self.lost)
+        self._stop_request = trio.Event()
+        self._follows_virtual_time = False  # whether it has begun to
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
-        self._drive(self.worker)
+        self.is_stopped = False
+        self.lost: str | None = None  # why it cannot go on, if it cannot
+        self.resets = 0  # how often the data has changed in a way that may mend a build
         with contextlib.ExitStack() as undo:
-            undo.callback(self.worker.close)
-            self.listeners = open_listeners(host, port)
+            worker = start_worker(folder, program, self, timeout=options.claim_timeout)
+            undo.callback(worker.close)
+            hosts_calls: dict[str, Callable[[], Json]] | None
+            hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector} if options.on_yield else None
+            super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
+            self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
             self.selector = undo.enter_context(selectors.DefaultSelector())
-            self._adopt(self.worker.program)
-            address, self.port = self.listeners[0].getsockname()[:2]
-            address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-            self.url = f"http://{f'[{address}]' if ':' in address else address}:{self.port}"
-            self.worker.folder.announce(gateway.token, host=address, port=self.port)
+            self._adopt(program)
+            self._announce()
             undo.pop_all()
-        self.pool = Pool()  # this process's threads may need it as soon as they can find the worker
-        self.worker.checkpointer.start()
-        register_host(self.worker)
+        # This process's threads may need the pool as soon as they can find the worker.
+        self.pool = Pool(self.after_lease if is_virtual else None)
+        worker.checkpointer.start()
+        register_host(worker)
 
-    def _drive(self, worker: Owner) -> None:
-        self._timers.runner, worker.driver, worker.on_fork = Runner(worker, self._await), self, self._forked
-        worker.objects.broadcaster.defer = lambda work: self.pool.submit(work)
+    def _announce(self) -> None:
+        address, self.port = self.listeners[0].getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        self.url = f"http://[{address}]:{self.port}" if ":" in address else f"http://{address}:{self.port}"
+        self.worker.folder.announce(self.gateway.token, host=address, port=self.port)
+
+    def show_inspector(self) -> str:
+        """Serves the inspector from now on, and gives the server's URL."""
+        self.keeps_timeline = self.worker.timeline.is_kept = True
+        return self.url
+
+    def request_stop(self) -> None:
+        """Ends the `wait_for_stop_request` of whoever runs the server. Any thread may call this."""
+        self.soon(self._stop_request.set)
+
+    async def wait_for_stop_request(self) -> None:
+        await self._stop_request.wait()
+
+    def _give_up(self, why: str) -> None:
+        self.lost = why
+        if self.console:
+            self.request_stop()
+        else:
+            logger.error("%s", why)
+
+    # What the worker asks of its driver
+
+    def wake(self, due: float) -> None:
+        self._timers.wake(due)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        self.pool.submit(work)
+
+    def message_timeout(self) -> float:
+        return self.timeout
+
+    def after_lease(self) -> None:
+        if self._follows_virtual_time:  # which may jump once all threads are idle, so Trio has to look again
+            self.soon(lambda: None)
+
+    def data_was_reset(self) -> None:
+        self.resets += 1
+
+    @contextlib.contextmanager
+    def moving_clock(self) -> Iterator[None]:
+        with self._timers.held():
+            yield
+            self._advancer.show_clock()
 
     def install(self, program: Program) -> None:
         with self._changing:
@@ -141,26 +202,18 @@ class Server(Reactor, Driver):
             change()
 
     def _start_successor(self, old: Owner, lease: Lease) -> None:
-        """Opens a worker on the restored data, and puts it in the old one's place."""
+        """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = lease.host = old.successor()
+            new = lease.host = assemble_worker(old.folder, blank_program(), self)
         except Exception as error:
-            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
             self.close_worker()
-            self.soon(self.on_lost)
+            self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
             raise
-        new.after_lease, new.agenda.wake, new.resets = old.after_lease, old.agenda.wake, old.resets
-        new.agenda.horizon = old.agenda.horizon
-        if self.gateway.mode == "dev":
-            new.develop()
-        elif self.gateway.has_inspector:
-            new.keep_timeline()
-        self._drive(new)
         self.gateway.serve_from(new)
         new.checkpointer.start()
         try:
             if self.gateway.fault:  # the running code is not that on disk, and its migrations must not run again
-                new.resets += 1  # so that the reloader builds the app again
+                self.data_was_reset()  # so that the reloader builds the app again
             else:
                 self.install(old.program)
         except Error as error:
@@ -170,30 +223,24 @@ class Server(Reactor, Driver):
             open_hosts[open_hosts.index(old)] = new  # last, or other threads would find it before it has its classes
         self.gateway.edition.change("code")
 
-    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
+    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         if self.gateway.mode != "dev":
             return super().advance_data_clock(when, end, real_seconds)
         return self._advancer.advance(when, end, real_seconds)
-
-    def return_to_real_time(self, worker: Owner) -> None:
-        with self._timers.held():
-            super().return_to_real_time(worker)
-            worker.agenda.plan(Task("clock"), 0)
-            self._advancer.show_clock()
 
     def has_stale_code(self) -> bool:
         return bool(self.gateway.fault)
 
     def _adopt(self, program: Program) -> None:
         """Takes up a new program's settings, and wakes the work that was waiting for good code."""
-        self.timeout = self.worker.clients.timeout = self._timeout or program.app.timeout
+        self.timeout = self._options.timeout or program.app.timeout
         self.read_timeout = min(self.timeout, 10.0)
         self.gateway.fault = None
-        self._timers.runner.retry_failures()
-        self.worker.agenda.wake(0)
+        self.worker.runner.retry_failures()
+        self.wake(0)
         write_stubs(self.worker.folder, program)
         self.worker.folder.announce(timeout=self.timeout)
-        self.worker.folder.record_host(host_facts(program, is_embedded=self._is_embedded))
+        self.worker.folder.record_host(host_facts(program, is_embedded=self._options.is_embedded))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -206,8 +253,7 @@ class Server(Reactor, Driver):
                 await self._serve(stop)
             except Exception as error:
                 failures.append(error)
-                self.lost = f"The server has stopped on an error: {error!r}"
-                self.on_lost()
+                self._give_up(f"The server has stopped on an error: {error!r}")
             finally:
                 stopped.set()
 
@@ -235,9 +281,8 @@ class Server(Reactor, Driver):
             for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
-                self.worker.agenda.wake = self._timers.wake
                 if self.virtual:
-                    self.pool.after_task = self.worker.after_lease = functools.partial(self.soon, lambda: None)
+                    self._follows_virtual_time = True
                     cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
@@ -261,7 +306,7 @@ class Server(Reactor, Driver):
 
     def finish_background_work(self) -> None:
         """Starts no more of the agenda, and waits for what is running. Requests are still answered."""
-        self.worker.agenda.horizon = -math.inf
+        self.horizon = -math.inf
         while self.worker.agenda.running and not self.worker.closed:
             time.sleep(0.01)
 
@@ -277,17 +322,17 @@ class Server(Reactor, Driver):
 
         Operations and requests do not count, since they may be waiting for the test.
         """
-        others = self._timers.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        others = self.worker.runner.operations.running + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
-        self.lines.close()
+        self.rpc_connections.close()
         for connection in list(self.connections):
             connection.close()
 
-    def _forked(self) -> None:
+    def forked(self) -> None:
         """A child must not keep the port busy, nor answer the parent's clients if it returns from a handler."""
-        clients = [each.sock for each in self.connections] + [each.sock for each in self.lines.open]
+        clients = [each.sock for each in self.connections] + [each.sock for each in self.rpc_connections.open]
         for sock in self.listeners + clients:
             sock.close()
         self.pool.forked()
@@ -306,7 +351,7 @@ class Server(Reactor, Driver):
             if loss := self._loss_of_data():
                 self.lost = loss
                 await trio.to_thread.run_sync(lambda: self.close_worker(clean=False), limiter=call_limiter())
-                self.on_lost()
+                self._give_up(loss)
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
             elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
@@ -320,12 +365,12 @@ class Server(Reactor, Driver):
             loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
         return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
 
-    def _await(self, start: Callable[[], Awaitable[Any]]) -> Any:
+    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
         """Runs an async operation on Trio's thread, and waits for it on this one."""
-        outcome: futures.Future[Any] = futures.Future()
+        outcome: futures.Future[T] = futures.Future()
 
         @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
-        async def operate() -> Any:
+        async def operate() -> T:
             return await start()
 
         async def run() -> None:
@@ -333,7 +378,7 @@ class Server(Reactor, Driver):
             try:
                 outcome.set_result(await operate())
             except BaseException as error:
-                if self.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
+                if self._options.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
                     outcome.set_exception(Interrupted("It was interrupted by Ctrl-C."))
                     return signal.raise_signal(signal.SIGINT)  # which Trio now hands to the main task
                 outcome.set_exception(error)

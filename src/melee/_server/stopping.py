@@ -8,32 +8,31 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable
 
-from .._base import Outage, dumps, logger, printable
+from .._base import Outage, logger, printable
 from .._objects import Step
-from .._storage import select_jobs
-from .._worker import describe_job
+from .._storage import describe_job
+from .._turns import unregister_host
 from .connections import Reactor
 from .timer_loop import wait_until
 
 
 class Shutdown:
-    """How a server is to stop. Whoever runs the server sets the public attributes."""
+    """How a server is to stop. Whoever asks for the stop sets the public attributes."""
 
-    def __init__(self, server: Reactor, *, drains: bool, is_virtual: bool) -> None:
+    def __init__(self, server: Reactor, *, grace: float | None, drains: bool, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
-        self.grace: float | None = None  # in place of the app's. Setting it to 0 ends a wait that has begun
+        self.grace = grace  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = drains  # whether it also waits for the work that is due, as a script needs
         self.is_restart = False  # if so, it must cut nothing short
-        self.on_leaving: Callable[[], None] = lambda: None  # called just before it begins to turn calls away
+        self.hands_over = False  # whether another process is to take over, and this one to go on as its client
 
     def stop_taking_work(self) -> None:
         server = self._server
         server.is_stopping = True
-        server.worker.agenda.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
+        server.worker.driver.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
         server.close_listeners()
-        server.lines.close()
+        server.rpc_connections.close()
         for connection in [each for each in server.connections if each.state == "reading"]:
             connection.close()
 
@@ -53,27 +52,28 @@ class Shutdown:
             return bool(worker.closed) or time.monotonic() - started > grace
 
         wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
-        self.on_leaving()
-        worker.is_leaving, worker.agenda.horizon = True, -math.inf
-        wait_until(lambda: is_over() or all(lease.cut for lease in list(worker.leases)), math.inf)
+        if self.hands_over:  # from here on, this process's threads find the remote in place of the worker
+            unregister_host(worker)
+            wait_until(lambda: not worker.guests, worker.program.app.grace)
+        worker.is_leaving, worker.driver.horizon = True, -math.inf
+        wait_until(lambda: is_over() or all(lease.cancellation for lease in list(worker.leases)), math.inf)
         if is_over() and (left := self._describe_work_left()):
             more = f", and {len(left) - 10:,} more" * (len(left) > 10)
             logger.warning("The stop did not wait any longer for %s%s.", printable(", ".join(left[:10])), more)
 
     def _has_work_left(self) -> bool:
         is_answering = any(each.owes_response for each in list(self._server.connections))
-        return is_answering or self._server.lines.are_busy() or self._server.worker.agenda.has_work()
+        return is_answering or self._server.rpc_connections.are_busy() or self._server.worker.agenda.has_work()
 
     def _describe_work_left(self) -> list[str]:
         worker = self._server.worker
         left = [each.asked for each in list(self._server.connections) if each.owes_response]
         left += [f"the consumer {task.subject}" for task in worker.agenda.running.copy() if task.kind == "consumer"]
-        for lease in [lease for lease in list(worker.leases) if not lease.cut and not lease.request]:
+        of_requests = {each.lease for each in list(self._server.connections)}
+        for lease in [lease for lease in list(worker.leases) if not lease.cancellation and lease not in of_requests]:
             steps = [each for each in lease.transactions[:1] if isinstance(each, Step)]
             left += [f"a call to {each.name}" for each in steps if not each.job]  # a job is named below
-        due = "due <= ? AND object NOT IN (SELECT name FROM objects WHERE suspension NOT NULL)"
-        where = f"WHERE seq IN (SELECT value FROM json_each(?)) OR (? AND {due}) LIMIT 1000"
         with contextlib.suppress(Outage):
-            running = dumps(worker.steps.suspects.running())
-            left += map(describe_job, select_jobs(worker.store.run, where, running, self.drains, worker.now()))
+            due_by = worker.now() if self.drains else None
+            left += map(describe_job, worker.store.jobs.unfinished(worker.steps.suspects.running(), due_by))
         return left

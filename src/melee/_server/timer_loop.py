@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, cast
 
-from .._base import MAX_TASKS, AnyDict, BadInput, logger, python_clocks, time_text, trio
+from .._base import MAX_TASKS, BadInput, logger, python_clocks, time_text, trio
 from .._objects import call_limiter
 from .._storage import Task
-from .._worker import Event, Runner, advance_clock, advance_destination, clock_text
+from .._worker import AdvanceReport, Event, advance_clock, advance_destination, clock_text
 from .connections import Reactor
 
 
@@ -95,10 +95,9 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> None:
 class TimerLoop:
     """Hands the agenda's tasks to the pool as they fall due. Any thread may `wake` it."""
 
-    runner: Runner  # of the present worker
-
     def __init__(self, server: Reactor, *, is_virtual: bool) -> None:
         self._server, self._is_virtual = server, is_virtual
+        self._is_running = False
         self._is_held = False  # whether an advance or a restore has the agenda to itself
         self._wake_at = 0.0  # when its sleep ends
         self._sleep: trio.CancelScope | None = None
@@ -106,19 +105,22 @@ class TimerLoop:
 
     async def run(self) -> None:
         """It reads the wall clock anew each second, since that may be set, or the machine may sleep."""
+        self._is_running = True
         while True:
             with trio.CancelScope() as self._sleep:
-                worker, self._wake_at = self.runner.worker, math.inf
+                worker, self._wake_at = self._server.worker, math.inf
                 self._start_due_tasks()
                 self._wake_at = worker.agenda.next_due()
                 # It is asked twice, since another thread may have planned a task just before that assignment.
                 wait = min(self._wake_at, worker.agenda.next_due()) - worker.now()
-                if self._is_held or worker.agenda.horizon < math.inf:
+                if self._is_held or worker.driver.horizon < math.inf:
                     wait = math.inf  # whoever holds the agenda wakes this as it lets go
                 await trio.sleep(max(1e-6, wait if self._is_virtual else min(wait, 1.0)))
 
     def wake(self, due: float) -> None:
-        """The agenda has changed."""
+        """The agenda has changed. What is planned before the loop runs is found by its first round."""
+        if not self._is_running:
+            return
         self._start_due_tasks()
         if 0 < due < self._wake_at:
             self._wake_at = due
@@ -129,17 +131,18 @@ class TimerLoop:
 
     def _start_due_tasks(self) -> None:
         """In virtual time they go one at a time, which keeps them in order."""
-        runner, agenda = self.runner, self.runner.agenda
+        worker = self._server.worker
+        runner, agenda = worker.runner, worker.agenda
         limit = (1 if self._is_virtual else MAX_TASKS + self._blocked) + runner.operations.running
         limit = 0 if self._server.gateway.fault else 1 if runner.steps.suspects.on_last_trial else limit
         while not (self._is_held or agenda.is_halted):
-            if not (task := agenda.take(min(runner.worker.now(), agenda.horizon), limit)):
+            if not (task := agenda.take(min(worker.now(), worker.driver.horizon), limit)):
                 return
             self._server.pool.submit(functools.partial(runner.run, task))
 
     def count_blocked(self) -> None:
         """Tasks that wait for one slow object must not use up the limit, and so hold up the other objects."""
-        self._blocked = sum(1 for lease in list(self.runner.worker.leases) if lease.awaits and not lease.is_request)
+        self._blocked = sum(1 for lease in list(self._server.worker.leases) if lease.awaits and not lease.is_request)
         if self._blocked:
             self._start_due_tasks()
 
@@ -162,11 +165,11 @@ class Advancer:
         self._hour = 0.0  # in which it last said the time
         self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
 
-    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
+    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         worker, counts = self._server.worker, {"timer": 0, "operation": 0}
         self._refuse_broken_code()
         if end is None:
-            end = self._timers.runner.next_due() if when == "next" else advance_destination(when, worker.now())
+            end = self._server.worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
         if end is None:
             raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
 
@@ -186,9 +189,15 @@ class Advancer:
             )
         if is_done:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        facts = {"now": worker.now(), "ahead": worker.clock.ahead, "to": end, "done": is_done}
         unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
-        return facts | {"firings": counts["timer"], "operations": counts["operation"] + len(unfinished)}
+        return AdvanceReport(
+            now=worker.now(),
+            ahead=worker.clock.ahead,
+            to=end,
+            done=is_done,
+            firings=counts["timer"],
+            operations=counts["operation"] + len(unfinished),
+        )
 
     def _refuse_broken_code(self) -> None:
         if self._server.gateway.fault:
@@ -201,7 +210,7 @@ class Advancer:
         if self._server.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
             self._hour = now // 3600
             logger.info("It is now %s.", time_text(now))
-        self._server.pool.submit(functools.partial(self._timers.runner.run, task, ended.set))
+        self._server.pool.submit(functools.partial(self._server.worker.runner.run, task, ended.set))
         if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
             self._slow.add(task)
             logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)

@@ -19,12 +19,13 @@ from .migrations import BeforeMigration as BeforeMigration
 from .migrations import Migration as Migration
 from .migrations import MigrationFailed as MigrationFailed
 from .migrations import Schema as Schema
+from .migrations import applied_migrations as applied_migrations
 from .migrations import apply_migrations as apply_migrations
+from .migrations import is_down_migration as is_down_migration
 from .migrations import is_vacuum as is_vacuum
-from .migrations import is_way_down as is_way_down
 from .migrations import migration_number as migration_number
 from .migrations import migration_version as migration_version
-from .migrations import number_of_way_down as number_of_way_down
+from .migrations import number_of_down_migration as number_of_down_migration
 from .migrations import parse_migration as parse_migration
 from .migrations import refuse_gaps as refuse_gaps
 from .migrations import refuse_lost_parents as refuse_lost_parents

@@ -91,7 +91,7 @@ def migration_number(name: str, *, is_folder: bool) -> int | None:
     return int(re.sub(r"\D", "", found[0])) if found else None
 
 
-def is_way_down(path: Path, folder: Path) -> bool:
+def is_down_migration(path: Path, folder: Path) -> bool:
     """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
     name = path.relative_to(folder).as_posix()
     if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
@@ -102,7 +102,7 @@ def is_way_down(path: Path, folder: Path) -> bool:
     return any(path.with_name(stem.expand(twin)).is_file() for twin in (r"\1\2up.sql", r"\1.sql"))
 
 
-def number_of_way_down(path: Path, folder: Path) -> int | None:
+def number_of_down_migration(path: Path, folder: Path) -> int | None:
     """The migration that it undoes, as in 003_x.down.sql, 003_x/down.sql, down/003_x.sql and Flyway's U3__x.sql."""
     *folders, name = path.relative_to(folder).parts
     numbers = [migration_number(each, is_folder=True) for each in folders]
@@ -210,11 +210,16 @@ def apply_migrations(db: Database, schema: Schema, before: BeforeMigration | Non
         after()
 
 
+def applied_migrations(db: Database) -> dict[int, str]:
+    """The fingerprint of each migration that a database has had, by its number."""
+    return dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+
+
 def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
     """The migrations that a database lacks. It raises if its history is not the start of the schema's."""
     if schema.folder is None:
         return []
-    applied = dict(db.run("SELECT number, fingerprint FROM _melee_migrations"))
+    applied = applied_migrations(db)
     last_resort = f"or delete the data with `{schema.reset}`."
     for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
         raise MigrationFailed(

@@ -18,9 +18,10 @@ from typing import Any, ClassVar, cast
 
 import apsw
 
-from .._base import LOCK_MILLISECONDS, AnyDict, BuildError, Error, Outage, T, Ts, seen_by_users, sync_descriptor
+from .._base import LOCK_MILLISECONDS, AnyDict, BuildError, Error, Fault, Outage, T, Ts, seen_by_users, sync_descriptor
 from .._sqlite import (
     MIGRATIONS_TABLE,
+    BeforeMigration,
     Database,
     Migration,
     MigrationFailed,
@@ -50,8 +51,24 @@ CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, to
 _within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
 
 
+class DataHost(Host):
+    """A host with its data folder. Each process opens app.db for itself, whichever of them runs the objects."""
+
+    folder: Folder
+    app_db: AppDatabase
+    before_migration: BeforeMigration | None = None  # of stored data
+
+    def is_off_real_time(self) -> bool:
+        return False
+
+    def explain(self, failed: MigrationFailed) -> Fault:
+        return failed.fault
+
+
 class AppTransaction(Transaction):
     """A transaction on app.db. It takes the writer's turn only when it is first used."""
+
+    _hand_back: Callable[[], None] | None = None
 
     def __init__(self, app_db: AppDatabase, lease: Lease) -> None:
         super().__init__("app.db", lease)
@@ -65,9 +82,17 @@ class AppTransaction(Transaction):
         self.start()
         return super().use(work, *args)
 
+    def offer_to_hand_back(self, hand_back: Callable[[], None]) -> None:
+        """Until it is next used, a call to an object first runs this, which is to commit and give the turn up."""
+        self._hand_back = hand_back
+
+    def before_visit(self) -> None:
+        if self._hand_back:
+            self._hand_back()
+
     def start(self) -> None:
         """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
-        self.lease.before_visit = None
+        self._hand_back = None
         if not self.started and not self.over:
             self.turn.take(self.lease)
             self._begun = True
@@ -130,7 +155,7 @@ class AppDatabase:
 
     _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
 
-    def __init__(self, host: Host, folder: Folder, store: Store | None = None) -> None:
+    def __init__(self, host: DataHost, folder: Folder, store: Store | None = None) -> None:
         self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
         self._store = store  # if this process owns the folder
         self._commits_at_stamp: bytes | None = None
@@ -320,7 +345,7 @@ class AppDatabase:
                 if transaction not in _within.get():
                     raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
                 return transaction
-            if transaction.job and transaction.job.seq is not None:
+            if transaction.is_stored_job:
                 break
         return None
 
@@ -429,15 +454,15 @@ class AppDb(Sql):
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
         with as_guest(self._find) as host, Interruptible(host):
-            return cast(AppDatabase, host.app_db).execute(sql, params, limit)
+            return cast(DataHost, host).app_db.execute(sql, params, limit)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Commits the block's statements together, or none if it raises. It nests."""
-        with as_guest(self._find) as host, Interruptible(host), host.app_db.transaction():
+        with as_guest(self._find) as host, Interruptible(host), cast(DataHost, host).app_db.transaction():
             yield
 
     @property
     def last_id(self) -> int:
         """The row id of this thread's last insert."""
-        return int(cast(Any, self._find()).app_db.last_id)
+        return cast(DataHost, self._find()).app_db.last_id

@@ -302,7 +302,7 @@ class Backups:
     def forget(self, is_void: Callable[[str], bool]) -> None:
         """Forgets the backups of migrations that never ran, so that a later try takes a new backup."""
         for version in filter(is_void, self.store.settings()):
-            self.store.change("DELETE FROM settings WHERE key = ?", version)
+            self.store.drop_settings([version])
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():

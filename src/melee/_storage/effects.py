@@ -5,16 +5,24 @@ Nothing here changes the store before the step commits, so dropping the effects 
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
-from .._base import AnyDict, Defect, dumps, encode_value, tempfile
+from .._base import AnyDict, Defect, Json, dumps, encode_value, tempfile
 from .._sqlite import disk_errors
-from .._turns import Close, Member, Send, Stream
-from .jobs import AT_ONCE, CANCEL_TIMER, FIRST, SET_TIMER, TIMERS, Job, Task, forget_objects, select_jobs
+from .._turns import Close, Member, Send, StoredReply, Stream
+from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, Timer
+from .object_table import forget_objects
 from .store import StoreView
+from .tasks import Task
+
+_SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
+    VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
+_CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
+_PUT_MESSAGE = "REPLACE INTO jobs VALUES (?2, ?1, 'own', 'message', ?3, ?4, iif(?5, ?1, NULL), ?6, ?7, ?8, ?9)"
+_PUT_OPERATION = """REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body)
+    VALUES (?2, ?1, 'operation', 'operation', ?3, ?4, ?5, ?6)"""
 
 
 def _dropping_operation(action: str, key: str) -> Defect:
@@ -30,9 +38,9 @@ class Effects:
     In each, ?1 is the object's name. That is bound at the commit, since its class may be renamed meanwhile.
     """
 
-    def __init__(self, store: StoreView) -> None:
+    def __init__(self, store: StoreView, on_job: Callable[[int, Job | None], None]) -> None:
         self._store = store
-        self.on_job: Callable[[int, Job | None], None] | None = None  # the timeline's
+        self._on_job = on_job  # hears of each new job's number, and of the job that it follows
         self._spool: BinaryIO | None = None
         self.clear()
 
@@ -51,7 +59,9 @@ class Effects:
         self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
         self._size, self._spool = 0, None
 
-    def apply(self, run: Callable[..., list[Any]], name: str) -> None:
+    def apply(self, name: str) -> None:
+        """Runs inside the store's transaction."""
+        run = self._store.run
         for sql, params in self.statements:
             run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
 
@@ -87,8 +97,7 @@ class Effects:
     def _new_seq(self, follows: Job | None = None) -> int:
         """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
         seq = next(self._store.serial)
-        if self.on_job:
-            self.on_job(seq, follows)
+        self._on_job(seq, follows)
         return seq
 
     def _note_key(self, place: int, key: str, kind: str | None) -> None:
@@ -120,87 +129,100 @@ class Effects:
             if kind == "operation":
                 raise _dropping_operation(action, key)
 
-    def add(self, job: Job, encode: Callable[[Any], str] = dumps, follows: Job | None = None) -> None:
-        """Stores a job of this object's, in place of any that has its place or its key. `encode` may limit its size."""
-        body = encode(job.body)
-        if job.key is not None:
-            self._note_key(len(self.statements), job.key, job.kind)
-        seq = job.seq or self._new_seq(follows)
-        sql = "REPLACE INTO jobs VALUES (?2, ?1, ?3, ?4, ?5, ?6, iif(?7, ?1, NULL), ?8, ?9, ?10, ?11)"
-        self._add(sql, seq, job.queue, job.kind, job.due, job.key, bool(job.sender), *job[7:10], self._spooled(body))
-        if job.kind == "operation" and job.seq is None:
+    # Each of the next three stores a job of this object's, in place of any that has its number or its key. What users
+    # have just made is `is_new`, and must keep to the limit on size.
+
+    def put_timer(self, timer: Timer) -> None:
+        body = self._spooled(encode_value(timer.body()))
+        self._add(_SET_TIMER, timer.seq or self._new_seq(), timer.key, timer.due, timer.cause, body)
+
+    def put_message(self, message: Message, *, is_new: bool = False, follows: Job | None = None) -> None:
+        """Puts a message in the object's own queue."""
+        body = encode_value(message.body()) if is_new else dumps(message.body())
+        if message.key is not None:
+            self._note_key(len(self.statements), message.key, "message")
+        seq = message.seq or self._new_seq(follows)
+        columns = message.due, message.key, bool(message.sender), message.receiver, message.reply_to, message.cause
+        self._add(_PUT_MESSAGE, seq, *columns, self._spooled(body))
+
+    def put_operation(self, operation: Operation, *, is_new: bool = False) -> None:
+        body = encode_value(operation.body()) if is_new else dumps(operation.body())
+        self._note_key(len(self.statements), operation.key, "operation")
+        seq = operation.seq or self._new_seq()
+        self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
+        if is_new:
             self.tasks.append(Task("operation", seq))
 
-    def set_timer(self, key: str | None, due: float, body: AnyDict, cause: str | None = None) -> None:
-        self._add(SET_TIMER, self._new_seq(), key, due, cause, self._spooled(encode_value(body)))
+    def cancel_timer(self, key: str) -> None:
+        self._add(_CANCEL_TIMER, key)
 
-    def cancel_timer(self, key: str | None) -> None:
-        self._add(CANCEL_TIMER, key)
-
-    def timers(self, name: str) -> list[AnyDict]:
+    def timers(self, name: str) -> list[Timer]:
         """The object's timers as this step has left them so far, soonest first."""
-        timers = {job.key: job for job in select_jobs(self._store.run, TIMERS, name, -1)}
+        timers = {timer.key: timer for timer in self._store.jobs.timers(name)}
         for sql, params in self.statements:
-            if sql is CANCEL_TIMER:
+            if sql is _CANCEL_TIMER:
                 timers.pop(params[0], None)
-            elif sql is SET_TIMER:
-                seq, key, due, _, body = params
-                body = json.loads(body() if callable(body) else body)
-                timers[key] = Job(seq, name, "own", "timer", due, key, body=body)
-        return [job.timer_facts() for job in sorted(timers.values(), key=lambda job: (job.due, job.seq))]
+            elif sql is _SET_TIMER:
+                seq, key, due, cause, body = params
+                text = body() if callable(body) else body
+                timers[key] = Timer.from_row(JobRow(seq, name, "own", "timer", due, key, None, None, None, cause, text))
+        return sorted(timers.values(), key=lambda timer: (timer.due, timer.seq))
 
-    def remove(self, job: Job) -> None:
-        """Drops a message or an operation."""
+    def remove(self, job: Message | Operation) -> None:
         if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
             self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
-    def report(self, operation: Job, role: Literal["then", "failed"], *first: Any, **lead: Any) -> None:
-        """Leaves the object a message for the `then` or `failed` of an operation, if it has one."""
-        if method := operation.body[role]:
-            body = {"method": method, "args": [*first, *operation.body["args"]], **lead}
-            self.add(Job(None, "", "own", "message", AT_ONCE, body=body), follows=operation)
+    def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
+        """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
+        if method:
+            args = [*first, *operation.args]
+            message = Message(None, operation.object, "own", AT_ONCE, method, args, is_unknown=is_unknown)
+            self.put_message(message, follows=operation)
 
-    def send(self, receiver: str, reply_to: str | None, body: AnyDict) -> None:
+    def send(self, message: Message) -> None:
+        """Puts a message at the end of another object's inbox."""
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
-        self._add(sql, self._new_seq(), receiver, reply_to, self._spooled(encode_value(body)))
-        self.tasks.append(Task("inbox", receiver))
+        self._add(sql, self._new_seq(), message.object, message.reply_to, self._spooled(encode_value(message.body())))
+        self.tasks.append(Task("inbox", message.object))
 
-    def forward(self, job: Job) -> None:
+    def forward(self, message: Message) -> None:
         """Moves a delayed message that is due to the end of its receiver's inbox."""
         moved = f"(?2, current_name(receiver), 'inbox', {AT_ONCE}, NULL, NULL, NULL)"
         sql = f"UPDATE jobs SET (seq, object, queue, due, key, receiver, cause) = {moved} WHERE seq = ?3"
-        self._add(sql, self._new_seq(job), job.seq)
-        self.tasks.append(Task("inbox", job.receiver))
+        self._add(sql, self._new_seq(message), message.seq)
+        self.tasks.append(Task("inbox", message.receiver))
 
-    def put_first(self, job: Job, time: float) -> None:
+    def put_first(self, job: Timer | Message, time: float) -> None:
         """Keeps the job that the object is suspended on, ahead of all its others."""
-        if job.kind == "timer":
-            sql = "UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3"
-            self._add(sql, FIRST, job.seq, dumps({"due": min(job.due, time)} | job.body))
+        if isinstance(job, Timer):
+            real_due = min(job.due, time) if job.real_due is None else job.real_due
+            body = dumps(job._replace(real_due=real_due).body())
+            self._add("UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3", FIRST, job.seq, body)
         elif job.seq is None:
-            self.add(job._replace(due=FIRST))
+            self.put_message(job._replace(due=FIRST))
         else:
             self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", FIRST, job.seq)
 
-    def reply(self, job: Job, reply: AnyDict, time: float) -> None:
+    def reply(self, message: Message, reply: StoredReply, time: float) -> None:
         """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
-        if "receipt" in job.body:
-            self.expires = None if job.body["keep"] is None else time + job.body["keep"]
+        if receipt := message.receipt:
+            self.expires = None if receipt.keep is None else time + receipt.keep
             self._add("DELETE FROM receipts WHERE object = ?1 AND expires <= ?2", time)
-            row = job.body["receipt"], job.body["fingerprint"], self.expires, encode_value(reply)
+            row = receipt.key, receipt.fingerprint, self.expires, encode_value(reply)
             self._add("REPLACE INTO receipts VALUES (?1, ?2, ?3, ?4, ?5)", *row)
-        elif job.reply_to:
+        elif message.reply_to:
             # It is made from the message's row, since the sender may have been destroyed or renamed meanwhile.
             sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, body)
                 SELECT ?2, sender, iif(sender = object, 'own', 'inbox'), 'message', {AT_ONCE}, ?3
                 FROM jobs WHERE seq = ?4 AND reply_to NOT NULL"""
-            body = encode_value({"method": job.reply_to, "args": [], "reply": reply, "ready": round(time, 3)})
-            self.statements.insert(0, (sql, (self._new_seq(job), body, job.seq)))  # before that row is deleted
-            if job.is_inbound:
-                self.tasks.append(Task("inbox", job.sender))
+            answer = Message(None, "", "inbox", AT_ONCE, message.reply_to, [], ready=round(time, 3), reply=reply)
+            params = self._new_seq(message), encode_value(answer.body()), message.seq
+            self.statements.insert(0, (sql, params))  # before that row is deleted
+            if message.is_inbound:
+                self.tasks.append(Task("inbox", message.sender))
 
     def publish(self, topic: str, value: str, time: float) -> None:
         self._add("INSERT INTO log VALUES (NULL, ?2, ?1, ?3, ?4)", topic, time, self._spooled(value))

@@ -13,15 +13,15 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import apsw
 
-from .._base import AnyDict, Error, Outage, dumps, inherit_owner, logger, with_progress
+from .._base import Error, Outage, dumps, inherit_owner, logger, with_progress
 from .._sqlite import Database, disk_errors, empty_image, is_transient
 from .checkpoints import Checkpointer
 from .folder import Folder
-from .jobs import AT_ONCE, FIRST, ON_TIMER, Job
+from .jobs import AT_ONCE, FIRST, ON_TIMER, JobRow
 from .layout import refuse_newer
 from .pages import PAGE_SIZE
 from .schema import LOST_STORE, STORE_TABLES
@@ -172,27 +172,34 @@ class FileImport:
             else:
                 self.db.run("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", name, key, *receipt)
         for seq, box, due, key, target, body in file.stream("SELECT * FROM _melee_jobs ORDER BY seq"):
-            job = self._job(name or "", seq, box, due, key, target, json.loads(body))
-            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job[:-1], dumps(job.body))
+            job = self._job(name or "", seq, box, due, key, target, body)
+            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job)
 
-    def _job(
-        self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, body: AnyDict
-    ) -> Job:
-        job = Job(next(self._serial), name, "own", "message", due if box == "delayed" else AT_ONCE, key, body=body)
-        if seq == 0:
-            cause, is_fatal = body.pop("error", None), body.pop("fatal", False)
-            body |= {"due": due} if is_fatal else {}
+    def _job(self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, text: str) -> JobRow:
+        """The row for a job of format 1."""
+        body = json.loads(text)
+        row = JobRow(next(self._serial), name, "own", "message", AT_ONCE, key, None, None, None, None, "")
+        if box == "delayed":
+            row = row._replace(due=due)
+        if seq == 0:  # its one timer
+            cause = body.pop("error", None)
+            is_fatal = body.pop("fatal", False)
+            if is_fatal:
+                body["due"] = due
             if "every" in body and due > body["first"]:  # it has fired, and at the latest then
                 body["since"] = due - body["every"]
-            return job._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
-        if target == "operation":
-            return job._replace(queue="operation", kind="operation", due=due or AT_ONCE)
-        if "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
-            return job._replace(kind=cast(Any, "fatal copy"), key=body["receipt"])
-        job = job._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
-        if target is None:
-            return job._replace(due=FIRST) if seq == -1 else job
-        return job._replace(receiver=target) if box == "delayed" else job._replace(object=target, queue="inbox")
+            row = row._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
+        elif target == "operation":
+            row = row._replace(queue="operation", kind="operation", due=due or AT_ONCE)
+        elif "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
+            row = row._replace(kind="fatal copy", key=body["receipt"])
+        else:
+            row = row._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
+            if target is not None:
+                row = row._replace(receiver=target) if box == "delayed" else row._replace(object=target, queue="inbox")
+            elif seq == -1:  # the message that suspended it
+                row = row._replace(due=FIRST)
+        return row._replace(body=dumps(body))
 
     def _end_deliveries(self) -> None:
         """Drops the messages that receipts show were applied, since in format 1 the sender kept them a while longer."""

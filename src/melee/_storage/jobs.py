@@ -1,4 +1,4 @@
-"""Jobs, and the statements that rename and delete their objects.
+"""The three kinds of job, and how each is stored.
 
 A job is a row of the store, in one of the three queues of the object whose turn it needs:
 
@@ -7,142 +7,305 @@ A job is a row of the store, in one of the three queues of the object whose turn
     operation  its operations under way
 
 A message is inserted by its sender's commit and deleted by its receiver's, and that is all of "exactly once".
+
+What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
+format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict, cast
 
-from .._base import AnyDict, dumps, loads
-from .schema import names_in, sql_tail
-from .store import Store
+from .._base import Cron, Every, Json, loads
+from .._turns import StoredReply
 
 # Two special due times. `AT_ONCE` jobs run in order of arrival, after the `FIRST` job, which suspended their object.
-AT_ONCE, FIRST = -(2.0**60), -(2.0**61)
+AT_ONCE = -(2.0**60)
+FIRST = -(2.0**61)
 ON_TIMER = "on_timer"  # the method of a timer that names none, and so also its key
-IN_ORDER = "ORDER BY due, kind DESC, seq"
-SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
-    VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
-CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
-TIMERS = f"WHERE (object, queue, +kind) = (?1, 'own', 'timer') {IN_ORDER} LIMIT ?2"
-# The first test spares an object with no timer a walk through its delayed messages.
-TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
-    THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
-        WHERE (object, queue, +kind) = (name, 'own', 'timer') {IN_ORDER} LIMIT 1) END"""
-FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
-FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
-STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
-    WHEN EXISTS (SELECT 1 FROM {FAILING_TIMERS} AND object = name) THEN 'failing'
-    ELSE 'ok' END"""
 
 
-# The keys of a job's body:
-#
-#     a timer       method, args. If it repeats: every and first, or cron and tz; and since, when its time was set.
-#                   failures, while it is failing; due, while it is kept first in line
-#     a message     method, args, create, sender, and ready, which is when it could first run. In place of create and
-#                   sender, a `then` has the reply or unknown that it reports. From `melee.send`: request_id, keep, and
-#                   its receipt and fingerprint
-#     an operation  operation, args, then, failed, ready, and uid, which is its idempotency key. runs and failures,
-#                   two counts; since, when it last failed; run, the start of the worker that has it; begun and
-#                   restored, which are flags
-class Job(NamedTuple):
-    seq: int | None  # its place in line. A message of `melee.send` is not stored, and has none
+class JobRow(NamedTuple):
+    """The columns of the table `jobs`, in their order."""
+
+    seq: int | None
     object: str
-    queue: Literal["own", "inbox", "operation"]
-    kind: Literal["timer", "message", "operation"]
+    queue: str
+    kind: str
     due: float
-    key: str | None = None
-    sender: str | None = None  # the object that sent a message
-    receiver: str | None = None  # of a delayed message to another object, which its sender keeps until it is due
+    key: str | None
+    sender: str | None
+    receiver: str | None
+    reply_to: str | None
+    cause: str | None
+    body: str
+
+
+class TimerFacts(TypedDict):
+    """A timer as users see it, in `self.timers()` and `inspect`."""
+
+    key: str
+    method: str
+    args: list[Any]
+    at: float
+    every: float | None
+    cron: str | None
+    tz: str | None
+    cause: NotRequired[str | None]  # in `inspect`, if it is failing
+
+
+class Timer(NamedTuple):
+    """A call that an object makes of itself at a time, and perhaps again."""
+
+    seq: int | None  # its place in line, or None until it is stored
+    object: str
+    key: str
+    due: float
+    method: str = ON_TIMER
+    args: Sequence[Json] = ()
+    repeat: Every | Cron | None = None
+    since: float | None = None  # when `due` was worked out. If that is in the future, the clock has been set back
+    failures: int = 0  # in a row
+    cause: str | None = None  # of the last one
+    real_due: float | None = None  # while `due` is `FIRST`
+
+    @property
+    def kind(self) -> Literal["timer"]:
+        return "timer"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        repeat: Every | Cron | None = None
+        if "cron" in body:
+            repeat = Cron(body["cron"], body["tz"])
+        elif "every" in body:
+            repeat = Every(body["every"], body["first"])
+        return cls(
+            row.seq,
+            row.object,
+            cast(str, row.key),
+            row.due,
+            body.get("method", ON_TIMER),
+            body.get("args", ()),
+            repeat,
+            body.get("since"),
+            body.get("failures", 0),
+            row.cause,
+            body.get("due"),
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {"method": self.method}
+        if self.args or self.method != ON_TIMER:
+            body["args"] = self.args
+        if isinstance(self.repeat, Every):
+            body["every"] = self.repeat.period
+            body["first"] = self.repeat.first
+        elif self.repeat:
+            body["cron"] = self.repeat.expression
+            body["tz"] = self.repeat.zone
+        if self.since is not None:
+            body["since"] = self.since
+        if self.failures:
+            body["failures"] = self.failures
+        if self.real_due is not None:
+            body["due"] = self.real_due
+        return body
+
+    @property
+    def at(self) -> float:
+        """When it is due, even while it is kept first in line."""
+        return self.due if self.real_due is None else self.real_due
+
+    def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
+        """The same timer for another time, after a firing or a failure."""
+        return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
+
+    def facts(self) -> TimerFacts:
+        return TimerFacts(
+            key=self.key,
+            method=self.method,
+            args=list(self.args),
+            at=self.at,
+            every=self.repeat.period if isinstance(self.repeat, Every) else None,
+            cron=self.repeat.expression if isinstance(self.repeat, Cron) else None,
+            tz=self.repeat.zone if isinstance(self.repeat, Cron) else None,
+        )
+
+
+class Receipt(NamedTuple):
+    """How the reply to a `melee.send` is to be stored."""
+
+    request_id: str | None
+    keep: float | None  # seconds, or None for ever
+    key: str  # made of the sender and the request id
+    fingerprint: str  # of the method and its arguments, to tell a retry from another use of the key
+
+
+class Message(NamedTuple):
+    """A call that is applied once: from an outbox, from `melee.send`, or to a `then` or `failed`."""
+
+    seq: int | None  # its place in line, or None if it is not stored, as a `melee.send` is only if it raises
+    object: str  # whose queue it is in: the receiver, or the sender of one that is delayed
+    queue: Literal["own", "inbox"]
+    due: float
+    method: str
+    args: Sequence[Json]
+    key: str | None = None  # under which a delayed one can be cancelled
+    sender: str | None = None  # the object that sent it, which follows a rename
+    receiver: str | None = None  # of a delayed message to another object
     reply_to: str | None = None  # the sender's `then`
-    cause: str | None = None  # why the last try failed
-    body: AnyDict = {}
+    signed_by: str | None = None  # what `melee.sender()` gives: that object as it was named then, or a `sender=`
+    create: bool = False  # whether it may create its receiver
+    ready: float | None = None  # when it could first run, from which `melee status` counts how late it is
+    receipt: Receipt | None = None  # if it is from `melee.send`
+    reply: StoredReply | None = None  # which it brings to a `then`, ahead of `args`
+    is_unknown: bool = False  # whether it brings UNKNOWN there instead
+    cause: str | None = None  # why it is stuck
+
+    @property
+    def kind(self) -> Literal["message"]:
+        return "message"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        receipt = None
+        if "receipt" in body:
+            receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
+        return cls(
+            row.seq,
+            row.object,
+            "own" if row.queue == "own" else "inbox",
+            row.due,
+            body["method"],
+            body.get("args", ()),
+            row.key,
+            row.sender,
+            row.receiver,
+            row.reply_to,
+            body.get("sender"),
+            body.get("create", False),
+            body.get("ready"),
+            receipt,
+            body.get("reply"),
+            "unknown" in body,
+            row.cause,
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {"method": self.method, "args": self.args}
+        if self.signed_by or self.receipt:  # a `then` is from nobody, and its object exists
+            body["create"] = self.create
+            body["sender"] = self.signed_by
+        if self.receipt:
+            body["request_id"] = self.receipt.request_id
+            body["keep"] = self.receipt.keep
+            body["receipt"] = self.receipt.key
+            body["fingerprint"] = self.receipt.fingerprint
+        if self.reply:
+            body["reply"] = cast(Json, self.reply)
+        if self.is_unknown:
+            body["unknown"] = True
+        if self.ready is not None:
+            body["ready"] = self.ready
+        return body
 
     @property
     def is_inbound(self) -> bool:
-        return "receipt" in self.body or self.sender not in (None, self.object)
+        """Whether it comes from outside its object."""
+        return self.receipt is not None or self.sender not in (None, self.object)
 
     @property
-    def method(self) -> str:
-        return str(self.body.get("method", ON_TIMER))
-
-    def timer_facts(self) -> AnyDict:
-        """A timer as users see it. If it suspended its object, `due` is `FIRST` and the real time is in its body."""
-        body = self.body
-        facts = {"key": self.key, "method": self.method, "args": body.get("args", []), "at": body.get("due", self.due)}
-        return facts | {name: body.get(name) for name in ("every", "cron", "tz")}
+    def wants_reply(self) -> bool:
+        return self.receipt is not None or self.reply_to is not None
 
 
-def job_from(row: Sequence[Any]) -> Job:
-    return Job._make((*row[:-1], loads(row[-1])[0]))
+class Operation(NamedTuple):
+    """A function that runs outside any step, and whose end is reported to its object."""
+
+    seq: int | None  # its place in line, or None until it is stored
+    object: str
+    key: str
+    due: float
+    name: str  # of the function
+    args: Sequence[Json]
+    then: str | None
+    failed: str | None
+    idempotency_key: str
+    run_id: str | None  # of the worker that has it. It has none while its object is suspended on it
+    ready: float | None  # when it was started
+    is_begun: bool = False  # whether it runs at most once, and may have run
+    runs: int = 0
+    failures: int = 0
+    since: float | None = None  # when it last failed
+    is_restored: bool = False  # whether it comes from a backup, and so may have run since
+    cause: str | None = None
+
+    @property
+    def kind(self) -> Literal["operation"]:
+        return "operation"
+
+    @classmethod
+    def from_row(cls, row: JobRow) -> Self:
+        body = loads(row.body)[0]
+        return cls(
+            row.seq,
+            row.object,
+            cast(str, row.key),
+            row.due,
+            name=body["operation"],
+            args=body["args"],
+            then=body["then"],
+            failed=body["failed"],
+            idempotency_key=body["uid"],
+            run_id=body["run"],
+            ready=body.get("ready"),
+            is_begun=body["begun"],
+            runs=body.get("runs") or body.get("failures", 0),  # format 1 counted only the failures
+            failures=body.get("failures", 0),
+            since=body.get("since"),
+            is_restored="restored" in body,
+            cause=row.cause,
+        )
+
+    def body(self) -> dict[str, Json]:
+        body: dict[str, Json] = {
+            "operation": self.name,
+            "args": self.args,
+            "uid": self.idempotency_key,
+            "then": self.then,
+            "failed": self.failed,
+            "run": self.run_id,
+            "begun": self.is_begun,
+        }
+        if self.ready is not None:
+            body["ready"] = self.ready
+        if self.runs:
+            body["runs"] = self.runs
+        if self.failures:
+            body["failures"] = self.failures
+        if self.since is not None:
+            body["since"] = self.since
+        if self.is_restored:
+            body["restored"] = True
+        return body
 
 
-def select_jobs(run: Callable[..., list[Any]], where: str, *params: Any) -> list[Job]:
-    return list(map(job_from, run(f"SELECT * FROM jobs {where}", *params)))
+Job = Timer | Message | Operation
+_KINDS: dict[str, type[Job]] = {"timer": Timer, "message": Message, "operation": Operation}
 
 
-def jobs_suspended_on(run: Callable[..., list[Any]], name: str) -> list[Job]:
-    """The timer or message that an object is suspended on, if it is on one."""
-    return select_jobs(run, "WHERE (object, queue, due) = (?, 'own', ?)", name, FIRST)
+def job_from(columns: Sequence[object]) -> Job:
+    row = JobRow._make(columns)
+    return _KINDS[row.kind].from_row(row)
 
 
-class Task(NamedTuple):
-    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
-
-    kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
-    ]
-    subject: Any = None
-
-
-def forget_objects(objects: str, jobs: str) -> list[str]:
-    """The statements that delete some objects, given as conditions. What others have sent them stays."""
-    return [
-        f"UPDATE moves SET target = NULL WHERE target IN (SELECT file_of(name) FROM objects WHERE {objects})",
-        f"INSERT OR IGNORE INTO moves SELECT file_of(name), NULL FROM objects WHERE {objects}",
-        f"UPDATE layers SET object = NULL WHERE object IN (SELECT number FROM objects WHERE {objects})",
-        f"DELETE FROM objects WHERE {objects}",
-        f"UPDATE jobs SET queue = 'inbox', due = {AT_ONCE} WHERE {jobs} AND queue = 'own' AND sender <> object",
-        f"DELETE FROM jobs WHERE {jobs} AND receiver IS NULL AND (sender <> object) IS NOT TRUE",
-    ]
-
-
-def rename_class(store: Store, old: str, new: str, clashes: list[str]) -> None:
-    """Runs inside `write`. An object that clashes keeps its name, and loses only the messages from others."""
-    columns = "name", "object", "sender"
-    to = {column: f"?3 || {sql_tail(column, '?4')}" for column in columns}
-    goes = {each: f"{each} BETWEEN ?1 AND ?2 AND {each} NOT IN (SELECT value FROM json_each(?5))" for each in columns}
-    files = f"(SELECT file_of(name) AS old, file_of({to['name']}) AS new FROM objects WHERE {goes['name']})"
-    for sql in (
-        f"INSERT OR IGNORE INTO moves SELECT * FROM {files} WHERE NOT EXISTS (SELECT 1 FROM moves WHERE target = old)",
-        f"UPDATE moves SET target = new FROM {files} WHERE target = old",
-        f"UPDATE objects SET name = {to['name']}, class = ?3 WHERE {goes['name']}",
-        f"UPDATE OR IGNORE receipts SET object = {to['object']} WHERE {goes['object']}",
-        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['sender']} AND sender <> object",
-        f"UPDATE jobs SET sender = {to['sender']} WHERE {goes['object']} AND sender = object",
-        f"UPDATE jobs SET object = {to['object']} WHERE {goes['object']}",
-    ):
-        store.run(sql, *names_in(old), new, old, dumps(clashes))
-    sql = f"UPDATE jobs SET object = {to['object']} WHERE object BETWEEN ?1 AND ?2 AND queue = 'inbox'"
-    store.run(f"{sql} AND sender NOT NULL", *names_in(old), new, old)
-    store.run("DELETE FROM moves WHERE path = target")
-
-
-def reset_class(store: Store, class_name: str | None, files: list[str]) -> int:
-    """Runs inside `write`, and gives the number of objects. `files` may have some that the store does not know."""
-    bounds = names_in(class_name)
-    [(count,)] = store.run("SELECT count(*) FROM objects WHERE name BETWEEN ? AND ?", *bounds)
-    for sql in (
-        *forget_objects("name BETWEEN ?1 AND ?2", "object BETWEEN ?1 AND ?2"),
-        "DELETE FROM jobs WHERE sender BETWEEN ?1 AND ?2 AND sender <> object",
-        "DELETE FROM jobs WHERE object BETWEEN ?1 AND ?2 AND receiver NOT NULL",
-        "DELETE FROM receipts WHERE object BETWEEN ?1 AND ?2",
-    ):
-        store.run(sql, *bounds)
-    for path in files:
-        store.run("INSERT OR IGNORE INTO moves VALUES (?, NULL)", path.removeprefix(store.folder / ""))
-    if class_name is None:
-        store.run("DELETE FROM log; DROP TABLE IF EXISTS settings")
-    return int(count)
+def describe_job(job: Job) -> str:
+    if isinstance(job, Operation):
+        return f"the operation {job.name} of {job.object}"
+    if isinstance(job, Timer):
+        return f"the timer {job.method} of {job.object}"
+    return f"the message {job.method} to {job.object}"

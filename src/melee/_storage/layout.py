@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from collections.abc import Mapping
 
 from .._base import Error, digest
 
@@ -37,6 +38,12 @@ def file_of(name: str) -> str:
     """Where in the data folder an object's file is."""
     class_name, _, id = name.partition("/")
     return f"objects/{class_name}/{_file_name(id)}"
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """The name of a class or an object, after some classes have been renamed."""
+    class_name, slash, id = name.partition("/")
+    return renames.get(class_name, class_name) + slash + id
 
 
 def refuse_newer(path: object, version: int) -> None:

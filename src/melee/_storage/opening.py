@@ -19,8 +19,8 @@ from .._sqlite import disk_errors
 from .checkpoints import Checkpointer
 from .folder import Folder
 from .importing import FileImport, finish_upgrade, start_log_after
-from .jobs import forget_objects
 from .layout import BACKUP_MARK, FORMAT, file_of
+from .object_table import forget_objects
 from .schema import NEEDS_LOG
 from .store import Store
 from .whole import (

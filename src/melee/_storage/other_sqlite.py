@@ -12,13 +12,14 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import apsw
 
 from .._base import sqlite3
 from .._turns import open_hosts
+from .folder import Folder
 
 _OTHER_SQLITE = (
     "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
@@ -28,8 +29,9 @@ _ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, aps
 _ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
 
 
-def _is_open_here(folder: str) -> bool:
-    return any(os.path.realpath(cast(Any, host).folder.path) == folder for host in open_hosts[:])
+def _is_open_here(path: str) -> bool:
+    folders: list[Folder] = [vars(host)["folder"] for host in open_hosts[:]]
+    return any(os.path.realpath(folder.path) == path for folder in folders)
 
 
 def _shared_database(database: object) -> str | None:

@@ -133,6 +133,10 @@ class ObjectFile:
                 self.close()
         return fits
 
+    def name_object(self, id: str, created_at: float) -> None:
+        """Writes in a new object's file whose it is."""
+        self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
+
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 

@@ -5,10 +5,10 @@ They are part of the stored format, which docs/internals.md describes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, Protocol
 
-from .._base import AnyDict
+from .._base import AnyDict, T
 from .._sqlite import rows_if_made
 from .layout import FORMAT
 
@@ -55,6 +55,27 @@ LOST_STORE = (
 )
 
 
+class StoreAccess(Protocol):
+    """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
+
+    def run(self, sql: str, *params: object) -> list[Any]: ...
+
+    def scan(self, sql: str, *params: object) -> list[Any]: ...
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]: ...
+
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]: ...
+
+    def write(self, work: Callable[[], T]) -> T: ...
+
+    def indexed_by(self, columns: str, where: str) -> str: ...
+
+
+def sql_class_of(column: str) -> str:
+    """SQL for the class in an object's name."""
+    return f"substr({column}, 1, instr({column}, '/') - 1)"
+
+
 def names_in(class_name: str | None) -> tuple[str, str]:
     """Bounds for BETWEEN, of the names of one class's objects, or of all."""
     return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
@@ -67,3 +88,23 @@ def read_settings(run: Callable[..., list[Any]]) -> AnyDict:
 def accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
     """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
     return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
+
+
+class Arrival(NamedTuple):
+    """A message's place in an inbox, or an entry's in a topic. A seed shuffles those of one queue and stretch."""
+
+    place: int
+    queue: str
+    sender: str | None
+    stretch: int
+
+
+def renumber_rows(store: StoreAccess, table: str, moves: list[tuple[int, int]]) -> None:
+    """Gives rows new numbers, by way of negative ones, so that no two rows ever have the same."""
+
+    def renumber() -> None:
+        for old, new in moves:
+            store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
+        store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+
+    store.write(renumber)

@@ -15,22 +15,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, cast
 
 import apsw
 
-from .._base import AnyDict, Outage, T, Ts, digest
+from .._base import AnyDict, Outage, T, Ts, digest, dumps
 from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
-from .layout import RESERVE, file_of
+from .job_table import JobTable
+from .layout import RESERVE, file_of, renamed
+from .log_table import LogTable, ReceiptTable
+from .object_table import ObjectTable
 from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps, read_settings
 
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
@@ -55,6 +57,11 @@ class StoreView:
         self.folder, self.lock = folder, threading.RLock()
         self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `Store` sets its own start
         self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
+        # Other packages put their questions to these, and run no SQL of their own.
+        self.objects = ObjectTable(self)
+        self.jobs = JobTable(self)
+        self.log = LogTable(self)
+        self.receipts = ReceiptTable(self)
 
     def note_damage(self, name: str, cause: str | None) -> None:
         """Records why an object's file or app.db is damaged, or with None that it is whole."""
@@ -66,6 +73,18 @@ class StoreView:
     def scan(self, sql: str, *params: Any) -> list[Any]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        """Gives the rows of a query one by one, for when they may be too many to hold."""
+        raise NotImplementedError
+
+    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True) -> T:
+        """Runs work in one transaction. Only a `Store` can."""
+        raise NotImplementedError
+
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]:
+        """Runs one statement as a `write`."""
+        return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
     def settings(self) -> AnyDict:
         """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
@@ -91,6 +110,9 @@ class Snapshot(StoreView):
     def run(self, sql: str, *params: Any) -> list[Any]:
         return self.db.run(sql, *params)
 
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        return self.db.stream(sql, *params)
+
 
 class Store(StoreView):
     """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
@@ -103,10 +125,10 @@ class Store(StoreView):
         self.stopped: str | None = None  # why it can be used no more
         self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
         self.staging: set[int] = set()  # the layers that running steps are filling
-        self.current_name: Callable[[str], str] = str  # of a message's receiver, whose class may have been renamed
+        self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # those that are known to be there
-        self._readers = ReaderPool(functools.partial(folder.connect, self.path))
+        self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
         self._copy_has_ended = threading.Event()
         self._copy_has_ended.set()
@@ -119,16 +141,20 @@ class Store(StoreView):
         if folder.durable:
             threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
 
-    def _open(self) -> None:
+    def _connect(self) -> Database:
         db = self.folder.connect(self.path)
         db.if_corrupt = LOST_STORE
+        return db
+
+    def _open(self) -> None:
+        db = self._connect()
         try:
             # SQLite's own checkpoints would hide a failed sync from us.
             db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * STORE_PAGE_SIZE}")
             db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", file_of)
-            db.define("current_name", lambda name: self.current_name(name))
+            db.define("current_name", lambda name: renamed(name, self.renames))
             for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
                 self.backlogs.setdefault(number, Backlog()).is_copied = False
             self.wal = Wal(self.path, durable=self.folder.durable)
@@ -175,8 +201,14 @@ class Store(StoreView):
             yield Snapshot(self.folder, db)
 
     def scan(self, sql: str, *params: Any) -> list[Any]:
-        with self.snapshot() as snapshot:
-            return snapshot.run(sql, *params)
+        self.check_running()
+        with self._readers.one() as db:
+            return db.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+        self.check_running()
+        with self._readers.one() as db:
+            yield from db.stream(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
         if (name := f"query_{digest(columns, where)}") not in self._indexes:
@@ -208,16 +240,15 @@ class Store(StoreView):
             self._unsynced.set()
         return result
 
-    def change(self, sql: str, *params: Any, awaited: bool = True) -> list[Any]:
-        """Runs one statement as a `write`."""
-        return self.write(lambda: self.run(sql, *params), awaited=awaited)
-
     def put_settings(self, settings: AnyDict) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
         self.write(put)
+
+    def drop_settings(self, keys: list[str]) -> None:
+        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
 
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self._db.run("BEGIN IMMEDIATE")

@@ -9,11 +9,19 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
 
 from .._base import Clock, printable, random
-from .._storage import Task
-from .._worker import Owner
+from .._storage import Store, Task
+
+
+class _Shufflable(Protocol):
+    """The inboxes, or the log."""
+
+    def arrivals_after(self, place: int, /) -> Sequence[tuple[int, str, str | None, int]]: ...
+
+    def renumber(self, moves: list[tuple[int, int]]) -> None: ...
 
 
 class FaultInjector:
@@ -35,22 +43,21 @@ class FaultInjector:
         self._count = 0
         self._shuffled: dict[str, int] = {}  # for each table, the last row that has been shuffled
 
-    def attach(self, worker: Owner) -> None:
-        worker.steps.inject_fault, worker.agenda.reorder = self._take, self._reorder_tasks
-        self._store = worker.store
+    def start_on(self, store: Store) -> None:
+        self._store = store
         # The jobs' numbers may start over. The stored entries keep their places, since a consumer may have read some.
-        self._shuffled = {"jobs": 0, "log": self._store.run("SELECT coalesce(max(position), 0) FROM log")[0][0]}
+        self._shuffled = {"jobs": 0, "log": store.log.last_position()}
 
     def _note(self, what: str) -> None:
         self._count += 1
         self._done.append((self._clock.now() - self._start, what))
 
-    def _take(self, what: str) -> bool:
+    def inject(self, description: str) -> bool:
         if is_taken := self._random.random() < self._CHANCE:
-            self._note(what)
+            self._note(description)
         return is_taken
 
-    def _reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
+    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
         place = self._random.randrange(len(due)) if due else 0
         if place:
             passed = next((task for _, task in itertools.islice(due, place) if task.kind in self._APPS_TASKS), None)
@@ -61,32 +68,23 @@ class FaultInjector:
 
     def reorder_rows(self) -> None:
         """Shuffles the new messages of each inbox, and the new entries of each topic. A sender's keep their order."""
-        # A reply does not name its sender, so no message may change places across one.
-        inboxes = """SELECT seq, object, sender, count(*) FILTER (WHERE sender IS NULL)
-            OVER (PARTITION BY object ORDER BY seq) FROM jobs WHERE +queue = 'inbox' AND seq > ?"""
-        self._shuffle("jobs", inboxes, "messages to {} from different senders changed places")
-        topics = "SELECT position, topic, publisher, 0 FROM log WHERE position > ?"
-        self._shuffle("log", topics, "entries of the topic {} from different objects changed places")
+        self._shuffle("jobs", self._store.jobs, "messages to {} from different senders changed places")
+        self._shuffle("log", self._store.log, "entries of the topic {} from different objects changed places")
 
-    def _shuffle(self, table: str, sql: str, what: str) -> None:
-        lines: dict[tuple[str, int], list[tuple[int, str]]] = {}
-        for place, line, sender, stretch in sorted(self._store.run(sql, self._shuffled[table])):
-            self._shuffled[table] = place
+    def _shuffle(self, name: str, table: _Shufflable, description: str) -> None:
+        groups: dict[tuple[str, int], list[tuple[int, str]]] = {}
+        for place, queue, sender, stretch in table.arrivals_after(self._shuffled[name]):
+            self._shuffled[name] = place
             if sender is not None:
-                lines.setdefault((line, stretch), []).append((place, sender))
-        for (line, _), rows in lines.items():
+                groups.setdefault((queue, stretch), []).append((place, sender))
+        for (queue, _), rows in groups.items():
             senders = self._random.sample([sender for _, sender in rows], len(rows))
             # A stable sort pairs each sender's rows, in their order, with the places that it has drawn.
             drawn = sorted(zip((place for place, _ in rows), senders, strict=True), key=lambda row: row[1])
             moves = [(old, new) for (old, _), (new, _) in zip(sorted(rows, key=lambda row: row[1]), drawn, strict=True)]
             if any(old != new for old, new in moves):
-                self._store.write(self._move_rows, table, moves)
-                self._note(what.format(line))
-
-    def _move_rows(self, table: str, moves: list[tuple[int, int]]) -> None:
-        for old, new in moves:  # by way of negative numbers, so that no two rows ever have one
-            self._store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
-        self._store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+                table.renumber(moves)
+                self._note(description.format(queue))
 
     def report(self) -> str:
         lines = [f"  at {seconds:g} s, {printable(what)}" for seconds, what in self._done]

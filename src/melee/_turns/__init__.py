@@ -17,6 +17,7 @@ from .hosts import query_host as query_host
 from .hosts import register_host as register_host
 from .hosts import running_operation as running_operation
 from .hosts import unregister_host as unregister_host
+from .leases import Cancellation as Cancellation
 from .leases import Host as Host
 from .leases import Interruptible as Interruptible
 from .leases import Lease as Lease
@@ -25,6 +26,9 @@ from .leases import TurnedAway as TurnedAway
 from .leases import run_leased as run_leased
 from .leases import this_thread as this_thread
 from .leases import waits_lock as waits_lock
+from .requests import Question as Question
+from .requests import SentMessage as SentMessage
+from .requests import StoredReply as StoredReply
 from .streams import DESTROYED as DESTROYED
 from .streams import Broadcaster as Broadcaster
 from .streams import Close as Close

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, cast
 
 import apsw
 
-from .._base import AnyDict, Error, trio
+from .._base import Error, Json, trio
 from .leases import Host, this_thread, waits_lock
+from .requests import Question
 
 open_hosts: list[Host] = []  # open in this process, the one that wins first
 
@@ -74,7 +75,7 @@ def after_restore(host: Host, find: Callable[[], Host]) -> Host:
 
 
 @contextlib.contextmanager
-def as_guest(find: Callable[[], Host]) -> Iterator[Any]:
+def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
     """Gives a host that will not hand its objects to another process before the block ends."""
     (host := after_restore(find(), find)).guests.add(guest := object())
     try:
@@ -86,7 +87,7 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Any]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: AnyDict) -> Any:
+def query_host(class_name: str, question: Question) -> Json:
     with as_guest(lambda: find_host(class_name)) as host:
         return host.query(class_name, question)
 

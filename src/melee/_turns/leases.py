@@ -1,7 +1,7 @@
 """Hosts, leases and turns.
 
 A thread works for a host under a lease. It has an object, or app.db, to itself while it holds the turn for that.
-A lease waits only for turns, so one graph of waits finds every deadlock, and cutting a lease ends any wait.
+A lease waits only for turns, so one graph of waits finds every deadlock, and cancelling a lease ends any wait.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple, Protocol, Self
 
-from .._base import MAX_QUEUE, AnyDict, Fault, Outage, RemoteError, is_ctrl_c, python_clocks, seen_by_users
-from .._sqlite import BeforeMigration, MigrationFailed, Wal
+from .._base import MAX_QUEUE, Json, Outage, Place, RemoteError, is_ctrl_c, python_clocks, seen_by_users
+from .._sqlite import Wal
+from .requests import Question, SentMessage, StoredReply
+from .streams import Stream
 
 
 @seen_by_users
@@ -21,11 +23,19 @@ class TurnedAway(Outage):
     """A host that is stopping did not begin a call, so the next host may be given it."""
 
 
+class Code(Protocol):
+    """What a handle has to know of the code that a host runs."""
+
+    @property
+    def classes(self) -> Container[str]: ...
+
+    def class_type(self, name: str) -> type | None: ...
+
+
 class Host:
     """What handles, `now()` and `app.db` talk to. An object is named "Class/id"."""
 
-    program: Any
-    run_id = ""  # new at each start
+    program: Code
     sandboxed = False
     is_dry_run = False  # whether it is a dry run on copies, as by `melee check`, which must reach no other host
     is_leaving = False  # whether it is about to close, and so turns new calls away
@@ -33,34 +43,33 @@ class Host:
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.now: Callable[[], float] = clock or python_clocks.real_time
-        self.before_migration: BeforeMigration | None = None  # of stored data
         self.leases: set[Lease] = set()  # open now. It has no lock: each change is atomic, and readers copy it
         self.guests: set[object] = set()  # one for each use under way that may hold no lease, as a listing does not
-        self.after_lease: Callable[[], None] | None = None
         self.closed: str | None = None  # why it takes no more work
 
     def check_open(self) -> None:
         if self.closed:
             raise Outage("WorkerError", self.closed)
 
-    def is_off_real_time(self) -> bool:
-        return False
-
-    def explain(self, failed: MigrationFailed) -> Fault:
-        return failed.fault
-
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
         raise NotImplementedError
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> StoredReply:
         raise NotImplementedError
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Json:
         raise NotImplementedError
 
-    def subscribe(self, viewer: Any, name: str, method: str, args: list[Any], create: bool) -> None:
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
         """Gives a stream a method's result, now and whenever it changes."""
         raise NotImplementedError
+
+    def ask(self, name: str, arguments: Mapping[str, object]) -> Json:
+        """Has the process that owns the data run one of the operator's calls."""
+        raise NotImplementedError
+
+    def after_lease(self) -> None:
+        """Called as a thread ends a piece of work for this host."""
 
     def mend_interrupt(self) -> None:
         """Takes back all that this thread holds. A Ctrl-C can land anywhere in our code, and skip any cleanup."""
@@ -75,28 +84,43 @@ class Host:
         raise NotImplementedError
 
 
+class Cancellation(NamedTuple):
+    """Why a lease was cancelled: its deadline passed, or its host stopped."""
+
+    remote_class: str
+    message: str
+    stuck_at: Sequence[Place] = ()  # the users' lines that its thread was in
+
+    def error(self) -> Outage:
+        return Outage(self.remote_class, self.message)
+
+
+class OpenTransaction(Protocol):
+    """What others have to know of a transaction that a lease is in."""
+
+    is_stored_job: bool  # whether it is a firing or a stored message, which joins no transaction around it
+
+    def before_visit(self) -> None:
+        """Called before the lease asks for an object's turn."""
+
+
 class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
-    request: Any = None  # that it answers
-    stuck_at: Sequence[tuple[str, int, str]] = ()  # the users' files and lines that it was in when it was cut off
-    is_remote = False  # whether it answers another process
-    chain: int | None = None  # of its steps, in the timeline
-    is_refreshing = False  # whether it is running a watched method, whose writes must not set off another refresh
 
     def __init__(
-        self, host: Host, timeout: float | None = None, on_cut: Callable[[Outage], None] | None = None
+        self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None
     ) -> None:
-        self.host, self.on_cut = host, on_cut
+        self.host = host
+        self.on_cancel = on_cancel
         self.timeout = timeout  # only a request has a deadline of its own, and syncs for itself
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self.cut: tuple[str, str] | None = None  # once it is cut off: the class and message of the error that it gets
+        self.cancellation: Cancellation | None = None
         self.awaits: Turn | None = None
         self.turns: list[Turn] = []  # that it holds, in the order taken. `waits_lock` guards this and `awaits`
-        self.transactions: list[Any] = []
+        self.transactions: list[OpenTransaction] = []  # the outermost first
         self.seen: dict[Wal, int] = {}  # for each log, the last commit that it may have read before that was synced
-        self.before_visit: Callable[[], None] | None = None  # a consumer's, called before it visits an object
 
     def __enter__(self) -> Self:
         self.thread = threading.get_ident()
@@ -107,7 +131,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         this_thread.lease = self.outer
         self.host.leases.discard(self)
-        if self.host.after_lease and self.outer is None:
+        if self.outer is None:
             self.host.after_lease()
 
     @property
@@ -120,8 +144,8 @@ class Lease:
         return self.thread == threading.get_ident()
 
     def check(self) -> None:
-        if self.cut:
-            raise Outage(*self.cut)
+        if self.cancellation:
+            raise self.cancellation.error()
 
     def see(self, wal: Wal | None, commit: int) -> None:
         if wal and commit > wal.synced and commit > self.seen.get(wal, 0):
@@ -144,7 +168,7 @@ class Lease:
 def run_leased(
     host: Host, timeout: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
 ) -> None:
-    """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cuts it off."""
+    """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cancels it."""
     once = threading.Lock()
 
     def end(error: BaseException | None) -> None:
@@ -178,16 +202,15 @@ class Interruptible:
             self.host.mend_interrupt()
 
 
-class _Here(threading.local):
+class _ThisThread(threading.local):
     """What each thread keeps for itself."""
 
     lease: Lease | None = None
     importing = False  # while a command imports app.py
     queued = False  # set whenever this thread has to wait for a turn
-    framer: Any = None  # of the messages that it sends to WebSockets
 
 
-this_thread = _Here()
+this_thread = _ThisThread()
 waits_lock = threading.Lock()  # guards every turn's holder and queue
 
 

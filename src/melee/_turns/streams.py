@@ -19,7 +19,6 @@ from typing import NamedTuple, Protocol
 
 from .._base import MAX_UNSENT, Outage
 from .._sqlite import Wal
-from .leases import Host
 
 
 class Outgoing:
@@ -139,8 +138,8 @@ class Stream:
 class Broadcaster:
     """Sends what steps have sent, once it is on disk. `_lock` guards the attributes, and `_flushing` the order."""
 
-    def __init__(self) -> None:
-        self.defer: Callable[[Callable[[], None]], None] = lambda work: None  # the driver's, which runs it soon
+    def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
+        self._defer = defer  # has some work run soon, and not now
         self._lock, self._flushing = threading.Lock(), threading.Lock()
         self._queue: list[tuple[list[Send], Wal | None, int]] = []
         self._is_due = False  # whether a flush is on its way
@@ -159,7 +158,7 @@ class Broadcaster:
             self._queue.append((sends, wal, commit))
             was_due, self._is_due = self._is_due, True
         if not was_due:
-            self.defer(self._flush)
+            self._defer(self._flush)
 
     def _flush(self) -> None:
         try:
@@ -168,7 +167,7 @@ class Broadcaster:
             with self._lock:
                 is_due = self._is_due = bool(self._queue)
             if is_due:
-                self.defer(self._flush)
+                self._defer(self._flush)
 
     def _send_batch(self) -> None:
         with self._flushing:
@@ -222,8 +221,8 @@ class Rooms:
     They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
     """
 
-    def __init__(self, host: Host) -> None:
-        self.host, self.lock = host, threading.Lock()
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
         self._rooms: dict[int, Room] = {}
 
     def members(self, number: int) -> dict[Stream, Member]:

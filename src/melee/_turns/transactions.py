@@ -23,7 +23,7 @@ class Transaction:
     over = False
     reader: str | None = None  # who is running, while that may only read
     broken: Outage | None = None
-    job: Any = None  # the job that a step is running, which is blamed if the step passes its deadline
+    is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
         self.name, self.lease = name, lease
@@ -31,7 +31,7 @@ class Transaction:
 
     def __enter__(self) -> Self:
         self.lease.transactions.append(self)
-        if self.lease.cut:
+        if self.lease.cancellation:
             self.__exit__()
         return self
 
@@ -43,9 +43,12 @@ class Transaction:
         if self.broken:  # an outage fails the transaction even if users' code has caught it
             raise self.broken
 
+    def before_visit(self) -> None:
+        pass
+
     def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         with self.lock:
-            if self.over or self.lease.cut:
+            if self.over or self.lease.cancellation:
                 self.lease.check()
                 raise Error(f"{self.name} was used after its step had ended.")
             try:
@@ -73,10 +76,13 @@ class Transaction:
         except BaseException:
             self.use(self.restore)
             raise
-        self.use(self.db.write, "RELEASE _melee_savepoint")
+        self.use(self.release)
 
     def save(self) -> None:
         self.db.write("SAVEPOINT _melee_savepoint")
+
+    def release(self) -> None:
+        self.db.write("RELEASE _melee_savepoint")
 
     def restore(self) -> None:
         if self.db.connection.in_transaction:

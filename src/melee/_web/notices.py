@@ -17,8 +17,8 @@ from pathlib import Path
 from .._base import (
     AnyDict,
     BuildError,
-    Error,
     Reject,
+    blamed_places,
     earlier_error,
     file_and_line,
     headline_of,
@@ -116,7 +116,7 @@ def _excerpt(path: str, line: int, note: str = "", function: str = "") -> AnyDic
 def _explanation(request: Request, error: BaseException, status: int) -> AnyDict:
     """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
     frames, cause = unfold_error(error)
-    places = [_excerpt(*place) for place in (cause._places if isinstance(cause, Error) else ())]
+    places = [_excerpt(*place) for place in blamed_places(cause)]
     offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
     facts = {"is_explained": True, "places": places, "backup": offer and offer[1]}
     if isinstance(error, BuildError):

@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import io
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from .._base import h11, import_for_feature, logger, printable
-from .._turns import Close, Link, Outgoing, Stream, this_thread
+from .._turns import Close, Link, Outgoing, Stream
 from .requests import Halt, Request, Response, plain_response
 
 # The last event of a stream that has ended for good. A browser that connects again sends its id back, and the site then
@@ -223,8 +224,15 @@ _IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-versi
 _NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
 
 
+class _Framers(threading.local):
+    framer: Any = None
+
+
+_framers = _Framers()
+
+
 def _framer() -> Any:
     """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
-    if this_thread.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
-        this_thread.framer = frame_protocol()(client=False)
-    return this_thread.framer
+    if _framers.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
+        _framers.framer = frame_protocol()(client=False)
+    return _framers.framer

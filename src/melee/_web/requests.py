@@ -32,7 +32,7 @@ from .._base import (
     seen_by_users,
     stored_form,
 )
-from .._objects import Durable, Handle, Log, addressee
+from .._objects import Address, Durable, Log, ProgramHost, address_of, addressee
 from .._turns import Stream, find_host
 from .._worker import Feed, Worker
 from .forms import HEADER_TOKEN, Fields, Headers, Upload, parse_cookies, parse_multipart, parse_urlencoded, unescape
@@ -188,7 +188,7 @@ class Request:
 class Joining(NamedTuple):
     """What `join` asks for. The site does it once the handler has returned."""
 
-    handle: Handle
+    address: Address
     state: str
     protocol: str | None
 
@@ -303,7 +303,7 @@ def redirect(path: str, status: int = 303) -> Response:
 
 def render(view: str, /, **locals: Any) -> Response:
     """The page that views/NAME.html makes from these locals. A view such as feed.xml has the type of its name."""
-    views = find_host().program.views
+    views = cast(ProgramHost, find_host()).program.views
     response = Response(views.render(view, locals))
     if not (file := views.find(view) or "").lower().endswith(".html"):
         response.headers["content-type"] = content_type_of(file, "text/plain")
@@ -319,8 +319,8 @@ def content_type_of(name: str, unknown: str = "application/octet-stream") -> str
 
 def live(method: Callable[[*Ts], Any], *args: *Ts) -> Response:
     """A stream of server-sent events: the result of `handle.method`, at once and whenever it changes."""
-    handle, watched = addressee(method, "live")
-    return watch_response(handle, watched.name, watched.arguments(args), None)
+    address, watched = addressee(method, "live")
+    return watch_response(address, watched.name, watched.arguments(args), None)
 
 
 def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> Response:
@@ -330,19 +330,19 @@ def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> 
     """
     if not isinstance(protocol, str | None):
         raise TypeError(f'protocol= takes the name of one subprotocol, such as "chat.v1", not {protocol!r}.')
-    target: object = handle
-    if not isinstance(target, Handle):
+    target = address_of(handle)
+    if target is None:
         raise TypeError(f'melee.join takes a handle, as in Room.get("lobby"), not {handle!r}.')
     hosting_worker(target, "join")
     return _streaming(Joining(target, stored_form(state, "state"), protocol))
 
 
-def watch_response(handle: Handle, method: str, args: list[Any], view: str | None) -> Response:
-    return _streaming(hosting_worker(handle, "live").watch(handle._name, method, args, handle._create, view))
+def watch_response(address: Address, method: str, args: list[Any], view: str | None) -> Response:
+    return _streaming(hosting_worker(address, "live").watch(address.name, method, args, address.create, view))
 
 
-def hosting_worker(handle: Handle, user: str) -> Worker:
-    if not isinstance(worker := handle._host(), Worker):
+def hosting_worker(address: Address, user: str) -> Worker:
+    if not isinstance(worker := address.host(), Worker):
         raise Error(f"{user}() needs the process that hosts the objects, and this one is only connected to it.")
     return worker
 

@@ -10,22 +10,24 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote
 
 from .._base import (
     AnyDict,
     BadInput,
     Error,
+    Json,
     NotFound,
     Reject,
     RemoteError,
     Suspended,
+    blame,
     file_and_line,
     log_failure,
     logger,
 )
-from .._objects import PLACEHOLDER, Handle, Method, Program, Route, place_of, takes_arguments
+from .._objects import PLACEHOLDER, Address, Method, Program, Route, interface_of, object_id, place_of, takes_arguments
 from .._turns import Close, Member, Stream
 from .._worker import Feed, Worker, reason_of
 from .forms import CONTROL_CHARACTER, HEADER_TOKEN, Fields, MissingField
@@ -151,12 +153,12 @@ class Site:
     def _join(self, request: Request, response: Response, joining: Joining) -> Stream:
         if request._checks_origin:
             refuse_cross_origin(request, even_safe=True)
-        handle, clients = joining.handle, hosting_worker(joining.handle, "join").clients
+        address, clients = joining.address, hosting_worker(joining.address, "join").clients
         stream: Stream = EventStream()
         if "websocket" in header_list(request.headers.get("upgrade", "").lower()):
             stream = WebSocket(request, response, self.worker.program.app.max_body, joining.protocol)
         member = Member(stream, joining.state)
-        clients.join(handle._name, handle._create, member)
+        clients.join(address.name, address.create, member)
         if isinstance(stream, WebSocket):
             stream.on_message = functools.partial(clients.report, member)
         return stream
@@ -205,6 +207,8 @@ class Site:
             request._route = list(zip(route.names, values))  # noqa: B905 (slower)
             if route.live:
                 request._is_refresh = request.headers.get("accept") == "text/event-stream"
+                if request._is_refresh:
+                    self.worker.timeline.hide_calls()
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
@@ -237,21 +241,21 @@ class Site:
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
         id = parts if isinstance(route.id, tuple | list) else parts[0]
         try:
-            handle = cast(Handle, cls.get(id, create=route.create))
+            address = Address(interface_of(cls), object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
-        args = [Fields(params.items())] if method.labels else []
+        args: list[Json] = [Fields(params.items())] if method.labels else []
         if request._is_refresh:
-            return watch_response(type(handle)(handle.id, False), method.name, args, route.view)
+            return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
-            result = self.worker.call(handle._name, method.name, args, route.create)
+            result = self.worker.call(address.name, method.name, args, route.create)
         except RemoteError as error:  # a field that the client left out is a 400 here too
             raise error.__cause__ if isinstance(error.__cause__, MissingField) else error  # noqa: B904
         if route.redirect is not None:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
             missing = NotFound(f"{method.title} returned None, which means that there is no such page. Return a dict.")
-            missing._places = [(*place_of(method.function), "")]
+            blame(missing, [(*place_of(method.function), "")])
             raise missing
         if not isinstance(result, dict):
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")

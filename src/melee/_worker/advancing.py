@@ -8,13 +8,12 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections import deque
 from collections.abc import Callable
 from datetime import datetime
 from typing import Protocol
 
 from .._base import DAY, BadInput, Clock, Error, python_clocks, span_text, time_text
-from .._storage import Store, Task
+from .._storage import Store, Task, Timer
 from .owner import Owner
 from .steps import InjectedCrash
 from .timeline import Event
@@ -37,7 +36,7 @@ class _LivelockGuard:
         if event.kind == "consumer" or (event.job and (event.job.seq or 0) < self._newest):
             return
         is_endless = self._tally(event.name, event.kind) > self._MOST_RUNS
-        if event.job and event.kind == "timer":
+        if isinstance(event.job, Timer) and event.kind == "timer":
             is_endless |= self._tally(event.name, event.kind, event.job.key) > self._MOST_FIRINGS
         if is_endless:
             what = "re-arms its timer" if event.kind == "timer" else f"runs {event.method}"
@@ -60,9 +59,8 @@ def advance_clock(
 
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
-    agenda, events, guard = worker.agenda, deque[Event](), _LivelockGuard(worker.store)
-    worker.steps.observer = events.append
-    try:
+    agenda, guard = worker.agenda, _LivelockGuard(worker.store)
+    with worker.steps.recording() as events:
         while True:
             while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
                 run(task)
@@ -78,8 +76,6 @@ def advance_clock(
                 return False
             clock.move_to(due)
             guard = _LivelockGuard(worker.store)
-    finally:
-        worker.steps.observer = None
     clock.move_to(max(clock.now(), end))
     return True
 

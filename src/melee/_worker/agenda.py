@@ -1,4 +1,4 @@
-"""The agenda, and the feeds whose refreshes it plans.
+"""The agenda, and the sweep's place in it.
 
 When each task is next worth running. It has no thread and no clock: the server and the sandbox each drive it.
 It holds only hints, and the store has the facts. A task asks the store what is due, so one that runs too early does
@@ -11,25 +11,19 @@ import heapq
 import itertools
 import math
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
-from .._base import dumps
-from .._sqlite import Wal
+from .._objects import ProgramHost
 from .._storage import AT_ONCE, Task
-from .._turns import DESTROYED, Broadcaster, Close, Host, Outgoing, Stream
+from .driver import Driver
 
 
 class Agenda:
     """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
 
-    def __init__(self) -> None:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self.running: set[Task] = set()
-        self.horizon = math.inf  # tasks due after this are not started. A server that is stopping lowers it
-        self.wake: Callable[[float], None] = lambda due: None
-        self.reorder: Callable[[deque[tuple[float, Task]]], None] | None = None  # a seed's, for the tasks that are due
         self._latest = -math.inf  # time that `take` was given
         self._dues: dict[Task, float] = {}
         self._later: list[tuple[float, int, Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
@@ -40,7 +34,7 @@ class Agenda:
     @property
     def is_halted(self) -> bool:
         """Whether nothing more is to be started. A task that is running then leaves the rest of its batch."""
-        return self.horizon == -math.inf
+        return self._driver.horizon == -math.inf
 
     def plan(self, task: Task, due: float, *, postpone: bool = False) -> None:
         """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
@@ -52,7 +46,7 @@ class Agenda:
             if task in self.running:
                 return
             self._enter(task, due)
-        self.wake(due)
+        self._driver.wake(due)
 
     def _enter(self, task: Task, due: float) -> None:
         if not due:
@@ -72,8 +66,8 @@ class Agenda:
             while self._later and self._later[0][0] <= time:
                 due, _, task = heapq.heappop(self._later)
                 self._ready.append((due, task))
-            if self.reorder:
-                self.reorder(self._ready)
+            if self._driver.faults:
+                self._driver.faults.reorder_tasks(self._ready)
             while self._ready and len(self.running) < limit:
                 due, task = self._ready.popleft()
                 if self._dues.get(task) == due and task not in self.running:
@@ -88,7 +82,7 @@ class Agenda:
             due = self._dues.get(task)
             if due is not None:
                 self._enter(task, due)
-        self.wake(due or 0)
+        self._driver.wake(due or 0)
 
     def mend_interrupt(self) -> None:
         """A Ctrl-C may have come between noting a task's time and putting it in line."""
@@ -109,7 +103,7 @@ class Agenda:
     def has_work(self) -> bool:
         """Whether a task is running, or is due by the horizon."""
         with self._lock:
-            return bool(self.running) or any(due <= self.horizon for due in self._dues.values())
+            return bool(self.running) or any(due <= self._driver.horizon for due in self._dues.values())
 
     def next_due(self) -> float:
         """The earliest due time that `take` has not yet reached."""
@@ -122,7 +116,7 @@ class Agenda:
 class Sweeps:
     """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
 
-    def __init__(self, host: Host, agenda: Agenda) -> None:
+    def __init__(self, host: ProgramHost, agenda: Agenda) -> None:
         self._host, self._agenda, self._started = host, agenda, host.now()
 
     def plan(self, earliest: float | None) -> None:
@@ -130,67 +124,3 @@ class Sweeps:
             past, until = self._host.now() - self._started, earliest - self._started
             rounds = max(past // every + 1, math.ceil(until / every))
             self._agenda.plan(Task("sweep"), self._started + rounds * every)
-
-
-class Feed:
-    """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
-
-    def __init__(
-        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: Broadcaster
-    ) -> None:
-        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
-        self.stale, self.ended, self.at = True, False, 0.0
-        self.viewers: set[Stream] = set()
-        self._broadcaster, self._lock = broadcaster, threading.RLock()
-        self._latest: tuple[Outgoing | Close, Wal | None, int] | None = None  # with the commit that it waits for
-
-    def show(self, item: Outgoing | Close, wal: Wal | None, commit: int) -> None:
-        with self._lock:
-            before = self._latest[0] if self._latest else None
-            is_news = not isinstance(before, Outgoing) or not isinstance(item, Outgoing) or before.value != item.value
-            if is_news and before is not DESTROYED:
-                self._latest = item, wal, commit
-                self._broadcaster.send([(list(self.viewers.copy()), item)], wal, commit)
-
-    def add(self, viewer: Stream) -> None:
-        with self._lock:
-            self.viewers.add(viewer)
-            if self._latest:
-                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
-        viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
-
-
-class Feeds:
-    """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
-
-    def __init__(self, agenda: Agenda, broadcaster: Broadcaster) -> None:
-        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
-        self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
-        self._groups = weakref.WeakValueDictionary()
-
-    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> Feed:
-        with self._lock:
-            group = self._groups.setdefault(name, weakref.WeakValueDictionary())
-            feed = Feed(name, method, args, view, group, self._broadcaster)
-            return group.setdefault(dumps([method, args, view]), feed)
-
-    def all(self) -> list[Feed]:
-        if not self._groups:
-            return []
-        with self._lock:
-            return [feed for group in self._groups.values() for feed in group.values()]
-
-    def invalidate(self, name: str) -> None:
-        if self._groups and name in self._groups:
-            with self._lock:
-                feeds = list(self._groups.get(name, {}).values())
-            for feed in feeds:
-                feed.stale = True
-                self._agenda.plan(Task("feed", feed), 0)
-
-    def end(self, name: str, wal: Wal | None, commit: int) -> None:
-        with self._lock:
-            feeds = list(self._groups.pop(name, {}).values())
-        for feed in feeds:
-            feed.ended = True
-            feed.show(DESTROYED, wal, commit)

@@ -12,6 +12,7 @@ from typing import Any
 from .._base import Reject, Suspended, dumps, file_and_line, log_failure
 from .._objects import CLIENT_HOOKS, BuiltClass, Client, place_of
 from .._turns import Close, Member, Room, run_leased
+from .driver import Driver
 from .failures import as_remote, reason_of
 from .loaded import Commit, LoadedObject, Visit
 from .steps import Steps
@@ -20,10 +21,10 @@ from .steps import Steps
 class Clients:
     """Lets clients join objects, and turns their messages and disconnects into steps."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, driver: Driver) -> None:
+        self._driver = driver
         self.steps, self.host, self.objects = steps, steps.host, steps.objects
         self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
-        self.timeout: float | None = None  # for each message, as for a request
         # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
         self._departed: dict[int | None, list[Member]] = {}
 
@@ -45,7 +46,7 @@ class Clients:
     def _check_hooks(built: BuiltClass) -> None:
         """This is no fault of the build, since a class that is never joined may use these names as it likes."""
         for hook, parameters in CLIENT_HOOKS.items():
-            if (method := built.handle._methods.get(hook)) and not method.takes(len(parameters)):
+            if (method := built.interface.methods.get(hook)) and not method.takes(len(parameters)):
                 right = f"def {hook}(self, {', '.join(parameters)})"
                 raise TypeError(
                     f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
@@ -54,8 +55,8 @@ class Clients:
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: Any) -> None:
         assert obj.built and obj.instance
         self.objects.calls[obj.name] = obj.arrived
-        if hook in obj.built.handle._methods:
-            self.steps.step(obj, "client", hook, [Client(member, obj.instance._melee_storage), *args])
+        if hook in obj.built.interface.methods:
+            self.steps.step(obj, "client", hook, [Client(member, obj.slot), *args])
 
     def report(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
         """Has a client's object hear of its message, or with None of its leaving."""
@@ -64,7 +65,7 @@ class Clients:
             room.events.append((member, message, then))
             was_served, room.is_served = room.is_served, True
         if not was_served:
-            self.broadcaster.defer(functools.partial(self._serve, room))
+            self._driver.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: Room) -> None:
         """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
@@ -76,7 +77,7 @@ class Clients:
                 if not room.is_served:
                     return
             if event is None:
-                return self.broadcaster.defer(functools.partial(self._serve, room))
+                return self._driver.defer(functools.partial(self._serve, room))
             if not self._handle(*event):
                 return
 
@@ -92,10 +93,10 @@ class Clients:
             if then:
                 then()
             if not succeeded:
-                self.broadcaster.defer(functools.partial(self._serve, member.room))
+                self._driver.defer(functools.partial(self._serve, member.room))
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
-        timeout = None if message is None else self.timeout
+        timeout = None if message is None else self._driver.message_timeout()
         run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
         return bool(succeeded)
 
@@ -105,10 +106,11 @@ class Clients:
             self.rooms.remove(room.number, [member.stream])
             self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
         self.objects.recover()
-        while found := store.run("SELECT name, class FROM objects WHERE number = ?", room.number):
-            [(room.name, class_name)] = found
+        while name := store.objects.name_of(room.number):
+            room.name = name
+            class_name = name.partition("/")[0]
             built = self.host.program.classes.get(class_name)
-            if built and hook not in built.handle._methods:
+            if built and hook not in built.interface.methods:
                 return
             with Visit(self.objects, room.name) as obj:
                 self.steps.catch_up(obj)

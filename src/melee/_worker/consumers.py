@@ -14,17 +14,17 @@ from typing import Any
 
 from .._base import STEP_SECONDS, Outage, explain_error, is_ctrl_c
 from .._objects import Entry, Program
-from .._storage import Task
-from .owner import Owner
+from .._storage import Cursors, Store, Task
 from .steps import InjectedCrash
-from .worker import enrol_consumers
+from .worker import Worker, enrol_consumers
 
 
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
-    def __init__(self, worker: Owner, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._app_db, self._steps = worker.store, worker.app_db, worker.steps
+    def __init__(self, worker: Worker, store: Store, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
+        self._store, self._app_db, self._steps = store, worker.app_db, worker.steps
+        self._faults = worker.driver.faults
         self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
         self._position: int | None = None  # of the last entry that it has taken
         self._saved = False  # whether the earlier entries' writes lie under a savepoint
@@ -36,8 +36,11 @@ class _Batch:
                 failure = self._give(function, *entries.popleft())
                 if self._agenda.is_halted:
                     entries.clear()
-            inject_fault = self._steps.inject_fault
-            if inject_fault and not failure and inject_fault(f"consumer {self._name} was cut short, and run again"):
+            if (
+                self._faults
+                and not failure
+                and self._faults.inject(f"consumer {self._name} was cut short, and run again")
+            ):
                 raise InjectedCrash
             self._move_cursor()
         if failure:
@@ -48,12 +51,12 @@ class _Batch:
         self._saved, lease.deadline = transaction.started, time.monotonic() + STEP_SECONDS
         if self._saved:
             transaction.use(transaction.save)
-            lease.before_visit = self._hand_back
+            transaction.offer_to_hand_back(self._hand_back)
         try:
             with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
                 function(entry)
             if self._saved:
-                transaction.run("RELEASE _melee_savepoint")
+                transaction.use(transaction.release)
         except BaseException as error:
             if is_ctrl_c(error):
                 raise
@@ -67,9 +70,8 @@ class _Batch:
 
     def _move_cursor(self) -> None:
         if self._position is not None:
-            sql = "REPLACE INTO _melee_cursors VALUES (?, ?, ?, NULL)"
-            self._transaction.run(sql, self._name, self._topic, self._position)
-            if not self._store.run("SELECT 1 FROM log WHERE position = ?", self._position):
+            Cursors(self._transaction.run).move(self._name, self._topic, self._position)
+            if not self._store.log.has(self._position):
                 self._transaction.use(self._transaction.restart)  # a reset has deleted these entries
                 self._entries.clear()
 
@@ -85,8 +87,8 @@ class _Batch:
 class Consumers:
     """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
 
-    def __init__(self, worker: Owner, batch: int) -> None:
-        self.worker, self._batch = worker, batch
+    def __init__(self, worker: Worker, store: Store) -> None:
+        self.worker, self._store, self._batch = worker, store, worker.driver.batch
         self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
 
     def consume(self, name: str) -> None:
@@ -97,35 +99,29 @@ class Consumers:
         try:
             with contextlib.suppress(InjectedCrash):
                 while entries:
-                    _Batch(worker, name, topic, entries).feed(function)
+                    _Batch(worker, self._store, name, topic, entries).feed(function)
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
         except BaseException as error:
             self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
             with contextlib.suppress(Outage):
-                sql = "INSERT INTO _melee_cursors VALUES (?2, ?3, 0, ?1) ON CONFLICT DO UPDATE SET cause = ?1"
-                worker.app_db.run(sql, explain_error(error), name, topic)
+                Cursors(worker.app_db.run).note_failure(name, topic, explain_error(error))
             raise
         finally:
             worker.objects.sweeps.plan(worker.now())
         worker.agenda.plan(Task("consumer", name), 0)
 
     def _unread(self, name: str, program: Program) -> deque[tuple[int, Entry]]:
-        """The next entries, up to a few megabytes. They are on disk, since a consumer may tell the world of them."""
-        store, topic, entries, size = self.worker.store, program.consumers[name][0], deque[tuple[int, Entry]](), 0
+        """The next entries. They are on disk, since a consumer may tell the world of them."""
+        topic = program.consumers[name][0]
+        entries: deque[tuple[int, Entry]] = deque()
         with self.worker.app_db.transaction() as transaction:
-            if name in enrol_consumers(transaction.run, program):
+            cursors = Cursors(transaction.run)
+            if name in enrol_consumers(cursors, program):
                 return entries
-            sql = "SELECT position FROM _melee_cursors WHERE (name, topic) = (?, ?)"
-            [(place,)] = transaction.run(sql, name, topic)
-        sql = "SELECT position, publisher, at, value FROM log WHERE topic = ? AND position > ?"
-        limit = 1 if self._singly.get(name) else self._batch
-        with store.snapshot() as snapshot:
-            rows = snapshot.db.stream(f"{sql} ORDER BY position LIMIT ?", topic, place, limit)
-            for position, publisher, at, value in rows:
-                class_name, _, id = publisher.partition("/")
-                entries.append((position, Entry(topic, json.loads(value), class_name, id, at)))
-                if (size := size + len(value)) > 2**22:
-                    break
+            position = cursors.position(name, topic)
+        for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
+            class_name, _, id = stored.publisher.partition("/")
+            entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
         if entries:
-            store.sync()
+            self._store.sync()
         return entries

@@ -16,27 +16,15 @@ from typing import cast
 
 import apsw
 
-from .._base import IDLE_SECONDS, MOST_CACHED, MOST_LOADED, Damaged, Outage, dumps
-from .._objects import BuiltClass, Durable
+from .._base import IDLE_SECONDS, MOST_CACHED, MOST_LOADED, Damaged, Outage
+from .._objects import BuiltClass, Durable, ProgramHost, StepSlot
 from .._sqlite import Wal
-from .._storage import (
-    FIRST,
-    FIRST_DUE,
-    Effects,
-    Job,
-    ObjectFile,
-    Store,
-    StoreView,
-    Task,
-    WrongFile,
-    check_object_file,
-    names_in,
-    rename_class,
-    reset_class,
-    unknown_file,
-)
-from .._turns import DESTROYED, Broadcaster, Host, Lease, Rooms, Turn, TurnedAway, this_thread, waits_lock
-from .agenda import Agenda, Feeds, Sweeps
+from .._storage import FIRST, Effects, ObjectFile, Store, StoreView, Task, WrongFile, check_object_file, unknown_file
+from .._turns import DESTROYED, Broadcaster, Lease, Rooms, Turn, TurnedAway, this_thread, waits_lock
+from .agenda import Agenda, Sweeps
+from .driver import Driver
+from .feeds import Feeds
+from .timeline import Timeline
 
 
 class ObjectTurn(Turn):
@@ -56,7 +44,10 @@ class ObjectTurn(Turn):
 
 
 class LoadedObject:
-    """An object that is loaded. Only the holder of its turn uses it. Its columns are as last committed."""
+    """An object that is loaded. Only the holder of its turn uses it.
+
+    The fields of its `ObjectRow` are as last committed.
+    """
 
     lease: Lease  # its visitor's
     arrived = 0.0  # when that visitor came, which may be long before its turn
@@ -64,22 +55,16 @@ class LoadedObject:
     file: ObjectFile | None = None  # opened when it is first needed
     built: BuiltClass | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
+    slot: StepSlot  # of that instance
     is_stale = False  # whether the store has changed under it, so that it is not to be visited again
     is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
-    def __init__(self, turn: ObjectTurn, store: StoreView) -> None:
-        self.turn, self.wal, self.effects = turn, store.wal, Effects(store)
+    def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
+        self.turn = turn
+        self.wal = store.wal
+        self.effects = Effects(store, timeline.on_job)
         self.commit = store.wal.commits if store.wal else 0  # the last one that may have changed it
-        [(number, suspension, projection, shape, due)] = store.run(
-            f"SELECT number, suspension, projection, coalesce(shape, ''), ({FIRST_DUE})"
-            " FROM (SELECT 1) LEFT JOIN objects ON name = ?1",
-            turn.name,
-        )
-        self.number: int | None = number  # None if there is no such object
-        self.suspension: str | None = suspension
-        self.projection: str | None = projection
-        self.shape: str = shape
-        self.due: float | None = due  # of the first job in its own queue
+        self.number, self.suspension, self.projection, self.shape, self.due = store.objects.row(turn.name)
 
     @property
     def name(self) -> str:
@@ -164,21 +149,25 @@ class Commit:
 class LoadedObjects:
     """The turns of the objects being visited, and the idle objects that stay loaded. `waits_lock` guards both."""
 
-    def __init__(self, host: Host, store: StoreView, agenda: Agenda) -> None:
-        self.host, self.store, self.agenda = host, store, agenda
-        self.broadcaster, self.rooms = Broadcaster(), Rooms(host)
-        self.feeds, self.sweeps = Feeds(agenda, self.broadcaster), Sweeps(host, agenda)
+    def __init__(self, host: ProgramHost, store: StoreView, agenda: Agenda, timeline: Timeline, driver: Driver) -> None:
+        self.host = host
+        self.store = store
+        self.agenda = agenda
+        self.broadcaster = Broadcaster(driver.defer)
+        self.rooms = Rooms()
+        self.feeds = Feeds(agenda, self.broadcaster)
+        self.sweeps = Sweeps(host, agenda)
+        self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
         self._weight = 0  # of the idle ones
-        self.on_job: Callable[[int, Job | None], None] | None = None  # the timeline's
         self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
         self._spares: dict[str, ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
         self.calls: dict[str, float] = {}  # when each was last called, until stored. With no lock, it may lose one
 
     def enter(self, name: str, lease: Lease) -> LoadedObject:
-        if lease.before_visit:
-            lease.before_visit()
+        if lease.transactions:
+            lease.transactions[0].before_visit()
         self.recover()
         arrived = self.host.now()
         with waits_lock:
@@ -208,8 +197,7 @@ class LoadedObjects:
             if obj:
                 obj.drop_step()
             with self.store.lock:  # a rename or reset between the read and `turn.object = obj` would miss it
-                obj = LoadedObject(turn, self.store)
-                obj.effects.on_job = self.on_job
+                obj = LoadedObject(turn, self.store, self._timeline)
                 with waits_lock:
                     lease.check()
                     turn.object = obj
@@ -284,25 +272,23 @@ class LoadedObjects:
     def store_calls(self) -> None:
         if self.calls and isinstance(store := self.store, Store):
             calls, self.calls = self.calls, {}
-            sql = "UPDATE objects SET last_call_at = value FROM json_each(?) WHERE name = key"
             with contextlib.suppress(Outage):  # a full disk must not fail a listing
-                store.change(sql, dumps(calls.copy()), awaited=False)
+                store.objects.note_calls(calls.copy())
 
     def rename(self, store: Store, old: str, new: str) -> list[str]:
         """Renames a class's objects, even those being visited, and gives the names that clash.
 
         The caller holds the store's lock until the code has followed, so no object is loaded in between.
         """
-        bounds, tail = names_in(old), len(old)
+        prefix, tail = f"{old}/", len(old)
         self.invalidate(lambda turn: turn.class_name in (old, new))
         with waits_lock:
-            visited = [name for name in self._visited if name.startswith(bounds[0])]
-            sql = "SELECT old.name FROM objects AS old JOIN objects ON objects.name = ?2 || old.id WHERE old.class = ?1"
-            clashes = [name for (name,) in store.run(sql, old, f"{new}/")]
+            visited = [name for name in self._visited if name.startswith(prefix)]
+            clashes = store.objects.clashes(old, new)
             clashes += [name for name in visited if new + name[tail:] in self._visited and name not in clashes]
             calls = self.calls.copy()
-            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(bounds[0])}
-            store.write(rename_class, store, old, new, clashes)
+            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(prefix)}
+            store.objects.rename_class(old, new, clashes)
             for name in set(visited) - set(clashes):
                 turn = self._visited[new + name[tail:]] = self._visited.pop(name)
                 turn.name, turn.class_name = new + name[tail:], new
@@ -311,13 +297,12 @@ class LoadedObjects:
     def reset(self, store: Store, class_name: str | None, files: list[str]) -> int:
         """Deletes a class's objects, or all, in one transaction. A running step counts as having come before."""
         with store.lock:
-            count = store.write(reset_class, store, class_name, files)
+            count = store.objects.reset(class_name, [path.removeprefix(store.folder / "") for path in files])
             self.invalidate(lambda turn: class_name in (None, turn.class_name), void=True)
             # The message that another object is suspended on may have come from the class, and is then gone.
             self.invalidate(lambda turn: bool(turn.object and turn.object.due == FIRST))
             watched = {feed.name for feed in self.feeds.all() if class_name in (None, feed.name.partition("/")[0])}
-            sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT number FROM objects)"
-            joined = [number for (number,) in store.run(sql, dumps(self.rooms.numbers()))]
+            joined = store.objects.gone(self.rooms.numbers())
             self._end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(Task("plan"), 0)  # for the messages that were waiting for a suspended one
         return count
@@ -392,8 +377,8 @@ class LoadedObjects:
             obj.drop_step()
         elif effects.statements or effects.sends or effects.joined:
             effects.clear()
-        if has_writes and not obj.lease.is_refreshing:
-            self.feeds.invalidate(obj.turn.name)
+        if has_writes:
+            self.feeds.note_write(obj.turn.name)
         if obj.file:
             obj.file.choose_journal()
 
@@ -452,9 +437,8 @@ class LoadedObjects:
             obj.file.commit_to(store)
         if not obj.effects.statements:
             return obj.due
-        obj.effects.apply(store.run, obj.name)
-        due: float | None = store.run(FIRST_DUE, obj.name)[0][0]
-        return due
+        obj.effects.apply(obj.name)
+        return store.jobs.first_due(obj.name)
 
     def fence(self, turn: ObjectTurn, lease: Lease, new_holder: Lease) -> bool:
         """Takes a turn from a lease that has been cut, unless its thread has let go by itself."""

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
 from .._base import (
@@ -26,10 +26,10 @@ from .._base import (
     logger,
     seen_by_users,
 )
-from .._storage import Job, Task, select_jobs
+from .._storage import Job, Operation, Task
 from .._turns import OperationRun, running_operation, this_thread
 from .loaded import Commit, LoadedObject, Visit
-from .owner import Owner
+from .worker import Worker
 
 
 @seen_by_users
@@ -51,14 +51,14 @@ def _storable_result(operation: str, result: Any) -> Any:
 
 
 @contextlib.contextmanager
-def visit_for(worker: Owner, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
+def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
     """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
-    sql = "SELECT object FROM jobs WHERE seq = ?"
-    while found := worker.store.run(sql, seq):
-        with Visit(worker.objects, found[0][0]) as obj:
+    jobs = worker.objects.store.jobs
+    while name := jobs.object_of(seq):
+        with Visit(worker.objects, name) as obj:
             if catch_up:
                 worker.steps.catch_up(obj)
-            job = next(iter(select_jobs(worker.store.run, "WHERE seq = ?", seq)), None)
+            job = jobs.get(seq)
             if job is None or job.object == obj.name:  # or it was renamed before the visit began
                 yield obj, job
                 return
@@ -75,9 +75,8 @@ class Operations:
     begun    --the process stops-->  a message to its `then`, with UNKNOWN
     """
 
-    def __init__(self, worker: Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
-        self.worker, self.steps, self._await = worker, worker.steps, await_
-        self.stubs: dict[str, Callable[..., Any]] = {}
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.steps, self._driver = worker, worker.steps, worker.driver
         self._lock = threading.Lock()  # for the next two
         self.running = 0
         self._waiting: deque[int] = deque()
@@ -91,7 +90,7 @@ class Operations:
                 self.running += 1
             try:
                 if (job := self._begin(seq)) and seq not in self._outcomes:
-                    self.worker.agenda.wake(0)  # an operation does not count against the steps that may run
+                    self._driver.wake(0)  # an operation does not count against the steps that may run
                     self._run(seq, job)
             finally:
                 with self._lock:
@@ -100,27 +99,32 @@ class Operations:
                 if follower:
                     self.worker.agenda.plan(Task("operation", follower), 0)
         if seq in self._outcomes:
-            with visit_for(self.worker, seq) as (obj, job):
-                if obj and job:
-                    self._complete(obj, job, *self._outcomes[seq])
+            with visit_for(self.worker, seq) as (obj, stored):
+                if obj and isinstance(stored, Operation):
+                    self._complete(obj, stored, *self._outcomes[seq])
                 del self._outcomes[seq]
                 if obj:
                     self.steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
 
-    def _begin(self, seq: int) -> Job | None:
+    def _begin(self, seq: int) -> Operation | None:
         """The operation's job, if it is to go ahead now."""
         worker = self.worker
         with visit_for(worker, seq, catch_up=False) as (obj, job):
-            if not obj or not job or self.steps.is_orphan(obj) or (obj.suspension and job.body["run"] != worker.run_id):
+            if (
+                not obj
+                or not isinstance(job, Operation)
+                or self.steps.is_orphan(obj)
+                or (obj.suspension and job.run_id != worker.run_id)
+            ):
                 return None
-            if (function := worker.program.operations.get(job.body["operation"])) is None:
-                self._suspend(obj, job, Defect(f"The code has no operation named {job.body['operation']}."))
+            if (function := worker.program.operations.get(job.name)) is None:
+                self._suspend(obj, job, Defect(f"The code has no operation named {job.name}."))
                 return None
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, "restored" in job.body
-            if job.body["begun"] or (at_most_once and is_restored):
+            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, job.is_restored
+            if job.is_begun or (at_most_once and is_restored):
                 self._outcomes[seq] = ("unknown", None)
                 self.steps.suspects.clear(seq)
                 return job
@@ -128,39 +132,40 @@ class Operations:
                 self._suspend(obj, job, verdict)
                 self.steps.suspects.clear(seq)
                 return None
-            if is_restored and worker.sandboxed and job.body["operation"] not in self.stubs:
+            if is_restored and worker.sandboxed and job.name not in self._driver.stubs:
                 return None  # a test must not act on the world for real users' data
-            run = {"begun": at_most_once, "run": worker.run_id}
-            runs: int = job.body.get("runs") or job.body.get("failures", 0)  # format 1 counted only those
-            job = job._replace(body=job.body | run | {"runs": runs + 1})
+            job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
-                effects.add(job)
+                effects.put_operation(job)
             return job
 
-    def _run(self, seq: int, job: Job) -> None:
+    def _run(self, seq: int, job: Operation) -> None:
         """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
-        inject_fault, title = self.steps.inject_fault, f"operation {job.body['operation']} of {job.object}"
-        if not (inject_fault and job.body["begun"] and inject_fault(f"{title} never ran, and gave UNKNOWN")):
+        inject_fault, title = (
+            self._driver.faults and self._driver.faults.inject,
+            f"operation {job.name} of {job.object}",
+        )
+        if not (inject_fault and job.is_begun and inject_fault(f"{title} never ran, and gave UNKNOWN")):
             outcome = self.steps.suspects.run(job, self._attempt, job)
-            effect = "ran, and gave UNKNOWN" if job.body["begun"] else "was run again"
+            effect = "ran, and gave UNKNOWN" if job.is_begun else "was run again"
             if not (inject_fault and outcome[0] == "result" and inject_fault(f"{title} {effect}")):
                 self._outcomes[seq] = outcome
                 return
         self.worker.agenda.plan(Task("operation", seq), 0)
 
-    def _attempt(self, job: Job) -> tuple[str, Any]:
+    def _attempt(self, job: Operation) -> tuple[str, Any]:
         """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
-        worker, lease, name = self.worker, this_thread.lease, job.body["operation"]
+        worker, lease, name = self.worker, this_thread.lease, job.name
         assert lease
         lease.sync()
-        function = self.stubs.get(name) or worker.program.operations[name]
+        function = self._driver.stubs.get(name) or worker.program.operations[name]
         lease.__exit__()
-        token = running_operation.set(OperationRun(worker, job.body["uid"], job.body["runs"]))
+        token = running_operation.set(OperationRun(worker, job.idempotency_key, job.runs))
         try:
-            with self.steps.observed("operation", job.object, name, job, job.body["args"]) as trace:
-                started = function(*job.body["args"])
+            with self.steps.observed("operation", job.object, name, job, job.args) as trace:
+                started = function(*job.args)
                 result = _storable_result(
-                    name, self._await(lambda: started) if inspect.isawaitable(started) else started
+                    name, self._driver.run_async(lambda: started) if inspect.isawaitable(started) else started
                 )
                 if trace:
                     trace.keep_result(result)
@@ -173,41 +178,41 @@ class Operations:
             running_operation.reset(token)
             lease.__enter__()
 
-    def _complete(self, obj: LoadedObject, job: Job, outcome: str, value: Any) -> None:
+    def _complete(self, obj: LoadedObject, job: Operation, outcome: str, value: Any) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
         if isinstance(value, UnfitOutcome):
             return self._suspend(obj, job, value)
-        body, failures = job.body, job.body.get("failures", 0) + 1
-        policy = getattr(self.worker.program.operations.get(body["operation"]), "melee_operation", None)
+        failures = job.failures + 1
+        policy = getattr(self.worker.program.operations.get(job.name), "melee_operation", None)
         again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
-        if isinstance(value, Outage) and not again and not body["failed"]:
+        if isinstance(value, Outage) and not again and not job.failed:
             # The runtime broke it, so it is treated as after a crash, and suspends nothing.
-            if body["begun"]:
-                logger.warning("operation %s of %s has an unknown result: %s", body["operation"], obj.name, value)
+            if job.is_begun:
+                logger.warning("operation %s of %s has an unknown result: %s", job.name, obj.name, value)
                 outcome = "unknown"
             else:
                 again = True
         if again:
             return self._retry(obj, job, failures, value)
-        if outcome == "error" and not body["failed"]:
+        if outcome == "error" and not job.failed:
             return self._suspend(obj, job, value)
         with Commit(self.worker.objects, obj) as effects:
             effects.remove(job)
             if outcome == "unknown":
-                effects.report(job, "then", unknown=True)
+                effects.report(job, job.then, is_unknown=True)
             elif outcome == "error":
-                effects.report(job, "failed", headline_of(value))
+                effects.report(job, job.failed, headline_of(value))
             else:
-                effects.report(job, "then", value)
+                effects.report(job, job.then, value)
 
-    def _retry(self, obj: LoadedObject, job: Job, failures: int, error: BaseException) -> None:
-        wait, title = backoff(failures), f"operation {job.body['operation']} of {obj.name}"
+    def _retry(self, obj: LoadedObject, job: Operation, failures: int, error: BaseException) -> None:
+        wait, title = backoff(failures), f"operation {job.name} of {obj.name}"
         time = self.worker.now()
-        retry = job._replace(due=time + wait, body=job.body | {"failures": failures, "begun": False, "since": time})
+        retry = job._replace(due=time + wait, failures=failures, is_begun=False, since=time)
         with Commit(self.worker.objects, obj) as effects:
-            effects.add(retry)
+            effects.put_operation(retry)
         self.worker.agenda.plan(Task("operation", job.seq), retry.due)
         logger.warning("%s is tried again in %g s: %s", title, wait, headline_of(error))
 
-    def _suspend(self, obj: LoadedObject, job: Job, error: BaseException) -> None:
+    def _suspend(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
         self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)

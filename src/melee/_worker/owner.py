@@ -8,29 +8,32 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable
-from typing import Self
 
-from .._base import IDLE_SECONDS, AnyDict, BadInput, Error, Outage, RemoteError, logger, python_clocks, shlex, span_text
-from .._objects import Program, blank_program, move_python_clocks
+from .._base import IDLE_SECONDS, BadInput, Error, Outage, RemoteError, logger, python_clocks, shlex, span_text
+from .._objects import Program, Step, blank_program, move_python_clocks
 from .._sqlite import never_free
 from .._storage import (
-    FAILING_TIMERS,
     FILES_EACH_SECOND,
     AppTransaction,
     Backups,
     Checkpointer,
+    Cursors,
     Folder,
     Job,
+    Message,
+    Operation,
     Restore,
     Store,
     Survey,
     Task,
+    Timer,
     open_store,
 )
-from .._turns import Close, Interruptible, Lease, this_thread, unregister_host
+from .._turns import Cancellation, Close, Interruptible, Lease, this_thread, unregister_host
+from .driver import Driver
 from .loaded import LoadedObject, ObjectTurn
-from .timeline import Timeline
+from .runner import Runner
+from .sweep import Sweep
 from .worker import Worker, enrol_consumers, why_waiting
 
 
@@ -54,7 +57,7 @@ class _DataClock:
     def return_to_real_time(self) -> None:
         if not self.ahead:
             raise BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
-        self._store.change("DELETE FROM settings WHERE key IN ('ahead', 'rewind')")
+        self._store.drop_settings(["ahead", "rewind"])
         self._store.sync()
         self.ahead = 0
 
@@ -71,110 +74,52 @@ def refuse_ahead(path: str, ahead: float, *, is_backup: bool = False) -> None:
         raise BadInput(f"{cause} {ways_out}", 409)
 
 
-class Driver:
-    """What runs a worker's agenda: a server or a sandbox. A command's worker has only this."""
-
-    def has_stale_code(self) -> bool:
-        """Whether the code on disk was refused, so that the running code's migrations must not be applied again."""
-        return False
-
-    def replace_worker(self, change: Callable[[], None]) -> None:
-        """Closes the worker, has its files changed, and goes on with a new one."""
-        raise BadInput("A command cannot restore the data that it is using.", 409)
-
-    def advance_data_clock(self, when: str | float, end: float | None, real_seconds: float) -> AnyDict:
-        """Under `melee dev`, moves the clock for up to some real seconds."""
-        raise BadInput("Only a running `melee dev` can move its clock. In a test, use sandbox.advance.", 409)
-
-    def return_to_real_time(self, worker: Owner) -> None:
-        """Sets the data's clock back. The agenda notices that, and so does the next start."""
-        worker.clock.return_to_real_time()
-        worker.share_clock(worker.program)
+def _task_of(job: Job) -> Task:
+    if isinstance(job, Operation):
+        return Task("operation", job.seq)
+    return Task(job.queue if isinstance(job, Message) else "own", job.object)
 
 
 class Owner(Worker):
-    """The worker of a data folder that this process owns. A server, a sandbox and a command all `start` one."""
+    """The worker of a data folder that this process owns, with the parts that write to that folder."""
 
-    driver = Driver()
-
-    def __init__(self, store: Store, program: Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> None:
-        self.clock, self._own_clock, self.may_be_ahead = _DataClock(store), clock, may_be_ahead
-        super().__init__(store, program, clock or self.clock.now)
-        self.store, self.run_id = store, os.urandom(8).hex()
-        self.checkpointer, self.survey = Checkpointer(store), Survey(store)
+    def __init__(self, store: Store, program: Program, driver: Driver) -> None:
+        self.clock = _DataClock(store)
+        super().__init__(store, program, driver, driver.clock or self.clock.now)
+        self.store = store
+        self.run_id = os.urandom(8).hex()
+        self.checkpointer = Checkpointer(store)
+        self.survey = Survey(store)
         self.backups = Backups(store, self.checkpointer)
-        self.resets = 0
-        self.on_fork: Callable[[], None] = lambda: None
+        self.sweep = Sweep(self, store, self.checkpointer)
+        self.runner = Runner(self, store, self.sweep)
+        self.before_migration = self.backups.protect if driver.is_dev else None
         for job in self.steps.suspects.on_last_trial:  # so that it is the first task
-            self.agenda.plan(Task(job.queue, job.seq if job.kind == "operation" else job.object), 0)
-
-    @classmethod
-    def start(
-        cls,
-        folder: Folder,
-        program: Program,
-        role: str,
-        clock: Callable[[], float] | None = None,
-        *,
-        timeout: float = 10.0,
-        install: bool = True,
-        may_be_ahead: bool = False,
-        is_dev: bool = False,
-    ) -> Self:
-        """Claims the folder and opens its store. Without `install`, nothing is migrated or renamed."""
-        with contextlib.ExitStack() as undo:
-            folder.claim(role, timeout)
-            undo.callback(folder.release)
-            worker = cls._open(folder, program, clock, may_be_ahead or is_dev)
-            undo.callback(worker.close, clean=False)
-            if is_dev:
-                worker.develop()
-            if install:
-                with Interruptible(worker):
-                    worker.install(program)
-            undo.pop_all()
-        return worker
-
-    @classmethod
-    def _open(cls, folder: Folder, program: Program, clock: Callable[[], float] | None, may_be_ahead: bool) -> Self:
-        Restore(folder).finish()
-        with contextlib.ExitStack() as undo:
-            worker = cls(undo.enter_context(contextlib.closing(open_store(folder))), program, clock, may_be_ahead)
-            refuse_ahead(folder.path, 0 if may_be_ahead else worker.clock.ahead)
-            undo.pop_all()
-        return worker
+            self.agenda.plan(_task_of(job), 0)
 
     def spare_caller(self) -> Lease:
         """Takes this thread's lease out, so that `stop` does not cut off the request that asked for it."""
         self.leases.discard(lease := this_thread.lease or Lease(self))
         return lease
 
-    def successor(self) -> Self:
-        """A worker on the same folder, once this one has been closed. It has yet to be given a program."""
-        return self._open(self.folder, blank_program(), self._own_clock, self.may_be_ahead)
-
     def is_off_real_time(self) -> bool:
-        return bool(self._own_clock or self.clock.ahead)
+        return bool(self.driver.clock or self.clock.ahead)
 
     def share_clock(self, program: Program, *, is_moving: bool = False) -> None:
         """Has Python's own clocks, and the processes that are connected, follow the data's clock."""
-        if self._own_clock is None and self.may_be_ahead:
+        if self.driver.clock is None and self.driver.may_be_ahead:
             if self.clock.ahead or is_moving:
                 move_python_clocks(program, self.clock)
             else:
                 python_clocks.leave(self.clock)
             self.folder.announce(ahead=self.clock.ahead)
 
-    def develop(self) -> None:
-        """Does what only `melee dev` does: it keeps a timeline, and takes a backup before a migration."""
-        self.keep_timeline()
-        self.before_migration = self.backups.protect
-        self.share_clock(blank_program())
-
-    def keep_timeline(self) -> None:
-        self.steps.timeline = Timeline()
-        self.objects.on_job = self.steps.timeline.on_job
-        self.objects.unload()
+    def return_to_real_time(self) -> None:
+        """Sets the data's clock back, and leaves the data as it is."""
+        with self.driver.moving_clock():
+            self.clock.return_to_real_time()
+            self.share_clock(self.program)
+            self.agenda.plan(Task("clock"), 0)
 
     def install(self, program: Program) -> None:
         """Switches to a program. Running steps end on the old one."""
@@ -186,11 +131,12 @@ class Owner(Worker):
             for old, new in program.app.renames.items():
                 for name in self.objects.rename(self.store, old, new):
                     logger.warning("%s stays orphaned, because %s exists too.", name, program.current_name(name))
-            self.program, self.store.current_name = program, program.current_name
+            self.program = program
+            self.store.renames = program.app.renames
         self.checkpointer.move_files()
         tasks = [Task("plan"), Task("clock")]
         # A failing timer deserves a try under new code.
-        tasks += [Task("retry", seq) for (seq,) in self.store.scan(f"SELECT seq FROM {FAILING_TIMERS}")]
+        tasks += [Task("retry", seq) for seq in self.store.jobs.failing_timers()]
         tasks += [Task("projections", name) for name, built in program.classes.items() if built.projection]
         for task in tasks:
             self.agenda.plan(task, 0)
@@ -210,7 +156,7 @@ class Owner(Worker):
             try:
                 with app_db.transaction() as transaction:
                     transaction.start()
-                    waiting = enrol_consumers(transaction.run, program)
+                    waiting = enrol_consumers(Cursors(transaction.run), program)
             except BaseException:
                 app_db.schema = before
                 raise
@@ -227,13 +173,14 @@ class Owner(Worker):
         if self.app_db.needs_stamp():  # another process may have made it
             self.app_db.renew_stamp_if_free()
 
-    def cut(self, lease: Lease) -> None:
-        """Takes back all that a lease holds, once its `cut` is set. What it was doing is never committed."""
-        assert lease.cut
+    def reclaim(self, lease: Lease) -> None:
+        """Takes back all that a lease holds, once it is cancelled. What it was doing is never committed."""
+        assert lease.cancellation
         lease.stop_waiting()
         transactions, turns = lease.transactions[:], lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
-        job = transactions[0].job if transactions and not lease.is_request and not self.closed else None
+        step = transactions[0] if transactions and not lease.is_request and not self.closed else None
+        job = step.job if isinstance(step, Step) else None
         with Lease(self) as new_holder:
             for transaction in transactions:
                 if isinstance(transaction, AppTransaction) and transaction.seize(new_holder):
@@ -242,15 +189,17 @@ class Owner(Worker):
                 if isinstance(turn, ObjectTurn) and turn.table.fence(turn, lease, new_holder):
                     try:
                         if job and turn is turns[0]:
-                            self._fail_overdue(self.objects.load(turn, new_holder), job, RemoteError(*lease.cut))
+                            self._fail_overdue(
+                                self.objects.load(turn, new_holder), job, RemoteError(*lease.cancellation[:2])
+                            )
                     except Outage as outage:
                         logger.error("%s", outage)
                     finally:
                         turn.release(new_holder)
-        if lease.on_cut:
-            lease.on_cut(Outage(*lease.cut))
+        if lease.on_cancel:
+            lease.on_cancel(lease.cancellation.error())
 
-    def _fail_overdue(self, obj: LoadedObject, job: Job, error: Error) -> None:
+    def _fail_overdue(self, obj: LoadedObject, job: Timer | Message, error: Error) -> None:
         obj.is_stale = True  # it was loaded outside a `Visit`, so nothing else would clean it up
         if obj.number is not None:
             self.steps.handle_failure(obj, job, error)
@@ -281,8 +230,8 @@ class Owner(Worker):
             rest.callback(self.store.close, clean=clean)
             rest.callback(self.app_db.close, clean=clean)
             for lease in list(self.leases):
-                lease.cut = lease.cut or ("WorkerError", self.closed)
-                self.cut(lease)
+                lease.cancellation = lease.cancellation or Cancellation("WorkerError", self.closed)
+                self.reclaim(lease)
             self.objects.unload()
             if clean:
                 with contextlib.suppress(Outage):
@@ -297,11 +246,42 @@ class Owner(Worker):
             "Run `melee worker`, and use app.connect() in the processes that fork."
         )
         for lease in self.leases:
-            lease.cut = ("WorkerError", self.closed)
+            lease.cancellation = Cancellation("WorkerError", self.closed)
         never_free(self)
         self.leases, self.replacement = set(), None
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.app_db.forked(from_host=True)
         self.folder.release()
-        self.on_fork()
+        self.driver.forked()
+
+
+def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
+    """Opens the store of a folder that this process has claimed, and makes a worker on it.
+
+    Every worker is made here, at a start and after a restore. Its program has yet to be installed.
+    """
+    Restore(folder).finish()
+    with contextlib.ExitStack() as undo:
+        store = undo.enter_context(contextlib.closing(open_store(folder)))
+        worker = Owner(store, program, driver)
+        if not driver.may_be_ahead:
+            refuse_ahead(folder.path, worker.clock.ahead)
+        if driver.is_dev:  # whose code may not build, so that no program is installed
+            worker.share_clock(blank_program())
+        undo.pop_all()
+    return worker
+
+
+def start_worker(folder: Folder, program: Program, driver: Driver, *, timeout: float, install: bool = True) -> Owner:
+    """Claims a folder, for which it waits up to `timeout`. Without `install`, nothing is migrated or renamed."""
+    with contextlib.ExitStack() as undo:
+        folder.claim(driver.role, timeout)
+        undo.callback(folder.release)
+        worker = assemble_worker(folder, program, driver)
+        undo.callback(worker.close, clean=False)
+        if install:
+            with Interruptible(worker):
+                worker.install(program)
+        undo.pop_all()
+    return worker

@@ -2,134 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from .._base import (
-    AnyDict,
-    BadInput,
-    Error,
-    Outage,
-    base64,
-    digest,
-    dumps,
-    encode_value,
-    explain_error,
-    is_ctrl_c,
-    seen_by_users,
-)
+from .._base import AnyDict, Error, Json, Outage, explain_error, is_ctrl_c, seen_by_users
 from .._objects import BuiltClass
-from .._storage import STATUS, TIMER_AT, StoreView
+from .._storage import ListedObject, ProjectionQuery
 from .._turns import this_thread
 from .loaded import Visit
 from .steps import Steps
-
-
-class _Listed(NamedTuple):
-    id: str
-    created_at: float
-    last_call_at: float | None
-    timer_at: float | None
-    status: str
-    projection: str | None
-    shape: str
-    number: int
-
-
-class _Query:
-    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
-
-    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
-    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
-    _VALUE = "coalesce(? ->> '$', -1e999)"
-
-    def __init__(self, class_name: str, indexed: Sequence[str], where: AnyDict | None, order_by: str | None) -> None:
-        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
-            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
-        self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}'"
-        self.terms, self.params = [self.everything], list[Any]()
-        for name, wanted in (where or {}).items():
-            self._restrict(self._field(name), wanted)
-        self.descending = (order_by or "").startswith("-")
-        order = (order_by or "").removeprefix("-")
-        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.order = [*map(self._field, ordered), "created_at", "number"]
-        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
-        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
-        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
-
-    def _field(self, name: str) -> str:
-        if name not in self.indexed:
-            raise Error(
-                f"{self.class_name} has no index on a projection's field {name!r}. "
-                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
-            )
-        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
-
-    def _restrict(self, column: str, wanted: Any) -> None:
-        if isinstance(wanted, dict):
-            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
-                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
-            values = list(wanted.values())
-            # SQLite puts all numbers below all text, and a range is of one kind or the other.
-            is_text = isinstance(values[0], str)
-            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
-        else:
-            values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
-        if any(isinstance(value, list | dict) for value in values):
-            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        self.params += map(encode_value, values)
-
-    def _source(self, store: StoreView) -> str:
-        if not self.fields:
-            return "objects INDEXED BY objects_by_age"
-        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
-
-    def _source_of_page(self, store: StoreView) -> str:
-        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
-        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
-            return self._source(store)
-        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
-
-    def count(self, store: StoreView) -> int:
-        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        return int(store.scan(sql, *self.params)[0][0])
-
-    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[_Listed], str | None]:
-        """Some rows, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
-            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
-        if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            marks = ", ".join([self._VALUE] * len(after))
-            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
-            params = [*params, after[0], *after]
-        source = self._source(store) if limit is None else self._source_of_page(store)
-        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
-        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
-        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
-        rows = list(map(_Listed._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
-        if not limit or len(rows) <= limit:
-            return rows[:limit], None
-        row = rows[limit - 1]
-        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
-        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
-        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
-
-    def _read_cursor(self, cursor: str) -> list[Any]:
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
-                return list(map(dumps, after))
-        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
 
 
 @seen_by_users
@@ -151,12 +33,12 @@ class ReadModel:
         self,
         id: str | None = None,
         count: bool = False,
-        where: AnyDict | None = None,
+        where: Mapping[str, Json] | None = None,
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
     ) -> Any:
-        query = _Query(self.class_name, self.built.index, where, order_by)
+        query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
         if id is not None:
             return self._read(id)
         if query.fields:
@@ -170,32 +52,29 @@ class ReadModel:
             rows, following = query.page(self.store, limit, cursor)
         return {"rows": list(map(self._row, rows)), "cursor": following}
 
-    def _row(self, row: _Listed) -> AnyDict:
+    def _row(self, row: ListedObject) -> AnyDict:
         view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
         if self.store.damage and row.status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
             row = row._replace(status="failing")
-        return dict(zip(_Listed._fields, row[:5], strict=False), projection=view)
+        return dict(zip(ListedObject._fields, row[:5], strict=False), projection=view)
 
     def _read(self, id: str) -> Any:
         if self.built.projection is None:
             raise Error(
                 f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
             )
-        sql, name = "SELECT projection, shape FROM objects WHERE name = ?", f"{self.class_name}/{id}"
-        rows = self.store.run(sql, name)
-        if rows and rows[0][1] != self.built.shape:
+        name = f"{self.class_name}/{id}"
+        stored = self.store.objects.projection(name)
+        if stored and stored[1] != self.built.shape:
             self._refuse_if_failed(self.rebuild([id]))
-            rows = self.store.run(sql, name)
-        return json.loads(rows[0][0]) if rows and rows[0][0] else None
+            stored = self.store.objects.projection(name)
+        return json.loads(stored[0]) if stored and stored[0] else None
 
     def freshen(self) -> list[AnyDict]:
         """Rebuilds every stale projection, and gives those that failed."""
         if not self.built.shape:
             return []
-        mine = f"class = '{self.class_name}'"
-        ids = f"SELECT number, id FROM objects {self.store.indexed_by('shape', mine)} WHERE {mine}"
-        stale = self.store.scan(f"{ids} AND shape < ?1 UNION ALL {ids} AND shape > ?1", self.built.shape)
-        return self.rebuild([id for _, id in sorted(stale)])
+        return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
 
     def _refuse_if_failed(self, failed: list[AnyDict]) -> None:
         if failed:
@@ -220,7 +99,7 @@ class ReadModel:
                     else:
                         steps.objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
             except BaseException as error:
-                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cut):
+                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cancellation):
                     raise
                 failed.append({"class": self.class_name, "id": id, "cause": explain_error(error)})
         return failed

@@ -8,62 +8,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from .._base import (
-    BATCH,
-    Outage,
-    Suspended,
-    backoff,
-    dumps,
-    explain_error,
-    headline_of,
-    is_ctrl_c,
-    log_failure,
-    logger,
-    printable,
-)
-from .._storage import IN_ORDER, TIMER_AT, Store, Task, select_jobs
+from .._base import Every, Outage, Suspended, backoff, explain_error, is_ctrl_c, log_failure, logger, printable
+from .._storage import Effects, Operation, Store, Task, Timer
 from .._turns import run_leased
-from .agenda import Feed
 from .consumers import Consumers
 from .failures import DownstreamOutage
-from .loaded import Visit
+from .feeds import Feed
+from .loaded import Commit, Visit
 from .operations import Interrupted, Operations, visit_for
-from .owner import Owner
 from .read_model import ReadModel, Reloaded
+from .sweep import Sweep
+from .worker import Worker
 
 
-def _delete_rows(store: Store, table: str, where: str, *params: Any) -> int:
-    """Deletes in small transactions, so that other commits get in between."""
-    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
-    sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
-    for start in range(0, len(doomed), BATCH):
-        count += len(store.change(sql, *params, dumps(doomed[start : start + BATCH])))
-    return count
-
-
-def expire_receipts(worker: Owner) -> int:
-    """Deletes the replies that are past their time."""
-    with worker.checkpointer.deleting():
-        return _delete_rows(worker.store, "receipts", "expires <= ?", worker.now())
-
-
-def prune_log(worker: Owner) -> int:
-    """Drops from each topic what all of its consumers have read, those that are gone from the code included."""
-    cursors, count = {(name, topic): 0 for name, (topic, _) in worker.program.consumers.items()}, 0
-    with worker.checkpointer.deleting():
-        if worker.app_db.exists():
-            cursors |= {(name, topic): at for name, topic, at, _ in worker.app_db.run("SELECT * FROM _melee_cursors")}
-            worker.app_db.renew_stamp()  # an earlier app.db would need the entries that are about to go
-        for (topic,) in worker.store.scan("SELECT DISTINCT topic FROM log"):
-            read = min((at for (_, of), at in cursors.items() if of == topic), default=math.inf)
-            count += _delete_rows(worker.store, "log", "topic = ? AND position <= ?", topic, read)
-    return count
+def _reschedule(effects: Effects, job: Timer | Operation, now: float) -> None:
+    """Works a job's time out again, from now."""
+    if isinstance(job, Operation):
+        effects.put_operation(job._replace(due=now + backoff(job.failures), since=now))
+        effects.tasks.append(Task("operation", job.seq))
+        return
+    repeat = job.repeat._replace(first=now) if isinstance(job.repeat, Every) else job.repeat
+    due = repeat.next_after(now) if repeat and not job.failures else now + backoff(job.failures)
+    effects.put_timer(job._replace(due=due, repeat=repeat, since=now))
 
 
 class Runner:
@@ -71,12 +42,10 @@ class Runner:
 
     _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
 
-    def __init__(
-        self, worker: Owner, await_: Callable[[Callable[[], Awaitable[Any]]], Any], batch: int = BATCH
-    ) -> None:
-        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, worker.store, worker.steps
-        self._batch = batch
-        self.operations, self._failures = Operations(worker, await_), dict[Task, int]()
+    def __init__(self, worker: Worker, store: Store, sweep: Sweep) -> None:
+        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, store, worker.steps
+        self._batch, self._sweep = worker.driver.batch, sweep
+        self.operations, self._failures = Operations(worker), dict[Task, int]()
         self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
             "own": (self._do_own_jobs, "waking {}"),
             "inbox": (self._empty_inbox, "delivery to {}"),
@@ -84,11 +53,11 @@ class Runner:
             "operation": (self.operations.operate, "an operation"),
             "feed": (self._refresh, "live {0.name} -> {0.method}"),
             "topic": (self._wake_consumers, "waking the consumers of {}"),
-            "consumer": (Consumers(worker, batch).consume, "consumer {}"),
+            "consumer": (Consumers(worker, store).consume, "consumer {}"),
             "projections": (self._project, "rebuilding the projections of {}"),
             "plan": (self._plan, "finding what is due"),
             "clock": (self.follow_clock_back, "following a clock that was set back"),
-            "sweep": (self._sweep, "the sweep"),
+            "sweep": (lambda _: sweep.run(), "the sweep"),
         }
 
     def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
@@ -115,26 +84,22 @@ class Runner:
         self.agenda.plan(task, self.worker.now() + backoff(failures), postpone=True)
         if task.kind == "own" and isinstance(error, DownstreamOutage):  # a stuck message must not hold up the timer
             with contextlib.suppress(Outage):
-                [(timer_at,)] = self.store.run(f"SELECT {TIMER_AT} FROM (SELECT ? AS name)", task.subject)
+                timer_at = self.store.jobs.timer_at(task.subject)
                 if timer_at is not None:
                     self.agenda.plan(task, timer_at)
         if is_ctrl_c(error) or isinstance(error, Interrupted):
             return
         title = self._kinds[task.kind][1].format(task.subject)
         log_failure(error, f"{title} failed, and is tried again in {backoff(failures):g} s")
-        if task.kind in ("own", "inbox"):  # store the cause on the first job, so that the operator can list it
-            first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {IN_ORDER}"
-            sql = f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})"
+        if task.kind in ("own", "inbox"):
             name = self.worker.program.current_name(task.subject)
             with contextlib.suppress(Outage):
-                self.store.change(sql, explain_error(error), name, task.kind, self.worker.now())
+                self.store.jobs.note_stuck(name, task.kind, explain_error(error), self.worker.now())
 
     def next_due(self) -> float | None:
         """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
-        sql = """SELECT min(due) FROM jobs CROSS JOIN objects ON name = object
-            WHERE due > ? AND suspension IS NULL AND class IN (SELECT value FROM json_each(?))"""
         now = self.worker.now()
-        [(stored,)] = self.store.scan(sql, now, dumps(list(self.worker.program.classes)))
+        stored = self.store.jobs.next_due(now, self.worker.program.classes)
         dues = [stored, *map(self.agenda.due, list(self._failures))]
         return min((due for due in dues if due is not None and due > now), default=None)
 
@@ -143,7 +108,13 @@ class Runner:
             self.agenda.plan(task, 0)
 
     def follow_clock_back(self, _: None = None) -> None:
-        self.steps.follow_clock_back()
+        """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
+        objects = self.worker.objects
+        for name in self.store.jobs.objects_set_ahead(self.worker.now()):
+            with Visit(objects, name) as obj, Commit(objects, obj) as effects:
+                now = self.worker.now()
+                for job in self.store.jobs.set_ahead(name, now):
+                    _reschedule(effects, job, now)
         for task, failures in self._failures.copy().items():
             self.agenda.plan(task, self.worker.now() + backoff(failures))  # an earlier time stands
 
@@ -151,28 +122,17 @@ class Runner:
         """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
         now, ahead = self.worker.now(), 0
         self.worker.objects.recover()
-        with self.store.snapshot() as snapshot:
-            sql = """SELECT queue, object, min(due) AS first, seq FROM jobs WHERE queue <> 'operation'
-                GROUP BY object, queue ORDER BY first, seq"""
-            for queue, name, due, _seq in snapshot.db.stream(sql):
-                ahead += due > now
-                if ahead > self._PLANNED_AHEAD:
-                    self.agenda.plan(Task("plan"), due)
-                    break
-                self.agenda.plan(Task(queue, name), due)
-            sql = "SELECT seq FROM jobs INDEXED BY jobs_in_order WHERE queue = 'operation' ORDER BY 1"
-            for (seq,) in snapshot.run(sql):
-                self.agenda.plan(Task("operation", seq), 0)
+        for queue, name, due in self.store.jobs.queues_by_due_time():
+            ahead += due > now
+            if ahead > self._PLANNED_AHEAD:
+                self.agenda.plan(Task("plan"), due)
+                break
+            self.agenda.plan(Task(queue, name), due)
+        for seq in self.store.jobs.operations():
+            self.agenda.plan(Task("operation", seq), 0)
         self._wake_consumers(None)
-        if self._is_sweep_overdue():
+        if self._sweep.is_overdue():
             self.agenda.plan(Task("sweep"), 0)
-
-    def _is_sweep_overdue(self) -> bool:
-        """The sweep's interval counts from the start, so a program that never lives that long would never sweep."""
-        sql = """SELECT 1 FROM receipts WHERE expires <= ?1
-            UNION ALL SELECT 1 FROM (SELECT at FROM log ORDER BY position LIMIT 1) WHERE at <= ?1 - ?2 LIMIT 1"""
-        every = self.worker.program.app.sweep
-        return bool(every and self.store.scan(sql, self.worker.now(), every))
 
     def _do_own_jobs(self, name: str) -> None:
         with Visit(self.worker.objects, name) as obj:
@@ -183,11 +143,11 @@ class Runner:
 
     def _empty_inbox(self, name: str) -> None:
         """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
-        worker, inbox = self.worker, "WHERE object = ? AND queue = 'inbox'"
+        worker = self.worker
         worker.objects.recover()
         with self.store.lock:  # so that no rename comes between the name and its use
-            sql = f"SELECT seq FROM jobs {inbox} {IN_ORDER} LIMIT {self._batch}"
-            waiting, arrived = deque(self.store.run(sql, worker.program.current_name(name))), worker.now()
+            waiting = deque(self.store.jobs.inbox(worker.program.current_name(name), self._batch))
+            arrived = worker.now()
         has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
         while waiting:
             with Visit(worker.objects, worker.program.current_name(name)) as obj:
@@ -200,7 +160,7 @@ class Runner:
                         return
                     if self.agenda.is_halted:
                         return self.agenda.plan(Task("inbox", name), 0)
-                    for job in select_jobs(self.store.run, f"{inbox} AND seq = ?", obj.name, *waiting.popleft()):
+                    if job := self.store.jobs.in_inbox(obj.name, waiting.popleft()):
                         self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
                         self.steps.run_stored(self.steps.deliver, obj, job)
                     if time.monotonic() > until:
@@ -210,7 +170,7 @@ class Runner:
 
     def _retry_timer(self, seq: int) -> None:
         with visit_for(self.worker, seq) as (obj, job):
-            if obj and job and not obj.suspension and not self.steps.is_orphan(obj):
+            if obj and isinstance(job, Timer) and not obj.suspension and not self.steps.is_orphan(obj):
                 self.steps.run_stored(self.steps.perform, obj, job)
 
     def _refresh(self, feed: Feed) -> None:
@@ -230,18 +190,3 @@ class Runner:
                 logger.error(
                     "Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"]
                 )
-
-    def _sweep(self, _: None) -> None:
-        worker = self.worker
-        try:
-            try:
-                expire_receipts(worker)
-            finally:
-                if worker.program.app.prune:
-                    prune_log(worker)
-            [(expires,)] = self.store.scan("SELECT min(expires) FROM receipts WHERE expires NOT NULL")
-            worker.objects.sweeps.plan(expires)
-        except Exception as error:
-            if not worker.closed:
-                logger.warning("The sweep failed, and the next one will try again: %s", headline_of(error))
-                worker.objects.sweeps.plan(worker.now())

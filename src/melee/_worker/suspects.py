@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from .._base import Defect, T, Ts, dumps, inherit_owner
-from .._storage import Job, StoreView, select_jobs
+from .._base import Defect, T, Ts, inherit_owner
+from .._storage import Job, Operation, StoreView, describe_job
 from .._turns import Lease, this_thread, waits_lock
 
 
@@ -34,8 +34,7 @@ class Suspects:
         deaths = dict(sorted(divmod(value, 4) for value in filter(None, self._slots[1:])))
         if self._slots[0] in deaths:
             deaths[self._slots[0]] = min(deaths[self._slots[0]] + 1, self._FATAL)
-        listed = "WHERE seq IN (SELECT value FROM json_each(?))"
-        jobs = select_jobs(store.run, listed, dumps(list(deaths))) if deaths else []
+        jobs = store.jobs.among(deaths) if deaths else []
         self.deaths = {job.seq: deaths[job.seq] for job in jobs if job.seq}
         self._places = {seq: place for place, seq in enumerate(self.deaths, 1)}
         if any(self._slots):
@@ -59,7 +58,7 @@ class Suspects:
         seq: Any = job.seq
         is_suspect = seq in self.deaths
         if is_suspect:
-            self._begin_trial(seq, delay=0.25 * (job.kind == "operation"))  # so that steps, which are quick, go first
+            self._begin_trial(seq, delay=0.25 * isinstance(job, Operation))  # so that steps, which are quick, go first
         try:
             place = self._free.pop()
         except IndexError:
@@ -131,8 +130,3 @@ class Suspects:
         if is_owner and any(slots):
             for place in [0, *range(len(self._places) + 1, self._SLOTS)]:
                 slots[place] = 0
-
-
-def describe_job(job: Job) -> str:
-    what = f"the operation {job.body['operation']}" if job.kind == "operation" else f"the {job.kind} {job.method}"
-    return f"{what} {'to' if job.kind == 'message' else 'of'} {job.object}"

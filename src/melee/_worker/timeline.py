@@ -12,6 +12,7 @@ import contextvars
 import functools
 import itertools
 import marshal
+import threading
 import time
 import traceback
 from collections import OrderedDict, deque
@@ -20,8 +21,9 @@ from typing import Any, Literal, NamedTuple
 
 from .._base import Reject, headline_of, unfold_error
 from .._objects import UNKNOWN, Accepted, Client, Rejected, Unapplied
-from .._storage import Job
+from .._storage import Job, Message
 from .._turns import Lease, this_thread
+from .feeds import refreshing
 
 
 class Event(NamedTuple):
@@ -88,6 +90,22 @@ def _request_party(method: str, path: str) -> _Party:
     return "request", "the operator" if path.startswith("/_melee") else f"{method} {path}"
 
 
+class _Origin:
+    """Who has asked for the steps that one lease begins. They are all of one chain."""
+
+    __slots__ = ("chain", "is_hidden", "lease", "party")
+
+    def __init__(self, lease: Lease | None, party: _Party) -> None:
+        self.lease = lease
+        self.party = party
+        self.chain = 0  # until its first step
+        self.is_hidden = False
+
+
+class _Origins(threading.local):
+    latest: _Origin | None = None
+
+
 class Trace(Observation):
     """One step. The steps that share its first cause have the same `chain`."""
 
@@ -109,16 +127,15 @@ class Trace(Observation):
         self._result: Any = None
         self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
         self.more_changes, self.is_refusal = 0, False
-        lease = this_thread.lease
+        origin = timeline.origin()
         # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
-        is_reconnecting = not job and lease is not None and lease.request is not None and lease.request._is_refresh
-        self._is_hidden = is_reconnecting or (lease is not None and lease.is_refreshing)
+        self._is_hidden = refreshing.is_active or (not job and origin is not None and origin.is_hidden)
         if self.seq or self.kind == "consumer":
             self._follow_job(job, args)
         elif caller := tracing.get():
             self._follow(caller)
         else:
-            self._begin_chain(lease, args)
+            self._begin_chain(origin, args)
 
     @property
     def party(self) -> _Party:
@@ -135,7 +152,10 @@ class Trace(Observation):
 
     def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
         causes = self._timeline.causes
-        name = f"{args[0].class_name}/{args[0].id}" if job is None else job.sender or job.object
+        if job is None:  # a consumer's entry
+            name = f"{args[0].class_name}/{args[0].id}"
+        else:
+            name = job.sender if isinstance(job, Message) and job.sender else job.object
         cause = causes.get(self.seq or (name, self.method, args[0].at))
         if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
             self.chain, self.source = self._new_chain(), ("timer", "timer")
@@ -151,17 +171,14 @@ class Trace(Observation):
         else:
             self.args = [abridged(args[0].value)]
 
-    def _begin_chain(self, lease: Lease | None, args: Sequence[Any]) -> None:
-        self.chain = (lease and lease.chain) or self._new_chain()
-        self.parent, self.source = None, ("program", "this process")
-        if lease:
-            lease.chain = self.chain
-            if request := lease.request:
-                self.source = _request_party(request.method, request.path[:200])
-            elif self.kind == "client":
-                self.source = "client", f"client {args[0].id}"
-            elif lease.is_remote:
-                self.source = "program", "another process"
+    def _begin_chain(self, origin: _Origin | None, args: Sequence[Any]) -> None:
+        if origin is None:
+            party = ("client", f"client {args[0].id}") if self.kind == "client" else ("program", "this process")
+            origin = self._timeline.begin(this_thread.lease, party)
+        origin.chain = origin.chain or self._new_chain()
+        self.chain = origin.chain
+        self.parent = None
+        self.source = origin.party
 
     def __enter__(self) -> Any:
         if not self._is_hidden:
@@ -209,10 +226,33 @@ class Timeline:
 
     SIZE = 5000
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_kept: bool) -> None:
+        self.is_kept = is_kept  # an inspector that is opened later turns it on
+        self._origins = _Origins()
         self.steps: deque[Trace] = deque(maxlen=self.SIZE)
         self.numbers, self.chains = itertools.count(1), itertools.count(1)
         self.causes: OrderedDict[object, Trace] = OrderedDict()  # of the latest jobs and entries of the log
+
+    def begin(self, lease: Lease | None, party: _Party) -> _Origin:
+        """Says where this thread's steps come from, for as long as it works under that lease."""
+        origin = self._origins.latest = _Origin(lease, party)
+        return origin
+
+    def begin_request(self, lease: Lease, method: str, path: str) -> None:
+        self.begin(lease, _request_party(method, path[:200]))
+
+    def begin_remote_call(self, lease: Lease) -> None:
+        if self.is_kept:
+            self.begin(lease, ("program", "another process"))
+
+    def origin(self) -> _Origin | None:
+        origin = self._origins.latest
+        return origin if origin and origin.lease and origin.lease is this_thread.lease else None
+
+    def hide_calls(self) -> None:
+        """Leaves the calls of this thread's request out, unless they fail."""
+        if origin := self.origin():
+            origin.is_hidden = True
 
     def remember(self, key: object, cause: Trace) -> None:
         self.causes[key] = cause
@@ -220,6 +260,8 @@ class Timeline:
             self.causes.popitem(last=False)
 
     def on_job(self, seq: int, follows: Job | None) -> None:
+        if not self.is_kept:
+            return
         cause = self.causes.get(follows.seq) if follows else tracing.get()
         if cause:
             self.remember(seq, cause)

@@ -14,8 +14,8 @@ from typing import Any
 
 from .._base import (
     MAX_VALUE,
-    AnyDict,
     Fault,
+    Json,
     NotFound,
     Outage,
     cross_each,
@@ -27,14 +27,17 @@ from .._base import (
 )
 from .._objects import Program
 from .._sqlite import MigrationFailed
-from .._storage import AT_ONCE, AppDatabase, BackupFolder, Job, Store, StoreView, Task
-from .._turns import Host, Interruptible, Lease, Outgoing, Stream, this_thread
-from .agenda import Agenda, Feed
+from .._storage import AT_ONCE, AppDatabase, BackupFolder, Cursors, Message, Receipt, Store, StoreView, Task
+from .._turns import Interruptible, Lease, Outgoing, Question, SentMessage, StoredReply, Stream, this_thread
+from .agenda import Agenda
 from .clients import Clients
+from .driver import Driver
 from .failures import as_remote
+from .feeds import Feed, refreshing
 from .loaded import LoadedObject, LoadedObjects, Visit
 from .read_model import ReadModel, Reloaded
-from .steps import Steps
+from .steps import Steps, StepsHost
+from .timeline import Timeline
 
 
 def waiting_consumers(cursors: Iterable[tuple[str, str]], program: Program) -> dict[str, str]:
@@ -44,12 +47,12 @@ def waiting_consumers(cursors: Iterable[tuple[str, str]], program: Program) -> d
     return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
 
 
-def enrol_consumers(run: Callable[..., list[Any]], program: Program) -> dict[str, str]:
+def enrol_consumers(cursors: Cursors, program: Program) -> dict[str, str]:
     """Gives each new consumer a cursor at the start of the log, except those that must wait, which it names."""
-    waiting = waiting_consumers(run("SELECT name, topic FROM _melee_cursors"), program)
+    waiting = waiting_consumers([(each.name, each.topic) for each in cursors.all()], program)
     for name, (topic, _) in program.consumers.items():
         if name not in waiting:
-            run("INSERT OR IGNORE INTO _melee_cursors VALUES (?, ?, 0, NULL)", name, topic)
+            cursors.enrol(name, topic)
     return waiting
 
 
@@ -61,19 +64,26 @@ def why_waiting(topic: str, gone: str) -> str:
     )
 
 
-class Worker(Host):
+class Worker(StepsHost):
     """The host that runs objects in this process. On a snapshot, it serves the dry run of `melee check`."""
 
-    program: Program
-
-    def __init__(self, store: StoreView, program: Program, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, store: StoreView, program: Program, driver: Driver, clock: Callable[[], float]) -> None:
         super().__init__(clock)
-        self.folder, self.program, self.agenda = store.folder, program, Agenda()
-        self.objects = LoadedObjects(self, store, self.agenda)
-        self.steps = Steps(self, self.objects)
-        self.clients = Clients(self.steps)
+        self.folder = store.folder
+        self.program = program
+        self.driver = driver
+        self.sandboxed = driver.is_sandbox
+        self.is_dry_run = not isinstance(store, Store)
+        self.agenda = Agenda(driver)
+        self.timeline = Timeline(is_kept=driver.keeps_timeline)
+        self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
+        self.steps = Steps(self, self.objects, self.timeline, driver.faults)
+        self.clients = Clients(self.steps, driver)
         self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
         self.app_db.schema = program.schema
+
+    def after_lease(self) -> None:
+        self.driver.after_lease()
 
     def explain(self, failed: MigrationFailed) -> Fault:
         """Adds the way back, if `melee dev` took a backup before the migration ran."""
@@ -85,7 +95,7 @@ class Worker(Host):
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Any:
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
@@ -98,23 +108,33 @@ class Worker(Host):
         except BaseException as error:
             raise as_remote(error)  # noqa: B904 (its cause is set)
 
-    def send(self, name: str, message: AnyDict) -> AnyDict:
+    def send(self, name: str, message: SentMessage) -> StoredReply:
         """Applies a message of `melee.send`, unless its receipt says that it has been."""
-        receipt = dumps([message["sender"], message["request_id"]])
+        key = dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > MAX_VALUE // 2:
             encode_value(message)  # which refuses one past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
+        receipt = Receipt(message["request_id"], message["keep"], key, fingerprint)
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             if stuck := self.steps.catch_up(obj):
                 raise stuck
-            sql = "SELECT fingerprint, reply FROM receipts WHERE (object, key) = (?, ?)"
-            for earlier, reply in self.objects.store.run(sql, obj.name, receipt):
-                return dict(json.loads(reply)) if earlier == fingerprint else {"status": "Reused"}
-            body = message | {"receipt": receipt, "fingerprint": fingerprint}
-            return self.steps.deliver(obj, Job(None, obj.name, "own", "message", AT_ONCE, body=body))
+            if stored := self.objects.store.receipts.reply(obj.name, receipt):
+                return stored
+            job = Message(
+                None,
+                obj.name,
+                "own",
+                AT_ONCE,
+                message["method"],
+                message["args"],
+                signed_by=message["sender"],
+                create=message["create"],
+                receipt=receipt,
+            )
+            return self.steps.deliver(obj, job)
 
-    def query(self, class_name: str, question: AnyDict) -> Any:
+    def query(self, class_name: str, question: Question) -> Any:
         while True:
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
@@ -153,11 +173,11 @@ class Worker(Host):
 
     def _evaluate(self, obj: LoadedObject, feed: Feed) -> str:
         self.steps.admit(obj, create=False)
-        was_refreshing, obj.lease.is_refreshing = obj.lease.is_refreshing, True
+        was_refreshing, refreshing.is_active = refreshing.is_active, True
         try:
             result = self._answer(obj, feed.method, cross_each(feed.args))
         finally:
-            obj.lease.is_refreshing = was_refreshing
+            refreshing.is_active = was_refreshing
         if feed.view and result is not None:
             result = self.program.views.render(feed.view, result, f"{obj.turn.class_name}.{feed.method}")
         return dumps(result)

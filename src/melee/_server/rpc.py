@@ -20,11 +20,11 @@ from .gateway import Gateway
 from .remote import GOODBYE, SWITCHED, error_facts, receive_lines, shut_socket
 
 
-class _Line:
+class _RpcConnection:
     """One line. Each question is answered once: by the line's thread, or by the one that cuts it off."""
 
-    def __init__(self, lines: Lines, sock: socket.socket) -> None:
-        self._lines, self.sock = lines, sock
+    def __init__(self, group: RpcConnections, sock: socket.socket) -> None:
+        self._group, self.sock = group, sock
 
     def serve(self) -> None:
         with self.sock, contextlib.suppress(OSError):
@@ -32,22 +32,22 @@ class _Line:
                 self.sock.setblocking(True)
                 self.sock.sendall(SWITCHED)
                 while question := receive_lines(self.sock):
-                    self._lines.is_open.wait()
-                    if self._lines.is_closing:
+                    self._group.is_open.wait()
+                    if self._group.is_closing:
                         break
                     if not self._answer(*loads(question.decode())[0]):
                         return
                 self.sock.sendall(GOODBYE)
             finally:
-                self._lines.open.discard(self)
+                self._group.open.discard(self)
 
     def _answer(self, name: str, arguments: AnyDict) -> bool:
         """Says whether the line is fit for another question."""
         if name != "watch":
-            return self._reply(name, functools.partial(self._lines.gateway.run_call, name, arguments))
+            return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
         viewer = Subscriber()
         try:
-            if self._reply(name, lambda: self._lines.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
+            if self._reply(name, lambda: self._group.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
                 self._relay(viewer)
         finally:
             viewer.drop()
@@ -55,9 +55,9 @@ class _Line:
 
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
         """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
-        timeout, answered = self._lines.timeout() if is_timed_call(name) else None, threading.Lock()
-        with Lease(self._lines.gateway.worker, timeout, functools.partial(self._cut_off, answered)) as lease:
-            lease.is_remote = True
+        timeout, answered = self._group.timeout() if is_timed_call(name) else None, threading.Lock()
+        with Lease(self._group.gateway.worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
+            self._group.gateway.worker.timeline.begin_remote_call(lease)
             try:
                 try:
                     result = work()
@@ -78,15 +78,15 @@ class _Line:
         facts, status = error_facts(error)
         return dumps(facts | {"status": status})
 
-    def _cut_off(self, answered: threading.Lock, error: Outage) -> None:
+    def _answer_cancelled(self, answered: threading.Lock, error: Outage) -> None:
         if answered.acquire(False):
-            self._lines.open.discard(self)
+            self._group.open.discard(self)
             with contextlib.suppress(OSError):
                 self.sock.sendall(f"{self._describe(error)}\n".encode())
 
     def _relay(self, viewer: Subscriber) -> None:
         """Passes a watched method's results on, until either end leaves."""
-        self._lines.watching.add(self)
+        self._group.watching.add(self)
         try:
             while not is_readable(self.sock):
                 viewer.wait(1)
@@ -95,20 +95,20 @@ class _Line:
                 if news[1]:
                     return
         finally:
-            self._lines.watching.discard(self)
+            self._group.watching.discard(self)
 
 
-class Lines:
+class RpcConnections:
     """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
 
     def __init__(self, gateway: Gateway, is_open: threading.Event, timeout: Callable[[], float]) -> None:
         self.gateway, self.is_open, self.timeout = gateway, is_open, timeout
-        self.open: set[_Line] = set()
-        self.watching: set[_Line] = set()
+        self.open: set[_RpcConnection] = set()
+        self.watching: set[_RpcConnection] = set()
         self.is_closing = False
 
     def add(self, sock: socket.socket) -> None:
-        self.open.add(line := _Line(self, sock))
+        self.open.add(line := _RpcConnection(self, sock))
         try:
             threading.Thread(target=line.serve, name="melee line", daemon=True).start()
         except RuntimeError:  # the system has no more threads, so the client tries again

@@ -1,0 +1,14 @@
+"""What background work is called. A commit says which tasks follow from it, and the agenda hands them out."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+
+class Task(NamedTuple):
+    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
+
+    kind: Literal[
+        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+    ]
+    subject: Any = None
