@@ -146,6 +146,7 @@ from typing import (
     TypedDict,
     TypeVar,
     TypeVarTuple,
+    Unpack,
     cast,
     get_args,
     overload,
@@ -1229,6 +1230,12 @@ _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or ap
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
 
 
+class RunSql(Protocol):
+    """Runs SQL of ours on some database, and gives the rows."""
+
+    def __call__(self, sql: str, /, *params: object) -> list[Any]: ...
+
+
 @seen_by_users
 class OnlyReads(Error):
     """A write was tried where only reading is allowed."""
@@ -1512,7 +1519,7 @@ class Database:
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: Callable[..., list[Any]], table: str, rest: str = "") -> list[Any]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[Any]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []
@@ -2767,7 +2774,7 @@ class Cursor(NamedTuple):
 class Cursors:
     """The table `_melee_cursors`, through whatever runs SQL on app.db."""
 
-    def __init__(self, run: Callable[..., list[Any]]) -> None:
+    def __init__(self, run: RunSql) -> None:
         self._run = run
 
     def all(self) -> list[Cursor]:
@@ -3170,7 +3177,31 @@ class Owned(Error):
     """Another process, or another open app, owns the data folder."""
 
 
-def describe_owner(owner: AnyDict) -> str:
+class _Announcement(TypedDict, total=False):
+    """What the lock file says of the folder's owner. It is empty while the owner is writing or blanking it."""
+
+    role: str
+    pid: int
+    host: str  # with `port`, once the owner listens
+    port: int
+    timeout: float  # of a request, in seconds
+    ahead: float  # the seconds by which its clock is ahead
+
+
+class OwnerFacts(_Announcement, total=False):
+    token: str  # if the owner listens
+
+
+class HostFacts(TypedDict):
+    """What a process must have to take over from a host."""
+
+    classes: list[str]
+    is_embedded: bool
+    melee: NotRequired[str]  # a checksum. Only an embedded host records this and its migrations
+    migrations: NotRequired[list[str]]
+
+
+def describe_owner(owner: OwnerFacts) -> str:
     return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
 
 
@@ -3417,13 +3448,13 @@ class Folder:
             time.sleep(0.01)
         self._lock = descriptor
         try:
-            self._owner: AnyDict = {"role": role, "pid": os.getpid()}
+            self._owner: _Announcement = {"role": role, "pid": os.getpid()}
             self.announce()
         except BaseException:
             self.release()
             raise
 
-    def announce(self, token: str | None = None, **facts: Any) -> None:
+    def announce(self, token: str | None = None, **facts: Unpack[_Announcement]) -> None:
         """Says in the lock file who owns the folder, where it listens, and how far ahead its clock is."""
         assert self._lock is not None
         self._owner |= facts
@@ -3432,14 +3463,14 @@ class Folder:
         with disk_errors(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
 
-    def record_host(self, facts: AnyDict) -> None:
+    def record_host(self, facts: HostFacts) -> None:
         """This outlasts the host, since it decides who may take over."""
         with contextlib.suppress(Outage):  # on a full disk
             Folder(self.path, durable=False).write(self / "host", dumps(facts).encode())
 
-    def last_host(self) -> AnyDict:
+    def last_host(self) -> HostFacts:
         with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(Path(self / "host").read_bytes()))
+            return cast(HostFacts, dict(json.loads(Path(self / "host").read_bytes())))
         return {"classes": [], "is_embedded": False}
 
     @property
@@ -3467,13 +3498,15 @@ class Folder:
             os.close(self._lock)
             self._lock = None
 
-    def owner(self) -> AnyDict | None:
+    def owner(self) -> OwnerFacts | None:
         """What the live owner announced, with its token if it listens, or None."""
         with disk_errors(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
             if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
                 owner = self._read_owner()
-                with disk_errors(self / "token"):
-                    return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
+                if "port" in owner:
+                    with disk_errors(self / "token"):
+                        owner["token"] = Path(self / "token").read_text()
+                return owner
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
         return None
 
@@ -3482,9 +3515,9 @@ class Folder:
             return os.read(lock, 4096)
         return b""
 
-    def _read_owner(self) -> AnyDict:
+    def _read_owner(self) -> OwnerFacts:
         with contextlib.suppress(ValueError):
-            return dict(json.loads(self.announcement()))
+            return cast(OwnerFacts, dict(json.loads(self.announcement())))
         return {}
 
     @staticmethod
@@ -3604,11 +3637,31 @@ def names_in(class_name: str | None) -> tuple[str, str]:
     return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
 
 
-def read_settings(run: Callable[..., list[Any]]) -> AnyDict:
-    return dict(rows_if_made(run, "settings"))
+class Settings(dict[str, str | float]):
+    """What `melee dev` keeps with the data.
+
+    "ahead" is a number. Each other key, which is "rewind" or a migration's version, names the backup to go back to.
+    """
+
+    @classmethod
+    def read(cls, run: RunSql) -> Self:
+        return cls(rows_if_made(run, "settings"))
+
+    @property
+    def ahead(self) -> float:
+        """The seconds by which the data's clock is ahead of the real time."""
+        return float(self.get("ahead", 0))
+
+    @property
+    def rewind(self) -> str | None:
+        """The name of the backup that was taken before the clock first moved."""
+        return self.backup_for("rewind")
+
+    def backup_for(self, key: str) -> str | None:
+        return str(self[key]) if key in self else None
 
 
-def accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
+def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[Any, int]:
     """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
     return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
 
@@ -4241,9 +4294,8 @@ class StoreView:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
-    def settings(self) -> AnyDict:
-        """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
-        return read_settings(self.run)
+    def settings(self) -> Settings:
+        return Settings.read(self.run)
 
     def indexed_by(self, columns: str, where: str) -> str:
         """The clause that has a query use such an index on the objects, which is made if need be."""
@@ -4395,7 +4447,7 @@ class Store(StoreView):
             self._unsynced.set()
         return result
 
-    def put_settings(self, settings: AnyDict) -> None:
+    def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
@@ -4910,7 +4962,7 @@ class FileState(NamedTuple):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
-def file_states(run: Callable[..., list[Any]], where: str, *params: Any) -> list[FileState]:
+def file_states(run: RunSql, where: str, *params: Any) -> list[FileState]:
     return list(map(FileState._make, run(f"SELECT {', '.join(FileState._fields)} FROM objects {where}", *params)))
 
 
@@ -6096,7 +6148,7 @@ class AppDbTerms(NamedTuple):
     was_corrupt: bool  # if so, every page has to be sound
 
     @classmethod
-    def of(cls, run: Callable[..., list[Any]]) -> Self:
+    def of(cls, run: RunSql) -> Self:
         was_corrupt = bool(rows_if_made(run, "damage", f"WHERE name = '{APP_DB}'"))
         return cls(frozenset(accepted_stamps(run, "app")), run(_LOG_END)[0][0], was_corrupt)
 
@@ -6799,14 +6851,14 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
     return backup
 
 
-def stored_settings(folder: Folder) -> AnyDict:
+def stored_settings(folder: Folder) -> Settings:
     """The settings of a data folder that is not open here. One whose store cannot be read has none."""
     with contextlib.suppress(Error, apsw.Error):
         if not folder.owner():
             refuse_lost_log(folder)
         with folder.open_untouched(folder / "store.sqlite") as db:
-            return read_settings(db.run)
-    return {}
+            return Settings.read(db.run)
+    return Settings()
 
 
 def moment_of(name: str) -> datetime:
@@ -6888,15 +6940,15 @@ class BackupFolder:
             return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
         return self.size()
 
-    def prune(self, settings: AnyDict, kept: int = _KEPT_BACKUPS) -> None:
+    def prune(self, settings: Settings, kept: int = _KEPT_BACKUPS) -> None:
         """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
         names, named = self.names(), set(settings.values())
         automatic = list(filter(AUTOMATIC_BACKUP.fullmatch, reversed(names)))
         ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
-        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.get("rewind")}
+        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.rewind}
         for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
             if not AUTOMATIC_BACKUP.fullmatch(name):
-                doomed.discard(stored_settings(Folder(self / name)).get("rewind", ""))
+                doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
                 os.rename(self / name, self / f".{name}.partial")
@@ -6992,7 +7044,7 @@ class Backups:
 # lost. It is made whole beside its place, and then moved there.
 
 
-def start_log_after(run: Callable[..., list[Any]], position: int) -> None:
+def start_log_after(run: RunSql, position: int) -> None:
     """Makes new entries of the log come after a position, since a consumer that has read so far would skip others."""
     run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
     run("DELETE FROM log WHERE topic IS NULL")
@@ -7237,7 +7289,13 @@ def open_store(folder: Folder) -> Store:
     return store
 
 
-def rebuild_store(folder: Folder) -> AnyDict:
+class RebuildResult(TypedDict):
+    old_store: str | None  # the path at which the former store is kept, if there was one
+    taken: int  # the number of objects' files that were taken as they are
+    lost: list[str]  # a sentence for each loss
+
+
+def rebuild_store(folder: Folder) -> RebuildResult:
     """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
     path, importer = folder / "store.sqlite", FileImport(folder)
     lost = _accept_store_without_log(folder)
@@ -7365,7 +7423,7 @@ def vet_backup(source: str) -> Folder:
     return backup
 
 
-def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[AnyDict, dict[str, str]]:
+def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings, dict[str, str]]:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open.
 
     Gives its settings and its damaged parts. One whose store is damaged could not be opened, so it is refused.
@@ -7411,6 +7469,11 @@ def _is_damaged_now(folder: Folder, part: str) -> bool:
     return False
 
 
+class RestoreResult(TypedDict):
+    restored: str | None  # the path of the backup that was put back. A rewind that keeps the data has none
+    kept: str | None  # the path of the backup that holds the replaced data, if there was any
+
+
 class Restore:
     """Puts a backup in the place of the data, in a folder that this process has claimed."""
 
@@ -7422,11 +7485,11 @@ class Restore:
     def run(
         self,
         source: str | None,
-        vet: Callable[[Folder, AnyDict, bool], None] = lambda folder, settings, has_whole_app_db: None,
+        vet: Callable[[Folder, Settings, bool], None] = lambda folder, settings, has_whole_app_db: None,
         while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
         *,
         damaged: bool = False,
-    ) -> AnyDict:
+    ) -> RestoreResult:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
         folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
         source = source or self.rewinds_backup()
@@ -7463,14 +7526,14 @@ class Restore:
 
     def rewinds_backup(self) -> str:
         settings = stored_settings(self.folder)
-        if "rewind" not in settings or not settings.get("ahead"):
+        if settings.rewind is None or not settings.ahead:
             raise BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
-        if settings["rewind"] not in self.backup_folder.names():
+        if settings.rewind not in self.backup_folder.names():
             ways_out = "Put it back, keep the data with `melee rewind --keep-data`, or delete it with `melee reset`."
             raise BadInput(
-                f"{self.backup_folder / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409
+                f"{self.backup_folder / settings.rewind}, which a rewind goes back to, is gone. {ways_out}", 409
             )
-        return self.backup_folder / str(settings["rewind"])
+        return self.backup_folder / settings.rewind
 
     def _commit(self, name: str, *, has_whole_app_db: bool) -> None:
         """All that can fail for want of room or of a lock comes before anything has changed."""

@@ -11,7 +11,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NoReturn, Self, cast
+from typing import Any, Literal, NoReturn, Protocol, Self, cast
 
 import apsw
 
@@ -32,6 +32,12 @@ _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
+
+
+class RunSql(Protocol):
+    """Runs SQL of ours on some database, and gives the rows."""
+
+    def __call__(self, sql: str, /, *params: object) -> list[Any]: ...
 
 
 @seen_by_users
@@ -317,7 +323,7 @@ class Database:
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: Callable[..., list[Any]], table: str, rest: str = "") -> list[Any]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[Any]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []

@@ -19,7 +19,6 @@ from pathlib import Path
 import apsw
 
 from .._base import (
-    AnyDict,
     BadInput,
     Error,
     Outage,
@@ -39,7 +38,7 @@ from .._sqlite import Database, Migration, Schema, disk_errors, migration_versio
 from .checkpoints import SYNC_BYTES, Checkpointer
 from .folder import Folder
 from .layout import BACKUP_MARK, RESTORE_FOLDER
-from .schema import read_settings
+from .schema import Settings
 from .store import Store
 from .whole import AppDbTerms, Survey, app_db_damage, damage_text, has_lone_shm, refuse_lost_log
 
@@ -124,14 +123,14 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
     return backup
 
 
-def stored_settings(folder: Folder) -> AnyDict:
+def stored_settings(folder: Folder) -> Settings:
     """The settings of a data folder that is not open here. One whose store cannot be read has none."""
     with contextlib.suppress(Error, apsw.Error):
         if not folder.owner():
             refuse_lost_log(folder)
         with folder.open_untouched(folder / "store.sqlite") as db:
-            return read_settings(db.run)
-    return {}
+            return Settings.read(db.run)
+    return Settings()
 
 
 def moment_of(name: str) -> datetime:
@@ -213,15 +212,15 @@ class BackupFolder:
             return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
         return self.size()
 
-    def prune(self, settings: AnyDict, kept: int = _KEPT_BACKUPS) -> None:
+    def prune(self, settings: Settings, kept: int = _KEPT_BACKUPS) -> None:
         """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
         names, named = self.names(), set(settings.values())
         automatic = list(filter(AUTOMATIC_BACKUP.fullmatch, reversed(names)))
         ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
-        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.get("rewind")}
+        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.rewind}
         for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
             if not AUTOMATIC_BACKUP.fullmatch(name):
-                doomed.discard(stored_settings(Folder(self / name)).get("rewind", ""))
+                doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
                 os.rename(self / name, self / f".{name}.partial")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .._sqlite import RunSql
 
 
 class Cursor(NamedTuple):
@@ -16,7 +17,7 @@ class Cursor(NamedTuple):
 class Cursors:
     """The table `_melee_cursors`, through whatever runs SQL on app.db."""
 
-    def __init__(self, run: Callable[..., list[Any]]) -> None:
+    def __init__(self, run: RunSql) -> None:
         self._run = run
 
     def all(self) -> list[Cursor]:

@@ -15,12 +15,11 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict, Unpack, cast
 
 import apsw
 
 from .._base import (
-    AnyDict,
     Error,
     Outage,
     dumps,
@@ -41,7 +40,31 @@ class Owned(Error):
     """Another process, or another open app, owns the data folder."""
 
 
-def describe_owner(owner: AnyDict) -> str:
+class _Announcement(TypedDict, total=False):
+    """What the lock file says of the folder's owner. It is empty while the owner is writing or blanking it."""
+
+    role: str
+    pid: int
+    host: str  # with `port`, once the owner listens
+    port: int
+    timeout: float  # of a request, in seconds
+    ahead: float  # the seconds by which its clock is ahead
+
+
+class OwnerFacts(_Announcement, total=False):
+    token: str  # if the owner listens
+
+
+class HostFacts(TypedDict):
+    """What a process must have to take over from a host."""
+
+    classes: list[str]
+    is_embedded: bool
+    melee: NotRequired[str]  # a checksum. Only an embedded host records this and its migrations
+    migrations: NotRequired[list[str]]
+
+
+def describe_owner(owner: OwnerFacts) -> str:
     return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
 
 
@@ -288,13 +311,13 @@ class Folder:
             time.sleep(0.01)
         self._lock = descriptor
         try:
-            self._owner: AnyDict = {"role": role, "pid": os.getpid()}
+            self._owner: _Announcement = {"role": role, "pid": os.getpid()}
             self.announce()
         except BaseException:
             self.release()
             raise
 
-    def announce(self, token: str | None = None, **facts: Any) -> None:
+    def announce(self, token: str | None = None, **facts: Unpack[_Announcement]) -> None:
         """Says in the lock file who owns the folder, where it listens, and how far ahead its clock is."""
         assert self._lock is not None
         self._owner |= facts
@@ -303,14 +326,14 @@ class Folder:
         with disk_errors(self / "lock"):
             os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
 
-    def record_host(self, facts: AnyDict) -> None:
+    def record_host(self, facts: HostFacts) -> None:
         """This outlasts the host, since it decides who may take over."""
         with contextlib.suppress(Outage):  # on a full disk
             Folder(self.path, durable=False).write(self / "host", dumps(facts).encode())
 
-    def last_host(self) -> AnyDict:
+    def last_host(self) -> HostFacts:
         with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(Path(self / "host").read_bytes()))
+            return cast(HostFacts, dict(json.loads(Path(self / "host").read_bytes())))
         return {"classes": [], "is_embedded": False}
 
     @property
@@ -338,13 +361,15 @@ class Folder:
             os.close(self._lock)
             self._lock = None
 
-    def owner(self) -> AnyDict | None:
+    def owner(self) -> OwnerFacts | None:
         """What the live owner announced, with its token if it listens, or None."""
         with disk_errors(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
             if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
                 owner = self._read_owner()
-                with disk_errors(self / "token"):
-                    return owner | ({"token": Path(self / "token").read_text()} if "port" in owner else {})
+                if "port" in owner:
+                    with disk_errors(self / "token"):
+                        owner["token"] = Path(self / "token").read_text()
+                return owner
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
         return None
 
@@ -353,9 +378,9 @@ class Folder:
             return os.read(lock, 4096)
         return b""
 
-    def _read_owner(self) -> AnyDict:
+    def _read_owner(self) -> OwnerFacts:
         with contextlib.suppress(ValueError):
-            return dict(json.loads(self.announcement()))
+            return cast(OwnerFacts, dict(json.loads(self.announcement())))
         return {}
 
     @staticmethod

@@ -13,12 +13,11 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import apsw
 
 from .._base import Error, Outage, dumps, inherit_owner, logger, with_progress
-from .._sqlite import Database, disk_errors, empty_image, is_transient
+from .._sqlite import Database, RunSql, disk_errors, empty_image, is_transient
 from .checkpoints import Checkpointer
 from .folder import Folder
 from .jobs import AT_ONCE, FIRST, ON_TIMER, JobRow
@@ -29,7 +28,7 @@ from .store import Store
 from .whole import FURTHEST_CURSOR, LostStore, refuse_lost_store
 
 
-def start_log_after(run: Callable[..., list[Any]], position: int) -> None:
+def start_log_after(run: RunSql, position: int) -> None:
     """Makes new entries of the log come after a position, since a consumer that has read so far would skip others."""
     run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
     run("DELETE FROM log WHERE topic IS NULL")

@@ -8,10 +8,10 @@ from __future__ import annotations
 import binascii
 import contextlib
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._base import Damaged, seen_by_users
+from .._sqlite import RunSql
 from .layout import file_of
 from .store import StoreView
 
@@ -63,7 +63,7 @@ class FileState(NamedTuple):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
-def file_states(run: Callable[..., list[Any]], where: str, *params: Any) -> list[FileState]:
+def file_states(run: RunSql, where: str, *params: Any) -> list[FileState]:
     return list(map(FileState._make, run(f"SELECT {', '.join(FileState._fields)} FROM objects {where}", *params)))
 
 

@@ -11,10 +11,11 @@ import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypedDict
 
 import apsw
 
-from .._base import AnyDict, Outage, inherit_owner
+from .._base import Outage, inherit_owner
 from .._sqlite import disk_errors
 from .checkpoints import Checkpointer
 from .folder import Folder
@@ -73,7 +74,13 @@ def open_store(folder: Folder) -> Store:
     return store
 
 
-def rebuild_store(folder: Folder) -> AnyDict:
+class RebuildResult(TypedDict):
+    old_store: str | None  # the path at which the former store is kept, if there was one
+    taken: int  # the number of objects' files that were taken as they are
+    lost: list[str]  # a sentence for each loss
+
+
+def rebuild_store(folder: Folder) -> RebuildResult:
     """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
     path, importer = folder / "store.sqlite", FileImport(folder)
     lost = _accept_store_without_log(folder)

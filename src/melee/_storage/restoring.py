@@ -14,10 +14,11 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypedDict
 
 import apsw
 
-from .._base import AnyDict, BadInput, Error, Outage, dumps, logger, shutil
+from .._base import BadInput, Error, Outage, dumps, logger, shutil
 from .._sqlite import disk_errors, empty_image, is_transient
 from .app_db import APP_TABLES
 from .backups import (
@@ -38,7 +39,7 @@ from .layout import FORMAT, RESTORE_FOLDER, RESTORE_PLAN
 from .object_files import file_states
 from .opening import open_store
 from .pages import ObjectFile, check_object_file
-from .schema import LOST_STORE
+from .schema import LOST_STORE, Settings
 from .whole import (
     APP_DB,
     AppDbTerms,
@@ -62,7 +63,7 @@ def vet_backup(source: str) -> Folder:
     return backup
 
 
-def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[AnyDict, dict[str, str]]:
+def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings, dict[str, str]]:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open.
 
     Gives its settings and its damaged parts. One whose store is damaged could not be opened, so it is refused.
@@ -108,6 +109,11 @@ def _is_damaged_now(folder: Folder, part: str) -> bool:
     return False
 
 
+class RestoreResult(TypedDict):
+    restored: str | None  # the path of the backup that was put back. A rewind that keeps the data has none
+    kept: str | None  # the path of the backup that holds the replaced data, if there was any
+
+
 class Restore:
     """Puts a backup in the place of the data, in a folder that this process has claimed."""
 
@@ -119,11 +125,11 @@ class Restore:
     def run(
         self,
         source: str | None,
-        vet: Callable[[Folder, AnyDict, bool], None] = lambda folder, settings, has_whole_app_db: None,
+        vet: Callable[[Folder, Settings, bool], None] = lambda folder, settings, has_whole_app_db: None,
         while_closed: Callable[[Callable[[], None]], None] = lambda work: work(),
         *,
         damaged: bool = False,
-    ) -> AnyDict:
+    ) -> RestoreResult:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
         folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
         source = source or self.rewinds_backup()
@@ -160,14 +166,14 @@ class Restore:
 
     def rewinds_backup(self) -> str:
         settings = stored_settings(self.folder)
-        if "rewind" not in settings or not settings.get("ahead"):
+        if settings.rewind is None or not settings.ahead:
             raise BadInput("The clock has not been moved, so there is nothing to rewind.", 409)
-        if settings["rewind"] not in self.backup_folder.names():
+        if settings.rewind not in self.backup_folder.names():
             ways_out = "Put it back, keep the data with `melee rewind --keep-data`, or delete it with `melee reset`."
             raise BadInput(
-                f"{self.backup_folder / settings['rewind']}, which a rewind goes back to, is gone. {ways_out}", 409
+                f"{self.backup_folder / settings.rewind}, which a rewind goes back to, is gone. {ways_out}", 409
             )
-        return self.backup_folder / str(settings["rewind"])
+        return self.backup_folder / settings.rewind
 
     def _commit(self, name: str, *, has_whole_app_db: bool) -> None:
         """All that can fail for want of room or of a lock comes before anything has changed."""

@@ -6,10 +6,10 @@ They are part of the stored format, which docs/internals.md describes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from .._base import AnyDict, T
-from .._sqlite import rows_if_made
+from .._base import T
+from .._sqlite import RunSql, rows_if_made
 from .layout import FORMAT
 
 
@@ -81,11 +81,31 @@ def names_in(class_name: str | None) -> tuple[str, str]:
     return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
 
 
-def read_settings(run: Callable[..., list[Any]]) -> AnyDict:
-    return dict(rows_if_made(run, "settings"))
+class Settings(dict[str, str | float]):
+    """What `melee dev` keeps with the data.
+
+    "ahead" is a number. Each other key, which is "rewind" or a migration's version, names the backup to go back to.
+    """
+
+    @classmethod
+    def read(cls, run: RunSql) -> Self:
+        return cls(rows_if_made(run, "settings"))
+
+    @property
+    def ahead(self) -> float:
+        """The seconds by which the data's clock is ahead of the real time."""
+        return float(self.get("ahead", 0))
+
+    @property
+    def rewind(self) -> str | None:
+        """The name of the backup that was taken before the clock first moved."""
+        return self.backup_for("rewind")
+
+    def backup_for(self, key: str) -> str | None:
+        return str(self[key]) if key in self else None
 
 
-def accepted_stamps(run: Callable[..., list[Any]], part: Literal["store", "app"]) -> dict[Any, int]:
+def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[Any, int]:
     """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
     return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
 

@@ -25,7 +25,7 @@ from typing import Any, NoReturn, cast
 
 import apsw
 
-from .._base import AnyDict, Outage, T, Ts, digest, dumps
+from .._base import Outage, T, Ts, digest, dumps
 from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
@@ -33,7 +33,7 @@ from .job_table import JobTable
 from .layout import RESERVE, file_of, renamed
 from .log_table import LogTable, ReceiptTable
 from .object_table import ObjectTable
-from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps, read_settings
+from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, Settings, accepted_stamps
 
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
 
@@ -86,9 +86,8 @@ class StoreView:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
-    def settings(self) -> AnyDict:
-        """What `melee dev` keeps with the data: how far "ahead" its clock is, and the backups that are ways back."""
-        return read_settings(self.run)
+    def settings(self) -> Settings:
+        return Settings.read(self.run)
 
     def indexed_by(self, columns: str, where: str) -> str:
         """The clause that has a query use such an index on the objects, which is made if need be."""
@@ -240,7 +239,7 @@ class Store(StoreView):
             self._unsynced.set()
         return result
 
-    def put_settings(self, settings: AnyDict) -> None:
+    def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())

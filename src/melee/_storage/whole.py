@@ -18,12 +18,12 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import apsw
 
 from .._base import BATCH, Damaged, Error, Outage, is_out_of_descriptors, open_descriptor, seen_by_users
-from .._sqlite import Database, disk_errors, is_transient, rows_if_made, storage_error
+from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made, storage_error
 from .folder import Folder
 from .layout import FORMAT, RESTORE_PLAN, file_of, refuse_newer
 from .object_files import LOST_FILE, FileState, WrongFile, file_states, verify_file
@@ -186,7 +186,7 @@ class AppDbTerms(NamedTuple):
     was_corrupt: bool  # if so, every page has to be sound
 
     @classmethod
-    def of(cls, run: Callable[..., list[Any]]) -> Self:
+    def of(cls, run: RunSql) -> Self:
         was_corrupt = bool(rows_if_made(run, "damage", f"WHERE name = '{APP_DB}'"))
         return cls(frozenset(accepted_stamps(run, "app")), run(_LOG_END)[0][0], was_corrupt)
 
