@@ -2011,6 +2011,28 @@ class Question(TypedDict, total=False):
     cursor: str | None
 
 
+class ObjectSummary(TypedDict):
+    """One object in a page of the read model."""
+
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: Mapping[str, Json] | None
+
+
+class SummaryPage(TypedDict):
+    """Some objects of a class, and the cursor to those that follow, if any do."""
+
+    rows: list[ObjectSummary]
+    cursor: str | None
+
+
+# What the read model says to a `Question`: a projection or None, a count, or a page.
+QueryAnswer: TypeAlias = Mapping[str, Json] | int | SummaryPage | None
+
+
 # ==== src/melee/_turns/streams.py =====================================================================================
 # Streams, and the rooms that hold an object's clients.
 #
@@ -2298,7 +2320,7 @@ class Host:
     def send(self, name: str, message: SentMessage) -> StoredReply:
         raise NotImplementedError
 
-    def query(self, class_name: str, question: Question) -> Json:
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
         raise NotImplementedError
 
     def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
@@ -2598,7 +2620,7 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: Question) -> Json:
+def query_host(class_name: str, question: Question) -> QueryAnswer:
     with as_guest(lambda: find_host(class_name)) as host:
         return host.query(class_name, question)
 
@@ -9988,6 +10010,62 @@ def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> De
     )
 
 
+# ==== src/melee/_worker/suspensions.py ================================================================================
+# What is stored of a suspended object, and how a suspension is described.
+#
+# A suspension is stored as JSON in its object's row, so the keys here are part of the stored format.
+
+
+class OnActivation(TypedDict):
+    """The object's `on_load` raised."""
+
+    type: Literal["Activation"]
+
+
+class OnMessage(TypedDict):
+    """A message or a firing raised. Only an inbound message, which is one of `melee.send`, may be discarded."""
+
+    type: Literal["Message"]
+    kind: Literal["Inbound", "Internal"]
+    method: str
+
+
+class OnOperation(TypedDict):
+    """An operation failed, and has no `failed` to report that to."""
+
+    type: Literal["Operation"]
+    key: str
+
+
+SuspendedOn: TypeAlias = OnActivation | OnMessage | OnOperation
+
+
+class Suspension(TypedDict):
+    """Why an object runs nothing until it is resumed."""
+
+    on: SuspendedOn
+    cause: str  # the traceback, whose last line is the error
+    since: float
+
+
+def parse_suspension(stored: str) -> Suspension:
+    suspension: Suspension = json.loads(stored)
+    return suspension
+
+
+def message_facts(job: Timer | Message) -> OnMessage:
+    is_inbound = isinstance(job, Message) and job.is_inbound
+    return {"type": "Message", "kind": "Inbound" if is_inbound else "Internal", "method": job.method}
+
+
+def describe_on(on: SuspendedOn) -> str:
+    if on["type"] == "Message":
+        return f"the {on['kind'].lower()} message {on['method']}"
+    if on["type"] == "Operation":
+        return f"the operation under {on['key']!r}"
+    return "its activation"
+
+
 # ==== src/melee/_worker/suspects.py ===================================================================================
 # Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
 #
@@ -11028,9 +11106,10 @@ def as_remote(error: BaseException) -> BaseException:
     return remote
 
 
-def reason_of(reject: Reject) -> Any:
+def reason_of(reject: Reject) -> Json:
     try:
-        encode_value(reason := cross(reject.reason, "reason"))  # which measures a lone string too
+        reason: Json = cross(reject.reason, "reason")
+        encode_value(reason)  # which measures a lone string too
         return reason
     except TypeError:
         return str(reject.reason)
@@ -11043,11 +11122,6 @@ class DownstreamOutage(Outage):
     """An outage that came to a step from something that it called, and not from its own object."""
 
 
-def message_facts(job: Timer | Message) -> AnyDict:
-    kind = "Inbound" if isinstance(job, Message) and job.is_inbound else "Internal"
-    return {"type": "Message", "kind": kind, "method": job.method}
-
-
 def warn_unheard(job: Message, reply: StoredReply) -> None:
     """Says that a message came to nothing, when it has no `then` to hear that."""
     if not job.wants_reply:
@@ -11058,12 +11132,6 @@ def warn_unheard(job: Message, reply: StoredReply) -> None:
 
 def command_for(command: str, obj: LoadedObject) -> str:
     return f"melee {command} {obj.turn.class_name} {'-- ' * obj.id.startswith('--')}{shlex.quote(obj.id)}"
-
-
-def describe_on(on: AnyDict) -> str:
-    if on["type"] == "Message":
-        return f"the {on['kind'].lower()} message {on['method']}"
-    return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"
 
 
 # ==== src/melee/_worker/steps.py ======================================================================================
@@ -11469,7 +11537,7 @@ class Steps:
         warn_unheard(job, reply)
         return reply
 
-    def suspend(self, obj: LoadedObject, on: AnyDict, error: BaseException, job: Job | None = None) -> None:
+    def suspend(self, obj: LoadedObject, on: SuspendedOn, error: BaseException, job: Job | None = None) -> None:
         with Commit(self.objects, obj) as effects:
             if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
                 effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
@@ -11479,7 +11547,7 @@ class Steps:
                 self._record_suspension(obj, on, error)
         obj.instance = None
 
-    def _record_suspension(self, obj: LoadedObject, on: AnyDict, error: BaseException) -> None:
+    def _record_suspension(self, obj: LoadedObject, on: SuspendedOn, error: BaseException) -> None:
         obj.effects.update(suspension=dumps({"on": on, "cause": explain_error(error), "since": self.host.now()}))
         next_step = f"Fix the code, then type: {command_for('resume', obj)}"
         log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")
@@ -11634,11 +11702,17 @@ class Reloaded(Error):
         return "The app was reloaded while its projections were being rebuilt. Try again."
 
 
+# A projection that could not be rebuilt. Its key "class" is a keyword, which rules out the usual syntax.
+RebuildFailure = TypedDict("RebuildFailure", {"class": str, "id": str, "cause": str})
+
+
 class ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
 
     def __init__(self, steps: Steps, class_name: str) -> None:
-        self.steps, self.store, self.class_name = steps, steps.store, class_name
+        self.steps = steps
+        self.store = steps.store
+        self.class_name = class_name
         self.built: BuiltClass = steps.host.program.class_named(class_name)
 
     def answer(
@@ -11649,7 +11723,7 @@ class ReadModel:
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
-    ) -> Any:
+    ) -> QueryAnswer:
         query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
         if id is not None:
             return self._read(id)
@@ -11662,15 +11736,23 @@ class ReadModel:
         if self.built.shape and (stale := [row.id for row in rows if row.shape != self.built.shape]):
             self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
             rows, following = query.page(self.store, limit, cursor)
-        return {"rows": list(map(self._row, rows)), "cursor": following}
+        return SummaryPage(rows=list(map(self._summary, rows)), cursor=following)
 
-    def _row(self, row: ListedObject) -> AnyDict:
-        view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
-        if self.store.damage and row.status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
-            row = row._replace(status="failing")
-        return dict(zip(ListedObject._fields, row[:5], strict=False), projection=view)
+    def _summary(self, row: ListedObject) -> ObjectSummary:
+        is_current = row.shape == self.built.shape
+        status = row.status
+        if self.store.damage and status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
+            status = "failing"
+        return {
+            "id": row.id,
+            "created_at": row.created_at,
+            "last_call_at": row.last_call_at,
+            "timer_at": row.timer_at,
+            "status": status,
+            "projection": json.loads(row.projection) if row.projection and is_current else None,
+        }
 
-    def _read(self, id: str) -> Any:
+    def _read(self, id: str) -> Mapping[str, Json] | None:
         if self.built.projection is None:
             raise Error(
                 f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
@@ -11682,13 +11764,13 @@ class ReadModel:
             stored = self.store.objects.projection(name)
         return json.loads(stored[0]) if stored and stored[0] else None
 
-    def freshen(self) -> list[AnyDict]:
+    def freshen(self) -> list[RebuildFailure]:
         """Rebuilds every stale projection, and gives those that failed."""
         if not self.built.shape:
             return []
         return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
 
-    def _refuse_if_failed(self, failed: list[AnyDict]) -> None:
+    def _refuse_if_failed(self, failed: list[RebuildFailure]) -> None:
         if failed:
             raise Outage(
                 "StaleProjection",
@@ -11696,9 +11778,10 @@ class ReadModel:
                 f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
             )
 
-    def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[AnyDict]:
+    def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[RebuildFailure]:
         """Stores these objects' projections again, and gives those that failed."""
-        steps, failed = self.steps, []
+        steps = self.steps
+        failed: list[RebuildFailure] = []
         for id in ids:
             if steps.host.program.classes.get(self.class_name) is not self.built:
                 raise Reloaded
@@ -11818,7 +11901,7 @@ class Worker(StepsHost):
             )
             return self.steps.deliver(obj, job)
 
-    def query(self, class_name: str, question: Question) -> Any:
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
         while True:
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
@@ -19189,12 +19272,9 @@ class Sandbox:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._explain(error)
+        if error is not None:
+            note_injected_faults(self, error)
         self.close()
-
-    def _explain(self, error: BaseException | None) -> None:
-        if error is not None and self._injector:
-            error.add_note(self._injector.report())
 
     def close(self) -> None:
         """Stops the app, throws its data away, and gives the real clock back."""
@@ -19280,6 +19360,13 @@ class Sandbox:
         self._driver.stubs[operation.__name__] = function
         for seq in self._worker.store.jobs.restored_operations():
             self._worker.agenda.plan(Task("operation", seq), 0)  # it has been waiting for a stub
+
+
+def note_injected_faults(sandbox: Sandbox, error: BaseException) -> None:
+    """Adds to a test's failure what the sandbox's seed has done, if it has a seed."""
+    injector = sandbox._injector  # noqa: SLF001
+    if injector:
+        error.add_note(injector.report())
 
 
 # ==== src/melee/_app/embedding.py =====================================================================================
@@ -20179,7 +20266,7 @@ def pytest_runtest_makereport(item: Any, call: Any) -> None:
     """Adds to a failure under a seed the liberties that the sandbox took."""
     for value in (getattr(item, "funcargs", None) or {}).values():
         if call.excinfo and isinstance(value, Sandbox):
-            value._explain(call.excinfo.value)
+            note_injected_faults(value, call.excinfo.value)
 
 
 def pytest_configure(config: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from .._app import App, AppModule
 from .._base import Error, our_globals
-from .._testing import Sandbox
+from .._testing import Sandbox, note_injected_faults
 
 
 def _nearest_app_folder(start: Path, top: Path) -> Path | None:
@@ -54,7 +54,7 @@ def pytest_runtest_makereport(item: Any, call: Any) -> None:
     """Adds to a failure under a seed the liberties that the sandbox took."""
     for value in (getattr(item, "funcargs", None) or {}).values():
         if call.excinfo and isinstance(value, Sandbox):
-            value._explain(call.excinfo.value)
+            note_injected_faults(value, call.excinfo.value)
 
 
 def pytest_configure(config: Any) -> None:

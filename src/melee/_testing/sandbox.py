@@ -92,12 +92,9 @@ class Sandbox:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._explain(error)
+        if error is not None:
+            note_injected_faults(self, error)
         self.close()
-
-    def _explain(self, error: BaseException | None) -> None:
-        if error is not None and self._injector:
-            error.add_note(self._injector.report())
 
     def close(self) -> None:
         """Stops the app, throws its data away, and gives the real clock back."""
@@ -183,3 +180,10 @@ class Sandbox:
         self._driver.stubs[operation.__name__] = function
         for seq in self._worker.store.jobs.restored_operations():
             self._worker.agenda.plan(Task("operation", seq), 0)  # it has been waiting for a stub
+
+
+def note_injected_faults(sandbox: Sandbox, error: BaseException) -> None:
+    """Adds to a test's failure what the sandbox's seed has done, if it has a seed."""
+    injector = sandbox._injector  # noqa: SLF001
+    if injector:
+        error.add_note(injector.report())

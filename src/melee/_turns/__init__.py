@@ -26,9 +26,12 @@ from .leases import TurnedAway as TurnedAway
 from .leases import run_leased as run_leased
 from .leases import this_thread as this_thread
 from .leases import waits_lock as waits_lock
+from .requests import ObjectSummary as ObjectSummary
+from .requests import QueryAnswer as QueryAnswer
 from .requests import Question as Question
 from .requests import SentMessage as SentMessage
 from .requests import StoredReply as StoredReply
+from .requests import SummaryPage as SummaryPage
 from .streams import DESTROYED as DESTROYED
 from .streams import Broadcaster as Broadcaster
 from .streams import Close as Close

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, cast
 
 import apsw
 
-from .._base import Error, Json, trio
+from .._base import Error, trio
 from .leases import Host, this_thread, waits_lock
-from .requests import Question
+from .requests import QueryAnswer, Question
 
 open_hosts: list[Host] = []  # open in this process, the one that wins first
 
@@ -87,7 +87,7 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: Question) -> Json:
+def query_host(class_name: str, question: Question) -> QueryAnswer:
     with as_guest(lambda: find_host(class_name)) as host:
         return host.query(class_name, question)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, Self
 
 from .._base import MAX_QUEUE, Json, Outage, Place, RemoteError, is_ctrl_c, python_clocks, seen_by_users
 from .._sqlite import Wal
-from .requests import Question, SentMessage, StoredReply
+from .requests import QueryAnswer, Question, SentMessage, StoredReply
 from .streams import Stream
 
 
@@ -57,7 +57,7 @@ class Host:
     def send(self, name: str, message: SentMessage) -> StoredReply:
         raise NotImplementedError
 
-    def query(self, class_name: str, question: Question) -> Json:
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
         raise NotImplementedError
 
     def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:

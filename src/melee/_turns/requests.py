@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 from .._base import Json
 
@@ -37,3 +37,25 @@ class Question(TypedDict, total=False):
     order_by: str | None
     limit: int | None
     cursor: str | None
+
+
+class ObjectSummary(TypedDict):
+    """One object in a page of the read model."""
+
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: Mapping[str, Json] | None
+
+
+class SummaryPage(TypedDict):
+    """Some objects of a class, and the cursor to those that follow, if any do."""
+
+    rows: list[ObjectSummary]
+    cursor: str | None
+
+
+# What the read model says to a `Question`: a projection or None, a count, or a page.
+QueryAnswer: TypeAlias = Mapping[str, Json] | int | SummaryPage | None

@@ -10,9 +10,7 @@ from .advancing import span_of as span_of
 from .driver import AdvanceReport as AdvanceReport
 from .driver import Driver as Driver
 from .failures import as_remote as as_remote
-from .failures import describe_on as describe_on
 from .failures import is_codes_fault as is_codes_fault
-from .failures import message_facts as message_facts
 from .failures import reason_of as reason_of
 from .feeds import Feed as Feed
 from .loaded import Commit as Commit
@@ -26,6 +24,8 @@ from .owner import refuse_ahead as refuse_ahead
 from .owner import start_worker as start_worker
 from .read_model import ReadModel as ReadModel
 from .stored_work import refuse_unfit_work as refuse_unfit_work
+from .suspensions import describe_on as describe_on
+from .suspensions import message_facts as message_facts
 from .timeline import Event as Event
 from .timeline import Timeline as Timeline
 from .timeline import Trace as Trace

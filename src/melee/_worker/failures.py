@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 from .._base import (
-    AnyDict,
     BadInput,
+    Json,
     NotFound,
     Outage,
     Reject,
@@ -29,7 +28,7 @@ from .._base import (
     seen_by_users,
     shlex,
 )
-from .._storage import Message, Timer
+from .._storage import Message
 from .._turns import StoredReply
 from .loaded import LoadedObject
 
@@ -66,9 +65,10 @@ def as_remote(error: BaseException) -> BaseException:
     return remote
 
 
-def reason_of(reject: Reject) -> Any:
+def reason_of(reject: Reject) -> Json:
     try:
-        encode_value(reason := cross(reject.reason, "reason"))  # which measures a lone string too
+        reason: Json = cross(reject.reason, "reason")
+        encode_value(reason)  # which measures a lone string too
         return reason
     except TypeError:
         return str(reject.reason)
@@ -81,11 +81,6 @@ class DownstreamOutage(Outage):
     """An outage that came to a step from something that it called, and not from its own object."""
 
 
-def message_facts(job: Timer | Message) -> AnyDict:
-    kind = "Inbound" if isinstance(job, Message) and job.is_inbound else "Internal"
-    return {"type": "Message", "kind": kind, "method": job.method}
-
-
 def warn_unheard(job: Message, reply: StoredReply) -> None:
     """Says that a message came to nothing, when it has no `then` to hear that."""
     if not job.wants_reply:
@@ -96,9 +91,3 @@ def warn_unheard(job: Message, reply: StoredReply) -> None:
 
 def command_for(command: str, obj: LoadedObject) -> str:
     return f"melee {command} {obj.turn.class_name} {'-- ' * obj.id.startswith('--')}{shlex.quote(obj.id)}"
-
-
-def describe_on(on: AnyDict) -> str:
-    if on["type"] == "Message":
-        return f"the {on['kind'].lower()} message {on['method']}"
-    return f"the operation under {on['key']!r}" if on["type"] == "Operation" else "its activation"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TypedDict
 
-from .._base import AnyDict, Error, Json, Outage, explain_error, is_ctrl_c, seen_by_users
+from .._base import Error, Json, Outage, explain_error, is_ctrl_c, seen_by_users
 from .._objects import BuiltClass
 from .._storage import ListedObject, ProjectionQuery
-from .._turns import this_thread
+from .._turns import ObjectSummary, QueryAnswer, SummaryPage, this_thread
 from .loaded import Visit
 from .steps import Steps
 
@@ -22,11 +22,17 @@ class Reloaded(Error):
         return "The app was reloaded while its projections were being rebuilt. Try again."
 
 
+# A projection that could not be rebuilt. Its key "class" is a keyword, which rules out the usual syntax.
+RebuildFailure = TypedDict("RebuildFailure", {"class": str, "id": str, "cause": str})
+
+
 class ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
 
     def __init__(self, steps: Steps, class_name: str) -> None:
-        self.steps, self.store, self.class_name = steps, steps.store, class_name
+        self.steps = steps
+        self.store = steps.store
+        self.class_name = class_name
         self.built: BuiltClass = steps.host.program.class_named(class_name)
 
     def answer(
@@ -37,7 +43,7 @@ class ReadModel:
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
-    ) -> Any:
+    ) -> QueryAnswer:
         query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
         if id is not None:
             return self._read(id)
@@ -50,15 +56,23 @@ class ReadModel:
         if self.built.shape and (stale := [row.id for row in rows if row.shape != self.built.shape]):
             self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
             rows, following = query.page(self.store, limit, cursor)
-        return {"rows": list(map(self._row, rows)), "cursor": following}
+        return SummaryPage(rows=list(map(self._summary, rows)), cursor=following)
 
-    def _row(self, row: ListedObject) -> AnyDict:
-        view = json.loads(row.projection) if row.projection and row.shape == self.built.shape else None
-        if self.store.damage and row.status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
-            row = row._replace(status="failing")
-        return dict(zip(ListedObject._fields, row[:5], strict=False), projection=view)
+    def _summary(self, row: ListedObject) -> ObjectSummary:
+        is_current = row.shape == self.built.shape
+        status = row.status
+        if self.store.damage and status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
+            status = "failing"
+        return {
+            "id": row.id,
+            "created_at": row.created_at,
+            "last_call_at": row.last_call_at,
+            "timer_at": row.timer_at,
+            "status": status,
+            "projection": json.loads(row.projection) if row.projection and is_current else None,
+        }
 
-    def _read(self, id: str) -> Any:
+    def _read(self, id: str) -> Mapping[str, Json] | None:
         if self.built.projection is None:
             raise Error(
                 f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
@@ -70,13 +84,13 @@ class ReadModel:
             stored = self.store.objects.projection(name)
         return json.loads(stored[0]) if stored and stored[0] else None
 
-    def freshen(self) -> list[AnyDict]:
+    def freshen(self) -> list[RebuildFailure]:
         """Rebuilds every stale projection, and gives those that failed."""
         if not self.built.shape:
             return []
         return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
 
-    def _refuse_if_failed(self, failed: list[AnyDict]) -> None:
+    def _refuse_if_failed(self, failed: list[RebuildFailure]) -> None:
         if failed:
             raise Outage(
                 "StaleProjection",
@@ -84,9 +98,10 @@ class ReadModel:
                 f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
             )
 
-    def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[AnyDict]:
+    def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[RebuildFailure]:
         """Stores these objects' projections again, and gives those that failed."""
-        steps, failed = self.steps, []
+        steps = self.steps
+        failed: list[RebuildFailure] = []
         for id in ids:
             if steps.host.program.classes.get(self.class_name) is not self.built:
                 raise Reloaded

@@ -28,7 +28,6 @@ from .._base import (
     MAX_CALL,
     MAX_VALUE,
     STEP_SECONDS,
-    AnyDict,
     Defect,
     NotFound,
     Outage,
@@ -64,19 +63,11 @@ from .._sqlite import MigrationFailed, applied_migrations, apply_migrations, ref
 from .._storage import AT_ONCE, FIRST, Effects, Job, Message, Operation, Store, Task, Timer, object_snapshot
 from .._turns import StoredReply
 from .driver import Faults
-from .failures import (
-    DownstreamOutage,
-    as_remote,
-    command_for,
-    describe_on,
-    failure_of,
-    message_facts,
-    reason_of,
-    warn_unheard,
-)
+from .failures import DownstreamOutage, as_remote, command_for, failure_of, reason_of, warn_unheard
 from .feeds import refreshing
 from .loaded import Commit, LoadedObject, LoadedObjects
 from .suspects import Suspects
+from .suspensions import SuspendedOn, describe_on, message_facts
 from .timeline import UNOBSERVED, Event, Observation, Timeline, Trace, tracing
 
 _StepJob = TypeVar("_StepJob", bound=Timer | Message)
@@ -470,7 +461,7 @@ class Steps:
         warn_unheard(job, reply)
         return reply
 
-    def suspend(self, obj: LoadedObject, on: AnyDict, error: BaseException, job: Job | None = None) -> None:
+    def suspend(self, obj: LoadedObject, on: SuspendedOn, error: BaseException, job: Job | None = None) -> None:
         with Commit(self.objects, obj) as effects:
             if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
                 effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
@@ -480,7 +471,7 @@ class Steps:
                 self._record_suspension(obj, on, error)
         obj.instance = None
 
-    def _record_suspension(self, obj: LoadedObject, on: AnyDict, error: BaseException) -> None:
+    def _record_suspension(self, obj: LoadedObject, on: SuspendedOn, error: BaseException) -> None:
         obj.effects.update(suspension=dumps({"on": on, "cause": explain_error(error), "since": self.host.now()}))
         next_step = f"Fix the code, then type: {command_for('resume', obj)}"
         log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")

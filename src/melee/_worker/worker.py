@@ -28,7 +28,17 @@ from .._base import (
 from .._objects import Program
 from .._sqlite import MigrationFailed
 from .._storage import AT_ONCE, AppDatabase, BackupFolder, Cursors, Message, Receipt, Store, StoreView, Task
-from .._turns import Interruptible, Lease, Outgoing, Question, SentMessage, StoredReply, Stream, this_thread
+from .._turns import (
+    Interruptible,
+    Lease,
+    Outgoing,
+    QueryAnswer,
+    Question,
+    SentMessage,
+    StoredReply,
+    Stream,
+    this_thread,
+)
 from .agenda import Agenda
 from .clients import Clients
 from .driver import Driver
@@ -134,7 +144,7 @@ class Worker(StepsHost):
             )
             return self.steps.deliver(obj, job)
 
-    def query(self, class_name: str, question: Question) -> Any:
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
         while True:
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
