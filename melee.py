@@ -3227,6 +3227,17 @@ def describe_owner(owner: OwnerFacts) -> str:
     return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
 
 
+def size_of(folder: str, but: str = "") -> int:
+    """The bytes of all the files under a folder, except for the entry named `but`."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
 class Folder:
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
@@ -3385,6 +3396,10 @@ class Folder:
             disk = os.statvfs(self.path)
         return disk.f_bavail * disk.f_frsize
 
+    def data_bytes(self) -> int:
+        """The size of all that it holds, except for its backups."""
+        return size_of(self.path, but="backups")
+
     def is_full(self) -> bool:
         return self.free_bytes() < RESERVE // 2
 
@@ -3419,6 +3434,11 @@ class Folder:
 
     def write_format(self) -> None:
         self.write(self / "format", b"%d\n" % FORMAT)
+
+    def needs_upgrade(self) -> bool:
+        """Whether it is new or of format 1, and so has yet to get a store."""
+        version = self.check_format()
+        return version == 1 or not (version or self.exists(self / "store.sqlite"))
 
     def has_data(self) -> bool:
         """Whether it has been used before, even if most of what it held is gone."""
@@ -4113,12 +4133,145 @@ class ReceiptTable:
         return _delete_rows(self._store, "receipts", "expires <= ?", now)
 
 
+# ==== src/melee/_storage/object_files.py ==============================================================================
+# Finds an object's file, and tells whether it is the one that the store's pages belong on.
+#
+# It goes by the file's size and stamp, which pages.py explains, and never changes the file.
+
+_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
+
+_IN_CONNECTION, ON_DISK = b"\1\1", b"\3\1"  # a header's write and read versions. Neither needs a log beside it
+LOST_FILE = (
+    "Put the right one back, accept it with `melee reindex --from-files` if it can be read, "
+    "or destroy the object with `melee objects CLASS ID --destroy`."
+)
+
+
+@seen_by_users
+class WrongFile(Damaged):
+    """An object's file is not the one that the store's pages belong on."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"{path} {problem}. {LOST_FILE} To edit by hand, use `melee sql --write`.")
+
+
+class FileState(NamedTuple):
+    """What the store knows of an object's file."""
+
+    name: str
+    page_size: int
+    stamp: int | None  # None until the file is first synced. Until then the store has all of its pages
+    size: int | None
+    copies: int
+    number: int
+    created_at: float
+
+    def stamp_of(self, copy: int) -> int:
+        first = binascii.crc32(b"%d %r %r" % (self.number, self.created_at, self.stamp))
+        return (first + copy * _STAMP_STRIDE) % 2**32
+
+    def verify(self, path: str, descriptor: int | None) -> None:
+        header = os.pread(descriptor, 100, 0) if descriptor is not None else b""
+        if self.stamp is None and not any(header):  # a crash may have come before its first copy was whole
+            return
+        if descriptor is None:
+            raise WrongFile(path, "is missing")
+        stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
+        copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
+        is_ours = stamp == self.stamp or (
+            not rest and (0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32)
+        )
+        fits = size >= (self.size or 0) if self.copies else size == self.size
+        if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
+            raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
+
+
+def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
+    """A file's first page with a stamp."""
+    return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
+
+
+class ObjectFiles:
+    """Every question about the objects' files, as `store.files`."""
+
+    def __init__(self, store: StoreAccess, folder: Folder) -> None:
+        self._store = store
+        self._folder = folder
+
+    def states(self, where: str, *params: object) -> list[FileState]:
+        sql = f"SELECT {', '.join(FileState._fields)} FROM objects {where}"
+        return list(map(FileState._make, self._store.run(sql, *params)))
+
+    def find(self, name: str) -> tuple[str, int | None]:
+        """An object's file: its path, and a descriptor if it is there. In a rename it may be at its former place."""
+        own = file_of(name)
+        former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
+        for place in [*(place for (place,) in former), own]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return self._folder / place, os.open(self._folder / place, os.O_RDONLY)
+        return self._folder / own, None
+
+    def verify(self, state: FileState) -> None:
+        """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""
+        path, descriptor = self.find(state.name)
+        try:
+            state.verify(path, descriptor)
+        except WrongFile:
+            if not self._is_to_be_moved(state):
+                raise
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def _is_to_be_moved(self, state: FileState) -> bool:
+        """Whether a new object's place may still hold the file of an earlier object, now destroyed or renamed."""
+        if state.stamp is not None or state.copies:
+            return False
+        path = file_of(state.name)
+        # The checkpointer takes a file away and then deletes its row in `moves`, so the file is looked for last.
+        has_move = bool(self._store.run("SELECT 1 FROM moves WHERE path = ?", path))
+        return has_move or not self._folder.exists(self._folder / path)
+
+    def unknown(self, name: str) -> WrongFile | None:
+        """The error for an object that does not exist and yet has a file, which someone must have put there."""
+        folder = self._folder
+        path = folder.object_path(name)
+        sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
+        # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+            return WrongFile(path, "is a file that the store does not know")
+        return None
+
+    def unknown_names(self) -> list[str]:
+        """The names whose files are `unknown`. A stray file, such as "a copy.sqlite", is in no object's place."""
+        folder = self._folder
+        classes = {path: class_name for class_name, path in folder.object_paths()}
+        for (name,) in self._store.scan("SELECT name FROM objects"):
+            classes.pop(folder.object_path(name), None)
+        names = []
+        for path, class_name in classes.items():
+            id = os.path.basename(path).removesuffix(".sqlite")
+            if "~" in id:  # the id is not plain, so only the file's contents have it
+                with contextlib.suppress(Outage, apsw.Error, ValueError), folder.open_untouched(path) as file:
+                    [(id,)] = file.run("SELECT id FROM _melee_object")
+            if id and self.unknown(f"{class_name}/{id}"):
+                names.append(f"{class_name}/{id}")
+        return names
+
+
 # ==== src/melee/_storage/object_table.py ==============================================================================
 # Every question about the objects' rows, as `store.objects`, and the statements that rename and delete objects.
 
 STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
     WHEN EXISTS (SELECT 1 FROM {FAILING_TIMERS} AND object = name) THEN 'failing'
     ELSE 'ok' END"""
+# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
+TROUBLED = f"""SELECT name, {sql_class_of("name")} AS class,
+        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
+        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
+    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
+        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
+        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
 
 
 class ObjectRow(NamedTuple):
@@ -4190,6 +4343,10 @@ class ObjectTable:
         """The suspended objects of a class, or of all, each with its suspension as JSON."""
         sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
         return self._store.scan(sql, class_name)
+
+    def troubled(self, damaged: Iterable[str]) -> list[tuple[str, str]]:
+        """The name and the status of each object that is in trouble, including those whose files are `damaged`."""
+        return self._store.scan(f"SELECT name, {STATUS} FROM ({TROUBLED})", dumps(list(damaged)))
 
     def gone(self, numbers: list[int]) -> list[int]:
         """Those of some numbers that no object has."""
@@ -4289,6 +4446,7 @@ class StoreView:
         self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
         # Other packages put their questions to these, and run no SQL of their own.
         self.objects = ObjectTable(self)
+        self.files = ObjectFiles(self, folder)
         self.jobs = JobTable(self)
         self.log = LogTable(self)
         self.receipts = ReceiptTable(self)
@@ -4931,359 +5089,6 @@ class Effects:
         self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
 
 
-# ==== src/melee/_storage/object_files.py ==============================================================================
-# Finds an object's file, and tells whether it is the one that the store's pages belong on.
-#
-# It goes by the file's size and stamp, which pages.py explains, and never changes the file.
-
-_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
-
-_IN_CONNECTION, ON_DISK = b"\1\1", b"\3\1"  # a header's write and read versions. Neither needs a log beside it
-LOST_FILE = (
-    "Put the right one back, accept it with `melee reindex --from-files` if it can be read, "
-    "or destroy the object with `melee objects CLASS ID --destroy`."
-)
-
-
-@seen_by_users
-class WrongFile(Damaged):
-    """An object's file is not the one that the store's pages belong on."""
-
-    def __init__(self, path: str, problem: str) -> None:
-        super().__init__(f"{path} {problem}. {LOST_FILE} To edit by hand, use `melee sql --write`.")
-
-
-class FileState(NamedTuple):
-    """What the store knows of an object's file."""
-
-    name: str
-    page_size: int
-    stamp: int | None  # None until the file is first synced. Until then the store has all of its pages
-    size: int | None
-    copies: int
-    number: int
-    created_at: float
-
-    def stamp_of(self, copy: int) -> int:
-        first = binascii.crc32(b"%d %r %r" % (self.number, self.created_at, self.stamp))
-        return (first + copy * _STAMP_STRIDE) % 2**32
-
-    def verify(self, path: str, descriptor: int | None) -> None:
-        header = os.pread(descriptor, 100, 0) if descriptor is not None else b""
-        if self.stamp is None and not any(header):  # a crash may have come before its first copy was whole
-            return
-        if descriptor is None:
-            raise WrongFile(path, "is missing")
-        stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
-        copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
-        is_ours = stamp == self.stamp or (
-            not rest and (0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32)
-        )
-        fits = size >= (self.size or 0) if self.copies else size == self.size
-        if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
-            raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
-
-
-def file_states(run: RunSql, where: str, *params: Any) -> list[FileState]:
-    return list(map(FileState._make, run(f"SELECT {', '.join(FileState._fields)} FROM objects {where}", *params)))
-
-
-def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
-    """A file's first page with a stamp."""
-    return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
-
-
-def find_file(store: StoreView, name: str) -> tuple[str, int | None]:
-    """An object's file: its path, and a descriptor if it is there. During a rename it may be at its former place."""
-    former = store.run("SELECT path FROM moves WHERE target = ?", own := file_of(name))
-    for place in [*(place for (place,) in former), own]:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return store.folder / place, os.open(store.folder / place, os.O_RDONLY)
-    return store.folder / own, None
-
-
-def verify_file(store: StoreView, state: FileState) -> None:
-    """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""
-    path, descriptor = find_file(store, state.name)
-    try:
-        state.verify(path, descriptor)
-    except WrongFile:
-        if not _is_to_be_moved(store, state):
-            raise
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _is_to_be_moved(store: StoreView, state: FileState) -> bool:
-    """Whether a new object's place may still hold the file of an earlier one, which was destroyed or renamed."""
-    if state.stamp is not None or state.copies:
-        return False
-    path = file_of(state.name)
-    # The checkpointer takes a file away and then deletes its row in `moves`, so the file is looked for last.
-    return bool(store.run("SELECT 1 FROM moves WHERE path = ?", path)) or not store.folder.exists(store.folder / path)
-
-
-# ==== src/melee/_storage/projections.py ===============================================================================
-# Lists and counts the objects of a class by the fields of their stored projections.
-
-
-class ListedObject(NamedTuple):
-    id: str
-    created_at: float
-    last_call_at: float | None
-    timer_at: float | None
-    status: str
-    projection: str | None
-    shape: str
-    number: int
-
-
-class ProjectionQuery:
-    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
-
-    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
-    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
-    _VALUE = "coalesce(? ->> '$', -1e999)"
-
-    def __init__(
-        self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
-    ) -> None:
-        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
-            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
-        self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}'"
-        self.terms, self.params = [self.everything], list[Any]()
-        for name, wanted in (where or {}).items():
-            self._restrict(self._field(name), wanted)
-        self.descending = (order_by or "").startswith("-")
-        order = (order_by or "").removeprefix("-")
-        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.order = [*map(self._field, ordered), "created_at", "number"]
-        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
-        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
-        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
-
-    def _field(self, name: str) -> str:
-        if name not in self.indexed:
-            raise Error(
-                f"{self.class_name} has no index on a projection's field {name!r}. "
-                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
-            )
-        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
-
-    def _restrict(self, column: str, wanted: Any) -> None:
-        if isinstance(wanted, dict):
-            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
-                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
-            values = list(wanted.values())
-            # SQLite puts all numbers below all text, and a range is of one kind or the other.
-            is_text = isinstance(values[0], str)
-            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
-        else:
-            values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
-        if any(isinstance(value, list | dict) for value in values):
-            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        self.params += map(encode_value, values)
-
-    def _source(self, store: StoreView) -> str:
-        if not self.fields:
-            return "objects INDEXED BY objects_by_age"
-        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
-
-    def _source_of_page(self, store: StoreView) -> str:
-        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
-        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
-            return self._source(store)
-        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
-
-    def count(self, store: StoreView) -> int:
-        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        return int(store.scan(sql, *self.params)[0][0])
-
-    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
-        """Some rows, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
-            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
-        if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            marks = ", ".join([self._VALUE] * len(after))
-            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
-            params = [*params, after[0], *after]
-        source = self._source(store) if limit is None else self._source_of_page(store)
-        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
-        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
-        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
-        rows = list(map(ListedObject._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
-        if not limit or len(rows) <= limit:
-            return rows[:limit], None
-        row = rows[limit - 1]
-        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
-        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
-        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
-
-    def _read_cursor(self, cursor: str) -> list[Any]:
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
-                return list(map(dumps, after))
-        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
-
-
-# ==== src/melee/_storage/selection.py =================================================================================
-# Selects the objects that `melee objects` and the inspector list, a page at a time.
-
-# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
-_TROUBLED = f"""SELECT name, {sql_class_of("name")} AS class,
-        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
-        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
-    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
-        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
-        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
-_SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
-    SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
-    ) CROSS JOIN objects ON name = object"""
-_OLDEST_FIRST = "created_at, number"
-
-Only = Literal["troubled", "failing", "suspended", "timed", "coming", None]
-_SOURCES: dict[Only, tuple[str, str]] = {  # each is a query and its order
-    None: ("SELECT *, NULL AS cause FROM objects", _OLDEST_FIRST),
-    "troubled": (_TROUBLED, _OLDEST_FIRST),
-    "failing": (f"{_TROUBLED} WHERE suspension IS NULL", _OLDEST_FIRST),
-    "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", _OLDEST_FIRST),
-    "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
-    "coming": (_SOONEST.format(f"kind = 'timer' OR {DELAYED}"), "due, number"),
-}
-
-
-class ObjectQuery(NamedTuple):
-    only: Only = None
-    class_name: str | None = None
-    id: str | None = None
-    search: str | None = None  # a text that the name has, in any case
-    # For the inspector: the names that are the text come first, and the order is whichever an index has.
-    for_browsing: bool = False
-
-
-class SelectedObject(NamedTuple):
-    """What is read of each object. A new field needs its SQL in `_COLUMNS`."""
-
-    class_name: str
-    id: str
-    created_at: float | None  # None if there is no such object yet, but only a stuck message or a file for it
-    last_call_at: float | None
-    timer_at: float | None
-    status: Literal["ok", "failing", "suspended"]
-    cause: str | None  # only the selections of those in trouble have one
-    message_at: float | None  # of its next delayed message
-
-
-# The SQL for each field of `SelectedObject`. It can use what all of `_SOURCES` give, such as `name` and `number`.
-_COLUMNS = {
-    "class_name": "class",
-    "id": "id",
-    "created_at": "created_at",
-    "last_call_at": "last_call_at",
-    "timer_at": TIMER_AT,
-    "status": STATUS,
-    "cause": "cause",
-    "message_at": f"(SELECT due FROM jobs WHERE object = name AND {DELAYED} ORDER BY due LIMIT 1)",
-}
-
-
-class ObjectSelection:
-    """The objects that a query asks for. `damaged` names those that are in trouble because of their files."""
-
-    def __init__(self, store: Store, query: ObjectQuery, damaged: Iterable[str]) -> None:
-        self._store = store
-        self._source, self._order = _SOURCES[query.only]
-        if query.for_browsing:
-            self._order = "created_at" if query.class_name else "number"
-        self._params = {"damaged": dumps(list(damaged))}
-        self._conditions = ["TRUE"]
-        self._first: str | None = None  # a condition for those that come before all others
-        if query.class_name is not None and query.id is not None:
-            self._require("name", f"{query.class_name}/{query.id}")
-        elif query.class_name is not None:
-            self._require("class", query.class_name)
-        elif query.id is not None:
-            self._require("id", query.id)
-        if query.search:
-            self._search(query.search, exact_first=query.for_browsing)
-
-    def _require(self, column: str, value: str) -> None:
-        self._conditions.append(f"{column} = :{column}")
-        self._params[column] = value
-
-    def _search(self, text: str, *, exact_first: bool) -> None:
-        """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
-        if text.isascii():
-            test = "name LIKE :{} ESCAPE '\\'"
-            any_text = "%"
-            patterns = [re.sub(r"([%_\\])", r"\\\1", text)]
-        else:
-            test = "name GLOB :{}"
-            any_text = "*"
-            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-            patterns = ["".join(map(_glob_for_any_case, form)) for form in forms]
-        exact, partial = [], []
-        for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
-            self._params[f"is{index}"] = pattern
-            self._params[f"ends{index}"] = f"{any_text}/{pattern}"
-            self._params[f"has{index}"] = f"{any_text}{pattern}{any_text}"
-            exact += [test.format(f"is{index}"), test.format(f"ends{index}")]
-            partial.append(test.format(f"has{index}"))
-        if "\0" in text:  # at which a pattern would end
-            self._conditions.append("instr(name, :text)")
-            self._params["text"] = text
-        else:
-            self._conditions.append(f"({' OR '.join(partial)})")
-        if exact_first:
-            self._first = f"({' OR '.join(exact)})"
-
-    @property
-    def _matches(self) -> str:
-        return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
-
-    def _scan(self, sql: str, **params: int) -> list[Any]:
-        with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
-            return snapshot.db.connection.execute(sql, self._params | params).fetchall()
-
-    def count(self) -> int:
-        return int(self._scan(f"SELECT count(*) FROM {self._matches}")[0][0])
-
-    def page(self, limit: int, offset: int) -> list[SelectedObject]:
-        """A limit of -1 gives all."""
-        page = "LIMIT :limit OFFSET :offset"
-        chosen = f"SELECT * FROM {self._matches} ORDER BY {self._order} {page}"
-        if self._first:
-            # Two groups, each in an index's order, are quicker than one sort. A LIMIT makes SQLite keep that order.
-            groups = " UNION ALL ".join(
-                f"SELECT * FROM (SELECT number FROM {self._matches} AND {group} ORDER BY {self._order} LIMIT -1)"
-                for group in (self._first, f"NOT {self._first}")
-            )
-            order = f"{self._first} DESC, {self._order}"
-            chosen = f"SELECT * FROM ({self._source}) WHERE number IN ({groups} {page}) ORDER BY {order}"
-        columns = ", ".join(_COLUMNS[field] for field in SelectedObject._fields)
-        rows = self._scan(f"SELECT {columns} FROM ({chosen})", limit=limit, offset=offset)
-        return list(map(SelectedObject._make, rows))
-
-
-def _glob_for_any_case(char: str) -> str:
-    cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
-    return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
-
-
-def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
-    """The name and the status of each object that is in trouble."""
-    return store.scan(f"SELECT name, {STATUS} FROM ({_TROUBLED})", dumps(list(damaged)))
-
-
 # ==== src/melee/_storage/pages.py =====================================================================================
 # An object's database, as pages in memory, in the store and in its file.
 #
@@ -5401,6 +5206,13 @@ class ObjectFile:
         """Writes in a new object's file whose it is."""
         self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
 
+    def check(self, *, deep: bool = False) -> None:
+        """Raises unless the database is this object's. With `deep`, SQLite checks every page.
+
+        A file of format 1 loses the tables whose rows went into the store.
+        """
+        check_object_file(self.db, self.name.partition("/")[2], deep=deep)
+
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
@@ -5422,7 +5234,7 @@ class ObjectFile:
         self.size = int.from_bytes(self._first[28:32]) * self.page_size
 
     def _state(self) -> FileState:
-        for state in file_states(self._run, "WHERE number = ?", self.number):
+        for state in self.store.files.states("WHERE number = ?", self.number):
             return state
         raise Outage("StorageError", f"{self.path} was deleted while it was being read.")
 
@@ -5445,8 +5257,8 @@ class ObjectFile:
 
     def _open_as(self, state: FileState) -> None:
         if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
-            return verify_file(self.store, state)
-        self.path, self._descriptor = find_file(self.store, state.name)
+            return self.store.files.verify(state)
+        self.path, self._descriptor = self.store.files.find(state.name)
         if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
             _wait_for_lock(self._descriptor, self.path)
         state.verify(self.path, self._descriptor)
@@ -5627,6 +5439,25 @@ def _wait_for_lock(descriptor: int, path: str) -> None:
         time.sleep(0.002)
 
 
+@contextlib.contextmanager
+def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[tuple[Snapshot, Database | None]]:
+    """The store and one object's database as of one moment, for which no step is waited for or held up."""
+    for tries_left in reversed(range(5)):
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            db = None
+            try:
+                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
+                    file = cleanup.enter_context(contextlib.closing(ObjectFile(snapshot, name, number)))
+                    file.check(deep=deep)
+                    db = file.db
+            except WrongFile:
+                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
+                    continue
+                raise
+            yield snapshot, db
+            return
+
+
 def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
     """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
 
@@ -5645,22 +5476,256 @@ def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
         db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
 
 
-@contextlib.contextmanager
-def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[tuple[Snapshot, Database | None]]:
-    """The store and one object's database as of one moment, for which no step is waited for or held up."""
-    for tries_left in reversed(range(5)):
-        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
-            db = None
-            try:
-                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
-                    db = cleanup.enter_context(contextlib.closing(ObjectFile(snapshot, name, number))).db
-                    check_object_file(db, name.partition("/")[2], deep=deep)
-            except WrongFile:
-                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
-                    continue
-                raise
-            yield snapshot, db
-            return
+# ==== src/melee/_storage/projections.py ===============================================================================
+# Lists and counts the objects of a class by the fields of their stored projections.
+
+
+class ListedObject(NamedTuple):
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: str | None
+    shape: str
+    number: int
+
+
+class ProjectionQuery:
+    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
+
+    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
+    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
+    _VALUE = "coalesce(? ->> '$', -1e999)"
+
+    def __init__(
+        self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
+    ) -> None:
+        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
+            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
+        self.class_name, self.indexed = class_name, indexed
+        self.everything = f"class = '{class_name}'"
+        self.terms, self.params = [self.everything], list[Any]()
+        for name, wanted in (where or {}).items():
+            self._restrict(self._field(name), wanted)
+        self.descending = (order_by or "").startswith("-")
+        order = (order_by or "").removeprefix("-")
+        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.order = [*map(self._field, ordered), "created_at", "number"]
+        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
+        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
+        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
+
+    def _field(self, name: str) -> str:
+        if name not in self.indexed:
+            raise Error(
+                f"{self.class_name} has no index on a projection's field {name!r}. "
+                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
+            )
+        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
+
+    def _restrict(self, column: str, wanted: Any) -> None:
+        if isinstance(wanted, dict):
+            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
+                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
+            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
+            values = list(wanted.values())
+            # SQLite puts all numbers below all text, and a range is of one kind or the other.
+            is_text = isinstance(values[0], str)
+            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
+        else:
+            values = wanted if isinstance(wanted, list) else [wanted]
+            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
+        if any(isinstance(value, list | dict) for value in values):
+            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        self.params += map(encode_value, values)
+
+    def _source(self, store: StoreView) -> str:
+        if not self.fields:
+            return "objects INDEXED BY objects_by_age"
+        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
+
+    def _source_of_page(self, store: StoreView) -> str:
+        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
+        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
+            return self._source(store)
+        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
+
+    def count(self, store: StoreView) -> int:
+        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        return int(store.scan(sql, *self.params)[0][0])
+
+    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
+        """Some rows, and the cursor to those that follow."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
+            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
+        terms, params, key = self.terms, self.params, ", ".join(self.order)
+        if cursor is not None:
+            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
+            marks = ", ".join([self._VALUE] * len(after))
+            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
+            params = [*params, after[0], *after]
+        source = self._source(store) if limit is None else self._source_of_page(store)
+        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
+        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
+        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
+        rows = list(map(ListedObject._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
+        if not limit or len(rows) <= limit:
+            return rows[:limit], None
+        row = rows[limit - 1]
+        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
+        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
+        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
+
+    def _read_cursor(self, cursor: str) -> list[Any]:
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
+            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
+                return list(map(dumps, after))
+        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
+
+
+# ==== src/melee/_storage/selection.py =================================================================================
+# Selects the objects that `melee objects` and the inspector list, a page at a time.
+
+_SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
+    SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
+    ) CROSS JOIN objects ON name = object"""
+_OLDEST_FIRST = "created_at, number"
+
+Only = Literal["troubled", "failing", "suspended", "timed", "coming", None]
+_SOURCES: dict[Only, tuple[str, str]] = {  # each is a query and its order
+    None: ("SELECT *, NULL AS cause FROM objects", _OLDEST_FIRST),
+    "troubled": (TROUBLED, _OLDEST_FIRST),
+    "failing": (f"{TROUBLED} WHERE suspension IS NULL", _OLDEST_FIRST),
+    "suspended": (f"{TROUBLED} WHERE suspension NOT NULL", _OLDEST_FIRST),
+    "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
+    "coming": (_SOONEST.format(f"kind = 'timer' OR {DELAYED}"), "due, number"),
+}
+
+
+class ObjectQuery(NamedTuple):
+    only: Only = None
+    class_name: str | None = None
+    id: str | None = None
+    search: str | None = None  # a text that the name has, in any case
+    # For the inspector: the names that are the text come first, and the order is whichever an index has.
+    for_browsing: bool = False
+
+
+class SelectedObject(NamedTuple):
+    """What is read of each object. A new field needs its SQL in `_COLUMNS`."""
+
+    class_name: str
+    id: str
+    created_at: float | None  # None if there is no such object yet, but only a stuck message or a file for it
+    last_call_at: float | None
+    timer_at: float | None
+    status: Literal["ok", "failing", "suspended"]
+    cause: str | None  # only the selections of those in trouble have one
+    message_at: float | None  # of its next delayed message
+
+
+# The SQL for each field of `SelectedObject`. It can use what all of `_SOURCES` give, such as `name` and `number`.
+_COLUMNS = {
+    "class_name": "class",
+    "id": "id",
+    "created_at": "created_at",
+    "last_call_at": "last_call_at",
+    "timer_at": TIMER_AT,
+    "status": STATUS,
+    "cause": "cause",
+    "message_at": f"(SELECT due FROM jobs WHERE object = name AND {DELAYED} ORDER BY due LIMIT 1)",
+}
+
+
+class ObjectSelection:
+    """The objects that a query asks for. `damaged` names those that are in trouble because of their files."""
+
+    def __init__(self, store: Store, query: ObjectQuery, damaged: Iterable[str]) -> None:
+        self._store = store
+        self._source, self._order = _SOURCES[query.only]
+        if query.for_browsing:
+            self._order = "created_at" if query.class_name else "number"
+        self._params = {"damaged": dumps(list(damaged))}
+        self._conditions = ["TRUE"]
+        self._first: str | None = None  # a condition for those that come before all others
+        if query.class_name is not None and query.id is not None:
+            self._require("name", f"{query.class_name}/{query.id}")
+        elif query.class_name is not None:
+            self._require("class", query.class_name)
+        elif query.id is not None:
+            self._require("id", query.id)
+        if query.search:
+            self._search(query.search, exact_first=query.for_browsing)
+
+    def _require(self, column: str, value: str) -> None:
+        self._conditions.append(f"{column} = :{column}")
+        self._params[column] = value
+
+    def _search(self, text: str, *, exact_first: bool) -> None:
+        """Keeps those whose names have the text, in any case. LIKE is quicker, but knows only the cases of ASCII."""
+        if text.isascii():
+            test = "name LIKE :{} ESCAPE '\\'"
+            any_text = "%"
+            patterns = [re.sub(r"([%_\\])", r"\\\1", text)]
+        else:
+            test = "name GLOB :{}"
+            any_text = "*"
+            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+            patterns = ["".join(map(_glob_for_any_case, form)) for form in forms]
+        exact, partial = [], []
+        for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
+            self._params[f"is{index}"] = pattern
+            self._params[f"ends{index}"] = f"{any_text}/{pattern}"
+            self._params[f"has{index}"] = f"{any_text}{pattern}{any_text}"
+            exact += [test.format(f"is{index}"), test.format(f"ends{index}")]
+            partial.append(test.format(f"has{index}"))
+        if "\0" in text:  # at which a pattern would end
+            self._conditions.append("instr(name, :text)")
+            self._params["text"] = text
+        else:
+            self._conditions.append(f"({' OR '.join(partial)})")
+        if exact_first:
+            self._first = f"({' OR '.join(exact)})"
+
+    @property
+    def _matches(self) -> str:
+        return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
+
+    def _scan(self, sql: str, **params: int) -> list[Any]:
+        with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
+            return snapshot.db.connection.execute(sql, self._params | params).fetchall()
+
+    def count(self) -> int:
+        return int(self._scan(f"SELECT count(*) FROM {self._matches}")[0][0])
+
+    def page(self, limit: int, offset: int) -> list[SelectedObject]:
+        """A limit of -1 gives all."""
+        page = "LIMIT :limit OFFSET :offset"
+        chosen = f"SELECT * FROM {self._matches} ORDER BY {self._order} {page}"
+        if self._first:
+            # Two groups, each in an index's order, are quicker than one sort. A LIMIT makes SQLite keep that order.
+            groups = " UNION ALL ".join(
+                f"SELECT * FROM (SELECT number FROM {self._matches} AND {group} ORDER BY {self._order} LIMIT -1)"
+                for group in (self._first, f"NOT {self._first}")
+            )
+            order = f"{self._first} DESC, {self._order}"
+            chosen = f"SELECT * FROM ({self._source}) WHERE number IN ({groups} {page}) ORDER BY {order}"
+        columns = ", ".join(_COLUMNS[field] for field in SelectedObject._fields)
+        rows = self._scan(f"SELECT {columns} FROM ({chosen})", limit=limit, offset=offset)
+        return list(map(SelectedObject._make, rows))
+
+
+def _glob_for_any_case(char: str) -> str:
+    cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
+    return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
+
+
+def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
+    return store.objects.troubled(damaged)
 
 
 # ==== src/melee/_storage/checkpoints.py ===============================================================================
@@ -5846,9 +5911,9 @@ class Checkpointer:
     def _with_right_files(self, numbers: list[int]) -> list[int]:
         """Leaves out the objects whose files are wrong, or cannot be looked at."""
         refused = set()
-        for state in file_states(self.store.run, "WHERE number IN (SELECT value FROM json_each(?))", dumps(numbers)):
+        for state in self.store.files.states("WHERE number IN (SELECT value FROM json_each(?))", dumps(numbers)):
             try:
-                verify_file(self.store, state)
+                self.store.files.verify(state)
             except (OSError, WrongFile) as error:
                 self._put_off(state, error)
                 refused.add(state.number)
@@ -5859,7 +5924,7 @@ class Checkpointer:
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
-        before = {state.number: state for state in file_states(store.run, chosen, listed)}
+        before = {state.number: state for state in store.files.states(chosen, listed)}
         # A copy that is to last skips some stamps at random. Otherwise two folders that went on from one backup would
         # give different contents the same stamp.
         skipped = "random() & 4095" if settle else "0"
@@ -5870,7 +5935,7 @@ class Checkpointer:
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
             store.forget_pages(number)
-        for state in file_states(store.run, chosen, listed):
+        for state in store.files.states(chosen, listed):
             if layers[state.number]:
                 copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
         return copies
@@ -6234,34 +6299,11 @@ def app_db_damage(folder: Folder, terms: Callable[[], AppDbTerms | None], *, dee
 # The objects' files
 
 
-def unknown_file(store: StoreView, name: str) -> WrongFile | None:
-    """The error for an object that does not exist and yet has a file, which someone must have put there."""
-    folder, path = store.folder, store.folder.object_path(name)
-    sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
-    # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-    if folder.exists(path) and not store.run(sql, file_of(name), name) and folder.exists(path):
-        return WrongFile(path, "is a file that the store does not know")
-    return None
-
-
-def names_with_unknown_files(store: StoreView) -> list[str]:
-    """What is merely lying about, such as "a copy.sqlite", is in no object's place and does not count."""
-    folder, names = store.folder, []
-    unknown = {path: class_name for class_name, path in folder.object_paths()}
-    for (name,) in store.scan("SELECT name FROM objects"):
-        unknown.pop(folder.object_path(name), None)
-    for path, class_name in unknown.items():
-        id = os.path.basename(path).removesuffix(".sqlite")
-        if "~" in id:  # the id is not a plain one, so only the file has it
-            with contextlib.suppress(Outage, apsw.Error, ValueError), folder.open_untouched(path) as file:
-                [(id,)] = file.run("SELECT id FROM _melee_object")
-        if id and unknown_file(store, f"{class_name}/{id}"):
-            names.append(f"{class_name}/{id}")
-    return names
-
-
 class Survey:
     """Goes round the objects' files, a few at a time, and keeps `store.damage` true. Any thread may use it."""
+
+    FILES_EACH_SECOND = 250  # that a server looks at in the background
+    FILES_AT_ONCE = 5000  # that a server looks at for `status`
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -6272,7 +6314,7 @@ class Survey:
         last, left = self._last, count
         while left:
             sql = "WHERE number > ? ORDER BY number LIMIT ?"
-            if not (states := file_states(self._store.run, sql, last, min(left, BATCH))):
+            if not (states := self._store.files.states(sql, last, min(left, BATCH))):
                 return self._end_round(count, deep)
             for state in states:
                 self._examine(state, deep)
@@ -6285,7 +6327,7 @@ class Survey:
             self.look(count, deep=deep)
         if not was_partial or self._last:  # or that look has ended another round, and done this
             self.look_again(count)
-            for name in names_with_unknown_files(self._store):
+            for name in self._store.files.unknown_names():
                 self._examine_name(name)
 
     def look_again(self, count: int) -> None:
@@ -6307,16 +6349,16 @@ class Survey:
         self._store.note_damage(APP_DB, app_db_damage(self._store.folder, terms, deep=deep))
 
     def _examine_name(self, name: str, *, deep: bool = False) -> None:
-        for state in file_states(self._store.run, "WHERE name = ?", name):
+        for state in self._store.files.states("WHERE name = ?", name):
             return self._examine(state, deep)
-        unknown = unknown_file(self._store, name)
+        unknown = self._store.files.unknown(name)
         self._store.note_damage(name, unknown.message if unknown else None)
 
     def _examine(self, state: FileState, deep: bool) -> None:
         """A file that was damaged is whole again only if every page is."""
         store, cause = self._store, None
         try:
-            verify_file(store, state)
+            store.files.verify(state)
             if deep or state.name in store.damage:
                 with object_snapshot(store, state.name, deep=True):
                     pass
@@ -6329,7 +6371,7 @@ class Survey:
                 return
             cause = outage.message
         # If a checkpoint, a rename or a deletion came meanwhile, then the look proves nothing.
-        if cause is None or file_states(store.run, "WHERE number = ?", state.number) == [state]:
+        if cause is None or store.files.states("WHERE number = ?", state.number) == [state]:
             store.note_damage(state.name, cause)
 
     def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
@@ -6347,6 +6389,14 @@ def damage_text(causes: Sequence[str]) -> str:
     """The first few causes, each on a line of its own."""
     more = [f"and {len(causes) - 10:,} more."] if len(causes) > 10 else []
     return "\n  ".join([*causes[:10], *more])
+
+
+def unknown_file(store: StoreView, name: str) -> WrongFile | None:
+    return store.files.unknown(name)
+
+
+def names_with_unknown_files(store: StoreView) -> list[str]:
+    return store.files.unknown_names()
 
 
 # ==== src/melee/_storage/app_db.py ====================================================================================
@@ -6887,16 +6937,6 @@ def moment_of(name: str) -> datetime:
     return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
 
 
-def size_of(folder: str, but: str = "") -> int:
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
-
-
 @functools.lru_cache(maxsize=1024)
 def _backup_size(path: str, changed_at: int) -> int:
     """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
@@ -6912,6 +6952,14 @@ class BackupFolder:
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    @staticmethod
+    def moment_of(name: str) -> datetime | None:
+        """When a backup was taken, if its name says so."""
+        if DATED_BACKUP.match(name):
+            with contextlib.suppress(ValueError):
+                return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
+        return None
+
     def names(self) -> list[str]:
         """Those that melee has named are in the order of their age."""
         names = self.folder.names_in("backups")
@@ -6921,10 +6969,10 @@ class BackupFolder:
         """It sorts after those of the others, even if the real clock has been stopped or set back."""
         taken = [name for name in self.names() if DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
-        for latest in taken[-1:]:
-            with contextlib.suppress(ValueError):
-                moment = max(moment, moment_of(latest) + timedelta(milliseconds=1))
-        return f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z" + f"-before-{before}" * bool(before)
+        if taken and (latest := self.moment_of(taken[-1])):
+            moment = max(moment, latest + timedelta(milliseconds=1))
+        name = f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z"
+        return f"{name}-before-{before}" if before else name
 
     def make(self, path: str | None, fill: Callable[[Folder], None], before: str = "") -> str:
         """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""
@@ -7280,15 +7328,13 @@ _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('tr
 
 
 def needs_upgrade(folder: Folder) -> bool:
-    """Whether a folder is new or of format 1, and so has yet to get a store."""
-    version = folder.check_format()
-    return version == 1 or not (version or folder.exists(folder / "store.sqlite"))
+    return folder.needs_upgrade()
 
 
 def open_store(folder: Folder) -> Store:
     """The store of a folder that this process has claimed."""
     folder.use_reserve(2**16)  # SQLite needs some room to open it
-    if needs_upgrade(folder):
+    if folder.needs_upgrade():
         FileImport(folder).upgrade()
     else:
         refuse_lost_store(folder)
@@ -7482,12 +7528,12 @@ def _is_damaged_now(folder: Folder, part: str) -> bool:
             return bool(app_db_damage(folder, lambda: AppDbTerms.of_folder(folder), deep=True))
         with store_from_outside(folder) as snapshot:
             try:
-                for state in file_states(snapshot.run, "WHERE name = ?", part):
+                for state in snapshot.files.states("WHERE name = ?", part):
                     with contextlib.closing(ObjectFile(snapshot, part, state.number)) as file:
-                        check_object_file(file.db, part.partition("/")[2], deep=True)
+                        file.check(deep=True)
             except Outage as outage:
                 return not is_transient(outage)
-            return bool(unknown_file(snapshot, part))
+            return bool(snapshot.files.unknown(part))
     return False
 
 
@@ -7663,6 +7709,68 @@ def finish_killed_restore(folder: Folder) -> None:
     if folder.exists(folder / RESTORE_FOLDER):
         with contextlib.suppress(Owned), claiming(folder, "a melee command", timeout=0):
             pass
+
+
+# ==== src/melee/_storage/maintenance.py ===============================================================================
+# What a command does to a data folder by itself, with no worker.
+#
+# These must work even if the store is lost, or is of format 1. Each that changes the folder claims it meanwhile.
+
+
+class Maintenance:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    @contextlib.contextmanager
+    def _claimed(self, role: str, timeout: float = 10.0) -> Iterator[None]:
+        """Owns the folder for a moment, without opening its store."""
+        self._folder.claim(role, timeout)
+        try:
+            Restore(self._folder).finish()
+            yield
+        finally:
+            self._folder.release()
+
+    def _finish_killed_restore(self) -> None:
+        """Claiming the folder finishes the restore. If it has an owner, that has done so, or is restoring just now."""
+        if self._folder.exists(self._folder / RESTORE_FOLDER):
+            with contextlib.suppress(Owned), self._claimed("a melee command", timeout=0):
+                pass
+
+    def back_up_as_is(self, path: str | None) -> str:
+        """Copies the files without opening them, to a path or else under backups/. Gives the backup's path."""
+        with self._claimed("melee backup"):
+            return BackupFolder(self._folder).make(path, functools.partial(copy_data, self._folder, sync=True))
+
+    def vet_restore(self, source: str | None) -> None:
+        """Raises unless there is a backup at `source`, or with None, one for a rewind."""
+        self._finish_killed_restore()
+        vet_backup(source or Restore(self._folder).rewinds_backup())
+
+    def restore(self, source: str | None, *, damaged: bool) -> RestoreResult:
+        with self._claimed("melee restore"):
+            return Restore(self._folder).run(source, damaged=damaged)
+
+    def rebuild_store(self) -> RebuildResult:
+        with self._claimed("melee reindex --from-files"):
+            return rebuild_store(self._folder)
+
+    @contextlib.contextmanager
+    def dry_run(self) -> Iterator[Snapshot]:
+        """The store, once all its pages have been checked, in a folder that keeps every change in memory.
+
+        Another process may own the folder meanwhile.
+        """
+        self._finish_killed_restore()
+        folder = Folder(self._folder.path, durable=False)
+        with contextlib.ExitStack() as cleanup:
+            if folder.needs_upgrade():  # an earlier melee may still be serving it, so only a copy is upgraded
+                folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
+                open_store(folder).close()
+            db = cleanup.enter_context(store_from_outside(folder)).db
+            if corruption := db.damage():
+                raise LostStore(f"{db.path} is corrupt ({corruption}). {LOST_STORE}")
+            yield Snapshot(DryRunFolder(folder.path, durable=False), db)
 
 
 # ==== src/melee/_objects/methods.py ===================================================================================

@@ -14,7 +14,6 @@ from .backups import BackupFolder as BackupFolder
 from .backups import Backups as Backups
 from .backups import copy_data as copy_data
 from .backups import moment_of as moment_of
-from .backups import size_of as size_of
 from .checkpoints import Checkpointer as Checkpointer
 from .cursors import Cursors as Cursors
 from .effects import Effects as Effects
@@ -22,6 +21,7 @@ from .folder import DryRunFolder as DryRunFolder
 from .folder import Folder as Folder
 from .folder import Owned as Owned
 from .folder import describe_owner as describe_owner
+from .folder import size_of as size_of
 from .job_table import JobList as JobList
 from .jobs import AT_ONCE as AT_ONCE
 from .jobs import FIRST as FIRST

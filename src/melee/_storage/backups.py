@@ -36,7 +36,7 @@ from .._base import (
 )
 from .._sqlite import Database, Migration, Schema, disk_errors, migration_version
 from .checkpoints import SYNC_BYTES, Checkpointer
-from .folder import Folder
+from .folder import Folder, size_of
 from .layout import BACKUP_MARK, RESTORE_FOLDER
 from .schema import Settings
 from .store import Store
@@ -137,16 +137,6 @@ def moment_of(name: str) -> datetime:
     return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
 
 
-def size_of(folder: str, but: str = "") -> int:
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
-
-
 @functools.lru_cache(maxsize=1024)
 def _backup_size(path: str, changed_at: int) -> int:
     """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
@@ -162,6 +152,14 @@ class BackupFolder:
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    @staticmethod
+    def moment_of(name: str) -> datetime | None:
+        """When a backup was taken, if its name says so."""
+        if DATED_BACKUP.match(name):
+            with contextlib.suppress(ValueError):
+                return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
+        return None
+
     def names(self) -> list[str]:
         """Those that melee has named are in the order of their age."""
         names = self.folder.names_in("backups")
@@ -171,10 +169,10 @@ class BackupFolder:
         """It sorts after those of the others, even if the real clock has been stopped or set back."""
         taken = [name for name in self.names() if DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
-        for latest in taken[-1:]:
-            with contextlib.suppress(ValueError):
-                moment = max(moment, moment_of(latest) + timedelta(milliseconds=1))
-        return f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z" + f"-before-{before}" * bool(before)
+        if taken and (latest := self.moment_of(taken[-1])):
+            moment = max(moment, latest + timedelta(milliseconds=1))
+        name = f"{moment:%Y-%m-%dT%H-%M-%S}.{moment.microsecond // 1000:03}Z"
+        return f"{name}-before-{before}" if before else name
 
     def make(self, path: str | None, fill: Callable[[Folder], None], before: str = "") -> str:
         """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""

@@ -22,7 +22,7 @@ import apsw
 
 from .._base import Outage, backoff, dumps, inherit_owner, lock_bytes, logger, sync_descriptor, write_at
 from .._sqlite import Database, Wal, storage_error
-from .object_files import ON_DISK, FileState, WrongFile, file_states, verify_file, with_header
+from .object_files import ON_DISK, FileState, WrongFile, with_header
 from .pages import READ_PAGES, SQLITE_LOCKS
 from .schema import LAST_PAGE, PAGE_BITS
 from .store import Backlog, Store
@@ -201,9 +201,9 @@ class Checkpointer:
     def _with_right_files(self, numbers: list[int]) -> list[int]:
         """Leaves out the objects whose files are wrong, or cannot be looked at."""
         refused = set()
-        for state in file_states(self.store.run, "WHERE number IN (SELECT value FROM json_each(?))", dumps(numbers)):
+        for state in self.store.files.states("WHERE number IN (SELECT value FROM json_each(?))", dumps(numbers)):
             try:
-                verify_file(self.store, state)
+                self.store.files.verify(state)
             except (OSError, WrongFile) as error:
                 self._put_off(state, error)
                 refused.add(state.number)
@@ -214,7 +214,7 @@ class Checkpointer:
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
-        before = {state.number: state for state in file_states(store.run, chosen, listed)}
+        before = {state.number: state for state in store.files.states(chosen, listed)}
         # A copy that is to last skips some stamps at random. Otherwise two folders that went on from one backup would
         # give different contents the same stamp.
         skipped = "random() & 4095" if settle else "0"
@@ -225,7 +225,7 @@ class Checkpointer:
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
             store.forget_pages(number)
-        for state in file_states(store.run, chosen, listed):
+        for state in store.files.states(chosen, listed):
             if layers[state.number]:
                 copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
         return copies

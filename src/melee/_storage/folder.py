@@ -68,6 +68,17 @@ def describe_owner(owner: OwnerFacts) -> str:
     return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
 
 
+def size_of(folder: str, but: str = "") -> int:
+    """The bytes of all the files under a folder, except for the entry named `but`."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
 class Folder:
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
@@ -226,6 +237,10 @@ class Folder:
             disk = os.statvfs(self.path)
         return disk.f_bavail * disk.f_frsize
 
+    def data_bytes(self) -> int:
+        """The size of all that it holds, except for its backups."""
+        return size_of(self.path, but="backups")
+
     def is_full(self) -> bool:
         return self.free_bytes() < RESERVE // 2
 
@@ -260,6 +275,11 @@ class Folder:
 
     def write_format(self) -> None:
         self.write(self / "format", b"%d\n" % FORMAT)
+
+    def needs_upgrade(self) -> bool:
+        """Whether it is new or of format 1, and so has yet to get a store."""
+        version = self.check_format()
+        return version == 1 or not (version or self.exists(self / "store.sqlite"))
 
     def has_data(self) -> bool:
         """Whether it has been used before, even if most of what it held is gone."""

@@ -8,12 +8,14 @@ from __future__ import annotations
 import binascii
 import contextlib
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._base import Damaged, seen_by_users
-from .._sqlite import RunSql
+import apsw
+
+from .._base import Damaged, Outage, seen_by_users
+from .folder import Folder
 from .layout import file_of
-from .store import StoreView
+from .schema import StoreAccess
 
 _STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
 
@@ -63,41 +65,74 @@ class FileState(NamedTuple):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
-def file_states(run: RunSql, where: str, *params: Any) -> list[FileState]:
-    return list(map(FileState._make, run(f"SELECT {', '.join(FileState._fields)} FROM objects {where}", *params)))
-
-
 def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
     """A file's first page with a stamp."""
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
-def find_file(store: StoreView, name: str) -> tuple[str, int | None]:
-    """An object's file: its path, and a descriptor if it is there. During a rename it may be at its former place."""
-    former = store.run("SELECT path FROM moves WHERE target = ?", own := file_of(name))
-    for place in [*(place for (place,) in former), own]:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return store.folder / place, os.open(store.folder / place, os.O_RDONLY)
-    return store.folder / own, None
+class ObjectFiles:
+    """Every question about the objects' files, as `store.files`."""
 
+    def __init__(self, store: StoreAccess, folder: Folder) -> None:
+        self._store = store
+        self._folder = folder
 
-def verify_file(store: StoreView, state: FileState) -> None:
-    """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""
-    path, descriptor = find_file(store, state.name)
-    try:
-        state.verify(path, descriptor)
-    except WrongFile:
-        if not _is_to_be_moved(store, state):
-            raise
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+    def states(self, where: str, *params: object) -> list[FileState]:
+        sql = f"SELECT {', '.join(FileState._fields)} FROM objects {where}"
+        return list(map(FileState._make, self._store.run(sql, *params)))
 
+    def find(self, name: str) -> tuple[str, int | None]:
+        """An object's file: its path, and a descriptor if it is there. In a rename it may be at its former place."""
+        own = file_of(name)
+        former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
+        for place in [*(place for (place,) in former), own]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return self._folder / place, os.open(self._folder / place, os.O_RDONLY)
+        return self._folder / own, None
 
-def _is_to_be_moved(store: StoreView, state: FileState) -> bool:
-    """Whether a new object's place may still hold the file of an earlier one, which was destroyed or renamed."""
-    if state.stamp is not None or state.copies:
-        return False
-    path = file_of(state.name)
-    # The checkpointer takes a file away and then deletes its row in `moves`, so the file is looked for last.
-    return bool(store.run("SELECT 1 FROM moves WHERE path = ?", path)) or not store.folder.exists(store.folder / path)
+    def verify(self, state: FileState) -> None:
+        """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""
+        path, descriptor = self.find(state.name)
+        try:
+            state.verify(path, descriptor)
+        except WrongFile:
+            if not self._is_to_be_moved(state):
+                raise
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def _is_to_be_moved(self, state: FileState) -> bool:
+        """Whether a new object's place may still hold the file of an earlier object, now destroyed or renamed."""
+        if state.stamp is not None or state.copies:
+            return False
+        path = file_of(state.name)
+        # The checkpointer takes a file away and then deletes its row in `moves`, so the file is looked for last.
+        has_move = bool(self._store.run("SELECT 1 FROM moves WHERE path = ?", path))
+        return has_move or not self._folder.exists(self._folder / path)
+
+    def unknown(self, name: str) -> WrongFile | None:
+        """The error for an object that does not exist and yet has a file, which someone must have put there."""
+        folder = self._folder
+        path = folder.object_path(name)
+        sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
+        # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+            return WrongFile(path, "is a file that the store does not know")
+        return None
+
+    def unknown_names(self) -> list[str]:
+        """The names whose files are `unknown`. A stray file, such as "a copy.sqlite", is in no object's place."""
+        folder = self._folder
+        classes = {path: class_name for class_name, path in folder.object_paths()}
+        for (name,) in self._store.scan("SELECT name FROM objects"):
+            classes.pop(folder.object_path(name), None)
+        names = []
+        for path, class_name in classes.items():
+            id = os.path.basename(path).removesuffix(".sqlite")
+            if "~" in id:  # the id is not plain, so only the file's contents have it
+                with contextlib.suppress(Outage, apsw.Error, ValueError), folder.open_untouched(path) as file:
+                    [(id,)] = file.run("SELECT id FROM _melee_object")
+            if id and self.unknown(f"{class_name}/{id}"):
+                names.append(f"{class_name}/{id}")
+        return names

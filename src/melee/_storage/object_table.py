@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._base import dumps
 from .job_table import FAILING_TIMERS, FIRST_DUE
 from .jobs import AT_ONCE
-from .schema import StoreAccess, names_in, sql_tail
+from .schema import StoreAccess, names_in, sql_class_of, sql_tail
 
 STATUS = f"""CASE WHEN suspension NOT NULL THEN 'suspended'
     WHEN EXISTS (SELECT 1 FROM {FAILING_TIMERS} AND object = name) THEN 'failing'
     ELSE 'ok' END"""
+# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
+TROUBLED = f"""SELECT name, {sql_class_of("name")} AS class,
+        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
+        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
+    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
+        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
+        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
 
 
 class ObjectRow(NamedTuple):
@@ -84,6 +92,10 @@ class ObjectTable:
         """The suspended objects of a class, or of all, each with its suspension as JSON."""
         sql = "SELECT name, suspension FROM objects WHERE suspension NOT NULL AND +class = coalesce(?, class)"
         return self._store.scan(sql, class_name)
+
+    def troubled(self, damaged: Iterable[str]) -> list[tuple[str, str]]:
+        """The name and the status of each object that is in trouble, including those whose files are `damaged`."""
+        return self._store.scan(f"SELECT name, {STATUS} FROM ({TROUBLED})", dumps(list(damaged)))
 
     def gone(self, numbers: list[int]) -> list[int]:
         """Those of some numbers that no object has."""

@@ -43,15 +43,13 @@ _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('tr
 
 
 def needs_upgrade(folder: Folder) -> bool:
-    """Whether a folder is new or of format 1, and so has yet to get a store."""
-    version = folder.check_format()
-    return version == 1 or not (version or folder.exists(folder / "store.sqlite"))
+    return folder.needs_upgrade()
 
 
 def open_store(folder: Folder) -> Store:
     """The store of a folder that this process has claimed."""
     folder.use_reserve(2**16)  # SQLite needs some room to open it
-    if needs_upgrade(folder):
+    if folder.needs_upgrade():
         FileImport(folder).upgrade()
     else:
         refuse_lost_store(folder)

@@ -27,7 +27,7 @@ from .._base import LOCK_MILLISECONDS, Outage, lock_bytes
 from .._sqlite import MIGRATIONS_TABLE, Database, disk_errors, storage_error
 from .._turns import ClockVfs
 from .layout import FORMAT
-from .object_files import LOST_FILE, FileState, WrongFile, file_states, find_file, verify_file, with_header
+from .object_files import LOST_FILE, FileState, WrongFile, with_header
 from .schema import LAST_PAGE, PAGE_BITS
 from .store import Snapshot, Store, StoreView
 
@@ -137,6 +137,13 @@ class ObjectFile:
         """Writes in a new object's file whose it is."""
         self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
 
+    def check(self, *, deep: bool = False) -> None:
+        """Raises unless the database is this object's. With `deep`, SQLite checks every page.
+
+        A file of format 1 loses the tables whose rows went into the store.
+        """
+        check_object_file(self.db, self.name.partition("/")[2], deep=deep)
+
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
@@ -158,7 +165,7 @@ class ObjectFile:
         self.size = int.from_bytes(self._first[28:32]) * self.page_size
 
     def _state(self) -> FileState:
-        for state in file_states(self._run, "WHERE number = ?", self.number):
+        for state in self.store.files.states("WHERE number = ?", self.number):
             return state
         raise Outage("StorageError", f"{self.path} was deleted while it was being read.")
 
@@ -181,8 +188,8 @@ class ObjectFile:
 
     def _open_as(self, state: FileState) -> None:
         if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
-            return verify_file(self.store, state)
-        self.path, self._descriptor = find_file(self.store, state.name)
+            return self.store.files.verify(state)
+        self.path, self._descriptor = self.store.files.find(state.name)
         if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
             _wait_for_lock(self._descriptor, self.path)
         state.verify(self.path, self._descriptor)
@@ -363,6 +370,25 @@ def _wait_for_lock(descriptor: int, path: str) -> None:
         time.sleep(0.002)
 
 
+@contextlib.contextmanager
+def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[tuple[Snapshot, Database | None]]:
+    """The store and one object's database as of one moment, for which no step is waited for or held up."""
+    for tries_left in reversed(range(5)):
+        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
+            db = None
+            try:
+                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
+                    file = cleanup.enter_context(contextlib.closing(ObjectFile(snapshot, name, number)))
+                    file.check(deep=deep)
+                    db = file.db
+            except WrongFile:
+                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
+                    continue
+                raise
+            yield snapshot, db
+            return
+
+
 def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
     """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
 
@@ -379,21 +405,3 @@ def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
     if version == 1:
         db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
         db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
-
-
-@contextlib.contextmanager
-def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[tuple[Snapshot, Database | None]]:
-    """The store and one object's database as of one moment, for which no step is waited for or held up."""
-    for tries_left in reversed(range(5)):
-        with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
-            db = None
-            try:
-                for (number,) in snapshot.run("SELECT number FROM objects WHERE name = ?", name):
-                    db = cleanup.enter_context(contextlib.closing(ObjectFile(snapshot, name, number))).db
-                    check_object_file(db, name.partition("/")[2], deep=deep)
-            except WrongFile:
-                if tries_left:  # a checkpoint may have come between the snapshot and the lock on the file
-                    continue
-                raise
-            yield snapshot, db
-            return

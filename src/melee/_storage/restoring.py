@@ -36,9 +36,8 @@ from .backups import (
 )
 from .folder import Folder, Owned
 from .layout import FORMAT, RESTORE_FOLDER, RESTORE_PLAN
-from .object_files import file_states
 from .opening import open_store
-from .pages import ObjectFile, check_object_file
+from .pages import ObjectFile
 from .schema import LOST_STORE, Settings
 from .whole import (
     APP_DB,
@@ -48,7 +47,6 @@ from .whole import (
     damage_text,
     refuse_lost_store,
     store_from_outside,
-    unknown_file,
     without_ways_out,
 )
 
@@ -100,12 +98,12 @@ def _is_damaged_now(folder: Folder, part: str) -> bool:
             return bool(app_db_damage(folder, lambda: AppDbTerms.of_folder(folder), deep=True))
         with store_from_outside(folder) as snapshot:
             try:
-                for state in file_states(snapshot.run, "WHERE name = ?", part):
+                for state in snapshot.files.states("WHERE name = ?", part):
                     with contextlib.closing(ObjectFile(snapshot, part, state.number)) as file:
-                        check_object_file(file.db, part.partition("/")[2], deep=True)
+                        file.check(deep=True)
             except Outage as outage:
                 return not is_transient(outage)
-            return bool(unknown_file(snapshot, part))
+            return bool(snapshot.files.unknown(part))
     return False
 
 

@@ -10,17 +10,9 @@ from typing import Any, Literal, NamedTuple
 from .._base import MAX_ID, dumps
 from .._sqlite import disk_errors
 from .job_table import DELAYED, TIMER_AT
-from .object_table import STATUS
-from .schema import sql_class_of, sql_tail
+from .object_table import STATUS, TROUBLED
 from .store import Store
 
-# The join is a LEFT JOIN because a stuck message, or a file, may be for an object that has yet to be made.
-_TROUBLED = f"""SELECT name, {sql_class_of("name")} AS class,
-        {sql_tail("name", "substr(name, 1, instr(name, '/'))")} AS id, number, created_at, last_call_at, suspension,
-        coalesce(suspension ->> 'cause', (SELECT cause FROM jobs WHERE object = name AND cause NOT NULL)) AS cause
-    FROM (SELECT name FROM objects INDEXED BY objects_suspended WHERE suspension NOT NULL
-        UNION SELECT object FROM jobs INDEXED BY jobs_failing WHERE cause NOT NULL
-        UNION SELECT value FROM json_each(:damaged)) LEFT JOIN objects USING (name)"""
 _SOONEST = """SELECT objects.*, NULL AS cause, due FROM (
     SELECT object, min(due) AS due FROM jobs INDEXED BY jobs_in_order WHERE {} GROUP BY object
     ) CROSS JOIN objects ON name = object"""
@@ -29,9 +21,9 @@ _OLDEST_FIRST = "created_at, number"
 Only = Literal["troubled", "failing", "suspended", "timed", "coming", None]
 _SOURCES: dict[Only, tuple[str, str]] = {  # each is a query and its order
     None: ("SELECT *, NULL AS cause FROM objects", _OLDEST_FIRST),
-    "troubled": (_TROUBLED, _OLDEST_FIRST),
-    "failing": (f"{_TROUBLED} WHERE suspension IS NULL", _OLDEST_FIRST),
-    "suspended": (f"{_TROUBLED} WHERE suspension NOT NULL", _OLDEST_FIRST),
+    "troubled": (TROUBLED, _OLDEST_FIRST),
+    "failing": (f"{TROUBLED} WHERE suspension IS NULL", _OLDEST_FIRST),
+    "suspended": (f"{TROUBLED} WHERE suspension NOT NULL", _OLDEST_FIRST),
     "timed": (_SOONEST.format("kind = 'timer'"), "due, number"),
     "coming": (_SOONEST.format(f"kind = 'timer' OR {DELAYED}"), "due, number"),
 }
@@ -156,5 +148,4 @@ def _glob_for_any_case(char: str) -> str:
 
 
 def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
-    """The name and the status of each object that is in trouble."""
-    return store.scan(f"SELECT name, {STATUS} FROM ({_TROUBLED})", dumps(list(damaged)))
+    return store.objects.troubled(damaged)

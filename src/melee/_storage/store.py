@@ -32,6 +32,7 @@ from .folder import Folder
 from .job_table import JobTable
 from .layout import RESERVE, file_of, renamed
 from .log_table import LogTable, ReceiptTable
+from .object_files import ObjectFiles
 from .object_table import ObjectTable
 from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, Settings, accepted_stamps
 
@@ -59,6 +60,7 @@ class StoreView:
         self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
         # Other packages put their questions to these, and run no SQL of their own.
         self.objects = ObjectTable(self)
+        self.files = ObjectFiles(self, folder)
         self.jobs = JobTable(self)
         self.log = LogTable(self)
         self.receipts = ReceiptTable(self)

@@ -25,8 +25,8 @@ import apsw
 from .._base import BATCH, Damaged, Error, Outage, is_out_of_descriptors, open_descriptor, seen_by_users
 from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made, storage_error
 from .folder import Folder
-from .layout import FORMAT, RESTORE_PLAN, file_of, refuse_newer
-from .object_files import LOST_FILE, FileState, WrongFile, file_states, verify_file
+from .layout import FORMAT, RESTORE_PLAN, refuse_newer
+from .object_files import LOST_FILE, FileState, WrongFile
 from .pages import object_snapshot
 from .schema import LOST_STORE, NEEDS_LOG, STORE_PAGE_SIZE, accepted_stamps
 from .store import Snapshot, Store, StoreView
@@ -250,34 +250,11 @@ def app_db_damage(folder: Folder, terms: Callable[[], AppDbTerms | None], *, dee
 # The objects' files
 
 
-def unknown_file(store: StoreView, name: str) -> WrongFile | None:
-    """The error for an object that does not exist and yet has a file, which someone must have put there."""
-    folder, path = store.folder, store.folder.object_path(name)
-    sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
-    # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-    if folder.exists(path) and not store.run(sql, file_of(name), name) and folder.exists(path):
-        return WrongFile(path, "is a file that the store does not know")
-    return None
-
-
-def names_with_unknown_files(store: StoreView) -> list[str]:
-    """What is merely lying about, such as "a copy.sqlite", is in no object's place and does not count."""
-    folder, names = store.folder, []
-    unknown = {path: class_name for class_name, path in folder.object_paths()}
-    for (name,) in store.scan("SELECT name FROM objects"):
-        unknown.pop(folder.object_path(name), None)
-    for path, class_name in unknown.items():
-        id = os.path.basename(path).removesuffix(".sqlite")
-        if "~" in id:  # the id is not a plain one, so only the file has it
-            with contextlib.suppress(Outage, apsw.Error, ValueError), folder.open_untouched(path) as file:
-                [(id,)] = file.run("SELECT id FROM _melee_object")
-        if id and unknown_file(store, f"{class_name}/{id}"):
-            names.append(f"{class_name}/{id}")
-    return names
-
-
 class Survey:
     """Goes round the objects' files, a few at a time, and keeps `store.damage` true. Any thread may use it."""
+
+    FILES_EACH_SECOND = 250  # that a server looks at in the background
+    FILES_AT_ONCE = 5000  # that a server looks at for `status`
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -288,7 +265,7 @@ class Survey:
         last, left = self._last, count
         while left:
             sql = "WHERE number > ? ORDER BY number LIMIT ?"
-            if not (states := file_states(self._store.run, sql, last, min(left, BATCH))):
+            if not (states := self._store.files.states(sql, last, min(left, BATCH))):
                 return self._end_round(count, deep)
             for state in states:
                 self._examine(state, deep)
@@ -301,7 +278,7 @@ class Survey:
             self.look(count, deep=deep)
         if not was_partial or self._last:  # or that look has ended another round, and done this
             self.look_again(count)
-            for name in names_with_unknown_files(self._store):
+            for name in self._store.files.unknown_names():
                 self._examine_name(name)
 
     def look_again(self, count: int) -> None:
@@ -323,16 +300,16 @@ class Survey:
         self._store.note_damage(APP_DB, app_db_damage(self._store.folder, terms, deep=deep))
 
     def _examine_name(self, name: str, *, deep: bool = False) -> None:
-        for state in file_states(self._store.run, "WHERE name = ?", name):
+        for state in self._store.files.states("WHERE name = ?", name):
             return self._examine(state, deep)
-        unknown = unknown_file(self._store, name)
+        unknown = self._store.files.unknown(name)
         self._store.note_damage(name, unknown.message if unknown else None)
 
     def _examine(self, state: FileState, deep: bool) -> None:
         """A file that was damaged is whole again only if every page is."""
         store, cause = self._store, None
         try:
-            verify_file(store, state)
+            store.files.verify(state)
             if deep or state.name in store.damage:
                 with object_snapshot(store, state.name, deep=True):
                     pass
@@ -345,7 +322,7 @@ class Survey:
                 return
             cause = outage.message
         # If a checkpoint, a rename or a deletion came meanwhile, then the look proves nothing.
-        if cause is None or file_states(store.run, "WHERE number = ?", state.number) == [state]:
+        if cause is None or store.files.states("WHERE number = ?", state.number) == [state]:
             store.note_damage(state.name, cause)
 
     def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
@@ -363,3 +340,11 @@ def damage_text(causes: Sequence[str]) -> str:
     """The first few causes, each on a line of its own."""
     more = [f"and {len(causes) - 10:,} more."] if len(causes) > 10 else []
     return "\n  ".join([*causes[:10], *more])
+
+
+def unknown_file(store: StoreView, name: str) -> WrongFile | None:
+    return store.files.unknown(name)
+
+
+def names_with_unknown_files(store: StoreView) -> list[str]:
+    return store.files.unknown_names()
