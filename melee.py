@@ -16954,118 +16954,26 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
 
 
 # ==== src/melee/_server/remote.py =====================================================================================
-# Stands in for a worker that is in another process, and defines how the two talk.
+# Stands in for a worker that is in another process. It is the client's end of the RPC in rpc_protocol.py.
 #
-# The operator's calls, from another process. Any client can POST /_melee/NAME, with the arguments as a JSON object and
-# the owner's token. melee's own clients upgrade a connection to a *line*, which costs a third as much for each call.
-#
-# On a line, each question is one line of JSON, and so is its answer. A host that stops says goodbye on each line, which
-# tells the client that whatever it asked last was not begun. A call that may have run is never sent again.
+# A call that may have run is never sent again.
 
-RPC_PATH, GOODBYE = "/_melee/line", b"null\n"
-SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
 HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
-ANSWER_STATUS = {
-    "Resumed": 200,
-    "Discarded": 200,
-    "NotDiscarded": 409,
-    "StillSuspended": 409,
-    "NotSuspended": 409,
-    "NotFound": 404,
-}
-_CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
-    kind.__name__.lstrip("_"): kind
-    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, UnfitResult, Outage, BadInput, BadArguments)
-}
+_MOST_IDLE = 64  # connections that are kept for later calls
 
 
-def serve_call(run: Callable[[str, AnyDict], Any], name: str, request: Request) -> Response:
-    try:
-        if name not in CALLS:
-            raise BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(CALLS))}.", 404)
-        if request.method != "POST":
-            return plain_response(405, allow="POST")
-        arguments = parse_json(request.body or b"{}", "The body", MAX_NESTING + 3)
-        if not isinstance(arguments, dict):
-            raise BadInput(f"The body is a JSON object of the arguments of {name}.")
-        result = run(name, arguments)
-    except Exception as error:
-        return error_reply(error)
-    status = ANSWER_STATUS[result["answer"]] if name in ("resume", "discard") else 200
-    status = 404 if name == "inspect" and result is None else status
-    return Response(dumps(result).encode(), status, {"content-type": "application/json"})
-
-
-def error_facts(error: BaseException) -> tuple[AnyDict, int]:
-    """An error as JSON, and its status."""
-    known = error if isinstance(error, Error) else cast(Error, as_remote(error))
-    arguments = [reason_of(known) if isinstance(known, Reject) else str(known)]
-    if isinstance(known, RemoteError):
-        arguments = [known.remote_class, known.message, known.traceback]
-    kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
-    facts = {"error": kind.__name__.lstrip("_"), "message": str(known), "args": arguments}
-    if isinstance(known, Reject) and type(known) is not Reject:
-        facts |= _subclass_facts(known)
-    return facts, known.status
-
-
-def _subclass_facts(reject: Reject) -> AnyDict:
-    """The names of a refusal's own classes, the nearest first, and those of its attributes that are JSON."""
-    classes = [kind for kind in type(reject).__mro__ if issubclass(kind, Reject) and kind is not Reject]
-    attributes = {}
-    for name in vars(reject).keys() - {"reason"}:
-        with contextlib.suppress(TypeError, BadInput):
-            attributes[name] = cross(vars(reject)[name], name)
-    return {"classes": [[kind.__module__, kind.__qualname__] for kind in classes], "attributes": attributes}
-
-
-def _reject_class(module: str, name: str) -> type[Reject] | None:
-    """A subclass of Reject that this process has. Either process may know its module as `__main__`."""
-    kinds = [Reject]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    named = [kind for kind in reversed(kinds) if kind.__qualname__ == name]  # the newest first, as after a reload
-    exact = (kind for kind in named if kind.__module__ == module)
-    scripts = (kind for kind in named if "__main__" in (module, kind.__module__))
-    return next(itertools.chain(exact, scripts), None)
-
-
-def _error_from(facts: AnyDict) -> Error:
-    """The error that another process has described."""
-    for kind in filter(None, itertools.starmap(_reject_class, facts.get("classes", ()))):
-        error: Error = kind.__new__(kind)  # its own __init__ may take other arguments
-        Reject.__init__(cast(Reject, error), *facts["args"])
-        vars(error).update(facts["attributes"])
-        break
-    else:
-        error = _CROSSING_ERRORS.get(facts["error"], Error)(*facts["args"])
-    error.status = facts["status"]
-    return error
-
-
-def error_reply(error: BaseException) -> Response:
-    return Response(*error_facts(error), {"melee-error": "true"})
-
-
-def receive_lines(sock: socket.socket) -> bytes:
-    """Whole lines, or nothing if the other end has gone."""
-    parts = [sock.recv(2**16)]
-    while parts[-1] and not parts[-1].endswith(b"\n"):
-        parts.append(sock.recv(2**20))
-    return b"".join(parts) if parts[-1] else b""
-
-
-def shut_socket(sock: socket.socket, how: int) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(how)
+class _HostConnection(NamedTuple):
+    sock: socket.socket
+    timeout: float  # of the host's requests, which it announced
 
 
 class Remote(ProgramHost):
-    """Stands in for the worker that owns a data folder. A thread owns the line that it has popped from `_idle`."""
+    """Stands in for the worker that owns a data folder. A thread owns the connection that it has popped from `_idle`."""
 
     def __init__(self, folder: Folder, program: Program) -> None:
         super().__init__(lambda: python_clocks.real_time() + self._ahead())
-        self.folder, self.program = folder, program
+        self.folder = folder
+        self.program = program
         self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
         self.app_db = AppDatabase(self, folder)
         owner = folder.owner() or {}
@@ -17073,7 +16981,7 @@ class Remote(ProgramHost):
         if owner.get("role") != "melee dev" or "port" not in owner:
             self.app_db.schema = program.schema
         self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
-        self._idle: list[tuple[socket.socket, AnyDict]] = []  # each with the owner that it leads to
+        self._idle: list[_HostConnection] = []
         self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
         self._room = self._room_for_calls()
 
@@ -17084,7 +16992,8 @@ class Remote(ProgramHost):
 
     def _ahead(self) -> float:
         """How far `melee dev` has moved its clock."""
-        if (text := self.folder.announcement()) != self._announced[0]:
+        text = self.folder.announcement()
+        if text != self._announced[0]:
             with contextlib.suppress(ValueError):  # it is being written
                 self._announced = text, json.loads(text.strip() or "{}").get("ahead", 0.0)
         return self._announced[1]
@@ -17092,43 +17001,39 @@ class Remote(ProgramHost):
     def is_off_real_time(self) -> bool:
         return bool(self._ahead())
 
-    def call(self, name: str, method: str, args: list[Any], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
         class_name, _, id = name.partition("/")
         return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
 
-    def send(self, name: str, message: SentMessage) -> Any:
+    def send(self, name: str, message: SentMessage) -> StoredReply:
         class_name, _, id = name.partition("/")
-        return dict(self.ask("send", {"cls": class_name, "id": id, "message": message}))
+        return cast(StoredReply, self.ask("send", {"cls": class_name, "id": id, "message": message}))
 
-    def query(self, class_name: str, question: Question) -> Any:
+    def query(self, class_name: str, question: Question) -> Json:
         return self.ask("query", {"cls": class_name, "question": question})
 
-    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Any:
+    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Json:
         with self._room:
-            sock, owner, answer, rest = self._exchange(name, arguments, waits)
-            # A line is not reused after an outage, since the host's thread for it may be stuck.
-            if rest or answer.get("error") == "Outage" or len(self._idle) >= 64 or self.closed:
-                sock.close()
+            connection, answer, rest = self._exchange(name, arguments, waits)
+            # A connection is not reused after an outage, since the host's thread for it may be stuck.
+            if rest or answer.get("error") == "Outage" or len(self._idle) >= _MOST_IDLE or self.closed:
+                connection.sock.close()
             else:
-                self._idle.append((sock, owner))
-        return self._unwrap(answer)
+                self._idle.append(connection)
+        if "error" in answer:
+            raise error_from(answer)
+        return answer["result"]
 
-    @staticmethod
-    def _unwrap(answer: AnyDict) -> Any:
-        if "error" not in answer:
-            return answer["result"]
-        raise _error_from(answer)
-
-    def _exchange(
-        self, name: str, arguments: Mapping[str, object], waits: bool
-    ) -> tuple[socket.socket, AnyDict, AnyDict, bytes]:
-        """Asks until a host takes the question. Gives the line, its owner, the answer, and what came after that."""
-        question, started = f"{encode_value([name, arguments])}\n".encode(), time.monotonic()
+    def _exchange(self, name: str, arguments: Mapping[str, object], waits: bool) -> tuple[_HostConnection, RpcAnswer, bytes]:
+        """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
+        question = f"{encode_value([name, arguments])}\n".encode()
+        started = time.monotonic()
         while True:
-            sock, owner = self._line(started, waits)
+            connection = self._connection(started, waits)
+            sock = connection.sock
             received = GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
             try:
-                timeout = owner["timeout"] + 10 if is_timed_call(name) else None
+                timeout = connection.timeout + 10 if is_timed_call(name) else None
                 if sock.gettimeout() != timeout:
                     sock.settimeout(timeout)
                 with contextlib.suppress(OSError):
@@ -17140,26 +17045,33 @@ class Remote(ProgramHost):
                 raise
             if received and received != GOODBYE:
                 answer, _, rest = received.partition(b"\n")
-                return sock, owner, loads(answer.decode())[0], rest
+                return connection, loads(answer.decode())[0], rest
             sock.close()
             if not received:
                 problem = "The worker went away before it answered. The call may or may not have run."
                 raise Outage("WorkerError", problem)
 
-    def _line(self, started: float, waits: bool) -> tuple[socket.socket, AnyDict]:
-        """A kept line that is still good, or else a new one to whoever hosts the objects now, or next."""
-        with contextlib.suppress(IndexError):  # an idle line that is readable has been closed by its host
-            while is_readable((line := self._idle.pop())[0]):
-                line[0].close()
-            return line
+    def _connection(self, started: float, waits: bool) -> _HostConnection:
+        """A kept connection that is still good, or else a new one to whoever hosts the objects now, or next."""
+        while True:
+            try:
+                kept = self._idle.pop()
+            except IndexError:
+                return self._connect(started, waits)
+            if not is_readable(kept.sock):
+                return kept
+            kept.sock.close()  # an idle connection is readable only if its host has closed it
+
+    def _connect(self, started: float, waits: bool) -> _HostConnection:
         last_seen = time.monotonic() if self.expects_host else -math.inf
         while not self.closed:
             problem = self._why_no_host()
             if owner := self.folder.owner():
-                last_seen, problem = time.monotonic(), f"{describe_owner(owner)} owns the data, and takes no calls."
+                last_seen = time.monotonic()
+                problem = f"{describe_owner(owner)} owns the data, and takes no calls."
                 with contextlib.suppress(OSError):  # it is starting or stopping
                     if "port" in owner:
-                        return self._dial(owner), owner
+                        return _HostConnection(self._dial(owner), owner["timeout"])
             if not waits or time.monotonic() > min(last_seen + HANDOVER_SECONDS, started + 3 * HANDOVER_SECONDS):
                 raise Outage("WorkerError", problem)
             time.sleep(0.01)
@@ -17168,14 +17080,15 @@ class Remote(ProgramHost):
     def _why_no_host(self) -> str:
         return f"No worker owns {self.folder.path}. Start one with `melee worker`."
 
-    def _dial(self, owner: AnyDict) -> socket.socket:
+    def _dial(self, owner: OwnerFacts) -> socket.socket:
         headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
         request = ClientExchange("GET", RPC_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.sendall(request)
-            if (reply := sock.recv(2**16)).startswith(b"HTTP/1.1 404"):
+            reply = sock.recv(2**16)
+            if reply.startswith(b"HTTP/1.1 404"):
                 raise Outage("WorkerError", f"{describe_owner(owner)} runs an earlier melee. Restart it.")
             if reply != SWITCHED:
                 raise ConnectionRefusedError
@@ -17183,26 +17096,30 @@ class Remote(ProgramHost):
         self.expects_host = self.folder.last_host()["is_embedded"]
         return sock
 
-    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Any], create: bool) -> None:
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
+        """Each watch has a connection of its own, and a thread that reads it."""
         arguments = {"name": name, "method": method, "args": args, "create": create}
-        sock, _, answer, rest = self._exchange("watch", arguments, waits=True)
-
-        def follow(received: bytes) -> None:
-            with sock, contextlib.suppress(OSError):
-                while received := received or receive_lines(sock):
-                    for result, close in filter(None, map(json.loads, received.splitlines())):
-                        viewer.deliver([Outgoing(result)] * bool(result) + ([Close(*close)] if close else []))
-                    received = b""
-            self._watching.discard(sock)
-            viewer.deliver([Close(1001)])
-
+        (sock, _), answer, rest = self._exchange("watch", arguments, waits=True)
         if "error" in answer:
             sock.close()
-            self._unwrap(answer)
+            raise error_from(answer)
         sock.settimeout(None)
         self._watching.add(sock)
         viewer.when_closed(functools.partial(shut_socket, sock, socket.SHUT_RDWR))
-        threading.Thread(target=follow, args=(rest,), name="melee watch", daemon=True).start()
+        threading.Thread(target=self._follow, args=(sock, viewer, rest), name="melee watch", daemon=True).start()
+
+    def _follow(self, sock: socket.socket, viewer: Stream, already_received: bytes) -> None:
+        with sock, contextlib.suppress(OSError):
+            received = already_received or receive_lines(sock)
+            while received:
+                for result, close in filter(None, map(json.loads, received.splitlines())):
+                    news: list[Outgoing | Close] = [Outgoing(result)] if result else []
+                    if close:
+                        news.append(Close(*close))
+                    viewer.deliver(news)
+                received = receive_lines(sock)
+        self._watching.discard(sock)
+        viewer.deliver([Close(1001)])
 
     def close(self) -> None:
         unregister_host(self)
@@ -17214,8 +17131,8 @@ class Remote(ProgramHost):
 
     def _hang_up(self) -> None:
         idle, self._idle = self._idle, []
-        for sock, _ in idle:
-            sock.close()
+        for connection in idle:
+            connection.sock.close()
 
     def mend_interrupt(self) -> None:
         super().mend_interrupt()
@@ -17227,6 +17144,85 @@ class Remote(ProgramHost):
         self._room = self._room_for_calls()
         self._hang_up()
         self.app_db.forked()
+
+
+# ==== src/melee/_server/advancer.py ===================================================================================
+# Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time.
+
+_OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+
+
+class Advancer:
+    """Only the thread that holds the folder's `time_travel_lock` uses it."""
+
+    def __init__(self, server: Reactor, timers: TimerLoop) -> None:
+        self._server = server
+        self._timers = timers
+        self._hour = 0.0  # in which the time was last logged
+        self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
+
+    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
+        """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
+        worker = self._server.worker
+        counts = Counter[str]()
+        self._refuse_broken_code()
+        if end is None:
+            end = worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
+        if end is None:
+            raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+
+        def hear(event: Event) -> None:
+            counts[event.kind] += 1
+
+        with self._timers.held(), contextlib.ExitStack() as after:
+            after.callback(self.show_clock)
+            worker.share_clock(worker.program, is_moving=True)
+            wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
+            already_slow = worker.agenda.running.copy()
+            self._slow = already_slow.copy()
+            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
+                logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
+            is_done = advance_clock(
+                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
+            )
+        if is_done:
+            logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
+        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
+        return AdvanceReport(
+            now=worker.now(),
+            ahead=worker.clock.ahead,
+            to=end,
+            done=is_done,
+            firings=counts["timer"],
+            operations=counts["operation"] + len(unfinished),
+        )
+
+    def _refuse_broken_code(self) -> None:
+        if self._server.gateway.fault:
+            raise BadInput(
+                f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
+            )
+
+    def _run_and_wait(self, task: Task) -> None:
+        worker = self._server.worker
+        now = worker.now()
+        if worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
+            self._hour = now // 3600
+            logger.info("It is now %s.", time_text(now))
+        ended = threading.Event()
+        self._server.pool.submit(functools.partial(worker.runner.run, task, ended.set))
+        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
+            self._slow.add(task)
+            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
+        self._server.worker.store.check_running()
+        self._refuse_broken_code()
+
+    def show_clock(self) -> None:
+        """Has connected processes and open pages follow, even those whose objects have not changed."""
+        if not self._server.worker.closed:
+            self._server.worker.share_clock(self._server.worker.program)
+            self._server.worker.refresh_feeds()
+            self._server.gateway.edition.change("clock")
 
 
 # ==== src/melee/_server/pool.py =======================================================================================
@@ -17410,6 +17406,255 @@ class Pool:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+# ==== src/melee/_server/host_facts.py =================================================================================
+# What a host records in its data folder, from which another process judges whether it may take over.
+
+
+@functools.cache
+def melee_checksum() -> int | None:
+    """Of melee's own source, as it was when this process first asked."""
+    with contextlib.suppress(OSError):
+        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
+    return None
+
+
+def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
+    facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
+    if is_embedded:  # no process takes over from any other kind of host
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        facts["melee"] = melee_checksum()
+        facts["migrations"] = sorted(
+            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
+        )
+    return facts
+
+
+# ==== src/melee/_server/rpc_protocol.py ===============================================================================
+# How one process runs the operator's calls in another.
+#
+# Any client can POST /_melee/NAME, with the arguments as a JSON object and the owner's token. melee's own clients upgrade
+# a connection to an *RPC connection*, which costs a third as much for each call. remote.py is its client's end, and
+# rpc.py its host's.
+#
+# There, each question is one line of JSON, `[name, arguments]`, and each answer is one `RpcAnswer`. A host that stops
+# says goodbye on each connection, which tells the client that whatever it asked last was not begun.
+
+RPC_PATH = "/_melee/line"
+SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
+GOODBYE = b"null\n"
+ANSWER_STATUS = {  # of `resume` and `discard` over HTTP
+    "Resumed": 200,
+    "Discarded": 200,
+    "NotDiscarded": 409,
+    "StillSuspended": 409,
+    "NotSuspended": 409,
+    "NotFound": 404,
+}
+_CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
+    kind.__name__.lstrip("_"): kind
+    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, UnfitResult, Outage, BadInput, BadArguments)
+}
+
+
+class RpcAnswer(TypedDict, total=False):
+    """It has either a `result` or an `error`, which comes with the rest. Over HTTP, it is the body of an error."""
+
+    result: Json
+    error: str  # a key of `_CROSSING_ERRORS`, or the name of another error
+    message: str
+    args: list[Json]  # with which to make the error again
+    classes: list[list[str]]  # for a subclass of Reject: the module and name of each of its classes, the nearest first
+    attributes: dict[str, Json]  # and those of its attributes that are JSON
+    status: int
+
+
+def serve_call(run: Callable[[str, dict[str, Json]], object], name: str, request: Request) -> Response:
+    """Answers POST /_melee/NAME."""
+    try:
+        if name not in CALLS:
+            raise BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(CALLS))}.", 404)
+        if request.method != "POST":
+            return plain_response(405, allow="POST")
+        arguments = parse_json(request.body or b"{}", "The body", MAX_NESTING + 3)
+        if not isinstance(arguments, dict):
+            raise BadInput(f"The body is a JSON object of the arguments of {name}.")
+        result = run(name, arguments)
+    except Exception as error:
+        return error_reply(error)
+    return Response(dumps(result).encode(), _status_of(name, result), {"content-type": "application/json"})
+
+
+def _status_of(name: str, result: object) -> int:
+    if name in ("resume", "discard") and isinstance(result, dict):
+        return ANSWER_STATUS[result["answer"]]
+    return 404 if name == "inspect" and result is None else 200
+
+
+def error_reply(error: BaseException) -> Response:
+    answer = error_answer(error)
+    status = answer.pop("status")
+    return Response(answer, status, {"melee-error": "true"})
+
+
+def error_answer(error: BaseException) -> RpcAnswer:
+    """An error as JSON."""
+    known = error if isinstance(error, Error) else cast(Error, as_remote(error))
+    arguments: list[Json]
+    if isinstance(known, RemoteError):
+        arguments = [known.remote_class, known.message, known.traceback]
+    elif isinstance(known, Reject):
+        arguments = [reason_of(known)]
+    else:
+        arguments = [str(known)]
+    kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
+    answer = RpcAnswer(error=kind.__name__.lstrip("_"), message=str(known), args=arguments)
+    if isinstance(known, Reject) and type(known) is not Reject:
+        subclasses = [each for each in type(known).__mro__ if issubclass(each, Reject) and each is not Reject]
+        answer["classes"] = [[each.__module__, each.__qualname__] for each in subclasses]
+        answer["attributes"] = _json_attributes(known)
+    answer["status"] = known.status
+    return answer
+
+
+def _json_attributes(reject: Reject) -> dict[str, Json]:
+    attributes = {}
+    for name in vars(reject).keys() - {"reason"}:
+        with contextlib.suppress(TypeError, BadInput):
+            attributes[name] = cross(vars(reject)[name], name)
+    return attributes
+
+
+def _reject_class(module: str, name: str) -> type[Reject] | None:
+    """A subclass of Reject that this process has. Either process may know its module as `__main__`."""
+    kinds = [Reject]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in reversed(kinds) if kind.__qualname__ == name]  # the newest first, as after a reload
+    exact = (kind for kind in named if kind.__module__ == module)
+    scripts = (kind for kind in named if "__main__" in (module, kind.__module__))
+    return next(itertools.chain(exact, scripts), None)
+
+
+def error_from(answer: RpcAnswer) -> Error:
+    """The error that another process has described."""
+    known_subclasses = filter(None, itertools.starmap(_reject_class, answer.get("classes", ())))
+    error: Error
+    if subclass := next(known_subclasses, None):
+        error = subclass.__new__(subclass)  # its own __init__ may take other arguments
+        Reject.__init__(error, *answer["args"])
+        vars(error).update(answer["attributes"])
+    else:
+        error = _CROSSING_ERRORS.get(answer["error"], Error)(*answer["args"])
+    error.status = answer["status"]
+    return error
+
+
+def receive_lines(sock: socket.socket) -> bytes:
+    """Whole lines, or nothing if the other end has gone."""
+    parts = [sock.recv(2**16)]
+    while parts[-1] and not parts[-1].endswith(b"\n"):
+        parts.append(sock.recv(2**20))
+    return b"".join(parts) if parts[-1] else b""
+
+
+def shut_socket(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
+
+
+# ==== src/melee/_server/virtual_time.py ===============================================================================
+# Lets a server run on Trio's MockClock, in a test.
+#
+# A MockClock jumps ahead whenever all of Trio's tasks are asleep. It knows nothing of threads, in which steps run. So an
+# instrument turns the jumping off for as long as one of the server's threads is at work.
+
+
+class VirtualTime:
+    """Gives a MockClock's time as Unix time."""
+
+    # The Unix time at which each clock began, so that a server that is started again goes on from the same time.
+    _origins: ClassVar[weakref.WeakKeyDictionary[trio.abc.Clock, float]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, clock: trio.testing.MockClock) -> None:
+        self.clock = clock
+        self._origin = self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
+
+    @classmethod
+    def current(cls) -> Self | None:
+        """None unless this Trio run has a MockClock."""
+        clock = trio.lowlevel.current_clock()
+        return cls(cast("trio.testing.MockClock", clock)) if hasattr(clock, "autojump_threshold") else None
+
+    def now(self) -> float:
+        return float(self._origin + self.clock.current_time())
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.clock.rate)
+
+    @contextlib.contextmanager
+    def watching(self, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> Iterator[None]:
+        """During the block the clock does not jump while the server `is_busy`, and Python's own clocks follow it."""
+        instrument = _ClockInstrument(self, is_busy, running_step)
+        # Trio takes any object with some of an instrument's methods. A subclass would need Trio as melee is imported.
+        trio.lowlevel.add_instrument(cast("trio.abc.Instrument", instrument))
+        try:
+            yield
+        finally:
+            trio.lowlevel.remove_instrument(cast("trio.abc.Instrument", instrument))
+            instrument.allow_jumps()
+
+
+class _ClockInstrument:
+    def __init__(self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> None:
+        self._virtual = virtual
+        self._clock = virtual.clock
+        self._is_busy = is_busy
+        self._running_step = running_step
+        self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
+        self._threshold: float | None = None  # the clock's own `autojump_threshold`, while jumps are forbidden
+        self._followed = 0.0  # the time to which Python's clocks were last moved
+        self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
+        self._hold_until = 0.0  # the real time at which that hold ends
+
+    def before_task_step(self, task: object) -> None:
+        moment = self._virtual.now()
+        if moment != self._followed:
+            self._followed = moment
+            python_clocks.update()
+
+    def after_task_step(self, task: object) -> None:
+        if any(limiter.borrowed_tokens for limiter in self._limiters) or self._is_busy():
+            self._forbid_jumps()
+        else:
+            self.allow_jumps()
+
+    def before_io_wait(self, timeout: float) -> None:
+        """Makes a test's `wait_all_tasks_blocked` wait for due steps too. It shows as a short wait with no task to run.
+
+        Each step is given one second, since it may be waiting for the test. If the clock runs, they share that second.
+        """
+        if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
+            return
+        before = self._awaited
+        self._awaited = self._running_step()
+        if before is None or (before != self._awaited and not self._clock.rate):
+            self._hold_until = time.monotonic() + 1
+        if self._awaited is not None and time.monotonic() < self._hold_until:
+            time.sleep(0.0002)
+            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
+
+    def _forbid_jumps(self) -> None:
+        if self._threshold is None:
+            self._threshold = self._clock.autojump_threshold
+            self._clock.autojump_threshold = math.inf
+
+    def allow_jumps(self) -> None:
+        if self._threshold is not None:
+            self._clock.autojump_threshold = self._threshold
+            self._threshold = None
+
+
 # ==== src/melee/_server/gateway.py ====================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
@@ -17538,7 +17783,7 @@ class Gateway:
 
 @seen_by_users
 class _Abandoned(BaseException):
-    """Raised in a thread that goes on computing after it was cut off."""
+    """Raised in a thread that goes on computing after its lease was cancelled."""
 
 
 def _current_frames() -> dict[int, types.FrameType]:
@@ -17546,7 +17791,7 @@ def _current_frames() -> dict[int, types.FrameType]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        return sys._current_frames()  # noqa: SLF001 (it is documented)
     finally:
         if collecting:
             gc.enable()
@@ -17565,11 +17810,14 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
     """
     if frame and frame.f_globals.get("__name__") == "logging" and frame.f_code.co_name in ("emit", "flush"):
         return True
-    while frame and (module := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names:
+    while frame:
+        module = frame.f_globals.get("__name__", "").partition(".")[0]
+        if module not in sys.stdlib_module_names:
+            return not is_our_file(frame.f_code.co_filename)
         if module in ("logging", "threading"):
             return False
         frame = frame.f_back
-    return frame is not None and not is_our_file(frame.f_code.co_filename)
+    return False
 
 
 def _abandon(lease: Lease) -> None:
@@ -17588,49 +17836,69 @@ def _abandon(lease: Lease) -> None:
         time.sleep(0.0005)
 
 
+def _timeout_of(lease: Lease) -> Cancellation:
+    """Why an overdue lease is cancelled, with the places in users' code at which its thread is."""
+    frame = _current_frames().get(lease.thread)
+    stack = traceback.walk_stack(frame) if frame else ()
+    passed = [(each.f_code.co_filename, line, "") for each, line in stack]
+    stuck_at = [place for place in passed if is_users_file(place[0])][:5]
+    work = "request" if lease.timeout else "step"
+    seconds = lease.timeout or STEP_SECONDS
+    return Cancellation("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at)
+
+
 class Deadlines:
-    """Cuts off the leases that are overdue, and stops what then keeps a processor busy."""
+    """Cancels the leases that are overdue, and stops the threads that then keep a processor busy.
+
+    Only Trio's thread uses it.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self._spent: dict[Lease, float] = {}  # each cut lease's processor time at the last look. Trio's thread only
+        self._pool = pool
+        self._spent: dict[Lease, float] = {}  # each cancelled lease's processor time, at the last look
 
     def enforce(self, worker: Owner) -> None:
-        leases, moment = list(worker.leases), time.monotonic()
-        frames = _current_frames() if any(lease.cancellation or "pdb" in sys.modules for lease in leases) else {}
-        if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
+        leases = list(worker.leases)
+        moment = time.monotonic()
+        may_be_debugging = "pdb" in sys.modules
+        frames = _current_frames() if any(lease.cancellation or may_be_debugging for lease in leases) else {}
+        if may_be_debugging and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
-        spent, self._spent = self._spent, {}
+        spent_before = self._spent
+        self._spent = {}
         for lease in leases:
             if lease.cancellation and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
-                if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
-                    self.pool.submit(functools.partial(_abandon, lease))
+                if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
+                    self._pool.submit(functools.partial(_abandon, lease))
             elif not lease.cancellation and lease.deadline < moment:
-                work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
-                frame = _current_frames().get(lease.thread)
-                stack = traceback.walk_stack(frame) if frame else ()
-                passed = [(each.f_code.co_filename, line, "") for each, line in stack]
-                stuck_at = [place for place in passed if is_users_file(place[0])][:5]
-                lease.cancellation = Cancellation(
-                    "Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at
-                )
-                self.pool.submit(functools.partial(worker.reclaim, lease))
+                lease.cancellation = _timeout_of(lease)
+                self._pool.submit(functools.partial(worker.reclaim, lease))
 
 
 # ==== src/melee/_server/rpc.py ========================================================================================
 # Answers the calls of other processes.
 #
-# The host's end of a line (see remote.py). Each has a thread that reads a question and runs it, which saves
-# the two switches of thread that a request takes.
+# This is the host's end of the RPC in rpc_protocol.py. Each connection has a thread that reads a question and runs it,
+# which saves the two switches of thread that a request takes.
+
+
+class _WatchArguments(TypedDict):
+    """The arguments of the question "watch"."""
+
+    name: str
+    method: str
+    args: list[Json]
+    create: bool
 
 
 class _RpcConnection:
-    """One line. Each question is answered once: by the line's thread, or by the one that cuts it off."""
+    """Each question is answered once: by the connection's thread, or by the thread that cancels its lease."""
 
     def __init__(self, group: RpcConnections, sock: socket.socket) -> None:
-        self._group, self.sock = group, sock
+        self._group = group
+        self.sock = sock
 
     def serve(self) -> None:
         with self.sock, contextlib.suppress(OSError):
@@ -17647,23 +17915,29 @@ class _RpcConnection:
             finally:
                 self._group.open.discard(self)
 
-    def _answer(self, name: str, arguments: AnyDict) -> bool:
-        """Says whether the line is fit for another question."""
-        if name != "watch":
-            return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
+    def _answer(self, name: str, arguments: dict[str, Json]) -> bool:
+        """Says whether the connection is fit for another question."""
+        if name == "watch":
+            self._watch(cast(_WatchArguments, arguments))
+            return False
+        return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
+
+    def _watch(self, watch: _WatchArguments) -> None:
         viewer = Subscriber()
         try:
-            if self._reply(name, lambda: self._group.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
+            if self._reply("watch", lambda: self._group.gateway.worker.subscribe(viewer, **watch), or_stop=True):
                 self._relay(viewer)
         finally:
             viewer.drop()
-        return False
 
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
-        """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
-        timeout, answered = self._group.timeout() if is_timed_call(name) else None, threading.Lock()
-        with Lease(self._group.gateway.worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
-            self._group.gateway.worker.timeline.begin_remote_call(lease)
+        """Sends the work's result or error. It gives False if it was cancelled, and with `or_stop` if it failed."""
+        worker = self._group.gateway.worker
+        timeout = self._group.timeout() if is_timed_call(name) else None
+        answered = threading.Lock()  # whichever thread takes this sends the answer
+        goes_on = True
+        with Lease(worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
+            worker.timeline.begin_remote_call(lease)
             try:
                 try:
                     result = work()
@@ -17671,24 +17945,20 @@ class _RpcConnection:
                     lease.deadline = math.inf  # a slow sync must not be reported as a rollback
                     lease.check()
                     lease.sync()
-                answer, goes_on = dumps({"result": result}), True
+                answer = dumps({"result": result})
             except BaseException as error:
-                answer, goes_on = self._describe(error), not or_stop
-        if not answered.acquire(False):
+                answer = dumps(error_answer(error))
+                goes_on = not or_stop
+        if not answered.acquire(blocking=False):
             return False
         self.sock.sendall(f"{answer}\n".encode())
         return goes_on
 
-    @staticmethod
-    def _describe(error: BaseException) -> str:
-        facts, status = error_facts(error)
-        return dumps(facts | {"status": status})
-
     def _answer_cancelled(self, answered: threading.Lock, error: Outage) -> None:
-        if answered.acquire(False):
+        if answered.acquire(blocking=False):
             self._group.open.discard(self)
             with contextlib.suppress(OSError):
-                self.sock.sendall(f"{self._describe(error)}\n".encode())
+                self.sock.sendall(f"{dumps(error_answer(error))}\n".encode())
 
     def _relay(self, viewer: Subscriber) -> None:
         """Passes a watched method's results on, until either end leaves."""
@@ -17696,39 +17966,43 @@ class _RpcConnection:
         try:
             while not is_readable(self.sock):
                 viewer.wait(1)
-                if any(news := viewer.take()):
-                    self.sock.sendall(f"{dumps(news)}\n".encode())
-                if news[1]:
+                result, close = viewer.take()
+                if result or close:
+                    self.sock.sendall(f"{dumps([result, close])}\n".encode())
+                if close:
                     return
         finally:
             self._group.watching.discard(self)
 
 
 class RpcConnections:
-    """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
+    """A server's RPC connections. Any thread adds to the sets and discards from them, so a reader copies them."""
 
     def __init__(self, gateway: Gateway, is_open: threading.Event, timeout: Callable[[], float]) -> None:
-        self.gateway, self.is_open, self.timeout = gateway, is_open, timeout
+        self.gateway = gateway
+        self.is_open = is_open  # clear while a restore replaces the worker
+        self.timeout = timeout
         self.open: set[_RpcConnection] = set()
         self.watching: set[_RpcConnection] = set()
         self.is_closing = False
 
     def add(self, sock: socket.socket) -> None:
-        self.open.add(line := _RpcConnection(self, sock))
+        connection = _RpcConnection(self, sock)
+        self.open.add(connection)
         try:
-            threading.Thread(target=line.serve, name="melee line", daemon=True).start()
+            threading.Thread(target=connection.serve, name="melee rpc", daemon=True).start()
         except RuntimeError:  # the system has no more threads, so the client tries again
-            self.open.discard(line)
+            self.open.discard(connection)
             sock.close()
 
     def are_busy(self) -> bool:
         return bool(self.open.copy() - self.watching.copy())
 
     def close(self) -> None:
-        """Has each line say goodbye, after the answer that it is working on."""
+        """Has each connection say goodbye, after the answer that it is working on."""
         self.is_closing = True
-        for line in self.open.copy():
-            shut_socket(line.sock, socket.SHUT_RD)
+        for connection in self.open.copy():
+            shut_socket(connection.sock, socket.SHUT_RD)
 
 
 # ==== src/melee/_server/connections.py ================================================================================
@@ -18237,75 +18511,11 @@ class Reactor:
 
 
 # ==== src/melee/_server/timer_loop.py =================================================================================
-# Runs the agenda on a server: in real time, on Trio's MockClock in a test, or through an advance of `melee dev`.
+# Runs the agenda on a server, by handing each task to the pool when it falls due.
 
 
-class VirtualTime:
-    """Follows Trio's MockClock, and as an instrument keeps it from jumping while threads are at work."""
-
-    # The Unix time at which each clock began, so that a server that is started again goes on from the same time.
-    _origins: ClassVar[weakref.WeakKeyDictionary[Any, float]] = weakref.WeakKeyDictionary()
-
-    def __init__(self, clock: Any) -> None:
-        self.clock, self.origin = clock, self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
-        self._threshold: float | None = None
-        self._followed = 0.0  # the time to which Python's clocks were last moved
-        self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
-        self._hold_until = 0.0  # the real time at which that hold ends
-        self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
-
-    @classmethod
-    def current(cls) -> Self | None:
-        clock = trio.lowlevel.current_clock()
-        return cls(clock) if hasattr(clock, "autojump_threshold") else None
-
-    def now(self) -> float:
-        return float(self.origin + self.clock.current_time())
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self.clock.rate)
-
-    def before_task_step(self, task: object) -> None:
-        if (moment := self.now()) != self._followed:
-            self._followed = moment
-            python_clocks.update()
-
-    @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool], step: Callable[[], int | None]) -> Iterator[None]:
-        self.is_busy, self.step = is_busy, step
-        trio.lowlevel.add_instrument(cast(Any, self))
-        try:
-            yield
-        finally:
-            trio.lowlevel.remove_instrument(cast(Any, self))
-            self.hold(False)
-
-    def after_task_step(self, task: object) -> None:
-        self.hold(any(limiter.borrowed_tokens for limiter in self._limiters) or self.is_busy())
-
-    def before_io_wait(self, timeout: float) -> None:
-        """Makes a test's `wait_all_tasks_blocked` wait for due steps too. It shows as a short wait with no task to run.
-
-        Each step is given one second, since it may be waiting for the test. If the clock runs, they share that second.
-        """
-        if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
-            return
-        before, self._awaited = self._awaited, self.step()
-        if before is None or (before != self._awaited and not self.clock.rate):
-            self._hold_until = time.monotonic() + 1
-        if self._awaited is not None and time.monotonic() < self._hold_until:
-            time.sleep(0.0002)
-            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
-
-    def hold(self, busy: bool) -> None:
-        if busy and self._threshold is None:
-            self._threshold, self.clock.autojump_threshold = self.clock.autojump_threshold, math.inf
-        elif not busy and self._threshold is not None:
-            self._threshold, self.clock.autojump_threshold = None, self._threshold
 
 
-_OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:
@@ -18318,7 +18528,8 @@ class TimerLoop:
     """Hands the agenda's tasks to the pool as they fall due. Any thread may `wake` it."""
 
     def __init__(self, server: Reactor, *, is_virtual: bool) -> None:
-        self._server, self._is_virtual = server, is_virtual
+        self._server = server
+        self._is_virtual = is_virtual
         self._is_running = False
         self._is_held = False  # whether an advance or a restore has the agenda to itself
         self._wake_at = 0.0  # when its sleep ends
@@ -18326,17 +18537,18 @@ class TimerLoop:
         self._blocked = 0  # the background tasks that wait for a turn, as last counted
 
     async def run(self) -> None:
-        """It reads the wall clock anew each second, since that may be set, or the machine may sleep."""
+        """Sleeps for a second at most, since the wall clock may be set, or the machine may be suspended."""
         self._is_running = True
         while True:
             with trio.CancelScope() as self._sleep:
-                worker, self._wake_at = self._server.worker, math.inf
+                worker = self._server.worker
+                self._wake_at = math.inf
                 self._start_due_tasks()
                 self._wake_at = worker.agenda.next_due()
-                # It is asked twice, since another thread may have planned a task just before that assignment.
+                # The agenda is asked twice, since another thread may have planned a task just before that assignment.
                 wait = min(self._wake_at, worker.agenda.next_due()) - worker.now()
                 if self._is_held or worker.driver.horizon < math.inf:
-                    wait = math.inf  # whoever holds the agenda wakes this as it lets go
+                    wait = math.inf  # whoever holds the agenda wakes this loop as it lets go
                 await trio.sleep(max(1e-6, wait if self._is_virtual else min(wait, 1.0)))
 
     def wake(self, due: float) -> None:
@@ -18352,13 +18564,20 @@ class TimerLoop:
         self._server.soon(lambda: self._sleep and self._sleep.cancel())
 
     def _start_due_tasks(self) -> None:
-        """In virtual time they go one at a time, which keeps them in order."""
         worker = self._server.worker
-        runner, agenda = worker.runner, worker.agenda
-        limit = (1 if self._is_virtual else MAX_TASKS + self._blocked) + runner.operations.running
-        limit = 0 if self._server.gateway.fault else 1 if runner.steps.suspects.on_last_trial else limit
+        runner = worker.runner
+        agenda = worker.agenda
+        if self._server.gateway.fault:
+            limit = 0
+        elif runner.steps.suspects.on_last_trial:  # it runs alone, so that a crash can be blamed on it
+            limit = 1
+        elif self._is_virtual:  # one step at a time, which keeps them in order
+            limit = 1 + runner.operations.running
+        else:
+            limit = MAX_TASKS + self._blocked + runner.operations.running
         while not (self._is_held or agenda.is_halted):
-            if not (task := agenda.take(min(worker.now(), worker.driver.horizon), limit)):
+            task = agenda.take(min(worker.now(), worker.driver.horizon), limit)
+            if not task:
                 return
             self._server.pool.submit(functools.partial(runner.run, task))
 
@@ -18379,74 +18598,6 @@ class TimerLoop:
             self._end_sleep()
 
 
-class Advancer:
-    """Moves the clock of `melee dev`. The folder's lock on time travel has one thread at a time use it."""
-
-    def __init__(self, server: Reactor, timers: TimerLoop) -> None:
-        self._server, self._timers = server, timers
-        self._hour = 0.0  # in which it last said the time
-        self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
-
-    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
-        worker, counts = self._server.worker, {"timer": 0, "operation": 0}
-        self._refuse_broken_code()
-        if end is None:
-            end = self._server.worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
-        if end is None:
-            raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
-
-        def hear(event: Event) -> None:
-            counts[event.kind] = counts.get(event.kind, 0) + 1
-
-        with self._timers.held(), contextlib.ExitStack() as after:
-            after.callback(self.show_clock)
-            worker.share_clock(worker.program, is_moving=True)
-            wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            already_slow = worker.agenda.running.copy()
-            self._slow = already_slow.copy()
-            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
-                logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = advance_clock(
-                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
-            )
-        if is_done:
-            logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
-        return AdvanceReport(
-            now=worker.now(),
-            ahead=worker.clock.ahead,
-            to=end,
-            done=is_done,
-            firings=counts["timer"],
-            operations=counts["operation"] + len(unfinished),
-        )
-
-    def _refuse_broken_code(self) -> None:
-        if self._server.gateway.fault:
-            raise BadInput(
-                f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
-            )
-
-    def _run_and_wait(self, task: Task) -> None:
-        ended, now = threading.Event(), self._server.worker.now()
-        if self._server.worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
-            self._hour = now // 3600
-            logger.info("It is now %s.", time_text(now))
-        self._server.pool.submit(functools.partial(self._server.worker.runner.run, task, ended.set))
-        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
-            self._slow.add(task)
-            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
-        self._server.worker.store.check_running()
-        self._refuse_broken_code()
-
-    def show_clock(self) -> None:
-        """Has connected processes and open pages follow, even those whose objects have not changed."""
-        if not self._server.worker.closed:
-            self._server.worker.share_clock(self._server.worker.program)
-            self._server.worker.refresh_feeds()
-            self._server.gateway.edition.change("clock")
-
-
 # ==== src/melee/_server/stopping.py ===================================================================================
 # Stops a server.
 #
@@ -18457,15 +18608,17 @@ class Shutdown:
     """How a server is to stop. Whoever asks for the stop sets the public attributes."""
 
     def __init__(self, server: Reactor, *, grace: float | None, drains: bool, is_virtual: bool) -> None:
-        self._server, self._is_virtual = server, is_virtual
+        self._server = server
+        self._is_virtual = is_virtual
         self.grace = grace  # in place of the app's. Setting it to 0 ends a wait that has begun
         self.drains = drains  # whether it also waits for the work that is due, as a script needs
-        self.is_restart = False  # if so, it must cut nothing short
+        self.is_restart = False  # if so, it waits as long as a request may take
         self.hands_over = False  # whether another process is to take over, and this one to go on as its client
 
     def stop_taking_work(self) -> None:
         server = self._server
         server.is_stopping = True
+        # Tasks that are due by the horizon still run.
         server.worker.driver.horizon = server.worker.now() if self.drains and not self._is_virtual else -math.inf
         server.close_listeners()
         server.rpc_connections.close()
@@ -18477,25 +18630,28 @@ class Shutdown:
 
         This process's own calls are taken until all else has ended, since running work may make them on any thread.
         """
-        started, worker = time.monotonic(), self._server.worker
+        worker = self._server.worker
+        started = time.monotonic()
 
         def is_over() -> bool:
-            grace = worker.program.app.grace if self.grace is None else self.grace
-            if self.is_restart:
-                grace = self._server.timeout
-            elif self._is_virtual:
-                grace = min(grace, 0.5)
-            return bool(worker.closed) or time.monotonic() - started > grace
+            return bool(worker.closed) or time.monotonic() - started > self._seconds_to_wait()
 
         wait_until(lambda: is_over() or not self._has_work_left(), math.inf)
         if self.hands_over:  # from here on, this process's threads find the remote in place of the worker
             unregister_host(worker)
             wait_until(lambda: not worker.guests, worker.program.app.grace)
-        worker.is_leaving, worker.driver.horizon = True, -math.inf
+        worker.is_leaving = True
+        worker.driver.horizon = -math.inf
         wait_until(lambda: is_over() or all(lease.cancellation for lease in list(worker.leases)), math.inf)
         if is_over() and (left := self._describe_work_left()):
-            more = f", and {len(left) - 10:,} more" * (len(left) > 10)
+            more = f", and {len(left) - 10:,} more" if len(left) > 10 else ""
             logger.warning("The stop did not wait any longer for %s%s.", printable(", ".join(left[:10])), more)
+
+    def _seconds_to_wait(self) -> float:
+        if self.is_restart:
+            return self._server.timeout
+        grace = self._server.worker.program.app.grace if self.grace is None else self.grace
+        return min(grace, 0.5) if self._is_virtual else grace
 
     def _has_work_left(self) -> bool:
         is_answering = any(each.owes_response for each in list(self._server.connections))
@@ -18527,24 +18683,8 @@ def write_stubs(folder: Folder, program: Program) -> None:
         inherit_owner(folder / "objects.pyi")
 
 
-@functools.cache
-def melee_checksum() -> int | None:
-    """Of melee's own source, as it was when this process first asked."""
-    with contextlib.suppress(OSError):
-        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
-    return None
 
 
-def host_facts(program: Program, *, is_embedded: bool) -> AnyDict:
-    """What a process must have to take over from a host."""
-    facts: AnyDict = {"classes": sorted(program.classes), "is_embedded": is_embedded}
-    if is_embedded:  # no process takes over from any other
-        schemas = [program.schema, *(built.schema for built in program.classes.values())]
-        versions = [
-            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
-        ]
-        facts |= {"melee": melee_checksum(), "migrations": sorted(versions)}
-    return facts
 
 
 class ServerOptions(NamedTuple):
@@ -18574,14 +18714,16 @@ class Server(Reactor, Driver):
         self.virtual = options.virtual
         self.role = options.role
         self.clock = options.virtual.now if options.virtual else None
-        self.is_dev = self.may_be_ahead = self.keeps_timeline = options.mode == "dev"
+        self.is_dev = options.mode == "dev"
+        self.may_be_ahead = self.is_dev
+        self.keeps_timeline = self.is_dev
         is_virtual = options.virtual is not None
         self.shutdown = Shutdown(self, grace=options.grace, drains=options.is_embedded, is_virtual=is_virtual)
         self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
-        self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
+        self._changing = threading.RLock()  # held to replace the program or the worker, or to close the worker
         self._stop_request = trio.Event()
-        self._follows_virtual_time = False  # whether it has begun to
+        self._follows_virtual_time = False  # whether its instrument has been added to Trio
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
         self.is_stopped = False
         self.lost: str | None = None  # why it cannot go on, if it cannot
@@ -18589,8 +18731,9 @@ class Server(Reactor, Driver):
         with contextlib.ExitStack() as undo:
             worker = start_worker(folder, program, self, timeout=options.claim_timeout)
             undo.callback(worker.close)
-            hosts_calls: dict[str, Callable[[], Json]] | None
-            hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector} if options.on_yield else None
+            hosts_calls: dict[str, Callable[[], Json]] = {}  # which another process's `app.open()` makes
+            if options.on_yield:
+                hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector}
             super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
             self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
@@ -18611,7 +18754,8 @@ class Server(Reactor, Driver):
 
     def show_inspector(self) -> str:
         """Serves the inspector from now on, and gives the server's URL."""
-        self.keeps_timeline = self.worker.timeline.is_kept = True
+        self.keeps_timeline = True  # for the worker that a restore makes
+        self.worker.timeline.is_kept = True
         return self.url
 
     def request_stop(self) -> None:
@@ -18665,7 +18809,8 @@ class Server(Reactor, Driver):
     def replace_worker(self, change: Callable[[], None]) -> None:
         """Gives running work half a second. After that its worker is closed, and refuses its commits."""
         with self._changing, self._timers.held(), contextlib.ExitStack() as after:
-            (old := self.worker).store.check_running()
+            old = self.worker
+            old.store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
             old.replacement = threading.get_ident(), self.is_open
@@ -18678,7 +18823,8 @@ class Server(Reactor, Driver):
     def _start_successor(self, old: Owner, lease: Lease) -> None:
         """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = lease.host = assemble_worker(old.folder, blank_program(), self)
+            new = assemble_worker(old.folder, blank_program(), self)
+            lease.host = new
         except Exception as error:
             self.close_worker()
             self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
@@ -18719,7 +18865,9 @@ class Server(Reactor, Driver):
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
-        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
+        stop = trio.Event()
+        stopped = trio.Event()
+        failures: list[BaseException] = []
         self._token = trio.lowlevel.current_trio_token()
 
         async def serve() -> None:
@@ -18757,7 +18905,7 @@ class Server(Reactor, Driver):
             async with trio.open_nursery() as self._nursery:
                 if self.virtual:
                     self._follows_virtual_time = True
-                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
                 self._nursery.start_soon(uninterrupted(), self._timers.run)
@@ -18791,7 +18939,7 @@ class Server(Reactor, Driver):
     def _is_busy(self) -> bool:
         return self.pool.load > self._awaiting or bool(self.worker.leases)
 
-    def _step(self) -> int | None:
+    def _running_step(self) -> int | None:
         """A number that identifies the agenda's running step, or None if there is none.
 
         Operations and requests do not count, since they may be waiting for the test.
@@ -18828,11 +18976,13 @@ class Server(Reactor, Driver):
                 self._give_up(loss)
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
-            elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
+            elif count % 2 == 1 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
                 self.pool.submit(self.worker.app_db.renew_stamp_if_free)
 
     def _loss_of_data(self) -> str | None:
-        worker, folder, loss = self.worker, self.worker.folder, None
+        worker = self.worker
+        folder = worker.folder
+        loss = None
         if folder.is_lost() or worker.store.wal.is_replaced:
             loss = f"{folder.path} was deleted or replaced while in use. Start again; `melee reset` needs no restart."
         elif folder.is_overwritten():
@@ -19490,52 +19640,17 @@ def note_injected_faults(sandbox: Sandbox, error: BaseException) -> None:
 #     any other host        the newcomer connects, and never hosts
 
 
-class Source:
-    """The files behind this process's code, as they were when it made its app."""
 
-    def __init__(self, program: Program, made_at: float) -> None:
-        self._app, self._time = program.app, made_at
-        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
-        paths = [*our_files(), *filter(None, (getattr(home, "__file__", None) for home in homes))]  # even if installed
-        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
-        for path in [*paths, *self._modules()]:  # a file saved since it was imported gets a checksum that never matches
-            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
 
-    @staticmethod
-    def _modules() -> list[str]:
-        return [cast(str, module.__file__) for module in list(sys.modules.values()) if is_users_module(module)]
-
-    def _listed_files(self) -> list[str]:
-        """Those that the build finds by listing a folder, where a new one is a change too."""
-        if not (root := self._app.root):
-            return []
-        kinds = [("db", ".sql")] + [("lib", ".py")] * (self._app.namespace is not None)
-        return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
-
-    @staticmethod
-    def _checksum(path: str) -> int | None:
-        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-            return binascii.crc32(file.read())
-        return None
-
-    def changed_file(self) -> str | None:
-        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
-        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
-        added = (path for path in self._listed_files() if path not in self._checksums)
-        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
-        return next(itertools.chain(changed, added, later), None)
-
-    def _is_saved_since(self, path: str) -> bool:
-        with contextlib.suppress(OSError):
-            return self._time < os.path.getmtime(path) <= python_clocks.real_time()
-        return False
+_STANDBY_SECONDS = 0.05  # between two looks at whether the folder has a host
 
 
 class _BackgroundServer:
     """A server on a thread of its own. Trio takes over signals only on the main thread, so the program keeps them."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self._ready = server, futures.Future[None]()
+        self.server = server
+        self._ready = futures.Future[None]()
         self._has_ended = threading.Event()  # a thread cannot be joined again after a Ctrl-C
         threading.Thread(target=self._run, name="melee server", daemon=True).start()
         self._ready.result()
@@ -19579,7 +19694,9 @@ class Embedding(Remote):
     def __init__(self, folder: Folder, program: Program, source: Source, inspector: bool) -> None:
         super().__init__(folder, program)
         melee_checksum()  # now, since the file may have changed by the time that this process hosts
-        self._source, self._inspector, self._lock = source, inspector, threading.Lock()
+        self._source = source
+        self._inspector = inspector
+        self._lock = threading.Lock()
         self._hosting: _BackgroundServer | None = None
         self._is_over = threading.Event()
         self._obstacle = ""  # why this process has not taken over
@@ -19591,9 +19708,10 @@ class Embedding(Remote):
     def open(self) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
+            self.expects_host = True  # a thread or a forked child that calls meanwhile waits for the outcome
             register_host(self)
             if os.path.realpath(self.folder.path) in self._inherited:
-                self.expects_host, self._obstacle = True, self._FORK
+                self._obstacle = self._FORK
                 undo.pop_all()
                 return
             deadline = time.monotonic() + 3 * HANDOVER_SECONDS + self.program.app.grace
@@ -19602,8 +19720,8 @@ class Embedding(Remote):
                     owner = describe_owner(self.folder.owner() or {})
                     raise Owned(f"{self.folder.path} is owned by {owner}, which does not answer.")
                 time.sleep(0.02)
-            if self.folder.last_host()["is_embedded"] or self.server:
-                self.expects_host = True
+            self.expects_host = self.folder.last_host()["is_embedded"] or self.server is not None
+            if self.expects_host:
                 threading.Thread(target=self._stand_by, name="melee standby", daemon=True).start()
             undo.pop_all()
 
@@ -19619,13 +19737,15 @@ class Embedding(Remote):
 
     def _try_to_connect(self) -> bool:
         """Says whether there is a host that will stay."""
-        if "port" not in (owner := self.folder.owner() or {}):
+        owner = self.folder.owner() or {}
+        if "port" not in owner:
             return False
         host = self.folder.last_host()
         try:
             if owner["role"] == "app.open()" and not self._source.changed_file() and self.ask("yield", {}, waits=False):
                 return False
-            if host["is_embedded"] and (lacking := sorted(self.program.classes.keys() - host["classes"])):
+            lacking = sorted(self.program.classes.keys() - host["classes"])
+            if host["is_embedded"] and lacking:
                 raise Owned(
                     f"{self.folder.path} is hosted by {describe_owner(owner)}, "
                     f"which has no class {', '.join(lacking)}. "
@@ -19639,7 +19759,9 @@ class Embedding(Remote):
     def _yield(self) -> bool:
         """A newcomer asks this of the host, which stops if its source has changed, and says whether it has."""
         with self._lock:
-            if (path := self._source.changed_file()) and (server := self.server):
+            path = self._source.changed_file()
+            server = self.server
+            if path and server:
                 logger.info("%s has changed, so a newer process takes over the objects.", printable(path))
                 server.shutdown.drains = False
                 server.shutdown.hands_over = True
@@ -19647,7 +19769,7 @@ class Embedding(Remote):
         return bool(path)
 
     def _announce_inspector(self) -> None:
-        """It is a warning, since a notebook shows nothing less."""
+        """Logs where the inspector is. That is a warning, since a notebook hides the lower levels."""
         if not self._inspector:
             return
         owner = self.folder.owner() or {}
@@ -19660,18 +19782,23 @@ class Embedding(Remote):
             logger.warning("%s hosts the objects, and has no inspector.", describe_owner(owner))
 
     def _stand_by(self) -> None:
-        pause, last_hosted = 0.05, time.monotonic()
+        """The thread that takes over when the folder has no host."""
+        pause = _STANDBY_SECONDS
+        last_hosted = time.monotonic()
         while not self._is_over.wait(pause):
             with self._lock:
                 try:
                     if self.closed or self.server or self.folder.owner():
-                        pause, last_hosted = 0.05, time.monotonic()
+                        pause = _STANDBY_SECONDS
+                        last_hosted = time.monotonic()
                     else:
                         pause = self._take_over(time.monotonic() - last_hosted)
                 except Exception as error:
-                    if self._obstacle != (obstacle := f"it failed to take over ({headline_of(error)})"):
+                    obstacle = f"it failed to take over ({headline_of(error)})"
+                    if obstacle != self._obstacle:
                         log_failure(error, f"This process could not take over {self.folder.path}")
-                    self._obstacle, pause = obstacle, backoff(1)
+                    self._obstacle = obstacle
+                    pause = backoff(1)
 
     def _take_over(self, seconds_without_host: float) -> float:
         """Hosts if this process may, and gives the seconds until that is worth asking again."""
@@ -19692,10 +19819,10 @@ class Embedding(Remote):
                 logger.warning(
                     "This process hosts the objects again, on its code from before %s changed.", printable(path)
                 )
-            return 0.05
+            return _STANDBY_SECONDS
         return 0.5
 
-    def _shortfall(self, last_host: AnyDict) -> str | None:
+    def _shortfall(self, last_host: HostFacts) -> str | None:
         """Why code that is no longer that on disk must not take over, if it must not."""
         own = host_facts(self.program, is_embedded=True)
         if own["melee"] != last_host.get("melee"):
@@ -19720,10 +19847,14 @@ class Embedding(Remote):
         Closing and opening again would leave a gap, in which another process could take over.
         """
         with self._lock:
-            if not (server := self.server) or server.is_stopping or self.folder.is_lost():
+            server = self.server
+            if not server or server.is_stopping or self.folder.is_lost():
                 return False
             server.install(program)
-            self.program, self.app_db.schema, self._source, self._inspector = program, program.schema, source, inspector
+            self.program = program
+            self.app_db.schema = program.schema
+            self._source = source
+            self._inspector = inspector
             self._announce_inspector()
             return True
 
@@ -19745,8 +19876,190 @@ class Embedding(Remote):
         if workers or self.folder.is_claimed:
             self._inherited.add(os.path.realpath(self.folder.path))
         self.folder.release()
-        self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None
+        self._lock = threading.Lock()
+        self._is_over = threading.Event()
+        self._hosting = None
         self._obstacle = self._FORK
+
+
+# ==== src/melee/_app/drafts.py ========================================================================================
+# Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there.
+
+
+class Drafts:
+    """A migration is *finished* once its last statement ends with a semicolon. Until then it is a draft."""
+
+    _INHERITED = "MELEE_DRAFTS"  # in the environment of a `melee dev` that has restarted itself
+
+    def __init__(self, root: Path) -> None:
+        self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
+        self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
+        self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
+        for path in source_files(root / "db", ".sql", lambda error: None):
+            with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
+                if str(path) not in self.waiting:
+                    self._accepted[str(path)] = parse_migration(0, str(path), read_text(path))
+
+    def environment(self) -> dict[str, str]:
+        return {self._INHERITED: dumps(sorted(self.waiting))}
+
+    def sift(self, migrations: list[Migration]) -> list[Migration]:
+        """The migrations of one folder that may run now.
+
+        One that is unfinished is held back, with any change after it. Each is replaced by its earlier text, if any.
+        """
+        for path in [path for path in self._accepted if not os.path.exists(path)]:
+            gone = self._accepted.pop(path)
+            if not gone.is_finished:  # it may come back under another name
+                self._moved.add(gone.fingerprint)
+        sifted = []
+        is_held = False
+        for migration in migrations:
+            path = migration.path
+            earlier = self._accepted.get(path)
+            is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
+            if is_new and not migration.is_finished:
+                is_held = True
+                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
+            if is_held and (is_new or not earlier):
+                self.waiting.add(path)
+                if earlier:
+                    sifted.append(earlier._replace(number=migration.number))
+            else:
+                self.waiting.discard(path)
+                self._accepted[path] = migration if migration.is_finished else earlier or migration
+                sifted.append(migration)
+        return sifted
+
+
+# ==== src/melee/_app/source.py ========================================================================================
+# Tells whether the code that a process runs is still the code on disk, which decides who hosts.
+
+
+class Source:
+    """The files behind this process's code, as they were when it made its app."""
+
+    def __init__(self, program: Program, made_at: float) -> None:
+        self._app = program.app
+        self._time = made_at
+        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
+        # The modules that define the classes count even if they are installed, unlike other libraries.
+        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
+        class_files = filter(None, (getattr(home, "__file__", None) for home in homes))
+        for path in [*our_files(), *class_files, *self._modules()]:
+            # A file that was saved after it was imported gets a checksum that never matches.
+            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
+
+    @staticmethod
+    def _modules() -> list[str]:
+        return [cast(str, module.__file__) for module in list(sys.modules.values()) if is_users_module(module)]
+
+    def _listed_files(self) -> list[str]:
+        """Those that the build finds by listing a folder, where a new one is a change too."""
+        root = self._app.root
+        if not root:
+            return []
+        kinds = [("db", ".sql")]
+        if self._app.namespace is not None:  # an app with `classes=` has no lib/
+            kinds.append(("lib", ".py"))
+        return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
+
+    @staticmethod
+    def _checksum(path: str) -> int | None:
+        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
+            return binascii.crc32(file.read())
+        return None
+
+    def changed_file(self) -> str | None:
+        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
+        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
+        added = (path for path in self._listed_files() if path not in self._checksums)
+        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
+        return next(itertools.chain(changed, added, later), None)
+
+    def _is_saved_since(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return self._time < os.path.getmtime(path) <= python_clocks.real_time()
+        return False
+
+
+# ==== src/melee/_app/watcher.py =======================================================================================
+# Notices saves, by polling with stat. Folders are listed again only when a file or a folder has changed.
+
+
+class _FileStamp(NamedTuple):
+    modified: int
+    changed: int
+    size: int
+    inode: int
+
+
+def _stamp_of(path: str) -> _FileStamp | None:
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return None
+    return _FileStamp(facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino)
+
+
+def _raise_if_out_of_descriptors(error: OSError) -> None:
+    """Any other reason why a folder cannot be read is the build's to report. Mending it will change a stamp."""
+    if is_out_of_descriptors(error):
+        raise error
+
+
+class FileWatcher:
+    """Watches all that is under some `folders` of a root, and the root's own files that match the pattern `beside`."""
+
+    def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
+        self._root = root
+        self._folders = folders
+        self._beside = beside
+        self.followed: dict[str, _FileStamp | None] = {}  # further paths that count
+        self._files: dict[str, _FileStamp | None] = {}
+        self._files_and_folders: dict[str, _FileStamp | None] = {}
+        self.saved: set[str] = set()  # the files that the last listing found changed, new or gone
+        self.emptied = False  # whether one of those had become empty
+        self.changed()
+
+    def follow(self, path: str | Path) -> None:
+        if str(path) not in self._files:
+            self.followed.setdefault(str(path), _stamp_of(str(path)))
+
+    def changed(self) -> bool:
+        """Whether anything has changed since the last call."""
+        listed = self._listing_changed()
+        before = self.followed.copy()  # an import on another thread may add to it
+        stamps = {path: _stamp_of(path) for path in before}
+        self.followed.update(stamps)
+        return listed or stamps != before
+
+    def _counts(self, path: Path) -> bool:
+        """Any file may be served or included. Elsewhere only code and SQL count, since the app may write there."""
+        return path.relative_to(self._root).parts[0] in ("public", "views") or path.suffix.lower() in (".py", ".sql")
+
+    def _listing_changed(self) -> bool:
+        known = self._files_and_folders
+        if known and all(_stamp_of(path) == stamp for path, stamp in known.items()):
+            return False
+        tops = [self._root / folder for folder in self._folders]
+        # The folders are stamped before they are listed, so that no new file slips in between.
+        folders = {path: _stamp_of(path) for path in self._all_folders(tops)}
+        found = [path for path in self._root.iterdir() if path.match(self._beside)]
+        found += [path for top in tops for path in source_files(top, "", _raise_if_out_of_descriptors)]
+        before = self._files
+        self._files = {str(path): _stamp_of(str(path)) for path in found if self._counts(path)}
+        self._files_and_folders = self._files | folders
+        self.saved = {path for path, _ in before.items() ^ self._files.items()}
+        self.emptied = any(
+            stamp and stamp.size == 0 and before.get(path, stamp) != stamp for path, stamp in self._files.items()
+        )
+        return before != self._files
+
+    def _all_folders(self, tops: list[Path]) -> list[str]:
+        walks = itertools.chain.from_iterable(os.walk(top, followlinks=True) for top in tops)
+        inner = [f"{parent}/{name}" for parent, names, _ in walks for name in names]
+        return [folder for folder in [str(self._root), *map(str, tops), *inner] if "__pycache__" not in folder]
 
 
 # ==== src/melee/_app/app.py ===========================================================================================
@@ -20014,18 +20327,23 @@ class AppModule:
     """Where the app is: app.py in a folder, unless --app or MELEE_APP names another module, as package.module:name."""
 
     def __init__(self, folder: Path, given: str | None = None) -> None:
-        self.folder, self.given = folder, given or os.environ.get("MELEE_APP", "")
+        self.folder = folder
+        self.given = given or os.environ.get("MELEE_APP", "")
         module, _, self._name = (self.given or "app").partition(":")
         self._parts = module.removesuffix(".py").removeprefix("./").replace("/", ".").split(".")
         if not all(part.isidentifier() for part in [*self._parts, self._name or "app"]):
             raise Error(f"--app and MELEE_APP take a module and a name, as in shop.objects:app, not {self.given!r}.")
-        self.root, self.path = folder, folder / "app.py"  # what it is imported from, and its file
-        for base in map(os.path.abspath, [str(folder), *sys.path] if self.given else []):
-            stem = Path(base, *self._parts)
-            if found := next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None):
-                self.root, self.path = Path(base) if is_users_file(base) else folder, found
-                break
+        self.root, self.path = self._locate()  # the folder that it is imported from, and its file
         self.home = self.path.parent  # which by default has the app's lib/, db/, views/ and data
+
+    def _locate(self) -> tuple[Path, Path]:
+        bases = [str(self.folder), *sys.path] if self.given else []
+        for base in map(os.path.abspath, bases):
+            stem = Path(base, *self._parts)
+            for path in (stem / "__init__.py", stem.with_suffix(".py")):
+                if path.is_file():
+                    return Path(base) if is_users_file(base) else self.folder, path
+        return self.folder, self.folder / "app.py"
 
     def load(
         self,
@@ -20057,11 +20375,12 @@ class AppModule:
         name = ".".join(self._parts)
         if getattr(sys.modules.get(name), "__file__", None) != str(self.path):
             self.load()
-        return self._find_app(vars(sys.modules[name]))
+        return self._find_app(sys.modules[name])
 
-    def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> AnyDict:
+    def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> types.ModuleType:
+        module = ".".join(self._parts)
         try:
-            return vars(importlib.import_module(module := ".".join(self._parts)))
+            return importlib.import_module(module)
         except BaseException as error:
             if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
                 raise Error(f"The app is to be {self.given}, but there is no module {error.name} here.") from None
@@ -20070,123 +20389,29 @@ class AppModule:
             Build(Declarations(self.home, {"__file__": str(self.path)}), [fault], sift).run(web=web)
             raise
 
-    def _find_app(self, namespace: AnyDict) -> App:
+    def _find_app(self, module: types.ModuleType) -> App:
+        namespace = vars(module)
         apps = {name: value for name, value in namespace.items() if isinstance(value, App)}
-        if app := apps.get(self._name or "app") or (None if self._name else next(iter(apps.values()), None)):
-            return app
+        if (self._name or "app") in apps:
+            return apps[self._name or "app"]
+        if apps and not self._name:
+            return next(iter(apps.values()))
         if "__path__" in namespace and (hidden := Path(namespace["__path__"][0]).with_suffix(".py")).is_file():
             clash = f"Python imports the package {hidden.stem}/ in place of this file."
             raise BuildError([Fault(str(hidden), 1, f"{clash} Rename the file, and name it with --app NEW_NAME.")])
-        problem = f"has no App named {self._name}. It has: {', '.join(apps)}." if apps else "makes no app."
-        advice = "" if apps else f" Add: {self._name or 'app'} = melee.App()"
-        raise BuildError([Fault(str(self.path), 1, f"this file {problem}{advice}")])
+        if apps:
+            problem = f"has no App named {self._name}. It has: {', '.join(apps)}."
+        else:
+            problem = f"makes no app. Add: {self._name or 'app'} = melee.App()"
+        raise BuildError([Fault(str(self.path), 1, f"this file {problem}")])
 
 
 # ==== src/melee/_app/reloading.py =====================================================================================
-# Notices saves, and reloads `melee dev`.
-#
-# Imports an app's folder afresh. A new program is built whole before it replaces the old one.
+# Reloads `melee dev` at each save. A new program is built whole before it replaces the old one.
 
 
-class _Watcher:
-    """Notices saves by polling with stat. Folders are listed again only when a file or folder has changed."""
-
-    def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
-        self.root, self.folders, self.beside = root, folders, beside
-        self.followed: dict[str, object] = {}  # other paths that count, each with its stamp
-        self._paths: list[str] = []
-        self._stamps: list[object] = []
-        self._files: dict[str, Any] = {}
-        self.changed()
-
-    @staticmethod
-    def _stamp(path: str) -> object:
-        try:
-            facts = os.stat(path)
-        except OSError:
-            return None
-        return facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino
-
-    @staticmethod
-    def _unreadable(error: OSError) -> None:
-        if is_out_of_descriptors(error):  # any other cause is the build's to report, and its end changes a stamp
-            raise error
-
-    def follow(self, path: str | Path) -> None:
-        if str(path) not in self._files:
-            self.followed.setdefault(str(path), self._stamp(str(path)))
-
-    def changed(self) -> bool:
-        listed = self._listing_changed()
-        before = self.followed.copy()  # an import on another thread may add to it
-        stamps = {path: self._stamp(path) for path in before}
-        self.followed.update(stamps)
-        return listed or stamps != before
-
-    def _counts(self, path: Path) -> bool:
-        """Any file may be served or included. Elsewhere only code and SQL count, since the app may write there."""
-        return path.relative_to(self.root).parts[0] in ("public", "views") or path.suffix.lower() in (".py", ".sql")
-
-    def _listing_changed(self) -> bool:
-        if self._paths and list(map(self._stamp, self._paths)) == self._stamps:
-            return False
-        tops = [self.root / folder for folder in self.folders]
-        walks = itertools.chain.from_iterable(os.walk(top, followlinks=True) for top in tops)
-        inner = [f"{parent}/{name}" for parent, names, _ in walks for name in names]
-        folders = [folder for folder in [*map(str, [self.root, *tops]), *inner] if "__pycache__" not in folder]
-        stamps = list(map(self._stamp, folders))  # before the listing, so that no new file slips between
-        found = [path for path in self.root.iterdir() if path.match(self.beside)]
-        found += [path for top in tops for path in source_files(top, "", self._unreadable)]
-        sources = [str(path) for path in found if self._counts(path)]
-        before, self._files = self._files, {path: self._stamp(path) for path in sources}
-        self._paths, self._stamps = [*folders, *self._files], [*stamps, *self._files.values()]
-        self.saved = {path for path, _ in before.items() ^ self._files.items()}
-        self.emptied = any(
-            stamp and not stamp[2] and before.get(path, stamp) != stamp for path, stamp in self._files.items()
-        )
-        return before != self._files
 
 
-class _Drafts:
-    """Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there."""
-
-    _INHERITED = "MELEE_DRAFTS"  # in the environment of a `melee dev` that has restarted itself
-
-    def __init__(self, root: Path) -> None:
-        self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
-        self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
-        self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
-        for path in source_files(root / "db", ".sql", lambda error: None):
-            with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
-                if str(path) not in self.waiting:
-                    self._accepted[str(path)] = parse_migration(0, str(path), read_text(path))
-
-    def environment(self) -> dict[str, str]:
-        return {self._INHERITED: dumps(sorted(self.waiting))}
-
-    def sift(self, migrations: list[Migration]) -> list[Migration]:
-        """The migrations of one folder that may run now.
-
-        One that is unfinished is held back, with any change after it. Each is replaced by its earlier text, if any.
-        """
-        for path in [path for path in self._accepted if not os.path.exists(path)]:
-            if not (gone := self._accepted.pop(path)).is_finished:  # it may come back under another name
-                self._moved.add(gone.fingerprint)
-        sifted, is_held = [], False
-        for migration in migrations:
-            path, earlier = migration.path, self._accepted.get(migration.path)
-            is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
-            if is_new and not migration.is_finished:
-                is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
-            if is_held and (is_new or path not in self._accepted):
-                self.waiting.add(path)
-                sifted += [self._accepted[path]._replace(number=migration.number)] if path in self._accepted else []
-            else:
-                self.waiting.discard(path)
-                self._accepted[path] = migration if migration.is_finished else earlier or migration
-                sifted.append(migration)
-        return sifted
 
 
 def _new_migrations(old: Program, new: Program) -> list[Migration]:
@@ -20202,10 +20427,14 @@ class Reloader:
     """The thread of `melee dev` that builds the app again at each save, and installs it in the server."""
 
     def __init__(self, module: AppModule, data: str | None) -> None:
-        self._module, root = module, module.home
-        self.root, self.data, self.code = root, data, _Watcher(root, ["lib", "db", "views"], "[!.#]*.py")
-        self._public = _Watcher(root, ["public"], "public")
-        self._resets, self._retry_at, self.drafts = 0, math.inf, _Drafts(root)
+        self._module = module
+        self.root = module.home
+        self.data = data
+        self.code = FileWatcher(self.root, ["lib", "db", "views"], "[!.#]*.py")
+        self._public = FileWatcher(self.root, ["public"], "public")
+        self._resets = 0  # the server's count of resets at the last reload
+        self._retry_at = math.inf  # when to reload even if nothing has been saved
+        self.drafts = Drafts(self.root)
         self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
@@ -20243,11 +20472,14 @@ class Reloader:
     def _is_due(self, server: Server) -> bool:
         """Waits a moment, and says whether there is cause to reload."""
         started = time.thread_time()
-        if changed := self.code.changed():
+        changed = self.code.changed()
+        if changed:
             self._retry_at = 0
-        is_busy, self._begun = server.pool.begun - self._begun > 100, server.pool.begun
-        pause = min(1.0, max(0.1 if is_busy else 0.015, 20 * (time.thread_time() - started)))  # looking slows requests
-        time.sleep(0.002 if changed else pause)
+        # Looking slows requests, so it is done less often on a busy server, and takes a twentieth of the time at most.
+        is_busy = server.pool.begun - self._begun > 100
+        self._begun = server.pool.begun
+        pause = max(0.1 if is_busy else 0.015, 20 * (time.thread_time() - started))
+        time.sleep(0.002 if changed else min(1.0, pause))
         deadline = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < deadline)):
             time.sleep(0.002)
@@ -20255,11 +20487,14 @@ class Reloader:
         return (was_reset or self._retry_at <= time.monotonic()) and not server.is_stopped
 
     def _reload(self, server: Server) -> None:
-        started, self._resets, self._retry_at = time.perf_counter(), server.resets, math.inf
+        started = time.perf_counter()
+        self._resets = server.resets
+        self._retry_at = math.inf
         self.code.followed.clear()
         try:
             program = self._import()
-            if (wanted := program.app.data_folder(self.data).path) != server.worker.folder.path:
+            wanted = program.app.data_folder(self.data).path
+            if wanted != server.worker.folder.path:
                 raise Error(f"The app's data folder is now {wanted}. Restart the server to use it.")
             for migration in _new_migrations(server.worker.program, program):
                 logger.info("migration %s", os.path.relpath(migration.path, self.root))
@@ -20267,21 +20502,29 @@ class Reloader:
             logger.info("reloaded in %.0f ms", (time.perf_counter() - started) * 1000)
             self._resume_loads(server.worker)
         except Exception as error:
-            if isinstance(error, BuildError) and all(fault.raised for fault in error.faults):
-                if not (faults := self._faults_in_fresh_process(error, server)):
-                    return self._stop_for_restart(server, error)
-                return self.report(server.gateway, BuildError(faults))
-            self.report(server.gateway, error)
+            if not isinstance(error, BuildError) or not all(fault.raised for fault in error.faults):
+                self.report(server.gateway, error)
+            elif faults := self._faults_in_fresh_process(error, server):
+                self.report(server.gateway, BuildError(faults))
+            else:
+                self._stop_for_restart(server, error)
 
     def _faults_in_fresh_process(self, error: BuildError, server: Server) -> list[Fault]:
         """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
         if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
             return []
         command = [*our_command(), "build", "--data", server.worker.folder.path]
-        folder, environment = self._module.folder, self._environment | {"MELEE_APP": self._module.given}
-        options: AnyDict = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "errors": "replace"}
+        folder = self._module.folder
         try:
-            trial = subprocess.run(command, capture_output=True, timeout=60, **options)
+            trial = subprocess.run(
+                command,
+                cwd=folder,
+                env=self._environment | {"MELEE_APP": self._module.given},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=60,
+            )
         except (OSError, subprocess.TimeoutExpired):
             return error.faults
         if trial.returncode == 0:
@@ -20296,7 +20539,8 @@ class Reloader:
         logger.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
         server.finish_background_work()
         self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
-        server.shutdown.is_restart, self._retry_at = True, math.inf
+        server.shutdown.is_restart = True
+        self._retry_at = math.inf
         server.request_stop()
         while not server.is_stopped:  # a save from here on is for the new process
             time.sleep(0.01)

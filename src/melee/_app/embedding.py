@@ -42,52 +42,17 @@ from .._turns import open_hosts, register_host, unregister_host
 from .._worker import Owner, refuse_unfit_work
 
 
-class Source:
-    """The files behind this process's code, as they were when it made its app."""
 
-    def __init__(self, program: Program, made_at: float) -> None:
-        self._app, self._time = program.app, made_at
-        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
-        paths = [*our_files(), *filter(None, (getattr(home, "__file__", None) for home in homes))]  # even if installed
-        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
-        for path in [*paths, *self._modules()]:  # a file saved since it was imported gets a checksum that never matches
-            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
 
-    @staticmethod
-    def _modules() -> list[str]:
-        return [cast(str, module.__file__) for module in list(sys.modules.values()) if is_users_module(module)]
-
-    def _listed_files(self) -> list[str]:
-        """Those that the build finds by listing a folder, where a new one is a change too."""
-        if not (root := self._app.root):
-            return []
-        kinds = [("db", ".sql")] + [("lib", ".py")] * (self._app.namespace is not None)
-        return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
-
-    @staticmethod
-    def _checksum(path: str) -> int | None:
-        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-            return binascii.crc32(file.read())
-        return None
-
-    def changed_file(self) -> str | None:
-        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
-        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
-        added = (path for path in self._listed_files() if path not in self._checksums)
-        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
-        return next(itertools.chain(changed, added, later), None)
-
-    def _is_saved_since(self, path: str) -> bool:
-        with contextlib.suppress(OSError):
-            return self._time < os.path.getmtime(path) <= python_clocks.real_time()
-        return False
+_STANDBY_SECONDS = 0.05  # between two looks at whether the folder has a host
 
 
 class _BackgroundServer:
     """A server on a thread of its own. Trio takes over signals only on the main thread, so the program keeps them."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self._ready = server, futures.Future[None]()
+        self.server = server
+        self._ready = futures.Future[None]()
         self._has_ended = threading.Event()  # a thread cannot be joined again after a Ctrl-C
         threading.Thread(target=self._run, name="melee server", daemon=True).start()
         self._ready.result()
@@ -131,7 +96,9 @@ class Embedding(Remote):
     def __init__(self, folder: Folder, program: Program, source: Source, inspector: bool) -> None:
         super().__init__(folder, program)
         melee_checksum()  # now, since the file may have changed by the time that this process hosts
-        self._source, self._inspector, self._lock = source, inspector, threading.Lock()
+        self._source = source
+        self._inspector = inspector
+        self._lock = threading.Lock()
         self._hosting: _BackgroundServer | None = None
         self._is_over = threading.Event()
         self._obstacle = ""  # why this process has not taken over
@@ -143,9 +110,10 @@ class Embedding(Remote):
     def open(self) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
+            self.expects_host = True  # a thread or a forked child that calls meanwhile waits for the outcome
             register_host(self)
             if os.path.realpath(self.folder.path) in self._inherited:
-                self.expects_host, self._obstacle = True, self._FORK
+                self._obstacle = self._FORK
                 undo.pop_all()
                 return
             deadline = time.monotonic() + 3 * HANDOVER_SECONDS + self.program.app.grace
@@ -154,8 +122,8 @@ class Embedding(Remote):
                     owner = describe_owner(self.folder.owner() or {})
                     raise Owned(f"{self.folder.path} is owned by {owner}, which does not answer.")
                 time.sleep(0.02)
-            if self.folder.last_host()["is_embedded"] or self.server:
-                self.expects_host = True
+            self.expects_host = self.folder.last_host()["is_embedded"] or self.server is not None
+            if self.expects_host:
                 threading.Thread(target=self._stand_by, name="melee standby", daemon=True).start()
             undo.pop_all()
 
@@ -171,13 +139,15 @@ class Embedding(Remote):
 
     def _try_to_connect(self) -> bool:
         """Says whether there is a host that will stay."""
-        if "port" not in (owner := self.folder.owner() or {}):
+        owner = self.folder.owner() or {}
+        if "port" not in owner:
             return False
         host = self.folder.last_host()
         try:
             if owner["role"] == "app.open()" and not self._source.changed_file() and self.ask("yield", {}, waits=False):
                 return False
-            if host["is_embedded"] and (lacking := sorted(self.program.classes.keys() - host["classes"])):
+            lacking = sorted(self.program.classes.keys() - host["classes"])
+            if host["is_embedded"] and lacking:
                 raise Owned(
                     f"{self.folder.path} is hosted by {describe_owner(owner)}, "
                     f"which has no class {', '.join(lacking)}. "
@@ -191,7 +161,9 @@ class Embedding(Remote):
     def _yield(self) -> bool:
         """A newcomer asks this of the host, which stops if its source has changed, and says whether it has."""
         with self._lock:
-            if (path := self._source.changed_file()) and (server := self.server):
+            path = self._source.changed_file()
+            server = self.server
+            if path and server:
                 logger.info("%s has changed, so a newer process takes over the objects.", printable(path))
                 server.shutdown.drains = False
                 server.shutdown.hands_over = True
@@ -199,7 +171,7 @@ class Embedding(Remote):
         return bool(path)
 
     def _announce_inspector(self) -> None:
-        """It is a warning, since a notebook shows nothing less."""
+        """Logs where the inspector is. That is a warning, since a notebook hides the lower levels."""
         if not self._inspector:
             return
         owner = self.folder.owner() or {}
@@ -212,18 +184,23 @@ class Embedding(Remote):
             logger.warning("%s hosts the objects, and has no inspector.", describe_owner(owner))
 
     def _stand_by(self) -> None:
-        pause, last_hosted = 0.05, time.monotonic()
+        """The thread that takes over when the folder has no host."""
+        pause = _STANDBY_SECONDS
+        last_hosted = time.monotonic()
         while not self._is_over.wait(pause):
             with self._lock:
                 try:
                     if self.closed or self.server or self.folder.owner():
-                        pause, last_hosted = 0.05, time.monotonic()
+                        pause = _STANDBY_SECONDS
+                        last_hosted = time.monotonic()
                     else:
                         pause = self._take_over(time.monotonic() - last_hosted)
                 except Exception as error:
-                    if self._obstacle != (obstacle := f"it failed to take over ({headline_of(error)})"):
+                    obstacle = f"it failed to take over ({headline_of(error)})"
+                    if obstacle != self._obstacle:
                         log_failure(error, f"This process could not take over {self.folder.path}")
-                    self._obstacle, pause = obstacle, backoff(1)
+                    self._obstacle = obstacle
+                    pause = backoff(1)
 
     def _take_over(self, seconds_without_host: float) -> float:
         """Hosts if this process may, and gives the seconds until that is worth asking again."""
@@ -244,10 +221,10 @@ class Embedding(Remote):
                 logger.warning(
                     "This process hosts the objects again, on its code from before %s changed.", printable(path)
                 )
-            return 0.05
+            return _STANDBY_SECONDS
         return 0.5
 
-    def _shortfall(self, last_host: AnyDict) -> str | None:
+    def _shortfall(self, last_host: HostFacts) -> str | None:
         """Why code that is no longer that on disk must not take over, if it must not."""
         own = host_facts(self.program, is_embedded=True)
         if own["melee"] != last_host.get("melee"):
@@ -272,10 +249,14 @@ class Embedding(Remote):
         Closing and opening again would leave a gap, in which another process could take over.
         """
         with self._lock:
-            if not (server := self.server) or server.is_stopping or self.folder.is_lost():
+            server = self.server
+            if not server or server.is_stopping or self.folder.is_lost():
                 return False
             server.install(program)
-            self.program, self.app_db.schema, self._source, self._inspector = program, program.schema, source, inspector
+            self.program = program
+            self.app_db.schema = program.schema
+            self._source = source
+            self._inspector = inspector
             self._announce_inspector()
             return True
 
@@ -297,5 +278,7 @@ class Embedding(Remote):
         if workers or self.folder.is_claimed:
             self._inherited.add(os.path.realpath(self.folder.path))
         self.folder.release()
-        self._lock, self._is_over, self._hosting = threading.Lock(), threading.Event(), None
+        self._lock = threading.Lock()
+        self._is_over = threading.Event()
+        self._hosting = None
         self._obstacle = self._FORK

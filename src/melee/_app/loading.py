@@ -22,18 +22,23 @@ class AppModule:
     """Where the app is: app.py in a folder, unless --app or MELEE_APP names another module, as package.module:name."""
 
     def __init__(self, folder: Path, given: str | None = None) -> None:
-        self.folder, self.given = folder, given or os.environ.get("MELEE_APP", "")
+        self.folder = folder
+        self.given = given or os.environ.get("MELEE_APP", "")
         module, _, self._name = (self.given or "app").partition(":")
         self._parts = module.removesuffix(".py").removeprefix("./").replace("/", ".").split(".")
         if not all(part.isidentifier() for part in [*self._parts, self._name or "app"]):
             raise Error(f"--app and MELEE_APP take a module and a name, as in shop.objects:app, not {self.given!r}.")
-        self.root, self.path = folder, folder / "app.py"  # what it is imported from, and its file
-        for base in map(os.path.abspath, [str(folder), *sys.path] if self.given else []):
-            stem = Path(base, *self._parts)
-            if found := next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None):
-                self.root, self.path = Path(base) if is_users_file(base) else folder, found
-                break
+        self.root, self.path = self._locate()  # the folder that it is imported from, and its file
         self.home = self.path.parent  # which by default has the app's lib/, db/, views/ and data
+
+    def _locate(self) -> tuple[Path, Path]:
+        bases = [str(self.folder), *sys.path] if self.given else []
+        for base in map(os.path.abspath, bases):
+            stem = Path(base, *self._parts)
+            for path in (stem / "__init__.py", stem.with_suffix(".py")):
+                if path.is_file():
+                    return Path(base) if is_users_file(base) else self.folder, path
+        return self.folder, self.folder / "app.py"
 
     def load(
         self,
@@ -65,11 +70,12 @@ class AppModule:
         name = ".".join(self._parts)
         if getattr(sys.modules.get(name), "__file__", None) != str(self.path):
             self.load()
-        return self._find_app(vars(sys.modules[name]))
+        return self._find_app(sys.modules[name])
 
-    def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> AnyDict:
+    def _import(self, web: bool, sift: Callable[[list[Migration]], list[Migration]]) -> types.ModuleType:
+        module = ".".join(self._parts)
         try:
-            return vars(importlib.import_module(module := ".".join(self._parts)))
+            return importlib.import_module(module)
         except BaseException as error:
             if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
                 raise Error(f"The app is to be {self.given}, but there is no module {error.name} here.") from None
@@ -78,13 +84,18 @@ class AppModule:
             Build(Declarations(self.home, {"__file__": str(self.path)}), [fault], sift).run(web=web)
             raise
 
-    def _find_app(self, namespace: AnyDict) -> App:
+    def _find_app(self, module: types.ModuleType) -> App:
+        namespace = vars(module)
         apps = {name: value for name, value in namespace.items() if isinstance(value, App)}
-        if app := apps.get(self._name or "app") or (None if self._name else next(iter(apps.values()), None)):
-            return app
+        if (self._name or "app") in apps:
+            return apps[self._name or "app"]
+        if apps and not self._name:
+            return next(iter(apps.values()))
         if "__path__" in namespace and (hidden := Path(namespace["__path__"][0]).with_suffix(".py")).is_file():
             clash = f"Python imports the package {hidden.stem}/ in place of this file."
             raise BuildError([Fault(str(hidden), 1, f"{clash} Rename the file, and name it with --app NEW_NAME.")])
-        problem = f"has no App named {self._name}. It has: {', '.join(apps)}." if apps else "makes no app."
-        advice = "" if apps else f" Add: {self._name or 'app'} = melee.App()"
-        raise BuildError([Fault(str(self.path), 1, f"this file {problem}{advice}")])
+        if apps:
+            problem = f"has no App named {self._name}. It has: {', '.join(apps)}."
+        else:
+            problem = f"makes no app. Add: {self._name or 'app'} = melee.App()"
+        raise BuildError([Fault(str(self.path), 1, f"this file {problem}")])

@@ -23,7 +23,7 @@ from .pool import Pool
 
 @seen_by_users
 class _Abandoned(BaseException):
-    """Raised in a thread that goes on computing after it was cut off."""
+    """Raised in a thread that goes on computing after its lease was cancelled."""
 
 
 def _current_frames() -> dict[int, types.FrameType]:
@@ -31,7 +31,7 @@ def _current_frames() -> dict[int, types.FrameType]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        return sys._current_frames()  # noqa: SLF001 (it is documented)
     finally:
         if collecting:
             gc.enable()
@@ -50,11 +50,14 @@ def _can_be_stopped(frame: types.FrameType | None) -> bool:
     """
     if frame and frame.f_globals.get("__name__") == "logging" and frame.f_code.co_name in ("emit", "flush"):
         return True
-    while frame and (module := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names:
+    while frame:
+        module = frame.f_globals.get("__name__", "").partition(".")[0]
+        if module not in sys.stdlib_module_names:
+            return not is_our_file(frame.f_code.co_filename)
         if module in ("logging", "threading"):
             return False
         frame = frame.f_back
-    return frame is not None and not is_our_file(frame.f_code.co_filename)
+    return False
 
 
 def _abandon(lease: Lease) -> None:
@@ -73,32 +76,42 @@ def _abandon(lease: Lease) -> None:
         time.sleep(0.0005)
 
 
+def _timeout_of(lease: Lease) -> Cancellation:
+    """Why an overdue lease is cancelled, with the places in users' code at which its thread is."""
+    frame = _current_frames().get(lease.thread)
+    stack = traceback.walk_stack(frame) if frame else ()
+    passed = [(each.f_code.co_filename, line, "") for each, line in stack]
+    stuck_at = [place for place in passed if is_users_file(place[0])][:5]
+    work = "request" if lease.timeout else "step"
+    seconds = lease.timeout or STEP_SECONDS
+    return Cancellation("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at)
+
+
 class Deadlines:
-    """Cuts off the leases that are overdue, and stops what then keeps a processor busy."""
+    """Cancels the leases that are overdue, and stops the threads that then keep a processor busy.
+
+    Only Trio's thread uses it.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self._spent: dict[Lease, float] = {}  # each cut lease's processor time at the last look. Trio's thread only
+        self._pool = pool
+        self._spent: dict[Lease, float] = {}  # each cancelled lease's processor time, at the last look
 
     def enforce(self, worker: Owner) -> None:
-        leases, moment = list(worker.leases), time.monotonic()
-        frames = _current_frames() if any(lease.cancellation or "pdb" in sys.modules for lease in leases) else {}
-        if "pdb" in sys.modules and any(_is_debugging(lease, frames) for lease in leases):
+        leases = list(worker.leases)
+        moment = time.monotonic()
+        may_be_debugging = "pdb" in sys.modules
+        frames = _current_frames() if any(lease.cancellation or may_be_debugging for lease in leases) else {}
+        if may_be_debugging and any(_is_debugging(lease, frames) for lease in leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
-        spent, self._spent = self._spent, {}
+        spent_before = self._spent
+        self._spent = {}
         for lease in leases:
             if lease.cancellation and lease.thread in frames and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
-                if self._spent[lease] - spent.get(lease, math.inf) > 0.01:
-                    self.pool.submit(functools.partial(_abandon, lease))
+                if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
+                    self._pool.submit(functools.partial(_abandon, lease))
             elif not lease.cancellation and lease.deadline < moment:
-                work, seconds = ("request", lease.timeout) if lease.timeout else ("step", STEP_SECONDS)
-                frame = _current_frames().get(lease.thread)
-                stack = traceback.walk_stack(frame) if frame else ()
-                passed = [(each.f_code.co_filename, line, "") for each, line in stack]
-                stuck_at = [place for place in passed if is_users_file(place[0])][:5]
-                lease.cancellation = Cancellation(
-                    "Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at
-                )
-                self.pool.submit(functools.partial(worker.reclaim, lease))
+                lease.cancellation = _timeout_of(lease)
+                self._pool.submit(functools.partial(worker.reclaim, lease))

@@ -1,7 +1,7 @@
 """Answers the calls of other processes.
 
-The host's end of a line (see remote.py). Each has a thread that reads a question and runs it, which saves
-the two switches of thread that a request takes.
+This is the host's end of the RPC in rpc_protocol.py. Each connection has a thread that reads a question and runs it,
+which saves the two switches of thread that a request takes.
 """
 
 from __future__ import annotations
@@ -20,11 +20,21 @@ from .gateway import Gateway
 from .remote import GOODBYE, SWITCHED, error_facts, receive_lines, shut_socket
 
 
+class _WatchArguments(TypedDict):
+    """The arguments of the question "watch"."""
+
+    name: str
+    method: str
+    args: list[Json]
+    create: bool
+
+
 class _RpcConnection:
-    """One line. Each question is answered once: by the line's thread, or by the one that cuts it off."""
+    """Each question is answered once: by the connection's thread, or by the thread that cancels its lease."""
 
     def __init__(self, group: RpcConnections, sock: socket.socket) -> None:
-        self._group, self.sock = group, sock
+        self._group = group
+        self.sock = sock
 
     def serve(self) -> None:
         with self.sock, contextlib.suppress(OSError):
@@ -41,23 +51,29 @@ class _RpcConnection:
             finally:
                 self._group.open.discard(self)
 
-    def _answer(self, name: str, arguments: AnyDict) -> bool:
-        """Says whether the line is fit for another question."""
-        if name != "watch":
-            return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
+    def _answer(self, name: str, arguments: dict[str, Json]) -> bool:
+        """Says whether the connection is fit for another question."""
+        if name == "watch":
+            self._watch(cast(_WatchArguments, arguments))
+            return False
+        return self._reply(name, functools.partial(self._group.gateway.run_call, name, arguments))
+
+    def _watch(self, watch: _WatchArguments) -> None:
         viewer = Subscriber()
         try:
-            if self._reply(name, lambda: self._group.gateway.worker.subscribe(viewer, **arguments), or_stop=True):
+            if self._reply("watch", lambda: self._group.gateway.worker.subscribe(viewer, **watch), or_stop=True):
                 self._relay(viewer)
         finally:
             viewer.drop()
-        return False
 
     def _reply(self, name: str, work: Callable[[], object], *, or_stop: bool = False) -> bool:
-        """Sends the work's result or error. It gives False if it was cut off, and with `or_stop` if it failed."""
-        timeout, answered = self._group.timeout() if is_timed_call(name) else None, threading.Lock()
-        with Lease(self._group.gateway.worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
-            self._group.gateway.worker.timeline.begin_remote_call(lease)
+        """Sends the work's result or error. It gives False if it was cancelled, and with `or_stop` if it failed."""
+        worker = self._group.gateway.worker
+        timeout = self._group.timeout() if is_timed_call(name) else None
+        answered = threading.Lock()  # whichever thread takes this sends the answer
+        goes_on = True
+        with Lease(worker, timeout, functools.partial(self._answer_cancelled, answered)) as lease:
+            worker.timeline.begin_remote_call(lease)
             try:
                 try:
                     result = work()
@@ -65,24 +81,20 @@ class _RpcConnection:
                     lease.deadline = math.inf  # a slow sync must not be reported as a rollback
                     lease.check()
                     lease.sync()
-                answer, goes_on = dumps({"result": result}), True
+                answer = dumps({"result": result})
             except BaseException as error:
-                answer, goes_on = self._describe(error), not or_stop
-        if not answered.acquire(False):
+                answer = dumps(error_answer(error))
+                goes_on = not or_stop
+        if not answered.acquire(blocking=False):
             return False
         self.sock.sendall(f"{answer}\n".encode())
         return goes_on
 
-    @staticmethod
-    def _describe(error: BaseException) -> str:
-        facts, status = error_facts(error)
-        return dumps(facts | {"status": status})
-
     def _answer_cancelled(self, answered: threading.Lock, error: Outage) -> None:
-        if answered.acquire(False):
+        if answered.acquire(blocking=False):
             self._group.open.discard(self)
             with contextlib.suppress(OSError):
-                self.sock.sendall(f"{self._describe(error)}\n".encode())
+                self.sock.sendall(f"{dumps(error_answer(error))}\n".encode())
 
     def _relay(self, viewer: Subscriber) -> None:
         """Passes a watched method's results on, until either end leaves."""
@@ -90,36 +102,40 @@ class _RpcConnection:
         try:
             while not is_readable(self.sock):
                 viewer.wait(1)
-                if any(news := viewer.take()):
-                    self.sock.sendall(f"{dumps(news)}\n".encode())
-                if news[1]:
+                result, close = viewer.take()
+                if result or close:
+                    self.sock.sendall(f"{dumps([result, close])}\n".encode())
+                if close:
                     return
         finally:
             self._group.watching.discard(self)
 
 
 class RpcConnections:
-    """The open lines of a server. Any thread adds to its sets and discards from them, so a reader copies them."""
+    """A server's RPC connections. Any thread adds to the sets and discards from them, so a reader copies them."""
 
     def __init__(self, gateway: Gateway, is_open: threading.Event, timeout: Callable[[], float]) -> None:
-        self.gateway, self.is_open, self.timeout = gateway, is_open, timeout
+        self.gateway = gateway
+        self.is_open = is_open  # clear while a restore replaces the worker
+        self.timeout = timeout
         self.open: set[_RpcConnection] = set()
         self.watching: set[_RpcConnection] = set()
         self.is_closing = False
 
     def add(self, sock: socket.socket) -> None:
-        self.open.add(line := _RpcConnection(self, sock))
+        connection = _RpcConnection(self, sock)
+        self.open.add(connection)
         try:
-            threading.Thread(target=line.serve, name="melee line", daemon=True).start()
+            threading.Thread(target=connection.serve, name="melee rpc", daemon=True).start()
         except RuntimeError:  # the system has no more threads, so the client tries again
-            self.open.discard(line)
+            self.open.discard(connection)
             sock.close()
 
     def are_busy(self) -> bool:
         return bool(self.open.copy() - self.watching.copy())
 
     def close(self) -> None:
-        """Has each line say goodbye, after the answer that it is working on."""
+        """Has each connection say goodbye, after the answer that it is working on."""
         self.is_closing = True
-        for line in self.open.copy():
-            shut_socket(line.sock, socket.SHUT_RD)
+        for connection in self.open.copy():
+            shut_socket(connection.sock, socket.SHUT_RD)

@@ -53,24 +53,8 @@ def write_stubs(folder: Folder, program: Program) -> None:
         inherit_owner(folder / "objects.pyi")
 
 
-@functools.cache
-def melee_checksum() -> int | None:
-    """Of melee's own source, as it was when this process first asked."""
-    with contextlib.suppress(OSError):
-        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
-    return None
 
 
-def host_facts(program: Program, *, is_embedded: bool) -> AnyDict:
-    """What a process must have to take over from a host."""
-    facts: AnyDict = {"classes": sorted(program.classes), "is_embedded": is_embedded}
-    if is_embedded:  # no process takes over from any other
-        schemas = [program.schema, *(built.schema for built in program.classes.values())]
-        versions = [
-            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
-        ]
-        facts |= {"melee": melee_checksum(), "migrations": sorted(versions)}
-    return facts
 
 
 class ServerOptions(NamedTuple):
@@ -100,14 +84,16 @@ class Server(Reactor, Driver):
         self.virtual = options.virtual
         self.role = options.role
         self.clock = options.virtual.now if options.virtual else None
-        self.is_dev = self.may_be_ahead = self.keeps_timeline = options.mode == "dev"
+        self.is_dev = options.mode == "dev"
+        self.may_be_ahead = self.is_dev
+        self.keeps_timeline = self.is_dev
         is_virtual = options.virtual is not None
         self.shutdown = Shutdown(self, grace=options.grace, drains=options.is_embedded, is_virtual=is_virtual)
         self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
-        self._changing = threading.RLock()  # held to replace the program or the worker, or to close that
+        self._changing = threading.RLock()  # held to replace the program or the worker, or to close the worker
         self._stop_request = trio.Event()
-        self._follows_virtual_time = False  # whether it has begun to
+        self._follows_virtual_time = False  # whether its instrument has been added to Trio
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
         self.is_stopped = False
         self.lost: str | None = None  # why it cannot go on, if it cannot
@@ -115,8 +101,9 @@ class Server(Reactor, Driver):
         with contextlib.ExitStack() as undo:
             worker = start_worker(folder, program, self, timeout=options.claim_timeout)
             undo.callback(worker.close)
-            hosts_calls: dict[str, Callable[[], Json]] | None
-            hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector} if options.on_yield else None
+            hosts_calls: dict[str, Callable[[], Json]] = {}  # which another process's `app.open()` makes
+            if options.on_yield:
+                hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector}
             super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
             self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
@@ -137,7 +124,8 @@ class Server(Reactor, Driver):
 
     def show_inspector(self) -> str:
         """Serves the inspector from now on, and gives the server's URL."""
-        self.keeps_timeline = self.worker.timeline.is_kept = True
+        self.keeps_timeline = True  # for the worker that a restore makes
+        self.worker.timeline.is_kept = True
         return self.url
 
     def request_stop(self) -> None:
@@ -191,7 +179,8 @@ class Server(Reactor, Driver):
     def replace_worker(self, change: Callable[[], None]) -> None:
         """Gives running work half a second. After that its worker is closed, and refuses its commits."""
         with self._changing, self._timers.held(), contextlib.ExitStack() as after:
-            (old := self.worker).store.check_running()
+            old = self.worker
+            old.store.check_running()
             after.callback(self.is_open.set)
             self.is_open.clear()
             old.replacement = threading.get_ident(), self.is_open
@@ -204,7 +193,8 @@ class Server(Reactor, Driver):
     def _start_successor(self, old: Owner, lease: Lease) -> None:
         """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = lease.host = assemble_worker(old.folder, blank_program(), self)
+            new = assemble_worker(old.folder, blank_program(), self)
+            lease.host = new
         except Exception as error:
             self.close_worker()
             self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
@@ -245,7 +235,9 @@ class Server(Reactor, Driver):
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Serves beside the block, in a task of its own, so that the block's errors come out as they are."""
-        stop, stopped, failures = trio.Event(), trio.Event(), list[BaseException]()
+        stop = trio.Event()
+        stopped = trio.Event()
+        failures: list[BaseException] = []
         self._token = trio.lowlevel.current_trio_token()
 
         async def serve() -> None:
@@ -283,7 +275,7 @@ class Server(Reactor, Driver):
             async with trio.open_nursery() as self._nursery:
                 if self.virtual:
                     self._follows_virtual_time = True
-                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._step))
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
                 self._nursery.start_soon(uninterrupted(), self._timers.run)
@@ -317,7 +309,7 @@ class Server(Reactor, Driver):
     def _is_busy(self) -> bool:
         return self.pool.load > self._awaiting or bool(self.worker.leases)
 
-    def _step(self) -> int | None:
+    def _running_step(self) -> int | None:
         """A number that identifies the agenda's running step, or None if there is none.
 
         Operations and requests do not count, since they may be waiting for the test.
@@ -354,11 +346,13 @@ class Server(Reactor, Driver):
                 self._give_up(loss)
             elif count % 10 == 0:
                 self.pool.submit(self.worker.tidy)
-            elif count % 2 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
+            elif count % 2 == 1 and self.worker.app_db.is_open and self.worker.app_db.needs_stamp():
                 self.pool.submit(self.worker.app_db.renew_stamp_if_free)
 
     def _loss_of_data(self) -> str | None:
-        worker, folder, loss = self.worker, self.worker.folder, None
+        worker = self.worker
+        folder = worker.folder
+        loss = None
         if folder.is_lost() or worker.store.wal.is_replaced:
             loss = f"{folder.path} was deleted or replaced while in use. Start again; `melee reset` needs no restart."
         elif folder.is_overwritten():
