@@ -202,6 +202,45 @@ def backoff(failures: int) -> float:
     return min(2.0 ** min(failures, 10), 600.0)
 
 
+# ==== src/melee/_base/times.py ========================================================================================
+# Spans of time and moments, as users give them and as they are shown.
+
+
+def as_seconds(span: float | timedelta, name: str) -> float:
+    if isinstance(span, timedelta):
+        return span.total_seconds()
+    if isinstance(span, bool) or not isinstance(span, (int, float)):
+        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
+        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
+    if not math.isfinite(span):
+        raise ValueError(f"{name}= takes a finite number, not {span}.")
+    return float(span)
+
+
+def as_instant(moment: float | datetime, name: str) -> float:
+    if isinstance(moment, timedelta):
+        advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
+        raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
+    if not isinstance(moment, datetime):
+        return as_seconds(moment, name)
+    if moment.utcoffset() is None:
+        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
+    return moment.timestamp()
+
+
+def span_text(seconds: float) -> str:
+    """A length of time in its two largest units."""
+    for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        count, rest = divmod(round(seconds / finer), size // finer)
+        if count:
+            return f"{count:,} {unit} {rest} {fine_unit}" if rest else f"{count:,} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def time_text(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
 # ==== src/melee/_base/version.py ======================================================================================
 # melee's version, which the build of a wheel reads from here.
 
@@ -274,7 +313,8 @@ def stand_in_for_imports() -> None:
 
 def our_command() -> list[str]:
     """What runs this very melee's command line in a new process, from any folder."""
-    name, path = _import_name(), os.path.abspath(OUR_PATH)
+    name = _import_name()
+    path = os.path.abspath(OUR_PATH)
     if not _IS_PACKAGE and "." not in name:
         return [sys.executable, "-P", path]
     home = os.path.normpath(os.path.join(path, *[os.pardir] * len(name.split("."))))
@@ -283,7 +323,7 @@ def our_command() -> list[str]:
 
 
 # ==== src/melee/_base/errors.py =======================================================================================
-# melee's errors, and how any error is told with the users' frames alone.
+# melee's errors, and how any error is reported with only the users' frames.
 #
 # An error of ours is a sentence that names the cause and the way out, and it knows its HTTP status.
 
@@ -336,7 +376,9 @@ class RemoteError(Error):
 
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
-        self.remote_class, self.message, self._trace = remote_class, message, trace
+        self.remote_class = remote_class
+        self.message = message
+        self._trace = trace
 
     def __str__(self) -> str:
         return f"{self.remote_class}: {self.message}"
@@ -418,7 +460,7 @@ def blamed_places(error: BaseException) -> Sequence[Place]:
 
 
 def is_ctrl_c(error: BaseException) -> bool:
-    """Python raises Ctrl-C on the main thread alone. On any other, it is an error of the code like the rest."""
+    """Python raises Ctrl-C on the main thread alone. On another thread, it is an error like any other."""
     return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
 
 
@@ -471,7 +513,7 @@ def explain_error(error: BaseException) -> str:
     """An error as a traceback of the user's code alone."""
     frames, error = unfold_error(error)
     lines = ["Traceback (most recent call last):\n", *traceback.StackSummary.from_list(frames).format()]
-    ending = error._trace if isinstance(error, RemoteError) else ""
+    ending = error._trace if isinstance(error, RemoteError) else ""  # noqa: SLF001
     if frames and (earlier := earlier_error(error)):
         lines.insert(0, f"Caused by {headline_of(earlier)}\n")
     text = "".join(lines if frames else []) + (ending or headline_of(error))
@@ -501,7 +543,7 @@ os.register_at_fork(
 )
 
 
-def import_late(name: str) -> Any:
+def import_late(name: str) -> types.ModuleType:
     with _import_lock:
         return importlib.import_module(name)
 
@@ -579,7 +621,7 @@ def import_for_server() -> None:
         import_late(name)
 
 
-def import_for_feature(name: str, feature: str) -> Any:
+def import_for_feature(name: str, feature: str) -> types.ModuleType:
     """Imports a package that only one feature needs."""
     try:
         return import_late(name)
@@ -595,12 +637,15 @@ def import_for_feature(name: str, feature: str) -> Any:
 @contextlib.contextmanager
 def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
     """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
-    shown, on_terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    label = f"{what}: " if what else ""
+    shown = time.monotonic()
 
     def show(share: float) -> None:
         nonlocal shown
         if time.monotonic() - shown > (0.2 if on_terminal else 2):
-            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{int(100 * share)}% done"
+            shown = time.monotonic()
+            line = f"{label}{int(100 * share)}% done"
             if on_terminal:
                 print(f"\r{line}", end="", file=sys.stderr, flush=True)
             elif what:
@@ -618,6 +663,99 @@ def with_progress(items: list[T], what: str = "") -> Iterator[T]:
         for count, item in enumerate(items):
             show(count / len(items))
             yield item
+
+
+# ==== src/melee/_base/clocks.py =======================================================================================
+# The one place where Python's own clocks are made to follow a clock of ours, through time-machine.
+
+
+class Clock(Protocol):
+    """A clock that is not the real one."""
+
+    def now(self) -> float: ...
+
+    @property
+    def is_running(self) -> bool: ...
+
+
+class _Travel:
+    """One `time_machine.travel`, which has begun."""
+
+    def __init__(self, time_machine: types.ModuleType) -> None:
+        self._journey = time_machine.travel(time.time())
+        self._traveller = self._journey.start()
+        # A travel that ends takes the last traveller off time-machine's stack, whosever that is. A user's travel that
+        # began before ours would so end ours. Therefore ours fills every place, and the others' are put back later.
+        self._stack = time_machine.traveller_stack
+        self._covered = self._stack[:-1]
+        self._stack[:-1] = [self._traveller] * len(self._covered)
+
+    def move(self, moment: float, is_running: bool) -> None:
+        # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
+        uuid = vars(sys.modules["uuid"])
+        last_id = uuid.get("_last_timestamp_v7")
+        seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
+        self._traveller.move_to(int(seconds), tick=is_running)
+        if fraction:
+            self._traveller.shift(fraction)
+        if last_id is not None and last_id <= moment * 1000 + 1:
+            uuid["_last_timestamp_v7"] = last_id
+        time.time()  # a running clock starts at its first reading
+
+    def end(self) -> None:
+        self._journey.stop()
+        self._stack[: len(self._covered)] = self._covered[: len(self._stack)]
+
+
+class _PythonClocks:
+    """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks.
+
+    The clocks share one travel, since time-machine can stop several only in the reverse of their order.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # for all that follows
+        self._clocks: list[Clock] = []
+        self._travel: _Travel | None = None  # while there are any clocks
+        self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
+
+    def real_time(self) -> float:
+        return (self.real or time.time)()
+
+    def follow(self, clock: Clock) -> None:
+        """Raises if time-machine is missing. It does nothing while freezegun is active, since the two cannot mix."""
+        if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
+            return
+        time_machine = import_for_feature("time_machine", "Moving Python's clocks")
+        if hasattr(time_machine.escape_hatch.time, "monotonic"):  # which it would stop too, and every deadline with it
+            raise Error("Moving Python's clocks needs time-machine 3.0 or later: pip install --upgrade time-machine")
+        with self._lock:
+            if not self._travel:
+                self._travel = _Travel(time_machine)
+                self.real = time_machine.escape_hatch.time.time
+            if clock not in self._clocks:
+                self._clocks.append(clock)
+            self.update()
+
+    def update(self, lead: Clock | None = None) -> None:
+        """To be called when a clock has moved. With `lead`, Python's clocks follow that one until the next call."""
+        with self._lock:
+            if self._travel and self._clocks:
+                clock = lead if lead and lead in self._clocks else self._clocks[-1]
+                self._travel.move(clock.now(), clock.is_running)
+
+    def leave(self, clock: Clock) -> None:
+        with self._lock:
+            if clock in self._clocks:
+                self._clocks.remove(clock)
+                self.update()
+                if self._travel and not self._clocks:
+                    self.real = None
+                    self._travel.end()
+                    self._travel = None
+
+
+python_clocks = _PythonClocks()
 
 
 # ==== src/melee/_base/system.py =======================================================================================
@@ -656,7 +794,8 @@ def open_descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> I
 def write_at(descriptor: int, data: bytes, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written
 
 
 def sync_path(path: str) -> None:
@@ -668,7 +807,7 @@ def is_replaced(path: str, opened: os.stat_result) -> bool:
     """Whether a file that is open has been deleted, or another has taken its name."""
     try:
         return not os.path.samestat(opened, os.stat(path))
-    except OSError as error:  # one that cannot be looked at just now is still there
+    except OSError as error:  # a file that cannot be looked at just now is taken to be still there
         return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
@@ -731,124 +870,6 @@ def processor_time(thread: int) -> float:
     return time.process_time()
 
 
-# ==== src/melee/_base/times.py ========================================================================================
-# Spans and moments, and the one place where Python's own clocks are made to follow a clock of ours.
-
-
-def as_seconds(span: float | timedelta, name: str) -> float:
-    if isinstance(span, timedelta):
-        return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, (int, float)):
-        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
-        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
-    if not math.isfinite(span):
-        raise ValueError(f"{name}= takes a finite number, not {span}.")
-    return float(span)
-
-
-def as_instant(moment: float | datetime, name: str) -> float:
-    if isinstance(moment, timedelta):
-        advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
-        raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
-    if not isinstance(moment, datetime):
-        return as_seconds(moment, name)
-    if moment.utcoffset() is None:
-        raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
-    return moment.timestamp()
-
-
-def span_text(seconds: float) -> str:
-    """A length of time in its two largest units."""
-    for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
-        count, rest = divmod(round(seconds / finer), size // finer)
-        if count:
-            return f"{count:,} {unit}" + f" {rest} {fine_unit}" * bool(rest)
-    return f"{seconds:.3g} s"
-
-
-def time_text(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
-class Clock(Protocol):
-    """A clock that is not the real one."""
-
-    def now(self) -> float: ...
-
-    @property
-    def is_running(self) -> bool: ...
-
-
-class _PythonClocks:
-    """Makes `time.time()`, `datetime.now()` and their kin follow the latest of some clocks, through time-machine.
-
-    They share one `time_machine.travel`, since time-machine can stop several only in the reverse of their order.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # for all that follows
-        self._clocks: list[Clock] = []
-        self._journey: Any = None
-        self._traveller: Any = None
-        self._stack: list[Any] = []  # time-machine's travellers, of which the last decides
-        self._covered: list[Any] = []  # those that were there before ours
-        self.real: Callable[[], float] | None = None  # the real clock, while `time.time` is not
-
-    def real_time(self) -> float:
-        return (self.real or time.time)()
-
-    def follow(self, clock: Clock) -> None:
-        """Raises if time-machine is missing. It does nothing while freezegun is active, since the two cannot mix."""
-        if sys.modules["datetime"].datetime.__module__.startswith("freezegun"):
-            return
-        time_machine = import_for_feature("time_machine", "Moving Python's clocks")
-        if hasattr(time_machine.escape_hatch.time, "monotonic"):  # which it would stop too, and every deadline with it
-            raise Error("Moving Python's clocks needs time-machine 3.0 or later: pip install --upgrade time-machine")
-        with self._lock:
-            if not self._clocks:
-                self._journey = time_machine.travel(time.time())
-                self._traveller, self.real = self._journey.start(), time_machine.escape_hatch.time.time
-                # A travel that ends takes the last traveller off, whosever that is. So ours fills every place.
-                self._stack = time_machine.traveller_stack
-                self._covered = self._stack[:-1]
-                self._stack[:-1] = [self._traveller] * len(self._covered)
-            if clock not in self._clocks:
-                self._clocks.append(clock)
-            self.update()
-
-    def update(self, lead: Clock | None = None) -> None:
-        """To be called when a clock has moved. With `lead`, they follow that one until the next call."""
-        with self._lock:
-            if self._clocks:
-                clock = lead if lead in self._clocks and lead else self._clocks[-1]
-                self._move(clock.now(), clock.is_running)
-
-    def _move(self, moment: float, is_running: bool) -> None:
-        # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
-        uuid = vars(sys.modules["uuid"])
-        last_id = uuid.get("_last_timestamp_v7")
-        seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
-        self._traveller.move_to(int(seconds), tick=is_running)
-        if fraction:
-            self._traveller.shift(fraction)
-        if last_id is not None and last_id <= moment * 1000 + 1:
-            uuid["_last_timestamp_v7"] = last_id
-        time.time()  # a running clock starts at its first reading
-
-    def leave(self, clock: Clock) -> None:
-        with self._lock:
-            if clock in self._clocks:
-                self._clocks.remove(clock)
-                self.update()
-                if not self._clocks:
-                    self.real = None
-                    self._journey.stop()
-                    self._stack[: len(self._covered)] = self._covered[: len(self._stack)]
-
-
-python_clocks = _PythonClocks()
-
-
 # ==== src/melee/_base/values.py =======================================================================================
 # Checks, copies and encodes values.
 #
@@ -866,7 +887,8 @@ class _Unfit(Exception):
     """Carries the path to a bad value up through a checker."""
 
     def __init__(self, problem: str) -> None:
-        self.problem, self.path = problem, ""
+        self.problem = problem
+        self.path = ""
 
 
 def _quick_size(values: list[Any], levels: int = 8) -> float:
@@ -874,7 +896,8 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
     kinds = set(map(type, values))
     if len(kinds) != 1:
         return sum(_quick_size([each for each in values if type(each) is kind], levels) for kind in kinds)
-    if (kind := kinds.pop()) is str:
+    kind = kinds.pop()
+    if kind is str:
         return sum(map(len, values))
     if kind is int:
         return sum(map(int.bit_length, values)) >> 2
@@ -886,7 +909,8 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
         return math.inf
     if kind is list:
         return 2 * count + _quick_size(list(itertools.chain.from_iterable(values)), levels - 1)
-    keys, cells = list(set().union(*values)), list(itertools.chain.from_iterable(map(dict.values, values)))
+    keys = list(set().union(*values))
+    cells = list(itertools.chain.from_iterable(map(dict.values, values)))
     if not {str}.issuperset(map(type, keys)):
         return math.inf
     width = len(keys) if len(keys) * len(values) == count else 1  # records with the same keys make a table
@@ -910,7 +934,8 @@ class _ValueChecker:
         self.has_subclass = False
 
     def size(self, value: Any, depth: int) -> int:
-        is_dict, quick = type(value) is dict, not self._exact
+        is_dict = type(value) is dict
+        quick = not self._exact
         if not is_dict and type(value) is not list:
             self.has_subclass |= type(value) not in (float, str)
             if not isinstance(value, (dict, list)):
@@ -924,7 +949,8 @@ class _ValueChecker:
         if len(value) > 8 and self._is_plain and not is_dict and depth < MAX_NESTING - 10:
             rest = 0.0
             for start in range(0, len(value), 1000):
-                if (rest := rest + _quick_size(value[start : start + 1000])) > MAX_CALL:
+                rest += _quick_size(value[start : start + 1000])
+                if rest > MAX_CALL:
                     break
             if rest < math.inf:
                 self._seen[id(value)] = size + int(rest), depth, value
@@ -944,7 +970,7 @@ class _ValueChecker:
                 except _Unfit as unfit:
                     unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
                     raise
-        # Tiny ones are too many to remember, apart from the first few, which may be repeated as in [row] * n.
+        # Tiny containers are too many to remember, apart from the first few, which may be repeated as in [row] * n.
         if size > 64 or not quick or len(self._seen) < 64:
             self._seen[id(value)] = size, depth, value
         return size
@@ -955,7 +981,7 @@ class _ValueChecker:
         self.has_subclass |= type(key) is not str
         return self._scalar_size(key)
 
-    def _scalar_size(self, value: Any) -> int:
+    def _scalar_size(self, value: object) -> int:
         if isinstance(value, float) and not math.isfinite(value):
             raise _Unfit(f"is {value}, which JSON cannot hold. Use None or a string")
         if isinstance(value, str) and self._exact:
@@ -976,7 +1002,7 @@ class _ValueChecker:
         raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
 
 
-def check_value(value: Any, name: str, limit: int = MAX_VALUE) -> bool:
+def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
     checker = _ValueChecker()
     try:
@@ -1005,7 +1031,7 @@ def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, by
     return value
 
 
-def _plain_copy(value: Any) -> Any:
+def _plain_copy(value: object) -> object:
     """Shares the strings, which may be large. A subclass, such as an enum, becomes its plain value."""
     if type(value) in _SCALARS or type(value) is float:
         return value
@@ -1014,18 +1040,18 @@ def _plain_copy(value: Any) -> Any:
     return list(map(_plain_copy, value)) if isinstance(value, list) else loads(dumps(value))[0]
 
 
-def cross_each(args: Sequence[Any]) -> list[Any]:
+def cross_each(args: Sequence[object]) -> list[Json]:
     """Copies of arguments, each of which may be nested as deeply as any value."""
     return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
 
 
-def stored_form(value: Any, name: str) -> str:
+def stored_form(value: object, name: str) -> str:
     if type(value) not in _SCALARS:
         check_value(value, name)
     return encode_value(value)
 
 
-def encode_value(value: Any) -> str:
+def encode_value(value: object) -> str:
     """The stored form of a value that has crossed."""
     try:
         text = repr(value) if type(value) is int else dumps(value)
@@ -1051,11 +1077,11 @@ def parse_json(text: str | bytes, name: str, nesting: int = MAX_NESTING) -> Any:
         raise BadInput(f"{name} is not valid JSON: {error}.") from None
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def checked_text(value: Any, name: str) -> str:
+def checked_text(value: object, name: str) -> str:
     """Checks an id, a key or a topic."""
     if not isinstance(value, str):
         raise TypeError(f"{name} is a string, not {value!r}. Use str() on it.")
@@ -1069,7 +1095,7 @@ def checked_text(value: Any, name: str) -> str:
 
 
 @seen_by_users
-class Record(AnyDict):
+class Record(dict[str, Any]):
     """A dict whose keys read as attributes too."""
 
     def __getattr__(self, name: str) -> Any:
@@ -16910,6 +16936,29 @@ class Console(logging.Handler):
                 self._writing.release()
 
 
+# ==== src/melee/_server/host_facts.py =================================================================================
+# What a host records in its data folder, from which another process judges whether it may take over.
+
+
+@functools.cache
+def melee_checksum() -> int | None:
+    """Of melee's own source, as it was when this process first asked."""
+    with contextlib.suppress(OSError):
+        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
+    return None
+
+
+def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
+    facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
+    if is_embedded:  # no process takes over from any other kind of host
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        facts["melee"] = melee_checksum()
+        facts["migrations"] = sorted(
+            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
+        )
+    return facts
+
+
 # ==== src/melee/_server/listening.py ==================================================================================
 # Opens the sockets that a server listens on, or takes over those of a `melee dev` that has restarted.
 
@@ -16953,276 +17002,232 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
     return listeners
 
 
-# ==== src/melee/_server/remote.py =====================================================================================
-# Stands in for a worker that is in another process. It is the client's end of the RPC in rpc_protocol.py.
+# ==== src/melee/_server/rpc_protocol.py ===============================================================================
+# How one process runs the operator's calls in another.
 #
-# A call that may have run is never sent again.
+# Any client can POST /_melee/NAME, with the arguments as a JSON object and the owner's token. melee's own clients upgrade
+# a connection to an *RPC connection*, which costs a third as much for each call. remote.py is its client's end, and
+# rpc.py its host's.
+#
+# There, each question is one line of JSON, `[name, arguments]`, and each answer is one `RpcAnswer`. A host that stops
+# says goodbye on each connection, which tells the client that whatever it asked last was not begun.
 
-HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
-_MOST_IDLE = 64  # connections that are kept for later calls
-
-
-class _HostConnection(NamedTuple):
-    sock: socket.socket
-    timeout: float  # of the host's requests, which it announced
-
-
-class Remote(ProgramHost):
-    """Stands in for the worker that owns a data folder. A thread owns the connection that it has popped from `_idle`."""
-
-    def __init__(self, folder: Folder, program: Program) -> None:
-        super().__init__(lambda: python_clocks.real_time() + self._ahead())
-        self.folder = folder
-        self.program = program
-        self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
-        self.app_db = AppDatabase(self, folder)
-        owner = folder.owner() or {}
-        # This process may migrate app.db, unless `melee dev` is serving: that holds drafts back, and backs up first.
-        if owner.get("role") != "melee dev" or "port" not in owner:
-            self.app_db.schema = program.schema
-        self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
-        self._idle: list[_HostConnection] = []
-        self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
-        self._room = self._room_for_calls()
-
-    @staticmethod
-    def _room_for_calls() -> threading.Semaphore:
-        """Each call under way takes a descriptor at both ends, so further callers wait."""
-        return threading.Semaphore(descriptor_limit() // 4)
-
-    def _ahead(self) -> float:
-        """How far `melee dev` has moved its clock."""
-        text = self.folder.announcement()
-        if text != self._announced[0]:
-            with contextlib.suppress(ValueError):  # it is being written
-                self._announced = text, json.loads(text.strip() or "{}").get("ahead", 0.0)
-        return self._announced[1]
-
-    def is_off_real_time(self) -> bool:
-        return bool(self._ahead())
-
-    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
-        class_name, _, id = name.partition("/")
-        return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
-
-    def send(self, name: str, message: SentMessage) -> StoredReply:
-        class_name, _, id = name.partition("/")
-        return cast(StoredReply, self.ask("send", {"cls": class_name, "id": id, "message": message}))
-
-    def query(self, class_name: str, question: Question) -> Json:
-        return self.ask("query", {"cls": class_name, "question": question})
-
-    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Json:
-        with self._room:
-            connection, answer, rest = self._exchange(name, arguments, waits)
-            # A connection is not reused after an outage, since the host's thread for it may be stuck.
-            if rest or answer.get("error") == "Outage" or len(self._idle) >= _MOST_IDLE or self.closed:
-                connection.sock.close()
-            else:
-                self._idle.append(connection)
-        if "error" in answer:
-            raise error_from(answer)
-        return answer["result"]
-
-    def _exchange(self, name: str, arguments: Mapping[str, object], waits: bool) -> tuple[_HostConnection, RpcAnswer, bytes]:
-        """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
-        question = f"{encode_value([name, arguments])}\n".encode()
-        started = time.monotonic()
-        while True:
-            connection = self._connection(started, waits)
-            sock = connection.sock
-            received = GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
-            try:
-                timeout = connection.timeout + 10 if is_timed_call(name) else None
-                if sock.gettimeout() != timeout:
-                    sock.settimeout(timeout)
-                with contextlib.suppress(OSError):
-                    sock.sendall(question)
-                    received = b""
-                    received = receive_lines(sock)
-            except BaseException:
-                sock.close()
-                raise
-            if received and received != GOODBYE:
-                answer, _, rest = received.partition(b"\n")
-                return connection, loads(answer.decode())[0], rest
-            sock.close()
-            if not received:
-                problem = "The worker went away before it answered. The call may or may not have run."
-                raise Outage("WorkerError", problem)
-
-    def _connection(self, started: float, waits: bool) -> _HostConnection:
-        """A kept connection that is still good, or else a new one to whoever hosts the objects now, or next."""
-        while True:
-            try:
-                kept = self._idle.pop()
-            except IndexError:
-                return self._connect(started, waits)
-            if not is_readable(kept.sock):
-                return kept
-            kept.sock.close()  # an idle connection is readable only if its host has closed it
-
-    def _connect(self, started: float, waits: bool) -> _HostConnection:
-        last_seen = time.monotonic() if self.expects_host else -math.inf
-        while not self.closed:
-            problem = self._why_no_host()
-            if owner := self.folder.owner():
-                last_seen = time.monotonic()
-                problem = f"{describe_owner(owner)} owns the data, and takes no calls."
-                with contextlib.suppress(OSError):  # it is starting or stopping
-                    if "port" in owner:
-                        return _HostConnection(self._dial(owner), owner["timeout"])
-            if not waits or time.monotonic() > min(last_seen + HANDOVER_SECONDS, started + 3 * HANDOVER_SECONDS):
-                raise Outage("WorkerError", problem)
-            time.sleep(0.01)
-        raise Outage("WorkerError", self.closed)
-
-    def _why_no_host(self) -> str:
-        return f"No worker owns {self.folder.path}. Start one with `melee worker`."
-
-    def _dial(self, owner: OwnerFacts) -> socket.socket:
-        headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
-        request = ClientExchange("GET", RPC_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
-        with contextlib.ExitStack() as undo:
-            sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.sendall(request)
-            reply = sock.recv(2**16)
-            if reply.startswith(b"HTTP/1.1 404"):
-                raise Outage("WorkerError", f"{describe_owner(owner)} runs an earlier melee. Restart it.")
-            if reply != SWITCHED:
-                raise ConnectionRefusedError
-            undo.pop_all()
-        self.expects_host = self.folder.last_host()["is_embedded"]
-        return sock
-
-    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
-        """Each watch has a connection of its own, and a thread that reads it."""
-        arguments = {"name": name, "method": method, "args": args, "create": create}
-        (sock, _), answer, rest = self._exchange("watch", arguments, waits=True)
-        if "error" in answer:
-            sock.close()
-            raise error_from(answer)
-        sock.settimeout(None)
-        self._watching.add(sock)
-        viewer.when_closed(functools.partial(shut_socket, sock, socket.SHUT_RDWR))
-        threading.Thread(target=self._follow, args=(sock, viewer, rest), name="melee watch", daemon=True).start()
-
-    def _follow(self, sock: socket.socket, viewer: Stream, already_received: bytes) -> None:
-        with sock, contextlib.suppress(OSError):
-            received = already_received or receive_lines(sock)
-            while received:
-                for result, close in filter(None, map(json.loads, received.splitlines())):
-                    news: list[Outgoing | Close] = [Outgoing(result)] if result else []
-                    if close:
-                        news.append(Close(*close))
-                    viewer.deliver(news)
-                received = receive_lines(sock)
-        self._watching.discard(sock)
-        viewer.deliver([Close(1001)])
-
-    def close(self) -> None:
-        unregister_host(self)
-        self.closed = "The app has been closed."
-        for sock in self._watching.copy():
-            shut_socket(sock, socket.SHUT_RDWR)
-        self._hang_up()
-        self.app_db.close()
-
-    def _hang_up(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.sock.close()
-
-    def mend_interrupt(self) -> None:
-        super().mend_interrupt()
-        self.app_db.mend_interrupt()
-
-    def forked(self) -> None:
-        while self._watching:
-            self._watching.pop().close()
-        self._room = self._room_for_calls()
-        self._hang_up()
-        self.app_db.forked()
+RPC_PATH = "/_melee/line"
+SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
+GOODBYE = b"null\n"
+ANSWER_STATUS = {  # of `resume` and `discard` over HTTP
+    "Resumed": 200,
+    "Discarded": 200,
+    "NotDiscarded": 409,
+    "StillSuspended": 409,
+    "NotSuspended": 409,
+    "NotFound": 404,
+}
+_CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
+    kind.__name__.lstrip("_"): kind
+    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, UnfitResult, Outage, BadInput, BadArguments)
+}
 
 
-# ==== src/melee/_server/advancer.py ===================================================================================
-# Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time.
+class RpcAnswer(TypedDict, total=False):
+    """It has either a `result` or an `error`, which comes with the rest. Over HTTP, it is the body of an error."""
 
-_OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+    result: Json
+    error: str  # a key of `_CROSSING_ERRORS`, or the name of another error
+    message: str
+    args: list[Json]  # with which to make the error again
+    classes: list[list[str]]  # for a subclass of Reject: the module and name of each of its classes, the nearest first
+    attributes: dict[str, Json]  # and those of its attributes that are JSON
+    status: int
 
 
-class Advancer:
-    """Only the thread that holds the folder's `time_travel_lock` uses it."""
+def serve_call(run: Callable[[str, dict[str, Json]], object], name: str, request: Request) -> Response:
+    """Answers POST /_melee/NAME."""
+    try:
+        if name not in CALLS:
+            raise BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(CALLS))}.", 404)
+        if request.method != "POST":
+            return plain_response(405, allow="POST")
+        arguments = parse_json(request.body or b"{}", "The body", MAX_NESTING + 3)
+        if not isinstance(arguments, dict):
+            raise BadInput(f"The body is a JSON object of the arguments of {name}.")
+        result = run(name, arguments)
+    except Exception as error:
+        return error_reply(error)
+    return Response(dumps(result).encode(), _status_of(name, result), {"content-type": "application/json"})
 
-    def __init__(self, server: Reactor, timers: TimerLoop) -> None:
-        self._server = server
-        self._timers = timers
-        self._hour = 0.0  # in which the time was last logged
-        self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
 
-    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
-        """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
-        worker = self._server.worker
-        counts = Counter[str]()
-        self._refuse_broken_code()
-        if end is None:
-            end = worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
-        if end is None:
-            raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+def _status_of(name: str, result: object) -> int:
+    if name in ("resume", "discard") and isinstance(result, dict):
+        return ANSWER_STATUS[result["answer"]]
+    return 404 if name == "inspect" and result is None else 200
 
-        def hear(event: Event) -> None:
-            counts[event.kind] += 1
 
-        with self._timers.held(), contextlib.ExitStack() as after:
-            after.callback(self.show_clock)
-            worker.share_clock(worker.program, is_moving=True)
-            wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            already_slow = worker.agenda.running.copy()
-            self._slow = already_slow.copy()
-            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
-                logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = advance_clock(
-                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
-            )
-        if is_done:
-            logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
-        return AdvanceReport(
-            now=worker.now(),
-            ahead=worker.clock.ahead,
-            to=end,
-            done=is_done,
-            firings=counts["timer"],
-            operations=counts["operation"] + len(unfinished),
-        )
+def error_reply(error: BaseException) -> Response:
+    answer = error_answer(error)
+    status = answer.pop("status")
+    return Response(answer, status, {"melee-error": "true"})
 
-    def _refuse_broken_code(self) -> None:
-        if self._server.gateway.fault:
-            raise BadInput(
-                f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
-            )
 
-    def _run_and_wait(self, task: Task) -> None:
-        worker = self._server.worker
-        now = worker.now()
-        if worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
-            self._hour = now // 3600
-            logger.info("It is now %s.", time_text(now))
-        ended = threading.Event()
-        self._server.pool.submit(functools.partial(worker.runner.run, task, ended.set))
-        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
-            self._slow.add(task)
-            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
-        self._server.worker.store.check_running()
-        self._refuse_broken_code()
+def error_answer(error: BaseException) -> RpcAnswer:
+    """An error as JSON."""
+    known = error if isinstance(error, Error) else cast(Error, as_remote(error))
+    arguments: list[Json]
+    if isinstance(known, RemoteError):
+        arguments = [known.remote_class, known.message, known.traceback]
+    elif isinstance(known, Reject):
+        arguments = [reason_of(known)]
+    else:
+        arguments = [str(known)]
+    kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
+    answer = RpcAnswer(error=kind.__name__.lstrip("_"), message=str(known), args=arguments)
+    if isinstance(known, Reject) and type(known) is not Reject:
+        subclasses = [each for each in type(known).__mro__ if issubclass(each, Reject) and each is not Reject]
+        answer["classes"] = [[each.__module__, each.__qualname__] for each in subclasses]
+        answer["attributes"] = _json_attributes(known)
+    answer["status"] = known.status
+    return answer
 
-    def show_clock(self) -> None:
-        """Has connected processes and open pages follow, even those whose objects have not changed."""
-        if not self._server.worker.closed:
-            self._server.worker.share_clock(self._server.worker.program)
-            self._server.worker.refresh_feeds()
-            self._server.gateway.edition.change("clock")
+
+def _json_attributes(reject: Reject) -> dict[str, Json]:
+    attributes = {}
+    for name in vars(reject).keys() - {"reason"}:
+        with contextlib.suppress(TypeError, BadInput):
+            attributes[name] = cross(vars(reject)[name], name)
+    return attributes
+
+
+def _reject_class(module: str, name: str) -> type[Reject] | None:
+    """A subclass of Reject that this process has. Either process may know its module as `__main__`."""
+    kinds = [Reject]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in reversed(kinds) if kind.__qualname__ == name]  # the newest first, as after a reload
+    exact = (kind for kind in named if kind.__module__ == module)
+    scripts = (kind for kind in named if "__main__" in (module, kind.__module__))
+    return next(itertools.chain(exact, scripts), None)
+
+
+def error_from(answer: RpcAnswer) -> Error:
+    """The error that another process has described."""
+    known_subclasses = filter(None, itertools.starmap(_reject_class, answer.get("classes", ())))
+    error: Error
+    if subclass := next(known_subclasses, None):
+        error = subclass.__new__(subclass)  # its own __init__ may take other arguments
+        Reject.__init__(error, *answer["args"])
+        vars(error).update(answer["attributes"])
+    else:
+        error = _CROSSING_ERRORS.get(answer["error"], Error)(*answer["args"])
+    error.status = answer["status"]
+    return error
+
+
+def receive_lines(sock: socket.socket) -> bytes:
+    """Whole lines, or nothing if the other end has gone."""
+    parts = [sock.recv(2**16)]
+    while parts[-1] and not parts[-1].endswith(b"\n"):
+        parts.append(sock.recv(2**20))
+    return b"".join(parts) if parts[-1] else b""
+
+
+def shut_socket(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
+
+
+# ==== src/melee/_server/virtual_time.py ===============================================================================
+# Lets a server run on Trio's MockClock, in a test.
+#
+# A MockClock jumps ahead whenever all of Trio's tasks are asleep. It knows nothing of threads, in which steps run. So an
+# instrument turns the jumping off for as long as one of the server's threads is at work.
+
+
+class VirtualTime:
+    """Gives a MockClock's time as Unix time."""
+
+    # The Unix time at which each clock began, so that a server that is started again goes on from the same time.
+    _origins: ClassVar[weakref.WeakKeyDictionary[trio.abc.Clock, float]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, clock: trio.testing.MockClock) -> None:
+        self.clock = clock
+        self._origin = self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
+
+    @classmethod
+    def current(cls) -> Self | None:
+        """None unless this Trio run has a MockClock."""
+        clock = trio.lowlevel.current_clock()
+        return cls(cast("trio.testing.MockClock", clock)) if hasattr(clock, "autojump_threshold") else None
+
+    def now(self) -> float:
+        return float(self._origin + self.clock.current_time())
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.clock.rate)
+
+    @contextlib.contextmanager
+    def watching(self, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> Iterator[None]:
+        """During the block the clock does not jump while the server `is_busy`, and Python's own clocks follow it."""
+        instrument = _ClockInstrument(self, is_busy, running_step)
+        # Trio takes any object with some of an instrument's methods. A subclass would need Trio as melee is imported.
+        trio.lowlevel.add_instrument(cast("trio.abc.Instrument", instrument))
+        try:
+            yield
+        finally:
+            trio.lowlevel.remove_instrument(cast("trio.abc.Instrument", instrument))
+            instrument.allow_jumps()
+
+
+class _ClockInstrument:
+    def __init__(
+        self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]
+    ) -> None:
+        self._virtual = virtual
+        self._clock = virtual.clock
+        self._is_busy = is_busy
+        self._running_step = running_step
+        self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
+        self._threshold: float | None = None  # the clock's own `autojump_threshold`, while jumps are forbidden
+        self._followed = 0.0  # the time to which Python's clocks were last moved
+        self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
+        self._hold_until = 0.0  # the real time at which that hold ends
+
+    def before_task_step(self, task: object) -> None:
+        moment = self._virtual.now()
+        if moment != self._followed:
+            self._followed = moment
+            python_clocks.update()
+
+    def after_task_step(self, task: object) -> None:
+        if any(limiter.borrowed_tokens for limiter in self._limiters) or self._is_busy():
+            self._forbid_jumps()
+        else:
+            self.allow_jumps()
+
+    def before_io_wait(self, timeout: float) -> None:
+        """Makes a test's `wait_all_tasks_blocked` wait for due steps too. It shows as a short wait with no task to run.
+
+        Each step is given one second, since it may be waiting for the test. If the clock runs, they share that second.
+        """
+        if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
+            return
+        before = self._awaited
+        self._awaited = self._running_step()
+        if before is None or (before != self._awaited and not self._clock.rate):
+            self._hold_until = time.monotonic() + 1
+        if self._awaited is not None and time.monotonic() < self._hold_until:
+            time.sleep(0.0002)
+            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
+
+    def _forbid_jumps(self) -> None:
+        if self._threshold is None:
+            self._threshold = self._clock.autojump_threshold
+            self._clock.autojump_threshold = math.inf
+
+    def allow_jumps(self) -> None:
+        if self._threshold is not None:
+            self._clock.autojump_threshold = self._threshold
+            self._threshold = None
 
 
 # ==== src/melee/_server/pool.py =======================================================================================
@@ -17406,255 +17411,6 @@ class Pool:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-# ==== src/melee/_server/host_facts.py =================================================================================
-# What a host records in its data folder, from which another process judges whether it may take over.
-
-
-@functools.cache
-def melee_checksum() -> int | None:
-    """Of melee's own source, as it was when this process first asked."""
-    with contextlib.suppress(OSError):
-        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
-    return None
-
-
-def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
-    facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
-    if is_embedded:  # no process takes over from any other kind of host
-        schemas = [program.schema, *(built.schema for built in program.classes.values())]
-        facts["melee"] = melee_checksum()
-        facts["migrations"] = sorted(
-            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
-        )
-    return facts
-
-
-# ==== src/melee/_server/rpc_protocol.py ===============================================================================
-# How one process runs the operator's calls in another.
-#
-# Any client can POST /_melee/NAME, with the arguments as a JSON object and the owner's token. melee's own clients upgrade
-# a connection to an *RPC connection*, which costs a third as much for each call. remote.py is its client's end, and
-# rpc.py its host's.
-#
-# There, each question is one line of JSON, `[name, arguments]`, and each answer is one `RpcAnswer`. A host that stops
-# says goodbye on each connection, which tells the client that whatever it asked last was not begun.
-
-RPC_PATH = "/_melee/line"
-SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
-GOODBYE = b"null\n"
-ANSWER_STATUS = {  # of `resume` and `discard` over HTTP
-    "Resumed": 200,
-    "Discarded": 200,
-    "NotDiscarded": 409,
-    "StillSuspended": 409,
-    "NotSuspended": 409,
-    "NotFound": 404,
-}
-_CROSSING_ERRORS: dict[str, Callable[..., Error]] = {
-    kind.__name__.lstrip("_"): kind
-    for kind in (Reject, NotFound, Suspended, Defect, RemoteError, UnfitResult, Outage, BadInput, BadArguments)
-}
-
-
-class RpcAnswer(TypedDict, total=False):
-    """It has either a `result` or an `error`, which comes with the rest. Over HTTP, it is the body of an error."""
-
-    result: Json
-    error: str  # a key of `_CROSSING_ERRORS`, or the name of another error
-    message: str
-    args: list[Json]  # with which to make the error again
-    classes: list[list[str]]  # for a subclass of Reject: the module and name of each of its classes, the nearest first
-    attributes: dict[str, Json]  # and those of its attributes that are JSON
-    status: int
-
-
-def serve_call(run: Callable[[str, dict[str, Json]], object], name: str, request: Request) -> Response:
-    """Answers POST /_melee/NAME."""
-    try:
-        if name not in CALLS:
-            raise BadInput(f"There is no call {name!r}. The calls are: {', '.join(sorted(CALLS))}.", 404)
-        if request.method != "POST":
-            return plain_response(405, allow="POST")
-        arguments = parse_json(request.body or b"{}", "The body", MAX_NESTING + 3)
-        if not isinstance(arguments, dict):
-            raise BadInput(f"The body is a JSON object of the arguments of {name}.")
-        result = run(name, arguments)
-    except Exception as error:
-        return error_reply(error)
-    return Response(dumps(result).encode(), _status_of(name, result), {"content-type": "application/json"})
-
-
-def _status_of(name: str, result: object) -> int:
-    if name in ("resume", "discard") and isinstance(result, dict):
-        return ANSWER_STATUS[result["answer"]]
-    return 404 if name == "inspect" and result is None else 200
-
-
-def error_reply(error: BaseException) -> Response:
-    answer = error_answer(error)
-    status = answer.pop("status")
-    return Response(answer, status, {"melee-error": "true"})
-
-
-def error_answer(error: BaseException) -> RpcAnswer:
-    """An error as JSON."""
-    known = error if isinstance(error, Error) else cast(Error, as_remote(error))
-    arguments: list[Json]
-    if isinstance(known, RemoteError):
-        arguments = [known.remote_class, known.message, known.traceback]
-    elif isinstance(known, Reject):
-        arguments = [reason_of(known)]
-    else:
-        arguments = [str(known)]
-    kind = next((kind for kind in type(known).__mro__ if kind in _CROSSING_ERRORS.values()), type(known))
-    answer = RpcAnswer(error=kind.__name__.lstrip("_"), message=str(known), args=arguments)
-    if isinstance(known, Reject) and type(known) is not Reject:
-        subclasses = [each for each in type(known).__mro__ if issubclass(each, Reject) and each is not Reject]
-        answer["classes"] = [[each.__module__, each.__qualname__] for each in subclasses]
-        answer["attributes"] = _json_attributes(known)
-    answer["status"] = known.status
-    return answer
-
-
-def _json_attributes(reject: Reject) -> dict[str, Json]:
-    attributes = {}
-    for name in vars(reject).keys() - {"reason"}:
-        with contextlib.suppress(TypeError, BadInput):
-            attributes[name] = cross(vars(reject)[name], name)
-    return attributes
-
-
-def _reject_class(module: str, name: str) -> type[Reject] | None:
-    """A subclass of Reject that this process has. Either process may know its module as `__main__`."""
-    kinds = [Reject]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    named = [kind for kind in reversed(kinds) if kind.__qualname__ == name]  # the newest first, as after a reload
-    exact = (kind for kind in named if kind.__module__ == module)
-    scripts = (kind for kind in named if "__main__" in (module, kind.__module__))
-    return next(itertools.chain(exact, scripts), None)
-
-
-def error_from(answer: RpcAnswer) -> Error:
-    """The error that another process has described."""
-    known_subclasses = filter(None, itertools.starmap(_reject_class, answer.get("classes", ())))
-    error: Error
-    if subclass := next(known_subclasses, None):
-        error = subclass.__new__(subclass)  # its own __init__ may take other arguments
-        Reject.__init__(error, *answer["args"])
-        vars(error).update(answer["attributes"])
-    else:
-        error = _CROSSING_ERRORS.get(answer["error"], Error)(*answer["args"])
-    error.status = answer["status"]
-    return error
-
-
-def receive_lines(sock: socket.socket) -> bytes:
-    """Whole lines, or nothing if the other end has gone."""
-    parts = [sock.recv(2**16)]
-    while parts[-1] and not parts[-1].endswith(b"\n"):
-        parts.append(sock.recv(2**20))
-    return b"".join(parts) if parts[-1] else b""
-
-
-def shut_socket(sock: socket.socket, how: int) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(how)
-
-
-# ==== src/melee/_server/virtual_time.py ===============================================================================
-# Lets a server run on Trio's MockClock, in a test.
-#
-# A MockClock jumps ahead whenever all of Trio's tasks are asleep. It knows nothing of threads, in which steps run. So an
-# instrument turns the jumping off for as long as one of the server's threads is at work.
-
-
-class VirtualTime:
-    """Gives a MockClock's time as Unix time."""
-
-    # The Unix time at which each clock began, so that a server that is started again goes on from the same time.
-    _origins: ClassVar[weakref.WeakKeyDictionary[trio.abc.Clock, float]] = weakref.WeakKeyDictionary()
-
-    def __init__(self, clock: trio.testing.MockClock) -> None:
-        self.clock = clock
-        self._origin = self._origins.setdefault(clock, math.floor(time.time()) - clock.current_time())
-
-    @classmethod
-    def current(cls) -> Self | None:
-        """None unless this Trio run has a MockClock."""
-        clock = trio.lowlevel.current_clock()
-        return cls(cast("trio.testing.MockClock", clock)) if hasattr(clock, "autojump_threshold") else None
-
-    def now(self) -> float:
-        return float(self._origin + self.clock.current_time())
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self.clock.rate)
-
-    @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> Iterator[None]:
-        """During the block the clock does not jump while the server `is_busy`, and Python's own clocks follow it."""
-        instrument = _ClockInstrument(self, is_busy, running_step)
-        # Trio takes any object with some of an instrument's methods. A subclass would need Trio as melee is imported.
-        trio.lowlevel.add_instrument(cast("trio.abc.Instrument", instrument))
-        try:
-            yield
-        finally:
-            trio.lowlevel.remove_instrument(cast("trio.abc.Instrument", instrument))
-            instrument.allow_jumps()
-
-
-class _ClockInstrument:
-    def __init__(self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> None:
-        self._virtual = virtual
-        self._clock = virtual.clock
-        self._is_busy = is_busy
-        self._running_step = running_step
-        self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
-        self._threshold: float | None = None  # the clock's own `autojump_threshold`, while jumps are forbidden
-        self._followed = 0.0  # the time to which Python's clocks were last moved
-        self._awaited: int | None = None  # the step that `wait_all_tasks_blocked` is held for
-        self._hold_until = 0.0  # the real time at which that hold ends
-
-    def before_task_step(self, task: object) -> None:
-        moment = self._virtual.now()
-        if moment != self._followed:
-            self._followed = moment
-            python_clocks.update()
-
-    def after_task_step(self, task: object) -> None:
-        if any(limiter.borrowed_tokens for limiter in self._limiters) or self._is_busy():
-            self._forbid_jumps()
-        else:
-            self.allow_jumps()
-
-    def before_io_wait(self, timeout: float) -> None:
-        """Makes a test's `wait_all_tasks_blocked` wait for due steps too. It shows as a short wait with no task to run.
-
-        Each step is given one second, since it may be waiting for the test. If the clock runs, they share that second.
-        """
-        if timeout >= 1 or trio.lowlevel.current_statistics().tasks_runnable:
-            return
-        before = self._awaited
-        self._awaited = self._running_step()
-        if before is None or (before != self._awaited and not self._clock.rate):
-            self._hold_until = time.monotonic() + 1
-        if self._awaited is not None and time.monotonic() < self._hold_until:
-            time.sleep(0.0002)
-            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
-
-    def _forbid_jumps(self) -> None:
-        if self._threshold is None:
-            self._threshold = self._clock.autojump_threshold
-            self._clock.autojump_threshold = math.inf
-
-    def allow_jumps(self) -> None:
-        if self._threshold is not None:
-            self._clock.autojump_threshold = self._threshold
-            self._threshold = None
-
-
 # ==== src/melee/_server/gateway.py ====================================================================================
 # Decides who gets to the site, the operator's calls and the development pages.
 
@@ -17773,6 +17529,201 @@ class Gateway:
                 if isinstance(error, BadInput)
                 else plain_response(500, "", error)
             )
+
+
+# ==== src/melee/_server/remote.py =====================================================================================
+# Stands in for a worker that is in another process. It is the client's end of the RPC in rpc_protocol.py.
+#
+# A call that may have run is never sent again.
+
+HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
+_MOST_IDLE = 64  # connections that are kept for later calls
+
+
+class _HostConnection(NamedTuple):
+    sock: socket.socket
+    timeout: float  # of the host's requests, which it announced
+
+
+class Remote(ProgramHost):
+    """Stands in for the worker that owns a data folder. A thread owns what it has popped from `_idle`."""
+
+    def __init__(self, folder: Folder, program: Program) -> None:
+        super().__init__(lambda: python_clocks.real_time() + self._ahead())
+        self.folder = folder
+        self.program = program
+        self._announced: tuple[object, float] = (None, 0.0)  # the lock file as last seen, and how far ahead it said
+        self.app_db = AppDatabase(self, folder)
+        owner = folder.owner() or {}
+        # This process may migrate app.db, unless `melee dev` is serving: that holds drafts back, and backs up first.
+        if owner.get("role") != "melee dev" or "port" not in owner:
+            self.app_db.schema = program.schema
+        self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
+        self._idle: list[_HostConnection] = []
+        self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
+        self._room = self._room_for_calls()
+
+    @staticmethod
+    def _room_for_calls() -> threading.Semaphore:
+        """Each call under way takes a descriptor at both ends, so further callers wait."""
+        return threading.Semaphore(descriptor_limit() // 4)
+
+    def _ahead(self) -> float:
+        """How far `melee dev` has moved its clock."""
+        text = self.folder.announcement()
+        if text != self._announced[0]:
+            with contextlib.suppress(ValueError):  # it is being written
+                self._announced = text, json.loads(text.strip() or "{}").get("ahead", 0.0)
+        return self._announced[1]
+
+    def is_off_real_time(self) -> bool:
+        return bool(self._ahead())
+
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
+        class_name, _, id = name.partition("/")
+        return self.ask("call", {"cls": class_name, "id": id, "method": method, "args": args, "create": create})
+
+    def send(self, name: str, message: SentMessage) -> StoredReply:
+        class_name, _, id = name.partition("/")
+        return cast(StoredReply, self.ask("send", {"cls": class_name, "id": id, "message": message}))
+
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
+        return cast(QueryAnswer, self.ask("query", {"cls": class_name, "question": question}))
+
+    def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Json:
+        with self._room:
+            connection, answer, rest = self._exchange(name, arguments, waits)
+            # A connection is not reused after an outage, since the host's thread for it may be stuck.
+            if rest or answer.get("error") == "Outage" or len(self._idle) >= _MOST_IDLE or self.closed:
+                connection.sock.close()
+            else:
+                self._idle.append(connection)
+        if "error" in answer:
+            raise error_from(answer)
+        return answer["result"]
+
+    def _exchange(
+        self, name: str, arguments: Mapping[str, object], waits: bool
+    ) -> tuple[_HostConnection, RpcAnswer, bytes]:
+        """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
+        question = f"{encode_value([name, arguments])}\n".encode()
+        started = time.monotonic()
+        while True:
+            connection = self._connection(started, waits)
+            sock = connection.sock
+            received = GOODBYE  # a question that was not sent whole cannot have run, so it is safe to ask again
+            try:
+                timeout = connection.timeout + 10 if is_timed_call(name) else None
+                if sock.gettimeout() != timeout:
+                    sock.settimeout(timeout)
+                with contextlib.suppress(OSError):
+                    sock.sendall(question)
+                    received = b""
+                    received = receive_lines(sock)
+            except BaseException:
+                sock.close()
+                raise
+            if received and received != GOODBYE:
+                answer, _, rest = received.partition(b"\n")
+                return connection, loads(answer.decode())[0], rest
+            sock.close()
+            if not received:
+                problem = "The worker went away before it answered. The call may or may not have run."
+                raise Outage("WorkerError", problem)
+
+    def _connection(self, started: float, waits: bool) -> _HostConnection:
+        """A kept connection that is still good, or else a new one to whoever hosts the objects now, or next."""
+        while True:
+            try:
+                kept = self._idle.pop()
+            except IndexError:
+                return self._connect(started, waits)
+            if not is_readable(kept.sock):
+                return kept
+            kept.sock.close()  # an idle connection is readable only if its host has closed it
+
+    def _connect(self, started: float, waits: bool) -> _HostConnection:
+        last_seen = time.monotonic() if self.expects_host else -math.inf
+        while not self.closed:
+            problem = self._why_no_host()
+            if owner := self.folder.owner():
+                last_seen = time.monotonic()
+                problem = f"{describe_owner(owner)} owns the data, and takes no calls."
+                with contextlib.suppress(OSError):  # it is starting or stopping
+                    if "port" in owner:
+                        return _HostConnection(self._dial(owner), owner["timeout"])
+            if not waits or time.monotonic() > min(last_seen + HANDOVER_SECONDS, started + 3 * HANDOVER_SECONDS):
+                raise Outage("WorkerError", problem)
+            time.sleep(0.01)
+        raise Outage("WorkerError", self.closed)
+
+    def _why_no_host(self) -> str:
+        return f"No worker owns {self.folder.path}. Start one with `melee worker`."
+
+    def _dial(self, owner: OwnerFacts) -> socket.socket:
+        headers = {"Host": "localhost", "Connection": "upgrade", "Upgrade": "melee-calls"}
+        request = ClientExchange("GET", RPC_PATH, headers | {"Authorization": f"Bearer {owner['token']}"}, b"").sent
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(socket.create_connection((owner["host"], owner["port"]), 10))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.sendall(request)
+            reply = sock.recv(2**16)
+            if reply.startswith(b"HTTP/1.1 404"):
+                raise Outage("WorkerError", f"{describe_owner(owner)} runs an earlier melee. Restart it.")
+            if reply != SWITCHED:
+                raise ConnectionRefusedError
+            undo.pop_all()
+        self.expects_host = self.folder.last_host()["is_embedded"]
+        return sock
+
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
+        """Each watch has a connection of its own, and a thread that reads it."""
+        arguments = {"name": name, "method": method, "args": args, "create": create}
+        (sock, _), answer, rest = self._exchange("watch", arguments, waits=True)
+        if "error" in answer:
+            sock.close()
+            raise error_from(answer)
+        sock.settimeout(None)
+        self._watching.add(sock)
+        viewer.when_closed(functools.partial(shut_socket, sock, socket.SHUT_RDWR))
+        threading.Thread(target=self._follow, args=(sock, viewer, rest), name="melee watch", daemon=True).start()
+
+    def _follow(self, sock: socket.socket, viewer: Stream, already_received: bytes) -> None:
+        with sock, contextlib.suppress(OSError):
+            received = already_received or receive_lines(sock)
+            while received:
+                for result, close in filter(None, map(json.loads, received.splitlines())):
+                    news: list[Outgoing | Close] = [Outgoing(result)] if result else []
+                    if close:
+                        news.append(Close(*close))
+                    viewer.deliver(news)
+                received = receive_lines(sock)
+        self._watching.discard(sock)
+        viewer.deliver([Close(1001)])
+
+    def close(self) -> None:
+        unregister_host(self)
+        self.closed = "The app has been closed."
+        for sock in self._watching.copy():
+            shut_socket(sock, socket.SHUT_RDWR)
+        self._hang_up()
+        self.app_db.close()
+
+    def _hang_up(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.sock.close()
+
+    def mend_interrupt(self) -> None:
+        super().mend_interrupt()
+        self.app_db.mend_interrupt()
+
+    def forked(self) -> None:
+        while self._watching:
+            self._watching.pop().close()
+        self._room = self._room_for_calls()
+        self._hang_up()
+        self.app_db.forked()
 
 
 # ==== src/melee/_server/deadlines.py ==================================================================================
@@ -18514,10 +18465,6 @@ class Reactor:
 # Runs the agenda on a server, by handing each task to the pool when it falls due.
 
 
-
-
-
-
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
@@ -18596,6 +18543,85 @@ class TimerLoop:
         finally:
             self._is_held = False
             self._end_sleep()
+
+
+# ==== src/melee/_server/advancer.py ===================================================================================
+# Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time.
+
+_OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+
+
+class Advancer:
+    """Only the thread that holds the folder's `time_travel_lock` uses it."""
+
+    def __init__(self, server: Reactor, timers: TimerLoop) -> None:
+        self._server = server
+        self._timers = timers
+        self._hour = 0.0  # in which the time was last logged
+        self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
+
+    def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
+        """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
+        worker = self._server.worker
+        counts = Counter[str]()
+        self._refuse_broken_code()
+        if end is None:
+            end = worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
+        if end is None:
+            raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+
+        def hear(event: Event) -> None:
+            counts[event.kind] += 1
+
+        with self._timers.held(), contextlib.ExitStack() as after:
+            after.callback(self.show_clock)
+            worker.share_clock(worker.program, is_moving=True)
+            wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
+            already_slow = worker.agenda.running.copy()
+            self._slow = already_slow.copy()
+            if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
+                logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
+            is_done = advance_clock(
+                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
+            )
+        if is_done:
+            logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
+        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
+        return AdvanceReport(
+            now=worker.now(),
+            ahead=worker.clock.ahead,
+            to=end,
+            done=is_done,
+            firings=counts["timer"],
+            operations=counts["operation"] + len(unfinished),
+        )
+
+    def _refuse_broken_code(self) -> None:
+        if self._server.gateway.fault:
+            raise BadInput(
+                f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
+            )
+
+    def _run_and_wait(self, task: Task) -> None:
+        worker = self._server.worker
+        now = worker.now()
+        if worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
+            self._hour = now // 3600
+            logger.info("It is now %s.", time_text(now))
+        ended = threading.Event()
+        self._server.pool.submit(functools.partial(worker.runner.run, task, ended.set))
+        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
+            self._slow.add(task)
+            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
+        self._server.worker.store.check_running()
+        self._refuse_broken_code()
+
+    def show_clock(self) -> None:
+        """Has connected processes and open pages follow, even those whose objects have not changed."""
+        if not self._server.worker.closed:
+            self._server.worker.share_clock(self._server.worker.program)
+            self._server.worker.refresh_feeds()
+            self._server.gateway.edition.change("clock")
 
 
 # ==== src/melee/_server/stopping.py ===================================================================================
@@ -18681,10 +18707,6 @@ def write_stubs(folder: Folder, program: Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
         Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
         inherit_owner(folder / "objects.pyi")
-
-
-
-
 
 
 class ServerOptions(NamedTuple):
@@ -19627,6 +19649,186 @@ def note_injected_faults(sandbox: Sandbox, error: BaseException) -> None:
         error.add_note(injector.report())
 
 
+# ==== src/melee/_app/source.py ========================================================================================
+# Tells whether the code that a process runs is still the code on disk, which decides who hosts.
+
+
+class Source:
+    """The files behind this process's code, as they were when it made its app."""
+
+    def __init__(self, program: Program, made_at: float) -> None:
+        self._app = program.app
+        self._time = made_at
+        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
+        # The modules that define the classes count even if they are installed, unlike other libraries.
+        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
+        class_files = filter(None, (getattr(home, "__file__", None) for home in homes))
+        for path in [*our_files(), *class_files, *self._modules()]:
+            # A file that was saved after it was imported gets a checksum that never matches.
+            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
+
+    @staticmethod
+    def _modules() -> list[str]:
+        return [cast(str, module.__file__) for module in list(sys.modules.values()) if is_users_module(module)]
+
+    def _listed_files(self) -> list[str]:
+        """Those that the build finds by listing a folder, where a new one is a change too."""
+        root = self._app.root
+        if not root:
+            return []
+        kinds = [("db", ".sql")]
+        if self._app.namespace is not None:  # an app with `classes=` has no lib/
+            kinds.append(("lib", ".py"))
+        return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
+
+    @staticmethod
+    def _checksum(path: str) -> int | None:
+        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
+            return binascii.crc32(file.read())
+        return None
+
+    def changed_file(self) -> str | None:
+        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
+        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
+        added = (path for path in self._listed_files() if path not in self._checksums)
+        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
+        return next(itertools.chain(changed, added, later), None)
+
+    def _is_saved_since(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return self._time < os.path.getmtime(path) <= python_clocks.real_time()
+        return False
+
+
+# ==== src/melee/_app/drafts.py ========================================================================================
+# Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there.
+
+
+class Drafts:
+    """A migration is *finished* once its last statement ends with a semicolon. Until then it is a draft."""
+
+    _INHERITED = "MELEE_DRAFTS"  # in the environment of a `melee dev` that has restarted itself
+
+    def __init__(self, root: Path) -> None:
+        self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
+        self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
+        self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
+        for path in source_files(root / "db", ".sql", lambda error: None):
+            with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
+                if str(path) not in self.waiting:
+                    self._accepted[str(path)] = parse_migration(0, str(path), read_text(path))
+
+    def environment(self) -> dict[str, str]:
+        return {self._INHERITED: dumps(sorted(self.waiting))}
+
+    def sift(self, migrations: list[Migration]) -> list[Migration]:
+        """The migrations of one folder that may run now.
+
+        One that is unfinished is held back, with any change after it. Each is replaced by its earlier text, if any.
+        """
+        for path in [path for path in self._accepted if not os.path.exists(path)]:
+            gone = self._accepted.pop(path)
+            if not gone.is_finished:  # it may come back under another name
+                self._moved.add(gone.fingerprint)
+        sifted = []
+        is_held = False
+        for migration in migrations:
+            path = migration.path
+            earlier = self._accepted.get(path)
+            is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
+            if is_new and not migration.is_finished:
+                is_held = True
+                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
+            if is_held and (is_new or not earlier):
+                self.waiting.add(path)
+                if earlier:
+                    sifted.append(earlier._replace(number=migration.number))
+            else:
+                self.waiting.discard(path)
+                self._accepted[path] = migration if migration.is_finished else earlier or migration
+                sifted.append(migration)
+        return sifted
+
+
+# ==== src/melee/_app/watcher.py =======================================================================================
+# Notices saves, by polling with stat. Folders are listed again only when a file or a folder has changed.
+
+
+class _FileStamp(NamedTuple):
+    modified: int
+    changed: int
+    size: int
+    inode: int
+
+
+def _stamp_of(path: str) -> _FileStamp | None:
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return None
+    return _FileStamp(facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino)
+
+
+def _raise_if_out_of_descriptors(error: OSError) -> None:
+    """Any other reason why a folder cannot be read is the build's to report. Mending it will change a stamp."""
+    if is_out_of_descriptors(error):
+        raise error
+
+
+class FileWatcher:
+    """Watches all that is under some `folders` of a root, and the root's own files that match the pattern `beside`."""
+
+    def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
+        self._root = root
+        self._folders = folders
+        self._beside = beside
+        self.followed: dict[str, _FileStamp | None] = {}  # further paths that count
+        self._files: dict[str, _FileStamp | None] = {}
+        self._files_and_folders: dict[str, _FileStamp | None] = {}
+        self.saved: set[str] = set()  # the files that the last listing found changed, new or gone
+        self.emptied = False  # whether one of those had become empty
+        self.changed()
+
+    def follow(self, path: str | Path) -> None:
+        if str(path) not in self._files:
+            self.followed.setdefault(str(path), _stamp_of(str(path)))
+
+    def changed(self) -> bool:
+        """Whether anything has changed since the last call."""
+        listed = self._listing_changed()
+        before = self.followed.copy()  # an import on another thread may add to it
+        stamps = {path: _stamp_of(path) for path in before}
+        self.followed.update(stamps)
+        return listed or stamps != before
+
+    def _counts(self, path: Path) -> bool:
+        """Any file may be served or included. Elsewhere only code and SQL count, since the app may write there."""
+        return path.relative_to(self._root).parts[0] in ("public", "views") or path.suffix.lower() in (".py", ".sql")
+
+    def _listing_changed(self) -> bool:
+        known = self._files_and_folders
+        if known and all(_stamp_of(path) == stamp for path, stamp in known.items()):
+            return False
+        tops = [self._root / folder for folder in self._folders]
+        # The folders are stamped before they are listed, so that no new file slips in between.
+        folders = {path: _stamp_of(path) for path in self._all_folders(tops)}
+        found = [path for path in self._root.iterdir() if path.match(self._beside)]
+        found += [path for top in tops for path in source_files(top, "", _raise_if_out_of_descriptors)]
+        before = self._files
+        self._files = {str(path): _stamp_of(str(path)) for path in found if self._counts(path)}
+        self._files_and_folders = self._files | folders
+        self.saved = {path for path, _ in before.items() ^ self._files.items()}
+        self.emptied = any(
+            stamp and stamp.size == 0 and before.get(path, stamp) != stamp for path, stamp in self._files.items()
+        )
+        return before != self._files
+
+    def _all_folders(self, tops: list[Path]) -> list[str]:
+        walks = itertools.chain.from_iterable(os.walk(top, followlinks=True) for top in tops)
+        inner = [f"{parent}/{name}" for parent, names, _ in walks for name in names]
+        return [folder for folder in [str(self._root), *map(str, tops), *inner] if "__pycache__" not in folder]
+
+
 # ==== src/melee/_app/embedding.py =====================================================================================
 # Hosts the objects inside another program, and hands them from one process to the next.
 #
@@ -19638,9 +19840,6 @@ def note_injected_faults(sandbox: Sandbox, error: BaseException) -> None:
 #                           second, and must also have that host's melee and migrations, and fit the stored work
 #     an embedded host      yields to a newcomer if its source has changed. Otherwise the newcomer connects
 #     any other host        the newcomer connects, and never hosts
-
-
-
 
 _STANDBY_SECONDS = 0.05  # between two looks at whether the folder has a host
 
@@ -19880,186 +20079,6 @@ class Embedding(Remote):
         self._is_over = threading.Event()
         self._hosting = None
         self._obstacle = self._FORK
-
-
-# ==== src/melee/_app/drafts.py ========================================================================================
-# Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there.
-
-
-class Drafts:
-    """A migration is *finished* once its last statement ends with a semicolon. Until then it is a draft."""
-
-    _INHERITED = "MELEE_DRAFTS"  # in the environment of a `melee dev` that has restarted itself
-
-    def __init__(self, root: Path) -> None:
-        self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
-        self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
-        self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
-        for path in source_files(root / "db", ".sql", lambda error: None):
-            with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
-                if str(path) not in self.waiting:
-                    self._accepted[str(path)] = parse_migration(0, str(path), read_text(path))
-
-    def environment(self) -> dict[str, str]:
-        return {self._INHERITED: dumps(sorted(self.waiting))}
-
-    def sift(self, migrations: list[Migration]) -> list[Migration]:
-        """The migrations of one folder that may run now.
-
-        One that is unfinished is held back, with any change after it. Each is replaced by its earlier text, if any.
-        """
-        for path in [path for path in self._accepted if not os.path.exists(path)]:
-            gone = self._accepted.pop(path)
-            if not gone.is_finished:  # it may come back under another name
-                self._moved.add(gone.fingerprint)
-        sifted = []
-        is_held = False
-        for migration in migrations:
-            path = migration.path
-            earlier = self._accepted.get(path)
-            is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
-            if is_new and not migration.is_finished:
-                is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
-            if is_held and (is_new or not earlier):
-                self.waiting.add(path)
-                if earlier:
-                    sifted.append(earlier._replace(number=migration.number))
-            else:
-                self.waiting.discard(path)
-                self._accepted[path] = migration if migration.is_finished else earlier or migration
-                sifted.append(migration)
-        return sifted
-
-
-# ==== src/melee/_app/source.py ========================================================================================
-# Tells whether the code that a process runs is still the code on disk, which decides who hosts.
-
-
-class Source:
-    """The files behind this process's code, as they were when it made its app."""
-
-    def __init__(self, program: Program, made_at: float) -> None:
-        self._app = program.app
-        self._time = made_at
-        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
-        # The modules that define the classes count even if they are installed, unlike other libraries.
-        homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
-        class_files = filter(None, (getattr(home, "__file__", None) for home in homes))
-        for path in [*our_files(), *class_files, *self._modules()]:
-            # A file that was saved after it was imported gets a checksum that never matches.
-            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
-
-    @staticmethod
-    def _modules() -> list[str]:
-        return [cast(str, module.__file__) for module in list(sys.modules.values()) if is_users_module(module)]
-
-    def _listed_files(self) -> list[str]:
-        """Those that the build finds by listing a folder, where a new one is a change too."""
-        root = self._app.root
-        if not root:
-            return []
-        kinds = [("db", ".sql")]
-        if self._app.namespace is not None:  # an app with `classes=` has no lib/
-            kinds.append(("lib", ".py"))
-        return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
-
-    @staticmethod
-    def _checksum(path: str) -> int | None:
-        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-            return binascii.crc32(file.read())
-        return None
-
-    def changed_file(self) -> str | None:
-        """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
-        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
-        added = (path for path in self._listed_files() if path not in self._checksums)
-        later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
-        return next(itertools.chain(changed, added, later), None)
-
-    def _is_saved_since(self, path: str) -> bool:
-        with contextlib.suppress(OSError):
-            return self._time < os.path.getmtime(path) <= python_clocks.real_time()
-        return False
-
-
-# ==== src/melee/_app/watcher.py =======================================================================================
-# Notices saves, by polling with stat. Folders are listed again only when a file or a folder has changed.
-
-
-class _FileStamp(NamedTuple):
-    modified: int
-    changed: int
-    size: int
-    inode: int
-
-
-def _stamp_of(path: str) -> _FileStamp | None:
-    try:
-        facts = os.stat(path)
-    except OSError:
-        return None
-    return _FileStamp(facts.st_mtime_ns, facts.st_ctime_ns, facts.st_size, facts.st_ino)
-
-
-def _raise_if_out_of_descriptors(error: OSError) -> None:
-    """Any other reason why a folder cannot be read is the build's to report. Mending it will change a stamp."""
-    if is_out_of_descriptors(error):
-        raise error
-
-
-class FileWatcher:
-    """Watches all that is under some `folders` of a root, and the root's own files that match the pattern `beside`."""
-
-    def __init__(self, root: Path, folders: Sequence[str], beside: str) -> None:
-        self._root = root
-        self._folders = folders
-        self._beside = beside
-        self.followed: dict[str, _FileStamp | None] = {}  # further paths that count
-        self._files: dict[str, _FileStamp | None] = {}
-        self._files_and_folders: dict[str, _FileStamp | None] = {}
-        self.saved: set[str] = set()  # the files that the last listing found changed, new or gone
-        self.emptied = False  # whether one of those had become empty
-        self.changed()
-
-    def follow(self, path: str | Path) -> None:
-        if str(path) not in self._files:
-            self.followed.setdefault(str(path), _stamp_of(str(path)))
-
-    def changed(self) -> bool:
-        """Whether anything has changed since the last call."""
-        listed = self._listing_changed()
-        before = self.followed.copy()  # an import on another thread may add to it
-        stamps = {path: _stamp_of(path) for path in before}
-        self.followed.update(stamps)
-        return listed or stamps != before
-
-    def _counts(self, path: Path) -> bool:
-        """Any file may be served or included. Elsewhere only code and SQL count, since the app may write there."""
-        return path.relative_to(self._root).parts[0] in ("public", "views") or path.suffix.lower() in (".py", ".sql")
-
-    def _listing_changed(self) -> bool:
-        known = self._files_and_folders
-        if known and all(_stamp_of(path) == stamp for path, stamp in known.items()):
-            return False
-        tops = [self._root / folder for folder in self._folders]
-        # The folders are stamped before they are listed, so that no new file slips in between.
-        folders = {path: _stamp_of(path) for path in self._all_folders(tops)}
-        found = [path for path in self._root.iterdir() if path.match(self._beside)]
-        found += [path for top in tops for path in source_files(top, "", _raise_if_out_of_descriptors)]
-        before = self._files
-        self._files = {str(path): _stamp_of(str(path)) for path in found if self._counts(path)}
-        self._files_and_folders = self._files | folders
-        self.saved = {path for path, _ in before.items() ^ self._files.items()}
-        self.emptied = any(
-            stamp and stamp.size == 0 and before.get(path, stamp) != stamp for path, stamp in self._files.items()
-        )
-        return before != self._files
-
-    def _all_folders(self, tops: list[Path]) -> list[str]:
-        walks = itertools.chain.from_iterable(os.walk(top, followlinks=True) for top in tops)
-        inner = [f"{parent}/{name}" for parent, names, _ in walks for name in names]
-        return [folder for folder in [str(self._root), *map(str, tops), *inner] if "__pycache__" not in folder]
 
 
 # ==== src/melee/_app/app.py ===========================================================================================
@@ -20408,10 +20427,6 @@ class AppModule:
 
 # ==== src/melee/_app/reloading.py =====================================================================================
 # Reloads `melee dev` at each save. A new program is built whole before it replaces the old one.
-
-
-
-
 
 
 def _new_migrations(old: Program, new: Program) -> list[Migration]:

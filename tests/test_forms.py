@@ -69,13 +69,13 @@ def test_each_private_error_shows_as_private_and_can_be_pickled():
         assert pickle.loads(pickle.dumps(cls)) is cls
 
 
-def test_a_module_that_is_imported_late_takes_the_place_of_its_stand_in_everywhere(project):
+def test_a_module_that_is_imported_late_shares_its_namespace_with_its_stand_in_everywhere(project):
     code = """
-        import sys, types
+        import sys
         from internals import internals, namespaces
 
         print("trio" in sys.modules, internals.trio.Event.__name__)
-        print({type(each["trio"]) is types.ModuleType for each in namespaces() if "trio" in each})
+        print({vars(each["trio"]) is vars(sys.modules["trio"]) for each in namespaces() if "trio" in each})
     """
     assert project.run(sys.executable, project.write("script.py", code)).stdout == "False Event\n{True}\n"
 

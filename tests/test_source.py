@@ -69,6 +69,10 @@ def test_a_name_has_an_underscore_unless_it_leaves_its_module():
     leaving = {name for _, _, name in imported_from_ours()}
     defined = {name for tree in TREES.values() for statement in tree.body for name in names_defined_by(statement)}
     assert {name for name in leaving if re.match("_[^_]", name)} == set()
+    # A class also leaves its module as what a function takes or gives, though no other module names it.
+    signatures = [part for _, node in nodes(ast.FunctionDef) for part in (node.args, node.returns) if part]
+    fields = [node.annotation for _, node in nodes(ast.AnnAssign)]
+    leaving |= {name for node in signatures + fields for name in names_in(node, ast.Load)}
     assert {name for name in defined - leaving if not name.startswith("_")} == set()
 
 
@@ -92,6 +96,33 @@ def test_one_module_knows_where_melee_is_and_what_it_is_called(word):
     assets = [node.args[0] for _, node in nodes(ast.Call) if getattr(node.func, "id", "") == "read_asset"]
     users = {name for name, node in nodes(ast.Name) if node.id == word and node not in assets}
     assert users <= {"_base/origin.py", "__init__.py", "__main__.py"}
+
+
+def test_only_storage_has_sql_on_the_stores_tables():
+    sql = re.compile(r"\b(FROM|INTO|UPDATE|JOIN) (objects|jobs|log|receipts|layers|moves|settings|_melee_cursors)\b")
+    users = {name.partition("/")[0] for name, text in TEXTS.items() if sql.search(text)}
+    assert users == {"_storage"}
+
+
+def test_any_stands_on_few_lines_and_has_no_alias():
+    assert len({(name, node.lineno) for name, node in nodes(ast.Name) if node.id == "Any"}) <= 150
+    for name, tree in TREES.items():
+        for statement in tree.body:
+            if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Name | ast.Subscript):
+                assert "Any" not in names_in(statement.value, ast.Load), f"{name}:{statement.lineno}"
+
+
+def test_a_private_attribute_is_seldom_used_from_outside_its_object_and_never_from_another_module():
+    """ruff's SLF001 refuses each such use, so each has a comment that allows it."""
+    allowed = [(name, line) for name, text in TEXTS.items() for line in text.splitlines() if "noqa: SLF001" in line]
+    assert 0 < len(allowed) <= 30
+    defined_in = {(name, node.name) for name, node in nodes(ast.FunctionDef)}
+    defined_in |= {(name, node.id) for name, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}
+    defined_in |= {(name, node.attr) for name, node in nodes(ast.Attribute) if ast.unparse(node.value) == "self"}
+    ours = {attribute for _, attribute in defined_in}  # the others are the standard library's
+    for name, line in allowed:
+        for attribute in ours.intersection(re.findall(r"\.(_[a-z]\w*)", line)):
+            assert (name, attribute) in defined_in, f"{name} uses {attribute}, which another module defines"
 
 
 def test_every_script_style_and_template_is_read_by_a_module():

@@ -32,7 +32,8 @@ from .._server import Mode, Remote, Server, ServerOptions, VirtualTime
 from .._storage import AppDb, guard_against_sqlite3
 from .._testing import Sandbox
 from .._turns import Host, find_host, nearby_hosts, register_host, this_thread
-from .embedding import Embedding, Source
+from .embedding import Embedding
+from .source import Source
 
 
 @seen_by_users

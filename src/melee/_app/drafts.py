@@ -2,6 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from .._base import BuildError, dumps, logger
+from .._objects import read_text, source_files
+from .._sqlite import Migration, MigrationFailed, parse_migration
+
 
 class Drafts:
     """A migration is *finished* once its last statement ends with a semicolon. Until then it is a draft."""

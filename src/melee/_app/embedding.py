@@ -12,37 +12,19 @@ worker, which comes before the remote in `open_hosts`. The folder's lock decides
 
 from __future__ import annotations
 
-import binascii
 import contextlib
-import itertools
 import os
-import sys
 import threading
 import time
-from typing import ClassVar, cast
+from typing import ClassVar
 
-from .._base import (
-    AnyDict,
-    Defect,
-    Outage,
-    backoff,
-    futures,
-    headline_of,
-    log_failure,
-    logger,
-    our_files,
-    printable,
-    python_clocks,
-    trio,
-)
-from .._objects import Program, is_users_module, source_files
+from .._base import Defect, Outage, backoff, futures, headline_of, log_failure, logger, printable, trio
+from .._objects import Program
 from .._server import HANDOVER_SECONDS, Remote, Server, ServerOptions, host_facts, melee_checksum
-from .._storage import Folder, Owned, describe_owner, store_from_outside
+from .._storage import Folder, HostFacts, Owned, describe_owner, store_from_outside
 from .._turns import open_hosts, register_host, unregister_host
 from .._worker import Owner, refuse_unfit_work
-
-
-
+from .source import Source
 
 _STANDBY_SECONDS = 0.05  # between two looks at whether the folder has a host
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
 
-from .._base import AnyDict, BuildError, Error, Fault
+from .._base import BuildError, Error, Fault
 from .._objects import Build, Declarations, Importer, Program, declarations_of, import_fault, is_users_file
 from .._sqlite import Migration
 from .._turns import this_thread

@@ -5,42 +5,33 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
-import json
 import math
 import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from .._base import (
-    AnyDict,
     BuildError,
     Error,
     Fault,
     Outage,
     as_build_error,
     backoff,
-    dumps,
-    is_out_of_descriptors,
     logger,
     our_command,
     printable,
     subprocess,
 )
-from .._objects import Program, read_text, source_files
+from .._objects import Program
 from .._operator import Operator
 from .._server import INHERITED_SOCKETS, Gateway, Server
-from .._sqlite import Migration, MigrationFailed, parse_migration
+from .._sqlite import Migration
 from .._worker import Owner
+from .drafts import Drafts
 from .loading import AppModule
-
-
-
-
+from .watcher import FileWatcher
 
 
 def _new_migrations(old: Program, new: Program) -> list[Migration]:

@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import binascii
+import contextlib
+import itertools
+import os
+import sys
+from typing import cast
+
+from .._base import our_files, python_clocks
+from .._objects import Program, is_users_module, source_files
+
 
 class Source:
     """The files behind this process's code, as they were when it made its app."""

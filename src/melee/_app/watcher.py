@@ -2,6 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .._base import is_out_of_descriptors
+from .._objects import source_files
+
 
 class _FileStamp(NamedTuple):
     modified: int

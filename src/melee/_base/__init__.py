@@ -4,6 +4,8 @@ Other packages may use the names below, and nothing else from here.
 """
 
 from .assets import read_asset as read_asset
+from .clocks import Clock as Clock
+from .clocks import python_clocks as python_clocks
 from .errors import BadInput as BadInput
 from .errors import BuildError as BuildError
 from .errors import Damaged as Damaged
@@ -114,10 +116,8 @@ from .system import sync_descriptor as sync_descriptor
 from .system import sync_file_system as sync_file_system
 from .system import sync_path as sync_path
 from .system import write_at as write_at
-from .times import Clock as Clock
 from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
-from .times import python_clocks as python_clocks
 from .times import span_text as span_text
 from .times import time_text as time_text
 from .values import FOREVER as FOREVER

@@ -1,4 +1,4 @@
-"""melee's errors, and how any error is told with the users' frames alone.
+"""melee's errors, and how any error is reported with only the users' frames.
 
 An error of ours is a sentence that names the cause and the way out, and it knows its HTTP status.
 """
@@ -64,7 +64,9 @@ class RemoteError(Error):
 
     def __init__(self, remote_class: str, message: str, trace: str = "") -> None:
         super().__init__(remote_class, message, trace)
-        self.remote_class, self.message, self._trace = remote_class, message, trace
+        self.remote_class = remote_class
+        self.message = message
+        self._trace = trace
 
     def __str__(self) -> str:
         return f"{self.remote_class}: {self.message}"
@@ -146,7 +148,7 @@ def blamed_places(error: BaseException) -> Sequence[Place]:
 
 
 def is_ctrl_c(error: BaseException) -> bool:
-    """Python raises Ctrl-C on the main thread alone. On any other, it is an error of the code like the rest."""
+    """Python raises Ctrl-C on the main thread alone. On another thread, it is an error like any other."""
     return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
 
 
@@ -199,7 +201,7 @@ def explain_error(error: BaseException) -> str:
     """An error as a traceback of the user's code alone."""
     frames, error = unfold_error(error)
     lines = ["Traceback (most recent call last):\n", *traceback.StackSummary.from_list(frames).format()]
-    ending = error._trace if isinstance(error, RemoteError) else ""
+    ending = error._trace if isinstance(error, RemoteError) else ""  # noqa: SLF001
     if frames and (earlier := earlier_error(error)):
         lines.insert(0, f"Caused by {headline_of(earlier)}\n")
     text = "".join(lines if frames else []) + (ending or headline_of(error))

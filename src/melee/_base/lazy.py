@@ -8,7 +8,8 @@ from __future__ import annotations
 import importlib
 import os
 import threading
-from typing import TYPE_CHECKING, Any
+import types
+from typing import TYPE_CHECKING
 
 from .errors import Error
 
@@ -19,7 +20,7 @@ os.register_at_fork(
 )
 
 
-def import_late(name: str) -> Any:
+def import_late(name: str) -> types.ModuleType:
     with _import_lock:
         return importlib.import_module(name)
 
@@ -97,7 +98,7 @@ def import_for_server() -> None:
         import_late(name)
 
 
-def import_for_feature(name: str, feature: str) -> Any:
+def import_for_feature(name: str, feature: str) -> types.ModuleType:
     """Imports a package that only one feature needs."""
     try:
         return import_late(name)

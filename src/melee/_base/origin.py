@@ -71,7 +71,8 @@ def stand_in_for_imports() -> None:
 
 def our_command() -> list[str]:
     """What runs this very melee's command line in a new process, from any folder."""
-    name, path = _import_name(), os.path.abspath(OUR_PATH)
+    name = _import_name()
+    path = os.path.abspath(OUR_PATH)
     if not _IS_PACKAGE and "." not in name:
         return [sys.executable, "-P", path]
     home = os.path.normpath(os.path.join(path, *[os.pardir] * len(name.split("."))))

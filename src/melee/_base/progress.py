@@ -14,12 +14,15 @@ from .hints import T
 @contextlib.contextmanager
 def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
     """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
-    shown, on_terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    label = f"{what}: " if what else ""
+    shown = time.monotonic()
 
     def show(share: float) -> None:
         nonlocal shown
         if time.monotonic() - shown > (0.2 if on_terminal else 2):
-            shown, line = time.monotonic(), f"{what}{': ' * bool(what)}{int(100 * share)}% done"
+            shown = time.monotonic()
+            line = f"{label}{int(100 * share)}% done"
             if on_terminal:
                 print(f"\r{line}", end="", file=sys.stderr, flush=True)
             elif what:

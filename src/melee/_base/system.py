@@ -49,7 +49,8 @@ def open_descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> I
 def write_at(descriptor: int, data: bytes, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written
 
 
 def sync_path(path: str) -> None:
@@ -61,7 +62,7 @@ def is_replaced(path: str, opened: os.stat_result) -> bool:
     """Whether a file that is open has been deleted, or another has taken its name."""
     try:
         return not os.path.samestat(opened, os.stat(path))
-    except OSError as error:  # one that cannot be looked at just now is still there
+    except OSError as error:  # a file that cannot be looked at just now is taken to be still there
         return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .errors import BadInput
-from .hints import AnyDict
+from .hints import Json
 from .lazy import hashlib
 from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 from .origin import seen_by_users
@@ -30,7 +30,8 @@ class _Unfit(Exception):
     """Carries the path to a bad value up through a checker."""
 
     def __init__(self, problem: str) -> None:
-        self.problem, self.path = problem, ""
+        self.problem = problem
+        self.path = ""
 
 
 def _quick_size(values: list[Any], levels: int = 8) -> float:
@@ -38,7 +39,8 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
     kinds = set(map(type, values))
     if len(kinds) != 1:
         return sum(_quick_size([each for each in values if type(each) is kind], levels) for kind in kinds)
-    if (kind := kinds.pop()) is str:
+    kind = kinds.pop()
+    if kind is str:
         return sum(map(len, values))
     if kind is int:
         return sum(map(int.bit_length, values)) >> 2
@@ -50,7 +52,8 @@ def _quick_size(values: list[Any], levels: int = 8) -> float:
         return math.inf
     if kind is list:
         return 2 * count + _quick_size(list(itertools.chain.from_iterable(values)), levels - 1)
-    keys, cells = list(set().union(*values)), list(itertools.chain.from_iterable(map(dict.values, values)))
+    keys = list(set().union(*values))
+    cells = list(itertools.chain.from_iterable(map(dict.values, values)))
     if not {str}.issuperset(map(type, keys)):
         return math.inf
     width = len(keys) if len(keys) * len(values) == count else 1  # records with the same keys make a table
@@ -74,7 +77,8 @@ class _ValueChecker:
         self.has_subclass = False
 
     def size(self, value: Any, depth: int) -> int:
-        is_dict, quick = type(value) is dict, not self._exact
+        is_dict = type(value) is dict
+        quick = not self._exact
         if not is_dict and type(value) is not list:
             self.has_subclass |= type(value) not in (float, str)
             if not isinstance(value, (dict, list)):
@@ -88,7 +92,8 @@ class _ValueChecker:
         if len(value) > 8 and self._is_plain and not is_dict and depth < MAX_NESTING - 10:
             rest = 0.0
             for start in range(0, len(value), 1000):
-                if (rest := rest + _quick_size(value[start : start + 1000])) > MAX_CALL:
+                rest += _quick_size(value[start : start + 1000])
+                if rest > MAX_CALL:
                     break
             if rest < math.inf:
                 self._seen[id(value)] = size + int(rest), depth, value
@@ -108,7 +113,7 @@ class _ValueChecker:
                 except _Unfit as unfit:
                     unfit.path = f"[{json.dumps(key, ensure_ascii=False)}]{unfit.path}"
                     raise
-        # Tiny ones are too many to remember, apart from the first few, which may be repeated as in [row] * n.
+        # Tiny containers are too many to remember, apart from the first few, which may be repeated as in [row] * n.
         if size > 64 or not quick or len(self._seen) < 64:
             self._seen[id(value)] = size, depth, value
         return size
@@ -119,7 +124,7 @@ class _ValueChecker:
         self.has_subclass |= type(key) is not str
         return self._scalar_size(key)
 
-    def _scalar_size(self, value: Any) -> int:
+    def _scalar_size(self, value: object) -> int:
         if isinstance(value, float) and not math.isfinite(value):
             raise _Unfit(f"is {value}, which JSON cannot hold. Use None or a string")
         if isinstance(value, str) and self._exact:
@@ -140,7 +145,7 @@ class _ValueChecker:
         raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
 
 
-def check_value(value: Any, name: str, limit: int = MAX_VALUE) -> bool:
+def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
     checker = _ValueChecker()
     try:
@@ -169,7 +174,7 @@ def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, by
     return value
 
 
-def _plain_copy(value: Any) -> Any:
+def _plain_copy(value: object) -> object:
     """Shares the strings, which may be large. A subclass, such as an enum, becomes its plain value."""
     if type(value) in _SCALARS or type(value) is float:
         return value
@@ -178,18 +183,18 @@ def _plain_copy(value: Any) -> Any:
     return list(map(_plain_copy, value)) if isinstance(value, list) else loads(dumps(value))[0]
 
 
-def cross_each(args: Sequence[Any]) -> list[Any]:
+def cross_each(args: Sequence[object]) -> list[Json]:
     """Copies of arguments, each of which may be nested as deeply as any value."""
     return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
 
 
-def stored_form(value: Any, name: str) -> str:
+def stored_form(value: object, name: str) -> str:
     if type(value) not in _SCALARS:
         check_value(value, name)
     return encode_value(value)
 
 
-def encode_value(value: Any) -> str:
+def encode_value(value: object) -> str:
     """The stored form of a value that has crossed."""
     try:
         text = repr(value) if type(value) is int else dumps(value)
@@ -215,11 +220,11 @@ def parse_json(text: str | bytes, name: str, nesting: int = MAX_NESTING) -> Any:
         raise BadInput(f"{name} is not valid JSON: {error}.") from None
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def checked_text(value: Any, name: str) -> str:
+def checked_text(value: object, name: str) -> str:
     """Checks an id, a key or a topic."""
     if not isinstance(value, str):
         raise TypeError(f"{name} is a string, not {value!r}. Use str() on it.")
@@ -233,7 +238,7 @@ def checked_text(value: Any, name: str) -> str:
 
 
 @seen_by_users
-class Record(AnyDict):
+class Record(dict[str, Any]):
     """A dict whose keys read as attributes too."""
 
     def __getattr__(self, name: str) -> Any:

@@ -6,13 +6,13 @@ Other packages may use the names below, and nothing else from here.
 from .console import Console as Console
 from .gateway import Gateway as Gateway
 from .gateway import Mode as Mode
+from .host_facts import host_facts as host_facts
+from .host_facts import melee_checksum as melee_checksum
 from .listening import INHERITED_SOCKETS as INHERITED_SOCKETS
-from .remote import ANSWER_STATUS as ANSWER_STATUS
 from .remote import HANDOVER_SECONDS as HANDOVER_SECONDS
 from .remote import Remote as Remote
+from .rpc_protocol import ANSWER_STATUS as ANSWER_STATUS
 from .server import Server as Server
 from .server import ServerOptions as ServerOptions
-from .server import host_facts as host_facts
-from .server import melee_checksum as melee_checksum
 from .server import write_stubs as write_stubs
-from .timer_loop import VirtualTime as VirtualTime
+from .virtual_time import VirtualTime as VirtualTime

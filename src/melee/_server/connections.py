@@ -46,8 +46,8 @@ from .._worker import Owner
 from .console import Console
 from .gateway import Gateway
 from .pool import Pool
-from .remote import RPC_PATH, error_reply, shut_socket
 from .rpc import RpcConnections
+from .rpc_protocol import RPC_PATH, error_reply, shut_socket
 
 
 class _Exchange:

@@ -14,7 +14,7 @@ from .._inspector import Inspector
 from .._operator import CALLS, Operator
 from .._web import REFRESH_SCRIPT, Edition, Request, Response, Site, add_script, notice_page, plain_response
 from .._worker import Owner
-from .remote import RPC_PATH, serve_call
+from .rpc_protocol import RPC_PATH, serve_call
 
 _FORWARDING = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|x-original-.*|via|cf-connecting-ip|true-client-ip")
 

@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import binascii
+import contextlib
+import functools
+from pathlib import Path
+
+from .._base import our_files
+from .._objects import Program
+from .._sqlite import migration_version
+from .._storage import HostFacts
+
 
 @functools.cache
 def melee_checksum() -> int | None:

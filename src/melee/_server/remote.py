@@ -7,42 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
-from .._base import (
-    MAX_NESTING,
-    AnyDict,
-    BadInput,
-    Defect,
-    Error,
-    NotFound,
-    Outage,
-    Reject,
-    RemoteError,
-    Suspended,
-    UnfitResult,
-    cross,
-    descriptor_limit,
-    dumps,
-    encode_value,
-    is_readable,
-    loads,
-    parse_json,
-    python_clocks,
-    socket,
-)
+from .._base import Json, Outage, descriptor_limit, encode_value, is_readable, loads, python_clocks, socket
 from .._objects import Program, ProgramHost
-from .._operator import CALLS, BadArguments, is_timed_call
-from .._storage import AppDatabase, Folder, describe_owner
-from .._turns import Close, Outgoing, Question, SentMessage, Stream, unregister_host
-from .._web import ClientExchange, Request, Response, plain_response
-from .._worker import as_remote, reason_of
+from .._operator import is_timed_call
+from .._storage import AppDatabase, Folder, OwnerFacts, describe_owner
+from .._turns import Close, Outgoing, QueryAnswer, Question, SentMessage, StoredReply, Stream, unregister_host
+from .._web import ClientExchange
+from .rpc_protocol import GOODBYE, RPC_PATH, SWITCHED, RpcAnswer, error_from, receive_lines, shut_socket
 
 HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 _MOST_IDLE = 64  # connections that are kept for later calls
@@ -54,7 +32,7 @@ class _HostConnection(NamedTuple):
 
 
 class Remote(ProgramHost):
-    """Stands in for the worker that owns a data folder. A thread owns the connection that it has popped from `_idle`."""
+    """Stands in for the worker that owns a data folder. A thread owns what it has popped from `_idle`."""
 
     def __init__(self, folder: Folder, program: Program) -> None:
         super().__init__(lambda: python_clocks.real_time() + self._ahead())
@@ -95,8 +73,8 @@ class Remote(ProgramHost):
         class_name, _, id = name.partition("/")
         return cast(StoredReply, self.ask("send", {"cls": class_name, "id": id, "message": message}))
 
-    def query(self, class_name: str, question: Question) -> Json:
-        return self.ask("query", {"cls": class_name, "question": question})
+    def query(self, class_name: str, question: Question) -> QueryAnswer:
+        return cast(QueryAnswer, self.ask("query", {"cls": class_name, "question": question}))
 
     def ask(self, name: str, arguments: Mapping[str, object], *, waits: bool = True) -> Json:
         with self._room:
@@ -110,7 +88,9 @@ class Remote(ProgramHost):
             raise error_from(answer)
         return answer["result"]
 
-    def _exchange(self, name: str, arguments: Mapping[str, object], waits: bool) -> tuple[_HostConnection, RpcAnswer, bytes]:
+    def _exchange(
+        self, name: str, arguments: Mapping[str, object], waits: bool
+    ) -> tuple[_HostConnection, RpcAnswer, bytes]:
         """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
         question = f"{encode_value([name, arguments])}\n".encode()
         started = time.monotonic()

@@ -11,13 +11,14 @@ import functools
 import math
 import threading
 from collections.abc import Callable
+from typing import TypedDict, cast
 
-from .._base import AnyDict, Outage, dumps, is_readable, loads, socket
+from .._base import Json, Outage, dumps, is_readable, loads, socket
 from .._objects import Subscriber
 from .._operator import is_timed_call
 from .._turns import Lease
 from .gateway import Gateway
-from .remote import GOODBYE, SWITCHED, error_facts, receive_lines, shut_socket
+from .rpc_protocol import GOODBYE, SWITCHED, error_answer, receive_lines, shut_socket
 
 
 class _WatchArguments(TypedDict):

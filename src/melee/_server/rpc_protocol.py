@@ -10,6 +10,32 @@ says goodbye on each connection, which tells the client that whatever it asked l
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import TypedDict, cast
+
+from .._base import (
+    MAX_NESTING,
+    BadInput,
+    Defect,
+    Error,
+    Json,
+    NotFound,
+    Outage,
+    Reject,
+    RemoteError,
+    Suspended,
+    UnfitResult,
+    cross,
+    dumps,
+    parse_json,
+    socket,
+)
+from .._operator import CALLS, BadArguments
+from .._web import Request, Response, plain_response
+from .._worker import as_remote, reason_of
+
 RPC_PATH = "/_melee/line"
 SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
 GOODBYE = b"null\n"

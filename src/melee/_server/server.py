@@ -5,9 +5,7 @@ Puts it together in one Trio run: the connections, the timer loop, and the watch
 
 from __future__ import annotations
 
-import binascii
 import contextlib
-import functools
 import itertools
 import math
 import threading
@@ -17,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._base import (
-    AnyDict,
     Error,
     Json,
     T,
@@ -27,34 +24,31 @@ from .._base import (
     inherit_owner,
     is_ctrl_c,
     logger,
-    our_files,
     selectors,
     signal,
     trio,
 )
 from .._objects import Program, blank_program, call_limiter
-from .._sqlite import migration_version
 from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
 from .._worker import AdvanceReport, Driver, Interrupted, Owner, assemble_worker, start_worker
+from .advancer import Advancer
 from .connections import Reactor, uninterrupted
 from .console import Console
 from .deadlines import Deadlines
 from .gateway import Gateway, Mode
+from .host_facts import host_facts
 from .listening import open_listeners
 from .pool import Pool
 from .stopping import Shutdown
-from .timer_loop import Advancer, TimerLoop, VirtualTime, wait_until
+from .timer_loop import TimerLoop, wait_until
+from .virtual_time import VirtualTime
 
 
 def write_stubs(folder: Folder, program: Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
         Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
         inherit_owner(folder / "objects.pyi")
-
-
-
-
 
 
 class ServerOptions(NamedTuple):

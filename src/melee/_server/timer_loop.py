@@ -5,21 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, cast
 
-from .._base import MAX_TASKS, BadInput, logger, python_clocks, time_text, trio
-from .._objects import call_limiter
-from .._storage import Task
-from .._worker import AdvanceReport, Event, advance_clock, advance_destination, clock_text
+from .._base import MAX_TASKS, trio
 from .connections import Reactor
-
-
-
-
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:
@@ -100,5 +90,3 @@ class TimerLoop:
         finally:
             self._is_held = False
             self._end_sleep()
-
-

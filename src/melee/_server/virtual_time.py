@@ -6,6 +6,16 @@ instrument turns the jumping off for as long as one of the server's threads is a
 
 from __future__ import annotations
 
+import contextlib
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self, cast
+
+from .._base import python_clocks, trio
+from .._objects import call_limiter
+
 
 class VirtualTime:
     """Gives a MockClock's time as Unix time."""
@@ -44,7 +54,9 @@ class VirtualTime:
 
 
 class _ClockInstrument:
-    def __init__(self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> None:
+    def __init__(
+        self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]
+    ) -> None:
         self._virtual = virtual
         self._clock = virtual.clock
         self._is_busy = is_busy

@@ -19,7 +19,9 @@ from .cursors import Cursors as Cursors
 from .effects import Effects as Effects
 from .folder import DryRunFolder as DryRunFolder
 from .folder import Folder as Folder
+from .folder import HostFacts as HostFacts
 from .folder import Owned as Owned
+from .folder import OwnerFacts as OwnerFacts
 from .folder import describe_owner as describe_owner
 from .folder import size_of as size_of
 from .job_table import JobList as JobList
