@@ -144,6 +144,7 @@ from typing import (
     TextIO,
     TypeAlias,
     TypedDict,
+    TypeGuard,
     TypeVar,
     TypeVarTuple,
     Unpack,
@@ -1603,10 +1604,10 @@ def empty_image(tables: str) -> bytes:
 # Reads migrations, and applies them.
 #
 # A database remembers the number and fingerprint of each migration that it has had, and that history must be the
-# start of the list in the folder. What another tool marks as the way down, in a name or in a comment, never runs.
+# start of the list in the folder. What another tool marks as a down migration, in a name or a comment, never runs.
 
 MIGRATIONS_TABLE = "CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);"
-_SQL_TOKEN = re.compile(
+_SQL_TOKEN = re.compile(  # a comment, or else a token of SQL, which is group 1
     r"""--[^\n]* | /\*.*?(?:\*/|\Z)
     | ( [xX]?(?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | (?:[\w$]|[^\0-\x7f])+ | \S )""",
     re.ASCII | re.DOTALL | re.VERBOSE,
@@ -1630,9 +1631,9 @@ _ODD_SPACE = re.compile(r"[^\S\0-\x7f]|[\u00ad\u180e\u200b\u2060\ufeff]")
 class Migration(NamedTuple):
     number: int
     path: str
-    statements: tuple[tuple[int, str], ...]  # of the way up, each with its line
+    statements: tuple[tuple[int, str], ...]  # each with its line, and without the down migration
     fingerprint: str  # of their tokens, so that comments, spacing and line ends do not count
-    whole_fingerprint: str  # with the way down too, which is what version 0.2 stored
+    whole_fingerprint: str  # with the down migration too, which is what version 0.2 stored
     retired: bool  # it stands in for a file that was removed on purpose
     is_finished: bool  # whether its last statement has its semicolon
 
@@ -1654,6 +1655,7 @@ class MigrationFailed(Exception):
 
 
 def versions_of(schema: Schema) -> str:
+    """What each `migration_version` of a schema starts with."""
     return f"migration {os.path.basename(schema.folder or '')}/"
 
 
@@ -1678,7 +1680,7 @@ def migration_number(name: str, *, is_folder: bool) -> int | None:
 
 
 def is_down_migration(path: Path, folder: Path) -> bool:
-    """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
+    """Whether a file's name says so. 003_mark_down.sql is one only beside 003_mark_up.sql or 003_mark.sql."""
     name = path.relative_to(folder).as_posix()
     if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
         return True
@@ -1696,54 +1698,106 @@ def number_of_down_migration(path: Path, folder: Path) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _way_up(path: str, sql: str, joint: str = ";") -> str:
-    """A script without the parts that its comments mark as the way down. Each line keeps its number."""
-    pieces, start, going_up = [], 0, True
-    last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
-    opposites = set[str]()  # the file's opening comments that have the word "up", with "down" in its place
-    for token in _SQL_TOKEN.finditer(sql):
-        if token[1] and doubtful:
+class _DirectionReader:
+    """Finds the comments that divide a script into its up and down migrations.
+
+    A tool's own mark always counts. A bare `-- Down` may be a mere heading, so it counts only in a file that opens with
+    `-- Up` or has had a mark. Any other comment that looks like the start of a down migration is doubtful, and SQL
+    after it is refused, since either guess could lose data.
+    """
+
+    def __init__(self, path: str, sql: str) -> None:
+        self._path = path
+        self._sql = sql
+        self._is_up = True
+        self._has_marks = False
+        self._last: re.Match[str] | None = None  # the last token that was no comment
+        self._doubtful: re.Match[str] | None = None
+        self._opposites: set[str] = set()  # the opening comments that have the word "up", with "down" in its place
+
+    def marks(self) -> Iterator[tuple[int, bool]]:
+        """Where each mark starts, and whether what follows it is the up migration."""
+        for token in _SQL_TOKEN.finditer(self._sql):
+            if token[1]:
+                self._refuse_doubt()
+                self._last = token
+                continue
+            mark = _TOOLS_MARK.match(token[0])
+            is_between_statements = not self._last or self._last[1] == ";"
+            if not mark and is_between_statements:
+                self._compare_with_opening(token)
+                mark = self._heading_as_mark(token)
+            if mark:
+                self._is_up = mark[1].lower() in ("up", "migration")
+                self._has_marks = True
+                self._doubtful = None
+                yield token.start(), self._is_up
+
+    def _compare_with_opening(self, comment: re.Match[str]) -> None:
+        """In a file that opens with `-- going up`, a later `-- going down` is doubtful."""
+        if not self._is_up:
+            return
+        text = comment[0].strip().lower()
+        if text in self._opposites:
+            self._doubtful = comment
+        elif not self._last:
+            opposite = re.sub(r"\bup\b", "down", text)
+            if opposite != text:
+                self._opposites.add(opposite)
+
+    def _heading_as_mark(self, comment: re.Match[str]) -> re.Match[str] | None:
+        heading = _HEADING.match(comment[0])
+        if not heading:
+            return None
+        says_up = heading[1].lower() == "up"
+        starts_line = not self._last or self._sql.find("\n", self._last.end(), comment.start()) >= 0
+        is_bare = starts_line and not heading[2]
+        if is_bare and (self._has_marks or (says_up and not self._last)):
+            return heading
+        if self._is_up and not says_up and (self._has_marks or is_bare):
+            self._doubtful = comment
+        return None
+
+    def _refuse_doubt(self) -> None:
+        if self._doubtful:
             raise MigrationFailed(
-                path,
-                sql.count("\n", 0, doubtful.start()) + 1,
-                f"`{doubtful[0].strip()}` may mark a way down, and SQL follows it. "
+                self._path,
+                self._sql.count("\n", 0, self._doubtful.start()) + 1,
+                f"`{self._doubtful[0].strip()}` may mark a way down, and SQL follows it. "
                 "If that SQL must not run, write `-- migrate:down`. If it must, reword the comment.",
             )
-        last = token if token[1] else last
-        mark = _TOOLS_MARK.match(token[0])
-        is_unknown = not mark and not token[1] and (not last or last[1] == ";")  # a comment between two statements
-        if is_unknown and going_up:
-            if (comment := token[0].strip().lower()) in opposites:
-                doubtful = token
-            elif not last and (opposite := re.sub(r"\bup\b", "down", comment)) != comment:
-                opposites.add(opposite)
-        if is_unknown and (heading := _HEADING.match(token[0])):
-            # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
-            is_up, is_bare = heading[1].lower() == "up", not heading[2]
-            starts_line = not last or sql.find("\n", last.end(), token.start()) >= 0
-            if is_bare and starts_line and (has_marks or (is_up and not last)):
-                mark = heading
-            elif going_up and not is_up and (has_marks or (is_bare and starts_line)):
-                doubtful = token
-        if mark:
-            piece = sql[start : token.start()]
-            pieces.append(piece if going_up else joint + "\n" * piece.count("\n"))
-            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() in ("up", "migration"), True, None
-    return "".join(pieces) + (sql[start:] if going_up else "")
+
+
+def _up_migration(path: str, sql: str, joint: str = ";") -> str:
+    """A script with `joint` in place of each part that is marked as a down migration. Each line keeps its number."""
+    pieces = []
+    start = 0
+    is_up = True
+    for end, next_is_up in _DirectionReader(path, sql).marks():
+        piece = sql[start:end]
+        pieces.append(piece if is_up else joint + "\n" * piece.count("\n"))
+        start = end
+        is_up = next_is_up
+    if is_up:
+        pieces.append(sql[start:])
+    return "".join(pieces)
 
 
 def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
     """A script's statements, each with its line, and the fingerprint of their tokens."""
-    tokens, statements = [], []
-    start: int | None = None
-    line, counted = 1, 0
+    tokens = []
+    statements = []
+    start: int | None = None  # of the statement under way
+    line = 1
+    counted = 0  # the position up to which `line` has counted
     for token in _SQL_TOKEN.finditer(sql + "\n;"):
         if not token[1] or (token[1] == ";" and start is None):
             continue
         tokens.append(token[1])
         if start is None:
             start = token.start()
-            line, counted = line + sql.count("\n", counted, start), start
+            line += sql.count("\n", counted, start)
+            counted = start
         if token[1] == ";" and apsw.complete(sql[start : token.start()] + "\n;"):
             statements.append((line, sql[start : token.start()]))
             start = None
@@ -1754,9 +1808,12 @@ def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
 
 def _refuse_odd_spaces(path: str, sql: str) -> None:
     """SQLite takes any character beyond ASCII for a letter, so such a space would join two words into one name."""
-    for token in () if sql.isascii() else _SQL_TOKEN.finditer(sql):
-        is_word = token[1] and not token[1].endswith(("'", '"', "`", "]"))
-        if is_word and (space := _ODD_SPACE.search(token[1].lstrip("\ufeff"))):  # SQLite skips a BOM before a word
+    if sql.isascii():
+        return
+    for token in _SQL_TOKEN.finditer(sql):
+        if not token[1] or token[1].endswith(("'", '"', "`", "]")):  # a comment, or something quoted
+            continue
+        if space := _ODD_SPACE.search(token[1].lstrip("\ufeff")):  # SQLite skips a BOM before a word
             name = f"U+{ord(space[0]):04X}, {unicodedata.name(space[0], 'a control character').lower()}"
             problem = (
                 f"this line has an invisible character ({name}), which SQL takes for a letter. Type a plain space."
@@ -1766,12 +1823,12 @@ def _refuse_odd_spaces(path: str, sql: str) -> None:
 
 @functools.lru_cache(maxsize=512)
 def parse_migration(number: int, path: str, sql: str) -> Migration:
-    way_up = _way_up(path, sql)
-    _refuse_odd_spaces(path, way_up)
-    statements, fingerprint = _split_script(way_up)
-    whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
+    up = _up_migration(path, sql)
+    _refuse_odd_spaces(path, up)
+    statements, fingerprint = _split_script(up)
+    whole_fingerprint = fingerprint if up == sql else _split_script(sql)[1]
     retired = not statements and _RETIRED in " ".join(sql.split())
-    is_finished = not statements or apsw.complete(_way_up(path, sql, joint="") + "\n")
+    is_finished = not statements or apsw.complete(_up_migration(path, sql, joint="") + "\n")
     return Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
 
 
@@ -1781,7 +1838,8 @@ BeforeMigration = Callable[[Schema, list[Migration]], Callable[[], None] | None]
 
 def apply_migrations(db: Database, schema: Schema, before: BeforeMigration | None = None) -> None:
     """Applies every migration that the database lacks, or none. `before` hears of them first."""
-    if not (lacking := unapplied_migrations(db, schema)):
+    lacking = unapplied_migrations(db, schema)
+    if not lacking:
         return
     after = before(schema, lacking) if before else None
     # With foreign keys on, rebuilding a table would cascade into its children.
@@ -1807,7 +1865,9 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
         return []
     applied = applied_migrations(db)
     last_resort = f"or delete the data with `{schema.reset}`."
-    for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
+    gone = applied.keys() - {migration.number for migration in schema.migrations}
+    if gone:
+        number = min(gone)
         raise MigrationFailed(
             schema.folder,
             1,
@@ -1836,6 +1896,7 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
 
 
 def refuse_gaps(applied: Collection[int], schema: Schema) -> None:
+    """Raises if a database has skipped a migration, and has had a later one."""
     latest = max(applied, default=-1)
     for migration in schema.migrations:
         if migration.statements and migration.number < latest and migration.number not in applied:
@@ -1855,7 +1916,8 @@ def _advice_on_statement(sql: str, error: str) -> str:
 
 
 def _apply_migration(db: Database, migration: Migration) -> None:
-    line, sql = 1, ""
+    line = 1
+    sql = ""
     try:
         for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
             db.execute(sql, limit=0, guard="migration")
@@ -7799,73 +7861,49 @@ class Maintenance:
             yield Snapshot(DryRunFolder(folder.path, durable=False), db)
 
 
-# ==== src/melee/_objects/methods.py ===================================================================================
-# A durable class's methods, and the arguments that they take.
-#
-# Arguments leave here as checked copies, by position. No annotation is ever evaluated.
-
-HOOKS = ("setup", "on_timer", "on_load")
-CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
-UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
+# ==== src/melee/_objects/log.py =======================================================================================
+# The log that users write to. Each call makes one printable line, which starts with the object or request.
 
 
-def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
-    options: AnyDict = {"follow_wrapped": follow_wrapped}
-    if sys.version_info >= (3, 14):
-        options["annotation_format"] = import_late("annotationlib").Format.STRING
-    return inspect.signature(function, **options)
+@seen_by_users
+class Log:
+    """`self.log` and `request.log`: `log.info("refreshed", feeds=3)`, written to the logger "melee.app"."""
 
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
 
-def signature_after_self(method: Callable[..., Any]) -> inspect.Signature:
-    return inspect.Signature(list(signature_of(method).parameters.values())[1:])
+    def _write(self, level: int, message: str, /, *args: object, **fields: object) -> None:
+        if app_logger.isEnabledFor(level):
+            pairs = [f"{key}={value}" for key, value in fields.items()]
+            text = str(message) % args if args else str(message)
+            line = printable(" ".join([self._subject, text, *pairs]))
+            app_logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
 
+    def exception(self, message: str, /, *args: object, **fields: object) -> None:
+        """Logs an error, with the one that is being handled."""
+        if error := sys.exception():
+            fields["error"] = headline_of(error)
+        self.error(message, *args, **fields)
 
-def bind_arguments(
-    title: str, signature: inspect.Signature, args: Sequence[Any], named: AnyDict
-) -> inspect.BoundArguments:
-    try:
-        return signature.bind(*args, **named)
-    except TypeError as error:
-        raise TypeError(f"{title}({', '.join(signature.parameters)}): {error}.") from None
-
-
-class Method:
-    """A method of a durable class, and the arguments that it takes."""
-
-    def __init__(self, class_name: str, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.title, self.function = name, f"{class_name}.{name}", function
-        self.signature = signature_after_self(function)
-        declared = self.signature.parameters.values()  # those of a private method may include *args
-        parameters = [each for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        self._most = math.inf if any(each.kind == each.VAR_POSITIONAL for each in declared) else len(parameters)
-        self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
-        self.required = sum(parameter.default is parameter.empty for parameter in parameters)
-        # A list or dict as a default is passed as a copy too, or every object of the class would share it.
-        mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
-        self._given = max([self.required, *mutable])
-
-    def takes(self, count: int) -> bool:
-        return self.required <= count <= self._most
-
-    def arguments(self, args: Sequence[Any], named: AnyDict | None = None, limit: int = MAX_VALUE) -> list[Any]:
-        """Copies of the arguments, by position."""
-        if len(self.labels) < len(args) <= self._most:
-            return cross_each(args)
-        if named or not self._given <= len(args) <= len(self.labels):
-            bound = bind_arguments(self.title, self.signature, args, named or {})
-            last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
-            bound.apply_defaults()
-            args = bound.args[: max(last + 1, self._given)]
-        return list(map(cross, args, self.labels, itertools.repeat(limit))) if args else []
+    debug = functools.partialmethod(_write, logging.DEBUG)
+    info = functools.partialmethod(_write, logging.INFO)
+    warning = functools.partialmethod(_write, logging.WARNING)
+    error = functools.partialmethod(_write, logging.ERROR)
 
 
 # ==== src/melee/_objects/outlines.py ==================================================================================
 # Outlines and fingerprints of users' code.
 #
 # Reads users' Python without running it: where a function is defined, and whether the code behind a stored projection
-# may have changed. For that it errs towards yes, which costs only a rebuild. A fingerprint is taken from the syntax
-# tree, so comments, layout and the version of Python do not count.
+# may have changed. In doubt the code counts as changed, which costs only a rebuild. A fingerprint is taken from the
+# syntax tree, so comments, layout and the version of Python do not count.
+
+
+class SourceLine(NamedTuple):
+    """A line of the app's source."""
+
+    path: str
+    line: int = 1
 
 
 def retry_parse(parse: Callable[[*Ts], T], *args: *Ts) -> T:
@@ -7893,20 +7931,31 @@ def is_users_module(value: object) -> bool:
 
 def _tree_fingerprint(tree: ast.AST) -> str:
     """`ast.dump` will not do, since each version of Python adds empty fields to it and pads f-strings differently."""
-    nodes, words = [tree], []
+    nodes = [tree]
+    words = []
     for node in nodes:
         words.append(type(node).__name__)
-        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
-            words.append(ascii(cast(Any, node.value).value.split()))  # a docstring, which formatters indent anew
+        text = getattr(node.value, "value", None) if isinstance(node, ast.Expr) else None
+        if isinstance(text, str):  # a docstring, which formatters indent anew
+            words.append(ascii(text.split()))
             continue
-        for name, value in ast.iter_fields(node):
-            for item in value if isinstance(value, list) else () if value is None or name == "kind" else [value]:
-                if not isinstance(item, ast.AST):
-                    words.append(f"{name}={hex(item) if type(item) is int else item!a}")
-                elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):
-                    words.append(name)
-                    nodes.append(item)
+        for name, item in _fields_of(node):
+            if not isinstance(item, ast.AST):
+                words.append(f"{name}={hex(item) if type(item) is int else item!a}")
+            elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):
+                words.append(name)
+                nodes.append(item)
     return digest(words)
+
+
+def _fields_of(node: ast.AST) -> Iterator[tuple[str, object]]:
+    """A node's fields by name, a list's items one by one. Empty fields and the `u` before a string are left out."""
+    for name, value in ast.iter_fields(node):
+        if isinstance(value, list):
+            for item in value:
+                yield name, item
+        elif value is not None and name != "kind":
+            yield name, value
 
 
 class _Outline:
@@ -7915,7 +7964,7 @@ class _Outline:
     def __init__(self, source: str) -> None:
         try:
             self.tree = retry_parse(ast.parse, source)
-        except (SyntaxError, ValueError):  # importing it reports that, so here it is mere text
+        except (SyntaxError, ValueError):  # the import reports the error, so here the file is mere text
             self.tree = ast.Module([ast.Expr(ast.Constant(source))], [])
         self.classes: list[ast.ClassDef] = []
         self.functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef] = {}  # by the line of its first decorator
@@ -7952,14 +8001,24 @@ def outline_of(path: str) -> _Outline:
     return _latest_outline(path, "".join(linecache.getlines(path)))
 
 
-def definition_of(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and outline_of(code.co_filename).functions.get(code.co_firstlineno)
+def _code_of(function: Callable[..., object]) -> types.CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
-def place_of(function: Any) -> tuple[str, int]:
-    code, node = getattr(inspect.unwrap(function), "__code__", None), definition_of(function)
-    return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
+def definition_of(function: Callable[..., object]) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    code = _code_of(function)
+    if code is None:
+        return None
+    return outline_of(code.co_filename).functions.get(code.co_firstlineno)
+
+
+def place_of(function: Callable[..., object]) -> SourceLine:
+    """The line of a function's `def`, below its decorators."""
+    code = _code_of(function)
+    if code is None:
+        return SourceLine("app.py")
+    node = definition_of(function)
+    return SourceLine(code.co_filename, node.lineno if node else code.co_firstlineno)
 
 
 def _imported_files(path: str, package: str) -> list[str]:
@@ -7975,7 +8034,8 @@ def _imported_files(path: str, package: str) -> list[str]:
         for dots, names in outline_of(file).imports:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
-                bases, names = [base], [own_package, *names]
+                bases = [base]
+                names = [own_package, *names]
             elif names[0] == "melee":
                 continue
             else:
@@ -7991,10 +8051,10 @@ def _files_along(base: str, names: list[str]) -> list[str]:
     return list(filter(os.path.isfile, [stem + ending for stem in stems for ending in ("/__init__.py", ".py")]))
 
 
-def class_fingerprint(cls: type, members: AnyDict) -> str:
+def class_fingerprint(cls: type, members: Mapping[str, object]) -> str:
     """A fingerprint of the modules that define a class and its methods, and of the app's modules that they import."""
-    functions = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}
-    functions = {name: function for name, function in functions.items() if inspect.isfunction(function)}
+    unwrapped = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}
+    functions = {name: function for name, function in unwrapped.items() if inspect.isfunction(function)}
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     scopes = [function.__globals__ for function in functions.values() if is_users_file(function.__code__.co_filename)]
     # A module that is already imported counts too, whatever brought it in: a star, or a path that has since changed.
@@ -8003,105 +8063,31 @@ def class_fingerprint(cls: type, members: AnyDict) -> str:
     if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
-    parts: list[Any] = [outline_of(file).fingerprint for file in files]
+    parts: list[Json] = [outline_of(file).fingerprint for file in files]
     # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
     for name, function in functions.items():
-        if (code := function.__code__).co_filename in files:
+        code = function.__code__
+        if code.co_filename in files:
             nodes = outline_of(code.co_filename).functions_at(code.co_firstlineno)
             enclosed = [repr(value) for value in enclosed_values(function) if isinstance(value, str | int | float)]
             parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
     return digest(parts)
 
 
-def enclosed_values(function: types.FunctionType) -> Iterator[Any]:
+def enclosed_values(function: types.FunctionType) -> Iterator[object]:
     """The values that a function takes from the functions around it."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not yet assigned
             yield cell.cell_contents
 
 
-# ==== src/melee/_objects/routes.py ====================================================================================
-# Routes, and the tree that matches a path to one.
-#
-# What an app declares for the web, in the form that the build checks and the site serves.
-
-PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
-
-
-@dataclass(eq=False)
-class Route:
-    verb: str
-    pattern: str
-    place: tuple[str, int]  # where it was declared
-    csrf: bool = True
-    handler: Callable[..., Any] | None = None
-    to: Callable[..., Any] | None = None  # the rest is for object routes
-    view: str | None = None
-    redirect: str | None = None
-    id: str | tuple[str, ...] | None = None
-    create: bool = False
-    live: bool = False
-
-    def __post_init__(self) -> None:
-        self.segments = self.pattern.split("/")[1:]
-        self.names = [segment[1:] for segment in self.segments if segment.startswith((":", "*"))]
-
-    def id_parts(self) -> tuple[str, ...]:
-        if self.id is None:
-            return tuple(f":{name}" for name in self.names)
-        return tuple(self.id) if isinstance(self.id, tuple | list) else (self.id,)
-
-    def pattern_fault(self) -> str | None:
-        if not self.pattern.startswith("/") or "?" in self.pattern:
-            return 'a pattern is a path that starts with "/" and has no query.'
-        if re.search(r"<.*>|\{.*\}", self.pattern):
-            return "a parameter is written :name, and is read from request.params."
-        if self.segments[0] == "_melee":
-            return "/_melee is melee's own."
-        if any(segment.startswith("*") for segment in self.segments[:-1]):
-            return "*name can only be the last part of a pattern."
-        if not all(name.isidentifier() for name in self.names) or len(set(self.names)) < len(self.names):
-            return "each :name and *name is a whole part of the path, with a name of its own."
-        return None
-
-
-class Router:
-    """A tree of path segments, so the number of routes does not count. Text wins over :name, :name over *name."""
-
-    def __init__(self) -> None:
-        self.texts: dict[str, Router] = {}
-        self.wild: dict[str, Router] = {}
-        self.routes: dict[str, Route] = {}
-
-    def add(self, route: Route) -> Route:
-        """Gives the route that now answers that verb and pattern, which is the first one added."""
-        node = self
-        for segment in route.segments:
-            branches, key = (node.wild, segment[0]) if segment.startswith((":", "*")) else (node.texts, segment)
-            node = branches.setdefault(key, Router())
-        return node.routes.setdefault(route.verb, route)
-
-    def match(self, verb: str, segments: list[str], allowed: set[str], at: int = 0) -> tuple[Route, list[str]] | None:
-        """The route and its parameters' values. The verbs of other routes that fit are added to `allowed`."""
-        if at == len(segments):
-            if verb in self.routes:
-                return self.routes[verb], []
-            allowed.update(self.routes)
-            return None
-        segment = segments[at]
-        if (node := self.texts.get(segment)) and (found := node.match(verb, segments, allowed, at + 1)):
-            return found
-        if segment and (node := self.wild.get(":")) and (found := node.match(verb, segments, allowed, at + 1)):
-            return found[0], [segment, *found[1]]
-        if (node := self.wild.get("*")) and (found := node.match(verb, [], allowed)):
-            return found[0], ["/".join(segments[at:])]
-        return None
-
-
 # ==== src/melee/_objects/step.py ======================================================================================
 # A step, as the method that runs in it sees it.
 #
-# What a method reaches while it runs: its storage, its clients and its log. Each use goes through the `Step`.
+# All that a method does goes through its `Step`: a read through `use`, and a write through `change`. What it writes
+# beside its SQL, such as a timer, is gathered in `effects`, and is stored when the step commits.
+
+_SHORTEST_PERIOD = 0.001  # of a timer, in seconds
 
 
 class StepHost(Protocol):
@@ -8150,56 +8136,73 @@ class Step(Transaction):
         return members
 
     def alive(self) -> Self:
+        """The step itself, unless it has destroyed its object."""
         if self.destroyed:
             raise Destroyed(f"{self.name} was destroyed earlier in this step.")
         return self
 
     def change(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        """Like `use`, for work that writes."""
         if self.reader:
             raise OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
         return self.use(work, *args)
 
-    def note(self, verb: str, subject: str = "", *values: Any, due: float | None = None) -> None:
+    def note(self, verb: str, subject: str = "", *values: object, due: float | None = None) -> None:
         """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
         if self.trace:
             self.trace.note(verb, subject, values, due)
 
     def due(self, after: float | timedelta | None, at: float | datetime | None) -> float | None:
+        """The moment that `after=` or `at=` gives, or None if neither is given."""
         if after is not None and at is not None:
             raise TypeError("Give after= or at=, not both.")
         if after is not None:
             return self.host.now() + as_seconds(after, "after")
         return None if at is None else as_instant(at, "at")
 
-    def schedule(
+    def set_timer(
         self,
-        timer: Timer,
+        key: str,
+        method: str,
+        args: Sequence[Json],
+        *,
         after: float | timedelta | None,
         at: float | datetime | None,
         every: float | timedelta | None,
         cron: str | None,
         tz: str | zoneinfo.ZoneInfo | None,
-    ) -> Timer:
-        """Gives a timer its first due time, and what it needs in order to repeat."""
+    ) -> None:
+        """Checks the options of `Durable.timer`, and makes a `Timer` of them.
+
+        An option that counts after the first firing needs a field of `Timer`, which `_storage/jobs.py` stores.
+        """
         due = self.due(after, at)
         now = self.host.now()
+        repeat: Every | Cron | None = None
+        since = None
         if cron is not None:
             if due is not None or every is not None:
                 raise TypeError("cron= takes the place of after=, at= and every=. Give only one.")
-            calendar = Cron.checked(cron, tz)
-            return timer._replace(due=calendar.next_after(now), repeat=calendar, since=now)
-        if tz is not None:
+            repeat = Cron.checked(cron, tz)
+            due = repeat.next_after(now)
+            since = now
+        elif tz is not None:
             raise TypeError("tz= is the zone of cron=. With at=, give an aware datetime.")
-        if every is None:
+        elif every is not None:
+            period = as_seconds(every, "every")
+            if period < _SHORTEST_PERIOD:
+                raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
             if due is None:
-                raise TypeError("timer() takes after=, at= or every=, or else cron=.")
-            return timer._replace(due=due)
-        period = as_seconds(every, "every")
-        if period < 0.001:
-            raise ValueError(f"every= takes a positive period of at least a millisecond, not {every}.")
-        if due is None:
-            return timer._replace(due=now + period, repeat=Every(period, now + period), since=now)
-        return timer._replace(due=due, repeat=Every(period, due))
+                due = now + period
+                since = now
+            repeat = Every(period, first=due)
+        elif due is None:
+            raise TypeError("timer() takes after=, at= or every=, or else cron=.")
+        timer = Timer(
+            seq=None, object=self.name, key=key, due=due, method=method, args=args, repeat=repeat, since=since
+        )
+        self.change(self.effects.put_timer, timer)
+        self.note("set the timer", key, due=due)
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -8221,70 +8224,340 @@ class StepSlot:
     step: Step
 
 
-@seen_by_users
-class Storage(Sql):
-    """`self.storage`: the object's own SQLite database, with a table of keys and values."""
+# ==== src/melee/_objects/methods.py ===================================================================================
+# A durable class's methods, and the arguments that they take.
+#
+# Arguments leave here as checked copies, by position. No annotation is ever evaluated.
 
-    def __init__(self, slot: StepSlot) -> None:
-        self._slot = slot
-
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
-        step = self._slot.step.alive()
-        rows, count = step.execute(sql, params, limit)
-        if count and step.trace:
-            step.note(f"changed {count:,} row{'s' * (count > 1)} by", sql, *[params] * bool(params))
-        return rows, count
-
-    def transaction(self) -> contextlib.AbstractContextManager[None]:
-        """Undoes the block's part of the step if the block raises. It nests."""
-        return self._slot.step.alive().savepoint()
-
-    @property
-    def last_id(self) -> int:
-        """The row id of the last insert."""
-        return self._slot.step.alive().db.last_id
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """The value under a key."""
-        step = self._slot.step.alive()
-        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
-        return loads(rows[0][0])[0] if rows else default
-
-    def put(self, key: str, value: T) -> T:
-        """Stores a value under a key, and gives it back."""
-        step = self._slot.step.alive()
-        if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
-            raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
-        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
-        step.change(step.db.write, sql, key, stored_form(value, "value"))
-        step.note("put", key, value)
-        return value
-
-    def delete(self, key: str) -> bool:
-        """Removes a key, and says whether it was there."""
-        step = self._slot.step.alive()
-        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
-        if gone:
-            step.note("deleted", key)
-        return bool(gone)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NoReturn:
-            offered = "get, put, delete, query, first, run, exec, transaction and last_id"
-            raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
-
-    @staticmethod
-    def _key(key: str) -> str:
-        if not isinstance(key, str):
-            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
-        return key
+HOOKS = ("setup", "on_timer", "on_load")
+CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
+UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
 
 
-def as_outgoing(value: Any) -> Outgoing:
+def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
+    if sys.version_info >= (3, 14):
+        as_text = import_late("annotationlib").Format.STRING
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=as_text)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def signature_after_self(method: Callable[..., object]) -> inspect.Signature:
+    return inspect.Signature(list(signature_of(method).parameters.values())[1:])
+
+
+def takes_arguments(function: Callable[..., object], count: int) -> bool:
+    """Whether a function, or else its outermost decorator, can be called with so many positional arguments."""
+    try:
+        retry_parse(lambda: signature_of(function, follow_wrapped=False)).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def bind_arguments(
+    title: str, signature: inspect.Signature, args: Sequence[object], named: Mapping[str, object]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **named)
+    except TypeError as error:
+        raise TypeError(f"{title}({', '.join(signature.parameters)}): {error}.") from None
+
+
+class Method:
+    """A method of a durable class, and the arguments that it takes."""
+
+    def __init__(self, class_name: str, name: str, function: Callable[..., object]) -> None:
+        self.name = name
+        self.title = f"{class_name}.{name}"
+        self.function = function
+        self.has_client_hooks_name = name in CLIENT_HOOKS
+        self.signature = signature_after_self(function)
+        declared = self.signature.parameters.values()  # those of a private method may include *args
+        parameters = [each for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._most = math.inf if any(each.kind == each.VAR_POSITIONAL for each in declared) else len(parameters)
+        self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
+        self.required = sum(parameter.default is parameter.empty for parameter in parameters)
+        # A list or dict as a default is passed as a copy too, or every object of the class would share it.
+        mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
+        self._given = max([self.required, *mutable])  # the fewest arguments that are passed
+
+    def takes(self, count: int) -> bool:
+        return self.required <= count <= self._most
+
+    def takes_stored(self, count: int) -> bool:
+        """Whether a stored job with so many arguments can still call it."""
+        # A decorator that names its own parameters may supply some of the method's, so the decorator's count.
+        outer = signature_of(self.function, follow_wrapped=False).parameters.values()
+        if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer):
+            return self.takes(count)
+        return takes_arguments(self.function, 1 + count)
+
+    def place(self) -> SourceLine:
+        return place_of(self.function)
+
+    def arguments(
+        self, args: Sequence[object], named: Mapping[str, object] | None = None, limit: int = MAX_VALUE
+    ) -> list[Json]:
+        """Copies of the arguments, by position."""
+        if len(self.labels) < len(args) <= self._most:  # some go to *args
+            return cross_each(args)
+        if named or not self._given <= len(args) <= len(self.labels):
+            bound = bind_arguments(self.title, self.signature, args, named or {})
+            last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
+            bound.apply_defaults()
+            args = bound.args[: max(last + 1, self._given)]
+        return list(map(cross, args, self.labels, itertools.repeat(limit))) if args else []
+
+
+# ==== src/melee/_objects/routes.py ====================================================================================
+# Routes, and the tree that matches a path to one.
+#
+# What an app declares for the web, in the form that the build checks and the site serves.
+
+PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
+
+
+@dataclass(eq=False)
+class Route:
+    verb: str
+    pattern: str
+    place: SourceLine  # where it was declared
+    csrf: bool = True
+    handler: Callable[..., object] | None = None
+    to: Callable[..., object] | None = None  # the rest is for object routes
+    view: str | None = None
+    redirect: str | None = None
+    id: str | tuple[str, ...] | None = None
+    create: bool = False
+    live: bool = False
+
+    def __post_init__(self) -> None:
+        self.segments = self.pattern.split("/")[1:]
+        self.names = [segment[1:] for segment in self.segments if segment.startswith((":", "*"))]
+
+    def id_parts(self) -> tuple[str, ...]:
+        if self.id is None:
+            return tuple(f":{name}" for name in self.names)
+        return tuple(self.id) if isinstance(self.id, tuple | list) else (self.id,)
+
+    def pattern_fault(self) -> str | None:
+        if not self.pattern.startswith("/") or "?" in self.pattern:
+            return 'a pattern is a path that starts with "/" and has no query.'
+        if re.search(r"<.*>|\{.*\}", self.pattern):
+            return "a parameter is written :name, and is read from request.params."
+        if self.segments[0] == "_melee":
+            return "/_melee is melee's own."
+        if any(segment.startswith("*") for segment in self.segments[:-1]):
+            return "*name can only be the last part of a pattern."
+        if not all(name.isidentifier() for name in self.names) or len(set(self.names)) < len(self.names):
+            return "each :name and *name is a whole part of the path, with a name of its own."
+        return None
+
+
+class Router:
+    """A tree of path segments, so the number of routes does not count. Text wins over :name, :name over *name."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, Router] = {}
+        self.wild: dict[str, Router] = {}  # under ":" and "*"
+        self.routes: dict[str, Route] = {}  # those that end here, by verb
+
+    def add(self, route: Route) -> Route:
+        """Gives the route that now answers that verb and pattern, which is the first one added."""
+        node = self
+        for segment in route.segments:
+            if segment.startswith((":", "*")):
+                node = node.wild.setdefault(segment[0], Router())
+            else:
+                node = node.texts.setdefault(segment, Router())
+        return node.routes.setdefault(route.verb, route)
+
+    def match(self, verb: str, segments: list[str], allowed: set[str], at: int = 0) -> tuple[Route, list[str]] | None:
+        """The route and its parameters' values. The verbs of other routes that fit are added to `allowed`."""
+        if at == len(segments):
+            if verb in self.routes:
+                return self.routes[verb], []
+            allowed.update(self.routes)
+            return None
+        segment = segments[at]
+        node = self.texts.get(segment)
+        if node and (found := node.match(verb, segments, allowed, at + 1)):
+            return found
+        node = self.wild.get(":")
+        if node and segment and (found := node.match(verb, segments, allowed, at + 1)):
+            return found[0], [segment, *found[1]]
+        node = self.wild.get("*")
+        if node and (found := node.match(verb, [], allowed)):
+            return found[0], ["/".join(segments[at:])]
+        return None
+
+
+# ==== src/melee/_objects/views.py =====================================================================================
+# Views, which are Jinja templates.
+#
+# They escape everything, and an undefined name is an error. Parsing and compiling are cached by a file's text.
+
+NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
+
+
+def read_text(path: Path) -> str:
+    """The text of a view or a migration, or a BuildError that says why it has none."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fault = Fault(str(path), line, NOT_UTF8)
+    except OSError as error:
+        fault = Fault(str(path), 1, f"this file cannot be read: {error.strerror}.")
+    else:
+        if "\0" not in text:
+            return text
+        fault = Fault(str(path), 1, NOT_UTF8)
+    raise BuildError([fault])
+
+
+class Views:
+    """Jinja templates by name. They escape everything, and an undefined name is an error."""
+
+    def __init__(self, sources: dict[str, tuple[str, str]]) -> None:
+        self.sources = sources  # by file name under views/: the path and the text
+        self.others: dict[str, Path] = {}  # the files that are not HTML, which are read only if they are used
+        self._templates: dict[str, tuple[jinja2.Template, list[str]]] = {}
+
+    @functools.cached_property
+    def environment(self) -> jinja2.Environment:
+        def load(
+            environment: jinja2.Environment, name: str, names: Mapping[str, object] | None = None
+        ) -> jinja2.Template:
+            file = self.find(name)
+            if file is None:
+                raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
+            code = _compile_view(file, *self.sources[file])
+            template = environment.template_class.from_code(environment, code, dict(names or {}))
+            template.root_render_func.__globals__["escape"] = _escape
+            return template
+
+        environment = _view_environment()
+        environment.loader = jinja2.BaseLoader()
+        environment.loader.load = load  # type: ignore[method-assign,assignment]
+        return environment
+
+    def find(self, name: str) -> str | None:
+        """The key in `sources` of the view with a name, which may lack its ".html"."""
+        if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
+            self.sources[name] = str(self.others[name]), read_text(self.others[name])
+        return next((file for file in (f"{name}.html", name) if file in self.sources), None)
+
+    def declared(self, name: str) -> list[str]:
+        """The locals that a view and the layouts around it must be given."""
+        names: list[str] = []
+        assigned: set[str] = set()  # by the views inside this layout
+        seen: set[str] = set()
+        while (file := self.find(name)) and file not in seen:
+            seen.add(file)
+            path, source = self.sources[file]
+            for line in re.findall(r"\{#-?\s*locals:(.*?)-?#\}", source, re.DOTALL):
+                names += [local for local in re.findall(r"\w+", line) if local not in assigned]
+            tree = _parse_view(file, path, source)
+            assigned |= {node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "store"}
+            name = next((getattr(node.template, "value", "") for node in tree.find_all(jinja2.nodes.Extends)), "")
+        return names
+
+    def faults(self, file: str) -> Iterator[Fault]:
+        path, source = self.sources[file]
+        try:
+            references = _view_references(file, path, source)
+        except jinja2.TemplateSyntaxError as error:
+            yield Fault(path, error.lineno, error.message or "this template does not parse.")
+            return
+        for node in references:
+            if isinstance(node, jinja2.nodes.Filter):
+                if node.name not in jinja2.filters.FILTERS:
+                    yield Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
+                continue
+            name = getattr(node.template, "value", None)  # None if the name is worked out as the view renders
+            if isinstance(name, str) and (problem := self.problem(name, f"there is no view named {name!r}.")):
+                yield Fault(path, node.lineno, problem)
+
+    def problem(self, name: str, if_missing: str) -> str | None:
+        """Why there is no view of that name to use, or None if there is one."""
+        try:
+            return None if self.find(name) else if_missing
+        except BuildError as error:
+            return f"views/{name} cannot be a view: {error.faults[0].message}"
+
+    def render(self, name: str, values: Mapping[str, object], giver: str = "render") -> str:
+        if name not in self._templates:
+            self._templates[name] = self.environment.get_template(name), self.declared(name)
+        template, declared = self._templates[name]
+        missing = [local for local in declared if local not in values]
+        if missing:
+            raise Error(f"{giver} gave no {', '.join(map(repr, missing))}, which views/{self.find(name)} declares.")
+        try:
+            return template.render(values)
+        except jinja2.UndefinedError as error:
+            files = {path: file for file, (path, _) in self.sources.copy().items()}
+            passed = [files[frame.filename] for frame in user_frames(error) if frame.filename in files]
+            error.args = (f"{error} in views/{passed[-1] if passed else self.find(name)}, with what {giver} gave",)
+            raise
+
+
+def _escape(value: object) -> str:
+    """What a template writes for a value. Jinja's `escape` makes a Markup object, at a third of a page's cost."""
+    if type(value) is str:
+        text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        return text.replace('"', "&#34;").replace("'", "&#39;")
+    return str(value) if type(value) is int else jinja2.filters.FILTERS["escape"](value)
+
+
+def _view_environment() -> jinja2.Environment:
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
+
+
+@cached_by_file
+def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
+    return retry_parse(_view_environment().parse, source, name, path)
+
+
+@cached_by_file
+def _view_references(name: str, path: str, source: str) -> list[Any]:
+    """The filters and the other views that a view cannot do without."""
+    nodes = jinja2.nodes
+    kinds = nodes.Filter, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport
+    return [node for node in _parse_view(name, path, source).find_all(kinds) if not getattr(node, "ignore_missing", 0)]
+
+
+@cached_by_file
+def _compile_view(name: str, path: str, source: str) -> types.CodeType:
+    class KeysFirst(jinja2.compiler.CodeGenerator):
+        """Makes `board.items` the key, where Jinja would take the dict's method. `board.items()` stays a call."""
+
+        called: object = None
+
+        def visit_Call(self, node: jinja2.nodes.Call, frame: jinja2.compiler.Frame, **options: bool) -> None:  # type: ignore[override]
+            self.called = node.node
+            super().visit_Call(node, frame, **options)
+
+        def visit_Getattr(self, node: jinja2.nodes.Getattr, frame: jinja2.compiler.Frame) -> None:
+            self.write("environment.getattr(" if node is self.called else "environment.getitem(")
+            self.visit(node.node, frame)
+            self.write(f", {node.attr!r})")
+
+    environment = _view_environment()
+    environment.code_generator_class = KeysFirst
+    return environment.compile(_parse_view(name, path, source), name, path)
+
+
+# ==== src/melee/_objects/clients.py ===================================================================================
+# A client, as its object sees it. What a step sends is copied at once, and leaves only when the step is on disk.
+
+
+def as_outgoing(value: object) -> Outgoing:
+    """A checked copy of a value that is to be sent."""
     if not isinstance(value, str | bytes | bytearray):
         return Outgoing(stored_form(value, "value"))
-    if len(value.encode() if isinstance(value, str) else value) > MAX_VALUE:  # which refuses a lone surrogate too
+    if len(value.encode() if isinstance(value, str) else value) > MAX_VALUE:  # encode refuses a lone surrogate too
         raise BadInput(f"The message is past the limit of {MAX_VALUE:,} bytes.", 413)
     return Outgoing(str.__str__(value) if isinstance(value, str) else bytes(value))
 
@@ -8305,7 +8578,7 @@ class Client:
         """A copy of the value that the route gave to `join`."""
         return loads(self._member.state)[0]
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         """Sends a str or bytes as it is, and any other value as JSON."""
         step = self._slot.step
         step.change(step.effects.sends.append, ([self._member.stream], as_outgoing(value)))
@@ -8335,28 +8608,70 @@ def stream_of(client: Client) -> Stream:
     return client._member.stream  # noqa: SLF001
 
 
+# ==== src/melee/_objects/storage.py ===================================================================================
+# `self.storage`. It holds no connection, and reaches the object's database through the running step.
+
+
 @seen_by_users
-class Log:
-    """`self.log` and `request.log`: `log.info("refreshed", feeds=3)`, written to the logger "melee.app"."""
+class Storage(Sql):
+    """`self.storage`: the object's own SQLite database, with a table of keys and values."""
 
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
 
-    def _write(self, level: int, message: str, /, *args: Any, **fields: Any) -> None:
-        if app_logger.isEnabledFor(level):
-            pairs = [f"{key}={value}" for key, value in fields.items()]
-            line = printable(" ".join([self._subject, str(message) % args if args else str(message), *pairs]))
-            app_logger.log(level, "%s", line, extra={"fields": fields}, stacklevel=2)
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
+        step = self._slot.step.alive()
+        rows, count = step.execute(sql, params, limit)
+        if count and step.trace:
+            noun = "rows" if count > 1 else "row"
+            step.trace.note(f"changed {count:,} {noun} by", sql, (params,) if params else ())
+        return rows, count
 
-    def exception(self, message: str, /, *args: Any, **fields: Any) -> None:
-        """Logs an error, with the one that is being handled."""
-        error = sys.exception()
-        self.error(message, *args, **fields | ({"error": headline_of(error)} if error else {}))
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes the block's part of the step if the block raises. It nests."""
+        return self._slot.step.alive().savepoint()
 
-    debug = functools.partialmethod(_write, logging.DEBUG)
-    info = functools.partialmethod(_write, logging.INFO)
-    warning = functools.partialmethod(_write, logging.WARNING)
-    error = functools.partialmethod(_write, logging.ERROR)
+    @property
+    def last_id(self) -> int:
+        """The row id of the last insert."""
+        return self._slot.step.alive().db.last_id
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value under a key."""
+        step = self._slot.step.alive()
+        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
+        return loads(rows[0][0])[0] if rows else default
+
+    def put(self, key: str, value: T) -> T:
+        """Stores a value under a key, and gives it back."""
+        step = self._slot.step.alive()
+        # A character takes at most four bytes, so a short key need not be encoded.
+        if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
+            raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
+        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+        step.change(step.db.write, sql, key, stored_form(value, "value"))
+        step.note("put", key, value)
+        return value
+
+    def delete(self, key: str) -> bool:
+        """Removes a key, and says whether it was there."""
+        step = self._slot.step.alive()
+        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
+        if gone:
+            step.note("deleted", key)
+        return bool(gone)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            offered = "get, put, delete, query, first, run, exec, transaction and last_id"
+            raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
+
+    @staticmethod
+    def _key(key: str) -> str:
+        if not isinstance(key, str):
+            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
+        return key
 
 
 # ==== src/melee/_objects/handles.py ===================================================================================
@@ -8476,14 +8791,11 @@ def object_id(id: str | tuple[str, ...]) -> str:
 
 # ==== src/melee/_objects/marks.py =====================================================================================
 # `@operation` and `@projection`. Each only records facts on its function, and gives the same function back.
+#
+# A mark is an attribute, so `functools.wraps` passes it on. Only `policy_of` and `projection_of` read one.
 
-
-def is_operation(value: object) -> bool:
-    return type(value) is types.FunctionType and hasattr(value, "melee_operation")
-
-
-def is_method(member: object) -> bool:
-    return inspect.isfunction(member) and not is_operation(member)
+_OPERATION_MARK = "melee_operation"
+_PROJECTION_MARK = "melee_projection"
 
 
 class RetryPolicy(NamedTuple):
@@ -8494,17 +8806,45 @@ class RetryPolicy(NamedTuple):
     signature: inspect.Signature
 
 
+class _ProjectionMark(NamedTuple):
+    """What `@projection` records on a method."""
+
+    fields: tuple[str, ...]  # the indexed ones
+    version: str | float | None  # None if the source decides when stored projections are stale
+
+
+def policy_of(function: object) -> RetryPolicy | None:
+    """What `@operation` has recorded, or None if the function is not marked."""
+    return getattr(function, _OPERATION_MARK, None)
+
+
+def projection_of(method: object) -> _ProjectionMark | None:
+    """What `@projection` has recorded, or None if the method is not marked."""
+    return getattr(method, _PROJECTION_MARK, None)
+
+
+def is_operation(value: object) -> TypeGuard[types.FunctionType]:
+    """Safe for any value of the app's, since only a plain function is asked for its mark."""
+    return type(value) is types.FunctionType and policy_of(value) is not None
+
+
+def is_method(member: object) -> TypeGuard[types.FunctionType]:
+    return inspect.isfunction(member) and not is_operation(member)
+
+
 @overload
 def operation(function: F, /) -> F: ...
 @overload
 def operation(*, retries: int = 0, at_most_once: bool = False) -> Callable[[F], F]: ...
-def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool = False) -> Any:
+def operation(
+    function: Callable[..., object] | None = None, /, *, retries: int = 0, at_most_once: bool = False
+) -> Callable[..., object]:
     """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`."""
     if type(retries) is not int or retries < 0:
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
     if function is None:
         return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    function.melee_operation = RetryPolicy(retries, at_most_once, signature_of(function))
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, signature_of(function)))
     return function
 
 
@@ -8512,7 +8852,9 @@ def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool =
 def projection(method: F, /) -> F: ...
 @overload
 def projection(*, index: Sequence[str] = (), version: str | int | None = None) -> Callable[[F], F]: ...
-def projection(method: Any = None, /, *, index: Sequence[str] = (), version: str | int | None = None) -> Any:
+def projection(
+    method: Callable[..., object] | None = None, /, *, index: Sequence[str] = (), version: str | int | None = None
+) -> Callable[..., object]:
     """Marks the method whose dict is stored after each change, for `read`, `list` and `count`.
 
     Stored ones are rebuilt when the source changes or, if it is given, when `version` does.
@@ -8524,181 +8866,47 @@ def projection(method: Any = None, /, *, index: Sequence[str] = (), version: str
         raise ValueError(f"index= takes names of ASCII letters, digits, spaces, _ and -, not {index!r}.")
     if method is None:
         return functools.partial(projection, index=fields, version=version)
-    method.melee_index, method.melee_version = fields, version
+    setattr(method, _PROJECTION_MARK, _ProjectionMark(fields, version))
     return method
-
-
-# ==== src/melee/_objects/views.py =====================================================================================
-# Views, which are Jinja templates.
-#
-# They escape everything, and an undefined name is an error. Parsing and compiling are cached by a file's text.
-
-NOT_UTF8 = "this file is not UTF-8 text. Save it as UTF-8."
-
-
-def read_text(path: Path) -> str:
-    """The text of a view or a migration, or a BuildError that says why it has none."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" not in text:
-            return text
-        line, problem = 1, NOT_UTF8
-    except UnicodeDecodeError as error:
-        line, problem = error.object.count(b"\n", 0, error.start) + 1, NOT_UTF8
-    except OSError as error:
-        line, problem = 1, f"this file cannot be read: {error.strerror}."
-    raise BuildError([Fault(str(path), line, problem)])
-
-
-class Views:
-    """Jinja templates by name. They escape everything, and an undefined name is an error."""
-
-    def __init__(self, sources: dict[str, tuple[str, str]]) -> None:
-        self.sources = sources  # by file name under views/: the path and the text
-        self.others: dict[str, Path] = {}  # the files that are not HTML, which are read only if they are used
-        self._templates: dict[str, tuple[jinja2.Template, list[str]]] = {}
-
-    @functools.cached_property
-    def environment(self) -> jinja2.Environment:
-        def load(environment: jinja2.Environment, name: str, names: Any = None) -> jinja2.Template:
-            file = self.find(name)
-            if file is None:
-                raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
-            code = _compile_view(file, *self.sources[file])
-            template = environment.template_class.from_code(environment, code, dict(names or {}))
-            template.root_render_func.__globals__["escape"] = _escape
-            return template
-
-        environment = _view_environment()
-        environment.loader = jinja2.BaseLoader()
-        environment.loader.load = load  # type: ignore[method-assign,assignment]
-        return environment
-
-    def find(self, name: str) -> str | None:
-        if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
-            self.sources[name] = str(self.others[name]), read_text(self.others[name])
-        return next((file for file in (f"{name}.html", name) if file in self.sources), None)
-
-    def declared(self, name: str) -> list[str]:
-        """The locals that a view and the layouts around it must be given."""
-        names, assigned, seen = list[str](), set[str](), set[str]()
-        while (file := self.find(name)) and file not in seen:
-            seen.add(file)
-            path, source = self.sources[file]
-            for line in re.findall(r"\{#-?\s*locals:(.*?)-?#\}", source, re.DOTALL):
-                names += [local for local in re.findall(r"\w+", line) if local not in assigned]
-            tree = _parse_view(file, path, source)
-            assigned |= {node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "store"}
-            name = next((getattr(node.template, "value", "") for node in tree.find_all(jinja2.nodes.Extends)), "")
-        return names
-
-    def faults(self, file: str) -> Iterator[Fault]:
-        path, nodes = self.sources[file][0], jinja2.nodes
-        try:
-            references = _view_references(file, *self.sources[file])
-        except jinja2.TemplateSyntaxError as error:
-            yield Fault(path, error.lineno, error.message or "this template does not parse.")
-            return
-        for node in references:
-            if isinstance(node, nodes.Filter):
-                if node.name not in jinja2.filters.FILTERS:
-                    yield Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
-            elif isinstance(name := getattr(node.template, "value", None), str):
-                problem = self.problem(name, f"there is no view named {name!r}.")
-                yield from [Fault(path, node.lineno, problem)] if problem else []
-
-    def problem(self, name: str, if_missing: str) -> str | None:
-        """Why there is no view of that name to use, or None if there is one."""
-        try:
-            return None if self.find(name) else if_missing
-        except BuildError as error:
-            return f"views/{name} cannot be a view: {error.faults[0].message}"
-
-    def render(self, name: str, values: Mapping[str, Any], giver: str = "render") -> str:
-        if name not in self._templates:
-            self._templates[name] = self.environment.get_template(name), self.declared(name)
-        template, declared = self._templates[name]
-        missing = [local for local in declared if local not in values]
-        if missing:
-            raise Error(f"{giver} gave no {', '.join(map(repr, missing))}, which views/{self.find(name)} declares.")
-        try:
-            return template.render(values)
-        except jinja2.UndefinedError as error:
-            files = {path: file for file, (path, _) in self.sources.copy().items()}
-            passed = [files[frame.filename] for frame in user_frames(error) if frame.filename in files]
-            error.args = (f"{error} in views/{passed[-1] if passed else self.find(name)}, with what {giver} gave",)
-            raise
-
-
-def _escape(value: Any) -> str:
-    """What a template writes for a value. Jinja's own makes an object of each, at a third of a page's cost."""
-    if type(value) is str:
-        text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-        return text.replace('"', "&#34;").replace("'", "&#39;")
-    return str(value) if type(value) is int else jinja2.filters.FILTERS["escape"](value)
-
-
-def _view_environment() -> jinja2.Environment:
-    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, auto_reload=False)
-
-
-@cached_by_file
-def _parse_view(name: str, path: str, source: str) -> jinja2.nodes.Template:
-    return retry_parse(_view_environment().parse, source, name, path)
-
-
-@cached_by_file
-def _view_references(name: str, path: str, source: str) -> list[Any]:
-    """The filters and the other views that a view cannot do without."""
-    nodes = jinja2.nodes
-    kinds = nodes.Filter, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport
-    return [node for node in _parse_view(name, path, source).find_all(kinds) if not getattr(node, "ignore_missing", 0)]
-
-
-@cached_by_file
-def _compile_view(name: str, path: str, source: str) -> types.CodeType:
-    class KeysFirst(jinja2.compiler.CodeGenerator):
-        """Makes `board.items` the key, where Jinja would take the dict's method. `board.items()` stays a call."""
-
-        called: object = None
-
-        def visit_Call(self, node: Any, frame: Any, **options: Any) -> None:  # type: ignore[override]
-            self.called = node.node
-            super().visit_Call(node, frame, **options)
-
-        def visit_Getattr(self, node: Any, frame: Any) -> None:
-            self.write("environment.getattr(" if node is self.called else "environment.getitem(")
-            self.visit(node.node, frame)
-            self.write(f", {node.attr!r})")
-
-    environment = _view_environment()
-    environment.code_generator_class = KeysFirst
-    return environment.compile(_parse_view(name, path, source), name, path)
 
 
 # ==== src/melee/_objects/durable.py ===================================================================================
 # `Durable` and its outbox, which users' classes are written on, and the type of handle that each class gets.
 #
-# An instance holds no state of ours but its storage. All that it does goes through the running step.
+# An instance holds no state of ours but its storage. All that it does goes through the running step. A method here
+# checks what the user gave and hands it to the `Step`: `Durable.timer` leads to `Step.set_timer`, and that to `Timer`.
+
+_HEIR_MARK = "durable_class"
 
 
 class _Inherited:
     """Stands in a subclass for a method that it inherits, so that `to=Child.show` knows it means Child."""
 
     def __init__(self, owner: type, name: str) -> None:
-        self.owner, self.name = owner, name
+        self.owner = owner
+        self.name = name
 
-    def __get__(self, instance: object, asked: type) -> Any:
-        parent: Any = super(self.owner, asked if instance is None else instance)
+    def __get__(self, instance: object, asked: type) -> object:
+        parent = super(self.owner, asked if instance is None else instance)
         found = getattr(parent, self.name)
         if instance is not None:
             return found
-        bound: Any = functools.wraps(found)(lambda *args, **named: found(*args, **named))
-        bound.durable_class = asked
-        return bound
+        marked = functools.wraps(found)(lambda *args, **named: found(*args, **named))
+        setattr(marked, _HEIR_MARK, asked)
+        return marked
 
 
-def members_of(cls: type) -> AnyDict:
+def heir_of(method: object) -> type | None:
+    """`Child`, for a `Child.show` that is inherited. Otherwise None."""
+    return getattr(method, _HEIR_MARK, None)
+
+
+def is_durable(value: object) -> TypeGuard[type[Durable]]:
+    """Safe for any value of the app's. `isinstance` would ask a lazy proxy for its `__class__`."""
+    return issubclass(type(value), type) and issubclass(cast(type, value), Durable)
+
+
+def members_of(cls: type) -> dict[str, object]:
     """What the user's code defines on a durable class and its bases."""
     bases = [base for base in cls.__mro__ if base not in (Durable, object, Generic)]
     pairs = (pair for base in reversed(bases) for pair in vars(base).items())
@@ -8706,7 +8914,7 @@ def members_of(cls: type) -> AnyDict:
 
 
 def interface_of(cls: type[Durable]) -> Interface:
-    """It is made at the first use, and kept on the class itself, since a subclass has one of its own."""
+    """The interface is made at its first use. It is never inherited, since a subclass has other methods."""
     if interface := vars(cls).get("_melee_interface"):
         return cast(Interface, interface)
     members = members_of(cls)
@@ -8715,8 +8923,14 @@ def interface_of(cls: type[Durable]) -> Interface:
     # A method that cannot take a hook's arguments is the class's own, and is no hook.
     ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
     public = {name: method for name, method in methods.items() if not name.startswith("_") and name not in ours}
-    interface = cls._melee_interface = Interface(cls, methods, public)  # noqa: SLF001
+    interface = Interface(cls, methods, public)
+    cls._melee_interface = interface  # noqa: SLF001
     return interface
+
+
+def fingerprint_of(cls: type[Durable]) -> str:
+    """A fingerprint of a class's source, as it was when the class was defined if it was taken then."""
+    return vars(cls).get("_melee_fingerprint") or class_fingerprint(cls, members_of(cls))
 
 
 def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
@@ -8736,7 +8950,7 @@ def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method
     return address, address.interface.methods[method.__name__]
 
 
-def _own_method(method: Callable[..., Any], name: str, user: str) -> Method:
+def _own_method(method: Callable[..., object], name: str, user: str) -> Method:
     """The method behind `self.method`, for an object of that name to run later."""
     if getattr(method, "__func__", None) in vars(Durable).values():
         raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
@@ -8763,7 +8977,7 @@ class Durable:
     _melee_storage: Storage
     _melee_fingerprint: ClassVar[str]
 
-    def __init__(self, *args: Any, **named: Any) -> None:
+    def __init__(self, *args: object, **named: object) -> None:
         raise TypeError(f'A durable object is not made by calling its class. Use {type(self).__name__}.get("an id").')
 
     def __init_subclass__(cls) -> None:
@@ -8773,7 +8987,8 @@ class Durable:
             if is_method(member) and not name.startswith("_") and name not in vars(cls):
                 setattr(cls, name, _Inherited(cls, name))
         # The source is read now, since by the time of the build it may no longer be what was imported.
-        if any(is_method(member) and getattr(member, "melee_version", "") is None for member in members.values()):
+        marks = [projection_of(member) for member in members.values() if is_method(member)]
+        if any(mark and mark.version is None for mark in marks):
             cls._melee_fingerprint = class_fingerprint(cls, members)
 
     @classmethod
@@ -8786,20 +9001,20 @@ class Durable:
     def list(
         cls,
         *,
-        where: AnyDict | None = None,
+        where: Mapping[str, object] | None = None,
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
     ) -> _Page:
         """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
         question: Question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
-        answer: Any = query_host(cls.__name__, question)
+        answer = cast(SummaryPage, query_host(cls.__name__, question))
         page = _Page(map(Record, answer["rows"]))
         page.cursor = answer["cursor"]
         return page
 
     @classmethod
-    def count(cls, *, where: AnyDict | None = None) -> int:
+    def count(cls, *, where: Mapping[str, object] | None = None) -> int:
         """How many objects of this class there are."""
         return cast(int, query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
 
@@ -8831,8 +9046,8 @@ class Durable:
 
     def timer(
         self,
-        method: Callable[..., Any] = on_timer,
-        *args: Any,
+        method: Callable[..., object] = on_timer,
+        *args: object,
         key: str | None = None,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
@@ -8847,11 +9062,9 @@ class Durable:
         step = self._melee_slot.step.alive()
         name, arguments = _timer_call(self, step.name, method, args)
         key = name if key is None else checked_text(key, "A timer's key")
-        timer = step.schedule(Timer(None, step.name, key, AT_ONCE, name, arguments), after, at, every, cron, tz)
-        step.change(step.effects.put_timer, timer)
-        step.note("set the timer", key, due=timer.due)
+        step.set_timer(key, name, arguments, after=after, at=at, every=every, cron=cron, tz=tz)
 
-    def cancel_timer(self, key: str | Callable[..., Any] = ON_TIMER) -> None:
+    def cancel_timer(self, key: str | Callable[..., object] = ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
         step = self._melee_slot.step.alive()
         if callable(key):
@@ -8869,17 +9082,19 @@ class Durable:
         step = self._melee_slot.step
         return [Client(member, self._melee_slot) for member in step.use(step.members).values()]
 
-    def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
+    def broadcast(self, value: object, skip: Client | Iterable[Client] | None = None) -> None:
         """Sends to every client but those to `skip`, when this step is on disk."""
         step = self._melee_slot.step
         members = step.members()
-        for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
-            if not isinstance(client, Client):
-                raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
-            members.pop(stream_of(client), None)
+        if skip is not None:
+            for client in [skip] if isinstance(skip, Client) else skip:
+                if not isinstance(client, Client):
+                    raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
+                members.pop(stream_of(client), None)
         step.change(step.effects.sends.append, (list(members), as_outgoing(value)))
         if step.trace:
-            step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
+            noun = "client" if len(members) == 1 else "clients"
+            step.note(f"broadcast to {len(members):,} {noun}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
@@ -8890,10 +9105,10 @@ class Durable:
 
 
 def _timer_call(
-    instance: Durable, name: str, method: Callable[..., Any], args: Sequence[object]
+    instance: Durable, name: str, method: Callable[..., object], args: Sequence[object]
 ) -> tuple[str, list[Json]]:
     """The name of the method that a timer is to call, and copies of its arguments."""
-    if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
+    if method in (Durable.on_timer, instance.on_timer) and not args:  # even if the class has no on_timer
         return ON_TIMER, []
     if not hasattr(method, "__self__"):
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
@@ -8910,32 +9125,32 @@ class _Outbox:
 
     def send(
         self,
-        method: Callable[[*Ts], Any],
+        method: Callable[[*Ts], object],
         *args: *Ts,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
         key: str | None = None,
-        then: Callable[[Any], Any] | None = None,
+        then: Callable[[Any], object] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
         step = self._slot.step
         address, receiver = addressee(method, "outbox.send")
         arguments = receiver.arguments(args)
-        reply_to = self._own(then, "then", 1)
+        reply_to = self._callback(then, "then", 1)
         is_to_other = address.name != step.name
         if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
         self._free(key)
         if step.trace:
-            step.note("sent", f"{address.name} → {receiver.name}", *[args] * bool(args), due=due)
+            step.trace.note("sent", f"{address.name} → {receiver.name}", (args,) if args else (), due)
         message = Message(
-            None,
-            address.name,
-            "inbox",
-            AT_ONCE,
-            receiver.name,
-            arguments,
+            seq=None,
+            object=address.name,
+            queue="inbox",
+            due=AT_ONCE,
+            method=receiver.name,
+            args=arguments,
             sender=step.name,
             reply_to=reply_to,
             signed_by=step.name,
@@ -8947,20 +9162,20 @@ class _Outbox:
         # A message to this object, or a delayed one, waits in this object's own queue.
         message = message._replace(object=step.name, queue="own", receiver=address.name if is_to_other else None)
         if due is not None:
-            message = message._replace(due=due, key=key and checked_text(key, "A key"))
+            message = message._replace(due=due, key=None if key is None else checked_text(key, "A key"))
         step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
     def start(
         self,
         key: str,
-        operation: Callable[[*Ts], Any],
+        operation: Callable[[*Ts], object],
         *args: *Ts,
-        then: Callable[..., Any] | None = None,
-        failed: Callable[..., Any] | None = None,
+        then: Callable[..., object] | None = None,
+        failed: Callable[..., object] | None = None,
     ) -> None:
         """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
         step = self._slot.step
-        policy: RetryPolicy | None = getattr(operation, "melee_operation", None)
+        policy = policy_of(operation)
         if policy is None:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
@@ -8973,8 +9188,8 @@ class _Outbox:
             due=AT_ONCE,
             name=operation.__name__,
             args=cross_each(args),
-            then=self._own(then, "then", 1 + len(args)),
-            failed=self._own(failed, "failed", 1 + len(args)),
+            then=self._callback(then, "then", 1 + len(args)),
+            failed=self._callback(failed, "failed", 1 + len(args)),
             key=checked_text(key, "An operation's key"),
             idempotency_key=os.urandom(16).hex(),
             run_id=step.host.run_id,
@@ -8982,11 +9197,13 @@ class _Outbox:
         )
         self._free(started.key)
         step.change(functools.partial(step.effects.put_operation, started, is_new=True))
-        step.note("started", operation.__name__, *[args] * bool(args))
+        if step.trace:
+            step.trace.note("started", operation.__name__, (args,) if args else ())
 
-    def publish(self, topic: str, value: Any) -> None:
+    def publish(self, topic: str, value: object) -> None:
         """Appends an entry to the app's log."""
-        step, time = self._slot.step, self._slot.step.host.now()
+        step = self._slot.step
+        time = step.host.now()
         step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
         if step.trace:
             step.trace.note_entry(topic, value, time)
@@ -9009,7 +9226,8 @@ class _Outbox:
         if key is not None:
             step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
 
-    def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
+    def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
+        """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
         if method is None:
             return None
         own = _own_method(method, self._slot.step.name, f"{role}=")
@@ -9020,6 +9238,8 @@ class _Outbox:
 
 # ==== src/melee/_objects/attributes.py ================================================================================
 # Gives each object its own copy of a class's mutable attributes, so that no object sees another's data.
+
+_LARGEST_COPIED_CONSTANT = 1000  # items. A larger one is a table, and too dear to copy
 
 
 def _is_mutable_data(value: object) -> bool:
@@ -9033,15 +9253,18 @@ class _Unshared:
     """Stands for a class attribute such as `items = []`, and gives each instance a copy at its first use."""
 
     def __init__(self, name: str, value: object) -> None:
-        self.name, self.value = name, value
+        self.name = name
+        self.value = value
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         if not isinstance(instance, Durable):
             return self.value
-        parts, seen, kept = [self.value], set(), {}
+        parts = [self.value]
+        seen = set()
+        kept = {}  # by id: the parts that deepcopy is to take as they are
         for part in parts:
             if not _is_mutable_data(part):
-                kept[id(part)] = part  # a lock or a client in it is meant to be shared, and may not copy
+                kept[id(part)] = part  # such as a lock or a client, which is meant to be shared and may not copy
             elif id(part) not in seen:
                 seen.add(id(part))
                 parts += gc.get_referents(part)
@@ -9065,11 +9288,13 @@ def unshare_attributes(cls: type) -> None:
     """Python shares a class's list or dict among its instances, which would show one object another's data."""
     for base in cls.__mro__:
         for name, value in list(vars(base).items()):
+            is_special = name.startswith("__") and name.endswith("__")
             is_descriptor = hasattr(type(value), "__get__") or hasattr(type(value), "__set__")
-            if not (name.startswith("__") and name.endswith("__")) and not is_descriptor and _is_mutable_data(value):
-                is_table = name.isupper() and isinstance(value, Sized) and len(value) > 1000  # too dear to copy
-                if not is_table:
-                    setattr(base, name, _Unshared(name, value))
+            if is_special or is_descriptor or not _is_mutable_data(value):
+                continue
+            is_table = name.isupper() and isinstance(value, Sized) and len(value) > _LARGEST_COPIED_CONSTANT
+            if not is_table:
+                setattr(base, name, _Unshared(name, value))
 
 
 # ==== src/melee/_objects/messages.py ==================================================================================
@@ -9115,7 +9340,7 @@ Reply = Accepted[T] | Rejected | Unapplied
 
 
 def reply_from(stored: StoredReply) -> Reply[Any]:
-    kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
+    kinds: dict[str, Callable[..., Reply[object]]] = {"Accepted": Accepted, "Rejected": Rejected}
     return kinds.get(stored["status"], Unapplied)(**stored)
 
 
@@ -9144,7 +9369,10 @@ def send(
 
 def sender() -> str | None:
     """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
-    steps = [each for each in this_thread.lease.transactions if isinstance(each, Step)] if this_thread.lease else []
+    lease = this_thread.lease
+    if not lease:
+        return None
+    steps = [each for each in lease.transactions if isinstance(each, Step)]
     return steps[-1].sender if steps else None
 
 
@@ -9186,6 +9414,8 @@ class Entry:
 # ==== src/melee/_objects/sources.py ===================================================================================
 # Finds an app's files, imports them, and reads from their code what running it does not show.
 
+_LARGEST_OPERATION_TABLE = 1000  # items. A larger dict or list is taken for data, and is not searched
+
 
 def source_files(folder: Path, suffix: str | tuple[str, ...], unreadable: Callable[[OSError], None]) -> list[Path]:
     """The files under a folder, without hidden ones and what editors leave beside them."""
@@ -9207,7 +9437,7 @@ def _has_no_operations(module: types.ModuleType) -> bool:
     return name == MELEE_MODULE or name.partition(".")[0] in sys.stdlib_module_names
 
 
-def reachable_values(functions: Iterable[Any]) -> list[Any]:
+def reachable_values(functions: Iterable[object]) -> list[object]:
     """The values that some functions can name, through the app's modules, classes and functions, nearest first."""
     values = [inspect.unwrap(function) for function in functions if inspect.isfunction(function)]
     homes = {function.__code__.co_filename for function in values if inspect.isfunction(function)}  # even if installed
@@ -9218,20 +9448,19 @@ def reachable_values(functions: Iterable[Any]) -> list[Any]:
         seen.add(id(value))
         if type(value) is types.FunctionType:
             if value.__code__.co_filename in homes or is_users_file(value.__code__.co_filename):
-                values += [
-                    *enclosed_values(value),
-                    *(() if id(value.__globals__) in seen else value.__globals__.values()),
-                ]
-                seen.add(id(value.__globals__))
+                values += enclosed_values(value)
+                if id(value.__globals__) not in seen:
+                    seen.add(id(value.__globals__))
+                    values += value.__globals__.values()
             values.append(getattr(value, "__wrapped__", None))
         elif is_users_module(value):
             values += vars(value).values()
         elif issubclass(type(value), type) and is_users_module(sys.modules.get(value.__module__)):
-            if Durable not in value.__mro__:  # the app names its own, and any other may be of another version
+            if Durable not in value.__mro__:  # the app's are searched anyway, and any other may be of another version
                 values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
         elif type(value) is types.ModuleType and not _has_no_operations(value):
             values += filter(is_operation, list(vars(value).values()))
-        elif type(value) in (dict, list, tuple) and len(value) <= 1000:  # a table of operations, as opposed to data
+        elif type(value) in (dict, list, tuple) and len(value) <= _LARGEST_OPERATION_TABLE:
             values += filter(is_operation, list(value.values() if type(value) is dict else value))
     return values
 
@@ -9241,7 +9470,8 @@ def clock_readings(cls: type) -> Iterator[Fault]:
     for function in map(inspect.unwrap, filter(is_method, members_of(cls).values())):
         for node in ast.walk(definition_of(function) or ast.Pass()):
             if isinstance(node, ast.Call):
-                first, *rest = (written := ast.unparse(node.func)).split(".")
+                written = ast.unparse(node.func)
+                first, *rest = written.split(".")
                 value = function.__globals__.get(first)
                 home = ["time"] if getattr(value, "__self__", None) is time else []
                 called = ".".join([*home, getattr(value, "__name__", first), *rest])
@@ -9271,7 +9501,8 @@ class Importer:
     """
 
     def __init__(self, root: Path, follow: Callable[[Path], None] | None = None) -> None:
-        self.root, self.follow = root, follow
+        self.root = root
+        self.follow = follow
         self._compiled: dict[str, bool] = {}  # whether a package has an extension, which cannot be imported anew
 
     def __enter__(self) -> Self:
@@ -9283,7 +9514,9 @@ class Importer:
     def __exit__(self, *_: object) -> None:
         sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if not self.owns(name):
             return None
         base = self.root.joinpath(*name.split("."))
@@ -9293,13 +9526,19 @@ class Importer:
         files = [base / "__init__.py", base.with_name(f"{base.name}.py")]
         file = next(filter(Path.is_file, files), None)
         if self.follow:
-            for awaited in [file] if file else files if base.is_dir() else [*files, base]:
-                self.follow(awaited)
-        # Outside lib/, a folder with no __init__.py is left to Python, whose loader importlib.resources needs.
-        if file is None and not (in_lib and base.is_dir()):
-            return None
+            if file:
+                awaited = [file]
+            elif base.is_dir():
+                awaited = files
+            else:
+                awaited = [*files, base]
+            for each in awaited:
+                self.follow(each)
         if file:
             return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
+        # Outside lib/, a folder with no __init__.py is left to Python, whose loader importlib.resources needs.
+        if not (in_lib and base.is_dir()):
+            return None
         spec = importlib.machinery.ModuleSpec(name, None)  # a folder with no __init__.py
         spec.submodule_search_locations = [str(base)]
         return spec
@@ -9320,7 +9559,7 @@ class Importer:
         return os.path.isfile(f"{self.root}/{top}.py") or (self.follow is not None and self._is_package(top))
 
     def _is_package(self, name: str) -> bool:
-        """Not every folder is one: an installed package may have its name, or pip may have put it there."""
+        """Not every folder is a package of the app's: an installed one may have its name, or pip may have made it."""
         if not (self.root / name).is_dir() or any(self.root.glob("*.dist-info")):
             return False
         spec = importlib.machinery.PathFinder().find_spec(name)
@@ -9332,6 +9571,7 @@ class Importer:
 
 
 def import_fault(error: BaseException, root: Path, path: Path) -> Fault:
+    """The fault for a failed import of `path`, at the last line of the app's that the error passed."""
     if is_ctrl_c(error):
         raise error
     if isinstance(error, SyntaxError):
@@ -9347,12 +9587,19 @@ def import_fault(error: BaseException, root: Path, path: Path) -> Fault:
 #
 # For programs of other frameworks: a call from Trio or asyncio, and a method's results as they change.
 
+_SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
+
 
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
     """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
-    event: Any = trio.Event() if in_trio_task() else asyncio.Event()
-    loop: Any = trio.lowlevel.current_trio_token() if in_trio_task() else asyncio.get_running_loop()
-    soon = loop.run_sync_soon if in_trio_task() else loop.call_soon_threadsafe
+    event: trio.Event | asyncio.Event
+    soon: Callable[[Callable[[], None]], object]
+    if in_trio_task():
+        event = trio.Event()
+        soon = trio.lowlevel.current_trio_token().run_sync_soon
+    else:
+        event = asyncio.Event()
+        soon = asyncio.get_running_loop().call_soon_threadsafe
 
     def signal() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -9369,7 +9616,8 @@ async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
         return method(*args)
     if in_trio_task():
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=call_limiter())
-    context, outcomes = contextvars.copy_context(), list[Any]()
+    context = contextvars.copy_context()
+    outcomes: list[Any] = []  # of the package `outcome`, which only Trio imports
 
     # Under asyncio too this uses Trio's thread cache, which needs no Trio run. asyncio's own pool has few threads.
     def start(signal: Callable[[], None]) -> None:
@@ -9384,11 +9632,11 @@ async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
 
 
 def call_limiter() -> trio.CapacityLimiter:
-    """Without a limit, since callers of one slow object would use up Trio's threads and delay the others."""
+    """A limiter with no limit. Callers of one slow object would use up Trio's default one, and delay the others."""
     return _call_limiters.setdefault(trio.lowlevel.current_root_task(), trio.CapacityLimiter(math.inf))
 
 
-_call_limiters: weakref.WeakKeyDictionary[Any, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
+_call_limiters: weakref.WeakKeyDictionary[object, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
 class Subscriber(Stream):
@@ -9420,7 +9668,8 @@ class Subscriber(Stream):
                 listener()
 
     def wait(self, seconds: float | None = None) -> None:
-        self.on_news((news := threading.Event()).set)
+        news = threading.Event()
+        self.on_news(news.set)
         news.wait(seconds)
 
     def take(self) -> tuple[str | None, Close | None]:
@@ -9434,21 +9683,29 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, address: Address, method: str, args: list[Any]) -> None:
-        self._address, self._method, self._args = address, method, args
+    def __init__(self, address: Address, method: str, args: list[Json]) -> None:
+        self._address = address
+        self._method = method
+        self._args = args
         self._subscriber: Subscriber | None = None
-        self._shown: str | None = None
+        self._is_sandboxed = False  # whether the subscriber's host is a sandbox
+        self._shown: str | None = None  # the last result that was given, as JSON
         self._is_over = False
         self._pid = os.getpid()
 
     def _follow_fork(self) -> None:
         """Nothing feeds the parent's subscriber in a child, and another thread may have held its locks."""
-        if self._pid != (pid := os.getpid()):
-            self._pid, self._subscriber = pid, None
+        pid = os.getpid()
+        if self._pid != pid:
+            self._subscriber = None
+            self._pid = pid
 
     def _subscribe(self) -> None:
-        address, subscriber, is_first = self._address, Subscriber(), self._shown is None
-        self._is_over |= not is_first and not nearby_hosts()  # the app has been closed
+        address = self._address
+        subscriber = Subscriber()
+        is_first = self._shown is None
+        if not is_first and not nearby_hosts():  # the app has been closed
+            self._is_over = True
         if self._is_over:
             return
         host = address.host()
@@ -9458,18 +9715,26 @@ class _Watch(Generic[T]):
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
             self._is_over = isinstance(error, NotFound)
-            return time.sleep(0.02)  # for the host's successor
-        self._subscriber, self._is_sandboxed = subscriber, host.sandboxed
-        if self._is_over:  # another thread has closed it meanwhile
+            time.sleep(_SUCCESSOR_SECONDS)
+            return
+        self._is_sandboxed = host.sandboxed
+        self._subscriber = subscriber
+        if self._is_over:  # another thread has closed the watch meanwhile
             self.close()
 
     def _has_news(self) -> bool:
         self._follow_fork()
-        text, close = self._subscriber.take() if self._subscriber else (None, None)
+        if not self._subscriber:
+            return False
+        text, close = self._subscriber.take()
         if close:
-            self._subscriber, self._is_over = None, self._is_over or close.is_final
-            text = text if close.is_final or self._shown is None else None  # the next host has a later one
-        is_new, self._shown = text not in (None, self._shown), text or self._shown
+            self._subscriber = None
+            if close.is_final:
+                self._is_over = True
+            elif self._shown is not None:  # the next host has a later result
+                text = None
+        is_new = text not in (None, self._shown)
+        self._shown = text or self._shown
         return is_new
 
     def __iter__(self) -> Self:
@@ -9479,7 +9744,8 @@ class _Watch(Generic[T]):
         while not self._has_news():
             if self._is_over:
                 raise StopIteration
-            if not (subscriber := self._subscriber):
+            subscriber = self._subscriber
+            if not subscriber:
                 self._subscribe()
             elif self._is_sandboxed and threading.current_thread() is threading.main_thread():
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
@@ -9492,9 +9758,14 @@ class _Watch(Generic[T]):
 
     async def __anext__(self) -> T:
         while not self._has_news():
-            if self._is_over or not (self._subscriber or self._shown is None or nearby_hosts()):
+            if self._is_over:
                 raise StopAsyncIteration
-            await (_signalled(self._subscriber.on_news) if self._subscriber else call(self._subscribe))
+            if self._subscriber:
+                await _signalled(self._subscriber.on_news)
+            elif self._shown is None or nearby_hosts():
+                await call(self._subscribe)
+            else:  # the app has been closed
+                raise StopAsyncIteration
         return cast(T, json.loads(cast(str, self._shown)))
 
     def close(self) -> None:
@@ -9517,10 +9788,56 @@ def watch(method: Callable[[*Ts], T], *args: *Ts) -> _Watch[T]:
     return _Watch(address, watched.name, watched.arguments(args))
 
 
+# ==== src/melee/_objects/build_report.py ==============================================================================
+# The faults that one build has found. Each part of the build adds to them and goes on, so all are shown at once.
+
+
+class BuildReport:
+    """Gathers faults. It also reads the app's files, since one that cannot be read is a fault."""
+
+    def __init__(self, faults: Iterable[Fault]) -> None:
+        self.faults = list(faults)
+        # Whether all the app's code has been seen. If not, a class that seems to be missing is not reported.
+        self.is_complete = not self.faults
+
+    def add(self, place: SourceLine, message: str) -> None:
+        self.faults.append(Fault(str(place.path), place.line, message))
+
+    def add_clash(self, kind: str, name: str, place: SourceLine, other: SourceLine) -> None:
+        self.add(place, f"there are two {kind} named {name}: the other is at {file_and_line(*other)}. Rename one.")
+
+    def files(self, folder: Path, suffix: str | tuple[str, ...]) -> list[Path]:
+        def unreadable(error: OSError) -> None:
+            self.add(SourceLine(error.filename), f"this folder cannot be read: {error.strerror}.")
+            self.is_complete = False
+
+        return source_files(folder, suffix, unreadable)
+
+    def read(self, path: Path) -> str:
+        """A file's text, which is empty if the file cannot be read."""
+        try:
+            return read_text(path)
+        except BuildError as error:
+            self.faults += error.faults
+            return ""
+
+
 # ==== src/melee/_objects/program.py ===================================================================================
 # What an app has declared, and the program that a build makes of that.
 #
 # A program is one version of the app. A reload replaces it whole.
+
+
+class DeclaredConsumer(NamedTuple):
+    topic: str
+    function: Callable[[Entry], object]
+
+
+class RouteTarget(NamedTuple):
+    """What the `to=` of a route stands for."""
+
+    cls: type[Durable]
+    method: Method
 
 
 @dataclass(eq=False)
@@ -9528,7 +9845,7 @@ class Declarations:
     """What an `App` has been told."""
 
     root: Path | None = None  # None if no folder is to be read
-    namespace: AnyDict | None = None  # the app's module, unless classes are listed
+    namespace: dict[str, Any] | None = None  # the app's module, unless classes are listed
     classes: Sequence[type[Durable]] = ()
     renames: dict[str, str] = field(default_factory=dict)
     sweep: float | None = None
@@ -9537,10 +9854,13 @@ class Declarations:
     grace: float = GRACE_SECONDS
     max_body: int = MAX_BODY
     routes: list[Route] = field(default_factory=list)
-    filters: list[Callable[..., Any]] = field(default_factory=list)
-    handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404, 422 and 500
-    consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
+    filters: list[Callable[..., object]] = field(default_factory=list)
+    handlers: dict[int, Callable[..., object]] = field(default_factory=dict)  # for 404, 422 and 500
+    consumers: list[tuple[str, DeclaredConsumer]] = field(default_factory=list)  # each with its name
     data: Path = Path(".melee")
+
+    def add_consumer(self, name: str, topic: str, function: Callable[[Entry], object]) -> None:
+        self.consumers.append((name, DeclaredConsumer(topic, function)))
 
     def data_folder(self, given: str | Path | None) -> Folder:
         """The folder that a caller names, or else the environment, or else the app."""
@@ -9578,6 +9898,18 @@ class BuiltClass:
             raise AttributeError(f"{self.type.__name__} has no method {name!r}. Its methods are: {offered}.")
         return methods[name]
 
+    def has_attribute_defaults(self) -> bool:
+        """Whether the class gives a value to an attribute that is not written as a constant."""
+        return has_attribute_defaults(self.type)
+
+    def check_client_hooks(self) -> None:
+        """A wrong hook is no fault of the build, since a class that is never joined may use these names as it likes."""
+        for hook, parameters in CLIENT_HOOKS.items():
+            method = self.interface.methods.get(hook)
+            if method and not method.takes(len(parameters)):
+                right = f"def {hook}(self, {', '.join(parameters)})"
+                raise TypeError(f"{file_and_line(*method.place())}: {method.title} is a hook, so write {right}.")
+
 
 @dataclass(eq=False)
 class Program:
@@ -9585,13 +9917,18 @@ class Program:
 
     app: Declarations
     classes: dict[str, BuiltClass] = field(default_factory=dict)
-    operations: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    consumers: dict[str, tuple[str, Callable[[Entry], Any]]] = field(default_factory=dict)
+    operations: dict[str, Callable[..., object]] = field(default_factory=dict)
+    consumers: dict[str, DeclaredConsumer] = field(default_factory=dict)
     schema: Schema = Schema()  # of app.db
     views: Views = field(default_factory=lambda: Views({}))
     router: Router = field(default_factory=Router)
-    targets: dict[Route, tuple[type[Durable], Method]] = field(default_factory=dict)
+    targets: dict[Route, RouteTarget] = field(default_factory=dict)
     blank: bool = False  # it stands in for code that could not be loaded
+
+    @classmethod
+    def stand_in(cls) -> Program:
+        """A blank program, for code that could not be loaded or is not needed."""
+        return cls(Declarations(), blank=True)
 
     def class_named(self, name: str) -> BuiltClass:
         if name not in self.classes:
@@ -9604,6 +9941,22 @@ class Program:
 
     def class_type(self, name: str) -> type | None:
         return self.classes[name].type if name in self.classes else None
+
+    def policy(self, operation: str) -> RetryPolicy:
+        """What `@operation` has recorded for one of `operations`."""
+        policy = policy_of(self.operations[operation])
+        assert policy
+        return policy
+
+    def move_python_clocks(self, clock: Clock) -> None:
+        """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
+        try:
+            python_clocks.follow(clock)
+        except Error as missing:
+            for built in self.classes.values():
+                for reading in clock_readings(built.type):
+                    problem = f"{reading}, which would give the wrong time. Use melee.now(), or move it too."
+                    raise Error(f"{problem} {missing}") from None
 
     def current_name(self, name: str) -> str:
         """The name of a class or object, after `renames`."""
@@ -9629,28 +9982,17 @@ class ProgramHost(DataHost):
 
 
 def blank_program() -> Program:
-    return Program(Declarations(), blank=True)
+    return Program.stand_in()
 
 
 def move_python_clocks(program: Program, clock: Clock) -> None:
-    """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
-    try:
-        python_clocks.follow(clock)
-    except Error as missing:
-        for reading in (each for built in program.classes.values() for each in clock_readings(built.type)):
-            raise Error(
-                f"{reading}, which would give the wrong time. Use melee.now(), or move it too. {missing}"
-            ) from None
+    program.move_python_clocks(clock)
 
 
-# ==== src/melee/_objects/build.py =====================================================================================
-# Turns an app's declarations and files into a program that never changes, or reports every fault at once.
-# What costs time is cached by the text it came from, so a reload or a sandbox pays only for what is new.
-
-_RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {
-    *(*HOOKS, *UNRESERVED, "__doc__", "__module__", "__dict__", "__weakref__", "__annotations__", "_melee_interface"),
-    *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
-}
+# ==== src/melee/_objects/build_schemas.py =============================================================================
+# The part of the build that reads the folders of migrations under db/, and tries each on an empty database.
+#
+# No file that holds SQL is passed over in silence: it runs, it is a down migration, or it is a fault.
 
 
 def _folder_name(class_name: str) -> str:
@@ -9669,29 +10011,333 @@ def _migrated_image(schema: Schema, tables: str) -> bytes:
         return empty_image(tables) if seeded else db.image()  # seed rows may hold the time, or random()
 
 
-def _shape(cls: type[Durable], view: Method, schema: Schema) -> str:
-    code = getattr(view.function, "melee_version", None)
-    if code is None:
-        code = vars(cls).get("_melee_fingerprint") or class_fingerprint(cls, members_of(cls))
-    return digest(code, [migration.fingerprint for migration in schema.migrations if migration.statements])
+_Stray = tuple[Path, str]  # a file that cannot be a migration where it is, and why
 
 
-def is_durable(value: object) -> bool:
-    return issubclass(type(value), type) and issubclass(cast(type, value), Durable)
+class SchemaBuild:
+    """Makes the schema of app.db and of each class, with the image that a new database starts from."""
+
+    def __init__(
+        self, report: BuildReport, root: Path | None, sift: Callable[[list[Migration]], list[Migration]]
+    ) -> None:
+        self._report = report
+        self._root = root
+        self._sift = sift  # a reloader's, which holds back the migrations that are still being typed
+
+    def of_app(self) -> Schema:
+        schema, _ = self._schema("db/migrations", "melee reset", APP_TABLES)
+        return schema
+
+    def of_class(self, name: str) -> tuple[Schema, bytes]:
+        return self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", OBJECT_TABLES)
+
+    def check_folders(self, class_names: Iterable[str]) -> None:
+        """Reports the SQL under db/objects that belongs to none of the classes."""
+        if self._root is None or not self._report.is_complete:
+            return
+        objects = self._root / "db/objects"
+        expected = sorted(map(_folder_name, class_names))
+        strays: dict[Path, list[_Stray]] = {}  # by folder
+        for path in self._report.files(objects, ".sql"):
+            name, *inner = path.relative_to(objects).parts
+            if name not in expected:
+                problem = f"db/objects/{name} matches no durable class. Expected: {', '.join(expected) or 'none'}."
+                strays.setdefault(objects / name if inner else objects, []).append((path, problem))
+        self._report_first_of_each(strays.values())
+
+    def _schema(self, place: str, reset: str, tables: str) -> tuple[Schema, bytes]:
+        if self._root is None:
+            return Schema(), empty_image(tables)
+        report = self._report
+        folder = self._root / place
+        known_faults = len(report.faults)
+        try:
+            files = sorted(self._migration_files(folder).items())
+            migrations = [parse_migration(number, str(path), report.read(path)) for number, path in files]
+            schema = Schema(str(folder), reset, tuple(self._sift(migrations)))
+            if len(report.faults) == known_faults:  # with a file left out, later ones would fail misleadingly
+                return schema, _migrated_image(schema, tables)
+        except MigrationFailed as failed:
+            report.faults.append(failed.fault)
+        return Schema(), b""
+
+    def _migration_files(self, folder: Path) -> dict[int, Path]:
+        """The files that are to run, by number."""
+        files: dict[int, Path] = {}
+        down_migrations: list[Path] = []
+        strays: dict[str, list[_Stray]] = {}  # by kind of fault
+        for path in self._report.files(folder, (".sql", *NOT_SQL)):
+            name, *inner = path.relative_to(folder).parts
+            number = migration_number(name, is_folder=bool(inner))
+            if is_down_migration(path, folder):
+                down_migrations.append(path)
+            elif path.suffix.lower() != ".sql":
+                if number is not None:
+                    problem = "this is numbered as a migration, but only a .sql file can be one."
+                    strays.setdefault("language", []).append((path, problem))
+            elif number is None or len(inner) > 1:
+                problem = (
+                    "a migration's name starts with its number, a whole one, as in 001_feeds.sql or 001_feeds/up.sql, "
+                    "and it lies in no other folder. Rename this file, or move it out."
+                )
+                strays.setdefault("name", []).append((path, problem))
+            elif number in files:
+                problem = f"{files[number].relative_to(folder)} has the same number. Renumber or remove one."
+                strays.setdefault("number", []).append((path, problem))
+            else:
+                files[number] = path
+        if not strays:  # or the migration that a down migration undoes may be a stray
+            for path in down_migrations:
+                number = number_of_down_migration(path, folder)
+                if number is not None and number not in files:
+                    problem = (
+                        f"this is named as a way down, which never runs, and there is no migration {number} for it. "
+                        "If it is meant to run, take down, undo or rollback out of its name. If not, remove it."
+                    )
+                    strays.setdefault("down", []).append((path, problem))
+        self._report_first_of_each(strays.values())
+        return files
+
+    def _report_first_of_each(self, groups: Iterable[list[_Stray]]) -> None:
+        """Only the first is named, so that a folder from another tool gets one short error."""
+        for (path, problem), *others in groups:
+            if others:
+                problem += f" Other files like it: {len(others):,}."
+            self._report.add(SourceLine(str(path)), problem)
 
 
-def takes_arguments(function: Callable[..., Any], count: int) -> bool:
-    try:
-        retry_parse(lambda: signature_of(function, follow_wrapped=False)).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
+# ==== src/melee/_objects/build_web.py =================================================================================
+# The part of the build that reads views and checks routes. Commands that serve no page skip it.
+
+
+def add_views(report: BuildReport, views: Views, folder: Path) -> None:
+    for path in report.files(folder, ""):
+        name = path.relative_to(folder).as_posix()
+        if path.suffix.lower() == ".html":
+            views.sources[name] = str(path), report.read(path)
+        else:
+            views.others[name] = path
+    checked: set[str] = set()
+    while unchecked := views.sources.keys() - checked:  # a view may bring in one that is not HTML
+        checked |= unchecked
+        report.faults += [fault for file in unchecked for fault in views.faults(file)]
+
+
+def add_route(report: BuildReport, program: Program, route: Route) -> None:
+    problems = []
+    if problem := route.pattern_fault():
+        problems.append(problem)
+    elif (other := program.router.add(route)) is not route:
+        problems.append(f"the route at {file_and_line(*other.place)} already answers this.")
+    if route.to is not None:
+        problems += _object_route_problems(program.views, route)
+        if target := _route_target(program, route.to):
+            program.targets[route] = target
+            if target.method.required > 1:
+                problems.append(f"{target.method.title} must take no argument, or one for the request's params.")
+        elif report.is_complete:
+            given = getattr(route.to, "__qualname__", route.to)
+            problems.append(
+                f"to= takes a public method of one of the app's classes, as in to=Lesson.show, not {given!r}."
+            )
+    elif route.handler is None:
+        problems.append("a route needs a function under it, or to=Class.method.")
+    elif route.view or route.redirect or route.id or route.create or route.live:
+        problems.append("view=, redirect=, id=, create= and live= belong to a route with to=.")
+    for problem in problems:
+        report.add(route.place, f"{route.verb} {route.pattern}: {problem}")
+
+
+def _object_route_problems(views: Views, route: Route) -> Iterator[str]:
+    if route.handler:
+        yield "a route has a function or to=, never both."
+    if (route.view is None) == (route.redirect is None):
+        yield "a route with to= has exactly one of view= and redirect=."
+    if route.view is not None:
+        missing = f"there is no view {route.view!r}: views/{route.view}.html is missing."
+        if problem := views.problem(route.view, missing):
+            yield problem
+    if route.redirect is not None and not re.match(r"/(?![/\\])|https?://[\w.-]+(:\d+)?(/|$)", route.redirect):
+        yield 'redirect= is a path that starts with "/", or a URL with a fixed host.'
+    if route.live and (route.view is None or route.verb != "GET"):
+        yield "live=True belongs to a GET route with view=."
+    if route.id is None and len(route.names) != 1:
+        yield 'say which object with id=: a parameter such as ":name", a tuple of them, or a fixed id.'
+    parts = route.id_parts()
+    if route.id is not None and not parts:  # an empty tuple is reported as an empty id
+        parts = ("",)
+    for part in parts:
+        sound = isinstance(part, str) and 0 < len(part.encode()) <= MAX_ID
+        if not sound or (part.startswith(":") and part[1:] not in route.names):
+            yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
+
+
+def _route_target(program: Program, to: object) -> RouteTarget | None:
+    """The class and the public method behind `to=Class.method`."""
+    heir = heir_of(to)
+    name = getattr(to, "__name__", "")
+    for built in program.classes.values():
+        for method in built.interface.public.values():
+            is_inherited = heir is built.type and name == method.name
+            if is_inherited or vars(built.type).get(method.name) is to:
+                return RouteTarget(built.type, method)
+    return None
+
+
+# ==== src/melee/_objects/build_classes.py =============================================================================
+# The part of the build that checks durable classes and their methods, and makes a `BuiltClass` of each.
+
+# The names that Python, or `interface_of`, puts on a class that does not define them.
+_IMPLICIT = (
+    "__doc__",
+    "__module__",
+    "__dict__",
+    "__weakref__",
+    "__annotations__",
+    "__firstlineno__",
+    "__static_attributes__",
+    "__annotate_func__",
+    "__annotations_cache__",
+    "_melee_interface",
+)
+_RESERVED = {*dir(object), *vars(Durable), "__getattr__", "__del__"} - {*HOOKS, *UNRESERVED, *_IMPLICIT}
+
+_sound_methods: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()  # which a later build need not check again
+
+
+def check_class_definitions(report: BuildReport, path: str, durable_names: set[str]) -> None:
+    """Finds in a file's source the classes that running it hides: nested ones, and the first of two."""
+    outline = outline_of(path)
+    first_lines: dict[str, int] = {}
+    for node in outline.classes:
+        if not any(getattr(base, "id", getattr(base, "attr", None)) in durable_names for base in node.bases):
+            continue
+        place = SourceLine(path, node.lineno)
+        if node not in outline.tree.body:
+            report.add(place, f"{node.name} is a durable class, so it must be at the top level of its module.")
+            continue
+        first = first_lines.setdefault(node.name, node.lineno)
+        if first != node.lineno:
+            report.add_clash("durable classes", node.name, place, SourceLine(path, first))
+
+
+def add_class(report: BuildReport, program: Program, schemas: SchemaBuild, cls: type[Durable]) -> None:
+    name = cls.__name__
+    for other in program.classes.values():
+        if other.type.__name__.lower() == name.lower():  # their folders would be one on some disks
+            report.add_clash("durable classes", name, _class_place(cls), _class_place(other.type))
+            return
+    members = members_of(cls)
+    _check_members(report, cls, members)
+    unshare_attributes(cls)
+    interface = interface_of(cls)
+    interface.is_built = True
+    schema, image = schemas.of_class(name)
+    method = _projection_method(report, interface)
+    index: tuple[str, ...] = ()
+    shape = ""
+    if method and (mark := projection_of(method.function)):
+        index = mark.fields
+        code = fingerprint_of(cls) if mark.version is None else mark.version
+        shape = digest(code, [migration.fingerprint for migration in schema.migrations if migration.statements])
+    program.classes[name] = BuiltClass(cls, interface, schema, image, method, index, shape, loads="on_load" in members)
+
+
+def _projection_method(report: BuildReport, interface: Interface) -> Method | None:
+    marked = [method for method in interface.methods.values() if projection_of(method.function)]
+    if not marked:
+        return None
+    if len(marked) > 1 or not marked[0].takes(0):
+        report.add(marked[-1].place(), f"{interface.name} can have one projection, which takes no arguments.")
+    return marked[0]
+
+
+def _check_members(report: BuildReport, cls: type, members: Mapping[str, object]) -> None:
+    for name, member in members.items():
+        is_implicit = name == "__hash__" and member is None  # Python sets that on a class that defines __eq__
+        if name in _RESERVED and not is_implicit:
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            advice = "Use setup or on_load instead." if name == "__init__" else "Choose another name."
+            report.add(_class_place(owner, name), f"{owner.__name__}.{name} redefines a reserved name. {advice}")
+        elif is_method(member) and not name.startswith("_") and member not in _sound_methods:
+            _check_method(report, member)
+
+
+def _check_method(report: BuildReport, member: types.FunctionType) -> None:
+    function = inspect.unwrap(member)
+    title = ".".join(function.__qualname__.split(".")[-2:])
+    problems = _method_problems(function)
+    for problem in problems:
+        report.add(place_of(function), f"{title} {problem}")
+    if not problems:
+        _sound_methods.add(member)
+
+
+def _method_problems(function: types.FunctionType) -> list[str]:
+    parameters = signature_of(function).parameters
+    problems = []
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        problems.append("is async, but a durable method is a plain def, which may block. Await in an @operation.")
+    elif inspect.isgeneratorfunction(function):
+        problems.append("uses yield, but a durable method returns one value. Return a list instead.")
+    rule = "but a durable method takes positional parameters only."
+    for name, parameter in parameters.items():
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            problems.append(f"takes *{name}, {rule} Pass a list instead.")
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            problems.append(f"takes **{name}, {rule} Pass a dict instead.")
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            problems.append(f"takes the keyword-only parameter {name}, {rule} Remove the *.")
+    if not parameters:
+        problems.append("takes no self. Add it as the first parameter.")
+    if function.__name__ in HOOKS and any(each.default is each.empty for each in list(parameters.values())[1:]):
+        problems.append("is called with no arguments, so it takes only self.")
+    for default in _computed_defaults(function):
+        problems.append(f"has the default {default}, which is no literal. Use None, and work it out in the method.")
+    return problems
+
+
+def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
+    node = definition_of(function) if function.__defaults__ else None
+    for default in node.args.defaults if node else ():
+        try:
+            ast.literal_eval(default)
+        except (ValueError, TypeError):
+            yield ast.unparse(default)
+
+
+def _class_place(cls: type, member: str | None = None) -> SourceLine:
+    """Where a class is defined, or where in its body a member is."""
+    functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
+    if functions:
+        fallback = place_of(functions[0])
+    else:
+        fallback = SourceLine(getattr(sys.modules.get(cls.__module__), "__file__", "app.py"))
+    for node in outline_of(fallback.path).classes:
+        if node.name == cls.__name__:
+            for statement in node.body:
+                if member and member in _names_bound_by(statement):
+                    return SourceLine(fallback.path, statement.lineno)
+            return SourceLine(fallback.path, node.lineno)
+    return fallback
+
+
+def _names_bound_by(statement: ast.stmt) -> list[str | None]:
+    """The names that an assignment, a def or a class statement defines."""
+    targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
+    return [getattr(target, "id", getattr(target, "name", None)) for target in targets]
+
+
+# ==== src/melee/_objects/build.py =====================================================================================
+# Turns an app's declarations and files into a program that never changes, or reports every fault at once.
+#
+# This module imports the app's code and sets the order of the checks. Classes, migrations, and views and routes each
+# have a `build_*.py`. What costs time is cached by the text it came from, so a reload or a sandbox pays only for what
+# is new.
 
 
 class Build:
     """One build of an app. It gathers every fault, and `run` raises them together."""
-
-    _sound_methods: ClassVar[weakref.WeakSet[Callable[..., Any]]] = weakref.WeakSet()  # which need no second check
 
     def __init__(
         self,
@@ -9699,320 +10345,117 @@ class Build:
         faults: Iterable[Fault] = (),
         sift: Callable[[list[Migration]], list[Migration]] = list,
     ) -> None:
-        self.app, self.program, self.faults = app, Program(app), list(faults)
-        self._sift = sift  # a reloader's, which holds back the migrations that are still being typed
-        self.complete = not self.faults  # whether every module was imported
+        self._app = app
+        self._program = Program(app)
+        self._report = BuildReport(faults)
+        self._schemas = SchemaBuild(self._report, app.root, sift)
 
     def run(self, *, web: bool = True) -> Program:
         """Gives the program, or raises BuildError. Commands that serve no page skip the `web` part."""
-        app, program = self.app, self.program
+        app = self._app
+        program = self._program
+        report = self._report
         modules = self._modules()
         found = [value for module in modules for value in list(module.values())]
         aliases = {name for module in modules for name, value in module.items() if is_durable(value)}
-        self._check_definitions(modules, {"Durable", *aliases})
+        for path in dict.fromkeys(module["__file__"] for module in modules if module.get("__file__")):
+            check_class_definitions(report, path, {"Durable", *aliases})
         for cls in dict.fromkeys([*app.classes, *filter(is_durable, found)]):
             if cls is not Durable:
-                self._add_class(cls)
+                add_class(report, program, self._schemas, cls)
         self._add_operations(found)
         self._add_consumers()
         self._check_handlers()
-        for old, new in app.renames.items():
-            if self.complete and (old in program.classes or new not in program.classes):
-                problem = f"renames maps {old}, which must be gone, to {new}, which must be a durable class."
-                self._fault(self._app_place(), problem)
+        self._check_renames()
         if app.root:
-            program.schema = self._schema("db/migrations", "melee reset", APP_TABLES)[0]
-            self._check_migration_folders(app.root / "db/objects")
+            program.schema = self._schemas.of_app()
+            self._schemas.check_folders(program.classes)
         if web:
             if app.root:
-                self._add_views(app.root / "views")
+                add_views(report, program.views, app.root / "views")
             for route in app.routes:
-                self._add_route(route)
-        if self.faults:
-            raise BuildError(self.faults)
+                add_route(report, program, route)
+        if report.faults:
+            raise BuildError(report.faults)
         return program
 
-    def _fault(self, place: tuple[object, int], message: str) -> None:
-        self.faults.append(Fault(str(place[0]), place[1], message))
+    def _app_place(self) -> SourceLine:
+        return SourceLine((self._app.namespace or {}).get("__file__", "app.py"))
 
-    def _clash(self, kind: str, name: str, place: tuple[str, int], other: tuple[str, int]) -> None:
-        self._fault(place, f"there are two {kind} named {name}: the other is at {file_and_line(*other)}. Rename one.")
-
-    def _app_place(self) -> tuple[str, int]:
-        return (self.app.namespace or {}).get("__file__", "app.py"), 1
-
-    def _files(self, folder: Path, suffix: str | tuple[str, ...]) -> list[Path]:
-        def unreadable(error: OSError) -> None:
-            self._fault((error.filename, 1), f"this folder cannot be read: {error.strerror}.")
-            self.complete = False
-
-        return source_files(folder, suffix, unreadable)
-
-    def _read(self, path: Path) -> str:
-        try:
-            return read_text(path)
-        except BuildError as error:
-            self.faults += error.faults
-            return ""
-
-    def _modules(self) -> list[AnyDict]:
+    def _modules(self) -> list[dict[str, Any]]:
         """The namespaces of the app's module and of each file in lib/."""
-        root, modules = self.app.root, [self.app.namespace] if self.app.namespace is not None else []
-        if root is None or not modules or not (paths := self._files(root / "lib", ".py")):
+        root = self._app.root
+        namespace = self._app.namespace
+        if namespace is None:
+            return []
+        modules = [namespace]
+        if root is None:
             return modules
-        if "lib" in sys.modules and str(root / "lib") not in getattr(sys.modules["lib"], "__path__", ()):
-            for name in [name for name in sys.modules if name.partition(".")[0] == "lib"]:  # another app's
-                del sys.modules[name]
-        if modules[0].get("__name__") == "__main__" and self._app_place()[0].endswith("app.py"):
+        paths = self._report.files(root / "lib", ".py")
+        if not paths:
+            return modules
+        _forget_another_apps_lib(root)
+        if namespace.get("__name__") == "__main__" and self._app_place().path.endswith("app.py"):
             sys.modules.setdefault("app", sys.modules["__main__"])  # so that lib/ can import it
         with Importer(root):
             for path in paths:
-                parts = path.relative_to(root).with_suffix("").parts
                 try:
-                    if not all(part.isidentifier() for part in parts):
-                        raise ImportError(
-                            "this is no name for a Python module. Rename the file, or move it out of lib/."
-                        )
-                    modules.append(vars(importlib.import_module(".".join(parts).removesuffix(".__init__"))))
+                    modules.append(vars(importlib.import_module(_lib_module_name(root, path))))
                 except BaseException as error:
-                    self.faults.append(import_fault(error, root, path))
-                    self.complete = False
+                    self._report.faults.append(import_fault(error, root, path))
+                    self._report.is_complete = False
         return modules
 
-    def _check_definitions(self, modules: list[AnyDict], durable: set[str]) -> None:
-        """Finds in the source the classes that running it hides: nested ones, and the first of two."""
-        for path in dict.fromkeys(module["__file__"] for module in modules if module.get("__file__")):
-            lines: dict[str, int] = {}
-            for node in (outline := outline_of(path)).classes:
-                if not any(getattr(base, "id", getattr(base, "attr", None)) in durable for base in node.bases):
-                    continue
-                if node not in outline.tree.body:
-                    problem = f"{node.name} is a durable class, so it must be at the top level of its module."
-                    self._fault((path, node.lineno), problem)
-                elif (first := lines.setdefault(node.name, node.lineno)) != node.lineno:
-                    self._clash("durable classes", node.name, (path, node.lineno), (path, first))
-
-    @staticmethod
-    def _class_place(cls: type, member: str | None = None) -> tuple[str, int]:
-        functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
-        path = (
-            place_of(functions[0])[0] if functions else getattr(sys.modules.get(cls.__module__), "__file__", "app.py")
-        )
-        for node in outline_of(path).classes:
-            if node.name == cls.__name__:
-                for line in node.body:
-                    targets = getattr(line, "targets", [getattr(line, "target", line)])
-                    if member and member in [getattr(each, "id", getattr(each, "name", None)) for each in targets]:
-                        return path, line.lineno
-                return path, node.lineno
-        return place_of(functions[0]) if functions else (path, 1)
-
-    def _add_class(self, cls: type[Durable]) -> None:
-        name, members = cls.__name__, members_of(cls)
-        for other in self.program.classes.values():
-            if other.type.__name__.lower() == name.lower():  # their folders would be one on some disks
-                return self._clash("durable classes", name, self._class_place(cls), self._class_place(other.type))
-        for member_name, member in members.items():
-            if member_name in _RESERVED and (member_name, member) != ("__hash__", None):
-                owner = next(base for base in cls.__mro__ if member_name in vars(base))
-                advice = "Use setup or on_load instead." if member_name == "__init__" else "Choose another name."
-                problem = f"{owner.__name__}.{member_name} redefines a reserved name. {advice}"
-                self._fault(self._class_place(owner, member_name), problem)
-            elif is_method(member) and not member_name.startswith("_"):
-                self._check_method(member)
-        unshare_attributes(cls)
-        interface = interface_of(cls)
-        interface.is_built = True
-        schema, image = self._schema(f"db/objects/{_folder_name(name)}", f"melee reset {name}", OBJECT_TABLES)
-        marked = [method for method in interface.methods.values() if hasattr(method.function, "melee_index")]
-        if len(marked) > 1 or (marked and not marked[0].takes(0)):
-            self._fault(place_of(marked[-1].function), f"{name} can have one projection, which takes no arguments.")
-        view = marked[0] if marked else None
-        index = getattr(view.function, "melee_index", ()) if view else ()
-        shape = _shape(cls, view, schema) if view else ""
-        self.program.classes[name] = BuiltClass(cls, interface, schema, image, view, index, shape, "on_load" in members)
-
-    def _check_method(self, member: Callable[..., Any]) -> None:
-        if member in self._sound_methods:
-            return
-        function = inspect.unwrap(member)
-        title, parameters = ".".join(function.__qualname__.split(".")[-2:]), signature_of(function).parameters
-        problems = []
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            problems.append("is async, but a durable method is a plain def, which may block. Await in an @operation.")
-        elif inspect.isgeneratorfunction(function):
-            problems.append("uses yield, but a durable method returns one value. Return a list instead.")
-        rule = "but a durable method takes positional parameters only."
-        for name, parameter in parameters.items():
-            if parameter.kind == parameter.VAR_POSITIONAL:
-                problems.append(f"takes *{name}, {rule} Pass a list instead.")
-            elif parameter.kind == parameter.VAR_KEYWORD:
-                problems.append(f"takes **{name}, {rule} Pass a dict instead.")
-            elif parameter.kind == parameter.KEYWORD_ONLY:
-                problems.append(f"takes the keyword-only parameter {name}, {rule} Remove the *.")
-        if not parameters:
-            problems.append("takes no self. Add it as the first parameter.")
-        if function.__name__ in HOOKS and any(each.default is each.empty for each in list(parameters.values())[1:]):
-            problems.append("is called with no arguments, so it takes only self.")
-        for default in self._computed_defaults(function):
-            problems.append(f"has the default {default}, which is no literal. Use None, and work it out in the method.")
-        for problem in problems:
-            self._fault(place_of(function), f"{title} {problem}")
-        if not problems:
-            self._sound_methods.add(member)
-
-    @staticmethod
-    def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
-        node = definition_of(function) if function.__defaults__ else None
-        for default in node.args.defaults if node else ():
-            try:
-                ast.literal_eval(default)
-            except (ValueError, TypeError):
-                yield ast.unparse(default)
-
-    def _add_operations(self, found: list[Any]) -> None:
-        """Stored work names an operation by its name alone, so all that the classes can reach must differ in that."""
-        members = [member for built in self.program.classes.values() for member in members_of(built.type).values()]
+    def _add_operations(self, found: list[object]) -> None:
+        """Stored work names an operation by its name alone, so no two that the classes can reach may share a name."""
+        members = [member for built in self._program.classes.values() for member in members_of(built.type).values()]
         declared = list(filter(is_operation, [*found, *members]))
         for function in dict.fromkeys([*declared, *filter(is_operation, reachable_values(members))]):
-            other = self.program.operations.setdefault(function.__name__, function)
+            other = self._program.operations.setdefault(function.__name__, function)
             # A script that is also imported makes each of its functions twice, which is no clash.
             if other is not function and (function in declared or place_of(function) != place_of(other)):
-                self._clash("operations", function.__name__, place_of(function), place_of(other))
+                self._report.add_clash("operations", function.__name__, place_of(function), place_of(other))
 
     def _add_consumers(self) -> None:
-        for name, topic, function in self.app.consumers:
-            if (other := self.program.consumers.setdefault(name, (topic, function))) != (topic, function):
-                self._clash("consumers", name, place_of(function), place_of(other[1]))
+        for name, consumer in self._app.consumers:
+            other = self._program.consumers.setdefault(name, consumer)
+            if other != consumer:
+                self._report.add_clash("consumers", name, place_of(consumer.function), place_of(other.function))
 
     def _check_handlers(self) -> None:
-        app = self.app
+        """Checks that filters, error handlers, routes' functions and consumers can be called as they will be."""
+        app = self._app
         handlers = [*app.filters, *app.handlers.values(), *(route.handler for route in app.routes if route.handler)]
-        given = dict.fromkeys(handlers, "request") | {function: "entry" for *_, function in app.consumers}
-        for function, parameter in given.items():
+        parameters = dict.fromkeys(handlers, "request")
+        for _, consumer in app.consumers:
+            parameters[consumer.function] = "entry"
+        for function, parameter in parameters.items():
             name = getattr(function, "__name__", "This handler")
-            may_take_two = function in map(app.handlers.get, (422, 500))
+            may_take_error = function in (app.handlers.get(422), app.handlers.get(500))
             if inspect.iscoroutinefunction(function):
-                self._fault(place_of(function), f"{name} is async, but it must be a plain def, which may block.")
-            elif not takes_arguments(function, 1) and not (may_take_two and takes_arguments(function, 2)):
-                self._fault(place_of(function), f"{name} must take one parameter, as in def {name}({parameter}).")
+                self._report.add(place_of(function), f"{name} is async, but it must be a plain def, which may block.")
+            elif not takes_arguments(function, 1) and not (may_take_error and takes_arguments(function, 2)):
+                self._report.add(place_of(function), f"{name} must take one parameter, as in def {name}({parameter}).")
 
-    def _schema(self, place: str, reset: str, tables: str) -> tuple[Schema, bytes]:
-        """The migrations in a folder of the app, and the image that a new database starts from."""
-        if self.app.root is None:
-            return Schema(), empty_image(tables)
-        folder, known_faults, migrations = self.app.root / place, len(self.faults), []
-        try:
-            for number, path in sorted(self._migration_files(folder).items()):
-                migrations.append(parse_migration(number, str(path), self._read(path)))
-            schema = Schema(str(folder), reset, tuple(self._sift(migrations)))
-            if len(self.faults) == known_faults:  # with a file left out, later ones would fail misleadingly
-                return schema, _migrated_image(schema, tables)
-        except MigrationFailed as failed:
-            self.faults.append(failed.fault)
-        return Schema(), b""
+    def _check_renames(self) -> None:
+        classes = self._program.classes
+        for old, new in self._app.renames.items():
+            if self._report.is_complete and (old in classes or new not in classes):
+                problem = f"renames maps {old}, which must be gone, to {new}, which must be a durable class."
+                self._report.add(self._app_place(), problem)
 
-    def _migration_files(self, folder: Path) -> dict[int, Path]:
-        """The files that are to run, by number. Any other that holds SQL is a fault, unless it is a way down."""
-        files: dict[int, Path] = {}
-        down_migrations: list[Path] = []
-        strays: dict[str, list[tuple[Path, str]]] = {}  # by kind of fault
-        for path in self._files(folder, (".sql", *NOT_SQL)):
-            name, *inner = path.relative_to(folder).parts
-            number, is_sql = migration_number(name, is_folder=bool(inner)), path.suffix.lower() == ".sql"
-            if is_down_migration(path, folder):
-                down_migrations.append(path)
-                continue
-            if number is None and not is_sql:
-                continue
-            if not is_sql:
-                kind, problem = "language", "this is numbered as a migration, but only a .sql file can be one."
-            elif number is None or len(inner) > 1:
-                kind, problem = "name", "a migration's name starts with its number, a whole one, as in 001_feeds.sql"
-                problem += " or 001_feeds/up.sql, and it lies in no other folder. Rename this file, or move it out."
-            elif (other := files.setdefault(number, path)) != path:
-                kind, problem = "number", f"{other.relative_to(folder)} has the same number. Renumber or remove one."
-            else:
-                continue
-            strays.setdefault(kind, []).append((path, problem))
-        for path in down_migrations if not strays else ():  # its migration may be among the strays
-            if (number := number_of_down_migration(path, folder)) is not None and number not in files:
-                problem = f"this is named as a way down, which never runs, and there is no migration {number} for it."
-                advice = "If it is meant to run, take down, undo or rollback out of its name. If not, remove it."
-                strays.setdefault("down", []).append((path, f"{problem} {advice}"))
-        self._fault_once_each(strays.values())
-        return files
 
-    def _fault_once_each(self, groups: Iterable[list[tuple[Path, str]]]) -> None:
-        """Reports the first file of each group, so that a folder from another tool gets one short error."""
-        for (path, problem), *others in groups:
-            self._fault((path, 1), problem + f" Other files like it: {len(others):,}." * bool(others))
+def _forget_another_apps_lib(root: Path) -> None:
+    if "lib" in sys.modules and str(root / "lib") not in getattr(sys.modules["lib"], "__path__", ()):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "lib"]:
+            del sys.modules[name]
 
-    def _check_migration_folders(self, objects: Path) -> None:
-        expected = sorted(map(_folder_name, self.program.classes))
-        strays: dict[Path, list[tuple[Path, str]]] = {}
-        for path in self._files(objects, ".sql") if self.complete else ():
-            name, *inner = path.relative_to(objects).parts
-            if name not in expected:
-                problem = f"db/objects/{name} matches no durable class. Expected: {', '.join(expected) or 'none'}."
-                strays.setdefault(objects / name if inner else objects, []).append((path, problem))
-        self._fault_once_each(strays.values())
 
-    def _add_views(self, folder: Path) -> None:
-        views = self.program.views
-        for path in self._files(folder, ""):
-            if path.suffix.lower() == ".html":
-                views.sources[path.relative_to(folder).as_posix()] = str(path), self._read(path)
-            else:
-                views.others[path.relative_to(folder).as_posix()] = path
-        checked: set[str] = set()
-        while unchecked := views.sources.keys() - checked:  # a view may bring in one that is not HTML
-            checked |= unchecked
-            self.faults += [fault for file in unchecked for fault in views.faults(file)]
-
-    def _add_route(self, route: Route) -> None:
-        problems = [problem] if (problem := route.pattern_fault()) else []
-        if not problems and (other := self.program.router.add(route)) is not route:
-            problems.append(f"the route at {file_and_line(*other.place)} already answers this.")
-        if route.to is not None:
-            problems += self._object_route_faults(route)
-        elif route.handler is None:
-            problems.append("a route needs a function under it, or to=Class.method.")
-        elif route.view or route.redirect or route.id or route.create or route.live:
-            problems.append("view=, redirect=, id=, create= and live= belong to a route with to=.")
-        for problem in problems:
-            self._fault(route.place, f"{route.verb} {route.pattern}: {problem}")
-
-    def _object_route_faults(self, route: Route) -> Iterator[str]:
-        if route.handler:
-            yield "a route has a function or to=, never both."
-        if (route.view is None) == (route.redirect is None):
-            yield "a route with to= has exactly one of view= and redirect=."
-        missing = f"there is no view {route.view!r}: views/{route.view}.html is missing."
-        if route.view is not None and (problem := self.program.views.problem(route.view, missing)):
-            yield problem
-        if route.redirect is not None and not re.match(r"/(?![/\\])|https?://[\w.-]+(:\d+)?(/|$)", route.redirect):
-            yield 'redirect= is a path that starts with "/", or a URL with a fixed host.'
-        if route.live and (route.view is None or route.verb != "GET"):
-            yield "live=True belongs to a GET route with view=."
-        if route.id is None and len(route.names) != 1:
-            yield 'say which object with id=: a parameter such as ":name", a tuple of them, or a fixed id.'
-        for part in route.id_parts() or (() if route.id is None else ("",)):
-            sound = isinstance(part, str) and 0 < len(part.encode()) <= MAX_ID
-            if not sound or (part.startswith(":") and part[1:] not in route.names):
-                yield f"id= has {part!r}, which is neither a parameter of the pattern nor a fixed id."
-        asked_class, asked_name = getattr(route.to, "durable_class", None), getattr(route.to, "__name__", "")
-        for built in self.program.classes.values():
-            for method in built.interface.public.values():
-                inherited = asked_class is built.type and asked_name == method.name
-                if inherited or vars(built.type).get(method.name) is route.to:
-                    self.program.targets[route] = built.type, method
-                    if method.required > 1:
-                        yield f"{method.title} must take no argument, or one for the request's params."
-                    return
-        if self.complete:
-            given = getattr(route.to, "__qualname__", route.to)
-            yield f"to= takes a public method of one of the app's classes, as in to=Lesson.show, not {given!r}."
+def _lib_module_name(root: Path, path: Path) -> str:
+    parts = path.relative_to(root).with_suffix("").parts
+    if not all(part.isidentifier() for part in parts):
+        raise ImportError("this is no name for a Python module. Rename the file, or move it out of lib/.")
+    return ".".join(parts).removesuffix(".__init__")
 
 
 # ==== src/melee/_worker/driver.py =====================================================================================
@@ -20087,19 +20530,25 @@ class Embedding(Remote):
 # Collects what the user declares, and offers the ways to run it.
 
 
+def _callers_frame() -> types.FrameType:
+    """The frame of the user's code that has called the function that asks."""
+    return sys._getframe(2)  # noqa: SLF001
+
+
 @seen_by_users
 class _Verb:
     """`app.get` and its kin: declares a route, as a decorator or by itself with `to=`."""
 
     def __init__(self, verb: str, routes: list[Route]) -> None:
-        self._verb, self._routes = verb, routes
+        self._verb = verb
+        self._routes = routes
 
     def __call__(
         self,
         pattern: str,
         *,
         csrf: bool = True,
-        to: Callable[..., Any] | None = None,
+        to: Callable[..., object] | None = None,
         view: str | None = None,
         redirect: str | None = None,
         id: str | tuple[str, ...] | None = None,
@@ -20108,8 +20557,11 @@ class _Verb:
     ) -> Callable[[F], F]:
         if not isinstance(pattern, str):
             raise TypeError(f'A route starts with its pattern, as in @app.{self._verb.lower()}("/").')
-        place = sys._getframe(1).f_code.co_filename, sys._getframe(1).f_lineno
-        route = Route(self._verb, pattern, place, csrf, None, to, view, redirect, id, create, live)
+        caller = _callers_frame()
+        place = SourceLine(caller.f_code.co_filename, caller.f_lineno)
+        route = Route(
+            self._verb, pattern, place, csrf=csrf, to=to, view=view, redirect=redirect, id=id, create=create, live=live
+        )
         self._routes.append(route)
 
         def attach(handler: F) -> F:
@@ -20139,7 +20591,7 @@ class App(Declaring):
         max_body: int = MAX_BODY,
         grace: float | timedelta = GRACE_SECONDS,
     ) -> None:
-        namespace = sys._getframe(1).f_globals
+        namespace = _callers_frame().f_globals
         home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
         declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
         super().__init__(declared)
@@ -20148,7 +20600,8 @@ class App(Declaring):
         declared.namespace = namespace if classes is None else None
         declared.classes = list(classes or ())
         declared.sweep = None if sweep is None else as_seconds(sweep, "sweep")
-        declared.timeout, declared.grace = as_seconds(timeout, "timeout"), as_seconds(grace, "grace")
+        declared.timeout = as_seconds(timeout, "timeout")
+        declared.grace = as_seconds(grace, "grace")
         if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
             raise ValueError("timeout= and sweep= take a positive time. To have no sweep, use sweep=None.")
         for cls in declared.classes:
@@ -20159,11 +20612,14 @@ class App(Declaring):
         if "sqlite3" in sys.modules:  # the program may connect before app.db is first used
             guard_against_sqlite3()
         self._remote: Remote | None = None  # while it is open or connected
-        self._opened_by = 0
+        self._opened_by = 0  # the id of that process, which a forked child does not share
         self._made_at = python_clocks.real_time()
         self._source: Source | None = None
-        verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
-        self.get, self.post, self.put, self.patch, self.delete = verbs
+        self.get = _Verb("GET", declared.routes)
+        self.post = _Verb("POST", declared.routes)
+        self.put = _Verb("PUT", declared.routes)
+        self.patch = _Verb("PATCH", declared.routes)
+        self.delete = _Verb("DELETE", declared.routes)
         self.db = AppDb(self._host)
         """The app's own database."""
         self.operator = Operator(self._host)
@@ -20205,7 +20661,7 @@ class App(Declaring):
 
         def declare(function: F) -> F:
             known_as = function.__name__ if name is None else checked_text(name, "A consumer's name")
-            self._declarations.consumers.append((known_as, topic, function))
+            self._declarations.add_consumer(known_as, topic, function)
             return function
 
         return declare
@@ -20232,22 +20688,34 @@ class App(Declaring):
         if this_thread.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
-        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
+        monkey = sys.modules.get("gevent.monkey")
+        if monkey and monkey.is_module_patched("select"):
             raise Error(
                 "app.open() needs real threads, which gevent has patched away, "
                 "so run `melee worker` beside this program, and use app.connect() here."
             )
-        folder, program = self._declarations.data_folder(data), Build(self._declarations).run()
-        source = self._source = self._source or Source(program, self._made_at)
-        old = self._open.get(path := os.path.realpath(folder.path))
-        if old and isinstance(remote := old._remote, Embedding) and remote.replace_program(program, source, inspector):
-            old._disown()
-        else:
-            if old:
-                old.close()
-            (remote := Embedding(folder, program, source, inspector)).open()
+        folder = self._declarations.data_folder(data)
+        program = Build(self._declarations).run()
+        if self._source is None:
+            self._source = Source(program, self._made_at)
+        source = self._source
+        path = os.path.realpath(folder.path)
+        old = self._open.get(path)
+        embedding = self._take_over(old, program, source, inspector) if old else None
+        if embedding is None:
+            embedding = Embedding(folder, program, source, inspector)
+            embedding.open()
         self._open[path] = self
-        return self._own(remote)
+        return self._own(embedding)
+
+    def _take_over(self, old: App, program: Program, source: Source, inspector: bool) -> Embedding | None:
+        """Takes the embedding of another app on the same data. If that refuses the new program, the app is closed."""
+        remote = old._remote
+        if isinstance(remote, Embedding) and remote.replace_program(program, source, inspector):
+            old._disown()
+            return remote
+        old.close()
+        return None
 
     def connect(self, data: str | Path | None = None) -> Self:
         """Reaches the objects of the process that hosts them, such as `melee worker`, until `close`. It never hosts."""
@@ -20265,7 +20733,8 @@ class App(Declaring):
         self.close()  # what a forked child has inherited
 
     def _own(self, remote: Remote) -> Self:
-        self._remote, self._opened_by = remote, os.getpid()
+        self._opened_by = os.getpid()
+        self._remote = remote
         atexit.register(self.close)
         return self
 
@@ -20293,12 +20762,13 @@ class App(Declaring):
     async def _serving(
         self, data: str | Path | None, mode: Mode, host: str, port: int, allow_hosts: Iterable[str] = ()
     ) -> AsyncIterator[Server]:
-        virtual, program = VirtualTime.current(), Build(self._declarations).run()
+        virtual = VirtualTime.current()
+        program = Build(self._declarations).run()
         with contextlib.ExitStack() as cleanup:
             if virtual and not data:  # or a month of virtual time would be left in the real data
                 data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             if virtual:
-                move_python_clocks(program, virtual)
+                program.move_python_clocks(virtual)
                 cleanup.callback(python_clocks.leave, virtual)
             options = ServerOptions(
                 "a Trio program",

@@ -9,10 +9,11 @@ import atexit
 import contextlib
 import os
 import sys
+import types
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from .._base import (
     GRACE_SECONDS,
@@ -26,7 +27,7 @@ from .._base import (
     tempfile,
     trio,
 )
-from .._objects import Build, Declarations, Declaring, Durable, ProgramHost, Route, is_durable, move_python_clocks
+from .._objects import Build, Declarations, Declaring, Durable, Program, ProgramHost, Route, SourceLine, is_durable
 from .._operator import Operator
 from .._server import Mode, Remote, Server, ServerOptions, VirtualTime
 from .._storage import AppDb, guard_against_sqlite3
@@ -36,19 +37,25 @@ from .embedding import Embedding
 from .source import Source
 
 
+def _callers_frame() -> types.FrameType:
+    """The frame of the user's code that has called the function that asks."""
+    return sys._getframe(2)  # noqa: SLF001
+
+
 @seen_by_users
 class _Verb:
     """`app.get` and its kin: declares a route, as a decorator or by itself with `to=`."""
 
     def __init__(self, verb: str, routes: list[Route]) -> None:
-        self._verb, self._routes = verb, routes
+        self._verb = verb
+        self._routes = routes
 
     def __call__(
         self,
         pattern: str,
         *,
         csrf: bool = True,
-        to: Callable[..., Any] | None = None,
+        to: Callable[..., object] | None = None,
         view: str | None = None,
         redirect: str | None = None,
         id: str | tuple[str, ...] | None = None,
@@ -57,8 +64,11 @@ class _Verb:
     ) -> Callable[[F], F]:
         if not isinstance(pattern, str):
             raise TypeError(f'A route starts with its pattern, as in @app.{self._verb.lower()}("/").')
-        place = sys._getframe(1).f_code.co_filename, sys._getframe(1).f_lineno
-        route = Route(self._verb, pattern, place, csrf, None, to, view, redirect, id, create, live)
+        caller = _callers_frame()
+        place = SourceLine(caller.f_code.co_filename, caller.f_lineno)
+        route = Route(
+            self._verb, pattern, place, csrf=csrf, to=to, view=view, redirect=redirect, id=id, create=create, live=live
+        )
         self._routes.append(route)
 
         def attach(handler: F) -> F:
@@ -88,7 +98,7 @@ class App(Declaring):
         max_body: int = MAX_BODY,
         grace: float | timedelta = GRACE_SECONDS,
     ) -> None:
-        namespace = sys._getframe(1).f_globals
+        namespace = _callers_frame().f_globals
         home = Path(os.path.abspath(root or os.path.dirname(namespace.get("__file__", ""))))
         declared = Declarations(renames=dict(renames or {}), prune=prune, max_body=max_body)
         super().__init__(declared)
@@ -97,7 +107,8 @@ class App(Declaring):
         declared.namespace = namespace if classes is None else None
         declared.classes = list(classes or ())
         declared.sweep = None if sweep is None else as_seconds(sweep, "sweep")
-        declared.timeout, declared.grace = as_seconds(timeout, "timeout"), as_seconds(grace, "grace")
+        declared.timeout = as_seconds(timeout, "timeout")
+        declared.grace = as_seconds(grace, "grace")
         if declared.timeout <= 0 or (declared.sweep is not None and declared.sweep <= 0):
             raise ValueError("timeout= and sweep= take a positive time. To have no sweep, use sweep=None.")
         for cls in declared.classes:
@@ -108,11 +119,14 @@ class App(Declaring):
         if "sqlite3" in sys.modules:  # the program may connect before app.db is first used
             guard_against_sqlite3()
         self._remote: Remote | None = None  # while it is open or connected
-        self._opened_by = 0
+        self._opened_by = 0  # the id of that process, which a forked child does not share
         self._made_at = python_clocks.real_time()
         self._source: Source | None = None
-        verbs = [_Verb(verb, declared.routes) for verb in ("GET", "POST", "PUT", "PATCH", "DELETE")]
-        self.get, self.post, self.put, self.patch, self.delete = verbs
+        self.get = _Verb("GET", declared.routes)
+        self.post = _Verb("POST", declared.routes)
+        self.put = _Verb("PUT", declared.routes)
+        self.patch = _Verb("PATCH", declared.routes)
+        self.delete = _Verb("DELETE", declared.routes)
         self.db = AppDb(self._host)
         """The app's own database."""
         self.operator = Operator(self._host)
@@ -154,7 +168,7 @@ class App(Declaring):
 
         def declare(function: F) -> F:
             known_as = function.__name__ if name is None else checked_text(name, "A consumer's name")
-            self._declarations.consumers.append((known_as, topic, function))
+            self._declarations.add_consumer(known_as, topic, function)
             return function
 
         return declare
@@ -181,22 +195,34 @@ class App(Declaring):
         if this_thread.importing:  # the command that imports it will do the hosting
             return self
         self._refuse_second()
-        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
+        monkey = sys.modules.get("gevent.monkey")
+        if monkey and monkey.is_module_patched("select"):
             raise Error(
                 "app.open() needs real threads, which gevent has patched away, "
                 "so run `melee worker` beside this program, and use app.connect() here."
             )
-        folder, program = self._declarations.data_folder(data), Build(self._declarations).run()
-        source = self._source = self._source or Source(program, self._made_at)
-        old = self._open.get(path := os.path.realpath(folder.path))
-        if old and isinstance(remote := old._remote, Embedding) and remote.replace_program(program, source, inspector):
-            old._disown()
-        else:
-            if old:
-                old.close()
-            (remote := Embedding(folder, program, source, inspector)).open()
+        folder = self._declarations.data_folder(data)
+        program = Build(self._declarations).run()
+        if self._source is None:
+            self._source = Source(program, self._made_at)
+        source = self._source
+        path = os.path.realpath(folder.path)
+        old = self._open.get(path)
+        embedding = self._take_over(old, program, source, inspector) if old else None
+        if embedding is None:
+            embedding = Embedding(folder, program, source, inspector)
+            embedding.open()
         self._open[path] = self
-        return self._own(remote)
+        return self._own(embedding)
+
+    def _take_over(self, old: App, program: Program, source: Source, inspector: bool) -> Embedding | None:
+        """Takes the embedding of another app on the same data. If that refuses the new program, the app is closed."""
+        remote = old._remote
+        if isinstance(remote, Embedding) and remote.replace_program(program, source, inspector):
+            old._disown()
+            return remote
+        old.close()
+        return None
 
     def connect(self, data: str | Path | None = None) -> Self:
         """Reaches the objects of the process that hosts them, such as `melee worker`, until `close`. It never hosts."""
@@ -214,7 +240,8 @@ class App(Declaring):
         self.close()  # what a forked child has inherited
 
     def _own(self, remote: Remote) -> Self:
-        self._remote, self._opened_by = remote, os.getpid()
+        self._opened_by = os.getpid()
+        self._remote = remote
         atexit.register(self.close)
         return self
 
@@ -242,12 +269,13 @@ class App(Declaring):
     async def _serving(
         self, data: str | Path | None, mode: Mode, host: str, port: int, allow_hosts: Iterable[str] = ()
     ) -> AsyncIterator[Server]:
-        virtual, program = VirtualTime.current(), Build(self._declarations).run()
+        virtual = VirtualTime.current()
+        program = Build(self._declarations).run()
         with contextlib.ExitStack() as cleanup:
             if virtual and not data:  # or a month of virtual time would be left in the real data
                 data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
             if virtual:
-                move_python_clocks(program, virtual)
+                program.move_python_clocks(virtual)
                 cleanup.callback(python_clocks.leave, virtual)
             options = ServerOptions(
                 "a Trio program",

@@ -5,16 +5,17 @@ Other packages may use the names below, and nothing else from here.
 
 from .attributes import has_attribute_defaults as has_attribute_defaults
 from .build import Build as Build
-from .build import is_durable as is_durable
-from .build import takes_arguments as takes_arguments
+from .clients import Client as Client
 from .durable import Durable as Durable
 from .durable import addressee as addressee
 from .durable import interface_of as interface_of
+from .durable import is_durable as is_durable
 from .durable import new_instance as new_instance
 from .handles import Address as Address
 from .handles import Interface as Interface
 from .handles import address_of as address_of
 from .handles import object_id as object_id
+from .log import Log as Log
 from .marks import operation as operation
 from .marks import projection as projection
 from .messages import UNKNOWN as UNKNOWN
@@ -34,6 +35,8 @@ from .methods import Method as Method
 from .methods import bind_arguments as bind_arguments
 from .methods import signature_after_self as signature_after_self
 from .methods import signature_of as signature_of
+from .methods import takes_arguments as takes_arguments
+from .outlines import SourceLine as SourceLine
 from .outlines import is_users_file as is_users_file
 from .outlines import is_users_module as is_users_module
 from .outlines import place_of as place_of
@@ -50,11 +53,9 @@ from .routes import Route as Route
 from .sources import Importer as Importer
 from .sources import import_fault as import_fault
 from .sources import source_files as source_files
-from .step import Client as Client
-from .step import Log as Log
 from .step import Step as Step
 from .step import StepSlot as StepSlot
-from .step import Storage as Storage
+from .storage import Storage as Storage
 from .views import Views as Views
 from .views import read_text as read_text
 from .watching import Subscriber as Subscriber

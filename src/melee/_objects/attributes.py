@@ -8,10 +8,11 @@ import gc
 import types
 from collections import deque
 from collections.abc import Sized
-from typing import Any
 
 from .._base import headline_of
 from .durable import Durable, members_of
+
+_LARGEST_COPIED_CONSTANT = 1000  # items. A larger one is a table, and too dear to copy
 
 
 def _is_mutable_data(value: object) -> bool:
@@ -25,15 +26,18 @@ class _Unshared:
     """Stands for a class attribute such as `items = []`, and gives each instance a copy at its first use."""
 
     def __init__(self, name: str, value: object) -> None:
-        self.name, self.value = name, value
+        self.name = name
+        self.value = value
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         if not isinstance(instance, Durable):
             return self.value
-        parts, seen, kept = [self.value], set(), {}
+        parts = [self.value]
+        seen = set()
+        kept = {}  # by id: the parts that deepcopy is to take as they are
         for part in parts:
             if not _is_mutable_data(part):
-                kept[id(part)] = part  # a lock or a client in it is meant to be shared, and may not copy
+                kept[id(part)] = part  # such as a lock or a client, which is meant to be shared and may not copy
             elif id(part) not in seen:
                 seen.add(id(part))
                 parts += gc.get_referents(part)
@@ -57,8 +61,10 @@ def unshare_attributes(cls: type) -> None:
     """Python shares a class's list or dict among its instances, which would show one object another's data."""
     for base in cls.__mro__:
         for name, value in list(vars(base).items()):
+            is_special = name.startswith("__") and name.endswith("__")
             is_descriptor = hasattr(type(value), "__get__") or hasattr(type(value), "__set__")
-            if not (name.startswith("__") and name.endswith("__")) and not is_descriptor and _is_mutable_data(value):
-                is_table = name.isupper() and isinstance(value, Sized) and len(value) > 1000  # too dear to copy
-                if not is_table:
-                    setattr(base, name, _Unshared(name, value))
+            if is_special or is_descriptor or not _is_mutable_data(value):
+                continue
+            is_table = name.isupper() and isinstance(value, Sized) and len(value) > _LARGEST_COPIED_CONSTANT
+            if not is_table:
+                setattr(base, name, _Unshared(name, value))

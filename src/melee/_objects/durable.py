@@ -1,6 +1,7 @@
 """`Durable` and its outbox, which users' classes are written on, and the type of handle that each class gets.
 
-An instance holds no state of ours but its storage. All that it does goes through the running step.
+An instance holds no state of ours but its storage. All that it does goes through the running step. A method here
+checks what the user gave and hands it to the `Step`: `Durable.timer` leads to `Step.set_timer`, and that to `Timer`.
 """
 
 from __future__ import annotations
@@ -9,49 +10,53 @@ import builtins
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Generic, Self, cast
+from typing import Any, ClassVar, Generic, Self, TypeGuard, cast
 
-from .._base import (
-    AnyDict,
-    Defect,
-    Json,
-    Record,
-    Ts,
-    checked_text,
-    cross,
-    cross_each,
-    seen_by_users,
-    stored_form,
-    zoneinfo,
-)
-from .._storage import AT_ONCE, ON_TIMER, Message, Operation, Timer
-from .._turns import Question, query_host
+from .._base import Defect, Json, Record, Ts, checked_text, cross, cross_each, seen_by_users, stored_form, zoneinfo
+from .._storage import AT_ONCE, ON_TIMER, Message, Operation
+from .._turns import Question, SummaryPage, query_host
+from .clients import Client, as_outgoing, stream_of
 from .handles import Address, Interface, address_of, object_id
-from .marks import RetryPolicy, is_method
+from .log import Log
+from .marks import is_method, policy_of, projection_of
 from .methods import CLIENT_HOOKS, UNRESERVED, Method, bind_arguments
 from .outlines import class_fingerprint
-from .step import Client, Log, StepSlot, Storage, as_outgoing, stream_of
+from .step import StepSlot
+from .storage import Storage
+
+_HEIR_MARK = "durable_class"
 
 
 class _Inherited:
     """Stands in a subclass for a method that it inherits, so that `to=Child.show` knows it means Child."""
 
     def __init__(self, owner: type, name: str) -> None:
-        self.owner, self.name = owner, name
+        self.owner = owner
+        self.name = name
 
-    def __get__(self, instance: object, asked: type) -> Any:
-        parent: Any = super(self.owner, asked if instance is None else instance)
+    def __get__(self, instance: object, asked: type) -> object:
+        parent = super(self.owner, asked if instance is None else instance)
         found = getattr(parent, self.name)
         if instance is not None:
             return found
-        bound: Any = functools.wraps(found)(lambda *args, **named: found(*args, **named))
-        bound.durable_class = asked
-        return bound
+        marked = functools.wraps(found)(lambda *args, **named: found(*args, **named))
+        setattr(marked, _HEIR_MARK, asked)
+        return marked
 
 
-def members_of(cls: type) -> AnyDict:
+def heir_of(method: object) -> type | None:
+    """`Child`, for a `Child.show` that is inherited. Otherwise None."""
+    return getattr(method, _HEIR_MARK, None)
+
+
+def is_durable(value: object) -> TypeGuard[type[Durable]]:
+    """Safe for any value of the app's. `isinstance` would ask a lazy proxy for its `__class__`."""
+    return issubclass(type(value), type) and issubclass(cast(type, value), Durable)
+
+
+def members_of(cls: type) -> dict[str, object]:
     """What the user's code defines on a durable class and its bases."""
     bases = [base for base in cls.__mro__ if base not in (Durable, object, Generic)]
     pairs = (pair for base in reversed(bases) for pair in vars(base).items())
@@ -59,7 +64,7 @@ def members_of(cls: type) -> AnyDict:
 
 
 def interface_of(cls: type[Durable]) -> Interface:
-    """It is made at the first use, and kept on the class itself, since a subclass has one of its own."""
+    """The interface is made at its first use. It is never inherited, since a subclass has other methods."""
     if interface := vars(cls).get("_melee_interface"):
         return cast(Interface, interface)
     members = members_of(cls)
@@ -68,8 +73,14 @@ def interface_of(cls: type[Durable]) -> Interface:
     # A method that cannot take a hook's arguments is the class's own, and is no hook.
     ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
     public = {name: method for name, method in methods.items() if not name.startswith("_") and name not in ours}
-    interface = cls._melee_interface = Interface(cls, methods, public)  # noqa: SLF001
+    interface = Interface(cls, methods, public)
+    cls._melee_interface = interface  # noqa: SLF001
     return interface
+
+
+def fingerprint_of(cls: type[Durable]) -> str:
+    """A fingerprint of a class's source, as it was when the class was defined if it was taken then."""
+    return vars(cls).get("_melee_fingerprint") or class_fingerprint(cls, members_of(cls))
 
 
 def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
@@ -89,7 +100,7 @@ def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method
     return address, address.interface.methods[method.__name__]
 
 
-def _own_method(method: Callable[..., Any], name: str, user: str) -> Method:
+def _own_method(method: Callable[..., object], name: str, user: str) -> Method:
     """The method behind `self.method`, for an object of that name to run later."""
     if getattr(method, "__func__", None) in vars(Durable).values():
         raise TypeError(f"{user} takes a method that your class defines. Call {method.__name__} from one.")
@@ -116,7 +127,7 @@ class Durable:
     _melee_storage: Storage
     _melee_fingerprint: ClassVar[str]
 
-    def __init__(self, *args: Any, **named: Any) -> None:
+    def __init__(self, *args: object, **named: object) -> None:
         raise TypeError(f'A durable object is not made by calling its class. Use {type(self).__name__}.get("an id").')
 
     def __init_subclass__(cls) -> None:
@@ -126,7 +137,8 @@ class Durable:
             if is_method(member) and not name.startswith("_") and name not in vars(cls):
                 setattr(cls, name, _Inherited(cls, name))
         # The source is read now, since by the time of the build it may no longer be what was imported.
-        if any(is_method(member) and getattr(member, "melee_version", "") is None for member in members.values()):
+        marks = [projection_of(member) for member in members.values() if is_method(member)]
+        if any(mark and mark.version is None for mark in marks):
             cls._melee_fingerprint = class_fingerprint(cls, members)
 
     @classmethod
@@ -139,20 +151,20 @@ class Durable:
     def list(
         cls,
         *,
-        where: AnyDict | None = None,
+        where: Mapping[str, object] | None = None,
         order_by: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
     ) -> _Page:
         """The objects of this class, oldest first. `where` and `order_by` name a projection's indexed fields."""
         question: Question = {"where": cross(where, "where"), "order_by": order_by, "limit": limit, "cursor": cursor}
-        answer: Any = query_host(cls.__name__, question)
+        answer = cast(SummaryPage, query_host(cls.__name__, question))
         page = _Page(map(Record, answer["rows"]))
         page.cursor = answer["cursor"]
         return page
 
     @classmethod
-    def count(cls, *, where: AnyDict | None = None) -> int:
+    def count(cls, *, where: Mapping[str, object] | None = None) -> int:
         """How many objects of this class there are."""
         return cast(int, query_host(cls.__name__, {"count": True, "where": cross(where, "where")}))
 
@@ -184,8 +196,8 @@ class Durable:
 
     def timer(
         self,
-        method: Callable[..., Any] = on_timer,
-        *args: Any,
+        method: Callable[..., object] = on_timer,
+        *args: object,
         key: str | None = None,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
@@ -200,11 +212,9 @@ class Durable:
         step = self._melee_slot.step.alive()
         name, arguments = _timer_call(self, step.name, method, args)
         key = name if key is None else checked_text(key, "A timer's key")
-        timer = step.schedule(Timer(None, step.name, key, AT_ONCE, name, arguments), after, at, every, cron, tz)
-        step.change(step.effects.put_timer, timer)
-        step.note("set the timer", key, due=timer.due)
+        step.set_timer(key, name, arguments, after=after, at=at, every=every, cron=cron, tz=tz)
 
-    def cancel_timer(self, key: str | Callable[..., Any] = ON_TIMER) -> None:
+    def cancel_timer(self, key: str | Callable[..., object] = ON_TIMER) -> None:
         """Clears the timer under a key, or under a method's name, if it is set."""
         step = self._melee_slot.step.alive()
         if callable(key):
@@ -222,17 +232,19 @@ class Durable:
         step = self._melee_slot.step
         return [Client(member, self._melee_slot) for member in step.use(step.members).values()]
 
-    def broadcast(self, value: Any, skip: Client | Iterable[Client] | None = None) -> None:
+    def broadcast(self, value: object, skip: Client | Iterable[Client] | None = None) -> None:
         """Sends to every client but those to `skip`, when this step is on disk."""
         step = self._melee_slot.step
         members = step.members()
-        for client in () if skip is None else [skip] if isinstance(skip, Client) else skip:
-            if not isinstance(client, Client):
-                raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
-            members.pop(stream_of(client), None)
+        if skip is not None:
+            for client in [skip] if isinstance(skip, Client) else skip:
+                if not isinstance(client, Client):
+                    raise TypeError(f"skip= takes a client or a list of them, not {skip!r}.")
+                members.pop(stream_of(client), None)
         step.change(step.effects.sends.append, (list(members), as_outgoing(value)))
         if step.trace:
-            step.note(f"broadcast to {len(members):,} client{'s' * (len(members) != 1)}", "", value)
+            noun = "client" if len(members) == 1 else "clients"
+            step.note(f"broadcast to {len(members):,} {noun}", "", value)
 
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
@@ -243,10 +255,10 @@ class Durable:
 
 
 def _timer_call(
-    instance: Durable, name: str, method: Callable[..., Any], args: Sequence[object]
+    instance: Durable, name: str, method: Callable[..., object], args: Sequence[object]
 ) -> tuple[str, list[Json]]:
     """The name of the method that a timer is to call, and copies of its arguments."""
-    if method in (Durable.on_timer, instance.on_timer) and not args:  # which suits a class with no on_timer too
+    if method in (Durable.on_timer, instance.on_timer) and not args:  # even if the class has no on_timer
         return ON_TIMER, []
     if not hasattr(method, "__self__"):
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
@@ -263,32 +275,32 @@ class _Outbox:
 
     def send(
         self,
-        method: Callable[[*Ts], Any],
+        method: Callable[[*Ts], object],
         *args: *Ts,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
         key: str | None = None,
-        then: Callable[[Any], Any] | None = None,
+        then: Callable[[Any], object] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
         step = self._slot.step
         address, receiver = addressee(method, "outbox.send")
         arguments = receiver.arguments(args)
-        reply_to = self._own(then, "then", 1)
+        reply_to = self._callback(then, "then", 1)
         is_to_other = address.name != step.name
         if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
         self._free(key)
         if step.trace:
-            step.note("sent", f"{address.name} → {receiver.name}", *[args] * bool(args), due=due)
+            step.trace.note("sent", f"{address.name} → {receiver.name}", (args,) if args else (), due)
         message = Message(
-            None,
-            address.name,
-            "inbox",
-            AT_ONCE,
-            receiver.name,
-            arguments,
+            seq=None,
+            object=address.name,
+            queue="inbox",
+            due=AT_ONCE,
+            method=receiver.name,
+            args=arguments,
             sender=step.name,
             reply_to=reply_to,
             signed_by=step.name,
@@ -300,20 +312,20 @@ class _Outbox:
         # A message to this object, or a delayed one, waits in this object's own queue.
         message = message._replace(object=step.name, queue="own", receiver=address.name if is_to_other else None)
         if due is not None:
-            message = message._replace(due=due, key=key and checked_text(key, "A key"))
+            message = message._replace(due=due, key=None if key is None else checked_text(key, "A key"))
         step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
     def start(
         self,
         key: str,
-        operation: Callable[[*Ts], Any],
+        operation: Callable[[*Ts], object],
         *args: *Ts,
-        then: Callable[..., Any] | None = None,
-        failed: Callable[..., Any] | None = None,
+        then: Callable[..., object] | None = None,
+        failed: Callable[..., object] | None = None,
     ) -> None:
         """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
         step = self._slot.step
-        policy: RetryPolicy | None = getattr(operation, "melee_operation", None)
+        policy = policy_of(operation)
         if policy is None:
             raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
         if step.destroyed:
@@ -326,8 +338,8 @@ class _Outbox:
             due=AT_ONCE,
             name=operation.__name__,
             args=cross_each(args),
-            then=self._own(then, "then", 1 + len(args)),
-            failed=self._own(failed, "failed", 1 + len(args)),
+            then=self._callback(then, "then", 1 + len(args)),
+            failed=self._callback(failed, "failed", 1 + len(args)),
             key=checked_text(key, "An operation's key"),
             idempotency_key=os.urandom(16).hex(),
             run_id=step.host.run_id,
@@ -335,11 +347,13 @@ class _Outbox:
         )
         self._free(started.key)
         step.change(functools.partial(step.effects.put_operation, started, is_new=True))
-        step.note("started", operation.__name__, *[args] * bool(args))
+        if step.trace:
+            step.trace.note("started", operation.__name__, (args,) if args else ())
 
-    def publish(self, topic: str, value: Any) -> None:
+    def publish(self, topic: str, value: object) -> None:
         """Appends an entry to the app's log."""
-        step, time = self._slot.step, self._slot.step.host.now()
+        step = self._slot.step
+        time = step.host.now()
         step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
         if step.trace:
             step.trace.note_entry(topic, value, time)
@@ -362,7 +376,8 @@ class _Outbox:
         if key is not None:
             step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
 
-    def _own(self, method: Callable[..., Any] | None, role: str, count: int) -> str | None:
+    def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
+        """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
         if method is None:
             return None
         own = _own_method(method, self._slot.step.name, f"{role}=")

@@ -1,4 +1,7 @@
-"""`@operation` and `@projection`. Each only records facts on its function, and gives the same function back."""
+"""`@operation` and `@projection`. Each only records facts on its function, and gives the same function back.
+
+A mark is an attribute, so `functools.wraps` passes it on. Only `policy_of` and `projection_of` read one.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,13 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, TypeGuard, overload
 
 from .._base import F
 from .methods import signature_of
 
-
-def is_operation(value: object) -> bool:
-    return type(value) is types.FunctionType and hasattr(value, "melee_operation")
-
-
-def is_method(member: object) -> bool:
-    return inspect.isfunction(member) and not is_operation(member)
+_OPERATION_MARK = "melee_operation"
+_PROJECTION_MARK = "melee_projection"
 
 
 class RetryPolicy(NamedTuple):
@@ -29,17 +27,45 @@ class RetryPolicy(NamedTuple):
     signature: inspect.Signature
 
 
+class _ProjectionMark(NamedTuple):
+    """What `@projection` records on a method."""
+
+    fields: tuple[str, ...]  # the indexed ones
+    version: str | float | None  # None if the source decides when stored projections are stale
+
+
+def policy_of(function: object) -> RetryPolicy | None:
+    """What `@operation` has recorded, or None if the function is not marked."""
+    return getattr(function, _OPERATION_MARK, None)
+
+
+def projection_of(method: object) -> _ProjectionMark | None:
+    """What `@projection` has recorded, or None if the method is not marked."""
+    return getattr(method, _PROJECTION_MARK, None)
+
+
+def is_operation(value: object) -> TypeGuard[types.FunctionType]:
+    """Safe for any value of the app's, since only a plain function is asked for its mark."""
+    return type(value) is types.FunctionType and policy_of(value) is not None
+
+
+def is_method(member: object) -> TypeGuard[types.FunctionType]:
+    return inspect.isfunction(member) and not is_operation(member)
+
+
 @overload
 def operation(function: F, /) -> F: ...
 @overload
 def operation(*, retries: int = 0, at_most_once: bool = False) -> Callable[[F], F]: ...
-def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool = False) -> Any:
+def operation(
+    function: Callable[..., object] | None = None, /, *, retries: int = 0, at_most_once: bool = False
+) -> Callable[..., object]:
     """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`."""
     if type(retries) is not int or retries < 0:
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
     if function is None:
         return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    function.melee_operation = RetryPolicy(retries, at_most_once, signature_of(function))
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, signature_of(function)))
     return function
 
 
@@ -47,7 +73,9 @@ def operation(function: Any = None, /, *, retries: int = 0, at_most_once: bool =
 def projection(method: F, /) -> F: ...
 @overload
 def projection(*, index: Sequence[str] = (), version: str | int | None = None) -> Callable[[F], F]: ...
-def projection(method: Any = None, /, *, index: Sequence[str] = (), version: str | int | None = None) -> Any:
+def projection(
+    method: Callable[..., object] | None = None, /, *, index: Sequence[str] = (), version: str | int | None = None
+) -> Callable[..., object]:
     """Marks the method whose dict is stored after each change, for `read`, `list` and `count`.
 
     Stored ones are rebuilt when the source changes or, if it is given, when `version` does.
@@ -59,5 +87,5 @@ def projection(method: Any = None, /, *, index: Sequence[str] = (), version: str
         raise ValueError(f"index= takes names of ASCII letters, digits, spaces, _ and -, not {index!r}.")
     if method is None:
         return functools.partial(projection, index=fields, version=version)
-    method.melee_index, method.melee_version = fields, version
+    setattr(method, _PROJECTION_MARK, _ProjectionMark(fields, version))
     return method

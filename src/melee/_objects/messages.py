@@ -54,7 +54,7 @@ Reply = Accepted[T] | Rejected | Unapplied
 
 
 def reply_from(stored: StoredReply) -> Reply[Any]:
-    kinds: dict[str, Callable[..., Reply[Any]]] = {"Accepted": Accepted, "Rejected": Rejected}
+    kinds: dict[str, Callable[..., Reply[object]]] = {"Accepted": Accepted, "Rejected": Rejected}
     return kinds.get(stored["status"], Unapplied)(**stored)
 
 
@@ -83,7 +83,10 @@ def send(
 
 def sender() -> str | None:
     """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
-    steps = [each for each in this_thread.lease.transactions if isinstance(each, Step)] if this_thread.lease else []
+    lease = this_thread.lease
+    if not lease:
+        return None
+    steps = [each for each in lease.transactions if isinstance(each, Step)]
     return steps[-1].sender if steps else None
 
 

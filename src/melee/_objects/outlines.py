@@ -1,8 +1,8 @@
 """Outlines and fingerprints of users' code.
 
 Reads users' Python without running it: where a function is defined, and whether the code behind a stored projection
-may have changed. For that it errs towards yes, which costs only a rebuild. A fingerprint is taken from the syntax
-tree, so comments, layout and the version of Python do not count.
+may have changed. In doubt the code counts as changed, which costs only a rebuild. A fingerprint is taken from the
+syntax tree, so comments, layout and the version of Python do not count.
 """
 
 from __future__ import annotations
@@ -15,10 +15,17 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, cast
 
-from .._base import OUR_PATH, AnyDict, F, T, Ts, digest, is_our_file
+from .._base import OUR_PATH, F, Json, T, Ts, digest, is_our_file
+
+
+class SourceLine(NamedTuple):
+    """A line of the app's source."""
+
+    path: str
+    line: int = 1
 
 
 def retry_parse(parse: Callable[[*Ts], T], *args: *Ts) -> T:
@@ -46,20 +53,31 @@ def is_users_module(value: object) -> bool:
 
 def _tree_fingerprint(tree: ast.AST) -> str:
     """`ast.dump` will not do, since each version of Python adds empty fields to it and pads f-strings differently."""
-    nodes, words = [tree], []
+    nodes = [tree]
+    words = []
     for node in nodes:
         words.append(type(node).__name__)
-        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
-            words.append(ascii(cast(Any, node.value).value.split()))  # a docstring, which formatters indent anew
+        text = getattr(node.value, "value", None) if isinstance(node, ast.Expr) else None
+        if isinstance(text, str):  # a docstring, which formatters indent anew
+            words.append(ascii(text.split()))
             continue
-        for name, value in ast.iter_fields(node):
-            for item in value if isinstance(value, list) else () if value is None or name == "kind" else [value]:
-                if not isinstance(item, ast.AST):
-                    words.append(f"{name}={hex(item) if type(item) is int else item!a}")
-                elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):
-                    words.append(name)
-                    nodes.append(item)
+        for name, item in _fields_of(node):
+            if not isinstance(item, ast.AST):
+                words.append(f"{name}={hex(item) if type(item) is int else item!a}")
+            elif not (isinstance(node, ast.JoinedStr) and getattr(item, "value", None) == ""):
+                words.append(name)
+                nodes.append(item)
     return digest(words)
+
+
+def _fields_of(node: ast.AST) -> Iterator[tuple[str, object]]:
+    """A node's fields by name, a list's items one by one. Empty fields and the `u` before a string are left out."""
+    for name, value in ast.iter_fields(node):
+        if isinstance(value, list):
+            for item in value:
+                yield name, item
+        elif value is not None and name != "kind":
+            yield name, value
 
 
 class _Outline:
@@ -68,7 +86,7 @@ class _Outline:
     def __init__(self, source: str) -> None:
         try:
             self.tree = retry_parse(ast.parse, source)
-        except (SyntaxError, ValueError):  # importing it reports that, so here it is mere text
+        except (SyntaxError, ValueError):  # the import reports the error, so here the file is mere text
             self.tree = ast.Module([ast.Expr(ast.Constant(source))], [])
         self.classes: list[ast.ClassDef] = []
         self.functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef] = {}  # by the line of its first decorator
@@ -105,14 +123,24 @@ def outline_of(path: str) -> _Outline:
     return _latest_outline(path, "".join(linecache.getlines(path)))
 
 
-def definition_of(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and outline_of(code.co_filename).functions.get(code.co_firstlineno)
+def _code_of(function: Callable[..., object]) -> types.CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
-def place_of(function: Any) -> tuple[str, int]:
-    code, node = getattr(inspect.unwrap(function), "__code__", None), definition_of(function)
-    return (code.co_filename, node.lineno if node else code.co_firstlineno) if code else ("app.py", 1)
+def definition_of(function: Callable[..., object]) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    code = _code_of(function)
+    if code is None:
+        return None
+    return outline_of(code.co_filename).functions.get(code.co_firstlineno)
+
+
+def place_of(function: Callable[..., object]) -> SourceLine:
+    """The line of a function's `def`, below its decorators."""
+    code = _code_of(function)
+    if code is None:
+        return SourceLine("app.py")
+    node = definition_of(function)
+    return SourceLine(code.co_filename, node.lineno if node else code.co_firstlineno)
 
 
 def _imported_files(path: str, package: str) -> list[str]:
@@ -128,7 +156,8 @@ def _imported_files(path: str, package: str) -> list[str]:
         for dots, names in outline_of(file).imports:
             if dots:
                 base, own_package = os.path.split(os.path.normpath(os.path.join(file, *[".."] * dots)))
-                bases, names = [base], [own_package, *names]
+                bases = [base]
+                names = [own_package, *names]
             elif names[0] == "melee":
                 continue
             else:
@@ -144,10 +173,10 @@ def _files_along(base: str, names: list[str]) -> list[str]:
     return list(filter(os.path.isfile, [stem + ending for stem in stems for ending in ("/__init__.py", ".py")]))
 
 
-def class_fingerprint(cls: type, members: AnyDict) -> str:
+def class_fingerprint(cls: type, members: Mapping[str, object]) -> str:
     """A fingerprint of the modules that define a class and its methods, and of the app's modules that they import."""
-    functions = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}
-    functions = {name: function for name, function in functions.items() if inspect.isfunction(function)}
+    unwrapped = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}
+    functions = {name: function for name, function in unwrapped.items() if inspect.isfunction(function)}
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     scopes = [function.__globals__ for function in functions.values() if is_users_file(function.__code__.co_filename)]
     # A module that is already imported counts too, whatever brought it in: a star, or a path that has since changed.
@@ -156,17 +185,18 @@ def class_fingerprint(cls: type, members: AnyDict) -> str:
     if not all(map(os.path.isfile, homes)):  # as in a notebook, where any cell may have changed
         return os.urandom(16).hex()
     files = dict.fromkeys(file for home, package in homes.items() for file in _imported_files(home, package))
-    parts: list[Any] = [outline_of(file).fingerprint for file in files]
+    parts: list[Json] = [outline_of(file).fingerprint for file in files]
     # One module can make several versions of a class, as tests do, so it also counts which functions this one has.
     for name, function in functions.items():
-        if (code := function.__code__).co_filename in files:
+        code = function.__code__
+        if code.co_filename in files:
             nodes = outline_of(code.co_filename).functions_at(code.co_firstlineno)
             enclosed = [repr(value) for value in enclosed_values(function) if isinstance(value, str | int | float)]
             parts.append([name, *map(_tree_fingerprint, nodes), *enclosed])
     return digest(parts)
 
 
-def enclosed_values(function: types.FunctionType) -> Iterator[Any]:
+def enclosed_values(function: types.FunctionType) -> Iterator[object]:
     """The values that a function takes from the functions around it."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not yet assigned

@@ -11,19 +11,33 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._base import GRACE_SECONDS, MAX_BODY, AnyDict, Clock, Error, python_clocks
+from .._base import GRACE_SECONDS, MAX_BODY, Clock, Error, file_and_line, python_clocks
 from .._sqlite import Schema
 from .._storage import DataHost, Folder, renamed
+from .attributes import has_attribute_defaults
 from .durable import Durable
 from .handles import Interface
+from .marks import RetryPolicy, policy_of
 from .messages import Entry
-from .methods import Method
+from .methods import CLIENT_HOOKS, Method
 from .outlines import definition_of
 from .routes import Route, Router
 from .sources import clock_readings
 from .views import Views
+
+
+class DeclaredConsumer(NamedTuple):
+    topic: str
+    function: Callable[[Entry], object]
+
+
+class RouteTarget(NamedTuple):
+    """What the `to=` of a route stands for."""
+
+    cls: type[Durable]
+    method: Method
 
 
 @dataclass(eq=False)
@@ -31,7 +45,7 @@ class Declarations:
     """What an `App` has been told."""
 
     root: Path | None = None  # None if no folder is to be read
-    namespace: AnyDict | None = None  # the app's module, unless classes are listed
+    namespace: dict[str, Any] | None = None  # the app's module, unless classes are listed
     classes: Sequence[type[Durable]] = ()
     renames: dict[str, str] = field(default_factory=dict)
     sweep: float | None = None
@@ -40,10 +54,13 @@ class Declarations:
     grace: float = GRACE_SECONDS
     max_body: int = MAX_BODY
     routes: list[Route] = field(default_factory=list)
-    filters: list[Callable[..., Any]] = field(default_factory=list)
-    handlers: dict[int, Callable[..., Any]] = field(default_factory=dict)  # for 404, 422 and 500
-    consumers: list[tuple[str, str, Callable[[Entry], Any]]] = field(default_factory=list)  # name, topic, function
+    filters: list[Callable[..., object]] = field(default_factory=list)
+    handlers: dict[int, Callable[..., object]] = field(default_factory=dict)  # for 404, 422 and 500
+    consumers: list[tuple[str, DeclaredConsumer]] = field(default_factory=list)  # each with its name
     data: Path = Path(".melee")
+
+    def add_consumer(self, name: str, topic: str, function: Callable[[Entry], object]) -> None:
+        self.consumers.append((name, DeclaredConsumer(topic, function)))
 
     def data_folder(self, given: str | Path | None) -> Folder:
         """The folder that a caller names, or else the environment, or else the app."""
@@ -81,6 +98,18 @@ class BuiltClass:
             raise AttributeError(f"{self.type.__name__} has no method {name!r}. Its methods are: {offered}.")
         return methods[name]
 
+    def has_attribute_defaults(self) -> bool:
+        """Whether the class gives a value to an attribute that is not written as a constant."""
+        return has_attribute_defaults(self.type)
+
+    def check_client_hooks(self) -> None:
+        """A wrong hook is no fault of the build, since a class that is never joined may use these names as it likes."""
+        for hook, parameters in CLIENT_HOOKS.items():
+            method = self.interface.methods.get(hook)
+            if method and not method.takes(len(parameters)):
+                right = f"def {hook}(self, {', '.join(parameters)})"
+                raise TypeError(f"{file_and_line(*method.place())}: {method.title} is a hook, so write {right}.")
+
 
 @dataclass(eq=False)
 class Program:
@@ -88,13 +117,18 @@ class Program:
 
     app: Declarations
     classes: dict[str, BuiltClass] = field(default_factory=dict)
-    operations: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    consumers: dict[str, tuple[str, Callable[[Entry], Any]]] = field(default_factory=dict)
+    operations: dict[str, Callable[..., object]] = field(default_factory=dict)
+    consumers: dict[str, DeclaredConsumer] = field(default_factory=dict)
     schema: Schema = Schema()  # of app.db
     views: Views = field(default_factory=lambda: Views({}))
     router: Router = field(default_factory=Router)
-    targets: dict[Route, tuple[type[Durable], Method]] = field(default_factory=dict)
+    targets: dict[Route, RouteTarget] = field(default_factory=dict)
     blank: bool = False  # it stands in for code that could not be loaded
+
+    @classmethod
+    def stand_in(cls) -> Program:
+        """A blank program, for code that could not be loaded or is not needed."""
+        return cls(Declarations(), blank=True)
 
     def class_named(self, name: str) -> BuiltClass:
         if name not in self.classes:
@@ -107,6 +141,22 @@ class Program:
 
     def class_type(self, name: str) -> type | None:
         return self.classes[name].type if name in self.classes else None
+
+    def policy(self, operation: str) -> RetryPolicy:
+        """What `@operation` has recorded for one of `operations`."""
+        policy = policy_of(self.operations[operation])
+        assert policy
+        return policy
+
+    def move_python_clocks(self, clock: Clock) -> None:
+        """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
+        try:
+            python_clocks.follow(clock)
+        except Error as missing:
+            for built in self.classes.values():
+                for reading in clock_readings(built.type):
+                    problem = f"{reading}, which would give the wrong time. Use melee.now(), or move it too."
+                    raise Error(f"{problem} {missing}") from None
 
     def current_name(self, name: str) -> str:
         """The name of a class or object, after `renames`."""
@@ -132,15 +182,8 @@ class ProgramHost(DataHost):
 
 
 def blank_program() -> Program:
-    return Program(Declarations(), blank=True)
+    return Program.stand_in()
 
 
 def move_python_clocks(program: Program, clock: Clock) -> None:
-    """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
-    try:
-        python_clocks.follow(clock)
-    except Error as missing:
-        for reading in (each for built in program.classes.values() for each in clock_readings(built.type)):
-            raise Error(
-                f"{reading}, which would give the wrong time. Use melee.now(), or move it too. {missing}"
-            ) from None
+    program.move_python_clocks(clock)

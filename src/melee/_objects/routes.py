@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from .outlines import SourceLine
 
 PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
 
@@ -17,10 +18,10 @@ PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
 class Route:
     verb: str
     pattern: str
-    place: tuple[str, int]  # where it was declared
+    place: SourceLine  # where it was declared
     csrf: bool = True
-    handler: Callable[..., Any] | None = None
-    to: Callable[..., Any] | None = None  # the rest is for object routes
+    handler: Callable[..., object] | None = None
+    to: Callable[..., object] | None = None  # the rest is for object routes
     view: str | None = None
     redirect: str | None = None
     id: str | tuple[str, ...] | None = None
@@ -55,15 +56,17 @@ class Router:
 
     def __init__(self) -> None:
         self.texts: dict[str, Router] = {}
-        self.wild: dict[str, Router] = {}
-        self.routes: dict[str, Route] = {}
+        self.wild: dict[str, Router] = {}  # under ":" and "*"
+        self.routes: dict[str, Route] = {}  # those that end here, by verb
 
     def add(self, route: Route) -> Route:
         """Gives the route that now answers that verb and pattern, which is the first one added."""
         node = self
         for segment in route.segments:
-            branches, key = (node.wild, segment[0]) if segment.startswith((":", "*")) else (node.texts, segment)
-            node = branches.setdefault(key, Router())
+            if segment.startswith((":", "*")):
+                node = node.wild.setdefault(segment[0], Router())
+            else:
+                node = node.texts.setdefault(segment, Router())
         return node.routes.setdefault(route.verb, route)
 
     def match(self, verb: str, segments: list[str], allowed: set[str], at: int = 0) -> tuple[Route, list[str]] | None:
@@ -74,10 +77,13 @@ class Router:
             allowed.update(self.routes)
             return None
         segment = segments[at]
-        if (node := self.texts.get(segment)) and (found := node.match(verb, segments, allowed, at + 1)):
+        node = self.texts.get(segment)
+        if node and (found := node.match(verb, segments, allowed, at + 1)):
             return found
-        if segment and (node := self.wild.get(":")) and (found := node.match(verb, segments, allowed, at + 1)):
+        node = self.wild.get(":")
+        if node and segment and (found := node.match(verb, segments, allowed, at + 1)):
             return found[0], [segment, *found[1]]
-        if (node := self.wild.get("*")) and (found := node.match(verb, [], allowed)):
+        node = self.wild.get("*")
+        if node and (found := node.match(verb, [], allowed)):
             return found[0], ["/".join(segments[at:])]
         return None

@@ -12,15 +12,17 @@ import re
 import sys
 import time
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from .._base import MELEE_MODULE, Fault, headline_of, is_ctrl_c, is_our_file, user_frames
 from .durable import Durable, members_of
 from .marks import is_method, is_operation
 from .outlines import cached_by_file, definition_of, enclosed_values, is_users_file, is_users_module
 from .views import NOT_UTF8
+
+_LARGEST_OPERATION_TABLE = 1000  # items. A larger dict or list is taken for data, and is not searched
 
 
 def source_files(folder: Path, suffix: str | tuple[str, ...], unreadable: Callable[[OSError], None]) -> list[Path]:
@@ -43,7 +45,7 @@ def _has_no_operations(module: types.ModuleType) -> bool:
     return name == MELEE_MODULE or name.partition(".")[0] in sys.stdlib_module_names
 
 
-def reachable_values(functions: Iterable[Any]) -> list[Any]:
+def reachable_values(functions: Iterable[object]) -> list[object]:
     """The values that some functions can name, through the app's modules, classes and functions, nearest first."""
     values = [inspect.unwrap(function) for function in functions if inspect.isfunction(function)]
     homes = {function.__code__.co_filename for function in values if inspect.isfunction(function)}  # even if installed
@@ -54,20 +56,19 @@ def reachable_values(functions: Iterable[Any]) -> list[Any]:
         seen.add(id(value))
         if type(value) is types.FunctionType:
             if value.__code__.co_filename in homes or is_users_file(value.__code__.co_filename):
-                values += [
-                    *enclosed_values(value),
-                    *(() if id(value.__globals__) in seen else value.__globals__.values()),
-                ]
-                seen.add(id(value.__globals__))
+                values += enclosed_values(value)
+                if id(value.__globals__) not in seen:
+                    seen.add(id(value.__globals__))
+                    values += value.__globals__.values()
             values.append(getattr(value, "__wrapped__", None))
         elif is_users_module(value):
             values += vars(value).values()
         elif issubclass(type(value), type) and is_users_module(sys.modules.get(value.__module__)):
-            if Durable not in value.__mro__:  # the app names its own, and any other may be of another version
+            if Durable not in value.__mro__:  # the app's are searched anyway, and any other may be of another version
                 values += [each.__func__ if type(each) is staticmethod else each for each in vars(value).values()]
         elif type(value) is types.ModuleType and not _has_no_operations(value):
             values += filter(is_operation, list(vars(value).values()))
-        elif type(value) in (dict, list, tuple) and len(value) <= 1000:  # a table of operations, as opposed to data
+        elif type(value) in (dict, list, tuple) and len(value) <= _LARGEST_OPERATION_TABLE:
             values += filter(is_operation, list(value.values() if type(value) is dict else value))
     return values
 
@@ -77,7 +78,8 @@ def clock_readings(cls: type) -> Iterator[Fault]:
     for function in map(inspect.unwrap, filter(is_method, members_of(cls).values())):
         for node in ast.walk(definition_of(function) or ast.Pass()):
             if isinstance(node, ast.Call):
-                first, *rest = (written := ast.unparse(node.func)).split(".")
+                written = ast.unparse(node.func)
+                first, *rest = written.split(".")
                 value = function.__globals__.get(first)
                 home = ["time"] if getattr(value, "__self__", None) is time else []
                 called = ".".join([*home, getattr(value, "__name__", first), *rest])
@@ -107,7 +109,8 @@ class Importer:
     """
 
     def __init__(self, root: Path, follow: Callable[[Path], None] | None = None) -> None:
-        self.root, self.follow = root, follow
+        self.root = root
+        self.follow = follow
         self._compiled: dict[str, bool] = {}  # whether a package has an extension, which cannot be imported anew
 
     def __enter__(self) -> Self:
@@ -119,7 +122,9 @@ class Importer:
     def __exit__(self, *_: object) -> None:
         sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if not self.owns(name):
             return None
         base = self.root.joinpath(*name.split("."))
@@ -129,13 +134,19 @@ class Importer:
         files = [base / "__init__.py", base.with_name(f"{base.name}.py")]
         file = next(filter(Path.is_file, files), None)
         if self.follow:
-            for awaited in [file] if file else files if base.is_dir() else [*files, base]:
-                self.follow(awaited)
-        # Outside lib/, a folder with no __init__.py is left to Python, whose loader importlib.resources needs.
-        if file is None and not (in_lib and base.is_dir()):
-            return None
+            if file:
+                awaited = [file]
+            elif base.is_dir():
+                awaited = files
+            else:
+                awaited = [*files, base]
+            for each in awaited:
+                self.follow(each)
         if file:
             return importlib.util.spec_from_file_location(name, file, loader=_UsersLoader(name, str(file)))
+        # Outside lib/, a folder with no __init__.py is left to Python, whose loader importlib.resources needs.
+        if not (in_lib and base.is_dir()):
+            return None
         spec = importlib.machinery.ModuleSpec(name, None)  # a folder with no __init__.py
         spec.submodule_search_locations = [str(base)]
         return spec
@@ -156,7 +167,7 @@ class Importer:
         return os.path.isfile(f"{self.root}/{top}.py") or (self.follow is not None and self._is_package(top))
 
     def _is_package(self, name: str) -> bool:
-        """Not every folder is one: an installed package may have its name, or pip may have put it there."""
+        """Not every folder is a package of the app's: an installed one may have its name, or pip may have made it."""
         if not (self.root / name).is_dir() or any(self.root.glob("*.dist-info")):
             return False
         spec = importlib.machinery.PathFinder().find_spec(name)
@@ -168,6 +179,7 @@ class Importer:
 
 
 def import_fault(error: BaseException, root: Path, path: Path) -> Fault:
+    """The fault for a failed import of `path`, at the last line of the app's that the error passed."""
     if is_ctrl_c(error):
         raise error
     if isinstance(error, SyntaxError):

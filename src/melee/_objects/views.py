@@ -22,14 +22,16 @@ def read_text(path: Path) -> str:
     """The text of a view or a migration, or a BuildError that says why it has none."""
     try:
         text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fault = Fault(str(path), line, NOT_UTF8)
+    except OSError as error:
+        fault = Fault(str(path), 1, f"this file cannot be read: {error.strerror}.")
+    else:
         if "\0" not in text:
             return text
-        line, problem = 1, NOT_UTF8
-    except UnicodeDecodeError as error:
-        line, problem = error.object.count(b"\n", 0, error.start) + 1, NOT_UTF8
-    except OSError as error:
-        line, problem = 1, f"this file cannot be read: {error.strerror}."
-    raise BuildError([Fault(str(path), line, problem)])
+        fault = Fault(str(path), 1, NOT_UTF8)
+    raise BuildError([fault])
 
 
 class Views:
@@ -42,7 +44,9 @@ class Views:
 
     @functools.cached_property
     def environment(self) -> jinja2.Environment:
-        def load(environment: jinja2.Environment, name: str, names: Any = None) -> jinja2.Template:
+        def load(
+            environment: jinja2.Environment, name: str, names: Mapping[str, object] | None = None
+        ) -> jinja2.Template:
             file = self.find(name)
             if file is None:
                 raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
@@ -57,13 +61,16 @@ class Views:
         return environment
 
     def find(self, name: str) -> str | None:
+        """The key in `sources` of the view with a name, which may lack its ".html"."""
         if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
             self.sources[name] = str(self.others[name]), read_text(self.others[name])
         return next((file for file in (f"{name}.html", name) if file in self.sources), None)
 
     def declared(self, name: str) -> list[str]:
         """The locals that a view and the layouts around it must be given."""
-        names, assigned, seen = list[str](), set[str](), set[str]()
+        names: list[str] = []
+        assigned: set[str] = set()  # by the views inside this layout
+        seen: set[str] = set()
         while (file := self.find(name)) and file not in seen:
             seen.add(file)
             path, source = self.sources[file]
@@ -75,19 +82,20 @@ class Views:
         return names
 
     def faults(self, file: str) -> Iterator[Fault]:
-        path, nodes = self.sources[file][0], jinja2.nodes
+        path, source = self.sources[file]
         try:
-            references = _view_references(file, *self.sources[file])
+            references = _view_references(file, path, source)
         except jinja2.TemplateSyntaxError as error:
             yield Fault(path, error.lineno, error.message or "this template does not parse.")
             return
         for node in references:
-            if isinstance(node, nodes.Filter):
+            if isinstance(node, jinja2.nodes.Filter):
                 if node.name not in jinja2.filters.FILTERS:
                     yield Fault(path, node.lineno, f"there is no filter named {node.name!r}.")
-            elif isinstance(name := getattr(node.template, "value", None), str):
-                problem = self.problem(name, f"there is no view named {name!r}.")
-                yield from [Fault(path, node.lineno, problem)] if problem else []
+                continue
+            name = getattr(node.template, "value", None)  # None if the name is worked out as the view renders
+            if isinstance(name, str) and (problem := self.problem(name, f"there is no view named {name!r}.")):
+                yield Fault(path, node.lineno, problem)
 
     def problem(self, name: str, if_missing: str) -> str | None:
         """Why there is no view of that name to use, or None if there is one."""
@@ -96,7 +104,7 @@ class Views:
         except BuildError as error:
             return f"views/{name} cannot be a view: {error.faults[0].message}"
 
-    def render(self, name: str, values: Mapping[str, Any], giver: str = "render") -> str:
+    def render(self, name: str, values: Mapping[str, object], giver: str = "render") -> str:
         if name not in self._templates:
             self._templates[name] = self.environment.get_template(name), self.declared(name)
         template, declared = self._templates[name]
@@ -112,8 +120,8 @@ class Views:
             raise
 
 
-def _escape(value: Any) -> str:
-    """What a template writes for a value. Jinja's own makes an object of each, at a third of a page's cost."""
+def _escape(value: object) -> str:
+    """What a template writes for a value. Jinja's `escape` makes a Markup object, at a third of a page's cost."""
     if type(value) is str:
         text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
         return text.replace('"', "&#34;").replace("'", "&#39;")
@@ -144,11 +152,11 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 
         called: object = None
 
-        def visit_Call(self, node: Any, frame: Any, **options: Any) -> None:  # type: ignore[override]
+        def visit_Call(self, node: jinja2.nodes.Call, frame: jinja2.compiler.Frame, **options: bool) -> None:  # type: ignore[override]
             self.called = node.node
             super().visit_Call(node, frame, **options)
 
-        def visit_Getattr(self, node: Any, frame: Any) -> None:
+        def visit_Getattr(self, node: jinja2.nodes.Getattr, frame: jinja2.compiler.Frame) -> None:
             self.write("environment.getattr(" if node is self.called else "environment.getitem(")
             self.visit(node.node, frame)
             self.write(f", {node.attr!r})")

@@ -16,17 +16,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Self, cast
 
-from .._base import Error, NotFound, Outage, T, Ts, asyncio, seen_by_users, trio
+from .._base import Error, Json, NotFound, Outage, T, Ts, asyncio, seen_by_users, trio
 from .._turns import Close, Outgoing, Stream, find_host, in_trio_task, nearby_hosts
 from .durable import addressee
 from .handles import Address
 
+_SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
+
 
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
     """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
-    event: Any = trio.Event() if in_trio_task() else asyncio.Event()
-    loop: Any = trio.lowlevel.current_trio_token() if in_trio_task() else asyncio.get_running_loop()
-    soon = loop.run_sync_soon if in_trio_task() else loop.call_soon_threadsafe
+    event: trio.Event | asyncio.Event
+    soon: Callable[[Callable[[], None]], object]
+    if in_trio_task():
+        event = trio.Event()
+        soon = trio.lowlevel.current_trio_token().run_sync_soon
+    else:
+        event = asyncio.Event()
+        soon = asyncio.get_running_loop().call_soon_threadsafe
 
     def signal() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -43,7 +50,8 @@ async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
         return method(*args)
     if in_trio_task():
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=call_limiter())
-    context, outcomes = contextvars.copy_context(), list[Any]()
+    context = contextvars.copy_context()
+    outcomes: list[Any] = []  # of the package `outcome`, which only Trio imports
 
     # Under asyncio too this uses Trio's thread cache, which needs no Trio run. asyncio's own pool has few threads.
     def start(signal: Callable[[], None]) -> None:
@@ -58,11 +66,11 @@ async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
 
 
 def call_limiter() -> trio.CapacityLimiter:
-    """Without a limit, since callers of one slow object would use up Trio's threads and delay the others."""
+    """A limiter with no limit. Callers of one slow object would use up Trio's default one, and delay the others."""
     return _call_limiters.setdefault(trio.lowlevel.current_root_task(), trio.CapacityLimiter(math.inf))
 
 
-_call_limiters: weakref.WeakKeyDictionary[Any, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
+_call_limiters: weakref.WeakKeyDictionary[object, trio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
 class Subscriber(Stream):
@@ -94,7 +102,8 @@ class Subscriber(Stream):
                 listener()
 
     def wait(self, seconds: float | None = None) -> None:
-        self.on_news((news := threading.Event()).set)
+        news = threading.Event()
+        self.on_news(news.set)
         news.wait(seconds)
 
     def take(self) -> tuple[str | None, Close | None]:
@@ -108,21 +117,29 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, address: Address, method: str, args: list[Any]) -> None:
-        self._address, self._method, self._args = address, method, args
+    def __init__(self, address: Address, method: str, args: list[Json]) -> None:
+        self._address = address
+        self._method = method
+        self._args = args
         self._subscriber: Subscriber | None = None
-        self._shown: str | None = None
+        self._is_sandboxed = False  # whether the subscriber's host is a sandbox
+        self._shown: str | None = None  # the last result that was given, as JSON
         self._is_over = False
         self._pid = os.getpid()
 
     def _follow_fork(self) -> None:
         """Nothing feeds the parent's subscriber in a child, and another thread may have held its locks."""
-        if self._pid != (pid := os.getpid()):
-            self._pid, self._subscriber = pid, None
+        pid = os.getpid()
+        if self._pid != pid:
+            self._subscriber = None
+            self._pid = pid
 
     def _subscribe(self) -> None:
-        address, subscriber, is_first = self._address, Subscriber(), self._shown is None
-        self._is_over |= not is_first and not nearby_hosts()  # the app has been closed
+        address = self._address
+        subscriber = Subscriber()
+        is_first = self._shown is None
+        if not is_first and not nearby_hosts():  # the app has been closed
+            self._is_over = True
         if self._is_over:
             return
         host = address.host()
@@ -132,18 +149,26 @@ class _Watch(Generic[T]):
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
             self._is_over = isinstance(error, NotFound)
-            return time.sleep(0.02)  # for the host's successor
-        self._subscriber, self._is_sandboxed = subscriber, host.sandboxed
-        if self._is_over:  # another thread has closed it meanwhile
+            time.sleep(_SUCCESSOR_SECONDS)
+            return
+        self._is_sandboxed = host.sandboxed
+        self._subscriber = subscriber
+        if self._is_over:  # another thread has closed the watch meanwhile
             self.close()
 
     def _has_news(self) -> bool:
         self._follow_fork()
-        text, close = self._subscriber.take() if self._subscriber else (None, None)
+        if not self._subscriber:
+            return False
+        text, close = self._subscriber.take()
         if close:
-            self._subscriber, self._is_over = None, self._is_over or close.is_final
-            text = text if close.is_final or self._shown is None else None  # the next host has a later one
-        is_new, self._shown = text not in (None, self._shown), text or self._shown
+            self._subscriber = None
+            if close.is_final:
+                self._is_over = True
+            elif self._shown is not None:  # the next host has a later result
+                text = None
+        is_new = text not in (None, self._shown)
+        self._shown = text or self._shown
         return is_new
 
     def __iter__(self) -> Self:
@@ -153,7 +178,8 @@ class _Watch(Generic[T]):
         while not self._has_news():
             if self._is_over:
                 raise StopIteration
-            if not (subscriber := self._subscriber):
+            subscriber = self._subscriber
+            if not subscriber:
                 self._subscribe()
             elif self._is_sandboxed and threading.current_thread() is threading.main_thread():
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
@@ -166,9 +192,14 @@ class _Watch(Generic[T]):
 
     async def __anext__(self) -> T:
         while not self._has_news():
-            if self._is_over or not (self._subscriber or self._shown is None or nearby_hosts()):
+            if self._is_over:
                 raise StopAsyncIteration
-            await (_signalled(self._subscriber.on_news) if self._subscriber else call(self._subscribe))
+            if self._subscriber:
+                await _signalled(self._subscriber.on_news)
+            elif self._shown is None or nearby_hosts():
+                await call(self._subscribe)
+            else:  # the app has been closed
+                raise StopAsyncIteration
         return cast(T, json.loads(cast(str, self._shown)))
 
     def close(self) -> None:

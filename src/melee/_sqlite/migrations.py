@@ -1,7 +1,7 @@
 """Reads migrations, and applies them.
 
 A database remembers the number and fingerprint of each migration that it has had, and that history must be the
-start of the list in the folder. What another tool marks as the way down, in a name or in a comment, never runs.
+start of the list in the folder. What another tool marks as a down migration, in a name or a comment, never runs.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from .._base import Error, Fault, Outage, digest
 from .database import Database
 
 MIGRATIONS_TABLE = "CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);"
-_SQL_TOKEN = re.compile(
+_SQL_TOKEN = re.compile(  # a comment, or else a token of SQL, which is group 1
     r"""--[^\n]* | /\*.*?(?:\*/|\Z)
     | ( [xX]?(?:'[^']*')+ | (?:"[^"]*")+ | `[^`]*` | \[[^\]\[]*\] | (?:[\w$]|[^\0-\x7f])+ | \S )""",
     re.ASCII | re.DOTALL | re.VERBOSE,
@@ -44,9 +44,9 @@ _ODD_SPACE = re.compile(r"[^\S\0-\x7f]|[\u00ad\u180e\u200b\u2060\ufeff]")
 class Migration(NamedTuple):
     number: int
     path: str
-    statements: tuple[tuple[int, str], ...]  # of the way up, each with its line
+    statements: tuple[tuple[int, str], ...]  # each with its line, and without the down migration
     fingerprint: str  # of their tokens, so that comments, spacing and line ends do not count
-    whole_fingerprint: str  # with the way down too, which is what version 0.2 stored
+    whole_fingerprint: str  # with the down migration too, which is what version 0.2 stored
     retired: bool  # it stands in for a file that was removed on purpose
     is_finished: bool  # whether its last statement has its semicolon
 
@@ -68,6 +68,7 @@ class MigrationFailed(Exception):
 
 
 def versions_of(schema: Schema) -> str:
+    """What each `migration_version` of a schema starts with."""
     return f"migration {os.path.basename(schema.folder or '')}/"
 
 
@@ -92,7 +93,7 @@ def migration_number(name: str, *, is_folder: bool) -> int | None:
 
 
 def is_down_migration(path: Path, folder: Path) -> bool:
-    """Whether a file's name marks a way down. 003_mark_down.sql needs 003_mark_up.sql or 003_mark.sql beside it."""
+    """Whether a file's name says so. 003_mark_down.sql is one only beside 003_mark_up.sql or 003_mark.sql."""
     name = path.relative_to(folder).as_posix()
     if re.search(r"(?i:(^|[./])(down|undo|rollback)[./])|^U\d[\d._]*(__|\.sql$)", name):
         return True
@@ -110,54 +111,106 @@ def number_of_down_migration(path: Path, folder: Path) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _way_up(path: str, sql: str, joint: str = ";") -> str:
-    """A script without the parts that its comments mark as the way down. Each line keeps its number."""
-    pieces, start, going_up = [], 0, True
-    last, has_marks, doubtful = None, False, None  # the last token of SQL, and a comment that may be a mark
-    opposites = set[str]()  # the file's opening comments that have the word "up", with "down" in its place
-    for token in _SQL_TOKEN.finditer(sql):
-        if token[1] and doubtful:
+class _DirectionReader:
+    """Finds the comments that divide a script into its up and down migrations.
+
+    A tool's own mark always counts. A bare `-- Down` may be a mere heading, so it counts only in a file that opens with
+    `-- Up` or has had a mark. Any other comment that looks like the start of a down migration is doubtful, and SQL
+    after it is refused, since either guess could lose data.
+    """
+
+    def __init__(self, path: str, sql: str) -> None:
+        self._path = path
+        self._sql = sql
+        self._is_up = True
+        self._has_marks = False
+        self._last: re.Match[str] | None = None  # the last token that was no comment
+        self._doubtful: re.Match[str] | None = None
+        self._opposites: set[str] = set()  # the opening comments that have the word "up", with "down" in its place
+
+    def marks(self) -> Iterator[tuple[int, bool]]:
+        """Where each mark starts, and whether what follows it is the up migration."""
+        for token in _SQL_TOKEN.finditer(self._sql):
+            if token[1]:
+                self._refuse_doubt()
+                self._last = token
+                continue
+            mark = _TOOLS_MARK.match(token[0])
+            is_between_statements = not self._last or self._last[1] == ";"
+            if not mark and is_between_statements:
+                self._compare_with_opening(token)
+                mark = self._heading_as_mark(token)
+            if mark:
+                self._is_up = mark[1].lower() in ("up", "migration")
+                self._has_marks = True
+                self._doubtful = None
+                yield token.start(), self._is_up
+
+    def _compare_with_opening(self, comment: re.Match[str]) -> None:
+        """In a file that opens with `-- going up`, a later `-- going down` is doubtful."""
+        if not self._is_up:
+            return
+        text = comment[0].strip().lower()
+        if text in self._opposites:
+            self._doubtful = comment
+        elif not self._last:
+            opposite = re.sub(r"\bup\b", "down", text)
+            if opposite != text:
+                self._opposites.add(opposite)
+
+    def _heading_as_mark(self, comment: re.Match[str]) -> re.Match[str] | None:
+        heading = _HEADING.match(comment[0])
+        if not heading:
+            return None
+        says_up = heading[1].lower() == "up"
+        starts_line = not self._last or self._sql.find("\n", self._last.end(), comment.start()) >= 0
+        is_bare = starts_line and not heading[2]
+        if is_bare and (self._has_marks or (says_up and not self._last)):
+            return heading
+        if self._is_up and not says_up and (self._has_marks or is_bare):
+            self._doubtful = comment
+        return None
+
+    def _refuse_doubt(self) -> None:
+        if self._doubtful:
             raise MigrationFailed(
-                path,
-                sql.count("\n", 0, doubtful.start()) + 1,
-                f"`{doubtful[0].strip()}` may mark a way down, and SQL follows it. "
+                self._path,
+                self._sql.count("\n", 0, self._doubtful.start()) + 1,
+                f"`{self._doubtful[0].strip()}` may mark a way down, and SQL follows it. "
                 "If that SQL must not run, write `-- migrate:down`. If it must, reword the comment.",
             )
-        last = token if token[1] else last
-        mark = _TOOLS_MARK.match(token[0])
-        is_unknown = not mark and not token[1] and (not last or last[1] == ";")  # a comment between two statements
-        if is_unknown and going_up:
-            if (comment := token[0].strip().lower()) in opposites:
-                doubtful = token
-            elif not last and (opposite := re.sub(r"\bup\b", "down", comment)) != comment:
-                opposites.add(opposite)
-        if is_unknown and (heading := _HEADING.match(token[0])):
-            # A bare word may be a mere heading, so it is a mark only in a file that opens with `-- Up`.
-            is_up, is_bare = heading[1].lower() == "up", not heading[2]
-            starts_line = not last or sql.find("\n", last.end(), token.start()) >= 0
-            if is_bare and starts_line and (has_marks or (is_up and not last)):
-                mark = heading
-            elif going_up and not is_up and (has_marks or (is_bare and starts_line)):
-                doubtful = token
-        if mark:
-            piece = sql[start : token.start()]
-            pieces.append(piece if going_up else joint + "\n" * piece.count("\n"))
-            start, going_up, has_marks, doubtful = token.start(), mark[1].lower() in ("up", "migration"), True, None
-    return "".join(pieces) + (sql[start:] if going_up else "")
+
+
+def _up_migration(path: str, sql: str, joint: str = ";") -> str:
+    """A script with `joint` in place of each part that is marked as a down migration. Each line keeps its number."""
+    pieces = []
+    start = 0
+    is_up = True
+    for end, next_is_up in _DirectionReader(path, sql).marks():
+        piece = sql[start:end]
+        pieces.append(piece if is_up else joint + "\n" * piece.count("\n"))
+        start = end
+        is_up = next_is_up
+    if is_up:
+        pieces.append(sql[start:])
+    return "".join(pieces)
 
 
 def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
     """A script's statements, each with its line, and the fingerprint of their tokens."""
-    tokens, statements = [], []
-    start: int | None = None
-    line, counted = 1, 0
+    tokens = []
+    statements = []
+    start: int | None = None  # of the statement under way
+    line = 1
+    counted = 0  # the position up to which `line` has counted
     for token in _SQL_TOKEN.finditer(sql + "\n;"):
         if not token[1] or (token[1] == ";" and start is None):
             continue
         tokens.append(token[1])
         if start is None:
             start = token.start()
-            line, counted = line + sql.count("\n", counted, start), start
+            line += sql.count("\n", counted, start)
+            counted = start
         if token[1] == ";" and apsw.complete(sql[start : token.start()] + "\n;"):
             statements.append((line, sql[start : token.start()]))
             start = None
@@ -168,9 +221,12 @@ def _split_script(sql: str) -> tuple[tuple[tuple[int, str], ...], str]:
 
 def _refuse_odd_spaces(path: str, sql: str) -> None:
     """SQLite takes any character beyond ASCII for a letter, so such a space would join two words into one name."""
-    for token in () if sql.isascii() else _SQL_TOKEN.finditer(sql):
-        is_word = token[1] and not token[1].endswith(("'", '"', "`", "]"))
-        if is_word and (space := _ODD_SPACE.search(token[1].lstrip("\ufeff"))):  # SQLite skips a BOM before a word
+    if sql.isascii():
+        return
+    for token in _SQL_TOKEN.finditer(sql):
+        if not token[1] or token[1].endswith(("'", '"', "`", "]")):  # a comment, or something quoted
+            continue
+        if space := _ODD_SPACE.search(token[1].lstrip("\ufeff")):  # SQLite skips a BOM before a word
             name = f"U+{ord(space[0]):04X}, {unicodedata.name(space[0], 'a control character').lower()}"
             problem = (
                 f"this line has an invisible character ({name}), which SQL takes for a letter. Type a plain space."
@@ -180,12 +236,12 @@ def _refuse_odd_spaces(path: str, sql: str) -> None:
 
 @functools.lru_cache(maxsize=512)
 def parse_migration(number: int, path: str, sql: str) -> Migration:
-    way_up = _way_up(path, sql)
-    _refuse_odd_spaces(path, way_up)
-    statements, fingerprint = _split_script(way_up)
-    whole_fingerprint = fingerprint if way_up == sql else _split_script(sql)[1]
+    up = _up_migration(path, sql)
+    _refuse_odd_spaces(path, up)
+    statements, fingerprint = _split_script(up)
+    whole_fingerprint = fingerprint if up == sql else _split_script(sql)[1]
     retired = not statements and _RETIRED in " ".join(sql.split())
-    is_finished = not statements or apsw.complete(_way_up(path, sql, joint="") + "\n")
+    is_finished = not statements or apsw.complete(_up_migration(path, sql, joint="") + "\n")
     return Migration(number, path, statements, fingerprint, whole_fingerprint, retired, is_finished)
 
 
@@ -195,7 +251,8 @@ BeforeMigration = Callable[[Schema, list[Migration]], Callable[[], None] | None]
 
 def apply_migrations(db: Database, schema: Schema, before: BeforeMigration | None = None) -> None:
     """Applies every migration that the database lacks, or none. `before` hears of them first."""
-    if not (lacking := unapplied_migrations(db, schema)):
+    lacking = unapplied_migrations(db, schema)
+    if not lacking:
         return
     after = before(schema, lacking) if before else None
     # With foreign keys on, rebuilding a table would cascade into its children.
@@ -221,7 +278,9 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
         return []
     applied = applied_migrations(db)
     last_resort = f"or delete the data with `{schema.reset}`."
-    for number in sorted(applied.keys() - {migration.number for migration in schema.migrations}):
+    gone = applied.keys() - {migration.number for migration in schema.migrations}
+    if gone:
+        number = min(gone)
         raise MigrationFailed(
             schema.folder,
             1,
@@ -250,6 +309,7 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
 
 
 def refuse_gaps(applied: Collection[int], schema: Schema) -> None:
+    """Raises if a database has skipped a migration, and has had a later one."""
     latest = max(applied, default=-1)
     for migration in schema.migrations:
         if migration.statements and migration.number < latest and migration.number not in applied:
@@ -269,7 +329,8 @@ def _advice_on_statement(sql: str, error: str) -> str:
 
 
 def _apply_migration(db: Database, migration: Migration) -> None:
-    line, sql = 1, ""
+    line = 1
+    sql = ""
     try:
         for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
             db.execute(sql, limit=0, guard="migration")

@@ -1,0 +1,73 @@
+"""`self.storage`. It holds no connection, and reaches the object's database through the running step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .._base import MAX_KEY, BadInput, T, loads, seen_by_users, stored_form
+from .._turns import Sql
+from .step import StepSlot
+
+
+@seen_by_users
+class Storage(Sql):
+    """`self.storage`: the object's own SQLite database, with a table of keys and values."""
+
+    def __init__(self, slot: StepSlot) -> None:
+        self._slot = slot
+
+    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
+        step = self._slot.step.alive()
+        rows, count = step.execute(sql, params, limit)
+        if count and step.trace:
+            noun = "rows" if count > 1 else "row"
+            step.trace.note(f"changed {count:,} {noun} by", sql, (params,) if params else ())
+        return rows, count
+
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes the block's part of the step if the block raises. It nests."""
+        return self._slot.step.alive().savepoint()
+
+    @property
+    def last_id(self) -> int:
+        """The row id of the last insert."""
+        return self._slot.step.alive().db.last_id
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value under a key."""
+        step = self._slot.step.alive()
+        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
+        return loads(rows[0][0])[0] if rows else default
+
+    def put(self, key: str, value: T) -> T:
+        """Stores a value under a key, and gives it back."""
+        step = self._slot.step.alive()
+        # A character takes at most four bytes, so a short key need not be encoded.
+        if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
+            raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
+        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+        step.change(step.db.write, sql, key, stored_form(value, "value"))
+        step.note("put", key, value)
+        return value
+
+    def delete(self, key: str) -> bool:
+        """Removes a key, and says whether it was there."""
+        step = self._slot.step.alive()
+        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
+        if gone:
+            step.note("deleted", key)
+        return bool(gone)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            offered = "get, put, delete, query, first, run, exec, transaction and last_id"
+            raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
+
+    @staticmethod
+    def _key(key: str) -> str:
+        if not isinstance(key, str):
+            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
+        return key
