@@ -1217,12 +1217,13 @@ _LIKELY_CAUSES: dict[type, str] = {  # which SQLite's own words do not give
 
 def storage_error(path: object, error: BaseException, if_corrupt: str = "") -> Outage:
     cause = getattr(error, "strerror", None) or error
-    advice = f". {if_corrupt}" if if_corrupt and isinstance(error, apsw.CorruptError | apsw.NotADBError) else ""
+    is_corrupt = isinstance(error, apsw.CorruptError | apsw.NotADBError)
+    advice = f". {if_corrupt}" if if_corrupt and is_corrupt else ""
     return Outage("StorageError", f"{path}: {cause}{_LIKELY_CAUSES.get(type(error), advice)}")
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether an error is an outage that may end by itself, such as a full disk. A damaged file is not one."""
+    """Whether an error is an outage that may end by itself, such as a full disk. A damaged file stays damaged."""
     damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
     return isinstance(error, Outage) and not isinstance(error, Damaged) and not isinstance(error.__cause__, damage)
 
@@ -1252,15 +1253,18 @@ _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
 
+_KEPT_READERS = 4  # idle connections in a pool
 _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
+
+SqlRow = tuple[Any, ...]  # of a query of ours
 
 
 class RunSql(Protocol):
     """Runs SQL of ours on some database, and gives the rows."""
 
-    def __call__(self, sql: str, /, *params: object) -> list[Any]: ...
+    def __call__(self, sql: str, /, *params: object) -> list[SqlRow]: ...
 
 
 @seen_by_users
@@ -1284,14 +1288,17 @@ def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
 class Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
-    if_corrupt = ""  # what to do then
+    if_corrupt = ""  # the advice that an error gives if the database proves corrupt
     has_own_state = False  # whether users' SQL may have changed the connection itself
     corruption: str | None = None  # the error's message, once SQLite has found the database corrupt
 
     def __init__(self, path: str, connection: apsw.Connection) -> None:
-        self.path, self.connection = path, connection
-        self._cursor = connection.cursor()  # for `run`, since making one is a third of a small statement's cost
-        self.begun, self.last_id = False, 0
+        self.path = path
+        self.connection = connection
+        # `run` reuses this, since making a cursor is a third of a small statement's cost.
+        self._cursor = connection.cursor()
+        self.begun = False
+        self.last_id = 0  # the row id of users' last insert
         self.suspect = False  # whether the disk has failed it, so that it is best opened anew
         self._guard: _Guard | None = None
         self._refusal = ""
@@ -1346,7 +1353,7 @@ class Database:
         data = self.connection.serialize("main")
         return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
 
-    def run(self, sql: str, *params: Any, again: bool = True) -> list[Any]:
+    def run(self, sql: str, *params: Any, again: bool = True) -> list[SqlRow]:
         """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
             return self._cursor.execute(sql, params, can_cache=again).fetchall()
@@ -1355,15 +1362,15 @@ class Database:
 
     def define(self, name: str, function: Callable[[str], str]) -> None:
         """Lets SQL call a function, whose results must not change during one statement."""
-        self.connection.create_scalar_function(name, cast(Any, function), 1, deterministic=True)
+        self.connection.create_scalar_function(name, cast("apsw.ScalarProtocol", function), 1, deterministic=True)
 
-    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+    def run_many(self, sql: str, rows: Iterable[SqlRow]) -> None:
         try:
             self.connection.executemany(sql, rows)
         except DISK_ERRORS as error:
             self._raise_disk_fault(error)
 
-    def stream(self, sql: str, *params: Any) -> Iterator[Any]:
+    def stream(self, sql: str, *params: Any) -> Iterator[SqlRow]:
         """Gives the rows of our query one by one, for when they may be too many to hold."""
         try:
             yield from self.connection.execute(sql, params)
@@ -1381,7 +1388,7 @@ class Database:
             self.corruption = outage.message
         raise outage from error
 
-    def write(self, sql: str, *params: Any) -> list[Any]:
+    def write(self, sql: str, *params: object) -> list[SqlRow]:
         self.begin()
         return self.run(sql, *params)
 
@@ -1405,7 +1412,8 @@ class Database:
             self.begun = False
 
     def rollback(self) -> None:
-        self.begun, self._guard = False, None  # a Ctrl-C may have left the guard up
+        self.begun = False
+        self._guard = None  # a Ctrl-C may have left the guard up
         if self.connection.in_transaction:
             self.run("ROLLBACK")
 
@@ -1433,7 +1441,7 @@ class Database:
         limit: int | None = None,
         reader: str | None = None,
         guard: _Guard = "step",
-    ) -> list[AnyDict]:
+    ) -> list[dict[str, Any]]:
         """Runs users' SQL, and gives up to `limit` rows. `reader` names who runs it, if it may only read."""
         bindings = params[0] if len(params) == 1 and isinstance(params[0], (dict, tuple)) else params
         for param in bindings.values() if isinstance(bindings, dict) else bindings:
@@ -1466,7 +1474,8 @@ class Database:
             self._raise_disk_fault(error)
         finally:
             cursor.close(True)
-            self._guard, self.last_id = None, connection.last_insert_rowid()
+            self._guard = None
+            self.last_id = connection.last_insert_rowid()
 
     def _is_at_own_limit(self) -> bool:
         """Whether SQLite's "database or disk is full" is about a limit that users' SQL has set or met."""
@@ -1476,7 +1485,7 @@ class Database:
     @staticmethod
     def _rows(
         cursor: apsw.Cursor, limit: int | None, names_of: Callable[[apsw.Cursor], list[str]], *, several: bool
-    ) -> list[AnyDict]:
+    ) -> list[dict[str, Any]]:
         try:
             names = names_of(cursor)
         except apsw.ExecutionCompleteError:
@@ -1496,12 +1505,13 @@ class Database:
     def _authorize(self, action: int, first: str | None, second: str | None, schema: str | None, *_: object) -> int:
         if self._guard is None or action in _HARMLESS:
             return apsw.SQLITE_OK
-        first, second = (first or "").lower(), (second or "").lower()
+        first = (first or "").lower()
+        second = (second or "").lower()
         self.has_own_state |= action == apsw.SQLITE_PRAGMA or schema == "temp"
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
         elif action == apsw.SQLITE_SAVEPOINT and self._guard != "migration":
-            # A rollback to one would leave the timer and outbox behind.
+            # A rollback to a savepoint would leave the timer and outbox behind.
             verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
             self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
@@ -1541,12 +1551,13 @@ class Database:
                 self.write(doomed[0])
                 doomed.popleft()
             except (apsw.ConstraintError, apsw.SQLError):
-                if (tries := tries - 1) < 0:
+                tries -= 1
+                if tries < 0:
                     raise
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[Any]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[SqlRow]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []
@@ -1565,10 +1576,11 @@ def never_free(thing: object) -> None:
 
 
 class ReaderPool:
-    """Connections that only read a database, a few of which are kept. A thread owns the one that it has taken."""
+    """Connections that only read a database, a few of which are kept. A thread owns what it has taken."""
 
     def __init__(self, connect: Callable[[], Database]) -> None:
-        self._connect, self._idle = connect, list[Database]()
+        self._connect = connect
+        self._idle: list[Database] = []
 
     @contextlib.contextmanager
     def one(self) -> Iterator[Database]:
@@ -1581,13 +1593,13 @@ class ReaderPool:
             yield db
         finally:
             db.rollback()
-            if len(idle) < 4 and idle is self._idle:
+            if len(idle) < _KEPT_READERS and idle is self._idle:
                 idle.append(db)
             else:
                 db.close(checkpoint=False)
 
     def close(self) -> None:
-        """Those that are in use are closed as they come back."""
+        """The connections that are in use are closed as they come back."""
         idle, self._idle = self._idle, []
         with contextlib.suppress(IndexError):
             while True:  # another thread may be taking one just now
@@ -1952,6 +1964,9 @@ def refuse_lost_parents(db: Database, migrations: Sequence[Migration]) -> None:
 #
 # One sync covers every commit before it. A log whose sync has failed never reports success again.
 
+_LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
+_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
+
 
 class Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
@@ -1965,11 +1980,14 @@ class Wal:
     _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
 
     def __init__(self, path: str, *, durable: bool) -> None:
-        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
+        self.path = path
+        self.commits = 1  # the first stands for all that the log held when it was opened
+        self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
         self.failure: str | None = None  # why it can sync no more
-        self.is_replaced, self._looked_at = False, 0.0
+        self.is_replaced = False
+        self._looked_at = 0.0
         self._syncing = threading.Lock()
-        self._files: dict[str, tuple[int, os.stat_result]] = {}
+        self._files: dict[str, tuple[int, os.stat_result]] = {}  # by suffix, each with its descriptor
         try:
             with disk_errors(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
@@ -1986,7 +2004,7 @@ class Wal:
 
     @property
     def descriptor(self) -> int:
-        """Of the database itself."""
+        """The descriptor of the database's main file."""
         return self._files[""][0]
 
     def sync(self, commit: int) -> None:
@@ -2010,12 +2028,12 @@ class Wal:
 
     def commits_by_all(self) -> bytes:
         """SQLite's count of the commits that any process has made, from the head of the log's index."""
-        return os.pread(self._files["-shm"][0], 4, 8)
+        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
 
     def confirm_writer(self, commits_at_start: bytes) -> None:
         """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
         with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 120)
+            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
             if self.commits_by_all() == commits_at_start:
                 return
         cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
@@ -2032,14 +2050,17 @@ class Wal:
 
     def is_gone(self) -> bool:
         """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
-        if time.monotonic() > self._looked_at + 0.001:
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
             self._look_for_files()
         return self.is_replaced
 
     def _look_for_files(self) -> None:
-        self._looked_at, files = time.monotonic(), self._files
-        for suffix in ("", "-wal") if "-wal" in files else ():
-            # Closing deletes the log, and another thread may be doing that. It sets `failure` first.
+        self._looked_at = time.monotonic()
+        files = self._files
+        if "-wal" not in files:  # it is closed, or not durable
+            return
+        for suffix in ("", "-wal"):
+            # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
             if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
                 self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
                 self.is_replaced = True
@@ -2912,6 +2933,115 @@ class Cursors:
         )
 
 
+# ==== src/melee/_storage/directory.py =================================================================================
+# Writes, moves and deletes files in ways that survive a crash.
+#
+# A file appears whole or not at all. What the disk raises becomes an outage that names the file.
+
+
+def size_of(folder: str, but: str = "") -> int:
+    """The bytes of all the files under a folder, except for the entry named `but`."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
+class Directory:
+    """A folder whose files are synced as they change, if it is `durable`."""
+
+    def __init__(self, path: str | Path, *, durable: bool) -> None:
+        self.path = os.path.abspath(path)
+        self.durable = durable
+        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names_in(self, folder: str) -> list[str]:
+        """The entries of a subfolder. A glob would take a folder that cannot be read for an empty one."""
+        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self / folder)
+        return []
+
+    def exists(self, path: str) -> bool:
+        try:  # os.path.exists would say no if the folder cannot be read
+            os.stat(path)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
+                return False
+            raise storage_error(path, error) from error
+        return True
+
+    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
+        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
+        with disk_errors(path):
+            self.make_folder(os.path.dirname(path))
+            try:
+                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
+                    write_at(descriptor, data, 0)
+                self._sync(path + ".new")
+                os.rename(path + ".new", path)
+            except OSError:
+                Path(path + ".new").unlink(missing_ok=True)
+                raise
+            if settle:
+                self._sync(os.path.dirname(path))
+
+    def remove(self, path: str, *, settle: bool = True) -> None:
+        """Deletes a database. The main file goes first, since without its log it would be an older state.
+
+        The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
+        """
+        with disk_errors(path):
+            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(path + suffix)
+                    if settle and suffix in ("", "-wal"):
+                        self._sync(os.path.dirname(path))
+
+    def move(self, old: str, new: str) -> None:
+        """Renames a file, if it is there. The caller syncs the folders."""
+        with disk_errors(new):
+            if not os.path.lexists(old):
+                return
+            if os.path.lexists(new) and not os.path.samefile(old, new):
+                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
+            self.make_folder(os.path.dirname(new))
+            os.rename(old, new)
+
+    def make_folder(self, path: str) -> None:
+        """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
+        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
+            self.make_folder(os.path.dirname(path))
+            Path(path).mkdir(exist_ok=True)
+            if path.startswith(self / ""):
+                inherit_owner(path)
+            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
+                self._sync(os.path.dirname(path))
+            self._settled.add(path)
+
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Puts the names of these files on disk."""
+        for folder in set(map(os.path.dirname, paths)):
+            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
+                self._sync(folder)
+
+    def _sync(self, path: str) -> None:
+        if self.durable:
+            sync_path(path)
+
+    def free_bytes(self) -> int:
+        with disk_errors(self.path):
+            disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize
+
+
 # ==== src/melee/_storage/jobs.py ======================================================================================
 # The three kinds of job, and how each is stored.
 #
@@ -3263,23 +3393,10 @@ def refuse_newer(path: object, version: int) -> None:
         raise Error(f"{path} has format {version}, newer than this melee's {FORMAT}. Upgrade melee to open it.")
 
 
-# ==== src/melee/_storage/tasks.py =====================================================================================
-# What background work is called. A commit says which tasks follow from it, and the agenda hands them out.
-
-
-class Task(NamedTuple):
-    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
-
-    kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
-    ]
-    subject: Any = None
-
-
-# ==== src/melee/_storage/folder.py ====================================================================================
-# Reads and writes a data folder's files, and holds its lock.
+# ==== src/melee/_storage/owners.py ====================================================================================
+# What a data folder says of the process that owns it, and of the last host.
 #
-# Where files live, and who owns them. A file appears whole or not at all, and one process holds the lock.
+# Processes that run other versions of melee read these facts too, so their keys must stay.
 
 
 @seen_by_users
@@ -3287,7 +3404,7 @@ class Owned(Error):
     """Another process, or another open app, owns the data folder."""
 
 
-class _Announcement(TypedDict, total=False):
+class Announcement(TypedDict, total=False):
     """What the lock file says of the folder's owner. It is empty while the owner is writing or blanking it."""
 
     role: str
@@ -3298,7 +3415,7 @@ class _Announcement(TypedDict, total=False):
     ahead: float  # the seconds by which its clock is ahead
 
 
-class OwnerFacts(_Announcement, total=False):
+class OwnerFacts(Announcement, total=False):
     token: str  # if the owner listens
 
 
@@ -3315,29 +3432,160 @@ def describe_owner(owner: OwnerFacts) -> str:
     return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
 
 
-def size_of(folder: str, but: str = "") -> int:
-    """The bytes of all the files under a folder, except for the entry named `but`."""
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
+# ==== src/melee/_storage/tasks.py =====================================================================================
+# What background work is called. A commit says which tasks follow from it, and the agenda hands them out.
 
 
-class Folder:
+class Task(NamedTuple):
+    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
+
+    kind: Literal[
+        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+    ]
+    subject: Any = None
+
+
+# ==== src/melee/_storage/schema.py ====================================================================================
+# The store's tables, and the pieces of SQL that go with them.
+#
+# They are part of the stored format, which docs/internals.md describes.
+
+
+def sql_tail(column: str, head: str) -> str:
+    """SQL for a name without its head. As text, substr would stop at a NUL, which an id may have."""
+    return f"CAST(substr(CAST({column} AS BLOB), octet_length({head}) + 1) AS TEXT)"
+
+
+STORE_PAGE_SIZE = 8192  # three of an object's pages fit in one of these
+STORE_TABLES = f"""
+PRAGMA page_size = {STORE_PAGE_SIZE};
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA user_version = {FORMAT};
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS ({sql_tail("name", "class || '/'")}),
+    created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
+CREATE INDEX objects_by_age ON objects (class, created_at);
+CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
+CREATE TABLE jobs (
+    seq INTEGER PRIMARY KEY, object TEXT, queue, kind, due, key, sender TEXT, receiver, reply_to, cause, body);
+CREATE INDEX jobs_in_order ON jobs (object, queue, due, kind DESC);
+CREATE UNIQUE INDEX jobs_by_key ON jobs (object, kind, key) WHERE key NOT NULL;
+CREATE INDEX jobs_by_sender ON jobs (sender) WHERE sender <> object;
+CREATE INDEX jobs_failing ON jobs (object) WHERE cause NOT NULL;
+CREATE TABLE receipts (object, key, fingerprint, expires, reply, UNIQUE (object, key));
+CREATE INDEX receipts_by_expiry ON receipts (object, expires) WHERE expires NOT NULL;
+CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, publisher, at, value);
+CREATE INDEX log_by_topic ON log (topic);
+CREATE TABLE layers (id INTEGER PRIMARY KEY, object INTEGER);
+CREATE INDEX layers_by_object ON layers (object);
+CREATE TABLE pages (at INTEGER PRIMARY KEY, data);
+CREATE TABLE moves (path PRIMARY KEY, target); -- files that are yet to be renamed or, with no target, deleted
+CREATE INDEX moves_by_target ON moves (target);
+"""
+PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its number
+LAST_PAGE = 2**PAGE_BITS - 1
+
+STAMPS_TABLE = "CREATE TABLE IF NOT EXISTS stamps (part, stamp, size)"
+NEEDS_LOG = 1  # the lowest bit of the store's application_id. Its stamp is in the other bits
+LOST_STORE = (
+    "Put back a backup with `melee restore DIR`, "
+    "or take the objects' files as they are with `melee reindex --from-files`."
+)
+
+
+class StoreAccess(Protocol):
+    """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
+
+    def run(self, sql: str, *params: object) -> list[SqlRow]: ...
+
+    def scan(self, sql: str, *params: object) -> list[SqlRow]: ...
+
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]: ...
+
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]: ...
+
+    def write(self, work: Callable[[], T]) -> T: ...
+
+    def indexed_by(self, columns: str, where: str) -> str: ...
+
+
+def sql_class_of(column: str) -> str:
+    """SQL for the class in an object's name."""
+    return f"substr({column}, 1, instr({column}, '/') - 1)"
+
+
+def names_in(class_name: str | None) -> tuple[str, str]:
+    """Bounds for BETWEEN, of the names of one class's objects, or of all."""
+    return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
+
+
+class Settings(dict[str, str | float]):
+    """What `melee dev` keeps with the data.
+
+    "ahead" is a number. Each other key, which is "rewind" or a migration's version, names the backup to go back to.
+    """
+
+    @classmethod
+    def read(cls, run: RunSql) -> Self:
+        return cls(rows_if_made(run, "settings"))
+
+    @property
+    def ahead(self) -> float:
+        """The seconds by which the data's clock is ahead of the real time."""
+        return float(self.get("ahead", 0))
+
+    @property
+    def rewind(self) -> str | None:
+        """The name of the backup that was taken before the clock first moved."""
+        return self.backup_for("rewind")
+
+    def backup_for(self, key: str) -> str | None:
+        return str(self[key]) if key in self else None
+
+
+def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[object, int]:
+    """The stamps that the store's own main file, or app.db, may have. Each comes with the file's size at the time."""
+    return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
+
+
+class Arrival(NamedTuple):
+    """A message's place in an inbox, or an entry's in a topic. A seed shuffles those of one queue and stretch."""
+
+    place: int
+    queue: str
+    sender: str | None
+    stretch: int
+
+
+def renumber_rows(store: StoreAccess, table: str, moves: list[tuple[int, int]]) -> None:
+    """Gives rows new numbers, by way of negative numbers, so that no two rows ever share a number."""
+
+    def renumber() -> None:
+        for old, new in moves:
+            store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
+        store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
+
+    store.write(renumber)
+
+
+# ==== src/melee/_storage/folder.py ====================================================================================
+# A data folder: where its databases are, its format, its reserve of disk, and its lock.
+#
+# One process holds the lock, and is the folder's *owner*. The lock file says who that is.
+
+_ANNOUNCEMENT_BYTES = 256  # to which the lock file's text is padded, so that it covers an earlier text
+
+
+class Folder(Directory):
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
-    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
-        self.path, self.durable = os.path.abspath(path), durable
-        self._lock: int | None = None
-        self._secret: bytes | None = None
-        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
-        self.time_travel_lock = threading.Lock()  # held by the one advance, restore or full reset under way
+    _making_secret = threading.Lock()
 
-    def __truediv__(self, name: str) -> str:
-        return f"{self.path}/{name}"
+    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
+        super().__init__(path, durable=durable)
+        self._lock: int | None = None  # the lock file's descriptor, while this process is the owner
+        self._secret: bytes | None = None
+        self.time_travel_lock = threading.Lock()  # held by the one advance, restore or full reset under way
 
     def object_path(self, name: str) -> str:
         return self / file_of(name)
@@ -3357,12 +3605,6 @@ class Folder:
             return alike and os.path.samefile(self / f"objects/{first}", self / f"objects/{second}")
         return False
 
-    def names_in(self, folder: str) -> list[str]:
-        """A glob would take a folder that cannot be read for an empty one."""
-        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return os.listdir(self / folder)
-        return []
-
     def connect(self, path: str, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         return Database.open(path, synchronous if self.durable else "OFF", vfs.name if vfs else None)
 
@@ -3370,21 +3612,24 @@ class Folder:
     def open_untouched(self, path: str) -> Iterator[Database]:
         """A connection that leaves a database's files as they are, even if they are damaged or were left by a crash."""
         with disk_errors(path):
-            if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
+            if not os.path.getsize(path):  # SQLite would take it for a new database, and delete its log
                 raise apsw.CorruptError("it is empty")
-        had_log, db = self.exists(f"{path}-wal"), None
+        had_log = self.exists(f"{path}-wal")
+        db = None
         try:
-            yield (db := Database.open(path, "NORMAL"))
+            db = Database.open(path, "NORMAL")
+            yield db
         finally:
             if db:
                 db.close(checkpoint=not had_log)
 
     def copy_databases(self, path: str) -> Folder:
-        """A copy of each database, each as of a moment of its own. One that is corrupt is copied as no database."""
+        """A copy of each database, each as of a moment of its own. The copy of a corrupt file is no database."""
         twin = Folder(path, durable=False)
         for source in [self / "registry.sqlite", self / "app.sqlite", *(path for _, path in self.object_paths())]:
             if self.exists(source):
-                twin.write(target := twin / os.path.relpath(source, self.path), b"")
+                target = twin / os.path.relpath(source, self.path)
+                twin.write(target, b"")
                 try:
                     with self.open_untouched(source) as db:
                         db.run("VACUUM INTO ?", target)
@@ -3392,17 +3637,6 @@ class Folder:
                     if is_transient(error) and self.exists(source):
                         raise Error(f"{error}. It was being copied to {path}, which TMPDIR chooses.") from error
         return twin
-
-    def exists(self, path: str) -> bool:
-        try:  # os.path.exists would take a folder that cannot be read for one with no such object
-            os.stat(path)
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
-                return False
-            raise storage_error(path, error) from error
-        return True
 
     def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         """Makes a database from a ready image, which is ten times as quick as running its schema."""
@@ -3421,69 +3655,6 @@ class Folder:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
-    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
-        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
-        with disk_errors(path):
-            self.make_folder(os.path.dirname(path))
-            try:
-                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
-                    write_at(descriptor, data, 0)
-                self._sync(path + ".new")
-                os.rename(path + ".new", path)
-            except OSError:
-                Path(path + ".new").unlink(missing_ok=True)
-                raise
-            if settle:
-                self._sync(os.path.dirname(path))
-
-    def remove(self, path: str, *, settle: bool = True) -> None:
-        """Deletes a database. The main file goes first, since without its log it would be an older state.
-
-        The -shm goes before the -wal, since one that is left alone is the sign of a lost log.
-        """
-        with disk_errors(path):
-            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path + suffix)
-                    if settle and suffix in ("", "-wal"):
-                        self._sync(os.path.dirname(path))
-
-    def move(self, old: str, new: str) -> None:
-        """Renames a file, if it is there. The caller syncs the folders."""
-        with disk_errors(new):
-            if not os.path.lexists(old):
-                return
-            if os.path.lexists(new) and not os.path.samefile(old, new):
-                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
-            self.make_folder(os.path.dirname(new))
-            os.rename(old, new)
-
-    def make_folder(self, path: str) -> None:
-        """Makes a folder and syncs its parent. An existing one is synced once too, as its maker may have died first."""
-        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
-            self.make_folder(os.path.dirname(path))
-            Path(path).mkdir(exist_ok=True)
-            if path.startswith(self / ""):
-                inherit_owner(path)
-            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
-                self._sync(os.path.dirname(path))
-            self._settled.add(path)
-
-    def sync_folders(self, paths: Iterable[str]) -> None:
-        """Puts the names of these files on disk."""
-        for folder in set(map(os.path.dirname, paths)):
-            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
-                self._sync(folder)
-
-    def _sync(self, path: str) -> None:
-        if self.durable:
-            sync_path(path)
-
-    def free_bytes(self) -> int:
-        with disk_errors(self.path):
-            disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
-
     def data_bytes(self) -> int:
         """The size of all that it holds, except for its backups."""
         return size_of(self.path, but="backups")
@@ -3492,7 +3663,7 @@ class Folder:
         return self.free_bytes() < RESERVE // 2
 
     def keep_reserve(self) -> None:
-        """Holds some of the disk back, so that a full one still has room for the commit of a deletion."""
+        """Holds some of the disk back, so that a full disk still has room for the commit of a deletion."""
         with contextlib.suppress(OSError, Outage):
             if self.free_bytes() > 2 * RESERVE:
                 with open(self / "reserve", "ab") as file:
@@ -3504,13 +3675,14 @@ class Folder:
 
     def use_reserve(self, wanted: int = RESERVE) -> bool:
         """Frees `wanted` bytes of the reserve if the disk has less than that free, and says whether it was so short."""
-        if is_short := self.free_bytes() < wanted:
+        is_short = self.free_bytes() < wanted
+        if is_short:
             with contextlib.suppress(OSError):
                 os.truncate(self / "reserve", max(0, os.path.getsize(self / "reserve") - wanted))
         return is_short
 
     def check_format(self) -> int | None:
-        """The folder's format, if it has been used before. One that is newer than ours is refused."""
+        """The folder's format, if it has been used before. A format that is newer than ours is refused."""
         if not self.exists(self / "format"):
             return None
         with disk_errors(self / "format"):
@@ -3568,7 +3740,8 @@ class Folder:
         started = time.monotonic()
         while not self._try_lock(descriptor, fcntl.LOCK_EX):
             owner = self._read_owner()
-            if time.monotonic() - started >= (min(0.2, timeout) if "port" in owner else timeout):
+            patience = min(0.2, timeout) if "port" in owner else timeout
+            if time.monotonic() - started >= patience:
                 os.close(descriptor)
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
                 raise Owned(
@@ -3578,23 +3751,23 @@ class Folder:
             time.sleep(0.01)
         self._lock = descriptor
         try:
-            self._owner: _Announcement = {"role": role, "pid": os.getpid()}
+            self._owner: Announcement = {"role": role, "pid": os.getpid()}
             self.announce()
         except BaseException:
             self.release()
             raise
 
-    def announce(self, token: str | None = None, **facts: Unpack[_Announcement]) -> None:
+    def announce(self, token: str | None = None, **facts: Unpack[Announcement]) -> None:
         """Says in the lock file who owns the folder, where it listens, and how far ahead its clock is."""
         assert self._lock is not None
         self._owner |= facts
         if token:
             Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with disk_errors(self / "lock"):
-            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
+            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
 
     def record_host(self, facts: HostFacts) -> None:
-        """This outlasts the host, since it decides who may take over."""
+        """The record outlasts the host, since it decides who may take over."""
         with contextlib.suppress(Outage):  # on a full disk
             Folder(self.path, durable=False).write(self / "host", dumps(facts).encode())
 
@@ -3614,17 +3787,19 @@ class Folder:
         return False
 
     def is_overwritten(self) -> bool:
-        """Whether another folder has been copied over the files of its owner. That brings its own lock, or its mark."""
+        """Whether another folder has been copied over this one. It brings its own lock file, or a backup's mark."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
             if (lock := self._lock) is not None:
-                return os.path.exists(self / BACKUP_MARK) or b'"pid": %d' % os.getpid() not in os.pread(lock, 256, 0)
+                if os.path.exists(self / BACKUP_MARK):
+                    return True
+                return b'"pid": %d' % os.getpid() not in os.pread(lock, _ANNOUNCEMENT_BYTES, 0)
         return False
 
     def release(self) -> None:
         if self._lock is not None:
             if self._owner["pid"] == os.getpid():  # blank it, or readers would briefly take us for the next owner
                 with contextlib.suppress(OSError):
-                    os.pwrite(self._lock, b" " * 256, 0)
+                    os.pwrite(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
             os.close(self._lock)
             self._lock = None
 
@@ -3658,8 +3833,6 @@ class Folder:
             return False
         return True
 
-    _making_secret = threading.Lock()
-
     def secret(self) -> bytes:
         """The key that signs this folder's sessions."""
         if self._secret is None:
@@ -3682,7 +3855,7 @@ class DryRunFolder(Folder):
 
     def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         db = Database.in_memory(path)
-        db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])
+        db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])  # the header's versions, for no log
         return db
 
     @contextlib.contextmanager
@@ -3691,207 +3864,6 @@ class DryRunFolder(Folder):
 
     def remove(self, path: str, *, settle: bool = True) -> None:
         pass
-
-
-# ==== src/melee/_storage/schema.py ====================================================================================
-# The store's tables, and the pieces of SQL that go with them.
-#
-# They are part of the stored format, which docs/internals.md describes.
-
-
-def sql_tail(column: str, head: str) -> str:
-    """SQL for a name without its head. As text, substr would stop at a NUL, which an id may have."""
-    return f"CAST(substr(CAST({column} AS BLOB), octet_length({head}) + 1) AS TEXT)"
-
-
-STORE_PAGE_SIZE = 8192  # three of an object's pages fit in one of these
-STORE_TABLES = f"""
-PRAGMA page_size = {STORE_PAGE_SIZE};
-PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA user_version = {FORMAT};
-CREATE TABLE objects (
-    number INTEGER PRIMARY KEY, name TEXT UNIQUE, class, id AS ({sql_tail("name", "class || '/'")}),
-    created_at, last_call_at, page_size, stamp, size, copies DEFAULT 0, shape DEFAULT '', suspension, projection);
-CREATE INDEX objects_by_age ON objects (class, created_at);
-CREATE INDEX objects_suspended ON objects (class) WHERE suspension NOT NULL;
-CREATE TABLE jobs (
-    seq INTEGER PRIMARY KEY, object TEXT, queue, kind, due, key, sender TEXT, receiver, reply_to, cause, body);
-CREATE INDEX jobs_in_order ON jobs (object, queue, due, kind DESC);
-CREATE UNIQUE INDEX jobs_by_key ON jobs (object, kind, key) WHERE key NOT NULL;
-CREATE INDEX jobs_by_sender ON jobs (sender) WHERE sender <> object;
-CREATE INDEX jobs_failing ON jobs (object) WHERE cause NOT NULL;
-CREATE TABLE receipts (object, key, fingerprint, expires, reply, UNIQUE (object, key));
-CREATE INDEX receipts_by_expiry ON receipts (object, expires) WHERE expires NOT NULL;
-CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, topic, publisher, at, value);
-CREATE INDEX log_by_topic ON log (topic);
-CREATE TABLE layers (id INTEGER PRIMARY KEY, object INTEGER);
-CREATE INDEX layers_by_object ON layers (object);
-CREATE TABLE pages (at INTEGER PRIMARY KEY, data);
-CREATE TABLE moves (path PRIMARY KEY, target); -- files that are yet to be renamed or, with no target, deleted
-CREATE INDEX moves_by_target ON moves (target);
-"""
-PAGE_BITS = 28  # a page's `at` is its layer, followed by this many bits of its number
-LAST_PAGE = 2**PAGE_BITS - 1
-
-STAMPS_TABLE = "CREATE TABLE IF NOT EXISTS stamps (part, stamp, size)"
-NEEDS_LOG = 1  # the lowest bit of the store's application_id. Its stamp is in the other bits
-LOST_STORE = (
-    "Put back a backup with `melee restore DIR`, "
-    "or take the objects' files as they are with `melee reindex --from-files`."
-)
-
-
-class StoreAccess(Protocol):
-    """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
-
-    def run(self, sql: str, *params: object) -> list[Any]: ...
-
-    def scan(self, sql: str, *params: object) -> list[Any]: ...
-
-    def stream(self, sql: str, *params: object) -> Iterator[Any]: ...
-
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]: ...
-
-    def write(self, work: Callable[[], T]) -> T: ...
-
-    def indexed_by(self, columns: str, where: str) -> str: ...
-
-
-def sql_class_of(column: str) -> str:
-    """SQL for the class in an object's name."""
-    return f"substr({column}, 1, instr({column}, '/') - 1)"
-
-
-def names_in(class_name: str | None) -> tuple[str, str]:
-    """Bounds for BETWEEN, of the names of one class's objects, or of all."""
-    return (f"{class_name}/", f"{class_name}0") if class_name else ("", "\U0010ffff")
-
-
-class Settings(dict[str, str | float]):
-    """What `melee dev` keeps with the data.
-
-    "ahead" is a number. Each other key, which is "rewind" or a migration's version, names the backup to go back to.
-    """
-
-    @classmethod
-    def read(cls, run: RunSql) -> Self:
-        return cls(rows_if_made(run, "settings"))
-
-    @property
-    def ahead(self) -> float:
-        """The seconds by which the data's clock is ahead of the real time."""
-        return float(self.get("ahead", 0))
-
-    @property
-    def rewind(self) -> str | None:
-        """The name of the backup that was taken before the clock first moved."""
-        return self.backup_for("rewind")
-
-    def backup_for(self, key: str) -> str | None:
-        return str(self[key]) if key in self else None
-
-
-def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[Any, int]:
-    """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
-    return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
-
-
-class Arrival(NamedTuple):
-    """A message's place in an inbox, or an entry's in a topic. A seed shuffles those of one queue and stretch."""
-
-    place: int
-    queue: str
-    sender: str | None
-    stretch: int
-
-
-def renumber_rows(store: StoreAccess, table: str, moves: list[tuple[int, int]]) -> None:
-    """Gives rows new numbers, by way of negative ones, so that no two rows ever have the same."""
-
-    def renumber() -> None:
-        for old, new in moves:
-            store.run(f"UPDATE {table} SET rowid = ? WHERE rowid = ?", -new, old)
-        store.run(f"UPDATE {table} SET rowid = -rowid WHERE rowid < 0")
-
-    store.write(renumber)
-
-
-# ==== src/melee/_storage/other_sqlite.py ==============================================================================
-# Keeps Python's own `sqlite3` from writing to a database that melee has open.
-#
-# Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
-# process, so in one process neither sees the other's, and one overwrites the other's commits. Nothing on our side can
-# keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
-
-_OTHER_SQLITE = (
-    "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
-    "would overwrite each other's commits. Write with app.db, or from another process."
-)
-_ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, apsw.SQLITE_RECURSIVE, apsw.SQLITE_PRAGMA}
-_ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
-
-
-def _is_open_here(path: str) -> bool:
-    folders: list[Folder] = [vars(host)["folder"] for host in open_hosts[:]]
-    return any(os.path.realpath(folder.path) == path for folder in folders)
-
-
-def _shared_database(database: object) -> str | None:
-    """The real path of what `sqlite3.connect` is given, if it has the name of app.db's file or the store's."""
-    if not isinstance(database, str | bytes | os.PathLike):
-        return None
-    path = os.fsdecode(database)
-    if path.startswith("file:"):
-        path = os.fsdecode(unquote_to_bytes(urlsplit(path).path))
-    path = os.path.realpath(path)
-    return path if os.path.basename(path) in ("app.sqlite", "store.sqlite") else None
-
-
-def _explaining_subclass(base: type, reason: str) -> Any:
-    """A class of connections or cursors whose error for a refused statement gives the reason."""
-
-    def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-        def execute(*args: Any) -> Any:
-            try:
-                return method(*args)
-            except sqlite3.DatabaseError as error:
-                if getattr(error, "sqlite_errorcode", None) == apsw.SQLITE_AUTH:
-                    error.args = (reason,)
-                raise
-
-        return execute
-
-    names = "execute", "executemany", "executescript"
-    return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
-
-
-def _connect_to_read(connect: Callable[..., Any], path: str, *args: Any, **named: Any) -> Any:
-    def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
-        # SQLite asks about an update of its schema's table as it opens a virtual table.
-        is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
-        return apsw.SQLITE_OK if is_harmless or not _is_open_here(os.path.dirname(path)) else apsw.SQLITE_DENY
-
-    reason = _OTHER_SQLITE.format(path)
-    factory = named["factory"] = _explaining_subclass(named.get("factory", sqlite3.Connection), reason)
-    factory.cursor = functools.partialmethod(factory.cursor, factory=_explaining_subclass(sqlite3.Cursor, reason))
-    connection = connect(*args, **named)
-    connection.set_authorizer(authorize)
-    return connection
-
-
-@functools.cache
-def guard_against_sqlite3() -> None:
-    """Wraps `sqlite3.connect`, wherever the program has imported it. Connections to other files are not changed."""
-    connect = sqlite3.connect
-
-    @functools.wraps(connect)
-    def guarded(*args: Any, **named: Any) -> Any:
-        path = _shared_database(args[0] if args else named.get("database"))
-        return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
-
-    for module in list(sys.modules.values()):
-        if type(module) is types.ModuleType and vars(module).get("connect") is connect:
-            vars(module)["connect"] = guarded
 
 
 # ==== src/melee/_storage/job_table.py =================================================================================
@@ -4136,12 +4108,14 @@ class JobTable:
 # The two tables that the sweep keeps short: the log, as `store.log`, and the stored replies, as `store.receipts`.
 
 _UNREAD = "FROM log WHERE topic = ?1 AND position > ?2"
+_MOST_UNREAD = 2**22  # characters of entries, past which no more are read at once
 
 
 def _delete_rows(store: StoreAccess, table: str, where: str, *params: object) -> int:
     """Deletes in small transactions, so that other commits get in between."""
-    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
+    doomed = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)]
     sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
+    count = 0
     for start in range(0, len(doomed), BATCH):
         count += len(store.change(sql, *params, dumps(doomed[start : start + BATCH])))
     return count
@@ -4166,7 +4140,7 @@ class LogTable:
         for entry in map(LogEntry._make, self._store.stream(sql, topic, after, limit)):
             entries.append(entry)
             size += len(entry.value)
-            if size > 2**22:
+            if size > _MOST_UNREAD:
                 break
         return entries
 
@@ -4221,14 +4195,106 @@ class ReceiptTable:
         return _delete_rows(self._store, "receipts", "expires <= ?", now)
 
 
+# ==== src/melee/_storage/importing.py =================================================================================
+# Takes objects' files into a store, as they are.
+#
+# The files are of format 1, or are whatever is left when the store has been lost. A new store is made whole beside its
+# place, and then moved there.
+
+
+def start_log_after(run: RunSql, position: int) -> None:
+    """Makes new entries of the log come after a position, since a consumer that has read so far would skip others."""
+    run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
+    run("DELETE FROM log WHERE topic IS NULL")
+
+
+@contextlib.contextmanager
+def new_store(folder: Folder) -> Iterator[Database]:
+    """An empty store to fill in one transaction, which then takes the place of the folder's store."""
+    path = folder / "store.sqlite"
+    draft = folder / "store.draft"
+    folder.remove(draft)
+    with contextlib.closing(folder.create(draft, empty_image(STORE_TABLES))) as db:
+        with db.transaction():
+            yield db
+        db.run("PRAGMA wal_checkpoint(TRUNCATE)")
+    folder.remove(path)
+    folder.move(draft, path)
+    folder.sync_folders([path])
+
+
+class FileImport:
+    """Enters objects' files in a store, as they are. It works through `db`, inside one transaction."""
+
+    def __init__(self, folder: Folder, db: Database) -> None:
+        self.folder = folder
+        self.db = db
+        self.taken: list[str] = []  # the objects' names
+        self.skipped: list[str] = []  # the paths of the files that cannot be read
+
+    @contextlib.contextmanager
+    def _opened(self, class_name: str, path: str) -> Iterator[tuple[Database, str | None, int]]:
+        """A file with no log beside it, its object's name, and its format."""
+        with self.folder.open_untouched(path) as file:
+            [(version, id)] = file.run("SELECT format, id FROM _melee_object")
+            refuse_newer(path, version)
+            if id is not None and self.folder.object_path(f"{class_name}/{id}") != path:
+                raise ValueError(f"it is a copy of the file of {class_name}/{id}")
+            if file.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise Outage("Busy", f"{path} is in use by another process. Close that, and try again.")
+            yield file, None if id is None else f"{class_name}/{id}", version
+            file.close()  # which clears the empty log away
+
+    def each_file(self, files: list[tuple[str, str]], take: Callable[[Database, str | None, int], None]) -> None:
+        """Has `take` enter each file. A damaged file is skipped, with a warning."""
+        for class_name, path in with_progress(files, f"Reading the files of {self.folder.path}"):
+            self.db.run("SAVEPOINT file")
+            try:
+                with self._opened(class_name, path) as (file, name, version):
+                    take(file, name, version)
+            except (Outage, apsw.Error, ValueError) as error:
+                if is_transient(error):
+                    raise
+                self.db.run("ROLLBACK TO file")
+                self.skipped.append(path)
+                logger.warning("%s is left out, and is kept as it is: %s", path, error.__cause__ or error)
+            self.db.run("RELEASE file")
+        self.folder.sync_folders(path for _, path in files)  # or a log that was deleted could come back
+
+    def add_object(self, file: Database, name: str) -> None:
+        """Enters a file's object in the store, with an empty layer so that the next checkpoint stamps the file."""
+        [(created_at, page_size)] = file.run("SELECT created_at, page_size FROM _melee_object, pragma_page_size")
+        with disk_errors(file.path), open(file.path, "rb") as raw:
+            stamp = int.from_bytes(raw.read(28)[24:])
+            size = os.fstat(raw.fileno()).st_size
+        [(number,)] = self.db.run(
+            """INSERT INTO objects (name, class, created_at, page_size, stamp, size) VALUES (?, ?, ?, ?, ?, ?)
+            ON CONFLICT DO UPDATE SET (created_at, page_size, stamp, size, copies, shape) = (?3, ?4, ?5, ?6, 0, '')
+            RETURNING number""",
+            *(name, name.partition("/")[0], created_at, page_size, stamp, size),
+        )
+        self.db.run("UPDATE layers SET object = NULL WHERE object = ?", number)
+        self.db.run("INSERT INTO layers VALUES (NULL, ?)", number)
+
+    def take(self, file: Database, name: str | None, version: int) -> None:
+        """Enters a file's object, if it holds one, and none of the work that a file of format 1 may have."""
+        if name and file.run("SELECT 1 FROM _melee_object WHERE created_at NOT NULL"):
+            if damage := file.damage():
+                raise ValueError(damage)
+            self.add_object(file, name)
+            self.taken.append(name)
+
+
 # ==== src/melee/_storage/object_files.py ==============================================================================
 # Finds an object's file, and tells whether it is the one that the store's pages belong on.
 #
 # It goes by the file's size and stamp, which pages.py explains, and never changes the file.
 
-_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
+_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds 1, gives neither
 
-_IN_CONNECTION, ON_DISK = b"\1\1", b"\3\1"  # a header's write and read versions. Neither needs a log beside it
+# A header's write and read versions. Neither pair needs a log beside the file.
+_IN_CONNECTION = b"\1\1"
+ON_DISK = b"\3\1"
 LOST_FILE = (
     "Put the right one back, accept it with `melee reindex --from-files` if it can be read, "
     "or destroy the object with `melee objects CLASS ID --destroy`."
@@ -4250,7 +4316,7 @@ class FileState(NamedTuple):
     page_size: int
     stamp: int | None  # None until the file is first synced. Until then the store has all of its pages
     size: int | None
-    copies: int
+    copies: int  # that have been made to it since it had that stamp
     number: int
     created_at: float
 
@@ -4264,11 +4330,11 @@ class FileState(NamedTuple):
             return
         if descriptor is None:
             raise WrongFile(path, "is missing")
-        stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
+        stamp = int.from_bytes(header[24:28])
+        size = os.fstat(descriptor).st_size
         copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
-        is_ours = stamp == self.stamp or (
-            not rest and (0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32)
-        )
+        is_counted = 0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32  # the stamps may have gone round
+        is_ours = stamp == self.stamp or (not rest and is_counted)
         fits = size >= (self.size or 0) if self.copies else size == self.size
         if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
@@ -4345,6 +4411,84 @@ class ObjectFiles:
             if id and self.unknown(f"{class_name}/{id}"):
                 names.append(f"{class_name}/{id}")
         return names
+
+
+# ==== src/melee/_storage/other_sqlite.py ==============================================================================
+# Keeps Python's own `sqlite3` from writing to a database that melee has open.
+#
+# Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
+# process, so in one process neither sees the other's locks, and one overwrites the other's commits. Nothing on our side
+# can keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
+
+_OTHER_SQLITE = (
+    "Python's sqlite3 cannot write to {} in a process where melee has that data open, since two copies of SQLite "
+    "would overwrite each other's commits. Write with app.db, or from another process."
+)
+_ONLY_READING = {apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION, apsw.SQLITE_RECURSIVE, apsw.SQLITE_PRAGMA}
+_ONLY_READING |= {apsw.SQLITE_TRANSACTION, apsw.SQLITE_SAVEPOINT}
+
+
+def _is_open_here(path: str) -> bool:
+    folders: list[Folder] = [vars(host)["folder"] for host in open_hosts[:]]
+    return any(os.path.realpath(folder.path) == path for folder in folders)
+
+
+def _shared_database(database: object) -> str | None:
+    """The real path of what `sqlite3.connect` is given, if it has the name of app.db's file or the store's."""
+    if not isinstance(database, str | bytes | os.PathLike):
+        return None
+    path = os.fsdecode(database)
+    if path.startswith("file:"):
+        path = os.fsdecode(unquote_to_bytes(urlsplit(path).path))
+    path = os.path.realpath(path)
+    return path if os.path.basename(path) in ("app.sqlite", "store.sqlite") else None
+
+
+def _explaining_subclass(base: type, reason: str) -> Any:
+    """A class of connections or cursors whose error for a refused statement gives the reason."""
+
+    def explaining(method: Callable[..., object]) -> Callable[..., object]:
+        def execute(*args: object) -> object:
+            try:
+                return method(*args)
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", None) == apsw.SQLITE_AUTH:
+                    error.args = (reason,)
+                raise
+
+        return execute
+
+    names = "execute", "executemany", "executescript"
+    return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
+
+
+def _connect_to_read(connect: Callable[..., Any], path: str, *args: object, **named: Any) -> object:
+    def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
+        # SQLite asks about an update of its schema's table as it opens a virtual table.
+        is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
+        return apsw.SQLITE_OK if is_harmless or not _is_open_here(os.path.dirname(path)) else apsw.SQLITE_DENY
+
+    reason = _OTHER_SQLITE.format(path)
+    factory = named["factory"] = _explaining_subclass(named.get("factory", sqlite3.Connection), reason)
+    factory.cursor = functools.partialmethod(factory.cursor, factory=_explaining_subclass(sqlite3.Cursor, reason))
+    connection = connect(*args, **named)
+    connection.set_authorizer(authorize)
+    return connection
+
+
+@functools.cache
+def guard_against_sqlite3() -> None:
+    """Wraps `sqlite3.connect`, wherever the program has imported it. Connections to other files are not changed."""
+    connect = sqlite3.connect
+
+    @functools.wraps(connect)
+    def guarded(*args: Any, **named: Any) -> object:
+        path = _shared_database(args[0] if args else named.get("database"))
+        return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
+
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType and vars(module).get("connect") is connect:
+            vars(module)["connect"] = guarded
 
 
 # ==== src/melee/_storage/object_table.py ==============================================================================
@@ -4497,30 +4641,10 @@ def _reset_class(store: StoreAccess, class_name: str | None, files: list[str]) -
     return int(count)
 
 
-# ==== src/melee/_storage/store.py =====================================================================================
-# The store, `store.sqlite`: its commits and its snapshots.
+# ==== src/melee/_storage/store_view.py ================================================================================
+# What can be asked of a store, and of a snapshot of one.
 #
-# The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
-# those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
-#
-# A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
-# Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
-# another, which has no object until that step commits. A layer that no object or running step has is garbage.
-#
-# Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
-# agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
-
-_WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
-
-
-class Backlog:
-    """What the checkpointer needs to know of an object that has pages in the store."""
-
-    def __init__(self) -> None:
-        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
-        self.is_copied = False  # whether its file is current, though not yet synced
-        self.at = time.monotonic()  # when it was last written
-        self.retry_at = 0.0
+# Other packages put their questions to `objects`, `files`, `jobs`, `log` and `receipts`, and run no SQL on the store.
 
 
 class StoreView:
@@ -4529,10 +4653,10 @@ class StoreView:
     wal: Wal | None = None
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.lock = folder, threading.RLock()
+        self.folder = folder
+        self.lock = threading.RLock()
         self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `Store` sets its own start
         self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
-        # Other packages put their questions to these, and run no SQL of their own.
         self.objects = ObjectTable(self)
         self.files = ObjectFiles(self, folder)
         self.jobs = JobTable(self)
@@ -4542,15 +4666,15 @@ class StoreView:
     def note_damage(self, name: str, cause: str | None) -> None:
         """Records why an object's file or app.db is damaged, or with None that it is whole."""
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
-        """Runs a quick statement. In a `Store` it holds the lock, so a slow one would delay every commit."""
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
+        """Runs a quick statement. In a `Store` it holds the lock, so a slow query would delay every commit."""
         raise NotImplementedError
 
-    def scan(self, sql: str, *params: Any) -> list[Any]:
+    def scan(self, sql: str, *params: object) -> list[SqlRow]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
         """Gives the rows of a query one by one, for when they may be too many to hold."""
         raise NotImplementedError
 
@@ -4558,7 +4682,7 @@ class StoreView:
         """Runs work in one transaction. Only a `Store` can."""
         raise NotImplementedError
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]:
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
@@ -4571,368 +4695,23 @@ class StoreView:
 
 
 class Snapshot(StoreView):
-    """A store as it is at the first query. It holds up no writer, and that may be in another process."""
+    """A store as it is at the first query. It never holds up the writer, which may be in another process."""
 
     def __init__(self, folder: Folder, db: Database) -> None:
         super().__init__(folder)
-        self.db, db.if_corrupt = db, LOST_STORE
+        self.db = db
+        db.if_corrupt = LOST_STORE
         self.renew()
 
     def renew(self) -> None:
         self.db.rollback()
         self.db.begin()
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
         return self.db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
         return self.db.stream(sql, *params)
-
-
-class Store(StoreView):
-    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
-
-    wal: Wal
-
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(folder)
-        self.path = folder / "store.sqlite"
-        self.stopped: str | None = None  # why it can be used no more
-        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
-        self.staging: set[int] = set()  # the layers that running steps are filling
-        self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
-        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
-        self._indexes: set[str] = set()  # those that are known to be there
-        self._readers = ReaderPool(self._connect)
-        self._unsynced = threading.Event()
-        self._copy_has_ended = threading.Event()
-        self._copy_has_ended.set()
-        self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
-        self._open()
-        self.damage = dict(rows_if_made(self.run, "damage"))
-        sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
-        self.serial = itertools.count(self.run(sql)[0][0] + 1)
-        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
-        if folder.durable:
-            threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
-
-    def _connect(self) -> Database:
-        db = self.folder.connect(self.path)
-        db.if_corrupt = LOST_STORE
-        return db
-
-    def _open(self) -> None:
-        db = self._connect()
-        try:
-            # SQLite's own checkpoints would hide a failed sync from us.
-            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * STORE_PAGE_SIZE}")
-            db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
-            db.connection.set_wal_hook(self._count_frames)
-            db.define("file_of", file_of)
-            db.define("current_name", lambda name: renamed(name, self.renames))
-            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
-                self.backlogs.setdefault(number, Backlog()).is_copied = False
-            self.wal = Wal(self.path, durable=self.folder.durable)
-        except BaseException:
-            db.close(checkpoint=False)
-            raise
-        self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
-        self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
-        self._room = 0  # the bytes of disk that the store's own file is known to have
-        self._top_layers.clear()
-        self._indexes.clear()
-
-    def _count_frames(self, connection: object, name: str, frames: int) -> int:
-        if frames < self._frames:  # the log has started over
-            self._copied_frames = 0
-        self._wal_has_grown, self._frames = frames // 16 != self._frames // 16, frames
-        return apsw.SQLITE_OK
-
-    def _maybe_checkpoint_wal(self) -> None:
-        """The log is kept short, and the more so on a disk that is filling."""
-        self._wal_has_grown, waiting = False, self._frames - self._copied_frames
-        with contextlib.suppress(Outage):
-            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
-                self.empty_wal()
-
-    def run(self, sql: str, *params: Any) -> list[Any]:
-        with self.lock:
-            if self.wal.failure:
-                self._refuse()
-            return self._db.run(sql, *params)
-
-    def _refuse(self) -> NoReturn:
-        self.check_running()
-        raise Outage("StorageError", cast(str, self.wal.failure))
-
-    def check_running(self) -> None:
-        if self.stopped:
-            raise Outage("WorkerError", self.stopped)
-
-    @contextlib.contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
-        self.check_running()
-        with self._readers.one() as db:
-            yield Snapshot(self.folder, db)
-
-    def scan(self, sql: str, *params: Any) -> list[Any]:
-        self.check_running()
-        with self._readers.one() as db:
-            return db.run(sql, *params)
-
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
-        self.check_running()
-        with self._readers.one() as db:
-            yield from db.stream(sql, *params)
-
-    def indexed_by(self, columns: str, where: str) -> str:
-        if (name := f"query_{digest(columns, where)}") not in self._indexes:
-            with self.lock:
-                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
-                self.change(sql, awaited=False)
-                self._indexes.add(name)
-        return f"INDEXED BY {name}"
-
-    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True, autocommit: bool = False) -> T:
-        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
-
-        Work that is one statement, and takes no new room, can `autocommit`, which saves a third of a small write.
-        """
-        with self.lock:
-            if self.wal.failure:
-                self._refuse()
-            try:
-                result = work(*args) if autocommit else self._in_transaction(work, *args)
-            except BaseException:
-                self._top_layers.clear()
-                self._db.rollback()
-                raise
-            finally:
-                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
-            if self._wal_has_grown:
-                self._maybe_checkpoint_wal()
-        if awaited and not self._unsynced.is_set():
-            self._unsynced.set()
-        return result
-
-    def put_settings(self, settings: Mapping[str, str | float]) -> None:
-        def put() -> None:
-            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
-            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
-
-        self.write(put)
-
-    def drop_settings(self, keys: list[str]) -> None:
-        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
-
-    def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
-        self._db.run("BEGIN IMMEDIATE")
-        result = work(*args)
-        if (size := self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE) > self._room:
-            self._make_room(size)
-        self._db.run("COMMIT")
-        return result
-
-    def _make_room(self, size: int) -> None:
-        """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
-        spare = 2**18 if self._frames > 32 else 0  # so that a store in real use seldom has to ask
-        for room in (size + spare, size) if sys.platform == "linux" else ():
-            try:
-                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
-            except OSError as error:
-                if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    full = apsw.FullError("database or disk is full")
-                    raise storage_error(self.path, full) from full
-            else:
-                self._room = room
-                return
-
-    def empty_wal(self, how: str = "PASSIVE") -> None:
-        """Has SQLite copy its log into the store, so that the log can start over."""
-        with self.lock:
-            stamp, is_complete = self._stamp(needs_log=how != "TRUNCATE"), False
-            self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
-            try:
-                [(is_busy, frames, copied)] = self.run(f"PRAGMA wal_checkpoint({how})")
-                is_complete = not is_busy and copied == frames
-                self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
-            except Outage as outage:
-                if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
-                    self.wal.fail(outage.message)
-            if stamp is not None:
-                self._try_to_write(self._end_stamping, stamp, is_complete)
-
-    # SQLite applies any log to any main file. So each of its checkpoints brings a new stamp into the main file, and the
-    # log lists those that it can follow. The main file also gets the bit `NEEDS_LOG`, and the next commit clears that
-    # in the log. So the bit shows if the log is deleted, and not if another program has checkpointed it.
-
-    def _stamp(self, *, needs_log: bool) -> int | None:
-        """Commits a new stamp and gives it, or gives None if the disk takes no commit."""
-        stamp = int.from_bytes(os.urandom(4)) >> 2
-
-        def put() -> None:
-            self.run(STAMPS_TABLE)
-            if not accepted_stamps(self.run, "store"):
-                self.run("INSERT INTO stamps SELECT 'store', application_id >> 1, 0 FROM pragma_application_id")
-            self.run(
-                f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
-            )
-            self._db.run(f"PRAGMA application_id = {stamp << 1 | NEEDS_LOG * needs_log}", again=False)
-
-        return stamp if self._try_to_write(put) else None
-
-    def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
-        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
-        if is_in_main_file:
-            self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
-
-    def _try_to_write(self, work: Callable[[*Ts], object], *args: *Ts) -> bool:
-        """A commit that nobody waits for, and that sets off no checkpoint. Says whether it succeeded."""
-        if self.wal.failure:
-            return False
-        try:
-            self._in_transaction(work, *args)
-        except Outage:
-            return False
-        finally:
-            self._db.rollback()
-        return True
-
-    def accept_app_stamps(self, *stamps: str) -> None:
-        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
-
-        def put() -> None:
-            self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
-            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
-
-        self.write(put)
-
-    def note_damage(self, name: str, cause: str | None) -> None:
-        """It is stored too, since a start would not find by itself what lies deep in a file."""
-
-        def put() -> None:
-            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
-            self.run("DELETE FROM damage WHERE name = ?", name)
-            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
-
-        if self.damage.get(name) != cause:
-            with self.lock, contextlib.suppress(Outage):
-                if cause:
-                    self.damage[name] = cause
-                else:
-                    self.damage.pop(name, None)
-                self.write(put, awaited=False)
-
-    @contextlib.contextmanager
-    def snapshot_for_copy(self) -> Iterator[Snapshot]:
-        """The checkpointer's. The log cannot start over while it lasts."""
-        try:
-            self._copy_has_ended.clear()
-            with self.snapshot() as snapshot:
-                yield snapshot
-        finally:
-            self._copy_has_ended.set()
-
-    def throttle(self) -> None:
-        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
-        if self._frames > 4 * _WAL_FRAMES:
-            self._copy_has_ended.wait(1)
-
-    def see_all(self, lease: Lease) -> None:
-        """Notes that a lease may have read any commit so far."""
-        with self.lock:
-            lease.see(self.wal, self.wal.commits)
-
-    def sync(self) -> None:
-        with self.lock:
-            wal, commit = self.wal, self.wal.commits
-        wal.sync(commit)
-
-    def _sync_soon(self) -> None:
-        """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
-        while not self.stopped and self._unsynced.wait():
-            self._unsynced.clear()
-            wal, commit = self.wal, self.wal.commits
-            time.sleep(0.004)
-            with contextlib.suppress(Outage):  # the store's next user hears of it
-                wal.sync(commit)
-
-    def reopen(self) -> bool:
-        """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
-        with self.lock:
-            self.check_running()
-            if not self.wal.failure:
-                return False
-            if self.wal.is_replaced or self.folder.is_lost():
-                self._refuse()
-            self._disconnect(checkpoint=False)
-            self._open()
-            self._stamp(needs_log=False)
-            try:
-                if self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:  # it writes again what the sync may have lost
-                    raise Outage("StorageError", f"{self.path} cannot be mended while it is being read.")
-            except Outage as outage:
-                self.wal.fail(outage.message)
-                raise
-            return True
-
-    def _disconnect(self, *, checkpoint: bool) -> None:
-        self._readers.close()
-        self.wal.close(self._db, checkpoint=checkpoint)
-
-    def close(self, *, clean: bool = True) -> None:
-        """Unless it is `clean`, the files are left as a dead process leaves them."""
-        with self.lock:
-            if not self.stopped:
-                try:
-                    clean = clean and self._stamp(needs_log=False) is not None
-                finally:
-                    self.stopped = "The worker has stopped."
-                    self._unsynced.set()
-                    self._disconnect(checkpoint=clean)
-
-    def forked(self, reason: str) -> None:
-        """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
-        self.stopped, self.lock = reason, threading.RLock()
-        self.wal.forked()
-
-    # Pages. These run inside `write`.
-
-    def new_layer(self, number: int | None) -> int:
-        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
-        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
-        return self._last_layer
-
-    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << PAGE_BITS
-        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
-
-    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
-        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
-        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
-
-    def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
-        """Makes these an object's pages, along with those that its step has `staged` in a layer of its own."""
-        backlog = self.backlogs.pop(number, None) or Backlog()
-        self.backlogs[number] = backlog  # so that they stay in the order of their last write
-        backlog.changed.update(pages, staged[1] if staged else ())
-        backlog.is_copied, backlog.at = False, time.monotonic()
-        if staged:
-            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged[0])
-            self._top_layers[number] = staged[0]
-        elif number not in self._top_layers:
-            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
-            self._top_layers[number] = layer or self.new_layer(number)
-        self.put_pages(self._top_layers[number], pages)
-
-    def drop_layer(self, layer: int, number: int | None) -> None:
-        self.run("DELETE FROM layers WHERE id = ?", layer)
-        self._top_layers.pop(number or 0, None)
-
-    def forget_pages(self, number: int) -> None:
-        """For an object that has no layer any more."""
-        self.backlogs.pop(number, None)
-        self._top_layers.pop(number, None)
 
 
 # ==== src/melee/_storage/effects.py ===================================================================================
@@ -4940,6 +4719,7 @@ class Store(StoreView):
 #
 # Nothing here changes the store before the step commits, so dropping the effects undoes them all.
 
+_SPOOL_FROM = 2**23  # characters of bodies and entries, past which a step keeps them in a temporary file
 _SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
     VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
 _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
@@ -4971,7 +4751,7 @@ class Effects:
         if self._spool:
             self._spool.close()
         self.statements: list[tuple[str, tuple[Any, ...]]] = []
-        self.columns: AnyDict = {}  # of the object's row, as the commit leaves them
+        self.columns: dict[str, str | int | None] = {}  # of the object's row, as the commit leaves them
         self.tasks: list[Task] = []  # that are due once it has committed
         self.sends: list[Send] = []  # to its clients. These go to `Broadcaster`, and are not stored
         self.closed: list[Stream] = []  # the clients that those sends close
@@ -4979,26 +4759,31 @@ class Effects:
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
-        self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
-        self._size, self._spool = 0, None
+        self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
+        self._size = 0  # of the texts that have passed through `_spooled`
+        self._spool = None
 
     def apply(self, name: str) -> None:
         """Runs inside the store's transaction."""
         run = self._store.run
         for sql, params in self.statements:
-            run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
+            if self._spool:
+                run(sql, name, *[each() if callable(each) else each for each in params])
+            else:
+                run(sql, name, *params)
 
-    def _add(self, sql: str, *params: Any) -> None:
+    def _add(self, sql: str, *params: object) -> None:
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
         """Gives the text, or past a few megabytes in one step a function that reads it back from a temporary file."""
         self._size += len(text)
-        if self._size < 2**23:
+        if self._size < _SPOOL_FROM:
             return text
         with disk_errors(self._store.folder.path):
             spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
-            size, start = len(text), spool.tell()
+            size = len(text)
+            start = spool.tell()
             spool.write(text.encode())
             spool.flush()
         return lambda: os.pread(spool.fileno(), size, start).decode()
@@ -5008,10 +4793,13 @@ class Effects:
 
     def undo_to(self, mark: tuple[int, int, int]) -> None:
         """Takes back all that came after a mark. A task that is left over does no harm."""
-        count = mark[0]
-        del self.statements[count:], self.sends[mark[1] :], self.closed[mark[2] :]
+        count, sends, closed = mark
+        del self.statements[count:]
+        del self.sends[sends:]
+        del self.closed[closed:]
         if self._keys and self._keys[-1][0] >= count:
-            uses, self._keys, self._latest = self._keys, [], {}
+            uses, self._keys = self._keys, []
+            self._latest = {}
             for use in [use for use in uses if use[0] < count]:
                 self._note_key(*use)
 
@@ -5028,7 +4816,7 @@ class Effects:
         self._latest.pop(key, None)
         self._latest[key] = kind
 
-    def _stored_keys(self, name: str, where: str, *params: Any) -> dict[str, str]:
+    def _stored_keys(self, name: str, where: str, *params: object) -> dict[str, str]:
         sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
         return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
 
@@ -5171,10 +4959,787 @@ class Effects:
         """Deletes the object. Its receipts stay, and so do its messages to others, though no reply will reach it."""
         for sql in forget_objects("name = ?1", "object = ?1"):
             self._add(sql)
-        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even one that the store does not know
+        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even a file that the store does not know
         self._add("UPDATE jobs SET key = NULL, reply_to = NULL WHERE object = ?1 AND receiver NOT NULL")
         self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
-        self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
+        self.columns = {"number": None, "suspension": None, "projection": None, "shape": ""}
+        self.destroys = True
+
+
+# ==== src/melee/_storage/projections.py ===============================================================================
+# Lists and counts the objects of a class by the fields of their stored projections.
+
+
+class ListedObject(NamedTuple):
+    id: str
+    created_at: float
+    last_call_at: float | None
+    timer_at: float | None
+    status: str
+    projection: str | None
+    shape: str
+    number: int
+
+
+class ProjectionQuery:
+    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
+
+    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
+    # as JSON and read as the stored values are, since a JSON string may hold a lone surrogate, and UTF-8 cannot.
+    _VALUE = "coalesce(? ->> '$', -1e999)"
+    _NARROW_RANGE = 1000  # rows
+
+    def __init__(
+        self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
+    ) -> None:
+        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
+            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
+        self.class_name = class_name
+        self.indexed = indexed
+        self.everything = f"class = '{class_name}'"
+        self.terms = [self.everything]
+        self.params: list[str] = []  # as JSON
+        for name, wanted in (where or {}).items():
+            self._restrict(self._field(name), wanted)
+        self.descending = (order_by or "").startswith("-")
+        order = (order_by or "").removeprefix("-")
+        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
+        self.order = [*map(self._field, ordered), "created_at", "number"]
+        direction = " DESC" if self.descending else ""
+        self.order_by = ", ".join(column + direction for column in self.order)
+        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
+        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
+        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
+
+    def _field(self, name: str) -> str:
+        if name not in self.indexed:
+            raise Error(
+                f"{self.class_name} has no index on a projection's field {name!r}. "
+                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
+            )
+        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
+
+    def _restrict(self, column: str, wanted: Json) -> None:
+        if isinstance(wanted, dict):
+            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
+                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
+            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
+            values = list(wanted.values())
+            # SQLite puts all numbers below all text, and a range is of one kind or the other.
+            is_text = isinstance(values[0], str)
+            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
+        else:
+            values = wanted if isinstance(wanted, list) else [wanted]
+            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
+        if any(isinstance(value, list | dict) for value in values):
+            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
+        self.params += map(encode_value, values)
+
+    def _source(self, store: StoreView) -> str:
+        if not self.fields:
+            return "objects INDEXED BY objects_by_age"
+        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
+
+    def _source_of_page(self, store: StoreView) -> str:
+        """A narrow range is read whole and sorted. Each page of a wide range would repeat that, so it goes by age."""
+        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET {self._NARROW_RANGE}", *self.params):
+            return self._source(store)
+        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
+
+    def count(self, store: StoreView) -> int:
+        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
+        return int(store.scan(sql, *self.params)[0][0])
+
+    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
+        """Some rows, and the cursor to the rows that follow."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
+            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
+        terms = self.terms
+        params = self.params
+        if cursor is not None:
+            after = self._read_cursor(cursor)
+            sign = "<" if self.descending else ">"
+            key = ", ".join(self.order)
+            marks = ", ".join([self._VALUE] * len(after))
+            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
+            params = [*params, after[0], *after]
+        source = self._source(store) if limit is None else self._source_of_page(store)
+        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
+        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
+        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
+        rows = list(map(ListedObject._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
+        if not limit or len(rows) <= limit:
+            return rows[:limit], None
+        row = rows[limit - 1]
+        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
+        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
+        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
+
+    def _read_cursor(self, cursor: str) -> list[str]:
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
+            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
+                return list(map(dumps, after))
+        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
+
+
+# ==== src/melee/_storage/store.py =====================================================================================
+# The store, `store.sqlite`: its commits and its snapshots.
+#
+# The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
+# those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
+#
+# A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
+# Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
+# another, which has no object until that step commits. A layer that no object or running step has is garbage.
+#
+# Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
+# agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
+
+_WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
+_FRAMES_PER_LOOK = 16  # by which the log grows between two looks at whether to empty it
+_SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldom has to ask
+_SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
+
+
+class Backlog:
+    """What the checkpointer needs to know of an object that has pages in the store."""
+
+    def __init__(self) -> None:
+        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
+        self.is_copied = False  # whether its file is current, though not yet synced
+        self.at = time.monotonic()  # when it was last written
+        self.retry_at = 0.0
+
+
+class StagedPages:
+    """What a step that is too large for memory has put in a layer of its own."""
+
+    def __init__(self, layer: int) -> None:
+        self.layer = layer
+        self.pages: set[int] = set()
+
+
+class Store(StoreView):
+    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
+
+    wal: Wal
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self.path = folder / "store.sqlite"
+        self.stopped: str | None = None  # why it can be used no more
+        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
+        self.staging: set[int] = set()  # the layers that running steps are filling
+        self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
+        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
+        self._indexes: set[str] = set()  # the names of the indexes that are known to be there
+        self._readers = ReaderPool(self._connect)
+        self._unsynced = threading.Event()
+        self._copy_has_ended = threading.Event()
+        self._copy_has_ended.set()
+        self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
+        self._open()
+        self.damage = dict(rows_if_made(self.run, "damage"))
+        sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
+        self.serial = itertools.count(self.run(sql)[0][0] + 1)
+        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
+        if folder.durable:
+            threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
+
+    def _connect(self) -> Database:
+        db = self.folder.connect(self.path)
+        db.if_corrupt = LOST_STORE
+        return db
+
+    def _open(self) -> None:
+        db = self._connect()
+        try:
+            # SQLite's own checkpoints would hide a failed sync from us.
+            db.run(f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {2 * _WAL_FRAMES * STORE_PAGE_SIZE}")
+            db.connection.set_busy_timeout(50)  # nobody else writes, and a checkpoint must not wait for readers
+            db.connection.set_wal_hook(self._count_frames)
+            db.define("file_of", file_of)
+            db.define("current_name", lambda name: renamed(name, self.renames))
+            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
+                self.backlogs.setdefault(number, Backlog()).is_copied = False
+            self.wal = Wal(self.path, durable=self.folder.durable)
+        except BaseException:
+            db.close(checkpoint=False)
+            raise
+        self._db = db
+        self._frames = 0  # in the log
+        self._copied_frames = 0  # that the log had at SQLite's last checkpoint
+        self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
+        self._room = 0  # the bytes of disk that the store's own file is known to have
+        self._top_layers.clear()
+        self._indexes.clear()
+
+    def _count_frames(self, connection: object, name: str, frames: int) -> int:
+        if frames < self._frames:  # the log has started over
+            self._copied_frames = 0
+        self._wal_has_grown = frames // _FRAMES_PER_LOOK != self._frames // _FRAMES_PER_LOOK
+        self._frames = frames
+        return apsw.SQLITE_OK
+
+    def _maybe_checkpoint_wal(self) -> None:
+        """The log is kept short, and the more so on a disk that is filling."""
+        self._wal_has_grown = False
+        waiting = self._frames - self._copied_frames
+        with contextlib.suppress(Outage):
+            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
+                self.empty_wal()
+
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            return self._db.run(sql, *params)
+
+    def _refuse(self) -> NoReturn:
+        self.check_running()
+        raise Outage("StorageError", cast(str, self.wal.failure))
+
+    def check_running(self) -> None:
+        if self.stopped:
+            raise Outage("WorkerError", self.stopped)
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        self.check_running()
+        with self._readers.one() as db:
+            yield Snapshot(self.folder, db)
+
+    def scan(self, sql: str, *params: object) -> list[SqlRow]:
+        self.check_running()
+        with self._readers.one() as db:
+            return db.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+        self.check_running()
+        with self._readers.one() as db:
+            yield from db.stream(sql, *params)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        name = f"query_{digest(columns, where)}"
+        if name not in self._indexes:
+            with self.lock:
+                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
+                self.change(sql, awaited=False)
+                self._indexes.add(name)
+        return f"INDEXED BY {name}"
+
+    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True, autocommit: bool = False) -> T:
+        """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
+
+        Work that is one statement, and takes no new room, can `autocommit`, which saves a third of a small write.
+        """
+        with self.lock:
+            if self.wal.failure:
+                self._refuse()
+            try:
+                result = work(*args) if autocommit else self._in_transaction(work, *args)
+            except BaseException:
+                self._top_layers.clear()
+                self._db.rollback()
+                raise
+            finally:
+                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
+            if self._wal_has_grown:
+                self._maybe_checkpoint_wal()
+        if awaited and not self._unsynced.is_set():
+            self._unsynced.set()
+        return result
+
+    def put_settings(self, settings: Mapping[str, str | float]) -> None:
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
+            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+
+        self.write(put)
+
+    def drop_settings(self, keys: list[str]) -> None:
+        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
+
+    def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        self._db.run("BEGIN IMMEDIATE")
+        result = work(*args)
+        size = self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
+        if size > self._room:
+            self._make_room(size)
+        self._db.run("COMMIT")
+        return result
+
+    def _make_room(self, size: int) -> None:
+        """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
+        is_in_real_use = self._frames > 32
+        spare = _SPARE_BYTES if is_in_real_use else 0
+        for room in (size + spare, size) if sys.platform == "linux" else ():
+            try:
+                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
+            except OSError as error:
+                if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    full = apsw.FullError("database or disk is full")
+                    raise storage_error(self.path, full) from full
+            else:
+                self._room = room
+                return
+
+    def empty_wal(self, how: str = "PASSIVE") -> None:
+        """Has SQLite copy its log into the store, so that the log can start over."""
+        with self.lock:
+            stamp = self._stamp(needs_log=how != "TRUNCATE")
+            is_complete = False
+            self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
+            try:
+                [(is_busy, frames, copied)] = self.run(f"PRAGMA wal_checkpoint({how})")
+                is_complete = not is_busy and copied == frames
+                self._room = os.fstat(self.wal.descriptor).st_size  # SQLite cuts the file to its size
+            except Outage as outage:
+                if isinstance(outage.__cause__, apsw.IOError):  # which may have been a sync of commits that we owe
+                    self.wal.fail(outage.message)
+            if stamp is not None:
+                self._try_to_write(self._end_stamping, stamp, is_complete)
+
+    # SQLite applies any log to any main file. So each of its checkpoints brings a new stamp into the main file, and the
+    # log lists the stamps that it can follow. The main file also gets the bit `NEEDS_LOG`, and the next commit clears
+    # the bit in the log. So the bit shows if the log is deleted, and not if another program has checkpointed the log.
+
+    def _stamp(self, *, needs_log: bool) -> int | None:
+        """Commits a new stamp and gives it, or gives None if the disk takes no commit."""
+        stamp = int.from_bytes(os.urandom(4)) >> 2
+        application_id = stamp << 1 | (NEEDS_LOG if needs_log else 0)
+
+        def put() -> None:
+            self.run(STAMPS_TABLE)
+            if not accepted_stamps(self.run, "store"):
+                self.run("INSERT INTO stamps SELECT 'store', application_id >> 1, 0 FROM pragma_application_id")
+            self.run(
+                f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
+            )
+            self._db.run(f"PRAGMA application_id = {application_id}", again=False)
+
+        return stamp if self._try_to_write(put) else None
+
+    def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
+        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
+        if is_in_main_file:
+            self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
+
+    def _try_to_write(self, work: Callable[[*Ts], object], *args: *Ts) -> bool:
+        """A commit that nobody waits for, and that sets off no checkpoint. Says whether it succeeded."""
+        if self.wal.failure:
+            return False
+        try:
+            self._in_transaction(work, *args)
+        except Outage:
+            return False
+        finally:
+            self._db.rollback()
+        return True
+
+    def accept_app_stamps(self, *stamps: str) -> None:
+        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
+
+        def put() -> None:
+            self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
+            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+
+        self.write(put)
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """The damage is stored too, since a start would not find by itself what lies deep in a file."""
+
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
+            self.run("DELETE FROM damage WHERE name = ?", name)
+            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
+
+        if self.damage.get(name) != cause:
+            with self.lock, contextlib.suppress(Outage):
+                if cause:
+                    self.damage[name] = cause
+                else:
+                    self.damage.pop(name, None)
+                self.write(put, awaited=False)
+
+    @contextlib.contextmanager
+    def snapshot_for_copy(self) -> Iterator[Snapshot]:
+        """A snapshot for the checkpointer. The log cannot start over while it lasts."""
+        try:
+            self._copy_has_ended.clear()
+            with self.snapshot() as snapshot:
+                yield snapshot
+        finally:
+            self._copy_has_ended.set()
+
+    def throttle(self) -> None:
+        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
+        if self._frames > 4 * _WAL_FRAMES:
+            self._copy_has_ended.wait(1)
+
+    def see_all(self, lease: Lease) -> None:
+        """Notes that a lease may have read any commit so far."""
+        with self.lock:
+            lease.see(self.wal, self.wal.commits)
+
+    def sync(self) -> None:
+        with self.lock:
+            wal = self.wal
+            commit = wal.commits
+        wal.sync(commit)
+
+    def _sync_soon(self) -> None:
+        """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
+        while not self.stopped and self._unsynced.wait():
+            self._unsynced.clear()
+            wal = self.wal
+            commit = wal.commits
+            time.sleep(_SYNC_DELAY)
+            with contextlib.suppress(Outage):  # the store's next user hears of it
+                wal.sync(commit)
+
+    def reopen(self) -> bool:
+        """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
+        with self.lock:
+            self.check_running()
+            if not self.wal.failure:
+                return False
+            if self.wal.is_replaced or self.folder.is_lost():
+                self._refuse()
+            self._disconnect(checkpoint=False)
+            self._open()
+            self._stamp(needs_log=False)
+            try:
+                if self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:  # it writes again what the sync may have lost
+                    raise Outage("StorageError", f"{self.path} cannot be mended while it is being read.")
+            except Outage as outage:
+                self.wal.fail(outage.message)
+                raise
+            return True
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        self._readers.close()
+        self.wal.close(self._db, checkpoint=checkpoint)
+
+    def close(self, *, clean: bool = True) -> None:
+        """Unless it is `clean`, the files are left as a dead process leaves them."""
+        with self.lock:
+            if not self.stopped:
+                try:
+                    clean = clean and self._stamp(needs_log=False) is not None
+                finally:
+                    self.stopped = "The worker has stopped."
+                    self._unsynced.set()
+                    self._disconnect(checkpoint=clean)
+
+    def forked(self, reason: str) -> None:
+        """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
+        self.stopped = reason
+        self.lock = threading.RLock()
+        self.wal.forked()
+
+    # Pages. These run inside `write`.
+
+    def new_layer(self, number: int | None) -> int:
+        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
+        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
+        return self._last_layer
+
+    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
+        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+        first = layer << PAGE_BITS
+        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+
+    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
+        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
+        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
+
+    def commit_pages(self, number: int, pages: dict[int, bytes], staged: StagedPages | None) -> None:
+        """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
+        backlog = self.backlogs.pop(number, None) or Backlog()
+        self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
+        backlog.changed.update(pages, staged.pages if staged else ())
+        backlog.is_copied = False
+        backlog.at = time.monotonic()
+        if staged:
+            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
+            self._top_layers[number] = staged.layer
+        elif number not in self._top_layers:
+            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
+            self._top_layers[number] = layer or self.new_layer(number)
+        self.put_pages(self._top_layers[number], pages)
+
+    def drop_layer(self, layer: int, number: int | None) -> None:
+        self.run("DELETE FROM layers WHERE id = ?", layer)
+        self._top_layers.pop(number or 0, None)
+
+    def forget_pages(self, number: int) -> None:
+        """For an object that has no layer any more."""
+        self.backlogs.pop(number, None)
+        self._top_layers.pop(number, None)
+
+
+# ==== src/melee/_storage/whole.py =====================================================================================
+# Finds what is missing from a data folder, or does not belong in it.
+#
+# A data folder is *whole* when its parts are all there, and are of one moment. This is the one definition of that,
+# which opening, `status`, `check`, a backup and a restore all ask. The store says what the other parts must be:
+#
+#     the store          is not corrupt, has its log if it needs one, and has a main file that this log can follow
+#     app.db             is there if it ever was, is not corrupt, and has its own log and a stamp that the store accepts
+#     an object's file   has a stamp and a size that the store accepts, and has not been found corrupt
+#     any other file     does not stand in the place of an object that the store lacks
+#
+# Looking leaves a damaged part as it is, so a refusal lasts until an operator acts.
+
+APP_DB = "app.db"  # its name among the damaged parts, where the others are objects
+FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
+_LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
+_SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. Beyond that, damage is found as it is met
+FILES_EACH_SECOND = 250  # that a server looks at in the background
+FILES_AT_ONCE = 5000  # that a server looks at for `status`
+_SHOWN_CAUSES = 10
+LOST_APP_DB = (
+    "Put the right one back, put back a backup with `melee restore DIR`, "
+    "or go on with what is there by `melee reindex --from-files`."
+)
+
+
+@seen_by_users
+class LostStore(Error):
+    """The store is missing or corrupt."""
+
+
+@seen_by_users
+class LostLog(LostStore):
+    """The store's log is missing, or belongs to another moment. The store's main file may be sound."""
+
+
+def has_lone_shm(folder: Folder, path: str) -> bool:
+    """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
+    log, index = f"{path}-wal", f"{path}-shm"
+    # Another process may be opening the database just now, so the log is looked for again.
+    return not folder.exists(log) and folder.exists(index) and not folder.exists(log)
+
+
+def _refuse_corrupt(db: Database, *, deep: bool) -> None:
+    if (deep or os.path.getsize(db.path) < _SMALL_DATABASE) and (corruption := db.damage()):
+        raise apsw.CorruptError(corruption)
+
+
+@contextlib.contextmanager
+def _looking_at(folder: Folder, path: str, damaged: Callable[[str], Error]) -> Iterator[Database]:
+    """Opens a database untouched, at one moment. If it proves corrupt, `damaged` makes the error from a sentence."""
+    had_log = folder.exists(f"{path}-wal")
+    try:
+        with folder.open_untouched(path) as db:
+            db.begin()
+            yield db
+    except (Outage, apsw.Error) as error:
+        if is_transient(error) or isinstance(error, Damaged):
+            raise
+        if not had_log:  # SQLite has made these, and leaves them beside a corrupt file
+            for suffix in ("-shm", "-wal"):
+                Path(path + suffix).unlink(missing_ok=True)
+        raise damaged(f"{path} is corrupt ({error.__cause__ or error}).") from None
+
+
+# The store
+
+
+class _StoreHeader(NamedTuple):
+    """What the store's main file states of itself, without its log. Both are 0 if it is no database."""
+
+    application_id: int
+    size: int
+
+
+def store_header(path: str) -> _StoreHeader:
+    with disk_errors(path), open_descriptor(path) as descriptor:
+        header = os.pread(descriptor, 100, 0)
+    if not header.startswith(b"SQLite format 3\0"):
+        return _StoreHeader(0, 0)
+    return _StoreHeader(int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE)
+
+
+def _is_used_log(path: str) -> bool:
+    """Whether a file starts as a log does, and has room for a commit. No crash takes that from a synced log."""
+    with disk_errors(path), contextlib.suppress(FileNotFoundError), open_descriptor(path) as descriptor:
+        return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
+    return False
+
+
+def refuse_lost_log(folder: Folder) -> None:
+    """This must come before SQLite opens the store, which would make a new log."""
+    path = folder / "store.sqlite"
+    if has_lone_shm(folder, path) or (
+        not _is_used_log(f"{path}-wal") and store_header(path).application_id & NEEDS_LOG
+    ):
+        raise LostLog(
+            f"{path}-wal is missing or has been wiped, and the latest changes may be gone with it. {LOST_STORE}"
+        )
+
+
+def refuse_lost_store(folder: Folder, *, deep: bool = False) -> None:
+    """Raises `LostStore` unless the store is whole. This process must not have it open."""
+    path = folder / "store.sqlite"
+    if not folder.exists(path):
+        raise LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {LOST_STORE}")
+    refuse_lost_log(folder)
+    application_id, stated_size = store_header(path)
+    with _looking_at(folder, path, lambda problem: LostStore(f"{problem} {LOST_STORE}")) as db:
+        refuse_newer(path, db.run("PRAGMA user_version")[0][0])
+        accepted = accepted_stamps(db.run, "store") or {0: 0}
+        if stated_size and application_id >> 1 not in accepted:
+            raise LostLog(f"{path} and its -wal are of different moments. {LOST_STORE}")
+        if os.path.getsize(path) < min(stated_size, *accepted.values()):
+            raise apsw.CorruptError("it has been cut short")
+        for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
+            db.run(f"SELECT 1 FROM {table} LIMIT 1")
+        _refuse_corrupt(db, deep=deep)
+
+
+@contextlib.contextmanager
+def store_from_outside(folder: Folder) -> Iterator[Snapshot]:
+    """The store, for a process that need not own the folder. An owner has already seen that the store is whole."""
+    try:
+        if not folder.owner():
+            refuse_lost_store(folder)
+    except LostStore:
+        if not folder.owner():  # or an owner has come meanwhile, and changed the files as they were being compared
+            raise
+    with folder.open_untouched(folder / "store.sqlite") as db:
+        yield Snapshot(folder, db)
+
+
+# app.db
+
+
+class AppStamp(NamedTuple):
+    """The row of `_melee_stamp` in app.db. A stamp starts with a count, so stamps sort by their age."""
+
+    stamp: str = ""
+    in_main_file: str | None = None  # the stamp that its main file had when this one was written, if that is known
+
+    @classmethod
+    def of(cls, db: Database) -> Self:
+        return next(map(cls._make, rows_if_made(db.run, "_melee_stamp")), cls())
+
+    @classmethod
+    def of_main_file(cls, path: str) -> str | None:
+        """The stamp that app.sqlite has without its log. A checkpoint that is under way can make that unreadable."""
+        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        with contextlib.suppress(apsw.Error, Outage, TypeError):
+            connection = apsw.Connection(f"{Path(path).as_uri()}?immutable=1", flags)
+            with contextlib.closing(Database(path, connection)) as db:
+                return str(cls.of(db).stamp)
+        return None
+
+    def can_follow(self, main_file: str | None) -> bool:
+        return main_file is None or self.in_main_file is None or self.in_main_file <= main_file <= self.stamp
+
+    def next(self, main_file: str | None) -> AppStamp:
+        is_behind = main_file is not None and main_file <= self.stamp  # just after a restore it may be ahead
+        count = int(max(self.stamp, main_file or "")[:15] or 0) + 1
+        return AppStamp(f"{count:015}-{os.urandom(6).hex()}", main_file if is_behind else None)
+
+    def write_to(self, db: Database) -> None:
+        db.run("CREATE TABLE IF NOT EXISTS _melee_stamp (stamp, in_main_file); DELETE FROM _melee_stamp")
+        db.run("INSERT INTO _melee_stamp VALUES (?, ?)", *self)
+
+
+class AppDbTerms(NamedTuple):
+    """What the store asks of app.db."""
+
+    stamps: frozenset[str]  # that it may have. There are none if the store has never known of an app.db
+    log_end: float  # which no consumer can have read beyond
+    was_corrupt: bool  # if so, every page has to be sound
+
+    @classmethod
+    def of(cls, run: RunSql) -> Self:
+        was_corrupt = bool(rows_if_made(run, "damage", f"WHERE name = '{APP_DB}'"))
+        return cls(frozenset(map(str, accepted_stamps(run, "app"))), run(_LOG_END)[0][0], was_corrupt)
+
+    def accepts(self, stamp: AppStamp) -> bool:
+        return stamp.stamp in (self.stamps or {""})
+
+    @classmethod
+    def of_folder(cls, folder: Folder) -> Self | None:
+        """For a process that does not own the folder. None while there is no store to ask."""
+        if folder.check_format() != FORMAT or folder.exists(folder / RESTORE_PLAN):
+            return None
+        with store_from_outside(folder) as store:
+            return cls.of(store.run)
+
+
+def _lost_app_db(problem: str) -> Damaged:
+    return Damaged(f"{problem} {LOST_APP_DB}")
+
+
+def refuse_lost_app_db(folder: Folder, terms: Callable[[], AppDbTerms | None], *, deep: bool = False) -> None:
+    """Raises `Damaged` unless app.db is whole. It looks again if the owner changed the store's terms meanwhile."""
+    asked = terms()
+    while True:
+        try:
+            return _compare_app_db(folder, asked, terms, deep)
+        except Damaged:
+            before, asked = asked, terms()
+            stamps_before = before.stamps if before else None
+            stamps_now = asked.stamps if asked else None
+            if stamps_before == stamps_now:
+                raise
+
+
+def _compare_app_db(
+    folder: Folder, asked: AppDbTerms | None, terms: Callable[[], AppDbTerms | None], deep: bool
+) -> None:
+    path = folder / "app.sqlite"
+    has_traces = (asked and asked.stamps) or folder.exists(f"{path}-wal") or folder.exists(f"{path}-shm")
+    if not folder.exists(path):
+        if has_traces:
+            raise _lost_app_db(f"{path} is missing, and it held app.db.")
+        return
+    if has_lone_shm(folder, path):
+        raise _lost_app_db(f"{path}-wal is missing, and the latest changes to app.db may be gone with it.")
+    with _looking_at(folder, path, _lost_app_db) as db:
+        [(read,)] = db.run(FURTHEST_CURSOR)
+        own = AppStamp.of(db)
+        if not own.can_follow(AppStamp.of_main_file(path)):
+            raise _lost_app_db(f"{path} and its -wal are of different moments.")
+        # The log's end is asked for after the cursors, since both may be moving on.
+        if asked and (not asked.accepts(own) or read > (terms() or asked).log_end):
+            raise _lost_app_db(f"{path} is older or newer than the store, or belongs to another folder.")
+        _refuse_corrupt(db, deep=deep or bool(asked and asked.was_corrupt))
+
+
+def app_db_damage(folder: Folder, terms: Callable[[], AppDbTerms | None], *, deep: bool = False) -> str | None:
+    try:
+        refuse_lost_app_db(folder, terms, deep=deep)
+    except Damaged as damaged:
+        return damaged.message
+    return None
+
+
+def without_ways_out(cause: str) -> str:
+    return cause.partition(LOST_FILE)[0].partition(LOST_APP_DB)[0].partition(LOST_STORE)[0].strip()
+
+
+def damage_text(causes: Sequence[str]) -> str:
+    """The first few causes, each on a line of its own."""
+    lines = list(causes[:_SHOWN_CAUSES])
+    if len(causes) > _SHOWN_CAUSES:
+        lines.append(f"and {len(causes) - _SHOWN_CAUSES:,} more.")
+    return "\n  ".join(lines)
+
+
+def unknown_file(store: StoreView, name: str) -> WrongFile | None:
+    return store.files.unknown(name)
+
+
+def names_with_unknown_files(store: StoreView) -> list[str]:
+    return store.files.unknown_names()
 
 
 # ==== src/melee/_storage/pages.py =====================================================================================
@@ -5196,6 +5761,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
 # SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
@@ -5218,7 +5784,7 @@ class _ObjectDatabase(Database):
         if connection.changes():
             self.run("DELETE FROM _melee_values WHERE 0")
         if self._earlier_changes is None:  # only once, since it has every statement prepared anew
-            connection.create_scalar_function("total_changes", cast(Any, self._own_changes), 0)
+            connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
         self._earlier_changes = connection.total_changes()
 
     def _own_changes(self) -> int:
@@ -5246,11 +5812,14 @@ class ObjectFile:
     """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
 
     def __init__(self, store: StoreView, name: str, number: int, image: bytes = b"") -> None:
-        """Opens a stored object's, or else starts a new one from an `image`."""
-        self.store, self._run, self._is_snapshot = store, store.run, isinstance(store, Snapshot)
-        self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
+        """Opens a stored object's database, or else starts a new database from an `image`."""
+        self.store = store
+        self._run = store.run
+        self._is_snapshot = isinstance(store, Snapshot)
+        self._staged: StagedPages | None = None
         self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
-        self._is_closed = self._is_large = False
+        self._is_closed = False
+        self._is_large = False
         try:
             self._point_at(name, number, image)
             self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
@@ -5277,11 +5846,14 @@ class ObjectFile:
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
     def reuse_for(self, name: str, number: int, image: bytes) -> bool:
-        """Attaches to another object and gives True, or closes and gives False if that one's file is too different."""
-        fits, page_size = False, self.page_size
+        """Attaches to another object and gives True, or closes and gives False if its file is too different."""
+        fits = False
+        page_size = self.page_size
         try:
-            self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
-            self.db.path, self.db.last_id = self.path, 0
+            next_counter = (int.from_bytes(self._counter) + 1) % 2**32
+            self._point_at(name, number, image, next_counter.to_bytes(4))
+            self.db.path = self.path
+            self.db.last_id = 0
             if self.page_size == page_size and self.size <= _LARGE_FILE:
                 self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
                 fits = self._schema() == self._former_schema
@@ -5305,13 +5877,15 @@ class ObjectFile:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
     def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
-        self.name, self.number = name, number
-        self.path, self._wal = self.store.folder.object_path(name), self.store.wal
+        self.name = name
+        self.number = number
+        self.path = self.store.folder.object_path(name)
+        self._wal = self.store.wal
         self._counter = counter  # SQLite's change counter as it last saw it. SQLite drops its cache if that changes
         self._dirty: dict[int, bytes] = {}
-        self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
+        self._recent: dict[int, bytes] = {}  # the last commit's pages, which a new object's first call will read
         self._forget_window()
-        self._ahead = 8
+        self._ahead = 8  # the number of pages that the last read asked for
         if image:
             self.page_size = PAGE_SIZE
             self._dirty = {at // PAGE_SIZE: image[at : at + PAGE_SIZE] for at in range(0, len(image), PAGE_SIZE)}
@@ -5336,7 +5910,8 @@ class ObjectFile:
                 return state
             except WrongFile as wrong:
                 self._close_file()
-                if state == (state := self._state()):
+                tried, state = state, self._state()
+                if state == tried:
                     self.store.note_damage(state.name, wrong.message)
                     raise
             except BaseException:
@@ -5344,7 +5919,7 @@ class ObjectFile:
                 raise
 
     def _open_as(self, state: FileState) -> None:
-        if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
+        if state.stamp is None:  # the store has every page, and yet a wrong file in the object's place is damage
             return self.store.files.verify(state)
         self.path, self._descriptor = self.store.files.find(state.name)
         if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
@@ -5357,22 +5932,29 @@ class ObjectFile:
             os.close(descriptor)
 
     def _forget_window(self) -> None:
-        self._window, self._start, self._end = memoryview(b""), 0, 0  # the stored pages that were read last, and where
+        """The *window* is the stored pages that were read last. They lie from `_start` to `_end` in the database."""
+        self._window = memoryview(b"")
+        self._start = self._end = 0
 
     def _read(self, offset: int) -> None:
         """Fills the window with pages from `offset` on. It reads further ahead the longer the reads are sequential."""
-        size, first = self.page_size, offset // self.page_size
-        self._ahead = min(2 * self._ahead, 64) if 0 <= offset - self._end < 8 * size else 1
+        size = self.page_size
+        first = offset // size
+        is_sequential = 0 <= offset - self._end < 8 * size
+        self._ahead = min(2 * self._ahead, _MOST_AHEAD) if is_sequential else 1
         # The store is read before the file, since a row that a checkpoint drops in between is in the file by then.
-        rows = dict(self._run(READ_PAGES, self.number, first, first + self._ahead - 1))
+        rows: dict[int, bytes] = dict(self._run(READ_PAGES, self.number, first, first + self._ahead - 1))
         if self._staged:
-            base, sql = self._staged[0] << PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
+            base = self._staged.layer << PAGE_BITS
+            sql = "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
             rows.update(self._run(sql, base, base + first, base + first + self._ahead - 1))
         if first not in rows and self._descriptor is None:
             self._open_file()
         # Without the file, the window ends where the rows do. SQLite does not write a page that it has never used.
-        count = next(n for n in itertools.count(1) if first + n not in rows)
-        count = count if self._descriptor is None else self._ahead
+        if self._descriptor is None:
+            count = next(n for n in itertools.count(1) if first + n not in rows)
+        else:
+            count = self._ahead
         window = bytearray(count * size)
         if self._descriptor is not None and len(rows) < count:
             try:
@@ -5383,7 +5965,9 @@ class ObjectFile:
             window[(number - first) * size : (number - first + 1) * size] = rows[number]
         if first == 0:
             window[:size] = with_header(window[:size], self._counter)
-        self._window, self._start, self._end = memoryview(window), first * size, (first + count) * size
+        self._window = memoryview(window)
+        self._start = first * size
+        self._end = (first + count) * size
 
     def _stage(self, store: Store) -> None:
         """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
@@ -5391,11 +5975,14 @@ class ObjectFile:
         with store.lock:
             if store.wal is not self._wal:
                 raise Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
-            self._staged = layer, pages = self._staged or (store.write(store.new_layer, None, awaited=False), set())
-            store.staging.add(layer)
-            store.write(store.put_pages, layer, self._dirty, awaited=False)
-        pages.update(self._dirty)
-        self._dirty, self._recent = {}, {}
+            if not self._staged:
+                self._staged = StagedPages(store.write(store.new_layer, None, awaited=False))
+            staged = self._staged
+            store.staging.add(staged.layer)
+            store.write(store.put_pages, staged.layer, self._dirty, awaited=False)
+        staged.pages.update(self._dirty)
+        self._dirty = {}
+        self._recent = {}
         self._forget_window()
 
     @property
@@ -5417,11 +6004,11 @@ class ObjectFile:
     def _stop_staging(self) -> None:
         if self._staged:
             with self.store.lock:
-                cast(Store, self.store).staging.discard(self._staged[0])
+                cast(Store, self.store).staging.discard(self._staged.layer)
             self._staged = None
 
     def choose_journal(self) -> None:
-        """The undo journal has each page that a step changes, so a large object's is kept on disk."""
+        """The undo journal has each page that a step changes, so for a large object it is kept on disk."""
         if self.size > _LARGE_FILE and not self._is_large:
             self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
             self._is_large = True
@@ -5445,10 +6032,13 @@ class ObjectFile:
 
     # What SQLite calls
 
-    def xRead(self, amount: int, offset: int) -> Any:
+    def xRead(self, amount: int, offset: int) -> bytes | memoryview:
         if self._dirty or self._recent:
             number, start = divmod(offset, self.page_size)
-            if page := self._dirty.get(number) or (number and self._recent.get(number)):
+            page = self._dirty.get(number)
+            if not page and number:  # the first page is read anew, to get the present change counter
+                page = self._recent.get(number)
+            if page:
                 return page[start : start + amount]
         if not self._start <= offset < self._end:
             self._read(offset)
@@ -5460,7 +6050,8 @@ class ObjectFile:
         if self._is_closed:  # a rollback that nobody will read
             return
         if offset == 0:
-            self._counter, former, self._first = page[24:28], self._first, page
+            self._counter = page[24:28]
+            former, self._first = self._first, page
             if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
                 self._forget_window()
                 return  # only the change counter differs, which is not worth a row in the store
@@ -5490,7 +6081,7 @@ class ObjectFile:
 
 
 class _PageVfs(ClockVfs):
-    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries that to `xOpen` on its thread."""
+    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries the file to `xOpen`."""
 
     _opening = threading.local()
 
@@ -5501,7 +6092,7 @@ class _PageVfs(ClockVfs):
         finally:
             del self._opening.file
 
-    def xOpen(self, name: Any, flags: list[int]) -> Any:
+    def xOpen(self, name: object, flags: list[int]) -> Any:
         if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             return self._opening.file
         return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
@@ -5562,117 +6153,6 @@ def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
     if version == 1:
         db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
         db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
-
-
-# ==== src/melee/_storage/projections.py ===============================================================================
-# Lists and counts the objects of a class by the fields of their stored projections.
-
-
-class ListedObject(NamedTuple):
-    id: str
-    created_at: float
-    last_call_at: float | None
-    timer_at: float | None
-    status: str
-    projection: str | None
-    shape: str
-    number: int
-
-
-class ProjectionQuery:
-    """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
-
-    # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
-    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
-    _VALUE = "coalesce(? ->> '$', -1e999)"
-
-    def __init__(
-        self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
-    ) -> None:
-        if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
-            raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
-        self.class_name, self.indexed = class_name, indexed
-        self.everything = f"class = '{class_name}'"
-        self.terms, self.params = [self.everything], list[Any]()
-        for name, wanted in (where or {}).items():
-            self._restrict(self._field(name), wanted)
-        self.descending = (order_by or "").startswith("-")
-        order = (order_by or "").removeprefix("-")
-        self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
-        self.order = [*map(self._field, ordered), "created_at", "number"]
-        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
-        equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
-        self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
-        self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
-
-    def _field(self, name: str) -> str:
-        if name not in self.indexed:
-            raise Error(
-                f"{self.class_name} has no index on a projection's field {name!r}. "
-                f"Name it on the method that gives it: @melee.projection(index={(*self.indexed, name)!r})."
-            )
-        return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
-
-    def _restrict(self, column: str, wanted: Any) -> None:
-        if isinstance(wanted, dict):
-            if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
-                raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
-            self.terms += [f"{column} {comparison} {self._VALUE}" for comparison in wanted]
-            values = list(wanted.values())
-            # SQLite puts all numbers below all text, and a range is of one kind or the other.
-            is_text = isinstance(values[0], str)
-            self.terms += [f"{column} >= ''"] if is_text else [f"{column} > -1e999", f"{column} < ''"]
-        else:
-            values = wanted if isinstance(wanted, list) else [wanted]
-            self.terms.append(f"{column} IN ({', '.join([self._VALUE] * len(values))})")
-        if any(isinstance(value, list | dict) for value in values):
-            raise Error(f"A field is compared with strings, numbers, booleans or None, not {wanted!r}.")
-        self.params += map(encode_value, values)
-
-    def _source(self, store: StoreView) -> str:
-        if not self.fields:
-            return "objects INDEXED BY objects_by_age"
-        return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
-
-    def _source_of_page(self, store: StoreView) -> str:
-        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
-        matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
-            return self._source(store)
-        return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
-
-    def count(self, store: StoreView) -> int:
-        sql = f"SELECT count(*) FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        return int(store.scan(sql, *self.params)[0][0])
-
-    def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
-        """Some rows, and the cursor to those that follow."""
-        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
-            raise BadInput(f"limit= is a number of rows, not {limit!r}.")
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
-        if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
-            marks = ", ".join([self._VALUE] * len(after))
-            terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
-            params = [*params, after[0], *after]
-        source = self._source(store) if limit is None else self._source_of_page(store)
-        chosen = f"SELECT number FROM {source} WHERE {' AND '.join(terms)} ORDER BY {self.order_by} LIMIT ?"
-        columns = f"id, created_at, last_call_at, {TIMER_AT}, {STATUS}, projection, shape, number"
-        sql = f"SELECT {columns} FROM objects WHERE number IN ({chosen}) ORDER BY {self.order_by}"
-        rows = list(map(ListedObject._make, store.scan(sql, *params, -1 if limit is None else limit + 1)))
-        if not limit or len(rows) <= limit:
-            return rows[:limit], None
-        row = rows[limit - 1]
-        ordered_by = map(json.loads(row.projection or "{}").get, self.ordered)
-        last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
-        return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
-
-    def _read_cursor(self, cursor: str) -> list[Any]:
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            check, *after = json.loads(base64.urlsafe_b64decode(cursor))
-            if check == digest(self.order_by)[:8] and len(after) == len(self.order):
-                return list(map(dumps, after))
-        raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
 
 
 # ==== src/melee/_storage/selection.py =================================================================================
@@ -5783,7 +6263,7 @@ class ObjectSelection:
     def _matches(self) -> str:
         return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
 
-    def _scan(self, sql: str, **params: int) -> list[Any]:
+    def _scan(self, sql: str, **params: int) -> list[SqlRow]:
         with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
             return snapshot.db.connection.execute(sql, self._params | params).fetchall()
 
@@ -5816,16 +6296,223 @@ def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, st
     return store.objects.troubled(damaged)
 
 
+# ==== src/melee/_storage/app_connections.py ===========================================================================
+# Opens app.db's connections, opens them anew after a failure, and keeps its stamp.
+#
+# The writer is opened only if app.db is whole, and whoever uses the writer holds `turn`.
+#
+# Soon after app.db has changed, the folder's owner gives it a new stamp. The store first accepts the new stamp beside the
+# old, and afterwards alone. So whenever a crash comes they agree, and an app.db of another moment is refused.
+
+APP_TABLES = f"""{MIGRATIONS_TABLE}
+CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
+"""
+
+
+class AppConnections:
+    """This process's writer and readers of app.db."""
+
+    _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
+
+    def __init__(self, host: Host, folder: Folder, store: Store | None, is_off_real_time: Callable[[], bool]) -> None:
+        self.host = host
+        self.folder = folder
+        self.path = folder / "app.sqlite"
+        self.turn = Turn("app.db")
+        self.wal: Wal | None = None
+        self._store = store  # if this process owns the folder
+        self._is_off_real_time = is_off_real_time
+        self._writer: Database | None = None
+        self._migrated: Schema | None = None  # the schema that has been applied since the writer was opened
+        self._readers = ReaderPool(self._open)
+        self._vfs: ClockVfs | None = None  # it is written in Python and costs time, so real time does without
+        self._is_corrupt = False
+        self._commits_at_stamp: bytes | None = None
+        self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
+
+    def _has_right_clock(self) -> bool:
+        return self._is_off_real_time() == (self._vfs is not None)
+
+    def _open(self) -> Database:
+        db = self.folder.connect(self.path, "FULL", self._vfs)
+        db.if_corrupt = LOST_APP_DB
+        return db
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def exists(self) -> bool:
+        """Whether there is an app.db, or ought to be."""
+        if self.is_open or any(self.folder.exists(self.path + suffix) for suffix in ("", "-wal", "-shm")):
+            return True
+        terms = self._terms()
+        return bool(terms and terms.stamps)
+
+    def _terms(self) -> AppDbTerms | None:
+        return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
+
+    def refuse_damage(self, *, deep: bool = False) -> None:
+        refuse_lost_app_db(self.folder, self._terms, deep=deep)
+        if self._store:
+            self._store.note_damage(APP_DB, None)
+
+    def _note_corruption(self, db: Database) -> None:
+        """What one connection has met stops the others too, since the writer is opened anew only if all is sound."""
+        if db.corruption:
+            self._is_corrupt = True
+            if self._store:
+                self._store.note_damage(APP_DB, db.corruption)
+
+    def _check_usable(self) -> None:
+        self.host.check_open()
+        if self._inherited and os.path.realpath(self.path) in self._inherited:
+            reason = "This is a fork of a process that hosted the objects or used app.db. SQLite cannot follow a fork."
+            raise Outage("WorkerError", reason)
+
+    def _connected(self) -> Database:
+        self._check_usable()
+        try:
+            if self.wal:
+                self.wal.verify()
+        except Outage:  # the files that are there now are used only if they are whole
+            self._disconnect(checkpoint=False)
+        if self._writer and (self._writer.suspect or self._is_corrupt):
+            self._disconnect(checkpoint=not self._is_corrupt)
+        if not self._has_right_clock():
+            self._disconnect(checkpoint=True)
+            self._vfs = None if self._vfs else ClockVfs()
+        if not self._writer:
+            self._writer = self._connect()
+            self._commits_at_stamp = None
+            self._stamp(self._writer)
+        return self._writer
+
+    def _connect(self) -> Database:
+        if self.folder.is_lost():
+            raise Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
+        self.refuse_damage(deep=self._is_corrupt)
+        self._is_corrupt = False
+        guard_against_sqlite3()
+        db = None
+        if not self.folder.exists(self.path):
+            with self.folder.locked():
+                if not self.folder.exists(self.path):
+                    db = self.folder.create(self.path, empty_image(APP_TABLES), "FULL", self._vfs)
+        db = db or self._open()
+        try:
+            if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
+                self.wal = Wal(self.path, durable=True)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        self._readers.close()
+        writer, self._writer = self._writer, None
+        wal, self.wal = self.wal, None
+        self._migrated = None
+        if writer and wal:
+            wal.close(writer, checkpoint=checkpoint)
+        elif writer:
+            writer.close(checkpoint=checkpoint)
+
+    def close(self, *, clean: bool = True) -> None:
+        with Lease(self.host) as lease:
+            self.turn.take(lease)
+            try:
+                clean = clean and not self.folder.is_lost() and not (self.wal and self.wal.is_gone())
+                if clean and self._writer:
+                    self._stamp(self._writer)
+                self._disconnect(checkpoint=clean)
+            finally:
+                self.turn.release(lease)
+
+    def forked(self, *, from_host: bool = False) -> None:
+        # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
+        if self.is_open or from_host:
+            self._inherited.add(os.path.realpath(self.path))
+            never_free((self._writer, self._readers))
+            self._readers = ReaderPool(self._open)
+        if self.wal:
+            self.wal.forked()
+        self._writer = None
+        self.wal = None
+        self.turn = Turn("app.db")
+
+    # The stamp
+
+    def needs_stamp(self) -> bool:
+        """Whether app.db may have changed since it was last stamped, by this process or another."""
+        if not self.is_open:
+            return os.path.exists(self.path)
+        with contextlib.suppress(OSError, KeyError):  # another thread is closing it
+            wal = self.wal
+            return not wal or wal.commits_by_all() != self._commits_at_stamp
+        return False
+
+    def renew_stamp(self) -> None:
+        """For the owner. If this fails then the old stamp is still good, and the next user hears of any damage."""
+        with (
+            contextlib.suppress(Error),
+            contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease,
+        ):
+            self.turn.take(lease)
+            try:
+                self._stamp(self._connected())
+            finally:
+                self.turn.release(lease)
+
+    def renew_stamp_if_free(self) -> None:
+        """Does nothing if another thread is already waiting to renew the stamp."""
+        if self._stamping.acquire(blocking=False):
+            try:
+                self.renew_stamp()
+            finally:
+                self._stamping.release()
+
+    def _stamp(self, db: Database) -> None:
+        if self._store and self.needs_stamp():
+            db.connection.set_busy_timeout(50)  # whoever else is writing must not hold up a start or a stop
+            try:
+                with contextlib.suppress(Outage):
+                    self._write_stamp(db, self._store)
+            finally:
+                db.connection.set_busy_timeout(LOCK_MILLISECONDS)
+
+    def _write_stamp(self, db: Database, store: Store) -> None:
+        with db.transaction():
+            old = AppStamp.of(db)
+            if not AppDbTerms.of(store.run).accepts(old):
+                db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
+                return
+            new = old.next(AppStamp.of_main_file(self.path))
+            if self.wal:
+                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
+                with disk_errors(self.path):
+                    sync_descriptor(self.wal.descriptor)
+            store.accept_app_stamps(old.stamp, new.stamp)
+            store.sync()
+            new.write_to(db)
+        self._commits_at_stamp = self.wal.commits_by_all() if self.wal else None
+        store.accept_app_stamps(new.stamp)
+
+
 # ==== src/melee/_storage/checkpoints.py ===============================================================================
 # Brings the objects' files up to date, which no answer waits for. A crash at any point here needs no recovery:
 #
 # 1. If the file is the right one, count the copy in the store, and sync the store. So no file is ever ahead
-#    of it. A copy to a wrong file is never counted, or the count would in the end reach that file's stamp.
+#    of the store. A copy to a wrong file is never counted, or the count would in the end reach that file's stamp.
 # 2. Copy the pages to the file, under the lock that SQLite's readers respect.
 # 3. Later, when the object is idle or the store is large, do both again and sync the file. That *settles* it,
 #    and only then are its rows dropped.
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
+_OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
+_PAGES_PER_WRITE = 512
+_ROWS_PER_DELETE = 256
+_SLICE_SECONDS = 0.004  # for which one transaction of the checkpointer's may hold up the others
 
 
 class _Copy(NamedTuple):
@@ -5838,7 +6525,7 @@ class _Copy(NamedTuple):
 
 
 def _undo_unfinished_edit(path: str) -> None:
-    """Has SQLite roll back the journal of a program that died. Its next reader would do that over our newer pages."""
+    """Has SQLite roll back the journal of a program that died. A later reader would do so over our newer pages."""
     with contextlib.suppress(apsw.Error), contextlib.closing(apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)) as file:
         file.execute("PRAGMA schema_version")
 
@@ -5847,13 +6534,16 @@ class Checkpointer:
     """The only writer of the objects' files. Its lock is held for all that it does."""
 
     _TICK = 0.2  # seconds between rounds, and so the shortest pause that counts as a quiet moment
+    _BUSY_COMMITS = 50  # between two rounds, above which the server counts as busy
     _IDLE = 5.0  # seconds without a write, after which a file is settled
     _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
     _MOST_PAGES = 256  # with more stored pages or unsynced copies than this, an object is settled even while in use
 
     def __init__(self, store: Store) -> None:
-        self.store, self.folder = store, store.folder
-        self._lock, self._stop = threading.RLock(), threading.Event()
+        self.store = store
+        self.folder = store.folder
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
         self._warned_at = -math.inf
 
     def start(self) -> None:
@@ -5862,7 +6552,7 @@ class Checkpointer:
     def _work(self) -> None:
         commits = 0
         while not self._stop.wait(self._TICK):
-            is_busy = self.store.wal.commits - commits > 50
+            is_busy = self.store.wal.commits - commits > self._BUSY_COMMITS
             with self._attempt():
                 if not self._stop.is_set():
                     self._round(is_busy)
@@ -5888,7 +6578,8 @@ class Checkpointer:
         """While the server is busy, it does only a little more than it must."""
         self._move_files()
         with self.store.lock:
-            backlogs, moment = list(self.store.backlogs.items()), time.monotonic()
+            backlogs = list(self.store.backlogs.items())
+            moment = time.monotonic()
         ready = [(number, backlog) for number, backlog in backlogs if backlog.retry_at <= moment]
         excess = max(0, len(ready) - self._MOST_OBJECTS)
         behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
@@ -5937,7 +6628,8 @@ class Checkpointer:
     @contextlib.contextmanager
     def deleting(self) -> Iterator[None]:
         """Stands around a deletion, and then gives its room back to the disk. A full disk has the reserve for that."""
-        if is_full := self.folder.use_reserve():
+        is_full = self.folder.use_reserve()
+        if is_full:
             self.store.empty_wal()  # the log can then start over, in the room that it has
         try:
             yield
@@ -5951,7 +6643,7 @@ class Checkpointer:
                     self.folder.keep_reserve()
 
     def _move_files(self) -> None:
-        """Deletes the files of destroyed objects, and then moves those of renamed ones, which may take their place."""
+        """Deletes the files of destroyed objects, then moves renamed objects' files, perhaps to those places."""
         for which in ("target IS NULL", "target NOT IN (SELECT path FROM moves)"):
             if moves := self.store.run(f"SELECT path, target FROM moves WHERE {which}"):
                 self._sync_store()
@@ -5974,19 +6666,22 @@ class Checkpointer:
 
     def _sync_store(self) -> None:
         self.store.sync()
-        self.store.wal.verify()  # the data folder may have been replaced, and another's files must not be written
+        self.store.wal.verify()  # the data folder may have been replaced, and another folder's files must not be written
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
-        for start in range(0, len(numbers), 128):
-            if not (right := self._with_right_files(numbers[start : start + 128])):
+        for start in range(0, len(numbers), _OBJECTS_PER_COPY):
+            right = self._with_right_files(numbers[start : start + _OBJECTS_PER_COPY])
+            if not right:
                 continue
             with self.store.snapshot_for_copy() as snapshot, contextlib.ExitStack() as undo:
                 with self.store.lock:
-                    wal, copies = self.store.wal, self.store.write(self._count_copies, right, settle)
+                    wal = self.store.wal
+                    copies = self.store.write(self._count_copies, right, settle)
                     snapshot.run("SELECT 1 FROM moves LIMIT 1")  # the snapshot must be of this very moment
                     undo.callback(self._mark_behind, [each.state.number for each in copies])
                     for each in copies:
-                        each.backlog.changed, each.backlog.is_copied = set(), True
+                        each.backlog.changed = set()
+                        each.backlog.is_copied = True
                 self._sync_store()
                 sizes = {each.state: self._try_to_write(snapshot.db, each, settle) for each in copies}
                 undo.pop_all()
@@ -6008,7 +6703,8 @@ class Checkpointer:
         return [number for number in numbers if number not in refused]
 
     def _count_copies(self, numbers: list[int], settle: bool) -> list[_Copy]:
-        store, copies, listed = self.store, [], dumps(numbers)
+        store = self.store
+        listed = dumps(numbers)
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
@@ -6023,6 +6719,7 @@ class Checkpointer:
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
             store.forget_pages(number)
+        copies = []
         for state in store.files.states(chosen, listed):
             if layers[state.number]:
                 copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
@@ -6031,7 +6728,8 @@ class Checkpointer:
     def _mark_behind(self, numbers: list[int], wait: float = 0) -> None:
         with self.store.lock:
             for backlog in filter(None, map(self.store.backlogs.get, numbers)):
-                backlog.is_copied, backlog.retry_at = False, time.monotonic() + wait
+                backlog.is_copied = False
+                backlog.retry_at = time.monotonic() + wait
 
     def _put_off(self, state: FileState, error: OSError | Outage) -> None:
         self._mark_behind([state.number], wait=backoff(1))
@@ -6070,8 +6768,9 @@ class Checkpointer:
             self.folder.make_folder(os.path.dirname(path))
         elif os.path.exists(f"{path}-journal"):
             _undo_unfinished_edit(path)
+        flags = os.O_RDWR | os.O_CREAT if state.stamp is None else os.O_RDWR
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT * (state.stamp is None), 0o644)
+            descriptor = os.open(path, flags, 0o644)
         except FileNotFoundError:
             raise WrongFile(path, "is missing") from None
         try:
@@ -6087,18 +6786,22 @@ class Checkpointer:
 
     def _write_pages(self, db: Database, state: FileState, descriptor: int) -> tuple[int, int]:
         """Copies an object's rows, and gives their number and the size of its database. The new stamp goes first."""
-        stamp, size, count = state.stamp_of(state.copies).to_bytes(4), state.page_size, 0
+        stamp = state.stamp_of(state.copies).to_bytes(4)
+        size = state.page_size
         header = os.pread(descriptor, 100, 0)
         if state.stamp is not None:
             write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
         for _, latest in db.run(READ_PAGES, state.number, 0, 0):
             header = latest
         pages = int.from_bytes(header[28:32])  # rows beyond these are left from what was undone or vacuumed
-        first, run = 0, list[bytes]()  # pages that follow each other are written in one call
+        run: list[bytes] = []  # pages that follow each other are written in one call
+        first = 0  # the number of the run's first page
+        count = 0
         for page, data in db.stream(READ_PAGES, state.number, 0, pages - 1):
-            if page != first + len(run) or len(run) == 512:
+            if page != first + len(run) or len(run) == _PAGES_PER_WRITE:
                 write_at(descriptor, b"".join(run), first * size)
-                first, run = page, []
+                first = page
+                run = []
             run.append(data if page else with_header(data, stamp, ON_DISK))
             count += 1
             if count * size % SYNC_BYTES == 0 and self.folder.durable:
@@ -6107,10 +6810,11 @@ class Checkpointer:
         return count, pages * size
 
     def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:
-        store, state = self.store, copy.state
+        store = self.store
+        state = copy.state
         sql = "UPDATE objects SET stamp = ?, size = ?, copies = 0 WHERE number = ?"
         store.run(sql, state.stamp_of(state.copies), size, state.number)
-        # The earliest goes first, or an older page would show through. Only the last can have had new pages since.
+        # The earliest layer goes first, or an older page would show through. Only the last can have had new pages.
         for layer in copy.layers:
             yield from self._drop_rows(layer, copy.backlog if layer == copy.layers[-1] else Backlog(), state.number)
         if not copy.backlog.changed:
@@ -6118,12 +6822,13 @@ class Checkpointer:
 
     def _drop_rows(self, layer: int, backlog: Backlog, number: int | None) -> Iterator[None]:
         """Deletes a layer, but for the pages that have changed since the copy."""
-        store, first = self.store, layer << PAGE_BITS
-        start, last = first, first + LAST_PAGE
-        while found := store.run("SELECT at FROM pages WHERE at BETWEEN ? AND ? LIMIT 256", start, last):
+        store = self.store
+        start = first = layer << PAGE_BITS
+        sql = f"SELECT at FROM pages WHERE at BETWEEN ? AND ? LIMIT {_ROWS_PER_DELETE}"
+        while found := store.run(sql, start, first + LAST_PAGE):
             doomed = [at for (at,) in found if at - first not in backlog.changed]
             store.run("DELETE FROM pages WHERE at IN (SELECT value FROM json_each(?))", dumps(doomed))
-            if len(found) < 256:
+            if len(found) < _ROWS_PER_DELETE:
                 break
             start = found[-1][0] + 1
             yield
@@ -6138,7 +6843,8 @@ class Checkpointer:
             garbage = {layer for (layer,) in store.run("SELECT id FROM layers WHERE object IS NULL")} - store.staging
         if garbage:
             self._in_slices(step for layer in garbage for step in self._drop_rows(layer, Backlog(), None))
-        if (free := store.run("PRAGMA freelist_count")[0][0] - spare_pages) > 0:
+        free = store.run("PRAGMA freelist_count")[0][0] - spare_pages
+        if free > 0:
             self._in_slices(store.run("PRAGMA incremental_vacuum(8)") for _ in range(0, free, 8))
 
     def _in_slices(self, steps: Iterator[object], wal: Wal | None = None) -> None:
@@ -6148,247 +6854,25 @@ class Checkpointer:
         def take_some() -> bool:
             if wal is not self.store.wal:
                 raise Outage("StorageError", "The store was opened anew, and may have lost the earlier slices.")
-            until = time.monotonic() + (0.004 if self.folder.free_bytes() > 2**24 else 0)  # a short log must hold it
+            until = time.monotonic()
+            if self.folder.free_bytes() > 2**24:  # otherwise a slice is one step, since a short log must hold it
+                until += _SLICE_SECONDS
             return any(time.monotonic() > until for _ in steps)
 
         while self.store.write(take_some):
             time.sleep(0.001)
 
 
-# ==== src/melee/_storage/whole.py =====================================================================================
-# Finds what is missing from a data folder, or does not belong in it.
+# ==== src/melee/_storage/survey.py ====================================================================================
+# Goes round the objects' files, a few at a time, and keeps `store.damage` true.
 #
-# A data folder is *whole* when its parts are all there, and are of one moment. This is the one definition of that,
-# which opening, `status`, `check`, a backup and a restore all ask. The store says what the other parts must be:
-#
-#     the store          is not corrupt, has its log if it needs one, and has a main file that this log can follow
-#     app.db             is there if it ever was, is not corrupt, and has its own log and a stamp that the store accepts
-#     an object's file   has a stamp and a size that the store accepts, and has not been found corrupt
-#     any other file     does not stand in the place of an object that the store lacks
-#
-# Looking leaves a damaged part as it is, so a refusal lasts until an operator acts.
+# whole.py says what counts as damage. A look changes no file, and any thread may take one.
 
-APP_DB = "app.db"  # its name among the damaged parts, where the others are objects
-FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
-_LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
-_SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. In a larger one, damage is found as it is met
-FILES_EACH_SECOND = 250  # that a server looks at in the background
-FILES_AT_ONCE = 5000  # that a server looks at for `status`
-LOST_APP_DB = (
-    "Put the right one back, put back a backup with `melee restore DIR`, "
-    "or go on with what is there by `melee reindex --from-files`."
-)
-
-
-@seen_by_users
-class LostStore(Error):
-    """The store is missing or corrupt."""
-
-
-@seen_by_users
-class LostLog(LostStore):
-    """The store's log is missing, or belongs to another moment. The store's main file may be sound."""
-
-
-def has_lone_shm(folder: Folder, path: str) -> bool:
-    """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
-    log, index = f"{path}-wal", f"{path}-shm"
-    # Another process may be opening the database just now, so the log is looked for again.
-    return not folder.exists(log) and folder.exists(index) and not folder.exists(log)
-
-
-def _refuse_corrupt(db: Database, *, deep: bool) -> None:
-    if (deep or os.path.getsize(db.path) < _SMALL_DATABASE) and (corruption := db.damage()):
-        raise apsw.CorruptError(corruption)
-
-
-@contextlib.contextmanager
-def _looking_at(folder: Folder, path: str, damaged: Callable[[str], Error]) -> Iterator[Database]:
-    """Opens a database untouched, at one moment. If it proves corrupt, `damaged` makes the error from a sentence."""
-    had_log = folder.exists(f"{path}-wal")
-    try:
-        with folder.open_untouched(path) as db:
-            db.begin()
-            yield db
-    except (Outage, apsw.Error) as error:
-        if is_transient(error) or isinstance(error, Damaged):
-            raise
-        if not had_log:  # SQLite has made these, and leaves them beside a corrupt file
-            for suffix in ("-shm", "-wal"):
-                Path(path + suffix).unlink(missing_ok=True)
-        raise damaged(f"{path} is corrupt ({error.__cause__ or error}).") from None
-
-
-# The store
-
-
-def store_header(path: str) -> tuple[int, int]:
-    """The application_id and the size that the store's main file gives for itself, without its log."""
-    with disk_errors(path), open_descriptor(path) as descriptor:
-        header = os.pread(descriptor, 100, 0)
-    if not header.startswith(b"SQLite format 3\0"):
-        return 0, 0
-    return int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE
-
-
-def _is_used_log(path: str) -> bool:
-    """Whether a file starts as a log does, and has room for a commit. No crash takes that from one that was synced."""
-    with disk_errors(path), contextlib.suppress(FileNotFoundError), open_descriptor(path) as descriptor:
-        return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
-    return False
-
-
-def refuse_lost_log(folder: Folder) -> None:
-    """It must come before SQLite opens the store, which would make a new log."""
-    path = folder / "store.sqlite"
-    if has_lone_shm(folder, path) or (not _is_used_log(f"{path}-wal") and store_header(path)[0] & NEEDS_LOG):
-        raise LostLog(
-            f"{path}-wal is missing or has been wiped, and the latest changes may be gone with it. {LOST_STORE}"
-        )
-
-
-def refuse_lost_store(folder: Folder, *, deep: bool = False) -> None:
-    """Raises `LostStore` unless the store is whole. This process must not have it open."""
-    path = folder / "store.sqlite"
-    if not folder.exists(path):
-        raise LostStore(f"{path} is missing, and it holds the timers, messages and latest changes. {LOST_STORE}")
-    refuse_lost_log(folder)
-    application_id, stated_size = store_header(path)
-    with _looking_at(folder, path, lambda problem: LostStore(f"{problem} {LOST_STORE}")) as db:
-        refuse_newer(path, db.run("PRAGMA user_version")[0][0])
-        accepted = accepted_stamps(db.run, "store") or {0: 0}
-        if stated_size and application_id >> 1 not in accepted:
-            raise LostLog(f"{path} and its -wal are of different moments. {LOST_STORE}")
-        if os.path.getsize(path) < min(stated_size, *accepted.values()):
-            raise apsw.CorruptError("it has been cut short")
-        for table in ("objects", "jobs", "receipts", "log", "layers", "pages", "moves"):
-            db.run(f"SELECT 1 FROM {table} LIMIT 1")
-        _refuse_corrupt(db, deep=deep)
-
-
-@contextlib.contextmanager
-def store_from_outside(folder: Folder) -> Iterator[Snapshot]:
-    """The store, for a process that need not own the folder. An owner has already seen that the store is whole."""
-    try:
-        if not folder.owner():
-            refuse_lost_store(folder)
-    except LostStore:
-        if not folder.owner():  # or one has come meanwhile, and changed the files as they were being compared
-            raise
-    with folder.open_untouched(folder / "store.sqlite") as db:
-        yield Snapshot(folder, db)
-
-
-# app.db
-
-
-class AppStamp(NamedTuple):
-    """The row of `_melee_stamp` in app.db. A stamp starts with a count, so later ones sort after earlier ones."""
-
-    stamp: str = ""
-    in_main_file: str | None = None  # the stamp that its main file had when this one was written, if that is known
-
-    @classmethod
-    def of(cls, db: Database) -> Self:
-        return next(map(cls._make, rows_if_made(db.run, "_melee_stamp")), cls())
-
-    @classmethod
-    def of_main_file(cls, path: str) -> str | None:
-        """The stamp that app.sqlite has without its log. A checkpoint that is under way can make that unreadable."""
-        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-        with contextlib.suppress(apsw.Error, Outage, TypeError):
-            connection = apsw.Connection(f"{Path(path).as_uri()}?immutable=1", flags)
-            with contextlib.closing(Database(path, connection)) as db:
-                return str(cls.of(db).stamp)
-        return None
-
-    def can_follow(self, main_file: str | None) -> bool:
-        return main_file is None or self.in_main_file is None or self.in_main_file <= main_file <= self.stamp
-
-    def next(self, main_file: str | None) -> AppStamp:
-        is_behind = main_file is not None and main_file <= self.stamp  # just after a restore it may be ahead
-        count = int(max(self.stamp, main_file or "")[:15] or 0) + 1
-        return AppStamp(f"{count:015}-{os.urandom(6).hex()}", main_file if is_behind else None)
-
-    def write_to(self, db: Database) -> None:
-        db.run("CREATE TABLE IF NOT EXISTS _melee_stamp (stamp, in_main_file); DELETE FROM _melee_stamp")
-        db.run("INSERT INTO _melee_stamp VALUES (?, ?)", *self)
-
-
-class AppDbTerms(NamedTuple):
-    """What the store asks of app.db."""
-
-    stamps: frozenset[str]  # that it may have. There are none if the store has never known of an app.db
-    log_end: float  # which no consumer can have read beyond
-    was_corrupt: bool  # if so, every page has to be sound
-
-    @classmethod
-    def of(cls, run: RunSql) -> Self:
-        was_corrupt = bool(rows_if_made(run, "damage", f"WHERE name = '{APP_DB}'"))
-        return cls(frozenset(accepted_stamps(run, "app")), run(_LOG_END)[0][0], was_corrupt)
-
-    def accepts(self, stamp: AppStamp) -> bool:
-        return stamp.stamp in (self.stamps or {""})
-
-    @classmethod
-    def of_folder(cls, folder: Folder) -> Self | None:
-        """For a process that does not own the folder. None while there is no store to ask."""
-        if folder.check_format() != FORMAT or folder.exists(folder / RESTORE_PLAN):
-            return None
-        with store_from_outside(folder) as store:
-            return cls.of(store.run)
-
-
-def _lost_app_db(problem: str) -> Damaged:
-    return Damaged(f"{problem} {LOST_APP_DB}")
-
-
-def refuse_lost_app_db(folder: Folder, terms: Callable[[], AppDbTerms | None], *, deep: bool = False) -> None:
-    """Raises `Damaged` unless app.db is whole. It looks again if the owner changed the store's terms meanwhile."""
-    asked = terms()
-    while True:
-        try:
-            return _compare_app_db(folder, asked, terms, deep)
-        except Damaged:
-            before, asked = asked, terms()
-            if (before and before.stamps) == (asked and asked.stamps):
-                raise
-
-
-def _compare_app_db(
-    folder: Folder, asked: AppDbTerms | None, terms: Callable[[], AppDbTerms | None], deep: bool
-) -> None:
-    path = folder / "app.sqlite"
-    has_traces = (asked and asked.stamps) or folder.exists(f"{path}-wal") or folder.exists(f"{path}-shm")
-    if not folder.exists(path):
-        if has_traces:
-            raise _lost_app_db(f"{path} is missing, and it held app.db.")
-        return
-    if has_lone_shm(folder, path):
-        raise _lost_app_db(f"{path}-wal is missing, and the latest changes to app.db may be gone with it.")
-    with _looking_at(folder, path, _lost_app_db) as db:
-        [(read,)], own = db.run(FURTHEST_CURSOR), AppStamp.of(db)
-        if not own.can_follow(AppStamp.of_main_file(path)):
-            raise _lost_app_db(f"{path} and its -wal are of different moments.")
-        # The log's end is asked for after the cursors, since both may be moving on.
-        if asked and (not asked.accepts(own) or read > (terms() or asked).log_end):
-            raise _lost_app_db(f"{path} is older or newer than the store, or belongs to another folder.")
-        _refuse_corrupt(db, deep=deep or bool(asked and asked.was_corrupt))
-
-
-def app_db_damage(folder: Folder, terms: Callable[[], AppDbTerms | None], *, deep: bool = False) -> str | None:
-    try:
-        refuse_lost_app_db(folder, terms, deep=deep)
-    except Damaged as damaged:
-        return damaged.message
-    return None
-
-
-# The objects' files
+_ALL_FILES = 2**62  # a count that no folder reaches
 
 
 class Survey:
-    """Goes round the objects' files, a few at a time, and keeps `store.damage` true. Any thread may use it."""
+    """The round of one store. Each look goes on where the last one stopped."""
 
     FILES_EACH_SECOND = 250  # that a server looks at in the background
     FILES_AT_ONCE = 5000  # that a server looks at for `status`
@@ -6397,23 +6881,27 @@ class Survey:
         self._store = store
         self._last = 0  # the number of the object at which the round has arrived
 
-    def look(self, count: int = 2**62, *, deep: bool = False) -> None:
+    def look(self, count: int = _ALL_FILES, *, deep: bool = False) -> None:
         """Looks at the next `count` files. If there are no more than that in all, it looks at every one."""
-        last, left = self._last, count
+        last = self._last
+        left = count
         while left:
             sql = "WHERE number > ? ORDER BY number LIMIT ?"
-            if not (states := self._store.files.states(sql, last, min(left, BATCH))):
+            states = self._store.files.states(sql, last, min(left, BATCH))
+            if not states:
                 return self._end_round(count, deep)
             for state in states:
                 self._examine(state, deep)
-            last, left = states[-1].number, left - len(states)
+            last = states[-1].number
+            left -= len(states)
         self._last = last
 
     def _end_round(self, count: int, deep: bool) -> None:
-        was_partial, self._last = bool(self._last), 0
+        was_partial = bool(self._last)
+        self._last = 0
         if was_partial:
             self.look(count, deep=deep)
-        if not was_partial or self._last:  # or that look has ended another round, and done this
+        if not was_partial or self._last:  # otherwise that look has ended another round, and done all this
             self.look_again(count)
             for name in self._store.files.unknown_names():
                 self._examine_name(name)
@@ -6444,7 +6932,8 @@ class Survey:
 
     def _examine(self, state: FileState, deep: bool) -> None:
         """A file that was damaged is whole again only if every page is."""
-        store, cause = self._store, None
+        store = self._store
+        cause = None
         try:
             store.files.verify(state)
             if deep or state.name in store.damage:
@@ -6462,29 +6951,11 @@ class Survey:
         if cause is None or store.files.states("WHERE number = ?", state.number) == [state]:
             store.note_damage(state.name, cause)
 
-    def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
+    def damage(self, count: int = _ALL_FILES, *, deep: bool = False) -> dict[str, str]:
         """Every part that is known to be damaged after a `look`, with the cause."""
         self.look(count)
         self._examine_app_db(deep=deep)
         return dict(sorted(self._store.damage.copy().items(), key=lambda part: part[0] != APP_DB))
-
-
-def without_ways_out(cause: str) -> str:
-    return cause.partition(LOST_FILE)[0].partition(LOST_APP_DB)[0].partition(LOST_STORE)[0].strip()
-
-
-def damage_text(causes: Sequence[str]) -> str:
-    """The first few causes, each on a line of its own."""
-    more = [f"and {len(causes) - 10:,} more."] if len(causes) > 10 else []
-    return "\n  ".join([*causes[:10], *more])
-
-
-def unknown_file(store: StoreView, name: str) -> WrongFile | None:
-    return store.files.unknown(name)
-
-
-def names_with_unknown_files(store: StoreView) -> list[str]:
-    return store.files.unknown_names()
 
 
 # ==== src/melee/_storage/app_db.py ====================================================================================
@@ -6492,14 +6963,6 @@ def names_with_unknown_files(store: StoreView) -> list[str]:
 #
 # One ordinary file for the whole app, which also holds the consumers' places in the log. Other processes may use
 # it too, so each commit is synced before it can be seen. Readers never wait for the writer.
-#
-# Soon after it has changed, the folder's owner gives it a new stamp. The store first accepts that beside the old one,
-# and afterwards alone. So whenever a crash comes they agree, and an app.db of another moment is refused.
-
-APP_TABLES = f"""{MIGRATIONS_TABLE}
-CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
-"""
-
 
 # The transactions that this async task is in. Tasks share their thread's lease, so the lease cannot tell them apart.
 _within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
@@ -6526,7 +6989,9 @@ class AppTransaction(Transaction):
 
     def __init__(self, app_db: AppDatabase, lease: Lease) -> None:
         super().__init__("app.db", lease)
-        self.app_db, self.turn, self._begun = app_db, app_db.turn, False
+        self.app_db = app_db
+        self.turn = app_db.turn
+        self._begun = False
 
     @property
     def started(self) -> bool:
@@ -6557,7 +7022,7 @@ class AppTransaction(Transaction):
         self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
         self._commits_at_start = self.app_db.wal.commits_by_all() if self.app_db.wal else b""
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         self.db.last_id = self.app_db.last_id
         try:
             return super()._execute(sql, params, limit)
@@ -6574,7 +7039,7 @@ class AppTransaction(Transaction):
         self.db.rollback()
         self._begin()
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
         """Runs SQL of ours."""
         return self.use(lambda: self.db.write(sql, *params))
 
@@ -6588,7 +7053,7 @@ class AppTransaction(Transaction):
             self.lease.seen[wal] = 0  # SQLite has synced it, but the file must still be there as the answer leaves
 
     def seize(self, new_holder: Lease) -> bool:
-        """Takes the turn from a lease that has been cut, unless its thread is already on the way out."""
+        """Takes the turn from a lease that was cancelled, unless its thread is already on the way out."""
         while not self.lock.acquire(timeout=0.002):
             with waits_lock, contextlib.suppress(apsw.Error, AttributeError):
                 if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
@@ -6604,137 +7069,27 @@ class AppTransaction(Transaction):
             self.lock.release()
 
 
-class AppDatabase:
-    """app.db in this process. Its turn guards the writer."""
+class AppDatabase(AppConnections):
+    """app.db in this process: its migrations, transactions and statements."""
 
-    _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
+    host: DataHost
 
-    def __init__(self, host: DataHost, folder: Folder, store: Store | None = None) -> None:
-        self.host, self.folder, self.path = host, folder, folder / "app.sqlite"
-        self._store = store  # if this process owns the folder
-        self._commits_at_stamp: bytes | None = None
-        self._is_corrupt = False
-        self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
-        self.turn = Turn("app.db")
+    def __init__(
+        self, host: DataHost, folder: Folder, store: Store | None = None, schema: Schema | None = None
+    ) -> None:
+        super().__init__(host, folder, store, host.is_off_real_time)
         self.thread = threading.local()
-        self.schema = Schema()
-        self._migrated: Schema | None = None
-        self._writer: Database | None = None
-        self.wal: Wal | None = None
-        self._readers = ReaderPool(self._open)
-        self._vfs: ClockVfs | None = None  # it is written in Python and costs time, so real time does without
-
-    def _has_right_clock(self) -> bool:
-        return self.host.is_off_real_time() == (self._vfs is not None)
-
-    def _open(self) -> Database:
-        db = self.folder.connect(self.path, "FULL", self._vfs)
-        db.if_corrupt = LOST_APP_DB
-        return db
+        self.schema = Schema() if schema is None else schema
 
     @property
     def last_id(self) -> int:
         return getattr(self.thread, "last_id", 0)
 
-    @property
-    def is_open(self) -> bool:
-        return self._writer is not None
-
-    def exists(self) -> bool:
-        """Whether there is an app.db, or ought to be."""
-        if self.is_open or any(self.folder.exists(self.path + suffix) for suffix in ("", "-wal", "-shm")):
-            return True
-        return bool((terms := self._terms()) and terms.stamps)
-
-    def _terms(self) -> AppDbTerms | None:
-        return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
-
-    def refuse_damage(self, *, deep: bool = False) -> None:
-        refuse_lost_app_db(self.folder, self._terms, deep=deep)
-        if self._store:
-            self._store.note_damage(APP_DB, None)
-
-    def _note_corruption(self, db: Database) -> None:
-        """What one connection has met stops the others too, since the writer is opened anew only if all is sound."""
-        if db.corruption:
-            self._is_corrupt = True
-            if self._store:
-                self._store.note_damage(APP_DB, db.corruption)
-
-    def needs_stamp(self) -> bool:
-        """Whether it may have changed since it was last stamped, by this process or another."""
-        if not self.is_open:
-            return os.path.exists(self.path)
-        with contextlib.suppress(OSError, KeyError):  # another thread is closing it
-            return not (wal := self.wal) or wal.commits_by_all() != self._commits_at_stamp
-        return False
-
-    def renew_stamp(self) -> None:
-        """For the owner. If this fails then the old stamp is still good, and the next user hears of any damage."""
-        with (
-            contextlib.suppress(Error),
-            contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease,
-        ):
-            self.turn.take(lease)
-            try:
-                self._stamp(self._connected())
-            finally:
-                self.turn.release(lease)
-
-    def renew_stamp_if_free(self) -> None:
-        """Does nothing if another thread is still waiting to do it."""
-        if self._stamping.acquire(blocking=False):
-            try:
-                self.renew_stamp()
-            finally:
-                self._stamping.release()
-
-    def _stamp(self, db: Database) -> None:
-        if self._store and self.needs_stamp():
-            db.connection.set_busy_timeout(50)  # whoever else is writing must not hold up a start or a stop
-            try:
-                with contextlib.suppress(Outage):
-                    self._write_stamp(db, self._store)
-            finally:
-                db.connection.set_busy_timeout(LOCK_MILLISECONDS)
-
-    def _write_stamp(self, db: Database, store: Store) -> None:
-        with db.transaction():
-            old = AppStamp.of(db)
-            if not AppDbTerms.of(store.run).accepts(old):
-                db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
-                return
-            new = old.next(AppStamp.of_main_file(self.path))
-            if self.wal:
-                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
-                with disk_errors(self.path):
-                    sync_descriptor(self.wal.descriptor)
-            store.accept_app_stamps(old.stamp, new.stamp)
-            store.sync()
-            new.write_to(db)
-        self._commits_at_stamp = self.wal.commits_by_all() if self.wal else None
-        store.accept_app_stamps(new.stamp)
-
-    def forked(self, *, from_host: bool = False) -> None:
-        # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
-        if self.is_open or from_host:
-            self._inherited.add(os.path.realpath(self.path))
-            never_free((self._writer, self._readers))
-            self._readers = ReaderPool(self._open)
-        if self.wal:
-            self.wal.forked()
-        self._writer, self.wal, self.turn = None, None, Turn("app.db")
-
-    def _check_usable(self) -> None:
-        self.host.check_open()
-        if self._inherited and os.path.realpath(self.path) in self._inherited:
-            reason = "This is a fork of a process that hosted the objects or used app.db. SQLite cannot follow a fork."
-            raise Outage("WorkerError", reason)
-
     def writer(self) -> Database:
         """The writing connection, opened and migrated. The caller holds the turn."""
         db = self._connected()
-        if self._migrated is not (schema := self.schema):  # which a reload may replace meanwhile
+        schema = self.schema  # which a reload may replace meanwhile
+        if self._migrated is not schema:
             try:
                 apply_migrations(db, schema, self._before_migration)
             except MigrationFailed as failed:
@@ -6742,55 +7097,10 @@ class AppDatabase:
             self._migrated = schema
         return db
 
-    def _connected(self) -> Database:
-        self._check_usable()
-        try:
-            if self.wal:
-                self.wal.verify()
-        except Outage:  # the files that are there now are used only if they are whole
-            self._disconnect(checkpoint=False)
-        if self._writer and (self._writer.suspect or self._is_corrupt):
-            self._disconnect(checkpoint=not self._is_corrupt)
-        if not self._has_right_clock():
-            self._disconnect(checkpoint=True)
-            self._vfs = None if self._vfs else ClockVfs()
-        if not self._writer:
-            self._writer, self._commits_at_stamp = self._connect(), None
-            self._stamp(self._writer)
-        return self._writer
-
     def _before_migration(self, schema: Schema, lacking: list[Migration]) -> Callable[[], None] | None:
         if self.host.before_migration and self._writer and self._writer.user_schema("table"):  # or it has no data
             return self.host.before_migration(schema, lacking)
         return None
-
-    def _connect(self) -> Database:
-        if self.folder.is_lost():
-            raise Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
-        self.refuse_damage(deep=self._is_corrupt)
-        self._is_corrupt = False
-        guard_against_sqlite3()
-        db = None
-        if not self.folder.exists(self.path):
-            with self.folder.locked():
-                if not self.folder.exists(self.path):
-                    db = self.folder.create(self.path, empty_image(APP_TABLES), "FULL", self._vfs)
-        db = db or self._open()
-        try:
-            if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
-                self.wal = Wal(self.path, durable=True)
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-    def _disconnect(self, *, checkpoint: bool) -> None:
-        self._readers.close()
-        writer, wal, self._writer, self.wal, self._migrated = self._writer, self.wal, None, None, None
-        if writer and wal:
-            wal.close(writer, checkpoint=checkpoint)
-        elif writer:
-            writer.close(checkpoint=checkpoint)
 
     def current(self) -> AppTransaction | None:
         """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
@@ -6810,7 +7120,8 @@ class AppDatabase:
                 yield current
             return
         with contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease:
-            transaction, outer = AppTransaction(self, lease), _within.get()
+            transaction = AppTransaction(self, lease)
+            outer = _within.get()
             try:
                 _within.set((*outer, transaction))
                 with transaction:
@@ -6832,10 +7143,11 @@ class AppDatabase:
             self.turn.release(lease)
 
     def mend_interrupt(self) -> None:
-        if (holder := self.turn.holder) and holder.is_mine:
+        holder = self.turn.holder
+        if holder and holder.is_mine:
             self.give_up(holder)
 
-    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         if current := self.current():
             return current.execute(sql, params, limit)
         if is_vacuum(sql):
@@ -6850,10 +7162,11 @@ class AppDatabase:
 
     def _can_use_reader(self) -> bool:
         """Only the writer opens the file anew, or migrates it."""
-        is_damaged = self._is_corrupt or ((wal := self.wal) is not None and wal.is_gone())
+        wal = self.wal
+        is_damaged = self._is_corrupt or (wal is not None and wal.is_gone())
         return self._migrated is self.schema and not is_damaged and not self.host.is_dry_run and self._has_right_clock()
 
-    def _read(self, sql: str, params: Sequence[Any], limit: int | None) -> list[AnyDict]:
+    def _read(self, sql: str, params: Sequence[object], limit: int | None) -> list[dict[str, Any]]:
         self._check_usable()
         with self._readers.one() as db:
             db.last_id = self.last_id
@@ -6862,21 +7175,10 @@ class AppDatabase:
             finally:
                 self._note_corruption(db)
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
         """Runs SQL of ours, in a transaction of its own."""
         with self.transaction() as transaction:
             return transaction.run(sql, *params)
-
-    def close(self, *, clean: bool = True) -> None:
-        with Lease(self.host) as lease:
-            self.turn.take(lease)
-            try:
-                clean = clean and not self.folder.is_lost() and not (self.wal and self.wal.is_gone())
-                if clean and self._writer:
-                    self._stamp(self._writer)
-                self._disconnect(checkpoint=clean)
-            finally:
-                self.turn.release(lease)
 
     def empty(self, *, migrate: bool) -> None:
         """Starts anew. The file stays if it can, since other processes may have it open."""
@@ -6906,7 +7208,7 @@ class AppDb(Sql):
     def __init__(self, find: Callable[[], Host]) -> None:
         self._find = find
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         with as_guest(self._find) as host, Interruptible(host):
             return cast(DataHost, host).app_db.execute(sql, params, limit)
 
@@ -6922,6 +7224,153 @@ class AppDb(Sql):
         return cast(DataHost, self._find()).app_db.last_id
 
 
+# ==== src/melee/_storage/upgrading.py =================================================================================
+# Gives a store to a folder that is new, or of format 1.
+#
+# In format 1 each object's file had its own jobs and receipts, and app.db had the log. Until the folder's format is
+# written, an upgrade changes nothing that format 1 can see. Only `finish_upgrade` does.
+
+_UPGRADE_SHARES = 20  # in which the files get their stamps, so that progress can be shown
+
+
+def start_upgrade(folder: Folder) -> None:
+    files = folder.object_paths()
+    if not files and not folder.check_format():
+        if any(folder.exists(folder / f"store.sqlite{suffix}") for suffix in ("-wal", "-shm")):
+            refuse_lost_store(folder)
+        return folder.write(folder / "store.sqlite", empty_image(STORE_TABLES))
+    with new_store(folder) as db:
+        _Format1Import(folder, db).run(files)
+    Path(folder / "registry.sqlite").touch()  # which stays until `finish_upgrade` is done
+    inherit_owner(folder / "registry.sqlite")
+
+
+class _Format1Import(FileImport):
+    """Also takes in the jobs, the receipts and the log."""
+
+    def __init__(self, folder: Folder, db: Database) -> None:
+        super().__init__(folder, db)
+        self._serial = itertools.count(1)
+
+    def run(self, files: list[tuple[str, str]]) -> None:
+        self.db.run("CREATE TEMP TABLE delivered (uid PRIMARY KEY, reply)")
+        self._import_registry({path for _, path in files})
+        try:
+            self._import_log()
+        except (Outage, apsw.Error) as error:
+            advice = "" if is_transient(error) else " Put back a backup of it, or move it away to go on without it."
+            raise Error(
+                f"{self.folder.path} cannot be upgraded, since app.db cannot be read: {error}.{advice}"
+            ) from None
+        self.each_file(files, self._import_file)
+        self._end_deliveries()
+        self.db.run("DELETE FROM objects WHERE created_at IS NULL")
+
+    def _import_registry(self, paths: set[str]) -> None:
+        """The registry has the objects' order, and the names of any whose files are corrupt. It may itself be lost."""
+        with (
+            contextlib.suppress(Outage, apsw.Error),
+            self.folder.open_untouched(self.folder / "registry.sqlite") as registry,
+        ):
+            sql = "SELECT class || '/' || id, class, created_at, last_call_at FROM objects ORDER BY rowid"
+            rows = [row for row in registry.run(sql) if self.folder.object_path(row[0]) in paths]
+            columns = "name, class, created_at, last_call_at, page_size, stamp, size"
+            self.db.run_many(f"INSERT INTO objects ({columns}) VALUES (?, ?, ?, ?, {PAGE_SIZE}, -1, -1)", rows)
+
+    def _import_log(self) -> None:
+        path = self.folder / "app.sqlite"
+        if not self.folder.exists(path):
+            return
+        with self.folder.open_untouched(path) as app_db:
+            if app_db.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
+                entries = app_db.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
+                self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
+                delivered = app_db.run("SELECT key FROM _melee_receipts")
+                self.db.run_many("INSERT INTO delivered VALUES (?, '{}')", delivered)
+            start_log_after(self.db.run, app_db.run(FURTHEST_CURSOR)[0][0])
+
+    def _import_file(self, file: Database, name: str | None, version: int) -> None:
+        if version != 1:
+            raise LostStore(f"{self.folder / 'store.sqlite'} is missing, and {file.path} needs it. {LOST_STORE}")
+        [(created_at, suspension)] = file.run("SELECT created_at, suspension FROM _melee_object")
+        if name is None or created_at is None:  # it was kept only for what it still owed
+            self.db.run("INSERT INTO moves VALUES (?, NULL)", os.path.relpath(file.path, self.folder.path))
+            self.db.run("DELETE FROM objects WHERE name = ?", name)
+        else:
+            self.add_object(file, name)
+            self.db.run("UPDATE objects SET suspension = ? WHERE name = ?", suspension, name)
+        receipts = file.stream("SELECT key, origin, fingerprint, expires, reply FROM _melee_receipts")
+        for key, origin, *receipt in receipts:
+            if origin:
+                self.db.run("REPLACE INTO delivered VALUES (?, ?)", key, receipt[-1])
+            else:
+                self.db.run("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", name, key, *receipt)
+        for seq, box, due, key, target, body in file.stream("SELECT * FROM _melee_jobs ORDER BY seq"):
+            job = self._job(name or "", seq, box, due, key, target, body)
+            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job)
+
+    def _job(self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, text: str) -> JobRow:
+        """The row for a job of format 1."""
+        body = json.loads(text)
+        row = JobRow(next(self._serial), name, "own", "message", AT_ONCE, key, None, None, None, None, "")
+        if box == "delayed":
+            row = row._replace(due=due)
+        if seq == 0:  # its one timer
+            cause = body.pop("error", None)
+            is_fatal = body.pop("fatal", False)
+            if is_fatal:
+                body["due"] = due
+            if "every" in body and due > body["first"]:  # it has fired, and at the latest then
+                body["since"] = due - body["every"]
+            row = row._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
+        elif target == "operation":
+            row = row._replace(queue="operation", kind="operation", due=due or AT_ONCE)
+        elif "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
+            row = row._replace(kind="fatal copy", key=body["receipt"])
+        else:
+            row = row._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
+            if target is not None:
+                row = row._replace(receiver=target) if box == "delayed" else row._replace(object=target, queue="inbox")
+            elif seq == -1:  # the message that suspended it
+                row = row._replace(due=FIRST)
+        return row._replace(body=dumps(body))
+
+    def _end_deliveries(self) -> None:
+        """Drops the messages that receipts show were applied, since in format 1 the sender kept them a while longer."""
+        arrived = "FROM jobs JOIN delivered ON uid = body ->> 'uid' WHERE queue = 'inbox' AND kind = 'message'"
+        self.db.run(f"""
+            CREATE TEMP TABLE fatal AS SELECT key AS uid, object AS holder FROM jobs WHERE kind = 'fatal copy';
+            DELETE FROM jobs WHERE kind = 'fatal copy';
+            UPDATE jobs SET (object, queue, due) = (holder, 'own', {FIRST}) FROM fatal WHERE uid = body ->> 'uid';
+            INSERT INTO jobs (object, queue, kind, due, body) SELECT sender, 'inbox', 'message', {AT_ONCE},
+                json_object('method', reply_to, 'args', json('[]'), 'reply', json(reply))
+                {arrived} AND reply_to NOT NULL ORDER BY seq;
+            DELETE FROM jobs WHERE seq IN (SELECT seq {arrived});
+            INSERT INTO log (topic, publisher, at, value)
+                SELECT body ->> 'topic', sender, body ->> 'at', body -> 'value'
+                FROM jobs WHERE object = 'log' ORDER BY seq;
+            DELETE FROM jobs WHERE object = 'log'""")
+
+
+def _is_in_share(share: int, number: int, backlog: Backlog) -> bool:
+    return number % _UPGRADE_SHARES == share
+
+
+def finish_upgrade(store: Store) -> None:
+    """Clears away what only format 1 needed, and gives each file its stamp."""
+    folder = store.folder
+    checkpointer = Checkpointer(store)
+    for share in with_progress(list(range(_UPGRADE_SHARES)), f"Upgrading {folder.path}"):
+        checkpointer.flush(settle=True, only=functools.partial(_is_in_share, share))
+    path = folder / "app.sqlite"
+    if folder.exists(path):
+        with contextlib.suppress(Outage), contextlib.closing(folder.connect(path, "FULL")) as app_db:
+            app_db.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
+    # registry.sqlite goes last, since while it is there the next start finishes the upgrade again.
+    for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):
+        folder.remove(folder / name)
+
+
 # ==== src/melee/_storage/backups.py ===================================================================================
 # Takes backups, and prunes them.
 #
@@ -6932,7 +7381,7 @@ class AppDb(Sql):
 
 DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
 AUTOMATIC_BACKUP = re.compile(rf"{DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
-_KEPT_BACKUPS = 5  # of the automatic ones, and as many again of those that are the way back from a migration
+_KEPT_BACKUPS = 5  # automatic backups, and as many again of the backups that precede a migration
 _COPY_CHUNK = 2**23  # bytes
 _MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
 STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
@@ -7012,7 +7461,7 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
 
 
 def stored_settings(folder: Folder) -> Settings:
-    """The settings of a data folder that is not open here. One whose store cannot be read has none."""
+    """The settings of a data folder that is not open here. There are none if its store cannot be read."""
     with contextlib.suppress(Error, apsw.Error):
         if not folder.owner():
             refuse_lost_log(folder)
@@ -7032,10 +7481,11 @@ def _backup_size(path: str, changed_at: int) -> int:
 
 
 class BackupFolder:
-    """The backups in a data folder's backups/. An automatic one is known by its name, so a renamed one stays."""
+    """The backups in a data folder's backups/. A backup counts as automatic by its name, so renaming keeps it."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.path = folder, folder / "backups"
+        self.folder = folder
+        self.path = folder / "backups"
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -7049,12 +7499,12 @@ class BackupFolder:
         return None
 
     def names(self) -> list[str]:
-        """Those that melee has named are in the order of their age."""
+        """The backups that melee has named are in the order of their age."""
         names = self.folder.names_in("backups")
         return sorted(name for name in names if name[0] != "." and os.path.exists(self / f"{name}/format"))
 
     def new_name(self, before: str = "") -> str:
-        """It sorts after those of the others, even if the real clock has been stopped or set back."""
+        """A name that sorts after the other backups' names, even if the real clock has been stopped or set back."""
         taken = [name for name in self.names() if DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
         if taken and (latest := self.moment_of(taken[-1])):
@@ -7065,7 +7515,8 @@ class BackupFolder:
     def make(self, path: str | None, fill: Callable[[Folder], None], before: str = "") -> str:
         """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""
         path = path or self / self.new_name(before)
-        parent, name = os.path.split(target := self._vet(path))
+        target = self._vet(path)
+        parent, name = os.path.split(target)
         draft = f"{parent}/.{name[:60]}.{digest(self.folder.path, name)[:8]}.partial"
         try:
             with disk_errors(path):
@@ -7082,7 +7533,8 @@ class BackupFolder:
         return path
 
     def _vet(self, path: str) -> str:
-        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
+        target = os.path.realpath(path)
+        home = os.path.realpath(self.folder.path)
         with disk_errors(path):
             if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
                 raise BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
@@ -7093,19 +7545,20 @@ class BackupFolder:
         return target
 
     def size(self) -> int:
-        """The bytes of all of them."""
-        with contextlib.suppress(FileNotFoundError):  # one has just been deleted
+        """The bytes of all the backups."""
+        with contextlib.suppress(FileNotFoundError):  # a backup has just been deleted
             return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
         return self.size()
 
     def prune(self, settings: Settings, kept: int = _KEPT_BACKUPS) -> None:
-        """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
-        names, named = self.names(), set(settings.values())
+        """Deletes the automatic backups, except the latest, the latest before migrations, and any for a rewind."""
+        names = self.names()
+        named = set(settings.values())
         automatic = list(filter(AUTOMATIC_BACKUP.fullmatch, reversed(names)))
-        ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
-        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.rewind}
-        for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
-            if not AUTOMATIC_BACKUP.fullmatch(name):
+        before_migrations = [name for name in automatic if name in named and name.endswith("-migration")]
+        doomed = set(automatic[kept:]) - {*before_migrations[:kept], settings.rewind}
+        if doomed and kept:  # a user's backup that was taken on a moved clock needs the backup that it rewinds to
+            for name in itertools.filterfalse(AUTOMATIC_BACKUP.fullmatch, names):
                 doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
@@ -7127,12 +7580,14 @@ class Backups:
     """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
 
     def __init__(self, store: Store, checkpointer: Checkpointer) -> None:
-        self.store, self.folder, self.backup_folder = store, store.folder, BackupFolder(store.folder)
+        self.store = store
+        self.folder = store.folder
+        self.backup_folder = BackupFolder(store.folder)
         self._checkpointer = checkpointer
         self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
 
     def take(self, path: str | None = None, before: str = "") -> tuple[str, list[str]]:
-        """Gives its path, and a sentence for each part that it lacks because that is damaged."""
+        """Takes a backup. Gives its path, and a sentence for each damaged part that it lacks."""
         damage: dict[str, str] = {}
         with self._checkpointer.paused() as check:
             path = self.backup_folder.make(path, lambda backup: damage.update(self._fill(backup, check)), before)
@@ -7144,7 +7599,8 @@ class Backups:
         return path, causes
 
     def _fill(self, backup: Folder, check: Callable[[], None]) -> dict[str, str]:
-        store, folder = self.store, self.folder
+        store = self.store
+        folder = self.folder
         is_app_db_damaged = app_db_damage(folder, functools.partial(AppDbTerms.of, store.run))
         with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
             sources = {"store.sqlite": snapshot.db}
@@ -7168,18 +7624,21 @@ class Backups:
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
         with self._checkpointer.paused():
-            if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
+            lacking = set(keys) if anew else set(keys) - self.store.settings().keys()
+            if not lacking:
                 return None
             path, _ = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
             self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
-            self.prune()  # it may have taken the place of an older way back
+            self.prune()  # the settings may have named an older backup until now
             return path
 
     def protect(self, schema: Schema, migrations: list[Migration]) -> Callable[[], None]:
         """Takes a backup before migrations first touch stored data. Gives what to call once they have run."""
         versions = [migration_version(schema, each.number, each.fingerprint) for each in migrations]
-        if (new := set(versions) - self.store.settings().keys()) and (path := self.keep_way_back("migration", new)):
+        new = set(versions) - self.store.settings().keys()
+        path = self.keep_way_back("migration", new) if new else None
+        if path:
             self.unused |= new
             logger.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
         return lambda: self.unused.difference_update(versions)
@@ -7191,227 +7650,18 @@ class Backups:
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
-            if not self.folder.exists(self.folder / RESTORE_FOLDER):  # which may be reading one, and prunes as it ends
+            if not self.folder.exists(self.folder / RESTORE_FOLDER):  # a restore may be reading one, and prunes later
                 self.backup_folder.prune(self.store.settings(), kept)
 
 
-# ==== src/melee/_storage/importing.py =================================================================================
-# Upgrades a folder of format 1, and takes in objects' files as they are.
-#
-# Makes a store around objects' files that have none: those of format 1, or whatever is left when the store has been
-# lost. It is made whole beside its place, and then moved there.
-
-
-def start_log_after(run: RunSql, position: int) -> None:
-    """Makes new entries of the log come after a position, since a consumer that has read so far would skip others."""
-    run("INSERT OR IGNORE INTO log (position) VALUES (?)", position)
-    run("DELETE FROM log WHERE topic IS NULL")
-
-
-class FileImport:
-    """Enters objects' files in a store, as they are. It works through `db`, inside one transaction."""
-
-    db: Database
-
-    def __init__(self, folder: Folder) -> None:
-        self.folder, self.taken, self.skipped = folder, list[str](), list[str]()
-        self._serial = itertools.count(1)
-
-    @contextlib.contextmanager
-    def new_store(self) -> Iterator[None]:
-        folder, path, draft = self.folder, self.folder / "store.sqlite", self.folder / "store.draft"
-        folder.remove(draft)
-        with contextlib.closing(folder.create(draft, empty_image(STORE_TABLES))) as self.db:
-            with self.db.transaction():
-                yield
-            self.db.run("PRAGMA wal_checkpoint(TRUNCATE)")
-        folder.remove(path)
-        folder.move(draft, path)
-        folder.sync_folders([path])
-
-    @contextlib.contextmanager
-    def _opened(self, class_name: str, path: str) -> Iterator[tuple[Database, str | None, int]]:
-        """A file with no log beside it, its object's name, and its format."""
-        with self.folder.open_untouched(path) as file:
-            [(version, id)] = file.run("SELECT format, id FROM _melee_object")
-            refuse_newer(path, version)
-            if id is not None and self.folder.object_path(f"{class_name}/{id}") != path:
-                raise ValueError(f"it is a copy of the file of {class_name}/{id}")
-            if file.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                raise Outage("Busy", f"{path} is in use by another process. Close that, and try again.")
-            yield file, None if id is None else f"{class_name}/{id}", version
-            file.close()  # which clears the empty log away
-
-    def each_file(self, files: list[tuple[str, str]], take: Callable[[Database, str | None, int], None]) -> None:
-        """A damaged one is skipped, with a warning."""
-        for class_name, path in with_progress(files, f"Reading the files of {self.folder.path}"):
-            self.db.run("SAVEPOINT file")
-            try:
-                with self._opened(class_name, path) as (file, name, version):
-                    take(file, name, version)
-            except (Outage, apsw.Error, ValueError) as error:
-                if is_transient(error):
-                    raise
-                self.db.run("ROLLBACK TO file")
-                self.skipped.append(path)
-                logger.warning("%s is left out, and is kept as it is: %s", path, error.__cause__ or error)
-            self.db.run("RELEASE file")
-        self.folder.sync_folders(path for _, path in files)  # or a log that was deleted could come back
-
-    def add_object(self, file: Database, name: str) -> None:
-        """Enters a file's object in the store, with an empty layer so that the next checkpoint stamps the file."""
-        [(created_at, page_size)] = file.run("SELECT created_at, page_size FROM _melee_object, pragma_page_size")
-        with disk_errors(file.path), open(file.path, "rb") as raw:
-            stamp, size = int.from_bytes(raw.read(28)[24:]), os.fstat(raw.fileno()).st_size
-        [(number,)] = self.db.run(
-            """INSERT INTO objects (name, class, created_at, page_size, stamp, size) VALUES (?, ?, ?, ?, ?, ?)
-            ON CONFLICT DO UPDATE SET (created_at, page_size, stamp, size, copies, shape) = (?3, ?4, ?5, ?6, 0, '')
-            RETURNING number""",
-            *(name, name.partition("/")[0], created_at, page_size, stamp, size),
-        )
-        self.db.run("UPDATE layers SET object = NULL WHERE object = ?", number)
-        self.db.run("INSERT INTO layers VALUES (NULL, ?)", number)
-
-    def take(self, file: Database, name: str | None, version: int) -> None:
-        """Enters a file's object, if it holds one, and none of the work that a file of format 1 may have."""
-        if name and file.run("SELECT 1 FROM _melee_object WHERE created_at NOT NULL"):
-            if damage := file.damage():
-                raise ValueError(damage)
-            self.add_object(file, name)
-            self.taken.append(name)
-
-    # Format 1, in which each file had its own jobs and receipts, and app.db had the log
-
-    def upgrade(self) -> None:
-        """Until the folder's format is written, all of this changes nothing that format 1 can see."""
-        folder = self.folder
-        files = folder.object_paths()
-        if not files and not folder.check_format():
-            if any(folder.exists(folder / f"store.sqlite{suffix}") for suffix in ("-wal", "-shm")):
-                refuse_lost_store(folder)
-            return folder.write(folder / "store.sqlite", empty_image(STORE_TABLES))
-        with self.new_store():
-            self.db.run("CREATE TEMP TABLE delivered (uid PRIMARY KEY, reply)")
-            self._import_registry({path for _, path in files})
-            try:
-                self._import_log()
-            except (Outage, apsw.Error) as error:
-                advice = "" if is_transient(error) else " Put back a backup of it, or move it away to go on without it."
-                raise Error(
-                    f"{folder.path} cannot be upgraded, since app.db cannot be read: {error}.{advice}"
-                ) from None
-            self.each_file(files, self._import_file)
-            self._end_deliveries()
-            self.db.run("DELETE FROM objects WHERE created_at IS NULL")
-        Path(folder / "registry.sqlite").touch()  # which stays until `finish_upgrade` is done
-        inherit_owner(folder / "registry.sqlite")
-
-    def _import_registry(self, paths: set[str]) -> None:
-        """It has the order of the objects, and the names of those whose files are corrupt. It may itself be lost."""
-        with (
-            contextlib.suppress(Outage, apsw.Error),
-            self.folder.open_untouched(self.folder / "registry.sqlite") as registry,
-        ):
-            sql = "SELECT class || '/' || id, class, created_at, last_call_at FROM objects ORDER BY rowid"
-            rows = [row for row in registry.run(sql) if self.folder.object_path(row[0]) in paths]
-            columns = "name, class, created_at, last_call_at, page_size, stamp, size"
-            self.db.run_many(f"INSERT INTO objects ({columns}) VALUES (?, ?, ?, ?, {PAGE_SIZE}, -1, -1)", rows)
-
-    def _import_log(self) -> None:
-        if not self.folder.exists(path := self.folder / "app.sqlite"):
-            return
-        with self.folder.open_untouched(path) as app_db:
-            if app_db.run("SELECT 1 FROM sqlite_schema WHERE name = '_melee_log'"):
-                entries = app_db.stream("SELECT position, topic, class || '/' || id, at, value FROM _melee_log")
-                self.db.run_many("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entries)
-                delivered = app_db.run("SELECT key FROM _melee_receipts")
-                self.db.run_many("INSERT INTO delivered VALUES (?, '{}')", delivered)
-            start_log_after(self.db.run, app_db.run(FURTHEST_CURSOR)[0][0])
-
-    def _import_file(self, file: Database, name: str | None, version: int) -> None:
-        if version != 1:
-            raise LostStore(f"{self.folder / 'store.sqlite'} is missing, and {file.path} needs it. {LOST_STORE}")
-        [(created_at, suspension)] = file.run("SELECT created_at, suspension FROM _melee_object")
-        if name is None or created_at is None:  # it was kept only for what it still owed
-            self.db.run("INSERT INTO moves VALUES (?, NULL)", os.path.relpath(file.path, self.folder.path))
-            self.db.run("DELETE FROM objects WHERE name = ?", name)
-        else:
-            self.add_object(file, name)
-            self.db.run("UPDATE objects SET suspension = ? WHERE name = ?", suspension, name)
-        receipts = file.stream("SELECT key, origin, fingerprint, expires, reply FROM _melee_receipts")
-        for key, origin, *receipt in receipts:
-            if origin:
-                self.db.run("REPLACE INTO delivered VALUES (?, ?)", key, receipt[-1])
-            else:
-                self.db.run("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", name, key, *receipt)
-        for seq, box, due, key, target, body in file.stream("SELECT * FROM _melee_jobs ORDER BY seq"):
-            job = self._job(name or "", seq, box, due, key, target, body)
-            self.db.run(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", *job)
-
-    def _job(self, name: str, seq: int, box: str, due: float, key: str | None, target: str | None, text: str) -> JobRow:
-        """The row for a job of format 1."""
-        body = json.loads(text)
-        row = JobRow(next(self._serial), name, "own", "message", AT_ONCE, key, None, None, None, None, "")
-        if box == "delayed":
-            row = row._replace(due=due)
-        if seq == 0:  # its one timer
-            cause = body.pop("error", None)
-            is_fatal = body.pop("fatal", False)
-            if is_fatal:
-                body["due"] = due
-            if "every" in body and due > body["first"]:  # it has fired, and at the latest then
-                body["since"] = due - body["every"]
-            row = row._replace(kind="timer", due=FIRST if is_fatal else due, key=ON_TIMER, cause=cause)
-        elif target == "operation":
-            row = row._replace(queue="operation", kind="operation", due=due or AT_ONCE)
-        elif "origin" in body:  # a receiver's copy of the message that suspended it. Its sender has the original
-            row = row._replace(kind="fatal copy", key=body["receipt"])
-        else:
-            row = row._replace(sender=name if "uid" in body else None, reply_to=body.pop("then", None))
-            if target is not None:
-                row = row._replace(receiver=target) if box == "delayed" else row._replace(object=target, queue="inbox")
-            elif seq == -1:  # the message that suspended it
-                row = row._replace(due=FIRST)
-        return row._replace(body=dumps(body))
-
-    def _end_deliveries(self) -> None:
-        """Drops the messages that receipts show were applied, since in format 1 the sender kept them a while longer."""
-        arrived = "FROM jobs JOIN delivered ON uid = body ->> 'uid' WHERE queue = 'inbox' AND kind = 'message'"
-        self.db.run(f"""
-            CREATE TEMP TABLE fatal AS SELECT key AS uid, object AS holder FROM jobs WHERE kind = 'fatal copy';
-            DELETE FROM jobs WHERE kind = 'fatal copy';
-            UPDATE jobs SET (object, queue, due) = (holder, 'own', {FIRST}) FROM fatal WHERE uid = body ->> 'uid';
-            INSERT INTO jobs (object, queue, kind, due, body) SELECT sender, 'inbox', 'message', {AT_ONCE},
-                json_object('method', reply_to, 'args', json('[]'), 'reply', json(reply))
-                {arrived} AND reply_to NOT NULL ORDER BY seq;
-            DELETE FROM jobs WHERE seq IN (SELECT seq {arrived});
-            INSERT INTO log (topic, publisher, at, value)
-                SELECT body ->> 'topic', sender, body ->> 'at', body -> 'value'
-                FROM jobs WHERE object = 'log' ORDER BY seq;
-            DELETE FROM jobs WHERE object = 'log'""")
-
-
-def finish_upgrade(store: Store) -> None:
-    """Clears away what only format 1 needed, and gives each file its stamp."""
-    folder, checkpointer = store.folder, Checkpointer(store)
-    for share in with_progress(list(range(20)), f"Upgrading {folder.path}"):
-        checkpointer.flush(settle=True, only=functools.partial(lambda share, number, _: number % 20 == share, share))
-    if folder.exists(path := folder / "app.sqlite"):
-        with contextlib.suppress(Outage), contextlib.closing(folder.connect(path, "FULL")) as app_db:
-            app_db.run("DROP TABLE IF EXISTS _melee_log; DROP TABLE IF EXISTS _melee_receipts")
-    # registry.sqlite goes last, since while it is there the next start finishes the upgrade again.
-    for name in ("registry.sqlite-wal", "registry.sqlite-shm", "registry.sqlite"):
-        folder.remove(folder / name)
-
-
 # ==== src/melee/_storage/opening.py ===================================================================================
-# Opens the store, or rebuilds it.
+# Opens the store.
 #
 # A new folder gets an empty store, and one of format 1 is upgraded. A store that should be there and is not is never
 # made anew, unless an operator asks for it to be rebuilt.
 
-# A backup's operations may have run since it was taken, so opening it marks them as "restored". One that is at most
-# once then gives UNKNOWN, and does not run again.
+# A backup's operations may have run since it was taken, so opening it marks them as "restored". An at-most-once
+# operation then gives UNKNOWN, and does not run again.
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
 
 
@@ -7423,7 +7673,7 @@ def open_store(folder: Folder) -> Store:
     """The store of a folder that this process has claimed."""
     folder.use_reserve(2**16)  # SQLite needs some room to open it
     if folder.needs_upgrade():
-        FileImport(folder).upgrade()
+        start_upgrade(folder)
     else:
         refuse_lost_store(folder)
     if folder.check_format() != FORMAT:
@@ -7445,6 +7695,12 @@ def open_store(folder: Folder) -> Store:
     return store
 
 
+# ==== src/melee/_storage/rebuilding.py ================================================================================
+# Makes a data folder whole again from whatever is left of it, when an operator asks.
+#
+# A database that is replaced is kept under another name, and every loss is reported.
+
+
 class RebuildResult(TypedDict):
     old_store: str | None  # the path at which the former store is kept, if there was one
     taken: int  # the number of objects' files that were taken as they are
@@ -7453,20 +7709,23 @@ class RebuildResult(TypedDict):
 
 def rebuild_store(folder: Folder) -> RebuildResult:
     """Takes every part as it is, and says what was lost. A store that can be read keeps all the rest."""
-    path, importer = folder / "store.sqlite", FileImport(folder)
+    path = folder / "store.sqlite"
     lost = _accept_store_without_log(folder)
     aside = _place_aside(folder, "store")
-    if (wrong := _wrong_files(folder)) is None:
+    wrong = _wrong_files(folder)
+    if wrong is None:
         _move_database(folder, path, aside)
-        with importer.new_store():
+        with new_store(folder) as db:
+            importer = FileImport(folder, db)
             importer.each_file(folder.object_paths(), importer.take)
         folder.write_format()
         lost = ["Every timer, message, operation, stored reply, suspension and unread entry of the log."]
         lost += ["Any change that had not yet reached its object's file."]
     else:
-        with contextlib.closing(folder.connect(path, "FULL")) as importer.db:
-            importer.db.run("VACUUM INTO ?", aside)
+        with contextlib.closing(folder.connect(path, "FULL")) as db:
+            db.run("VACUUM INTO ?", aside)
             inherit_owner(aside)
+            importer = FileImport(folder, db)
             lost += _accept_files(importer, wrong)
     lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]
     with contextlib.closing(open_store(folder)) as store:
@@ -7498,7 +7757,7 @@ def _accept_store_without_log(folder: Folder) -> list[str]:
     except LostLog:
         _move_database(folder, path, _place_aside(folder, "store"), ["-wal"])
         with contextlib.suppress(Outage, apsw.Error), contextlib.closing(folder.connect(path, "FULL")) as db:
-            db.run(f"PRAGMA application_id = {store_header(path)[0] & ~NEEDS_LOG}")
+            db.run(f"PRAGMA application_id = {store_header(path).application_id & ~NEEDS_LOG}")
         return ["The store's log: the latest steps may be gone, with their timers and messages."]
     except LostStore:
         pass
@@ -7521,7 +7780,8 @@ def _wrong_files(folder: Folder) -> set[str] | None:
 
 def _accept_files(importer: FileImport, wrong: set[str]) -> list[str]:
     """Makes a store agree with the files that are missing, put back or new, and says what that loses."""
-    db, folder = importer.db, importer.folder
+    db = importer.db
+    folder = importer.folder
     db.define("file_of", file_of)
     right = {folder.object_path(name) for (name,) in db.run("SELECT name FROM objects") if name not in wrong}
     right |= {folder / path for (path,) in db.run("SELECT path FROM moves")}
@@ -7537,8 +7797,9 @@ def _accept_files(importer: FileImport, wrong: set[str]) -> list[str]:
 
 
 def _accept_app_db(store: Store, *, is_new_store: bool) -> list[str]:
-    """Makes the store agree with app.db as it is, and says what that loses. One that cannot be read is moved aside."""
-    folder, path = store.folder, store.folder / "app.sqlite"
+    """Makes the store agree with app.db as it is, and says what that loses. An unreadable file is moved aside."""
+    folder = store.folder
+    path = folder / "app.sqlite"
     if not app_db_damage(folder, functools.partial(AppDbTerms.of, store.run), deep=True):
         return []
     lost: list[str] = []
@@ -7549,14 +7810,14 @@ def _accept_app_db(store: Store, *, is_new_store: bool) -> list[str]:
         aside = _place_aside(folder, "app")
         _move_database(folder, path, aside)
         store.accept_app_stamps()
-        kept = f" What was left of it is kept as {aside}." * folder.exists(aside)
+        kept = f" What was left of it is kept as {aside}." if folder.exists(aside) else ""
         return [f"app.db: all of it, and the consumers' places in the log. It starts anew.{kept}"]
     with folder.open_untouched(path) as db:
         store.write(start_log_after, store.run, db.run(FURTHEST_CURSOR)[0][0])
         store.accept_app_stamps(AppStamp.of(db).stamp)
-    return (
-        lost if lost or is_new_store else ["app.db: whatever it lacks, since it is of another moment than the store."]
-    )
+    if lost or is_new_store:
+        return lost
+    return ["app.db: whatever it lacks, since it is of another moment than the store."]
 
 
 # ==== src/melee/_storage/restoring.py =================================================================================
@@ -7582,7 +7843,7 @@ def vet_backup(source: str) -> Folder:
 def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings, dict[str, str]]:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open.
 
-    Gives its settings and its damaged parts. One whose store is damaged could not be opened, so it is refused.
+    Gives its settings and its damaged parts. A backup whose store is damaged could not be opened, so it is refused.
     """
     backup = vet_backup(source)
     with disk_errors(f"{source}, as it was being copied"):
@@ -7594,7 +7855,8 @@ def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings,
         if target.check_format() == FORMAT:
             refuse_lost_store(target, deep=True)
         with contextlib.closing(open_store(target)) as store:
-            settings, damage = store.settings(), settle_copy(store, backup)
+            settings = store.settings()
+            damage = settle_copy(store, backup)
         if APP_DB not in damage and target.exists(target / "app.sqlite"):
             with contextlib.closing(target.connect(target / "app.sqlite")) as db:
                 if AppStamp.of(db).in_main_file is not None:  # it is about to be written into another main file
@@ -7634,8 +7896,11 @@ class Restore:
     """Puts a backup in the place of the data, in a folder that this process has claimed."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.backup_folder, self._path = folder, BackupFolder(folder), folder / RESTORE_FOLDER
-        self.new, self._old = Folder(f"{self._path}/new", durable=False), Folder(f"{self._path}/old")
+        self.folder = folder
+        self.backup_folder = BackupFolder(folder)
+        self._path = folder / RESTORE_FOLDER
+        self.new = Folder(f"{self._path}/new", durable=False)
+        self._old = Folder(f"{self._path}/old")
         self._plan = folder / RESTORE_PLAN
 
     def run(
@@ -7647,7 +7912,8 @@ class Restore:
         damaged: bool = False,
     ) -> RestoreResult:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
-        folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
+        folder = self.folder
+        name = self.backup_folder.new_name("restore" if source else "rewind")  # for the data that is replaced
         source = source or self.rewinds_backup()
         try:
             with disk_errors(self._path):
@@ -7669,12 +7935,13 @@ class Restore:
                 shutil.rmtree(self._path, ignore_errors=True)
         if damage:
             logger.warning("The restored data is damaged: %s", damage_text(list(damage.values())))
-        return {"restored": source, "kept": self.backup_folder / name if name in self.backup_folder.names() else None}
+        kept = self.backup_folder / name if name in self.backup_folder.names() else None
+        return {"restored": source, "kept": kept}
 
     def _refuse_damage(self, source: str, damage: dict[str, str]) -> None:
-        """The way back from a migration or a moved clock is not held up by damage that the present data has too."""
-        is_way_back = source.endswith(("-before-advance", "-before-migration"))
-        causes = [cause for part, cause in damage.items() if not (is_way_back and _is_damaged_now(self.folder, part))]
+        """Going back to before a migration or an advance is not held up by damage that the present data has too."""
+        goes_back = source.endswith(("-before-advance", "-before-migration"))
+        causes = [cause for part, cause in damage.items() if not (goes_back and _is_damaged_now(self.folder, part))]
         if causes:
             problems = damage_text([without_ways_out(cause) for cause in causes])
             advice = "To restore it as it is, add --damaged. Its damaged parts are then refused until they are mended."
@@ -7697,10 +7964,8 @@ class Restore:
         with disk_errors(self._path):
             folder.make_folder(self.backup_folder.path)
             self._try_moving()
-            if any(
-                folder.exists(folder / each)
-                for each in (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
-            ):
+            traces_of_data = (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
+            if any(folder.exists(folder / each) for each in traces_of_data):
                 start_backup(folder, self._old.path)
         if not has_whole_app_db or not self._can_write_app_db():
             self._write_plan(name, in_place=False)
@@ -7717,9 +7982,11 @@ class Restore:
 
     def _try_moving(self) -> None:
         """Nothing can be renamed onto another mount, even one of the same disk, and only a trial shows that."""
-        os.mkdir(trial := f"{self._path}/trial")
+        trial = f"{self._path}/trial"
+        moved = self.backup_folder / ".trial.partial"
+        os.mkdir(trial)
         try:
-            os.rename(trial, moved := self.backup_folder / ".trial.partial")
+            os.rename(trial, moved)
         except OSError as error:
             raise BadInput(
                 f"The present data cannot be moved into {self.backup_folder.path}: {error.strerror}."
@@ -7731,12 +7998,12 @@ class Restore:
         return self.folder.exists(self.folder / "app.sqlite") and not app_db_damage(self.folder, lambda: None)
 
     def _write_plan(self, name: str, *, in_place: bool) -> None:
-        if in_place:  # with its write lock held, so that the copy has every commit of other processes
+        if in_place:  # with app.db's write lock held, so that the copy has every commit of other processes
             with contextlib.closing(self.folder.connect(self.folder / "app.sqlite")) as db:
                 copy_database(db, self._old / "app.sqlite")
         if self.folder.durable:
             sync_tree(self._old.path)
-        self.folder.sync_folders([self._old.path])  # a plan without it would say that the data has been moved
+        self.folder.sync_folders([self._old.path])  # a plan without old/ would say that the data has been moved
         self.folder.write(self._plan, dumps({"kept": name, "in_place": in_place}).encode())
 
     def _write_app_db(self, once_locked: Callable[[], None] = lambda: None) -> None:
@@ -7748,7 +8015,7 @@ class Restore:
         self.folder.remove(self.new / "app.sqlite")
 
     def finish(self) -> None:
-        """Ends a restore that has a plan, however far it came, and clears away one that has none."""
+        """Ends a restore that has a plan, however far it came, or clears away a restore that has none."""
         folder = self.folder
         if not folder.exists(self._path):
             return
@@ -7776,7 +8043,7 @@ class Restore:
                 if self.folder.exists(old / name):
                     with disk_errors(old / name):
                         Path(old / index).unlink(missing_ok=True)
-                self.folder.move(old / index, new / index)  # one that is alone shows that the log was lost
+                self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
             self.folder.move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])
 

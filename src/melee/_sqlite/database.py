@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn, Protocol, Self, cast
 
 import apsw
 
-from .._base import LOCK_MILLISECONDS, AnyDict, Error, Outage, ctypes, seen_by_users
+from .._base import LOCK_MILLISECONDS, Error, Outage, ctypes, seen_by_users
 from .faults import DISK_ERRORS, disk_errors, storage_error
 
 _OUR_PRAGMAS = {
@@ -29,15 +29,18 @@ _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
 
+_KEPT_READERS = 4  # idle connections in a pool
 _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
+
+SqlRow = tuple[Any, ...]  # of a query of ours
 
 
 class RunSql(Protocol):
     """Runs SQL of ours on some database, and gives the rows."""
 
-    def __call__(self, sql: str, /, *params: object) -> list[Any]: ...
+    def __call__(self, sql: str, /, *params: object) -> list[SqlRow]: ...
 
 
 @seen_by_users
@@ -61,14 +64,17 @@ def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
 class Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
-    if_corrupt = ""  # what to do then
+    if_corrupt = ""  # the advice that an error gives if the database proves corrupt
     has_own_state = False  # whether users' SQL may have changed the connection itself
     corruption: str | None = None  # the error's message, once SQLite has found the database corrupt
 
     def __init__(self, path: str, connection: apsw.Connection) -> None:
-        self.path, self.connection = path, connection
-        self._cursor = connection.cursor()  # for `run`, since making one is a third of a small statement's cost
-        self.begun, self.last_id = False, 0
+        self.path = path
+        self.connection = connection
+        # `run` reuses this, since making a cursor is a third of a small statement's cost.
+        self._cursor = connection.cursor()
+        self.begun = False
+        self.last_id = 0  # the row id of users' last insert
         self.suspect = False  # whether the disk has failed it, so that it is best opened anew
         self._guard: _Guard | None = None
         self._refusal = ""
@@ -123,7 +129,7 @@ class Database:
         data = self.connection.serialize("main")
         return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
 
-    def run(self, sql: str, *params: Any, again: bool = True) -> list[Any]:
+    def run(self, sql: str, *params: Any, again: bool = True) -> list[SqlRow]:
         """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
             return self._cursor.execute(sql, params, can_cache=again).fetchall()
@@ -132,15 +138,15 @@ class Database:
 
     def define(self, name: str, function: Callable[[str], str]) -> None:
         """Lets SQL call a function, whose results must not change during one statement."""
-        self.connection.create_scalar_function(name, cast(Any, function), 1, deterministic=True)
+        self.connection.create_scalar_function(name, cast("apsw.ScalarProtocol", function), 1, deterministic=True)
 
-    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+    def run_many(self, sql: str, rows: Iterable[SqlRow]) -> None:
         try:
             self.connection.executemany(sql, rows)
         except DISK_ERRORS as error:
             self._raise_disk_fault(error)
 
-    def stream(self, sql: str, *params: Any) -> Iterator[Any]:
+    def stream(self, sql: str, *params: Any) -> Iterator[SqlRow]:
         """Gives the rows of our query one by one, for when they may be too many to hold."""
         try:
             yield from self.connection.execute(sql, params)
@@ -158,7 +164,7 @@ class Database:
             self.corruption = outage.message
         raise outage from error
 
-    def write(self, sql: str, *params: Any) -> list[Any]:
+    def write(self, sql: str, *params: object) -> list[SqlRow]:
         self.begin()
         return self.run(sql, *params)
 
@@ -182,7 +188,8 @@ class Database:
             self.begun = False
 
     def rollback(self) -> None:
-        self.begun, self._guard = False, None  # a Ctrl-C may have left the guard up
+        self.begun = False
+        self._guard = None  # a Ctrl-C may have left the guard up
         if self.connection.in_transaction:
             self.run("ROLLBACK")
 
@@ -210,7 +217,7 @@ class Database:
         limit: int | None = None,
         reader: str | None = None,
         guard: _Guard = "step",
-    ) -> list[AnyDict]:
+    ) -> list[dict[str, Any]]:
         """Runs users' SQL, and gives up to `limit` rows. `reader` names who runs it, if it may only read."""
         bindings = params[0] if len(params) == 1 and isinstance(params[0], (dict, tuple)) else params
         for param in bindings.values() if isinstance(bindings, dict) else bindings:
@@ -243,7 +250,8 @@ class Database:
             self._raise_disk_fault(error)
         finally:
             cursor.close(True)
-            self._guard, self.last_id = None, connection.last_insert_rowid()
+            self._guard = None
+            self.last_id = connection.last_insert_rowid()
 
     def _is_at_own_limit(self) -> bool:
         """Whether SQLite's "database or disk is full" is about a limit that users' SQL has set or met."""
@@ -253,7 +261,7 @@ class Database:
     @staticmethod
     def _rows(
         cursor: apsw.Cursor, limit: int | None, names_of: Callable[[apsw.Cursor], list[str]], *, several: bool
-    ) -> list[AnyDict]:
+    ) -> list[dict[str, Any]]:
         try:
             names = names_of(cursor)
         except apsw.ExecutionCompleteError:
@@ -273,12 +281,13 @@ class Database:
     def _authorize(self, action: int, first: str | None, second: str | None, schema: str | None, *_: object) -> int:
         if self._guard is None or action in _HARMLESS:
             return apsw.SQLITE_OK
-        first, second = (first or "").lower(), (second or "").lower()
+        first = (first or "").lower()
+        second = (second or "").lower()
         self.has_own_state |= action == apsw.SQLITE_PRAGMA or schema == "temp"
         if action == apsw.SQLITE_TRANSACTION:
             self._refusal = f"SQL cannot {first.upper()}: melee owns the transaction. Use `with transaction():`."
         elif action == apsw.SQLITE_SAVEPOINT and self._guard != "migration":
-            # A rollback to one would leave the timer and outbox behind.
+            # A rollback to a savepoint would leave the timer and outbox behind.
             verb = {"begin": "SAVEPOINT", "release": "RELEASE"}.get(first, "ROLLBACK TO")
             self._refusal = f"SQL cannot {verb}: melee owns the transaction. Use `with transaction():`, which nests."
         elif action == apsw.SQLITE_PRAGMA:
@@ -318,12 +327,13 @@ class Database:
                 self.write(doomed[0])
                 doomed.popleft()
             except (apsw.ConstraintError, apsw.SQLError):
-                if (tries := tries - 1) < 0:
+                tries -= 1
+                if tries < 0:
                     raise
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[Any]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[SqlRow]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []
@@ -342,10 +352,11 @@ def never_free(thing: object) -> None:
 
 
 class ReaderPool:
-    """Connections that only read a database, a few of which are kept. A thread owns the one that it has taken."""
+    """Connections that only read a database, a few of which are kept. A thread owns what it has taken."""
 
     def __init__(self, connect: Callable[[], Database]) -> None:
-        self._connect, self._idle = connect, list[Database]()
+        self._connect = connect
+        self._idle: list[Database] = []
 
     @contextlib.contextmanager
     def one(self) -> Iterator[Database]:
@@ -358,13 +369,13 @@ class ReaderPool:
             yield db
         finally:
             db.rollback()
-            if len(idle) < 4 and idle is self._idle:
+            if len(idle) < _KEPT_READERS and idle is self._idle:
                 idle.append(db)
             else:
                 db.close(checkpoint=False)
 
     def close(self) -> None:
-        """Those that are in use are closed as they come back."""
+        """The connections that are in use are closed as they come back."""
         idle, self._idle = self._idle, []
         with contextlib.suppress(IndexError):
             while True:  # another thread may be taking one just now

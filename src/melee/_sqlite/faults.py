@@ -28,12 +28,13 @@ _LIKELY_CAUSES: dict[type, str] = {  # which SQLite's own words do not give
 
 def storage_error(path: object, error: BaseException, if_corrupt: str = "") -> Outage:
     cause = getattr(error, "strerror", None) or error
-    advice = f". {if_corrupt}" if if_corrupt and isinstance(error, apsw.CorruptError | apsw.NotADBError) else ""
+    is_corrupt = isinstance(error, apsw.CorruptError | apsw.NotADBError)
+    advice = f". {if_corrupt}" if if_corrupt and is_corrupt else ""
     return Outage("StorageError", f"{path}: {cause}{_LIKELY_CAUSES.get(type(error), advice)}")
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether an error is an outage that may end by itself, such as a full disk. A damaged file is not one."""
+    """Whether an error is an outage that may end by itself, such as a full disk. A damaged file stays damaged."""
     damage = apsw.CorruptError | apsw.NotADBError | apsw.SQLError | ValueError
     return isinstance(error, Outage) and not isinstance(error, Damaged) and not isinstance(error.__cause__, damage)
 

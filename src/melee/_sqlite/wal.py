@@ -18,6 +18,9 @@ from .._base import Outage, is_replaced, lock_bytes, sync_descriptor, sync_path
 from .database import Database
 from .faults import disk_errors
 
+_LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
+_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
+
 
 class Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
@@ -31,11 +34,14 @@ class Wal:
     _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
 
     def __init__(self, path: str, *, durable: bool) -> None:
-        self.path, self.commits, self.synced = path, 1, 0 if durable else math.inf
+        self.path = path
+        self.commits = 1  # the first stands for all that the log held when it was opened
+        self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
         self.failure: str | None = None  # why it can sync no more
-        self.is_replaced, self._looked_at = False, 0.0
+        self.is_replaced = False
+        self._looked_at = 0.0
         self._syncing = threading.Lock()
-        self._files: dict[str, tuple[int, os.stat_result]] = {}
+        self._files: dict[str, tuple[int, os.stat_result]] = {}  # by suffix, each with its descriptor
         try:
             with disk_errors(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
@@ -52,7 +58,7 @@ class Wal:
 
     @property
     def descriptor(self) -> int:
-        """Of the database itself."""
+        """The descriptor of the database's main file."""
         return self._files[""][0]
 
     def sync(self, commit: int) -> None:
@@ -76,12 +82,12 @@ class Wal:
 
     def commits_by_all(self) -> bytes:
         """SQLite's count of the commits that any process has made, from the head of the log's index."""
-        return os.pread(self._files["-shm"][0], 4, 8)
+        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
 
     def confirm_writer(self, commits_at_start: bytes) -> None:
         """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
         with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 120)
+            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
             if self.commits_by_all() == commits_at_start:
                 return
         cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
@@ -98,14 +104,17 @@ class Wal:
 
     def is_gone(self) -> bool:
         """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
-        if time.monotonic() > self._looked_at + 0.001:
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
             self._look_for_files()
         return self.is_replaced
 
     def _look_for_files(self) -> None:
-        self._looked_at, files = time.monotonic(), self._files
-        for suffix in ("", "-wal") if "-wal" in files else ():
-            # Closing deletes the log, and another thread may be doing that. It sets `failure` first.
+        self._looked_at = time.monotonic()
+        files = self._files
+        if "-wal" not in files:  # it is closed, or not durable
+            return
+        for suffix in ("", "-wal"):
+            # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
             if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
                 self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
                 self.is_replaced = True

@@ -3,7 +3,7 @@
 Other packages may use the names below, and nothing else from here.
 """
 
-from .app_db import APP_TABLES as APP_TABLES
+from .app_connections import APP_TABLES as APP_TABLES
 from .app_db import AppDatabase as AppDatabase
 from .app_db import AppDb as AppDb
 from .app_db import AppTransaction as AppTransaction
@@ -16,14 +16,10 @@ from .backups import copy_data as copy_data
 from .backups import moment_of as moment_of
 from .checkpoints import Checkpointer as Checkpointer
 from .cursors import Cursors as Cursors
+from .directory import size_of as size_of
 from .effects import Effects as Effects
 from .folder import DryRunFolder as DryRunFolder
 from .folder import Folder as Folder
-from .folder import HostFacts as HostFacts
-from .folder import Owned as Owned
-from .folder import OwnerFacts as OwnerFacts
-from .folder import describe_owner as describe_owner
-from .folder import size_of as size_of
 from .job_table import JobList as JobList
 from .jobs import AT_ONCE as AT_ONCE
 from .jobs import FIRST as FIRST
@@ -39,14 +35,18 @@ from .layout import renamed as renamed
 from .object_files import WrongFile as WrongFile
 from .opening import needs_upgrade as needs_upgrade
 from .opening import open_store as open_store
-from .opening import rebuild_store as rebuild_store
 from .other_sqlite import guard_against_sqlite3 as guard_against_sqlite3
+from .owners import HostFacts as HostFacts
+from .owners import Owned as Owned
+from .owners import OwnerFacts as OwnerFacts
+from .owners import describe_owner as describe_owner
 from .pages import OBJECT_TABLES as OBJECT_TABLES
 from .pages import ObjectFile as ObjectFile
 from .pages import check_object_file as check_object_file
 from .pages import object_snapshot as object_snapshot
 from .projections import ListedObject as ListedObject
 from .projections import ProjectionQuery as ProjectionQuery
+from .rebuilding import rebuild_store as rebuild_store
 from .restoring import Restore as Restore
 from .restoring import claiming as claiming
 from .restoring import finish_killed_restore as finish_killed_restore
@@ -58,15 +58,15 @@ from .selection import ObjectSelection as ObjectSelection
 from .selection import Only as Only
 from .selection import SelectedObject as SelectedObject
 from .selection import troubled_objects as troubled_objects
-from .store import Snapshot as Snapshot
 from .store import Store as Store
-from .store import StoreView as StoreView
+from .store_view import Snapshot as Snapshot
+from .store_view import StoreView as StoreView
+from .survey import Survey as Survey
 from .tasks import Task as Task
 from .whole import APP_DB as APP_DB
 from .whole import FILES_AT_ONCE as FILES_AT_ONCE
 from .whole import FILES_EACH_SECOND as FILES_EACH_SECOND
 from .whole import LostStore as LostStore
-from .whole import Survey as Survey
 from .whole import damage_text as damage_text
 from .whole import names_with_unknown_files as names_with_unknown_files
 from .whole import store_from_outside as store_from_outside

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -36,15 +37,17 @@ from .._base import (
 )
 from .._sqlite import Database, Migration, Schema, disk_errors, migration_version
 from .checkpoints import SYNC_BYTES, Checkpointer
-from .folder import Folder, size_of
+from .directory import size_of
+from .folder import Folder
 from .layout import BACKUP_MARK, RESTORE_FOLDER
 from .schema import Settings
 from .store import Store
-from .whole import AppDbTerms, Survey, app_db_damage, damage_text, has_lone_shm, refuse_lost_log
+from .survey import Survey
+from .whole import AppDbTerms, app_db_damage, damage_text, has_lone_shm, refuse_lost_log
 
 DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
 AUTOMATIC_BACKUP = re.compile(rf"{DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
-_KEPT_BACKUPS = 5  # of the automatic ones, and as many again of those that are the way back from a migration
+_KEPT_BACKUPS = 5  # automatic backups, and as many again of the backups that precede a migration
 _COPY_CHUNK = 2**23  # bytes
 _MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
 STORE_FILES = ("objects", "store.sqlite-wal", "store.sqlite", "registry.sqlite-wal", "registry.sqlite")
@@ -124,7 +127,7 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
 
 
 def stored_settings(folder: Folder) -> Settings:
-    """The settings of a data folder that is not open here. One whose store cannot be read has none."""
+    """The settings of a data folder that is not open here. There are none if its store cannot be read."""
     with contextlib.suppress(Error, apsw.Error):
         if not folder.owner():
             refuse_lost_log(folder)
@@ -144,10 +147,11 @@ def _backup_size(path: str, changed_at: int) -> int:
 
 
 class BackupFolder:
-    """The backups in a data folder's backups/. An automatic one is known by its name, so a renamed one stays."""
+    """The backups in a data folder's backups/. A backup counts as automatic by its name, so renaming keeps it."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.path = folder, folder / "backups"
+        self.folder = folder
+        self.path = folder / "backups"
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -161,12 +165,12 @@ class BackupFolder:
         return None
 
     def names(self) -> list[str]:
-        """Those that melee has named are in the order of their age."""
+        """The backups that melee has named are in the order of their age."""
         names = self.folder.names_in("backups")
         return sorted(name for name in names if name[0] != "." and os.path.exists(self / f"{name}/format"))
 
     def new_name(self, before: str = "") -> str:
-        """It sorts after those of the others, even if the real clock has been stopped or set back."""
+        """A name that sorts after the other backups' names, even if the real clock has been stopped or set back."""
         taken = [name for name in self.names() if DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
         if taken and (latest := self.moment_of(taken[-1])):
@@ -177,7 +181,8 @@ class BackupFolder:
     def make(self, path: str | None, fill: Callable[[Folder], None], before: str = "") -> str:
         """Makes a backup at a path, or else here, whose data `fill` copies. Gives its path."""
         path = path or self / self.new_name(before)
-        parent, name = os.path.split(target := self._vet(path))
+        target = self._vet(path)
+        parent, name = os.path.split(target)
         draft = f"{parent}/.{name[:60]}.{digest(self.folder.path, name)[:8]}.partial"
         try:
             with disk_errors(path):
@@ -194,7 +199,8 @@ class BackupFolder:
         return path
 
     def _vet(self, path: str) -> str:
-        target, home = os.path.realpath(path), os.path.realpath(self.folder.path)
+        target = os.path.realpath(path)
+        home = os.path.realpath(self.folder.path)
         with disk_errors(path):
             if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
                 raise BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
@@ -205,19 +211,20 @@ class BackupFolder:
         return target
 
     def size(self) -> int:
-        """The bytes of all of them."""
-        with contextlib.suppress(FileNotFoundError):  # one has just been deleted
+        """The bytes of all the backups."""
+        with contextlib.suppress(FileNotFoundError):  # a backup has just been deleted
             return sum(_backup_size(self / name, os.stat(self / name).st_mtime_ns) for name in self.names())
         return self.size()
 
     def prune(self, settings: Settings, kept: int = _KEPT_BACKUPS) -> None:
-        """Deletes the automatic backups but for the latest, the latest ways back from migrations, and a rewind's."""
-        names, named = self.names(), set(settings.values())
+        """Deletes the automatic backups, except the latest, the latest before migrations, and any for a rewind."""
+        names = self.names()
+        named = set(settings.values())
         automatic = list(filter(AUTOMATIC_BACKUP.fullmatch, reversed(names)))
-        ways_back = [name for name in automatic if name in named and name.endswith("-migration")]
-        doomed = set(automatic[kept:]) - {*ways_back[:kept], settings.rewind}
-        for name in names if doomed and kept else ():  # one taken on a moved clock needs the backup that it rewinds to
-            if not AUTOMATIC_BACKUP.fullmatch(name):
+        before_migrations = [name for name in automatic if name in named and name.endswith("-migration")]
+        doomed = set(automatic[kept:]) - {*before_migrations[:kept], settings.rewind}
+        if doomed and kept:  # a user's backup that was taken on a moved clock needs the backup that it rewinds to
+            for name in itertools.filterfalse(AUTOMATIC_BACKUP.fullmatch, names):
                 doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
@@ -239,12 +246,14 @@ class Backups:
     """Takes the backups of an open store. The checkpointer's lock has them go one at a time."""
 
     def __init__(self, store: Store, checkpointer: Checkpointer) -> None:
-        self.store, self.folder, self.backup_folder = store, store.folder, BackupFolder(store.folder)
+        self.store = store
+        self.folder = store.folder
+        self.backup_folder = BackupFolder(store.folder)
         self._checkpointer = checkpointer
         self.unused: set[str] = set()  # the migrations that a backup was taken for, and that have yet to succeed
 
     def take(self, path: str | None = None, before: str = "") -> tuple[str, list[str]]:
-        """Gives its path, and a sentence for each part that it lacks because that is damaged."""
+        """Takes a backup. Gives its path, and a sentence for each damaged part that it lacks."""
         damage: dict[str, str] = {}
         with self._checkpointer.paused() as check:
             path = self.backup_folder.make(path, lambda backup: damage.update(self._fill(backup, check)), before)
@@ -256,7 +265,8 @@ class Backups:
         return path, causes
 
     def _fill(self, backup: Folder, check: Callable[[], None]) -> dict[str, str]:
-        store, folder = self.store, self.folder
+        store = self.store
+        folder = self.folder
         is_app_db_damaged = app_db_damage(folder, functools.partial(AppDbTerms.of, store.run))
         with store.snapshot() as snapshot, contextlib.ExitStack() as cleanup:
             sources = {"store.sqlite": snapshot.db}
@@ -280,18 +290,21 @@ class Backups:
     def keep_way_back(self, before: str, keys: Iterable[str], *, anew: bool = False) -> str | None:
         """Unless each key of the settings names a backup already, takes one and stores its name. Gives its path."""
         with self._checkpointer.paused():
-            if not (lacking := set(keys) if anew else set(keys) - self.store.settings().keys()):
+            lacking = set(keys) if anew else set(keys) - self.store.settings().keys()
+            if not lacking:
                 return None
             path, _ = self.take(before=before)
             self.store.put_settings(dict.fromkeys(lacking, os.path.basename(path)))
             self.store.sync()  # app.db commits by itself, so its migration could reach the disk before this
-            self.prune()  # it may have taken the place of an older way back
+            self.prune()  # the settings may have named an older backup until now
             return path
 
     def protect(self, schema: Schema, migrations: list[Migration]) -> Callable[[], None]:
         """Takes a backup before migrations first touch stored data. Gives what to call once they have run."""
         versions = [migration_version(schema, each.number, each.fingerprint) for each in migrations]
-        if (new := set(versions) - self.store.settings().keys()) and (path := self.keep_way_back("migration", new)):
+        new = set(versions) - self.store.settings().keys()
+        path = self.keep_way_back("migration", new) if new else None
+        if path:
             self.unused |= new
             logger.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
         return lambda: self.unused.difference_update(versions)
@@ -303,5 +316,5 @@ class Backups:
 
     def prune(self, kept: int = _KEPT_BACKUPS) -> None:
         with self._checkpointer.paused():
-            if not self.folder.exists(self.folder / RESTORE_FOLDER):  # which may be reading one, and prunes as it ends
+            if not self.folder.exists(self.folder / RESTORE_FOLDER):  # a restore may be reading one, and prunes later
                 self.backup_folder.prune(self.store.settings(), kept)

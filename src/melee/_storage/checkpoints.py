@@ -1,7 +1,7 @@
 """Brings the objects' files up to date, which no answer waits for. A crash at any point here needs no recovery:
 
 1. If the file is the right one, count the copy in the store, and sync the store. So no file is ever ahead
-   of it. A copy to a wrong file is never counted, or the count would in the end reach that file's stamp.
+   of the store. A copy to a wrong file is never counted, or the count would in the end reach that file's stamp.
 2. Copy the pages to the file, under the lock that SQLite's readers respect.
 3. Later, when the object is idle or the store is large, do both again and sync the file. That *settles* it,
    and only then are its rows dropped.
@@ -28,6 +28,10 @@ from .schema import LAST_PAGE, PAGE_BITS
 from .store import Backlog, Store
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
+_OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
+_PAGES_PER_WRITE = 512
+_ROWS_PER_DELETE = 256
+_SLICE_SECONDS = 0.004  # for which one transaction of the checkpointer's may hold up the others
 
 
 class _Copy(NamedTuple):
@@ -40,7 +44,7 @@ class _Copy(NamedTuple):
 
 
 def _undo_unfinished_edit(path: str) -> None:
-    """Has SQLite roll back the journal of a program that died. Its next reader would do that over our newer pages."""
+    """Has SQLite roll back the journal of a program that died. A later reader would do so over our newer pages."""
     with contextlib.suppress(apsw.Error), contextlib.closing(apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)) as file:
         file.execute("PRAGMA schema_version")
 
@@ -49,13 +53,16 @@ class Checkpointer:
     """The only writer of the objects' files. Its lock is held for all that it does."""
 
     _TICK = 0.2  # seconds between rounds, and so the shortest pause that counts as a quiet moment
+    _BUSY_COMMITS = 50  # between two rounds, above which the server counts as busy
     _IDLE = 5.0  # seconds without a write, after which a file is settled
     _MOST_OBJECTS = 6000  # with pages in the store. Past that, a busy server too has to keep up
     _MOST_PAGES = 256  # with more stored pages or unsynced copies than this, an object is settled even while in use
 
     def __init__(self, store: Store) -> None:
-        self.store, self.folder = store, store.folder
-        self._lock, self._stop = threading.RLock(), threading.Event()
+        self.store = store
+        self.folder = store.folder
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
         self._warned_at = -math.inf
 
     def start(self) -> None:
@@ -64,7 +71,7 @@ class Checkpointer:
     def _work(self) -> None:
         commits = 0
         while not self._stop.wait(self._TICK):
-            is_busy = self.store.wal.commits - commits > 50
+            is_busy = self.store.wal.commits - commits > self._BUSY_COMMITS
             with self._attempt():
                 if not self._stop.is_set():
                     self._round(is_busy)
@@ -90,7 +97,8 @@ class Checkpointer:
         """While the server is busy, it does only a little more than it must."""
         self._move_files()
         with self.store.lock:
-            backlogs, moment = list(self.store.backlogs.items()), time.monotonic()
+            backlogs = list(self.store.backlogs.items())
+            moment = time.monotonic()
         ready = [(number, backlog) for number, backlog in backlogs if backlog.retry_at <= moment]
         excess = max(0, len(ready) - self._MOST_OBJECTS)
         behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
@@ -139,7 +147,8 @@ class Checkpointer:
     @contextlib.contextmanager
     def deleting(self) -> Iterator[None]:
         """Stands around a deletion, and then gives its room back to the disk. A full disk has the reserve for that."""
-        if is_full := self.folder.use_reserve():
+        is_full = self.folder.use_reserve()
+        if is_full:
             self.store.empty_wal()  # the log can then start over, in the room that it has
         try:
             yield
@@ -153,7 +162,7 @@ class Checkpointer:
                     self.folder.keep_reserve()
 
     def _move_files(self) -> None:
-        """Deletes the files of destroyed objects, and then moves those of renamed ones, which may take their place."""
+        """Deletes the files of destroyed objects, then moves renamed objects' files, perhaps to those places."""
         for which in ("target IS NULL", "target NOT IN (SELECT path FROM moves)"):
             if moves := self.store.run(f"SELECT path, target FROM moves WHERE {which}"):
                 self._sync_store()
@@ -176,19 +185,22 @@ class Checkpointer:
 
     def _sync_store(self) -> None:
         self.store.sync()
-        self.store.wal.verify()  # the data folder may have been replaced, and another's files must not be written
+        self.store.wal.verify()  # the data folder may have been replaced, and another folder's files must not be written
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
-        for start in range(0, len(numbers), 128):
-            if not (right := self._with_right_files(numbers[start : start + 128])):
+        for start in range(0, len(numbers), _OBJECTS_PER_COPY):
+            right = self._with_right_files(numbers[start : start + _OBJECTS_PER_COPY])
+            if not right:
                 continue
             with self.store.snapshot_for_copy() as snapshot, contextlib.ExitStack() as undo:
                 with self.store.lock:
-                    wal, copies = self.store.wal, self.store.write(self._count_copies, right, settle)
+                    wal = self.store.wal
+                    copies = self.store.write(self._count_copies, right, settle)
                     snapshot.run("SELECT 1 FROM moves LIMIT 1")  # the snapshot must be of this very moment
                     undo.callback(self._mark_behind, [each.state.number for each in copies])
                     for each in copies:
-                        each.backlog.changed, each.backlog.is_copied = set(), True
+                        each.backlog.changed = set()
+                        each.backlog.is_copied = True
                 self._sync_store()
                 sizes = {each.state: self._try_to_write(snapshot.db, each, settle) for each in copies}
                 undo.pop_all()
@@ -210,7 +222,8 @@ class Checkpointer:
         return [number for number in numbers if number not in refused]
 
     def _count_copies(self, numbers: list[int], settle: bool) -> list[_Copy]:
-        store, copies, listed = self.store, [], dumps(numbers)
+        store = self.store
+        listed = dumps(numbers)
         chosen = "WHERE number IN (SELECT value FROM json_each(?))"
         if store.run("SELECT 1 FROM moves LIMIT 1"):  # a file has to be in its place first
             chosen += " AND file_of(name) NOT IN (SELECT path FROM moves UNION SELECT coalesce(target, '') FROM moves)"
@@ -225,6 +238,7 @@ class Checkpointer:
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
             store.forget_pages(number)
+        copies = []
         for state in store.files.states(chosen, listed):
             if layers[state.number]:
                 copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
@@ -233,7 +247,8 @@ class Checkpointer:
     def _mark_behind(self, numbers: list[int], wait: float = 0) -> None:
         with self.store.lock:
             for backlog in filter(None, map(self.store.backlogs.get, numbers)):
-                backlog.is_copied, backlog.retry_at = False, time.monotonic() + wait
+                backlog.is_copied = False
+                backlog.retry_at = time.monotonic() + wait
 
     def _put_off(self, state: FileState, error: OSError | Outage) -> None:
         self._mark_behind([state.number], wait=backoff(1))
@@ -272,8 +287,9 @@ class Checkpointer:
             self.folder.make_folder(os.path.dirname(path))
         elif os.path.exists(f"{path}-journal"):
             _undo_unfinished_edit(path)
+        flags = os.O_RDWR | os.O_CREAT if state.stamp is None else os.O_RDWR
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT * (state.stamp is None), 0o644)
+            descriptor = os.open(path, flags, 0o644)
         except FileNotFoundError:
             raise WrongFile(path, "is missing") from None
         try:
@@ -289,18 +305,22 @@ class Checkpointer:
 
     def _write_pages(self, db: Database, state: FileState, descriptor: int) -> tuple[int, int]:
         """Copies an object's rows, and gives their number and the size of its database. The new stamp goes first."""
-        stamp, size, count = state.stamp_of(state.copies).to_bytes(4), state.page_size, 0
+        stamp = state.stamp_of(state.copies).to_bytes(4)
+        size = state.page_size
         header = os.pread(descriptor, 100, 0)
         if state.stamp is not None:
             write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
         for _, latest in db.run(READ_PAGES, state.number, 0, 0):
             header = latest
         pages = int.from_bytes(header[28:32])  # rows beyond these are left from what was undone or vacuumed
-        first, run = 0, list[bytes]()  # pages that follow each other are written in one call
+        run: list[bytes] = []  # pages that follow each other are written in one call
+        first = 0  # the number of the run's first page
+        count = 0
         for page, data in db.stream(READ_PAGES, state.number, 0, pages - 1):
-            if page != first + len(run) or len(run) == 512:
+            if page != first + len(run) or len(run) == _PAGES_PER_WRITE:
                 write_at(descriptor, b"".join(run), first * size)
-                first, run = page, []
+                first = page
+                run = []
             run.append(data if page else with_header(data, stamp, ON_DISK))
             count += 1
             if count * size % SYNC_BYTES == 0 and self.folder.durable:
@@ -309,10 +329,11 @@ class Checkpointer:
         return count, pages * size
 
     def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:
-        store, state = self.store, copy.state
+        store = self.store
+        state = copy.state
         sql = "UPDATE objects SET stamp = ?, size = ?, copies = 0 WHERE number = ?"
         store.run(sql, state.stamp_of(state.copies), size, state.number)
-        # The earliest goes first, or an older page would show through. Only the last can have had new pages since.
+        # The earliest layer goes first, or an older page would show through. Only the last can have had new pages.
         for layer in copy.layers:
             yield from self._drop_rows(layer, copy.backlog if layer == copy.layers[-1] else Backlog(), state.number)
         if not copy.backlog.changed:
@@ -320,12 +341,13 @@ class Checkpointer:
 
     def _drop_rows(self, layer: int, backlog: Backlog, number: int | None) -> Iterator[None]:
         """Deletes a layer, but for the pages that have changed since the copy."""
-        store, first = self.store, layer << PAGE_BITS
-        start, last = first, first + LAST_PAGE
-        while found := store.run("SELECT at FROM pages WHERE at BETWEEN ? AND ? LIMIT 256", start, last):
+        store = self.store
+        start = first = layer << PAGE_BITS
+        sql = f"SELECT at FROM pages WHERE at BETWEEN ? AND ? LIMIT {_ROWS_PER_DELETE}"
+        while found := store.run(sql, start, first + LAST_PAGE):
             doomed = [at for (at,) in found if at - first not in backlog.changed]
             store.run("DELETE FROM pages WHERE at IN (SELECT value FROM json_each(?))", dumps(doomed))
-            if len(found) < 256:
+            if len(found) < _ROWS_PER_DELETE:
                 break
             start = found[-1][0] + 1
             yield
@@ -340,7 +362,8 @@ class Checkpointer:
             garbage = {layer for (layer,) in store.run("SELECT id FROM layers WHERE object IS NULL")} - store.staging
         if garbage:
             self._in_slices(step for layer in garbage for step in self._drop_rows(layer, Backlog(), None))
-        if (free := store.run("PRAGMA freelist_count")[0][0] - spare_pages) > 0:
+        free = store.run("PRAGMA freelist_count")[0][0] - spare_pages
+        if free > 0:
             self._in_slices(store.run("PRAGMA incremental_vacuum(8)") for _ in range(0, free, 8))
 
     def _in_slices(self, steps: Iterator[object], wal: Wal | None = None) -> None:
@@ -350,7 +373,9 @@ class Checkpointer:
         def take_some() -> bool:
             if wal is not self.store.wal:
                 raise Outage("StorageError", "The store was opened anew, and may have lost the earlier slices.")
-            until = time.monotonic() + (0.004 if self.folder.free_bytes() > 2**24 else 0)  # a short log must hold it
+            until = time.monotonic()
+            if self.folder.free_bytes() > 2**24:  # otherwise a slice is one step, since a short log must hold it
+                until += _SLICE_SECONDS
             return any(time.monotonic() > until for _ in steps)
 
         while self.store.write(take_some):

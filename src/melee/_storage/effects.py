@@ -9,14 +9,15 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from .._base import AnyDict, Defect, Json, dumps, encode_value, tempfile
+from .._base import Defect, Json, dumps, encode_value, tempfile
 from .._sqlite import disk_errors
 from .._turns import Close, Member, Send, StoredReply, Stream
 from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, Timer
 from .object_table import forget_objects
-from .store import StoreView
+from .store_view import StoreView
 from .tasks import Task
 
+_SPOOL_FROM = 2**23  # characters of bodies and entries, past which a step keeps them in a temporary file
 _SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
     VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
 _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
@@ -48,7 +49,7 @@ class Effects:
         if self._spool:
             self._spool.close()
         self.statements: list[tuple[str, tuple[Any, ...]]] = []
-        self.columns: AnyDict = {}  # of the object's row, as the commit leaves them
+        self.columns: dict[str, str | int | None] = {}  # of the object's row, as the commit leaves them
         self.tasks: list[Task] = []  # that are due once it has committed
         self.sends: list[Send] = []  # to its clients. These go to `Broadcaster`, and are not stored
         self.closed: list[Stream] = []  # the clients that those sends close
@@ -56,26 +57,31 @@ class Effects:
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
-        self._latest: dict[str, str | None] = {}  # the last of those for each key, in the order of their use
-        self._size, self._spool = 0, None
+        self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
+        self._size = 0  # of the texts that have passed through `_spooled`
+        self._spool = None
 
     def apply(self, name: str) -> None:
         """Runs inside the store's transaction."""
         run = self._store.run
         for sql, params in self.statements:
-            run(sql, name, *([each() if callable(each) else each for each in params] if self._spool else params))
+            if self._spool:
+                run(sql, name, *[each() if callable(each) else each for each in params])
+            else:
+                run(sql, name, *params)
 
-    def _add(self, sql: str, *params: Any) -> None:
+    def _add(self, sql: str, *params: object) -> None:
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
         """Gives the text, or past a few megabytes in one step a function that reads it back from a temporary file."""
         self._size += len(text)
-        if self._size < 2**23:
+        if self._size < _SPOOL_FROM:
             return text
         with disk_errors(self._store.folder.path):
             spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
-            size, start = len(text), spool.tell()
+            size = len(text)
+            start = spool.tell()
             spool.write(text.encode())
             spool.flush()
         return lambda: os.pread(spool.fileno(), size, start).decode()
@@ -85,10 +91,13 @@ class Effects:
 
     def undo_to(self, mark: tuple[int, int, int]) -> None:
         """Takes back all that came after a mark. A task that is left over does no harm."""
-        count = mark[0]
-        del self.statements[count:], self.sends[mark[1] :], self.closed[mark[2] :]
+        count, sends, closed = mark
+        del self.statements[count:]
+        del self.sends[sends:]
+        del self.closed[closed:]
         if self._keys and self._keys[-1][0] >= count:
-            uses, self._keys, self._latest = self._keys, [], {}
+            uses, self._keys = self._keys, []
+            self._latest = {}
             for use in [use for use in uses if use[0] < count]:
                 self._note_key(*use)
 
@@ -105,7 +114,7 @@ class Effects:
         self._latest.pop(key, None)
         self._latest[key] = kind
 
-    def _stored_keys(self, name: str, where: str, *params: Any) -> dict[str, str]:
+    def _stored_keys(self, name: str, where: str, *params: object) -> dict[str, str]:
         sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
         return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
 
@@ -248,7 +257,8 @@ class Effects:
         """Deletes the object. Its receipts stay, and so do its messages to others, though no reply will reach it."""
         for sql in forget_objects("name = ?1", "object = ?1"):
             self._add(sql)
-        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even one that the store does not know
+        self._add("INSERT OR IGNORE INTO moves VALUES (file_of(?1), NULL)")  # even a file that the store does not know
         self._add("UPDATE jobs SET key = NULL, reply_to = NULL WHERE object = ?1 AND receiver NOT NULL")
         self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
-        self.columns, self.destroys = {"number": None, "suspension": None, "projection": None, "shape": ""}, True
+        self.columns = {"number": None, "suspension": None, "projection": None, "shape": ""}
+        self.destroys = True

@@ -1,96 +1,43 @@
-"""Reads and writes a data folder's files, and holds its lock.
+"""A data folder: where its databases are, its format, its reserve of disk, and its lock.
 
-Where files live, and who owns them. A file appears whole or not at all, and one process holds the lock.
+One process holds the lock, and is the folder's *owner*. The lock file says who that is.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NotRequired, TypedDict, Unpack, cast
+from typing import Unpack, cast
 
 import apsw
 
-from .._base import (
-    Error,
-    Outage,
-    dumps,
-    inherit_owner,
-    is_replaced,
-    open_descriptor,
-    seen_by_users,
-    sync_path,
-    write_at,
-)
-from .._sqlite import Database, disk_errors, is_transient, storage_error
+from .._base import Error, Outage, dumps, inherit_owner, is_replaced, open_descriptor
+from .._sqlite import Database, disk_errors, is_transient
 from .._turns import ClockVfs
+from .directory import Directory, size_of
 from .layout import BACKUP_MARK, FORMAT, OWN_NAMES, RESERVE, file_of, is_own_name, refuse_newer
+from .owners import Announcement, HostFacts, Owned, OwnerFacts, describe_owner
+
+_ANNOUNCEMENT_BYTES = 256  # to which the lock file's text is padded, so that it covers an earlier text
 
 
-@seen_by_users
-class Owned(Error):
-    """Another process, or another open app, owns the data folder."""
-
-
-class _Announcement(TypedDict, total=False):
-    """What the lock file says of the folder's owner. It is empty while the owner is writing or blanking it."""
-
-    role: str
-    pid: int
-    host: str  # with `port`, once the owner listens
-    port: int
-    timeout: float  # of a request, in seconds
-    ahead: float  # the seconds by which its clock is ahead
-
-
-class OwnerFacts(_Announcement, total=False):
-    token: str  # if the owner listens
-
-
-class HostFacts(TypedDict):
-    """What a process must have to take over from a host."""
-
-    classes: list[str]
-    is_embedded: bool
-    melee: NotRequired[str]  # a checksum. Only an embedded host records this and its migrations
-    migrations: NotRequired[list[str]]
-
-
-def describe_owner(owner: OwnerFacts) -> str:
-    return f"{owner.get('role', 'another process')} (pid {owner.get('pid', 'unknown')})"
-
-
-def size_of(folder: str, but: str = "") -> int:
-    """The bytes of all the files under a folder, except for the entry named `but`."""
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
-
-
-class Folder:
+class Folder(Directory):
     """A data folder. Unless it is `durable` nothing in it is synced, which only a sandbox may ask for."""
 
-    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
-        self.path, self.durable = os.path.abspath(path), durable
-        self._lock: int | None = None
-        self._secret: bytes | None = None
-        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
-        self.time_travel_lock = threading.Lock()  # held by the one advance, restore or full reset under way
+    _making_secret = threading.Lock()
 
-    def __truediv__(self, name: str) -> str:
-        return f"{self.path}/{name}"
+    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
+        super().__init__(path, durable=durable)
+        self._lock: int | None = None  # the lock file's descriptor, while this process is the owner
+        self._secret: bytes | None = None
+        self.time_travel_lock = threading.Lock()  # held by the one advance, restore or full reset under way
 
     def object_path(self, name: str) -> str:
         return self / file_of(name)
@@ -110,12 +57,6 @@ class Folder:
             return alike and os.path.samefile(self / f"objects/{first}", self / f"objects/{second}")
         return False
 
-    def names_in(self, folder: str) -> list[str]:
-        """A glob would take a folder that cannot be read for an empty one."""
-        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return os.listdir(self / folder)
-        return []
-
     def connect(self, path: str, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         return Database.open(path, synchronous if self.durable else "OFF", vfs.name if vfs else None)
 
@@ -123,21 +64,24 @@ class Folder:
     def open_untouched(self, path: str) -> Iterator[Database]:
         """A connection that leaves a database's files as they are, even if they are damaged or were left by a crash."""
         with disk_errors(path):
-            if not os.path.getsize(path):  # SQLite would take it for a new one, and delete its log
+            if not os.path.getsize(path):  # SQLite would take it for a new database, and delete its log
                 raise apsw.CorruptError("it is empty")
-        had_log, db = self.exists(f"{path}-wal"), None
+        had_log = self.exists(f"{path}-wal")
+        db = None
         try:
-            yield (db := Database.open(path, "NORMAL"))
+            db = Database.open(path, "NORMAL")
+            yield db
         finally:
             if db:
                 db.close(checkpoint=not had_log)
 
     def copy_databases(self, path: str) -> Folder:
-        """A copy of each database, each as of a moment of its own. One that is corrupt is copied as no database."""
+        """A copy of each database, each as of a moment of its own. The copy of a corrupt file is no database."""
         twin = Folder(path, durable=False)
         for source in [self / "registry.sqlite", self / "app.sqlite", *(path for _, path in self.object_paths())]:
             if self.exists(source):
-                twin.write(target := twin / os.path.relpath(source, self.path), b"")
+                target = twin / os.path.relpath(source, self.path)
+                twin.write(target, b"")
                 try:
                     with self.open_untouched(source) as db:
                         db.run("VACUUM INTO ?", target)
@@ -145,17 +89,6 @@ class Folder:
                     if is_transient(error) and self.exists(source):
                         raise Error(f"{error}. It was being copied to {path}, which TMPDIR chooses.") from error
         return twin
-
-    def exists(self, path: str) -> bool:
-        try:  # os.path.exists would take a folder that cannot be read for one with no such object
-            os.stat(path)
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
-                return False
-            raise storage_error(path, error) from error
-        return True
 
     def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         """Makes a database from a ready image, which is ten times as quick as running its schema."""
@@ -174,69 +107,6 @@ class Folder:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
-    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
-        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
-        with disk_errors(path):
-            self.make_folder(os.path.dirname(path))
-            try:
-                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
-                    write_at(descriptor, data, 0)
-                self._sync(path + ".new")
-                os.rename(path + ".new", path)
-            except OSError:
-                Path(path + ".new").unlink(missing_ok=True)
-                raise
-            if settle:
-                self._sync(os.path.dirname(path))
-
-    def remove(self, path: str, *, settle: bool = True) -> None:
-        """Deletes a database. The main file goes first, since without its log it would be an older state.
-
-        The -shm goes before the -wal, since one that is left alone is the sign of a lost log.
-        """
-        with disk_errors(path):
-            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path + suffix)
-                    if settle and suffix in ("", "-wal"):
-                        self._sync(os.path.dirname(path))
-
-    def move(self, old: str, new: str) -> None:
-        """Renames a file, if it is there. The caller syncs the folders."""
-        with disk_errors(new):
-            if not os.path.lexists(old):
-                return
-            if os.path.lexists(new) and not os.path.samefile(old, new):
-                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
-            self.make_folder(os.path.dirname(new))
-            os.rename(old, new)
-
-    def make_folder(self, path: str) -> None:
-        """Makes a folder and syncs its parent. An existing one is synced once too, as its maker may have died first."""
-        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
-            self.make_folder(os.path.dirname(path))
-            Path(path).mkdir(exist_ok=True)
-            if path.startswith(self / ""):
-                inherit_owner(path)
-            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
-                self._sync(os.path.dirname(path))
-            self._settled.add(path)
-
-    def sync_folders(self, paths: Iterable[str]) -> None:
-        """Puts the names of these files on disk."""
-        for folder in set(map(os.path.dirname, paths)):
-            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
-                self._sync(folder)
-
-    def _sync(self, path: str) -> None:
-        if self.durable:
-            sync_path(path)
-
-    def free_bytes(self) -> int:
-        with disk_errors(self.path):
-            disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
-
     def data_bytes(self) -> int:
         """The size of all that it holds, except for its backups."""
         return size_of(self.path, but="backups")
@@ -245,7 +115,7 @@ class Folder:
         return self.free_bytes() < RESERVE // 2
 
     def keep_reserve(self) -> None:
-        """Holds some of the disk back, so that a full one still has room for the commit of a deletion."""
+        """Holds some of the disk back, so that a full disk still has room for the commit of a deletion."""
         with contextlib.suppress(OSError, Outage):
             if self.free_bytes() > 2 * RESERVE:
                 with open(self / "reserve", "ab") as file:
@@ -257,13 +127,14 @@ class Folder:
 
     def use_reserve(self, wanted: int = RESERVE) -> bool:
         """Frees `wanted` bytes of the reserve if the disk has less than that free, and says whether it was so short."""
-        if is_short := self.free_bytes() < wanted:
+        is_short = self.free_bytes() < wanted
+        if is_short:
             with contextlib.suppress(OSError):
                 os.truncate(self / "reserve", max(0, os.path.getsize(self / "reserve") - wanted))
         return is_short
 
     def check_format(self) -> int | None:
-        """The folder's format, if it has been used before. One that is newer than ours is refused."""
+        """The folder's format, if it has been used before. A format that is newer than ours is refused."""
         if not self.exists(self / "format"):
             return None
         with disk_errors(self / "format"):
@@ -321,7 +192,8 @@ class Folder:
         started = time.monotonic()
         while not self._try_lock(descriptor, fcntl.LOCK_EX):
             owner = self._read_owner()
-            if time.monotonic() - started >= (min(0.2, timeout) if "port" in owner else timeout):
+            patience = min(0.2, timeout) if "port" in owner else timeout
+            if time.monotonic() - started >= patience:
                 os.close(descriptor)
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
                 raise Owned(
@@ -331,23 +203,23 @@ class Folder:
             time.sleep(0.01)
         self._lock = descriptor
         try:
-            self._owner: _Announcement = {"role": role, "pid": os.getpid()}
+            self._owner: Announcement = {"role": role, "pid": os.getpid()}
             self.announce()
         except BaseException:
             self.release()
             raise
 
-    def announce(self, token: str | None = None, **facts: Unpack[_Announcement]) -> None:
+    def announce(self, token: str | None = None, **facts: Unpack[Announcement]) -> None:
         """Says in the lock file who owns the folder, where it listens, and how far ahead its clock is."""
         assert self._lock is not None
         self._owner |= facts
         if token:
             Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with disk_errors(self / "lock"):
-            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(256), 0)
+            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
 
     def record_host(self, facts: HostFacts) -> None:
-        """This outlasts the host, since it decides who may take over."""
+        """The record outlasts the host, since it decides who may take over."""
         with contextlib.suppress(Outage):  # on a full disk
             Folder(self.path, durable=False).write(self / "host", dumps(facts).encode())
 
@@ -367,17 +239,19 @@ class Folder:
         return False
 
     def is_overwritten(self) -> bool:
-        """Whether another folder has been copied over the files of its owner. That brings its own lock, or its mark."""
+        """Whether another folder has been copied over this one. It brings its own lock file, or a backup's mark."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
             if (lock := self._lock) is not None:
-                return os.path.exists(self / BACKUP_MARK) or b'"pid": %d' % os.getpid() not in os.pread(lock, 256, 0)
+                if os.path.exists(self / BACKUP_MARK):
+                    return True
+                return b'"pid": %d' % os.getpid() not in os.pread(lock, _ANNOUNCEMENT_BYTES, 0)
         return False
 
     def release(self) -> None:
         if self._lock is not None:
             if self._owner["pid"] == os.getpid():  # blank it, or readers would briefly take us for the next owner
                 with contextlib.suppress(OSError):
-                    os.pwrite(self._lock, b" " * 256, 0)
+                    os.pwrite(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
             os.close(self._lock)
             self._lock = None
 
@@ -411,8 +285,6 @@ class Folder:
             return False
         return True
 
-    _making_secret = threading.Lock()
-
     def secret(self) -> bytes:
         """The key that signs this folder's sessions."""
         if self._secret is None:
@@ -435,7 +307,7 @@ class DryRunFolder(Folder):
 
     def create(self, path: str, image: bytes, synchronous: str = "NORMAL", vfs: ClockVfs | None = None) -> Database:
         db = Database.in_memory(path)
-        db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])
+        db.connection.deserialize("main", image[:18] + b"\1\1" + image[20:])  # the header's versions, for no log
         return db
 
     @contextlib.contextmanager

@@ -11,12 +11,14 @@ from .jobs import Receipt
 from .schema import Arrival, StoreAccess, renumber_rows
 
 _UNREAD = "FROM log WHERE topic = ?1 AND position > ?2"
+_MOST_UNREAD = 2**22  # characters of entries, past which no more are read at once
 
 
 def _delete_rows(store: StoreAccess, table: str, where: str, *params: object) -> int:
     """Deletes in small transactions, so that other commits get in between."""
-    doomed, count = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)], 0
+    doomed = [rowid for (rowid,) in store.scan(f"SELECT rowid FROM {table} WHERE {where}", *params)]
     sql = f"DELETE FROM {table} NOT INDEXED WHERE {where} AND rowid IN (SELECT value FROM json_each(?)) RETURNING 1"
+    count = 0
     for start in range(0, len(doomed), BATCH):
         count += len(store.change(sql, *params, dumps(doomed[start : start + BATCH])))
     return count
@@ -41,7 +43,7 @@ class LogTable:
         for entry in map(LogEntry._make, self._store.stream(sql, topic, after, limit)):
             entries.append(entry)
             size += len(entry.value)
-            if size > 2**22:
+            if size > _MOST_UNREAD:
                 break
         return entries
 

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 
 from .._base import tempfile
 from .backups import BackupFolder, copy_data
-from .folder import DryRunFolder, Folder, Owned
+from .folder import DryRunFolder, Folder
 from .layout import RESTORE_FOLDER
-from .opening import RebuildResult, open_store, rebuild_store
+from .opening import open_store
+from .owners import Owned
+from .rebuilding import RebuildResult, rebuild_store
 from .restoring import Restore, RestoreResult, vet_backup
 from .schema import LOST_STORE
-from .store import Snapshot
+from .store_view import Snapshot
 from .whole import LostStore, store_from_outside
 
 

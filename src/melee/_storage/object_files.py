@@ -17,9 +17,11 @@ from .folder import Folder
 from .layout import file_of
 from .schema import StoreAccess
 
-_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds one, gives neither
+_STAMP_STRIDE = 4096  # between the stamps of two copies, so that an edit by SQLite, which adds 1, gives neither
 
-_IN_CONNECTION, ON_DISK = b"\1\1", b"\3\1"  # a header's write and read versions. Neither needs a log beside it
+# A header's write and read versions. Neither pair needs a log beside the file.
+_IN_CONNECTION = b"\1\1"
+ON_DISK = b"\3\1"
 LOST_FILE = (
     "Put the right one back, accept it with `melee reindex --from-files` if it can be read, "
     "or destroy the object with `melee objects CLASS ID --destroy`."
@@ -41,7 +43,7 @@ class FileState(NamedTuple):
     page_size: int
     stamp: int | None  # None until the file is first synced. Until then the store has all of its pages
     size: int | None
-    copies: int
+    copies: int  # that have been made to it since it had that stamp
     number: int
     created_at: float
 
@@ -55,11 +57,11 @@ class FileState(NamedTuple):
             return
         if descriptor is None:
             raise WrongFile(path, "is missing")
-        stamp, size = int.from_bytes(header[24:28]), os.fstat(descriptor).st_size
+        stamp = int.from_bytes(header[24:28])
+        size = os.fstat(descriptor).st_size
         copy, rest = divmod((stamp - self.stamp_of(0)) % 2**32, _STAMP_STRIDE)
-        is_ours = stamp == self.stamp or (
-            not rest and (0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32)
-        )
+        is_counted = 0 < copy <= self.copies or self.copies * _STAMP_STRIDE >= 2**32  # the stamps may have gone round
+        is_ours = stamp == self.stamp or (not rest and is_counted)
         fits = size >= (self.size or 0) if self.copies else size == self.size
         if not (header.startswith(b"SQLite format 3\0") and is_ours and fits):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")

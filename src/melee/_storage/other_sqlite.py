@@ -1,8 +1,8 @@
 """Keeps Python's own `sqlite3` from writing to a database that melee has open.
 
 Python's `sqlite3` and apsw are two copies of SQLite. Each keeps writers apart with locks that belong to the whole
-process, so in one process neither sees the other's, and one overwrites the other's commits. Nothing on our side can
-keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
+process, so in one process neither sees the other's locks, and one overwrites the other's commits. Nothing on our side
+can keep that copy out. So `sqlite3.connect` is wrapped, and its connections only read a database that melee has open.
 """
 
 from __future__ import annotations
@@ -48,8 +48,8 @@ def _shared_database(database: object) -> str | None:
 def _explaining_subclass(base: type, reason: str) -> Any:
     """A class of connections or cursors whose error for a refused statement gives the reason."""
 
-    def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-        def execute(*args: Any) -> Any:
+    def explaining(method: Callable[..., object]) -> Callable[..., object]:
+        def execute(*args: object) -> object:
             try:
                 return method(*args)
             except sqlite3.DatabaseError as error:
@@ -63,7 +63,7 @@ def _explaining_subclass(base: type, reason: str) -> Any:
     return type(base.__name__, (base,), {name: explaining(getattr(base, name)) for name in names})
 
 
-def _connect_to_read(connect: Callable[..., Any], path: str, *args: Any, **named: Any) -> Any:
+def _connect_to_read(connect: Callable[..., Any], path: str, *args: object, **named: Any) -> object:
     def authorize(action: int, table: str | None, _: object, schema: str | None, *rest: object) -> int:
         # SQLite asks about an update of its schema's table as it opens a virtual table.
         is_harmless = action in _ONLY_READING or schema == "temp" or (table or "").startswith("sqlite_")
@@ -83,7 +83,7 @@ def guard_against_sqlite3() -> None:
     connect = sqlite3.connect
 
     @functools.wraps(connect)
-    def guarded(*args: Any, **named: Any) -> Any:
+    def guarded(*args: Any, **named: Any) -> object:
         path = _shared_database(args[0] if args else named.get("database"))
         return _connect_to_read(connect, path, *args, **named) if path else connect(*args, **named)
 

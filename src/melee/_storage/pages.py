@@ -29,7 +29,8 @@ from .._turns import ClockVfs
 from .layout import FORMAT
 from .object_files import LOST_FILE, FileState, WrongFile, with_header
 from .schema import LAST_PAGE, PAGE_BITS
-from .store import Snapshot, Store, StoreView
+from .store import StagedPages, Store
+from .store_view import Snapshot, StoreView
 
 PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
 OBJECT_TABLES = f"""PRAGMA page_size = {PAGE_SIZE};
@@ -39,6 +40,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
 # SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
@@ -61,7 +63,7 @@ class _ObjectDatabase(Database):
         if connection.changes():
             self.run("DELETE FROM _melee_values WHERE 0")
         if self._earlier_changes is None:  # only once, since it has every statement prepared anew
-            connection.create_scalar_function("total_changes", cast(Any, self._own_changes), 0)
+            connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
         self._earlier_changes = connection.total_changes()
 
     def _own_changes(self) -> int:
@@ -89,11 +91,14 @@ class ObjectFile:
     """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
 
     def __init__(self, store: StoreView, name: str, number: int, image: bytes = b"") -> None:
-        """Opens a stored object's, or else starts a new one from an `image`."""
-        self.store, self._run, self._is_snapshot = store, store.run, isinstance(store, Snapshot)
-        self._staged: tuple[int, set[int]] | None = None  # a huge step's layer, and the pages in it
+        """Opens a stored object's database, or else starts a new database from an `image`."""
+        self.store = store
+        self._run = store.run
+        self._is_snapshot = isinstance(store, Snapshot)
+        self._staged: StagedPages | None = None
         self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
-        self._is_closed = self._is_large = False
+        self._is_closed = False
+        self._is_large = False
         try:
             self._point_at(name, number, image)
             self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
@@ -120,11 +125,14 @@ class ObjectFile:
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
     def reuse_for(self, name: str, number: int, image: bytes) -> bool:
-        """Attaches to another object and gives True, or closes and gives False if that one's file is too different."""
-        fits, page_size = False, self.page_size
+        """Attaches to another object and gives True, or closes and gives False if its file is too different."""
+        fits = False
+        page_size = self.page_size
         try:
-            self._point_at(name, number, image, ((int.from_bytes(self._counter) + 1) % 2**32).to_bytes(4))
-            self.db.path, self.db.last_id = self.path, 0
+            next_counter = (int.from_bytes(self._counter) + 1) % 2**32
+            self._point_at(name, number, image, next_counter.to_bytes(4))
+            self.db.path = self.path
+            self.db.last_id = 0
             if self.page_size == page_size and self.size <= _LARGE_FILE:
                 self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
                 fits = self._schema() == self._former_schema
@@ -148,13 +156,15 @@ class ObjectFile:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
 
     def _point_at(self, name: str, number: int, image: bytes, counter: bytes = bytes(4)) -> None:
-        self.name, self.number = name, number
-        self.path, self._wal = self.store.folder.object_path(name), self.store.wal
+        self.name = name
+        self.number = number
+        self.path = self.store.folder.object_path(name)
+        self._wal = self.store.wal
         self._counter = counter  # SQLite's change counter as it last saw it. SQLite drops its cache if that changes
         self._dirty: dict[int, bytes] = {}
-        self._recent: dict[int, bytes] = {}  # the last commit's, which a new object's first call is about to read
+        self._recent: dict[int, bytes] = {}  # the last commit's pages, which a new object's first call will read
         self._forget_window()
-        self._ahead = 8
+        self._ahead = 8  # the number of pages that the last read asked for
         if image:
             self.page_size = PAGE_SIZE
             self._dirty = {at // PAGE_SIZE: image[at : at + PAGE_SIZE] for at in range(0, len(image), PAGE_SIZE)}
@@ -179,7 +189,8 @@ class ObjectFile:
                 return state
             except WrongFile as wrong:
                 self._close_file()
-                if state == (state := self._state()):
+                tried, state = state, self._state()
+                if state == tried:
                     self.store.note_damage(state.name, wrong.message)
                     raise
             except BaseException:
@@ -187,7 +198,7 @@ class ObjectFile:
                 raise
 
     def _open_as(self, state: FileState) -> None:
-        if state.stamp is None:  # the store has every page, and yet a wrong file in its place is damage
+        if state.stamp is None:  # the store has every page, and yet a wrong file in the object's place is damage
             return self.store.files.verify(state)
         self.path, self._descriptor = self.store.files.find(state.name)
         if self._is_snapshot and self._descriptor is not None:  # so that no newer pages are copied to it
@@ -200,22 +211,29 @@ class ObjectFile:
             os.close(descriptor)
 
     def _forget_window(self) -> None:
-        self._window, self._start, self._end = memoryview(b""), 0, 0  # the stored pages that were read last, and where
+        """The *window* is the stored pages that were read last. They lie from `_start` to `_end` in the database."""
+        self._window = memoryview(b"")
+        self._start = self._end = 0
 
     def _read(self, offset: int) -> None:
         """Fills the window with pages from `offset` on. It reads further ahead the longer the reads are sequential."""
-        size, first = self.page_size, offset // self.page_size
-        self._ahead = min(2 * self._ahead, 64) if 0 <= offset - self._end < 8 * size else 1
+        size = self.page_size
+        first = offset // size
+        is_sequential = 0 <= offset - self._end < 8 * size
+        self._ahead = min(2 * self._ahead, _MOST_AHEAD) if is_sequential else 1
         # The store is read before the file, since a row that a checkpoint drops in between is in the file by then.
-        rows = dict(self._run(READ_PAGES, self.number, first, first + self._ahead - 1))
+        rows: dict[int, bytes] = dict(self._run(READ_PAGES, self.number, first, first + self._ahead - 1))
         if self._staged:
-            base, sql = self._staged[0] << PAGE_BITS, "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
+            base = self._staged.layer << PAGE_BITS
+            sql = "SELECT at - ?, data FROM pages WHERE at BETWEEN ? AND ?"
             rows.update(self._run(sql, base, base + first, base + first + self._ahead - 1))
         if first not in rows and self._descriptor is None:
             self._open_file()
         # Without the file, the window ends where the rows do. SQLite does not write a page that it has never used.
-        count = next(n for n in itertools.count(1) if first + n not in rows)
-        count = count if self._descriptor is None else self._ahead
+        if self._descriptor is None:
+            count = next(n for n in itertools.count(1) if first + n not in rows)
+        else:
+            count = self._ahead
         window = bytearray(count * size)
         if self._descriptor is not None and len(rows) < count:
             try:
@@ -226,7 +244,9 @@ class ObjectFile:
             window[(number - first) * size : (number - first + 1) * size] = rows[number]
         if first == 0:
             window[:size] = with_header(window[:size], self._counter)
-        self._window, self._start, self._end = memoryview(window), first * size, (first + count) * size
+        self._window = memoryview(window)
+        self._start = first * size
+        self._end = (first + count) * size
 
     def _stage(self, store: Store) -> None:
         """Moves a huge step's pages out of memory, into a layer that is nobody's until the step commits."""
@@ -234,11 +254,14 @@ class ObjectFile:
         with store.lock:
             if store.wal is not self._wal:
                 raise Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
-            self._staged = layer, pages = self._staged or (store.write(store.new_layer, None, awaited=False), set())
-            store.staging.add(layer)
-            store.write(store.put_pages, layer, self._dirty, awaited=False)
-        pages.update(self._dirty)
-        self._dirty, self._recent = {}, {}
+            if not self._staged:
+                self._staged = StagedPages(store.write(store.new_layer, None, awaited=False))
+            staged = self._staged
+            store.staging.add(staged.layer)
+            store.write(store.put_pages, staged.layer, self._dirty, awaited=False)
+        staged.pages.update(self._dirty)
+        self._dirty = {}
+        self._recent = {}
         self._forget_window()
 
     @property
@@ -260,11 +283,11 @@ class ObjectFile:
     def _stop_staging(self) -> None:
         if self._staged:
             with self.store.lock:
-                cast(Store, self.store).staging.discard(self._staged[0])
+                cast(Store, self.store).staging.discard(self._staged.layer)
             self._staged = None
 
     def choose_journal(self) -> None:
-        """The undo journal has each page that a step changes, so a large object's is kept on disk."""
+        """The undo journal has each page that a step changes, so for a large object it is kept on disk."""
         if self.size > _LARGE_FILE and not self._is_large:
             self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
             self._is_large = True
@@ -288,10 +311,13 @@ class ObjectFile:
 
     # What SQLite calls
 
-    def xRead(self, amount: int, offset: int) -> Any:
+    def xRead(self, amount: int, offset: int) -> bytes | memoryview:
         if self._dirty or self._recent:
             number, start = divmod(offset, self.page_size)
-            if page := self._dirty.get(number) or (number and self._recent.get(number)):
+            page = self._dirty.get(number)
+            if not page and number:  # the first page is read anew, to get the present change counter
+                page = self._recent.get(number)
+            if page:
                 return page[start : start + amount]
         if not self._start <= offset < self._end:
             self._read(offset)
@@ -303,7 +329,8 @@ class ObjectFile:
         if self._is_closed:  # a rollback that nobody will read
             return
         if offset == 0:
-            self._counter, former, self._first = page[24:28], self._first, page
+            self._counter = page[24:28]
+            former, self._first = self._first, page
             if page[28:92] == former[28:92] and page[100:] == former[100:] and 0 not in self._dirty:
                 self._forget_window()
                 return  # only the change counter differs, which is not worth a row in the store
@@ -333,7 +360,7 @@ class ObjectFile:
 
 
 class _PageVfs(ClockVfs):
-    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries that to `xOpen` on its thread."""
+    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries the file to `xOpen`."""
 
     _opening = threading.local()
 
@@ -344,7 +371,7 @@ class _PageVfs(ClockVfs):
         finally:
             del self._opening.file
 
-    def xOpen(self, name: Any, flags: list[int]) -> Any:
+    def xOpen(self, name: object, flags: list[int]) -> Any:
         if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             return self._opening.file
         return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base import BadInput, Error, Json, base64, digest, dumps, encode_value
 from .job_table import TIMER_AT
 from .object_table import STATUS
-from .store import StoreView
+from .store_view import StoreView
 
 
 class ListedObject(NamedTuple):
@@ -28,24 +28,28 @@ class ProjectionQuery:
     """A question to the read model, as SQL over the store. Each shape of question gets its own index."""
 
     # A missing field counts as minus infinity, so that it sorts first and compares like any value. A value is bound
-    # as JSON and read as the stored ones are, since not every string of JSON (a lone surrogate) is one of UTF-8.
+    # as JSON and read as the stored values are, since a JSON string may hold a lone surrogate, and UTF-8 cannot.
     _VALUE = "coalesce(? ->> '$', -1e999)"
+    _NARROW_RANGE = 1000  # rows
 
     def __init__(
         self, class_name: str, indexed: Sequence[str], where: Mapping[str, Json] | None, order_by: str | None
     ) -> None:
         if not isinstance(where, dict | None) or not isinstance(order_by, str | None):
             raise BadInput('where= takes a dict, as in {"status": "Riding"}, and order_by= the name of one field.')
-        self.class_name, self.indexed = class_name, indexed
+        self.class_name = class_name
+        self.indexed = indexed
         self.everything = f"class = '{class_name}'"
-        self.terms, self.params = [self.everything], list[Any]()
+        self.terms = [self.everything]
+        self.params: list[str] = []  # as JSON
         for name, wanted in (where or {}).items():
             self._restrict(self._field(name), wanted)
         self.descending = (order_by or "").startswith("-")
         order = (order_by or "").removeprefix("-")
         self.ordered = ordered = [] if order in ("", "created_at") and order not in indexed else [order]
         self.order = [*map(self._field, ordered), "created_at", "number"]
-        self.order_by = ", ".join(column + " DESC" * self.descending for column in self.order)
+        direction = " DESC" if self.descending else ""
+        self.order_by = ", ".join(column + direction for column in self.order)
         equal = sorted(name for name, wanted in (where or {}).items() if not isinstance(wanted, dict))
         self.fields = list(dict.fromkeys(equal + ordered)) or list(where or ())[:1]
         self._sorts_range = bool(self.fields) and not equal and not ordered  # its index is not in the order asked for
@@ -58,7 +62,7 @@ class ProjectionQuery:
             )
         return f"coalesce(projection ->> '$.{dumps(name)}', -1e999)"
 
-    def _restrict(self, column: str, wanted: Any) -> None:
+    def _restrict(self, column: str, wanted: Json) -> None:
         if isinstance(wanted, dict):
             if not wanted or not set(wanted) <= {"<", "<=", ">", ">="}:
                 raise Error(f'A range is a dict with "<", "<=", ">" or ">=" as its keys, not {wanted!r}.')
@@ -80,9 +84,9 @@ class ProjectionQuery:
         return f"objects {store.indexed_by(', '.join([*map(self._field, self.fields), 'created_at']), self.everything)}"
 
     def _source_of_page(self, store: StoreView) -> str:
-        """A narrow range is read whole and sorted. For a wide one each page would repeat that, so it goes by age."""
+        """A narrow range is read whole and sorted. Each page of a wide range would repeat that, so it goes by age."""
         matches = f"SELECT 1 FROM {self._source(store)} WHERE {' AND '.join(self.terms)}"
-        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET 1000", *self.params):
+        if not self._sorts_range or not store.scan(f"{matches} LIMIT 1 OFFSET {self._NARROW_RANGE}", *self.params):
             return self._source(store)
         return f"objects {store.indexed_by(f'created_at, number, {self._field(self.fields[0])}', self.everything)}"
 
@@ -91,12 +95,15 @@ class ProjectionQuery:
         return int(store.scan(sql, *self.params)[0][0])
 
     def page(self, store: StoreView, limit: int | None, cursor: str | None) -> tuple[list[ListedObject], str | None]:
-        """Some rows, and the cursor to those that follow."""
+        """Some rows, and the cursor to the rows that follow."""
         if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
             raise BadInput(f"limit= is a number of rows, not {limit!r}.")
-        terms, params, key = self.terms, self.params, ", ".join(self.order)
+        terms = self.terms
+        params = self.params
         if cursor is not None:
-            after, sign = self._read_cursor(cursor), "<" if self.descending else ">"
+            after = self._read_cursor(cursor)
+            sign = "<" if self.descending else ">"
+            key = ", ".join(self.order)
             marks = ", ".join([self._VALUE] * len(after))
             terms = [*terms, f"{self.order[0]} {sign}= {self._VALUE}", f"({key}) {sign} ({marks})"]
             params = [*params, after[0], *after]
@@ -112,7 +119,7 @@ class ProjectionQuery:
         last = [digest(self.order_by)[:8], *ordered_by, row.created_at, row.number]
         return rows[:limit], base64.urlsafe_b64encode(json.dumps(last).encode()).decode()
 
-    def _read_cursor(self, cursor: str) -> list[Any]:
+    def _read_cursor(self, cursor: str) -> list[str]:
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             check, *after = json.loads(base64.urlsafe_b64decode(cursor))
             if check == digest(self.order_by)[:8] and len(after) == len(self.order):

@@ -20,7 +20,7 @@ import apsw
 
 from .._base import BadInput, Error, Outage, dumps, logger, shutil
 from .._sqlite import disk_errors, empty_image, is_transient
-from .app_db import APP_TABLES
+from .app_connections import APP_TABLES
 from .backups import (
     APP_FILES,
     STORE_FILES,
@@ -34,9 +34,10 @@ from .backups import (
     stored_settings,
     sync_tree,
 )
-from .folder import Folder, Owned
+from .folder import Folder
 from .layout import FORMAT, RESTORE_FOLDER, RESTORE_PLAN
 from .opening import open_store
+from .owners import Owned
 from .pages import ObjectFile
 from .schema import LOST_STORE, Settings
 from .whole import (
@@ -64,7 +65,7 @@ def vet_backup(source: str) -> Folder:
 def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings, dict[str, str]]:
     """Copies a backup, or a data folder that is not in use, and makes it ready to open.
 
-    Gives its settings and its damaged parts. One whose store is damaged could not be opened, so it is refused.
+    Gives its settings and its damaged parts. A backup whose store is damaged could not be opened, so it is refused.
     """
     backup = vet_backup(source)
     with disk_errors(f"{source}, as it was being copied"):
@@ -76,7 +77,8 @@ def unpack_backup(source: str, target: Folder, *, sync: bool) -> tuple[Settings,
         if target.check_format() == FORMAT:
             refuse_lost_store(target, deep=True)
         with contextlib.closing(open_store(target)) as store:
-            settings, damage = store.settings(), settle_copy(store, backup)
+            settings = store.settings()
+            damage = settle_copy(store, backup)
         if APP_DB not in damage and target.exists(target / "app.sqlite"):
             with contextlib.closing(target.connect(target / "app.sqlite")) as db:
                 if AppStamp.of(db).in_main_file is not None:  # it is about to be written into another main file
@@ -116,8 +118,11 @@ class Restore:
     """Puts a backup in the place of the data, in a folder that this process has claimed."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.backup_folder, self._path = folder, BackupFolder(folder), folder / RESTORE_FOLDER
-        self.new, self._old = Folder(f"{self._path}/new", durable=False), Folder(f"{self._path}/old")
+        self.folder = folder
+        self.backup_folder = BackupFolder(folder)
+        self._path = folder / RESTORE_FOLDER
+        self.new = Folder(f"{self._path}/new", durable=False)
+        self._old = Folder(f"{self._path}/old")
         self._plan = folder / RESTORE_PLAN
 
     def run(
@@ -129,7 +134,8 @@ class Restore:
         damaged: bool = False,
     ) -> RestoreResult:
         """Restores a backup, or with None the one for a rewind. `while_closed` must run its work with no store open."""
-        folder, name = self.folder, self.backup_folder.new_name("restore" if source else "rewind")
+        folder = self.folder
+        name = self.backup_folder.new_name("restore" if source else "rewind")  # for the data that is replaced
         source = source or self.rewinds_backup()
         try:
             with disk_errors(self._path):
@@ -151,12 +157,13 @@ class Restore:
                 shutil.rmtree(self._path, ignore_errors=True)
         if damage:
             logger.warning("The restored data is damaged: %s", damage_text(list(damage.values())))
-        return {"restored": source, "kept": self.backup_folder / name if name in self.backup_folder.names() else None}
+        kept = self.backup_folder / name if name in self.backup_folder.names() else None
+        return {"restored": source, "kept": kept}
 
     def _refuse_damage(self, source: str, damage: dict[str, str]) -> None:
-        """The way back from a migration or a moved clock is not held up by damage that the present data has too."""
-        is_way_back = source.endswith(("-before-advance", "-before-migration"))
-        causes = [cause for part, cause in damage.items() if not (is_way_back and _is_damaged_now(self.folder, part))]
+        """Going back to before a migration or an advance is not held up by damage that the present data has too."""
+        goes_back = source.endswith(("-before-advance", "-before-migration"))
+        causes = [cause for part, cause in damage.items() if not (goes_back and _is_damaged_now(self.folder, part))]
         if causes:
             problems = damage_text([without_ways_out(cause) for cause in causes])
             advice = "To restore it as it is, add --damaged. Its damaged parts are then refused until they are mended."
@@ -179,10 +186,8 @@ class Restore:
         with disk_errors(self._path):
             folder.make_folder(self.backup_folder.path)
             self._try_moving()
-            if any(
-                folder.exists(folder / each)
-                for each in (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
-            ):
+            traces_of_data = (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
+            if any(folder.exists(folder / each) for each in traces_of_data):
                 start_backup(folder, self._old.path)
         if not has_whole_app_db or not self._can_write_app_db():
             self._write_plan(name, in_place=False)
@@ -199,9 +204,11 @@ class Restore:
 
     def _try_moving(self) -> None:
         """Nothing can be renamed onto another mount, even one of the same disk, and only a trial shows that."""
-        os.mkdir(trial := f"{self._path}/trial")
+        trial = f"{self._path}/trial"
+        moved = self.backup_folder / ".trial.partial"
+        os.mkdir(trial)
         try:
-            os.rename(trial, moved := self.backup_folder / ".trial.partial")
+            os.rename(trial, moved)
         except OSError as error:
             raise BadInput(
                 f"The present data cannot be moved into {self.backup_folder.path}: {error.strerror}."
@@ -213,12 +220,12 @@ class Restore:
         return self.folder.exists(self.folder / "app.sqlite") and not app_db_damage(self.folder, lambda: None)
 
     def _write_plan(self, name: str, *, in_place: bool) -> None:
-        if in_place:  # with its write lock held, so that the copy has every commit of other processes
+        if in_place:  # with app.db's write lock held, so that the copy has every commit of other processes
             with contextlib.closing(self.folder.connect(self.folder / "app.sqlite")) as db:
                 copy_database(db, self._old / "app.sqlite")
         if self.folder.durable:
             sync_tree(self._old.path)
-        self.folder.sync_folders([self._old.path])  # a plan without it would say that the data has been moved
+        self.folder.sync_folders([self._old.path])  # a plan without old/ would say that the data has been moved
         self.folder.write(self._plan, dumps({"kept": name, "in_place": in_place}).encode())
 
     def _write_app_db(self, once_locked: Callable[[], None] = lambda: None) -> None:
@@ -230,7 +237,7 @@ class Restore:
         self.folder.remove(self.new / "app.sqlite")
 
     def finish(self) -> None:
-        """Ends a restore that has a plan, however far it came, and clears away one that has none."""
+        """Ends a restore that has a plan, however far it came, or clears away a restore that has none."""
         folder = self.folder
         if not folder.exists(self._path):
             return
@@ -258,7 +265,7 @@ class Restore:
                 if self.folder.exists(old / name):
                     with disk_errors(old / name):
                         Path(old / index).unlink(missing_ok=True)
-                self.folder.move(old / index, new / index)  # one that is alone shows that the log was lost
+                self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
             self.folder.move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])
 

@@ -6,10 +6,10 @@ They are part of the stored format, which docs/internals.md describes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 from .._base import T
-from .._sqlite import RunSql, rows_if_made
+from .._sqlite import RunSql, SqlRow, rows_if_made
 from .layout import FORMAT
 
 
@@ -58,13 +58,13 @@ LOST_STORE = (
 class StoreAccess(Protocol):
     """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
 
-    def run(self, sql: str, *params: object) -> list[Any]: ...
+    def run(self, sql: str, *params: object) -> list[SqlRow]: ...
 
-    def scan(self, sql: str, *params: object) -> list[Any]: ...
+    def scan(self, sql: str, *params: object) -> list[SqlRow]: ...
 
-    def stream(self, sql: str, *params: object) -> Iterator[Any]: ...
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]: ...
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]: ...
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]: ...
 
     def write(self, work: Callable[[], T]) -> T: ...
 
@@ -105,8 +105,8 @@ class Settings(dict[str, str | float]):
         return str(self[key]) if key in self else None
 
 
-def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[Any, int]:
-    """The stamps that the store's own main file, or app.db, may have. Each comes with that file's size then."""
+def accepted_stamps(run: RunSql, part: Literal["store", "app"]) -> dict[object, int]:
+    """The stamps that the store's own main file, or app.db, may have. Each comes with the file's size at the time."""
     return {stamp: size for _, stamp, size in rows_if_made(run, "stamps", f"WHERE part = '{part}'")}
 
 
@@ -120,7 +120,7 @@ class Arrival(NamedTuple):
 
 
 def renumber_rows(store: StoreAccess, table: str, moves: list[tuple[int, int]]) -> None:
-    """Gives rows new numbers, by way of negative ones, so that no two rows ever have the same."""
+    """Gives rows new numbers, by way of negative numbers, so that no two rows ever share a number."""
 
     def renumber() -> None:
         for old, new in moves:

@@ -21,22 +21,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import apsw
 
 from .._base import Outage, T, Ts, digest, dumps
-from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
+from .._sqlite import Database, ReaderPool, SqlRow, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
-from .job_table import JobTable
 from .layout import RESERVE, file_of, renamed
-from .log_table import LogTable, ReceiptTable
-from .object_files import ObjectFiles
-from .object_table import ObjectTable
-from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, Settings, accepted_stamps
+from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps
+from .store_view import Snapshot, StoreView
 
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
+_FRAMES_PER_LOOK = 16  # by which the log grows between two looks at whether to empty it
+_SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldom has to ask
+_SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
 
 
 class Backlog:
@@ -49,70 +49,12 @@ class Backlog:
         self.retry_at = 0.0
 
 
-class StoreView:
-    """What both a store and a snapshot of one offer."""
+class StagedPages:
+    """What a step that is too large for memory has put in a layer of its own."""
 
-    wal: Wal | None = None
-
-    def __init__(self, folder: Folder) -> None:
-        self.folder, self.lock = folder, threading.RLock()
-        self.serial = itertools.count(2**61)  # numbers objects and jobs, from any thread. A `Store` sets its own start
-        self.damage: dict[str, str] = {}  # the parts that are known to be damaged, each with the cause
-        # Other packages put their questions to these, and run no SQL of their own.
-        self.objects = ObjectTable(self)
-        self.files = ObjectFiles(self, folder)
-        self.jobs = JobTable(self)
-        self.log = LogTable(self)
-        self.receipts = ReceiptTable(self)
-
-    def note_damage(self, name: str, cause: str | None) -> None:
-        """Records why an object's file or app.db is damaged, or with None that it is whole."""
-
-    def run(self, sql: str, *params: Any) -> list[Any]:
-        """Runs a quick statement. In a `Store` it holds the lock, so a slow one would delay every commit."""
-        raise NotImplementedError
-
-    def scan(self, sql: str, *params: Any) -> list[Any]:
-        """Runs a query that may take a while."""
-        return self.run(sql, *params)
-
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
-        """Gives the rows of a query one by one, for when they may be too many to hold."""
-        raise NotImplementedError
-
-    def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True) -> T:
-        """Runs work in one transaction. Only a `Store` can."""
-        raise NotImplementedError
-
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[Any]:
-        """Runs one statement as a `write`."""
-        return self.write(lambda: self.run(sql, *params), awaited=awaited)
-
-    def settings(self) -> Settings:
-        return Settings.read(self.run)
-
-    def indexed_by(self, columns: str, where: str) -> str:
-        """The clause that has a query use such an index on the objects, which is made if need be."""
-        return ""
-
-
-class Snapshot(StoreView):
-    """A store as it is at the first query. It holds up no writer, and that may be in another process."""
-
-    def __init__(self, folder: Folder, db: Database) -> None:
-        super().__init__(folder)
-        self.db, db.if_corrupt = db, LOST_STORE
-        self.renew()
-
-    def renew(self) -> None:
-        self.db.rollback()
-        self.db.begin()
-
-    def run(self, sql: str, *params: Any) -> list[Any]:
-        return self.db.run(sql, *params)
-
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
-        return self.db.stream(sql, *params)
+    def __init__(self, layer: int) -> None:
+        self.layer = layer
+        self.pages: set[int] = set()
 
 
 class Store(StoreView):
@@ -128,7 +70,7 @@ class Store(StoreView):
         self.staging: set[int] = set()  # the layers that running steps are filling
         self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
         self._top_layers: dict[int, int] = {}  # a cache, by the object's number
-        self._indexes: set[str] = set()  # those that are known to be there
+        self._indexes: set[str] = set()  # the names of the indexes that are known to be there
         self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
         self._copy_has_ended = threading.Event()
@@ -162,7 +104,9 @@ class Store(StoreView):
         except BaseException:
             db.close(checkpoint=False)
             raise
-        self._db, self._frames, self._copied_frames = db, 0, 0  # in the log, and at SQLite's last checkpoint
+        self._db = db
+        self._frames = 0  # in the log
+        self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
         self._top_layers.clear()
@@ -171,17 +115,19 @@ class Store(StoreView):
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
         if frames < self._frames:  # the log has started over
             self._copied_frames = 0
-        self._wal_has_grown, self._frames = frames // 16 != self._frames // 16, frames
+        self._wal_has_grown = frames // _FRAMES_PER_LOOK != self._frames // _FRAMES_PER_LOOK
+        self._frames = frames
         return apsw.SQLITE_OK
 
     def _maybe_checkpoint_wal(self) -> None:
         """The log is kept short, and the more so on a disk that is filling."""
-        self._wal_has_grown, waiting = False, self._frames - self._copied_frames
+        self._wal_has_grown = False
+        waiting = self._frames - self._copied_frames
         with contextlib.suppress(Outage):
             if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
                 self.empty_wal()
 
-    def run(self, sql: str, *params: Any) -> list[Any]:
+    def run(self, sql: str, *params: object) -> list[SqlRow]:
         with self.lock:
             if self.wal.failure:
                 self._refuse()
@@ -201,18 +147,19 @@ class Store(StoreView):
         with self._readers.one() as db:
             yield Snapshot(self.folder, db)
 
-    def scan(self, sql: str, *params: Any) -> list[Any]:
+    def scan(self, sql: str, *params: object) -> list[SqlRow]:
         self.check_running()
         with self._readers.one() as db:
             return db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[Any]:
+    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
         self.check_running()
         with self._readers.one() as db:
             yield from db.stream(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
-        if (name := f"query_{digest(columns, where)}") not in self._indexes:
+        name = f"query_{digest(columns, where)}"
+        if name not in self._indexes:
             with self.lock:
                 sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
                 self.change(sql, awaited=False)
@@ -254,14 +201,16 @@ class Store(StoreView):
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self._db.run("BEGIN IMMEDIATE")
         result = work(*args)
-        if (size := self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE) > self._room:
+        size = self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
+        if size > self._room:
             self._make_room(size)
         self._db.run("COMMIT")
         return result
 
     def _make_room(self, size: int) -> None:
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
-        spare = 2**18 if self._frames > 32 else 0  # so that a store in real use seldom has to ask
+        is_in_real_use = self._frames > 32
+        spare = _SPARE_BYTES if is_in_real_use else 0
         for room in (size + spare, size) if sys.platform == "linux" else ():
             try:
                 os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
@@ -276,7 +225,8 @@ class Store(StoreView):
     def empty_wal(self, how: str = "PASSIVE") -> None:
         """Has SQLite copy its log into the store, so that the log can start over."""
         with self.lock:
-            stamp, is_complete = self._stamp(needs_log=how != "TRUNCATE"), False
+            stamp = self._stamp(needs_log=how != "TRUNCATE")
+            is_complete = False
             self._copied_frames = self._frames  # even if a reader prevents the copy, so as not to retry at once
             try:
                 [(is_busy, frames, copied)] = self.run(f"PRAGMA wal_checkpoint({how})")
@@ -289,12 +239,13 @@ class Store(StoreView):
                 self._try_to_write(self._end_stamping, stamp, is_complete)
 
     # SQLite applies any log to any main file. So each of its checkpoints brings a new stamp into the main file, and the
-    # log lists those that it can follow. The main file also gets the bit `NEEDS_LOG`, and the next commit clears that
-    # in the log. So the bit shows if the log is deleted, and not if another program has checkpointed it.
+    # log lists the stamps that it can follow. The main file also gets the bit `NEEDS_LOG`, and the next commit clears
+    # the bit in the log. So the bit shows if the log is deleted, and not if another program has checkpointed the log.
 
     def _stamp(self, *, needs_log: bool) -> int | None:
         """Commits a new stamp and gives it, or gives None if the disk takes no commit."""
         stamp = int.from_bytes(os.urandom(4)) >> 2
+        application_id = stamp << 1 | (NEEDS_LOG if needs_log else 0)
 
         def put() -> None:
             self.run(STAMPS_TABLE)
@@ -303,7 +254,7 @@ class Store(StoreView):
             self.run(
                 f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
             )
-            self._db.run(f"PRAGMA application_id = {stamp << 1 | NEEDS_LOG * needs_log}", again=False)
+            self._db.run(f"PRAGMA application_id = {application_id}", again=False)
 
         return stamp if self._try_to_write(put) else None
 
@@ -334,7 +285,7 @@ class Store(StoreView):
         self.write(put)
 
     def note_damage(self, name: str, cause: str | None) -> None:
-        """It is stored too, since a start would not find by itself what lies deep in a file."""
+        """The damage is stored too, since a start would not find by itself what lies deep in a file."""
 
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
@@ -351,7 +302,7 @@ class Store(StoreView):
 
     @contextlib.contextmanager
     def snapshot_for_copy(self) -> Iterator[Snapshot]:
-        """The checkpointer's. The log cannot start over while it lasts."""
+        """A snapshot for the checkpointer. The log cannot start over while it lasts."""
         try:
             self._copy_has_ended.clear()
             with self.snapshot() as snapshot:
@@ -371,15 +322,17 @@ class Store(StoreView):
 
     def sync(self) -> None:
         with self.lock:
-            wal, commit = self.wal, self.wal.commits
+            wal = self.wal
+            commit = wal.commits
         wal.sync(commit)
 
     def _sync_soon(self) -> None:
         """Syncs the commits that nobody waits for. Most are synced by a caller while this sleeps."""
         while not self.stopped and self._unsynced.wait():
             self._unsynced.clear()
-            wal, commit = self.wal, self.wal.commits
-            time.sleep(0.004)
+            wal = self.wal
+            commit = wal.commits
+            time.sleep(_SYNC_DELAY)
             with contextlib.suppress(Outage):  # the store's next user hears of it
                 wal.sync(commit)
 
@@ -419,7 +372,8 @@ class Store(StoreView):
 
     def forked(self, reason: str) -> None:
         """Stops in a forked child, where the lock may be held by a thread that the child does not have."""
-        self.stopped, self.lock = reason, threading.RLock()
+        self.stopped = reason
+        self.lock = threading.RLock()
         self.wal.forked()
 
     # Pages. These run inside `write`.
@@ -430,22 +384,24 @@ class Store(StoreView):
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql, first = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2", layer << PAGE_BITS
+        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+        first = layer << PAGE_BITS
         self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
         return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
 
-    def commit_pages(self, number: int, pages: dict[int, bytes], staged: tuple[int, set[int]] | None) -> None:
-        """Makes these an object's pages, along with those that its step has `staged` in a layer of its own."""
+    def commit_pages(self, number: int, pages: dict[int, bytes], staged: StagedPages | None) -> None:
+        """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
         backlog = self.backlogs.pop(number, None) or Backlog()
-        self.backlogs[number] = backlog  # so that they stay in the order of their last write
-        backlog.changed.update(pages, staged[1] if staged else ())
-        backlog.is_copied, backlog.at = False, time.monotonic()
+        self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
+        backlog.changed.update(pages, staged.pages if staged else ())
+        backlog.is_copied = False
+        backlog.at = time.monotonic()
         if staged:
-            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged[0])
-            self._top_layers[number] = staged[0]
+            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
+            self._top_layers[number] = staged.layer
         elif number not in self._top_layers:
             [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
             self._top_layers[number] = layer or self.new_layer(number)

@@ -14,29 +14,28 @@ Looking leaves a damaged part as it is, so a refusal lasts until an operator act
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import apsw
 
-from .._base import BATCH, Damaged, Error, Outage, is_out_of_descriptors, open_descriptor, seen_by_users
-from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made, storage_error
+from .._base import Damaged, Error, Outage, open_descriptor, seen_by_users
+from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made
 from .folder import Folder
 from .layout import FORMAT, RESTORE_PLAN, refuse_newer
-from .object_files import LOST_FILE, FileState, WrongFile
-from .pages import object_snapshot
+from .object_files import LOST_FILE, WrongFile
 from .schema import LOST_STORE, NEEDS_LOG, STORE_PAGE_SIZE, accepted_stamps
-from .store import Snapshot, Store, StoreView
+from .store_view import Snapshot, StoreView
 
 APP_DB = "app.db"  # its name among the damaged parts, where the others are objects
 FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
 _LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
-_SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. In a larger one, damage is found as it is met
+_SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. Beyond that, damage is found as it is met
 FILES_EACH_SECOND = 250  # that a server looks at in the background
 FILES_AT_ONCE = 5000  # that a server looks at for `status`
+_SHOWN_CAUSES = 10
 LOST_APP_DB = (
     "Put the right one back, put back a backup with `melee restore DIR`, "
     "or go on with what is there by `melee reindex --from-files`."
@@ -85,26 +84,34 @@ def _looking_at(folder: Folder, path: str, damaged: Callable[[str], Error]) -> I
 # The store
 
 
-def store_header(path: str) -> tuple[int, int]:
-    """The application_id and the size that the store's main file gives for itself, without its log."""
+class _StoreHeader(NamedTuple):
+    """What the store's main file states of itself, without its log. Both are 0 if it is no database."""
+
+    application_id: int
+    size: int
+
+
+def store_header(path: str) -> _StoreHeader:
     with disk_errors(path), open_descriptor(path) as descriptor:
         header = os.pread(descriptor, 100, 0)
     if not header.startswith(b"SQLite format 3\0"):
-        return 0, 0
-    return int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE
+        return _StoreHeader(0, 0)
+    return _StoreHeader(int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE)
 
 
 def _is_used_log(path: str) -> bool:
-    """Whether a file starts as a log does, and has room for a commit. No crash takes that from one that was synced."""
+    """Whether a file starts as a log does, and has room for a commit. No crash takes that from a synced log."""
     with disk_errors(path), contextlib.suppress(FileNotFoundError), open_descriptor(path) as descriptor:
         return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
     return False
 
 
 def refuse_lost_log(folder: Folder) -> None:
-    """It must come before SQLite opens the store, which would make a new log."""
+    """This must come before SQLite opens the store, which would make a new log."""
     path = folder / "store.sqlite"
-    if has_lone_shm(folder, path) or (not _is_used_log(f"{path}-wal") and store_header(path)[0] & NEEDS_LOG):
+    if has_lone_shm(folder, path) or (
+        not _is_used_log(f"{path}-wal") and store_header(path).application_id & NEEDS_LOG
+    ):
         raise LostLog(
             f"{path}-wal is missing or has been wiped, and the latest changes may be gone with it. {LOST_STORE}"
         )
@@ -136,7 +143,7 @@ def store_from_outside(folder: Folder) -> Iterator[Snapshot]:
         if not folder.owner():
             refuse_lost_store(folder)
     except LostStore:
-        if not folder.owner():  # or one has come meanwhile, and changed the files as they were being compared
+        if not folder.owner():  # or an owner has come meanwhile, and changed the files as they were being compared
             raise
     with folder.open_untouched(folder / "store.sqlite") as db:
         yield Snapshot(folder, db)
@@ -146,7 +153,7 @@ def store_from_outside(folder: Folder) -> Iterator[Snapshot]:
 
 
 class AppStamp(NamedTuple):
-    """The row of `_melee_stamp` in app.db. A stamp starts with a count, so later ones sort after earlier ones."""
+    """The row of `_melee_stamp` in app.db. A stamp starts with a count, so stamps sort by their age."""
 
     stamp: str = ""
     in_main_file: str | None = None  # the stamp that its main file had when this one was written, if that is known
@@ -188,7 +195,7 @@ class AppDbTerms(NamedTuple):
     @classmethod
     def of(cls, run: RunSql) -> Self:
         was_corrupt = bool(rows_if_made(run, "damage", f"WHERE name = '{APP_DB}'"))
-        return cls(frozenset(accepted_stamps(run, "app")), run(_LOG_END)[0][0], was_corrupt)
+        return cls(frozenset(map(str, accepted_stamps(run, "app"))), run(_LOG_END)[0][0], was_corrupt)
 
     def accepts(self, stamp: AppStamp) -> bool:
         return stamp.stamp in (self.stamps or {""})
@@ -214,7 +221,9 @@ def refuse_lost_app_db(folder: Folder, terms: Callable[[], AppDbTerms | None], *
             return _compare_app_db(folder, asked, terms, deep)
         except Damaged:
             before, asked = asked, terms()
-            if (before and before.stamps) == (asked and asked.stamps):
+            stamps_before = before.stamps if before else None
+            stamps_now = asked.stamps if asked else None
+            if stamps_before == stamps_now:
                 raise
 
 
@@ -230,7 +239,8 @@ def _compare_app_db(
     if has_lone_shm(folder, path):
         raise _lost_app_db(f"{path}-wal is missing, and the latest changes to app.db may be gone with it.")
     with _looking_at(folder, path, _lost_app_db) as db:
-        [(read,)], own = db.run(FURTHEST_CURSOR), AppStamp.of(db)
+        [(read,)] = db.run(FURTHEST_CURSOR)
+        own = AppStamp.of(db)
         if not own.can_follow(AppStamp.of_main_file(path)):
             raise _lost_app_db(f"{path} and its -wal are of different moments.")
         # The log's end is asked for after the cursors, since both may be moving on.
@@ -247,99 +257,16 @@ def app_db_damage(folder: Folder, terms: Callable[[], AppDbTerms | None], *, dee
     return None
 
 
-# The objects' files
-
-
-class Survey:
-    """Goes round the objects' files, a few at a time, and keeps `store.damage` true. Any thread may use it."""
-
-    FILES_EACH_SECOND = 250  # that a server looks at in the background
-    FILES_AT_ONCE = 5000  # that a server looks at for `status`
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._last = 0  # the number of the object at which the round has arrived
-
-    def look(self, count: int = 2**62, *, deep: bool = False) -> None:
-        """Looks at the next `count` files. If there are no more than that in all, it looks at every one."""
-        last, left = self._last, count
-        while left:
-            sql = "WHERE number > ? ORDER BY number LIMIT ?"
-            if not (states := self._store.files.states(sql, last, min(left, BATCH))):
-                return self._end_round(count, deep)
-            for state in states:
-                self._examine(state, deep)
-            last, left = states[-1].number, left - len(states)
-        self._last = last
-
-    def _end_round(self, count: int, deep: bool) -> None:
-        was_partial, self._last = bool(self._last), 0
-        if was_partial:
-            self.look(count, deep=deep)
-        if not was_partial or self._last:  # or that look has ended another round, and done this
-            self.look_again(count)
-            for name in self._store.files.unknown_names():
-                self._examine_name(name)
-
-    def look_again(self, count: int) -> None:
-        """Looks at files that are known to be damaged, since they may have been put right."""
-        for name in list(self._store.damage)[:count]:
-            if name != APP_DB:
-                self._examine_name(name)
-
-    def confirm(self, parts: Iterable[str]) -> None:
-        """Looks at every page of the parts in which a check or a backup has found damage."""
-        for part in parts:
-            if part == APP_DB:
-                self._examine_app_db(deep=True)
-            else:
-                self._examine_name(part, deep=True)
-
-    def _examine_app_db(self, *, deep: bool) -> None:
-        terms = functools.partial(AppDbTerms.of, self._store.run)
-        self._store.note_damage(APP_DB, app_db_damage(self._store.folder, terms, deep=deep))
-
-    def _examine_name(self, name: str, *, deep: bool = False) -> None:
-        for state in self._store.files.states("WHERE name = ?", name):
-            return self._examine(state, deep)
-        unknown = self._store.files.unknown(name)
-        self._store.note_damage(name, unknown.message if unknown else None)
-
-    def _examine(self, state: FileState, deep: bool) -> None:
-        """A file that was damaged is whole again only if every page is."""
-        store, cause = self._store, None
-        try:
-            store.files.verify(state)
-            if deep or state.name in store.damage:
-                with object_snapshot(store, state.name, deep=True):
-                    pass
-        except OSError as error:
-            if is_out_of_descriptors(error):
-                return
-            cause = storage_error(store.folder.object_path(state.name), error).message
-        except Outage as outage:
-            if is_transient(outage):
-                return
-            cause = outage.message
-        # If a checkpoint, a rename or a deletion came meanwhile, then the look proves nothing.
-        if cause is None or store.files.states("WHERE number = ?", state.number) == [state]:
-            store.note_damage(state.name, cause)
-
-    def damage(self, count: int = 2**62, *, deep: bool = False) -> dict[str, str]:
-        """Every part that is known to be damaged after a `look`, with the cause."""
-        self.look(count)
-        self._examine_app_db(deep=deep)
-        return dict(sorted(self._store.damage.copy().items(), key=lambda part: part[0] != APP_DB))
-
-
 def without_ways_out(cause: str) -> str:
     return cause.partition(LOST_FILE)[0].partition(LOST_APP_DB)[0].partition(LOST_STORE)[0].strip()
 
 
 def damage_text(causes: Sequence[str]) -> str:
     """The first few causes, each on a line of its own."""
-    more = [f"and {len(causes) - 10:,} more."] if len(causes) > 10 else []
-    return "\n  ".join([*causes[:10], *more])
+    lines = list(causes[:_SHOWN_CAUSES])
+    if len(causes) > _SHOWN_CAUSES:
+        lines.append(f"and {len(causes) - _SHOWN_CAUSES:,} more.")
+    return "\n  ".join(lines)
 
 
 def unknown_file(store: StoreView, name: str) -> WrongFile | None:

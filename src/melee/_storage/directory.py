@@ -1,0 +1,118 @@
+"""Writes, moves and deletes files in ways that survive a crash.
+
+A file appears whole or not at all. What the disk raises becomes an outage that names the file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .._base import inherit_owner, open_descriptor, sync_path, write_at
+from .._sqlite import disk_errors, storage_error
+
+
+def size_of(folder: str, but: str = "") -> int:
+    """The bytes of all the files under a folder, except for the entry named `but`."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
+class Directory:
+    """A folder whose files are synced as they change, if it is `durable`."""
+
+    def __init__(self, path: str | Path, *, durable: bool) -> None:
+        self.path = os.path.abspath(path)
+        self.durable = durable
+        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names_in(self, folder: str) -> list[str]:
+        """The entries of a subfolder. A glob would take a folder that cannot be read for an empty one."""
+        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self / folder)
+        return []
+
+    def exists(self, path: str) -> bool:
+        try:  # os.path.exists would say no if the folder cannot be read
+            os.stat(path)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
+                return False
+            raise storage_error(path, error) from error
+        return True
+
+    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
+        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
+        with disk_errors(path):
+            self.make_folder(os.path.dirname(path))
+            try:
+                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
+                    write_at(descriptor, data, 0)
+                self._sync(path + ".new")
+                os.rename(path + ".new", path)
+            except OSError:
+                Path(path + ".new").unlink(missing_ok=True)
+                raise
+            if settle:
+                self._sync(os.path.dirname(path))
+
+    def remove(self, path: str, *, settle: bool = True) -> None:
+        """Deletes a database. The main file goes first, since without its log it would be an older state.
+
+        The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
+        """
+        with disk_errors(path):
+            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(path + suffix)
+                    if settle and suffix in ("", "-wal"):
+                        self._sync(os.path.dirname(path))
+
+    def move(self, old: str, new: str) -> None:
+        """Renames a file, if it is there. The caller syncs the folders."""
+        with disk_errors(new):
+            if not os.path.lexists(old):
+                return
+            if os.path.lexists(new) and not os.path.samefile(old, new):
+                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
+            self.make_folder(os.path.dirname(new))
+            os.rename(old, new)
+
+    def make_folder(self, path: str) -> None:
+        """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
+        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
+            self.make_folder(os.path.dirname(path))
+            Path(path).mkdir(exist_ok=True)
+            if path.startswith(self / ""):
+                inherit_owner(path)
+            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
+                self._sync(os.path.dirname(path))
+            self._settled.add(path)
+
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Puts the names of these files on disk."""
+        for folder in set(map(os.path.dirname, paths)):
+            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
+                self._sync(folder)
+
+    def _sync(self, path: str) -> None:
+        if self.durable:
+            sync_path(path)
+
+    def free_bytes(self) -> int:
+        with disk_errors(self.path):
+            disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize
