@@ -81,6 +81,7 @@ import contextvars
 import copy
 import dataclasses
 import encodings.aliases
+import enum
 import errno
 import fcntl
 import fnmatch
@@ -2564,7 +2565,8 @@ class Interruptible:
     __slots__ = ("host", "outer")
 
     def __init__(self, host: Host) -> None:
-        self.host, self.outer = host, this_thread.lease
+        self.host = host
+        self.outer = this_thread.lease
 
     def __enter__(self) -> None:
         pass
@@ -2609,7 +2611,9 @@ class Turn:
         self._refuse_cycle(lease)
         if len(self.queue) >= MAX_QUEUE:
             raise Outage("Busy", f"{self.name} has {MAX_QUEUE:,} callers waiting. Try again later.")
-        lease.awaits, lease.wakeup, this_thread.queued = self, threading.Lock(), True
+        lease.wakeup = threading.Lock()
+        lease.awaits = self
+        this_thread.queued = True
         lease.wakeup.acquire()
         self.queue.append(lease)
         return True
@@ -2635,7 +2639,8 @@ class Turn:
         """Under `waits_lock`, gives the turn to the next in line. Says whether the lease had it."""
         if self.holder is not lease:
             return False
-        self.hand_to(new_holder := self.queue.pop(0) if self.queue else None)
+        new_holder = self.queue.pop(0) if self.queue else None
+        self.hand_to(new_holder)
         if new_holder:
             new_holder.awaits = None
             new_holder.wakeup.release()
@@ -2678,9 +2683,11 @@ running_operation: contextvars.ContextVar[OperationRun | None] = contextvars.Con
 
 
 def nearby_hosts() -> list[Host]:
+    """The hosts that this thread may talk to, the one that wins first."""
     if lease := this_thread.lease:
         return [lease.host] if lease.host.is_dry_run else [lease.host, *open_hosts]
-    return [operating.host, *open_hosts] if (operating := running_operation.get()) else open_hosts[:]
+    operating = running_operation.get()
+    return [operating.host, *open_hosts] if operating else open_hosts[:]
 
 
 def find_host(class_name: str | None = None) -> Host:
@@ -2706,20 +2713,24 @@ def find_host(class_name: str | None = None) -> Host:
 
 def after_restore(host: Host, find: Callable[[], Host]) -> Host:
     """Holds a program's own thread during a restore, as a request is held, and gives the host that it is to use."""
-    if host.replacement is None or host.replacement[0] == threading.get_ident():
+    if host.replacement is None:
         return host
-    if (
-        this_thread.lease or running_operation.get() or on_trio_thread()
-    ):  # running work must end, and Trio must not be blocked
+    restoring_thread, is_open = host.replacement
+    if restoring_thread == threading.get_ident():
         return host
-    host.replacement[1].wait()
+    # Running work must end before the restore can, and Trio must not be blocked.
+    if this_thread.lease or running_operation.get() or on_trio_thread():
+        return host
+    is_open.wait()
     return find()
 
 
 @contextlib.contextmanager
 def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
     """Gives a host that will not hand its objects to another process before the block ends."""
-    (host := after_restore(find(), find)).guests.add(guest := object())
+    host = after_restore(find(), find)
+    guest = object()
+    host.guests.add(guest)
     try:
         if host not in open_hosts:  # it is handing over, and may have stopped waiting
             host.guests.discard(guest)
@@ -2745,7 +2756,7 @@ def unregister_host(host: Host) -> None:
 
 def _after_fork() -> None:
     # Another thread may have held the lock. It is freed in place, since several modules have it by name.
-    waits_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    waits_lock._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
     this_thread.lease = None
     for host in open_hosts[:]:
         host.forked()
@@ -2756,7 +2767,8 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def on_trio_thread() -> bool:
     lowlevel = sys.modules.get("trio.lowlevel")
-    return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
+    # Trio may not be imported, or another thread may be in the middle of importing it.
+    return lowlevel is not None and hasattr(lowlevel, "in_trio_run") and bool(lowlevel.in_trio_run())
 
 
 def in_trio_task() -> bool:
@@ -2772,6 +2784,9 @@ def now() -> float:
     return hosts[0].now() if hosts else time.time()
 
 
+_UNIX_EPOCH = 210_866_760_000_000  # in milliseconds since Julian day 0, which is how SQLite counts
+
+
 class ClockVfs(apsw.VFS):
     """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
 
@@ -2780,10 +2795,10 @@ class ClockVfs(apsw.VFS):
         super().__init__(self.name, base)
 
     def xCurrentTimeInt64(self) -> int:
-        return math.floor(now() * 1000 + 0.001) + 210_866_760_000_000  # milliseconds since Julian day 0
+        return math.floor(now() * 1000 + 0.001) + _UNIX_EPOCH
 
     def xSleep(self, microseconds: int) -> int:
-        time.sleep(microseconds / 1e6)  # the inherited one would keep the GIL, and so keep a lock's holder from ending
+        time.sleep(microseconds / 1e6)  # SQLite's own sleep would keep the GIL, and so hold up a lock's holder
         return microseconds
 
 
@@ -2791,7 +2806,7 @@ class ClockVfs(apsw.VFS):
 # Transactions, and the SQL calls that users make in them.
 #
 # Users' code reaches a database only through a transaction, one use at a time under its lock. Once that is over, or
-# its lease has been cut, the code gets an error, from whichever thread it tries.
+# its lease has been cancelled, the code gets an error, from whichever thread it tries.
 
 
 class Transaction:
@@ -2804,7 +2819,8 @@ class Transaction:
     is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
-        self.name, self.lease = name, lease
+        self.name = name
+        self.lease = lease
         self.lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -2825,6 +2841,7 @@ class Transaction:
         pass
 
     def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        """Runs work on the database under the lock, unless the transaction is over."""
         with self.lock:
             if self.over or self.lease.cancellation:
                 self.lease.check()
@@ -2835,11 +2852,11 @@ class Transaction:
                 self.broken = outage
                 raise
 
-    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         """Users' SQL: its rows, and the number that it changed."""
         return self.use(self._execute, sql, params, limit)
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         self.db.begin()
         connection = self.db.connection
         before = connection.total_changes()
@@ -2870,19 +2887,19 @@ class Transaction:
 class Sql:
     """The SQL calls of `self.storage` and `app.db`. Parameters fill the `?`s."""
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         raise NotImplementedError
 
-    def query(self, sql: str, *params: Any) -> list[AnyDict]:
+    def query(self, sql: str, *params: object) -> list[dict[str, Any]]:
         """Every row, each as a dict."""
         return self._execute(sql, params, None)[0]
 
-    def first(self, sql: str, *params: Any) -> AnyDict | None:
+    def first(self, sql: str, *params: object) -> dict[str, Any] | None:
         """The first row, or None."""
         rows = self._execute(sql, params, 1)[0]
         return rows[0] if rows else None
 
-    def run(self, sql: str, *params: Any) -> int:
+    def run(self, sql: str, *params: object) -> int:
         """Runs a statement, and gives the number of rows that it changed."""
         return self._execute(sql, params, 0)[1]
 
@@ -10725,6 +10742,309 @@ def _lib_module_name(root: Path, path: Path) -> str:
     return ".".join(parts).removesuffix(".__init__")
 
 
+# ==== src/melee/_worker/failures.py ===================================================================================
+# Whose fault a step's failure is, and how the failure is told to a caller and to the log.
+
+
+def is_codes_fault(error: BaseException) -> bool:
+    """Whatever users' code raises is its own failure, SystemExit and the like included."""
+    return not isinstance(error, Outage) and not is_ctrl_c(error)
+
+
+def failure_of(work: Callable[[*Ts], object], *args: *Ts) -> BaseException | None:
+    """Runs users' code, and gives its own failure, if it has one. An outage or a Ctrl-C is raised."""
+    try:
+        work(*args)
+    except BaseException as error:
+        if not is_codes_fault(error):
+            raise
+        return error
+    return None
+
+
+def as_remote(error: BaseException) -> BaseException:
+    """What the caller gets when a step raises."""
+    if isinstance(error, Reject):
+        try:
+            with contextlib.suppress(TypeError):  # a reason need not be JSON until it leaves the process
+                check_value(error.reason, "The reason of a Reject")
+        except BadInput as too_large:
+            error = too_large.with_traceback(error.__traceback__)
+            error.__suppress_context__ = True
+    if isinstance(error, Reject | RemoteError) or is_ctrl_c(error):
+        return error
+    remote = RemoteError(class_name_of(error), message_of(error))
+    remote.__cause__ = error
+    remote.status = error.status if isinstance(error, NotFound | Suspended) else 500
+    return remote
+
+
+def reason_of(reject: Reject) -> Json:
+    """The reason as it can be stored or sent. One that is not JSON, or is too large, becomes a string."""
+    try:
+        reason: Json = cross(reject.reason, "reason")
+        encode_value(reason)  # this refuses a string past the limit, which `cross` does not measure
+        return reason
+    except TypeError:
+        return str(reject.reason)
+    except BadInput as too_large:
+        return str(too_large)
+
+
+@seen_by_users
+class DownstreamOutage(Outage):
+    """An outage that came to a step from something that it called, and not from its own object."""
+
+
+def warn_unheard(job: Message, reply: StoredReply) -> None:
+    """Says that a message came to nothing, when it has no `then` to hear that."""
+    if not job.wants_reply:
+        outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
+        what = f"The message {job.method} from {job.sender or job.object} to {job.object} {outcome}"
+        logger.warning("%s, and has no then= to hear of it.", printable(what))
+
+
+# ==== src/melee/_worker/injected_faults.py ============================================================================
+# The kinds of fault that a sandbox with a seed injects. Users' text calls them liberties.
+#
+# Each is something that a server may really do. So it takes none of the sandbox's time and breaks no promise, and a
+# correct app passes under every seed. A server has no injector, and pays only for the test of `faults`.
+
+
+class FaultKind(enum.Enum):
+    """Every kind of injected fault. A kind's value is its line in the report of a failed test.
+
+    To add a kind:
+
+    1. Add a member here.
+    2. At the place in the worker where a server could have the fault, ask the driver's injector, and bring the fault
+       about if the answer is yes. Each keyword fills a field of the member's text:
+
+           if self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
+               obj.instance = None
+
+    3. Add a row to the table under "Seeds" in docs/testing.md, and a test to tests/testing/test_seeds.py.
+
+    Each question draws a random number, so a new one changes the run that a given seed produces.
+    """
+
+    INSTANCE_DROPPED = "the instance of {name} was dropped"
+    JOB_RUN_AGAIN = "{job} {name} -> {method} was cut short, and run again"
+    CONSUMER_RUN_AGAIN = "consumer {name} was cut short, and run again"
+    OPERATION_RUN_AGAIN = "operation {operation} of {name} was run again"
+    OPERATION_NEVER_RAN = "operation {operation} of {name} never ran, and gave UNKNOWN"
+    OPERATION_RESULT_LOST = "operation {operation} of {name} ran, and gave UNKNOWN"
+
+    # A change of order is no choice between yes and no, so `_testing/seeds.py` brings these about by itself.
+    TASKS_REORDERED = "{chosen} went ahead of {passed}"
+    MESSAGES_REORDERED = "messages to {name} from different senders changed places"
+    ENTRIES_REORDERED = "entries of the topic {name} from different objects changed places"
+
+
+class Faults(Protocol):
+    """A seed's choices, as `FaultInjector` in `_testing/seeds.py` makes them."""
+
+    def inject(self, kind: FaultKind, /, **fields: str) -> bool:
+        """Says whether the caller is to bring that fault about now."""
+
+    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
+        """May put another of the tasks that are due first."""
+
+
+class InjectedCrash(Exception):
+    """Undoes a job or a consumer's batch just before its commit, as a crash might. The work is then run again."""
+
+
+# ==== src/melee/_worker/stored_work.py ================================================================================
+# Tells whether a program can run the jobs that are stored: for `check`, a resume and a handover.
+
+
+def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but: int | None = None) -> None:
+    """Raises unless the code has each method and operation that stored work names, and they take its arguments.
+
+    It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
+    """
+    for call in store.jobs.stored_calls(name, but):
+        class_name = program.current_name(call.class_name)
+        if name is None and class_name not in program.classes:
+            continue
+        if call.kind == "method":
+            _refuse_unfit_call(program.class_named(class_name), call.name, call.argument_count)
+        else:
+            _refuse_unfit_operation(program, call.name, call.argument_count)
+
+
+def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
+    if name not in program.operations:
+        raise Defect(f"Stored work names the operation {name}, which the code does not have.")
+    signature = cast(Any, program.operations[name]).melee_operation.signature
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        raise _unfit_arguments(f"the operation {name}", signature, count) from None
+
+
+def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
+    if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits on_timer
+        return
+    method = built.method(name, public=False)
+    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
+    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
+    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
+    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
+        raise _unfit_arguments(method.title, method.signature, count)
+
+
+def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
+    arguments = "argument" if count == 1 else "arguments"
+    return Defect(
+        f"Stored work gives {count} {arguments} to {title}({', '.join(signature.parameters)}), "
+        "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
+    )
+
+
+# ==== src/melee/_worker/suspects.py ===================================================================================
+# Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
+#
+# A running job's number is in a file that is mapped into memory. That takes no system call, and outlives the process.
+# At the next start those jobs are *suspects*, and are run one at a time, each *on trial*. One that ends, or runs for
+# ten seconds, is cleared. If the process dies during a trial, that job gets a last one, with no other task beside it.
+
+_SLOT_COUNT = 2048  # in the file, of 8 bytes each
+_TRIAL_SLOT = 0  # the slot that has the number of the job on trial
+_SEQ_SCALE = 4  # any other slot is 0, or a job's number times this, plus the job's deaths on trial
+_FATAL_DEATHS = 2  # deaths on trial, after which a job must not run
+_TRIAL_SECONDS = 10.0
+_OPERATIONS_DELAY = 0.25  # seconds from the start before an operation's trial, so that steps, which are quick, go first
+
+
+class Suspects:
+    """The file has the job on trial, then a slot for each suspect, then the slots of the jobs that are running.
+
+    A thread owns the slot that it has popped from `_free`, and `_changed` guards the rest.
+    """
+
+    def __init__(self, store: StoreView) -> None:
+        self._changed = threading.Condition()
+        self._opened_at = time.monotonic()
+        mapped = self._map(store.folder / "running") if store.wal and store.folder.durable else None
+        self._slots: memoryview | list[int] = mapped or [0] * _SLOT_COUNT
+        deaths = self._read_deaths()
+        jobs = store.jobs.among(deaths) if deaths else []
+        self.deaths = {job.seq: deaths[job.seq] for job in jobs if job.seq}  # on trial, by each suspect's number
+        self._places = {seq: place for place, seq in enumerate(self.deaths, 1)}
+        if any(self._slots):
+            self._keep_only_suspects()
+        self._free = list(range(_SLOT_COUNT - 1, len(jobs), -1))
+        # By job: its thread, and when its trial is over. The last job is on trial, and the others wait for it.
+        self._trials: dict[int, tuple[int, float]] = {}
+        self.on_last_trial = [job for job in jobs if job.seq and deaths[job.seq] == _FATAL_DEATHS - 1]
+
+    def _read_deaths(self) -> dict[int, int]:
+        """The jobs that the last process left in the file, each with its deaths on trial, the latest included."""
+        deaths = dict(sorted(divmod(value, _SEQ_SCALE) for value in self._slots[1:] if value))
+        on_trial = self._slots[_TRIAL_SLOT]
+        if on_trial in deaths:
+            deaths[on_trial] = min(deaths[on_trial] + 1, _FATAL_DEATHS)
+        return deaths
+
+    def _keep_only_suspects(self) -> None:
+        values = [0, *(seq * _SEQ_SCALE + count for seq, count in self.deaths.items())]
+        for place in range(_SLOT_COUNT):
+            self._slots[place] = values[place] if place < len(values) else 0
+
+    def _map(self, path: str) -> memoryview | None:
+        """None on a full disk, which must not keep the data from opening."""
+        with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
+            inherit_owner(path)
+            file.write(bytes(max(0, 8 * _SLOT_COUNT - file.tell())))
+            return memoryview(mmap.mmap(file.fileno(), 8 * _SLOT_COUNT)).cast("q")
+        return None
+
+    def run(self, job: Job, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        """Runs the work of a stored job."""
+        seq = job.seq or 0
+        is_suspect = seq in self.deaths
+        if is_suspect:
+            self._begin_trial(seq, delay=_OPERATIONS_DELAY if isinstance(job, Operation) else 0)
+        try:
+            place = self._free.pop()
+        except IndexError:
+            place = None
+        try:
+            if place:
+                self._slots[place] = seq * _SEQ_SCALE
+            return work(*args)
+        finally:
+            if place:
+                self._slots[place] = 0
+                self._free.append(place)
+            if is_suspect:
+                self.clear(seq)
+
+    def _begin_trial(self, seq: int, delay: float) -> None:
+        """Waits until no other job is on trial, unless that job waits for this lease and so could never end."""
+        time.sleep(max(0, self._opened_at + delay - time.monotonic()))
+        lease = cast(Lease, this_thread.lease)
+        with self._changed:
+            while self._trials:
+                thread_on_trial, _ = next(reversed(self._trials.values()))
+                if thread_on_trial in self._threads_behind(lease):
+                    break
+                lease.check()
+                self._changed.wait(0.1)
+                self.end_long_trial()
+            self._trials[seq] = (lease.thread, time.monotonic() + _TRIAL_SECONDS)
+            self._slots[_TRIAL_SLOT] = seq
+
+    @staticmethod
+    def _threads_behind(lease: Lease) -> set[int]:
+        """The lease's own thread, and those that wait for its turns, directly or through others."""
+        with waits_lock:
+            leases = [lease]
+            for each in leases:
+                leases += [waiter for turn in each.turns for waiter in turn.queue]
+        return {each.thread for each in leases}
+
+    def end_long_trial(self) -> None:
+        with self._changed:
+            for seq in [seq for seq, (_, end) in self._trials.items() if end < time.monotonic()]:
+                self.clear(seq)
+            if not self._trials and self._opened_at + _TRIAL_SECONDS < time.monotonic():
+                self.on_last_trial = []  # the job has not come to run, as when its class is gone
+
+    def clear(self, seq: int | None) -> None:
+        with self._changed:
+            if seq and self.deaths.pop(seq, None) is not None:
+                self._slots[self._places[seq]] = 0
+            if seq and self._trials.pop(seq, None):
+                self._slots[_TRIAL_SLOT] = next(reversed(self._trials), 0)
+            self.on_last_trial = [job for job in self.on_last_trial if job.seq != seq]
+            self._changed.notify_all()
+
+    def verdict(self, job: Job) -> Defect | None:
+        """Why a job must not run, if it must not. Unless it is then cleared, the next start tries it once more."""
+        with self._changed:
+            if not job.seq or self.deaths.get(job.seq) != _FATAL_DEATHS:
+                return None
+            self._slots[self._places[job.seq]] = job.seq * _SEQ_SCALE + _FATAL_DEATHS - 1
+        return Defect(
+            f"The process died three times during {describe_job(job)}. "
+            "It may crash the interpreter, as a segfault does, or use up the memory."
+        )
+
+    def running(self) -> list[int]:
+        """The numbers of the stored jobs that are running now."""
+        return [value // _SEQ_SCALE for value in self._slots[len(self._places) + 1 :] if value]
+
+    def close(self, *, is_owner: bool = True) -> None:
+        """Clears the running jobs' slots, since a stop is no crash. Threads that still run get a list of their own."""
+        slots, self._slots = self._slots, [0] * _SLOT_COUNT
+        if is_owner and any(slots):
+            for place in [_TRIAL_SLOT, *range(len(self._places) + 1, _SLOT_COUNT)]:
+                slots[place] = 0
+
+
 # ==== src/melee/_worker/driver.py =====================================================================================
 # What a worker needs from whoever runs it: a server, a sandbox or a command.
 #
@@ -10732,29 +11052,19 @@ def _lib_module_name(root: Path, path: Path) -> str:
 # restore it has a new one assembled, which finds everything here just as the first one did.
 
 
-class Faults(Protocol):
-    """A seed's choices. See `_testing/seeds.py`."""
-
-    def inject(self, description: str) -> bool:
-        """Says whether to inject the fault that is described, at a place where a server could have it."""
-
-    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
-        """May put another of the tasks that are due first."""
-
-
 class AdvanceReport(TypedDict):
     """How far an advance of the clock has come."""
 
     now: float
-    ahead: float
+    ahead: float  # of the real time, in seconds
     to: float
-    done: bool
+    done: bool  # whether it has reached `to`
     firings: int
     operations: int
 
 
 class Driver:
-    """As it is, this drives the worker of a command, which runs nothing in the background."""
+    """This base class drives the worker of a command, which runs nothing in the background."""
 
     role = "a melee command"  # what other processes are told owns the data folder
     clock: Callable[[], float] | None = None  # a test's clock, in place of the real one
@@ -10763,7 +11073,7 @@ class Driver:
     is_dev = False  # `melee dev` takes a backup before each migration
     keeps_timeline = False
     batch = BATCH  # the jobs or log entries that one task does before it lets others run
-    faults: Faults | None = None
+    faults: Faults | None = None  # only a sandbox with a seed injects any
     stubs: Mapping[str, Callable[..., object]] = {}  # what runs in place of some operations, by their names
     horizon = math.inf  # tasks that are due after this are not started. A server that is stopping lowers it
 
@@ -10807,230 +11117,6 @@ class Driver:
         return contextlib.nullcontext()
 
 
-# ==== src/melee/_worker/stored_work.py ================================================================================
-# Tells whether a program can run the jobs that are stored: for `check`, a resume and a handover.
-
-
-def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but: int | None = None) -> None:
-    """Raises unless the code has each method and operation that stored work names, and they take its arguments.
-
-    It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
-    """
-    for call in store.jobs.stored_calls(name, but):
-        class_name = program.current_name(call.class_name)
-        if name is None and class_name not in program.classes:
-            continue
-        if call.kind == "method":
-            _refuse_unfit_call(program.class_named(class_name), call.name, call.argument_count)
-        else:
-            _refuse_unfit_operation(program, call.name, call.argument_count)
-
-
-def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
-    if name not in program.operations:
-        raise Defect(f"Stored work names the operation {name}, which the code does not have.")
-    signature = cast(Any, program.operations[name]).melee_operation.signature
-    try:
-        signature.bind(*[None] * count)
-    except TypeError:
-        raise _unfit_arguments(f"the operation {name}", signature, count) from None
-
-
-def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
-    if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits that one
-        return
-    method = built.method(name, public=False)
-    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
-    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
-    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
-    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
-        raise _unfit_arguments(method.title, method.signature, count)
-
-
-def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
-    return Defect(
-        f"Stored work gives {count} argument{'s' * (count != 1)} to {title}({', '.join(signature.parameters)}), "
-        "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
-    )
-
-
-# ==== src/melee/_worker/suspensions.py ================================================================================
-# What is stored of a suspended object, and how a suspension is described.
-#
-# A suspension is stored as JSON in its object's row, so the keys here are part of the stored format.
-
-
-class OnActivation(TypedDict):
-    """The object's `on_load` raised."""
-
-    type: Literal["Activation"]
-
-
-class OnMessage(TypedDict):
-    """A message or a firing raised. Only an inbound message, which is one of `melee.send`, may be discarded."""
-
-    type: Literal["Message"]
-    kind: Literal["Inbound", "Internal"]
-    method: str
-
-
-class OnOperation(TypedDict):
-    """An operation failed, and has no `failed` to report that to."""
-
-    type: Literal["Operation"]
-    key: str
-
-
-SuspendedOn: TypeAlias = OnActivation | OnMessage | OnOperation
-
-
-class Suspension(TypedDict):
-    """Why an object runs nothing until it is resumed."""
-
-    on: SuspendedOn
-    cause: str  # the traceback, whose last line is the error
-    since: float
-
-
-def parse_suspension(stored: str) -> Suspension:
-    suspension: Suspension = json.loads(stored)
-    return suspension
-
-
-def message_facts(job: Timer | Message) -> OnMessage:
-    is_inbound = isinstance(job, Message) and job.is_inbound
-    return {"type": "Message", "kind": "Inbound" if is_inbound else "Internal", "method": job.method}
-
-
-def describe_on(on: SuspendedOn) -> str:
-    if on["type"] == "Message":
-        return f"the {on['kind'].lower()} message {on['method']}"
-    if on["type"] == "Operation":
-        return f"the operation under {on['key']!r}"
-    return "its activation"
-
-
-# ==== src/melee/_worker/suspects.py ===================================================================================
-# Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
-#
-# A running job's number is in a file that is mapped into memory. That takes no system call, and outlives the process.
-# At the next start those jobs are *suspects*, and are run one at a time, each *on trial*. One that ends, or runs for
-# ten seconds, is cleared. If the process dies during a trial, that job gets a last one, with no other task beside it.
-
-
-class Suspects:
-    """The file's first slot has the job on trial. Each other one is 0, or 4 * a job's number + its deaths on trial.
-
-    A thread owns the slot that it has popped from `_free`, and `_changed` guards the rest.
-    """
-
-    _SLOTS, _TRIAL_SECONDS, _FATAL = 2048, 10.0, 2
-
-    def __init__(self, store: StoreView) -> None:
-        self._changed, self._opened_at = threading.Condition(), time.monotonic()
-        mapped = self._map(store.folder / "running") if store.wal and store.folder.durable else None
-        self._slots: Any = mapped or [0] * self._SLOTS
-        deaths = dict(sorted(divmod(value, 4) for value in filter(None, self._slots[1:])))
-        if self._slots[0] in deaths:
-            deaths[self._slots[0]] = min(deaths[self._slots[0]] + 1, self._FATAL)
-        jobs = store.jobs.among(deaths) if deaths else []
-        self.deaths = {job.seq: deaths[job.seq] for job in jobs if job.seq}
-        self._places = {seq: place for place, seq in enumerate(self.deaths, 1)}
-        if any(self._slots):
-            values = [0, *(seq * 4 + count for seq, count in self.deaths.items())]
-            for place in range(self._SLOTS):
-                self._slots[place] = values[place] if place < len(values) else 0
-        self._free = list(range(self._SLOTS - 1, len(jobs), -1))
-        # By job: its thread, and when its trial is over. The last one is on trial, and the others wait for it.
-        self._trials: dict[int, tuple[int, float]] = {}
-        self.on_last_trial = [job for job in jobs if job.seq and deaths[job.seq] == self._FATAL - 1]
-
-    def _map(self, path: str) -> Any:
-        """None on a full disk, which must not keep the data from opening."""
-        with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
-            inherit_owner(path)
-            file.write(bytes(max(0, 8 * self._SLOTS - file.tell())))
-            return memoryview(mmap.mmap(file.fileno(), 8 * self._SLOTS)).cast("q")
-
-    def run(self, job: Job, work: Callable[[*Ts], T], *args: *Ts) -> T:
-        """Runs the work of a stored job."""
-        seq: Any = job.seq
-        is_suspect = seq in self.deaths
-        if is_suspect:
-            self._begin_trial(seq, delay=0.25 * isinstance(job, Operation))  # so that steps, which are quick, go first
-        try:
-            place = self._free.pop()
-        except IndexError:
-            place = None
-        try:
-            if place:
-                self._slots[place] = seq * 4
-            return work(*args)
-        finally:
-            if place:
-                self._slots[place] = 0
-                self._free.append(place)
-            if is_suspect:
-                self.clear(seq)
-
-    def _begin_trial(self, seq: int, delay: float) -> None:
-        """Waits until no other job is on trial, unless that one waits for this lease and so could never end."""
-        time.sleep(max(0, self._opened_at + delay - time.monotonic()))
-        lease = cast(Lease, this_thread.lease)
-        with self._changed:
-            while self._trials and next(reversed(self._trials.values()))[0] not in self._threads_behind(lease):
-                lease.check()
-                self._changed.wait(0.1)
-                self.end_long_trial()
-            self._trials[seq], self._slots[0] = (lease.thread, time.monotonic() + self._TRIAL_SECONDS), seq
-
-    @staticmethod
-    def _threads_behind(lease: Lease) -> set[int]:
-        """The lease's own thread, and those that wait for its turns, directly or through others."""
-        with waits_lock:
-            leases = [lease]
-            for each in leases:
-                leases += [waiter for turn in each.turns for waiter in turn.queue]
-        return {each.thread for each in leases}
-
-    def end_long_trial(self) -> None:
-        with self._changed:
-            for seq in [seq for seq, (_, end) in self._trials.items() if end < time.monotonic()]:
-                self.clear(seq)
-            if not self._trials and self._opened_at + self._TRIAL_SECONDS < time.monotonic():
-                self.on_last_trial = []  # it has not come to run, as when its class is gone
-
-    def clear(self, seq: int | None) -> None:
-        with self._changed:
-            if seq and self.deaths.pop(seq, None) is not None:
-                self._slots[self._places[seq]] = 0
-            if seq and self._trials.pop(seq, None):
-                self._slots[0] = next(reversed(self._trials), 0)
-            self.on_last_trial = [job for job in self.on_last_trial if job.seq != seq]
-            self._changed.notify_all()
-
-    def verdict(self, job: Job) -> Defect | None:
-        """Why a job must not run, if it must not. Unless it is then cleared, the next start tries it once more."""
-        with self._changed:
-            if not job.seq or self.deaths.get(job.seq) != self._FATAL:
-                return None
-            self._slots[self._places[job.seq]] = job.seq * 4 + self._FATAL - 1
-        return Defect(
-            f"The process died three times during {describe_job(job)}. "
-            "It may crash the interpreter, as a segfault does, or use up the memory."
-        )
-
-    def running(self) -> list[int]:
-        return [value // 4 for value in self._slots[len(self._places) + 1 :] if value]
-
-    def close(self, *, is_owner: bool = True) -> None:
-        """Clears the running jobs' slots, since a stop is no crash. Threads that still run get a list of their own."""
-        slots, self._slots = self._slots, [0] * self._SLOTS
-        if is_owner and any(slots):
-            for place in [0, *range(len(self._places) + 1, self._SLOTS)]:
-                slots[place] = 0
-
-
 # ==== src/melee/_worker/agenda.py =====================================================================================
 # The agenda, and the sweep's place in it.
 #
@@ -11040,14 +11126,15 @@ class Suspects:
 
 
 class Agenda:
-    """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
+    """Tasks by due time, where 0 is at once. No task is handed out again before it is done. `_lock` guards all."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.running: set[Task] = set()
-        self._latest = -math.inf  # time that `take` was given
+        self._latest = -math.inf  # the time that `take` was last given
         self._dues: dict[Task, float] = {}
-        self._later: list[tuple[float, int, Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
+        # An entry of the next two counts only if `_dues` has the same time for its task. Others are skipped.
+        self._later: list[tuple[float, int, Task]] = []  # a heap
         self._ready: deque[tuple[float, Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
@@ -11060,7 +11147,8 @@ class Agenda:
     def plan(self, task: Task, due: float, *, postpone: bool = False) -> None:
         """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
         with self._lock:
-            due, planned = 0 if due <= AT_ONCE else due, self._dues.get(task, math.inf)
+            due = 0 if due <= AT_ONCE else due
+            planned = self._dues.get(task, math.inf)
             if planned == due or (planned < due and not postpone):
                 return
             self._dues[task] = due
@@ -11073,7 +11161,7 @@ class Agenda:
         if not due:
             self._ready.append((due, task))
             return
-        if len(self._later) > 2 * len(self._dues) + 1000:
+        if len(self._later) > 2 * len(self._dues) + 1000:  # most of the heap no longer counts
             self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
         heapq.heappush(self._later, (due, next(self._order), task))
 
@@ -11138,11 +11226,16 @@ class Sweeps:
     """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
 
     def __init__(self, host: ProgramHost, agenda: Agenda) -> None:
-        self._host, self._agenda, self._started = host, agenda, host.now()
+        self._host = host
+        self._agenda = agenda
+        self._started = host.now()
 
     def plan(self, earliest: float | None) -> None:
-        if (every := self._host.program.app.sweep) and earliest is not None:
-            past, until = self._host.now() - self._started, earliest - self._started
+        """Plans the first round that comes at or after `earliest`, when there will be something to sweep."""
+        every = self._host.program.app.sweep
+        if every and earliest is not None:
+            past = self._host.now() - self._started
+            until = earliest - self._started
             rounds = max(past // every + 1, math.ceil(until / every))
             self._agenda.plan(Task("sweep"), self._started + rounds * every)
 
@@ -11165,12 +11258,19 @@ class Feed:
     """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
 
     def __init__(
-        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: Broadcaster
+        self, name: str, method: str, args: list[Json], view: str | None, group: object, broadcaster: Broadcaster
     ) -> None:
-        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
-        self.stale, self.ended, self.at = True, False, 0.0
+        self.name = name
+        self.method = method
+        self.args = args
+        self.view = view
+        self.stale = True
+        self.ended = False  # whether its object has been destroyed
+        self.at = 0.0  # when it was last refreshed
         self.viewers: set[Stream] = set()
-        self._broadcaster, self._lock = broadcaster, threading.RLock()
+        self._group = group  # of its object's feeds. `Feeds` holds that weakly, so each feed keeps it alive
+        self._broadcaster = broadcaster
+        self._lock = threading.RLock()
         self._latest: tuple[Outgoing | Close, Wal | None, int] | None = None  # with the commit that it waits for
 
     def show(self, item: Outgoing | Close, wal: Wal | None, commit: int) -> None:
@@ -11185,7 +11285,8 @@ class Feed:
         with self._lock:
             self.viewers.add(viewer)
             if self._latest:
-                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
+                item, wal, commit = self._latest
+                self._broadcaster.send([([viewer], item)], wal, commit)
         viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
 
 
@@ -11193,11 +11294,13 @@ class Feeds:
     """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
 
     def __init__(self, agenda: Agenda, broadcaster: Broadcaster) -> None:
-        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
+        self._agenda = agenda
+        self._broadcaster = broadcaster
+        self._lock = threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
         self._groups = weakref.WeakValueDictionary()
 
-    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> Feed:
+    def feed(self, name: str, method: str, args: list[Json], view: str | None) -> Feed:
         with self._lock:
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
             feed = Feed(name, method, args, view, group, self._broadcaster)
@@ -11236,11 +11339,15 @@ class Feeds:
 # It is bounded, so it keeps abridged copies and never a value, an error or a job itself. Without an inspector there is
 # no timeline. It has no lock: each trace is written by its step's thread, and each change to the rest is atomic.
 
+StepKind: TypeAlias = Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+# The fields of an `Event` that are known as it begins. It is a plain tuple, since each step makes one.
+_EventStart: TypeAlias = tuple[StepKind, str, str, Job | None, float]
+
 
 class Event(NamedTuple):
     """A step, an operation or a consumer's run that has ended, as an advance of the clock hears of it."""
 
-    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+    kind: StepKind
     name: str
     method: str
     job: Job | None
@@ -11250,21 +11357,26 @@ class Event(NamedTuple):
 
 
 class Observation:
-    """Times a block, and reports it to an observer as an `Event`."""
+    """Times a block, and reports it to an observer as an `Event`. A `Trace` does so too, and much more."""
 
-    __slots__ = ("facts", "observer", "started")
+    __slots__ = ("_observer", "_start", "_started")
 
-    def __init__(self, observer: Callable[[Event], None], *facts: Any) -> None:
-        self.observer, self.facts = observer, facts
+    def __init__(self, observer: Callable[[Event], None], start: _EventStart) -> None:
+        self._observer = observer
+        self._start = start
 
-    def __enter__(self) -> Any:
-        self.started = time.perf_counter()
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.observer(tuple.__new__(Event, (*self.facts, time.perf_counter() - self.started, error)))
+        seconds = time.perf_counter() - self._started
+        self._observer(tuple.__new__(Event, (*self._start, seconds, error)))  # quicker than Event(...)
 
 
 UNOBSERVED = contextlib.nullcontext()
+
+
+_ROOM_PER_ITEM = 60  # the fewest characters that an item of a list or dict is abridged to
 
 
 def abridged(value: Any, room: int = 1500) -> Any:
@@ -11276,12 +11388,14 @@ def abridged(value: Any, room: int = 1500) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
-        count, items = min(len(value), most, room // 60), []
+        count = min(len(value), most, room // _ROOM_PER_ITEM)
+        items = []
         for item in value[:count]:  # a comprehension would make every call of this slower
             items.append(abridged(item, room // count))
         return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
     if isinstance(value, dict):
-        count, pairs = min(len(value), room // 60), dict[str, Any]()
+        count = min(len(value), room // _ROOM_PER_ITEM)
+        pairs: dict[str, object] = {}
         for key, item in itertools.islice(value.items(), count):
             is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
             pairs[key if is_short else f"{abridged(key, 60)} #{len(pairs) + 1}"] = abridged(item, room // count)
@@ -11317,27 +11431,37 @@ class _Origins(threading.local):
     latest: _Origin | None = None
 
 
-class Trace(Observation):
+class Trace:
     """One step. The steps that share its first cause have the same `chain`."""
 
     _MOST_CHANGES = 12
+    _MOST_PACKED = 4096  # bytes of a result that is kept whole
     __slots__ = (
         *("args", "at", "chain", "changes", "error", "is_refusal", "kind", "method", "more_changes", "name", "number"),
-        *("parent", "_result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
+        *("parent", "seconds", "seq", "source"),
+        *("_is_hidden", "_observer", "_result", "_start", "_started", "_timeline", "_token"),
     )
     chain: int
     parent: int | None  # the number of the step that called or sent this one, or set its timer
     source: _Party
 
-    def __init__(self, timeline: Timeline, observer: Any, facts: tuple[Any, ...], args: Sequence[Any]) -> None:
-        self.observer, self.facts, self._timeline, self.number = observer, facts, timeline, next(timeline.numbers)
-        self.kind, self.name, self.method, job, self.at = facts
-        self.args, self.seq = abridged(args) if args else (), job and job.seq
+    def __init__(
+        self, timeline: Timeline, observer: Callable[[Event], None] | None, start: _EventStart, args: Sequence[object]
+    ) -> None:
+        self._timeline = timeline
+        self._observer = observer
+        self._start = start
+        self.number = next(timeline.numbers)
+        self.kind, self.name, self.method, job, self.at = start
+        self.args: Sequence[object] = abridged(args) if args else ()
+        self.seq = job.seq if job else None
         self.seconds: float | None = None  # until it ends
         self.error: str | None = None
-        self._result: Any = None
-        self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
-        self.more_changes, self.is_refusal = 0, False
+        self.is_refusal = False  # whether that error is a Reject
+        self._result: object = None
+        # Each change is a verb, a subject, perhaps a value, and perhaps a due time.
+        self.changes: tuple[tuple[str, str, Sequence[object], float | None], ...] = ()
+        self.more_changes = 0  # past `_MOST_CHANGES`
         origin = timeline.origin()
         # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
         self._is_hidden = refreshing.is_active or (not job and origin is not None and origin.is_hidden)
@@ -11359,7 +11483,9 @@ class Trace(Observation):
         return 0 if self._is_hidden else next(self._timeline.chains)
 
     def _follow(self, cause: Trace) -> None:
-        self.chain, self.parent, self.source = cause.chain or self._new_chain(), cause.number, cause.party
+        self.chain = cause.chain or self._new_chain()
+        self.parent = cause.number
+        self.source = cause.party
 
     def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
         causes = self._timeline.causes
@@ -11368,15 +11494,20 @@ class Trace(Observation):
         else:
             name = job.sender if isinstance(job, Message) and job.sender else job.object
         cause = causes.get(self.seq or (name, self.method, args[0].at))
-        if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
-            self.chain, self.source = self._new_chain(), ("timer", "timer")
+        if job and job.kind == "timer":  # a firing starts a chain, or a repeating timer's would never end
+            self.chain = self._new_chain()
+            self.source = ("timer", "timer")
             self.parent = cause.number if cause else None
         elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
-            self.chain, self.parent, self.source = cause.chain, cause.parent, cause.source
+            self.chain = cause.chain
+            self.parent = cause.parent
+            self.source = cause.source
         elif cause:
             self._follow(cause)
         else:
-            self.chain, self.parent, self.source = self._new_chain(), None, ("object", name)
+            self.chain = self._new_chain()
+            self.parent = None
+            self.source = ("object", name)
         if job:
             self._timeline.remember(self.seq, self)  # as the cause of its reply
         else:
@@ -11391,18 +11522,19 @@ class Trace(Observation):
         self.parent = None
         self.source = origin.party
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Trace:
         if not self._is_hidden:
             self._timeline.steps.append(self)
-        self._token, self.started = tracing.set(self), time.perf_counter()
+        self._token = tracing.set(self)
+        self._started = time.perf_counter()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.seconds = time.perf_counter() - self.started
+        self.seconds = time.perf_counter() - self._started
         tracing.reset(self._token)
-        if self.observer is not None:
-            super().__exit__(kind, error, trace)
-        del self.facts, self._token, self.started  # the token has the step's caller
+        if self._observer is not None:
+            self._observer(Event(*self._start, self.seconds, error))
+        del self._start, self._token, self._started  # or the timeline would keep the job and the step's caller alive
         if error is not None:
             self.is_refusal = isinstance(error, Reject)
             where = "".join(traceback.format_list([] if self.is_refusal else unfold_error(error)[0][-5:]))
@@ -11411,15 +11543,15 @@ class Trace(Observation):
                 self.chain = self.chain or next(self._timeline.chains)
                 self._timeline.steps.append(self)
 
-    def keep_result(self, value: Any, packed: bytes = b"") -> None:
-        """A small one is kept as it was marshalled, which costs nothing more."""
-        self._result = packed if 0 < len(packed) <= 4096 else abridged(value)
+    def keep_result(self, value: object, packed: bytes = b"") -> None:
+        """A small result is kept as it was marshalled, which costs nothing more."""
+        self._result = packed if 0 < len(packed) <= self._MOST_PACKED else abridged(value)
 
     @property
-    def result(self) -> Any:
+    def result(self) -> object:
         return marshal.loads(self._result) if type(self._result) is bytes else self._result
 
-    def note(self, verb: str, subject: str, values: Sequence[Any], due: float | None = None) -> None:
+    def note(self, verb: str, subject: str, values: Sequence[object], due: float | None = None) -> None:
         """Records a change, such as ("put", key, [value])."""
         if len(self.changes) < self._MOST_CHANGES:
             subject = subject if len(subject) < 200 else abridged(subject, 200)
@@ -11427,7 +11559,7 @@ class Trace(Observation):
         else:
             self.more_changes += 1
 
-    def note_entry(self, topic: str, value: Any, time: float) -> None:
+    def note_entry(self, topic: str, value: object, time: float) -> None:
         self.note("published to", topic, [value])
         self._timeline.remember((self.name, topic, time), self)
 
@@ -11441,7 +11573,8 @@ class Timeline:
         self.is_kept = is_kept  # an inspector that is opened later turns it on
         self._origins = _Origins()
         self.steps: deque[Trace] = deque(maxlen=self.SIZE)
-        self.numbers, self.chains = itertools.count(1), itertools.count(1)
+        self.numbers = itertools.count(1)
+        self.chains = itertools.count(1)
         self.causes: OrderedDict[object, Trace] = OrderedDict()  # of the latest jobs and entries of the log
 
     def begin(self, lease: Lease | None, party: _Party) -> _Origin:
@@ -11471,6 +11604,7 @@ class Timeline:
             self.causes.popitem(last=False)
 
     def on_job(self, seq: int, follows: Job | None) -> None:
+        """Notes the cause of a new job: the running step, or else the cause of the job that it follows."""
         if not self.is_kept:
             return
         cause = self.causes.get(follows.seq) if follows else tracing.get()
@@ -11478,26 +11612,38 @@ class Timeline:
             self.remember(seq, cause)
 
 
-# ==== src/melee/_worker/loaded.py =====================================================================================
-# Loads objects, visits them, commits what was done, and unloads them.
+# ==== src/melee/_worker/loaded_object.py ==============================================================================
+# An object in memory, and its turn.
 #
-# The one way to an object is a `Visit`, which holds its turn. What the visitor does stays private to its `LoadedObject`
-# until `commit`. So there is one way to abort, for an error, a Ctrl-C and a deadline alike: the object is dropped,
-# and the next visitor loads it anew. A thread that is stuck keeps its dropped object, and can commit it nowhere.
+# Only the holder of the turn uses the object. What the holder does stays private to the `LoadedObject` until a commit.
+
+
+class _TurnTable(Protocol):
+    """What a turn needs of the `LoadedObjects` that it is in. A lease may hold turns of several apps."""
+
+    def mark_idle(self, turn: ObjectTurn) -> Sequence[LoadedObject]: ...
+
+    def recycle(self, obj: LoadedObject) -> None: ...
+
+    def fence(self, turn: ObjectTurn, lease: Lease, new_holder: Lease) -> bool: ...
 
 
 class ObjectTurn(Turn):
     """An object's turn, and what is loaded of it. `waits_lock` guards every attribute."""
 
-    def __init__(self, table: LoadedObjects, name: str) -> None:
+    def __init__(self, table: _TurnTable, name: str) -> None:
         super().__init__(name)
-        self.table, self.class_name = table, name.partition("/")[0]
+        self.table = table
+        self.class_name = name.partition("/")[0]
         self.object: LoadedObject | None = None
-        self.used, self.weight = 0.0, 0  # while it is idle: since when, and the bytes of pages that it may have cached
+        self.used = 0.0  # while it is idle: since when
+        self.weight = 0  # while it is idle: the bytes of pages that its object may have cached
 
     def release(self, lease: Lease) -> None:
         with waits_lock:
-            evicted = self.table.mark_idle(self) if self.pass_on(lease) and self.holder is None else ()
+            if not self.pass_on(lease) or self.holder is not None:
+                return
+            evicted = self.table.mark_idle(self)
         for obj in evicted:
             self.table.recycle(obj)
 
@@ -11510,7 +11656,7 @@ class LoadedObject:
 
     lease: Lease  # its visitor's
     arrived = 0.0  # when that visitor came, which may be long before its turn
-    visited = math.inf  # when the one before came
+    visited = math.inf  # when the previous visitor came
     file: ObjectFile | None = None  # opened when it is first needed
     built: BuiltClass | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
@@ -11522,7 +11668,7 @@ class LoadedObject:
         self.turn = turn
         self.wal = store.wal
         self.effects = Effects(store, timeline.on_job)
-        self.commit = store.wal.commits if store.wal else 0  # the last one that may have changed it
+        self.commit = store.wal.commits if store.wal else 0  # the last commit that may have changed the object
         self.number, self.suspension, self.projection, self.shape, self.due = store.objects.row(turn.name)
 
     @property
@@ -11542,10 +11688,142 @@ class LoadedObject:
 
     def drop_step(self) -> None:
         """Undoes all that has not been committed, and drops the instance."""
-        file, self.file, self.built, self.instance = self.file, None, None, None
+        file, self.file = self.file, None
+        self.built = None
+        self.instance = None
         self.effects.clear()
         if file:
             file.close()
+
+
+# ==== src/melee/_worker/commits.py ====================================================================================
+# Commits what a visitor has done to an object, and sets off what follows: tasks, sends and refreshes.
+#
+# A step's pages and effects enter the store in one transaction, under the store's lock. Its sends are queued under the
+# same lock, so clients get them in the order of the commits. A lease that has been cancelled commits nothing.
+
+
+class Committer:
+    """Makes steps real. The caller holds the object's turn, and drops the step if a commit raises."""
+
+    def __init__(
+        self, store: StoreView, agenda: Agenda, sweeps: Sweeps, rooms: Rooms, broadcaster: Broadcaster, feeds: Feeds
+    ) -> None:
+        self._store = store
+        self._agenda = agenda
+        self._sweeps = sweeps
+        self._rooms = rooms
+        self._broadcaster = broadcaster
+        self._feeds = feeds
+        self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
+
+    def commit(self, obj: LoadedObject) -> None:
+        """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
+        file = obj.file
+        effects = obj.effects
+        store = self._store
+        if file and file.db.begun:
+            file.db.commit()
+        has_writes = bool(effects.statements or (file and file.has_writes))
+        if not has_writes and not effects.sends and not effects.joined:
+            return
+        # This step may have read from another app's store, and that must be on disk before this commit can be.
+        own_logs = 1 if obj.wal in obj.lease.seen else 0
+        if len(obj.lease.seen) > own_logs:
+            obj.lease.sync(but=obj.wal)
+        if isinstance(store, Store):
+            self._write(store, obj, has_writes)
+        vars(obj).update(effects.columns)
+        if effects.statements:
+            self._plan_what_follows(obj)
+        if effects.destroys:
+            obj.drop_step()
+        elif effects.statements or effects.sends or effects.joined:
+            effects.clear()
+        if has_writes:
+            self._feeds.note_write(obj.turn.name)
+        if obj.file:
+            obj.file.choose_journal()
+
+    def _write(self, store: Store, obj: LoadedObject, has_writes: bool) -> None:
+        with store.lock:
+            obj.lease.check()  # the fence: whoever cancels a lease takes this lock before passing its turns on
+            if obj.wal is not store.wal:  # a sync has failed since the object was loaded, and the store was reopened
+                raise Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
+            if has_writes and not obj.is_void:
+                self._store_step(store, obj)
+            number = obj.number or 0  # an object that is only now being made has no clients
+            if obj.effects.joined:
+                self._rooms.add(number, obj.name, obj.effects.joined)
+            if obj.is_void:
+                obj.due = None
+                obj.commit = store.wal.commits
+                return self.end_streams([number], [obj.name], obj.wal, obj.commit)
+            if obj.effects.sends:
+                self._rooms.remove(number, obj.effects.closed)
+                self._broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
+            if obj.effects.destroys:
+                self.end_streams([number], [obj.name], obj.wal, obj.commit)
+        if has_writes and obj.file and not obj.effects.destroys:
+            obj.file.committed()
+
+    def _store_step(self, store: Store, obj: LoadedObject) -> None:
+        if store.damage and obj.file and not obj.effects.destroys:
+            damage = store.damage.get(obj.name)
+            if damage:  # it was found during the step
+                raise Damaged(damage)
+        try:
+            autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
+            obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
+        except Outage as outage:
+            cause = outage.message.removeprefix(f"{store.path}: ")
+            message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
+            if not store.folder.is_full():  # `status` sees a full disk for itself, and for only as long as it lasts
+                store.write_failure = message
+            raise Outage(outage.remote_class, message) from outage.__cause__
+        obj.commit = store.wal.commits
+        store.write_failure = None
+
+    @staticmethod
+    def _apply(store: Store, obj: LoadedObject) -> float | None:
+        """Runs inside the store's transaction. Gives the time at which the object's first own job is then due."""
+        if obj.file and obj.file.has_writes and not obj.effects.destroys:
+            obj.file.commit_to(store)
+        if not obj.effects.statements:
+            return obj.due
+        obj.effects.apply(obj.name)
+        return store.jobs.first_due(obj.name)
+
+    def _plan_what_follows(self, obj: LoadedObject) -> None:
+        self.plan_own_jobs(obj)
+        for task in dict.fromkeys(obj.effects.tasks):
+            self._agenda.plan(task, 0)
+        if obj.effects.destroys:  # messages may have been waiting while it was suspended
+            self.has_destroyed = True
+            self._agenda.plan(Task("inbox", obj.name), 0)
+        if obj.effects.expires is not None:
+            self._sweeps.plan(obj.effects.expires)
+
+    def plan_own_jobs(self, obj: LoadedObject) -> None:
+        if obj.due is not None and not obj.suspension:
+            self._agenda.plan(Task("own", obj.turn.name), obj.due)
+
+    def end_streams(self, numbers: Iterable[int], names: Iterable[str], wal: Wal | None, commit: int) -> None:
+        """Closes the clients and viewers of objects that are gone."""
+        if clients := self._rooms.empty(numbers):
+            self._broadcaster.send([(clients, DESTROYED)], wal, commit)
+        for name in names:
+            self._feeds.end(name, wal, commit)
+
+
+# ==== src/melee/_worker/loaded.py =====================================================================================
+# Loads objects, lets threads visit them, and unloads them.
+#
+# The one way to an object is a `Visit`, which holds its turn. What the visitor does stays private to its `LoadedObject`
+# until a `Commit`. So there is one way to abort, for an error, a Ctrl-C and a deadline alike: the object is dropped,
+# and the next visitor loads it anew. A thread that is stuck keeps its dropped object, and can commit it nowhere.
+
+_PAGE_CACHE_BYTES = 2**21  # about the most that SQLite caches for one connection
 
 
 class Visit:
@@ -11554,21 +11832,24 @@ class Visit:
     With `answers` it also syncs under a background lease, such as a consumer's, unless that holds another turn.
     """
 
-    __slots__ = ("answers", "lease", "name", "obj", "objects", "own")
+    __slots__ = ("answers", "lease", "name", "obj", "objects", "owns_lease")
 
     def __init__(self, objects: LoadedObjects, name: str, *, answers: bool = False) -> None:
-        self.objects, self.name, self.answers = objects, name, answers
+        self.objects = objects
+        self.name = name
+        self.answers = answers
 
     def __enter__(self) -> LoadedObject:
         lease = this_thread.lease
-        self.own = lease is None
+        self.owns_lease = lease is None
         self.lease = lease or Lease(self.objects.host).__enter__()
         try:
-            if self.own and self.objects.host.is_leaving:  # asked with the lease in hand, which a stop waits for
+            # This is asked with the lease already open, since a stop waits for the leases that are.
+            if self.owns_lease and self.objects.host.is_leaving:
                 raise TurnedAway("WorkerError", "The worker has stopped.")
             self.obj = self.objects.enter(self.name, self.lease)
         except BaseException:
-            if self.own:
+            if self.owns_lease:
                 self.lease.__exit__()
             raise
         return self.obj
@@ -11577,10 +11858,10 @@ class Visit:
         try:
             self.objects.leave(self.obj, keep=error is None)
             lease = self.lease
-            if lease.seen and (self.own or (self.answers and not lease.is_request and not lease.turns)):
+            if lease.seen and (self.owns_lease or (self.answers and not lease.is_request and not lease.turns)):
                 lease.sync()
         finally:
-            if self.own:
+            if self.owns_lease:
                 self.lease.__exit__()
 
 
@@ -11590,7 +11871,8 @@ class Commit:
     __slots__ = ("obj", "objects")
 
     def __init__(self, objects: LoadedObjects, obj: LoadedObject) -> None:
-        self.objects, self.obj = objects, obj
+        self.objects = objects
+        self.obj = obj
 
     def __enter__(self) -> Effects:
         return self.obj.effects
@@ -11599,7 +11881,7 @@ class Commit:
         if error is not None:
             return self.obj.drop_step()
         try:
-            self.objects.commit(self.obj)
+            self.objects.committer.commit(self.obj)
         except BaseException:
             self.obj.drop_step()
             raise
@@ -11616,22 +11898,26 @@ class LoadedObjects:
         self.rooms = Rooms()
         self.feeds = Feeds(agenda, self.broadcaster)
         self.sweeps = Sweeps(host, agenda)
+        self.committer = Committer(store, agenda, self.sweeps, self.rooms, self.broadcaster, self.feeds)
         self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
-        self._weight = 0  # of the idle ones
-        self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
-        self._spares: dict[str, ObjectFile] = {}  # by class. It needs no lock: a thread owns what it has popped
-        self.calls: dict[str, float] = {}  # when each was last called, until stored. With no lock, it may lose one
+        self._weight = 0  # of the idle turns, together
+        # For each class, the connection of an evicted object. This needs no lock: a thread owns what it has popped.
+        self._spares: dict[str, ObjectFile] = {}
+        # When each object was last called, until `store_calls` stores that. With no lock, a time may be lost.
+        self.calls: dict[str, float] = {}
 
     def enter(self, name: str, lease: Lease) -> LoadedObject:
+        """Begins a visit: waits for the object's turn, and loads the object if need be."""
         if lease.transactions:
             lease.transactions[0].before_visit()
         self.recover()
         arrived = self.host.now()
         with waits_lock:
             lease.check()
-            if (turn := self._visited.get(name)) is None:
+            turn = self._visited.get(name)
+            if turn is None:
                 turn = self._visited[name] = self._idle.pop(name) if name in self._idle else ObjectTurn(self, name)
                 self._weight -= turn.weight
             must_wait = turn.join(lease)
@@ -11649,6 +11935,7 @@ class LoadedObjects:
         return obj
 
     def load(self, turn: ObjectTurn, lease: Lease) -> LoadedObject:
+        """The object of a turn that the lease holds. It is read from the store unless it is loaded and fresh."""
         with waits_lock:
             lease.check()  # or the turn may be another's by now
             obj = turn.object
@@ -11664,7 +11951,9 @@ class LoadedObjects:
         return obj
 
     def leave(self, obj: LoadedObject, *, keep: bool) -> None:
-        turn, lease = obj.turn, obj.lease
+        """Ends a visit. Unless it is to `keep` the object, the next visitor loads that anew."""
+        turn = obj.turn
+        lease = obj.lease
         obj.visited = obj.arrived
         lease.see(obj.wal, obj.commit)
         if not keep or obj.number is None or obj.is_stale:
@@ -11677,9 +11966,11 @@ class LoadedObjects:
     def mark_idle(self, turn: ObjectTurn) -> Sequence[LoadedObject]:
         """Moves a turn that nobody holds to the idle ones, under `waits_lock`. Gives the objects that this evicts."""
         del self._visited[turn.name]
-        if (obj := turn.object) is None or obj.is_stale:
+        obj = turn.object
+        if obj is None or obj.is_stale:
             return ()
-        turn.used, turn.weight = time.monotonic(), min(obj.file.size, 2**21) if obj.file else 0
+        turn.used = time.monotonic()
+        turn.weight = min(obj.file.size, _PAGE_CACHE_BYTES) if obj.file else 0
         self._idle[turn.name] = turn
         self._weight += turn.weight
         if len(self._idle) <= MOST_LOADED and self._weight <= MOST_CACHED:
@@ -11706,7 +11997,8 @@ class LoadedObjects:
         with waits_lock:
             for turn in filter(chosen, [*self._visited.values(), *self._idle.values()]):
                 if turn.object:
-                    turn.object.is_stale, turn.object.is_void = True, turn.object.is_void or void
+                    turn.object.is_stale = True
+                    turn.object.is_void |= void
 
     def mend_interrupt(self) -> None:
         self.invalidate(lambda turn: True)
@@ -11723,13 +12015,16 @@ class LoadedObjects:
             yield
         finally:
             if isinstance(self.store, Store):
-                if (lease := this_thread.lease) and lease.is_request:  # a request syncs as it ends
+                lease = this_thread.lease
+                if lease and lease.is_request:  # a request syncs as it ends
                     self.store.see_all(lease)
                 else:
                     self.store.sync()
 
     def store_calls(self) -> None:
-        if self.calls and isinstance(store := self.store, Store):
+        """Stores the times in `calls`, which are otherwise only in memory."""
+        store = self.store
+        if self.calls and isinstance(store, Store):
             calls, self.calls = self.calls, {}
             with contextlib.suppress(Outage):  # a full disk must not fail a listing
                 store.objects.note_calls(calls.copy())
@@ -11739,18 +12034,23 @@ class LoadedObjects:
 
         The caller holds the store's lock until the code has followed, so no object is loaded in between.
         """
-        prefix, tail = f"{old}/", len(old)
+        prefix = f"{old}/"
+
+        def new_name(name: str) -> str:
+            return new + name.removeprefix(old)
+
         self.invalidate(lambda turn: turn.class_name in (old, new))
         with waits_lock:
             visited = [name for name in self._visited if name.startswith(prefix)]
             clashes = store.objects.clashes(old, new)
-            clashes += [name for name in visited if new + name[tail:] in self._visited and name not in clashes]
+            clashes += [name for name in visited if new_name(name) in self._visited and name not in clashes]
             calls = self.calls.copy()
-            self.calls |= {new + name[tail:]: at for name, at in calls.items() if name.startswith(prefix)}
+            self.calls |= {new_name(name): at for name, at in calls.items() if name.startswith(prefix)}
             store.objects.rename_class(old, new, clashes)
             for name in set(visited) - set(clashes):
-                turn = self._visited[new + name[tail:]] = self._visited.pop(name)
-                turn.name, turn.class_name = new + name[tail:], new
+                turn = self._visited[new_name(name)] = self._visited.pop(name)
+                turn.name = new_name(name)
+                turn.class_name = new
         return clashes
 
     def reset(self, store: Store, class_name: str | None, files: list[str]) -> int:
@@ -11762,16 +12062,9 @@ class LoadedObjects:
             self.invalidate(lambda turn: bool(turn.object and turn.object.due == FIRST))
             watched = {feed.name for feed in self.feeds.all() if class_name in (None, feed.name.partition("/")[0])}
             joined = store.objects.gone(self.rooms.numbers())
-            self._end_streams(joined, watched, store.wal, store.wal.commits)
+            self.committer.end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(Task("plan"), 0)  # for the messages that were waiting for a suspended one
         return count
-
-    def _end_streams(self, numbers: Iterable[int], names: Iterable[str], wal: Wal | None, commit: int) -> None:
-        """Closes the clients and viewers of objects that are gone."""
-        if clients := self.rooms.empty(numbers):
-            self.broadcaster.send([(clients, DESTROYED)], wal, commit)
-        for name in names:
-            self.feeds.end(name, wal, commit)
 
     def recover(self) -> None:
         """If a sync has failed, reopens the store and has every object loaded anew, since commits may be lost."""
@@ -11779,7 +12072,8 @@ class LoadedObjects:
         if not (self.store.wal and self.store.wal.failure):
             return
         with self.store.lock:
-            if reopened := isinstance(self.store, Store) and self.store.reopen():
+            reopened = isinstance(self.store, Store) and self.store.reopen()
+            if reopened:
                 self.invalidate(lambda turn: True)
         if reopened:
             self.agenda.plan(Task("plan"), 0)
@@ -11795,257 +12089,96 @@ class LoadedObjects:
             raise
 
     def _open_whole_file(self, obj: LoadedObject, image: bytes) -> ObjectFile:
-        if obj.number is None and (unknown := unknown_file(self.store, obj.name)):
-            raise unknown
-        which = (obj.name, next(self.store.serial), image) if obj.number is None else (obj.name, obj.number, b"")
-        spare = self._spares.pop(obj.turn.class_name, None)
-        file = obj.file = spare if spare and spare.reuse_for(*which) else ObjectFile(self.store, *which)
+        number = obj.number
+        if number is None:
+            if unknown := self.store.files.unknown(obj.name):
+                raise unknown
+            number = next(self.store.serial)
+        else:
+            image = b""
+        file = self._spares.pop(obj.turn.class_name, None)
+        if file is None or not file.reuse_for(obj.name, number, image):
+            file = ObjectFile(self.store, obj.name, number, image)
+        obj.file = file
         if obj.number is None:
             self.store.note_damage(obj.name, None)
             return file
-        with Commit(self, obj):  # which a file of format 1 needs
-            check_object_file(file.db, obj.id, deep=self.host.is_dry_run or obj.name in self.store.damage)
+        with Commit(self, obj):  # the check upgrades a file of format 1, which is a write
+            file.check(deep=self.host.is_dry_run or obj.name in self.store.damage)
             self.store.note_damage(obj.name, None)
         return file
 
     def recycle(self, obj: LoadedObject) -> None:
         """Unloads an object to make room, and keeps its connection for the next one of its class."""
-        file, class_name = obj.file, obj.turn.class_name
+        file = obj.file
+        class_name = obj.turn.class_name
         with contextlib.suppress(Outage):
             if file and class_name not in self._spares and file.detach():
-                obj.file = None if self._spares.setdefault(class_name, file) is file else file
+                is_kept = self._spares.setdefault(class_name, file) is file  # another thread may have come first
+                if is_kept:
+                    obj.file = None
         obj.drop_step()
 
-    def commit(self, obj: LoadedObject) -> None:
-        """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
-        file, effects, store = obj.file, obj.effects, self.store
-        if file and file.db.begun:
-            file.db.commit()
-        has_writes = bool(effects.statements or (file and file.has_writes))
-        if not has_writes and not effects.sends and not effects.joined:
-            return
-        # This step may have read from another app's store, and that must be on disk before this commit can be.
-        if len(obj.lease.seen) > (obj.wal in obj.lease.seen):
-            obj.lease.sync(but=obj.wal)
-        if isinstance(store, Store):
-            self._write(store, obj, has_writes)
-        vars(obj).update(effects.columns)
-        if effects.statements:
-            self._plan_what_follows(obj)
-        if effects.destroys:
-            obj.drop_step()
-        elif effects.statements or effects.sends or effects.joined:
-            effects.clear()
-        if has_writes:
-            self.feeds.note_write(obj.turn.name)
-        if obj.file:
-            obj.file.choose_journal()
-
-    def _plan_what_follows(self, obj: LoadedObject) -> None:
-        self.plan_own_jobs(obj)
-        for task in dict.fromkeys(obj.effects.tasks):
-            self.agenda.plan(task, 0)
-        if obj.effects.destroys:  # messages may have been waiting while it was suspended
-            self.has_destroyed = True
-            self.agenda.plan(Task("inbox", obj.name), 0)
-        if obj.effects.expires is not None:
-            self.sweeps.plan(obj.effects.expires)
-
-    def plan_own_jobs(self, obj: LoadedObject) -> None:
-        if obj.due is not None and not obj.suspension:
-            self.agenda.plan(Task("own", obj.turn.name), obj.due)
-
-    def _write(self, store: Store, obj: LoadedObject, has_writes: bool) -> None:
-        with store.lock:
-            obj.lease.check()  # the fence: whoever cuts a lease off takes this lock before passing its turns on
-            if obj.wal is not store.wal:
-                raise Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
-            if has_writes and not obj.is_void:
-                self._store_step(store, obj)
-            number = obj.number or 0  # one that is only now being made has no clients
-            if obj.effects.joined:
-                self.rooms.add(number, obj.name, obj.effects.joined)
-            if obj.is_void:
-                obj.due, obj.commit = None, store.wal.commits
-                return self._end_streams([number], [obj.name], obj.wal, obj.commit)
-            if obj.effects.sends:
-                self.rooms.remove(number, obj.effects.closed)
-                self.broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
-            if obj.effects.destroys:
-                self._end_streams([number], [obj.name], obj.wal, obj.commit)
-        if has_writes and obj.file and not obj.effects.destroys:
-            obj.file.committed()
-
-    def _store_step(self, store: Store, obj: LoadedObject) -> None:
-        if store.damage and obj.file and not obj.effects.destroys and (cause := store.damage.get(obj.name)):
-            raise Damaged(cause)  # it was found during the step
-        try:
-            autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
-            obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
-        except Outage as outage:
-            cause = outage.message.removeprefix(f"{store.path}: ")
-            message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
-            if not store.folder.is_full():  # which `status` sees for itself, and for only as long as it lasts
-                store.write_failure = message
-            raise Outage(outage.remote_class, message) from outage.__cause__
-        obj.commit, store.write_failure = store.wal.commits, None
-
-    @staticmethod
-    def _apply(store: Store, obj: LoadedObject) -> float | None:
-        if obj.file and obj.file.has_writes and not obj.effects.destroys:
-            obj.file.commit_to(store)
-        if not obj.effects.statements:
-            return obj.due
-        obj.effects.apply(obj.name)
-        return store.jobs.first_due(obj.name)
-
     def fence(self, turn: ObjectTurn, lease: Lease, new_holder: Lease) -> bool:
-        """Takes a turn from a lease that has been cut, unless its thread has let go by itself."""
-        with self.store.lock, waits_lock:  # a commit that is under way ends first, and a later one sees the cut
+        """Takes a turn from a lease that has been cancelled, unless its thread has let go by itself."""
+        with self.store.lock, waits_lock:  # a commit under way ends first, and a later one sees the cancellation
             if turn.holder is not lease:
                 return False
             obj, turn.object = turn.object, None
             turn.hand_to(new_holder)
-        if obj and (file := obj.file):
-            with contextlib.suppress(apsw.Error, AttributeError):  # it may be closing
+        file = obj.file if obj else None
+        if file:
+            with contextlib.suppress(apsw.Error, AttributeError):  # its thread may be closing the file
                 file.db.connection.interrupt()
         return True
 
 
-# ==== src/melee/_worker/failures.py ===================================================================================
-# Whose fault a step's failure is, and how it is told to a caller, a suspension and the log.
+# ==== src/melee/_worker/executor.py ===================================================================================
+# Runs an object's methods. A step is one run of a method, with all that commits with it.
 #
-# It also finds the stored work that would fail because the code no longer fits it.
-
-
-def is_codes_fault(error: BaseException) -> bool:
-    """Whatever users' code raises is its own failure, SystemExit and the like included."""
-    return not isinstance(error, Outage) and not is_ctrl_c(error)
-
-
-def failure_of(work: Callable[[*Ts], object], *args: *Ts) -> BaseException | None:
-    """Runs users' code, and gives its own failure, if it has one. An outage or a Ctrl-C is raised."""
-    try:
-        work(*args)
-    except BaseException as error:
-        if not is_codes_fault(error):
-            raise
-        return error
-    return None
-
-
-def as_remote(error: BaseException) -> BaseException:
-    """What the caller gets when a step raises."""
-    if isinstance(error, Reject):
-        try:
-            with contextlib.suppress(TypeError):  # a reason need not be JSON until it leaves the process
-                check_value(error.reason, "The reason of a Reject")
-        except BadInput as too_large:
-            error = too_large.with_traceback(error.__traceback__)
-            error.__suppress_context__ = True
-    if isinstance(error, Reject | RemoteError) or is_ctrl_c(error):
-        return error
-    remote = RemoteError(class_name_of(error), message_of(error))
-    remote.__cause__, remote.status = error, error.status if isinstance(error, NotFound | Suspended) else 500
-    return remote
-
-
-def reason_of(reject: Reject) -> Json:
-    try:
-        reason: Json = cross(reject.reason, "reason")
-        encode_value(reason)  # which measures a lone string too
-        return reason
-    except TypeError:
-        return str(reject.reason)
-    except BadInput as too_large:
-        return str(too_large)
-
-
-@seen_by_users
-class DownstreamOutage(Outage):
-    """An outage that came to a step from something that it called, and not from its own object."""
-
-
-def warn_unheard(job: Message, reply: StoredReply) -> None:
-    """Says that a message came to nothing, when it has no `then` to hear that."""
-    if not job.wants_reply:
-        outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
-        what = f"The message {job.method} from {job.sender or job.object} to {job.object} {outcome}"
-        logger.warning("%s, and has no then= to hear of it.", printable(what))
-
-
-def command_for(command: str, obj: LoadedObject) -> str:
-    return f"melee {command} {obj.turn.class_name} {'-- ' * obj.id.startswith('--')}{shlex.quote(obj.id)}"
-
-
-# ==== src/melee/_worker/steps.py ======================================================================================
-# Runs objects' methods, each as one transaction.
-#
-# A call, a firing and a message are each one `Steps.step`, which runs on the thread that holds the object's turn:
-#
-#     a call     `Worker.call`: `catch_up`, `admit`, `step`
-#     a firing   `Runner._do_own_jobs`, or any call that comes first: `catch_up`, `perform`, `step`
-#     a message  `Runner._empty_inbox` or `Worker.send`: `deliver`, `admit`, `perform`, `step`
-#
-# A setup is a commit of its own, in `_create`. What a job's failure leads to is decided in `perform` and
-# `handle_failure`.
-
-_StepJob = TypeVar("_StepJob", bound=Timer | Message)
-
-
-def _job_arguments(job: Timer | Message) -> list[object]:
-    """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
-    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
-    if isinstance(job, Message) and job.reply:
-        return [reply_from(job.reply), *args]
-    return [UNKNOWN, *args] if isinstance(job, Message) and job.is_unknown else args
-
-
-class InjectedCrash(Exception):
-    """Under a seed, this undoes a job just before its commit, as a crash might. The job is then run again."""
+# The caller is visiting the object, and has an instance ready. Nothing here decides what a failure leads to: the step
+# is dropped, and its error is raised.
 
 
 class StepsHost(ProgramHost):
     """A host that runs steps in this process."""
 
-    run_id = ""  # new at each start
+    run_id = ""  # tells this start of the worker from earlier ones
 
     def learn_operation(self, function: Callable[..., object]) -> None:
         self.program.operations.setdefault(function.__name__, function)
 
 
-class Steps:
-    """Runs objects' code. Its caller is visiting the object that it hands in."""
+class Executor:
+    """Takes steps, and shows each to the timeline and to an advance of the clock."""
 
     def __init__(self, host: StepsHost, objects: LoadedObjects, timeline: Timeline, faults: Faults | None) -> None:
-        self.host = host
-        self.objects = objects
-        self.store = objects.store
-        self.timeline = timeline
+        self._host = host
+        self._objects = objects
+        self._timeline = timeline
         self._faults = faults
         self._events: deque[Event] | None = None  # while an advance of the clock is recording them
-        self.suspects = Suspects(self.store)
-        self._in_order: weakref.WeakSet[BuiltClass] = weakref.WeakSet()  # passed by `_compare_with_others`. No lock
 
     def run(
         self,
         obj: LoadedObject,
         method: str,
-        args: Sequence[Any] = (),
+        args: Sequence[object] = (),
         job: Timer | Message | None = None,
         *,
         reading: bool = False,
     ) -> Any:
         """Runs a method of the instance. This is the only place where an object's code runs."""
-        lease, instance = obj.lease, obj.instance
+        lease = obj.lease
+        instance = obj.instance
         assert instance and obj.file
-        step = obj.slot.step = Step(obj.turn.name, lease, self.host, obj.file, obj.effects, self.objects.rooms)
+        step = obj.slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job = job
             step.is_stored_job = job.seq is not None
             step.sender = job.signed_by if isinstance(job, Message) else None
-        if self.timeline.is_kept:
+        if self._timeline.is_kept:
             step.trace = tracing.get()
         if reading:
             step.reader = f"{obj.turn.class_name}.{method}"
@@ -12067,13 +12200,21 @@ class Steps:
         return result
 
     def step(
-        self, obj: LoadedObject, kind: Any, method: str, args: Sequence[Any] = (), job: Timer | Message | None = None
-    ) -> Any:
-        """Takes one step: its job is used up, its method run, and its reply and projection stored, as one."""
-        with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self.objects, obj) as effects:
+        self,
+        obj: LoadedObject,
+        kind: StepKind,
+        method: str,
+        args: Sequence[object] = (),
+        job: Timer | Message | None = None,
+    ) -> Json:
+        """Takes one step: its job is used up, its method run, and its reply and projection stored, as one.
+
+        The result is checked and copied only if someone is to hear it: a caller, or a message's sender.
+        """
+        with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self._objects, obj) as effects:
             if job:
                 self._use_up(effects, job)
-            result = self.run(obj, method, args, job)
+            result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 try:
                     keep = trace.keep_result if trace else None
@@ -12081,7 +12222,7 @@ class Steps:
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if isinstance(job, Message):
-                    effects.reply(job, {"status": "Accepted", "value": result}, self.host.now())
+                    effects.reply(job, {"status": "Accepted", "value": result}, self._host.now())
             elif trace and result is not None:
                 trace.keep_result(result)
             if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
@@ -12089,21 +12230,22 @@ class Steps:
             if (
                 self._faults
                 and job
-                and self._faults.inject(f"{kind} {obj.name} -> {method} was cut short, and run again")
+                and self._faults.inject(FaultKind.JOB_RUN_AGAIN, job=kind, name=obj.name, method=method)
             ):
                 raise InjectedCrash
             return result
 
     def observed(
-        self, kind: Any, name: str, method: str, job: Job | None = None, args: Sequence[Any] = ()
+        self, kind: StepKind, name: str, method: str, job: Job | None = None, args: Sequence[object] = ()
     ) -> contextlib.AbstractContextManager[Trace | None]:
+        """Wraps a run of users' code, for whoever is watching. It gives a trace only if a timeline is kept."""
         events = self._events
-        if not self.timeline.is_kept and events is None:
-            return UNOBSERVED
-        facts = kind, name, method, job, self.host.now()
-        if self.timeline.is_kept:
-            return Trace(self.timeline, None if events is None else events.append, facts, args)
-        return Observation(cast(deque[Event], events).append, *facts)
+        if self._timeline.is_kept:
+            observer = None if events is None else events.append
+            return Trace(self._timeline, observer, (kind, name, method, job, self._host.now()), args)
+        if events is not None:
+            return Observation(events.append, (kind, name, method, job, self._host.now()))
+        return UNOBSERVED
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[deque[Event]]:
@@ -12118,17 +12260,17 @@ class Steps:
         if isinstance(job, Message):
             effects.remove(job)
         elif job.repeat:
-            now = self.host.now()
+            now = self._host.now()
             effects.put_timer(job.again(job.repeat.next_after(now), now))
         else:
             effects.cancel_timer(job.key)
 
-    # Projections
-
     def project(self, obj: LoadedObject) -> None:
+        """Adds the object's projection to the commit that the caller has open, if the projection has changed."""
         assert obj.built
         text = None  # if the projection is gone from the code, what is stored must not outlive this change
-        if method := obj.built.projection:
+        method = obj.built.projection
+        if method:
             view = self.run(obj, method.name, reading=True)
             if not isinstance(view, dict):
                 raise TypeError(f"{method.title} is a projection, so it returns a dict, not {view!r}.")
@@ -12136,39 +12278,166 @@ class Steps:
         if (text, obj.built.shape) != (obj.projection, obj.shape):
             obj.effects.update(projection=text, shape=obj.built.shape)
 
-    def reproject(self, obj: LoadedObject) -> None:
-        """Stores an object's projection anew, without a step of the object's own."""
-        built = self.instantiate(obj)
-        with Commit(self.objects, obj):
-            if built.loads and (error := failure_of(lambda: self.run(obj, "on_load", reading=True))):
-                # One object's broken on_load must not fail every query, so the projection is tried without it. If it
-                # needs a cache it then raises, unless the class has a default for that, which would give a wrong one.
-                if has_attribute_defaults(built.type):
-                    raise error
-                self.instantiate(obj)
-            self.project(obj)
-        obj.instance = None
 
-    # Getting an object ready
+# ==== src/melee/_worker/suspensions.py ================================================================================
+# Suspends objects, and describes their suspensions.
+#
+# A suspension is stored as JSON in its object's row, so the keys here are part of the stored format.
+
+
+class OnActivation(TypedDict):
+    """The object's `on_load` raised."""
+
+    type: Literal["Activation"]
+
+
+class OnMessage(TypedDict):
+    """A message or a firing raised. Only an inbound message, which is one of `melee.send`, may be discarded."""
+
+    type: Literal["Message"]
+    kind: Literal["Inbound", "Internal"]
+    method: str
+
+
+class OnOperation(TypedDict):
+    """An operation failed, and has no `failed` to report that to."""
+
+    type: Literal["Operation"]
+    key: str
+
+
+SuspendedOn: TypeAlias = OnActivation | OnMessage | OnOperation
+
+
+class Suspension(TypedDict):
+    """Why an object runs nothing until it is resumed."""
+
+    on: SuspendedOn
+    cause: str  # the traceback, whose last line is the error
+    since: float
+
+
+def parse_suspension(stored: str) -> Suspension:
+    suspension: Suspension = json.loads(stored)
+    return suspension
+
+
+def message_facts(job: Timer | Message) -> OnMessage:
+    is_inbound = isinstance(job, Message) and job.is_inbound
+    return {"type": "Message", "kind": "Inbound" if is_inbound else "Internal", "method": job.method}
+
+
+def describe_on(on: SuspendedOn) -> str:
+    if on["type"] == "Message":
+        return f"the {on['kind'].lower()} message {on['method']}"
+    if on["type"] == "Operation":
+        return f"the operation under {on['key']!r}"
+    return "its activation"
+
+
+def suspend_object(
+    objects: LoadedObjects, obj: LoadedObject, on: SuspendedOn, error: BaseException, job: Job | None = None
+) -> None:
+    """Commits a suspension, unless the object has one. The job that failed is kept for the resume."""
+    with Commit(objects, obj) as effects:
+        if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
+            effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
+        elif job:
+            effects.put_first(job, objects.host.now())
+        if not obj.suspension:
+            record_suspension(obj, on, error, objects.host.now())
+    obj.instance = None
+
+
+def record_suspension(obj: LoadedObject, on: SuspendedOn, error: BaseException, now: float) -> None:
+    """Adds a suspension to the commit that the caller has open."""
+    obj.effects.update(suspension=dumps(Suspension(on=on, cause=explain_error(error), since=now)))
+    next_step = f"Fix the code, then type: {_command_for('resume', obj)}"
+    log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")
+
+
+def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
+    """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
+    trace, _, cause = suspension["cause"].rpartition("\n")
+    error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+    frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
+    blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
+    return error
+
+
+def _command_for(command: str, obj: LoadedObject) -> str:
+    end_of_options = "-- " if obj.id.startswith("--") else ""
+    return f"melee {command} {obj.turn.class_name} {end_of_options}{shlex.quote(obj.id)}"
+
+
+# ==== src/melee/_worker/instances.py ==================================================================================
+# Gets an object ready for a step: creates it, migrates its database, makes its instance and runs its `on_load`.
+#
+# The caller is visiting the object. A migration, a setup and an `on_load` are never part of the step that needed them:
+# each commits first, so that step's failure does not undo them.
+
+
+class Instances:
+    """Makes the instances of objects, each for the version of its class that the host has now."""
+
+    def __init__(self, executor: Executor, objects: LoadedObjects, faults: Faults | None) -> None:
+        self._executor = executor
+        self._objects = objects
+        self._host = objects.host
+        self._store = objects.store
+        self._faults = faults
+        # The classes that have passed `_compare_with_others`. It has no lock, since comparing twice does no harm.
+        self._compared: weakref.WeakSet[BuiltClass] = weakref.WeakSet()
+
+    def activate(self, obj: LoadedObject, job: Timer | Message | None) -> None:
+        """Has an instance ready for a step, or raises Suspended."""
+        if obj.instance and self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
+            obj.instance = None
+        is_ready = obj.instance is not None and obj.built is self._host.program.classes.get(obj.turn.class_name)
+        if not obj.suspension and not is_ready:
+            built = self.instantiate(obj)
+            if error := failure_of(self._load, obj, built, job):
+                suspend_object(self._objects, obj, {"type": "Activation"}, error)
+        if obj.suspension:
+            raise suspended_error(obj, parse_suspension(obj.suspension))
+
+    def _load(self, obj: LoadedObject, built: BuiltClass, job: Timer | Message | None) -> None:
+        """Fills a new instance's caches. A stale projection is rebuilt now, since the step may ask the read model."""
+        with Commit(self._objects, obj):
+            self.fill_caches(obj, job)
+            if built.projection and built.shape != obj.shape:
+                error = failure_of(self._executor.project, obj)
+                if error:
+                    log_failure(error, f"The projection of {obj.name} could not be rebuilt")
+
+    def fill_caches(self, obj: LoadedObject, job: Timer | Message | None = None) -> None:
+        """Runs the instance's `on_load`, if its class has one."""
+        if obj.built and obj.built.loads:
+            with self._executor.observed("load", obj.name, "on_load", job):
+                self._executor.run(obj, "on_load", reading=True)
 
     def instantiate(self, obj: LoadedObject) -> BuiltClass:
         """Migrates the database for today's class, and makes an instance that has yet to run `on_load`."""
-        with self.store.lock:  # which a rename holds until the object's name and the code agree
-            built: BuiltClass = self.host.program.class_named(obj.turn.class_name)
+        with self._store.lock:  # a rename holds this lock until the object's name and the code agree
+            built = self._host.program.class_named(obj.turn.class_name)
         if obj.built is not built:
-            obj.instance, file = None, self.objects.open_file(obj, built.image)
+            file = self._objects.open_file(obj, built.image)
+            obj.instance = None
             try:
-                if obj.number is None and built not in self._in_order:
-                    self._compare_with_others(obj.turn.class_name, built)
-                apply_migrations(file.db, built.schema, None if obj.number is None else self.host.before_migration)
-                if obj.number is not None:  # a new object's migrations commit with its setup
-                    self.objects.commit(obj)
-            except BaseException as error:
+                if obj.number is None:  # a new object's migrations commit with its setup
+                    if built not in self._compared:
+                        self._compare_with_others(obj.turn.class_name, built)
+                    apply_migrations(file.db, built.schema)
+                else:
+                    apply_migrations(file.db, built.schema, self._host.before_migration)
+                    self._objects.committer.commit(obj)
+            except MigrationFailed as failed:
                 obj.drop_step()
-                if isinstance(error, MigrationFailed):
-                    outage = Outage("MigrationError", f"{obj.name} cannot be migrated. {self.host.explain(error)}")
-                    blame(outage, [(error.fault.path, error.fault.line, "")])
-                    raise outage from None
+                outage = Outage("MigrationError", f"{obj.name} cannot be migrated. {self._host.explain(failed)}")
+                blame(outage, [(failed.fault.path, failed.fault.line, "")])
+                raise outage from None
+            except BaseException:
+                obj.drop_step()
                 raise
             obj.built = built
         obj.slot = StepSlot()
@@ -12178,11 +12447,14 @@ class Steps:
     def _compare_with_others(self, class_name: str, built: BuiltClass) -> None:
         """Refuses a migration that existing objects have skipped, since no numbering could then suit old and new.
 
-        If they have yet to take one, the host is told first, as it is before any change to stored data.
+        If those objects have yet to take a migration, the host is told first, as before any change to stored data.
         """
-        schema, store, before = built.schema, self.store, self.host.before_migration
-        if isinstance(store, Store) and len(schema.migrations) > (0 if before else 1):
-            self.objects.store_calls()
+        schema = built.schema
+        store = self._store
+        before_migration = self._host.before_migration
+        fewest = 1 if before_migration else 2  # a gap takes two migrations, but the host hears of even one
+        if isinstance(store, Store) and len(schema.migrations) >= fewest:
+            self._objects.store_calls()
             applied = None
             if name := store.objects.last_used(class_name):
                 with contextlib.suppress(Outage), object_snapshot(store, name) as (_, db):
@@ -12190,87 +12462,123 @@ class Steps:
             if applied is not None:
                 refuse_gaps(applied, schema)
                 lacking = [each for each in schema.migrations if each.statements and each.number not in applied]
-                if before and (after := before(schema, lacking)):
-                    after()  # since the new object starts out with them
-        self._in_order.add(built)
+                after_migration = before_migration(schema, lacking) if before_migration else None
+                if after_migration:
+                    after_migration()  # the new object starts out with those migrations, so they count as run
+        self._compared.add(built)
 
-    def fill_caches(self, obj: LoadedObject, job: Timer | Message | None = None) -> None:
-        if obj.built and obj.built.loads:
-            with self.observed("load", obj.name, "on_load", job):
-                self.run(obj, "on_load", reading=True)
-
-    def _create(self, obj: LoadedObject, allowed: bool, job: Timer | Message | None) -> None:
+    def create(self, obj: LoadedObject, allowed: bool, job: Timer | Message | None) -> None:
+        """Runs a new object's `setup` and its first `on_load`, as one commit."""
         if not allowed:
             raise NotFound(f"There is no {obj.name}.")
-        built, time = self.instantiate(obj), self.host.now()
+        built = self.instantiate(obj)
+        now = self._host.now()
         try:
-            with Commit(self.objects, obj) as effects:
+            with Commit(self._objects, obj) as effects:
                 assert obj.file
-                effects.create(obj.file.number, obj.file.page_size, time)
+                effects.create(obj.file.number, obj.file.page_size, now)
                 # Messages that failed to create this object can be delivered now.
-                if self.store.jobs.has_failed(obj.name):
+                if self._store.jobs.has_failed(obj.name):
                     effects.tasks.append(Task("inbox", obj.name))
-                obj.file.name_object(obj.id, time)
+                obj.file.name_object(obj.id, now)
                 if built.type.setup is not Durable.setup:
-                    with self.observed("setup", obj.name, "setup", job):
-                        self.run(obj, "setup")
+                    with self._executor.observed("setup", obj.name, "setup", job):
+                        self._executor.run(obj, "setup")
                 if effects.destroys:
                     return
                 # An object whose first on_load raises still exists. The first query then makes its projection.
                 if failure := failure_of(self.fill_caches, obj, job):
-                    self._record_suspension(obj, {"type": "Activation"}, failure)
+                    record_suspension(obj, {"type": "Activation"}, failure, self._host.now())
                 elif built.projection:
-                    self.project(obj)
+                    self._executor.project(obj)
         except BaseException as error:
             raise as_remote(error)  # noqa: B904 (its cause is set)
         if obj.suspension:
             obj.instance = None
 
-    def _activate(self, obj: LoadedObject, job: Timer | Message | None) -> None:
-        """Has an instance ready for a step, or raises Suspended."""
-        if obj.instance and self._faults and self._faults.inject(f"the instance of {obj.name} was dropped"):
-            obj.instance = None
-        is_ready = obj.instance and obj.built is self.host.program.classes.get(obj.turn.class_name)
-        if not obj.suspension and not is_ready and (error := failure_of(self._load, obj, self.instantiate(obj), job)):
-            self.suspend(obj, {"type": "Activation"}, error)
-        if obj.suspension:
-            trace, _, cause = json.loads(obj.suspension)["cause"].rpartition("\n")
-            suspended = Suspended(f"{obj.name} is suspended ({cause}). See `{command_for('inspect', obj)}`.")
-            frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
-            blame(suspended, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
-            raise suspended
+    def reproject(self, obj: LoadedObject) -> None:
+        """Stores an object's projection anew, without a step of the object's own."""
+        built = self.instantiate(obj)
+        with Commit(self._objects, obj):
+            error = failure_of(lambda: self._executor.run(obj, "on_load", reading=True)) if built.loads else None
+            if error:
+                # One object's broken on_load must not fail every query, so the projection is tried without on_load.
+                # A projection that needs a cache then raises. But if the class has a default for that attribute, the
+                # projection would come out wrong instead.
+                if has_attribute_defaults(built.type):
+                    raise error
+                self.instantiate(obj)
+            self._executor.project(obj)
+        obj.instance = None
 
-    def _load(self, obj: LoadedObject, built: BuiltClass, job: Timer | Message | None) -> None:
-        """Fills a new instance's caches. A stale projection is rebuilt now, since the step may ask the read model."""
-        with Commit(self.objects, obj):
-            self.fill_caches(obj, job)
-            if built.projection and built.shape != obj.shape and (error := failure_of(self.project, obj)):
-                log_failure(error, f"The projection of {obj.name} could not be rebuilt")
+
+# ==== src/melee/_worker/steps.py ======================================================================================
+# Decides which steps an object takes, in what order, and what follows when one fails.
+#
+# A call, a firing and a message are each one `Executor.step`, which runs on the thread that holds the object's turn:
+#
+#     a call     `Worker.call`: `catch_up`, `admit`, `step`
+#     a firing   `Runner._do_own_jobs`, or any call that comes first: `catch_up`, `perform`, `step`
+#     a message  `Runner._empty_inbox` or `Worker.send`: `deliver`, `admit`, `perform`, `step`
+#
+# A setup is a commit of its own, in `Instances.create`. What a job's failure leads to is decided in `perform` and
+# `handle_failure`.
+
+_StepJob = TypeVar("_StepJob", bound=Timer | Message)
+
+
+def _job_arguments(job: Timer | Message) -> list[object]:
+    """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
+    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
+    if isinstance(job, Message):
+        if job.reply:
+            return [reply_from(job.reply), *args]
+        if job.is_unknown:
+            return [UNKNOWN, *args]
+    return args
+
+
+class Steps:
+    """Admits calls, and does objects' jobs. The caller of each method is visiting the object that it hands in."""
+
+    def __init__(self, executor: Executor, instances: Instances, objects: LoadedObjects) -> None:
+        self._executor = executor
+        self.instances = instances
+        self.objects = objects
+        self._host = objects.host
+        self._store = objects.store
+        self.suspects = Suspects(objects.store)
+
+    def instantiate(self, obj: LoadedObject) -> BuiltClass:
+        return self.instances.instantiate(obj)
+
+    def fill_caches(self, obj: LoadedObject) -> None:
+        self.instances.fill_caches(obj)
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
         if obj.number is None:
-            self._create(obj, create, job)
-            obj.arrived = self.host.now()  # for a timer that its setup has set for now
+            self.instances.create(obj, create, job)
+            obj.arrived = self._host.now()  # for a timer that its setup has set for now
             self.catch_up(obj)
             if obj.number is None:  # its first firing destroyed it
-                self._create(obj, create, job)
+                self.instances.create(obj, create, job)
             if obj.number is None:
                 raise RemoteError("Destroyed", f"{obj.name} was destroyed by its own setup.")
-        self._activate(obj, job)
-
-    # Jobs
+        self.instances.activate(obj, job)
 
     def is_orphan(self, obj: LoadedObject) -> bool:
         """Whether its class is gone from the code. Its jobs wait until that comes back."""
-        return obj.turn.class_name not in self.host.program.classes
+        return obj.turn.class_name not in self._host.program.classes
 
     def catch_up(self, obj: LoadedObject, limit: int | None = None) -> Outage | None:
         """Does the object's own jobs that were due when its visitor arrived, so that the visitor overtakes none.
 
         It returns the outage of a message that is stuck on another object. A call may ignore that, but no message may.
+        The agenda's task gives a `limit` on the number of jobs, since it can plan itself again for the rest.
         """
-        if obj.due is None or obj.due > (time := obj.arrived) or self.is_orphan(obj) or self.host.is_dry_run:
+        time = obj.arrived
+        if obj.due is None or obj.due > time or self.is_orphan(obj) or self._host.is_dry_run:
             return None
         for _ in range(1 if limit else BATCH):
             for job in itertools.islice(self._due_jobs(obj, time), limit):
@@ -12282,16 +12590,16 @@ class Steps:
                     return stuck
             # A job may have set another for a time that has passed too, such as a deadline.
             is_overdue = obj.due is not None and obj.due < time and not obj.suspension
-            if not is_overdue or not self.store.jobs.has_overdue(obj.name, time):
+            if not is_overdue or not self._store.jobs.has_overdue(obj.name, time):
                 break
         return None
 
     def _due_jobs(self, obj: LoadedObject, time: float, *, only_timers: bool = False) -> Iterator[Timer | Message]:
-        """The own jobs that are due and already stored, in order. Each is read late, since another may cancel it."""
-        newest = next(self.store.serial)
+        """The own jobs that are due and already stored, in order. Each is read late, since a job may cancel it."""
+        newest = next(self._store.serial)
         start = FIRST
         while obj.due is not None and obj.due <= time and not obj.suspension:
-            job = self.store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
+            job = self._store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
             if job is None:
                 return
             yield job
@@ -12311,7 +12619,8 @@ class Steps:
 
     def run_stored(self, how: Callable[[LoadedObject, _StepJob], object], obj: LoadedObject, job: _StepJob) -> None:
         """Performs or delivers a stored job, unless that is known to kill the process."""
-        if job.seq not in self.suspects.deaths or not (verdict := self.suspects.verdict(job)):
+        verdict = self.suspects.verdict(job) if job.seq in self.suspects.deaths else None
+        if verdict is None:
             self.suspects.run(job, how, obj, job)
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
@@ -12331,18 +12640,19 @@ class Steps:
                 reply = {"status": "Rejected", "reason": reason_of(refusal)}
             return reply if job.seq is None else self._refuse(obj, job, reply)
         if job.is_inbound:
-            self.objects.calls[obj.name] = self.host.now()
+            self.objects.calls[obj.name] = self._host.now()
         return self.perform(obj, job)
 
     def perform(self, obj: LoadedObject, job: Timer | Message) -> StoredReply:
         """Fires a timer or applies a message, and gives the reply."""
         try:
-            self._activate(obj, job)
+            self.instances.activate(obj, job)
         except Suspended:
             return {"status": "Suspended"}
-        was_refreshing, refreshing.is_active = refreshing.is_active, False  # a job's writes are its own
+        # A job's writes make feeds stale, even if the job runs inside the refresh of a feed.
+        was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
-            result = self.step(obj, job.kind, job.method, _job_arguments(job), job)
+            result = self._executor.step(obj, job.kind, job.method, _job_arguments(job), job)
             if isinstance(job, Timer):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
@@ -12354,6 +12664,7 @@ class Steps:
             if obj.lease.transactions and job.seq is not None and getattr(error, "remote_class", "") == "CycleError":
                 # The job ran ahead of a call, whose turns may be what closed the cycle. The agenda retries it alone.
                 raise Outage("CycleError", cast(RemoteError, error).message) from error
+            # An outage is not the job's failure. But a timer that meets one in another object backs off as if it were.
             if isinstance(error, Outage) and not (isinstance(job, Timer) and isinstance(error, DownstreamOutage)):
                 raise
             return self.handle_failure(obj, job, error)
@@ -12363,99 +12674,97 @@ class Steps:
     def handle_failure(self, obj: LoadedObject, job: Timer | Message, error: BaseException) -> StoredReply:
         """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
         if isinstance(job, Timer) and not isinstance(error, Defect):
-            failures, cause, time = job.failures + 1, explain_error(error), self.host.now()
-            wait, title = backoff(failures), f"timer {obj.name} -> {job.method}"
+            failures = job.failures + 1
+            cause = explain_error(error)
+            now = self._host.now()
+            wait = backoff(failures)
+            title = f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
-                effects.put_timer(job.again(time + wait, time, failures, cause))
+                effects.put_timer(job.again(now + wait, now, failures, cause))
             log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
             return {"status": "Failing", "cause": cause}
         if isinstance(job, Message) and isinstance(error, Reject):
             return self._refuse(obj, job, {"status": "Rejected", "reason": reason_of(error)})
-        self.suspend(obj, message_facts(job), error, job)
+        suspend_object(self.objects, obj, message_facts(job), error, job)
         return {"status": "Suspended"}
 
     def _refuse(self, obj: LoadedObject, job: Message, reply: StoredReply) -> StoredReply:
         with Commit(self.objects, obj) as effects:
             effects.remove(job)
-            effects.reply(job, reply, self.host.now())
+            effects.reply(job, reply, self._host.now())
         warn_unheard(job, reply)
         return reply
-
-    def suspend(self, obj: LoadedObject, on: SuspendedOn, error: BaseException, job: Job | None = None) -> None:
-        with Commit(self.objects, obj) as effects:
-            if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
-                effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
-            elif job:
-                effects.put_first(job, self.host.now())
-            if not obj.suspension:
-                self._record_suspension(obj, on, error)
-        obj.instance = None
-
-    def _record_suspension(self, obj: LoadedObject, on: SuspendedOn, error: BaseException) -> None:
-        obj.effects.update(suspension=dumps({"on": on, "cause": explain_error(error), "since": self.host.now()}))
-        next_step = f"Fix the code, then type: {command_for('resume', obj)}"
-        log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")
 
 
 # ==== src/melee/_worker/clients.py ====================================================================================
 # Runs the hooks of an object's clients, each as a step. One thread at a time works through a room's events, in order
 # of arrival, so a slow object costs one thread however many clients it has. No failure here suspends anything.
 
+_TURN_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
+_POLICY_VIOLATION = 1008  # WebSocket's codes for a close
+_INTERNAL_ERROR = 1011
+
 
 class Clients:
     """Lets clients join objects, and turns their messages and disconnects into steps."""
 
-    def __init__(self, steps: Steps, driver: Driver) -> None:
+    def __init__(self, steps: Steps, executor: Executor, objects: LoadedObjects, driver: Driver) -> None:
+        self._steps = steps
+        self._executor = executor
+        self._objects = objects
         self._driver = driver
-        self.steps, self.host, self.objects = steps, steps.host, steps.objects
-        self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
-        # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
+        self._host = objects.host
+        self._rooms = objects.rooms
+        self._broadcaster = objects.broadcaster
+        # The clients that have left suspended objects, by the object's number. That object's turn guards its entry.
         self._departed: dict[int | None, list[Member]] = {}
 
     def join(self, name: str, create: bool, member: Member) -> None:
-        with Visit(self.objects, name) as obj:
-            self.steps.catch_up(obj)
-            self._check_hooks(self.host.program.class_named(obj.turn.class_name))
-            self.steps.admit(obj, create)
+        with Visit(self._objects, name) as obj:
+            self._steps.catch_up(obj)
+            self._check_hooks(self._host.program.class_named(obj.turn.class_name))
+            self._steps.admit(obj, create)
             try:
-                with Commit(self.objects, obj) as effects:
+                with Commit(self._objects, obj) as effects:
                     effects.joined = member
                     self._run_hook(obj, "on_connect", member)
             except BaseException as error:
                 raise as_remote(error)  # noqa: B904 (its cause is set)
-            self.objects.feeds.invalidate(obj.name)
+            self._objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
 
     @staticmethod
     def _check_hooks(built: BuiltClass) -> None:
-        """This is no fault of the build, since a class that is never joined may use these names as it likes."""
+        """The build cannot check the hooks, since a class that is never joined may use their names as it likes."""
         for hook, parameters in CLIENT_HOOKS.items():
-            if (method := built.interface.methods.get(hook)) and not method.takes(len(parameters)):
+            method = built.interface.methods.get(hook)
+            if method and not method.takes(len(parameters)):
                 right = f"def {hook}(self, {', '.join(parameters)})"
                 raise TypeError(
                     f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
                 )
 
-    def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: Any) -> None:
+    def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
         assert obj.built and obj.instance
-        self.objects.calls[obj.name] = obj.arrived
+        self._objects.calls[obj.name] = obj.arrived
         if hook in obj.built.interface.methods:
-            self.steps.step(obj, "client", hook, [Client(member, obj.slot), *args])
+            self._executor.step(obj, "client", hook, [Client(member, obj.slot), *args])
 
     def report(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
         """Has a client's object hear of its message, or with None of its leaving."""
         room = member.room
-        with self.rooms.lock:
+        with self._rooms.lock:
             room.events.append((member, message, then))
-            was_served, room.is_served = room.is_served, True
+            was_served = room.is_served
+            room.is_served = True
         if not was_served:
             self._driver.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: Room) -> None:
-        """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
-        until = time.monotonic() + 0.002
-        while not self.host.closed:
-            with self.rooms.lock:
+        """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
+        until = time.monotonic() + _TURN_SECONDS
+        while not self._host.closed:
+            with self._rooms.lock:
                 room.is_served = bool(room.events)
                 event = room.events.popleft() if room.events and time.monotonic() < until else None
                 if not room.is_served:
@@ -12481,35 +12790,37 @@ class Clients:
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
-        run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
+        run_leased(self._host, timeout, functools.partial(self._hear, member, message), finish)
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:
-        room, hook, store = member.room, "on_disconnect" if message is None else "on_message", self.objects.store
+        room = member.room
+        hook = "on_disconnect" if message is None else "on_message"
+        store = self._objects.store
         if message is None:
-            self.rooms.remove(room.number, [member.stream])
-            self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
-        self.objects.recover()
+            self._rooms.remove(room.number, [member.stream])
+            self._objects.feeds.invalidate(room.name)  # a watched method may list the clients
+        self._objects.recover()
         while name := store.objects.name_of(room.number):
             room.name = name
             class_name = name.partition("/")[0]
-            built = self.host.program.classes.get(class_name)
+            built = self._host.program.classes.get(class_name)
             if built and hook not in built.interface.methods:
                 return
-            with Visit(self.objects, room.name) as obj:
-                self.steps.catch_up(obj)
-                if obj.number == room.number:  # or it was destroyed or renamed before the visit began
+            with Visit(self._objects, room.name) as obj:
+                self._steps.catch_up(obj)
+                if obj.number == room.number:  # otherwise it was destroyed or renamed before the visit began
                     return self._tell(obj, member, message)
 
     def _tell(self, obj: LoadedObject, member: Member, message: str | bytes | None) -> None:
         """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""
         if message is not None:
             if member.stream in member.room.members:
-                self.steps.admit(obj, create=False)
+                self._steps.admit(obj, create=False)
                 self._run_hook(obj, "on_message", member, message)
-        elif not self.steps.is_orphan(obj):
+        elif not self._steps.is_orphan(obj):
             try:
-                self.steps.admit(obj, create=False)
+                self._steps.admit(obj, create=False)
             except Suspended:
                 return self._departed.setdefault(member.room.number, []).append(member)
             self._run_hook(obj, "on_disconnect", member)
@@ -12520,18 +12831,18 @@ class Clients:
             self.report(member, None)
 
     def _fail(self, member: Member, hook: str, error: BaseException) -> None:
-        if self.host.closed:  # the stop closes every client, with its own code
+        if self._host.closed:  # the stop closes every client, with its own code
             return
         if isinstance(error, Reject):
             reason = reason_of(error)
-            how = Close(1008, reason if isinstance(reason, str) else dumps(reason))
+            how = Close(_POLICY_VIOLATION, reason if isinstance(reason, str) else dumps(reason))
         else:
-            how = Close(1011, "The server could not handle the message.")
+            how = Close(_INTERNAL_ERROR, "The server could not handle the message.")
             log_failure(error, f"{member.room.name} -> {hook} failed")
-        self.rooms.remove(member.room.number, [member.stream])
+        self._rooms.remove(member.room.number, [member.stream])
         # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
-        wal = self.objects.store.wal
-        self.broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)
+        wal = self._objects.store.wal
+        self._broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)
 
 
 # ==== src/melee/_worker/read_model.py =================================================================================
@@ -12554,10 +12865,12 @@ class ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
 
     def __init__(self, steps: Steps, class_name: str) -> None:
-        self.steps = steps
-        self.store = steps.store
-        self.class_name = class_name
-        self.built: BuiltClass = steps.host.program.class_named(class_name)
+        self._instances = steps.instances
+        self._objects = steps.objects
+        self._host = steps.objects.host
+        self._store = steps.objects.store
+        self._class_name = class_name
+        self._built = self._host.program.class_named(class_name)
 
     def answer(
         self,
@@ -12568,24 +12881,26 @@ class ReadModel:
         limit: int | None = None,
         cursor: str | None = None,
     ) -> QueryAnswer:
-        query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
+        query = ProjectionQuery(self._class_name, self._built.index, where, order_by)
         if id is not None:
             return self._read(id)
         if query.fields:
             self._refuse_if_failed(self.freshen())
         if count:
-            return query.count(self.store)
-        self.steps.objects.store_calls()
-        rows, following = query.page(self.store, limit, cursor)
-        if self.built.shape and (stale := [row.id for row in rows if row.shape != self.built.shape]):
-            self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
-            rows, following = query.page(self.store, limit, cursor)
+            return query.count(self._store)
+        self._objects.store_calls()
+        rows, following = query.page(self._store, limit, cursor)
+        shape = self._built.shape
+        stale = [row.id for row in rows if row.shape != shape] if shape else None
+        if stale:
+            self.rebuild(stale)  # the order does not depend on projections, so only this page's are waited for
+            rows, following = query.page(self._store, limit, cursor)
         return SummaryPage(rows=list(map(self._summary, rows)), cursor=following)
 
     def _summary(self, row: ListedObject) -> ObjectSummary:
-        is_current = row.shape == self.built.shape
+        is_current = row.shape == self._built.shape
         status = row.status
-        if self.store.damage and status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
+        if self._store.damage and status == "ok" and f"{self._class_name}/{row.id}" in self._store.damage:
             status = "failing"
         return {
             "id": row.id,
@@ -12597,50 +12912,50 @@ class ReadModel:
         }
 
     def _read(self, id: str) -> Mapping[str, Json] | None:
-        if self.built.projection is None:
+        if self._built.projection is None:
             raise Error(
-                f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
+                f"{self._class_name} has no projection. Mark a method that returns a dict with @melee.projection."
             )
-        name = f"{self.class_name}/{id}"
-        stored = self.store.objects.projection(name)
-        if stored and stored[1] != self.built.shape:
+        name = f"{self._class_name}/{id}"
+        stored = self._store.objects.projection(name)
+        if stored and stored[1] != self._built.shape:
             self._refuse_if_failed(self.rebuild([id]))
-            stored = self.store.objects.projection(name)
+            stored = self._store.objects.projection(name)
         return json.loads(stored[0]) if stored and stored[0] else None
 
     def freshen(self) -> list[RebuildFailure]:
-        """Rebuilds every stale projection, and gives those that failed."""
-        if not self.built.shape:
+        """Rebuilds every stale projection, and gives the failures."""
+        if not self._built.shape:
             return []
-        return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
+        return self.rebuild(self._store.objects.ids_of_other_shape(self._class_name, self._built.shape))
 
     def _refuse_if_failed(self, failed: list[RebuildFailure]) -> None:
         if failed:
             raise Outage(
                 "StaleProjection",
-                f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
-                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
+                f"The projection of {self._class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
+                f"then run `melee reindex {self._class_name}`.\n{failed[0]['cause']}",
             )
 
     def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[RebuildFailure]:
-        """Stores these objects' projections again, and gives those that failed."""
-        steps = self.steps
+        """Stores these objects' projections again, and gives the failures."""
         failed: list[RebuildFailure] = []
         for id in ids:
-            if steps.host.program.classes.get(self.class_name) is not self.built:
+            if self._host.program.classes.get(self._class_name) is not self._built:
                 raise Reloaded
             try:
-                with Visit(steps.objects, f"{self.class_name}/{id}") as obj:
-                    if obj.number is None or not (even_fresh or obj.shape != self.built.shape):
+                with Visit(self._objects, f"{self._class_name}/{id}") as obj:
+                    if obj.number is None or not (even_fresh or obj.shape != self._built.shape):
                         continue
-                    if self.built.projection:
-                        steps.reproject(obj)
+                    if self._built.projection:
+                        self._instances.reproject(obj)
                     else:
-                        steps.objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
+                        self._objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
             except BaseException as error:
-                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cancellation):
+                lease = this_thread.lease
+                if is_ctrl_c(error) or self._host.closed or (lease and lease.cancellation):
                     raise
-                failed.append({"class": self.class_name, "id": id, "cause": explain_error(error)})
+                failed.append({"class": self._class_name, "id": id, "cause": explain_error(error)})
         return failed
 
 
@@ -12653,7 +12968,8 @@ class ReadModel:
 
 def waiting_consumers(cursors: Iterable[tuple[str, str]], program: Program) -> dict[str, str]:
     """The new consumers whose topic has the cursor of a removed one, so that they may be renames. Maps new to old."""
-    stored, declared = set(cursors), {(name, topic) for name, (topic, _) in program.consumers.items()}
+    stored = set(cursors)
+    declared = {(name, topic) for name, (topic, _) in program.consumers.items()}
     gone = {topic: name for name, topic in sorted(stored - declared)}
     return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
 
@@ -12688,8 +13004,10 @@ class Worker(StepsHost):
         self.agenda = Agenda(driver)
         self.timeline = Timeline(is_kept=driver.keeps_timeline)
         self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
-        self.steps = Steps(self, self.objects, self.timeline, driver.faults)
-        self.clients = Clients(self.steps, driver)
+        self.executor = Executor(self, self.objects, self.timeline, driver.faults)
+        self.instances = Instances(self.executor, self.objects, driver.faults)
+        self.steps = Steps(self.executor, self.instances, self.objects)
+        self.clients = Clients(self.steps, self.executor, self.objects, driver)
         self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
         self.app_db.schema = program.schema
 
@@ -12698,24 +13016,27 @@ class Worker(StepsHost):
 
     def explain(self, failed: MigrationFailed) -> Fault:
         """Adds the way back, if `melee dev` took a backup before the migration ran."""
-        backup_folder, root = BackupFolder(self.folder), self.program.app.root
-        if (name := self.objects.store.settings().get(failed.applied or "")) not in backup_folder.names():
+        backup_folder = BackupFolder(self.folder)
+        name = self.objects.store.settings().backup_for(failed.applied or "")
+        if name is None or name not in backup_folder.names():
             return failed.fault
-        is_usual = self.folder.path == os.path.join(root or os.getcwd(), ".melee")
-        command = shlex.join(["melee", "restore", backup_folder / name, *["--data", self.folder.path] * (not is_usual)])
+        words = ["melee", "restore", backup_folder / name]
+        if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
+            words += ["--data", self.folder.path]
+        command = shlex.join(words)
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
-    def call(self, name: str, method: str, args: list[Json], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
             self.objects.calls[name] = obj.arrived
             return self._answer(obj, method, args)
 
-    def _answer(self, obj: LoadedObject, method: str, args: list[Any]) -> Any:
+    def _answer(self, obj: LoadedObject, method: str, args: list[Json]) -> Json:
         try:
-            return self.steps.step(obj, "call", method, args)
+            return self.executor.step(obj, "call", method, args)
         except BaseException as error:
             raise as_remote(error)  # noqa: B904 (its cause is set)
 
@@ -12724,7 +13045,7 @@ class Worker(StepsHost):
         key = dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > MAX_VALUE // 2:
-            encode_value(message)  # which refuses one past the limit
+            encode_value(message)  # which refuses a message past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
         receipt = Receipt(message["request_id"], message["keep"], key, fingerprint)
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
@@ -12750,13 +13071,14 @@ class Worker(StepsHost):
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
 
-    def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> Feed:
+    def watch(self, name: str, method: str, args: list[Json], create: bool, view: str | None = None) -> Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
         with Visit(self.objects, name) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
             feed = self.objects.feeds.feed(name, method, args, view)
-            feed.stale |= self.now() > feed.at + 1  # it may depend on the time
+            if self.now() > feed.at + 1:  # the result may depend on the time
+                feed.stale = True
         try:
             self.refresh(feed)
         except Exception as error:
@@ -12765,7 +13087,7 @@ class Worker(StepsHost):
             self.agenda.plan(Task("feed", feed), 0)  # the page is open already, and hears of it from its feed
         return feed
 
-    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Any], create: bool) -> None:
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
         with Interruptible(self), contextlib.nullcontext() if this_thread.lease else Lease(self):
             self.watch(name, method, args, create).add(viewer)
             self.objects.broadcaster.add(viewer)
@@ -12786,7 +13108,7 @@ class Worker(StepsHost):
         self.steps.admit(obj, create=False)
         was_refreshing, refreshing.is_active = refreshing.is_active, True
         try:
-            result = self._answer(obj, feed.method, cross_each(feed.args))
+            result: Any = self._answer(obj, feed.method, cross_each(feed.args))  # unchecked, though a view needs a dict
         finally:
             refreshing.is_active = was_refreshing
         if feed.view and result is not None:
@@ -12798,50 +13120,60 @@ class Worker(StepsHost):
 # Gives each consumer the log's entries. Its writes and its cursor commit together in app.db, which makes each entry
 # count once. It may tell the world of an entry, so it gets only those that are on disk.
 
+_BATCH_SECONDS = 0.02  # for which a consumer keeps app.db's turn
+_Unread: TypeAlias = deque[tuple[int, Entry]]  # each entry with its position in the log
+
 
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
-    def __init__(self, worker: Worker, store: Store, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._app_db, self._steps = store, worker.app_db, worker.steps
+    def __init__(
+        self, worker: Worker, store: Store, transaction: AppTransaction, name: str, topic: str, entries: _Unread
+    ) -> None:
+        self._app_db = worker.app_db
+        self._agenda = worker.agenda
+        self._executor = worker.executor
         self._faults = worker.driver.faults
-        self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
-        self._position: int | None = None  # of the last entry that it has taken
-        self._saved = False  # whether the earlier entries' writes lie under a savepoint
+        self._store = store
+        self._transaction = transaction
+        self._name = name
+        self._topic = topic
+        self._entries = entries
+        self._position: int | None = None  # of the last entry that the consumer has taken
+        self._has_savepoint = False  # whether a savepoint protects the earlier entries' writes
 
-    def feed(self, function: Callable[[Entry], Any]) -> None:
-        failure, until, entries = None, time.monotonic() + 0.02, self._entries
-        with self._app_db.transaction() as self._transaction:
-            while entries and not failure and (self._position is None or time.monotonic() < until):
-                failure = self._give(function, *entries.popleft())
-                if self._agenda.is_halted:
-                    entries.clear()
-            if (
-                self._faults
-                and not failure
-                and self._faults.inject(f"consumer {self._name} was cut short, and run again")
-            ):
-                raise InjectedCrash
-            self._move_cursor()
-        if failure:
-            raise failure
+    def feed(self, function: Callable[[Entry], object]) -> BaseException | None:
+        """Gives at least one entry. It returns the consumer's failure, so that the earlier entries still commit."""
+        entries = self._entries
+        until = time.monotonic() + _BATCH_SECONDS
+        failure = None
+        while entries and not failure and (self._position is None or time.monotonic() < until):
+            failure = self._give(function, *entries.popleft())
+            if self._agenda.is_halted:
+                entries.clear()
+        if self._faults and not failure and self._faults.inject(FaultKind.CONSUMER_RUN_AGAIN, name=self._name):
+            raise InjectedCrash
+        self._move_cursor()
+        return failure
 
-    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> BaseException | None:
-        transaction, lease = self._transaction, self._transaction.lease
-        self._saved, lease.deadline = transaction.started, time.monotonic() + STEP_SECONDS
-        if self._saved:
+    def _give(self, function: Callable[[Entry], object], position: int, entry: Entry) -> BaseException | None:
+        transaction = self._transaction
+        lease = self._transaction.lease
+        self._has_savepoint = transaction.started
+        lease.deadline = time.monotonic() + STEP_SECONDS
+        if self._has_savepoint:
             transaction.use(transaction.save)
             transaction.offer_to_hand_back(self._hand_back)
         try:
-            with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
+            with self._executor.observed("consumer", self._name, self._topic, None, [entry]):
                 function(entry)
-            if self._saved:
+            if self._has_savepoint:
                 transaction.use(transaction.release)
         except BaseException as error:
             if is_ctrl_c(error):
                 raise
             if transaction.started:
-                transaction.use(transaction.restore if self._saved else transaction.restart)
+                transaction.use(transaction.restore if self._has_savepoint else transaction.restart)
             return error
         finally:
             lease.deadline = math.inf
@@ -12860,29 +13192,37 @@ class _Batch:
         transaction = self._transaction
         self._move_cursor()
         transaction.use(transaction.commit)
-        self._saved = False
+        self._has_savepoint = False
         self._app_db.give_up(transaction.lease)
 
 
 class Consumers:
-    """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
+    """Feeds the log to the consumers. A consumer has one task at a time, which guards its entry in `_singly`."""
 
     def __init__(self, worker: Worker, store: Store) -> None:
-        self.worker, self._store, self._batch = worker, store, worker.driver.batch
+        self._worker = worker
+        self._store = store
+        self._batch = worker.driver.batch
         self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
 
     def consume(self, name: str) -> None:
-        worker, program = self.worker, self.worker.program
-        if name not in program.consumers or not (entries := self._unread(name, program)):
+        worker = self._worker
+        program = self._worker.program
+        entries = self._unread(name, program) if name in program.consumers else None
+        if not entries:
             return
-        (topic, function), count = program.consumers[name], len(entries)
+        topic, function = program.consumers[name]
+        count = len(entries)
         try:
             with contextlib.suppress(InjectedCrash):
                 while entries:
-                    _Batch(worker, self._store, name, topic, entries).feed(function)
+                    with worker.app_db.transaction() as transaction:
+                        failure = _Batch(worker, self._store, transaction, name, topic, entries).feed(function)
+                    if failure:
+                        raise failure
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
         except BaseException as error:
-            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
+            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit blames no one entry
             with contextlib.suppress(Outage):
                 Cursors(worker.app_db.run).note_failure(name, topic, explain_error(error))
             raise
@@ -12890,11 +13230,11 @@ class Consumers:
             worker.objects.sweeps.plan(worker.now())
         worker.agenda.plan(Task("consumer", name), 0)
 
-    def _unread(self, name: str, program: Program) -> deque[tuple[int, Entry]]:
+    def _unread(self, name: str, program: Program) -> _Unread:
         """The next entries. They are on disk, since a consumer may tell the world of them."""
         topic = program.consumers[name][0]
-        entries: deque[tuple[int, Entry]] = deque()
-        with self.worker.app_db.transaction() as transaction:
+        entries: _Unread = deque()
+        with self._worker.app_db.transaction() as transaction:
             cursors = Cursors(transaction.run)
             if name in enrol_consumers(cursors, program):
                 return entries
@@ -12922,9 +13262,18 @@ class UnfitOutcome(Defect, TypeError):
     """An operation has done its work, and returned what cannot be stored. Another try would do that work again."""
 
 
-def _storable_result(operation: str, result: Any) -> Any:
+class _RunOutcome(NamedTuple):
+    """How a run of an operation ended: with a result, with an error, or in a crash that leaves that unknown."""
+
+    result: Json = None
+    error: BaseException | None = None
+    is_unknown: bool = False
+
+
+def _storable_result(operation: str, result: object) -> Json:
     try:
-        encode_value(copy := cross(result, "result"))  # which refuses one past the limit
+        copy: Json = cross(result, "result")
+        encode_value(copy)  # which refuses a result past the limit
     except (TypeError, BadInput) as error:
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
     return copy
@@ -12939,7 +13288,7 @@ def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tu
             if catch_up:
                 worker.steps.catch_up(obj)
             job = jobs.get(seq)
-            if job is None or job.object == obj.name:  # or it was renamed before the visit began
+            if job is None or job.object == obj.name:  # otherwise the object was renamed before the visit began
                 yield obj, job
                 return
     yield None, None
@@ -12956,11 +13305,14 @@ class Operations:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, self.steps, self._driver = worker, worker.steps, worker.driver
-        self._lock = threading.Lock()  # for the next two
+        self._worker = worker
+        self._steps = worker.steps
+        self._suspects = worker.steps.suspects
+        self._driver = worker.driver
+        self._lock = threading.Lock()  # guards `running` and `_waiting`
         self.running = 0
-        self._waiting: deque[int] = deque()
-        self._outcomes: dict[int, tuple[str, Any]] = {}  # until they are stored. Only its own task touches an entry
+        self._waiting: deque[int] = deque()  # the jobs that came while MAX_OPERATIONS were running
+        self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored. Only its own task touches an entry
 
     def operate(self, seq: int) -> None:
         if seq not in self._outcomes:
@@ -12969,7 +13321,8 @@ class Operations:
                     return self._waiting.append(seq)
                 self.running += 1
             try:
-                if (job := self._begin(seq)) and seq not in self._outcomes:
+                job = self._begin(seq)
+                if job and seq not in self._outcomes:
                     self._driver.wake(0)  # an operation does not count against the steps that may run
                     self._run(seq, job)
             finally:
@@ -12977,42 +13330,40 @@ class Operations:
                     self.running -= 1
                     follower = self._waiting.popleft() if self._waiting else None
                 if follower:
-                    self.worker.agenda.plan(Task("operation", follower), 0)
+                    self._worker.agenda.plan(Task("operation", follower), 0)
         if seq in self._outcomes:
-            with visit_for(self.worker, seq) as (obj, stored):
+            with visit_for(self._worker, seq) as (obj, stored):
                 if obj and isinstance(stored, Operation):
-                    self._complete(obj, stored, *self._outcomes[seq])
+                    self._complete(obj, stored, self._outcomes[seq])
                 del self._outcomes[seq]
                 if obj:
-                    self.steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
+                    self._steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
 
     def _begin(self, seq: int) -> Operation | None:
         """The operation's job, if it is to go ahead now."""
-        worker = self.worker
+        worker = self._worker
         with visit_for(worker, seq, catch_up=False) as (obj, job):
-            if (
-                not obj
-                or not isinstance(job, Operation)
-                or self.steps.is_orphan(obj)
-                or (obj.suspension and job.run_id != worker.run_id)
-            ):
+            if not obj or not isinstance(job, Operation) or self._steps.is_orphan(obj):
                 return None
-            if (function := worker.program.operations.get(job.name)) is None:
+            if obj.suspension and job.run_id != worker.run_id:  # it waits for the resume
+                return None
+            function = worker.program.operations.get(job.name)
+            if function is None:
                 self._suspend(obj, job, Defect(f"The code has no operation named {job.name}."))
                 return None
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once, is_restored = cast(Any, function).melee_operation.at_most_once, job.is_restored
-            if job.is_begun or (at_most_once and is_restored):
-                self._outcomes[seq] = ("unknown", None)
-                self.steps.suspects.clear(seq)
+            at_most_once = cast(Any, function).melee_operation.at_most_once
+            if job.is_begun or (at_most_once and job.is_restored):
+                self._outcomes[seq] = _RunOutcome(is_unknown=True)
+                self._suspects.clear(seq)
                 return job
-            if verdict := self.steps.suspects.verdict(job):
+            if verdict := self._suspects.verdict(job):
                 self._suspend(obj, job, verdict)
-                self.steps.suspects.clear(seq)
+                self._suspects.clear(seq)
                 return None
-            if is_restored and worker.sandboxed and job.name not in self._driver.stubs:
+            if job.is_restored and worker.sandboxed and job.name not in self._driver.stubs:
                 return None  # a test must not act on the world for real users' data
             job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
@@ -13020,82 +13371,92 @@ class Operations:
             return job
 
     def _run(self, seq: int, job: Operation) -> None:
-        """Runs it and notes the outcome. A seed may drop the run or its outcome as a crash would, and plan it again."""
-        inject_fault, title = (
-            self._driver.faults and self._driver.faults.inject,
-            f"operation {job.name} of {job.object}",
-        )
-        if not (inject_fault and job.is_begun and inject_fault(f"{title} never ran, and gave UNKNOWN")):
-            outcome = self.steps.suspects.run(job, self._attempt, job)
-            effect = "ran, and gave UNKNOWN" if job.is_begun else "was run again"
-            if not (inject_fault and outcome[0] == "result" and inject_fault(f"{title} {effect}")):
+        """Runs the operation, and notes its outcome. A seed may drop the run or the outcome, as a crash would."""
+        if not (job.is_begun and self._is_injected(FaultKind.OPERATION_NEVER_RAN, job)):
+            outcome = self._suspects.run(job, self._attempt, job)
+            loss = FaultKind.OPERATION_RESULT_LOST if job.is_begun else FaultKind.OPERATION_RUN_AGAIN
+            if outcome.error is not None or not self._is_injected(loss, job):
                 self._outcomes[seq] = outcome
                 return
-        self.worker.agenda.plan(Task("operation", seq), 0)
+        self._worker.agenda.plan(Task("operation", seq), 0)
 
-    def _attempt(self, job: Operation) -> tuple[str, Any]:
+    def _is_injected(self, kind: FaultKind, job: Operation) -> bool:
+        faults = self._driver.faults
+        return faults is not None and faults.inject(kind, operation=job.name, name=job.object)
+
+    def _attempt(self, job: Operation) -> _RunOutcome:
         """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
-        worker, lease, name = self.worker, this_thread.lease, job.name
+        worker = self._worker
+        lease = this_thread.lease
+        name = job.name
         assert lease
         lease.sync()
         function = self._driver.stubs.get(name) or worker.program.operations[name]
         lease.__exit__()
         token = running_operation.set(OperationRun(worker, job.idempotency_key, job.runs))
         try:
-            with self.steps.observed("operation", job.object, name, job, job.args) as trace:
-                started = function(*job.args)
-                result = _storable_result(
-                    name, self._driver.run_async(lambda: started) if inspect.isawaitable(started) else started
-                )
+            with worker.executor.observed("operation", job.object, name, job, job.args) as trace:
+                returned = function(*job.args)
+                if inspect.isawaitable(returned):
+                    awaitable = returned
+                    returned = self._driver.run_async(lambda: awaitable)
+                result = _storable_result(name, returned)
                 if trace:
                     trace.keep_result(result)
-            return "result", result
+            return _RunOutcome(result)
         except BaseException as error:
             if is_ctrl_c(error) or isinstance(error, Interrupted):
                 raise
-            return "error", error
+            return _RunOutcome(error=error)
         finally:
             running_operation.reset(token)
             lease.__enter__()
 
-    def _complete(self, obj: LoadedObject, job: Operation, outcome: str, value: Any) -> None:
+    def _complete(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
-        if isinstance(value, UnfitOutcome):
-            return self._suspend(obj, job, value)
-        failures = job.failures + 1
-        policy = getattr(self.worker.program.operations.get(job.name), "melee_operation", None)
-        again = outcome == "error" and not isinstance(value, Reject) and failures <= (policy.retries if policy else 0)
-        if isinstance(value, Outage) and not again and not job.failed:
-            # The runtime broke it, so it is treated as after a crash, and suspends nothing.
-            if job.is_begun:
-                logger.warning("operation %s of %s has an unknown result: %s", job.name, obj.name, value)
-                outcome = "unknown"
-            else:
-                again = True
-        if again:
-            return self._retry(obj, job, failures, value)
-        if outcome == "error" and not job.failed:
-            return self._suspend(obj, job, value)
-        with Commit(self.worker.objects, obj) as effects:
-            effects.remove(job)
-            if outcome == "unknown":
-                effects.report(job, job.then, is_unknown=True)
-            elif outcome == "error":
-                effects.report(job, job.failed, headline_of(value))
-            else:
-                effects.report(job, job.then, value)
+        error = outcome.error
+        if error is None:
+            return self._report(obj, job, outcome)
+        if isinstance(error, UnfitOutcome):
+            return self._suspend(obj, job, error)
+        policy = getattr(self._worker.program.operations.get(job.name), "melee_operation", None)
+        retries = policy.retries if policy else 0
+        if job.failures < retries and not isinstance(error, Reject):
+            self._retry(obj, job, error)
+        elif job.failed:
+            self._report(obj, job, outcome)
+        elif not isinstance(error, Outage):
+            self._suspend(obj, job, error)
+        # The runtime broke the operation, so it is treated as after a crash, and suspends nothing.
+        elif job.is_begun:
+            logger.warning("operation %s of %s has an unknown result: %s", job.name, obj.name, error)
+            self._report(obj, job, _RunOutcome(is_unknown=True))
+        else:
+            self._retry(obj, job, error)
 
-    def _retry(self, obj: LoadedObject, job: Operation, failures: int, error: BaseException) -> None:
-        wait, title = backoff(failures), f"operation {job.name} of {obj.name}"
-        time = self.worker.now()
+    def _report(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
+        with Commit(self._worker.objects, obj) as effects:
+            effects.remove(job)
+            if outcome.is_unknown:
+                effects.report(job, job.then, is_unknown=True)
+            elif outcome.error is not None:
+                effects.report(job, job.failed, headline_of(outcome.error))
+            else:
+                effects.report(job, job.then, outcome.result)
+
+    def _retry(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
+        failures = job.failures + 1
+        wait = backoff(failures)
+        title = f"operation {job.name} of {obj.name}"
+        time = self._worker.now()
         retry = job._replace(due=time + wait, failures=failures, is_begun=False, since=time)
-        with Commit(self.worker.objects, obj) as effects:
+        with Commit(self._worker.objects, obj) as effects:
             effects.put_operation(retry)
-        self.worker.agenda.plan(Task("operation", job.seq), retry.due)
+        self._worker.agenda.plan(Task("operation", job.seq), retry.due)
         logger.warning("%s is tried again in %g s: %s", title, wait, headline_of(error))
 
     def _suspend(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
-        self.steps.suspend(obj, {"type": "Operation", "key": job.key}, error, job)
+        suspend_object(self._worker.objects, obj, {"type": "Operation", "key": job.key}, error, job)
 
 
 # ==== src/melee/_worker/sweep.py ======================================================================================
@@ -13175,12 +13536,19 @@ class Runner:
     """Runs the agenda's tasks. Each task runs on one thread at a time, which guards its entry in `_failures`."""
 
     _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
+    _SLICE_SECONDS = 0.002  # for which an inbox keeps its object's turn
 
     def __init__(self, worker: Worker, store: Store, sweep: Sweep) -> None:
-        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, store, worker.steps
-        self._batch, self._sweep = worker.driver.batch, sweep
-        self.operations, self._failures = Operations(worker), dict[Task, int]()
-        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
+        self._worker = worker
+        self._agenda = worker.agenda
+        self._store = store
+        self.steps = worker.steps
+        self._batch = worker.driver.batch
+        self._sweep = sweep
+        self.operations = Operations(worker)
+        self._failures: dict[Task, int] = {}  # of each task that is failing, in a row
+        # For each kind of task: what runs it, given its subject, and what the log calls it.
+        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {
             "own": (self._do_own_jobs, "waking {}"),
             "inbox": (self._empty_inbox, "delivery to {}"),
             "retry": (self._retry_timer, "a timer's next try"),
@@ -13195,131 +13563,138 @@ class Runner:
         }
 
     def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
-        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
+        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cancelled."""
 
         def finish(error: BaseException | None) -> None:
             self._finish(task, error)
             if then:
                 then()
 
-        run_leased(self.worker, None, functools.partial(self._kinds[task.kind][0], task.subject), finish)
+        work, _ = self._kinds[task.kind]
+        run_leased(self._worker, None, functools.partial(work, task.subject), finish)
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:
             if error is None or (task.kind == "feed" and not task.subject.viewers):
                 self._failures.pop(task, None)
-            elif not self.worker.closed:
+            elif not self._worker.closed:
                 self._back_off(task, error)
         finally:
-            self.agenda.done(task)
+            self._agenda.done(task)
 
     def _back_off(self, task: Task, error: BaseException) -> None:
         failures = self._failures[task] = self._failures.get(task, 0) + 1
-        self.agenda.plan(task, self.worker.now() + backoff(failures), postpone=True)
+        self._agenda.plan(task, self._worker.now() + backoff(failures), postpone=True)
         if task.kind == "own" and isinstance(error, DownstreamOutage):  # a stuck message must not hold up the timer
             with contextlib.suppress(Outage):
-                timer_at = self.store.jobs.timer_at(task.subject)
+                timer_at = self._store.jobs.timer_at(task.subject)
                 if timer_at is not None:
-                    self.agenda.plan(task, timer_at)
+                    self._agenda.plan(task, timer_at)
         if is_ctrl_c(error) or isinstance(error, Interrupted):
             return
-        title = self._kinds[task.kind][1].format(task.subject)
+        _, template = self._kinds[task.kind]
+        title = template.format(task.subject)
         log_failure(error, f"{title} failed, and is tried again in {backoff(failures):g} s")
         if task.kind in ("own", "inbox"):
-            name = self.worker.program.current_name(task.subject)
+            name = self._worker.program.current_name(task.subject)
             with contextlib.suppress(Outage):
-                self.store.jobs.note_stuck(name, task.kind, explain_error(error), self.worker.now())
+                self._store.jobs.note_stuck(name, task.kind, explain_error(error), self._worker.now())
 
     def next_due(self) -> float | None:
         """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
-        now = self.worker.now()
-        stored = self.store.jobs.next_due(now, self.worker.program.classes)
-        dues = [stored, *map(self.agenda.due, list(self._failures))]
+        now = self._worker.now()
+        stored = self._store.jobs.next_due(now, self._worker.program.classes)
+        dues = [stored, *map(self._agenda.due, list(self._failures))]
         return min((due for due in dues if due is not None and due > now), default=None)
 
     def retry_failures(self) -> None:
         for task in list(self._failures):
-            self.agenda.plan(task, 0)
+            self._agenda.plan(task, 0)
 
     def follow_clock_back(self, _: None = None) -> None:
         """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
-        objects = self.worker.objects
-        for name in self.store.jobs.objects_set_ahead(self.worker.now()):
+        objects = self._worker.objects
+        for name in self._store.jobs.objects_set_ahead(self._worker.now()):
             with Visit(objects, name) as obj, Commit(objects, obj) as effects:
-                now = self.worker.now()
-                for job in self.store.jobs.set_ahead(name, now):
+                now = self._worker.now()
+                for job in self._store.jobs.set_ahead(name, now):
                     _reschedule(effects, job, now)
         for task, failures in self._failures.copy().items():
-            self.agenda.plan(task, self.worker.now() + backoff(failures))  # an earlier time stands
+            self._agenda.plan(task, self._worker.now() + backoff(failures))  # an earlier time stands
 
     def _plan(self, _: None) -> None:
         """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
-        now, ahead = self.worker.now(), 0
-        self.worker.objects.recover()
-        for queue, name, due in self.store.jobs.queues_by_due_time():
-            ahead += due > now
+        now = self._worker.now()
+        ahead = 0
+        self._worker.objects.recover()
+        for queue, name, due in self._store.jobs.queues_by_due_time():
+            if due > now:
+                ahead += 1
             if ahead > self._PLANNED_AHEAD:
-                self.agenda.plan(Task("plan"), due)
+                self._agenda.plan(Task("plan"), due)
                 break
-            self.agenda.plan(Task(queue, name), due)
-        for seq in self.store.jobs.operations():
-            self.agenda.plan(Task("operation", seq), 0)
+            self._agenda.plan(Task(queue, name), due)
+        for seq in self._store.jobs.operations():
+            self._agenda.plan(Task("operation", seq), 0)
         self._wake_consumers(None)
         if self._sweep.is_overdue():
-            self.agenda.plan(Task("sweep"), 0)
+            self._agenda.plan(Task("sweep"), 0)
 
     def _do_own_jobs(self, name: str) -> None:
-        with Visit(self.worker.objects, name) as obj:
+        with Visit(self._worker.objects, name) as obj:
             if stuck := self.steps.catch_up(obj, self._batch):
                 raise stuck
-            if not self.steps.is_orphan(obj):  # else a reload plans it again
-                self.worker.objects.plan_own_jobs(obj)
+            if not self.steps.is_orphan(obj):  # an orphan's jobs are planned again by a reload
+                self._worker.objects.committer.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
         """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
-        worker = self.worker
+        worker = self._worker
         worker.objects.recover()
-        with self.store.lock:  # so that no rename comes between the name and its use
-            waiting = deque(self.store.jobs.inbox(worker.program.current_name(name), self._batch))
+        with self._store.lock:  # so that no rename comes between the name and its use
+            waiting = deque(self._store.jobs.inbox(worker.program.current_name(name), self._batch))
             arrived = worker.now()
-        has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
+        has_more = len(waiting) == self._batch  # a message that arrives from now on plans this task by itself
         while waiting:
             with Visit(worker.objects, worker.program.current_name(name)) as obj:
-                until = time.monotonic() + 0.002
+                until = time.monotonic() + self._SLICE_SECONDS
                 while waiting and not obj.is_stale:
                     obj.arrived = arrived
                     if stuck := self.steps.catch_up(obj):
                         raise stuck
                     if obj.suspension or self.steps.is_orphan(obj):
                         return
-                    if self.agenda.is_halted:
-                        return self.agenda.plan(Task("inbox", name), 0)
-                    if job := self.store.jobs.in_inbox(obj.name, waiting.popleft()):
-                        self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
+                    if self._agenda.is_halted:
+                        return self._agenda.plan(Task("inbox", name), 0)
+                    if job := self._store.jobs.in_inbox(obj.name, waiting.popleft()):
+                        self._store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
                         self.steps.run_stored(self.steps.deliver, obj, job)
                     if time.monotonic() > until:
                         break
         if has_more:
-            self.agenda.plan(Task("inbox", name), 0)
+            self._agenda.plan(Task("inbox", name), 0)
 
     def _retry_timer(self, seq: int) -> None:
-        with visit_for(self.worker, seq) as (obj, job):
+        with visit_for(self._worker, seq) as (obj, job):
             if obj and isinstance(job, Timer) and not obj.suspension and not self.steps.is_orphan(obj):
                 self.steps.run_stored(self.steps.perform, obj, job)
 
     def _refresh(self, feed: Feed) -> None:
         with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
-            self.worker.refresh(feed)
+            self._worker.refresh(feed)
 
     def _wake_consumers(self, topic: str | None) -> None:
-        for name, (of, _) in self.worker.program.consumers.items():
-            if topic in (None, of) and Task("consumer", name) not in self._failures:
-                self.agenda.plan(Task("consumer", name), 0)
-        self.worker.objects.sweeps.plan(self.worker.now())
+        for name, (its_topic, _) in self._worker.program.consumers.items():
+            if topic in (None, its_topic) and Task("consumer", name) not in self._failures:
+                self._agenda.plan(Task("consumer", name), 0)
+        self._worker.objects.sweeps.plan(self._worker.now())
 
     def _project(self, class_name: str) -> None:
         with contextlib.suppress(Reloaded):  # the reload has planned this again
-            if class_name in self.worker.program.classes and (failed := ReadModel(self.steps, class_name).freshen()):
+            if class_name not in self._worker.program.classes:
+                return
+            failed = ReadModel(self.steps, class_name).freshen()
+            if failed:
                 first = f"{class_name}/{printable(failed[0]['id'])}"
                 logger.error(
                     "Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"]
@@ -13338,13 +13713,15 @@ class _DataClock:
     is_running = True
 
     def __init__(self, store: Store) -> None:
-        self._store, self.ahead = store, float(store.settings().get("ahead", 0))
+        self._store = store
+        self.ahead = float(store.settings().ahead)
 
     def now(self) -> float:
         return (python_clocks.real or time.time)() + self.ahead  # a call asks several times, so this is inlined
 
     def move_to(self, moment: float) -> None:
-        if (gap := moment - self.now()) > 0:
+        gap = moment - self.now()
+        if gap > 0:
             self._store.put_settings({"ahead": self.ahead + gap})
             self.ahead += gap
             python_clocks.update()
@@ -13389,12 +13766,13 @@ class Owner(Worker):
         self.sweep = Sweep(self, store, self.checkpointer)
         self.runner = Runner(self, store, self.sweep)
         self.before_migration = self.backups.protect if driver.is_dev else None
-        for job in self.steps.suspects.on_last_trial:  # so that it is the first task
+        for job in self.steps.suspects.on_last_trial:  # planned now, so that such a job is the first task
             self.agenda.plan(_task_of(job), 0)
 
     def spare_caller(self) -> Lease:
-        """Takes this thread's lease out, so that `stop` does not cut off the request that asked for it."""
-        self.leases.discard(lease := this_thread.lease or Lease(self))
+        """Takes this thread's lease out, so that `stop` does not cancel the request that asked for it."""
+        lease = this_thread.lease or Lease(self)
+        self.leases.discard(lease)
         return lease
 
     def is_off_real_time(self) -> bool:
@@ -13421,7 +13799,7 @@ class Owner(Worker):
         self.share_clock(program)
         self.backups.forget(self.backups.unused.__contains__)
         self._prepare_shared(program)
-        self.checkpointer.move_files()  # an earlier rename may have been cut short
+        self.checkpointer.move_files()  # an earlier rename may have been interrupted
         with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
             for old, new in program.app.renames.items():
                 for name in self.objects.rename(self.store, old, new):
@@ -13443,7 +13821,8 @@ class Owner(Worker):
 
     def _prepare_shared(self, program: Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
-        app_db, before = self.app_db, self.app_db.schema
+        app_db = self.app_db
+        before = self.app_db.schema
         if program.schema != before:
             app_db.schema = program.schema
         is_needed = program.consumers or (program.schema.migrations and self.folder.durable)
@@ -13464,7 +13843,7 @@ class Owner(Worker):
         with contextlib.suppress(Outage):  # the store's next user hears of it
             self.objects.recover()
             self.objects.store_calls()
-            self.survey.look(FILES_EACH_SECOND)
+            self.survey.look(self.survey.FILES_EACH_SECOND)
         if self.app_db.needs_stamp():  # another process may have made it
             self.app_db.renew_stamp_if_free()
 
@@ -13472,7 +13851,8 @@ class Owner(Worker):
         """Takes back all that a lease holds, once it is cancelled. What it was doing is never committed."""
         assert lease.cancellation
         lease.stop_waiting()
-        transactions, turns = lease.transactions[:], lease.turns[:]
+        transactions = lease.transactions[:]
+        turns = lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
         step = transactions[0] if transactions and not lease.is_request and not self.closed else None
         job = step.job if isinstance(step, Step) else None
@@ -13484,9 +13864,8 @@ class Owner(Worker):
                 if isinstance(turn, ObjectTurn) and turn.table.fence(turn, lease, new_holder):
                     try:
                         if job and turn is turns[0]:
-                            self._fail_overdue(
-                                self.objects.load(turn, new_holder), job, RemoteError(*lease.cancellation[:2])
-                            )
+                            error = RemoteError(lease.cancellation.remote_class, lease.cancellation.message)
+                            self._fail_overdue(self.objects.load(turn, new_holder), job, error)
                     except Outage as outage:
                         logger.error("%s", outage)
                     finally:
@@ -13543,7 +13922,8 @@ class Owner(Worker):
         for lease in self.leases:
             lease.cancellation = Cancellation("WorkerError", self.closed)
         never_free(self)
-        self.leases, self.replacement = set(), None
+        self.leases = set()
+        self.replacement = None
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.app_db.forked(from_host=True)
@@ -13562,7 +13942,7 @@ def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
         worker = Owner(store, program, driver)
         if not driver.may_be_ahead:
             refuse_ahead(folder.path, worker.clock.ahead)
-        if driver.is_dev:  # whose code may not build, so that no program is installed
+        if driver.is_dev:  # the code may not build, and then no `install` comes to share the clock
             worker.share_clock(blank_program())
         undo.pop_all()
     return worker
@@ -13587,6 +13967,9 @@ def start_worker(folder: Folder, program: Program, driver: Driver, *, timeout: f
 #
 # The loop that runs an app through a stretch of time, from one due time to the next.
 
+_ROUNDING = 1e-6  # seconds allowed for, so that a sum of floats does not miss the end
+_INSTANT_SECONDS = 2  # the real time past a pause for which it tries to finish the instant that it is in
+
 
 class _MovableClock(Clock, Protocol):
     def move_to(self, moment: float) -> None: ...
@@ -13595,10 +13978,11 @@ class _MovableClock(Clock, Protocol):
 class _LivelockGuard:
     """Detects a livelock: jobs that keep making new jobs for the same instant, so that time could never pass."""
 
-    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
+    _MOST_FIRINGS = 10_000  # of one timer
+    _MOST_RUNS = 120_000  # of one object's jobs of one kind
 
     def __init__(self, store: Store) -> None:
-        self._newest = next(store.serial)  # of the jobs that were stored before
+        self._newest = next(store.serial)  # jobs with lower numbers were stored before this instant
         self._runs: dict[tuple[str | None, ...], int] = {}
 
     def count(self, event: Event) -> None:
@@ -13628,18 +14012,21 @@ def advance_clock(
 
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
-    agenda, guard = worker.agenda, _LivelockGuard(worker.store)
-    with worker.steps.recording() as events:
+    agenda = worker.agenda
+    guard = _LivelockGuard(worker.store)
+    with worker.executor.recording() as events:
         while True:
-            while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
+            while (task := agenda.take(min(clock.now(), end + _ROUNDING))) is not None:
                 run(task)
                 while events:
-                    if not isinstance((event := events.popleft()).error, InjectedCrash):
+                    event = events.popleft()
+                    if not isinstance(event.error, InjectedCrash):
                         hear(event)
                         guard.count(event)
-                if time.monotonic() > pause_at + 2:  # it pauses between two instants if it can
+                if time.monotonic() > pause_at + _INSTANT_SECONDS:
                     return False
-            if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
+            due = agenda.next_due()
+            if due > end + _ROUNDING:
                 break
             if time.monotonic() > pause_at:
                 return False
@@ -13650,7 +14037,7 @@ def advance_clock(
 
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
-_FURTHEST = 1000 * 365 * DAY  # that the clock of `melee dev` may be ahead
+_FURTHEST = 1000 * 365 * DAY  # the most that the clock of `melee dev` may be ahead
 
 
 def span_of(when: str | float) -> float | None:
@@ -13665,7 +14052,8 @@ def span_of(when: str | float) -> float | None:
 
 def advance_destination(when: str | float, now: float) -> float:
     """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
-    if (span := span_of(when)) is not None:
+    span = span_of(when)
+    if span is not None:
         moment = now + span
     else:
         try:
@@ -19973,9 +20361,78 @@ class TestClient:
 # ==== src/melee/_testing/seeds.py =====================================================================================
 # Makes a seed's random choices.
 #
-# A seeded sandbox does at random what a server is allowed to do, such as to drop an instance or to reorder tasks. Each
-# such *liberty* takes no time and breaks no promise. The worker asks `steps.inject_fault` before it takes one, and the
-# reordering is done here.
+# A sandbox with a seed injects faults: at random, it does what a server is allowed to do, such as to drop an instance
+# or to reorder tasks. Users' text calls them liberties. `FaultKind`, in `_worker/injected_faults.py`, lists the kinds
+# and says how to add one. The worker asks `FaultInjector.inject` about most, and changes of order are made here.
+#
+# One seed always gives one run, so every choice is drawn from the injector's one generator.
+
+_FAULT_CHANCE = 0.25  # of each fault, wherever it could happen
+_MOST_REPORTED = 40  # faults, of which the latest are kept
+
+# The kinds of task that run the app's code, and what a report calls them. It leaves out the order of any others.
+_APP_TASK_TITLES = {
+    "own": "the timers and own messages of {}",
+    "inbox": "a message to {}",
+    "operation": "an operation",
+    "consumer": "consumer {}",
+}
+
+
+class FaultInjector:
+    """Makes a seed's choices, and remembers them for the report of a failure. It outlives a restart."""
+
+    def __init__(self, seed: int, clock: Clock) -> None:
+        if type(seed) is not int:
+            raise TypeError(f"seed= takes a whole number, not {seed!r}.")
+        self._seed = seed
+        self._random = random.Random(seed)
+        self._clock = clock
+        self._start = clock.now()
+        self._latest: deque[tuple[float, str]] = deque(maxlen=_MOST_REPORTED)  # with their seconds from the start
+        self._count = 0
+
+    def inject(self, kind: FaultKind, /, **fields: str) -> bool:
+        """Says whether the caller is to bring that fault about now."""
+        is_injected = self._random.random() < _FAULT_CHANCE
+        if is_injected:
+            self.record(kind, **fields)
+        return is_injected
+
+    def record(self, kind: FaultKind, /, **fields: str) -> None:
+        """Adds a fault to the report."""
+        self._count += 1
+        self._latest.append((self._clock.now() - self._start, kind.value.format(**fields)))
+
+    def shuffled(self, items: list[T]) -> list[T]:
+        return self._random.sample(items, len(items))
+
+    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
+        """Puts any one of the tasks that are due first."""
+        place = self._random.randrange(len(due)) if due else 0
+        if not place:
+            return
+        _, chosen = due[place]
+        passed = next((task for _, task in itertools.islice(due, place) if task.kind in _APP_TASK_TITLES), None)
+        if passed and chosen.kind in _APP_TASK_TITLES and chosen != passed:
+            self.record(FaultKind.TASKS_REORDERED, chosen=_task_title(chosen), passed=_task_title(passed))
+        due.rotate(-place)
+
+    def report(self) -> str:
+        lines = [f"  at {seconds:g} s, {printable(what)}" for seconds, what in self._latest]
+        if not lines:
+            summary = "took no liberty."
+        elif self._count > len(lines):
+            summary = f"took these liberties ({self._count:,}, of which these are the last {len(lines)}):"
+        else:
+            summary = f"took these liberties ({self._count:,}):"
+        return "\n".join(
+            [f"Under seed {self._seed} the sandbox {summary}", *lines, f"To run it again: --melee-seed {self._seed}"]
+        )
+
+
+def _task_title(task: Task) -> str:
+    return _APP_TASK_TITLES[task.kind].format(task.subject)
 
 
 class _Shufflable(Protocol):
@@ -19986,75 +20443,41 @@ class _Shufflable(Protocol):
     def renumber(self, moves: list[tuple[int, int]]) -> None: ...
 
 
-class FaultInjector:
-    """Makes a seed's choices, and remembers them for the report of a failure."""
+class RowShuffler:
+    """Reorders the messages and the log's entries in one worker's store. Each row is shuffled once."""
 
-    _CHANCE = 0.25  # of each liberty, wherever it could be taken
-    _APPS_TASKS: ClassVar = {
-        "own": "the timers and own messages of {}",
-        "inbox": "a message to {}",
-        "operation": "an operation",
-        "consumer": "consumer {}",
-    }
-
-    def __init__(self, seed: int, clock: Clock) -> None:
-        if type(seed) is not int:
-            raise TypeError(f"seed= takes a whole number, not {seed!r}.")
-        self.seed, self._random, self._clock, self._start = seed, random.Random(seed), clock, clock.now()
-        self._done: deque[tuple[float, str]] = deque(maxlen=40)
-        self._count = 0
-        self._shuffled: dict[str, int] = {}  # for each table, the last row that has been shuffled
-
-    def start_on(self, store: Store) -> None:
+    def __init__(self, injector: FaultInjector, store: Store) -> None:
+        self._injector = injector
         self._store = store
-        # The jobs' numbers may start over. The stored entries keep their places, since a consumer may have read some.
-        self._shuffled = {"jobs": 0, "log": store.log.last_position()}
+        # For each table, the last row that has been shuffled. The jobs' numbers may start over with a new worker.
+        # The entries that are already stored keep their places, since a consumer may have read some.
+        self._shuffled_to = {FaultKind.MESSAGES_REORDERED: 0, FaultKind.ENTRIES_REORDERED: store.log.last_position()}
 
-    def _note(self, what: str) -> None:
-        self._count += 1
-        self._done.append((self._clock.now() - self._start, what))
-
-    def inject(self, description: str) -> bool:
-        if is_taken := self._random.random() < self._CHANCE:
-            self._note(description)
-        return is_taken
-
-    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
-        place = self._random.randrange(len(due)) if due else 0
-        if place:
-            passed = next((task for _, task in itertools.islice(due, place) if task.kind in self._APPS_TASKS), None)
-            if passed and (chosen := due[place][1]).kind in self._APPS_TASKS and chosen != passed:
-                titles = (self._APPS_TASKS[task.kind].format(task.subject) for task in (chosen, passed))
-                self._note(" went ahead of ".join(titles))
-            due.rotate(-place)
-
-    def reorder_rows(self) -> None:
+    def shuffle_new_rows(self) -> None:
         """Shuffles the new messages of each inbox, and the new entries of each topic. A sender's keep their order."""
-        self._shuffle("jobs", self._store.jobs, "messages to {} from different senders changed places")
-        self._shuffle("log", self._store.log, "entries of the topic {} from different objects changed places")
+        self._shuffle(self._store.jobs, FaultKind.MESSAGES_REORDERED)
+        self._shuffle(self._store.log, FaultKind.ENTRIES_REORDERED)
 
-    def _shuffle(self, name: str, table: _Shufflable, description: str) -> None:
-        groups: dict[tuple[str, int], list[tuple[int, str]]] = {}
-        for place, queue, sender, stretch in table.arrivals_after(self._shuffled[name]):
-            self._shuffled[name] = place
+    def _shuffle(self, table: _Shufflable, kind: FaultKind) -> None:
+        groups: dict[tuple[str, int], list[tuple[int, str]]] = {}  # the rows that may change places with each other
+        for place, queue, sender, stretch in table.arrivals_after(self._shuffled_to[kind]):
+            self._shuffled_to[kind] = place
             if sender is not None:
                 groups.setdefault((queue, stretch), []).append((place, sender))
         for (queue, _), rows in groups.items():
-            senders = self._random.sample([sender for _, sender in rows], len(rows))
-            # A stable sort pairs each sender's rows, in their order, with the places that it has drawn.
-            drawn = sorted(zip((place for place, _ in rows), senders, strict=True), key=lambda row: row[1])
-            moves = [(old, new) for (old, _), (new, _) in zip(sorted(rows, key=lambda row: row[1]), drawn, strict=True)]
+            moves = self._draw_moves(rows)
             if any(old != new for old, new in moves):
                 table.renumber(moves)
-                self._note(description.format(queue))
+                self._injector.record(kind, name=queue)
 
-    def report(self) -> str:
-        lines = [f"  at {seconds:g} s, {printable(what)}" for seconds, what in self._done]
-        cut = f", of which these are the last {len(lines)}" * (self._count > len(lines))
-        did = f"took these liberties ({self._count:,}{cut}):" if lines else "took no liberty."
-        return "\n".join(
-            [f"Under seed {self.seed} the sandbox {did}", *lines, f"To run it again: --melee-seed {self.seed}"]
-        )
+    def _draw_moves(self, rows: list[tuple[int, str]]) -> list[tuple[int, int]]:
+        """Deals the rows' places out anew among their senders. Gives each row's old place and its new one."""
+        places = [place for place, _ in rows]
+        senders = self._injector.shuffled([sender for _, sender in rows])
+        # A stable sort by sender pairs each sender's rows, in their order, with the places that it has drawn.
+        held = sorted(rows, key=lambda row: row[1])
+        drawn = sorted(zip(places, senders, strict=True), key=lambda row: row[1])
+        return [(old, new) for (old, _), (new, _) in zip(held, drawn, strict=True)]
 
 
 # ==== src/melee/_testing/sandbox_driver.py ============================================================================
@@ -20076,7 +20499,7 @@ class StoppedClock:
 
 
 class _SteadyClock:
-    """A clock for Trio that freezegun leaves alone. On a frozen one, an operation that sleeps would never wake."""
+    """A clock for Trio that freezegun leaves alone. On a frozen clock, an operation that sleeps would never wake."""
 
     def start_clock(self) -> None:
         pass
@@ -20102,7 +20525,8 @@ class SandboxDriver(Driver):
         self.batch = 1 if injector else BATCH  # under a seed each task does one job, so any other can come between two
         self.stubs = {}
         self._deferred: deque[Callable[[], None]] = deque()
-        self._is_busy = False  # whether it is starting a worker or catching up, whose own leases must not set that off
+        # Whether it is starting a worker or updating streams. The leases of that work must not set off `after_lease`.
+        self._is_busy = False
         self._start(program)
 
     @property
@@ -20115,8 +20539,7 @@ class SandboxDriver(Driver):
 
     def _serve(self, worker: Owner) -> None:
         self.gateway = Gateway(worker, "serve")
-        if self._injector:
-            self._injector.start_on(worker.store)
+        self._shuffler = RowShuffler(self._injector, worker.store) if self._injector else None
         register_host(worker)
 
     @contextlib.contextmanager
@@ -20126,6 +20549,12 @@ class SandboxDriver(Driver):
             yield
         finally:
             self._is_busy = False
+
+    def run_task(self, task: Task) -> None:
+        with Interruptible(self.worker):
+            if self._shuffler and task.kind in ("inbox", "consumer"):
+                self._shuffler.shuffle_new_rows()
+            self.worker.runner.run(task)
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
@@ -20174,8 +20603,8 @@ class SandboxDriver(Driver):
         if not worker.closed and (self._deferred or worker.objects.feeds.all()):
             with self._busy():
                 self._update_streams(worker)
-        if worker.objects.has_destroyed:
-            worker.objects.has_destroyed = False
+        if worker.objects.committer.has_destroyed:
+            worker.objects.committer.has_destroyed = False
             worker.checkpointer.move_files()
 
     def _update_streams(self, worker: Owner) -> None:
@@ -20210,6 +20639,13 @@ class Firing:
         return f"timer {self.name} -> {self.method}"
 
 
+def _unpack_data(backup: str | Path, folder: Folder) -> Settings:
+    settings, damage = unpack_backup(absolute_path(os.fspath(backup)), folder, sync=False)
+    if damage:
+        logger.warning("The backup is damaged: %s", damage_text(list(damage.values())))
+    return settings
+
+
 class Sandbox:
     """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
 
@@ -20227,16 +20663,12 @@ class Sandbox:
         self.operator = Operator(lambda: self._worker)
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
-            copy = Folder(self._path, durable=False)
-            settings, damage = (
-                ({}, {}) if data is None else unpack_backup(absolute_path(os.fspath(data)), copy, sync=False)
-            )
-            if damage:
-                logger.warning("The backup is damaged: %s", damage_text(list(damage.values())))
+            settings = Settings() if data is None else _unpack_data(data, Folder(self._path, durable=False))
             if start is None:
-                start = math.floor(time.time()) + math.ceil(settings.get("ahead", 0))
+                start = math.floor(time.time()) + math.ceil(settings.ahead)
             self._clock = StoppedClock(as_instant(start, "start"))
-            self.seed, self._injector = seed, None if seed is None else FaultInjector(seed, self._clock)
+            self.seed = seed
+            self._injector = None if seed is None else FaultInjector(seed, self._clock)
             if patch_time:
                 move_python_clocks(program, self._clock)
                 cleanup.callback(python_clocks.leave, self._clock)
@@ -20277,32 +20709,28 @@ class Sandbox:
         """Moves from due time to due time, by some seconds or `to` a moment. A step that raises fails the test."""
         if (seconds is None) == (to is None):
             raise TypeError("advance() takes either some seconds, or to= and a moment.")
-        now, firings = self._clock.now(), list[Firing]()
+        now = self._clock.now()
+        firings: list[Firing] = []
         end = as_instant(to, "to") if to is not None else now + as_seconds(cast(float, seconds), "seconds")
         if end < now - 1e-6:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
             if event.error:
-                self._judge(event, event.error, raises)
+                self._raise_if_test_fails(event, event.error, raises)
             if event.job and event.kind == "timer":
                 firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            advance_clock(self._worker, self._clock, round(end, 6), self._run, hear)
+            advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
         finally:
             python_clocks.update()
         self._worker.checkpointer.flush()
         return firings
 
-    def _run(self, task: Task) -> None:
-        with Interruptible(self._worker):
-            if self._injector and task.kind in ("inbox", "consumer"):
-                self._injector.reorder_rows()
-            self._worker.runner.run(task)
-
-    def _judge(self, event: Event, error: BaseException, raises: bool) -> None:
+    def _raise_if_test_fails(self, event: Event, error: BaseException, raises: bool) -> None:
+        """Operations and consumers may fail, and a message may be rejected. A stub's own assertion always counts."""
         if event.kind in ("operation", "consumer") and not isinstance(error, UnfitOutcome):
             is_tests_own = isinstance(error, AssertionError) or type(error).__name__ == "Failed"  # as by pytest.fail
             if event.kind == "operation" and event.method in self._driver.stubs and is_tests_own:
@@ -20338,12 +20766,12 @@ class Sandbox:
         """Dies, doing nothing that a clean stop does, and starts again."""
         self._driver.start_again(self._worker.program, clean=False)
 
-    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> AnyDict:
+    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> dict[str, Any]:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
         return Check(Build(declarations_of(app)).run(), self._worker.now).run(self._path, name, limit)
 
-    def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
+    def stub(self, operation: Callable[..., object], function: Callable[..., object]) -> None:
         """Runs `function` in place of an operation."""
         if not hasattr(operation, "melee_operation"):
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")

@@ -42,7 +42,6 @@ from .owners import OwnerFacts as OwnerFacts
 from .owners import describe_owner as describe_owner
 from .pages import OBJECT_TABLES as OBJECT_TABLES
 from .pages import ObjectFile as ObjectFile
-from .pages import check_object_file as check_object_file
 from .pages import object_snapshot as object_snapshot
 from .projections import ListedObject as ListedObject
 from .projections import ProjectionQuery as ProjectionQuery
@@ -53,6 +52,7 @@ from .restoring import finish_killed_restore as finish_killed_restore
 from .restoring import unpack_backup as unpack_backup
 from .restoring import vet_backup as vet_backup
 from .schema import LOST_STORE as LOST_STORE
+from .schema import Settings as Settings
 from .selection import ObjectQuery as ObjectQuery
 from .selection import ObjectSelection as ObjectSelection
 from .selection import Only as Only

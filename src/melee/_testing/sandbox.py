@@ -15,11 +15,10 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, cast
 
-from .._base import AnyDict, Error, Reject, as_instant, as_seconds, logger, python_clocks, tempfile
+from .._base import Error, Reject, as_instant, as_seconds, logger, python_clocks, tempfile
 from .._objects import Build, Declarations, Declaring, declarations_of, move_python_clocks
 from .._operator import Check, ClassArg, Operator, absolute_path
-from .._storage import ON_TIMER, Folder, Task, damage_text, unpack_backup
-from .._turns import Interruptible
+from .._storage import ON_TIMER, Folder, Settings, Task, damage_text, unpack_backup
 from .._worker import Event, Owner, UnfitOutcome, advance_clock
 from .client import TestClient
 from .sandbox_driver import SandboxDriver, StoppedClock
@@ -40,6 +39,13 @@ class Firing:
         return f"timer {self.name} -> {self.method}"
 
 
+def _unpack_data(backup: str | Path, folder: Folder) -> Settings:
+    settings, damage = unpack_backup(absolute_path(os.fspath(backup)), folder, sync=False)
+    if damage:
+        logger.warning("The backup is damaged: %s", damage_text(list(damage.values())))
+    return settings
+
+
 class Sandbox:
     """An app with temporary data and a stopped clock. Nothing in it runs until the test says so."""
 
@@ -57,16 +63,12 @@ class Sandbox:
         self.operator = Operator(lambda: self._worker)
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
-            copy = Folder(self._path, durable=False)
-            settings, damage = (
-                ({}, {}) if data is None else unpack_backup(absolute_path(os.fspath(data)), copy, sync=False)
-            )
-            if damage:
-                logger.warning("The backup is damaged: %s", damage_text(list(damage.values())))
+            settings = Settings() if data is None else _unpack_data(data, Folder(self._path, durable=False))
             if start is None:
-                start = math.floor(time.time()) + math.ceil(settings.get("ahead", 0))
+                start = math.floor(time.time()) + math.ceil(settings.ahead)
             self._clock = StoppedClock(as_instant(start, "start"))
-            self.seed, self._injector = seed, None if seed is None else FaultInjector(seed, self._clock)
+            self.seed = seed
+            self._injector = None if seed is None else FaultInjector(seed, self._clock)
             if patch_time:
                 move_python_clocks(program, self._clock)
                 cleanup.callback(python_clocks.leave, self._clock)
@@ -107,32 +109,28 @@ class Sandbox:
         """Moves from due time to due time, by some seconds or `to` a moment. A step that raises fails the test."""
         if (seconds is None) == (to is None):
             raise TypeError("advance() takes either some seconds, or to= and a moment.")
-        now, firings = self._clock.now(), list[Firing]()
+        now = self._clock.now()
+        firings: list[Firing] = []
         end = as_instant(to, "to") if to is not None else now + as_seconds(cast(float, seconds), "seconds")
         if end < now - 1e-6:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
             if event.error:
-                self._judge(event, event.error, raises)
+                self._raise_if_test_fails(event, event.error, raises)
             if event.job and event.kind == "timer":
                 firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            advance_clock(self._worker, self._clock, round(end, 6), self._run, hear)
+            advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
         finally:
             python_clocks.update()
         self._worker.checkpointer.flush()
         return firings
 
-    def _run(self, task: Task) -> None:
-        with Interruptible(self._worker):
-            if self._injector and task.kind in ("inbox", "consumer"):
-                self._injector.reorder_rows()
-            self._worker.runner.run(task)
-
-    def _judge(self, event: Event, error: BaseException, raises: bool) -> None:
+    def _raise_if_test_fails(self, event: Event, error: BaseException, raises: bool) -> None:
+        """Operations and consumers may fail, and a message may be rejected. A stub's own assertion always counts."""
         if event.kind in ("operation", "consumer") and not isinstance(error, UnfitOutcome):
             is_tests_own = isinstance(error, AssertionError) or type(error).__name__ == "Failed"  # as by pytest.fail
             if event.kind == "operation" and event.method in self._driver.stubs and is_tests_own:
@@ -168,12 +166,12 @@ class Sandbox:
         """Dies, doing nothing that a clean stop does, and starts again."""
         self._driver.start_again(self._worker.program, clean=False)
 
-    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> AnyDict:
+    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> dict[str, Any]:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
         return Check(Build(declarations_of(app)).run(), self._worker.now).run(self._path, name, limit)
 
-    def stub(self, operation: Callable[..., Any], function: Callable[..., Any]) -> None:
+    def stub(self, operation: Callable[..., object], function: Callable[..., object]) -> None:
         """Runs `function` in place of an operation."""
         if not hasattr(operation, "melee_operation"):
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")

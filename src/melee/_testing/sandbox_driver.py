@@ -12,10 +12,10 @@ from typing import Any, cast
 from .._base import BATCH, T, futures, python_clocks, trio
 from .._objects import Program, blank_program
 from .._server import Gateway
-from .._storage import Folder
-from .._turns import Lease, open_hosts, register_host
+from .._storage import Folder, Task
+from .._turns import Interruptible, Lease, open_hosts, register_host
 from .._worker import Driver, Owner, assemble_worker, start_worker
-from .seeds import FaultInjector
+from .seeds import FaultInjector, RowShuffler
 
 
 class StoppedClock:
@@ -33,7 +33,7 @@ class StoppedClock:
 
 
 class _SteadyClock:
-    """A clock for Trio that freezegun leaves alone. On a frozen one, an operation that sleeps would never wake."""
+    """A clock for Trio that freezegun leaves alone. On a frozen clock, an operation that sleeps would never wake."""
 
     def start_clock(self) -> None:
         pass
@@ -59,7 +59,8 @@ class SandboxDriver(Driver):
         self.batch = 1 if injector else BATCH  # under a seed each task does one job, so any other can come between two
         self.stubs = {}
         self._deferred: deque[Callable[[], None]] = deque()
-        self._is_busy = False  # whether it is starting a worker or catching up, whose own leases must not set that off
+        # Whether it is starting a worker or updating streams. The leases of that work must not set off `after_lease`.
+        self._is_busy = False
         self._start(program)
 
     @property
@@ -72,8 +73,7 @@ class SandboxDriver(Driver):
 
     def _serve(self, worker: Owner) -> None:
         self.gateway = Gateway(worker, "serve")
-        if self._injector:
-            self._injector.start_on(worker.store)
+        self._shuffler = RowShuffler(self._injector, worker.store) if self._injector else None
         register_host(worker)
 
     @contextlib.contextmanager
@@ -83,6 +83,12 @@ class SandboxDriver(Driver):
             yield
         finally:
             self._is_busy = False
+
+    def run_task(self, task: Task) -> None:
+        with Interruptible(self.worker):
+            if self._shuffler and task.kind in ("inbox", "consumer"):
+                self._shuffler.shuffle_new_rows()
+            self.worker.runner.run(task)
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
@@ -131,8 +137,8 @@ class SandboxDriver(Driver):
         if not worker.closed and (self._deferred or worker.objects.feeds.all()):
             with self._busy():
                 self._update_streams(worker)
-        if worker.objects.has_destroyed:
-            worker.objects.has_destroyed = False
+        if worker.objects.committer.has_destroyed:
+            worker.objects.committer.has_destroyed = False
             worker.checkpointer.move_files()
 
     def _update_streams(self, worker: Owner) -> None:

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import apsw
 
@@ -36,9 +36,11 @@ running_operation: contextvars.ContextVar[OperationRun | None] = contextvars.Con
 
 
 def nearby_hosts() -> list[Host]:
+    """The hosts that this thread may talk to, the one that wins first."""
     if lease := this_thread.lease:
         return [lease.host] if lease.host.is_dry_run else [lease.host, *open_hosts]
-    return [operating.host, *open_hosts] if (operating := running_operation.get()) else open_hosts[:]
+    operating = running_operation.get()
+    return [operating.host, *open_hosts] if operating else open_hosts[:]
 
 
 def find_host(class_name: str | None = None) -> Host:
@@ -64,20 +66,24 @@ def find_host(class_name: str | None = None) -> Host:
 
 def after_restore(host: Host, find: Callable[[], Host]) -> Host:
     """Holds a program's own thread during a restore, as a request is held, and gives the host that it is to use."""
-    if host.replacement is None or host.replacement[0] == threading.get_ident():
+    if host.replacement is None:
         return host
-    if (
-        this_thread.lease or running_operation.get() or on_trio_thread()
-    ):  # running work must end, and Trio must not be blocked
+    restoring_thread, is_open = host.replacement
+    if restoring_thread == threading.get_ident():
         return host
-    host.replacement[1].wait()
+    # Running work must end before the restore can, and Trio must not be blocked.
+    if this_thread.lease or running_operation.get() or on_trio_thread():
+        return host
+    is_open.wait()
     return find()
 
 
 @contextlib.contextmanager
 def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
     """Gives a host that will not hand its objects to another process before the block ends."""
-    (host := after_restore(find(), find)).guests.add(guest := object())
+    host = after_restore(find(), find)
+    guest = object()
+    host.guests.add(guest)
     try:
         if host not in open_hosts:  # it is handing over, and may have stopped waiting
             host.guests.discard(guest)
@@ -103,7 +109,7 @@ def unregister_host(host: Host) -> None:
 
 def _after_fork() -> None:
     # Another thread may have held the lock. It is freed in place, since several modules have it by name.
-    waits_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    waits_lock._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
     this_thread.lease = None
     for host in open_hosts[:]:
         host.forked()
@@ -114,7 +120,8 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def on_trio_thread() -> bool:
     lowlevel = sys.modules.get("trio.lowlevel")
-    return hasattr(lowlevel, "in_trio_run") and bool(cast(Any, lowlevel).in_trio_run())
+    # Trio may not be imported, or another thread may be in the middle of importing it.
+    return lowlevel is not None and hasattr(lowlevel, "in_trio_run") and bool(lowlevel.in_trio_run())
 
 
 def in_trio_task() -> bool:
@@ -130,6 +137,9 @@ def now() -> float:
     return hosts[0].now() if hosts else time.time()
 
 
+_UNIX_EPOCH = 210_866_760_000_000  # in milliseconds since Julian day 0, which is how SQLite counts
+
+
 class ClockVfs(apsw.VFS):
     """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
 
@@ -138,8 +148,8 @@ class ClockVfs(apsw.VFS):
         super().__init__(self.name, base)
 
     def xCurrentTimeInt64(self) -> int:
-        return math.floor(now() * 1000 + 0.001) + 210_866_760_000_000  # milliseconds since Julian day 0
+        return math.floor(now() * 1000 + 0.001) + _UNIX_EPOCH
 
     def xSleep(self, microseconds: int) -> int:
-        time.sleep(microseconds / 1e6)  # the inherited one would keep the GIL, and so keep a lock's holder from ending
+        time.sleep(microseconds / 1e6)  # SQLite's own sleep would keep the GIL, and so hold up a lock's holder
         return microseconds

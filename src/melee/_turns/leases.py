@@ -192,7 +192,8 @@ class Interruptible:
     __slots__ = ("host", "outer")
 
     def __init__(self, host: Host) -> None:
-        self.host, self.outer = host, this_thread.lease
+        self.host = host
+        self.outer = this_thread.lease
 
     def __enter__(self) -> None:
         pass
@@ -237,7 +238,9 @@ class Turn:
         self._refuse_cycle(lease)
         if len(self.queue) >= MAX_QUEUE:
             raise Outage("Busy", f"{self.name} has {MAX_QUEUE:,} callers waiting. Try again later.")
-        lease.awaits, lease.wakeup, this_thread.queued = self, threading.Lock(), True
+        lease.wakeup = threading.Lock()
+        lease.awaits = self
+        this_thread.queued = True
         lease.wakeup.acquire()
         self.queue.append(lease)
         return True
@@ -263,7 +266,8 @@ class Turn:
         """Under `waits_lock`, gives the turn to the next in line. Says whether the lease had it."""
         if self.holder is not lease:
             return False
-        self.hand_to(new_holder := self.queue.pop(0) if self.queue else None)
+        new_holder = self.queue.pop(0) if self.queue else None
+        self.hand_to(new_holder)
         if new_holder:
             new_holder.awaits = None
             new_holder.wakeup.release()

@@ -1,7 +1,7 @@
 """Transactions, and the SQL calls that users make in them.
 
 Users' code reaches a database only through a transaction, one use at a time under its lock. Once that is over, or
-its lease has been cut, the code gets an error, from whichever thread it tries.
+its lease has been cancelled, the code gets an error, from whichever thread it tries.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-from .._base import AnyDict, Error, Outage, T, Ts
+from .._base import Error, Outage, T, Ts
 from .._sqlite import Database
 from .leases import Lease
 
@@ -26,7 +26,8 @@ class Transaction:
     is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
-        self.name, self.lease = name, lease
+        self.name = name
+        self.lease = lease
         self.lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -47,6 +48,7 @@ class Transaction:
         pass
 
     def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        """Runs work on the database under the lock, unless the transaction is over."""
         with self.lock:
             if self.over or self.lease.cancellation:
                 self.lease.check()
@@ -57,11 +59,11 @@ class Transaction:
                 self.broken = outage
                 raise
 
-    def execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         """Users' SQL: its rows, and the number that it changed."""
         return self.use(self._execute, sql, params, limit)
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         self.db.begin()
         connection = self.db.connection
         before = connection.total_changes()
@@ -92,19 +94,19 @@ class Transaction:
 class Sql:
     """The SQL calls of `self.storage` and `app.db`. Parameters fill the `?`s."""
 
-    def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[AnyDict], int]:
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         raise NotImplementedError
 
-    def query(self, sql: str, *params: Any) -> list[AnyDict]:
+    def query(self, sql: str, *params: object) -> list[dict[str, Any]]:
         """Every row, each as a dict."""
         return self._execute(sql, params, None)[0]
 
-    def first(self, sql: str, *params: Any) -> AnyDict | None:
+    def first(self, sql: str, *params: object) -> dict[str, Any] | None:
         """The first row, or None."""
         rows = self._execute(sql, params, 1)[0]
         return rows[0] if rows else None
 
-    def run(self, sql: str, *params: Any) -> int:
+    def run(self, sql: str, *params: object) -> int:
         """Runs a statement, and gives the number of rows that it changed."""
         return self._execute(sql, params, 0)[1]
 

@@ -13,9 +13,10 @@ from .failures import as_remote as as_remote
 from .failures import is_codes_fault as is_codes_fault
 from .failures import reason_of as reason_of
 from .feeds import Feed as Feed
+from .injected_faults import FaultKind as FaultKind
 from .loaded import Commit as Commit
-from .loaded import LoadedObject as LoadedObject
 from .loaded import Visit as Visit
+from .loaded_object import LoadedObject as LoadedObject
 from .operations import Interrupted as Interrupted
 from .operations import UnfitOutcome as UnfitOutcome
 from .owner import Owner as Owner

@@ -14,9 +14,12 @@ from typing import Protocol
 
 from .._base import DAY, BadInput, Clock, Error, python_clocks, span_text, time_text
 from .._storage import Store, Task, Timer
+from .injected_faults import InjectedCrash
 from .owner import Owner
-from .steps import InjectedCrash
 from .timeline import Event
+
+_ROUNDING = 1e-6  # seconds allowed for, so that a sum of floats does not miss the end
+_INSTANT_SECONDS = 2  # the real time past a pause for which it tries to finish the instant that it is in
 
 
 class _MovableClock(Clock, Protocol):
@@ -26,10 +29,11 @@ class _MovableClock(Clock, Protocol):
 class _LivelockGuard:
     """Detects a livelock: jobs that keep making new jobs for the same instant, so that time could never pass."""
 
-    _MOST_FIRINGS, _MOST_RUNS = 10_000, 120_000  # of one timer, and of one object's jobs of a kind
+    _MOST_FIRINGS = 10_000  # of one timer
+    _MOST_RUNS = 120_000  # of one object's jobs of one kind
 
     def __init__(self, store: Store) -> None:
-        self._newest = next(store.serial)  # of the jobs that were stored before
+        self._newest = next(store.serial)  # jobs with lower numbers were stored before this instant
         self._runs: dict[tuple[str | None, ...], int] = {}
 
     def count(self, event: Event) -> None:
@@ -59,18 +63,21 @@ def advance_clock(
 
     It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
     """
-    agenda, guard = worker.agenda, _LivelockGuard(worker.store)
-    with worker.steps.recording() as events:
+    agenda = worker.agenda
+    guard = _LivelockGuard(worker.store)
+    with worker.executor.recording() as events:
         while True:
-            while (task := agenda.take(min(clock.now(), end + 1e-6))) is not None:
+            while (task := agenda.take(min(clock.now(), end + _ROUNDING))) is not None:
                 run(task)
                 while events:
-                    if not isinstance((event := events.popleft()).error, InjectedCrash):
+                    event = events.popleft()
+                    if not isinstance(event.error, InjectedCrash):
                         hear(event)
                         guard.count(event)
-                if time.monotonic() > pause_at + 2:  # it pauses between two instants if it can
+                if time.monotonic() > pause_at + _INSTANT_SECONDS:
                     return False
-            if (due := agenda.next_due()) > end + 1e-6:  # sums of floats must not miss the end
+            due = agenda.next_due()
+            if due > end + _ROUNDING:
                 break
             if time.monotonic() > pause_at:
                 return False
@@ -81,7 +88,7 @@ def advance_clock(
 
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
-_FURTHEST = 1000 * 365 * DAY  # that the clock of `melee dev` may be ahead
+_FURTHEST = 1000 * 365 * DAY  # the most that the clock of `melee dev` may be ahead
 
 
 def span_of(when: str | float) -> float | None:
@@ -96,7 +103,8 @@ def span_of(when: str | float) -> float | None:
 
 def advance_destination(when: str | float, now: float) -> float:
     """The moment that `melee advance` is given: as a span such as 1h30m, in seconds, or as an ISO time."""
-    if (span := span_of(when)) is not None:
+    span = span_of(when)
+    if span is not None:
         moment = now + span
     else:
         try:

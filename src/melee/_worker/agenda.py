@@ -19,14 +19,15 @@ from .driver import Driver
 
 
 class Agenda:
-    """Tasks by due time, where 0 is at once. One is never handed out again before it is done. `_lock` guards all."""
+    """Tasks by due time, where 0 is at once. No task is handed out again before it is done. `_lock` guards all."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.running: set[Task] = set()
-        self._latest = -math.inf  # time that `take` was given
+        self._latest = -math.inf  # the time that `take` was last given
         self._dues: dict[Task, float] = {}
-        self._later: list[tuple[float, int, Task]] = []  # a heap. Here and in `_ready`, only what `_dues` has counts
+        # An entry of the next two counts only if `_dues` has the same time for its task. Others are skipped.
+        self._later: list[tuple[float, int, Task]] = []  # a heap
         self._ready: deque[tuple[float, Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
@@ -39,7 +40,8 @@ class Agenda:
     def plan(self, task: Task, due: float, *, postpone: bool = False) -> None:
         """Has a task run by that time. An earlier time stands, unless it is to `postpone` that."""
         with self._lock:
-            due, planned = 0 if due <= AT_ONCE else due, self._dues.get(task, math.inf)
+            due = 0 if due <= AT_ONCE else due
+            planned = self._dues.get(task, math.inf)
             if planned == due or (planned < due and not postpone):
                 return
             self._dues[task] = due
@@ -52,7 +54,7 @@ class Agenda:
         if not due:
             self._ready.append((due, task))
             return
-        if len(self._later) > 2 * len(self._dues) + 1000:
+        if len(self._later) > 2 * len(self._dues) + 1000:  # most of the heap no longer counts
             self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
         heapq.heappush(self._later, (due, next(self._order), task))
 
@@ -117,10 +119,15 @@ class Sweeps:
     """The sweep keeps to its interval, but skips the rounds in which it would find nothing to do."""
 
     def __init__(self, host: ProgramHost, agenda: Agenda) -> None:
-        self._host, self._agenda, self._started = host, agenda, host.now()
+        self._host = host
+        self._agenda = agenda
+        self._started = host.now()
 
     def plan(self, earliest: float | None) -> None:
-        if (every := self._host.program.app.sweep) and earliest is not None:
-            past, until = self._host.now() - self._started, earliest - self._started
+        """Plans the first round that comes at or after `earliest`, when there will be something to sweep."""
+        every = self._host.program.app.sweep
+        if every and earliest is not None:
+            past = self._host.now() - self._started
+            until = earliest - self._started
             rounds = max(past // every + 1, math.ceil(until / every))
             self._agenda.plan(Task("sweep"), self._started + rounds * every)

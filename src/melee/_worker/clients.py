@@ -7,71 +7,82 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 from .._base import Reject, Suspended, dumps, file_and_line, log_failure
 from .._objects import CLIENT_HOOKS, BuiltClass, Client, place_of
 from .._turns import Close, Member, Room, run_leased
 from .driver import Driver
+from .executor import Executor
 from .failures import as_remote, reason_of
-from .loaded import Commit, LoadedObject, Visit
+from .loaded import Commit, LoadedObjects, Visit
+from .loaded_object import LoadedObject
 from .steps import Steps
+
+_TURN_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
+_POLICY_VIOLATION = 1008  # WebSocket's codes for a close
+_INTERNAL_ERROR = 1011
 
 
 class Clients:
     """Lets clients join objects, and turns their messages and disconnects into steps."""
 
-    def __init__(self, steps: Steps, driver: Driver) -> None:
+    def __init__(self, steps: Steps, executor: Executor, objects: LoadedObjects, driver: Driver) -> None:
+        self._steps = steps
+        self._executor = executor
+        self._objects = objects
         self._driver = driver
-        self.steps, self.host, self.objects = steps, steps.host, steps.objects
-        self.rooms, self.broadcaster = steps.objects.rooms, steps.objects.broadcaster
-        # The clients that have left suspended objects, by the object's number. Each entry is under that one's turn.
+        self._host = objects.host
+        self._rooms = objects.rooms
+        self._broadcaster = objects.broadcaster
+        # The clients that have left suspended objects, by the object's number. That object's turn guards its entry.
         self._departed: dict[int | None, list[Member]] = {}
 
     def join(self, name: str, create: bool, member: Member) -> None:
-        with Visit(self.objects, name) as obj:
-            self.steps.catch_up(obj)
-            self._check_hooks(self.host.program.class_named(obj.turn.class_name))
-            self.steps.admit(obj, create)
+        with Visit(self._objects, name) as obj:
+            self._steps.catch_up(obj)
+            self._check_hooks(self._host.program.class_named(obj.turn.class_name))
+            self._steps.admit(obj, create)
             try:
-                with Commit(self.objects, obj) as effects:
+                with Commit(self._objects, obj) as effects:
                     effects.joined = member
                     self._run_hook(obj, "on_connect", member)
             except BaseException as error:
                 raise as_remote(error)  # noqa: B904 (its cause is set)
-            self.objects.feeds.invalidate(obj.name)
+            self._objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
 
     @staticmethod
     def _check_hooks(built: BuiltClass) -> None:
-        """This is no fault of the build, since a class that is never joined may use these names as it likes."""
+        """The build cannot check the hooks, since a class that is never joined may use their names as it likes."""
         for hook, parameters in CLIENT_HOOKS.items():
-            if (method := built.interface.methods.get(hook)) and not method.takes(len(parameters)):
+            method = built.interface.methods.get(hook)
+            if method and not method.takes(len(parameters)):
                 right = f"def {hook}(self, {', '.join(parameters)})"
                 raise TypeError(
                     f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
                 )
 
-    def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: Any) -> None:
+    def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
         assert obj.built and obj.instance
-        self.objects.calls[obj.name] = obj.arrived
+        self._objects.calls[obj.name] = obj.arrived
         if hook in obj.built.interface.methods:
-            self.steps.step(obj, "client", hook, [Client(member, obj.slot), *args])
+            self._executor.step(obj, "client", hook, [Client(member, obj.slot), *args])
 
     def report(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None = None) -> None:
         """Has a client's object hear of its message, or with None of its leaving."""
         room = member.room
-        with self.rooms.lock:
+        with self._rooms.lock:
             room.events.append((member, message, then))
-            was_served, room.is_served = room.is_served, True
+            was_served = room.is_served
+            room.is_served = True
         if not was_served:
             self._driver.defer(functools.partial(self._serve, room))
 
     def _serve(self, room: Room) -> None:
-        """Handles a room's events for 2 ms, so that their sends share one sync, and then lets other work go first."""
-        until = time.monotonic() + 0.002
-        while not self.host.closed:
-            with self.rooms.lock:
+        """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
+        until = time.monotonic() + _TURN_SECONDS
+        while not self._host.closed:
+            with self._rooms.lock:
                 room.is_served = bool(room.events)
                 event = room.events.popleft() if room.events and time.monotonic() < until else None
                 if not room.is_served:
@@ -97,35 +108,37 @@ class Clients:
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
-        run_leased(self.host, timeout, functools.partial(self._hear, member, message), finish)
+        run_leased(self._host, timeout, functools.partial(self._hear, member, message), finish)
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:
-        room, hook, store = member.room, "on_disconnect" if message is None else "on_message", self.objects.store
+        room = member.room
+        hook = "on_disconnect" if message is None else "on_message"
+        store = self._objects.store
         if message is None:
-            self.rooms.remove(room.number, [member.stream])
-            self.objects.feeds.invalidate(room.name)  # a watched method may list the clients
-        self.objects.recover()
+            self._rooms.remove(room.number, [member.stream])
+            self._objects.feeds.invalidate(room.name)  # a watched method may list the clients
+        self._objects.recover()
         while name := store.objects.name_of(room.number):
             room.name = name
             class_name = name.partition("/")[0]
-            built = self.host.program.classes.get(class_name)
+            built = self._host.program.classes.get(class_name)
             if built and hook not in built.interface.methods:
                 return
-            with Visit(self.objects, room.name) as obj:
-                self.steps.catch_up(obj)
-                if obj.number == room.number:  # or it was destroyed or renamed before the visit began
+            with Visit(self._objects, room.name) as obj:
+                self._steps.catch_up(obj)
+                if obj.number == room.number:  # otherwise it was destroyed or renamed before the visit began
                     return self._tell(obj, member, message)
 
     def _tell(self, obj: LoadedObject, member: Member, message: str | bytes | None) -> None:
         """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""
         if message is not None:
             if member.stream in member.room.members:
-                self.steps.admit(obj, create=False)
+                self._steps.admit(obj, create=False)
                 self._run_hook(obj, "on_message", member, message)
-        elif not self.steps.is_orphan(obj):
+        elif not self._steps.is_orphan(obj):
             try:
-                self.steps.admit(obj, create=False)
+                self._steps.admit(obj, create=False)
             except Suspended:
                 return self._departed.setdefault(member.room.number, []).append(member)
             self._run_hook(obj, "on_disconnect", member)
@@ -136,15 +149,15 @@ class Clients:
             self.report(member, None)
 
     def _fail(self, member: Member, hook: str, error: BaseException) -> None:
-        if self.host.closed:  # the stop closes every client, with its own code
+        if self._host.closed:  # the stop closes every client, with its own code
             return
         if isinstance(error, Reject):
             reason = reason_of(error)
-            how = Close(1008, reason if isinstance(reason, str) else dumps(reason))
+            how = Close(_POLICY_VIOLATION, reason if isinstance(reason, str) else dumps(reason))
         else:
-            how = Close(1011, "The server could not handle the message.")
+            how = Close(_INTERNAL_ERROR, "The server could not handle the message.")
             log_failure(error, f"{member.room.name} -> {hook} failed")
-        self.rooms.remove(member.room.number, [member.stream])
+        self._rooms.remove(member.room.number, [member.stream])
         # The close waits for the disk, since its reason may reveal data that the step read and that is not yet synced.
-        wal = self.objects.store.wal
-        self.broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)
+        wal = self._objects.store.wal
+        self._broadcaster.send([([member.stream], how)], wal, wal.commits if wal else 0)

@@ -10,58 +10,68 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from .._base import STEP_SECONDS, Outage, explain_error, is_ctrl_c
 from .._objects import Entry, Program
-from .._storage import Cursors, Store, Task
-from .steps import InjectedCrash
+from .._storage import AppTransaction, Cursors, Store, Task
+from .injected_faults import FaultKind, InjectedCrash
 from .worker import Worker, enrol_consumers
+
+_BATCH_SECONDS = 0.02  # for which a consumer keeps app.db's turn
+_Unread: TypeAlias = deque[tuple[int, Entry]]  # each entry with its position in the log
 
 
 class _Batch:
     """Gives a consumer entries for a few milliseconds, in one transaction with its cursor."""
 
-    def __init__(self, worker: Worker, store: Store, name: str, topic: str, entries: deque[tuple[int, Entry]]) -> None:
-        self._store, self._app_db, self._steps = store, worker.app_db, worker.steps
+    def __init__(
+        self, worker: Worker, store: Store, transaction: AppTransaction, name: str, topic: str, entries: _Unread
+    ) -> None:
+        self._app_db = worker.app_db
+        self._agenda = worker.agenda
+        self._executor = worker.executor
         self._faults = worker.driver.faults
-        self._name, self._topic, self._entries, self._agenda = name, topic, entries, worker.agenda
-        self._position: int | None = None  # of the last entry that it has taken
-        self._saved = False  # whether the earlier entries' writes lie under a savepoint
+        self._store = store
+        self._transaction = transaction
+        self._name = name
+        self._topic = topic
+        self._entries = entries
+        self._position: int | None = None  # of the last entry that the consumer has taken
+        self._has_savepoint = False  # whether a savepoint protects the earlier entries' writes
 
-    def feed(self, function: Callable[[Entry], Any]) -> None:
-        failure, until, entries = None, time.monotonic() + 0.02, self._entries
-        with self._app_db.transaction() as self._transaction:
-            while entries and not failure and (self._position is None or time.monotonic() < until):
-                failure = self._give(function, *entries.popleft())
-                if self._agenda.is_halted:
-                    entries.clear()
-            if (
-                self._faults
-                and not failure
-                and self._faults.inject(f"consumer {self._name} was cut short, and run again")
-            ):
-                raise InjectedCrash
-            self._move_cursor()
-        if failure:
-            raise failure
+    def feed(self, function: Callable[[Entry], object]) -> BaseException | None:
+        """Gives at least one entry. It returns the consumer's failure, so that the earlier entries still commit."""
+        entries = self._entries
+        until = time.monotonic() + _BATCH_SECONDS
+        failure = None
+        while entries and not failure and (self._position is None or time.monotonic() < until):
+            failure = self._give(function, *entries.popleft())
+            if self._agenda.is_halted:
+                entries.clear()
+        if self._faults and not failure and self._faults.inject(FaultKind.CONSUMER_RUN_AGAIN, name=self._name):
+            raise InjectedCrash
+        self._move_cursor()
+        return failure
 
-    def _give(self, function: Callable[[Entry], Any], position: int, entry: Entry) -> BaseException | None:
-        transaction, lease = self._transaction, self._transaction.lease
-        self._saved, lease.deadline = transaction.started, time.monotonic() + STEP_SECONDS
-        if self._saved:
+    def _give(self, function: Callable[[Entry], object], position: int, entry: Entry) -> BaseException | None:
+        transaction = self._transaction
+        lease = self._transaction.lease
+        self._has_savepoint = transaction.started
+        lease.deadline = time.monotonic() + STEP_SECONDS
+        if self._has_savepoint:
             transaction.use(transaction.save)
             transaction.offer_to_hand_back(self._hand_back)
         try:
-            with self._steps.observed("consumer", self._name, self._topic, None, [entry]):
+            with self._executor.observed("consumer", self._name, self._topic, None, [entry]):
                 function(entry)
-            if self._saved:
+            if self._has_savepoint:
                 transaction.use(transaction.release)
         except BaseException as error:
             if is_ctrl_c(error):
                 raise
             if transaction.started:
-                transaction.use(transaction.restore if self._saved else transaction.restart)
+                transaction.use(transaction.restore if self._has_savepoint else transaction.restart)
             return error
         finally:
             lease.deadline = math.inf
@@ -80,29 +90,37 @@ class _Batch:
         transaction = self._transaction
         self._move_cursor()
         transaction.use(transaction.commit)
-        self._saved = False
+        self._has_savepoint = False
         self._app_db.give_up(transaction.lease)
 
 
 class Consumers:
-    """Feeds the log to the consumers. The agenda runs one task for each at a time, which guards its `_singly`."""
+    """Feeds the log to the consumers. A consumer has one task at a time, which guards its entry in `_singly`."""
 
     def __init__(self, worker: Worker, store: Store) -> None:
-        self.worker, self._store, self._batch = worker, store, worker.driver.batch
+        self._worker = worker
+        self._store = store
+        self._batch = worker.driver.batch
         self._singly: dict[str, int] = {}  # how many entries a consumer is to get one by one, after a batch failed
 
     def consume(self, name: str) -> None:
-        worker, program = self.worker, self.worker.program
-        if name not in program.consumers or not (entries := self._unread(name, program)):
+        worker = self._worker
+        program = self._worker.program
+        entries = self._unread(name, program) if name in program.consumers else None
+        if not entries:
             return
-        (topic, function), count = program.consumers[name], len(entries)
+        topic, function = program.consumers[name]
+        count = len(entries)
         try:
             with contextlib.suppress(InjectedCrash):
                 while entries:
-                    _Batch(worker, self._store, name, topic, entries).feed(function)
+                    with worker.app_db.transaction() as transaction:
+                        failure = _Batch(worker, self._store, transaction, name, topic, entries).feed(function)
+                    if failure:
+                        raise failure
             self._singly[name] = max(0, self._singly.get(name, 0) - 1)
         except BaseException as error:
-            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit names no entry
+            self._singly[name] = max(self._singly.get(name, 0), count)  # a failed commit blames no one entry
             with contextlib.suppress(Outage):
                 Cursors(worker.app_db.run).note_failure(name, topic, explain_error(error))
             raise
@@ -110,11 +128,11 @@ class Consumers:
             worker.objects.sweeps.plan(worker.now())
         worker.agenda.plan(Task("consumer", name), 0)
 
-    def _unread(self, name: str, program: Program) -> deque[tuple[int, Entry]]:
+    def _unread(self, name: str, program: Program) -> _Unread:
         """The next entries. They are on disk, since a consumer may tell the world of them."""
         topic = program.consumers[name][0]
-        entries: deque[tuple[int, Entry]] = deque()
-        with self.worker.app_db.transaction() as transaction:
+        entries: _Unread = deque()
+        with self._worker.app_db.transaction() as transaction:
             cursors = Cursors(transaction.run)
             if name in enrol_consumers(cursors, program):
                 return entries

@@ -8,37 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 from .._base import BATCH, BadInput, T
-from .._storage import Task
-
-
-class Faults(Protocol):
-    """A seed's choices. See `_testing/seeds.py`."""
-
-    def inject(self, description: str) -> bool:
-        """Says whether to inject the fault that is described, at a place where a server could have it."""
-
-    def reorder_tasks(self, due: deque[tuple[float, Task]]) -> None:
-        """May put another of the tasks that are due first."""
+from .injected_faults import Faults
 
 
 class AdvanceReport(TypedDict):
     """How far an advance of the clock has come."""
 
     now: float
-    ahead: float
+    ahead: float  # of the real time, in seconds
     to: float
-    done: bool
+    done: bool  # whether it has reached `to`
     firings: int
     operations: int
 
 
 class Driver:
-    """As it is, this drives the worker of a command, which runs nothing in the background."""
+    """This base class drives the worker of a command, which runs nothing in the background."""
 
     role = "a melee command"  # what other processes are told owns the data folder
     clock: Callable[[], float] | None = None  # a test's clock, in place of the real one
@@ -47,7 +36,7 @@ class Driver:
     is_dev = False  # `melee dev` takes a backup before each migration
     keeps_timeline = False
     batch = BATCH  # the jobs or log entries that one task does before it lets others run
-    faults: Faults | None = None
+    faults: Faults | None = None  # only a sandbox with a seed injects any
     stubs: Mapping[str, Callable[..., object]] = {}  # what runs in place of some operations, by their names
     horizon = math.inf  # tasks that are due after this are not started. A server that is stopping lowers it
 

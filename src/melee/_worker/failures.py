@@ -1,7 +1,4 @@
-"""Whose fault a step's failure is, and how it is told to a caller, a suspension and the log.
-
-It also finds the stored work that would fail because the code no longer fits it.
-"""
+"""Whose fault a step's failure is, and how the failure is told to a caller and to the log."""
 
 from __future__ import annotations
 
@@ -26,11 +23,9 @@ from .._base import (
     message_of,
     printable,
     seen_by_users,
-    shlex,
 )
 from .._storage import Message
 from .._turns import StoredReply
-from .loaded import LoadedObject
 
 
 def is_codes_fault(error: BaseException) -> bool:
@@ -61,14 +56,16 @@ def as_remote(error: BaseException) -> BaseException:
     if isinstance(error, Reject | RemoteError) or is_ctrl_c(error):
         return error
     remote = RemoteError(class_name_of(error), message_of(error))
-    remote.__cause__, remote.status = error, error.status if isinstance(error, NotFound | Suspended) else 500
+    remote.__cause__ = error
+    remote.status = error.status if isinstance(error, NotFound | Suspended) else 500
     return remote
 
 
 def reason_of(reject: Reject) -> Json:
+    """The reason as it can be stored or sent. One that is not JSON, or is too large, becomes a string."""
     try:
         reason: Json = cross(reject.reason, "reason")
-        encode_value(reason)  # which measures a lone string too
+        encode_value(reason)  # this refuses a string past the limit, which `cross` does not measure
         return reason
     except TypeError:
         return str(reject.reason)
@@ -87,7 +84,3 @@ def warn_unheard(job: Message, reply: StoredReply) -> None:
         outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
         what = f"The message {job.method} from {job.sender or job.object} to {job.object} {outcome}"
         logger.warning("%s, and has no then= to hear of it.", printable(what))
-
-
-def command_for(command: str, obj: LoadedObject) -> str:
-    return f"melee {command} {obj.turn.class_name} {'-- ' * obj.id.startswith('--')}{shlex.quote(obj.id)}"

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import Any
 
-from .._base import dumps
+from .._base import Json, dumps
 from .._sqlite import Wal
 from .._storage import Task
 from .._turns import DESTROYED, Broadcaster, Close, Outgoing, Stream
@@ -28,12 +27,19 @@ class Feed:
     """A method's latest result, for all its viewers. The object's turn guards a refresh, and `_lock` the rest."""
 
     def __init__(
-        self, name: str, method: str, args: list[Any], view: str | None, group: object, broadcaster: Broadcaster
+        self, name: str, method: str, args: list[Json], view: str | None, group: object, broadcaster: Broadcaster
     ) -> None:
-        self.name, self.method, self.args, self.view, self._group = name, method, args, view, group
-        self.stale, self.ended, self.at = True, False, 0.0
+        self.name = name
+        self.method = method
+        self.args = args
+        self.view = view
+        self.stale = True
+        self.ended = False  # whether its object has been destroyed
+        self.at = 0.0  # when it was last refreshed
         self.viewers: set[Stream] = set()
-        self._broadcaster, self._lock = broadcaster, threading.RLock()
+        self._group = group  # of its object's feeds. `Feeds` holds that weakly, so each feed keeps it alive
+        self._broadcaster = broadcaster
+        self._lock = threading.RLock()
         self._latest: tuple[Outgoing | Close, Wal | None, int] | None = None  # with the commit that it waits for
 
     def show(self, item: Outgoing | Close, wal: Wal | None, commit: int) -> None:
@@ -48,7 +54,8 @@ class Feed:
         with self._lock:
             self.viewers.add(viewer)
             if self._latest:
-                self._broadcaster.send([([viewer], self._latest[0])], *self._latest[1:])
+                item, wal, commit = self._latest
+                self._broadcaster.send([([viewer], item)], wal, commit)
         viewer.when_closed(lambda: self.viewers.discard(viewer))  # which also keeps this feed alive until then
 
 
@@ -56,11 +63,13 @@ class Feeds:
     """The feeds that someone is watching, held weakly and grouped by object. `_lock` guards `_groups`."""
 
     def __init__(self, agenda: Agenda, broadcaster: Broadcaster) -> None:
-        self._agenda, self._broadcaster, self._lock = agenda, broadcaster, threading.Lock()
+        self._agenda = agenda
+        self._broadcaster = broadcaster
+        self._lock = threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
         self._groups = weakref.WeakValueDictionary()
 
-    def feed(self, name: str, method: str, args: list[Any], view: str | None) -> Feed:
+    def feed(self, name: str, method: str, args: list[Json], view: str | None) -> Feed:
         with self._lock:
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
             feed = Feed(name, method, args, view, group, self._broadcaster)

@@ -13,7 +13,6 @@ from .._base import IDLE_SECONDS, BadInput, Error, Outage, RemoteError, logger, 
 from .._objects import Program, Step, blank_program, move_python_clocks
 from .._sqlite import never_free
 from .._storage import (
-    FILES_EACH_SECOND,
     AppTransaction,
     Backups,
     Checkpointer,
@@ -31,7 +30,7 @@ from .._storage import (
 )
 from .._turns import Cancellation, Close, Interruptible, Lease, this_thread, unregister_host
 from .driver import Driver
-from .loaded import LoadedObject, ObjectTurn
+from .loaded_object import LoadedObject, ObjectTurn
 from .runner import Runner
 from .sweep import Sweep
 from .worker import Worker, enrol_consumers, why_waiting
@@ -43,13 +42,15 @@ class _DataClock:
     is_running = True
 
     def __init__(self, store: Store) -> None:
-        self._store, self.ahead = store, float(store.settings().get("ahead", 0))
+        self._store = store
+        self.ahead = float(store.settings().ahead)
 
     def now(self) -> float:
         return (python_clocks.real or time.time)() + self.ahead  # a call asks several times, so this is inlined
 
     def move_to(self, moment: float) -> None:
-        if (gap := moment - self.now()) > 0:
+        gap = moment - self.now()
+        if gap > 0:
             self._store.put_settings({"ahead": self.ahead + gap})
             self.ahead += gap
             python_clocks.update()
@@ -94,12 +95,13 @@ class Owner(Worker):
         self.sweep = Sweep(self, store, self.checkpointer)
         self.runner = Runner(self, store, self.sweep)
         self.before_migration = self.backups.protect if driver.is_dev else None
-        for job in self.steps.suspects.on_last_trial:  # so that it is the first task
+        for job in self.steps.suspects.on_last_trial:  # planned now, so that such a job is the first task
             self.agenda.plan(_task_of(job), 0)
 
     def spare_caller(self) -> Lease:
-        """Takes this thread's lease out, so that `stop` does not cut off the request that asked for it."""
-        self.leases.discard(lease := this_thread.lease or Lease(self))
+        """Takes this thread's lease out, so that `stop` does not cancel the request that asked for it."""
+        lease = this_thread.lease or Lease(self)
+        self.leases.discard(lease)
         return lease
 
     def is_off_real_time(self) -> bool:
@@ -126,7 +128,7 @@ class Owner(Worker):
         self.share_clock(program)
         self.backups.forget(self.backups.unused.__contains__)
         self._prepare_shared(program)
-        self.checkpointer.move_files()  # an earlier rename may have been cut short
+        self.checkpointer.move_files()  # an earlier rename may have been interrupted
         with self.store.lock:  # so that no commit comes between a rename and the code that knows of it
             for old, new in program.app.renames.items():
                 for name in self.objects.rename(self.store, old, new):
@@ -148,7 +150,8 @@ class Owner(Worker):
 
     def _prepare_shared(self, program: Program) -> None:
         """Migrates app.db, so that a fault shows now, and gives each consumer a cursor."""
-        app_db, before = self.app_db, self.app_db.schema
+        app_db = self.app_db
+        before = self.app_db.schema
         if program.schema != before:
             app_db.schema = program.schema
         is_needed = program.consumers or (program.schema.migrations and self.folder.durable)
@@ -169,7 +172,7 @@ class Owner(Worker):
         with contextlib.suppress(Outage):  # the store's next user hears of it
             self.objects.recover()
             self.objects.store_calls()
-            self.survey.look(FILES_EACH_SECOND)
+            self.survey.look(self.survey.FILES_EACH_SECOND)
         if self.app_db.needs_stamp():  # another process may have made it
             self.app_db.renew_stamp_if_free()
 
@@ -177,7 +180,8 @@ class Owner(Worker):
         """Takes back all that a lease holds, once it is cancelled. What it was doing is never committed."""
         assert lease.cancellation
         lease.stop_waiting()
-        transactions, turns = lease.transactions[:], lease.turns[:]
+        transactions = lease.transactions[:]
+        turns = lease.turns[:]
         # A job that passes its own deadline counts as having raised. A request's deadline or a stop is not its fault.
         step = transactions[0] if transactions and not lease.is_request and not self.closed else None
         job = step.job if isinstance(step, Step) else None
@@ -189,9 +193,8 @@ class Owner(Worker):
                 if isinstance(turn, ObjectTurn) and turn.table.fence(turn, lease, new_holder):
                     try:
                         if job and turn is turns[0]:
-                            self._fail_overdue(
-                                self.objects.load(turn, new_holder), job, RemoteError(*lease.cancellation[:2])
-                            )
+                            error = RemoteError(lease.cancellation.remote_class, lease.cancellation.message)
+                            self._fail_overdue(self.objects.load(turn, new_holder), job, error)
                     except Outage as outage:
                         logger.error("%s", outage)
                     finally:
@@ -248,7 +251,8 @@ class Owner(Worker):
         for lease in self.leases:
             lease.cancellation = Cancellation("WorkerError", self.closed)
         never_free(self)
-        self.leases, self.replacement = set(), None
+        self.leases = set()
+        self.replacement = None
         self.steps.suspects.close(is_owner=False)
         self.store.forked(self.closed)
         self.app_db.forked(from_host=True)
@@ -267,7 +271,7 @@ def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
         worker = Owner(store, program, driver)
         if not driver.may_be_ahead:
             refuse_ahead(folder.path, worker.clock.ahead)
-        if driver.is_dev:  # whose code may not build, so that no program is installed
+        if driver.is_dev:  # the code may not build, and then no `install` comes to share the clock
             worker.share_clock(blank_program())
         undo.pop_all()
     return worker

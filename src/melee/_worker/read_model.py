@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from .._base import Error, Json, Outage, explain_error, is_ctrl_c, seen_by_users
-from .._objects import BuiltClass
 from .._storage import ListedObject, ProjectionQuery
 from .._turns import ObjectSummary, QueryAnswer, SummaryPage, this_thread
 from .loaded import Visit
@@ -30,10 +29,12 @@ class ReadModel:
     """Answers `list`, `count` and `read` for one class, and never from a projection of other code."""
 
     def __init__(self, steps: Steps, class_name: str) -> None:
-        self.steps = steps
-        self.store = steps.store
-        self.class_name = class_name
-        self.built: BuiltClass = steps.host.program.class_named(class_name)
+        self._instances = steps.instances
+        self._objects = steps.objects
+        self._host = steps.objects.host
+        self._store = steps.objects.store
+        self._class_name = class_name
+        self._built = self._host.program.class_named(class_name)
 
     def answer(
         self,
@@ -44,24 +45,26 @@ class ReadModel:
         limit: int | None = None,
         cursor: str | None = None,
     ) -> QueryAnswer:
-        query = ProjectionQuery(self.class_name, self.built.index, where, order_by)
+        query = ProjectionQuery(self._class_name, self._built.index, where, order_by)
         if id is not None:
             return self._read(id)
         if query.fields:
             self._refuse_if_failed(self.freshen())
         if count:
-            return query.count(self.store)
-        self.steps.objects.store_calls()
-        rows, following = query.page(self.store, limit, cursor)
-        if self.built.shape and (stale := [row.id for row in rows if row.shape != self.built.shape]):
-            self.rebuild(stale)  # the order does not depend on them, so only this page's are waited for
-            rows, following = query.page(self.store, limit, cursor)
+            return query.count(self._store)
+        self._objects.store_calls()
+        rows, following = query.page(self._store, limit, cursor)
+        shape = self._built.shape
+        stale = [row.id for row in rows if row.shape != shape] if shape else None
+        if stale:
+            self.rebuild(stale)  # the order does not depend on projections, so only this page's are waited for
+            rows, following = query.page(self._store, limit, cursor)
         return SummaryPage(rows=list(map(self._summary, rows)), cursor=following)
 
     def _summary(self, row: ListedObject) -> ObjectSummary:
-        is_current = row.shape == self.built.shape
+        is_current = row.shape == self._built.shape
         status = row.status
-        if self.store.damage and status == "ok" and f"{self.class_name}/{row.id}" in self.store.damage:
+        if self._store.damage and status == "ok" and f"{self._class_name}/{row.id}" in self._store.damage:
             status = "failing"
         return {
             "id": row.id,
@@ -73,48 +76,48 @@ class ReadModel:
         }
 
     def _read(self, id: str) -> Mapping[str, Json] | None:
-        if self.built.projection is None:
+        if self._built.projection is None:
             raise Error(
-                f"{self.class_name} has no projection. Mark a method that returns a dict with @melee.projection."
+                f"{self._class_name} has no projection. Mark a method that returns a dict with @melee.projection."
             )
-        name = f"{self.class_name}/{id}"
-        stored = self.store.objects.projection(name)
-        if stored and stored[1] != self.built.shape:
+        name = f"{self._class_name}/{id}"
+        stored = self._store.objects.projection(name)
+        if stored and stored[1] != self._built.shape:
             self._refuse_if_failed(self.rebuild([id]))
-            stored = self.store.objects.projection(name)
+            stored = self._store.objects.projection(name)
         return json.loads(stored[0]) if stored and stored[0] else None
 
     def freshen(self) -> list[RebuildFailure]:
-        """Rebuilds every stale projection, and gives those that failed."""
-        if not self.built.shape:
+        """Rebuilds every stale projection, and gives the failures."""
+        if not self._built.shape:
             return []
-        return self.rebuild(self.store.objects.ids_of_other_shape(self.class_name, self.built.shape))
+        return self.rebuild(self._store.objects.ids_of_other_shape(self._class_name, self._built.shape))
 
     def _refuse_if_failed(self, failed: list[RebuildFailure]) -> None:
         if failed:
             raise Outage(
                 "StaleProjection",
-                f"The projection of {self.class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
-                f"then run `melee reindex {self.class_name}`.\n{failed[0]['cause']}",
+                f"The projection of {self._class_name}/{failed[0]['id']} could not be rebuilt. Mend the cause, "
+                f"then run `melee reindex {self._class_name}`.\n{failed[0]['cause']}",
             )
 
     def rebuild(self, ids: Iterable[str], *, even_fresh: bool = False) -> list[RebuildFailure]:
-        """Stores these objects' projections again, and gives those that failed."""
-        steps = self.steps
+        """Stores these objects' projections again, and gives the failures."""
         failed: list[RebuildFailure] = []
         for id in ids:
-            if steps.host.program.classes.get(self.class_name) is not self.built:
+            if self._host.program.classes.get(self._class_name) is not self._built:
                 raise Reloaded
             try:
-                with Visit(steps.objects, f"{self.class_name}/{id}") as obj:
-                    if obj.number is None or not (even_fresh or obj.shape != self.built.shape):
+                with Visit(self._objects, f"{self._class_name}/{id}") as obj:
+                    if obj.number is None or not (even_fresh or obj.shape != self._built.shape):
                         continue
-                    if self.built.projection:
-                        steps.reproject(obj)
+                    if self._built.projection:
+                        self._instances.reproject(obj)
                     else:
-                        steps.objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
+                        self._objects.open_file(obj)  # there is nothing to store, but a wrong file is reported
             except BaseException as error:
-                if is_ctrl_c(error) or steps.host.closed or (this_thread.lease and this_thread.lease.cancellation):
+                lease = this_thread.lease
+                if is_ctrl_c(error) or self._host.closed or (lease and lease.cancellation):
                     raise
-                failed.append({"class": self.class_name, "id": id, "cause": explain_error(error)})
+                failed.append({"class": self._class_name, "id": id, "cause": explain_error(error)})
         return failed

@@ -41,12 +41,19 @@ class Runner:
     """Runs the agenda's tasks. Each task runs on one thread at a time, which guards its entry in `_failures`."""
 
     _PLANNED_AHEAD = 4096  # objects whose time is yet to come, at each reading of the store
+    _SLICE_SECONDS = 0.002  # for which an inbox keeps its object's turn
 
     def __init__(self, worker: Worker, store: Store, sweep: Sweep) -> None:
-        self.worker, self.agenda, self.store, self.steps = worker, worker.agenda, store, worker.steps
-        self._batch, self._sweep = worker.driver.batch, sweep
-        self.operations, self._failures = Operations(worker), dict[Task, int]()
-        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {  # what runs each, and what it is called
+        self._worker = worker
+        self._agenda = worker.agenda
+        self._store = store
+        self.steps = worker.steps
+        self._batch = worker.driver.batch
+        self._sweep = sweep
+        self.operations = Operations(worker)
+        self._failures: dict[Task, int] = {}  # of each task that is failing, in a row
+        # For each kind of task: what runs it, given its subject, and what the log calls it.
+        self._kinds: dict[str, tuple[Callable[[Any], None], str]] = {
             "own": (self._do_own_jobs, "waking {}"),
             "inbox": (self._empty_inbox, "delivery to {}"),
             "retry": (self._retry_timer, "a timer's next try"),
@@ -61,131 +68,138 @@ class Runner:
         }
 
     def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
-        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cut off."""
+        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cancelled."""
 
         def finish(error: BaseException | None) -> None:
             self._finish(task, error)
             if then:
                 then()
 
-        run_leased(self.worker, None, functools.partial(self._kinds[task.kind][0], task.subject), finish)
+        work, _ = self._kinds[task.kind]
+        run_leased(self._worker, None, functools.partial(work, task.subject), finish)
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:
             if error is None or (task.kind == "feed" and not task.subject.viewers):
                 self._failures.pop(task, None)
-            elif not self.worker.closed:
+            elif not self._worker.closed:
                 self._back_off(task, error)
         finally:
-            self.agenda.done(task)
+            self._agenda.done(task)
 
     def _back_off(self, task: Task, error: BaseException) -> None:
         failures = self._failures[task] = self._failures.get(task, 0) + 1
-        self.agenda.plan(task, self.worker.now() + backoff(failures), postpone=True)
+        self._agenda.plan(task, self._worker.now() + backoff(failures), postpone=True)
         if task.kind == "own" and isinstance(error, DownstreamOutage):  # a stuck message must not hold up the timer
             with contextlib.suppress(Outage):
-                timer_at = self.store.jobs.timer_at(task.subject)
+                timer_at = self._store.jobs.timer_at(task.subject)
                 if timer_at is not None:
-                    self.agenda.plan(task, timer_at)
+                    self._agenda.plan(task, timer_at)
         if is_ctrl_c(error) or isinstance(error, Interrupted):
             return
-        title = self._kinds[task.kind][1].format(task.subject)
+        _, template = self._kinds[task.kind]
+        title = template.format(task.subject)
         log_failure(error, f"{title} failed, and is tried again in {backoff(failures):g} s")
         if task.kind in ("own", "inbox"):
-            name = self.worker.program.current_name(task.subject)
+            name = self._worker.program.current_name(task.subject)
             with contextlib.suppress(Outage):
-                self.store.jobs.note_stuck(name, task.kind, explain_error(error), self.worker.now())
+                self._store.jobs.note_stuck(name, task.kind, explain_error(error), self._worker.now())
 
     def next_due(self) -> float | None:
         """When the next timer, delayed message or retry is due. It asks the store, as the agenda has mere hints too."""
-        now = self.worker.now()
-        stored = self.store.jobs.next_due(now, self.worker.program.classes)
-        dues = [stored, *map(self.agenda.due, list(self._failures))]
+        now = self._worker.now()
+        stored = self._store.jobs.next_due(now, self._worker.program.classes)
+        dues = [stored, *map(self._agenda.due, list(self._failures))]
         return min((due for due in dues if due is not None and due > now), default=None)
 
     def retry_failures(self) -> None:
         for task in list(self._failures):
-            self.agenda.plan(task, 0)
+            self._agenda.plan(task, 0)
 
     def follow_clock_back(self, _: None = None) -> None:
         """Brings in the repeating timers and retries whose time was worked out before the clock was set back."""
-        objects = self.worker.objects
-        for name in self.store.jobs.objects_set_ahead(self.worker.now()):
+        objects = self._worker.objects
+        for name in self._store.jobs.objects_set_ahead(self._worker.now()):
             with Visit(objects, name) as obj, Commit(objects, obj) as effects:
-                now = self.worker.now()
-                for job in self.store.jobs.set_ahead(name, now):
+                now = self._worker.now()
+                for job in self._store.jobs.set_ahead(name, now):
                     _reschedule(effects, job, now)
         for task, failures in self._failures.copy().items():
-            self.agenda.plan(task, self.worker.now() + backoff(failures))  # an earlier time stands
+            self._agenda.plan(task, self._worker.now() + backoff(failures))  # an earlier time stands
 
     def _plan(self, _: None) -> None:
         """Fills the agenda from the store: with all that is due, and with the first of what is to come."""
-        now, ahead = self.worker.now(), 0
-        self.worker.objects.recover()
-        for queue, name, due in self.store.jobs.queues_by_due_time():
-            ahead += due > now
+        now = self._worker.now()
+        ahead = 0
+        self._worker.objects.recover()
+        for queue, name, due in self._store.jobs.queues_by_due_time():
+            if due > now:
+                ahead += 1
             if ahead > self._PLANNED_AHEAD:
-                self.agenda.plan(Task("plan"), due)
+                self._agenda.plan(Task("plan"), due)
                 break
-            self.agenda.plan(Task(queue, name), due)
-        for seq in self.store.jobs.operations():
-            self.agenda.plan(Task("operation", seq), 0)
+            self._agenda.plan(Task(queue, name), due)
+        for seq in self._store.jobs.operations():
+            self._agenda.plan(Task("operation", seq), 0)
         self._wake_consumers(None)
         if self._sweep.is_overdue():
-            self.agenda.plan(Task("sweep"), 0)
+            self._agenda.plan(Task("sweep"), 0)
 
     def _do_own_jobs(self, name: str) -> None:
-        with Visit(self.worker.objects, name) as obj:
+        with Visit(self._worker.objects, name) as obj:
             if stuck := self.steps.catch_up(obj, self._batch):
                 raise stuck
-            if not self.steps.is_orphan(obj):  # else a reload plans it again
-                self.worker.objects.plan_own_jobs(obj)
+            if not self.steps.is_orphan(obj):  # an orphan's jobs are planned again by a reload
+                self._worker.objects.committer.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
         """Applies the messages that are waiting now. It gives up the turn every moment, so that callers get in."""
-        worker = self.worker
+        worker = self._worker
         worker.objects.recover()
-        with self.store.lock:  # so that no rename comes between the name and its use
-            waiting = deque(self.store.jobs.inbox(worker.program.current_name(name), self._batch))
+        with self._store.lock:  # so that no rename comes between the name and its use
+            waiting = deque(self._store.jobs.inbox(worker.program.current_name(name), self._batch))
             arrived = worker.now()
-        has_more = len(waiting) == self._batch  # any that arrives from now on plans this task again by itself
+        has_more = len(waiting) == self._batch  # a message that arrives from now on plans this task by itself
         while waiting:
             with Visit(worker.objects, worker.program.current_name(name)) as obj:
-                until = time.monotonic() + 0.002
+                until = time.monotonic() + self._SLICE_SECONDS
                 while waiting and not obj.is_stale:
                     obj.arrived = arrived
                     if stuck := self.steps.catch_up(obj):
                         raise stuck
                     if obj.suspension or self.steps.is_orphan(obj):
                         return
-                    if self.agenda.is_halted:
-                        return self.agenda.plan(Task("inbox", name), 0)
-                    if job := self.store.jobs.in_inbox(obj.name, waiting.popleft()):
-                        self.store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
+                    if self._agenda.is_halted:
+                        return self._agenda.plan(Task("inbox", name), 0)
+                    if job := self._store.jobs.in_inbox(obj.name, waiting.popleft()):
+                        self._store.see_all(obj.lease)  # the message shows its sender's commit, which may be unsynced
                         self.steps.run_stored(self.steps.deliver, obj, job)
                     if time.monotonic() > until:
                         break
         if has_more:
-            self.agenda.plan(Task("inbox", name), 0)
+            self._agenda.plan(Task("inbox", name), 0)
 
     def _retry_timer(self, seq: int) -> None:
-        with visit_for(self.worker, seq) as (obj, job):
+        with visit_for(self._worker, seq) as (obj, job):
             if obj and isinstance(job, Timer) and not obj.suspension and not self.steps.is_orphan(obj):
                 self.steps.run_stored(self.steps.perform, obj, job)
 
     def _refresh(self, feed: Feed) -> None:
         with contextlib.suppress(Suspended):  # a resume changes the object, and so comes back here
-            self.worker.refresh(feed)
+            self._worker.refresh(feed)
 
     def _wake_consumers(self, topic: str | None) -> None:
-        for name, (of, _) in self.worker.program.consumers.items():
-            if topic in (None, of) and Task("consumer", name) not in self._failures:
-                self.agenda.plan(Task("consumer", name), 0)
-        self.worker.objects.sweeps.plan(self.worker.now())
+        for name, (its_topic, _) in self._worker.program.consumers.items():
+            if topic in (None, its_topic) and Task("consumer", name) not in self._failures:
+                self._agenda.plan(Task("consumer", name), 0)
+        self._worker.objects.sweeps.plan(self._worker.now())
 
     def _project(self, class_name: str) -> None:
         with contextlib.suppress(Reloaded):  # the reload has planned this again
-            if class_name in self.worker.program.classes and (failed := ReadModel(self.steps, class_name).freshen()):
+            if class_name not in self._worker.program.classes:
+                return
+            failed = ReadModel(self.steps, class_name).freshen()
+            if failed:
                 first = f"{class_name}/{printable(failed[0]['id'])}"
                 logger.error(
                     "Projections not rebuilt: %d. The first is %s.\n%s", len(failed), first, failed[0]["cause"]

@@ -36,7 +36,7 @@ def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
 
 
 def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
-    if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits that one
+    if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits on_timer
         return
     method = built.method(name, public=False)
     # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
@@ -47,7 +47,8 @@ def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
 
 
 def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> Defect:
+    arguments = "argument" if count == 1 else "arguments"
     return Defect(
-        f"Stored work gives {count} argument{'s' * (count != 1)} to {title}({', '.join(signature.parameters)}), "
+        f"Stored work gives {count} {arguments} to {title}({', '.join(signature.parameters)}), "
         "whose parameters have changed. Keep the old ones, and give any new one a default, until that work is done."
     )

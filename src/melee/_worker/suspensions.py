@@ -1,4 +1,4 @@
-"""What is stored of a suspended object, and how a suspension is described.
+"""Suspends objects, and describes their suspensions.
 
 A suspension is stored as JSON in its object's row, so the keys here are part of the stored format.
 """
@@ -6,9 +6,14 @@ A suspension is stored as JSON in its object's row, so the keys here are part of
 from __future__ import annotations
 
 import json
+import re
 from typing import Literal, TypeAlias, TypedDict
 
-from .._storage import Message, Timer
+from .._base import Suspended, blame, dumps, explain_error, log_failure, shlex
+from .._objects import is_users_file
+from .._storage import AT_ONCE, Job, Message, Operation, Timer
+from .loaded import Commit, LoadedObjects
+from .loaded_object import LoadedObject
 
 
 class OnActivation(TypedDict):
@@ -59,3 +64,38 @@ def describe_on(on: SuspendedOn) -> str:
     if on["type"] == "Operation":
         return f"the operation under {on['key']!r}"
     return "its activation"
+
+
+def suspend_object(
+    objects: LoadedObjects, obj: LoadedObject, on: SuspendedOn, error: BaseException, job: Job | None = None
+) -> None:
+    """Commits a suspension, unless the object has one. The job that failed is kept for the resume."""
+    with Commit(objects, obj) as effects:
+        if isinstance(job, Operation):  # it now belongs to no run, and so waits for the resume
+            effects.put_operation(job._replace(due=AT_ONCE, run_id=None, failures=0))
+        elif job:
+            effects.put_first(job, objects.host.now())
+        if not obj.suspension:
+            record_suspension(obj, on, error, objects.host.now())
+    obj.instance = None
+
+
+def record_suspension(obj: LoadedObject, on: SuspendedOn, error: BaseException, now: float) -> None:
+    """Adds a suspension to the commit that the caller has open."""
+    obj.effects.update(suspension=dumps(Suspension(on=on, cause=explain_error(error), since=now)))
+    next_step = f"Fix the code, then type: {_command_for('resume', obj)}"
+    log_failure(error, f"{obj.name} is suspended on {describe_on(on)}. {next_step}")
+
+
+def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
+    """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
+    trace, _, cause = suspension["cause"].rpartition("\n")
+    error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+    frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
+    blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
+    return error
+
+
+def _command_for(command: str, obj: LoadedObject) -> str:
+    end_of_options = "-- " if obj.id.startswith("--") else ""
+    return f"melee {command} {obj.turn.class_name} {end_of_options}{shlex.quote(obj.id)}"

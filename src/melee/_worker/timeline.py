@@ -17,7 +17,7 @@ import time
 import traceback
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._base import Reject, headline_of, unfold_error
 from .._objects import UNKNOWN, Accepted, Client, Rejected, Unapplied
@@ -25,11 +25,15 @@ from .._storage import Job, Message
 from .._turns import Lease, this_thread
 from .feeds import refreshing
 
+StepKind: TypeAlias = Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+# The fields of an `Event` that are known as it begins. It is a plain tuple, since each step makes one.
+_EventStart: TypeAlias = tuple[StepKind, str, str, Job | None, float]
+
 
 class Event(NamedTuple):
     """A step, an operation or a consumer's run that has ended, as an advance of the clock hears of it."""
 
-    kind: Literal["setup", "load", "call", "timer", "message", "client", "operation", "consumer"]
+    kind: StepKind
     name: str
     method: str
     job: Job | None
@@ -39,21 +43,26 @@ class Event(NamedTuple):
 
 
 class Observation:
-    """Times a block, and reports it to an observer as an `Event`."""
+    """Times a block, and reports it to an observer as an `Event`. A `Trace` does so too, and much more."""
 
-    __slots__ = ("facts", "observer", "started")
+    __slots__ = ("_observer", "_start", "_started")
 
-    def __init__(self, observer: Callable[[Event], None], *facts: Any) -> None:
-        self.observer, self.facts = observer, facts
+    def __init__(self, observer: Callable[[Event], None], start: _EventStart) -> None:
+        self._observer = observer
+        self._start = start
 
-    def __enter__(self) -> Any:
-        self.started = time.perf_counter()
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.observer(tuple.__new__(Event, (*self.facts, time.perf_counter() - self.started, error)))
+        seconds = time.perf_counter() - self._started
+        self._observer(tuple.__new__(Event, (*self._start, seconds, error)))  # quicker than Event(...)
 
 
 UNOBSERVED = contextlib.nullcontext()
+
+
+_ROOM_PER_ITEM = 60  # the fewest characters that an item of a list or dict is abridged to
 
 
 def abridged(value: Any, room: int = 1500) -> Any:
@@ -65,12 +74,14 @@ def abridged(value: Any, room: int = 1500) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
-        count, items = min(len(value), most, room // 60), []
+        count = min(len(value), most, room // _ROOM_PER_ITEM)
+        items = []
         for item in value[:count]:  # a comprehension would make every call of this slower
             items.append(abridged(item, room // count))
         return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
     if isinstance(value, dict):
-        count, pairs = min(len(value), room // 60), dict[str, Any]()
+        count = min(len(value), room // _ROOM_PER_ITEM)
+        pairs: dict[str, object] = {}
         for key, item in itertools.islice(value.items(), count):
             is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
             pairs[key if is_short else f"{abridged(key, 60)} #{len(pairs) + 1}"] = abridged(item, room // count)
@@ -106,27 +117,37 @@ class _Origins(threading.local):
     latest: _Origin | None = None
 
 
-class Trace(Observation):
+class Trace:
     """One step. The steps that share its first cause have the same `chain`."""
 
     _MOST_CHANGES = 12
+    _MOST_PACKED = 4096  # bytes of a result that is kept whole
     __slots__ = (
         *("args", "at", "chain", "changes", "error", "is_refusal", "kind", "method", "more_changes", "name", "number"),
-        *("parent", "_result", "seconds", "seq", "source", "_timeline", "_token", "_is_hidden"),
+        *("parent", "seconds", "seq", "source"),
+        *("_is_hidden", "_observer", "_result", "_start", "_started", "_timeline", "_token"),
     )
     chain: int
     parent: int | None  # the number of the step that called or sent this one, or set its timer
     source: _Party
 
-    def __init__(self, timeline: Timeline, observer: Any, facts: tuple[Any, ...], args: Sequence[Any]) -> None:
-        self.observer, self.facts, self._timeline, self.number = observer, facts, timeline, next(timeline.numbers)
-        self.kind, self.name, self.method, job, self.at = facts
-        self.args, self.seq = abridged(args) if args else (), job and job.seq
+    def __init__(
+        self, timeline: Timeline, observer: Callable[[Event], None] | None, start: _EventStart, args: Sequence[object]
+    ) -> None:
+        self._timeline = timeline
+        self._observer = observer
+        self._start = start
+        self.number = next(timeline.numbers)
+        self.kind, self.name, self.method, job, self.at = start
+        self.args: Sequence[object] = abridged(args) if args else ()
+        self.seq = job.seq if job else None
         self.seconds: float | None = None  # until it ends
         self.error: str | None = None
-        self._result: Any = None
-        self.changes: tuple[tuple[str, str, Sequence[Any], float | None], ...] = ()
-        self.more_changes, self.is_refusal = 0, False
+        self.is_refusal = False  # whether that error is a Reject
+        self._result: object = None
+        # Each change is a verb, a subject, perhaps a value, and perhaps a due time.
+        self.changes: tuple[tuple[str, str, Sequence[object], float | None], ...] = ()
+        self.more_changes = 0  # past `_MOST_CHANGES`
         origin = timeline.origin()
         # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
         self._is_hidden = refreshing.is_active or (not job and origin is not None and origin.is_hidden)
@@ -148,7 +169,9 @@ class Trace(Observation):
         return 0 if self._is_hidden else next(self._timeline.chains)
 
     def _follow(self, cause: Trace) -> None:
-        self.chain, self.parent, self.source = cause.chain or self._new_chain(), cause.number, cause.party
+        self.chain = cause.chain or self._new_chain()
+        self.parent = cause.number
+        self.source = cause.party
 
     def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
         causes = self._timeline.causes
@@ -157,15 +180,20 @@ class Trace(Observation):
         else:
             name = job.sender if isinstance(job, Message) and job.sender else job.object
         cause = causes.get(self.seq or (name, self.method, args[0].at))
-        if job and job.kind == "timer":  # it starts a chain of its own, or one that repeats would never end
-            self.chain, self.source = self._new_chain(), ("timer", "timer")
+        if job and job.kind == "timer":  # a firing starts a chain, or a repeating timer's would never end
+            self.chain = self._new_chain()
+            self.source = ("timer", "timer")
             self.parent = cause.number if cause else None
         elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
-            self.chain, self.parent, self.source = cause.chain, cause.parent, cause.source
+            self.chain = cause.chain
+            self.parent = cause.parent
+            self.source = cause.source
         elif cause:
             self._follow(cause)
         else:
-            self.chain, self.parent, self.source = self._new_chain(), None, ("object", name)
+            self.chain = self._new_chain()
+            self.parent = None
+            self.source = ("object", name)
         if job:
             self._timeline.remember(self.seq, self)  # as the cause of its reply
         else:
@@ -180,18 +208,19 @@ class Trace(Observation):
         self.parent = None
         self.source = origin.party
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Trace:
         if not self._is_hidden:
             self._timeline.steps.append(self)
-        self._token, self.started = tracing.set(self), time.perf_counter()
+        self._token = tracing.set(self)
+        self._started = time.perf_counter()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.seconds = time.perf_counter() - self.started
+        self.seconds = time.perf_counter() - self._started
         tracing.reset(self._token)
-        if self.observer is not None:
-            super().__exit__(kind, error, trace)
-        del self.facts, self._token, self.started  # the token has the step's caller
+        if self._observer is not None:
+            self._observer(Event(*self._start, self.seconds, error))
+        del self._start, self._token, self._started  # or the timeline would keep the job and the step's caller alive
         if error is not None:
             self.is_refusal = isinstance(error, Reject)
             where = "".join(traceback.format_list([] if self.is_refusal else unfold_error(error)[0][-5:]))
@@ -200,15 +229,15 @@ class Trace(Observation):
                 self.chain = self.chain or next(self._timeline.chains)
                 self._timeline.steps.append(self)
 
-    def keep_result(self, value: Any, packed: bytes = b"") -> None:
-        """A small one is kept as it was marshalled, which costs nothing more."""
-        self._result = packed if 0 < len(packed) <= 4096 else abridged(value)
+    def keep_result(self, value: object, packed: bytes = b"") -> None:
+        """A small result is kept as it was marshalled, which costs nothing more."""
+        self._result = packed if 0 < len(packed) <= self._MOST_PACKED else abridged(value)
 
     @property
-    def result(self) -> Any:
+    def result(self) -> object:
         return marshal.loads(self._result) if type(self._result) is bytes else self._result
 
-    def note(self, verb: str, subject: str, values: Sequence[Any], due: float | None = None) -> None:
+    def note(self, verb: str, subject: str, values: Sequence[object], due: float | None = None) -> None:
         """Records a change, such as ("put", key, [value])."""
         if len(self.changes) < self._MOST_CHANGES:
             subject = subject if len(subject) < 200 else abridged(subject, 200)
@@ -216,7 +245,7 @@ class Trace(Observation):
         else:
             self.more_changes += 1
 
-    def note_entry(self, topic: str, value: Any, time: float) -> None:
+    def note_entry(self, topic: str, value: object, time: float) -> None:
         self.note("published to", topic, [value])
         self._timeline.remember((self.name, topic, time), self)
 
@@ -230,7 +259,8 @@ class Timeline:
         self.is_kept = is_kept  # an inspector that is opened later turns it on
         self._origins = _Origins()
         self.steps: deque[Trace] = deque(maxlen=self.SIZE)
-        self.numbers, self.chains = itertools.count(1), itertools.count(1)
+        self.numbers = itertools.count(1)
+        self.chains = itertools.count(1)
         self.causes: OrderedDict[object, Trace] = OrderedDict()  # of the latest jobs and entries of the log
 
     def begin(self, lease: Lease | None, party: _Party) -> _Origin:
@@ -260,6 +290,7 @@ class Timeline:
             self.causes.popitem(last=False)
 
     def on_job(self, seq: int, follows: Job | None) -> None:
+        """Notes the cause of a new job: the running step, or else the cause of the job that it follows."""
         if not self.is_kept:
             return
         cause = self.causes.get(follows.seq) if follows else tracing.get()

@@ -42,17 +42,21 @@ from .._turns import (
 from .agenda import Agenda
 from .clients import Clients
 from .driver import Driver
+from .executor import Executor, StepsHost
 from .failures import as_remote
 from .feeds import Feed, refreshing
-from .loaded import LoadedObject, LoadedObjects, Visit
+from .instances import Instances
+from .loaded import LoadedObjects, Visit
+from .loaded_object import LoadedObject
 from .read_model import ReadModel, Reloaded
-from .steps import Steps, StepsHost
+from .steps import Steps
 from .timeline import Timeline
 
 
 def waiting_consumers(cursors: Iterable[tuple[str, str]], program: Program) -> dict[str, str]:
     """The new consumers whose topic has the cursor of a removed one, so that they may be renames. Maps new to old."""
-    stored, declared = set(cursors), {(name, topic) for name, (topic, _) in program.consumers.items()}
+    stored = set(cursors)
+    declared = {(name, topic) for name, (topic, _) in program.consumers.items()}
     gone = {topic: name for name, topic in sorted(stored - declared)}
     return {name: gone[topic] for name, topic in sorted(declared - stored) if topic in gone}
 
@@ -87,8 +91,10 @@ class Worker(StepsHost):
         self.agenda = Agenda(driver)
         self.timeline = Timeline(is_kept=driver.keeps_timeline)
         self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
-        self.steps = Steps(self, self.objects, self.timeline, driver.faults)
-        self.clients = Clients(self.steps, driver)
+        self.executor = Executor(self, self.objects, self.timeline, driver.faults)
+        self.instances = Instances(self.executor, self.objects, driver.faults)
+        self.steps = Steps(self.executor, self.instances, self.objects)
+        self.clients = Clients(self.steps, self.executor, self.objects, driver)
         self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
         self.app_db.schema = program.schema
 
@@ -97,24 +103,27 @@ class Worker(StepsHost):
 
     def explain(self, failed: MigrationFailed) -> Fault:
         """Adds the way back, if `melee dev` took a backup before the migration ran."""
-        backup_folder, root = BackupFolder(self.folder), self.program.app.root
-        if (name := self.objects.store.settings().get(failed.applied or "")) not in backup_folder.names():
+        backup_folder = BackupFolder(self.folder)
+        name = self.objects.store.settings().backup_for(failed.applied or "")
+        if name is None or name not in backup_folder.names():
             return failed.fault
-        is_usual = self.folder.path == os.path.join(root or os.getcwd(), ".melee")
-        command = shlex.join(["melee", "restore", backup_folder / name, *["--data", self.folder.path] * (not is_usual)])
+        words = ["melee", "restore", backup_folder / name]
+        if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
+            words += ["--data", self.folder.path]
+        command = shlex.join(words)
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
-    def call(self, name: str, method: str, args: list[Json], create: bool) -> Any:
+    def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
             self.objects.calls[name] = obj.arrived
             return self._answer(obj, method, args)
 
-    def _answer(self, obj: LoadedObject, method: str, args: list[Any]) -> Any:
+    def _answer(self, obj: LoadedObject, method: str, args: list[Json]) -> Json:
         try:
-            return self.steps.step(obj, "call", method, args)
+            return self.executor.step(obj, "call", method, args)
         except BaseException as error:
             raise as_remote(error)  # noqa: B904 (its cause is set)
 
@@ -123,7 +132,7 @@ class Worker(StepsHost):
         key = dumps([message["sender"], message["request_id"]])
         call = json.dumps([message["method"], message["args"]], sort_keys=True)
         if len(call) > MAX_VALUE // 2:
-            encode_value(message)  # which refuses one past the limit
+            encode_value(message)  # which refuses a message past the limit
         fingerprint = hashlib.blake2b(call.encode(), digest_size=16).hexdigest()
         receipt = Receipt(message["request_id"], message["keep"], key, fingerprint)
         with Interruptible(self), Visit(self.objects, name, answers=True) as obj:
@@ -149,13 +158,14 @@ class Worker(StepsHost):
             with Interruptible(self), contextlib.suppress(Reloaded), self.objects.reading():
                 return ReadModel(self.steps, class_name).answer(**question)
 
-    def watch(self, name: str, method: str, args: list[Any], create: bool, view: str | None = None) -> Feed:
+    def watch(self, name: str, method: str, args: list[Json], create: bool, view: str | None = None) -> Feed:
         """The feed of a method's result, up to date. It lasts for as long as someone holds it."""
         with Visit(self.objects, name) as obj:
             self.steps.catch_up(obj)
             self.steps.admit(obj, create)
             feed = self.objects.feeds.feed(name, method, args, view)
-            feed.stale |= self.now() > feed.at + 1  # it may depend on the time
+            if self.now() > feed.at + 1:  # the result may depend on the time
+                feed.stale = True
         try:
             self.refresh(feed)
         except Exception as error:
@@ -164,7 +174,7 @@ class Worker(StepsHost):
             self.agenda.plan(Task("feed", feed), 0)  # the page is open already, and hears of it from its feed
         return feed
 
-    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Any], create: bool) -> None:
+    def subscribe(self, viewer: Stream, name: str, method: str, args: list[Json], create: bool) -> None:
         with Interruptible(self), contextlib.nullcontext() if this_thread.lease else Lease(self):
             self.watch(name, method, args, create).add(viewer)
             self.objects.broadcaster.add(viewer)
@@ -185,7 +195,7 @@ class Worker(StepsHost):
         self.steps.admit(obj, create=False)
         was_refreshing, refreshing.is_active = refreshing.is_active, True
         try:
-            result = self._answer(obj, feed.method, cross_each(feed.args))
+            result: Any = self._answer(obj, feed.method, cross_each(feed.args))  # unchecked, though a view needs a dict
         finally:
             refreshing.is_active = was_refreshing
         if feed.view and result is not None:
