@@ -130,6 +130,7 @@ from collections.abc import (
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
+from types import ModuleType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -2159,7 +2160,8 @@ class Outgoing:
     __slots__ = ("encoded", "event", "value")
 
     def __init__(self, value: str | bytes, event: str = "") -> None:
-        self.value, self.event = value, event
+        self.value = value
+        self.event = event
         self.encoded: dict[type, bytes] = {}
 
 
@@ -2194,8 +2196,8 @@ class Stream:
     """An open response. A subclass gives it a protocol. Any thread may use it, and `_lock` guards its attributes."""
 
     def __init__(self) -> None:
-        self.on_close: list[Callable[[], None]] = []
         self.is_closed = False
+        self._when_closed: list[Callable[[], None]] = []
         self._lock = threading.RLock()
         self._link: Link | None = None
         self._held: list[Outgoing | Close] = []  # until the response's head has gone
@@ -2208,7 +2210,8 @@ class Stream:
         """Wraps the sending of the response's head, and then delivers what was held back until the head had gone."""
         with self._lock:
             yield
-            self._link, held, self._held = link, self._held, []
+            self._link = link
+            held, self._held = self._held, []
             if self.is_closed:
                 link.end()
             elif held:
@@ -2225,7 +2228,8 @@ class Stream:
         if link.unsent > MAX_UNSENT:
             link.discard()
             items = [Close(1013, "The client is too far behind.")]
-        frames, kind = list[bytes](), type(self)
+        frames: list[bytes] = []
+        kind = type(self)
         for item in items:
             if isinstance(item, Close):
                 link.write([*frames, self._encode(item)])
@@ -2240,16 +2244,18 @@ class Stream:
         with self._lock:
             if self.is_closed:
                 return
-            self.is_closed, callbacks, self.on_close = True, self.on_close, []
+            self.is_closed = True
+            callbacks, self._when_closed = self._when_closed, []
             if self._link:
                 self._link.end()
         for callback in callbacks:
             callback()
 
     def when_closed(self, callback: Callable[[], None]) -> None:
+        """Lets whoever holds the stream let go of it. On a stream that is closed, it calls back at once."""
         with self._lock:
             if not self.is_closed:
-                return self.on_close.append(callback)
+                return self._when_closed.append(callback)
         callback()
 
     # What its link calls
@@ -2272,7 +2278,9 @@ class Broadcaster:
 
     def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
         self._defer = defer  # has some work run soon, and not now
-        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        # Each is a step's sends, and the log and the commit in it that must first be on disk.
         self._queue: list[tuple[list[Send], Wal | None, int]] = []
         self._is_due = False  # whether a flush is on its way
         self._streams: set[Stream] = set()
@@ -2333,24 +2341,27 @@ class Member:
     room: Room
 
     def __init__(self, stream: Stream, state: str) -> None:
-        self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
+        self.stream = stream
+        self.state = state
+        self.id = os.urandom(8).hex()
 
 
 class Room:
     """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
 
     def __init__(self, number: int, name: str) -> None:
-        self.number, self.name = number, name  # the thread that serves it looks the name up again at each event
+        self.number = number
+        self.name = name  # the thread that serves the room looks the name up again at each event
         self.members: dict[Stream, Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()
-        self.is_served = False  # whether a thread is working through those
+        self.is_served = False  # whether a thread is working through the events
 
 
 class Rooms:
-    """The objects that have clients. `lock` guards them, and every attribute of each but its name.
+    """The objects that have clients. `lock` guards the rooms, and every attribute of a room but its name.
 
-    They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
+    A room goes by its object's number. A rename keeps that number, and a later object of the same name gets another.
     """
 
     def __init__(self) -> None:
@@ -14915,8 +14926,12 @@ class Headers(dict[str, str]):
     def __contains__(self, name: object) -> bool:
         return dict.__contains__(self, str(name).lower())
 
-    def get(self, name: str, default: Any = None) -> Any:
+    # These two give `Any`, so that users need not check for None a header that they know to be there.
+    def get(self, name: str, default: object = None) -> Any:
         return dict.get(self, name.lower(), default)
+
+    def pop(self, name: str, /, *default: object) -> Any:
+        return dict.pop(self, name.lower(), *default)
 
     def __setitem__(self, name: str, value: str) -> None:
         dict.__setitem__(self, name.lower(), value)
@@ -14924,14 +14939,13 @@ class Headers(dict[str, str]):
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name.lower())
 
-    def pop(self, name: str, /, *default: Any) -> Any:
-        return dict.pop(self, name.lower(), *default)
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+    def __ior__(self, other: Mapping[str, str] | Iterable[tuple[str, str]]) -> Self:  # type: ignore[override,misc]
         self.update(other)
         return self
 
-    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # dict's own would not lower the names
+    # dict's own would not lower the names.
+    update = MutableMapping.update
+    setdefault = MutableMapping.setdefault
 
     @classmethod
     def received(cls, pairs: list[tuple[bytes, bytes]]) -> Self:
@@ -14983,7 +14997,8 @@ def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
 
 def _decode_field(data: bytes, charset: str) -> str:
     """Decodes in a charset that the client names. Codecs with no alias are refused, since some are very slow."""
-    name, aliases = re.sub(r"[^a-z0-9]+", "_", charset.lower()), encodings.aliases.aliases
+    aliases = encodings.aliases.aliases
+    name = re.sub(r"[^a-z0-9]+", "_", charset.lower())
     name = {"us_ascii": "utf_8", "ascii": "utf_8", "windows_874": "cp874", "windows_31j": "cp932"}.get(name, name)
     with contextlib.suppress(LookupError):
         if name in aliases or name in aliases.values() or name in ("koi8_u", "cp874"):
@@ -15018,7 +15033,8 @@ def parse_cookies(header: str) -> dict[str, str]:
     cookies: dict[str, str] = {}
     for name, equals, value in (pair.partition("=") for pair in header.split(";")):
         value = value.strip()
-        value = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+        if len(value) > 1 and value[0] == value[-1] == '"':
+            value = value[1:-1]
         if equals and name.strip():
             cookies.setdefault(name.strip(), unquote_to_bytes(value.encode("latin-1")).decode(errors="replace"))
     return cookies
@@ -15033,7 +15049,8 @@ def _header_options(value: str) -> dict[str, str]:
 
 def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
     """The fields and files of a form, as RFC 7578 has them."""
-    parts, fields = list(_split_multipart(body, content_type)), []
+    parts = list(_split_multipart(body, content_type))
+    fields = []
     for headers, data in parts:
         options = _header_options(headers.get("content-disposition", ""))
         if "name" not in options:
@@ -15067,19 +15084,22 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
     # A boundary counts only as a whole line, so that it may begin a longer line in a file.
     line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
     delimiter = re.compile(rb"\r\n" + line)
-    mark, budget = re.match(line, body) or delimiter.search(body), 256 * MAX_FIELDS
+    mark = re.match(line, body) or delimiter.search(body)  # its group 1 is the "--" of the closing boundary
     if not mark or (mark[1] and body.strip() != mark[0].strip()):
         raise BadInput("The multipart form is truncated, or no part starts with the boundary in its Content-Type.")
+    budget = 256 * MAX_FIELDS  # bytes, for the headers of all the parts
     for _ in range(MAX_FIELDS + 1):
-        if mark and mark[1]:
+        if mark[1]:
             return
-        start, mark = mark and mark.end(), mark and delimiter.search(body, mark.end())
-        if not start or not mark:
+        start = mark.end()
+        mark = delimiter.search(body, start)
+        if not mark:
             raise BadInput("The multipart form is truncated: its closing boundary is missing.")
         head_end = body.find(b"\r\n\r\n", start - 2, min(start + MAX_HEAD, mark.start() + 2))
         if head_end < 0:
             raise BadInput("A part of the multipart form has no name in its headers.")
-        if (budget := budget - max(0, head_end - start)) < 0:
+        budget -= max(0, head_end - start)
+        if budget < 0:
             raise BadInput("The headers of the multipart form's parts are too large.", 413)
         lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
         headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}
@@ -15087,158 +15107,26 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
     raise BadInput(f"The multipart form has more than {MAX_FIELDS:,} fields.", 413)
 
 
-# ==== src/melee/_web/requests.py ======================================================================================
-# Requests and responses.
+# ==== src/melee/_web/responses.py =====================================================================================
+# Responses, and the answers that are made from them.
 #
-# What a handler is given and gives back. No text that goes into a response's header may hold a newline, since that
-# would let it add headers of its own.
+# A `Response` is the user's. A handler may return the same one to many requests, so melee never changes it. Each request
+# gets an `Answer` of its own, which melee adds to, sends and closes.
 
 _WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
 _SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
+_response_json = json.JSONEncoder(allow_nan=False).encode
 
 
-@seen_by_users
-class _Session(AnyDict):
-    """A dict that notes which keys are read. If a request opens a stream, a later change to those keys closes it."""
+class Notice:
+    """Marks a response as melee's own, which a browser gets as a page. Only a developer sees the `cause`."""
 
-    def __init__(self, values: AnyDict) -> None:
-        super().__init__(values)
-        self.read: set[object] = set()
-
-    def __getitem__(self, key: str) -> Any:
-        self.read.add(key)
-        return super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        self.read.add(key)
-        return super().__contains__(key)
-
-    def __iter__(self) -> Iterator[str]:
-        self.read.update(super().keys())
-        return super().__iter__()
-
-    def __len__(self) -> int:
-        return len(list(self.__iter__()))
-
-    def copy(self) -> AnyDict:
-        return dict(self.items())
-
-    if not TYPE_CHECKING:  # dict's own methods would bypass those above, and so note no read
-        get, keys, items, values, __eq__ = Mapping.get, Mapping.keys, Mapping.items, Mapping.values, Mapping.__eq__
-        setdefault, __ne__ = MutableMapping.setdefault, object.__ne__
+    def __init__(self, text: str, cause: BaseException | None) -> None:
+        self.text = text
+        self.cause = cause
 
 
-def session_texts(session: AnyDict) -> dict[str, str]:
-    """Each value as JSON. This does not count as reading them."""
-    return {key: dumps(value) for key, value in dict.items(session)}
-
-
-class Request:
-    """An HTTP request."""
-
-    error: BaseException | None = None
-    """For an `@app.error` or `@app.rejected` handler, what was raised."""
-    client: str = "127.0.0.1"
-    """The address of the peer, which behind a proxy is the proxy's."""
-    _keep_alive = True
-    _route: Sequence[tuple[str, str]] = ()  # the path's parameters
-    _declared: tuple[str, int] | None = None  # where its route is
-    _secret: Callable[[], bytes]
-    _params: Fields[str] | None = None
-    _session_text, _session_id = "{}", ""
-    _is_chunkable = True  # which an HTTP/1.0 client's is not
-    _checks_origin = True
-    _is_refresh = False  # whether a live page that is already open is asking for its stream
-    _stream: Stream | None = None  # that has been opened for it
-
-    def __init__(self, method: str, target: bytes, headers: Headers) -> None:
-        self.method, self.headers, self.body = method, headers, b""
-        if not target.startswith(b"/"):
-            if not (url := re.match(rb"https?://([^/?]*)/?", target)):
-                raise BadInput('The path of a request starts with "/".')
-            headers["host"], target = url[1].decode(), b"/" + target[url.end() :]
-        path, _, self._query = target.partition(b"?")
-        self.path = unescape(path, "path")
-        self._segments = self.path.split("/")[1:]
-        if b"%" in path:  # an escaped slash does not end a segment
-            self._segments = [unescape(part, "path") for part in path.split(b"/")[1:]]
-
-    @property
-    def _target(self) -> str:
-        path = "".join(f"/{quote(part, safe='')}" for part in self._segments)
-        return f"{path}?{self._query.decode('latin-1')}" if self._query else path
-
-    @functools.cached_property
-    def query(self) -> Fields[str]:
-        return Fields(parse_urlencoded(self._query, "query"))
-
-    @functools.cached_property
-    def form(self) -> Fields[str]:
-        return Fields((name, value) for name, value in self._parts if isinstance(value, str))
-
-    @functools.cached_property
-    def files(self) -> Fields[Upload]:
-        return Fields((name, value) for name, value in self._parts if isinstance(value, Upload))
-
-    @functools.cached_property
-    def _parts(self) -> list[tuple[str, str | Upload]]:
-        content_type = self.headers.get("content-type", "")
-        kind = content_type.partition(";")[0].strip().lower()
-        if kind == "application/x-www-form-urlencoded":
-            return list(parse_urlencoded(self.body, "form"))
-        return list(parse_multipart(self.body, content_type)) if kind == "multipart/form-data" else []
-
-    @property
-    def params(self) -> Fields[str]:
-        """The path's parameters, then the query's, then the form's. The first to have a name wins."""
-        if self._params is None:
-            query, form = self.query.pairs if self._query else (), self.form.pairs if self.body else ()
-            self._params = Fields([*self._route, *query, *form])
-        return self._params
-
-    @functools.cached_property
-    def cookies(self) -> dict[str, str]:
-        return parse_cookies(self.headers.get("cookie", ""))
-
-    def json(self) -> Any:
-        """The body, read as JSON."""
-        return parse_json(self.body, "The body")
-
-    @property
-    def log(self) -> Log:
-        return Log(f"{self.method} {self.path}")
-
-    @functools.cached_property
-    def session(self) -> AnyDict:
-        """A dict that is kept in a signed cookie. The browser can read it, but not change it."""
-        signed, _, signature = self.cookies.get(self._session_name(), "").rpartition(".")
-        if hmac.compare_digest(self._sign(signed).encode(), signature.encode()):
-            payload, _, id = signed.partition(".")
-            self._session_text = base64.urlsafe_b64decode(payload + "==").decode()
-            self._session_id = id or signature[:16]  # version 0.2 wrote none
-        return _Session(json.loads(self._session_text))
-
-    def _sign(self, text: str) -> str:
-        return hmac.digest(self._secret(), text.encode(), "sha256").hex()
-
-    def _session_name(self) -> str:  # cookies ignore ports, so each data folder needs a name of its own
-        return f"melee_{self._sign('the name of the cookie')[:8]}"
-
-    def _save_session(self, response: Response) -> set[str]:
-        """Sets the cookie if the session has changed, and gives the keys whose values have."""
-        values = dict(dict.items(self.session))
-        if (text := dumps(cross(values, "session"))) == self._session_text:
-            return set()
-        payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
-        if len(payload) > 3900:
-            advice = "Keep large data in an object."
-            raise Error(f"The session is {len(payload):,} bytes, more than a cookie holds. {advice}")
-        self._session_id = self._session_id or os.urandom(8).hex()
-        signed, secure = f"{payload}.{self._session_id}", self.headers.get("x-forwarded-proto") == "https"
-        value, max_age = (f"{signed}.{self._sign(signed)}", None) if values else ("", 0)
-        response.set_cookie(self._session_name(), value, max_age=max_age, secure=secure)
-        before, after = session_texts(json.loads(self._session_text)), session_texts(values)
-        return {key for key, _ in before.items() ^ after.items()}
+# What an answer may send in place of its body. Beside those below there is the `Feed` of `live` or of a live page.
 
 
 class Joining(NamedTuple):
@@ -15249,7 +15137,36 @@ class Joining(NamedTuple):
     protocol: str | None
 
 
-_response_json = json.JSONEncoder(allow_nan=False).encode
+class Chunks:
+    """An iterator, which is sent as it yields."""
+
+    def __init__(self, iterator: Iterator[object]) -> None:
+        self.iterator = iterator
+
+    def close(self) -> None:
+        if close := getattr(self.iterator, "close", None):
+            close()
+
+
+class FilePart:
+    """The next `size` bytes of an open file."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file = file
+        self.size = size
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class Handshake:
+    """What accepts a WebSocket. It takes the place of the head too."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
+_Source: TypeAlias = "Chunks | Feed | Joining | Notice | None"
 
 
 class Response:
@@ -15259,30 +15176,41 @@ class Response:
     """
 
     _cookies: tuple[str, ...] = ()
-    _file: tuple[BinaryIO, int] | None = None  # a file to send in place of the body, and how many bytes of it
-    _chunks: Iterator[str | bytes] | None = None  # an iterator to send in place of the body
-    _source: Feed | Joining | None = None  # what the stream comes from, if this response opens one
-    _handshake = b""  # a WebSocket's handshake, to send in place of the head
-    _notice: tuple[str, BaseException | None] | None = None  # the text and cause, if this is melee's own answer
 
     def __init__(
-        self, body: Any = None, status: int | None = None, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()
+        self,
+        body: object = None,
+        status: int | None = None,
+        headers: Mapping[str, str] | Iterable[tuple[str, str]] = (),
     ) -> None:
+        self.body = b""
+        self._source: _Source = None
         if isinstance(body, str):
-            self.body, kind = body.encode("utf-8", "replace"), "text/html; charset=utf-8"
+            self.body = body.encode("utf-8", "replace")
+            kind = "text/html; charset=utf-8"
         elif isinstance(body, (dict, list)):
-            self.body, kind = _response_json(body).encode(), "application/json"
-        elif body is None or isinstance(body, bytes | bytearray):
-            self.body, kind = bytes(body or b""), "" if body is None else "application/octet-stream"
+            self.body = _response_json(body).encode()
+            kind = "application/json"
+        elif body is None:
+            kind = ""
+        elif isinstance(body, (bytes, bytearray)):
+            self.body = bytes(body)
+            kind = "application/octet-stream"
+        elif isinstance(body, (Notice, Feed, Joining)):  # only melee passes these, and it gives their headers
+            self._source = body
+            kind = ""
         elif isinstance(body, Iterator):
-            self.body, self._chunks, kind = b"", body, "text/plain; charset=utf-8"
+            self._source = Chunks(body)
+            kind = "text/plain; charset=utf-8"
         else:
             kinds = "a str, dict, list, bytes, None or Response"
             raise TypeError(f"A handler returns {kinds}, or an iterator of str or bytes, not {body!r}.")
         self._status = status
-        self._implied = 204 if body is None else 200  # the status if none is given, which an error handler changes
+        self._implied = 204 if body is None else 200  # the status if none is given
         self.headers = Headers({"content-type": kind} if kind else {})
-        for name, value in cast(Any, headers.items() if isinstance(headers, Mapping) else headers) if headers else ():
+        if not headers:
+            return
+        for name, value in headers.items() if isinstance(headers, Mapping) else headers:
             if name.lower() == "set-cookie":  # it may come many times, but cannot be joined into a list
                 self._cookies += (value,)
             elif name in self.headers and name.lower() not in _SINGLE_HEADERS:
@@ -15308,26 +15236,59 @@ class Response:
         secure: bool = False,
     ) -> None:
         """Sets a cookie for the whole site, with SameSite=Lax. A `max_age` of 0 removes it."""
-        if not HEADER_TOKEN.fullmatch(name):
-            raise BadInput(f"{name!r} cannot be the name of a cookie.")
-        parts = [f"{name}={quote(value, safe='')}", "Path=/", "SameSite=Lax"]
-        if http_only:
-            parts.append("HttpOnly")
-        if secure:
-            parts.append("Secure")
-        if max_age is not None:
-            parts.append(f"Max-Age={int(as_seconds(max_age, 'max_age'))}")
-        self._cookies += ("; ".join(parts),)
+        self._cookies += (cookie_header(name, value, max_age=max_age, http_only=http_only, secure=secure),)
+
+    def _hidden_parts(self) -> tuple[int | None, int, tuple[str, ...], _Source]:
+        return self._status, self._implied, self._cookies, self._source
+
+
+class Answer:
+    """What is sent for one request. It shares the response's `headers` until someone gives it a copy."""
+
+    __slots__ = ("body", "content", "cookies", "headers", "notice", "status")
+
+    def __init__(self, response: Response, default_status: int | None = None) -> None:
+        """`default_status` is for a response that was given none, as an error handler's may be."""
+        status, implied, self.cookies, source = response._hidden_parts()  # noqa: SLF001 (the one way across)
+        self.status = (default_status or implied) if status is None else status
+        self.headers = response.headers
+        self.body = response.body
+        self.notice: Notice | None = None
+        self.content: Chunks | FilePart | Feed | Joining | Handshake | None = None  # sent in place of the body
+        if source is None:
+            return
+        if isinstance(source, Notice):
+            self.notice = source
+        else:
+            self.content = source
 
     @property
-    def _is_streamed(self) -> bool:
-        return self._chunks is not None or self._source is not None
+    def is_streamed(self) -> bool:
+        """Whether its length is unknown when its head is sent."""
+        return self.content is not None and not isinstance(self.content, FilePart)
 
-    def _copy(self) -> Response:
-        """A handler may return one response to many requests, so it is never changed in place."""
-        other = object.__new__(Response)
-        vars(other).update(vars(self), headers=Headers(self.headers))
-        return other
+    def close(self) -> None:
+        """Closes its file or its iterator, if it still has one."""
+        content = self.content
+        if isinstance(content, (Chunks, FilePart)):
+            self.content = None
+            try:
+                content.close()
+            except Exception as error:
+                log_failure(error, "A streamed response failed as it was closed")
+
+
+def cookie_header(name: str, value: str, *, max_age: float | timedelta | None, http_only: bool, secure: bool) -> str:
+    if not HEADER_TOKEN.fullmatch(name):
+        raise BadInput(f"{name!r} cannot be the name of a cookie.")
+    parts = [f"{name}={quote(value, safe='')}", "Path=/", "SameSite=Lax"]
+    if http_only:
+        parts.append("HttpOnly")
+    if secure:
+        parts.append("Secure")
+    if max_age is not None:
+        parts.append(f"Max-Age={int(as_seconds(max_age, 'max_age'))}")
+    return "; ".join(parts)
 
 
 @seen_by_users
@@ -15339,13 +15300,17 @@ class Halt(Exception):
         self.response = response
 
 
-def halt(status: int, body: Any = None) -> NoReturn:
+def halt(status: int, body: object = None) -> NoReturn:
     """Ends the request at once, with this status. A bare 404 is answered by `@app.not_found`."""
     if body is None and status == 404:
         raise NotFound("The route called halt(404).")
-    response = (
-        plain_response(status) if body is None else body._copy() if isinstance(body, Response) else Response(body)
-    )
+    if body is None:
+        response = plain_response(status)
+    elif isinstance(body, Response):  # it is copied, since other requests may share it
+        response = object.__new__(Response)
+        vars(response).update(vars(body), headers=Headers(body.headers))
+    else:
+        response = Response(body)
     response.status = status
     raise Halt(response)
 
@@ -15357,11 +15322,12 @@ def redirect(path: str, status: int = 303) -> Response:
     return Response(b"", status, {"location": quote(path, safe="!#$%&'()*+,/:;=?@[]~"), "content-type": "text/plain"})
 
 
-def render(view: str, /, **locals: Any) -> Response:
+def render(view: str, /, **locals: object) -> Response:
     """The page that views/NAME.html makes from these locals. A view such as feed.xml has the type of its name."""
     views = cast(ProgramHost, find_host()).program.views
     response = Response(views.render(view, locals))
-    if not (file := views.find(view) or "").lower().endswith(".html"):
+    file = views.find(view) or ""
+    if not file.lower().endswith(".html"):
         response.headers["content-type"] = content_type_of(file, "text/plain")
     return response
 
@@ -15369,17 +15335,18 @@ def render(view: str, /, **locals: Any) -> Response:
 def content_type_of(name: str, unknown: str = "application/octet-stream") -> str:
     kind, packing = mimetypes.guess_type(name)
     kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
-    kind = unknown if packing or not kind else kind
-    return kind + "; charset=utf-8" * kind.startswith("text/")
+    if packing or not kind:
+        kind = unknown
+    return f"{kind}; charset=utf-8" if kind.startswith("text/") else kind
 
 
-def live(method: Callable[[*Ts], Any], *args: *Ts) -> Response:
+def live(method: Callable[[*Ts], object], *args: *Ts) -> Response:
     """A stream of server-sent events: the result of `handle.method`, at once and whenever it changes."""
     address, watched = addressee(method, "live")
     return watch_response(address, watched.name, watched.arguments(args), None)
 
 
-def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> Response:
+def join(handle: Durable, state: object = None, *, protocol: str | None = None) -> Response:
     """Makes the request a client of an object: a WebSocket if it asks for one, and otherwise a stream of events.
 
     `protocol` is the subprotocol that a WebSocket is answered with, if it has offered that one.
@@ -15393,27 +15360,25 @@ def join(handle: Durable, state: Any = None, *, protocol: str | None = None) -> 
     return _streaming(Joining(target, stored_form(state, "state"), protocol))
 
 
-def watch_response(address: Address, method: str, args: list[Any], view: str | None) -> Response:
+def watch_response(address: Address, method: str, args: list[Json], view: str | None) -> Response:
     return _streaming(hosting_worker(address, "live").watch(address.name, method, args, address.create, view))
 
 
 def hosting_worker(address: Address, user: str) -> Worker:
-    if not isinstance(worker := address.host(), Worker):
+    worker = address.host()
+    if not isinstance(worker, Worker):
         raise Error(f"{user}() needs the process that hosts the objects, and this one is only connected to it.")
     return worker
 
 
 def _streaming(source: Feed | Joining) -> Response:
-    response = Response(b"", headers={"content-type": "text/event-stream", "cache-control": "no-store"})
-    response._source = source
-    return response
+    return Response(source, headers={"content-type": "text/event-stream", "cache-control": "no-store"})
 
 
 def plain_response(status: int, text: str = "", cause: BaseException | None = None, /, **headers: str) -> Response:
-    """An answer of melee's own. A browser gets it as a page, on which a developer also sees its `cause`."""
-    headers = {"content-type": "text/plain; charset=utf-8", **headers}
-    response = Response(f"{text or status_phrase(status)}\n", status, headers)
-    response._notice = text, cause
+    """A response of melee's own. A browser gets it as a page, on which a developer also sees its `cause`."""
+    response = Response(Notice(text, cause), status, {"content-type": "text/plain; charset=utf-8", **headers})
+    response.body = f"{text or status_phrase(status)}\n".encode("utf-8", "replace")
     return response
 
 
@@ -15423,8 +15388,10 @@ def status_phrase(status: int) -> str:
 
 
 # ==== src/melee/_web/live_pages.py ====================================================================================
-# The scripts that keep the elements marked data-live current. Nodes are changed in place, so what a visitor has typed,
-# ticked or focused stays. It must stay with its own row, and where that row cannot be told for sure it is dropped.
+# The scripts that keep the elements marked data-live current.
+#
+# Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft must stay with its own
+# row, and is dropped where that row cannot be told for sure.
 
 _ROWS_SCRIPT = """\
 // A form's fields hide its own properties, so these are reached through the prototypes.
@@ -15729,17 +15696,282 @@ addEventListener("pageshow", event => event.persisted && follow());
 """
 
 
-def add_script(response: Response, script: str, facts: AnyDict | None = None) -> None:
+def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
     """Adds a script to a page, with `facts` as a variable. They are not escaped, so they must hold no user's text."""
-    at = response.body.rfind(b"</body>")
-    before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
+    at = page.body.rfind(b"</body>")
+    if at < 0:
+        at = len(page.body)
     tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), dumps(facts).encode())
-    response.body = b"".join([before, tag, after])
+    page.body = b"".join([page.body[:at], tag, page.body[at:]])
 
 
 @functools.lru_cache(maxsize=16)
 def _compact(script: str) -> bytes:
     return re.sub(r"(?m)^ +|(^ *|  )// .*", "", script).encode()
+
+
+# ==== src/melee/_web/sessions.py ======================================================================================
+# Sessions, which are kept in a signed cookie.
+#
+# The cookie is PAYLOAD.ID.SIGNATURE. The id stays the same while the values change, so that a change can close the
+# streams that were opened on the strength of the old values.
+
+_MAX_PAYLOAD = 3900  # bytes. A browser keeps 4,096 for a cookie, with its name and its signature
+_SESSION_CHANGED = Close(1008, "The session has changed.")
+
+
+@seen_by_users
+class _Session(dict[str, object]):
+    """A dict that notes which keys are read. If a request opens a stream, a later change to those keys closes it."""
+
+    def __init__(self, values: dict[str, object]) -> None:
+        super().__init__(values)
+        self.read: set[object] = set()
+
+    def __getitem__(self, key: str) -> object:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.read.add(key)
+        return super().__contains__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        self.read.update(super().keys())
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        return len(list(self.__iter__()))
+
+    def copy(self) -> dict[str, object]:
+        return dict(self.items())
+
+    if not TYPE_CHECKING:  # dict's own methods would bypass those above, and so note no read
+        get = Mapping.get
+        keys = Mapping.keys
+        items = Mapping.items
+        values = Mapping.values
+        setdefault = MutableMapping.setdefault
+        __eq__ = Mapping.__eq__
+        __ne__ = object.__ne__
+
+
+def _session_texts(session: dict[str, object]) -> dict[str, str]:
+    """Each value as JSON. This does not count as reading them."""
+    return {key: dumps(value) for key, value in dict.items(session)}
+
+
+def _differing_keys(one: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {key for key, _ in one.items() ^ other.items()}
+
+
+class SessionCookie:
+    """Reads one request's session from its cookie, and writes it back if it has changed."""
+
+    id = ""  # until a session has been read or written
+    _text = "{}"  # the session as it came, in JSON
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def _sign(self, text: str) -> str:
+        return hmac.digest(self._folder.secret(), text.encode(), "sha256").hex()
+
+    def _name(self) -> str:  # cookies ignore ports, so each data folder needs a name of its own
+        return f"melee_{self._sign('the name of the cookie')[:8]}"
+
+    def load(self, cookies: Mapping[str, str]) -> dict[str, object]:
+        """The session, which is empty if its cookie is missing or has a wrong signature."""
+        signed, _, signature = cookies.get(self._name(), "").rpartition(".")
+        if hmac.compare_digest(self._sign(signed).encode(), signature.encode()):
+            payload, _, id = signed.partition(".")
+            self._text = base64.urlsafe_b64decode(payload + "==").decode()
+            self.id = id or signature[:16]  # version 0.2 wrote no id
+        return _Session(json.loads(self._text))
+
+    def save(self, session: dict[str, object], answer: Answer, *, is_secure: bool) -> set[str]:
+        """Sets the cookie if the session has changed, and gives the keys whose values have."""
+        values = dict(dict.items(session))
+        text = dumps(cross(values, "session"))
+        if text == self._text:
+            return set()
+        payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+        if len(payload) > _MAX_PAYLOAD:
+            advice = "Keep large data in an object."
+            raise Error(f"The session is {len(payload):,} bytes, more than a cookie holds. {advice}")
+        self.id = self.id or os.urandom(8).hex()
+        signed = f"{payload}.{self.id}"
+        value = f"{signed}.{self._sign(signed)}" if values else ""
+        max_age = None if values else 0  # an empty session has its cookie removed
+        answer.cookies += (cookie_header(self._name(), value, max_age=max_age, http_only=True, secure=is_secure),)
+        return _differing_keys(_session_texts(json.loads(self._text)), _session_texts(values))
+
+
+class SessionRevoker:
+    """Closes a stream when a session value changes that its route had read, as at a logout. `_lock` guards all."""
+
+    _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
+    _MOST_CHANGES = 1000  # that are remembered
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # By session id: its streams, each with the keys that were read; and the time and values of its last change.
+        self._streams: dict[str, dict[Stream, set[object]]] = {}
+        self._latest: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
+
+    def change(self, id: str, session: dict[str, object], keys: set[str], time: float) -> None:
+        """Closes the session's streams that depend on any of these keys."""
+        texts = _session_texts(session)
+        with self._lock:
+            self._latest[id] = time, texts
+            self._latest.move_to_end(id)
+            if len(self._latest) > self._MOST_CHANGES:
+                self._latest.popitem(last=False)
+            doomed = [stream for stream, read in self._streams.get(id, {}).items() if read & keys]
+        for stream in doomed:
+            stream.deliver([_SESSION_CHANGED])
+
+    def admit(self, id: str, session: dict[str, object], stream: Stream, arrived: float) -> None:
+        """Keeps track of a new stream, and closes it at once if its request came with an outdated cookie."""
+        if not id or not isinstance(session, _Session) or not session.read:  # a route may have assigned a plain dict
+            return
+        with self._lock:
+            self._streams.setdefault(id, {})[stream] = session.read
+            time, latest = self._latest.get(id, (-math.inf, {}))
+        stream.when_closed(functools.partial(self._forget, id, stream))
+        outdated = _differing_keys(latest, _session_texts(session))
+        if time > arrived - self._COOKIE_SECONDS and session.read & outdated:
+            stream.deliver([_SESSION_CHANGED])
+
+    def _forget(self, id: str, stream: Stream) -> None:
+        with self._lock:
+            del self._streams[id][stream]
+            if not self._streams[id]:
+                del self._streams[id]
+
+
+# ==== src/melee/_web/requests.py ======================================================================================
+# Requests, and what the server keeps about each.
+#
+# A `Request` is the user's: filters and handlers may set any attribute on it, so melee keeps none of its own there but
+# `_context`. melee's own code passes an `Exchange` around:
+#
+#     Exchange --> Request --> RequestContext
+#         '-----------------------^
+#
+# No arrow points back, so a request and its body are freed as soon as it is answered, with no wait for the collector.
+
+
+class RequestContext:
+    """What a request's `params` and `session` are made from. The site fills in the route and the folder."""
+
+    segments: list[str]  # of the path, decoded
+    query: bytes
+    route: Route | None = None
+    values: Sequence[str] = ()  # of the route's parameters
+    folder: Folder  # whose secret signs the session
+    _session_cookie: SessionCookie | None = None
+
+    @property
+    def target(self) -> str:
+        """The path and the query, as a link would have them."""
+        path = "".join(f"/{quote(part, safe='')}" for part in self.segments)
+        return f"{path}?{self.query.decode('latin-1')}" if self.query else path
+
+    def session_cookie(self) -> SessionCookie:
+        """It is made at its first use, since most requests have no session."""
+        if self._session_cookie is None:
+            self._session_cookie = SessionCookie(self.folder)
+        return self._session_cookie
+
+
+class Request:
+    """An HTTP request."""
+
+    error: BaseException | None = None
+    """For an `@app.error` or `@app.rejected` handler, what was raised."""
+    client: str = "127.0.0.1"
+    """The address of the peer, which behind a proxy is the proxy's."""
+    _params: Fields[str] | None = None
+
+    def __init__(self, method: str, target: bytes, headers: Headers) -> None:
+        self.method = method
+        self.headers = headers
+        self.body = b""
+        if not target.startswith(b"/"):
+            url = re.match(rb"https?://([^/?]*)/?", target)
+            if not url:
+                raise BadInput('The path of a request starts with "/".')
+            headers["host"] = url[1].decode()
+            target = b"/" + target[url.end() :]
+        context = self._context = RequestContext()
+        path, _, context.query = target.partition(b"?")
+        self.path = unescape(path, "path")
+        if b"%" in path:  # an escaped slash does not end a segment
+            context.segments = [unescape(part, "path") for part in path.split(b"/")[1:]]
+        else:
+            context.segments = self.path.split("/")[1:]
+
+    @functools.cached_property
+    def query(self) -> Fields[str]:
+        return Fields(parse_urlencoded(self._context.query, "query"))
+
+    @functools.cached_property
+    def form(self) -> Fields[str]:
+        return Fields((name, value) for name, value in self._parts if isinstance(value, str))
+
+    @functools.cached_property
+    def files(self) -> Fields[Upload]:
+        return Fields((name, value) for name, value in self._parts if isinstance(value, Upload))
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[str, str | Upload]]:
+        content_type = self.headers.get("content-type", "")
+        kind = content_type.partition(";")[0].strip().lower()
+        if kind == "application/x-www-form-urlencoded":
+            return list(parse_urlencoded(self.body, "form"))
+        return list(parse_multipart(self.body, content_type)) if kind == "multipart/form-data" else []
+
+    @property
+    def params(self) -> Fields[str]:
+        """The path's parameters, then the query's, then the form's. The first to have a name wins."""
+        if self._params is None:
+            context = self._context
+            path = zip(context.route.names, context.values) if context.route else ()  # noqa: B905 (slower)
+            query = self.query.pairs if context.query else ()
+            form = self.form.pairs if self.body else ()
+            self._params = Fields([*path, *query, *form])
+        return self._params
+
+    @functools.cached_property
+    def cookies(self) -> dict[str, str]:
+        return parse_cookies(self.headers.get("cookie", ""))
+
+    def json(self) -> Any:
+        """The body, read as JSON."""
+        return parse_json(self.body, "The body")
+
+    @property
+    def log(self) -> Log:
+        return Log(f"{self.method} {self.path}")
+
+    @functools.cached_property
+    def session(self) -> dict[str, Any]:
+        """A dict that is kept in a signed cookie. The browser can read it, but not change it."""
+        return self._context.session_cookie().load(self.cookies)
+
+
+class Exchange:
+    """One request, as the server knows it from its first line to the end of its answer."""
+
+    __slots__ = ("context", "is_http_11", "keep_alive", "request", "stream")
+
+    def __init__(self, request: Request, is_http_11: bool) -> None:
+        self.request = request
+        self.context = request._context  # noqa: SLF001 (the two share it)
+        self.is_http_11 = is_http_11  # an HTTP/1.0 client takes no chunks and no WebSocket
+        self.keep_alive = is_http_11
+        self.stream: Stream | None = None  # once the site has opened one for it
 
 
 # ==== src/melee/_web/notices.py =======================================================================================
@@ -15932,25 +16164,33 @@ if (!facts.isNotice) addEventListener("DOMContentLoaded", restoreDraft);
 class Edition:
     """The versions of the code, the clock and public/, which a developer's pages poll to know when to reload."""
 
+    _VERSIONS_KEPT = 20  # of public/, for which the saved files are remembered
+    _MOST_NAMED = 100  # a save of this many files counts as one of them all
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # guards `_parts`. `current` and `_files` are replaced whole
-        self._parts: AnyDict = {"code": os.urandom(4).hex(), "clock": 0, "files": 0}
+        self._lock = threading.Lock()  # guards `_code` and `_counts`. `current` and `_files` are replaced whole
+        self._code = os.urandom(4).hex()  # random, so that it also differs after a restart
+        self._counts = {"clock": 0, "files": 0}
         self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
         self.change("clock")
 
-    def change(self, part: str) -> None:
+    def change(self, part: Literal["code", "clock", "files"]) -> None:
         with self._lock:
-            self._parts[part] = os.urandom(4).hex() if part == "code" else self._parts[part] + 1
-            self.current = ".".join(map(str, self._parts.values()))
+            if part == "code":
+                self._code = os.urandom(4).hex()
+            else:
+                self._counts[part] += 1
+            self.current = f"{self._code}.{self._counts['clock']}.{self._counts['files']}"
 
     def change_files(self, paths: Iterable[str]) -> None:
         """Only the reloader calls this."""
-        saved = dict.fromkeys(paths, self._parts["files"] + 1)
-        recent = {path: version for path, version in self._files.items() if version > self._parts["files"] - 20}
-        self._files = recent | saved if len(saved) < 100 else {"*": self._parts["files"] + 1}
+        last = self._counts["files"]
+        saved = dict.fromkeys(paths, last + 1)
+        recent = {path: version for path, version in self._files.items() if version > last - self._VERSIONS_KEPT}
+        self._files = recent | saved if len(saved) < self._MOST_NAMED else {"*": last + 1}
         self.change("files")
 
-    def news(self) -> AnyDict:
+    def news(self) -> dict[str, Json]:
         return {"edition": self.current, "files": self._files}
 
 
@@ -15974,54 +16214,62 @@ def local_path(text: str, otherwise: str) -> str:
     return text if re.fullmatch(r"/(?![/\\])[!-~]*", text) else otherwise
 
 
-def notice_page(request: Request, answer: Response, text: str, cause: BaseException | None) -> Response:
-    """The page for an answer of melee's own. Only a developer is given its `cause`."""
+def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseException | None) -> None:
+    """Turns an answer of melee's own into a page. Only a developer is given its `cause`."""
+    request = exchange.request
     origin, _, path = request.headers.get("referer", "").partition("://")[2].partition("/")
     back = local_path(f"/{path}", "/") if origin == request.headers.get("host") else "/"
-    title = "Not done" if answer.status == 422 or (answer.status == 409 and text) else status_phrase(answer.status)
-    facts: AnyDict = {
-        "title": title,
+    is_refusal = answer.status == 422 or (answer.status == 409 and text)
+    facts: dict[str, object] = {
+        "title": "Not done" if is_refusal else status_phrase(answer.status),
         "subject": "",
         "message": text,
         "places": [],
         "backup": None,
         "is_explained": False,
+        "back": back,
+        "here": exchange.context.target if request.method == "GET" else back,
     }
-    facts |= {"back": back, "here": request._target if request.method == "GET" else back}
-    is_explained = cause is not None and not isinstance(cause, Reject)  # a refusal is meant, and so is no fault
-    if cause is not None and is_explained:
-        facts |= _explanation(request, cause, answer.status)
-    page = answer._copy()
-    page.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
-    page.headers.update(PAGE_HEADERS if is_explained else {}, **{"content-type": "text/html; charset=utf-8"})
-    return page
+    if cause is not None and not isinstance(cause, Reject):  # a rejection is meant, and so is no fault
+        facts |= _explanation(exchange, cause, answer.status)
+        answer.headers.update(PAGE_HEADERS)
+    answer.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
+    answer.headers["content-type"] = "text/html; charset=utf-8"
 
 
-def _excerpt(path: str, line: int, note: str = "", function: str = "") -> AnyDict:
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
-    around = lines[max(0, line - 4) : line + 2]
-    return {"where": file_and_line(path, line), "line": line, "function": function, "note": note, "lines": around}
+class _Excerpt:
+    """A line of the users' source, with those around it."""
+
+    def __init__(self, path: str, line: int, note: str = "", function: str = "") -> None:
+        self.where = file_and_line(path, line)
+        self.line = line
+        self.note = note
+        self.function = function
+        numbered = []
+        with contextlib.suppress(OSError):
+            numbered = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
+        self.lines = numbered[max(0, line - 4) : line + 2]
 
 
-def _explanation(request: Request, error: BaseException, status: int) -> AnyDict:
+def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[str, object]:
     """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
     frames, cause = unfold_error(error)
-    places = [_excerpt(*place) for place in blamed_places(cause)]
+    places = [_Excerpt(*place) for place in blamed_places(cause)]
     offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
-    facts = {"is_explained": True, "places": places, "backup": offer and offer[1]}
+    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": offer[1] if offer else None}
     if isinstance(error, BuildError):
         return facts | {"title": "The app does not build"}
     frames = [frame for frame in frames if is_users_file(frame.filename)][-20:]
-    places += [_excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
-    if (earlier := earlier_error(cause)) and (passed := user_frames(earlier)):
-        places.append(_excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
-    if not places and request._declared:
-        places.append(_excerpt(*request._declared, function="the route"))
+    places += [_Excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
+    earlier = earlier_error(cause)
+    if earlier and (passed := user_frames(earlier)):
+        places.append(_Excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
+    if not places and exchange.context.route:
+        places.append(_Excerpt(*exchange.context.route.place, function="the route"))
     name, _, message = headline_of(cause).partition(": ")
     title = name if status == 500 else f"{status} {status_phrase(status)}"
-    return facts | {"title": title, "subject": f"{request.method} {request.path}", "message": message}
+    subject = f"{exchange.request.method} {exchange.request.path}"
+    return facts | {"title": title, "subject": subject, "message": message}
 
 
 # ==== src/melee/_web/protocols.py =====================================================================================
@@ -16034,6 +16282,9 @@ def _explanation(request: Request, error: BaseException, status: int) -> AnyDict
 # starts with "data:" for a result, so the field is there without its colon.
 _ENDED = b"event: ended\ndata\nid: ended\n\n"
 
+_IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-version"}
+_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
+
 
 class EventStream(Stream):
     """A stream of server-sent events."""
@@ -16045,7 +16296,8 @@ class EventStream(Stream):
             return _ENDED if item.is_final else b""
         data = item.value.encode() if isinstance(item.value, str) else item.value
         lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\ndata: ")
-        return b"%sdata: %s\n\n" % (b"event: %s\n" % item.event.encode() if item.event else b"", lines)
+        name = b"event: %s\n" % item.event.encode() if item.event else b""
+        return b"%sdata: %s\n\n" % (name, lines)
 
     def keep_alive(self) -> None:
         with self._lock:
@@ -16065,9 +16317,11 @@ class Viewer(EventStream):
     def _write(self, link: Link, items: list[Outgoing | Close]) -> None:
         results = [shown for item in items if isinstance(item, Outgoing) and (shown := self._filter(item))]
         close = next((item for item in items if isinstance(item, Close)), None)
-        self._waiting = results[-1] if results else self._waiting
+        if results:
+            self._waiting = results[-1]
         if self._waiting and (not link.unsent or (close and close.is_final)):
-            waiting, self._waiting = self._waiting, None
+            waiting = self._waiting
+            self._waiting = None
             if not self._shown or self._shown.value != waiting.value:
                 self._shown = waiting
                 super()._write(link, [waiting])
@@ -16092,17 +16346,35 @@ class PageViewer(Viewer):
 
 
 @functools.cache
-def load_wsproto() -> Any:
-    return import_for_feature("wsproto", "A WebSocket")
+def load_wsproto() -> ModuleType:
+    wsproto: ModuleType = import_for_feature("wsproto", "A WebSocket")
+    return wsproto
+
+
+class FrameCodec(Protocol):
+    """What we use of wsproto's FrameProtocol. wsproto is optional, so its own types cannot be named."""
+
+    def receive_bytes(self, data: bytes) -> None: ...
+
+    def received_frames(self) -> Iterator[Any]: ...
+
+    def send_data(self, payload: str | bytes) -> bytearray: ...
+
+    def ping(self) -> bytearray: ...
+
+    def pong(self, payload: bytes) -> bytearray: ...
+
+    def close(self, code: int | None, reason: str | None = None) -> bytearray: ...
 
 
 @functools.cache
-def frame_protocol() -> Any:
+def frame_protocol() -> Callable[..., FrameCodec]:
     """wsproto's reader and writer of frames, made to take the close code 1014, which IANA's registry has."""
-    frames, bad_gateway = load_wsproto().frame_protocol, (1014).to_bytes(2)
+    frames = load_wsproto().frame_protocol
+    bad_gateway = (1014).to_bytes(2)
 
     class FrameProtocol(frames.FrameProtocol):  # type: ignore[misc,name-defined]
-        def _process_close(self, frame: Any) -> Any:
+        def _process_close(self, frame: Any) -> object:
             if frame.payload[:2] != bad_gateway:
                 return super()._process_close(frame)
             known = super()._process_close(
@@ -16117,24 +16389,25 @@ def header_list(value: str) -> list[str]:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
-def _handshake(request: Request, response: Response, protocol: str | None) -> bytes:
-    """The answer to a WebSocket's opening request, with the response's headers and cookies. It halts on a bad one."""
+def accept_websocket(exchange: Exchange, answer: Answer, protocol: str | None) -> Handshake:
+    """What accepts a WebSocket's opening request, with the answer's headers and cookies. It halts on a bad request."""
     wsproto = load_wsproto()
-    extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
-    extra += [("set-cookie", cookie) for cookie in response._cookies]
+    request = exchange.request
+    extra = [(name, value) for name, value in answer.headers.items() if name not in _NOT_IN_HANDSHAKE]
+    extra += [("set-cookie", cookie) for cookie in answer.cookies]
     offered = header_list(request.headers.get("sec-websocket-protocol", ""))
     if protocol in offered:
         extra.append(("sec-websocket-protocol", protocol))
     asked = [(name, value.encode("latin-1")) for name, value in request.headers.items() if name in _IN_HANDSHAKE]
     try:
-        if request.method != "GET" or not request._is_chunkable:
+        if request.method != "GET" or not exchange.is_http_11:
             raise wsproto.utilities.ProtocolError("it takes a GET in HTTP/1.1")
         if not re.fullmatch(r"[A-Za-z0-9+/]{22}==", request.headers.get("sec-websocket-key", "")):
             raise wsproto.utilities.ProtocolError("its Sec-WebSocket-Key must be 16 bytes in base64")
         handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         handshake.initiate_upgrade_connection([*asked, ("upgrade", b"websocket")], "/")  # it takes no list there
         accept = wsproto.events.AcceptConnection(extra_headers=[(name, str(value).encode()) for name, value in extra])
-        answer: bytes = handshake.send(accept)
+        accepted = Handshake(handshake.send(accept))
     except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
         status = getattr(getattr(error, "event_hint", None), "status_code", 400)
         headers = {"sec-websocket-version": "13"}
@@ -16146,7 +16419,7 @@ def _handshake(request: Request, response: Response, protocol: str | None) -> by
             printable(f"The WebSocket at {request.path[:200]}"),
             printable(offered[0][:40]),  # some clients put a token in the rest of this header
         )
-    return answer
+    return accepted
 
 
 def _close_reason(reason: str) -> str:
@@ -16157,16 +16430,20 @@ class WebSocket(Stream):
     """The server's end. Only its link's thread receives."""
 
     _MOST_UNHANDLED = 2**18  # bytes of messages that may wait for their object, before the socket is left unread
+    _MESSAGE_OVERHEAD = 256  # bytes that count for each message, since even an empty one takes memory
 
-    def __init__(self, request: Request, response: Response, max_size: int, protocol: str | None) -> None:
-        """Makes `response` the answer to the request's handshake, or raises."""
+    def __init__(
+        self, state: str, max_size: int, report: Callable[[Member, str | bytes, Callable[[], None]], None]
+    ) -> None:
+        """`report` is given each message, and what to call once the object has handled it."""
         super().__init__()
-        self.on_message: Callable[[str | bytes, Callable[[], None]], None] = lambda message, then: None
+        self.member = Member(self, state)
+        self._report = report
         self._max_size = max_size
         self._parts: io.BytesIO | None = None  # of a message that comes in pieces
-        self._received = self._handled = 0  # bytes. Only `_take` adds to the first, and only `_done` to the second
+        self._received = 0  # bytes. Only `_take` adds to it
+        self._handled = 0  # bytes. Only `_done` adds to it
         self._was_pinged = False
-        response._handshake, response.status = _handshake(request, response, protocol), 101
         self._reader = frame_protocol()(client=False)
 
     def _encode(self, item: Outgoing | Close) -> bytes:
@@ -16174,7 +16451,7 @@ class WebSocket(Stream):
             return bytes(_framer().close(item.code or None, _close_reason(item.reason) or None))
         return bytes(_framer().send_data(item.value))
 
-    def _write_control(self, frame: bytes) -> None:
+    def _write_control(self, frame: bytearray) -> None:
         with self._lock:
             if self._link and not self.is_closed:
                 self._write(self._link, [])  # this closes a client that is too far behind to be sent more
@@ -16196,7 +16473,8 @@ class WebSocket(Stream):
     def receive(self, data: bytes) -> None:
         if self.is_closed:
             return
-        self._was_pinged, frames = False, load_wsproto().frame_protocol
+        self._was_pinged = False
+        frames = load_wsproto().frame_protocol
         self._reader.receive_bytes(data)
         try:
             for frame in self._reader.received_frames():
@@ -16206,7 +16484,7 @@ class WebSocket(Stream):
                     self._write_control(_framer().pong(frame.payload))
                 elif frame.opcode is frames.Opcode.CLOSE:
                     code, reason = frame.payload
-                    self.deliver([Close(0 if code == 1005 else code, reason)])
+                    self.deliver([Close(0 if code == 1005 else code, reason)])  # 1005 means that it gave no code
                 if self.is_closed:
                     return
         except frames.ParseFailed as broken:
@@ -16222,10 +16500,12 @@ class WebSocket(Stream):
             self._parts.write(raw)
             if not is_last:
                 return
-            raw, self._parts = self._parts.getvalue(), None
+            raw = self._parts.getvalue()
+            self._parts = None
             data = raw.decode() if isinstance(data, str) else raw
-        self._received += size + 256  # even an empty one takes memory
-        self.on_message(data if isinstance(data, str) else bytes(data), functools.partial(self._done, size + 256))
+        size += self._MESSAGE_OVERHEAD
+        self._received += size
+        self._report(self.member, data if isinstance(data, str) else bytes(data), functools.partial(self._done, size))
 
     def _done(self, size: int) -> None:
         self._handled += size
@@ -16233,18 +16513,14 @@ class WebSocket(Stream):
             self._link.resume()
 
 
-_IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-version"}
-_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
-
-
 class _Framers(threading.local):
-    framer: Any = None
+    framer: FrameCodec | None = None
 
 
 _framers = _Framers()
 
 
-def _framer() -> Any:
+def _framer() -> FrameCodec:
     """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
     if _framers.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
         _framers.framer = frame_protocol()(client=False)
@@ -16272,7 +16548,8 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
     Such a file is not served, or /ADMIN would get past a filter that guards /admin.
     """
     for depth, part in enumerate(parts):
-        folder, others = os.path.join(root, *parts[:depth]), {part.lower(), part.upper(), part.title()} - {part}
+        folder = os.path.join(root, *parts[:depth])
+        others = {part.lower(), part.upper(), part.title()} - {part}
         if not part.isascii() or any(os.path.lexists(f"{folder}/{other}") for other in others):
             real = os.path.basename(os.path.realpath(f"{folder}/{part}"))
             if part not in os.listdir(folder) or (real != part and _fold(real) == _fold(part)):
@@ -16280,8 +16557,9 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
     return False
 
 
-def static_file(public: Path, request: Request, data: Folder) -> Response | None:
-    parts = [*request._segments[:-1], request._segments[-1] or "index.html"]
+def static_file(public: Path, exchange: Exchange, data: Folder) -> Answer | None:
+    *folders, name = exchange.context.segments
+    parts = [*folders, name or "index.html"]
     if _is_hidden(parts) or any(not part or "/" in part or "\0" in part for part in parts):
         return None
     try:
@@ -16291,57 +16569,71 @@ def static_file(public: Path, request: Request, data: Folder) -> Response | None
             return None  # checked again, since a symbolic link may lead out of public/
         if _is_misspelt(root, parts):
             return None
-        if (hidden := os.path.realpath(data.path) + "/").startswith(root + "/") and path.startswith(hidden):
+        data_path = os.path.realpath(data.path) + "/"
+        if data_path.startswith(root + "/") and path.startswith(data_path):
             return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):
         return None
     with contextlib.ExitStack() as closing:
-        response = _file_response(closing.enter_context(file), parts[-1], request)
-        if response._file:
+        answer = _file_answer(closing.enter_context(file), parts[-1], exchange.request)
+        if isinstance(answer.content, FilePart):
             closing.pop_all()
-        return response
+        return answer
 
 
 def _entity_tags(header: str) -> set[str]:
     return {each.strip() for each in header.split(",")}
 
 
-def _file_response(file: BinaryIO, name: str, request: Request) -> Response:
-    facts, asked = os.fstat(file.fileno()), request.headers
-    size, tag = facts.st_size, f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
+def _asked_range(request: Request, tag: str, size: int) -> tuple[int, int] | None:
+    """The start and end of the one range that is asked for. None means the whole file."""
+    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", request.headers.get("range", "").lower())
+    if not span or request.method != "GET" or request.headers.get("if-range", tag) != tag:
+        return None
+    first, last = span.groups()
+    if first:
+        return int(first), min(size, int(last) + 1) if last else size
+    if last:  # alone, it is a number of bytes from the end
+        return max(0, size - int(last)), size
+    return None
+
+
+def _file_answer(file: BinaryIO, name: str, request: Request) -> Answer:
+    facts = os.fstat(file.fileno())
+    size = facts.st_size
+    tag = f'"{facts.st_mtime_ns:x}-{size:x}"'
     headers = {
         "content-type": content_type_of(name),
         "etag": tag,
         "accept-ranges": "bytes",
         "cache-control": "no-cache",
     }
-    response = Response(b"", 200, headers)
-    if not {tag, "*"} & _entity_tags(asked.get("if-match", "*")):
-        return plain_response(412)
-    if {tag, f"W/{tag}", "*"} & _entity_tags(asked.get("if-none-match", "")):
-        response.status = 304
-        return response
-    start, end = 0, size
-    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", asked.get("range", "").lower())
-    if span and any(span.groups()) and request.method == "GET" and asked.get("if-range", tag) == tag:
-        start = int(span[1]) if span[1] else max(0, size - int(span[2]))
-        end = min(size, int(span[2]) + 1) if span[1] and span[2] else size
+    answer = Answer(Response(b"", 200, headers))
+    if not {tag, "*"} & _entity_tags(request.headers.get("if-match", "*")):
+        return Answer(plain_response(412))
+    if {tag, f"W/{tag}", "*"} & _entity_tags(request.headers.get("if-none-match", "")):
+        answer.status = 304
+        return answer
+    span = _asked_range(request, tag, size)
+    start, end = span or (0, size)
+    if span:
         if start >= end:
-            return plain_response(416, **{"content-range": f"bytes */{size}"})
-        response.status, response.headers["content-range"] = 206, f"bytes {start}-{end - 1}/{size}"
+            return Answer(plain_response(416, **{"content-range": f"bytes */{size}"}))
+        answer.status = 206
+        answer.headers["content-range"] = f"bytes {start}-{end - 1}/{size}"
     file.seek(start)
     if end - start <= CHUNK:
-        response.body = file.read(end - start)
+        answer.body = file.read(end - start)
     else:
-        response._file = file, end - start
-    return response
+        answer.content = FilePart(file, end - start)
+    return answer
 
 
 # ==== src/melee/_web/wire.py ==========================================================================================
 # HTTP/1.1 as it is on the wire.
 #
-# Bytes to requests and responses to bytes, with no I/O. h11 reads every request.
+# Bytes to requests, and answers to bytes, with no I/O. h11 reads every request.
 
 _FRAMING = {"content-length", "transfer-encoding", "connection"}
 
@@ -16352,7 +16644,7 @@ class RequestReader:
     def __init__(self, max_body: Callable[[Request], int]) -> None:
         self._max_body = max_body
         self._parser: h11.Connection | None = None  # one for each request, which is quicker than a new cycle
-        self.request: Request | None = None  # whose body is being read
+        self.exchange: Exchange | None = None  # whose request's body is being read
         self.unread = b""
         self.owes_continue = False
         self.progressed = False  # whether the last bytes began a head or added to a body, which renews the deadline
@@ -16361,15 +16653,17 @@ class RequestReader:
     def is_midway(self) -> bool:
         return self._parser is not None
 
-    def read(self, data: bytes) -> Request | None:
-        """Takes bytes, and gives a request if one is complete. If some are left `unread`, call it again."""
+    def read(self, data: bytes) -> Exchange | None:
+        """Takes bytes, and gives an exchange if a request is complete. If bytes are left `unread`, call it again."""
         if self._parser is None:
-            data, self.unread = (self.unread + data).lstrip(b"\r\n"), b""
-        self.progressed = bool(data) and (self._parser is None or self.request is not None)
+            data = (self.unread + data).lstrip(b"\r\n")
+            self.unread = b""
+        self.progressed = bool(data) and (self._parser is None or self.exchange is not None)
         if not data:
             return None
         if self._parser is None:
-            self._parser, self._size = h11.Connection(h11.SERVER, MAX_HEAD), 0
+            self._parser = h11.Connection(h11.SERVER, MAX_HEAD)
+            self._size = 0
         self._parser.receive_data(data)
         self._size += len(data)
         try:
@@ -16379,7 +16673,7 @@ class RequestReader:
                 raise self._head_too_large() from None
             raise BadInput(f"The request is malformed: {str(error)[:200]}.", error.error_status_hint) from None
 
-    def _parse(self, parser: h11.Connection) -> Request | None:
+    def _parse(self, parser: h11.Connection) -> Exchange | None:
         while (event := parser.next_event()) is not h11.NEED_DATA:
             if type(event) is h11.Request:
                 if self._begin(parser, event):
@@ -16388,12 +16682,15 @@ class RequestReader:
                 self._body.write(event.data)
                 self._refuse_body(self._body.tell())
                 continue
-            elif self.request:
-                self.request.body = self._body.getvalue()
+            elif self.exchange:
+                self.exchange.request.body = self._body.getvalue()
                 del self._body
-            request, self.request, self._parser, self.owes_continue = self.request, None, None, False
+            exchange = self.exchange
+            self.exchange = None
+            self._parser = None
+            self.owes_continue = False
             self.unread = parser.trailing_data[0]
-            return request
+            return exchange
         return None
 
     def _begin(self, parser: h11.Connection, event: h11.Request) -> bool:
@@ -16401,18 +16698,20 @@ class RequestReader:
         if self._size > MAX_HEAD and self._size - len(parser.trailing_data[0]) > MAX_HEAD:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
         headers = Headers.received(event.headers.raw_items())
-        request = self.request = Request(event.method.decode(), event.target, headers)
-        request._keep_alive = request._is_chunkable = event.http_version == b"1.1"
+        request = Request(event.method.decode(), event.target, headers)
+        exchange = self.exchange = Exchange(request, event.http_version == b"1.1")
         if _FRAMING.isdisjoint(headers):
             return False
-        header = headers.get
-        request._keep_alive &= "close" not in header("connection", "").lower()
-        length, chunked = header("content-length", "0"), header("transfer-encoding")
+        if "close" in headers.get("connection", "").lower():
+            exchange.keep_alive = False
+        length = headers.get("content-length", "0")
+        chunked = headers.get("transfer-encoding")
         if length == "0" and not chunked:
             return False
         if chunked and "content-length" in headers:
             raise BadInput("The request has both Content-Length and Transfer-Encoding.")
-        self._body, self._limit = io.BytesIO(), self._max_body(request)
+        self._body = io.BytesIO()
+        self._limit = self._max_body(request)
         self._refuse_body(int(length.partition(",")[0]))
         self.owes_continue = parser.they_are_waiting_for_100_continue
         return True
@@ -16440,44 +16739,41 @@ def _header_line(name: str, value: str) -> str:
     return "" if name in _FRAMING or name == "date" else f"{name.title()}: {value}\r\n"
 
 
-def serialize(request: Request | None, response: Response) -> tuple[bytes, bool]:
-    """A response's head and body, and whether the connection stays open. A file, chunks or a stream may follow."""
-    if response._handshake:
-        return response._handshake, False
-    status, body, is_streamed = response.status, response.body, response._is_streamed
-    keep_alive = request is not None and request._keep_alive and not is_streamed
-    head = _status_lines(status, int(python_clocks.real_time()))
-    for name, value in response.headers.items():
+def serialize(exchange: Exchange | None, answer: Answer) -> tuple[bytes, bool]:
+    """An answer's head and body, and whether the connection stays open. The answer's `content` may follow.
+
+    There is no exchange for a request that could not be read. An answer that may have no body loses its content here.
+    """
+    content = answer.content
+    if content is not None and isinstance(content, Handshake):
+        return content.data, False
+    body = answer.body
+    is_streamed = content is not None and answer.is_streamed
+    keep_alive = exchange is not None and exchange.keep_alive and not is_streamed
+    head = _status_lines(answer.status, int(python_clocks.real_time()))
+    for name, value in answer.headers.items():
         head += _header_line(name, str(value))
-    for cookie in response._cookies:
+    for cookie in answer.cookies:
         head += f"Set-Cookie: {cookie}\r\n"
-    bodiless = status in (204, 304)
+    bodiless = answer.status in (204, 304)
     if not bodiless and is_streamed:
         head += "X-Accel-Buffering: no\r\n"  # or nginx would hold the stream back
-        if request and request._is_chunkable:
+        if exchange and exchange.is_http_11:
             head += "Transfer-Encoding: chunked\r\n"
     elif not bodiless:
-        head += f"Content-Length: {response._file[1] if response._file else len(body)}\r\n"
-    if bodiless or (request and request.method == "HEAD"):
-        close_body(response)
-        body, response._source = b"", None
+        head += f"Content-Length: {content.size if type(content) is FilePart else len(body)}\r\n"
+    if bodiless or (exchange and exchange.request.method == "HEAD"):
+        answer.close()
+        answer.content = None
+        body = b""
     head += "\r\n" if keep_alive else "Connection: close\r\n\r\n"
     return head.encode("utf-8", "replace") + body, keep_alive
 
 
-def close_body(response: Response) -> None:
-    body = response._file[0] if response._file else response._chunks
-    response._file = response._chunks = None
-    try:
-        getattr(body, "close", lambda: None)()
-    except Exception as error:
-        log_failure(error, "A streamed response failed as it was closed")
-
-
-def pull_chunks(response: Response) -> Generator[bytes, None, None]:
+def pull_chunks(answer: Answer) -> Generator[bytes, None, None]:
     """The bytes of a streamed response. Each chunk is held until the commits that it may reflect are on disk."""
     try:
-        for chunk in response._chunks or ():
+        for chunk in answer.content.iterator if isinstance(answer.content, Chunks) else ():
             if not isinstance(chunk, str | bytes | bytearray):
                 raise TypeError(f"A streamed response yields str or bytes, not {chunk!r}.")
             if lease := this_thread.lease:
@@ -16485,7 +16781,7 @@ def pull_chunks(response: Response) -> Generator[bytes, None, None]:
                 lease.sync()
             yield chunk.encode("utf-8", "replace") if isinstance(chunk, str) else bytes(chunk)
     finally:
-        close_body(response)
+        answer.close()
 
 
 class ClientExchange:
@@ -16505,7 +16801,8 @@ class ClientExchange:
         self._parser.receive_data(data)
         while (event := self._parser.next_event()) is not h11.NEED_DATA:
             if type(event) is h11.Response:
-                self.status, self.pairs = event.status_code, event.headers.raw_items()
+                self.status = event.status_code
+                self.pairs = event.headers.raw_items()
             elif type(event) is h11.Data:
                 self.parts.append(event.data)
             elif not self.status:
@@ -16517,9 +16814,11 @@ class ClientExchange:
 
 # ==== src/melee/_web/site.py ==========================================================================================
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
+#
+# The headers of every response that a handler returns are checked here. None may hold a newline, since that would let
+# its text add headers of its own.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
-_SESSION_CHANGED = Close(1008, "The session has changed.")
 
 
 def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
@@ -16535,174 +16834,131 @@ def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
         raise BadInput(f"This cross-origin {request.method} is refused. To allow it, give the route csrf=False.", 403)
 
 
-class _SessionRevoker:
-    """Closes a stream when a session value changes that its route had read, as at a logout. `_lock` guards all."""
-
-    _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # By session id: its streams, each with the keys that were read; and the time and values of its last change.
-        self._streams: dict[str, dict[Stream, set[object]]] = {}
-        self._latest: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
-
-    def change(self, request: Request, keys: set[str], time: float) -> None:
-        id, texts = request._session_id, session_texts(request.session)
-        with self._lock:
-            self._latest[id] = time, texts
-            self._latest.move_to_end(id)
-            if len(self._latest) > 1000:
-                self._latest.popitem(last=False)
-            doomed = [stream for stream, read in self._streams.get(id, {}).items() if read & keys]
-        for stream in doomed:
-            stream.deliver([_SESSION_CHANGED])
-
-    def admit(self, request: Request, stream: Stream, arrived: float) -> None:
-        id, read = request._session_id, getattr(vars(request).get("session"), "read", None)
-        if not id or not read:
-            return
-        with self._lock:
-            self._streams.setdefault(id, {})[stream] = read
-            time, latest = self._latest.get(id, (-math.inf, {}))
-        stream.when_closed(functools.partial(self._forget, id, stream))
-        outdated = {key for key, _ in latest.items() ^ session_texts(request.session).items()}
-        if time > arrived - self._COOKIE_SECONDS and read & outdated:
-            stream.deliver([_SESSION_CHANGED])
-
-    def _forget(self, id: str, stream: Stream) -> None:
-        with self._lock:
-            del self._streams[id][stream]
-            if not self._streams[id]:
-                del self._streams[id]
-
-
 class Site:
     """The app's filters, routes, static files and error handlers."""
 
     def __init__(self, worker: Worker, is_developer: Callable[[Request], bool]) -> None:
-        self.worker, self._is_developer = worker, is_developer
-        self._revoker = _SessionRevoker()
+        self.worker = worker
+        self._is_developer = is_developer
+        self._revoker = SessionRevoker()
 
-    def respond(self, request: Request) -> Response:
-        program, arrived = self.worker.program, self.worker.now()
-        request._secret = self.worker.folder.secret
+    def respond(self, exchange: Exchange) -> Answer:
+        request = exchange.request
+        program = self.worker.program
+        arrived = self.worker.now()
+        exchange.context.folder = self.worker.folder
         try:
             try:
-                return self._finish(request, self._answer(self._dispatch, program, request), arrived)
+                return self._finish(exchange, _answer_from(self._dispatch, program, exchange), arrived)
             except (NotFound, Reject, RemoteError) as error:
-                if error.status in (404, 422) and (handler := program.app.handlers.get(error.status)):
+                handler = program.app.handlers.get(error.status)
+                if handler and error.status in (404, 422):
                     request.error = error if error.status == 422 else None
-                    return self._finish(request, self._answer(self._handle, handler, request, error.status), arrived)
+                    return self._finish(exchange, _handle_error(handler, request, error.status), arrived)
                 if error.status == 404:
-                    return self._finish(request, plain_response(404, "", error), arrived)
+                    return self._finish(exchange, Answer(plain_response(404, "", error)), arrived)
                 raise
         except Halt as halted:
-            return halted.response
+            return Answer(halted.response)
         except BaseException as error:
             request.error = None
-            return self._rescue(program, request, error)
+            return self._rescue(program, exchange, error)
 
-    def _finish(self, request: Request, response: Response, arrived: float) -> Response:
-        changed = request._save_session(response) if "session" in vars(request) else None
-        if response._source is not None and request.method != "HEAD":
-            self._open_stream(request, response, response._source)
+    def _finish(self, exchange: Exchange, answer: Answer, arrived: float) -> Answer:
+        """Saves the session if the request has used it, and opens the stream that the answer asks for."""
+        request = exchange.request
+        changed = None
+        if "session" in vars(request):
+            is_secure = request.headers.get("x-forwarded-proto") == "https"
+            changed = exchange.context.session_cookie().save(request.session, answer, is_secure=is_secure)
+        content = answer.content
+        if content is not None and isinstance(content, (Feed, Joining)) and request.method != "HEAD":
+            self._open_stream(exchange, answer, content)
         if changed:  # after the stream has opened, since a join that is refused leaves the session as it was
-            self._revoker.change(request, changed, self.worker.now())
-        if request._stream:
-            self._revoker.admit(request, request._stream, arrived)
-        return response
+            self._revoker.change(exchange.context.session_cookie().id, request.session, changed, self.worker.now())
+        if exchange.stream and "session" in vars(request):
+            self._revoker.admit(exchange.context.session_cookie().id, request.session, exchange.stream, arrived)
+        return answer
 
-    def _open_stream(self, request: Request, response: Response, source: Feed | Joining) -> None:
+    def _open_stream(self, exchange: Exchange, answer: Answer, source: Feed | Joining) -> None:
         stream: Stream
         if isinstance(source, Feed):
-            stream = PageViewer(self._is_developer(request)) if source.view else Viewer()
+            stream = PageViewer(self._is_developer(exchange.request)) if source.view else Viewer()
             source.add(stream)
         else:
-            stream = self._join(request, response, source)
+            stream = self._join(exchange, answer, source)
         self.worker.objects.broadcaster.add(stream)
-        request._stream = stream
+        exchange.stream = stream
 
-    def _join(self, request: Request, response: Response, joining: Joining) -> Stream:
-        if request._checks_origin:
+    def _join(self, exchange: Exchange, answer: Answer, joining: Joining) -> Stream:
+        request = exchange.request
+        route = exchange.context.route
+        if route is None or route.csrf:
             refuse_cross_origin(request, even_safe=True)
-        address, clients = joining.address, hosting_worker(joining.address, "join").clients
-        stream: Stream = EventStream()
+        address = joining.address
+        clients = hosting_worker(address, "join").clients
         if "websocket" in header_list(request.headers.get("upgrade", "").lower()):
-            stream = WebSocket(request, response, self.worker.program.app.max_body, joining.protocol)
-        member = Member(stream, joining.state)
+            answer.content = accept_websocket(exchange, answer, joining.protocol)
+            answer.status = 101
+            member = WebSocket(joining.state, self.worker.program.app.max_body, clients.report).member
+        else:
+            member = Member(EventStream(), joining.state)
         clients.join(address.name, address.create, member)
-        if isinstance(stream, WebSocket):
-            stream.on_message = functools.partial(clients.report, member)
-        return stream
+        return member.stream
 
-    @staticmethod
-    def _answer(source: Callable[..., Any], *args: Any) -> Response:
-        try:
-            result = source(*args)
-        except Halt as halted:
-            result = halted.response
-        return _checked(result._copy()) if isinstance(result, Response) else Response(result)
-
-    def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
-        """Runs an @app.not_found, @app.rejected or @app.error handler. The last two may take the error too."""
-        response = self._answer(handler, *([request] if takes_arguments(handler, 1) else [request, request.error]))
-        response._implied = status
-        return response
-
-    def _rescue(self, program: Program, request: Request, error: BaseException) -> Response:
-        """The response to an error. A fault of the code is logged, and goes to the @app.error handler."""
+    def _rescue(self, program: Program, exchange: Exchange, error: BaseException) -> Answer:
+        """The answer to an error. A fault of the code is logged, and goes to the @app.error handler."""
+        request = exchange.request
         if isinstance(error, Error) and error.status != 500:
-            if isinstance(error, Reject) and not isinstance(error.reason, str):
-                response = Response({"reason": (reason := reason_of(error))}, 422)
-                response._notice = json.dumps(reason, indent=2, ensure_ascii=False), error
-                return response
-            if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
-                logger.warning("%s %s: %s", request.method, request.path, error)
-                return plain_response(error.status, "The object is suspended." if error.status == 409 else "", error)
-            return plain_response(error.status, str(error), error)
-        route = f", in the route at {file_and_line(*request._declared)}" if request._declared else ""
-        log_failure(error, f"{request.method} {request.path} failed{route}")
-        if (handler := program.app.handlers.get(500)) and request.error is None:
+            return _refusal(request, error)
+        route = exchange.context.route
+        where = f", in the route at {file_and_line(*route.place)}" if route else ""
+        log_failure(error, f"{request.method} {request.path} failed{where}")
+        handler = program.app.handlers.get(500)
+        if handler and request.error is None:
             request.error = error
             try:
-                return self._answer(self._handle, handler, request, 500)
+                return _handle_error(handler, request, 500)
             except BaseException as second:
-                return self._rescue(program, request, second)
-        return plain_response(500, "", error)
+                return self._rescue(program, exchange, second)
+        return Answer(plain_response(500, "", error))
 
-    def _dispatch(self, program: Program, request: Request) -> Any:
+    def _dispatch(self, program: Program, exchange: Exchange) -> object:
+        """Gives whatever the filter or the route returned, or the answer for a static file."""
+        request = exchange.request
+        context = exchange.context
         allowed: set[str] = set()
         verb = "GET" if request.method == "HEAD" else request.method
-        route, values = program.router.match(verb, request._segments, allowed) or (None, [])
-        if route:
-            request._declared, request._checks_origin = route.place, route.csrf
-            request._route = list(zip(route.names, values))  # noqa: B905 (slower)
-            if route.live:
-                request._is_refresh = request.headers.get("accept") == "text/event-stream"
-                if request._is_refresh:
-                    self.worker.timeline.hide_calls()
+        route, values = program.router.match(verb, context.segments, allowed) or (None, [])
+        context.route = route
+        context.values = values
+        # A live page that is already open asks for its stream at its own address.
+        is_refresh = route is not None and route.live and request.headers.get("accept") == "text/event-stream"
+        if is_refresh:
+            self.worker.timeline.hide_calls()
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
             if (result := before(request)) is not None:
                 return result
         # A file such as /style.css wins over a route such as /:name.
-        may_be_file = verb == "GET" and (route is None or (values and "." in request._segments[-1]))
-        public = program.app.root / "public" if may_be_file and program.app.root else None
-        if public and (response := static_file(public, request, self.worker.folder)):
-            return response
+        may_be_file = verb == "GET" and (route is None or (values and "." in context.segments[-1]))
+        if may_be_file and program.app.root:
+            answer = static_file(program.app.root / "public", exchange, self.worker.folder)
+            if answer:
+                return answer
         if route is None:
             if not allowed:
                 raise NotFound(f"No route answers {verb} {request.path}, and public/ has no such file.")
             verbs = ", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set())))
             cause = Error(f"No route answers {verb} {request.path}, which takes only {verbs}.")
             return plain_response(405, "", cause, allow=verbs)
-        has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED`
+        has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED` in protocols.py
         if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
-        return route.handler(request) if route.handler else self._object_route(program, route, request)
+        return route.handler(request) if route.handler else self._object_route(program, route, request, is_refresh)
 
-    def _object_route(self, program: Program, route: Route, request: Request) -> Response:
+    def _object_route(self, program: Program, route: Route, request: Request, is_refresh: bool) -> Response:
         cls, method = program.targets[route]
         params = request.params
         if request.body and request.files:
@@ -16717,7 +16973,7 @@ class Site:
         except BadInput as bad:
             raise NotFound(str(bad)) from None
         args: list[Json] = [Fields(params.items())] if method.labels else []
-        if request._is_refresh:
+        if is_refresh:
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
             result = self.worker.call(address.name, method.name, args, route.create)
@@ -16737,10 +16993,11 @@ class Site:
         return response
 
     @staticmethod
-    def _fill(pattern: str, method: Method, result: AnyDict, params: Mapping[str, str]) -> str:
+    def _fill(pattern: str, method: Method, result: Mapping[str, object], params: Mapping[str, str]) -> str:
         def fill(placeholder: re.Match[str]) -> str:
             value = result.get(placeholder[1])
-            value = params.get(placeholder[1]) if value is None else value
+            if value is None:
+                value = params.get(placeholder[1])
             if value is None:
                 lack = f"which neither {method.title} nor the params gave"
                 raise Error(f"redirect={pattern!r} needs {placeholder[0]}, {lack}.")
@@ -16749,14 +17006,49 @@ class Site:
         return re.sub("^/+", "/", PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
 
 
-def _checked(response: Response) -> Response:
-    if not isinstance(response.status, int) or not 200 <= response.status <= 599:
-        raise ValueError(f"A response's status is a number from 200 to 599, not {response.status!r}.")
-    for name, value in [*response.headers.items(), *zip(itertools.repeat("set-cookie"), response._cookies)]:
+def _answer_from(source: Callable[[*Ts], object], *args: *Ts, default_status: int | None = None) -> Answer:
+    """Calls users' code, and makes an answer of what it returns or halts with."""
+    try:
+        result = source(*args)
+    except Halt as halted:
+        result = halted.response
+    if isinstance(result, Response):
+        answer = Answer(result, default_status)
+        answer.headers = Headers(answer.headers)  # other requests may share the response
+        _check_head(answer)
+        return answer
+    return result if type(result) is Answer else Answer(Response(result), default_status)
+
+
+def _handle_error(handler: Callable[..., object], request: Request, status: int) -> Answer:
+    """Runs an @app.not_found, @app.rejected or @app.error handler. The last two may take the error too."""
+    if takes_arguments(handler, 1):
+        return _answer_from(handler, request, default_status=status)
+    return _answer_from(handler, request, request.error, default_status=status)
+
+
+def _refusal(request: Request, error: Error) -> Answer:
+    """The answer to an error that is no fault of the code, and so has a status of its own."""
+    if isinstance(error, Reject) and not isinstance(error.reason, str):
+        reason = reason_of(error)
+        answer = Answer(Response({"reason": reason}, 422))
+        answer.notice = Notice(json.dumps(reason, indent=2, ensure_ascii=False), error)
+        return answer
+    if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
+        logger.warning("%s %s: %s", request.method, request.path, error)
+        text = "The object is suspended." if error.status == 409 else ""
+    else:
+        text = str(error)
+    return Answer(plain_response(error.status, text, error))
+
+
+def _check_head(answer: Answer) -> None:
+    if not isinstance(answer.status, int) or not 200 <= answer.status <= 599:
+        raise ValueError(f"A response's status is a number from 200 to 599, not {answer.status!r}.")
+    for name, value in [*answer.headers.items(), *zip(itertools.repeat("set-cookie"), answer.cookies)]:
         if not _is_sound_header(name, str(value)):
             problem = "has a newline or another character that a header cannot hold"
             raise BadInput(f"The response's header {name!r} {problem}.")
-    return response
 
 
 @functools.lru_cache(maxsize=256)
@@ -17968,6 +18260,13 @@ _WHY_NOT_REVIVED = {
 #
 # One line for each request, firing and log record. Users' text cannot steer the terminal.
 
+# The terminal's codes for colours.
+_PLAIN = 0
+_DIM = 2
+_RED = 31
+_YELLOW = 33
+_CYAN = 36
+
 
 @functools.lru_cache(maxsize=1)
 def _iso_second(second: float) -> str:
@@ -17981,22 +18280,24 @@ class Console(logging.Handler):
         super().__init__()
         self._is_dated = is_log and not stream.isatty()
         self._is_bypassed = False  # whether the app's own handlers take the lines
-        self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
+        self._descriptor = stream.fileno()
+        self._coloured = stream.isatty() and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
-        self._pending, self._writing = threading.Event(), threading.Lock()
+        self._pending = threading.Event()
+        self._writing = threading.Lock()
         threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
 
     def take_records(self, *, unless_configured: bool = False) -> None:
         """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
-        loggers = logger, app_logger
-        for each in loggers:
+        for each in (logger, app_logger):
             each.disabled = False  # `dictConfig` by default silences all that it does not name
         self._is_bypassed = unless_configured and logger.hasHandlers()
         if not self._is_bypassed:
-            logger.handlers, logger.propagate = [self], False
+            logger.handlers = [self]
+            logger.propagate = False
             logger.setLevel(logger.level or logging.INFO)
 
-    def say(self, line: str, colour: int = 0) -> None:
+    def say(self, line: str, colour: int = _PLAIN) -> None:
         if self._is_dated:
             second, fraction = divmod(time.time(), 1)
             stamp = f"{_iso_second(second)}.{int(fraction * 1000):03}Z "
@@ -18009,14 +18310,22 @@ class Console(logging.Handler):
         line = f"{request.method} {printable(request.path[:500])} {status} {seconds * 1000:.1f} ms"
         if self._is_bypassed:
             logger.info("%s", line)
+        elif status < 400:
+            self.say(line, _DIM)
         else:
-            self.say(line, 31 if status >= 500 else 33 if status >= 400 else 2)
+            self.say(line, _YELLOW if status < 500 else _RED)
 
     def emit(self, record: logging.LogRecord) -> None:
-        first, *rest = (record.getMessage() if not record.exc_info else self.format(record)).split("\n")
-        colour = 31 if record.levelno >= logging.ERROR else 33 if record.levelno >= logging.WARNING else 0
+        text = self.format(record) if record.exc_info else record.getMessage()
+        first, *rest = text.split("\n")
+        if record.levelno >= logging.ERROR:
+            colour = _RED
+        elif record.levelno >= logging.WARNING:
+            colour = _YELLOW
+        else:
+            colour = _CYAN if first.startswith("timer ") else _PLAIN
         lines = [printable(first), *(f"  {printable(line)}" for line in rest)]
-        self.say("\n".join(lines), colour or 36 * first.startswith("timer "))
+        self.say("\n".join(lines), colour)
 
     def _write_on(self) -> None:
         while self._pending.wait():
@@ -18089,7 +18398,7 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
     found = [each for name in names for each in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
     listeners: list[socket.socket] = []
     with contextlib.ExitStack() as undo:
-        for family, (address, _, *scope) in sorted({(each[0], cast(Any, each[4])) for each in found}):
+        for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
             try:
                 where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
                 listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
@@ -18375,32 +18684,16 @@ class Pool:
                 self._busy.set()
 
     def hand_over(self, gather: Callable[[], bool]) -> None:
-        """Kicks the pool, and stands back for a moment while it works through what is queued.
+        """Kicks the pool, and stands back for a moment while it works through what is queued. See `_Handover`.
 
-        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost. So in
-        the caller's place the pool also calls `gather` for more tasks, until that says False. That call never overlaps
-        with anything that the caller does.
+        Meanwhile the pool calls `gather` to queue more tasks, until that says False. No such call overlaps with
+        anything that the caller does.
         """
         self.is_gathering = False
-        if not self.tasks:
-            return
-        in_its_place, finished = threading.Lock(), threading.Lock()
-
-        def follow_batch() -> None:
-            self.tasks.append(gather_more)  # behind the syncs that the batch has queued
-
-        def gather_more() -> None:
-            if in_its_place.acquire(False):
-                try:
-                    self.tasks.append(follow_batch) if gather() else finished.release()
-                finally:
-                    self.is_gathering = False
-                    in_its_place.release()
-
-        finished.acquire()
-        self.submit(follow_batch)
-        finished.acquire(timeout=10 * self._TICK)
-        in_its_place.acquire()
+        if self.tasks:
+            handover = _Handover(self, gather)
+            self.submit(handover.follow_batch)
+            handover.wait(10 * self._TICK)
 
     def _wake_thread(self) -> threading.Lock | None:
         """Under `_lock`, wakes an idle thread or starts a new one. Gives its wakeup lock, or None at the limit."""
@@ -18428,7 +18721,9 @@ class Pool:
                 pass
             else:
                 self.begun += 1
-                started, spent, this_thread.queued = time.monotonic(), time.thread_time(), False
+                started = time.monotonic()
+                spent = time.thread_time()
+                this_thread.queued = False
                 try:
                     task()
                 except BaseException:
@@ -18469,9 +18764,11 @@ class Pool:
 
     def _watch(self) -> None:
         """While there is work, looks at each tick whether the leader needs help."""
-        quiet = 0
+        quiet = 0  # ticks in a row with no work
         while self._busy.wait() and not self._closed:
-            begun, started, spent = self.begun, time.monotonic(), time.process_time()
+            begun = self.begun
+            started = time.monotonic()
+            spent = time.process_time()
             time.sleep(self._TICK)
             quiet = 0 if self._leader or self.begun != begun else quiet + 1
             if quiet > 10:
@@ -18494,10 +18791,13 @@ class Pool:
 
     def forked(self) -> None:
         """In a forked child, lets its one thread end, and leaves the tasks to the parent."""
-        self._closed, self._lock, self._busy, self.tasks = True, threading.Lock(), threading.Event(), deque(maxlen=0)
+        self._closed = True
+        self._lock = threading.Lock()
+        self._busy = threading.Event()
+        self.tasks = deque(maxlen=0)
 
     def close(self) -> None:
-        """Ends the threads. One that is stuck in users' code ends when that does."""
+        """Ends the threads. A thread that is stuck in users' code ends when that code returns."""
         with self._lock:
             self._closed = True
             threads = [*self._threads.values(), self._watcher]
@@ -18507,6 +18807,72 @@ class Pool:
         deadline = time.monotonic() + 0.1
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+# Two threads that both make system calls pass the GIL to and fro at each one, at twice the cost. So once Trio's thread
+# has queued a batch of requests, it sleeps. The pool answers the batch, then *gathers* the next one itself, by reading
+# the sockets in Trio's place, and so on. Only one thread may read the sockets at a time, and a slow request must not
+# keep Trio asleep. A handover is in one of four states:
+#
+#     working     the pool works through a batch. Nobody reads, and the caller sleeps
+#     gathering   a thread of the pool reads in the caller's place
+#     recalled    as gathering, but the caller's time is up, and it waits only for this read to end
+#     over        the caller reads again, and the pool never does
+#
+#     from        when                            to
+#     working     the batch is done               gathering
+#     working     the caller's time is up         over
+#     gathering   the read found something        working
+#     gathering   the read found nothing          over, which wakes the caller
+#     gathering   the caller's time is up         recalled
+#     recalled    the read ends                   over, which wakes the caller
+#
+# "The batch is done" is told by the order of the queue. A request's task may queue a second task, which syncs and
+# answers. So `follow_batch` is queued behind the requests, and in its turn queues `_gather_more` behind those syncs.
+class _Handover:
+    """One sleep of Trio's thread, during which the pool reads in its place. `_lock` guards `_state`."""
+
+    __slots__ = ("_gather", "_lock", "_pool", "_state", "_wakeup")
+
+    def __init__(self, pool: Pool, gather: Callable[[], bool]) -> None:
+        self._pool = pool
+        self._gather = gather
+        self._state: Literal["working", "gathering", "recalled", "over"] = "working"
+        self._lock = threading.Lock()
+        self._wakeup = threading.Lock()  # the caller sleeps on it. An Event would do, but is written in Python
+        self._wakeup.acquire()
+
+    def wait(self, seconds: float) -> None:
+        """The caller's part, which returns once the handover is over."""
+        if self._wakeup.acquire(timeout=seconds):
+            return
+        with self._lock:
+            if self._state != "gathering":
+                self._state = "over"
+                return
+            self._state = "recalled"
+        self._wakeup.acquire()
+
+    def follow_batch(self) -> None:
+        self._pool.tasks.append(self._gather_more)
+
+    def _gather_more(self) -> None:
+        with self._lock:
+            if self._state == "over":
+                return
+            self._state = "gathering"
+        has_found = False
+        try:
+            has_found = self._gather()
+        finally:
+            self._pool.is_gathering = False
+            with self._lock:
+                if has_found and self._state == "gathering":
+                    self._state = "working"
+                    self._pool.tasks.append(self.follow_batch)
+                else:
+                    self._state = "over"
+                    self._wakeup.release()
 
 
 # ==== src/melee/_server/gateway.py ====================================================================================
@@ -18541,7 +18907,8 @@ class Gateway:
         allow_hosts: Iterable[str] = (),
         hosts_calls: Mapping[str, Callable[[], Json]] | None = None,
     ) -> None:
-        self.mode, self.token = mode, os.urandom(24).hex()
+        self.mode = mode
+        self.token = os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
@@ -18551,7 +18918,8 @@ class Gateway:
 
     def serve_from(self, worker: Owner) -> None:
         self.worker = worker
-        self.site, self._inspector = Site(worker, self._is_developer), Inspector(worker)
+        self.site = Site(worker, self._is_developer)
+        self._inspector = Inspector(worker)
 
     def max_body(self, request: Request) -> int:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
@@ -18570,7 +18938,7 @@ class Gateway:
             and not any(map(_FORWARDING.fullmatch, request.headers))
         )
 
-    def run_call(self, name: str, arguments: AnyDict) -> Any:
+    def run_call(self, name: str, arguments: Mapping[str, Json]) -> object:
         """One of the operator's calls, for a bearer of the token."""
         if self.fault and name in CALLS and CALLS[name].needs_code:
             raise BuildError(self.fault.faults)
@@ -18578,38 +18946,43 @@ class Gateway:
             return self._hosts_calls[name]()
         return CALLS[name].run(self._operator, **arguments)
 
-    def respond(self, request: Request) -> Response:
-        host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
+    def respond(self, exchange: Exchange) -> Answer:
+        host = dict.get(exchange.request.headers, "host", "localhost")
+        edition = self.edition.current  # read first, so that a page that is made during a save is reloaded
         if _host_kind(host, self.allowed) is None:
             advice = "To allow it, start the server with --allow-host."
-            response = plain_response(403, f"The host {host!r} is not allowed. {advice}")
-        elif request._segments[0] == "_melee":
-            response = self._own(request)
+            answer = Answer(plain_response(403, f"The host {host!r} is not allowed. {advice}"))
+        elif exchange.context.segments[0] == "_melee":
+            answer = Answer(self._own(exchange.request, "/".join(exchange.context.segments[1:])))
         elif self.mode == "worker":
-            response = plain_response(404, "This is a melee worker, which serves no pages.")
+            answer = Answer(plain_response(404, "This is a melee worker, which serves no pages."))
+        elif self.fault:
+            answer = Answer(plain_response(500, "", self.fault))
         else:
-            response = plain_response(500, "", self.fault) if self.fault else self.site.respond(request)
-        return self.for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
+            answer = self.site.respond(exchange)
+        if answer.notice or self.mode == "dev":
+            self.adapt_for_browser(exchange, answer, edition)
+        return answer
 
-    def for_browser(self, request: Request, response: Response, edition: str | None = None) -> Response:
+    def adapt_for_browser(self, exchange: Exchange, answer: Answer, edition: str | None = None) -> None:
         """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
+        request = exchange.request
+        notice = answer.notice
         opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
-        if not (notice := response._notice) and not opens_page:
-            return response
+        if not notice and not opens_page:
+            return
         is_developer = self._is_developer(request)
-        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and response.status == 500)):
-            response = notice_page(request, response, notice[0], notice[1] if is_developer else None)
-        is_html = response.headers.get("content-type", "").startswith("text/html")
-        is_whole = not response._file and not response._is_streamed
-        is_apps_page = request.method == "GET" and request._segments[0] != "_melee"
-        if opens_page and is_developer and is_html and is_whole and (notice or is_apps_page):
+        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
+            show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
+        is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
+        is_apps_page = request.method == "GET" and exchange.context.segments[0] != "_melee"
+        if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
             facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
-            add_script(response, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
-            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
-        return response
+            add_script(answer, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
+            answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
 
-    def _own(self, request: Request) -> Response:
-        name = "/".join(request._segments[1:])
+    def _own(self, request: Request, name: str) -> Response:
+        """The response for /_melee/NAME."""
         if self.has_token(request):
             return serve_call(self.run_call, name, request)
         if name in CALLS or request.path == RPC_PATH:
@@ -18621,12 +18994,10 @@ class Gateway:
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
         try:
             return self._inspector.respond(request, self.fault)
+        except BadInput as bad:
+            return plain_response(bad.status, str(bad))
         except Exception as error:
-            return (
-                plain_response(error.status, str(error))
-                if isinstance(error, BadInput)
-                else plain_response(500, "", error)
-            )
+            return plain_response(500, "", error)
 
 
 # ==== src/melee/_server/remote.py =====================================================================================
@@ -18638,7 +19009,7 @@ HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 _MOST_IDLE = 64  # connections that are kept for later calls
 
 
-class _HostConnection(NamedTuple):
+class _Connection(NamedTuple):
     sock: socket.socket
     timeout: float  # of the host's requests, which it announced
 
@@ -18657,7 +19028,7 @@ class Remote(ProgramHost):
         if owner.get("role") != "melee dev" or "port" not in owner:
             self.app_db.schema = program.schema
         self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
-        self._idle: list[_HostConnection] = []
+        self._idle: list[_Connection] = []
         self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
         self._room = self._room_for_calls()
 
@@ -18702,7 +19073,7 @@ class Remote(ProgramHost):
 
     def _exchange(
         self, name: str, arguments: Mapping[str, object], waits: bool
-    ) -> tuple[_HostConnection, RpcAnswer, bytes]:
+    ) -> tuple[_Connection, RpcAnswer, bytes]:
         """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
         question = f"{encode_value([name, arguments])}\n".encode()
         started = time.monotonic()
@@ -18729,7 +19100,7 @@ class Remote(ProgramHost):
                 problem = "The worker went away before it answered. The call may or may not have run."
                 raise Outage("WorkerError", problem)
 
-    def _connection(self, started: float, waits: bool) -> _HostConnection:
+    def _connection(self, started: float, waits: bool) -> _Connection:
         """A kept connection that is still good, or else a new one to whoever hosts the objects now, or next."""
         while True:
             try:
@@ -18740,7 +19111,7 @@ class Remote(ProgramHost):
                 return kept
             kept.sock.close()  # an idle connection is readable only if its host has closed it
 
-    def _connect(self, started: float, waits: bool) -> _HostConnection:
+    def _connect(self, started: float, waits: bool) -> _Connection:
         last_seen = time.monotonic() if self.expects_host else -math.inf
         while not self.closed:
             problem = self._why_no_host()
@@ -18749,7 +19120,7 @@ class Remote(ProgramHost):
                 problem = f"{describe_owner(owner)} owns the data, and takes no calls."
                 with contextlib.suppress(OSError):  # it is starting or stopping
                     if "port" in owner:
-                        return _HostConnection(self._dial(owner), owner["timeout"])
+                        return _Connection(self._dial(owner), owner["timeout"])
             if not waits or time.monotonic() > min(last_seen + HANDOVER_SECONDS, started + 3 * HANDOVER_SECONDS):
                 raise Outage("WorkerError", problem)
             time.sleep(0.01)
@@ -19054,130 +19425,229 @@ class RpcConnections:
             shut_socket(connection.sock, socket.SHUT_RD)
 
 
-# ==== src/melee/_server/connections.py ================================================================================
-# Carries requests, responses and streams over clients' sockets.
+# ==== src/melee/_server/core.py =======================================================================================
+# What a server's connections share: its gateway, its pool, its timeouts, and the way to Trio's thread.
 #
-# Trio accepts connections and reads requests, or waits while one thread of the pool reads in its place. A request goes
-# to the pool, whose thread offers the response to the socket. What the socket does not take at once comes back to Trio.
-# A request passes through:
+# Trio's objects may be touched only on Trio's thread. Any other thread asks for that through `soon` or `spawn`.
+
+
+@functools.cache
+def uninterrupted() -> Callable[..., Awaitable[None]]:
+    """What runs a task of ours. Trio then raises Ctrl-C in the program's main task, and never in ours."""
+
+    async def run(task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+        await task(*args)
+
+    return trio.lowlevel.enable_ki_protection(run)
+
+
+class ServerCore:
+    """The base of the server, and all that a connection knows of it. `Server` sets the attributes declared here."""
+
+    pool: Pool
+    selector: selectors.BaseSelector
+    timeout: float  # seconds for a request to be answered
+    read_timeout: float  # and for each part of it to arrive
+    _nursery: trio.Nursery
+    _token: trio.lowlevel.TrioToken
+
+    def __init__(self, gateway: Gateway, console: Console | None) -> None:
+        self.gateway = gateway
+        self.console = console
+        self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
+        self.is_open.set()
+        self.rpc_connections = RpcConnections(gateway, self.is_open, lambda: self.timeout)
+        self.is_stopping = False  # whether it takes no more requests
+        self._has_errands = False  # a hint that `soon` has queued work, so the reactor should not keep Trio waiting
+
+    @property
+    def worker(self) -> Owner:
+        return self.gateway.worker
+
+    def soon(self, function: Callable[[*Ts], object], *args: *Ts) -> None:
+        """Has Trio's thread call a function, unless Trio has finished."""
+        self._has_errands = True
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function, *args)
+
+    def spawn(self, task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+        """Starts a task, from any thread, unless the server has stopped."""
+
+        def start() -> None:
+            if not self._nursery.cancel_scope.cancel_called:
+                self._nursery.start_soon(uninterrupted(), task, *args)
+
+        self.soon(contextvars.copy_context().run, start)
+
+
+# ==== src/melee/_server/handling.py ===================================================================================
+# Runs one request on the pool, under a lease.
 #
-#     as it is read       Reactor._read, _Connection.receive, RequestReader.read
-#     as it is handled    _Exchange.run, Gateway.respond, Site.respond, the route
-#     once it is synced   _Exchange.finish, _Exchange.answer, _Connection.respond, serialize
+# A request is answered exactly once: by its own thread, or by the thread that cancels its lease. No answer goes out
+# before every commit that the request may have seen is on disk.
 
 
-class _Exchange:
-    """One request, from the pool to the socket. It is answered once: by its thread, or by its deadline."""
+class Requester(Protocol):
+    """The connection that a request came on."""
 
-    __slots__ = ("connection", "lease", "request", "started", "answered")
+    lease: Lease | None
 
-    def __init__(self, connection: _Connection, request: Request) -> None:
-        self.connection, self.request, self.started = connection, request, time.perf_counter()
-        self.answered = threading.Lock()
+    def respond(self, exchange: Exchange, answer: Answer) -> None: ...
+
+
+class Handling:
+    """One request, from the pool to its connection. Whoever takes `_answered` sends the answer."""
+
+    __slots__ = ("_answered", "_connection", "_exchange", "_lease", "_server", "_started")
+
+    def __init__(self, server: ServerCore, connection: Requester, exchange: Exchange) -> None:
+        self._server = server
+        self._connection = connection
+        self._exchange = exchange
+        self._started = time.perf_counter()
+        self._answered = threading.Lock()
 
     def run(self) -> None:
-        server = self.connection.server
+        server = self._server
         if not server.is_open.is_set():
             server.is_open.wait()
-        path = self.request.path
+        request = self._exchange.request
+        path = request.path
         is_timed = not path.startswith("/_melee/") or is_timed_call(path.removeprefix("/_melee/"))
-        self.lease = lease = Lease(server.worker, server.timeout if is_timed else None, self.fail)
-        self.connection.lease = lease
+        self._lease = lease = Lease(server.worker, server.timeout if is_timed else None, self._fail)
+        self._connection.lease = lease
         timeline = server.worker.timeline
         if timeline.is_kept:
-            timeline.begin_request(lease, self.request.method, path)
+            timeline.begin_request(lease, request.method, path)
         try:
             with lease:
-                response = server.gateway.respond(self.request)
+                answer = server.gateway.respond(self._exchange)
         except BaseException as error:
-            self.fail(error)
+            self._fail(error)
             raise
         finally:
-            lease.on_cancel = None
+            lease.on_cancel = None  # the connection keeps the lease, which must not keep the request
         if lease.cancellation:
-            self.fail(lease.cancellation.error())
-            close_body(response)
+            self._fail(lease.cancellation.error())
+            answer.close()
         elif server.pool.tasks:  # behind the requests that are queued, so that they all share a sync
-            server.pool.submit(functools.partial(self.finish, response))
+            server.pool.submit(functools.partial(self._finish, answer))
         else:
-            self.finish(response)
+            self._finish(answer)
 
-    def finish(self, response: Response) -> None:
+    def _finish(self, answer: Answer) -> None:
         """Answers, once every commit that the request may have seen is on disk."""
         try:
-            if self.lease.seen:
-                self.lease.sync()
+            if self._lease.seen:
+                self._lease.sync()
         except Outage as outage:
-            self.fail(outage)
-            return close_body(response)
-        self.answer(response)
+            self._fail(outage)
+            return answer.close()
+        self._send(answer)
 
-    def fail(self, error: BaseException) -> None:
-        if self.request._stream:
-            self.request._stream.drop()
-        if not self.answered.locked():
-            request, gateway = self.request, self.connection.server.gateway
-            logger.error("%s %s: %s", request.method, request.path, headline_of(error))
-            if gateway.has_token(request):
-                return self.answer(error_reply(error))
-            status = error.status if isinstance(error, Error) else 500
-            if isinstance(error, Outage) and status == 504 and self.lease.cancellation:
-                blame(error, self.lease.cancellation.stuck_at)
-            response = plain_response(
-                status, "The request took too long: Gateway Timeout." if status == 504 else "", error
-            )
-            self.answer(gateway.for_browser(request, response))
+    def _fail(self, error: BaseException) -> None:
+        exchange = self._exchange
+        if exchange.stream:
+            exchange.stream.drop()
+        if self._answered.locked():
+            return
+        request = exchange.request
+        gateway = self._server.gateway
+        logger.error("%s %s: %s", request.method, request.path, headline_of(error))
+        if gateway.has_token(request):
+            return self._send(Answer(error_reply(error)))
+        status = error.status if isinstance(error, Error) else 500
+        if isinstance(error, Outage) and status == 504 and self._lease.cancellation:
+            blame(error, self._lease.cancellation.stuck_at)
+        text = "The request took too long: Gateway Timeout." if status == 504 else ""
+        answer = Answer(plain_response(status, text, error))
+        gateway.adapt_for_browser(exchange, answer)
+        self._send(answer)
 
-    def answer(self, response: Response) -> None:
-        request, console = self.request, self.connection.server.console
-        if not self.answered.acquire(False):
-            return request._stream.drop() if request._stream else close_body(response)
+    def _send(self, answer: Answer) -> None:
+        exchange = self._exchange
+        if not self._answered.acquire(False):
+            return exchange.stream.drop() if exchange.stream else answer.close()
+        console = self._server.console
         # Live pages are not logged, since a browser with many of them open has most connect twice a second.
-        if console and request._segments[0] != "_melee" and not isinstance(request._stream, PageViewer):
-            console.request(request, response.status, time.perf_counter() - self.started)
-        self.connection.respond(request, response)
+        if console and exchange.context.segments[0] != "_melee" and not isinstance(exchange.stream, PageViewer):
+            console.request(exchange.request, answer.status, time.perf_counter() - self._started)
+        self._connection.respond(exchange, answer)
 
 
-class _StreamTransport:
+# ==== src/melee/_server/transports.py =================================================================================
+# Carries an open response over its socket: a WebSocket, a stream of events, or what an iterator yields.
+#
+# Writing never blocks. What the socket does not take at once waits in a backlog, which Trio sends.
+
+_MOST_JOINED = 2**18  # bytes. Larger frames are not joined, so that clients' backlogs share one copy
+_STALL_SECONDS = 2  # that a client which is too far behind may take nothing, before its stream is closed
+
+
+class Carrier(Protocol):
+    """The connection under a transport."""
+
+    sock: socket.socket
+    paused: bool
+
+    def try_send(self, data: bytes | memoryview) -> int | None: ...
+
+    def resume(self) -> None: ...
+
+    def finish(self, keep_alive: bool) -> None: ...
+
+
+class StreamTransport:
     """The link of an open response: it offers bytes to the socket from any thread, and has Trio send what is left.
 
     `_lock` guards the backlog and `_is_ending`. Nothing is written once it has finished, so the socket can be closed.
     """
 
-    def __init__(self, connection: _Connection, stream: Stream, is_chunked: bool) -> None:
-        self.connection, self.stream, self._is_chunked = connection, stream, is_chunked
+    def __init__(self, server: ServerCore, connection: Carrier, stream: Stream, is_chunked: bool) -> None:
+        self._server = server
+        self._connection = connection
+        self.stream = stream
+        self._is_chunked = is_chunked
         self.unsent = 0
         self._lock = threading.Lock()
         self._backlog: deque[bytes | memoryview] | None = None  # while Trio is sending it
-        self._is_ending = self._is_broken = False
+        self._is_ending = False
+        self._is_broken = False
         self._progress_at = self._heard_at = time.monotonic()
 
     def write(self, frames: list[bytes], *, raw: bool = False) -> None:
-        if sum(map(len, frames)) <= 2**18:  # large frames are not joined, so that clients' backlogs share one copy
+        if sum(map(len, frames)) <= _MOST_JOINED:
             frames = [b"".join(frames)]
         with self._lock:
-            for frame in () if self._is_ending else filter(None, frames):
+            if self._is_ending:
+                return
+            for frame in filter(None, frames):
                 self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
 
     def _push(self, data: bytes | memoryview) -> None:
         if self._backlog is None:
-            sent = self.connection.try_send(data)
+            sent = self._connection.try_send(data)
             if sent is None or sent == len(data):  # None means that the client has gone, which Trio's next read finds
                 return
-            data, self._backlog, self._progress_at = memoryview(data)[sent:], deque(), time.monotonic()
-            self.connection.server.spawn(self._drain, self._backlog)
+            data = memoryview(data)[sent:]
+            self._backlog = deque()
+            self._progress_at = time.monotonic()
+            self._server.spawn(self._drain, self._backlog)
         self._backlog.append(data)
         self.unsent += len(data)
 
     async def _drain(self, backlog: deque[bytes | memoryview]) -> None:
         while self._send_some(backlog):
-            await trio.lowlevel.wait_writable(self.connection.sock)
+            await trio.lowlevel.wait_writable(self._connection.sock)
         self.stream.drained()
 
     def _send_some(self, backlog: deque[bytes | memoryview]) -> bool:
         """Says whether any is left."""
         with self._lock:
-            while backlog and (sent := self.connection.try_send(backlog[0])) is not None:
+            while backlog:
+                sent = self._connection.try_send(backlog[0])
+                if sent is None:
+                    break
                 self.unsent -= sent
                 if sent:
                     self._progress_at = self._heard_at = time.monotonic()
@@ -19185,9 +19655,10 @@ class _StreamTransport:
                     backlog[0] = memoryview(backlog[0])[sent:]
                     return True
                 backlog.popleft()
-            self._backlog, self.unsent = None, 0
+            self._backlog = None
+            self.unsent = 0
             if self._is_ending:
-                self.connection.finish(keep_alive=False)
+                self._connection.finish(keep_alive=False)
             return False
 
     def discard(self) -> None:
@@ -19202,7 +19673,7 @@ class _StreamTransport:
                     self._push(b"0\r\n\r\n")
                 self._is_ending = True
                 if self._backlog is None:
-                    self.connection.finish(keep_alive=False)
+                    self._connection.finish(keep_alive=False)
 
     def abort_response(self) -> None:
         """Ends the response without its last chunk, so that the client can tell that it is incomplete."""
@@ -19210,8 +19681,8 @@ class _StreamTransport:
         self.stream.drop()
 
     def resume(self) -> None:
-        if self.connection.paused:
-            self.connection.server.soon(self.connection.resume)
+        if self._connection.paused:
+            self._server.soon(self._connection.resume)
 
     # On the reading thread
 
@@ -19219,32 +19690,34 @@ class _StreamTransport:
         self._heard_at = time.monotonic()
         if data:
             return self.stream.receive(data)
-        shut_socket(self.connection.sock, socket.SHUT_RDWR)  # which ends a wait to send
+        shut_socket(self._connection.sock, socket.SHUT_RDWR)  # which ends a wait to send
         self.abort_response()
 
     def expire(self, moment: float) -> None:
-        if self.unsent and moment - self._progress_at > self.connection.server.timeout:
+        if self.unsent and moment - self._progress_at > self._server.timeout:
             self.receive(b"")
-        elif self.unsent > MAX_UNSENT and moment - self._progress_at > 2:
+        elif self.unsent > MAX_UNSENT and moment - self._progress_at > _STALL_SECONDS:
             self.stream.deliver([])  # a write, even of nothing, closes a stream that is this far behind
         elif not self.unsent and moment - self._heard_at > KEEP_ALIVE_SECONDS:
             self._heard_at = moment
             self.stream.keep_alive()
 
 
-class _BodyStreamer(Stream):
+class BodyStreamer(Stream):
     """Sends a streamed response. It has a thread for as long as that takes, and waits while the link is behind."""
 
-    def __init__(self, request: Request, response: Response) -> None:
+    def __init__(self, request: Request, answer: Answer) -> None:
         super().__init__()
-        self._request, self._response, self._has_room = request, response, threading.Event()
+        self._request = request
+        self._answer = answer
+        self._has_room = threading.Event()
         self.when_closed(self._has_room.set)
 
-    def run(self, worker: Owner, transport: _StreamTransport) -> None:
+    def run(self, worker: Owner, transport: StreamTransport) -> None:
         try:
             with (
                 Lease(worker, on_cancel=lambda _: transport.abort_response()),
-                contextlib.closing(pull_chunks(self._response)) as chunks,
+                contextlib.closing(pull_chunks(self._answer)) as chunks,
             ):
                 for chunk in chunks:
                     self._has_room.clear()
@@ -19266,20 +19739,39 @@ class _BodyStreamer(Stream):
         self._has_room.set()
 
 
-class _Connection:
+# ==== src/melee/_server/connections.py ================================================================================
+# One client's socket, from its first request to its close.
+#
+# A request goes to the pool, whose thread offers the answer to the socket. What the socket does not take at once comes
+# back to Trio. A request passes through:
+#
+#     as it is read       Reactor._read, Connection.receive, RequestReader.read
+#     as it is handled    Handling.run, Gateway.respond, Site.respond, the route
+#     once it is synced   Handling._finish, Handling._send, Connection.respond, serialize
+
+_READ_SIZE = 2**16
+_LINGER_SECONDS = 2  # for a client to read its last answer and hang up
+
+
+class Connection:
     """One client's socket, which one thread reads at a time. Bytes that come during an answer wait in the socket.
 
     It has no lock, since its `state` says who may write to it: the thread that answers while it is "answering", any
-    thread through its `_StreamTransport` while it is "streaming", and otherwise Trio's.
+    thread through its `StreamTransport` while it is "streaming", and otherwise Trio's.
     """
 
-    def __init__(self, server: Reactor, sock: socket.socket, peer: str) -> None:
-        self.server, self.sock, self.peer = server, sock, peer
+    def __init__(self, server: ServerCore, sock: socket.socket, peer: str, group: set[Connection]) -> None:
+        """`group` is the server's open connections, which it leaves when it gives up its socket."""
+        self.server = server
+        self.sock = sock
+        self.peer = peer
+        self._group = group
         self.reader = RequestReader(server.gateway.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.read_timeout
-        self.paused = self._hung_up = False
-        self._transport: _StreamTransport | None = None  # once it is streaming
+        self.paused = False  # whether its socket has been taken out of the selector
+        self._hung_up = False
+        self._transport: StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
         self.lease: Lease | None = None  # and that request's lease
         server.selector.register(sock, selectors.EVENT_READ, self)
@@ -19287,8 +19779,9 @@ class _Connection:
     @property
     def owes_response(self) -> bool:
         """Whether it has yet to send all of a response that has an end."""
-        if (transport := self._transport) and self.state == "streaming":
-            return isinstance(transport.stream, _BodyStreamer)
+        transport = self._transport
+        if transport and self.state == "streaming":
+            return isinstance(transport.stream, BodyStreamer)
         return self.state in ("answering", "writing")
 
     def receive(self) -> None:
@@ -19296,7 +19789,7 @@ class _Connection:
         if not self._wants_bytes():
             return self._pause()
         try:
-            data = self.sock.recv(2**16)
+            data = self.sock.recv(_READ_SIZE)
         except BlockingIOError:
             return
         except OSError:
@@ -19313,21 +19806,24 @@ class _Connection:
     def _read(self, data: bytes) -> None:
         reader = self.reader
         try:
-            request = reader.read(data)
+            exchange = reader.read(data)
         except BadInput as bad:
-            response = plain_response(bad.status, str(bad))
-            if reader.request:  # its head was sound
-                reader.request.client = self.peer
-                response = self.server.gateway.for_browser(reader.request, response)
-            return self.respond(None, response)
-        if request:
+            answer = Answer(plain_response(bad.status, str(bad)))
+            if reader.exchange:  # the request's head was sound
+                reader.exchange.request.client = self.peer
+                self.server.gateway.adapt_for_browser(reader.exchange, answer)
+            return self.respond(None, answer)
+        if exchange:
+            request = exchange.request
             if request.path == RPC_PATH and self.server.gateway.has_token(request):
                 return self.server.rpc_connections.add(self._release())
-            self.asked, self.state = f"{request.method} {request.path}", "answering"
+            self.asked = f"{request.method} {request.path}"
+            self.state = "answering"
             request.client = self.peer
             if reader.unread:
                 self._pause()
-            self.server.pool.tasks.append(_Exchange(self, request).run)  # the caller wakes the pool, once for a batch
+            handling = Handling(self.server, self, exchange)
+            self.server.pool.tasks.append(handling.run)  # the caller wakes the pool, once for a batch
             return
         if reader.progressed:
             self.deadline = time.monotonic() + self.server.read_timeout
@@ -19347,7 +19843,7 @@ class _Connection:
         self.resume()  # the answer may have ended just before `paused` was set, and then nobody else would resume
 
     def resume(self) -> None:
-        if self.paused and self._wants_bytes() and self in self.server.connections:
+        if self.paused and self._wants_bytes() and self in self._group:
             self.paused = False
             self.server.selector.register(self.sock, selectors.EVENT_READ, self)
             if self.state == "reading":
@@ -19355,7 +19851,7 @@ class _Connection:
                 self.server.pool.kick()
 
     def _release(self) -> socket.socket:
-        self.server.connections.remove(self)
+        self._group.remove(self)
         if not self.paused:
             self.server.selector.unregister(self.sock)
         return self.sock
@@ -19366,35 +19862,39 @@ class _Connection:
             self._transport.abort_response()
             self._transport = None
 
-    def respond(self, request: Request | None, response: Response) -> None:
-        """Sends a response, from any thread."""
-        if request and self.server.is_stopping:
-            request._keep_alive = False
-        data, keep_alive = serialize(request, response)
-        if request and (request._stream or response._chunks is not None):
-            return self._start_stream(request, response, data)
+    def respond(self, exchange: Exchange | None, answer: Answer) -> None:
+        """Sends an answer, from any thread. There is no exchange for a request that could not be read."""
+        if exchange and self.server.is_stopping:
+            exchange.keep_alive = False
+        data, keep_alive = serialize(exchange, answer)
+        content = answer.content
+        if exchange and (exchange.stream or type(content) is Chunks):
+            return self._start_stream(exchange, answer, data)
+        file = content if type(content) is FilePart else None
         sent = self.try_send(data)
-        if sent is None or (sent == len(data) and not response._file):
-            if response._file:  # the client has gone
-                close_body(response)
-            self.finish(keep_alive and sent is not None)
+        if sent is None:  # the client has gone
+            answer.close()
+            self.finish(keep_alive=False)
+        elif sent == len(data) and not file:
+            self.finish(keep_alive)
         else:
-            self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
-            self.server.spawn(self._send_rest, memoryview(data)[sent:], response, keep_alive)
+            self.deadline = time.monotonic() + self.server.timeout
+            self.state = "writing"
+            self.server.spawn(self._send_rest, memoryview(data)[sent:], file, keep_alive)
 
-    def _start_stream(self, request: Request, response: Response, head: bytes) -> None:
-        stream = request._stream or _BodyStreamer(request, response)
-        is_chunked = request._is_chunkable and response._is_streamed and not response._handshake
-        transport = self._transport = _StreamTransport(self, stream, is_chunked)
+    def _start_stream(self, exchange: Exchange, answer: Answer, head: bytes) -> None:
+        stream = exchange.stream or BodyStreamer(exchange.request, answer)
+        is_chunked = exchange.is_http_11 and answer.is_streamed and not isinstance(answer.content, Handshake)
+        transport = self._transport = StreamTransport(self.server, self, stream, is_chunked)
         with stream.attaching(transport):  # so that what the client sends on seeing the head finds the stream ready
             self.state = "streaming"
             transport.write([head], raw=True)
-        if not response._is_streamed:  # an error has replaced the response, after its stream was opened
+        if not answer.is_streamed:  # an error has replaced the answer, after its stream was opened
             stream.drop()
         if self.reader.unread:
             self.server.soon(transport.receive, self.reader.unread)
         transport.resume()
-        if isinstance(stream, _BodyStreamer):
+        if isinstance(stream, BodyStreamer):
             self.server.pool.submit(functools.partial(stream.run, self.server.worker, transport))
 
     def try_send(self, data: bytes | memoryview) -> int | None:
@@ -19410,37 +19910,41 @@ class _Connection:
     def finish(self, keep_alive: bool) -> None:
         if not keep_alive:
             shut_socket(self.sock, socket.SHUT_WR)
-        self.deadline = time.monotonic() + (KEEP_ALIVE_SECONDS if keep_alive else 2)
+        self.deadline = time.monotonic() + (KEEP_ALIVE_SECONDS if keep_alive else _LINGER_SECONDS)
         self.state = "reading" if keep_alive else "closing"
         if self.paused:
             self.server.soon(self.resume)
 
-    async def _send_rest(self, rest: memoryview, response: Response, keep_alive: bool) -> None:
+    async def _send_rest(self, rest: memoryview, file: FilePart | None, keep_alive: bool) -> None:
         try:
             await self._send(rest)
-            if response._file:
-                await self._send_file(*response._file)
+            if file:
+                await self._send_file(file)
         except (OSError, RuntimeError):  # or there was no thread to read the file on
             keep_alive = False
         finally:
-            if response._file:
-                response._file[0].close()
+            if file:
+                file.close()
             self.finish(keep_alive)
 
     async def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            self.deadline, self.state = time.monotonic() + self.server.timeout, "writing"
-            if (sent := self.try_send(rest)) is None:
+            self.deadline = time.monotonic() + self.server.timeout
+            self.state = "writing"
+            sent = self.try_send(rest)
+            if sent is None:
                 raise BrokenPipeError
-            if rest := rest[sent:]:
+            rest = rest[sent:]
+            if rest:
                 await trio.lowlevel.wait_writable(self.sock)
 
-    async def _send_file(self, file: BinaryIO, size: int) -> None:
+    async def _send_file(self, part: FilePart) -> None:
+        size = part.size
         while size:
-            chunk = await trio.to_thread.run_sync(file.read, min(size, CHUNK), limiter=call_limiter())
+            chunk = await trio.to_thread.run_sync(part.file.read, min(size, CHUNK), limiter=call_limiter())
             if not chunk:
-                raise BrokenPipeError  # it has shrunk, so only hanging up can tell the client
+                raise BrokenPipeError  # the file has shrunk, so only hanging up can tell the client
             size -= len(chunk)
             await self._send(chunk)
 
@@ -19453,58 +19957,28 @@ class _Connection:
         if self.state == "writing":
             shut_socket(self.sock, socket.SHUT_RDWR)
         elif self.state == "reading" and self.reader.is_midway:
-            self.respond(None, plain_response(408, "The request did not arrive in time."))
+            self.respond(None, Answer(plain_response(408, "The request did not arrive in time.")))
         else:
             self.close()
 
 
-@functools.cache
-def uninterrupted() -> Callable[..., Any]:
-    """What runs a task of ours. Trio then raises Ctrl-C in the program's main task, and never in that one."""
+# ==== src/melee/_server/reactor.py ====================================================================================
+# Accepts connections and reads them.
+#
+# One thread reads at a time: Trio's, or a thread of the pool while Trio's waits for it in `Pool.hand_over`.
 
-    async def run(task: Callable[..., Awaitable[object]], *args: Any) -> None:
-        await task(*args)
-
-    return trio.lowlevel.enable_ki_protection(run)
+_ACCEPTS_AT_ONCE = 64
+_READING_SECONDS = 0.004  # that the pool may read in Trio's place, before Trio's other tasks get their turn
 
 
-class Reactor:
+class Reactor(ServerCore):
     """The part of the server that accepts connections and reads them."""
 
     listeners: list[socket.socket]
-    pool: Pool
-    selector: selectors.BaseSelector
-    timeout: float  # seconds for a request to be answered
-    read_timeout: float  # and for each part of it to arrive
-    _nursery: trio.Nursery
-    _token: trio.lowlevel.TrioToken
 
     def __init__(self, gateway: Gateway, console: Console | None) -> None:
-        self.gateway, self.console = gateway, console
-        self.connections: set[_Connection] = set()  # only Trio, or a reader in its place, changes it
-        self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
-        self.is_open.set()
-        self.rpc_connections = RpcConnections(gateway, self.is_open, lambda: self.timeout)
-        self._has_errands = False  # a hint that `soon` has queued work, so `_read` should not keep Trio waiting
-        self.is_stopping = False  # whether it takes no more requests
-
-    @property
-    def worker(self) -> Owner:
-        return self.gateway.worker
-
-    def soon(self, function: Callable[..., object], *args: Any) -> None:
-        self._has_errands = True
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function, *args)
-
-    def spawn(self, task: Callable[..., Awaitable[object]], *args: Any) -> None:
-        """Starts a task, from any thread, unless the server has stopped."""
-
-        def start() -> None:
-            if not self._nursery.cancel_scope.cancel_called:
-                self._nursery.start_soon(uninterrupted(), task, *args)
-
-        self.soon(contextvars.copy_context().run, start)
+        super().__init__(gateway, console)
+        self.connections: set[Connection] = set()  # only Trio, or a reader in its place, changes it
 
     def close_listeners(self) -> None:
         for listener in self.listeners:
@@ -19515,43 +19989,49 @@ class Reactor:
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
-                for _ in range(64):
-                    self._admit(*listener.accept(), room=len(self.connections) < most)
+                for _ in range(_ACCEPTS_AT_ONCE):
+                    sock, address = listener.accept()
+                    self._admit(sock, address[0], has_room=len(self.connections) < most)
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # out of descriptors
                 await trio.sleep(0.05)
 
-    def _admit(self, sock: socket.socket, address: Any, *, room: bool) -> None:
+    def _admit(self, sock: socket.socket, peer: str, *, has_room: bool) -> None:
         sock.setblocking(False)
-        if room:
-            self.connections.add(_Connection(self, sock, address[0]))
+        if has_room:
+            self.connections.add(Connection(self, sock, peer, self.connections))
             return
         with sock, contextlib.suppress(OSError):
-            sock.send(serialize(None, plain_response(503, "The server has too many connections open."))[0])
-            sock.recv(2**16)
+            refusal, _ = serialize(None, Answer(plain_response(503, "The server has too many connections open.")))
+            sock.send(refusal)
+            sock.recv(2**16)  # closing with the request unread would reset the connection
 
     async def _read(self) -> None:
         """One task reads every connection, which costs half of what a task for each would."""
-        self._arrivals, self._selector_number = select.poll(), cast(Any, self.selector).fileno()
+        self._arrivals = select.poll()
+        self._selector_number = cast("selectors.EpollSelector", self.selector).fileno()  # kqueue's has one too
         for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
             self._arrivals.register(source, select.POLLIN)
         while True:
-            await trio.lowlevel.wait_readable(cast(Any, self.selector))
-            self._has_errands, until = False, time.monotonic() + 0.004  # when Trio's other tasks get their turn
+            await trio.lowlevel.wait_readable(self._selector_number)
+            self._has_errands = False
+            until = time.monotonic() + _READING_SECONDS
             self._read_ready()
             self.pool.hand_over(functools.partial(self._read_more, until))
 
     def _read_ready(self) -> bool:
         self.pool.is_gathering = True
-        for key, _ in (ready := self.selector.select(0)):
+        ready = self.selector.select(0)
+        for key, _ in ready:
             key.data.receive()
         return bool(ready)
 
     def _read_more(self, until: float) -> bool:
         """Runs on a thread of the pool, while Trio's waits. Two changes of thread take as long as a small request.
 
-        A command also waits a moment for the next request. Elsewhere Trio's thread is the program's own.
+        A server that a command runs also waits a moment for the next request. An embedded server does not, since
+        Trio's thread is then the program's own.
         """
         if self._has_errands or time.monotonic() > until:
             return False
@@ -20147,7 +20627,9 @@ class _TestLink:
     unsent = 0
 
     def __init__(self, stream: Stream | None, catch_up: Callable[[], None]) -> None:
-        self._stream, self._catch_up, self._unread = stream, catch_up, list[bytes]()
+        self._stream = stream
+        self._catch_up = catch_up
+        self._unread: list[bytes] = []
         if stream:
             with stream.attaching(self):
                 pass
@@ -20177,11 +20659,14 @@ class _ClientReply(_TestLink):
     """What the sandbox's client got."""
 
     def __init__(
-        self, exchange: ClientExchange, response: Response, stream: Stream | None, catch_up: Callable[[], None]
+        self, received: ClientExchange, answer: Answer, stream: Stream | None, catch_up: Callable[[], None]
     ) -> None:
         super().__init__(stream, catch_up)
-        self.status, self.headers = exchange.status, Headers.received(exchange.pairs)
-        self._response, self._body, self._chunks = response, bytearray().join(exchange.parts), pull_chunks(response)
+        self.status = received.status
+        self.headers = Headers.received(received.pairs)
+        self._answer = answer
+        self._body = bytearray().join(received.parts)
+        self._chunks = pull_chunks(answer)
 
     def chunks(self) -> Iterator[bytes]:
         """The pieces of a streamed response, each made only when it is asked for."""
@@ -20192,7 +20677,8 @@ class _ClientReply(_TestLink):
     @property
     def body(self) -> bytes:
         deque(self.chunks(), maxlen=0)
-        self._body += self._read() if self._stream else b""
+        if self._stream:
+            self._body += self._read()
         return bytes(self._body)
 
     @property
@@ -20217,7 +20703,7 @@ class _ClientReply(_TestLink):
     def close(self) -> None:
         """Leaves a stream."""
         self._chunks.close()
-        close_body(self._response)  # closing a generator that never began does not run its `finally`
+        self._answer.close()  # closing a generator that never began does not run its `finally`
         if self._stream:
             self._stream.drop()
             self._catch_up()
@@ -20232,9 +20718,10 @@ class _TestSocket(_TestLink):
 
     def __init__(self, stream: Stream, catch_up: Callable[[], None]) -> None:
         super().__init__(stream, catch_up)
-        self._server, self._protocol = stream, frame_protocol()(client=True)
+        self._server = stream
+        self._protocol = frame_protocol()(client=True)
         self._messages: list[str | bytes] = []
-        self._close: tuple[int, str] | tuple[None, None] = (None, None)
+        self._close: Close | None = None
 
     def send(self, message: str | bytes) -> None:
         """Sends a message, and returns once its step has run."""
@@ -20255,7 +20742,8 @@ class _TestSocket(_TestLink):
                 if not frame.opcode.iscontrol():
                     self._messages.append(frame.payload if isinstance(frame.payload, str) else bytes(frame.payload))
                 elif frame.opcode.name == "CLOSE":
-                    self._close = int(frame.payload[0]), frame.payload[1]
+                    code, reason = frame.payload
+                    self._close = Close(int(code), reason)
 
     def received(self) -> list[str | bytes]:
         """What has come since the last time."""
@@ -20271,12 +20759,12 @@ class _TestSocket(_TestLink):
     def close_code(self) -> int | None:
         """None while it is open."""
         self._receive()
-        return self._close[0]
+        return self._close.code if self._close else None
 
     @property
     def close_reason(self) -> str | None:
         self._receive()
-        return self._close[1]
+        return self._close.reason if self._close else None
 
 
 @seen_by_users
@@ -20284,7 +20772,8 @@ class TestClient:
     """Sends requests through h11 and the gateway, with no socket. It keeps cookies, and follows no redirect."""
 
     def __init__(self, gateway: Callable[[], Gateway], catch_up: Callable[[], None]) -> None:
-        self._gateway, self._catch_up = gateway, catch_up
+        self._gateway = gateway
+        self._catch_up = catch_up
         self.cookies: dict[str, str] = {}
 
     def request(
@@ -20293,17 +20782,23 @@ class TestClient:
         path: str,
         *,
         headers: Mapping[str, str] | None = None,
-        data: Mapping[str, Any] | str | bytes | None = None,
-        json: Any = None,
+        data: Mapping[str, object] | str | bytes | None = None,
+        json: object = None,
     ) -> _ClientReply:
         """`data` is a form's fields, or else the body itself."""
-        sent, body = Headers(host="localhost"), data.encode() if isinstance(data, str) else data
+        sent = Headers(host="localhost")
         if json is not None:
-            sent["content-type"], body = "application/json", dumps(json).encode()
-        elif isinstance(body, Mapping):
-            sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
-        exchange, response, stream = self._exchange(method, path, sent, headers, body or b"")
-        return _ClientReply(exchange, response, stream, self._catch_up)
+            sent["content-type"] = "application/json"
+            body = dumps(json).encode()
+        elif isinstance(data, Mapping):
+            sent["content-type"] = "application/x-www-form-urlencoded"
+            body = urlencode(data, doseq=True).encode()
+        elif isinstance(data, str):
+            body = data.encode()
+        else:
+            body = data or b""
+        received, answer, stream = self._exchange(method, path, sent, headers, body)
+        return _ClientReply(received, answer, stream, self._catch_up)
 
     def websocket(self, path: str, *, headers: Mapping[str, str] | None = None) -> _TestSocket:
         """Opens a WebSocket. If it is refused, the error has the answer's `status`."""
@@ -20311,44 +20806,48 @@ class TestClient:
         key = base64.b64encode(os.urandom(16)).decode()
         sent = Headers(host="localhost", connection="Upgrade", upgrade="websocket")
         sent.update({"sec-websocket-key": key, "sec-websocket-version": "13"})
-        _, response, stream = self._exchange("GET", path, sent, headers, b"")
+        _, answer, stream = self._exchange("GET", path, sent, headers, b"")
         if not isinstance(stream, WebSocket):
             if stream:
                 stream.drop()
-            text = response.body[:200].decode(errors="replace").strip()
-            raise BadInput(f"{path} answered {response.status}, and opened no WebSocket. {text}", response.status)
+            text = answer.body[:200].decode(errors="replace").strip()
+            raise BadInput(f"{path} answered {answer.status}, and opened no WebSocket. {text}", answer.status)
         return _TestSocket(stream, self._catch_up)
 
     def _exchange(
         self, method: str, path: str, sent: Headers, headers: Mapping[str, str] | None, body: bytes
-    ) -> tuple[ClientExchange, Response, Stream | None]:
+    ) -> tuple[ClientExchange, Answer, Stream | None]:
         if self.cookies:
             sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
         sent.update(headers or {})
-        exchange = ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
-        request, response = self._serve(exchange.sent)
-        if not response._handshake:
-            exchange.receive(serialize(request, response)[0])
-        if response._file:
-            with response._file[0] as file:
-                exchange.receive(file.read(response._file[1]))
-        for cookie in [*response._cookies, *filter(None, [response.headers.get("set-cookie")])]:
+        client = ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
+        exchange, answer = self._serve(client.sent)
+        if not isinstance(answer.content, Handshake):
+            data, _ = serialize(exchange, answer)
+            client.receive(data)
+        if isinstance(answer.content, FilePart):
+            with answer.content.file as file:
+                client.receive(file.read(answer.content.size))
+        self._keep_cookies(answer)
+        return client, answer, exchange.stream if exchange else None
+
+    def _keep_cookies(self, answer: Answer) -> None:
+        for cookie in [*answer.cookies, *filter(None, [answer.headers.get("set-cookie")])]:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name] = value
             if re.search(r"(?i);\s*max-age=(0|-)", cookie):
                 del self.cookies[name]
-        return exchange, response, request._stream if request else None
 
-    def _serve(self, data: bytes) -> tuple[Request | None, Response]:
+    def _serve(self, data: bytes) -> tuple[Exchange | None, Answer]:
         gateway = self._gateway()
         try:
-            request = RequestReader(gateway.max_body).read(data)
-            if request is None:
+            exchange = RequestReader(gateway.max_body).read(data)
+            if exchange is None:
                 raise BadInput("The request is incomplete.")
         except BadInput as bad:
-            return None, plain_response(bad.status, str(bad))
+            return None, Answer(plain_response(bad.status, str(bad)))
         with Lease(gateway.worker, gateway.worker.program.app.timeout):
-            return request, gateway.respond(request)
+            return exchange, gateway.respond(exchange)
 
     get = functools.partialmethod(request, "GET")
     head = functools.partialmethod(request, "HEAD")

@@ -11,7 +11,7 @@ from collections import Counter
 from .._base import BadInput, logger, time_text
 from .._storage import Task
 from .._worker import AdvanceReport, Event, advance_clock, advance_destination, clock_text
-from .connections import Reactor
+from .reactor import Reactor
 from .timer_loop import TimerLoop, wait_until
 
 _OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way

@@ -17,6 +17,13 @@ from typing import TextIO
 from .._base import app_logger, logger, printable
 from .._web import Request
 
+# The terminal's codes for colours.
+_PLAIN = 0
+_DIM = 2
+_RED = 31
+_YELLOW = 33
+_CYAN = 36
+
 
 @functools.lru_cache(maxsize=1)
 def _iso_second(second: float) -> str:
@@ -30,22 +37,24 @@ class Console(logging.Handler):
         super().__init__()
         self._is_dated = is_log and not stream.isatty()
         self._is_bypassed = False  # whether the app's own handlers take the lines
-        self._descriptor, self._coloured = stream.fileno(), stream.isatty() and not os.environ.get("NO_COLOR")
+        self._descriptor = stream.fileno()
+        self._coloured = stream.isatty() and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
-        self._pending, self._writing = threading.Event(), threading.Lock()
+        self._pending = threading.Event()
+        self._writing = threading.Lock()
         threading.Thread(target=self._write_on, name="melee console", daemon=True).start()
 
     def take_records(self, *, unless_configured: bool = False) -> None:
         """Shows melee's log here. With `unless_configured`, an app's own handlers get it instead, requests too."""
-        loggers = logger, app_logger
-        for each in loggers:
+        for each in (logger, app_logger):
             each.disabled = False  # `dictConfig` by default silences all that it does not name
         self._is_bypassed = unless_configured and logger.hasHandlers()
         if not self._is_bypassed:
-            logger.handlers, logger.propagate = [self], False
+            logger.handlers = [self]
+            logger.propagate = False
             logger.setLevel(logger.level or logging.INFO)
 
-    def say(self, line: str, colour: int = 0) -> None:
+    def say(self, line: str, colour: int = _PLAIN) -> None:
         if self._is_dated:
             second, fraction = divmod(time.time(), 1)
             stamp = f"{_iso_second(second)}.{int(fraction * 1000):03}Z "
@@ -58,14 +67,22 @@ class Console(logging.Handler):
         line = f"{request.method} {printable(request.path[:500])} {status} {seconds * 1000:.1f} ms"
         if self._is_bypassed:
             logger.info("%s", line)
+        elif status < 400:
+            self.say(line, _DIM)
         else:
-            self.say(line, 31 if status >= 500 else 33 if status >= 400 else 2)
+            self.say(line, _YELLOW if status < 500 else _RED)
 
     def emit(self, record: logging.LogRecord) -> None:
-        first, *rest = (record.getMessage() if not record.exc_info else self.format(record)).split("\n")
-        colour = 31 if record.levelno >= logging.ERROR else 33 if record.levelno >= logging.WARNING else 0
+        text = self.format(record) if record.exc_info else record.getMessage()
+        first, *rest = text.split("\n")
+        if record.levelno >= logging.ERROR:
+            colour = _RED
+        elif record.levelno >= logging.WARNING:
+            colour = _YELLOW
+        else:
+            colour = _CYAN if first.startswith("timer ") else _PLAIN
         lines = [printable(first), *(f"  {printable(line)}" for line in rest)]
-        self.say("\n".join(lines), colour or 36 * first.startswith("timer "))
+        self.say("\n".join(lines), colour)
 
     def _write_on(self) -> None:
         while self._pending.wait():

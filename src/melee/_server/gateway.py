@@ -7,12 +7,23 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
-from .._base import MAX_VALUE, AnyDict, BadInput, BuildError, Json, hmac, ipaddress
+from .._base import MAX_VALUE, BadInput, BuildError, Json, hmac, ipaddress
 from .._inspector import Inspector
 from .._operator import CALLS, Operator
-from .._web import REFRESH_SCRIPT, Edition, Request, Response, Site, add_script, notice_page, plain_response
+from .._web import (
+    REFRESH_SCRIPT,
+    Answer,
+    Edition,
+    Exchange,
+    Request,
+    Response,
+    Site,
+    add_script,
+    plain_response,
+    show_as_page,
+)
 from .._worker import Owner
 from .rpc_protocol import RPC_PATH, serve_call
 
@@ -45,7 +56,8 @@ class Gateway:
         allow_hosts: Iterable[str] = (),
         hosts_calls: Mapping[str, Callable[[], Json]] | None = None,
     ) -> None:
-        self.mode, self.token = mode, os.urandom(24).hex()
+        self.mode = mode
+        self.token = os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
         self.serve_from(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
@@ -55,7 +67,8 @@ class Gateway:
 
     def serve_from(self, worker: Owner) -> None:
         self.worker = worker
-        self.site, self._inspector = Site(worker, self._is_developer), Inspector(worker)
+        self.site = Site(worker, self._is_developer)
+        self._inspector = Inspector(worker)
 
     def max_body(self, request: Request) -> int:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
@@ -74,7 +87,7 @@ class Gateway:
             and not any(map(_FORWARDING.fullmatch, request.headers))
         )
 
-    def run_call(self, name: str, arguments: AnyDict) -> Any:
+    def run_call(self, name: str, arguments: Mapping[str, Json]) -> object:
         """One of the operator's calls, for a bearer of the token."""
         if self.fault and name in CALLS and CALLS[name].needs_code:
             raise BuildError(self.fault.faults)
@@ -82,38 +95,43 @@ class Gateway:
             return self._hosts_calls[name]()
         return CALLS[name].run(self._operator, **arguments)
 
-    def respond(self, request: Request) -> Response:
-        host, edition = dict.get(request.headers, "host", "localhost"), self.edition.current
+    def respond(self, exchange: Exchange) -> Answer:
+        host = dict.get(exchange.request.headers, "host", "localhost")
+        edition = self.edition.current  # read first, so that a page that is made during a save is reloaded
         if _host_kind(host, self.allowed) is None:
             advice = "To allow it, start the server with --allow-host."
-            response = plain_response(403, f"The host {host!r} is not allowed. {advice}")
-        elif request._segments[0] == "_melee":
-            response = self._own(request)
+            answer = Answer(plain_response(403, f"The host {host!r} is not allowed. {advice}"))
+        elif exchange.context.segments[0] == "_melee":
+            answer = Answer(self._own(exchange.request, "/".join(exchange.context.segments[1:])))
         elif self.mode == "worker":
-            response = plain_response(404, "This is a melee worker, which serves no pages.")
+            answer = Answer(plain_response(404, "This is a melee worker, which serves no pages."))
+        elif self.fault:
+            answer = Answer(plain_response(500, "", self.fault))
         else:
-            response = plain_response(500, "", self.fault) if self.fault else self.site.respond(request)
-        return self.for_browser(request, response, edition) if response._notice or self.mode == "dev" else response
+            answer = self.site.respond(exchange)
+        if answer.notice or self.mode == "dev":
+            self.adapt_for_browser(exchange, answer, edition)
+        return answer
 
-    def for_browser(self, request: Request, response: Response, edition: str | None = None) -> Response:
+    def adapt_for_browser(self, exchange: Exchange, answer: Answer, edition: str | None = None) -> None:
         """Turns melee's own answer into HTML for a browser, and adds the reload script to a developer's page."""
+        request = exchange.request
+        notice = answer.notice
         opens_page = dict.get(request.headers, "sec-fetch-dest") in ("document", "iframe")
-        if not (notice := response._notice) and not opens_page:
-            return response
+        if not notice and not opens_page:
+            return
         is_developer = self._is_developer(request)
-        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and response.status == 500)):
-            response = notice_page(request, response, notice[0], notice[1] if is_developer else None)
-        is_html = response.headers.get("content-type", "").startswith("text/html")
-        is_whole = not response._file and not response._is_streamed
-        is_apps_page = request.method == "GET" and request._segments[0] != "_melee"
-        if opens_page and is_developer and is_html and is_whole and (notice or is_apps_page):
+        if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
+            show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
+        is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
+        is_apps_page = request.method == "GET" and exchange.context.segments[0] != "_melee"
+        if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
             facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
-            add_script(response, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
-            response.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
-        return response
+            add_script(answer, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
+            answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
 
-    def _own(self, request: Request) -> Response:
-        name = "/".join(request._segments[1:])
+    def _own(self, request: Request, name: str) -> Response:
+        """The response for /_melee/NAME."""
         if self.has_token(request):
             return serve_call(self.run_call, name, request)
         if name in CALLS or request.path == RPC_PATH:
@@ -125,9 +143,7 @@ class Gateway:
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
         try:
             return self._inspector.respond(request, self.fault)
+        except BadInput as bad:
+            return plain_response(bad.status, str(bad))
         except Exception as error:
-            return (
-                plain_response(error.status, str(error))
-                if isinstance(error, BadInput)
-                else plain_response(500, "", error)
-            )
+            return plain_response(500, "", error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from typing import Any, cast
 
 from .._base import Error, socket
 
@@ -38,7 +37,7 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
     found = [each for name in names for each in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
     listeners: list[socket.socket] = []
     with contextlib.ExitStack() as undo:
-        for family, (address, _, *scope) in sorted({(each[0], cast(Any, each[4])) for each in found}):
+        for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
             try:
                 where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
                 listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Literal
 
 from .._base import logger
 from .._turns import this_thread
@@ -55,32 +56,16 @@ class Pool:
                 self._busy.set()
 
     def hand_over(self, gather: Callable[[], bool]) -> None:
-        """Kicks the pool, and stands back for a moment while it works through what is queued.
+        """Kicks the pool, and stands back for a moment while it works through what is queued. See `_Handover`.
 
-        Two threads that both make system calls would pass the GIL to and fro at each one, at twice the cost. So in
-        the caller's place the pool also calls `gather` for more tasks, until that says False. That call never overlaps
-        with anything that the caller does.
+        Meanwhile the pool calls `gather` to queue more tasks, until that says False. No such call overlaps with
+        anything that the caller does.
         """
         self.is_gathering = False
-        if not self.tasks:
-            return
-        in_its_place, finished = threading.Lock(), threading.Lock()
-
-        def follow_batch() -> None:
-            self.tasks.append(gather_more)  # behind the syncs that the batch has queued
-
-        def gather_more() -> None:
-            if in_its_place.acquire(False):
-                try:
-                    self.tasks.append(follow_batch) if gather() else finished.release()
-                finally:
-                    self.is_gathering = False
-                    in_its_place.release()
-
-        finished.acquire()
-        self.submit(follow_batch)
-        finished.acquire(timeout=10 * self._TICK)
-        in_its_place.acquire()
+        if self.tasks:
+            handover = _Handover(self, gather)
+            self.submit(handover.follow_batch)
+            handover.wait(10 * self._TICK)
 
     def _wake_thread(self) -> threading.Lock | None:
         """Under `_lock`, wakes an idle thread or starts a new one. Gives its wakeup lock, or None at the limit."""
@@ -108,7 +93,9 @@ class Pool:
                 pass
             else:
                 self.begun += 1
-                started, spent, this_thread.queued = time.monotonic(), time.thread_time(), False
+                started = time.monotonic()
+                spent = time.thread_time()
+                this_thread.queued = False
                 try:
                     task()
                 except BaseException:
@@ -149,9 +136,11 @@ class Pool:
 
     def _watch(self) -> None:
         """While there is work, looks at each tick whether the leader needs help."""
-        quiet = 0
+        quiet = 0  # ticks in a row with no work
         while self._busy.wait() and not self._closed:
-            begun, started, spent = self.begun, time.monotonic(), time.process_time()
+            begun = self.begun
+            started = time.monotonic()
+            spent = time.process_time()
             time.sleep(self._TICK)
             quiet = 0 if self._leader or self.begun != begun else quiet + 1
             if quiet > 10:
@@ -174,10 +163,13 @@ class Pool:
 
     def forked(self) -> None:
         """In a forked child, lets its one thread end, and leaves the tasks to the parent."""
-        self._closed, self._lock, self._busy, self.tasks = True, threading.Lock(), threading.Event(), deque(maxlen=0)
+        self._closed = True
+        self._lock = threading.Lock()
+        self._busy = threading.Event()
+        self.tasks = deque(maxlen=0)
 
     def close(self) -> None:
-        """Ends the threads. One that is stuck in users' code ends when that does."""
+        """Ends the threads. A thread that is stuck in users' code ends when that code returns."""
         with self._lock:
             self._closed = True
             threads = [*self._threads.values(), self._watcher]
@@ -187,3 +179,69 @@ class Pool:
         deadline = time.monotonic() + 0.1
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+# Two threads that both make system calls pass the GIL to and fro at each one, at twice the cost. So once Trio's thread
+# has queued a batch of requests, it sleeps. The pool answers the batch, then *gathers* the next one itself, by reading
+# the sockets in Trio's place, and so on. Only one thread may read the sockets at a time, and a slow request must not
+# keep Trio asleep. A handover is in one of four states:
+#
+#     working     the pool works through a batch. Nobody reads, and the caller sleeps
+#     gathering   a thread of the pool reads in the caller's place
+#     recalled    as gathering, but the caller's time is up, and it waits only for this read to end
+#     over        the caller reads again, and the pool never does
+#
+#     from        when                            to
+#     working     the batch is done               gathering
+#     working     the caller's time is up         over
+#     gathering   the read found something        working
+#     gathering   the read found nothing          over, which wakes the caller
+#     gathering   the caller's time is up         recalled
+#     recalled    the read ends                   over, which wakes the caller
+#
+# "The batch is done" is told by the order of the queue. A request's task may queue a second task, which syncs and
+# answers. So `follow_batch` is queued behind the requests, and in its turn queues `_gather_more` behind those syncs.
+class _Handover:
+    """One sleep of Trio's thread, during which the pool reads in its place. `_lock` guards `_state`."""
+
+    __slots__ = ("_gather", "_lock", "_pool", "_state", "_wakeup")
+
+    def __init__(self, pool: Pool, gather: Callable[[], bool]) -> None:
+        self._pool = pool
+        self._gather = gather
+        self._state: Literal["working", "gathering", "recalled", "over"] = "working"
+        self._lock = threading.Lock()
+        self._wakeup = threading.Lock()  # the caller sleeps on it. An Event would do, but is written in Python
+        self._wakeup.acquire()
+
+    def wait(self, seconds: float) -> None:
+        """The caller's part, which returns once the handover is over."""
+        if self._wakeup.acquire(timeout=seconds):
+            return
+        with self._lock:
+            if self._state != "gathering":
+                self._state = "over"
+                return
+            self._state = "recalled"
+        self._wakeup.acquire()
+
+    def follow_batch(self) -> None:
+        self._pool.tasks.append(self._gather_more)
+
+    def _gather_more(self) -> None:
+        with self._lock:
+            if self._state == "over":
+                return
+            self._state = "gathering"
+        has_found = False
+        try:
+            has_found = self._gather()
+        finally:
+            self._pool.is_gathering = False
+            with self._lock:
+                if has_found and self._state == "gathering":
+                    self._state = "working"
+                    self._pool.tasks.append(self.follow_batch)
+                else:
+                    self._state = "over"
+                    self._wakeup.release()

@@ -26,7 +26,7 @@ HANDOVER_SECONDS = 10.0  # that a call waits while there is no host
 _MOST_IDLE = 64  # connections that are kept for later calls
 
 
-class _HostConnection(NamedTuple):
+class _Connection(NamedTuple):
     sock: socket.socket
     timeout: float  # of the host's requests, which it announced
 
@@ -45,7 +45,7 @@ class Remote(ProgramHost):
         if owner.get("role") != "melee dev" or "port" not in owner:
             self.app_db.schema = program.schema
         self.expects_host = False  # whether a call waits if there is no host, since another is likely to take over
-        self._idle: list[_HostConnection] = []
+        self._idle: list[_Connection] = []
         self._watching: set[socket.socket] = set()  # any thread adds and discards, so it is copied to be iterated
         self._room = self._room_for_calls()
 
@@ -90,7 +90,7 @@ class Remote(ProgramHost):
 
     def _exchange(
         self, name: str, arguments: Mapping[str, object], waits: bool
-    ) -> tuple[_HostConnection, RpcAnswer, bytes]:
+    ) -> tuple[_Connection, RpcAnswer, bytes]:
         """Asks until a host takes the question. Gives the connection, the answer, and the bytes that came after it."""
         question = f"{encode_value([name, arguments])}\n".encode()
         started = time.monotonic()
@@ -117,7 +117,7 @@ class Remote(ProgramHost):
                 problem = "The worker went away before it answered. The call may or may not have run."
                 raise Outage("WorkerError", problem)
 
-    def _connection(self, started: float, waits: bool) -> _HostConnection:
+    def _connection(self, started: float, waits: bool) -> _Connection:
         """A kept connection that is still good, or else a new one to whoever hosts the objects now, or next."""
         while True:
             try:
@@ -128,7 +128,7 @@ class Remote(ProgramHost):
                 return kept
             kept.sock.close()  # an idle connection is readable only if its host has closed it
 
-    def _connect(self, started: float, waits: bool) -> _HostConnection:
+    def _connect(self, started: float, waits: bool) -> _Connection:
         last_seen = time.monotonic() if self.expects_host else -math.inf
         while not self.closed:
             problem = self._why_no_host()
@@ -137,7 +137,7 @@ class Remote(ProgramHost):
                 problem = f"{describe_owner(owner)} owns the data, and takes no calls."
                 with contextlib.suppress(OSError):  # it is starting or stopping
                     if "port" in owner:
-                        return _HostConnection(self._dial(owner), owner["timeout"])
+                        return _Connection(self._dial(owner), owner["timeout"])
             if not waits or time.monotonic() > min(last_seen + HANDOVER_SECONDS, started + 3 * HANDOVER_SECONDS):
                 raise Outage("WorkerError", problem)
             time.sleep(0.01)

@@ -33,13 +33,14 @@ from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
 from .._worker import AdvanceReport, Driver, Interrupted, Owner, assemble_worker, start_worker
 from .advancer import Advancer
-from .connections import Reactor, uninterrupted
 from .console import Console
+from .core import uninterrupted
 from .deadlines import Deadlines
 from .gateway import Gateway, Mode
 from .host_facts import host_facts
 from .listening import open_listeners
 from .pool import Pool
+from .reactor import Reactor
 from .stopping import Shutdown
 from .timer_loop import TimerLoop, wait_until
 from .virtual_time import VirtualTime

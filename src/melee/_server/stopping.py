@@ -13,7 +13,7 @@ from .._base import Outage, logger, printable
 from .._objects import Step
 from .._storage import describe_job
 from .._turns import unregister_host
-from .connections import Reactor
+from .reactor import Reactor
 from .timer_loop import wait_until
 
 

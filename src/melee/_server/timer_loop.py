@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from .._base import MAX_TASKS, trio
-from .connections import Reactor
+from .reactor import Reactor
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:

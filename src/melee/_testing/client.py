@@ -16,16 +16,17 @@ from urllib.parse import quote, urlencode
 
 from .._base import BadInput, Error, base64, dumps, seen_by_users
 from .._server import Gateway
-from .._turns import Lease, Stream
+from .._turns import Close, Lease, Stream
 from .._web import (
+    Answer,
     ClientExchange,
+    Exchange,
+    FilePart,
+    Handshake,
     Headers,
-    Request,
     RequestReader,
-    Response,
     Viewer,
     WebSocket,
-    close_body,
     frame_protocol,
     load_wsproto,
     plain_response,
@@ -40,7 +41,9 @@ class _TestLink:
     unsent = 0
 
     def __init__(self, stream: Stream | None, catch_up: Callable[[], None]) -> None:
-        self._stream, self._catch_up, self._unread = stream, catch_up, list[bytes]()
+        self._stream = stream
+        self._catch_up = catch_up
+        self._unread: list[bytes] = []
         if stream:
             with stream.attaching(self):
                 pass
@@ -70,11 +73,14 @@ class _ClientReply(_TestLink):
     """What the sandbox's client got."""
 
     def __init__(
-        self, exchange: ClientExchange, response: Response, stream: Stream | None, catch_up: Callable[[], None]
+        self, received: ClientExchange, answer: Answer, stream: Stream | None, catch_up: Callable[[], None]
     ) -> None:
         super().__init__(stream, catch_up)
-        self.status, self.headers = exchange.status, Headers.received(exchange.pairs)
-        self._response, self._body, self._chunks = response, bytearray().join(exchange.parts), pull_chunks(response)
+        self.status = received.status
+        self.headers = Headers.received(received.pairs)
+        self._answer = answer
+        self._body = bytearray().join(received.parts)
+        self._chunks = pull_chunks(answer)
 
     def chunks(self) -> Iterator[bytes]:
         """The pieces of a streamed response, each made only when it is asked for."""
@@ -85,7 +91,8 @@ class _ClientReply(_TestLink):
     @property
     def body(self) -> bytes:
         deque(self.chunks(), maxlen=0)
-        self._body += self._read() if self._stream else b""
+        if self._stream:
+            self._body += self._read()
         return bytes(self._body)
 
     @property
@@ -110,7 +117,7 @@ class _ClientReply(_TestLink):
     def close(self) -> None:
         """Leaves a stream."""
         self._chunks.close()
-        close_body(self._response)  # closing a generator that never began does not run its `finally`
+        self._answer.close()  # closing a generator that never began does not run its `finally`
         if self._stream:
             self._stream.drop()
             self._catch_up()
@@ -125,9 +132,10 @@ class _TestSocket(_TestLink):
 
     def __init__(self, stream: Stream, catch_up: Callable[[], None]) -> None:
         super().__init__(stream, catch_up)
-        self._server, self._protocol = stream, frame_protocol()(client=True)
+        self._server = stream
+        self._protocol = frame_protocol()(client=True)
         self._messages: list[str | bytes] = []
-        self._close: tuple[int, str] | tuple[None, None] = (None, None)
+        self._close: Close | None = None
 
     def send(self, message: str | bytes) -> None:
         """Sends a message, and returns once its step has run."""
@@ -148,7 +156,8 @@ class _TestSocket(_TestLink):
                 if not frame.opcode.iscontrol():
                     self._messages.append(frame.payload if isinstance(frame.payload, str) else bytes(frame.payload))
                 elif frame.opcode.name == "CLOSE":
-                    self._close = int(frame.payload[0]), frame.payload[1]
+                    code, reason = frame.payload
+                    self._close = Close(int(code), reason)
 
     def received(self) -> list[str | bytes]:
         """What has come since the last time."""
@@ -164,12 +173,12 @@ class _TestSocket(_TestLink):
     def close_code(self) -> int | None:
         """None while it is open."""
         self._receive()
-        return self._close[0]
+        return self._close.code if self._close else None
 
     @property
     def close_reason(self) -> str | None:
         self._receive()
-        return self._close[1]
+        return self._close.reason if self._close else None
 
 
 @seen_by_users
@@ -177,7 +186,8 @@ class TestClient:
     """Sends requests through h11 and the gateway, with no socket. It keeps cookies, and follows no redirect."""
 
     def __init__(self, gateway: Callable[[], Gateway], catch_up: Callable[[], None]) -> None:
-        self._gateway, self._catch_up = gateway, catch_up
+        self._gateway = gateway
+        self._catch_up = catch_up
         self.cookies: dict[str, str] = {}
 
     def request(
@@ -186,17 +196,23 @@ class TestClient:
         path: str,
         *,
         headers: Mapping[str, str] | None = None,
-        data: Mapping[str, Any] | str | bytes | None = None,
-        json: Any = None,
+        data: Mapping[str, object] | str | bytes | None = None,
+        json: object = None,
     ) -> _ClientReply:
         """`data` is a form's fields, or else the body itself."""
-        sent, body = Headers(host="localhost"), data.encode() if isinstance(data, str) else data
+        sent = Headers(host="localhost")
         if json is not None:
-            sent["content-type"], body = "application/json", dumps(json).encode()
-        elif isinstance(body, Mapping):
-            sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(body, doseq=True).encode()
-        exchange, response, stream = self._exchange(method, path, sent, headers, body or b"")
-        return _ClientReply(exchange, response, stream, self._catch_up)
+            sent["content-type"] = "application/json"
+            body = dumps(json).encode()
+        elif isinstance(data, Mapping):
+            sent["content-type"] = "application/x-www-form-urlencoded"
+            body = urlencode(data, doseq=True).encode()
+        elif isinstance(data, str):
+            body = data.encode()
+        else:
+            body = data or b""
+        received, answer, stream = self._exchange(method, path, sent, headers, body)
+        return _ClientReply(received, answer, stream, self._catch_up)
 
     def websocket(self, path: str, *, headers: Mapping[str, str] | None = None) -> _TestSocket:
         """Opens a WebSocket. If it is refused, the error has the answer's `status`."""
@@ -204,44 +220,48 @@ class TestClient:
         key = base64.b64encode(os.urandom(16)).decode()
         sent = Headers(host="localhost", connection="Upgrade", upgrade="websocket")
         sent.update({"sec-websocket-key": key, "sec-websocket-version": "13"})
-        _, response, stream = self._exchange("GET", path, sent, headers, b"")
+        _, answer, stream = self._exchange("GET", path, sent, headers, b"")
         if not isinstance(stream, WebSocket):
             if stream:
                 stream.drop()
-            text = response.body[:200].decode(errors="replace").strip()
-            raise BadInput(f"{path} answered {response.status}, and opened no WebSocket. {text}", response.status)
+            text = answer.body[:200].decode(errors="replace").strip()
+            raise BadInput(f"{path} answered {answer.status}, and opened no WebSocket. {text}", answer.status)
         return _TestSocket(stream, self._catch_up)
 
     def _exchange(
         self, method: str, path: str, sent: Headers, headers: Mapping[str, str] | None, body: bytes
-    ) -> tuple[ClientExchange, Response, Stream | None]:
+    ) -> tuple[ClientExchange, Answer, Stream | None]:
         if self.cookies:
             sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
         sent.update(headers or {})
-        exchange = ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
-        request, response = self._serve(exchange.sent)
-        if not response._handshake:
-            exchange.receive(serialize(request, response)[0])
-        if response._file:
-            with response._file[0] as file:
-                exchange.receive(file.read(response._file[1]))
-        for cookie in [*response._cookies, *filter(None, [response.headers.get("set-cookie")])]:
+        client = ClientExchange(method, quote(path, safe="!$%&'()*+,/:;=?@[]~"), sent, body)
+        exchange, answer = self._serve(client.sent)
+        if not isinstance(answer.content, Handshake):
+            data, _ = serialize(exchange, answer)
+            client.receive(data)
+        if isinstance(answer.content, FilePart):
+            with answer.content.file as file:
+                client.receive(file.read(answer.content.size))
+        self._keep_cookies(answer)
+        return client, answer, exchange.stream if exchange else None
+
+    def _keep_cookies(self, answer: Answer) -> None:
+        for cookie in [*answer.cookies, *filter(None, [answer.headers.get("set-cookie")])]:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name] = value
             if re.search(r"(?i);\s*max-age=(0|-)", cookie):
                 del self.cookies[name]
-        return exchange, response, request._stream if request else None
 
-    def _serve(self, data: bytes) -> tuple[Request | None, Response]:
+    def _serve(self, data: bytes) -> tuple[Exchange | None, Answer]:
         gateway = self._gateway()
         try:
-            request = RequestReader(gateway.max_body).read(data)
-            if request is None:
+            exchange = RequestReader(gateway.max_body).read(data)
+            if exchange is None:
                 raise BadInput("The request is incomplete.")
         except BadInput as bad:
-            return None, plain_response(bad.status, str(bad))
+            return None, Answer(plain_response(bad.status, str(bad)))
         with Lease(gateway.worker, gateway.worker.program.app.timeout):
-            return request, gateway.respond(request)
+            return exchange, gateway.respond(exchange)
 
     get = functools.partialmethod(request, "GET")
     head = functools.partialmethod(request, "HEAD")

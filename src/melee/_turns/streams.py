@@ -27,7 +27,8 @@ class Outgoing:
     __slots__ = ("encoded", "event", "value")
 
     def __init__(self, value: str | bytes, event: str = "") -> None:
-        self.value, self.event = value, event
+        self.value = value
+        self.event = event
         self.encoded: dict[type, bytes] = {}
 
 
@@ -62,8 +63,8 @@ class Stream:
     """An open response. A subclass gives it a protocol. Any thread may use it, and `_lock` guards its attributes."""
 
     def __init__(self) -> None:
-        self.on_close: list[Callable[[], None]] = []
         self.is_closed = False
+        self._when_closed: list[Callable[[], None]] = []
         self._lock = threading.RLock()
         self._link: Link | None = None
         self._held: list[Outgoing | Close] = []  # until the response's head has gone
@@ -76,7 +77,8 @@ class Stream:
         """Wraps the sending of the response's head, and then delivers what was held back until the head had gone."""
         with self._lock:
             yield
-            self._link, held, self._held = link, self._held, []
+            self._link = link
+            held, self._held = self._held, []
             if self.is_closed:
                 link.end()
             elif held:
@@ -93,7 +95,8 @@ class Stream:
         if link.unsent > MAX_UNSENT:
             link.discard()
             items = [Close(1013, "The client is too far behind.")]
-        frames, kind = list[bytes](), type(self)
+        frames: list[bytes] = []
+        kind = type(self)
         for item in items:
             if isinstance(item, Close):
                 link.write([*frames, self._encode(item)])
@@ -108,16 +111,18 @@ class Stream:
         with self._lock:
             if self.is_closed:
                 return
-            self.is_closed, callbacks, self.on_close = True, self.on_close, []
+            self.is_closed = True
+            callbacks, self._when_closed = self._when_closed, []
             if self._link:
                 self._link.end()
         for callback in callbacks:
             callback()
 
     def when_closed(self, callback: Callable[[], None]) -> None:
+        """Lets whoever holds the stream let go of it. On a stream that is closed, it calls back at once."""
         with self._lock:
             if not self.is_closed:
-                return self.on_close.append(callback)
+                return self._when_closed.append(callback)
         callback()
 
     # What its link calls
@@ -140,7 +145,9 @@ class Broadcaster:
 
     def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
         self._defer = defer  # has some work run soon, and not now
-        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        # Each is a step's sends, and the log and the commit in it that must first be on disk.
         self._queue: list[tuple[list[Send], Wal | None, int]] = []
         self._is_due = False  # whether a flush is on its way
         self._streams: set[Stream] = set()
@@ -201,24 +208,27 @@ class Member:
     room: Room
 
     def __init__(self, stream: Stream, state: str) -> None:
-        self.stream, self.state, self.id = stream, state, os.urandom(8).hex()
+        self.stream = stream
+        self.state = state
+        self.id = os.urandom(8).hex()
 
 
 class Room:
     """An object's clients, and their messages and disconnects that it has yet to handle. It outlives any instance."""
 
     def __init__(self, number: int, name: str) -> None:
-        self.number, self.name = number, name  # the thread that serves it looks the name up again at each event
+        self.number = number
+        self.name = name  # the thread that serves the room looks the name up again at each event
         self.members: dict[Stream, Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()
-        self.is_served = False  # whether a thread is working through those
+        self.is_served = False  # whether a thread is working through the events
 
 
 class Rooms:
-    """The objects that have clients. `lock` guards them, and every attribute of each but its name.
+    """The objects that have clients. `lock` guards the rooms, and every attribute of a room but its name.
 
-    They go by the objects' numbers, which a rename leaves alone, and which a later object of the same name lacks.
+    A room goes by its object's number. A rename keeps that number, and a later object of the same name gets another.
     """
 
     def __init__(self) -> None:

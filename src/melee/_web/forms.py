@@ -9,7 +9,7 @@ import binascii
 import contextlib
 import encodings.aliases
 import re
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 from urllib.parse import unquote_to_bytes
@@ -32,8 +32,12 @@ class Headers(dict[str, str]):
     def __contains__(self, name: object) -> bool:
         return dict.__contains__(self, str(name).lower())
 
-    def get(self, name: str, default: Any = None) -> Any:
+    # These two give `Any`, so that users need not check for None a header that they know to be there.
+    def get(self, name: str, default: object = None) -> Any:
         return dict.get(self, name.lower(), default)
+
+    def pop(self, name: str, /, *default: object) -> Any:
+        return dict.pop(self, name.lower(), *default)
 
     def __setitem__(self, name: str, value: str) -> None:
         dict.__setitem__(self, name.lower(), value)
@@ -41,14 +45,13 @@ class Headers(dict[str, str]):
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name.lower())
 
-    def pop(self, name: str, /, *default: Any) -> Any:
-        return dict.pop(self, name.lower(), *default)
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+    def __ior__(self, other: Mapping[str, str] | Iterable[tuple[str, str]]) -> Self:  # type: ignore[override,misc]
         self.update(other)
         return self
 
-    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # dict's own would not lower the names
+    # dict's own would not lower the names.
+    update = MutableMapping.update
+    setdefault = MutableMapping.setdefault
 
     @classmethod
     def received(cls, pairs: list[tuple[bytes, bytes]]) -> Self:
@@ -100,7 +103,8 @@ def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
 
 def _decode_field(data: bytes, charset: str) -> str:
     """Decodes in a charset that the client names. Codecs with no alias are refused, since some are very slow."""
-    name, aliases = re.sub(r"[^a-z0-9]+", "_", charset.lower()), encodings.aliases.aliases
+    aliases = encodings.aliases.aliases
+    name = re.sub(r"[^a-z0-9]+", "_", charset.lower())
     name = {"us_ascii": "utf_8", "ascii": "utf_8", "windows_874": "cp874", "windows_31j": "cp932"}.get(name, name)
     with contextlib.suppress(LookupError):
         if name in aliases or name in aliases.values() or name in ("koi8_u", "cp874"):
@@ -135,7 +139,8 @@ def parse_cookies(header: str) -> dict[str, str]:
     cookies: dict[str, str] = {}
     for name, equals, value in (pair.partition("=") for pair in header.split(";")):
         value = value.strip()
-        value = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+        if len(value) > 1 and value[0] == value[-1] == '"':
+            value = value[1:-1]
         if equals and name.strip():
             cookies.setdefault(name.strip(), unquote_to_bytes(value.encode("latin-1")).decode(errors="replace"))
     return cookies
@@ -150,7 +155,8 @@ def _header_options(value: str) -> dict[str, str]:
 
 def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
     """The fields and files of a form, as RFC 7578 has them."""
-    parts, fields = list(_split_multipart(body, content_type)), []
+    parts = list(_split_multipart(body, content_type))
+    fields = []
     for headers, data in parts:
         options = _header_options(headers.get("content-disposition", ""))
         if "name" not in options:
@@ -184,19 +190,22 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
     # A boundary counts only as a whole line, so that it may begin a longer line in a file.
     line = re.escape(b"--" + boundary.encode("latin-1")) + rb"(?:(--)[ \t]*+(?:\r?\n|\Z)|[ \t]*+\r\n)"
     delimiter = re.compile(rb"\r\n" + line)
-    mark, budget = re.match(line, body) or delimiter.search(body), 256 * MAX_FIELDS
+    mark = re.match(line, body) or delimiter.search(body)  # its group 1 is the "--" of the closing boundary
     if not mark or (mark[1] and body.strip() != mark[0].strip()):
         raise BadInput("The multipart form is truncated, or no part starts with the boundary in its Content-Type.")
+    budget = 256 * MAX_FIELDS  # bytes, for the headers of all the parts
     for _ in range(MAX_FIELDS + 1):
-        if mark and mark[1]:
+        if mark[1]:
             return
-        start, mark = mark and mark.end(), mark and delimiter.search(body, mark.end())
-        if not start or not mark:
+        start = mark.end()
+        mark = delimiter.search(body, start)
+        if not mark:
             raise BadInput("The multipart form is truncated: its closing boundary is missing.")
         head_end = body.find(b"\r\n\r\n", start - 2, min(start + MAX_HEAD, mark.start() + 2))
         if head_end < 0:
             raise BadInput("A part of the multipart form has no name in its headers.")
-        if (budget := budget - max(0, head_end - start)) < 0:
+        budget -= max(0, head_end - start)
+        if budget < 0:
             raise BadInput("The headers of the multipart form's parts are too large.", 413)
         lines = _decode(body[start : max(start, head_end)], "form").split("\r\n")
         headers = {name.strip().lower(): value.strip() for name, _, value in (each.partition(":") for each in lines)}

@@ -1,14 +1,17 @@
-"""The scripts that keep the elements marked data-live current. Nodes are changed in place, so what a visitor has typed,
-ticked or focused stays. It must stay with its own row, and where that row cannot be told for sure it is dropped.
+"""The scripts that keep the elements marked data-live current.
+
+Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft must stay with its own
+row, and is dropped where that row cannot be told for sure.
 """
 
 from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Mapping
 
-from .._base import AnyDict, dumps, read_asset
-from .requests import Response
+from .._base import Json, dumps, read_asset
+from .responses import Answer, Response
 
 _ROWS_SCRIPT = read_asset(__file__, "scripts/rows.js")
 MORPH_SCRIPT = _ROWS_SCRIPT + read_asset(__file__, "scripts/morph.js")
@@ -17,12 +20,13 @@ MORPH_SCRIPT = _ROWS_SCRIPT + read_asset(__file__, "scripts/morph.js")
 LIVE_SCRIPT = MORPH_SCRIPT + read_asset(__file__, "scripts/live.js")
 
 
-def add_script(response: Response, script: str, facts: AnyDict | None = None) -> None:
+def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
     """Adds a script to a page, with `facts` as a variable. They are not escaped, so they must hold no user's text."""
-    at = response.body.rfind(b"</body>")
-    before, after = (response.body[:at], response.body[at:]) if at >= 0 else (response.body, b"")
+    at = page.body.rfind(b"</body>")
+    if at < 0:
+        at = len(page.body)
     tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), dumps(facts).encode())
-    response.body = b"".join([before, tag, after])
+    page.body = b"".join([page.body[:at], tag, page.body[at:]])
 
 
 @functools.lru_cache(maxsize=16)

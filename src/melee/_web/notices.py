@@ -13,10 +13,11 @@ import re
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from .._base import (
-    AnyDict,
     BuildError,
+    Json,
     Reject,
     blamed_places,
     earlier_error,
@@ -29,7 +30,8 @@ from .._base import (
 )
 from .._objects import Views, is_users_file
 from .._storage import AUTOMATIC_BACKUP
-from .requests import Request, Response, status_phrase
+from .requests import Exchange
+from .responses import Answer, status_phrase
 
 _STYLE = read_asset(__file__, "templates/base.css")
 _LAYOUT = read_asset(__file__, "templates/layout.html")
@@ -40,25 +42,33 @@ REFRESH_SCRIPT = read_asset(__file__, "scripts/refresh.js")
 class Edition:
     """The versions of the code, the clock and public/, which a developer's pages poll to know when to reload."""
 
+    _VERSIONS_KEPT = 20  # of public/, for which the saved files are remembered
+    _MOST_NAMED = 100  # a save of this many files counts as one of them all
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # guards `_parts`. `current` and `_files` are replaced whole
-        self._parts: AnyDict = {"code": os.urandom(4).hex(), "clock": 0, "files": 0}
+        self._lock = threading.Lock()  # guards `_code` and `_counts`. `current` and `_files` are replaced whole
+        self._code = os.urandom(4).hex()  # random, so that it also differs after a restart
+        self._counts = {"clock": 0, "files": 0}
         self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
         self.change("clock")
 
-    def change(self, part: str) -> None:
+    def change(self, part: Literal["code", "clock", "files"]) -> None:
         with self._lock:
-            self._parts[part] = os.urandom(4).hex() if part == "code" else self._parts[part] + 1
-            self.current = ".".join(map(str, self._parts.values()))
+            if part == "code":
+                self._code = os.urandom(4).hex()
+            else:
+                self._counts[part] += 1
+            self.current = f"{self._code}.{self._counts['clock']}.{self._counts['files']}"
 
     def change_files(self, paths: Iterable[str]) -> None:
         """Only the reloader calls this."""
-        saved = dict.fromkeys(paths, self._parts["files"] + 1)
-        recent = {path: version for path, version in self._files.items() if version > self._parts["files"] - 20}
-        self._files = recent | saved if len(saved) < 100 else {"*": self._parts["files"] + 1}
+        last = self._counts["files"]
+        saved = dict.fromkeys(paths, last + 1)
+        recent = {path: version for path, version in self._files.items() if version > last - self._VERSIONS_KEPT}
+        self._files = recent | saved if len(saved) < self._MOST_NAMED else {"*": last + 1}
         self.change("files")
 
-    def news(self) -> AnyDict:
+    def news(self) -> dict[str, Json]:
         return {"edition": self.current, "files": self._files}
 
 
@@ -82,51 +92,59 @@ def local_path(text: str, otherwise: str) -> str:
     return text if re.fullmatch(r"/(?![/\\])[!-~]*", text) else otherwise
 
 
-def notice_page(request: Request, answer: Response, text: str, cause: BaseException | None) -> Response:
-    """The page for an answer of melee's own. Only a developer is given its `cause`."""
+def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseException | None) -> None:
+    """Turns an answer of melee's own into a page. Only a developer is given its `cause`."""
+    request = exchange.request
     origin, _, path = request.headers.get("referer", "").partition("://")[2].partition("/")
     back = local_path(f"/{path}", "/") if origin == request.headers.get("host") else "/"
-    title = "Not done" if answer.status == 422 or (answer.status == 409 and text) else status_phrase(answer.status)
-    facts: AnyDict = {
-        "title": title,
+    is_refusal = answer.status == 422 or (answer.status == 409 and text)
+    facts: dict[str, object] = {
+        "title": "Not done" if is_refusal else status_phrase(answer.status),
         "subject": "",
         "message": text,
         "places": [],
         "backup": None,
         "is_explained": False,
+        "back": back,
+        "here": exchange.context.target if request.method == "GET" else back,
     }
-    facts |= {"back": back, "here": request._target if request.method == "GET" else back}
-    is_explained = cause is not None and not isinstance(cause, Reject)  # a refusal is meant, and so is no fault
-    if cause is not None and is_explained:
-        facts |= _explanation(request, cause, answer.status)
-    page = answer._copy()
-    page.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
-    page.headers.update(PAGE_HEADERS if is_explained else {}, **{"content-type": "text/html; charset=utf-8"})
-    return page
+    if cause is not None and not isinstance(cause, Reject):  # a rejection is meant, and so is no fault
+        facts |= _explanation(exchange, cause, answer.status)
+        answer.headers.update(PAGE_HEADERS)
+    answer.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
+    answer.headers["content-type"] = "text/html; charset=utf-8"
 
 
-def _excerpt(path: str, line: int, note: str = "", function: str = "") -> AnyDict:
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
-    around = lines[max(0, line - 4) : line + 2]
-    return {"where": file_and_line(path, line), "line": line, "function": function, "note": note, "lines": around}
+class _Excerpt:
+    """A line of the users' source, with those around it."""
+
+    def __init__(self, path: str, line: int, note: str = "", function: str = "") -> None:
+        self.where = file_and_line(path, line)
+        self.line = line
+        self.note = note
+        self.function = function
+        numbered = []
+        with contextlib.suppress(OSError):
+            numbered = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
+        self.lines = numbered[max(0, line - 4) : line + 2]
 
 
-def _explanation(request: Request, error: BaseException, status: int) -> AnyDict:
+def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[str, object]:
     """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
     frames, cause = unfold_error(error)
-    places = [_excerpt(*place) for place in blamed_places(cause)]
+    places = [_Excerpt(*place) for place in blamed_places(cause)]
     offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
-    facts = {"is_explained": True, "places": places, "backup": offer and offer[1]}
+    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": offer[1] if offer else None}
     if isinstance(error, BuildError):
         return facts | {"title": "The app does not build"}
     frames = [frame for frame in frames if is_users_file(frame.filename)][-20:]
-    places += [_excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
-    if (earlier := earlier_error(cause)) and (passed := user_frames(earlier)):
-        places.append(_excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
-    if not places and request._declared:
-        places.append(_excerpt(*request._declared, function="the route"))
+    places += [_Excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
+    earlier = earlier_error(cause)
+    if earlier and (passed := user_frames(earlier)):
+        places.append(_Excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
+    if not places and exchange.context.route:
+        places.append(_Excerpt(*exchange.context.route.place, function="the route"))
     name, _, message = headline_of(cause).partition(": ")
     title = name if status == 500 else f"{status} {status_phrase(status)}"
-    return facts | {"title": title, "subject": f"{request.method} {request.path}", "message": message}
+    subject = f"{exchange.request.method} {exchange.request.path}"
+    return facts | {"title": title, "subject": subject, "message": message}

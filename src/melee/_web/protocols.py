@@ -9,17 +9,22 @@ import functools
 import io
 import re
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
 
 from .._base import h11, import_for_feature, logger, printable
-from .._turns import Close, Link, Outgoing, Stream
-from .requests import Halt, Request, Response, plain_response
+from .._turns import Close, Link, Member, Outgoing, Stream
+from .requests import Exchange
+from .responses import Answer, Halt, Handshake, plain_response
 
 # The last event of a stream that has ended for good. A browser that connects again sends its id back, and the site then
 # answers 204, which stops it. Firefox ignores an event with no data field, and a client of `live` takes each line that
 # starts with "data:" for a result, so the field is there without its colon.
 _ENDED = b"event: ended\ndata\nid: ended\n\n"
+
+_IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-version"}
+_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
 
 
 class EventStream(Stream):
@@ -32,7 +37,8 @@ class EventStream(Stream):
             return _ENDED if item.is_final else b""
         data = item.value.encode() if isinstance(item.value, str) else item.value
         lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\ndata: ")
-        return b"%sdata: %s\n\n" % (b"event: %s\n" % item.event.encode() if item.event else b"", lines)
+        name = b"event: %s\n" % item.event.encode() if item.event else b""
+        return b"%sdata: %s\n\n" % (name, lines)
 
     def keep_alive(self) -> None:
         with self._lock:
@@ -52,9 +58,11 @@ class Viewer(EventStream):
     def _write(self, link: Link, items: list[Outgoing | Close]) -> None:
         results = [shown for item in items if isinstance(item, Outgoing) and (shown := self._filter(item))]
         close = next((item for item in items if isinstance(item, Close)), None)
-        self._waiting = results[-1] if results else self._waiting
+        if results:
+            self._waiting = results[-1]
         if self._waiting and (not link.unsent or (close and close.is_final)):
-            waiting, self._waiting = self._waiting, None
+            waiting = self._waiting
+            self._waiting = None
             if not self._shown or self._shown.value != waiting.value:
                 self._shown = waiting
                 super()._write(link, [waiting])
@@ -79,17 +87,35 @@ class PageViewer(Viewer):
 
 
 @functools.cache
-def load_wsproto() -> Any:
-    return import_for_feature("wsproto", "A WebSocket")
+def load_wsproto() -> ModuleType:
+    wsproto: ModuleType = import_for_feature("wsproto", "A WebSocket")
+    return wsproto
+
+
+class FrameCodec(Protocol):
+    """What we use of wsproto's FrameProtocol. wsproto is optional, so its own types cannot be named."""
+
+    def receive_bytes(self, data: bytes) -> None: ...
+
+    def received_frames(self) -> Iterator[Any]: ...
+
+    def send_data(self, payload: str | bytes) -> bytearray: ...
+
+    def ping(self) -> bytearray: ...
+
+    def pong(self, payload: bytes) -> bytearray: ...
+
+    def close(self, code: int | None, reason: str | None = None) -> bytearray: ...
 
 
 @functools.cache
-def frame_protocol() -> Any:
+def frame_protocol() -> Callable[..., FrameCodec]:
     """wsproto's reader and writer of frames, made to take the close code 1014, which IANA's registry has."""
-    frames, bad_gateway = load_wsproto().frame_protocol, (1014).to_bytes(2)
+    frames = load_wsproto().frame_protocol
+    bad_gateway = (1014).to_bytes(2)
 
     class FrameProtocol(frames.FrameProtocol):  # type: ignore[misc,name-defined]
-        def _process_close(self, frame: Any) -> Any:
+        def _process_close(self, frame: Any) -> object:
             if frame.payload[:2] != bad_gateway:
                 return super()._process_close(frame)
             known = super()._process_close(
@@ -104,24 +130,25 @@ def header_list(value: str) -> list[str]:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
-def _handshake(request: Request, response: Response, protocol: str | None) -> bytes:
-    """The answer to a WebSocket's opening request, with the response's headers and cookies. It halts on a bad one."""
+def accept_websocket(exchange: Exchange, answer: Answer, protocol: str | None) -> Handshake:
+    """What accepts a WebSocket's opening request, with the answer's headers and cookies. It halts on a bad request."""
     wsproto = load_wsproto()
-    extra = [(name, value) for name, value in response.headers.items() if name not in _NOT_IN_HANDSHAKE]
-    extra += [("set-cookie", cookie) for cookie in response._cookies]
+    request = exchange.request
+    extra = [(name, value) for name, value in answer.headers.items() if name not in _NOT_IN_HANDSHAKE]
+    extra += [("set-cookie", cookie) for cookie in answer.cookies]
     offered = header_list(request.headers.get("sec-websocket-protocol", ""))
     if protocol in offered:
         extra.append(("sec-websocket-protocol", protocol))
     asked = [(name, value.encode("latin-1")) for name, value in request.headers.items() if name in _IN_HANDSHAKE]
     try:
-        if request.method != "GET" or not request._is_chunkable:
+        if request.method != "GET" or not exchange.is_http_11:
             raise wsproto.utilities.ProtocolError("it takes a GET in HTTP/1.1")
         if not re.fullmatch(r"[A-Za-z0-9+/]{22}==", request.headers.get("sec-websocket-key", "")):
             raise wsproto.utilities.ProtocolError("its Sec-WebSocket-Key must be 16 bytes in base64")
         handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         handshake.initiate_upgrade_connection([*asked, ("upgrade", b"websocket")], "/")  # it takes no list there
         accept = wsproto.events.AcceptConnection(extra_headers=[(name, str(value).encode()) for name, value in extra])
-        answer: bytes = handshake.send(accept)
+        accepted = Handshake(handshake.send(accept))
     except (wsproto.utilities.ProtocolError, h11.ProtocolError, UnicodeError) as error:
         status = getattr(getattr(error, "event_hint", None), "status_code", 400)
         headers = {"sec-websocket-version": "13"}
@@ -133,7 +160,7 @@ def _handshake(request: Request, response: Response, protocol: str | None) -> by
             printable(f"The WebSocket at {request.path[:200]}"),
             printable(offered[0][:40]),  # some clients put a token in the rest of this header
         )
-    return answer
+    return accepted
 
 
 def _close_reason(reason: str) -> str:
@@ -144,16 +171,20 @@ class WebSocket(Stream):
     """The server's end. Only its link's thread receives."""
 
     _MOST_UNHANDLED = 2**18  # bytes of messages that may wait for their object, before the socket is left unread
+    _MESSAGE_OVERHEAD = 256  # bytes that count for each message, since even an empty one takes memory
 
-    def __init__(self, request: Request, response: Response, max_size: int, protocol: str | None) -> None:
-        """Makes `response` the answer to the request's handshake, or raises."""
+    def __init__(
+        self, state: str, max_size: int, report: Callable[[Member, str | bytes, Callable[[], None]], None]
+    ) -> None:
+        """`report` is given each message, and what to call once the object has handled it."""
         super().__init__()
-        self.on_message: Callable[[str | bytes, Callable[[], None]], None] = lambda message, then: None
+        self.member = Member(self, state)
+        self._report = report
         self._max_size = max_size
         self._parts: io.BytesIO | None = None  # of a message that comes in pieces
-        self._received = self._handled = 0  # bytes. Only `_take` adds to the first, and only `_done` to the second
+        self._received = 0  # bytes. Only `_take` adds to it
+        self._handled = 0  # bytes. Only `_done` adds to it
         self._was_pinged = False
-        response._handshake, response.status = _handshake(request, response, protocol), 101
         self._reader = frame_protocol()(client=False)
 
     def _encode(self, item: Outgoing | Close) -> bytes:
@@ -161,7 +192,7 @@ class WebSocket(Stream):
             return bytes(_framer().close(item.code or None, _close_reason(item.reason) or None))
         return bytes(_framer().send_data(item.value))
 
-    def _write_control(self, frame: bytes) -> None:
+    def _write_control(self, frame: bytearray) -> None:
         with self._lock:
             if self._link and not self.is_closed:
                 self._write(self._link, [])  # this closes a client that is too far behind to be sent more
@@ -183,7 +214,8 @@ class WebSocket(Stream):
     def receive(self, data: bytes) -> None:
         if self.is_closed:
             return
-        self._was_pinged, frames = False, load_wsproto().frame_protocol
+        self._was_pinged = False
+        frames = load_wsproto().frame_protocol
         self._reader.receive_bytes(data)
         try:
             for frame in self._reader.received_frames():
@@ -193,7 +225,7 @@ class WebSocket(Stream):
                     self._write_control(_framer().pong(frame.payload))
                 elif frame.opcode is frames.Opcode.CLOSE:
                     code, reason = frame.payload
-                    self.deliver([Close(0 if code == 1005 else code, reason)])
+                    self.deliver([Close(0 if code == 1005 else code, reason)])  # 1005 means that it gave no code
                 if self.is_closed:
                     return
         except frames.ParseFailed as broken:
@@ -209,10 +241,12 @@ class WebSocket(Stream):
             self._parts.write(raw)
             if not is_last:
                 return
-            raw, self._parts = self._parts.getvalue(), None
+            raw = self._parts.getvalue()
+            self._parts = None
             data = raw.decode() if isinstance(data, str) else raw
-        self._received += size + 256  # even an empty one takes memory
-        self.on_message(data if isinstance(data, str) else bytes(data), functools.partial(self._done, size + 256))
+        size += self._MESSAGE_OVERHEAD
+        self._received += size
+        self._report(self.member, data if isinstance(data, str) else bytes(data), functools.partial(self._done, size))
 
     def _done(self, size: int) -> None:
         self._handled += size
@@ -220,18 +254,14 @@ class WebSocket(Stream):
             self._link.resume()
 
 
-_IN_HANDSHAKE = {"host", "connection", "sec-websocket-key", "sec-websocket-version"}
-_NOT_IN_HANDSHAKE = {*_IN_HANDSHAKE, "upgrade", "content-type", "cache-control", "content-length", "transfer-encoding"}
-
-
 class _Framers(threading.local):
-    framer: Any = None
+    framer: FrameCodec | None = None
 
 
 _framers = _Framers()
 
 
-def _framer() -> Any:
+def _framer() -> FrameCodec:
     """This thread's encoder of frames. A server's frames are the same for every client, so they can share one."""
     if _framers.framer is None:  # one for each message would be slow, and would keep the garbage collector busy
         _framers.framer = frame_protocol()(client=False)

@@ -1,20 +1,19 @@
-"""Answers a request from a program: the cross-origin check, filters, then a route or a static file."""
+"""Answers a request from a program: the cross-origin check, filters, then a route or a static file.
+
+The headers of every response that a handler returns are checked here. None may hold a newline, since that would let
+its text add headers of its own.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import json
-import math
 import re
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
 from urllib.parse import quote
 
 from .._base import (
-    AnyDict,
     BadInput,
     Error,
     Json,
@@ -22,32 +21,24 @@ from .._base import (
     Reject,
     RemoteError,
     Suspended,
+    Ts,
     blame,
     file_and_line,
     log_failure,
     logger,
 )
 from .._objects import PLACEHOLDER, Address, Method, Program, Route, interface_of, object_id, place_of, takes_arguments
-from .._turns import Close, Member, Stream
+from .._turns import Member, Stream
 from .._worker import Feed, Worker, reason_of
-from .forms import CONTROL_CHARACTER, HEADER_TOKEN, Fields, MissingField
+from .forms import CONTROL_CHARACTER, HEADER_TOKEN, Fields, Headers, MissingField
 from .live_pages import LIVE_SCRIPT, add_script
-from .protocols import EventStream, PageViewer, Viewer, WebSocket, header_list
-from .requests import (
-    Halt,
-    Joining,
-    Request,
-    Response,
-    hosting_worker,
-    plain_response,
-    redirect,
-    session_texts,
-    watch_response,
-)
+from .protocols import EventStream, PageViewer, Viewer, WebSocket, accept_websocket, header_list
+from .requests import Exchange, Request
+from .responses import Answer, Halt, Joining, Notice, Response, hosting_worker, plain_response, redirect, watch_response
+from .sessions import SessionRevoker
 from .static_files import static_file
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
-_SESSION_CHANGED = Close(1008, "The session has changed.")
 
 
 def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
@@ -63,174 +54,131 @@ def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
         raise BadInput(f"This cross-origin {request.method} is refused. To allow it, give the route csrf=False.", 403)
 
 
-class _SessionRevoker:
-    """Closes a stream when a session value changes that its route had read, as at a logout. `_lock` guards all."""
-
-    _COOKIE_SECONDS = 5.0  # that a new cookie may take to reach its browser, which meanwhile sends the old one
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # By session id: its streams, each with the keys that were read; and the time and values of its last change.
-        self._streams: dict[str, dict[Stream, set[object]]] = {}
-        self._latest: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
-
-    def change(self, request: Request, keys: set[str], time: float) -> None:
-        id, texts = request._session_id, session_texts(request.session)
-        with self._lock:
-            self._latest[id] = time, texts
-            self._latest.move_to_end(id)
-            if len(self._latest) > 1000:
-                self._latest.popitem(last=False)
-            doomed = [stream for stream, read in self._streams.get(id, {}).items() if read & keys]
-        for stream in doomed:
-            stream.deliver([_SESSION_CHANGED])
-
-    def admit(self, request: Request, stream: Stream, arrived: float) -> None:
-        id, read = request._session_id, getattr(vars(request).get("session"), "read", None)
-        if not id or not read:
-            return
-        with self._lock:
-            self._streams.setdefault(id, {})[stream] = read
-            time, latest = self._latest.get(id, (-math.inf, {}))
-        stream.when_closed(functools.partial(self._forget, id, stream))
-        outdated = {key for key, _ in latest.items() ^ session_texts(request.session).items()}
-        if time > arrived - self._COOKIE_SECONDS and read & outdated:
-            stream.deliver([_SESSION_CHANGED])
-
-    def _forget(self, id: str, stream: Stream) -> None:
-        with self._lock:
-            del self._streams[id][stream]
-            if not self._streams[id]:
-                del self._streams[id]
-
-
 class Site:
     """The app's filters, routes, static files and error handlers."""
 
     def __init__(self, worker: Worker, is_developer: Callable[[Request], bool]) -> None:
-        self.worker, self._is_developer = worker, is_developer
-        self._revoker = _SessionRevoker()
+        self.worker = worker
+        self._is_developer = is_developer
+        self._revoker = SessionRevoker()
 
-    def respond(self, request: Request) -> Response:
-        program, arrived = self.worker.program, self.worker.now()
-        request._secret = self.worker.folder.secret
+    def respond(self, exchange: Exchange) -> Answer:
+        request = exchange.request
+        program = self.worker.program
+        arrived = self.worker.now()
+        exchange.context.folder = self.worker.folder
         try:
             try:
-                return self._finish(request, self._answer(self._dispatch, program, request), arrived)
+                return self._finish(exchange, _answer_from(self._dispatch, program, exchange), arrived)
             except (NotFound, Reject, RemoteError) as error:
-                if error.status in (404, 422) and (handler := program.app.handlers.get(error.status)):
+                handler = program.app.handlers.get(error.status)
+                if handler and error.status in (404, 422):
                     request.error = error if error.status == 422 else None
-                    return self._finish(request, self._answer(self._handle, handler, request, error.status), arrived)
+                    return self._finish(exchange, _handle_error(handler, request, error.status), arrived)
                 if error.status == 404:
-                    return self._finish(request, plain_response(404, "", error), arrived)
+                    return self._finish(exchange, Answer(plain_response(404, "", error)), arrived)
                 raise
         except Halt as halted:
-            return halted.response
+            return Answer(halted.response)
         except BaseException as error:
             request.error = None
-            return self._rescue(program, request, error)
+            return self._rescue(program, exchange, error)
 
-    def _finish(self, request: Request, response: Response, arrived: float) -> Response:
-        changed = request._save_session(response) if "session" in vars(request) else None
-        if response._source is not None and request.method != "HEAD":
-            self._open_stream(request, response, response._source)
+    def _finish(self, exchange: Exchange, answer: Answer, arrived: float) -> Answer:
+        """Saves the session if the request has used it, and opens the stream that the answer asks for."""
+        request = exchange.request
+        changed = None
+        if "session" in vars(request):
+            is_secure = request.headers.get("x-forwarded-proto") == "https"
+            changed = exchange.context.session_cookie().save(request.session, answer, is_secure=is_secure)
+        content = answer.content
+        if content is not None and isinstance(content, (Feed, Joining)) and request.method != "HEAD":
+            self._open_stream(exchange, answer, content)
         if changed:  # after the stream has opened, since a join that is refused leaves the session as it was
-            self._revoker.change(request, changed, self.worker.now())
-        if request._stream:
-            self._revoker.admit(request, request._stream, arrived)
-        return response
+            self._revoker.change(exchange.context.session_cookie().id, request.session, changed, self.worker.now())
+        if exchange.stream and "session" in vars(request):
+            self._revoker.admit(exchange.context.session_cookie().id, request.session, exchange.stream, arrived)
+        return answer
 
-    def _open_stream(self, request: Request, response: Response, source: Feed | Joining) -> None:
+    def _open_stream(self, exchange: Exchange, answer: Answer, source: Feed | Joining) -> None:
         stream: Stream
         if isinstance(source, Feed):
-            stream = PageViewer(self._is_developer(request)) if source.view else Viewer()
+            stream = PageViewer(self._is_developer(exchange.request)) if source.view else Viewer()
             source.add(stream)
         else:
-            stream = self._join(request, response, source)
+            stream = self._join(exchange, answer, source)
         self.worker.objects.broadcaster.add(stream)
-        request._stream = stream
+        exchange.stream = stream
 
-    def _join(self, request: Request, response: Response, joining: Joining) -> Stream:
-        if request._checks_origin:
+    def _join(self, exchange: Exchange, answer: Answer, joining: Joining) -> Stream:
+        request = exchange.request
+        route = exchange.context.route
+        if route is None or route.csrf:
             refuse_cross_origin(request, even_safe=True)
-        address, clients = joining.address, hosting_worker(joining.address, "join").clients
-        stream: Stream = EventStream()
+        address = joining.address
+        clients = hosting_worker(address, "join").clients
         if "websocket" in header_list(request.headers.get("upgrade", "").lower()):
-            stream = WebSocket(request, response, self.worker.program.app.max_body, joining.protocol)
-        member = Member(stream, joining.state)
+            answer.content = accept_websocket(exchange, answer, joining.protocol)
+            answer.status = 101
+            member = WebSocket(joining.state, self.worker.program.app.max_body, clients.report).member
+        else:
+            member = Member(EventStream(), joining.state)
         clients.join(address.name, address.create, member)
-        if isinstance(stream, WebSocket):
-            stream.on_message = functools.partial(clients.report, member)
-        return stream
+        return member.stream
 
-    @staticmethod
-    def _answer(source: Callable[..., Any], *args: Any) -> Response:
-        try:
-            result = source(*args)
-        except Halt as halted:
-            result = halted.response
-        return _checked(result._copy()) if isinstance(result, Response) else Response(result)
-
-    def _handle(self, handler: Callable[..., Any], request: Request, status: int) -> Response:
-        """Runs an @app.not_found, @app.rejected or @app.error handler. The last two may take the error too."""
-        response = self._answer(handler, *([request] if takes_arguments(handler, 1) else [request, request.error]))
-        response._implied = status
-        return response
-
-    def _rescue(self, program: Program, request: Request, error: BaseException) -> Response:
-        """The response to an error. A fault of the code is logged, and goes to the @app.error handler."""
+    def _rescue(self, program: Program, exchange: Exchange, error: BaseException) -> Answer:
+        """The answer to an error. A fault of the code is logged, and goes to the @app.error handler."""
+        request = exchange.request
         if isinstance(error, Error) and error.status != 500:
-            if isinstance(error, Reject) and not isinstance(error.reason, str):
-                response = Response({"reason": (reason := reason_of(error))}, 422)
-                response._notice = json.dumps(reason, indent=2, ensure_ascii=False), error
-                return response
-            if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
-                logger.warning("%s %s: %s", request.method, request.path, error)
-                return plain_response(error.status, "The object is suspended." if error.status == 409 else "", error)
-            return plain_response(error.status, str(error), error)
-        route = f", in the route at {file_and_line(*request._declared)}" if request._declared else ""
-        log_failure(error, f"{request.method} {request.path} failed{route}")
-        if (handler := program.app.handlers.get(500)) and request.error is None:
+            return _refusal(request, error)
+        route = exchange.context.route
+        where = f", in the route at {file_and_line(*route.place)}" if route else ""
+        log_failure(error, f"{request.method} {request.path} failed{where}")
+        handler = program.app.handlers.get(500)
+        if handler and request.error is None:
             request.error = error
             try:
-                return self._answer(self._handle, handler, request, 500)
+                return _handle_error(handler, request, 500)
             except BaseException as second:
-                return self._rescue(program, request, second)
-        return plain_response(500, "", error)
+                return self._rescue(program, exchange, second)
+        return Answer(plain_response(500, "", error))
 
-    def _dispatch(self, program: Program, request: Request) -> Any:
+    def _dispatch(self, program: Program, exchange: Exchange) -> object:
+        """Gives whatever the filter or the route returned, or the answer for a static file."""
+        request = exchange.request
+        context = exchange.context
         allowed: set[str] = set()
         verb = "GET" if request.method == "HEAD" else request.method
-        route, values = program.router.match(verb, request._segments, allowed) or (None, [])
-        if route:
-            request._declared, request._checks_origin = route.place, route.csrf
-            request._route = list(zip(route.names, values))  # noqa: B905 (slower)
-            if route.live:
-                request._is_refresh = request.headers.get("accept") == "text/event-stream"
-                if request._is_refresh:
-                    self.worker.timeline.hide_calls()
+        route, values = program.router.match(verb, context.segments, allowed) or (None, [])
+        context.route = route
+        context.values = values
+        # A live page that is already open asks for its stream at its own address.
+        is_refresh = route is not None and route.live and request.headers.get("accept") == "text/event-stream"
+        if is_refresh:
+            self.worker.timeline.hide_calls()
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
             if (result := before(request)) is not None:
                 return result
         # A file such as /style.css wins over a route such as /:name.
-        may_be_file = verb == "GET" and (route is None or (values and "." in request._segments[-1]))
-        public = program.app.root / "public" if may_be_file and program.app.root else None
-        if public and (response := static_file(public, request, self.worker.folder)):
-            return response
+        may_be_file = verb == "GET" and (route is None or (values and "." in context.segments[-1]))
+        if may_be_file and program.app.root:
+            answer = static_file(program.app.root / "public", exchange, self.worker.folder)
+            if answer:
+                return answer
         if route is None:
             if not allowed:
                 raise NotFound(f"No route answers {verb} {request.path}, and public/ has no such file.")
             verbs = ", ".join(sorted(allowed | ({"HEAD"} if "GET" in allowed else set())))
             cause = Error(f"No route answers {verb} {request.path}, which takes only {verbs}.")
             return plain_response(405, "", cause, allow=verbs)
-        has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED`
+        has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED` in protocols.py
         if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
-        return route.handler(request) if route.handler else self._object_route(program, route, request)
+        return route.handler(request) if route.handler else self._object_route(program, route, request, is_refresh)
 
-    def _object_route(self, program: Program, route: Route, request: Request) -> Response:
+    def _object_route(self, program: Program, route: Route, request: Request, is_refresh: bool) -> Response:
         cls, method = program.targets[route]
         params = request.params
         if request.body and request.files:
@@ -245,7 +193,7 @@ class Site:
         except BadInput as bad:
             raise NotFound(str(bad)) from None
         args: list[Json] = [Fields(params.items())] if method.labels else []
-        if request._is_refresh:
+        if is_refresh:
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
             result = self.worker.call(address.name, method.name, args, route.create)
@@ -265,10 +213,11 @@ class Site:
         return response
 
     @staticmethod
-    def _fill(pattern: str, method: Method, result: AnyDict, params: Mapping[str, str]) -> str:
+    def _fill(pattern: str, method: Method, result: Mapping[str, object], params: Mapping[str, str]) -> str:
         def fill(placeholder: re.Match[str]) -> str:
             value = result.get(placeholder[1])
-            value = params.get(placeholder[1]) if value is None else value
+            if value is None:
+                value = params.get(placeholder[1])
             if value is None:
                 lack = f"which neither {method.title} nor the params gave"
                 raise Error(f"redirect={pattern!r} needs {placeholder[0]}, {lack}.")
@@ -277,14 +226,49 @@ class Site:
         return re.sub("^/+", "/", PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
 
 
-def _checked(response: Response) -> Response:
-    if not isinstance(response.status, int) or not 200 <= response.status <= 599:
-        raise ValueError(f"A response's status is a number from 200 to 599, not {response.status!r}.")
-    for name, value in [*response.headers.items(), *zip(itertools.repeat("set-cookie"), response._cookies)]:
+def _answer_from(source: Callable[[*Ts], object], *args: *Ts, default_status: int | None = None) -> Answer:
+    """Calls users' code, and makes an answer of what it returns or halts with."""
+    try:
+        result = source(*args)
+    except Halt as halted:
+        result = halted.response
+    if isinstance(result, Response):
+        answer = Answer(result, default_status)
+        answer.headers = Headers(answer.headers)  # other requests may share the response
+        _check_head(answer)
+        return answer
+    return result if type(result) is Answer else Answer(Response(result), default_status)
+
+
+def _handle_error(handler: Callable[..., object], request: Request, status: int) -> Answer:
+    """Runs an @app.not_found, @app.rejected or @app.error handler. The last two may take the error too."""
+    if takes_arguments(handler, 1):
+        return _answer_from(handler, request, default_status=status)
+    return _answer_from(handler, request, request.error, default_status=status)
+
+
+def _refusal(request: Request, error: Error) -> Answer:
+    """The answer to an error that is no fault of the code, and so has a status of its own."""
+    if isinstance(error, Reject) and not isinstance(error.reason, str):
+        reason = reason_of(error)
+        answer = Answer(Response({"reason": reason}, 422))
+        answer.notice = Notice(json.dumps(reason, indent=2, ensure_ascii=False), error)
+        return answer
+    if isinstance(error, Suspended | RemoteError):  # their messages are for the developer
+        logger.warning("%s %s: %s", request.method, request.path, error)
+        text = "The object is suspended." if error.status == 409 else ""
+    else:
+        text = str(error)
+    return Answer(plain_response(error.status, text, error))
+
+
+def _check_head(answer: Answer) -> None:
+    if not isinstance(answer.status, int) or not 200 <= answer.status <= 599:
+        raise ValueError(f"A response's status is a number from 200 to 599, not {answer.status!r}.")
+    for name, value in [*answer.headers.items(), *zip(itertools.repeat("set-cookie"), answer.cookies)]:
         if not _is_sound_header(name, str(value)):
             problem = "has a newline or another character that a header cannot hold"
             raise BadInput(f"The response's header {name!r} {problem}.")
-    return response
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,8 @@ from typing import BinaryIO
 
 from .._base import CHUNK
 from .._storage import Folder
-from .requests import Request, Response, content_type_of, plain_response
+from .requests import Exchange, Request
+from .responses import Answer, FilePart, Response, content_type_of, plain_response
 
 
 def _is_hidden(parts: Sequence[str]) -> bool:
@@ -33,7 +34,8 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
     Such a file is not served, or /ADMIN would get past a filter that guards /admin.
     """
     for depth, part in enumerate(parts):
-        folder, others = os.path.join(root, *parts[:depth]), {part.lower(), part.upper(), part.title()} - {part}
+        folder = os.path.join(root, *parts[:depth])
+        others = {part.lower(), part.upper(), part.title()} - {part}
         if not part.isascii() or any(os.path.lexists(f"{folder}/{other}") for other in others):
             real = os.path.basename(os.path.realpath(f"{folder}/{part}"))
             if part not in os.listdir(folder) or (real != part and _fold(real) == _fold(part)):
@@ -41,8 +43,9 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
     return False
 
 
-def static_file(public: Path, request: Request, data: Folder) -> Response | None:
-    parts = [*request._segments[:-1], request._segments[-1] or "index.html"]
+def static_file(public: Path, exchange: Exchange, data: Folder) -> Answer | None:
+    *folders, name = exchange.context.segments
+    parts = [*folders, name or "index.html"]
     if _is_hidden(parts) or any(not part or "/" in part or "\0" in part for part in parts):
         return None
     try:
@@ -52,48 +55,62 @@ def static_file(public: Path, request: Request, data: Folder) -> Response | None
             return None  # checked again, since a symbolic link may lead out of public/
         if _is_misspelt(root, parts):
             return None
-        if (hidden := os.path.realpath(data.path) + "/").startswith(root + "/") and path.startswith(hidden):
+        data_path = os.path.realpath(data.path) + "/"
+        if data_path.startswith(root + "/") and path.startswith(data_path):
             return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):
         return None
     with contextlib.ExitStack() as closing:
-        response = _file_response(closing.enter_context(file), parts[-1], request)
-        if response._file:
+        answer = _file_answer(closing.enter_context(file), parts[-1], exchange.request)
+        if isinstance(answer.content, FilePart):
             closing.pop_all()
-        return response
+        return answer
 
 
 def _entity_tags(header: str) -> set[str]:
     return {each.strip() for each in header.split(",")}
 
 
-def _file_response(file: BinaryIO, name: str, request: Request) -> Response:
-    facts, asked = os.fstat(file.fileno()), request.headers
-    size, tag = facts.st_size, f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
+def _asked_range(request: Request, tag: str, size: int) -> tuple[int, int] | None:
+    """The start and end of the one range that is asked for. None means the whole file."""
+    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", request.headers.get("range", "").lower())
+    if not span or request.method != "GET" or request.headers.get("if-range", tag) != tag:
+        return None
+    first, last = span.groups()
+    if first:
+        return int(first), min(size, int(last) + 1) if last else size
+    if last:  # alone, it is a number of bytes from the end
+        return max(0, size - int(last)), size
+    return None
+
+
+def _file_answer(file: BinaryIO, name: str, request: Request) -> Answer:
+    facts = os.fstat(file.fileno())
+    size = facts.st_size
+    tag = f'"{facts.st_mtime_ns:x}-{size:x}"'
     headers = {
         "content-type": content_type_of(name),
         "etag": tag,
         "accept-ranges": "bytes",
         "cache-control": "no-cache",
     }
-    response = Response(b"", 200, headers)
-    if not {tag, "*"} & _entity_tags(asked.get("if-match", "*")):
-        return plain_response(412)
-    if {tag, f"W/{tag}", "*"} & _entity_tags(asked.get("if-none-match", "")):
-        response.status = 304
-        return response
-    start, end = 0, size
-    span = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", asked.get("range", "").lower())
-    if span and any(span.groups()) and request.method == "GET" and asked.get("if-range", tag) == tag:
-        start = int(span[1]) if span[1] else max(0, size - int(span[2]))
-        end = min(size, int(span[2]) + 1) if span[1] and span[2] else size
+    answer = Answer(Response(b"", 200, headers))
+    if not {tag, "*"} & _entity_tags(request.headers.get("if-match", "*")):
+        return Answer(plain_response(412))
+    if {tag, f"W/{tag}", "*"} & _entity_tags(request.headers.get("if-none-match", "")):
+        answer.status = 304
+        return answer
+    span = _asked_range(request, tag, size)
+    start, end = span or (0, size)
+    if span:
         if start >= end:
-            return plain_response(416, **{"content-range": f"bytes */{size}"})
-        response.status, response.headers["content-range"] = 206, f"bytes {start}-{end - 1}/{size}"
+            return Answer(plain_response(416, **{"content-range": f"bytes */{size}"}))
+        answer.status = 206
+        answer.headers["content-range"] = f"bytes {start}-{end - 1}/{size}"
     file.seek(start)
     if end - start <= CHUNK:
-        response.body = file.read(end - start)
+        answer.body = file.read(end - start)
     else:
-        response._file = file, end - start
-    return response
+        answer.content = FilePart(file, end - start)
+    return answer

@@ -1,0 +1,68 @@
+"""What a server's connections share: its gateway, its pool, its timeouts, and the way to Trio's thread.
+
+Trio's objects may be touched only on Trio's thread. Any other thread asks for that through `soon` or `spawn`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Awaitable, Callable
+
+from .._base import Ts, selectors, trio
+from .._worker import Owner
+from .console import Console
+from .gateway import Gateway
+from .pool import Pool
+from .rpc import RpcConnections
+
+
+@functools.cache
+def uninterrupted() -> Callable[..., Awaitable[None]]:
+    """What runs a task of ours. Trio then raises Ctrl-C in the program's main task, and never in ours."""
+
+    async def run(task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+        await task(*args)
+
+    return trio.lowlevel.enable_ki_protection(run)
+
+
+class ServerCore:
+    """The base of the server, and all that a connection knows of it. `Server` sets the attributes declared here."""
+
+    pool: Pool
+    selector: selectors.BaseSelector
+    timeout: float  # seconds for a request to be answered
+    read_timeout: float  # and for each part of it to arrive
+    _nursery: trio.Nursery
+    _token: trio.lowlevel.TrioToken
+
+    def __init__(self, gateway: Gateway, console: Console | None) -> None:
+        self.gateway = gateway
+        self.console = console
+        self.is_open = threading.Event()  # requests wait for it while a restore replaces the worker
+        self.is_open.set()
+        self.rpc_connections = RpcConnections(gateway, self.is_open, lambda: self.timeout)
+        self.is_stopping = False  # whether it takes no more requests
+        self._has_errands = False  # a hint that `soon` has queued work, so the reactor should not keep Trio waiting
+
+    @property
+    def worker(self) -> Owner:
+        return self.gateway.worker
+
+    def soon(self, function: Callable[[*Ts], object], *args: *Ts) -> None:
+        """Has Trio's thread call a function, unless Trio has finished."""
+        self._has_errands = True
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function, *args)
+
+    def spawn(self, task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+        """Starts a task, from any thread, unless the server has stopped."""
+
+        def start() -> None:
+            if not self._nursery.cancel_scope.cancel_called:
+                self._nursery.start_soon(uninterrupted(), task, *args)
+
+        self.soon(contextvars.copy_context().run, start)
