@@ -16819,13 +16819,15 @@ class ClientExchange:
 # its text add headers of its own.
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+_PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")  # in the pattern of a redirect
 
 
 def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
     """Guards against CSRF. A request that names no origin is not a browser's, and so carries no victim's cookies."""
     if request.method in _SAFE_VERBS and not even_safe:
         return
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    site = request.headers.get("sec-fetch-site")
+    origin = request.headers.get("origin")
     if site is not None:
         allowed = site in ("same-origin", "none")
     else:
@@ -16969,7 +16971,7 @@ class Site:
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
         id = parts if isinstance(route.id, tuple | list) else parts[0]
         try:
-            address = Address(interface_of(cls), object_id(id), route.create)
+            address = Address(program.classes[cls.__name__].interface, object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
         args: list[Json] = [Fields(params.items())] if method.labels else []
@@ -16983,7 +16985,7 @@ class Site:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
             missing = NotFound(f"{method.title} returned None, which means that there is no such page. Return a dict.")
-            blame(missing, [(*place_of(method.function), "")])
+            blame(missing, [(*method.place(), "")])
             raise missing
         if not isinstance(result, dict):
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
@@ -17003,7 +17005,7 @@ class Site:
                 raise Error(f"redirect={pattern!r} needs {placeholder[0]}, {lack}.")
             return quote(str(value), safe="")
 
-        return re.sub("^/+", "/", PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
+        return re.sub("^/+", "/", _PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
 
 
 def _answer_from(source: Callable[[*Ts], object], *args: *Ts, default_status: int | None = None) -> Answer:
@@ -19470,7 +19472,7 @@ class ServerCore:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function, *args)
 
-    def spawn(self, task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+    def spawn(self, task: Callable[..., Awaitable[object]], *args: object) -> None:
         """Starts a task, from any thread, unless the server has stopped."""
 
         def start() -> None:
@@ -20010,7 +20012,7 @@ class Reactor(ServerCore):
     async def _read(self) -> None:
         """One task reads every connection, which costs half of what a task for each would."""
         self._arrivals = select.poll()
-        self._selector_number = cast("selectors.EpollSelector", self.selector).fileno()  # kqueue's has one too
+        self._selector_number = cast(Any, self.selector).fileno()  # epoll's and kqueue's have one
         for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
             self._arrivals.register(source, select.POLLIN)
         while True:

@@ -8,7 +8,6 @@ from .build import Build as Build
 from .clients import Client as Client
 from .durable import Durable as Durable
 from .durable import addressee as addressee
-from .durable import interface_of as interface_of
 from .durable import is_durable as is_durable
 from .durable import new_instance as new_instance
 from .handles import Address as Address
@@ -48,7 +47,6 @@ from .program import ProgramHost as ProgramHost
 from .program import blank_program as blank_program
 from .program import declarations_of as declarations_of
 from .program import move_python_clocks as move_python_clocks
-from .routes import PLACEHOLDER as PLACEHOLDER
 from .routes import Route as Route
 from .sources import Importer as Importer
 from .sources import import_fault as import_fault

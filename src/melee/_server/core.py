@@ -58,7 +58,7 @@ class ServerCore:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function, *args)
 
-    def spawn(self, task: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
+    def spawn(self, task: Callable[..., Awaitable[object]], *args: object) -> None:
         """Starts a task, from any thread, unless the server has stopped."""
 
         def start() -> None:

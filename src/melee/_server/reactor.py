@@ -9,7 +9,7 @@ import contextlib
 import functools
 import select
 import time
-from typing import cast
+from typing import Any, cast
 
 from .._base import MAX_CONNECTIONS, descriptor_limit, socket, trio
 from .._web import Answer, plain_response, serialize
@@ -61,7 +61,7 @@ class Reactor(ServerCore):
     async def _read(self) -> None:
         """One task reads every connection, which costs half of what a task for each would."""
         self._arrivals = select.poll()
-        self._selector_number = cast("selectors.EpollSelector", self.selector).fileno()  # kqueue's has one too
+        self._selector_number = cast(Any, self.selector).fileno()  # epoll's and kqueue's have one
         for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
             self._arrivals.register(source, select.POLLIN)
         while True:

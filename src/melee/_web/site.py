@@ -27,7 +27,7 @@ from .._base import (
     log_failure,
     logger,
 )
-from .._objects import PLACEHOLDER, Address, Method, Program, Route, interface_of, object_id, place_of, takes_arguments
+from .._objects import Address, Method, Program, Route, object_id, takes_arguments
 from .._turns import Member, Stream
 from .._worker import Feed, Worker, reason_of
 from .forms import CONTROL_CHARACTER, HEADER_TOKEN, Fields, Headers, MissingField
@@ -39,13 +39,15 @@ from .sessions import SessionRevoker
 from .static_files import static_file
 
 _SAFE_VERBS = ("GET", "HEAD", "OPTIONS")
+_PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")  # in the pattern of a redirect
 
 
 def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
     """Guards against CSRF. A request that names no origin is not a browser's, and so carries no victim's cookies."""
     if request.method in _SAFE_VERBS and not even_safe:
         return
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    site = request.headers.get("sec-fetch-site")
+    origin = request.headers.get("origin")
     if site is not None:
         allowed = site in ("same-origin", "none")
     else:
@@ -189,7 +191,7 @@ class Site:
         parts = tuple(params[part[1:]] if part.startswith(":") else part for part in route.id_parts())
         id = parts if isinstance(route.id, tuple | list) else parts[0]
         try:
-            address = Address(interface_of(cls), object_id(id), route.create)
+            address = Address(program.classes[cls.__name__].interface, object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
         args: list[Json] = [Fields(params.items())] if method.labels else []
@@ -203,7 +205,7 @@ class Site:
             return redirect(self._fill(route.redirect, method, result if isinstance(result, dict) else {}, params))
         if result is None:
             missing = NotFound(f"{method.title} returned None, which means that there is no such page. Return a dict.")
-            blame(missing, [(*place_of(method.function), "")])
+            blame(missing, [(*method.place(), "")])
             raise missing
         if not isinstance(result, dict):
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
@@ -223,7 +225,7 @@ class Site:
                 raise Error(f"redirect={pattern!r} needs {placeholder[0]}, {lack}.")
             return quote(str(value), safe="")
 
-        return re.sub("^/+", "/", PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
+        return re.sub("^/+", "/", _PLACEHOLDER.sub(fill, pattern))  # "//x" would be another site
 
 
 def _answer_from(source: Callable[[*Ts], object], *args: *Ts, default_status: int | None = None) -> Answer:
