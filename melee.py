@@ -130,7 +130,7 @@ from collections.abc import (
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -14093,12 +14093,12 @@ class Call(NamedTuple):
     run: Callable[..., Any]
     is_long: bool = False  # a request's timeout does not apply to it
     needs_code: bool = False  # it is refused while the app does not build
-    syncs_itself: bool = False  # any other waits, as it ends, until all that it may have read is on disk
+    syncs_itself: bool = False  # any other call waits, as it ends, until all that it may have read is on disk
     gives_paths: bool = False  # so in a sandbox the files are first brought up to date
 
 
 CALLS: dict[str, Call] = {}
-_ARGUMENT_TYPES: dict[str, Any] = {
+_ARGUMENT_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
     "id": (str, list, tuple),
@@ -14127,7 +14127,10 @@ def absolute_path(path: str) -> str:
     return os.path.abspath(path)
 
 
-def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: AnyDict) -> AnyDict:
+def operator_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[object], named: dict[str, object]
+) -> dict[str, object]:
+    """A call's arguments by name, checked, with a class, a path or a time turned into JSON."""
     try:
         arguments = bind_arguments(name, signature, args, named).arguments
     except TypeError as error:
@@ -14136,7 +14139,8 @@ def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[A
         arguments["cls"] = arguments["cls"].__name__
     if isinstance(arguments.get("path"), str | os.PathLike):
         arguments["path"] = absolute_path(os.fspath(arguments["path"]))
-    if isinstance(when := arguments.get("when"), timedelta | datetime):
+    when = arguments.get("when")
+    if isinstance(when, timedelta | datetime):
         arguments["when"] = when.total_seconds() if isinstance(when, timedelta) else when.isoformat()
     for parameter, value in arguments.items():
         optional = value is None and signature.parameters[parameter].default is None
@@ -14157,56 +14161,322 @@ def is_timed_call(name: str) -> bool:
     return name != "time" and not (name in CALLS and CALLS[name].is_long)
 
 
+# ==== src/melee/_operator/results.py ==================================================================================
+# What the operator's calls give.
+#
+# Each is a plain dict of JSON at run time. Its keys and their order are public: users read them in Python, over HTTP
+# and in what a command prints with --json. A result with a single key has no class here, since each class slows
+# the import.
+
+_OfClass = TypedDict("_OfClass", {"class": str})  # a keyword cannot be declared in the body of a class
+
+
+class ObjectFacts(_OfClass):
+    """A row of `objects`. `Listing` makes it from the `SelectedObject` that `_storage/selection.py` reads."""
+
+    id: str
+    created_at: float | None
+    last_call_at: float | None
+    timer_at: float | None
+    status: Literal["ok", "failing", "suspended", "orphaned"]
+    path: str
+    message_at: NotRequired[float]  # of its next delayed message
+    cause: NotRequired[str]
+
+
+class SuspensionFacts(_OfClass):
+    id: str
+    on: SuspendedOn
+    cause: str
+    since: float
+    waiting: list[str]  # the objects whose messages wait for this object
+
+
+class JobFacts(TypedDict):
+    """A waiting message or operation. Only a message has `kind`, `method`, `to`, `sender` and `request_id`."""
+
+    type: Literal["Message", "Operation"]
+    operation: NotRequired[str]
+    kind: NotRequired[Literal["Inbound", "Internal"]]
+    method: NotRequired[str]
+    args: Sequence[Any]
+    to: NotRequired[str | None]
+    sender: NotRequired[str | None]
+    request_id: NotRequired[str | None]
+    key: str | None
+    at: float | None  # None if the job is due at once
+    cause: NotRequired[str]  # if the job is stuck or failing
+
+
+class ObjectState(TypedDict):
+    values: dict[str, Any]
+    tables: dict[str, list[dict[str, Any]]]
+
+
+class Inspection(TypedDict):
+    """All that is stored of one object."""
+
+    state: ObjectState
+    mailbox: list[JobFacts]
+    work: list[JobFacts]
+    timer_at: float | None
+    timers: list[TimerFacts]
+    suspension: SuspensionFacts | None
+    path: str
+
+
+class ConsumerFacts(TypedDict):
+    name: str
+    topic: str
+    status: Literal["ok", "failing", "waiting", "gone"]
+    unread: int
+    oldest_unread_at: float | None
+    cause: str | None
+
+
+class AppStatus(TypedDict):
+    objects: int
+    failing: int
+    suspended: int
+    stuck: int
+    late: float  # the seconds that the oldest due job has waited
+    consumers: list[ConsumerFacts]
+    damage: list[str]
+    bytes: int
+    backups: int
+    backup_bytes: int
+    trouble: list[str]
+
+
+class CheckFailure(_OfClass):
+    id: str | None  # None for app.db
+    on: Literal["Load", "Activation"]
+    cause: str
+
+
+class CheckTally(TypedDict):
+    checked: int
+    failing: int
+    failed: list[CheckFailure]  # the first few
+
+
+CheckReport = dict[str, CheckTally]  # under "active" and "suspended"
+
+
+class FireResult(TypedDict):
+    fired: bool
+    cause: str | None
+
+
+class FiredTimer(TypedDict):
+    method: str | None  # None if no timer was set
+    cause: str | None
+
+
+class ReviveResult(TypedDict):
+    """What came of `resume` or `discard`."""
+
+    answer: Literal["Resumed", "Discarded", "NotFound", "NotSuspended", "NotDiscarded", "StillSuspended"]
+    cause: str | None
+
+
+class ReindexResult(TypedDict):
+    reindexed: int
+    failed: list[RebuildFailure]
+
+
+class BackupResult(TypedDict):
+    path: str
+    damage: NotRequired[list[str]]  # a sentence for each part that the backup lacks
+
+
+# ==== src/melee/_operator/time_travel.py ==============================================================================
+# Restores a backup under a running worker, and keeps an advance, a restore and a full reset from overlapping.
+
+
+@contextlib.contextmanager
+def time_travelling(worker: Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
+    """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
+    if not may_be_in_step and ((this_thread.lease and this_thread.lease.turns) or running_operation.get()):
+        raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
+    if not worker.folder.time_travel_lock.acquire(timeout=10):
+        raise BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
+    try:
+        worker.store.check_running()
+        yield
+    finally:
+        worker.folder.time_travel_lock.release()
+
+
+def restore_under_worker(worker: Owner, source: str | None, damaged: bool) -> RestoreResult:
+    """Puts a backup back, or with None the backup of a rewind. The driver goes on with a new worker."""
+
+    def vet(backup: Folder, settings: Settings, has_whole_app_db: bool) -> None:
+        if not worker.driver.may_be_ahead:
+            refuse_ahead(str(source), settings.ahead, is_backup=True)
+        # `melee dev` takes a backup with another history of migrations, and then shows the build's fault.
+        if not worker.driver.is_dev and has_whole_app_db and backup.exists(backup / "app.sqlite"):
+            _refuse_other_history(backup, worker.program.schema)
+
+    with time_travelling(worker):
+        result = Restore(worker.folder).run(source, vet, worker.driver.replace_worker, damaged=damaged)
+    logger.info("The data is now that of %s.", result["restored"])
+    return result
+
+
+def _refuse_other_history(backup: Folder, schema: Schema) -> None:
+    try:
+        with backup.open_untouched(backup / "app.sqlite") as db:
+            unapplied_migrations(db, schema)
+    except MigrationFailed as failed:
+        problem = str(failed.fault).partition(". ")[0]
+        message = f"The backup's app.db does not suit the running code, so nothing was changed. {problem}."
+        raise BadInput(message, 409) from None
+
+
+# ==== src/melee/_operator/object_sql.py ===============================================================================
+# Runs an operator's SQL on one object's database.
+#
+# A query reads a snapshot and takes no turn. An edit is a step that runs none of the object's code, so it can mend an
+# object that is suspended or cannot be migrated.
+
+_SQL_SECONDS = 30
+
+
+def _shown(value: bytes | float | str | None) -> Json:
+    """An SQL value as JSON."""
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def select_rows(db: Database, sql: str, limit: int | None, *, write: bool = False) -> list[dict[str, Json]]:
+    rows = db.execute(sql, limit=limit, reader=None if write else "This SQL", guard="edit")
+    return [{column: _shown(value) for column, value in row.items()} for row in rows]
+
+
+def query_object(store: Store, name: str, sql: str, limit: int | None) -> list[dict[str, Json]]:
+    with object_snapshot(store, name) as (_, db):
+        if db is None:
+            raise NotFound(f"There is no {name}.")
+        with _operator_sql(db):
+            return select_rows(db, sql, limit)
+
+
+def edit_object(worker: Owner, name: str, sql: str, limit: int | None) -> list[dict[str, Json]]:
+    with Visit(worker.objects, name) as obj:
+        try:
+            worker.steps.catch_up(obj)
+        except Outage as outage:
+            if outage.remote_class != "MigrationError":
+                raise
+        if obj.number is None:
+            raise NotFound(f"There is no {name}.")
+        db = worker.objects.open_file(obj).db
+        obj.instance = None  # its caches would not show the edit
+        with _operator_sql(db), Commit(worker.objects, obj) as effects:
+            if is_vacuum(sql):
+                db.vacuum()
+                return []
+            db.begin()
+            rows = select_rows(db, sql, limit, write=True)
+            _check_edited_values(db)
+            if obj.wrote() and obj.shape:
+                # A projection with no shape is rebuilt before it is next read.
+                effects.update(projection=obj.projection, shape="")
+                effects.tasks.append(Task("projections", obj.turn.class_name))
+        return rows
+
+
+@contextlib.contextmanager
+def _operator_sql(db: Database) -> Iterator[None]:
+    """Stops an operator's SQL that runs too long, and reports its errors as bad input."""
+    deadline = time.monotonic() + _SQL_SECONDS
+    db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+    try:
+        yield
+    except apsw.InterruptError:
+        raise BadInput(f"The query ran for over {_SQL_SECONDS} seconds, and was stopped.") from None
+    except OnlyReads as error:
+        raise BadInput(f"{error}\nTo change the object, use `melee sql --write`.") from None
+    except Outage:
+        raise
+    except (apsw.Error, Error, ValueError) as error:
+        raise BadInput(str(error)) from None
+    finally:
+        with contextlib.suppress(apsw.ConnectionClosedError):
+            db.connection.set_progress_handler(None)
+
+
+def _check_edited_values(db: Database) -> None:
+    """Refuses a row that `put` could not have stored."""
+    if not db.wrote():
+        return
+    for key, value in db.stream("SELECT key, value FROM _melee_values"):
+        if not isinstance(key, str):
+            raise BadInput(f"A key is text, and {key!r} is not.")
+        try:
+            check_value(loads(value)[0], "It")
+            json.loads(value)  # unlike `loads`, this refuses any text after the value
+        except (TypeError, ValueError, RecursionError):
+            advice = "Text needs its quotes: json_quote('text')."
+            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
+
+
 # ==== src/melee/_operator/check.py ====================================================================================
 # `melee check`: a dry run of a program on the stored data, which changes nothing and needs no stop.
+
+
+class _Trial(NamedTuple):
+    """What came of trying the program on one object."""
+
+    kind: Literal["active", "suspended"]
+    failure: CheckFailure | None
 
 
 class Check:
     """Tries a program on the stored objects, in a worker whose store is a snapshot and so takes no commit."""
 
     def __init__(self, program: Program, clock: Callable[[], float] | None = None) -> None:
-        self.program, self.clock = program, clock
+        self.program = program
+        self.clock = clock
         self.orphans: set[str] = set()  # the stored classes that the program lacks
         self.damaged: list[str] = []  # the parts whose files it could not use, for the folder's owner to hear of
 
     def run(
-        self, path: str, cls: str | None, limit: int, progress: Callable[[list[Any]], Iterable[Any]] = iter
-    ) -> AnyDict:
+        self, path: str, cls: str | None, limit: int, progress: Callable[[list[str]], Iterable[str]] = iter
+    ) -> CheckReport:
         wanted = None if cls is None else self.program.class_named(cls).type.__name__
-        report: AnyDict = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
+        report: CheckReport = {kind: {"checked": 0, "failing": 0, "failed": []} for kind in ("active", "suspended")}
         with self._worker(path) as (worker, snapshot):
-            if cls is None and (cause := self._try_shared(worker)):
-                failure = {"class": APP_DB, "id": None, "on": "Load", "cause": cause}
-                report["active"] |= {"failing": 1, "failed": [failure][:limit]}
+            cause = self._try_shared(worker) if cls is None else None
+            if cause:
+                failure: CheckFailure = {"class": APP_DB, "id": None, "on": "Load", "cause": cause}
+                report["active"]["failing"] = 1
+                report["active"]["failed"] = [failure][:limit]
             names = snapshot.objects.names()
             classes = {name: self.program.current_name(name).partition("/")[0] for name in names}
             self.orphans = set(classes.values()) - set(self.program.classes)
-            classes |= {name: name.partition("/")[0] for name in names_with_unknown_files(snapshot)}
+            classes |= {name: name.partition("/")[0] for name in snapshot.files.unknown_names()}
             for name in progress([name for name in classes if wanted in (None, classes[name])]):
-                if result := self._try_object(worker, snapshot, name, classes[name]):
-                    tally = report[result.pop("kind")]
-                    tally["checked"] += 1
-                    tally["failing"] += "cause" in result
-                    if "cause" in result and len(tally["failed"]) < limit:
-                        tally["failed"].append(result)
+                trial = self._try_object(worker, snapshot, name, classes[name])
+                if trial is None:
+                    continue
+                tally = report[trial.kind]
+                tally["checked"] += 1
+                if trial.failure:
+                    tally["failing"] += 1
+                    if len(tally["failed"]) < limit:
+                        tally["failed"].append(trial.failure)
         return report
 
     @contextlib.contextmanager
     def _worker(self, path: str) -> Iterator[tuple[Worker, Snapshot]]:
-        with contextlib.ExitStack() as cleanup:
-            finish_killed_restore(Folder(path))
-            folder = Folder(path, durable=False)
-            if needs_upgrade(folder):  # an earlier melee may still be serving it, so only a copy is upgraded
-                folder = folder.copy_databases(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")))
-                open_store(folder).close()
-            db = cleanup.enter_context(store_from_outside(folder)).db
-            if corruption := db.damage():
-                raise LostStore(f"{db.path} is corrupt ({corruption}). {LOST_STORE}")
-            snapshot = Snapshot(DryRunFolder(folder.path, durable=False), db)
-            ahead = snapshot.settings().get("ahead", 0)
+        with Maintenance(Folder(path)).dry_run() as snapshot:
+            ahead = snapshot.settings().ahead
             worker = Worker(snapshot, self.program, Driver(), self.clock or (lambda: python_clocks.real_time() + ahead))
-            cleanup.callback(worker.app_db.close)
-            yield worker, snapshot
+            with contextlib.closing(worker.app_db):
+                yield worker, snapshot
 
     def _try_shared(self, worker: Worker) -> str | None:
         """Why app.db is not whole or cannot be migrated, if so. It is copied only if it lacks a migration."""
@@ -14227,22 +14497,24 @@ class Check:
 
     def _try_object(
         self, worker: Worker, snapshot: Snapshot, name: str, class_name: str, tries: int = 5
-    ) -> AnyDict | None:
-        result = {"kind": "active", "class": class_name, "id": name.partition("/")[2], "on": "Load"}
+    ) -> _Trial | None:
+        """Gives None for an object that does not count: one that is gone, or an orphan whose file is whole."""
+        kind: Literal["active", "suspended"] = "active"
+        stage: Literal["Load", "Activation"] = "Load"
         snapshot.renew()
         try:
             with Visit(worker.objects, name) as obj:
-                if obj.number is None and (unknown := unknown_file(snapshot, name)):
-                    raise unknown
-                if obj.number is None:  # it has been destroyed since the check began
-                    return None
+                if obj.number is None:
+                    if unknown := snapshot.files.unknown(name):
+                        raise unknown
+                    return None  # it has been destroyed since the check began
                 if class_name in self.orphans:  # there is no code to try, but its file must be whole
                     worker.objects.open_file(obj)
                     return None
                 obj.turn.class_name = class_name
-                result["kind"] = "suspended" if obj.suspension else "active"
+                kind = "suspended" if obj.suspension else "active"
                 worker.steps.instantiate(obj)
-                result["on"] = "Activation"
+                stage = "Activation"
                 worker.steps.fill_caches(obj)
                 refuse_unfit_work(self.program, snapshot, name)
         except BaseException as error:
@@ -14252,102 +14524,137 @@ class Check:
                 return self._try_object(worker, snapshot, name, class_name, tries - 1)
             if getattr(error, "remote_class", "") == "StorageError":
                 self.damaged.append(name)
-            return result | {"cause": explain_error(error)}
+            id = name.partition("/")[2]
+            return _Trial(kind, {"class": class_name, "id": id, "on": stage, "cause": explain_error(error)})
         finally:
             worker.objects.unload()
-        return result
+        return _Trial(kind, None)
+
+
+# ==== src/melee/_operator/health.py ===================================================================================
+# Says how the app is doing: the consumers of the log, and the numbers and sentences of `melee status`.
+#
+# None of this takes a turn, or runs the app's code.
+
+_LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
+_TROUBLE_TEXTS = {
+    "failing": "Objects with a failing timer: {:,}. See `melee objects`.",
+    "damaged": "Objects whose files are damaged: {:,}. See `melee objects`.",
+    "suspended": "Suspended objects: {:,}. See `melee suspended`.",
+    "stuck": "Objects with a stuck message: {:,}. See `melee objects`.",
+}
+
+
+def list_consumers(worker: Owner) -> list[ConsumerFacts]:
+    """Those that the code declares, and those that have left a cursor in app.db."""
+    program = worker.program
+    stored = _stored_cursors(worker)
+    declared = {(name, topic): (0, None) for name, (topic, _) in program.consumers.items()}
+    waiting = waiting_consumers(stored, program)
+    found: list[ConsumerFacts] = []
+    for (name, topic), (position, cause) in sorted((declared | stored).items()):
+        unread, oldest = worker.store.log.backlog(topic, position)
+        facts = ConsumerFacts(name=name, topic=topic, status="ok", unread=unread, oldest_unread_at=oldest, cause=cause)
+        if (name, topic) not in declared and not program.blank:
+            facts["status"] = "gone"
+        elif cause:
+            facts["status"] = "failing"
+        elif name in waiting:
+            facts["status"] = "waiting"
+            facts["cause"] = why_waiting(topic, waiting[name])
+        found.append(facts)
+    return found
+
+
+def _stored_cursors(worker: Owner) -> dict[tuple[str, str], tuple[int, str | None]]:
+    """By consumer and topic: the position, and the cause if it is failing."""
+    app_db = worker.app_db
+    if not app_db.exists():
+        return {}
+    app_db.refuse_damage()
+    with worker.folder.open_untouched(app_db.path) as db:  # the app's own connection would migrate the file
+        return {(each.name, each.topic): (each.position, each.cause) for each in Cursors(db.run).all()}
+
+
+def app_status(worker: Owner) -> AppStatus:
+    backups = worker.backups.backup_folder
+    damage = worker.survey.damage(worker.survey.FILES_AT_ONCE)
+    consumers = [] if APP_DB in damage else list_consumers(worker)
+    counts = _trouble_counts(worker.store, damage.keys() - {APP_DB})
+    status: AppStatus = {
+        "objects": worker.store.objects.count(),
+        "failing": counts["failing"] + counts["damaged"],
+        "suspended": counts["suspended"],
+        "stuck": counts["stuck"],
+        "late": _lateness(worker),
+        "consumers": consumers,
+        "damage": list(damage.values())[:10],
+        "bytes": worker.folder.data_bytes(),
+        "backups": len(backups.names()),
+        "backup_bytes": backups.size(),
+        "trouble": [],
+    }
+    status["trouble"] += _trouble_sentences(worker, status, counts)
+    return status
+
+
+def _trouble_sentences(worker: Owner, status: AppStatus, counts: Counter[str]) -> Iterator[str]:
+    for kind, text in _TROUBLE_TEXTS.items():
+        if counts[kind]:
+            yield text.format(counts[kind])
+    yield from status["damage"][:3]
+    if worker.folder.is_full():
+        yield f"The disk of {worker.folder.path} is full, so steps that write fail."
+    elif failure := worker.store.write_failure:
+        yield f"The latest step that wrote has failed on the disk: {failure}"
+    if status["late"] > _LATE_SECONDS:
+        yield f"Due work has waited for {span_text(status['late'])}."
+    for consumer in status["consumers"]:
+        oldest = consumer["oldest_unread_at"]
+        if consumer["status"] in ("failing", "waiting"):
+            yield f"The consumer {consumer['name']} is {consumer['status']}."
+        elif consumer["status"] == "ok" and oldest is not None and worker.now() - oldest > _LATE_SECONDS:
+            yield f"The consumer {consumer['name']} is late."
+
+
+def _trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:
+    """How many objects are suspended, damaged, failing and stuck. Each counts as the first of those that it is."""
+    counts = Counter[str]()
+    for name, status in store.objects.troubled(damaged):
+        if status != "suspended" and name in damaged:
+            status = "damaged"
+        counts["stuck" if status == "ok" else status] += 1  # nothing else puts an object that is "ok" in trouble
+    return counts
+
+
+def _lateness(worker: Owner) -> float:
+    """The seconds that the oldest due job has waited. A job that runs or waits for an operator is not late."""
+    now = worker.now()
+    classes = None if worker.program.blank else worker.program.classes
+    operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
+    oldest = worker.store.jobs.waiting_since(now, worker.steps.suspects.running() + operations, classes)
+    return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
 
 
 # ==== src/melee/_operator/listings.py =================================================================================
-# Lists objects, their data and their waiting work.
-#
-# What is stored, as the operator and the inspector show it. None of this takes a turn, or runs the app's code.
+# Lists the objects, for `melee objects` and the inspector. None of this takes a turn, or runs the app's code.
 
 
-def _shown(value: Any) -> Any:
-    """An SQL value as JSON."""
-    if isinstance(value, bytes):
-        return f"x'{value.hex()}'"
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def list_objects(worker: Owner, query: ObjectQuery, limit: int | None, offset: int = 0) -> list[ObjectFacts]:
+    worker.survey.look_again(worker.survey.FILES_EACH_SECOND)
+    return Listing(worker, query).rows(-1 if limit is None else limit, offset)
 
 
-def select_rows(db: Database, sql: str, limit: int | None, *, write: bool = False) -> list[AnyDict]:
-    rows = db.execute(sql, limit=limit, reader=None if write else "This SQL", guard="edit")
-    return [{column: _shown(value) for column, value in row.items()} for row in rows]
+def list_suspended(store: Store, class_name: str | None) -> list[SuspensionFacts]:
+    with store.snapshot() as snapshot:
+        suspensions = snapshot.objects.suspensions(class_name)
+        found = [suspension_facts(snapshot, name, suspension) for name, suspension in suspensions]
+    return sorted(found, key=lambda suspension: suspension["since"])
 
 
-@contextlib.contextmanager
-def operator_sql(db: Database) -> Iterator[None]:
-    """Stops an operator's SQL after 30 seconds, and reports its errors as bad input."""
-    deadline = time.monotonic() + 30
-    db.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
-    try:
-        yield
-    except apsw.InterruptError:
-        raise BadInput("The query ran for over 30 seconds, and was stopped.") from None
-    except OnlyReads as error:
-        raise BadInput(f"{error}\nTo change the object, use `melee sql --write`.") from None
-    except Outage:
-        raise
-    except (apsw.Error, Error, ValueError) as error:
-        raise BadInput(str(error)) from None
-    finally:
-        with contextlib.suppress(apsw.ConnectionClosedError):
-            db.connection.set_progress_handler(None)
-
-
-def check_edited_values(db: Database) -> None:
-    """Refuses a row that `put` could not have stored."""
-    for key, value in db.stream("SELECT key, value FROM _melee_values") if db.wrote() else ():
-        if not isinstance(key, str):
-            raise BadInput(f"A key is text, and {key!r} is not.")
-        try:
-            check_value(loads(value)[0], "It")
-            json.loads(value)  # which finds what follows the value
-        except (TypeError, ValueError, RecursionError):
-            advice = "Text needs its quotes: json_quote('text')."
-            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
-
-
-def job_facts(job: Job, name: str) -> AnyDict:
-    """Describes a job for `inspect`. `name` is the object being inspected, which may be its receiver or its sender."""
-    facts: AnyDict
-    if isinstance(job, Operation):
-        facts = {"type": "Operation", "operation": job.name, "args": job.args, "key": job.key}
-        due = job.due
-    elif isinstance(job, Timer):
-        facts = message_facts(job) | {
-            "args": list(job.args),
-            "to": None,
-            "sender": None,
-            "request_id": None,
-            "key": None,
-        }
-        due = job.at
-    else:
-        facts = message_facts(job._replace(object=name))
-        facts["args"] = list(job.args)
-        facts["to"] = job.receiver or (None if job.object == name else job.object)
-        facts["sender"] = job.signed_by
-        facts["request_id"] = job.receipt.request_id if job.receipt else None
-        facts["key"] = job.key
-        due = job.due
-    facts["at"] = due if due > AT_ONCE else None
-    if job.cause:
-        facts["cause"] = job.cause
-    return facts
-
-
-def timer_facts(timer: Timer) -> TimerFacts:
-    facts = timer.facts()
-    if timer.failures:
-        facts["cause"] = timer.cause
-    return facts
-
-
-def suspension_facts(store: StoreView, name: str, suspension: str) -> AnyDict:
+def suspension_facts(store: StoreView, name: str, suspension: str) -> SuspensionFacts:
     class_name, _, id = name.partition("/")
-    return {"class": class_name, "id": id, **json.loads(suspension), "waiting": store.jobs.senders_to(name)}
+    return {"class": class_name, "id": id, **parse_suspension(suspension), "waiting": store.jobs.senders_to(name)}
 
 
 class Listing:
@@ -14361,15 +14668,15 @@ class Listing:
     def count(self) -> int:
         return self._selection.count()
 
-    def rows(self, limit: int, offset: int) -> list[AnyDict]:
+    def rows(self, limit: int, offset: int) -> list[ObjectFacts]:
         self._worker.objects.store_calls()
         return [self._facts(found) for found in self._selection.page(limit, offset)]
 
-    def _facts(self, found: SelectedObject) -> AnyDict:
+    def _facts(self, found: SelectedObject) -> ObjectFacts:
         """One object, as `operator.objects()` gives it."""
         program = self._worker.program
         name = f"{found.class_name}/{found.id}"
-        facts: AnyDict = {
+        facts: ObjectFacts = {
             "class": found.class_name,
             "id": found.id,
             "created_at": found.created_at,
@@ -14390,51 +14697,315 @@ class Listing:
         return facts
 
 
-def trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:
-    """How many objects are suspended, damaged, failing and stuck. Each counts as the first of those that it is."""
-    counts = Counter[str]()
-    for name, status in troubled_objects(store, damaged):
-        if status != "suspended" and name in damaged:
-            status = "damaged"
-        counts["stuck" if status == "ok" else status] += 1  # nothing else puts an object that is "ok" in trouble
-    return counts
+# ==== src/melee/_operator/repairs.py ==================================================================================
+# What an operator does to one object: fires its timer, resumes it, or destroys it. Each holds the object's turn.
 
 
-def lateness(worker: Owner) -> float:
-    """The seconds that the oldest due job has waited. One that is running, or waits for an operator, is not late."""
-    now = worker.now()
-    classes = None if worker.program.blank else worker.program.classes
-    operations = [task.subject for task in worker.agenda.running.copy() if task.kind == "operation"]
-    oldest = worker.store.jobs.waiting_since(now, worker.steps.suspects.running() + operations, classes)
-    return 0.0 if oldest is None else max(0.0, round(now - oldest, 3))
+def fire_one_timer(worker: Owner, name: str, key: str | None) -> FiredTimer:
+    """Fires the timer under a key, or else the soonest."""
+    with Visit(worker.objects, name) as obj:
+        worker.steps.admit(obj, create=False)
+        if key is None:
+            timer = next(iter(worker.store.jobs.timers(obj.name, limit=1)), None)
+        else:
+            timer = worker.store.jobs.timer(obj.name, checked_text(key, "A timer's key"))
+        if timer is None:
+            return {"method": None, "cause": None}
+        reply = worker.steps.perform(obj, timer)
+        cause = parse_suspension(obj.suspension)["cause"] if obj.suspension else reply.get("cause")
+        return {"method": timer.method, "cause": cause}
 
 
-# ==== src/melee/_operator/time_travel.py ==============================================================================
-# What an advance, a restore and a full reset must hold and check before they change the data.
+def revive_object(worker: Owner, name: str, *, discard: bool, since: float | None = None) -> ReviveResult:
+    """Resumes a suspended object, perhaps discarding its message. `since` limits a discard to one suspension."""
+    with Visit(worker.objects, name) as obj:
+        if not obj.suspension:
+            return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
+        suspension = parse_suspension(obj.suspension)
+        is_discardable = suspension["on"].get("kind") == "Inbound" and since in (None, suspension["since"])
+        if discard and not is_discardable:
+            return {"answer": "NotDiscarded", "cause": suspension["cause"]}
+        try:
+            _activate_again(worker, obj, discard=discard)
+        except BaseException as error:
+            if not is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
+                raise
+            with Commit(worker.objects, obj) as effects:
+                effects.update(suspension=dumps({**suspension, "cause": explain_error(error)}))
+            return {"answer": "StillSuspended", "cause": explain_error(error)}
+        worker.clients.report_departed(obj)
+        return {"answer": "Discarded" if discard else "Resumed", "cause": None}
+
+
+def _activate_again(worker: Owner, obj: LoadedObject, *, discard: bool) -> None:
+    discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
+    worker.steps.instantiate(obj)
+    with Commit(worker.objects, obj) as effects:
+        worker.steps.fill_caches(obj)
+        refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
+        if isinstance(discarded, Message):
+            effects.remove(discarded)
+            # A sending object is told. A `melee.send` gets no receipt, so that its retry is applied.
+            if discarded.sender:
+                refusal = StoredReply(status="Rejected", reason="An operator discarded the message.")
+                effects.reply(discarded, refusal, worker.now())
+        effects.update(suspension=None)
+        effects.tasks.append(Task("inbox", obj.name))
+        effects.tasks += [Task("operation", seq) for seq in worker.store.jobs.operations_of(obj.name)]
+
+
+def destroy_object(worker: Owner, name: str) -> None:
+    class_name = name.partition("/")[0]
+    with worker.checkpointer.deleting(), Visit(worker.objects, name) as obj:
+        if obj.number is None and not (has_own_folder(worker, class_name) and worker.store.files.unknown(name)):
+            raise NotFound(f"There is no {name}.")
+        if not obj.suspension and not worker.steps.is_orphan(obj) and _has_readable_file(worker, obj):
+            obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
+        with Commit(worker.objects, obj) as effects:
+            effects.destroy()
+        worker.store.note_damage(name, None)
+
+
+def _has_readable_file(worker: Owner, obj: LoadedObject) -> bool:
+    try:
+        return obj.number is not None and bool(worker.objects.open_file(obj))
+    except Outage:
+        return False
+
+
+def has_own_folder(worker: Owner, class_name: str) -> bool:
+    """Whether no other class shares this class's folder, as can happen on a disk that ignores case."""
+    others = [*worker.program.classes, *worker.store.objects.counts_by_class()]
+    return not any(worker.folder.share_a_folder(class_name, other) for other in others)
+
+
+# ==== src/melee/_operator/stored_object.py ============================================================================
+# Reads one object's values, tables and waiting work, for `inspect` and the inspector.
+#
+# All of it is as of one moment. Reading takes no turn, and runs none of the app's code.
 
 
 @contextlib.contextmanager
-def time_travelling(worker: Owner, *, may_be_in_step: bool = False) -> Iterator[None]:
-    """Holds the lock that keeps an advance, a restore and a full reset from overlapping."""
-    if not may_be_in_step and ((this_thread.lease and this_thread.lease.turns) or running_operation.get()):
-        raise Error("A step, an operation or a transaction cannot move the clock or restore the data that it runs on.")
-    if not worker.folder.time_travel_lock.acquire(timeout=10):
-        raise BadInput("An advance, a restore or a reset is under way. Try again when it has ended.", 409)
-    try:
-        worker.store.check_running()
-        yield
-    finally:
-        worker.folder.time_travel_lock.release()
+def read_stored(store: Store, name: str) -> Iterator[StoredObject | None]:
+    """Gives None if there is no such object."""
+    with object_snapshot(store, name) as (snapshot, db):
+        yield None if db is None else StoredObject(snapshot, db, name)
 
 
-def refuse_other_history(backup: Folder, schema: Schema) -> None:
-    try:
-        with backup.open_untouched(backup / "app.sqlite") as db:
-            unapplied_migrations(db, schema)
-    except MigrationFailed as failed:
-        problem = str(failed.fault).partition(". ")[0]
-        message = f"The backup's app.db does not suit the running code, so nothing was changed. {problem}."
-        raise BadInput(message, 409) from None
+class StoredObject:
+    """Each `count_` method stops at `most`, since a list may be vast. A `limit` of -1 gives all."""
+
+    def __init__(self, snapshot: Snapshot, db: Database, name: str) -> None:
+        self._snapshot = snapshot
+        self._db = db
+        self._name = name
+
+    def count_values(self, most: int) -> int:
+        return int(self._db.run("SELECT count(*) FROM (SELECT 1 FROM _melee_values LIMIT ?)", most)[0][0])
+
+    def values(self, limit: int, offset: int = 0) -> list[tuple[str, Json]]:
+        rows = self._db.run("SELECT key, value FROM _melee_values ORDER BY key LIMIT ? OFFSET ?", limit, offset)
+        return [(key, json.loads(value)) for key, value in rows]
+
+    def tables(self) -> list[str]:
+        return list(self._db.user_schema("table"))
+
+    def count_rows(self, table: str, most: int) -> int:
+        sql = f"SELECT count(*) AS count FROM (SELECT 1 FROM (SELECT * FROM {sql_identifier(table)}) LIMIT {most})"
+        [row] = select_rows(self._db, sql, None)
+        return cast(int, row["count"])
+
+    def rows(self, table: str, limit: int, offset: int = 0) -> list[dict[str, Json]]:
+        return select_rows(self._db, f"SELECT * FROM {sql_identifier(table)} LIMIT {limit} OFFSET {offset}", None)
+
+    def count_jobs(self, which: JobList, most: int) -> int:
+        return self._snapshot.jobs.count_listed(self._name, which, most)
+
+    def jobs(self, which: JobList, limit: int, offset: int = 0) -> list[JobFacts]:
+        return [_job_facts(job, self._name) for job in self._snapshot.jobs.listed(self._name, which, limit, offset)]
+
+    def timers(self, limit: int, offset: int = 0) -> list[TimerFacts]:
+        jobs = self._snapshot.jobs.listed(self._name, "timers", limit, offset)
+        return [_timer_facts(job) for job in jobs if isinstance(job, Timer)]
+
+    def inspect(self, limit: int) -> Inspection:
+        values = dict(self.values(limit))
+        tables = {table: self.rows(table, limit) for table in self.tables()}
+        suspension = self._snapshot.objects.row(self._name).suspension
+        return {
+            "state": {"values": values, "tables": tables},
+            "mailbox": self.jobs("mailbox", limit),
+            "work": self.jobs("work", limit),
+            "timer_at": self._snapshot.jobs.timer_at(self._name),
+            "timers": self.timers(limit),
+            "suspension": suspension_facts(self._snapshot, self._name, suspension) if suspension else None,
+            "path": self._db.path,
+        }
+
+
+def _job_facts(job: Job, name: str) -> JobFacts:
+    """`name` is the object being inspected, which may be the job's receiver or its sender."""
+    due = job.at if isinstance(job, Timer) else job.due
+    at = due if due > AT_ONCE else None
+    facts: JobFacts
+    if isinstance(job, Operation):
+        facts = {"type": "Operation", "operation": job.name, "args": job.args, "key": job.key, "at": at}
+    elif isinstance(job, Timer):
+        facts = {
+            "type": "Message",
+            "kind": "Internal",
+            "method": job.method,
+            "args": list(job.args),
+            "to": None,
+            "sender": None,
+            "request_id": None,
+            "key": None,
+            "at": at,
+        }
+    else:
+        facts = {
+            "type": "Message",
+            "kind": "Inbound" if job._replace(object=name).is_inbound else "Internal",
+            "method": job.method,
+            "args": list(job.args),
+            "to": job.receiver or (None if job.object == name else job.object),
+            "sender": job.signed_by,
+            "request_id": job.receipt.request_id if job.receipt else None,
+            "key": job.key,
+            "at": at,
+        }
+    if job.cause:
+        facts["cause"] = job.cause
+    return facts
+
+
+def _timer_facts(timer: Timer) -> TimerFacts:
+    facts = timer.facts()
+    if timer.failures:
+        facts["cause"] = timer.cause
+    return facts
+
+
+# ==== src/melee/_operator/housekeeping.py =============================================================================
+# What an operator does to many objects at once, or to the log: forgets a consumer, reindexes, and resets.
+
+
+def forget_consumer(worker: Owner, name: str) -> bool:
+    """Drops a consumer's cursors, except that of the topic that the code has it read. Says whether there were any."""
+    topic, _ = worker.program.consumers.get(name, (None, None))
+    forgotten = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
+    if topic and not forgotten:
+        raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
+    for other in worker.program.consumers:  # another consumer may have been waiting for this one to go
+        worker.agenda.plan(Task("consumer", other), 0)
+    worker.objects.sweeps.plan(worker.now())
+    return bool(forgotten)
+
+
+def reindex_share(worker: Owner, class_names: Iterable[str], part: int, parts: int) -> ReindexResult:
+    count = 0
+    failed = []
+    for class_name in class_names:
+        ids = worker.store.objects.ids(class_name, part, parts)
+        count += len(ids)
+        failed += ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
+    return {"reindexed": count - len(failed), "failed": failed}
+
+
+def reset_one_class(worker: Owner, class_name: str) -> int:
+    """Deletes the objects of a class, and gives their number."""
+    if has_own_folder(worker, class_name):
+        files = worker.folder.object_paths(class_name)
+    elif class_name in worker.program.classes or list_objects(worker, ObjectQuery(class_name=class_name), limit=1):
+        files = []
+    else:
+        raise BadInput(f"On this disk, {class_name} names the files of another class. Nothing was deleted.", 409)
+    with worker.checkpointer.deleting():
+        count = worker.objects.reset(worker.store, class_name, [path for _, path in files])
+    if built := worker.program.classes.get(class_name):
+        worker.backups.forget(lambda version: version.startswith(versions_of(built.schema)))
+    worker.driver.data_was_reset()
+    return count
+
+
+def reset_everything(worker: Owner) -> int:
+    """Deletes every object, empties app.db and goes back to the real time. Gives the number of objects."""
+    with time_travelling(worker, may_be_in_step=True):
+        files = worker.folder.object_paths(None)
+        with worker.checkpointer.deleting():
+            count = worker.objects.reset(worker.store, None, [path for _, path in files])
+        worker.clock.ahead = 0
+        worker.share_clock(worker.program)
+        worker.store.sync()  # before the backups go, or a crash could leave a setting that names a deleted backup
+        worker.backups.prune(kept=0)
+        if worker.app_db.exists():
+            with worker.checkpointer.deleting():
+                worker.app_db.empty(migrate=not worker.driver.has_stale_code())
+        worker.driver.data_was_reset()
+        return count
+
+
+# ==== src/melee/_operator/browsing.py =================================================================================
+# What the inspector reads of the stored data, beyond what the operator's calls give.
+#
+# These are not calls: they work only in the owner's process, and give lists that can be read a page at a time. None takes
+# a turn, or runs the app's code.
+
+
+def backup_origin(name: str) -> tuple[datetime | None, str | None]:
+    """What a backup's name says: when it was taken, and before what, such as "migration", if melee took it unasked."""
+    automatic = AUTOMATIC_BACKUP.fullmatch(name)
+    return BackupFolder.moment_of(name), automatic[1] if automatic else None
+
+
+class SuspendedObject(NamedTuple):
+    facts: SuspensionFacts
+    discardable: Message | None  # the inbound message that a discard would drop
+
+
+class DataBrowser:
+    def __init__(self, worker: Owner) -> None:
+        self._worker = worker
+
+    def search(self, class_name: str | None, text: str) -> Listing:
+        return Listing(self._worker, ObjectQuery(class_name=class_name, search=text, for_browsing=True))
+
+    def troubled(self) -> Listing:
+        return Listing(self._worker, ObjectQuery("troubled"))
+
+    def stored(self, name: str) -> contextlib.AbstractContextManager[StoredObject | None]:
+        return read_stored(self._worker.store, name)
+
+    def suspended(self, name: str) -> SuspendedObject | None:
+        with self._worker.store.snapshot() as snapshot:
+            suspension = snapshot.objects.row(name).suspension
+            if suspension is None:
+                return None
+            job = snapshot.jobs.suspended_on(name)
+            discardable = job if isinstance(job, Message) and job.is_inbound else None
+            return SuspendedObject(suspension_facts(snapshot, name, suspension), discardable)
+
+    def coming(self, name: str) -> tuple[str, float] | None:
+        """The kind and time of an object's next timer or delayed message, unless the object is suspended."""
+        return self._worker.store.jobs.coming(name)
+
+    def clients(self, name: str) -> Sequence[object]:
+        number = self._worker.store.objects.row(name).number or 0
+        return list(self._worker.objects.rooms.members(number).values())
+
+    def object_path(self, name: str) -> str:
+        return self._worker.folder.object_path(name)
+
+    def backups(self) -> list[str]:
+        """The names of the backups in the data folder, the latest first."""
+        return self._worker.backups.backup_folder.names()[::-1]
+
+    def backup_path(self, name: str) -> str:
+        return self._worker.backups.backup_folder / name
+
+    def rewinds_to(self) -> str | None:
+        """The name of the backup that a rewind would put back."""
+        return self._worker.store.settings().rewind if self._worker.clock.ahead else None
 
 
 # ==== src/melee/_operator/operator.py =================================================================================
@@ -14442,26 +15013,24 @@ def refuse_other_history(backup: Folder, schema: Schema) -> None:
 #
 # One table of calls, which Python, HTTP, the commands and the inspector all go through. Arguments and results
 # are JSON. The calls that only look take no turn and run none of the app's code.
+#
+# The body of a call runs in the process that owns the data, on arguments that `operator_arguments` has checked. So there
+# `cls` is always a name, a path is text, and `_worker` is the owner. The longer bodies are in the modules beside this.
 
-_LATE_SECONDS = 60.0  # from which work that is waiting counts as trouble
-_TROUBLES = (
-    ("failing", "Objects with a failing timer", "objects"),
-    ("damaged", "Objects whose files are damaged", "objects"),
-    ("suspended", "Suspended objects", "suspended"),
-    ("stuck", "Objects with a stuck message", "objects"),
-)
+_STRETCH_SECONDS = 0.25  # of real time, for which one `advance_a_stretch` runs
 
 
 def _operator_call(**traits: bool) -> Callable[[F], F]:
     """Enters a method in `CALLS`, and checks its arguments. If another process hosts the objects, it runs there."""
 
     def enter(method: F) -> F:
-        name, signature = method.__name__.lstrip("_"), signature_after_self(method)
+        name = method.__name__
+        signature = signature_after_self(method)
 
         @functools.wraps(method)
-        def dispatch(operator: Operator, /, *args: Any, **named: Any) -> Any:
+        def dispatch(operator: Operator, /, *args: object, **named: object) -> object:
             arguments = operator_arguments(name, signature, args, named)
-            with as_guest(operator._find) as host:
+            with as_guest(operator._find) as host:  # noqa: SLF001
                 if isinstance(host, Owner):
                     return _run_call(host, name, method, arguments)
                 return host.ask(name, arguments)
@@ -14472,12 +15041,12 @@ def _operator_call(**traits: bool) -> Callable[[F], F]:
     return enter
 
 
-def _run_call(worker: Owner, name: str, method: Callable[..., Any], arguments: AnyDict) -> Any:
+def _run_call(worker: Owner, name: str, method: Callable[..., object], arguments: dict[str, object]) -> object:
     worker.check_open()
     if worker.sandboxed and CALLS[name].gives_paths:
         worker.checkpointer.flush_recent()
     with Interruptible(worker), contextlib.nullcontext() if CALLS[name].syncs_itself else worker.objects.reading():
-        return method(Operator(lambda: worker), **arguments)
+        return method(InternalOperator(lambda: worker), **arguments)
 
 
 class Operator:
@@ -14510,83 +15079,36 @@ class Operator:
         only: Literal["troubled", "failing", "suspended", "timed", "coming", None] = None,
         limit: int | None = None,
         offset: int = 0,
-    ) -> list[AnyDict]:
+    ) -> list[ObjectFacts]:
         """The objects, oldest first; or only those in trouble; or those with work to come, the next first."""
-        id = object_id(tuple(id)) if isinstance(id, list | tuple) else id
-        self._worker.survey.look_again(FILES_EACH_SECOND)
-        listing = Listing(self._worker, ObjectQuery(only, cast(str | None, cls), id, search))
-        return listing.rows(-1 if limit is None else limit, offset)
+        if isinstance(id, list | tuple):
+            id = object_id(tuple(id))
+        return list_objects(self._worker, ObjectQuery(only, cast(str | None, cls), id, search), limit, offset)
 
     @_operator_call()
-    def suspended(self, cls: ClassArg | None = None) -> list[AnyDict]:
+    def suspended(self, cls: ClassArg | None = None) -> list[SuspensionFacts]:
         """The suspended objects, the longest suspended first."""
-        with self._worker.store.snapshot() as snapshot:
-            suspensions = snapshot.objects.suspensions(cast(str | None, cls))
-            found = [suspension_facts(snapshot, name, suspension) for name, suspension in suspensions]
-        return sorted(found, key=lambda suspension: suspension["since"])
+        return list_suspended(self._worker.store, cast(str | None, cls))
 
     @_operator_call(gives_paths=True)
-    def inspect(self, cls: ClassArg, id: str | tuple[str, ...], *, limit: int | None = None) -> AnyDict | None:
+    def inspect(self, cls: ClassArg, id: str | tuple[str, ...], *, limit: int | None = None) -> Inspection | None:
         """What is stored of one object, or None. `limit` caps the rows of each table."""
-        name, most = self._name(cls, id), -1 if limit is None else limit
-        with object_snapshot(self._worker.store, name) as (snapshot, db):
-            if db is None:
+        with read_stored(self._worker.store, self._name(cls, id)) as stored:
+            if stored is None:
                 return None
-            values = db.run("SELECT key, value FROM _melee_values ORDER BY key LIMIT ?", most)
-            tables = {
-                table: select_rows(db, f"SELECT * FROM {sql_identifier(table)}", limit)
-                for table in db.user_schema("table")
-            }
-            suspension = snapshot.objects.row(name).suspension
-            return {
-                "state": {"values": {key: json.loads(value) for key, value in values}, "tables": tables},
-                "mailbox": [job_facts(job, name) for job in snapshot.jobs.listed(name, "mailbox", most)],
-                "work": [job_facts(job, name) for job in snapshot.jobs.listed(name, "work", most)],
-                "timer_at": snapshot.jobs.timer_at(name),
-                "timers": [timer_facts(timer) for timer in snapshot.jobs.timers(name, most)],
-                "suspension": suspension and suspension_facts(snapshot, name, suspension),
-                "path": db.path,
-            }
+            return stored.inspect(-1 if limit is None else limit)
 
     @_operator_call()
     def sql(
         self, cls: ClassArg, id: str | tuple[str, ...], sql: str, *, limit: int | None = None, write: bool = False
-    ) -> list[AnyDict]:
+    ) -> list[dict[str, Any]]:
         """The rows of SQL on one object's database. It has 30 seconds, and only reads unless it may `write`."""
         if write:
-            return self._edit(self._name(cls, id), sql, limit)
-        with object_snapshot(self._worker.store, name := self._name(cls, id)) as (_, db):
-            if db is None:
-                raise NotFound(f"There is no {name}.")
-            with operator_sql(db):
-                return select_rows(db, sql, limit)
-
-    def _edit(self, name: str, sql: str, limit: int | None) -> list[AnyDict]:
-        """A step that runs none of the object's code, so it can mend one that is suspended or cannot be migrated."""
-        worker = self._worker
-        with Visit(worker.objects, name) as obj:
-            try:
-                worker.steps.catch_up(obj)
-            except Outage as outage:
-                if outage.remote_class != "MigrationError":
-                    raise
-            if obj.number is None:
-                raise NotFound(f"There is no {name}.")
-            db, obj.instance = worker.objects.open_file(obj).db, None
-            with operator_sql(db), Commit(worker.objects, obj) as effects:
-                if is_vacuum(sql):
-                    db.vacuum()
-                    return []
-                db.begin()
-                rows = select_rows(db, sql, limit, write=True)
-                check_edited_values(db)
-                if obj.wrote() and obj.shape:
-                    effects.update(projection=obj.projection, shape="")  # which has it rebuilt before it is next read
-                    effects.tasks.append(Task("projections", obj.turn.class_name))
-            return rows
+            return edit_object(self._worker, self._name(cls, id), sql, limit)
+        return query_object(self._worker.store, self._name(cls, id), sql, limit)
 
     @_operator_call(is_long=True, needs_code=True)
-    def check(self, cls: ClassArg | None = None, limit: int = 10) -> AnyDict:
+    def check(self, cls: ClassArg | None = None, limit: int = 10) -> CheckReport:
         """Tries the running code on a copy of each stored object."""
         worker = self._worker
         self._refuse_unknown(cls)
@@ -14595,267 +15117,90 @@ class Operator:
         worker.survey.confirm(check.damaged)
         return report
 
-    @_operator_call(is_long=True)
-    def _confirm_damage(self, damaged_parts: list[str]) -> None:
-        """Has the owner look at what `melee check` has found, so that it acknowledges nothing on top of that."""
-        self._worker.survey.confirm(map(str, damaged_parts))
-
     @_operator_call()
-    def consumers(self) -> list[AnyDict]:
+    def consumers(self) -> list[ConsumerFacts]:
         """Each consumer of the log, with how many entries it has not read, and the time of the oldest."""
-        worker, found, stored = self._worker, [], {}
-        declared, app_db = worker.program.consumers, worker.app_db
-        if app_db.exists():  # through a connection of its own, since the app's would migrate the file
-            app_db.refuse_damage()
-            with worker.folder.open_untouched(app_db.path) as db:
-                stored = {(each.name, each.topic): (each.position, each.cause) for each in Cursors(db.run).all()}
-        cursors = {(name, topic): (0, None) for name, (topic, _) in declared.items()} | stored
-        waiting = waiting_consumers(stored, worker.program)
-        for (name, topic), (position, cause) in sorted(cursors.items()):
-            count, oldest = worker.store.log.backlog(topic, position)
-            is_gone = declared.get(name, ())[:1] != (topic,) and not worker.program.blank
-            status = "gone" if is_gone else "failing" if cause else "ok"
-            if status == "ok" and name in waiting:
-                status, cause = "waiting", why_waiting(topic, waiting[name])
-            behind = {"unread": count, "oldest_unread_at": oldest}
-            found.append({"name": name, "topic": topic, "status": status, **behind, "cause": cause})
-        return found
+        return list_consumers(self._worker)
 
     @_operator_call()
-    def status(self) -> AnyDict:
+    def status(self) -> AppStatus:
         """The numbers that say how the app is doing, with a sentence for each `trouble`."""
-        worker, backups = self._worker, self._worker.backups.backup_folder
-        damage = worker.survey.damage(FILES_AT_ONCE)
-        consumers = [] if APP_DB in damage else self.consumers()
-        counts = trouble_counts(worker.store, damage.keys() - {APP_DB})
-        found: AnyDict = {
-            "objects": worker.store.objects.count(),
-            "failing": counts["failing"] + counts["damaged"],
-            "suspended": counts["suspended"],
-            "stuck": counts["stuck"],
-            "late": lateness(worker),
-            "consumers": consumers,
-            "damage": list(damage.values())[:10],
-            "bytes": size_of(worker.folder.path, but="backups"),
-            "backups": len(backups.names()),
-            "backup_bytes": backups.size(),
-        }
-        trouble = [
-            f"{what}: {counts[name]:,}. See `melee {command}`." for name, what, command in _TROUBLES if counts[name]
-        ]
-        trouble += found["damage"][:3]
-        if worker.folder.is_full():
-            trouble.append(f"The disk of {worker.folder.path} is full, so steps that write fail.")
-        elif failure := worker.store.write_failure:
-            trouble.append(f"The latest step that wrote has failed on the disk: {failure}")
-        if found["late"] > _LATE_SECONDS:
-            trouble.append(f"Due work has waited for {span_text(found['late'])}.")
-        for each in consumers:
-            is_behind = each["status"] == "ok" and each["unread"]
-            is_late = is_behind and worker.now() - each["oldest_unread_at"] > _LATE_SECONDS
-            if is_late or each["status"] in ("failing", "waiting"):
-                trouble.append(f"The consumer {each['name']} is {'late' if is_late else each['status']}.")
-        return found | {"trouble": trouble}
-
-    @_operator_call()
-    def _classes(self) -> AnyDict:
-        """The number of objects of each class, whether that is stored or in the code."""
-        counts = self._worker.store.objects.counts_by_class()
-        return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
-
-    @_operator_call()
-    def _clock(self) -> AnyDict:
-        return {"now": self._worker.now(), "ahead": self._worker.clock.ahead}
+        return app_status(self._worker)
 
     # Acting on one object
 
     @_operator_call(needs_code=True, syncs_itself=True)
     def call(
-        self, cls: ClassArg, id: str | tuple[str, ...], method: str, args: Sequence[Any] = (), create: bool = True
+        self, cls: ClassArg, id: str | tuple[str, ...], method: str, args: Sequence[object] = (), create: bool = True
     ) -> Any:
         """Calls a method by name, as a handle would."""
         return self._worker.call(self._name(cls, id), method, self._arguments(cls, method, args), create)
 
-    @_operator_call(needs_code=True, syncs_itself=True)
-    def _send(self, cls: ClassArg, id: str, message: SentMessage) -> Any:
-        self._arguments(cls, message["method"], message["args"])
-        return self._worker.send(self._name(cls, id), message)
-
-    @_operator_call(syncs_itself=True)
-    def _query(self, cls: ClassArg, question: Question) -> Any:
-        return self._worker.query(str(cls), question)
-
-    def _arguments(self, cls: ClassArg, method: str, args: Sequence[Any]) -> list[Any]:
+    def _arguments(self, cls: ClassArg, method: str, args: Sequence[object]) -> list[Json]:
         try:
             return self._worker.program.class_named(str(cls)).method(method).arguments(args, limit=MAX_CALL)
         except (Error, AttributeError, TypeError) as error:
             raise BadInput(str(error)) from None
 
     @_operator_call(needs_code=True)
-    def fire(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> AnyDict:
+    def fire(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> FireResult:
         """Fires the timer under a key, or the soonest. `fired` says if there was one, and `cause` what it raised."""
-        result = self._fire_timer(cls, id, key)
-        return {"fired": bool(result["method"]), "cause": result["cause"]}
-
-    @_operator_call(needs_code=True)
-    def _fire_timer(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> AnyDict:
-        """Does the work of `fire`, and gives the name of the `method` that ran, or None if no timer was set."""
-        worker = self._worker
-        with Visit(worker.objects, self._name(cls, id)) as obj:
-            worker.steps.admit(obj, create=False)
-            if key is None:
-                timer = next(iter(worker.store.jobs.timers(obj.name, limit=1)), None)
-            else:
-                timer = worker.store.jobs.timer(obj.name, checked_text(key, "A timer's key"))
-            if timer is None:
-                return {"method": None, "cause": None}
-            reply = worker.steps.perform(obj, timer)
-            cause = (json.loads(obj.suspension) if obj.suspension else reply).get("cause")
-            return {"method": timer.method, "cause": cause}
+        fired = fire_one_timer(self._worker, self._name(cls, id), key)
+        return {"fired": bool(fired["method"]), "cause": fired["cause"]}
 
     @_operator_call()
-    def destroy(self, cls: ClassArg, id: str | tuple[str, ...]) -> AnyDict:
+    def destroy(self, cls: ClassArg, id: str | tuple[str, ...]) -> dict[str, bool]:
         """Destroys an object, even a suspended or orphaned one, or one whose file is corrupt."""
-        worker, name = self._worker, self._name(cls, id)
-        with worker.checkpointer.deleting(), Visit(worker.objects, name) as obj:
-            if obj.number is None and not (self._has_own_folder(str(cls)) and unknown_file(worker.store, name)):
-                raise NotFound(f"There is no {name}.")
-            if not obj.suspension and not worker.steps.is_orphan(obj) and self._is_readable(obj):
-                obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
-            with Commit(worker.objects, obj) as effects:
-                effects.destroy()
-            worker.store.note_damage(name, None)
+        destroy_object(self._worker, self._name(cls, id))
         return {"destroyed": True}
 
-    def _is_readable(self, obj: LoadedObject) -> bool:
-        try:
-            return obj.number is not None and bool(self._worker.objects.open_file(obj))
-        except Outage:
-            return False
-
-    def _has_own_folder(self, class_name: str) -> bool:
-        """Whether no other class shares this one's folder, as can happen on a disk that ignores case."""
-        worker = self._worker
-        others = [*worker.program.classes, *worker.store.objects.counts_by_class()]
-        return not any(worker.folder.share_a_folder(class_name, other) for other in others)
-
     @_operator_call(needs_code=True)
-    def resume(self, cls: ClassArg, id: str | tuple[str, ...]) -> AnyDict:
+    def resume(self, cls: ClassArg, id: str | tuple[str, ...]) -> ReviveResult:
         """Activates a suspended object again. The message that it died on is handled next."""
-        return self._revive(self._name(cls, id), "Resumed")
+        return revive_object(self._worker, self._name(cls, id), discard=False)
 
     @_operator_call(needs_code=True)
-    def discard(self, cls: ClassArg, id: str | tuple[str, ...]) -> AnyDict:
+    def discard(self, cls: ClassArg, id: str | tuple[str, ...]) -> ReviveResult:
         """Drops the inbound message that an object died on, and activates the object again."""
-        return self._revive(self._name(cls, id), "Discarded")
-
-    def _revive(self, name: str, answer: str, since: float | None = None) -> AnyDict:
-        """Resumes or discards, as the hoped-for `answer` says. `since` limits a discard to one suspension."""
-        worker = self._worker
-        with Visit(worker.objects, name) as obj:
-            if not obj.suspension:
-                return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
-            suspension = json.loads(obj.suspension)
-            is_discardable = suspension["on"].get("kind") == "Inbound" and since in (None, suspension["since"])
-            if answer == "Discarded" and not is_discardable:
-                return {"answer": "NotDiscarded", "cause": suspension["cause"]}
-            try:
-                self._activate_again(obj, discard=answer == "Discarded")
-            except BaseException as error:
-                if not is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
-                    raise
-                with Commit(worker.objects, obj) as effects:
-                    effects.update(suspension=dumps(suspension | {"cause": explain_error(error)}))
-                return {"answer": "StillSuspended", "cause": explain_error(error)}
-            worker.clients.report_departed(obj)
-            return {"answer": answer, "cause": None}
-
-    def _activate_again(self, obj: LoadedObject, *, discard: bool) -> None:
-        worker = self._worker
-        discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
-        worker.steps.instantiate(obj)
-        with Commit(worker.objects, obj) as effects:
-            worker.steps.fill_caches(obj)
-            refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
-            if isinstance(discarded, Message):
-                effects.remove(discarded)
-                # An object is told. A `melee.send` gets no receipt, so that its retry is applied.
-                if discarded.sender:
-                    refusal = StoredReply(status="Rejected", reason="An operator discarded the message.")
-                    effects.reply(discarded, refusal, worker.now())
-            effects.update(suspension=None)
-            effects.tasks.append(Task("inbox", obj.name))
-            effects.tasks += [Task("operation", seq) for seq in worker.store.jobs.operations_of(obj.name)]
+        return revive_object(self._worker, self._name(cls, id), discard=True)
 
     # Keeping house
 
     @_operator_call(is_long=True)
-    def expire(self) -> AnyDict:
+    def expire(self) -> dict[str, int]:
         """Deletes the stored replies that are past their `keep`."""
         return {"expired": self._worker.sweep.expire()}
 
     @_operator_call(is_long=True)
-    def prune(self) -> AnyDict:
+    def prune(self) -> dict[str, int]:
         """Drops the entries of the log that every consumer of their topic has read."""
         return {"pruned": self._worker.sweep.prune()}
 
     @_operator_call(needs_code=True)
-    def forget(self, name: str) -> AnyDict:
+    def forget(self, name: str) -> dict[str, bool]:
         """Drops the cursor of a consumer that is gone from the code, or from a topic, so that `prune` passes it."""
-        worker = self._worker
-        topic, _ = worker.program.consumers.get(name, (None, None))
-        gone = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
-        if topic and not gone:
-            raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
-        for other in worker.program.consumers:  # one may have been waiting for this
-            worker.agenda.plan(Task("consumer", other), 0)
-        worker.objects.sweeps.plan(worker.now())
-        return {"forgotten": bool(gone)}
+        return {"forgotten": forget_consumer(self._worker, name)}
 
     @_operator_call(is_long=True, needs_code=True)
-    def reindex(self, cls: ClassArg | None = None, *, part: int = 0, parts: int = 1) -> AnyDict:
+    def reindex(self, cls: ClassArg | None = None, *, part: int = 0, parts: int = 1) -> ReindexResult:
         """Opens each object and stores its projection again, or does one of `parts` shares of that."""
-        worker, count, failed = self._worker, 0, []
+        worker = self._worker
         self._refuse_unknown(cls)
         if part >= parts:
             raise BadArguments(f"reindex takes a part from 0 to parts - 1, not {part} of {parts}.")
-        for class_name in worker.program.classes if cls is None else [str(cls)]:
-            ids = worker.store.objects.ids(class_name, part, parts)
-            count += len(ids)
-            failed += ReadModel(worker.steps, class_name).rebuild(ids, even_fresh=True)
-        return {"reindexed": count - len(failed), "failed": failed}
+        return reindex_share(worker, worker.program.classes if cls is None else [str(cls)], part, parts)
 
     @_operator_call(is_long=True)
-    def reset(self, cls: ClassArg | None = None) -> AnyDict:
+    def reset(self, cls: ClassArg | None = None) -> dict[str, int]:
         """Deletes every object of a class, with all that it owes. With no class, deletes all of them and app.db."""
-        with contextlib.nullcontext() if cls else time_travelling(self._worker, may_be_in_step=True):
-            return self._delete(cast(str | None, cls))
-
-    def _delete(self, cls: str | None) -> AnyDict:
-        worker = self._worker
-        has_own_folder = cls is None or self._has_own_folder(cls)
-        if not has_own_folder and cls not in worker.program.classes and not self.objects(cls, limit=1):
-            raise BadInput(f"On this disk, {cls} names the files of another class. Nothing was deleted.", 409)
-        files = worker.folder.object_paths(cls) if has_own_folder else []
-        with worker.checkpointer.deleting():
-            count = worker.objects.reset(worker.store, cls, [path for _, path in files])
-        if built := worker.program.classes.get(cls or ""):
-            worker.backups.forget(lambda version: version.startswith(versions_of(built.schema)))
         if cls is None:
-            worker.clock.ahead = 0
-            worker.share_clock(worker.program)
-            worker.store.sync()  # before the backups go, or a crash could leave a setting that names one of them
-            worker.backups.prune(kept=0)
-        if cls is None and worker.app_db.exists():
-            with worker.checkpointer.deleting():
-                worker.app_db.empty(migrate=not worker.driver.has_stale_code())
-        worker.driver.data_was_reset()
-        return {"deleted": count}
+            return {"deleted": reset_everything(self._worker)}
+        return {"deleted": reset_one_class(self._worker, str(cls))}
 
     # Backups, and the clock
 
     @_operator_call(is_long=True)
-    def backup(self, path: str | os.PathLike[str] | None = None) -> AnyDict:
+    def backup(self, path: str | os.PathLike[str] | None = None) -> BackupResult:
         """Copies all the data as of one moment, to a new or empty folder, or else under backups/. Work goes on.
 
         If the data is damaged, the result has `damage`, with a sentence for each part that the backup lacks.
@@ -14864,45 +15209,178 @@ class Operator:
         return {"path": made, "damage": damage} if damage else {"path": made}
 
     @_operator_call(is_long=True, syncs_itself=True)
-    def restore(self, path: str | os.PathLike[str], *, damaged: bool = False) -> AnyDict:
+    def restore(self, path: str | os.PathLike[str], *, damaged: bool = False) -> RestoreResult:
         """Puts a backup back. What it replaces is `kept` as a backup. One that is not whole needs `damaged`."""
-        return self._put_back(str(path), damaged)
+        return restore_under_worker(self._worker, str(path), damaged)
 
     @_operator_call(is_long=True, syncs_itself=True)
-    def rewind(self, *, keep_data: bool = False, damaged: bool = False) -> AnyDict:
+    def rewind(self, *, keep_data: bool = False, damaged: bool = False) -> RestoreResult:
         """Goes back to the real time, and unless it is to `keep_data`, to the data as it was before the clock moved."""
+        worker = self._worker
         if not keep_data:
-            return self._put_back(None, damaged)
-        with time_travelling(worker := self._worker):
+            return restore_under_worker(worker, None, damaged)
+        with time_travelling(worker):
             worker.return_to_real_time()
         return {"restored": None, "kept": None}
 
-    def _put_back(self, source: str | None, damaged: bool) -> AnyDict:
+    @_operator_call(is_long=True)
+    def advance(self, when: str | float | timedelta | datetime) -> AdvanceReport:
+        """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
         worker = self._worker
-
-        def vet(backup: Folder, settings: AnyDict, has_whole_app_db: bool) -> None:
-            if not worker.driver.may_be_ahead:
-                refuse_ahead(str(source), settings.get("ahead", 0), is_backup=True)
-            # `melee dev` takes such a backup and then shows the build's fault.
-            if not worker.driver.is_dev and has_whole_app_db and backup.exists(backup / "app.sqlite"):
-                refuse_other_history(backup, worker.program.schema)
-
         with time_travelling(worker):
-            result = Restore(worker.folder).run(source, vet, worker.driver.replace_worker, damaged=damaged)
-        logger.info("The data is now that of %s.", result["restored"])
+            return worker.driver.advance_data_clock(cast(str | float, when), None, math.inf)
+
+
+class InternalOperator(Operator):
+    """Adds the calls that only melee makes: those of a handle in another process, the commands and the inspector."""
+
+    @_operator_call(needs_code=True, syncs_itself=True)
+    def send(self, cls: ClassArg, id: str, message: SentMessage) -> StoredReply:
+        self._arguments(cls, message["method"], message["args"])
+        return self._worker.send(self._name(cls, id), message)
+
+    @_operator_call(syncs_itself=True)
+    def query(self, cls: ClassArg, question: Question) -> QueryAnswer:
+        return self._worker.query(str(cls), question)
+
+    @_operator_call()
+    def classes(self) -> dict[str, int]:
+        """The number of objects of each class, whether the class is stored or in the code."""
+        counts = self._worker.store.objects.counts_by_class()
+        return dict(sorted((dict.fromkeys(self._worker.program.classes, 0) | counts).items()))
+
+    @_operator_call()
+    def clock(self) -> dict[str, float]:
+        return {"now": self._worker.now(), "ahead": self._worker.clock.ahead}
+
+    @_operator_call(is_long=True)
+    def confirm_damage(self, damaged_parts: list[str]) -> None:
+        """Has the owner look at what `melee check` has found, so that it acknowledges nothing on top of that."""
+        self._worker.survey.confirm(map(str, damaged_parts))
+
+    @_operator_call(needs_code=True)
+    def fire_timer(self, cls: ClassArg, id: str | tuple[str, ...], key: str | None = None) -> FiredTimer:
+        """Is `fire`, but gives the name of the method that ran."""
+        return fire_one_timer(self._worker, self._name(cls, id), key)
+
+    @_operator_call(is_long=True)
+    def advance_a_stretch(self, when: str | float = "", to: float | None = None) -> AdvanceReport:
+        """Advances for a moment of real time. Until it is `done`, call it again for the rest of the way."""
+        worker = self._worker
+        with time_travelling(worker):
+            return worker.driver.advance_data_clock(when, to, _STRETCH_SECONDS)
+
+    def revive(self, name: str, *, discard: bool, since: float | None) -> ReviveResult:
+        """Resumes or discards, and then runs the object's waiting work, so that the inspector's next page shows it.
+
+        `since` limits a discard to the suspension that the page showed. This is not in `CALLS`, so only the owner's
+        process can use it.
+        """
+        worker = self._worker
+        result = revive_object(worker, name, discard=discard, since=since)
+        if result["answer"] in ("Resumed", "Discarded"):
+            with Visit(worker.objects, name) as obj:
+                worker.steps.catch_up(obj)
         return result
 
-    @_operator_call(is_long=True)
-    def advance(self, when: str | float | timedelta | datetime) -> AnyDict:
-        """Moves the clock of `melee dev`, and runs all that falls due on the way. `when` is as for the command."""
-        with time_travelling(worker := self._worker):
-            return dict(worker.driver.advance_data_clock(cast(Any, when), None, math.inf))
 
-    @_operator_call(is_long=True)
-    def _advance_a_stretch(self, when: str | float = "", to: float | None = None) -> AnyDict:
-        """Advances for a quarter of a real second. Until it is `done`, call it again for the rest of the way."""
-        with time_travelling(worker := self._worker):
-            return dict(worker.driver.advance_data_clock(when, to, 0.25))
+# ==== src/melee/_operator/data_folder.py ==============================================================================
+# What a command does to a data folder from outside: finds who owns it, and does the work that needs no server.
+#
+# Whatever changes the folder claims it first, and gives it up at the end.
+
+_OWNER_SECONDS = 30  # that a command waits for an owner that takes no calls
+
+
+class DataFolder:
+    """A data folder, which another process may own."""
+
+    def __init__(self, path: str | Path, *, durable: bool = True) -> None:
+        self.files = Folder(path, durable=durable)  # for the server, if the command starts one
+        self.path = self.files.path
+        self._maintenance = Maintenance(self.files)
+
+    @classmethod
+    def of_app(cls, program: Program, given: str | None) -> Self:
+        """The folder that is given, or else that of the environment, or else the app's."""
+        return cls(program.app.data_folder(given).path)
+
+    def has_data(self) -> bool:
+        return self.files.has_data()
+
+    def is_owned(self) -> bool:
+        return bool(self.files.owner())
+
+    def is_served(self) -> bool:
+        """Whether the folder has an owner that takes calls."""
+        return "port" in (self.files.owner() or {})
+
+    def needs_upgrade(self) -> bool:
+        return self.files.needs_upgrade()
+
+    def find_host(
+        self,
+        program: Program,
+        load_program: Callable[[], Program],
+        connect: Callable[[Folder, Program], T],
+        *,
+        looking: bool,
+    ) -> T | Owner:
+        """Connects to the folder's owner, or else starts a worker of our own, whose agenda nobody drives.
+
+        `program` is blank if the folder had an owner. A worker needs the app's code, unless it is only `looking`.
+        """
+        deadline = time.monotonic() + _OWNER_SECONDS
+        while not self.is_served():
+            if program.blank and not looking and not self.is_owned():  # the owner that we saw has gone
+                program = load_program()
+            try:
+                if program.blank and not looking:
+                    raise Owned(f"{self.path} is owned by another process, which does not answer.")
+                return start_worker(self.files, program, Driver(), timeout=0, install=not looking)
+            except Owned:  # by a server that is starting, or by another command
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        return connect(self.files, program)
+
+    def backup(self, path: str | None, reach: Callable[[], Operator]) -> BackupResult:
+        """Has the operator that `reach` gives take a backup. A folder that cannot be opened is copied as it is."""
+        try:
+            # Opening a folder of format 1 would upgrade it, and this backup may be the way back to the earlier melee.
+            if self.files.check_format() == 1:
+                return {"path": self._maintenance.back_up_as_is(path)}
+            return reach().backup(path)
+        except LostStore as lost:
+            return {"path": self._maintenance.back_up_as_is(path), "damage": [str(lost)]}
+
+    def vet_restore(self, source: str | None) -> None:
+        """Refuses a source that is no backup. None stands for the backup of a rewind, here and in `restore`."""
+        self._maintenance.vet_restore(source)
+
+    def restore(self, source: str | None, *, damaged: bool) -> RestoreResult:
+        """This starts no worker, since the store that is being replaced may be lost."""
+        return self._maintenance.restore(source, damaged=damaged)
+
+    def rebuild(self) -> RebuildResult:
+        """Rebuilds the store around the objects' files."""
+        return self._maintenance.rebuild_store()
+
+
+def survey_files(worker: Owner, *, every_file: bool) -> None:
+    """Looks for damaged files in a command's own worker. A server does that in the background."""
+    if every_file:
+        worker.survey.look()
+    else:
+        worker.survey.look(worker.survey.FILES_AT_ONCE)
+
+
+def backup_text(result: BackupResult) -> str:
+    """Says where a backup is, and which parts it lacks."""
+    text = f"Backed up to {result['path']}"
+    if damage := result.get("damage"):
+        text += f", but the backup is not whole, since the data is not:\n  {damage_text(damage)}"
+    return text
 
 
 # ==== src/melee/_web/forms.py =========================================================================================
@@ -17831,17 +18309,18 @@ def relative_time(now: float, moment: float | None) -> str:
 
 
 def describe_backup(name: str) -> str:
-    with contextlib.suppress(ValueError):
-        if DATED_BACKUP.match(name):
-            why = f"before the {found[1]}" if (found := AUTOMATIC_BACKUP.fullmatch(name)) else "saved by you"
-            return f"{time_text(moment_of(name).timestamp())}, {why}"
+    taken_at, before = backup_origin(name)
+    if taken_at:
+        why = f"before the {before}" if before else "saved by you"
+        with contextlib.suppress(ValueError):  # in the local zone, the time may be beyond the calendar
+            return f"{time_text(taken_at.timestamp())}, {why}"
     return name
 
 
 readable_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def call_text(method: str, args: Sequence[Any]) -> str:
+def call_text(method: str, args: Sequence[object]) -> str:
     return f"{method}({readable_json(args)[1:-1]})"
 
 
@@ -17855,14 +18334,15 @@ def object_url(name: str) -> str:
 #
 # The address holds all of that, so every view can be linked to and reloaded.
 
-COUNTED_AHEAD = 200_000  # the rows past a page at which counting stops, since a table may be vast
+_PAGE_SIZE = 25
+_COUNT_ALL = 2**40  # as `ahead`: more rows than any list has
 
 
-class PagedList(NamedTuple):
+class PagedList(NamedTuple, Generic[T]):
     """One page of a list. `id` is both the query parameter that holds its page number and the id of its element."""
 
     id: str
-    rows: Sequence[Any]
+    rows: Sequence[T]
     first: int
     total: int
     is_capped: bool  # whether the counting stopped at the total
@@ -17873,10 +18353,13 @@ class PageView:
     """What one request asks to see."""
 
     def __init__(self, request: Request, now: float) -> None:
-        self._path, self.now = request.path, now
+        self._path = request.path
         self._query = {name: value for name, value in request.query.items() if value}
-        self.is_filtered, self.is_paused = bool(self.get("filter") or self.get("kind")), bool(self.get("paused"))
-        self.until = float(self.get("paused")) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", self.get("paused")) else now
+        self.now = now
+        self.is_filtered = bool(self.get("filter") or self.get("kind"))
+        paused_at = self.get("paused")
+        self.is_paused = bool(paused_at)
+        self.until = float(paused_at) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", paused_at) else now
 
     def get(self, name: str) -> str:
         return self._query.get(name, "")
@@ -17888,9 +18371,10 @@ class PageView:
         return {name: value for name, value in self._query.items() if name not in but}
 
     def url(self, anchor: str, /, **changes: object) -> str:
-        """This page's address, with some of its query changed, or with None left out."""
+        """This page's address, with some of its query changed. A change to None leaves a parameter out."""
         query = {name: value for name, value in (self._query | changes).items() if value is not None}
-        return self._path + f"?{urlencode(query)}" * bool(query) + f"#{anchor}" * bool(anchor)
+        url = f"{self._path}?{urlencode(query)}" if query else self._path
+        return f"{url}#{anchor}" if anchor else url
 
     def url_of_whole(self, text: str, anchor: str) -> str:
         return self.url(anchor, whole=self._mark(text))
@@ -17906,348 +18390,79 @@ class PageView:
         self,
         id: str,
         count: Callable[[int], int],
-        fetch: Callable[[int, int], Sequence[Any]],
+        fetch: Callable[[int, int], Sequence[T]],
         *,
-        size: int = 25,
+        size: int = _PAGE_SIZE,
         start: int = 0,
-        ahead: int = 2**40,
-        **changes: object,
-    ) -> PagedList:
-        """The page that the address names, or else that of row `start`. Counting stops `ahead` rows past it."""
+        ahead: int = _COUNT_ALL,
+        pauses: bool = False,
+    ) -> PagedList[T]:
+        """The page that the address names, or else that of row `start`. Counting stops `ahead` rows past the page.
+
+        `count` is given the number at which it may stop, and `fetch` a limit and an offset. If the list `pauses`, its
+        links to other pages pause the timeline.
+        """
         page = self.number(id, start // size)
         most = (page + 1) * size + ahead
         total = count(most + 1)
         last = max(0, total - 1) // size
-        page, is_capped = min(page, last), total > most
+        page = min(page, last)
+        is_capped = total > most
         leads = {
             "First": 0 if page > 1 else None,
             "Previous": page - 1 if page else None,
             "Next": page + 1 if page < last else None,
             "Last": last if page + 1 < last and not is_capped else None,
         }
+        changes = {"paused": f"{self.until:.6f}"} if pauses else {}
         links = {label: self.url(id, **{id: to}, **changes) for label, to in leads.items() if to is not None}
         return PagedList(id, fetch(size, page * size), page * size, min(total, most), is_capped, links)
 
-    def slice(self, id: str, items: Sequence[Any], **options: Any) -> PagedList:
-        return self.paged(id, lambda _: len(items), lambda limit, offset: items[offset : offset + limit], **options)
+    def slice(
+        self,
+        id: str,
+        items: Sequence[T],
+        *,
+        size: int = _PAGE_SIZE,
+        start: int = 0,
+        ahead: int = _COUNT_ALL,
+        pauses: bool = False,
+    ) -> PagedList[T]:
+        """Is `paged`, for a list that is in memory."""
 
-    def selection(self, id: str, run: Callable[[str], Sequence[Any]], rows: str, order: str = "") -> PagedList:
-        """The rows of a query. Only so many are counted, since a table may be vast."""
+        def fetch(limit: int, offset: int) -> Sequence[T]:
+            return items[offset : offset + limit]
 
-        def count(most: int) -> int:
-            [row] = run(f"SELECT count(*) FROM (SELECT 1 FROM ({rows}) LIMIT {most})")
-            return int(next(iter(row.values() if isinstance(row, dict) else row)))
-
-        def fetch(limit: int, offset: int) -> Sequence[Any]:
-            return run(f"{rows} {order} LIMIT {limit} OFFSET {offset}")
-
-        return self.paged(id, count, fetch, ahead=COUNTED_AHEAD)
+        return self.paged(id, lambda _: len(items), fetch, size=size, start=start, ahead=ahead, pauses=pauses)
 
     def steps(self, timeline: Timeline) -> list[Trace]:
-        """Those that pass the filter, the latest first."""
-        text, kind = self.get("filter").strip().casefold(), self.get("kind")
+        """The steps that pass the filter, the latest first."""
+        text = self.get("filter").strip().casefold()
+        kind = self.get("kind")
         steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
-        steps = [step for step in steps if kind in (step.kind, style_of(step))] if kind else steps
+        if kind:
+            steps = [step for step in steps if kind in (step.kind, style_of(step))]
         if re.fullmatch("#[0-9]+", text):
             steps = [step for step in steps if f"#{step.chain}" == text]
         elif text:
             steps = [step for step in steps if text in f"{step.name} {step.method} {step.source[1]}".casefold()]
         return steps
 
-    def history(self, steps: list[Trace], size: int) -> PagedList:
+    def history(self, steps: list[Trace], size: int) -> PagedList[Trace]:
         """A page of steps. Its links to other pages pause the list, or new steps would shift the rows."""
-        return self.slice("steps", steps, size=size, paused=f"{self.until:.6f}")
+        return self.slice("steps", steps, size=size, pauses=True)
 
 
 def style_of(step: Trace) -> str:
-    return "refusal" if step.is_refusal else "failure" if step.error else str(step.kind)
+    if step.is_refusal:
+        return "refusal"
+    return "failure" if step.error else step.kind
 
 
-# ==== src/melee/_inspector/lanes.py ===================================================================================
-# Lays out the timeline's picture: a lane for each object, with what it has done and what is to come.
-
-
-class Lanes:
-    """The marks of the timeline, by object. A minute takes three quarters of its width, and the rest is to come."""
-
-    _HEIGHTS: ClassVar = {"timer": 30, "setup": 30, "load": 30, "message": 70, "client": 70, "refusal": 70}
-
-    def __init__(self, worker: Owner, view: PageView, steps: list[Trace]) -> None:
-        self._worker, self._now = worker, view.until
-        self._steps: dict[str, list[Trace]] = {}
-        for step in steps:
-            if step.seconds is None or step.at + step.seconds > self._now - 60:
-                self._steps.setdefault(step.name, []).append(step)
-        self._shows_future = not view.is_paused and not view.is_filtered
-        soonest = [task.subject for task in worker.agenda.soonest("own", 6)] if self._shows_future else []
-        failed = {step.name for lane in self._steps.values() for step in lane if step.error and not step.is_refusal}
-        others = {*self._steps, *(name for name in soonest if self._coming(name))} - failed
-        self.names = [*sorted(failed), *sorted(others)]
-
-    def rows(self, limit: int, offset: int) -> list[tuple[str, list[AnyDict]]]:
-        return [(name, [*self._past(name), *self._coming(name)]) for name in self.names[offset : offset + limit]]
-
-    def _x(self, moment: float) -> float:
-        return round(min(100, max(0, 75 + 1.25 * (moment - self._now))), 1)
-
-    def _past(self, name: str) -> Iterator[AnyDict]:
-        """Steps of one kind in one second share a mark. Failures come last, and so are drawn on top."""
-        groups: dict[tuple[str, int], list[Trace]] = {}
-        for step in self._steps.get(name, ()):
-            groups.setdefault((style_of(step), int(step.at)), []).append(step)
-        for (style, _), (step, *earlier) in sorted(groups.items(), key=lambda group: group[0][0] == "failure"):
-            first_line = (step.error or "").partition("\n")[0]
-            title = f"{step.kind} {step.method}, {duration_text(step) or 'running'}. {first_line}"
-            end = self._now if step.seconds is None else step.at + step.seconds
-            yield {
-                "style": style,
-                "title": title + f" And {len(earlier):,} more in that second." * bool(earlier),
-                "url": f"/_melee/step?number={step.number}",
-                "x": self._x(step.at),
-                "y": self._HEIGHTS.get(style, 50),
-                "width": round(self._x(min(end, self._now)) - self._x(step.at), 1),
-                "label": "",
-            }
-
-    def _coming(self, name: str) -> list[AnyDict]:
-        marks = []
-        if self._shows_future and (coming := self._worker.store.jobs.coming(name)):
-            kind, due = coming
-            label, place = relative_time(self._now, due), {"x": max(75, self._x(due)), "y": 50, "width": 0}
-            marks.append(place | {"style": f"coming {kind}", "title": f"{kind} {label}", "label": label})
-        return [mark | {"url": object_url(name)} for mark in marks]
-
-
-# ==== src/melee/_inspector/inspector.py ===============================================================================
-# Answers the inspector's requests.
+# ==== src/melee/_inspector/buttons.py =================================================================================
+# What the inspector's buttons do.
 #
-# What `melee dev` shows to this machine alone. Looking is a GET, whose address says all that it shows, and which takes
-# no turn and runs none of the app's code. Acting is a POST that goes through the operator and then redirects.
-
-
-class _Outcome(NamedTuple):
-    """What a button of an object's page did."""
-
-    heading: str
-    text: str
-    has_failed: bool
-    form: dict[str, str]
-
-
-class Inspector:
-    """The pages under /_melee, and what their buttons do."""
-
-    def __init__(self, worker: Owner) -> None:
-        self.worker, self.operator = worker, Operator(lambda: worker)
-        # What the latest buttons did, each under a token in the redirect. Any thread appends, so a reader copies it.
-        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)
-
-    def respond(self, request: Request, fault: BuildError | None) -> Response:
-        refuse_cross_origin(request, even_safe="sql" in request.query)
-        page, view = request.path.removeprefix("/_melee").strip("/"), PageView(request, self.worker.now())
-        if request.method == "POST" and page in ("object", "time"):
-            return self._travel(request.form) if page == "time" else self._act(view, request.form, fault)
-        if view.get("paused") == "now":
-            return redirect(view.url("", paused=f"{view.now:.6f}"))
-        look = {"": self._overview, "steps": self._steps, "step": self._step, "object": self._object}.get(page)
-        if look is None:
-            return plain_response(404)
-        facts: AnyDict = {**self._frame(view), "fault": fault, **look(view)}
-        response = Response(inspector_views().render(page or "overview", facts), facts["status"], PAGE_HEADERS)
-        add_script(response, MORPH_SCRIPT + INSPECTOR_SCRIPT)
-        return response
-
-    def _frame(self, view: PageView) -> AnyDict:
-        """What every page is given."""
-        worker = self.worker
-        facts = {"view": view, "status": 200, "kept": Timeline.SIZE, "program": worker.program}
-        facts |= {"time": time_text(view.now), "ahead": worker.clock.ahead, "can_advance": worker.driver.may_be_ahead}
-        facts |= {"when": functools.partial(relative_time, view.until), "span": span_text, "time_text": time_text}
-        facts |= {"number": "{:,}".format, "took": duration_text, "json": readable_json, "call_text": call_text}
-        facts |= {"object_url": object_url, "describe_on": describe_on, "describe_backup": describe_backup}
-        return facts | {"methods": self._methods}
-
-    def _methods(self, class_name: str) -> dict[str, str]:
-        built = self.worker.program.classes.get(class_name)
-        methods = built.interface.public.values() if built else ()
-        offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
-        return {method.name: ", ".join(method.signature.parameters) for method in offered}
-
-    # Looking
-
-    def _overview(self, view: PageView) -> AnyDict:
-        worker, program, steps = self.worker, self.worker.program, view.steps(self.worker.timeline)
-        query = ObjectQuery(class_name=view.get("class") or None, search=view.get("q").strip(), for_browsing=True)
-        objects = Listing(worker, query)
-        troubled = Listing(worker, ObjectQuery("troubled"))
-        lanes, titles = Lanes(worker, view, steps), {route: to[1].title for route, to in program.targets.items()}
-        routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
-        return {
-            "title": "Inspector",
-            "troubled": view.paged("troubled", lambda _: troubled.count(), troubled.rows, size=10),
-            "lanes": view.paged("lanes", lambda _: len(lanes.names), lanes.rows, size=16),
-            "steps": view.history(steps, 10),
-            "objects": view.paged("objects", lambda _: objects.count(), objects.rows),
-            "classes": view.slice("classes", list(self.operator._classes().items())),
-            "routes": view.slice("routes", routes),
-            "consumers": view.slice("consumers", self.operator.consumers()),
-            "rewinds_to": worker.clock.ahead and worker.store.settings().get("rewind"),
-            "backups": view.slice("backups", worker.backups.backup_folder.names()[::-1], size=10),
-        }
-
-    def _steps(self, view: PageView) -> AnyDict:
-        return {"title": "Steps", "steps": view.history(view.steps(self.worker.timeline), 100)}
-
-    def _step(self, view: PageView) -> AnyDict:
-        steps, number = view.steps(self.worker.timeline), view.number("number")
-        step = next((step for step in steps if step.number == number), None)
-        if step is None:
-            return {"title": f"Step {number}", "step": None, "status": 404}
-        members = sorted((each for each in steps if each.chain == step.chain), key=lambda each: each.number)
-        chain = view.slice("chain", members, size=40, start=members.index(step))
-        parties = list(dict.fromkeys(party for each in chain.rows for party in (each.source, each.party)))
-        return {"title": f"Step {number}", "step": step, "chain": chain, "parties": parties}
-
-    def _object(self, view: PageView) -> AnyDict:
-        worker, cls, id = self.worker, view.get("class"), checked_text(view.get("id"), "An id")
-        name, rows = f"{cls}/{id}", self.operator.objects(cls, id)
-        failing = self.operator.objects(cls, id, only="failing")
-        steps = [step for step in view.steps(worker.timeline) if step.name == name]
-        facts: AnyDict = {"title": name, "row": rows[0] if rows else None, "failure": failing and failing[0]["cause"]}
-        facts |= {"path": worker.folder.object_path(name), "steps": view.history(steps, 10)}
-        number = worker.store.objects.row(name).number or 0
-        facts |= {"clients": view.slice("clients", list(worker.objects.rooms.members(number).values()))}
-        facts |= self._suspension(name) | {"stored": None, "damage": None, "query": None}
-        try:
-            with object_snapshot(worker.store, name) as (snapshot, db):
-                if db:
-                    facts["stored"] = self._state(view, db) | self._jobs(view, snapshot, name)
-        except (Outage, apsw.Error) as error:
-            facts["damage"] = str(error)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            facts["damage"] = f"A stored text is malformed: {error}"
-        if facts["stored"] and view.get("sql"):
-            facts["query"] = self._query(view, cls, id)
-        outcome = facts["outcome"] = self._outcome(view, facts["suspension"])
-        return facts | {"status": 200 if rows or outcome or facts["damage"] else 404}
-
-    def _suspension(self, name: str) -> AnyDict:
-        """An object's suspension, and as `fatal` the text of the message that Discard would drop."""
-        with self.worker.store.snapshot() as snapshot:
-            text = snapshot.objects.row(name).suspension
-            if text is None:
-                return {"suspension": None, "fatal": None}
-            job = snapshot.jobs.suspended_on(name)
-            is_inbound = isinstance(job, Message) and job.is_inbound
-            fatal = call_text(job.method, abridged(job.args, 200)) if job and is_inbound else None
-            return {"suspension": suspension_facts(snapshot, name, text), "fatal": fatal}
-
-    @staticmethod
-    def _state(view: PageView, db: Database) -> AnyDict:
-        values = view.selection("values", db.run, "SELECT key, value FROM _melee_values", "ORDER BY key")
-        values = values._replace(rows=[(key, readable_json(json.loads(value))) for key, value in values.rows])
-        run = functools.partial(select_rows, db, limit=None)
-        tables = {
-            table: view.selection(f"table{place}", run, f"SELECT * FROM {sql_identifier(table)}")
-            for place, table in enumerate(db.user_schema("table"))
-        }
-        return {"values": values, "tables": tables}
-
-    @staticmethod
-    def _jobs(view: PageView, snapshot: Snapshot, name: str) -> dict[str, PagedList]:
-        def page_of(id: str, which: JobList) -> PagedList:
-            count = functools.partial(snapshot.jobs.count_listed, name, which)
-            page = view.paged(id, count, functools.partial(snapshot.jobs.listed, name, which), ahead=COUNTED_AHEAD)
-            return page._replace(
-                rows=[timer_facts(job) if id == "timers" else job_facts(job, name) for job in page.rows]
-            )
-
-        lists: dict[str, JobList] = {
-            "timers": "timers",
-            "delayed": "delayed",
-            "mailbox": "arrived",
-            "started": "started",
-        }
-        return {id: page_of(id, which) for id, which in lists.items()}
-
-    def _query(self, view: PageView, cls: str, id: str) -> PagedList | str:
-        """The rows of the operator's SQL, or else why it failed."""
-        size, ahead = 100, 1000
-        try:
-            rows = self.operator.sql(cls, id, view.get("sql"), limit=(view.number("rows") + 1) * size + ahead + 1)
-        except Error as error:
-            return str(error)
-        return view.slice("rows", rows, size=size, ahead=ahead)
-
-    def _outcome(self, view: PageView, suspension: AnyDict | None) -> _Outcome | None:
-        """What the last button did. A resume is shown as failed if the object has been suspended again since."""
-        outcome = dict(self._outcomes.copy()).get(view.get("outcome"))
-        if outcome and outcome.heading == "Resumed" and suspension:
-            return _Outcome("It was tried, and the object is suspended again", suspension["cause"], True, outcome.form)
-        return outcome
-
-    # Acting
-
-    def _travel(self, form: Fields[str]) -> Response:
-        """Does what a button of the clock or the backups asks for, and goes back to the page that has it."""
-        operator, backup_folder = self.operator, self.worker.backups.backup_folder
-        try:
-            if "advance" in form:
-                operator.advance(form["advance"])
-            elif "rewind" in form:
-                operator.rewind()
-            elif "backup" in form:
-                operator.backup()
-            elif form["restore"] in backup_folder.names():
-                operator.restore(backup_folder / form["restore"])
-            else:
-                raise BadInput(f"There is no backup named {form['restore']}.", 404)
-        except Error as error:
-            return plain_response(error.status, str(error))
-        return redirect(local_path(form.get("back", ""), "/_melee"))
-
-    def _act(self, view: PageView, form: Fields[str], fault: BuildError | None) -> Response:
-        action, cls, id = form["action"], view.get("class"), view.get("id")
-        actions = {"call": self._call, "fire": self._fire, "resume": self._revive, "discard": self._revive}
-        try:
-            if action == "destroy":
-                self.operator.destroy(cls, id)
-                heading, text, has_failed = "Destroyed", "", False
-            elif action not in actions:
-                raise BadInput(f"There is no action {action!r}.")
-            elif fault:
-                raise BuildError(fault.faults)
-            else:
-                heading, text, has_failed = actions[action](cls, id, form)
-        except Error as error:
-            heading, text, has_failed = f"{form.get('method', action)} failed", explain_error(error), True
-        token, text = os.urandom(4).hex(), abridged(text, 10**6)
-        self._outcomes.append((token, _Outcome(heading, text, has_failed, dict(form))))
-        return redirect(view.url("outcome", outcome=token))
-
-    def _call(self, cls: str, id: str, form: Fields[str]) -> tuple[str, str, bool]:
-        args = parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
-        result = self.operator.call(cls, id, form["method"], args, create=False)
-        return f"{form['method']} answered", json.dumps(result, indent=2, ensure_ascii=False), False
-
-    def _fire(self, cls: str, id: str, form: Fields[str]) -> tuple[str, str, bool]:
-        fired = self.operator._fire_timer(cls, id, form.get("key"))
-        if not fired["method"]:
-            return "Nothing was fired", "That timer is no longer set.", True
-        if fired["cause"]:
-            return f"{fired['method']} failed", fired["cause"], True
-        return f"{fired['method']} has fired", "", False
-
-    def _revive(self, cls: str, id: str, form: Fields[str]) -> tuple[str, str, bool]:
-        name, answer = f"{cls}/{checked_text(id, 'An id')}", "Resumed" if form["action"] == "resume" else "Discarded"
-        since = parse_json(form["since"], "since") if answer == "Discarded" else None
-        result = self.operator._revive(name, answer, since)
-        if result["answer"] != answer:
-            return _WHY_NOT_REVIVED[result["answer"]], result["cause"] or "", True
-        with Visit(self.worker.objects, name) as obj:  # its waiting work runs now, so the next page shows the result
-            self.worker.steps.catch_up(obj)
-        return answer, form.get("message", ""), False
-
+# Each is a POST that goes through the operator and then redirects, so that reloading the next page does nothing twice.
 
 _WHY_NOT_REVIVED = {
     "NotFound": "There is no such object",
@@ -18255,6 +18470,353 @@ _WHY_NOT_REVIVED = {
     "NotDiscarded": "It is now suspended on something else, so nothing was discarded",
     "StillSuspended": "That failed, and it is still suspended",
 }
+
+
+class _Outcome(NamedTuple):
+    """What a button of an object's page did."""
+
+    heading: str
+    text: str = ""
+    has_failed: bool = False
+    form: Mapping[str, str] = {}  # what was posted
+
+
+class Buttons:
+    def __init__(self, operator: InternalOperator, data: DataBrowser) -> None:
+        self._operator = operator
+        self._data = data
+        # What the latest buttons did, each under a token in the redirect. Any thread appends, so a reader copies it.
+        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)
+
+    def outcome(self, token: str, suspension: SuspensionFacts | None) -> _Outcome | None:
+        """What a button did. A resume is shown as failed if the object has been suspended again since."""
+        outcome = dict(self._outcomes.copy()).get(token)
+        if outcome and outcome.heading == "Resumed" and suspension:
+            heading = "It was tried, and the object is suspended again"
+            return _Outcome(heading, suspension["cause"], has_failed=True, form=outcome.form)
+        return outcome
+
+    def travel(self, form: Fields[str]) -> Response:
+        """Does what a button of the clock or the backups asks for, and goes back to the page that has the button."""
+        try:
+            if "advance" in form:
+                self._operator.advance(form["advance"])
+            elif "rewind" in form:
+                self._operator.rewind()
+            elif "backup" in form:
+                self._operator.backup()
+            elif form["restore"] in self._data.backups():
+                self._operator.restore(self._data.backup_path(form["restore"]))
+            else:
+                raise BadInput(f"There is no backup named {form['restore']}.", 404)
+        except Error as error:
+            return plain_response(error.status, str(error))
+        return redirect(local_path(form.get("back", ""), "/_melee"))
+
+    def act(self, view: PageView, form: Fields[str], fault: BuildError | None) -> Response:
+        """Does what a button of an object's page asks for, and goes back to that page, which shows the outcome."""
+        action = form["action"]
+        cls = view.get("class")
+        id = view.get("id")
+        needing_code = {"call": self._call, "fire": self._fire, "resume": self._revive, "discard": self._revive}
+        try:
+            if action == "destroy":
+                self._operator.destroy(cls, id)
+                outcome = _Outcome("Destroyed")
+            elif action not in needing_code:
+                raise BadInput(f"There is no action {action!r}.")
+            elif fault:
+                raise BuildError(fault.faults)
+            else:
+                outcome = needing_code[action](cls, id, form)
+        except Error as error:
+            outcome = _Outcome(f"{form.get('method', action)} failed", explain_error(error), has_failed=True)
+        token = os.urandom(4).hex()
+        self._outcomes.append((token, outcome._replace(text=abridged(outcome.text, 10**6), form=dict(form))))
+        return redirect(view.url("outcome", outcome=token))
+
+    def _call(self, cls: str, id: str, form: Fields[str]) -> _Outcome:
+        args = parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
+        result = self._operator.call(cls, id, form["method"], args, create=False)
+        return _Outcome(f"{form['method']} answered", json.dumps(result, indent=2, ensure_ascii=False))
+
+    def _fire(self, cls: str, id: str, form: Fields[str]) -> _Outcome:
+        fired = self._operator.fire_timer(cls, id, form.get("key"))
+        if not fired["method"]:
+            return _Outcome("Nothing was fired", "That timer is no longer set.", has_failed=True)
+        if fired["cause"]:
+            return _Outcome(f"{fired['method']} failed", fired["cause"], has_failed=True)
+        return _Outcome(f"{fired['method']} has fired")
+
+    def _revive(self, cls: str, id: str, form: Fields[str]) -> _Outcome:
+        name = f"{cls}/{checked_text(id, 'An id')}"
+        discard = form["action"] == "discard"
+        since = parse_json(form["since"], "since") if discard else None
+        result = self._operator.revive(name, discard=discard, since=since)
+        if result["answer"] in _WHY_NOT_REVIVED:
+            return _Outcome(_WHY_NOT_REVIVED[result["answer"]], result["cause"] or "", has_failed=True)
+        return _Outcome(result["answer"], form.get("message", ""))
+
+
+# ==== src/melee/_inspector/lanes.py ===================================================================================
+# Lays out the timeline's picture: a lane for each object, with what it has done and what is to come.
+#
+# Places are in percent of a lane's width and height. The last minute is left of `_NOW_X`, and the future is right of it.
+
+_PAST_SECONDS = 60
+_NOW_X = 75
+_MIDDLE_Y = 50
+_Y_OF_STYLE = {"timer": 30, "setup": 30, "load": 30, "message": 70, "client": 70, "refusal": 70}
+_COMING_LANES = 6  # the most objects that get a lane only for what is to come
+
+
+class _LaneMark(NamedTuple):
+    style: str
+    title: str
+    url: str
+    x: float
+    y: int = _MIDDLE_Y
+    width: float = 0
+    label: str = ""
+
+
+class Lanes:
+    """The marks of the timeline, by object. The objects with a failure come first."""
+
+    def __init__(self, worker: Owner, view: PageView, steps: list[Trace]) -> None:
+        self._data = DataBrowser(worker)
+        self._now = view.until
+        self._steps: dict[str, list[Trace]] = {}
+        for step in steps:
+            if step.seconds is None or step.at + step.seconds > self._now - _PAST_SECONDS:
+                self._steps.setdefault(step.name, []).append(step)
+        self._shows_future = not view.is_paused and not view.is_filtered
+        soonest = [task.subject for task in worker.agenda.soonest("own", _COMING_LANES)] if self._shows_future else []
+        failed = {step.name for lane in self._steps.values() for step in lane if step.error and not step.is_refusal}
+        others = {*self._steps, *(name for name in soonest if self._coming(name))} - failed
+        self.names = [*sorted(failed), *sorted(others)]
+
+    def rows(self, limit: int, offset: int) -> list[tuple[str, list[_LaneMark]]]:
+        return [(name, [*self._past(name), *self._coming(name)]) for name in self.names[offset : offset + limit]]
+
+    def _x(self, moment: float) -> float:
+        return round(min(100, max(0, _NOW_X + _NOW_X / _PAST_SECONDS * (moment - self._now))), 1)
+
+    def _past(self, name: str) -> Iterator[_LaneMark]:
+        """Steps of one kind in one second share a mark. Failures come last, and so are drawn on top."""
+        groups: dict[tuple[str, int], list[Trace]] = {}
+        for step in self._steps.get(name, ()):
+            groups.setdefault((style_of(step), int(step.at)), []).append(step)
+        for (style, _), (step, *earlier) in sorted(groups.items(), key=lambda group: group[0][0] == "failure"):
+            first_line = (step.error or "").partition("\n")[0]
+            title = f"{step.kind} {step.method}, {duration_text(step) or 'running'}. {first_line}"
+            if earlier:
+                title += f" And {len(earlier):,} more in that second."
+            end = self._now if step.seconds is None else step.at + step.seconds
+            yield _LaneMark(
+                style,
+                title,
+                f"/_melee/step?number={step.number}",
+                x=self._x(step.at),
+                y=_Y_OF_STYLE.get(style, _MIDDLE_Y),
+                width=round(self._x(min(end, self._now)) - self._x(step.at), 1),
+            )
+
+    def _coming(self, name: str) -> list[_LaneMark]:
+        coming = self._data.coming(name) if self._shows_future else None
+        if coming is None:
+            return []
+        kind, due = coming
+        label = relative_time(self._now, due)
+        return [
+            _LaneMark(f"coming {kind}", f"{kind} {label}", object_url(name), x=max(_NOW_X, self._x(due)), label=label)
+        ]
+
+
+# ==== src/melee/_inspector/inspector.py ===============================================================================
+# Answers the inspector's requests, and gathers what each of its pages shows.
+#
+# `melee dev` shows the inspector to this machine alone. Looking is a GET, whose address says all that it shows, and which
+# takes no turn and runs none of the app's code. Acting is a POST, which goes to `Buttons`.
+
+_COUNTED_AHEAD = 200_000  # the rows past a page at which counting stops, since a table may be vast
+_QUERY_PAGE_SIZE = 100
+_QUERY_ROWS_AHEAD = 1000  # the rows past a page that the SQL form fetches, in order to count them
+
+
+class _InspectorPage(NamedTuple):
+    values: dict[str, object]  # for its template
+    status: int = 200
+
+
+class Inspector:
+    """The pages under /_melee."""
+
+    def __init__(self, worker: Owner) -> None:
+        self._worker = worker
+        self._operator = InternalOperator(lambda: worker)
+        self._data = DataBrowser(worker)
+        self._buttons = Buttons(self._operator, self._data)
+
+    def respond(self, request: Request, fault: BuildError | None) -> Response:
+        refuse_cross_origin(request, even_safe="sql" in request.query)
+        name = request.path.removeprefix("/_melee").strip("/")
+        view = PageView(request, self._worker.now())
+        if request.method == "POST" and name == "time":
+            return self._buttons.travel(request.form)
+        if request.method == "POST" and name == "object":
+            return self._buttons.act(view, request.form, fault)
+        if view.get("paused") == "now":
+            return redirect(view.url("", paused=f"{view.now:.6f}"))
+        look = {"": self._overview, "steps": self._steps, "step": self._step, "object": self._object}.get(name)
+        if look is None:
+            return plain_response(404)
+        frame = self._frame(view, fault)
+        page = look(view)
+        response = Response(
+            inspector_views().render(name or "overview", frame | page.values), page.status, PAGE_HEADERS
+        )
+        add_script(response, MORPH_SCRIPT + INSPECTOR_SCRIPT)
+        return response
+
+    def _frame(self, view: PageView, fault: BuildError | None) -> dict[str, object]:
+        """What every template is given."""
+        worker = self._worker
+        return {
+            "view": view,
+            "fault": fault,
+            "kept": Timeline.SIZE,
+            "program": worker.program,
+            "time": time_text(view.now),
+            "ahead": worker.clock.ahead,
+            "can_advance": worker.driver.may_be_ahead,
+            # The functions that the templates call
+            "when": functools.partial(relative_time, view.until),
+            "span": span_text,
+            "time_text": time_text,
+            "number": "{:,}".format,
+            "took": duration_text,
+            "json": readable_json,
+            "call_text": call_text,
+            "object_url": object_url,
+            "describe_on": describe_on,
+            "describe_backup": describe_backup,
+            "methods": self._methods,
+        }
+
+    def _methods(self, class_name: str) -> dict[str, str]:
+        """The methods that a form can call, each with its parameters."""
+        built = self._worker.program.classes.get(class_name)
+        methods = built.interface.public.values() if built else ()
+        offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
+        return {method.name: ", ".join(method.signature.parameters) for method in offered}
+
+    def _overview(self, view: PageView) -> _InspectorPage:
+        program = self._worker.program
+        steps = view.steps(self._worker.timeline)
+        objects = self._data.search(view.get("class") or None, view.get("q").strip())
+        troubled = self._data.troubled()
+        lanes = Lanes(self._worker, view, steps)
+        titles = {route: method.title for route, (_, method) in program.targets.items()}
+        routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
+        values: dict[str, object] = {
+            "title": "Inspector",
+            "troubled": view.paged("troubled", lambda _: troubled.count(), troubled.rows, size=10),
+            "lanes": view.paged("lanes", lambda _: len(lanes.names), lanes.rows, size=16),
+            "steps": view.history(steps, 10),
+            "objects": view.paged("objects", lambda _: objects.count(), objects.rows),
+            "classes": view.slice("classes", list(self._operator.classes().items())),
+            "routes": view.slice("routes", routes),
+            "consumers": view.slice("consumers", self._operator.consumers()),
+            "rewinds_to": self._data.rewinds_to(),
+            "backups": view.slice("backups", self._data.backups(), size=10),
+        }
+        return _InspectorPage(values)
+
+    def _steps(self, view: PageView) -> _InspectorPage:
+        return _InspectorPage({"title": "Steps", "steps": view.history(view.steps(self._worker.timeline), 100)})
+
+    def _step(self, view: PageView) -> _InspectorPage:
+        steps = view.steps(self._worker.timeline)
+        number = view.number("number")
+        step = next((step for step in steps if step.number == number), None)
+        if step is None:
+            return _InspectorPage({"title": f"Step {number}", "step": None}, 404)
+        members = sorted((each for each in steps if each.chain == step.chain), key=lambda each: each.number)
+        chain = view.slice("chain", members, size=40, start=members.index(step))
+        parties = list(dict.fromkeys(party for each in chain.rows for party in (each.source, each.party)))
+        return _InspectorPage({"title": f"Step {number}", "step": step, "chain": chain, "parties": parties})
+
+    def _object(self, view: PageView) -> _InspectorPage:
+        cls = view.get("class")
+        id = checked_text(view.get("id"), "An id")
+        name = f"{cls}/{id}"
+        rows = self._operator.objects(cls, id)
+        failing = self._operator.objects(cls, id, only="failing")
+        steps = [step for step in view.steps(self._worker.timeline) if step.name == name]
+        clients = self._data.clients(name)
+        suspended = self._data.suspended(name)
+        suspension = suspended.facts if suspended else None
+        fatal = suspended.discardable if suspended else None
+        contents = None
+        damage = None
+        try:
+            with self._data.stored(name) as stored:
+                if stored:
+                    contents = _page_contents(view, stored)
+        except (Outage, apsw.Error) as error:
+            damage = str(error)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            damage = f"A stored text is malformed: {error}"
+        query = self._query(view, cls, id) if contents and view.get("sql") else None
+        outcome = self._buttons.outcome(view.get("outcome"), suspension)
+        values: dict[str, object] = {
+            "title": name,
+            "row": rows[0] if rows else None,
+            "failure": failing[0]["cause"] if failing else None,
+            "path": self._data.object_path(name),
+            "steps": view.history(steps, 10),
+            "clients": view.slice("clients", clients),
+            "suspension": suspension,
+            "fatal": call_text(fatal.method, abridged(fatal.args, 200)) if fatal else None,
+            "stored": contents,
+            "damage": damage,
+            "query": query,
+            "outcome": outcome,
+        }
+        return _InspectorPage(values, 200 if rows or outcome or damage else 404)
+
+    def _query(self, view: PageView, cls: str, id: str) -> PagedList[dict[str, Json]] | str:
+        """The rows of the operator's SQL, or else why it failed."""
+        limit = (view.number("rows") + 1) * _QUERY_PAGE_SIZE + _QUERY_ROWS_AHEAD + 1
+        try:
+            rows = self._operator.sql(cls, id, view.get("sql"), limit=limit)
+        except Error as error:
+            return str(error)
+        return view.slice("rows", rows, size=_QUERY_PAGE_SIZE, ahead=_QUERY_ROWS_AHEAD)
+
+
+def _page_contents(view: PageView, stored: StoredObject) -> dict[str, object]:
+    """A page of each of an object's lists."""
+    paged = functools.partial(view.paged, ahead=_COUNTED_AHEAD)
+
+    def values(limit: int, offset: int) -> list[tuple[str, str]]:
+        return [(key, readable_json(value)) for key, value in stored.values(limit, offset)]
+
+    def table(id: str, name: str) -> PagedList[dict[str, Json]]:
+        return paged(id, functools.partial(stored.count_rows, name), functools.partial(stored.rows, name))
+
+    def jobs(id: str, which: Literal["delayed", "arrived", "started"]) -> PagedList[JobFacts]:
+        return paged(id, functools.partial(stored.count_jobs, which), functools.partial(stored.jobs, which))
+
+    return {
+        "values": paged("values", stored.count_values, values),
+        "tables": {name: table(f"table{place}", name) for place, name in enumerate(stored.tables())},
+        "timers": paged("timers", functools.partial(stored.count_jobs, "timers"), stored.timers),
+        "delayed": jobs("delayed", "delayed"),
+        "mailbox": jobs("mailbox", "arrived"),
+        "started": jobs("started", "started"),
+    }
 
 
 # ==== src/melee/_server/console.py ====================================================================================
@@ -22260,7 +22822,8 @@ class Reloader:
 # ==== src/melee/_cli/plugin.py ========================================================================================
 # The hooks and fixtures that melee gives pytest.
 #
-# The fixtures are made only when pytest loads melee as a plugin, so melee never imports pytest.
+# The fixtures are made only when pytest loads melee as a plugin, so melee never imports pytest. That is also why
+# pytest's own objects have no types here.
 
 
 def _nearest_app_folder(start: Path, top: Path) -> Path | None:
@@ -22273,7 +22836,8 @@ def _project_app(start: Path, top: Path) -> App:
     """The app that MELEE_APP names, or else that of the nearest app.py above a test."""
     if os.environ.get("MELEE_APP"):
         return AppModule(top).imported_app()
-    if (root := _nearest_app_folder(start, top)) is None:
+    root = _nearest_app_folder(start, top)
+    if root is None:
         raise Error(f"There is no app.py above {start}. Define a `melee_app` fixture that returns your App.")
     return AppModule(root).imported_app()
 
@@ -22286,8 +22850,9 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def pytest_generate_tests(metafunc: Any) -> None:
-    """Makes one test of each that uses the sandbox, for each seed that was asked for."""
-    count, one = metafunc.config.getoption("melee_seeds", None), metafunc.config.getoption("melee_seed", None)
+    """Repeats each test that uses the sandbox, once for each seed that was asked for."""
+    count = metafunc.config.getoption("melee_seeds", None)
+    one = metafunc.config.getoption("melee_seed", None)
     seeds = [one] if one is not None else range(1, (count or 0) + 1)
     marks = metafunc.definition.iter_markers("parametrize")
     has_its_own = any("melee_seed" in str(mark.args[:1] or mark.kwargs.get("argnames")) for mark in marks)
@@ -22304,9 +22869,10 @@ def pytest_runtest_makereport(item: Any, call: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     """Gives pytest the fixtures `sandbox`, `melee_app` and `melee_seed`."""
-    pytest, top = sys.modules["pytest"], Path(config.rootpath)
+    pytest = sys.modules["pytest"]
+    top = Path(config.rootpath)
 
-    def melee_app(request: Any) -> Any:
+    def melee_app(request: Any) -> object:
         """The app that `sandbox` runs: that of app.py, unless you define this fixture yourself."""
         with contextlib.suppress(pytest.FixtureLookupError):  # a conftest's own may be registered before ours
             return request.getfixturevalue("melee_app")
@@ -22335,41 +22901,38 @@ def pytest_configure(config: Any) -> None:
 
 
 # ==== src/melee/_cli/printing.py ======================================================================================
-# The text that the commands print and ask. Users' text cannot steer the terminal.
+# How the commands print, lay out tables and ask. Users' text cannot steer the terminal.
 
 
 def print_safely(text: str, file: TextIO) -> None:
     print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
 
 
-def table_text(rows: list[AnyDict], if_empty: str) -> str:
-    def cell(column: str, value: Any) -> str:
-        if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
-            with contextlib.suppress(OverflowError, ValueError, OSError):
-                return time_text(value)
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return "-" if value is None else printable(text)
-
+def table_text(rows: Sequence[Mapping[str, object]], if_empty: str) -> str:
+    if not rows:
+        return if_empty
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, *([cell(column, row.get(column)) for column in columns] for row in rows)]
+    lines = [columns, *([_cell_text(column, row.get(column)) for column in columns] for row in rows)]
     widths = [min(60, max(len(line[index]) for line in lines)) for index in range(len(columns))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else if_empty
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def brief_row(row: AnyDict) -> AnyDict:
+def _cell_text(column: str, value: object) -> str:
+    """A large float is shown as a time if its column is named like one."""
+    if value is None:
+        return "-"
+    if isinstance(value, float) and (column.endswith("_at") or column == "at") and value > 10**8:
+        with contextlib.suppress(OverflowError, ValueError, OSError):
+            return time_text(value)
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def brief_row(row: Mapping[str, object]) -> dict[str, object]:
     """A row with only the last line of its cause, which is all that a table has room for."""
-    return row | ({"cause": row["cause"].rpartition("\n")[2]} if row.get("cause") else {})
-
-
-def failures_text(failures: Iterable[AnyDict]) -> str:
-    text = ""
-    for each in failures:
-        facts = ["/".join(filter(None, [each["class"], each["id"]]))]  # app.db has no id
-        facts += [f"on {describe_on(each['on'])}", relative_time(now(), each["since"])] if "since" in each else []
-        facts += [f"on {each['on']}"] if isinstance(each.get("on"), str) else []
-        facts += [f"with {', '.join(each['waiting'])} waiting"] if each.get("waiting") else []
-        text += f"\n\n{printable(', '.join(facts))}\n  " + each["cause"].replace("\n", "\n  ")
-    return text
+    brief = dict(row)
+    if cause := row.get("cause"):
+        brief["cause"] = str(cause).rpartition("\n")[2]
+    return brief
 
 
 def is_confirmed(question: str) -> bool:
@@ -22384,15 +22947,19 @@ def is_confirmed(question: str) -> bool:
 #
 # Only a command handles signals, since an embedded app's process is not ours.
 
+INTERRUPTED_STATUS = 130  # the exit status after a Ctrl-C, as shells have it
+
+_SignalHandler = Callable[[int, FrameType | None], object] | int  # the number is SIG_DFL or SIG_IGN
+
 
 class _Signals:
-    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
+    """The commands' signal handlers, which a forked child must drop, or its parent could not end the child."""
 
     def __init__(self) -> None:
-        self._ours: dict[int, Any] = {}
+        self._ours: dict[int, _SignalHandler] = {}
         self._forking = threading.local()
 
-    def handle(self, handler: Any, *numbers: int) -> None:
+    def handle(self, handler: _SignalHandler, *numbers: int) -> None:
         if not self._ours:
             os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
         for number in numbers:
@@ -22435,7 +23002,7 @@ signal_handlers = _Signals()
 # ==== src/melee/_cli/starter_app.py ===================================================================================
 # The app that `melee new` writes. Its files are in starter/.
 
-NEW_APP = {
+_NEW_APP = {
     "app.py": '''\
 from melee import App, Durable
 
@@ -22500,195 +23067,332 @@ def test_a_note_shows_on_the_page(sandbox):
 }
 
 
-# ==== src/melee/_cli/commands.py ======================================================================================
-# What each command does and prints.
+def write_starter_app(dir: str) -> tuple[list[str], str]:
+    """Gives the names of the files, and the command that starts the app. Nothing is written if any file exists."""
+    files = dict(_NEW_APP)
+    is_copied = MELEE_MODULE == "__main__" and "-packages" not in OUR_PATH  # melee is one file, and is not installed
+    if is_copied and Path(dir, "melee.py").resolve() != Path(OUR_PATH).resolve():
+        files["melee.py"] = Path(OUR_PATH).read_text("utf-8")
+    paths = [Path(dir, name) for name in files]
+    paths += [folder for path in paths for folder in path.parents if not folder.is_dir()]
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise Error(f"{taken[0]} already exists, so nothing was written. Choose another folder.")
+    for name, text in files.items():
+        Path(dir, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(dir, name).write_text(text, "utf-8")
+    return list(files), "python melee.py" if is_copied else "melee dev"
+
+
+# ==== src/melee/_cli/invocation.py ====================================================================================
+# One run of a command: its options, its app and data, its way to the operator, and where its result goes.
 #
-# Most commands are one operator's call, sent to the folder's owner if it has one.
+# What a command opens stays open until `cleanup` is left.
 
 SERVERS = ("dev", "serve", "worker")
 
 
-class Commands:
-    """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
-
+class Invocation:
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._out = options, sys.stdout
+        self.options = options
+        self._out = sys.stdout  # which is about to be redirected, for what the app prints
         data = options.data or os.environ.get("MELEE_DATA")
-        self._data = os.path.abspath(data) if data else None  # the app may change the working folder
-        self._cleanup, self._pid = contextlib.ExitStack(), os.getpid()
-        self._successor: Callable[[], None] | None = None  # what replaces this process as it exits
-        atexit.register(self._hand_over)
-        self._is_deployed = options.command in ("serve", "worker")
-        self._console = Console(sys.stdout if options.command in SERVERS else sys.stderr, is_log=self._is_deployed)
-        self._cleanup.callback(self._console.flush)
+        self.data = os.path.abspath(data) if data else None  # the app may change the working folder
+        self.cleanup = contextlib.ExitStack()
+        self._pid = os.getpid()
+        self._successor: Callable[[], None] | None = None
+        atexit.register(self.hand_over)
+        self.is_deployed = options.command in ("serve", "worker")
+        self.console = Console(sys.stdout if options.command in SERVERS else sys.stderr, is_log=self.is_deployed)
+        self.cleanup.callback(self.console.flush)
         self._cwd = Path.cwd()
-        if not self._is_deployed:
-            self._console.take_records()
+        if not self.is_deployed:
+            self.console.take_records()
 
     @functools.cached_property
-    def _module(self) -> AppModule:
-        return AppModule(self._cwd, self._options.app)
+    def module(self) -> AppModule:
+        return AppModule(self._cwd, self.options.app)
 
-    def _usual_folder(self) -> Folder:
+    def report(self, result: object, text: str, *, ok: bool = True) -> int:
+        """Prints the text, or with --json the result, and gives the exit status."""
+        print_safely(json.dumps(result, indent=2) if self.options.json else text, self._out)
+        return 0 if ok else 1
+
+    # Finding the data
+
+    def usual_folder(self) -> DataFolder:
         """The data folder, unless the app itself names another."""
-        return Folder(self._data or self._module.home / ".melee")
+        return DataFolder(self.data or self.module.home / ".melee")
 
-    def _find_data(self, *, looking: bool) -> tuple[Folder, Program]:
-        """The data folder, and the code if nobody owns that. For `looking` at data, a broken app is no obstacle."""
-        folder = self._usual_folder()
-        if not folder.owner():
+    def folder_of(self, program: Program) -> DataFolder:
+        return DataFolder.of_app(program, self.data)
+
+    def folder(self) -> DataFolder:
+        """The data folder, for a command that needs no code."""
+        return DataFolder(self.data) if self.data else self._find_data(looking=True)[0]
+
+    def load_objects(self) -> Program:
+        """The app's code, without its routes and views."""
+        return self.module.load(web=False)
+
+    def _find_data(self, *, looking: bool) -> tuple[DataFolder, Program]:
+        """The data folder, and the code if nobody owns the folder. A broken app does not prevent `looking` at data."""
+        folder = self.usual_folder()
+        if not folder.is_owned():
             try:
-                program = self._module.load(web=False)
-                return program.app.data_folder(self._data), program
+                program = self.load_objects()
+                return self.folder_of(program), program
             except Error:
                 if not looking or not folder.has_data():
                     raise
         return folder, blank_program()
 
-    def _folder(self) -> Folder:
-        return Folder(self._data) if self._data else self._find_data(looking=True)[0]
+    def warn_of_no_data(self) -> None:
+        """A folder that was named and has no data may be a typing error."""
+        if self.data and self.options.command in ("status", "check"):  # a monitor or a deploy must not pass on it
+            raise Error(f"There is no data in {self.data} yet. Is that the right folder?")
+        if self.data:
+            print_safely(f"There is no data in {self.data} yet.", sys.stderr)
 
-    def _operator(self, *, looking: bool = False) -> Operator:
+    # Reaching the operator
+
+    def operator(self, *, looking: bool = False) -> InternalOperator:
+        """A command that is only `looking` makes no data folder, and migrates nothing."""
         folder, program = self._find_data(looking=looking)
         if looking and not folder.has_data():
-            self._warn_of_no_data()
-            folder = Folder(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
-        return self._reach(folder, program, looking)
+            self.warn_of_no_data()
+            folder = DataFolder(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-")), durable=False)
+        return self.operator_of(folder, program, looking=looking)
 
-    def _warn_of_no_data(self) -> None:
-        """A folder that was named and has no data may be a typing error."""
-        if self._data and self._options.command in ("status", "check"):  # a monitor or a deploy must not pass on it
-            raise Error(f"There is no data in {self._data} yet. Is that the right folder?")
-        if self._data:
-            print_safely(f"There is no data in {self._data} yet.", sys.stderr)
+    def operator_of(
+        self, folder: DataFolder, program: Program | None = None, *, looking: bool = True
+    ) -> InternalOperator:
+        host = folder.find_host(program or blank_program(), self.load_objects, Remote, looking=looking)
+        register_host(host)
+        self.cleanup.callback(host.close)
+        if isinstance(host, Owner) and self.options.command in ("status", "objects"):
+            survey_files(host, every_file=self.options.command == "status")
+        return InternalOperator(lambda: host)
 
-    def _reach(self, folder: Folder, program: Program | None = None, looking: bool = True) -> Operator:
-        register_host(host := self._host(folder, program or blank_program(), looking))
-        self._cleanup.callback(host.close)
-        # With no server, nothing has been looking at the files in the background.
-        if isinstance(host, Owner) and self._options.command == "status":
-            host.survey.look()
-        elif isinstance(host, Owner) and self._options.command == "objects":
-            host.survey.look(FILES_AT_ONCE)
-        return Operator(lambda: host)
+    # Restarting
 
-    def _host(self, folder: Folder, program: Program, looking: bool) -> Owner | Remote:
-        """The folder's owner, or else a worker of our own, whose agenda nobody drives."""
-        deadline = time.monotonic() + 30
-        while "port" not in (folder.owner() or {}):
-            if program.blank and not looking and not folder.owner():  # the owner that we saw has gone
-                program = self._module.load(web=False)
-            try:
-                if program.blank and not looking:
-                    raise Owned(f"{folder.path} is owned by another process, which does not answer.")
-                return start_worker(folder, program, Driver(), timeout=0, install=not looking)
-            except Owned:  # by a server that is starting, or by another command
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
-        return Remote(folder, program)
+    def replace_process_at_exit(self, successor: Callable[[], None]) -> None:
+        self._successor = successor
 
-    def _report(self, result: Any, text: str, *, ok: bool = True) -> int:
-        print_safely(json.dumps(result, indent=2) if self._options.json else text, self._out)
-        return 0 if ok else 1
-
-    def dev(self) -> int:
-        """Serve the app with reloading, error pages and the inspector (the default)."""
-        return self._serve("dev")
-
-    def serve(self) -> int:
-        """Serve the app, with no reloading, error pages or inspector."""
-        return self._serve("serve")
-
-    def worker(self) -> int:
-        """Host the objects and timers for other processes, which use app.connect()."""
-        return self._serve("worker")
-
-    def _serve(self, mode: Mode) -> int:
-        options, console = self._options, self._console
-        gc.disable()  # which would look through Trio again and again as that is imported
-        import_late("trio")
-        gc.freeze()
-        gc.enable()
-        reloader = Reloader(self._module, self._data) if mode == "dev" else None
-
-        def start(folder: Folder, program: Program) -> Server:
-            if self._is_deployed:
-                console.take_records(unless_configured=True)
-            grace = 0.5 if reloader else options.grace
-            given = options.host, options.port, options.allow_host, options.timeout, grace
-            return Server(folder, program, ServerOptions(f"melee {mode}", mode, *given, console=console))
-
-        folder = self._usual_folder()
-        try:
-            program = reloader.load() if reloader else self._module.load()
-            server = start(folder := program.app.data_folder(self._data), program)
-        except BuildError as fault:
-            if not reloader:
-                raise
-            server = start(folder, blank_program())
-            reloader.report(server.gateway, fault)
-        if reloader:
-            # This is for what routes import as they run.
-            self._cleanup.enter_context(Importer(self._module.root, reloader.code.follow))
-        trio.run(self._serve_until_signalled, server, reloader)
-        if server.lost:
-            raise Error(server.lost)
-        if reloader and server.shutdown.is_restart:
-            self._successor = reloader.restart
-        return 0
-
-    async def _serve_until_signalled(self, server: Server, reloader: Reloader | None) -> None:
-        signals: list[int] = []
-
-        def on_signal(number: int, frame: object) -> None:
-            server.shutdown.is_restart = False
-            if signals:  # a second signal ends the wait for running work
-                server.shutdown.grace = 0
-            signals.append(number)
-            server.request_stop()
-
-        async with server.running():
-            signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
-            self._console.say(f"melee {server.gateway.mode} is listening on {server.url}", 1)
-            if reloader:
-                self._console.say(f"The inspector is at {server.url}/_melee")
-                if server.worker.clock.ahead:
-                    self._console.say(clock_text(server.worker.now(), server.worker.clock.ahead), 33)
-                threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
-            gc.freeze()  # the collector need not look at the libraries again
-            with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
-                ctypes.CDLL(None).malloc_trim(0)
-            await server.wait_for_stop_request()
-        # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
-        signal_handlers.handle(
-            signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
-        )
-
-    def _hand_over(self) -> None:
-        """The last thing that the process does, after the app's own exit handlers."""
+    def hand_over(self) -> None:
+        """The last thing that the process does, after the app's own exit handlers. A forked child does nothing."""
         if self._successor and os.getpid() == self._pid:
             self._successor()
 
+
+# ==== src/melee/_cli/reports.py =======================================================================================
+# The text that the commands print for the operator's longer results. With --json, they print the result itself.
+
+INSPECTED_ROWS = 50  # of each list that `melee inspect` shows
+
+# The columns of `melee objects`. Each is a key of `ObjectFacts`, which `_operator/listings.py` fills in.
+_OBJECT_COLUMNS = ("class", "id", "created_at", "last_call_at", "timer_at", "message_at", "status")
+
+
+def objects_text(rows: list[ObjectFacts], *, with_path: bool) -> str:
+    """A column that no row has is left out."""
+    columns = [column for column in _OBJECT_COLUMNS if any(column in row for row in rows)]
+    if with_path:
+        columns.append("path")
+    return table_text([{column: row.get(column) for column in columns} for row in rows], "No objects yet.")
+
+
+def stuck_text(rows: list[ObjectFacts], failing: list[ObjectFacts]) -> str:
+    """The failing objects whose trouble the table of `rows` does not show. Each has a stuck message."""
+    shown = {(row["class"], row["id"]) for row in rows if row["status"] != "ok"}
+    stuck = [row for row in failing if (row["class"], row["id"]) not in shown]
+    return f"\n\nMessages are stuck at {len(stuck):,}:{failures_text(stuck[:10])}" if stuck else ""
+
+
+def status_text(status: AppStatus) -> str:
+    lines = [
+        f"objects: {status['objects']:,} ({status['failing']:,} failing, {status['suspended']:,} suspended)",
+        f"oldest due work: {span_text(status['late']) + ' late' if status['late'] else 'none'}",
+        f"stuck deliveries: {status['stuck']:,}",
+        *(f"consumer {each['name']}: {each['unread']:,} unread, {each['status']}" for each in status["consumers"]),
+        f"data: {status['bytes'] / 10**6:,.1f} MB",
+    ]
+    if status.get("backups"):  # a server of an earlier melee may not count them
+        lines.append(f"backups: {status['backups']:,}, of {status['backup_bytes'] / 10**6:,.1f} MB")
+    lines += status["trouble"] or ["All is well."]
+    return "\n".join(lines)
+
+
+def inspection_text(name: str, stored: Inspection) -> str:
+    state = stored["state"]
+    lists: dict[str, Sequence[Mapping[str, object]]] = {
+        "Values": [{"key": key, "value": value} for key, value in state["values"].items()],
+        **{f"Table {table}": rows for table, rows in state["tables"].items()},
+        "Timers": [
+            brief_row(timer) | {"every": span_text(timer["every"]) if timer["every"] else None}
+            for timer in stored["timers"]
+        ],
+        "Mailbox": stored["mailbox"],
+        "Work": stored["work"],
+    }
+    text = table_text([{"object": name, "timer_at": stored["timer_at"], "path": stored["path"]}], "")
+    for title, rows in lists.items():
+        note = f" (the first {INSPECTED_ROWS}; --json gives all)" if len(rows) == INSPECTED_ROWS else ""
+        text += f"\n\n{title}{note}:\n{table_text(rows, 'none')}"
+    if stored["suspension"]:
+        text += suspensions_text([stored["suspension"]])
+    return text
+
+
+def check_text(report: CheckReport, orphans: Collection[str]) -> str:
+    lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
+    if orphans:
+        lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(orphans))}.")
+    text = "\n".join(lines)
+    for tally in report.values():
+        for failure in tally["failed"]:
+            text += _trouble_paragraph(failure["class"], failure["id"], [f"on {failure['on']}"], failure["cause"])
+    return text
+
+
+def suspensions_text(suspensions: Iterable[SuspensionFacts]) -> str:
+    text = ""
+    for each in suspensions:
+        details = [f"on {describe_on(each['on'])}", relative_time(now(), each["since"])]
+        if each["waiting"]:
+            details.append(f"with {', '.join(each['waiting'])} waiting")
+        text += _trouble_paragraph(each["class"], each["id"], details, each["cause"])
+    return text
+
+
+def failures_text(failures: Iterable[ObjectFacts | RebuildFailure]) -> str:
+    return "".join(_trouble_paragraph(each["class"], each["id"], [], each["cause"]) for each in failures)
+
+
+def _trouble_paragraph(class_name: str, id: str | None, details: list[str], cause: str) -> str:
+    name = f"{class_name}/{id}" if id else class_name  # app.db has no id
+    return f"\n\n{printable(', '.join([name, *details]))}\n  " + cause.replace("\n", "\n  ")
+
+
+# ==== src/melee/_cli/serving.py =======================================================================================
+# Runs the server of `melee dev`, `melee serve` and `melee worker`, until a signal or a reload stops it.
+
+_DEV_GRACE_SECONDS = 0.5
+_BOLD = 1  # as a terminal's codes
+_CLOCK_STYLE = 33
+
+
+def serve_app(run: Invocation, mode: Mode) -> int:
+    options = run.options
+    gc.disable()  # the collector would look through Trio again and again as Trio is imported
+    import_late("trio")
+    gc.freeze()
+    gc.enable()
+    reloader = Reloader(run.module, run.data) if mode == "dev" else None
+
+    def start(folder: DataFolder, program: Program) -> Server:
+        if run.is_deployed:
+            run.console.take_records(unless_configured=True)
+        grace = _DEV_GRACE_SECONDS if reloader else options.grace
+        server_options = ServerOptions(
+            f"melee {mode}",
+            mode,
+            options.host,
+            options.port,
+            options.allow_host,
+            options.timeout,
+            grace,
+            console=run.console,
+        )
+        return Server(folder.files, program, server_options)
+
+    folder = run.usual_folder()
+    try:
+        program = reloader.load() if reloader else run.module.load()
+        folder = run.folder_of(program)
+        server = start(folder, program)
+    except BuildError as fault:
+        if not reloader:
+            raise
+        server = start(folder, blank_program())
+        reloader.report(server.gateway, fault)
+    if reloader:
+        # The reloader must also follow the modules that routes import as they run.
+        run.cleanup.enter_context(Importer(run.module.root, reloader.code.follow))
+    trio.run(_serve_until_signalled, run.console, server, reloader)
+    if server.lost:
+        raise Error(server.lost)
+    if reloader and server.shutdown.is_restart:
+        run.replace_process_at_exit(reloader.restart)
+    return 0
+
+
+async def _serve_until_signalled(console: Console, server: Server, reloader: Reloader | None) -> None:
+    signals: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        server.shutdown.is_restart = False
+        if signals:  # a second signal ends the wait for running work
+            server.shutdown.grace = 0
+        signals.append(number)
+        server.request_stop()
+
+    async with server.running():
+        signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
+        console.say(f"melee {server.gateway.mode} is listening on {server.url}", _BOLD)
+        if reloader:
+            console.say(f"The inspector is at {server.url}/_melee")
+            if server.worker.clock.ahead:
+                console.say(clock_text(server.worker.now(), server.worker.clock.ahead), _CLOCK_STYLE)
+            threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
+        gc.freeze()  # the collector need not look at the libraries again
+        with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
+            ctypes.CDLL(None).malloc_trim(0)
+        await server.wait_for_stop_request()
+    # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
+    signal_handlers.handle(
+        signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
+    )
+
+
+# ==== src/melee/_cli/commands.py ======================================================================================
+# What each command does.
+#
+# Most commands are one operator's call, sent to the folder's owner if it has one. The longer texts are in `reports.py`.
+
+_REINDEX_PARTS = 20  # each is one call, so that the progress can be shown
+
+
+class Commands:
+    """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._run = invocation
+        self._operator = invocation.operator
+        self._report = invocation.report
+
+    def dev(self) -> int:
+        """Serve the app with reloading, error pages and the inspector (the default)."""
+        return serve_app(self._run, "dev")
+
+    def serve(self) -> int:
+        """Serve the app, with no reloading, error pages or inspector."""
+        return serve_app(self._run, "serve")
+
+    def worker(self) -> int:
+        """Host the objects and timers for other processes, which use app.connect()."""
+        return serve_app(self._run, "worker")
+
     def new(self, dir: str) -> int:
         """Write a small working app into DIR. Nothing is overwritten."""
-        files, copied = dict(NEW_APP), MELEE_MODULE == "__main__" and "-packages" not in OUR_PATH
-        if copied and Path(dir, "melee.py").resolve() != Path(OUR_PATH).resolve():
-            files["melee.py"] = Path(OUR_PATH).read_text("utf-8")
-        paths = [Path(dir, name) for name in files]
-        paths += [folder for path in paths for folder in path.parents if not folder.is_dir()]
-        if taken := [path for path in paths if os.path.lexists(path)]:
-            raise Error(f"{taken[0]} already exists, so nothing was written. Choose another folder.")
-        for name, text in files.items():
-            Path(dir, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(dir, name).write_text(text, "utf-8")
-        start = f"cd {shlex.quote(dir)} && {'python melee.py' if copied else 'melee dev'}"
-        return self._report({"files": list(files)}, f"Made an app in {dir}. Start it with: {start}")
+        files, command = write_starter_app(dir)
+        return self._report(
+            {"files": files}, f"Made an app in {dir}. Start it with: cd {shlex.quote(dir)} && {command}"
+        )
 
     def build(self) -> int:
         """Report every fault in the app, and write the callable methods to objects.pyi."""
-        program = self._module.load()
-        folder = program.app.data_folder(self._data)
+        program = self._run.module.load()
+        folder = self._run.folder_of(program).files
         folder.prepare()
         write_stubs(folder, program)
         result = {
@@ -22701,7 +23405,7 @@ class Commands:
     def reset(self, cls: str | None = None, *, yes: bool = False) -> int:
         """Delete the objects of one class, or all objects and app.db. --yes skips the question."""
         operator = self._operator(looking=True)
-        self._refuse_unknown(operator, cls)
+        _refuse_unknown_class(operator, cls)
         what = f"every {cls} object" if cls else "every object and app.db"
         if not yes and not is_confirmed(f"Delete {what}?"):
             raise Error(f"Nothing was deleted. To delete {what}, add --yes.")
@@ -22710,25 +23414,12 @@ class Commands:
 
     def backup(self, dir: str | None = None) -> int:
         """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
-        path, folder = None if dir is None else absolute_path(dir), self._folder()
+        path = None if dir is None else absolute_path(dir)
+        folder = self._run.folder()
         if not folder.has_data():
             raise Error(f"There is no data in {folder.path} yet, so there is nothing to back up.")
-        try:
-            # Opening a folder of format 1 would upgrade it, and this backup may be the way back to the earlier melee.
-            result = (
-                self._copy_as_it_is(folder, path) if folder.check_format() == 1 else self._reach(folder).backup(path)
-            )
-        except LostStore as lost:
-            result = self._copy_as_it_is(folder, path) | {"damage": [str(lost)]}
-        if damage := result.get("damage"):
-            text = f"Backed up to {result['path']}, but the backup is not whole, since the data is not:\n  "
-            return self._report(result, text + damage_text(damage), ok=False)
-        return self._report(result, f"Backed up to {result['path']}")
-
-    @staticmethod
-    def _copy_as_it_is(folder: Folder, path: str | None) -> AnyDict:
-        with claiming(folder, "melee backup"):
-            return {"path": BackupFolder(folder).make(path, functools.partial(copy_data, folder, sync=True))}
+        result = folder.backup(path, lambda: self._run.operator_of(folder))
+        return self._report(result, backup_text(result), ok=not result.get("damage"))
 
     def restore(self, dir: str, *, yes: bool = False, damaged: bool = False) -> int:
         """Put a backup back, and keep what it replaces as a backup. --damaged takes one that is not whole."""
@@ -22743,50 +23434,35 @@ class Commands:
         return self._put_back(None, what, yes, damaged)
 
     def _put_back(self, source: str | None, what: str, yes: bool, damaged: bool) -> int:
-        finish_killed_restore(folder := self._folder())
-        vet_backup(source or Restore(folder).rewinds_backup())  # before the question
+        folder = self._run.folder()
+        folder.vet_restore(source)  # before the question
         caution = (
             "The present data is replaced, and kept as a backup. Later receipts will be gone, "
             "so a melee.send that has been answered since is applied again if it is retried."
         )
         if not yes and not is_confirmed(f"{caution}\n{what}?"):
             raise Error(f"Nothing was changed. To go ahead, add --yes.\n{caution}")
-        if "port" in (folder.owner() or {}):
-            operator = self._reach(folder)
+        if folder.is_served():
+            operator = self._run.operator_of(folder)
             options = {"damaged": True} if damaged else {}  # a server of an earlier melee takes no such option
             result = operator.restore(source, **options) if source else operator.rewind(**options)
-        else:  # with no worker, since the store that is being replaced may be lost
-            with claiming(folder, "melee restore"):
-                result = Restore(folder).run(source, damaged=damaged)
+        else:
+            result = folder.restore(source, damaged=damaged)
         text = f"Restored {source}." if source else "Back at the real time, with the data as it was."
-        return self._report(result, text + f" What it replaced is kept in {result['kept']}" * bool(result["kept"]))
+        if result["kept"]:
+            text += f" What it replaced is kept in {result['kept']}"
+        return self._report(result, text)
 
     def advance(self, when: str) -> int:
         """Move the clock of a running `melee dev`: by 90s, 10m, 3h, 2d or 1w, to an ISO time, or to what is `next`."""
-        if "port" not in ((folder := self._folder()).owner() or {}):
+        folder = self._run.folder()
+        if not folder.is_served():
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
-        operator, totals = self._reach(folder), {"firings": 0, "operations": 0}
-        start, stretch = operator._clock()["now"], cast(AnyDict, {"when": when})
-        # It goes in short stretches, so that it can show its progress, and ends soon after a Ctrl-C.
-        with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
-            while True:
-                result = operator._advance_a_stretch(**stretch)
-                totals = {name: count + result[name] for name, count in totals.items()}
-                if result["done"] or interrupts:
-                    break
-                show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
-                # A span goes on by what is left of it, so that it adds to any other advance that comes in between.
-                is_span = span_of(when) is not None
-                stretch = {"when": max(0.0, result["to"] - result["now"])} if is_span else {"to": result["to"]}
-        ran = f"Timers fired: {totals['firings']:,}. Operations, which really ran: {totals['operations']:,}."
+        result = _advance_in_stretches(self._run.operator_of(folder), when)
+        ran = f"Timers fired: {result['firings']:,}. Operations, which really ran: {result['operations']:,}."
         stopped = "" if result["done"] else "Stopped on the way. "
-        self._report(result | totals, f"{stopped}{ran}\n{clock_text(result['now'], result['ahead'])}")
-        return 0 if result["done"] else 130
-
-    @staticmethod
-    def _refuse_unknown(operator: Operator, cls: str | None) -> None:
-        if cls is not None and not operator.objects(cls, limit=1) and cls not in (known := operator._classes()):
-            raise Error(f"There is no class {cls}. The classes are: {', '.join(known) or 'none'}.")
+        self._report(result, f"{stopped}{ran}\n{clock_text(result['now'], result['ahead'])}")
+        return 0 if result["done"] else INTERRUPTED_STATUS
 
     def objects(
         self,
@@ -22806,24 +23482,21 @@ class Commands:
                 return self._report(self._operator().destroy(cls, id), f"Destroyed {cls}/{id}.")
             return self._fire(cls, id, key)
         operator = self._operator(looking=True)
-        if not (rows := operator.objects(cls, id)):
-            self._refuse_unknown(operator, cls)
-        if self._options.json:
+        rows = operator.objects(cls, id)
+        if not rows:
+            _refuse_unknown_class(operator, cls)
+        if self._run.options.json:
             return self._report(rows, "")
-        columns = ["class", "id", "created_at", "last_call_at", "timer_at", "message_at", "status", "path"]
-        columns = [column for column in columns if any(column in row for row in rows) and (column != "path" or id)]
-        brief = [{column: row.get(column) for column in columns} for row in rows]
-        listed = {(row["class"], row["id"]) for row in rows if row["status"] != "ok"}
-        stuck = [row for row in operator.objects(cls, id, only="failing") if (row["class"], row["id"]) not in listed]
-        trouble = f"\n\nMessages are stuck at {len(stuck):,}:{failures_text(stuck[:10])}" if stuck else ""
+        trouble = stuck_text(rows, operator.objects(cls, id, only="failing"))
         if id is not None and not rows:
             raise NotFound(f"There is no {cls}/{id}.{trouble}")
-        return self._report(rows, table_text(brief, "No objects yet.") + trouble)
+        return self._report(rows, objects_text(rows, with_path=bool(id)) + trouble)
 
     def _fire(self, cls: str, id: str, key: str | None) -> int:
         logger.addFilter(lambda record: not record.getMessage().startswith("timer "))  # the report says it
-        fired = self._operator()._fire_timer(cls, id, key)
-        method, cause = fired["method"], fired["cause"]
+        fired = self._operator().fire_timer(cls, id, key)
+        method = fired["method"]
+        cause = fired["cause"]
         which = "set" if key is None else f"under the key {key!r}"
         text = f"timer {cls}/{id} -> {method}" if method else f"{cls}/{id} has no timer {which}."
         result = {"fired": bool(method), "cause": cause}
@@ -22843,37 +23516,21 @@ class Commands:
     def status(self) -> int:
         """Say how the app is doing, and exit with 1 if anything is in trouble."""
         found = self._operator(looking=True).status()
-        lines = [
-            f"objects: {found['objects']:,} ({found['failing']:,} failing, {found['suspended']:,} suspended)",
-            f"oldest due work: {span_text(found['late']) + ' late' if found['late'] else 'none'}",
-            f"stuck deliveries: {found['stuck']:,}",
-            *(f"consumer {each['name']}: {each['unread']:,} unread, {each['status']}" for each in found["consumers"]),
-            f"data: {found['bytes'] / 10**6:,.1f} MB",
-        ]
-        if found.get("backups"):
-            lines.append(f"backups: {found['backups']:,}, of {found['backup_bytes'] / 10**6:,.1f} MB")
-        lines += found["trouble"] or ["All is well."]
-        return self._report(found, "\n".join(lines), ok=not found["trouble"])
+        return self._report(found, status_text(found), ok=not found["trouble"])
 
     def suspended(self, cls: str | None = None) -> int:
         """List the suspended objects, the longest suspended first."""
-        self._refuse_unknown(operator := self._operator(looking=True), cls)
+        operator = self._operator(looking=True)
+        _refuse_unknown_class(operator, cls)
         found = operator.suspended(cls)
-        return self._report(found, f"{len(found)} suspended.{failures_text(found)}")
+        return self._report(found, f"{len(found)} suspended.{suspensions_text(found)}")
 
     def inspect(self, cls: str, id: str) -> int:
         """Show what is stored of one object, without loading it."""
-        stored = self._operator(looking=True).inspect(cls, id, limit=None if self._options.json else 50)
+        stored = self._operator(looking=True).inspect(cls, id, limit=None if self._run.options.json else INSPECTED_ROWS)
         if stored is None:
             return self._report(None, f"There is no {cls}/{id}.", ok=False)
-        text = table_text([{"object": f"{cls}/{id}", "timer_at": stored["timer_at"], "path": stored["path"]}], "")
-        values = [{"key": key, "value": value} for key, value in stored["state"]["values"].items()]
-        tables = {f"Table {name}": rows for name, rows in stored["state"]["tables"].items()}
-        timers = [brief_row(each) | {"every": each["every"] and span_text(each["every"])} for each in stored["timers"]]
-        coming = {"Timers": timers, "Mailbox": stored["mailbox"], "Work": stored["work"]}
-        for title, rows in {"Values": values, **tables, **coming}.items():
-            text += f"\n\n{title}{' (the first 50; --json gives all)' * (len(rows) == 50)}:\n{table_text(rows, 'none')}"
-        return self._report(stored, text + failures_text(filter(None, [stored["suspension"]])))
+        return self._report(stored, inspection_text(f"{cls}/{id}", stored))
 
     def resume(self, cls: str, id: str) -> int:
         """Activate a suspended object again. The message that it died on is handled next."""
@@ -22883,44 +23540,40 @@ class Commands:
         """Drop the inbound message that an object died on, and activate it again."""
         return self._answer(self._operator().discard(cls, id))
 
-    def _answer(self, result: AnyDict) -> int:
+    def _answer(self, result: ReviveResult) -> int:
         text = f"{result['answer']}\n{result['cause'] or ''}".strip()
         return self._report(result, text, ok=ANSWER_STATUS[result["answer"]] == 200)
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
-        program = self._module.load()
-        check, folder = Check(program), program.app.data_folder(self._data)
+        program = self._run.module.load()
+        check = Check(program)
+        folder = self._run.folder_of(program)
         if not folder.has_data():
-            self._warn_of_no_data()
+            self._run.warn_of_no_data()
         report = check.run(folder.path, cls, limit, with_progress)
-        if check.damaged and not needs_upgrade(folder):
+        if check.damaged and not folder.needs_upgrade():
             with contextlib.suppress(Error):  # the report matters more
-                self._reach(folder)._confirm_damage(check.damaged)
-        lines = [f"{kind}: {each['checked']:,} checked, {each['failing']:,} failing" for kind, each in report.items()]
-        if cls is None and check.orphans:
-            lines.append(f"Not in the code, so their objects would be orphaned: {', '.join(sorted(check.orphans))}.")
-        text = "\n".join(lines) + failures_text(each for tally in report.values() for each in tally["failed"])
+                self._run.operator_of(folder).confirm_damage(check.damaged)
+        text = check_text(report, orphans=check.orphans if cls is None else ())
         return self._report(report, text, ok=not any(tally["failing"] for tally in report.values()))
 
     def reindex(self, cls: str | None = None, *, from_files: bool = False) -> int:
         """Store each projection again. --from-files first rebuilds the store around the objects' files as they are."""
-        result = self._rebuild_from_files() if from_files else {}
+        rebuilt = self._run.folder_of(self._run.load_objects()).rebuild() if from_files else None
         operator = self._operator()
-        shares = [operator.reindex(cls, part=part, parts=20) for part in with_progress(list(range(20)))]
+        parts = with_progress(list(range(_REINDEX_PARTS)))
+        shares = [operator.reindex(cls, part=part, parts=_REINDEX_PARTS) for part in parts]
         count = sum(share["reindexed"] for share in shares)
         failed = [each for share in shares for each in share["failed"]]
+        result: dict[str, object] = {"reindexed": count, "failed": failed}
         text = f"Objects reindexed: {count:,}. Failed: {len(failed):,}.{failures_text(failed[:10])}"
-        if from_files:
-            kept = f"The old store is kept as {result['old_store']}. " if result["old_store"] else ""
-            lost = "".join(f"\n  {line}" for line in result["lost"]) or " nothing."
-            text = f"{kept}Files taken as they are: {result['taken']:,}. Lost:{lost}\n{text}"
-        return self._report({"reindexed": count, "failed": failed} | result, text, ok=not failed)
-
-    def _rebuild_from_files(self) -> AnyDict:
-        folder = self._module.load(web=False).app.data_folder(self._data)
-        with claiming(folder, "melee reindex --from-files"):
-            return rebuild_store(folder)
+        if rebuilt:
+            result.update(rebuilt)
+            kept = f"The old store is kept as {rebuilt['old_store']}. " if rebuilt["old_store"] else ""
+            lost = "".join(f"\n  {line}" for line in rebuilt["lost"]) or " nothing."
+            text = f"{kept}Files taken as they are: {rebuilt['taken']:,}. Lost:{lost}\n{text}"
+        return self._report(result, text, ok=not failed)
 
     def expire(self) -> int:
         """Delete the stored replies that are past their time."""
@@ -22944,33 +23597,67 @@ class Commands:
         return self._report(result, text, ok=result["forgotten"])
 
 
+def _refuse_unknown_class(operator: InternalOperator, cls: str | None) -> None:
+    if cls is None or operator.objects(cls, limit=1):
+        return
+    known = operator.classes()
+    if cls not in known:
+        raise Error(f"There is no class {cls}. The classes are: {', '.join(known) or 'none'}.")
+
+
+def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceReport:
+    """Short stretches let the command show its progress, and end soon after a Ctrl-C. The counts are of them all."""
+    start = operator.clock()["now"]
+    firings = operations = 0
+    next_stretch = functools.partial(operator.advance_a_stretch, when=when)
+    with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
+        while True:
+            result = next_stretch()
+            firings += result["firings"]
+            operations += result["operations"]
+            if result["done"] or interrupts:
+                return {**result, "firings": firings, "operations": operations}
+            show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
+            if span_of(when) is None:
+                next_stretch = functools.partial(operator.advance_a_stretch, to=result["to"])
+            else:  # a span goes on by what is left of it, so that it adds to any other advance that comes in between
+                left = max(0.0, result["to"] - result["now"])
+                next_stretch = functools.partial(operator.advance_a_stretch, when=left)
+
+
 # ==== src/melee/_cli/main.py ==========================================================================================
 # Makes the parser from the commands' own signatures, and turns how a command ends into its exit status.
 
 _COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
+_OPTIONS_WITH_VALUES = ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit")
+_M_ARENA_MAX = -8  # glibc's
 
 
 def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (float(text) or may_be_zero):
-        raise argparse.ArgumentTypeError(f"it takes a {'positive ' * (not may_be_zero)}number of seconds")
+        wanted = "a number" if may_be_zero else "a positive number"
+        raise argparse.ArgumentTypeError(f"it takes {wanted} of seconds")
     return float(text)
 
 
 def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
-    name, default = parameter.name, parameter.default
+    name = parameter.name
+    default = parameter.default
     if default is False:
         command.add_argument(f"--{name.replace('_', '-')}", action="store_true")
     elif parameter.kind == parameter.KEYWORD_ONLY:
         command.add_argument(f"--{name}", type=int, default=default, metavar="N")
     else:
-        count: Any = "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if default is None else None
+        count = "?" if default is None else None
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            count = "*"
         metavar = "CLASS" if name == "cls" else name.strip("_").upper()
         command.add_argument(name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
 
 
 def _parser(first_word: str) -> argparse.ArgumentParser:
-    """It knows only the command that is named, if one is, since adding them all takes several milliseconds."""
+    """If the first word is a command, the parser has only that one. Adding them all takes several milliseconds."""
     parser = argparse.ArgumentParser(
         prog="melee", description="Durable objects and their development server. Run it in an app's folder."
     )
@@ -22999,19 +23686,24 @@ def _parser(first_word: str) -> argparse.ArgumentParser:
 
 def _arrange(words: list[str]) -> list[str]:
     """Puts the command first, `dev` if there is none, then the options, then the rest, which may start with -."""
-    options, rest, remaining = list[str](), list[str](), iter(words)
+    options: list[str] = []
+    rest: list[str] = []
+    remaining = iter(words)
     for word in remaining:
         if word == "--":
             rest += remaining
-        elif word in ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit"):
-            options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
+        elif word in _OPTIONS_WITH_VALUES:
+            value = next(remaining, None)
+            options.append(word if value is None else f"{word}={value}")
+        elif re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word):
+            options.append(word)
         else:
-            (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
+            rest.append(word)
     if rest[:1] == ["help"]:
         return [*rest[1:2], "--help"]
     if not rest:
         return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
-    return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
+    return [rest[0], *options, *(_AS_TEXT + word if word.startswith("-") else word for word in rest[1:])]
 
 
 def _tune_process() -> None:
@@ -23024,7 +23716,7 @@ def _tune_process() -> None:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
         with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
@@ -23036,24 +23728,34 @@ def _tune_process() -> None:
             return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def _run_command(invocation: Invocation) -> int:
+    """Calls the command's method, with the value that the parser has for each parameter."""
+    method = _COMMANDS[invocation.options.command]
+    args: list[object] = []
+    named: dict[str, object] = {}
+    for parameter in signature_after_self(method).parameters.values():
+        value = getattr(invocation.options, parameter.name)
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            named[parameter.name] = value
+        elif parameter.kind == parameter.VAR_POSITIONAL:
+            args += value
+        else:
+            args.append(value)
+    return int(method(Commands(invocation), *args, **named))
+
+
 def run_command_line() -> int:
     words = _arrange(sys.argv[1:])
     options = _parser(words[0]).parse_args(words)
     _tune_process()
-    commands, args, named = Commands(options), list[Any](), {}
-    for parameter in signature_after_self(_COMMANDS[options.command]).parameters.values():
-        value = getattr(options, parameter.name)
-        if parameter.kind == parameter.KEYWORD_ONLY:
-            named[parameter.name] = value
-        else:
-            args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
+    invocation = Invocation(options)
     serving = options.command in SERVERS
     try:
         # What the app prints must stay out of a command's result.
-        with commands._cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
-            code = int(_COMMANDS[options.command](commands, *args, **named))
+        with invocation.cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
+            code = _run_command(invocation)
     except KeyboardInterrupt:
-        code = 0 if serving else 130
+        code = 0 if serving else INTERRUPTED_STATUS
     except BrokenPipeError:  # as with `melee objects | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 1
@@ -23063,7 +23765,7 @@ def run_command_line() -> int:
         code = 1
 
     def leave_now() -> None:
-        commands._hand_over()
+        invocation.hand_over()
         os._exit(code)
 
     last_resort = threading.Timer(1, leave_now)  # Python would wait for any thread that the app left running

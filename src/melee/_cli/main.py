@@ -12,40 +12,46 @@ import re
 import resource
 import sys
 import threading
-from typing import Any
 
 import apsw
 
 from .._base import Error, Reject, RemoteError, __version__, argparse, ctypes, signal
 from .._objects import signature_after_self
-from .commands import SERVERS, Commands
+from .commands import Commands
+from .invocation import SERVERS, Invocation
 from .printing import print_safely
-from .signals import signal_handlers
+from .signals import INTERRUPTED_STATUS, signal_handlers
 
 _COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
+_OPTIONS_WITH_VALUES = ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit")
+_M_ARENA_MAX = -8  # glibc's
 
 
 def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (float(text) or may_be_zero):
-        raise argparse.ArgumentTypeError(f"it takes a {'positive ' * (not may_be_zero)}number of seconds")
+        wanted = "a number" if may_be_zero else "a positive number"
+        raise argparse.ArgumentTypeError(f"it takes {wanted} of seconds")
     return float(text)
 
 
 def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter) -> None:
-    name, default = parameter.name, parameter.default
+    name = parameter.name
+    default = parameter.default
     if default is False:
         command.add_argument(f"--{name.replace('_', '-')}", action="store_true")
     elif parameter.kind == parameter.KEYWORD_ONLY:
         command.add_argument(f"--{name}", type=int, default=default, metavar="N")
     else:
-        count: Any = "*" if parameter.kind == parameter.VAR_POSITIONAL else "?" if default is None else None
+        count = "?" if default is None else None
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            count = "*"
         metavar = "CLASS" if name == "cls" else name.strip("_").upper()
         command.add_argument(name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
 
 
 def _parser(first_word: str) -> argparse.ArgumentParser:
-    """It knows only the command that is named, if one is, since adding them all takes several milliseconds."""
+    """If the first word is a command, the parser has only that one. Adding them all takes several milliseconds."""
     parser = argparse.ArgumentParser(
         prog="melee", description="Durable objects and their development server. Run it in an app's folder."
     )
@@ -74,19 +80,24 @@ def _parser(first_word: str) -> argparse.ArgumentParser:
 
 def _arrange(words: list[str]) -> list[str]:
     """Puts the command first, `dev` if there is none, then the options, then the rest, which may start with -."""
-    options, rest, remaining = list[str](), list[str](), iter(words)
+    options: list[str] = []
+    rest: list[str] = []
+    remaining = iter(words)
     for word in remaining:
         if word == "--":
             rest += remaining
-        elif word in ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit"):
-            options.append(f"{word}={value}" if (value := next(remaining, None)) is not None else word)
+        elif word in _OPTIONS_WITH_VALUES:
+            value = next(remaining, None)
+            options.append(word if value is None else f"{word}={value}")
+        elif re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word):
+            options.append(word)
         else:
-            (options if re.fullmatch(r"(?s)-h|--[a-z][a-z-]*(=.*)?", word) else rest).append(word)
+            rest.append(word)
     if rest[:1] == ["help"]:
         return [*rest[1:2], "--help"]
     if not rest:
         return options if {"-h", "--help", "--version"} & set(options) else ["dev", *options]
-    return [rest[0], *options, *(_AS_TEXT * word.startswith("-") + word for word in rest[1:])]
+    return [rest[0], *options, *(_AS_TEXT + word if word.startswith("-") else word for word in rest[1:])]
 
 
 def _tune_process() -> None:
@@ -99,7 +110,7 @@ def _tune_process() -> None:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
         with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
@@ -111,24 +122,34 @@ def _tune_process() -> None:
             return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def _run_command(invocation: Invocation) -> int:
+    """Calls the command's method, with the value that the parser has for each parameter."""
+    method = _COMMANDS[invocation.options.command]
+    args: list[object] = []
+    named: dict[str, object] = {}
+    for parameter in signature_after_self(method).parameters.values():
+        value = getattr(invocation.options, parameter.name)
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            named[parameter.name] = value
+        elif parameter.kind == parameter.VAR_POSITIONAL:
+            args += value
+        else:
+            args.append(value)
+    return int(method(Commands(invocation), *args, **named))
+
+
 def run_command_line() -> int:
     words = _arrange(sys.argv[1:])
     options = _parser(words[0]).parse_args(words)
     _tune_process()
-    commands, args, named = Commands(options), list[Any](), {}
-    for parameter in signature_after_self(_COMMANDS[options.command]).parameters.values():
-        value = getattr(options, parameter.name)
-        if parameter.kind == parameter.KEYWORD_ONLY:
-            named[parameter.name] = value
-        else:
-            args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
+    invocation = Invocation(options)
     serving = options.command in SERVERS
     try:
         # What the app prints must stay out of a command's result.
-        with commands._cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
-            code = int(_COMMANDS[options.command](commands, *args, **named))
+        with invocation.cleanup, contextlib.redirect_stdout(sys.stdout if serving else sys.stderr):
+            code = _run_command(invocation)
     except KeyboardInterrupt:
-        code = 0 if serving else 130
+        code = 0 if serving else INTERRUPTED_STATUS
     except BrokenPipeError:  # as with `melee objects | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 1
@@ -138,7 +159,7 @@ def run_command_line() -> int:
         code = 1
 
     def leave_now() -> None:
-        commands._hand_over()
+        invocation.hand_over()
         os._exit(code)
 
     last_resort = threading.Timer(1, leave_now)  # Python would wait for any thread that the app left running

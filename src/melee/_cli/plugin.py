@@ -1,6 +1,7 @@
 """The hooks and fixtures that melee gives pytest.
 
-The fixtures are made only when pytest loads melee as a plugin, so melee never imports pytest.
+The fixtures are made only when pytest loads melee as a plugin, so melee never imports pytest. That is also why
+pytest's own objects have no types here.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ def _project_app(start: Path, top: Path) -> App:
     """The app that MELEE_APP names, or else that of the nearest app.py above a test."""
     if os.environ.get("MELEE_APP"):
         return AppModule(top).imported_app()
-    if (root := _nearest_app_folder(start, top)) is None:
+    root = _nearest_app_folder(start, top)
+    if root is None:
         raise Error(f"There is no app.py above {start}. Define a `melee_app` fixture that returns your App.")
     return AppModule(root).imported_app()
 
@@ -41,8 +43,9 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def pytest_generate_tests(metafunc: Any) -> None:
-    """Makes one test of each that uses the sandbox, for each seed that was asked for."""
-    count, one = metafunc.config.getoption("melee_seeds", None), metafunc.config.getoption("melee_seed", None)
+    """Repeats each test that uses the sandbox, once for each seed that was asked for."""
+    count = metafunc.config.getoption("melee_seeds", None)
+    one = metafunc.config.getoption("melee_seed", None)
     seeds = [one] if one is not None else range(1, (count or 0) + 1)
     marks = metafunc.definition.iter_markers("parametrize")
     has_its_own = any("melee_seed" in str(mark.args[:1] or mark.kwargs.get("argnames")) for mark in marks)
@@ -59,9 +62,10 @@ def pytest_runtest_makereport(item: Any, call: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     """Gives pytest the fixtures `sandbox`, `melee_app` and `melee_seed`."""
-    pytest, top = sys.modules["pytest"], Path(config.rootpath)
+    pytest = sys.modules["pytest"]
+    top = Path(config.rootpath)
 
-    def melee_app(request: Any) -> Any:
+    def melee_app(request: Any) -> object:
         """The app that `sandbox` runs: that of app.py, unless you define this fixture yourself."""
         with contextlib.suppress(pytest.FixtureLookupError):  # a conftest's own may be registered before ours
             return request.getfixturevalue("melee_app")

@@ -8,20 +8,24 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 from .._base import signal
 
+INTERRUPTED_STATUS = 130  # the exit status after a Ctrl-C, as shells have it
+
+_SignalHandler = Callable[[int, FrameType | None], object] | int  # the number is SIG_DFL or SIG_IGN
+
 
 class _Signals:
-    """The commands' signal handlers, which a forked child must not keep: its parent could not end it."""
+    """The commands' signal handlers, which a forked child must drop, or its parent could not end the child."""
 
     def __init__(self) -> None:
-        self._ours: dict[int, Any] = {}
+        self._ours: dict[int, _SignalHandler] = {}
         self._forking = threading.local()
 
-    def handle(self, handler: Any, *numbers: int) -> None:
+    def handle(self, handler: _SignalHandler, *numbers: int) -> None:
         if not self._ours:
             os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
         for number in numbers:

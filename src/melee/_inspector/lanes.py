@@ -1,40 +1,58 @@
-"""Lays out the timeline's picture: a lane for each object, with what it has done and what is to come."""
+"""Lays out the timeline's picture: a lane for each object, with what it has done and what is to come.
+
+Places are in percent of a lane's width and height. The last minute is left of `_NOW_X`, and the future is right of it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import NamedTuple
 
-from .._base import AnyDict
+from .._operator import DataBrowser
 from .._worker import Owner, Trace
 from .pages import duration_text, object_url, relative_time
 from .paging import PageView, style_of
 
+_PAST_SECONDS = 60
+_NOW_X = 75
+_MIDDLE_Y = 50
+_Y_OF_STYLE = {"timer": 30, "setup": 30, "load": 30, "message": 70, "client": 70, "refusal": 70}
+_COMING_LANES = 6  # the most objects that get a lane only for what is to come
+
+
+class _LaneMark(NamedTuple):
+    style: str
+    title: str
+    url: str
+    x: float
+    y: int = _MIDDLE_Y
+    width: float = 0
+    label: str = ""
+
 
 class Lanes:
-    """The marks of the timeline, by object. A minute takes three quarters of its width, and the rest is to come."""
-
-    _HEIGHTS: ClassVar = {"timer": 30, "setup": 30, "load": 30, "message": 70, "client": 70, "refusal": 70}
+    """The marks of the timeline, by object. The objects with a failure come first."""
 
     def __init__(self, worker: Owner, view: PageView, steps: list[Trace]) -> None:
-        self._worker, self._now = worker, view.until
+        self._data = DataBrowser(worker)
+        self._now = view.until
         self._steps: dict[str, list[Trace]] = {}
         for step in steps:
-            if step.seconds is None or step.at + step.seconds > self._now - 60:
+            if step.seconds is None or step.at + step.seconds > self._now - _PAST_SECONDS:
                 self._steps.setdefault(step.name, []).append(step)
         self._shows_future = not view.is_paused and not view.is_filtered
-        soonest = [task.subject for task in worker.agenda.soonest("own", 6)] if self._shows_future else []
+        soonest = [task.subject for task in worker.agenda.soonest("own", _COMING_LANES)] if self._shows_future else []
         failed = {step.name for lane in self._steps.values() for step in lane if step.error and not step.is_refusal}
         others = {*self._steps, *(name for name in soonest if self._coming(name))} - failed
         self.names = [*sorted(failed), *sorted(others)]
 
-    def rows(self, limit: int, offset: int) -> list[tuple[str, list[AnyDict]]]:
+    def rows(self, limit: int, offset: int) -> list[tuple[str, list[_LaneMark]]]:
         return [(name, [*self._past(name), *self._coming(name)]) for name in self.names[offset : offset + limit]]
 
     def _x(self, moment: float) -> float:
-        return round(min(100, max(0, 75 + 1.25 * (moment - self._now))), 1)
+        return round(min(100, max(0, _NOW_X + _NOW_X / _PAST_SECONDS * (moment - self._now))), 1)
 
-    def _past(self, name: str) -> Iterator[AnyDict]:
+    def _past(self, name: str) -> Iterator[_LaneMark]:
         """Steps of one kind in one second share a mark. Failures come last, and so are drawn on top."""
         groups: dict[tuple[str, int], list[Trace]] = {}
         for step in self._steps.get(name, ()):
@@ -42,21 +60,24 @@ class Lanes:
         for (style, _), (step, *earlier) in sorted(groups.items(), key=lambda group: group[0][0] == "failure"):
             first_line = (step.error or "").partition("\n")[0]
             title = f"{step.kind} {step.method}, {duration_text(step) or 'running'}. {first_line}"
+            if earlier:
+                title += f" And {len(earlier):,} more in that second."
             end = self._now if step.seconds is None else step.at + step.seconds
-            yield {
-                "style": style,
-                "title": title + f" And {len(earlier):,} more in that second." * bool(earlier),
-                "url": f"/_melee/step?number={step.number}",
-                "x": self._x(step.at),
-                "y": self._HEIGHTS.get(style, 50),
-                "width": round(self._x(min(end, self._now)) - self._x(step.at), 1),
-                "label": "",
-            }
+            yield _LaneMark(
+                style,
+                title,
+                f"/_melee/step?number={step.number}",
+                x=self._x(step.at),
+                y=_Y_OF_STYLE.get(style, _MIDDLE_Y),
+                width=round(self._x(min(end, self._now)) - self._x(step.at), 1),
+            )
 
-    def _coming(self, name: str) -> list[AnyDict]:
-        marks = []
-        if self._shows_future and (coming := self._worker.store.jobs.coming(name)):
-            kind, due = coming
-            label, place = relative_time(self._now, due), {"x": max(75, self._x(due)), "y": 50, "width": 0}
-            marks.append(place | {"style": f"coming {kind}", "title": f"{kind} {label}", "label": label})
-        return [mark | {"url": object_url(name)} for mark in marks]
+    def _coming(self, name: str) -> list[_LaneMark]:
+        coming = self._data.coming(name) if self._shows_future else None
+        if coming is None:
+            return []
+        kind, due = coming
+        label = relative_time(self._now, due)
+        return [
+            _LaneMark(f"coming {kind}", f"{kind} {label}", object_url(name), x=max(_NOW_X, self._x(due)), label=label)
+        ]

@@ -11,12 +11,11 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import urlencode
 
 from .._base import read_asset, time_text
 from .._objects import Views
-from .._storage import AUTOMATIC_BACKUP, DATED_BACKUP, moment_of
+from .._operator import backup_origin
 from .._web import own_views
 from .._worker import Trace
 
@@ -50,17 +49,18 @@ def relative_time(now: float, moment: float | None) -> str:
 
 
 def describe_backup(name: str) -> str:
-    with contextlib.suppress(ValueError):
-        if DATED_BACKUP.match(name):
-            why = f"before the {found[1]}" if (found := AUTOMATIC_BACKUP.fullmatch(name)) else "saved by you"
-            return f"{time_text(moment_of(name).timestamp())}, {why}"
+    taken_at, before = backup_origin(name)
+    if taken_at:
+        why = f"before the {before}" if before else "saved by you"
+        with contextlib.suppress(ValueError):  # in the local zone, the time may be beyond the calendar
+            return f"{time_text(taken_at.timestamp())}, {why}"
     return name
 
 
 readable_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def call_text(method: str, args: Sequence[Any]) -> str:
+def call_text(method: str, args: Sequence[object]) -> str:
     return f"{method}({readable_json(args)[1:-1]})"
 
 

@@ -8,20 +8,22 @@ from __future__ import annotations
 import binascii
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 from urllib.parse import urlencode
 
+from .._base import T
 from .._web import Request
 from .._worker import Timeline, Trace
 
-COUNTED_AHEAD = 200_000  # the rows past a page at which counting stops, since a table may be vast
+_PAGE_SIZE = 25
+_COUNT_ALL = 2**40  # as `ahead`: more rows than any list has
 
 
-class PagedList(NamedTuple):
+class PagedList(NamedTuple, Generic[T]):
     """One page of a list. `id` is both the query parameter that holds its page number and the id of its element."""
 
     id: str
-    rows: Sequence[Any]
+    rows: Sequence[T]
     first: int
     total: int
     is_capped: bool  # whether the counting stopped at the total
@@ -32,10 +34,13 @@ class PageView:
     """What one request asks to see."""
 
     def __init__(self, request: Request, now: float) -> None:
-        self._path, self.now = request.path, now
+        self._path = request.path
         self._query = {name: value for name, value in request.query.items() if value}
-        self.is_filtered, self.is_paused = bool(self.get("filter") or self.get("kind")), bool(self.get("paused"))
-        self.until = float(self.get("paused")) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", self.get("paused")) else now
+        self.now = now
+        self.is_filtered = bool(self.get("filter") or self.get("kind"))
+        paused_at = self.get("paused")
+        self.is_paused = bool(paused_at)
+        self.until = float(paused_at) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", paused_at) else now
 
     def get(self, name: str) -> str:
         return self._query.get(name, "")
@@ -47,9 +52,10 @@ class PageView:
         return {name: value for name, value in self._query.items() if name not in but}
 
     def url(self, anchor: str, /, **changes: object) -> str:
-        """This page's address, with some of its query changed, or with None left out."""
+        """This page's address, with some of its query changed. A change to None leaves a parameter out."""
         query = {name: value for name, value in (self._query | changes).items() if value is not None}
-        return self._path + f"?{urlencode(query)}" * bool(query) + f"#{anchor}" * bool(anchor)
+        url = f"{self._path}?{urlencode(query)}" if query else self._path
+        return f"{url}#{anchor}" if anchor else url
 
     def url_of_whole(self, text: str, anchor: str) -> str:
         return self.url(anchor, whole=self._mark(text))
@@ -65,58 +71,70 @@ class PageView:
         self,
         id: str,
         count: Callable[[int], int],
-        fetch: Callable[[int, int], Sequence[Any]],
+        fetch: Callable[[int, int], Sequence[T]],
         *,
-        size: int = 25,
+        size: int = _PAGE_SIZE,
         start: int = 0,
-        ahead: int = 2**40,
-        **changes: object,
-    ) -> PagedList:
-        """The page that the address names, or else that of row `start`. Counting stops `ahead` rows past it."""
+        ahead: int = _COUNT_ALL,
+        pauses: bool = False,
+    ) -> PagedList[T]:
+        """The page that the address names, or else that of row `start`. Counting stops `ahead` rows past the page.
+
+        `count` is given the number at which it may stop, and `fetch` a limit and an offset. If the list `pauses`, its
+        links to other pages pause the timeline.
+        """
         page = self.number(id, start // size)
         most = (page + 1) * size + ahead
         total = count(most + 1)
         last = max(0, total - 1) // size
-        page, is_capped = min(page, last), total > most
+        page = min(page, last)
+        is_capped = total > most
         leads = {
             "First": 0 if page > 1 else None,
             "Previous": page - 1 if page else None,
             "Next": page + 1 if page < last else None,
             "Last": last if page + 1 < last and not is_capped else None,
         }
+        changes = {"paused": f"{self.until:.6f}"} if pauses else {}
         links = {label: self.url(id, **{id: to}, **changes) for label, to in leads.items() if to is not None}
         return PagedList(id, fetch(size, page * size), page * size, min(total, most), is_capped, links)
 
-    def slice(self, id: str, items: Sequence[Any], **options: Any) -> PagedList:
-        return self.paged(id, lambda _: len(items), lambda limit, offset: items[offset : offset + limit], **options)
+    def slice(
+        self,
+        id: str,
+        items: Sequence[T],
+        *,
+        size: int = _PAGE_SIZE,
+        start: int = 0,
+        ahead: int = _COUNT_ALL,
+        pauses: bool = False,
+    ) -> PagedList[T]:
+        """Is `paged`, for a list that is in memory."""
 
-    def selection(self, id: str, run: Callable[[str], Sequence[Any]], rows: str, order: str = "") -> PagedList:
-        """The rows of a query. Only so many are counted, since a table may be vast."""
+        def fetch(limit: int, offset: int) -> Sequence[T]:
+            return items[offset : offset + limit]
 
-        def count(most: int) -> int:
-            [row] = run(f"SELECT count(*) FROM (SELECT 1 FROM ({rows}) LIMIT {most})")
-            return int(next(iter(row.values() if isinstance(row, dict) else row)))
-
-        def fetch(limit: int, offset: int) -> Sequence[Any]:
-            return run(f"{rows} {order} LIMIT {limit} OFFSET {offset}")
-
-        return self.paged(id, count, fetch, ahead=COUNTED_AHEAD)
+        return self.paged(id, lambda _: len(items), fetch, size=size, start=start, ahead=ahead, pauses=pauses)
 
     def steps(self, timeline: Timeline) -> list[Trace]:
-        """Those that pass the filter, the latest first."""
-        text, kind = self.get("filter").strip().casefold(), self.get("kind")
+        """The steps that pass the filter, the latest first."""
+        text = self.get("filter").strip().casefold()
+        kind = self.get("kind")
         steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
-        steps = [step for step in steps if kind in (step.kind, style_of(step))] if kind else steps
+        if kind:
+            steps = [step for step in steps if kind in (step.kind, style_of(step))]
         if re.fullmatch("#[0-9]+", text):
             steps = [step for step in steps if f"#{step.chain}" == text]
         elif text:
             steps = [step for step in steps if text in f"{step.name} {step.method} {step.source[1]}".casefold()]
         return steps
 
-    def history(self, steps: list[Trace], size: int) -> PagedList:
+    def history(self, steps: list[Trace], size: int) -> PagedList[Trace]:
         """A page of steps. Its links to other pages pause the list, or new steps would shift the rows."""
-        return self.slice("steps", steps, size=size, paused=f"{self.until:.6f}")
+        return self.slice("steps", steps, size=size, pauses=True)
 
 
 def style_of(step: Trace) -> str:
-    return "refusal" if step.is_refusal else "failure" if step.error else str(step.kind)
+    if step.is_refusal:
+        return "refusal"
+    return "failure" if step.error else step.kind

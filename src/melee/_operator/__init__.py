@@ -3,15 +3,24 @@
 Other packages may use the names below, and nothing else from here.
 """
 
+from .browsing import DataBrowser as DataBrowser
+from .browsing import backup_origin as backup_origin
 from .calls import CALLS as CALLS
 from .calls import BadArguments as BadArguments
 from .calls import ClassArg as ClassArg
 from .calls import absolute_path as absolute_path
 from .calls import is_timed_call as is_timed_call
 from .check import Check as Check
-from .listings import Listing as Listing
-from .listings import job_facts as job_facts
-from .listings import select_rows as select_rows
-from .listings import suspension_facts as suspension_facts
-from .listings import timer_facts as timer_facts
+from .data_folder import DataFolder as DataFolder
+from .data_folder import backup_text as backup_text
+from .data_folder import survey_files as survey_files
+from .operator import InternalOperator as InternalOperator
 from .operator import Operator as Operator
+from .results import AppStatus as AppStatus
+from .results import CheckReport as CheckReport
+from .results import Inspection as Inspection
+from .results import JobFacts as JobFacts
+from .results import ObjectFacts as ObjectFacts
+from .results import ReviveResult as ReviveResult
+from .results import SuspensionFacts as SuspensionFacts
+from .stored_object import StoredObject as StoredObject

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, get_args
 
-from .._base import AnyDict, BadInput, seen_by_users
+from .._base import BadInput, seen_by_users
 from .._objects import Durable, bind_arguments
 from .._storage import Only
 
@@ -20,12 +20,12 @@ class Call(NamedTuple):
     run: Callable[..., Any]
     is_long: bool = False  # a request's timeout does not apply to it
     needs_code: bool = False  # it is refused while the app does not build
-    syncs_itself: bool = False  # any other waits, as it ends, until all that it may have read is on disk
+    syncs_itself: bool = False  # any other call waits, as it ends, until all that it may have read is on disk
     gives_paths: bool = False  # so in a sandbox the files are first brought up to date
 
 
 CALLS: dict[str, Call] = {}
-_ARGUMENT_TYPES: dict[str, Any] = {
+_ARGUMENT_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("cls", "name", "method", "sql", "search", "key", "path"), str),
     **dict.fromkeys(("limit", "offset", "part", "parts"), int),
     "id": (str, list, tuple),
@@ -54,7 +54,10 @@ def absolute_path(path: str) -> str:
     return os.path.abspath(path)
 
 
-def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[Any], named: AnyDict) -> AnyDict:
+def operator_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[object], named: dict[str, object]
+) -> dict[str, object]:
+    """A call's arguments by name, checked, with a class, a path or a time turned into JSON."""
     try:
         arguments = bind_arguments(name, signature, args, named).arguments
     except TypeError as error:
@@ -63,7 +66,8 @@ def operator_arguments(name: str, signature: inspect.Signature, args: Sequence[A
         arguments["cls"] = arguments["cls"].__name__
     if isinstance(arguments.get("path"), str | os.PathLike):
         arguments["path"] = absolute_path(os.fspath(arguments["path"]))
-    if isinstance(when := arguments.get("when"), timedelta | datetime):
+    when = arguments.get("when")
+    if isinstance(when, timedelta | datetime):
         arguments["when"] = when.total_seconds() if isinstance(when, timedelta) else when.isoformat()
     for parameter, value in arguments.items():
         optional = value is None and signature.parameters[parameter].default is None

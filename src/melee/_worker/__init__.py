@@ -24,9 +24,11 @@ from .owner import assemble_worker as assemble_worker
 from .owner import refuse_ahead as refuse_ahead
 from .owner import start_worker as start_worker
 from .read_model import ReadModel as ReadModel
+from .read_model import RebuildFailure as RebuildFailure
 from .stored_work import refuse_unfit_work as refuse_unfit_work
+from .suspensions import SuspendedOn as SuspendedOn
 from .suspensions import describe_on as describe_on
-from .suspensions import message_facts as message_facts
+from .suspensions import parse_suspension as parse_suspension
 from .timeline import Event as Event
 from .timeline import Timeline as Timeline
 from .timeline import Trace as Trace
