@@ -2961,115 +2961,6 @@ class Cursors:
         )
 
 
-# ==== src/melee/_storage/directory.py =================================================================================
-# Writes, moves and deletes files in ways that survive a crash.
-#
-# A file appears whole or not at all. What the disk raises becomes an outage that names the file.
-
-
-def size_of(folder: str, but: str = "") -> int:
-    """The bytes of all the files under a folder, except for the entry named `but`."""
-    size = 0
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                if entry.name != but:
-                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
-    return size
-
-
-class Directory:
-    """A folder whose files are synced as they change, if it is `durable`."""
-
-    def __init__(self, path: str | Path, *, durable: bool) -> None:
-        self.path = os.path.abspath(path)
-        self.durable = durable
-        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
-
-    def __truediv__(self, name: str) -> str:
-        return f"{self.path}/{name}"
-
-    def names_in(self, folder: str) -> list[str]:
-        """The entries of a subfolder. A glob would take a folder that cannot be read for an empty one."""
-        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return os.listdir(self / folder)
-        return []
-
-    def exists(self, path: str) -> bool:
-        try:  # os.path.exists would say no if the folder cannot be read
-            os.stat(path)
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
-                return False
-            raise storage_error(path, error) from error
-        return True
-
-    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
-        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
-        with disk_errors(path):
-            self.make_folder(os.path.dirname(path))
-            try:
-                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
-                    write_at(descriptor, data, 0)
-                self._sync(path + ".new")
-                os.rename(path + ".new", path)
-            except OSError:
-                Path(path + ".new").unlink(missing_ok=True)
-                raise
-            if settle:
-                self._sync(os.path.dirname(path))
-
-    def remove(self, path: str, *, settle: bool = True) -> None:
-        """Deletes a database. The main file goes first, since without its log it would be an older state.
-
-        The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
-        """
-        with disk_errors(path):
-            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path + suffix)
-                    if settle and suffix in ("", "-wal"):
-                        self._sync(os.path.dirname(path))
-
-    def move(self, old: str, new: str) -> None:
-        """Renames a file, if it is there. The caller syncs the folders."""
-        with disk_errors(new):
-            if not os.path.lexists(old):
-                return
-            if os.path.lexists(new) and not os.path.samefile(old, new):
-                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
-            self.make_folder(os.path.dirname(new))
-            os.rename(old, new)
-
-    def make_folder(self, path: str) -> None:
-        """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
-        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
-            self.make_folder(os.path.dirname(path))
-            Path(path).mkdir(exist_ok=True)
-            if path.startswith(self / ""):
-                inherit_owner(path)
-            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
-                self._sync(os.path.dirname(path))
-            self._settled.add(path)
-
-    def sync_folders(self, paths: Iterable[str]) -> None:
-        """Puts the names of these files on disk."""
-        for folder in set(map(os.path.dirname, paths)):
-            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
-                self._sync(folder)
-
-    def _sync(self, path: str) -> None:
-        if self.durable:
-            sync_path(path)
-
-    def free_bytes(self) -> int:
-        with disk_errors(self.path):
-            disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
-
-
 # ==== src/melee/_storage/jobs.py ======================================================================================
 # The three kinds of job, and how each is stored.
 #
@@ -3471,6 +3362,115 @@ class Task(NamedTuple):
         "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
     ]
     subject: Any = None
+
+
+# ==== src/melee/_storage/directory.py =================================================================================
+# Writes, moves and deletes files in ways that survive a crash.
+#
+# A file appears whole or not at all. What the disk raises becomes an outage that names the file.
+
+
+def size_of(folder: str, but: str = "") -> int:
+    """The bytes of all the files under a folder, except for the entry named `but`."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if entry.name != but:
+                    size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
+    return size
+
+
+class Directory:
+    """A folder whose files are synced as they change, if it is `durable`."""
+
+    def __init__(self, path: str | Path, *, durable: bool) -> None:
+        self.path = os.path.abspath(path)
+        self.durable = durable
+        self._settled: set[str] = set()  # the folders that this process has already synced into their parents
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names_in(self, folder: str) -> list[str]:
+        """The entries of a subfolder. A glob would take a folder that cannot be read for an empty one."""
+        with disk_errors(self / folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self / folder)
+        return []
+
+    def exists(self, path: str) -> bool:
+        try:  # os.path.exists would say no if the folder cannot be read
+            os.stat(path)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            if isinstance(error, NotADirectoryError) and os.path.isdir(self.path):
+                return False
+            raise storage_error(path, error) from error
+        return True
+
+    def write(self, path: str, data: bytes, *, mode: int = 0o644, settle: bool = True) -> None:
+        """Replaces a file atomically. With `settle`, its folder is synced too, so that the name survives a crash."""
+        with disk_errors(path):
+            self.make_folder(os.path.dirname(path))
+            try:
+                with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
+                    write_at(descriptor, data, 0)
+                self._sync(path + ".new")
+                os.rename(path + ".new", path)
+            except OSError:
+                Path(path + ".new").unlink(missing_ok=True)
+                raise
+            if settle:
+                self._sync(os.path.dirname(path))
+
+    def remove(self, path: str, *, settle: bool = True) -> None:
+        """Deletes a database. The main file goes first, since without its log it would be an older state.
+
+        The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
+        """
+        with disk_errors(path):
+            for suffix in ("", "-shm", "-wal", "-journal", ".new"):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(path + suffix)
+                    if settle and suffix in ("", "-wal"):
+                        self._sync(os.path.dirname(path))
+
+    def move(self, old: str, new: str) -> None:
+        """Renames a file, if it is there. The caller syncs the folders."""
+        with disk_errors(new):
+            if not os.path.lexists(old):
+                return
+            if os.path.lexists(new) and not os.path.samefile(old, new):
+                raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
+            self.make_folder(os.path.dirname(new))
+            os.rename(old, new)
+
+    def make_folder(self, path: str) -> None:
+        """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
+        if not os.path.isdir(path) or (path not in self._settled and path.startswith(self.path)):
+            self.make_folder(os.path.dirname(path))
+            Path(path).mkdir(exist_ok=True)
+            if path.startswith(self / ""):
+                inherit_owner(path)
+            with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
+                self._sync(os.path.dirname(path))
+            self._settled.add(path)
+
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Puts the names of these files on disk."""
+        for folder in set(map(os.path.dirname, paths)):
+            with disk_errors(folder), contextlib.suppress(FileNotFoundError):
+                self._sync(folder)
+
+    def _sync(self, path: str) -> None:
+        if self.durable:
+            sync_path(path)
+
+    def free_bytes(self) -> int:
+        with disk_errors(self.path):
+            disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize
 
 
 # ==== src/melee/_storage/schema.py ====================================================================================
@@ -14549,7 +14549,7 @@ def list_consumers(worker: Owner) -> list[ConsumerFacts]:
     """Those that the code declares, and those that have left a cursor in app.db."""
     program = worker.program
     stored = _stored_cursors(worker)
-    declared = {(name, topic): (0, None) for name, (topic, _) in program.consumers.items()}
+    declared = {(name, each.topic): (0, None) for name, each in program.consumers.items()}
     waiting = waiting_consumers(stored, program)
     found: list[ConsumerFacts] = []
     for (name, topic), (position, cause) in sorted((declared | stored).items()):
@@ -14892,7 +14892,8 @@ def _timer_facts(timer: Timer) -> TimerFacts:
 
 def forget_consumer(worker: Owner, name: str) -> bool:
     """Drops a consumer's cursors, except that of the topic that the code has it read. Says whether there were any."""
-    topic, _ = worker.program.consumers.get(name, (None, None))
+    declared = worker.program.consumers.get(name)
+    topic = declared.topic if declared else None
     forgotten = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
     if topic and not forgotten:
         raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
@@ -18708,7 +18709,7 @@ class Inspector:
         """The methods that a form can call, each with its parameters."""
         built = self._worker.program.classes.get(class_name)
         methods = built.interface.public.values() if built else ()
-        offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
+        offered = [method for method in methods if not method.has_client_hooks_name]  # no form can give a client
         return {method.name: ", ".join(method.signature.parameters) for method in offered}
 
     def _overview(self, view: PageView) -> _InspectorPage:
@@ -18717,7 +18718,7 @@ class Inspector:
         objects = self._data.search(view.get("class") or None, view.get("q").strip())
         troubled = self._data.troubled()
         lanes = Lanes(self._worker, view, steps)
-        titles = {route: method.title for route, (_, method) in program.targets.items()}
+        titles = {route: target.method.title for route, target in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
         values: dict[str, object] = {
             "title": "Inspector",
@@ -23144,7 +23145,7 @@ class Invocation:
             except Error:
                 if not looking or not folder.has_data():
                     raise
-        return folder, blank_program()
+        return folder, Program.stand_in()
 
     def warn_of_no_data(self) -> None:
         """A folder that was named and has no data may be a typing error."""
@@ -23166,7 +23167,7 @@ class Invocation:
     def operator_of(
         self, folder: DataFolder, program: Program | None = None, *, looking: bool = True
     ) -> InternalOperator:
-        host = folder.find_host(program or blank_program(), self.load_objects, Remote, looking=looking)
+        host = folder.find_host(program or Program.stand_in(), self.load_objects, Remote, looking=looking)
         register_host(host)
         self.cleanup.callback(host.close)
         if isinstance(host, Owner) and self.options.command in ("status", "objects"):
@@ -23313,7 +23314,7 @@ def serve_app(run: Invocation, mode: Mode) -> int:
     except BuildError as fault:
         if not reloader:
             raise
-        server = start(folder, blank_program())
+        server = start(folder, Program.stand_in())
         reloader.report(server.gateway, fault)
     if reloader:
         # The reloader must also follow the modules that routes import as they run.

@@ -36,7 +36,6 @@ from .errors import message_of as message_of
 from .errors import printable as printable
 from .errors import unfold_error as unfold_error
 from .errors import user_frames as user_frames
-from .hints import AnyDict as AnyDict
 from .hints import F as F
 from .hints import Json as Json
 from .hints import T as T

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from .._app import AppModule
 from .._base import Error, argparse, tempfile
-from .._objects import Program, blank_program
+from .._objects import Program
 from .._operator import DataFolder, InternalOperator, survey_files
 from .._server import Console, Remote
 from .._turns import register_host
@@ -79,7 +79,7 @@ class Invocation:
             except Error:
                 if not looking or not folder.has_data():
                     raise
-        return folder, blank_program()
+        return folder, Program.stand_in()
 
     def warn_of_no_data(self) -> None:
         """A folder that was named and has no data may be a typing error."""
@@ -101,7 +101,7 @@ class Invocation:
     def operator_of(
         self, folder: DataFolder, program: Program | None = None, *, looking: bool = True
     ) -> InternalOperator:
-        host = folder.find_host(program or blank_program(), self.load_objects, Remote, looking=looking)
+        host = folder.find_host(program or Program.stand_in(), self.load_objects, Remote, looking=looking)
         register_host(host)
         self.cleanup.callback(host.close)
         if isinstance(host, Owner) and self.options.command in ("status", "objects"):

@@ -8,7 +8,7 @@ import threading
 
 from .._app import Reloader
 from .._base import BuildError, Error, ctypes, import_late, signal, trio
-from .._objects import Importer, Program, blank_program
+from .._objects import Importer, Program
 from .._operator import DataFolder
 from .._server import Console, Mode, Server, ServerOptions
 from .._worker import clock_text
@@ -52,7 +52,7 @@ def serve_app(run: Invocation, mode: Mode) -> int:
     except BuildError as fault:
         if not reloader:
             raise
-        server = start(folder, blank_program())
+        server = start(folder, Program.stand_in())
         reloader.report(server.gateway, fault)
     if reloader:
         # The reloader must also follow the modules that routes import as they run.

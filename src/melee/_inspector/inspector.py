@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 import apsw
 
 from .._base import BuildError, Error, Json, Outage, checked_text, span_text, time_text
-from .._objects import CLIENT_HOOKS
 from .._operator import DataBrowser, InternalOperator, JobFacts, StoredObject
 from .._web import (
     MORPH_SCRIPT,
@@ -109,7 +108,7 @@ class Inspector:
         """The methods that a form can call, each with its parameters."""
         built = self._worker.program.classes.get(class_name)
         methods = built.interface.public.values() if built else ()
-        offered = [method for method in methods if method.name not in CLIENT_HOOKS]  # no form can give a client
+        offered = [method for method in methods if not method.has_client_hooks_name]  # no form can give a client
         return {method.name: ", ".join(method.signature.parameters) for method in offered}
 
     def _overview(self, view: PageView) -> _InspectorPage:
@@ -118,7 +117,7 @@ class Inspector:
         objects = self._data.search(view.get("class") or None, view.get("q").strip())
         troubled = self._data.troubled()
         lanes = Lanes(self._worker, view, steps)
-        titles = {route: method.title for route, (_, method) in program.targets.items()}
+        titles = {route: target.method.title for route, target in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
         values: dict[str, object] = {
             "title": "Inspector",

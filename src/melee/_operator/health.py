@@ -26,7 +26,7 @@ def list_consumers(worker: Owner) -> list[ConsumerFacts]:
     """Those that the code declares, and those that have left a cursor in app.db."""
     program = worker.program
     stored = _stored_cursors(worker)
-    declared = {(name, topic): (0, None) for name, (topic, _) in program.consumers.items()}
+    declared = {(name, each.topic): (0, None) for name, each in program.consumers.items()}
     waiting = waiting_consumers(stored, program)
     found: list[ConsumerFacts] = []
     for (name, topic), (position, cause) in sorted((declared | stored).items()):

@@ -16,7 +16,8 @@ from .time_travel import time_travelling
 
 def forget_consumer(worker: Owner, name: str) -> bool:
     """Drops a consumer's cursors, except that of the topic that the code has it read. Says whether there were any."""
-    topic, _ = worker.program.consumers.get(name, (None, None))
+    declared = worker.program.consumers.get(name)
+    topic = declared.topic if declared else None
     forgotten = worker.app_db.exists() and Cursors(worker.app_db.run).forget(name, but_topic=topic)
     if topic and not forgotten:
         raise BadInput(f"The code still has the consumer {name}. Remove it there first.", 409)
