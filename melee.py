@@ -4669,6 +4669,78 @@ def _reset_class(store: StoreAccess, class_name: str | None, files: list[str]) -
     return int(count)
 
 
+# ==== src/melee/_storage/page_vfs.py ==================================================================================
+# Connects SQLite to an `ObjectFile`, which pages.py defines, in place of a file on disk.
+#
+# Such a connection opens nothing in the data folder. Its journals are temporary files, which no crash needs.
+
+
+class _ScratchFile(apsw.VFSFile):
+    """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
+
+    def __init__(self) -> None:
+        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
+        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        try:
+            super().xWrite(data, offset)
+        except apsw.FullError as error:
+            raise storage_error("A temporary file of SQLite's, where TMPDIR says", error) from error
+
+
+class _PageVfs(ClockVfs):
+    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries the file to `xOpen`."""
+
+    _opening = threading.local()
+
+    def connect(self, file: object) -> apsw.Connection:
+        self._opening.file = file
+        try:
+            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self.name)
+        finally:
+            del self._opening.file
+
+    def xOpen(self, name: object, flags: list[int]) -> Any:
+        if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
+            return self._opening.file
+        return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
+
+    def xFullPathname(self, name: str) -> str:
+        return name
+
+    def xAccess(self, pathname: str, flags: int) -> bool:
+        return False
+
+    def xDelete(self, filename: str, syncdir: bool) -> None:
+        pass
+
+
+page_vfs = functools.cache(lambda: _PageVfs("unix"))
+
+
+class ObjectDatabase(Database):
+    """An object's connection."""
+
+    if_corrupt = LOST_FILE
+    _earlier_changes: int | None = None  # the rows that it changed for other objects
+
+    def forget_changes(self) -> None:
+        """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
+        connection = self.connection
+        if connection.changes():
+            self.run("DELETE FROM _melee_values WHERE 0")
+        if self._earlier_changes is None:  # only once, since it has every statement prepared anew
+            connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
+        self._earlier_changes = connection.total_changes()
+
+    def _own_changes(self) -> int:
+        return self.connection.total_changes() - (self._earlier_changes or 0)
+
+    def _is_at_own_limit(self) -> bool:
+        return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
+
+
 # ==== src/melee/_storage/store_view.py ================================================================================
 # What can be asked of a store, and of a snapshot of one.
 #
@@ -5547,7 +5619,8 @@ class LostLog(LostStore):
 
 def has_lone_shm(folder: Folder, path: str) -> bool:
     """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
-    log, index = f"{path}-wal", f"{path}-shm"
+    log = f"{path}-wal"
+    index = f"{path}-shm"
     # Another process may be opening the database just now, so the log is looked for again.
     return not folder.exists(log) and folder.exists(index) and not folder.exists(log)
 
@@ -5800,42 +5873,6 @@ READ_PAGES = f"""SELECT at & {LAST_PAGE}, data FROM layers CROSS JOIN pages
     WHERE layers.object = ?1 ORDER BY layers.id"""
 
 
-class _ObjectDatabase(Database):
-    """An object's connection."""
-
-    if_corrupt = LOST_FILE
-    _earlier_changes: int | None = None  # the rows that it changed for other objects
-
-    def forget_changes(self) -> None:
-        """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
-        connection = self.connection
-        if connection.changes():
-            self.run("DELETE FROM _melee_values WHERE 0")
-        if self._earlier_changes is None:  # only once, since it has every statement prepared anew
-            connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
-        self._earlier_changes = connection.total_changes()
-
-    def _own_changes(self) -> int:
-        return self.connection.total_changes() - (self._earlier_changes or 0)
-
-    def _is_at_own_limit(self) -> bool:
-        return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
-
-
-class _ScratchFile(apsw.VFSFile):
-    """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
-
-    def __init__(self) -> None:
-        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
-        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
-
-    def xWrite(self, data: Any, offset: int) -> None:
-        try:
-            super().xWrite(data, offset)
-        except apsw.FullError as error:
-            raise storage_error("A temporary file of SQLite's, where TMPDIR says", error) from error
-
-
 class ObjectFile:
     """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
 
@@ -5850,7 +5887,7 @@ class ObjectFile:
         self._is_large = False
         try:
             self._point_at(name, number, image)
-            self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
+            self.db = ObjectDatabase(self.path, page_vfs().connect(self))
             self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
             self.choose_journal()
         except BaseException:
@@ -6108,36 +6145,6 @@ class ObjectFile:
     xUnlock = xSync = xClose = xCheckReservedLock = xDeviceCharacteristics = xLock
 
 
-class _PageVfs(ClockVfs):
-    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries the file to `xOpen`."""
-
-    _opening = threading.local()
-
-    def connect(self, file: ObjectFile) -> apsw.Connection:
-        self._opening.file = file
-        try:
-            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self.name)
-        finally:
-            del self._opening.file
-
-    def xOpen(self, name: object, flags: list[int]) -> Any:
-        if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
-            return self._opening.file
-        return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
-
-    def xFullPathname(self, name: str) -> str:
-        return name
-
-    def xAccess(self, pathname: str, flags: int) -> bool:
-        return False
-
-    def xDelete(self, filename: str, syncdir: bool) -> None:
-        pass
-
-
-_page_vfs = functools.cache(lambda: _PageVfs("unix"))
-
-
 def _wait_for_lock(descriptor: int, path: str) -> None:
     deadline = time.monotonic() + LOCK_MILLISECONDS / 1000
     while not lock_bytes(descriptor, fcntl.F_RDLCK, *SQLITE_LOCKS):
@@ -6272,7 +6279,8 @@ class ObjectSelection:
             any_text = "*"
             forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
             patterns = ["".join(map(_glob_for_any_case, form)) for form in forms]
-        exact, partial = [], []
+        exact = []
+        partial = []
         for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
             self._params[f"is{index}"] = pattern
             self._params[f"ends{index}"] = f"{any_text}/{pattern}"
@@ -6694,7 +6702,7 @@ class Checkpointer:
 
     def _sync_store(self) -> None:
         self.store.sync()
-        self.store.wal.verify()  # the data folder may have been replaced, and another folder's files must not be written
+        self.store.wal.verify()  # the data folder may have been replaced, and the newcomer's files must not be written
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
         for start in range(0, len(numbers), _OBJECTS_PER_COPY):

@@ -185,7 +185,7 @@ class Checkpointer:
 
     def _sync_store(self) -> None:
         self.store.sync()
-        self.store.wal.verify()  # the data folder may have been replaced, and another folder's files must not be written
+        self.store.wal.verify()  # the data folder may have been replaced, and the newcomer's files must not be written
 
     def _copy(self, numbers: list[int], *, settle: bool) -> None:
         for start in range(0, len(numbers), _OBJECTS_PER_COPY):

@@ -13,21 +13,19 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import itertools
 import os
-import threading
 import time
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import apsw
 
 from .._base import LOCK_MILLISECONDS, Outage, lock_bytes
 from .._sqlite import MIGRATIONS_TABLE, Database, disk_errors, storage_error
-from .._turns import ClockVfs
 from .layout import FORMAT
-from .object_files import LOST_FILE, FileState, WrongFile, with_header
+from .object_files import FileState, WrongFile, with_header
+from .page_vfs import ObjectDatabase, page_vfs
 from .schema import LAST_PAGE, PAGE_BITS
 from .store import StagedPages, Store
 from .store_view import Snapshot, StoreView
@@ -51,42 +49,6 @@ READ_PAGES = f"""SELECT at & {LAST_PAGE}, data FROM layers CROSS JOIN pages
     WHERE layers.object = ?1 ORDER BY layers.id"""
 
 
-class _ObjectDatabase(Database):
-    """An object's connection."""
-
-    if_corrupt = LOST_FILE
-    _earlier_changes: int | None = None  # the rows that it changed for other objects
-
-    def forget_changes(self) -> None:
-        """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
-        connection = self.connection
-        if connection.changes():
-            self.run("DELETE FROM _melee_values WHERE 0")
-        if self._earlier_changes is None:  # only once, since it has every statement prepared anew
-            connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
-        self._earlier_changes = connection.total_changes()
-
-    def _own_changes(self) -> int:
-        return self.connection.total_changes() - (self._earlier_changes or 0)
-
-    def _is_at_own_limit(self) -> bool:
-        return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
-
-
-class _ScratchFile(apsw.VFSFile):
-    """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
-
-    def __init__(self) -> None:
-        how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
-        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
-
-    def xWrite(self, data: Any, offset: int) -> None:
-        try:
-            super().xWrite(data, offset)
-        except apsw.FullError as error:
-            raise storage_error("A temporary file of SQLite's, where TMPDIR says", error) from error
-
-
 class ObjectFile:
     """An object's database: `db`, and what SQLite takes for the file under it. One thread uses it at a time."""
 
@@ -101,7 +63,7 @@ class ObjectFile:
         self._is_large = False
         try:
             self._point_at(name, number, image)
-            self.db = _ObjectDatabase(self.path, _page_vfs().connect(self))
+            self.db = ObjectDatabase(self.path, page_vfs().connect(self))
             self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
             self.choose_journal()
         except BaseException:
@@ -357,36 +319,6 @@ class ObjectFile:
         return 0
 
     xUnlock = xSync = xClose = xCheckReservedLock = xDeviceCharacteristics = xLock
-
-
-class _PageVfs(ClockVfs):
-    """Gives SQLite an `ObjectFile` as a connection's main file. `_opening` carries the file to `xOpen`."""
-
-    _opening = threading.local()
-
-    def connect(self, file: ObjectFile) -> apsw.Connection:
-        self._opening.file = file
-        try:
-            return apsw.Connection("object", flags=apsw.SQLITE_OPEN_READWRITE, vfs=self.name)
-        finally:
-            del self._opening.file
-
-    def xOpen(self, name: object, flags: list[int]) -> Any:
-        if flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
-            return self._opening.file
-        return _ScratchFile()  # a journal too, since it is only there to undo a statement or a savepoint
-
-    def xFullPathname(self, name: str) -> str:
-        return name
-
-    def xAccess(self, pathname: str, flags: int) -> bool:
-        return False
-
-    def xDelete(self, filename: str, syncdir: bool) -> None:
-        pass
-
-
-_page_vfs = functools.cache(lambda: _PageVfs("unix"))
 
 
 def _wait_for_lock(descriptor: int, path: str) -> None:

@@ -99,7 +99,8 @@ class ObjectSelection:
             any_text = "*"
             forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
             patterns = ["".join(map(_glob_for_any_case, form)) for form in forms]
-        exact, partial = [], []
+        exact = []
+        partial = []
         for index, pattern in enumerate(pattern[: 8 * MAX_ID] for pattern in patterns):
             self._params[f"is{index}"] = pattern
             self._params[f"ends{index}"] = f"{any_text}/{pattern}"

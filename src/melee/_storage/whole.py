@@ -54,7 +54,8 @@ class LostLog(LostStore):
 
 def has_lone_shm(folder: Folder, path: str) -> bool:
     """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
-    log, index = f"{path}-wal", f"{path}-shm"
+    log = f"{path}-wal"
+    index = f"{path}-shm"
     # Another process may be opening the database just now, so the log is looked for again.
     return not folder.exists(log) and folder.exists(index) and not folder.exists(log)
 
