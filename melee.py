@@ -10896,7 +10896,7 @@ def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but:
 def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
     if name not in program.operations:
         raise Defect(f"Stored work names the operation {name}, which the code does not have.")
-    signature = cast(Any, program.operations[name]).melee_operation.signature
+    signature = program.policy(name).signature
     try:
         signature.bind(*[None] * count)
     except TypeError:
@@ -10907,10 +10907,7 @@ def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
     if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits on_timer
         return
     method = built.method(name, public=False)
-    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
-    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
-    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
-    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
+    if not method.takes_stored(count):
         raise _unfit_arguments(method.title, method.signature, count)
 
 
@@ -12524,7 +12521,7 @@ class Instances:
                 # One object's broken on_load must not fail every query, so the projection is tried without on_load.
                 # A projection that needs a cache then raises. But if the class has a default for that attribute, the
                 # projection would come out wrong instead.
-                if has_attribute_defaults(built.type):
+                if built.has_attribute_defaults():
                     raise error
                 self.instantiate(obj)
             self._executor.project(obj)
@@ -12719,7 +12716,7 @@ class Steps:
 # Runs the hooks of an object's clients, each as a step. One thread at a time works through a room's events, in order
 # of arrival, so a slow object costs one thread however many clients it has. No failure here suspends anything.
 
-_TURN_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
+_ROOM_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
 _POLICY_VIOLATION = 1008  # WebSocket's codes for a close
 _INTERNAL_ERROR = 1011
 
@@ -12741,7 +12738,7 @@ class Clients:
     def join(self, name: str, create: bool, member: Member) -> None:
         with Visit(self._objects, name) as obj:
             self._steps.catch_up(obj)
-            self._check_hooks(self._host.program.class_named(obj.turn.class_name))
+            self._host.program.class_named(obj.turn.class_name).check_client_hooks()
             self._steps.admit(obj, create)
             try:
                 with Commit(self._objects, obj) as effects:
@@ -12751,17 +12748,6 @@ class Clients:
                 raise as_remote(error)  # noqa: B904 (its cause is set)
             self._objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
-
-    @staticmethod
-    def _check_hooks(built: BuiltClass) -> None:
-        """The build cannot check the hooks, since a class that is never joined may use their names as it likes."""
-        for hook, parameters in CLIENT_HOOKS.items():
-            method = built.interface.methods.get(hook)
-            if method and not method.takes(len(parameters)):
-                right = f"def {hook}(self, {', '.join(parameters)})"
-                raise TypeError(
-                    f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
-                )
 
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
         assert obj.built and obj.instance
@@ -12781,7 +12767,7 @@ class Clients:
 
     def _serve(self, room: Room) -> None:
         """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
-        until = time.monotonic() + _TURN_SECONDS
+        until = time.monotonic() + _ROOM_SECONDS
         while not self._host.closed:
             with self._rooms.lock:
                 room.is_served = bool(room.events)
@@ -13027,8 +13013,9 @@ class Worker(StepsHost):
         self.instances = Instances(self.executor, self.objects, driver.faults)
         self.steps = Steps(self.executor, self.instances, self.objects)
         self.clients = Clients(self.steps, self.executor, self.objects, driver)
-        self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
-        self.app_db.schema = program.schema
+        self.app_db = AppDatabase(
+            self, store.folder, store if isinstance(store, Store) else None, schema=program.schema
+        )
 
     def after_lease(self) -> None:
         self.driver.after_lease()
@@ -13251,7 +13238,7 @@ class Consumers:
 
     def _unread(self, name: str, program: Program) -> _Unread:
         """The next entries. They are on disk, since a consumer may tell the world of them."""
-        topic = program.consumers[name][0]
+        topic = program.consumers[name].topic
         entries: _Unread = deque()
         with self._worker.app_db.transaction() as transaction:
             cursors = Cursors(transaction.run)
@@ -13366,14 +13353,14 @@ class Operations:
                 return None
             if obj.suspension and job.run_id != worker.run_id:  # it waits for the resume
                 return None
-            function = worker.program.operations.get(job.name)
-            if function is None:
+            program = worker.program
+            if job.name not in program.operations:
                 self._suspend(obj, job, Defect(f"The code has no operation named {job.name}."))
                 return None
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once = cast(Any, function).melee_operation.at_most_once
+            at_most_once = program.policy(job.name).at_most_once
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
@@ -13438,7 +13425,7 @@ class Operations:
             return self._report(obj, job, outcome)
         if isinstance(error, UnfitOutcome):
             return self._suspend(obj, job, error)
-        policy = getattr(self._worker.program.operations.get(job.name), "melee_operation", None)
+        policy = policy_of(self._worker.program.operations.get(job.name))
         retries = policy.retries if policy else 0
         if job.failures < retries and not isinstance(error, Reject):
             self._retry(obj, job, error)
@@ -13733,7 +13720,7 @@ class _DataClock:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.ahead = float(store.settings().ahead)
+        self.ahead = store.settings().ahead
 
     def now(self) -> float:
         return (python_clocks.real or time.time)() + self.ahead  # a call asks several times, so this is inlined
@@ -13801,7 +13788,7 @@ class Owner(Worker):
         """Has Python's own clocks, and the processes that are connected, follow the data's clock."""
         if self.driver.clock is None and self.driver.may_be_ahead:
             if self.clock.ahead or is_moving:
-                move_python_clocks(program, self.clock)
+                program.move_python_clocks(self.clock)
             else:
                 python_clocks.leave(self.clock)
             self.folder.announce(ahead=self.clock.ahead)
@@ -13854,7 +13841,7 @@ class Owner(Worker):
                 app_db.schema = before
                 raise
             for name, gone in waiting.items():
-                logger.warning("The consumer %s waits. %s", name, why_waiting(program.consumers[name][0], gone))
+                logger.warning("The consumer %s waits. %s", name, why_waiting(program.consumers[name].topic, gone))
 
     def tidy(self) -> None:
         """The server calls this every second."""
@@ -13962,7 +13949,7 @@ def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
         if not driver.may_be_ahead:
             refuse_ahead(folder.path, worker.clock.ahead)
         if driver.is_dev:  # the code may not build, and then no `install` comes to share the clock
-            worker.share_clock(blank_program())
+            worker.share_clock(Program.stand_in())
         undo.pop_all()
     return worker
 
@@ -21630,8 +21617,8 @@ class SandboxDriver(Driver):
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
-        operations = self.worker.program.operations
-        once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
+        former = self.worker.program
+        once = [name for name in former.operations if former.policy(name).at_most_once]
         self.worker.close(clean=clean)
         self._start(program)
         if once:
@@ -21645,7 +21632,7 @@ class SandboxDriver(Driver):
             change()
         finally:
             open_hosts.remove(old)
-            new = lease.host = assemble_worker(old.folder, blank_program(), self)
+            new = lease.host = assemble_worker(old.folder, Program.stand_in(), self)
             self._serve(new)
             new.install(old.program)
 
@@ -21742,7 +21729,7 @@ class Sandbox:
             self.seed = seed
             self._injector = None if seed is None else FaultInjector(seed, self._clock)
             if patch_time:
-                move_python_clocks(program, self._clock)
+                program.move_python_clocks(self._clock)
                 cleanup.callback(python_clocks.leave, self._clock)
             driver = self._driver = SandboxDriver(self._path, program, self._clock, self._injector)
             cleanup.callback(lambda: driver.worker.close(clean=False))
@@ -21845,7 +21832,7 @@ class Sandbox:
 
     def stub(self, operation: Callable[..., object], function: Callable[..., object]) -> None:
         """Runs `function` in place of an operation."""
-        if not hasattr(operation, "melee_operation"):
+        if policy_of(operation) is None:
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")
         self._driver.stubs[operation.__name__] = function
         for seq in self._worker.store.jobs.restored_operations():

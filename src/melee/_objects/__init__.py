@@ -3,7 +3,6 @@
 Other packages may use the names below, and nothing else from here.
 """
 
-from .attributes import has_attribute_defaults as has_attribute_defaults
 from .build import Build as Build
 from .clients import Client as Client
 from .durable import Durable as Durable
@@ -16,6 +15,7 @@ from .handles import address_of as address_of
 from .handles import object_id as object_id
 from .log import Log as Log
 from .marks import operation as operation
+from .marks import policy_of as policy_of
 from .marks import projection as projection
 from .messages import UNKNOWN as UNKNOWN
 from .messages import Accepted as Accepted
@@ -29,16 +29,13 @@ from .messages import read as read
 from .messages import reply_from as reply_from
 from .messages import send as send
 from .messages import sender as sender
-from .methods import CLIENT_HOOKS as CLIENT_HOOKS
 from .methods import Method as Method
 from .methods import bind_arguments as bind_arguments
 from .methods import signature_after_self as signature_after_self
-from .methods import signature_of as signature_of
 from .methods import takes_arguments as takes_arguments
 from .outlines import SourceLine as SourceLine
 from .outlines import is_users_file as is_users_file
 from .outlines import is_users_module as is_users_module
-from .outlines import place_of as place_of
 from .program import BuiltClass as BuiltClass
 from .program import Declarations as Declarations
 from .program import Declaring as Declaring
@@ -46,7 +43,6 @@ from .program import Program as Program
 from .program import ProgramHost as ProgramHost
 from .program import blank_program as blank_program
 from .program import declarations_of as declarations_of
-from .program import move_python_clocks as move_python_clocks
 from .routes import Route as Route
 from .sources import Importer as Importer
 from .sources import import_fault as import_fault

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from .._base import Error, Reject, as_instant, as_seconds, logger, python_clocks, tempfile
-from .._objects import Build, Declarations, Declaring, declarations_of, move_python_clocks
+from .._objects import Build, Declarations, Declaring, declarations_of, policy_of
 from .._operator import Check, ClassArg, Operator, absolute_path
 from .._storage import ON_TIMER, Folder, Settings, Task, damage_text, unpack_backup
 from .._worker import Event, Owner, UnfitOutcome, advance_clock
@@ -70,7 +70,7 @@ class Sandbox:
             self.seed = seed
             self._injector = None if seed is None else FaultInjector(seed, self._clock)
             if patch_time:
-                move_python_clocks(program, self._clock)
+                program.move_python_clocks(self._clock)
                 cleanup.callback(python_clocks.leave, self._clock)
             driver = self._driver = SandboxDriver(self._path, program, self._clock, self._injector)
             cleanup.callback(lambda: driver.worker.close(clean=False))
@@ -173,7 +173,7 @@ class Sandbox:
 
     def stub(self, operation: Callable[..., object], function: Callable[..., object]) -> None:
         """Runs `function` in place of an operation."""
-        if not hasattr(operation, "melee_operation"):
+        if policy_of(operation) is None:
             raise TypeError(f"stub takes a function marked with @melee.operation, not {operation!r}.")
         self._driver.stubs[operation.__name__] = function
         for seq in self._worker.store.jobs.restored_operations():

@@ -7,10 +7,10 @@ import contextvars
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, cast
+from typing import cast
 
 from .._base import BATCH, T, futures, python_clocks, trio
-from .._objects import Program, blank_program
+from .._objects import Program
 from .._server import Gateway
 from .._storage import Folder, Task
 from .._turns import Interruptible, Lease, open_hosts, register_host
@@ -92,8 +92,8 @@ class SandboxDriver(Driver):
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
-        operations = self.worker.program.operations
-        once = [name for name, each in operations.items() if cast(Any, each).melee_operation.at_most_once]
+        former = self.worker.program
+        once = [name for name in former.operations if former.policy(name).at_most_once]
         self.worker.close(clean=clean)
         self._start(program)
         if once:
@@ -107,7 +107,7 @@ class SandboxDriver(Driver):
             change()
         finally:
             open_hosts.remove(old)
-            new = lease.host = assemble_worker(old.folder, blank_program(), self)
+            new = lease.host = assemble_worker(old.folder, Program.stand_in(), self)
             self._serve(new)
             new.install(old.program)
 

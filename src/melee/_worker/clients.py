@@ -8,8 +8,8 @@ import functools
 import time
 from collections.abc import Callable
 
-from .._base import Reject, Suspended, dumps, file_and_line, log_failure
-from .._objects import CLIENT_HOOKS, BuiltClass, Client, place_of
+from .._base import Reject, Suspended, dumps, log_failure
+from .._objects import Client
 from .._turns import Close, Member, Room, run_leased
 from .driver import Driver
 from .executor import Executor
@@ -18,7 +18,7 @@ from .loaded import Commit, LoadedObjects, Visit
 from .loaded_object import LoadedObject
 from .steps import Steps
 
-_TURN_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
+_ROOM_SECONDS = 0.002  # for which one room keeps a thread, before other work goes first
 _POLICY_VIOLATION = 1008  # WebSocket's codes for a close
 _INTERNAL_ERROR = 1011
 
@@ -40,7 +40,7 @@ class Clients:
     def join(self, name: str, create: bool, member: Member) -> None:
         with Visit(self._objects, name) as obj:
             self._steps.catch_up(obj)
-            self._check_hooks(self._host.program.class_named(obj.turn.class_name))
+            self._host.program.class_named(obj.turn.class_name).check_client_hooks()
             self._steps.admit(obj, create)
             try:
                 with Commit(self._objects, obj) as effects:
@@ -50,17 +50,6 @@ class Clients:
                 raise as_remote(error)  # noqa: B904 (its cause is set)
             self._objects.feeds.invalidate(obj.name)
             member.stream.when_closed(functools.partial(self.report, member, None))
-
-    @staticmethod
-    def _check_hooks(built: BuiltClass) -> None:
-        """The build cannot check the hooks, since a class that is never joined may use their names as it likes."""
-        for hook, parameters in CLIENT_HOOKS.items():
-            method = built.interface.methods.get(hook)
-            if method and not method.takes(len(parameters)):
-                right = f"def {hook}(self, {', '.join(parameters)})"
-                raise TypeError(
-                    f"{file_and_line(*place_of(method.function))}: {method.title} is a hook, so write {right}."
-                )
 
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
         assert obj.built and obj.instance
@@ -80,7 +69,7 @@ class Clients:
 
     def _serve(self, room: Room) -> None:
         """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
-        until = time.monotonic() + _TURN_SECONDS
+        until = time.monotonic() + _ROOM_SECONDS
         while not self._host.closed:
             with self._rooms.lock:
                 room.is_served = bool(room.events)

@@ -130,7 +130,7 @@ class Consumers:
 
     def _unread(self, name: str, program: Program) -> _Unread:
         """The next entries. They are on disk, since a consumer may tell the world of them."""
-        topic = program.consumers[name][0]
+        topic = program.consumers[name].topic
         entries: _Unread = deque()
         with self._worker.app_db.transaction() as transaction:
             cursors = Cursors(transaction.run)

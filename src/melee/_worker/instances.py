@@ -10,7 +10,7 @@ import contextlib
 import weakref
 
 from .._base import NotFound, Outage, blame, log_failure
-from .._objects import BuiltClass, Durable, StepSlot, has_attribute_defaults, new_instance
+from .._objects import BuiltClass, Durable, StepSlot, new_instance
 from .._sqlite import MigrationFailed, applied_migrations, apply_migrations, refuse_gaps
 from .._storage import Message, Store, Task, Timer, object_snapshot
 from .executor import Executor
@@ -149,7 +149,7 @@ class Instances:
                 # One object's broken on_load must not fail every query, so the projection is tried without on_load.
                 # A projection that needs a cache then raises. But if the class has a default for that attribute, the
                 # projection would come out wrong instead.
-                if has_attribute_defaults(built.type):
+                if built.has_attribute_defaults():
                     raise error
                 self.instantiate(obj)
             self._executor.project(obj)

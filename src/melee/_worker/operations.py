@@ -9,7 +9,7 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from .._base import (
     MAX_OPERATIONS,
@@ -27,6 +27,7 @@ from .._base import (
     logger,
     seen_by_users,
 )
+from .._objects import policy_of
 from .._storage import Job, Operation, Task
 from .._turns import OperationRun, running_operation, this_thread
 from .injected_faults import FaultKind
@@ -131,14 +132,14 @@ class Operations:
                 return None
             if obj.suspension and job.run_id != worker.run_id:  # it waits for the resume
                 return None
-            function = worker.program.operations.get(job.name)
-            if function is None:
+            program = worker.program
+            if job.name not in program.operations:
                 self._suspend(obj, job, Defect(f"The code has no operation named {job.name}."))
                 return None
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once = cast(Any, function).melee_operation.at_most_once
+            at_most_once = program.policy(job.name).at_most_once
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
@@ -203,7 +204,7 @@ class Operations:
             return self._report(obj, job, outcome)
         if isinstance(error, UnfitOutcome):
             return self._suspend(obj, job, error)
-        policy = getattr(self._worker.program.operations.get(job.name), "melee_operation", None)
+        policy = policy_of(self._worker.program.operations.get(job.name))
         retries = policy.retries if policy else 0
         if job.failures < retries and not isinstance(error, Reject):
             self._retry(obj, job, error)

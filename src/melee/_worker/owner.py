@@ -10,7 +10,7 @@ import os
 import time
 
 from .._base import IDLE_SECONDS, BadInput, Error, Outage, RemoteError, logger, python_clocks, shlex, span_text
-from .._objects import Program, Step, blank_program, move_python_clocks
+from .._objects import Program, Step
 from .._sqlite import never_free
 from .._storage import (
     AppTransaction,
@@ -43,7 +43,7 @@ class _DataClock:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.ahead = float(store.settings().ahead)
+        self.ahead = store.settings().ahead
 
     def now(self) -> float:
         return (python_clocks.real or time.time)() + self.ahead  # a call asks several times, so this is inlined
@@ -111,7 +111,7 @@ class Owner(Worker):
         """Has Python's own clocks, and the processes that are connected, follow the data's clock."""
         if self.driver.clock is None and self.driver.may_be_ahead:
             if self.clock.ahead or is_moving:
-                move_python_clocks(program, self.clock)
+                program.move_python_clocks(self.clock)
             else:
                 python_clocks.leave(self.clock)
             self.folder.announce(ahead=self.clock.ahead)
@@ -164,7 +164,7 @@ class Owner(Worker):
                 app_db.schema = before
                 raise
             for name, gone in waiting.items():
-                logger.warning("The consumer %s waits. %s", name, why_waiting(program.consumers[name][0], gone))
+                logger.warning("The consumer %s waits. %s", name, why_waiting(program.consumers[name].topic, gone))
 
     def tidy(self) -> None:
         """The server calls this every second."""
@@ -272,7 +272,7 @@ def assemble_worker(folder: Folder, program: Program, driver: Driver) -> Owner:
         if not driver.may_be_ahead:
             refuse_ahead(folder.path, worker.clock.ahead)
         if driver.is_dev:  # the code may not build, and then no `install` comes to share the clock
-            worker.share_clock(blank_program())
+            worker.share_clock(Program.stand_in())
         undo.pop_all()
     return worker
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, cast
 
 from .._base import Defect
-from .._objects import BuiltClass, Program, signature_of, takes_arguments
+from .._objects import BuiltClass, Program
 from .._storage import ON_TIMER, StoreView
 
 
@@ -28,7 +27,7 @@ def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but:
 def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
     if name not in program.operations:
         raise Defect(f"Stored work names the operation {name}, which the code does not have.")
-    signature = cast(Any, program.operations[name]).melee_operation.signature
+    signature = program.policy(name).signature
     try:
         signature.bind(*[None] * count)
     except TypeError:
@@ -39,10 +38,7 @@ def _refuse_unfit_call(built: BuiltClass, name: str, count: int) -> None:
     if name == ON_TIMER and not count and name not in built.interface.methods:  # every class inherits on_timer
         return
     method = built.method(name, public=False)
-    # A decorator that names its own parameters may supply some of the method's, so those are the ones that count.
-    outer = signature_of(method.function, follow_wrapped=False).parameters.values()
-    passes_on = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer)
-    if not (method.takes(count) if passes_on else takes_arguments(method.function, 1 + count)):
+    if not method.takes_stored(count):
         raise _unfit_arguments(method.title, method.signature, count)
 
 

@@ -95,8 +95,9 @@ class Worker(StepsHost):
         self.instances = Instances(self.executor, self.objects, driver.faults)
         self.steps = Steps(self.executor, self.instances, self.objects)
         self.clients = Clients(self.steps, self.executor, self.objects, driver)
-        self.app_db = AppDatabase(self, store.folder, store if isinstance(store, Store) else None)
-        self.app_db.schema = program.schema
+        self.app_db = AppDatabase(
+            self, store.folder, store if isinstance(store, Store) else None, schema=program.schema
+        )
 
     def after_lease(self) -> None:
         self.driver.after_lease()
