@@ -3343,7 +3343,7 @@ class HostFacts(TypedDict):
 
     classes: list[str]
     is_embedded: bool
-    melee: NotRequired[str]  # a checksum. Only an embedded host records this and its migrations
+    melee: NotRequired[int | None]  # a checksum. Only an embedded host records this and its migrations
     migrations: NotRequired[list[str]]
 
 
@@ -5598,8 +5598,6 @@ APP_DB = "app.db"  # its name among the damaged parts, where the others are obje
 FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
 _LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
 _SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. Beyond that, damage is found as it is met
-FILES_EACH_SECOND = 250  # that a server looks at in the background
-FILES_AT_ONCE = 5000  # that a server looks at for `status`
 _SHOWN_CAUSES = 10
 LOST_APP_DB = (
     "Put the right one back, put back a backup with `melee restore DIR`, "
@@ -5835,14 +5833,6 @@ def damage_text(causes: Sequence[str]) -> str:
     return "\n  ".join(lines)
 
 
-def unknown_file(store: StoreView, name: str) -> WrongFile | None:
-    return store.files.unknown(name)
-
-
-def names_with_unknown_files(store: StoreView) -> list[str]:
-    return store.files.unknown_names()
-
-
 # ==== src/melee/_storage/pages.py =====================================================================================
 # An object's database, as pages in memory, in the store and in its file.
 #
@@ -5936,7 +5926,18 @@ class ObjectFile:
 
         A file of format 1 loses the tables whose rows went into the store.
         """
-        check_object_file(self.db, self.name.partition("/")[2], deep=deep)
+        db = self.db
+        try:
+            [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
+        except (apsw.SQLError, ValueError) as error:
+            raise WrongFile(db.path, f"is not an object's file: {error}") from error
+        if own_id != self.name.partition("/")[2]:
+            raise WrongFile(db.path, "is another object's file")
+        if deep and (corruption := db.damage()):
+            raise WrongFile(db.path, f"is corrupt ({corruption})")
+        if version == 1:
+            db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
+            db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
 
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
@@ -6172,24 +6173,6 @@ def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[
             return
 
 
-def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
-    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
-
-    With `deep`, SQLite checks every page.
-    """
-    try:
-        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
-    except (apsw.SQLError, ValueError) as error:
-        raise WrongFile(db.path, f"is not an object's file: {error}") from error
-    if own_id != id:
-        raise WrongFile(db.path, "is another object's file")
-    if deep and (corruption := db.damage()):
-        raise WrongFile(db.path, f"is corrupt ({corruption})")
-    if version == 1:
-        db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
-        db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
-
-
 # ==== src/melee/_storage/selection.py =================================================================================
 # Selects the objects that `melee objects` and the inspector list, a page at a time.
 
@@ -6326,10 +6309,6 @@ class ObjectSelection:
 def _glob_for_any_case(char: str) -> str:
     cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
     return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
-
-
-def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
-    return store.objects.troubled(damaged)
 
 
 # ==== src/melee/_storage/app_connections.py ===========================================================================
@@ -7415,8 +7394,8 @@ def finish_upgrade(store: Store) -> None:
 # While checkpoints are paused the objects' files stand still, and the store has all that they lack. So a copy of them,
 # with the store and app.db as they both were at one moment, is the whole of that moment. No step waits for it.
 
-DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
-AUTOMATIC_BACKUP = re.compile(rf"{DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
+_DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the names that melee gives start
+AUTOMATIC_BACKUP = re.compile(rf"{_DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
 _KEPT_BACKUPS = 5  # automatic backups, and as many again of the backups that precede a migration
 _COPY_CHUNK = 2**23  # bytes
 _MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
@@ -7506,10 +7485,6 @@ def stored_settings(folder: Folder) -> Settings:
     return Settings()
 
 
-def moment_of(name: str) -> datetime:
-    return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
-
-
 @functools.lru_cache(maxsize=1024)
 def _backup_size(path: str, changed_at: int) -> int:
     """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
@@ -7529,7 +7504,7 @@ class BackupFolder:
     @staticmethod
     def moment_of(name: str) -> datetime | None:
         """When a backup was taken, if its name says so."""
-        if DATED_BACKUP.match(name):
+        if _DATED_BACKUP.match(name):
             with contextlib.suppress(ValueError):
                 return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
         return None
@@ -7541,7 +7516,7 @@ class BackupFolder:
 
     def new_name(self, before: str = "") -> str:
         """A name that sorts after the other backups' names, even if the real clock has been stopped or set back."""
-        taken = [name for name in self.names() if DATED_BACKUP.match(name)]
+        taken = [name for name in self.names() if _DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
         if taken and (latest := self.moment_of(taken[-1])):
             moment = max(moment, latest + timedelta(milliseconds=1))
@@ -7699,10 +7674,6 @@ class Backups:
 # A backup's operations may have run since it was taken, so opening it marks them as "restored". An at-most-once
 # operation then gives UNKNOWN, and does not run again.
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
-
-
-def needs_upgrade(folder: Folder) -> bool:
-    return folder.needs_upgrade()
 
 
 def open_store(folder: Folder) -> Store:
@@ -8082,24 +8053,6 @@ class Restore:
                 self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
             self.folder.move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])
-
-
-@contextlib.contextmanager
-def claiming(folder: Folder, role: str, timeout: float = 10.0) -> Iterator[None]:
-    """Owns a data folder for a moment, without opening its store."""
-    folder.claim(role, timeout)
-    try:
-        Restore(folder).finish()
-        yield
-    finally:
-        folder.release()
-
-
-def finish_killed_restore(folder: Folder) -> None:
-    """Claiming the folder does that. If it has an owner, then that has done it, or is restoring just now."""
-    if folder.exists(folder / RESTORE_FOLDER):
-        with contextlib.suppress(Owned), claiming(folder, "a melee command", timeout=0):
-            pass
 
 
 # ==== src/melee/_storage/maintenance.py ===============================================================================

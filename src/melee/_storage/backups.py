@@ -45,8 +45,8 @@ from .store import Store
 from .survey import Survey
 from .whole import AppDbTerms, app_db_damage, damage_text, has_lone_shm, refuse_lost_log
 
-DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the name that melee gives a backup starts
-AUTOMATIC_BACKUP = re.compile(rf"{DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
+_DATED_BACKUP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z")  # how the names that melee gives start
+AUTOMATIC_BACKUP = re.compile(rf"{_DATED_BACKUP.pattern}-before-(advance|migration|restore|rewind)")
 _KEPT_BACKUPS = 5  # automatic backups, and as many again of the backups that precede a migration
 _COPY_CHUNK = 2**23  # bytes
 _MANY_FILES = 1000  # for which one sync of the whole file system is far quicker than a sync of each
@@ -136,10 +136,6 @@ def stored_settings(folder: Folder) -> Settings:
     return Settings()
 
 
-def moment_of(name: str) -> datetime:
-    return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
-
-
 @functools.lru_cache(maxsize=1024)
 def _backup_size(path: str, changed_at: int) -> int:
     """A backup changes only if it is opened, which changes its folder too. So its files are counted once."""
@@ -159,7 +155,7 @@ class BackupFolder:
     @staticmethod
     def moment_of(name: str) -> datetime | None:
         """When a backup was taken, if its name says so."""
-        if DATED_BACKUP.match(name):
+        if _DATED_BACKUP.match(name):
             with contextlib.suppress(ValueError):
                 return datetime.fromisoformat(f"{name[:11]}{name[11:24].replace('-', ':')}")
         return None
@@ -171,7 +167,7 @@ class BackupFolder:
 
     def new_name(self, before: str = "") -> str:
         """A name that sorts after the other backups' names, even if the real clock has been stopped or set back."""
-        taken = [name for name in self.names() if DATED_BACKUP.match(name)]
+        taken = [name for name in self.names() if _DATED_BACKUP.match(name)]
         moment = datetime.fromtimestamp(python_clocks.real_time(), UTC)
         if taken and (latest := self.moment_of(taken[-1])):
             moment = max(moment, latest + timedelta(milliseconds=1))

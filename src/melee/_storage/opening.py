@@ -17,10 +17,6 @@ from .whole import refuse_lost_store
 _MARK_OPERATIONS = "UPDATE jobs SET body = json_set(body, '$.restored', json('true')) WHERE kind = 'operation'"
 
 
-def needs_upgrade(folder: Folder) -> bool:
-    return folder.needs_upgrade()
-
-
 def open_store(folder: Folder) -> Store:
     """The store of a folder that this process has claimed."""
     folder.use_reserve(2**16)  # SQLite needs some room to open it

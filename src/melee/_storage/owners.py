@@ -35,7 +35,7 @@ class HostFacts(TypedDict):
 
     classes: list[str]
     is_embedded: bool
-    melee: NotRequired[str]  # a checksum. Only an embedded host records this and its migrations
+    melee: NotRequired[int | None]  # a checksum. Only an embedded host records this and its migrations
     migrations: NotRequired[list[str]]
 
 

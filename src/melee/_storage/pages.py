@@ -112,7 +112,18 @@ class ObjectFile:
 
         A file of format 1 loses the tables whose rows went into the store.
         """
-        check_object_file(self.db, self.name.partition("/")[2], deep=deep)
+        db = self.db
+        try:
+            [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
+        except (apsw.SQLError, ValueError) as error:
+            raise WrongFile(db.path, f"is not an object's file: {error}") from error
+        if own_id != self.name.partition("/")[2]:
+            raise WrongFile(db.path, "is another object's file")
+        if deep and (corruption := db.damage()):
+            raise WrongFile(db.path, f"is corrupt ({corruption})")
+        if version == 1:
+            db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
+            db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)
 
     def _schema(self) -> str:
         return str(self.db.run("SELECT group_concat(rootpage || coalesce(sql, name)) FROM sqlite_schema")[0][0])
@@ -346,21 +357,3 @@ def object_snapshot(store: Store, name: str, *, deep: bool = False) -> Iterator[
                 raise
             yield snapshot, db
             return
-
-
-def check_object_file(db: Database, id: str, *, deep: bool = False) -> None:
-    """Raises unless a database is this object's. One of format 1 loses the tables whose rows went into the store.
-
-    With `deep`, SQLite checks every page.
-    """
-    try:
-        [(version, own_id)] = db.run("SELECT format, id FROM _melee_object")
-    except (apsw.SQLError, ValueError) as error:
-        raise WrongFile(db.path, f"is not an object's file: {error}") from error
-    if own_id != id:
-        raise WrongFile(db.path, "is another object's file")
-    if deep and (corruption := db.damage()):
-        raise WrongFile(db.path, f"is corrupt ({corruption})")
-    if version == 1:
-        db.write("DROP TABLE _melee_jobs; DROP TABLE _melee_receipts")
-        db.write("UPDATE _melee_object SET format = ?, suspension = NULL, projection = NULL, shape = NULL", FORMAT)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypedDict
 
@@ -37,7 +37,6 @@ from .backups import (
 from .folder import Folder
 from .layout import FORMAT, RESTORE_FOLDER, RESTORE_PLAN
 from .opening import open_store
-from .owners import Owned
 from .pages import ObjectFile
 from .schema import LOST_STORE, Settings
 from .whole import (
@@ -268,21 +267,3 @@ class Restore:
                 self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
             self.folder.move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])
-
-
-@contextlib.contextmanager
-def claiming(folder: Folder, role: str, timeout: float = 10.0) -> Iterator[None]:
-    """Owns a data folder for a moment, without opening its store."""
-    folder.claim(role, timeout)
-    try:
-        Restore(folder).finish()
-        yield
-    finally:
-        folder.release()
-
-
-def finish_killed_restore(folder: Folder) -> None:
-    """Claiming the folder does that. If it has an owner, then that has done it, or is restoring just now."""
-    if folder.exists(folder / RESTORE_FOLDER):
-        with contextlib.suppress(Owned), claiming(folder, "a melee command", timeout=0):
-            pass

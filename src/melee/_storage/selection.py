@@ -146,7 +146,3 @@ class ObjectSelection:
 def _glob_for_any_case(char: str) -> str:
     cases = {each for each in (char, char.lower(), char.upper()) if len(each) == 1}
     return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
-
-
-def troubled_objects(store: Store, damaged: Iterable[str]) -> list[tuple[str, str]]:
-    return store.objects.troubled(damaged)

@@ -25,16 +25,14 @@ from .._base import Damaged, Error, Outage, open_descriptor, seen_by_users
 from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made
 from .folder import Folder
 from .layout import FORMAT, RESTORE_PLAN, refuse_newer
-from .object_files import LOST_FILE, WrongFile
+from .object_files import LOST_FILE
 from .schema import LOST_STORE, NEEDS_LOG, STORE_PAGE_SIZE, accepted_stamps
-from .store_view import Snapshot, StoreView
+from .store_view import Snapshot
 
 APP_DB = "app.db"  # its name among the damaged parts, where the others are objects
 FURTHEST_CURSOR = "SELECT coalesce(max(position), 0) FROM _melee_cursors"
 _LOG_END = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'log'"
 _SMALL_DATABASE = 2**22  # bytes, up to which every look checks each page. Beyond that, damage is found as it is met
-FILES_EACH_SECOND = 250  # that a server looks at in the background
-FILES_AT_ONCE = 5000  # that a server looks at for `status`
 _SHOWN_CAUSES = 10
 LOST_APP_DB = (
     "Put the right one back, put back a backup with `melee restore DIR`, "
@@ -268,11 +266,3 @@ def damage_text(causes: Sequence[str]) -> str:
     if len(causes) > _SHOWN_CAUSES:
         lines.append(f"and {len(causes) - _SHOWN_CAUSES:,} more.")
     return "\n  ".join(lines)
-
-
-def unknown_file(store: StoreView, name: str) -> WrongFile | None:
-    return store.files.unknown(name)
-
-
-def names_with_unknown_files(store: StoreView) -> list[str]:
-    return store.files.unknown_names()
