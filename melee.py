@@ -21778,7 +21778,7 @@ class Sandbox:
         """Dies, doing nothing that a clean stop does, and starts again."""
         self._driver.start_again(self._worker.program, clean=False)
 
-    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> dict[str, Any]:
+    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> CheckReport:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
         return Check(Build(declarations_of(app)).run(), self._worker.now).run(self._path, name, limit)

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
 from .._base import Error, Reject, as_instant, as_seconds, logger, python_clocks, tempfile
 from .._objects import Build, Declarations, Declaring, declarations_of, policy_of
-from .._operator import Check, ClassArg, Operator, absolute_path
+from .._operator import Check, CheckReport, ClassArg, Operator, absolute_path
 from .._storage import ON_TIMER, Folder, Settings, Task, damage_text, unpack_backup
 from .._worker import Event, Owner, UnfitOutcome, advance_clock
 from .client import TestClient
@@ -166,7 +166,7 @@ class Sandbox:
         """Dies, doing nothing that a clean stop does, and starts again."""
         self._driver.start_again(self._worker.program, clean=False)
 
-    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> dict[str, Any]:
+    def check(self, app: Declaring, cls: ClassArg | None = None, limit: int = 10) -> CheckReport:
         """The operator's `check`, of another version of the app."""
         name = cls.__name__ if isinstance(cls, type) else cls
         return Check(Build(declarations_of(app)).run(), self._worker.now).run(self._path, name, limit)
