@@ -131,7 +131,7 @@ class Exchange:
 
     def __init__(self, request: Request, is_http_11: bool) -> None:
         self.request = request
-        self.context = request._context  # noqa: SLF001 (the two share it)
+        self.context: RequestContext = request._context  # noqa: SLF001 (the two share it)
         self.is_http_11 = is_http_11  # an HTTP/1.0 client takes no chunks and no WebSocket
         self.keep_alive = is_http_11
         self.stream: Stream | None = None  # once the site has opened one for it
