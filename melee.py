@@ -1260,13 +1260,11 @@ _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or ap
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
 
-SqlRow = tuple[Any, ...]  # of a query of ours
-
 
 class RunSql(Protocol):
     """Runs SQL of ours on some database, and gives the rows."""
 
-    def __call__(self, sql: str, /, *params: object) -> list[SqlRow]: ...
+    def __call__(self, sql: str, /, *params: object) -> list[tuple[Any, ...]]: ...
 
 
 @seen_by_users
@@ -1355,7 +1353,7 @@ class Database:
         data = self.connection.serialize("main")
         return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
 
-    def run(self, sql: str, *params: Any, again: bool = True) -> list[SqlRow]:
+    def run(self, sql: str, *params: Any, again: bool = True) -> list[tuple[Any, ...]]:
         """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
             return self._cursor.execute(sql, params, can_cache=again).fetchall()
@@ -1366,13 +1364,13 @@ class Database:
         """Lets SQL call a function, whose results must not change during one statement."""
         self.connection.create_scalar_function(name, cast("apsw.ScalarProtocol", function), 1, deterministic=True)
 
-    def run_many(self, sql: str, rows: Iterable[SqlRow]) -> None:
+    def run_many(self, sql: str, rows: Iterable[tuple[Any, ...]]) -> None:
         try:
             self.connection.executemany(sql, rows)
         except DISK_ERRORS as error:
             self._raise_disk_fault(error)
 
-    def stream(self, sql: str, *params: Any) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: Any) -> Iterator[tuple[Any, ...]]:
         """Gives the rows of our query one by one, for when they may be too many to hold."""
         try:
             yield from self.connection.execute(sql, params)
@@ -1390,7 +1388,7 @@ class Database:
             self.corruption = outage.message
         raise outage from error
 
-    def write(self, sql: str, *params: object) -> list[SqlRow]:
+    def write(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         self.begin()
         return self.run(sql, *params)
 
@@ -1559,7 +1557,7 @@ class Database:
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[SqlRow]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[tuple[Any, ...]]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []
@@ -3524,13 +3522,13 @@ LOST_STORE = (
 class StoreAccess(Protocol):
     """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]: ...
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]: ...
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]: ...
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]: ...
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]: ...
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]: ...
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]: ...
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]: ...
 
     def write(self, work: Callable[[], T]) -> T: ...
 
@@ -3897,11 +3895,11 @@ class DryRunFolder(Folder):
 # ==== src/melee/_storage/job_table.py =================================================================================
 # Every question about the stored jobs, as `store.jobs`. A step changes jobs through its `Effects`.
 
-IN_ORDER = "ORDER BY due, kind DESC, seq"
+_IN_ORDER = "ORDER BY due, kind DESC, seq"
 # The first test spares an object with no timer a walk through its delayed messages.
 TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
-        WHERE (object, queue, +kind) = (name, 'own', 'timer') {IN_ORDER} LIMIT 1) END"""
+        WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
 FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
@@ -3915,8 +3913,8 @@ _SET_AHEAD = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (bo
 # The lists of one object's jobs that the operator and the inspector show, each as a condition and an order.
 JobList = Literal["timers", "delayed", "arrived", "started", "mailbox", "work"]
 _LISTS: dict[JobList, tuple[str, str]] = {
-    "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", IN_ORDER),
-    "delayed": (f"object = ?1 AND {DELAYED}", IN_ORDER),
+    "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", _IN_ORDER),
+    "delayed": (f"object = ?1 AND {DELAYED}", _IN_ORDER),
     # The messages that wait for it, whoever sent them
     "arrived": (
         f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
@@ -4004,7 +4002,7 @@ class JobTable:
     ) -> Timer | Message | None:
         """The first job of its own queue that is due from `start` to `end`, and is older than a number."""
         kinds = "AND kind = 'timer'" if only_timers else ""
-        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {IN_ORDER} LIMIT 1"
+        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {_IN_ORDER} LIMIT 1"
         return cast("Timer | Message | None", self._first(where, name, start, end, below_seq))
 
     def has_overdue(self, name: str, now: float) -> bool:
@@ -4032,7 +4030,7 @@ class JobTable:
 
     def inbox(self, name: str, limit: int) -> list[int]:
         """The numbers of the first messages in its inbox."""
-        return [seq for (seq,) in self._store.run(f"SELECT seq FROM jobs {_INBOX} {IN_ORDER} LIMIT {limit}", name)]
+        return [seq for (seq,) in self._store.run(f"SELECT seq FROM jobs {_INBOX} {_IN_ORDER} LIMIT {limit}", name)]
 
     def in_inbox(self, name: str, seq: int) -> Message | None:
         return cast("Message | None", self._first(f"{_INBOX} AND seq = ?", name, seq))
@@ -4043,7 +4041,7 @@ class JobTable:
 
     def note_stuck(self, name: str, queue: str, cause: str, now: float) -> None:
         """Stores a cause on the first job of a queue, so that the operator can list it."""
-        first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {IN_ORDER}"
+        first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {_IN_ORDER}"
         self._store.change(f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})", cause, name, queue, now)
 
     # Of all objects
@@ -4766,15 +4764,15 @@ class StoreView:
     def note_damage(self, name: str, cause: str | None) -> None:
         """Records why an object's file or app.db is damaged, or with None that it is whole."""
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs a quick statement. In a `Store` it holds the lock, so a slow query would delay every commit."""
         raise NotImplementedError
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]:
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         """Gives the rows of a query one by one, for when they may be too many to hold."""
         raise NotImplementedError
 
@@ -4782,7 +4780,7 @@ class StoreView:
         """Runs work in one transaction. Only a `Store` can."""
         raise NotImplementedError
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]:
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
@@ -4807,10 +4805,10 @@ class Snapshot(StoreView):
         self.db.rollback()
         self.db.begin()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         return self.db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         return self.db.stream(sql, *params)
 
 
@@ -5291,7 +5289,7 @@ class Store(StoreView):
             if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
                 self.empty_wal()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         with self.lock:
             if self.wal.failure:
                 self._refuse()
@@ -5311,12 +5309,12 @@ class Store(StoreView):
         with self._readers.one() as db:
             yield Snapshot(self.folder, db)
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]:
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         self.check_running()
         with self._readers.one() as db:
             return db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         self.check_running()
         with self._readers.one() as db:
             yield from db.stream(sql, *params)
@@ -6282,7 +6280,7 @@ class ObjectSelection:
     def _matches(self) -> str:
         return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
 
-    def _scan(self, sql: str, **params: int) -> list[SqlRow]:
+    def _scan(self, sql: str, **params: int) -> list[tuple[Any, ...]]:
         with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
             return snapshot.db.connection.execute(sql, self._params | params).fetchall()
 
@@ -7054,7 +7052,7 @@ class AppTransaction(Transaction):
         self.db.rollback()
         self._begin()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs SQL of ours."""
         return self.use(lambda: self.db.write(sql, *params))
 
@@ -7190,7 +7188,7 @@ class AppDatabase(AppConnections):
             finally:
                 self._note_corruption(db)
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs SQL of ours, in a transaction of its own."""
         with self.transaction() as transaction:
             return transaction.run(sql, *params)

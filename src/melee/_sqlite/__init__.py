@@ -7,7 +7,6 @@ from .database import Database as Database
 from .database import OnlyReads as OnlyReads
 from .database import ReaderPool as ReaderPool
 from .database import RunSql as RunSql
-from .database import SqlRow as SqlRow
 from .database import empty_image as empty_image
 from .database import never_free as never_free
 from .database import rows_if_made as rows_if_made

@@ -34,13 +34,11 @@ _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or ap
 
 _Guard = Literal["step", "migration", "edit"]  # whose SQL it is. An edit is an operator's
 
-SqlRow = tuple[Any, ...]  # of a query of ours
-
 
 class RunSql(Protocol):
     """Runs SQL of ours on some database, and gives the rows."""
 
-    def __call__(self, sql: str, /, *params: object) -> list[SqlRow]: ...
+    def __call__(self, sql: str, /, *params: object) -> list[tuple[Any, ...]]: ...
 
 
 @seen_by_users
@@ -129,7 +127,7 @@ class Database:
         data = self.connection.serialize("main")
         return data[:18] + b"\2\2" + data[20:]  # the header's write and read versions
 
-    def run(self, sql: str, *params: Any, again: bool = True) -> list[SqlRow]:
+    def run(self, sql: str, *params: Any, again: bool = True) -> list[tuple[Any, ...]]:
         """Runs SQL of ours. What will not be run `again` is not kept prepared, which takes memory."""
         try:
             return self._cursor.execute(sql, params, can_cache=again).fetchall()
@@ -140,13 +138,13 @@ class Database:
         """Lets SQL call a function, whose results must not change during one statement."""
         self.connection.create_scalar_function(name, cast("apsw.ScalarProtocol", function), 1, deterministic=True)
 
-    def run_many(self, sql: str, rows: Iterable[SqlRow]) -> None:
+    def run_many(self, sql: str, rows: Iterable[tuple[Any, ...]]) -> None:
         try:
             self.connection.executemany(sql, rows)
         except DISK_ERRORS as error:
             self._raise_disk_fault(error)
 
-    def stream(self, sql: str, *params: Any) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: Any) -> Iterator[tuple[Any, ...]]:
         """Gives the rows of our query one by one, for when they may be too many to hold."""
         try:
             yield from self.connection.execute(sql, params)
@@ -164,7 +162,7 @@ class Database:
             self.corruption = outage.message
         raise outage from error
 
-    def write(self, sql: str, *params: object) -> list[SqlRow]:
+    def write(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         self.begin()
         return self.run(sql, *params)
 
@@ -333,7 +331,7 @@ class Database:
                 doomed.rotate(-1)  # its children have to go first
 
 
-def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[SqlRow]:
+def rows_if_made(run: RunSql, table: str, rest: str = "") -> list[tuple[Any, ...]]:
     """The rows of a table of ours that is made at its first use."""
     is_made = run("SELECT 1 FROM sqlite_schema WHERE name = ?", table)
     return run(f"SELECT * FROM {table} {rest}") if is_made else []

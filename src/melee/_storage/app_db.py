@@ -22,7 +22,6 @@ from .._sqlite import (
     MigrationFailed,
     OnlyReads,
     Schema,
-    SqlRow,
     apply_migrations,
     is_transient,
     is_vacuum,
@@ -107,7 +106,7 @@ class AppTransaction(Transaction):
         self.db.rollback()
         self._begin()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs SQL of ours."""
         return self.use(lambda: self.db.write(sql, *params))
 
@@ -243,7 +242,7 @@ class AppDatabase(AppConnections):
             finally:
                 self._note_corruption(db)
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs SQL of ours, in a transaction of its own."""
         with self.transaction() as transaction:
             return transaction.run(sql, *params)

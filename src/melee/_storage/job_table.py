@@ -9,11 +9,11 @@ from .._base import dumps
 from .jobs import AT_ONCE, FIRST, Job, Message, Operation, Timer, job_from
 from .schema import Arrival, StoreAccess, renumber_rows, sql_class_of
 
-IN_ORDER = "ORDER BY due, kind DESC, seq"
+_IN_ORDER = "ORDER BY due, kind DESC, seq"
 # The first test spares an object with no timer a walk through its delayed messages.
 TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
-        WHERE (object, queue, +kind) = (name, 'own', 'timer') {IN_ORDER} LIMIT 1) END"""
+        WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
 FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
@@ -27,8 +27,8 @@ _SET_AHEAD = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (bo
 # The lists of one object's jobs that the operator and the inspector show, each as a condition and an order.
 JobList = Literal["timers", "delayed", "arrived", "started", "mailbox", "work"]
 _LISTS: dict[JobList, tuple[str, str]] = {
-    "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", IN_ORDER),
-    "delayed": (f"object = ?1 AND {DELAYED}", IN_ORDER),
+    "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", _IN_ORDER),
+    "delayed": (f"object = ?1 AND {DELAYED}", _IN_ORDER),
     # The messages that wait for it, whoever sent them
     "arrived": (
         f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
@@ -116,7 +116,7 @@ class JobTable:
     ) -> Timer | Message | None:
         """The first job of its own queue that is due from `start` to `end`, and is older than a number."""
         kinds = "AND kind = 'timer'" if only_timers else ""
-        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {IN_ORDER} LIMIT 1"
+        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {_IN_ORDER} LIMIT 1"
         return cast("Timer | Message | None", self._first(where, name, start, end, below_seq))
 
     def has_overdue(self, name: str, now: float) -> bool:
@@ -144,7 +144,7 @@ class JobTable:
 
     def inbox(self, name: str, limit: int) -> list[int]:
         """The numbers of the first messages in its inbox."""
-        return [seq for (seq,) in self._store.run(f"SELECT seq FROM jobs {_INBOX} {IN_ORDER} LIMIT {limit}", name)]
+        return [seq for (seq,) in self._store.run(f"SELECT seq FROM jobs {_INBOX} {_IN_ORDER} LIMIT {limit}", name)]
 
     def in_inbox(self, name: str, seq: int) -> Message | None:
         return cast("Message | None", self._first(f"{_INBOX} AND seq = ?", name, seq))
@@ -155,7 +155,7 @@ class JobTable:
 
     def note_stuck(self, name: str, queue: str, cause: str, now: float) -> None:
         """Stores a cause on the first job of a queue, so that the operator can list it."""
-        first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {IN_ORDER}"
+        first = f"SELECT seq FROM jobs WHERE (object, queue) = (?2, ?3) AND due <= ?4 {_IN_ORDER}"
         self._store.change(f"UPDATE jobs SET cause = ?1 WHERE seq = ({first})", cause, name, queue, now)
 
     # Of all objects

@@ -6,10 +6,10 @@ They are part of the stored format, which docs/internals.md describes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from .._base import T
-from .._sqlite import RunSql, SqlRow, rows_if_made
+from .._sqlite import RunSql, rows_if_made
 from .layout import FORMAT
 
 
@@ -58,13 +58,13 @@ LOST_STORE = (
 class StoreAccess(Protocol):
     """How the classes that know the tables run their SQL. `StoreView` says what each way is for."""
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]: ...
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]: ...
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]: ...
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]: ...
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]: ...
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]: ...
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]: ...
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]: ...
 
     def write(self, work: Callable[[], T]) -> T: ...
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._base import MAX_ID, dumps
-from .._sqlite import SqlRow, disk_errors
+from .._sqlite import disk_errors
 from .job_table import DELAYED, TIMER_AT
 from .object_table import STATUS, TROUBLED
 from .store import Store
@@ -119,7 +119,7 @@ class ObjectSelection:
     def _matches(self) -> str:
         return f"({self._source}) WHERE {' AND '.join(self._conditions)}"
 
-    def _scan(self, sql: str, **params: int) -> list[SqlRow]:
+    def _scan(self, sql: str, **params: int) -> list[tuple[Any, ...]]:
         with self._store.snapshot() as snapshot, disk_errors(snapshot.db.path):
             return snapshot.db.connection.execute(sql, self._params | params).fetchall()
 

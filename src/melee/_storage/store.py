@@ -21,12 +21,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import apsw
 
 from .._base import Outage, T, Ts, digest, dumps
-from .._sqlite import Database, ReaderPool, SqlRow, Wal, rows_if_made, storage_error
+from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
 from .layout import RESERVE, file_of, renamed
@@ -127,7 +127,7 @@ class Store(StoreView):
             if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
                 self.empty_wal()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         with self.lock:
             if self.wal.failure:
                 self._refuse()
@@ -147,12 +147,12 @@ class Store(StoreView):
         with self._readers.one() as db:
             yield Snapshot(self.folder, db)
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]:
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         self.check_running()
         with self._readers.one() as db:
             return db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         self.check_running()
         with self._readers.one() as db:
             yield from db.stream(sql, *params)

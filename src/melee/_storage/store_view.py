@@ -8,9 +8,10 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._base import T, Ts
-from .._sqlite import Database, SqlRow, Wal
+from .._sqlite import Database, Wal
 from .folder import Folder
 from .job_table import JobTable
 from .log_table import LogTable, ReceiptTable
@@ -38,15 +39,15 @@ class StoreView:
     def note_damage(self, name: str, cause: str | None) -> None:
         """Records why an object's file or app.db is damaged, or with None that it is whole."""
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs a quick statement. In a `Store` it holds the lock, so a slow query would delay every commit."""
         raise NotImplementedError
 
-    def scan(self, sql: str, *params: object) -> list[SqlRow]:
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         """Runs a query that may take a while."""
         return self.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         """Gives the rows of a query one by one, for when they may be too many to hold."""
         raise NotImplementedError
 
@@ -54,7 +55,7 @@ class StoreView:
         """Runs work in one transaction. Only a `Store` can."""
         raise NotImplementedError
 
-    def change(self, sql: str, *params: object, awaited: bool = True) -> list[SqlRow]:
+    def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
 
@@ -79,8 +80,8 @@ class Snapshot(StoreView):
         self.db.rollback()
         self.db.begin()
 
-    def run(self, sql: str, *params: object) -> list[SqlRow]:
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         return self.db.run(sql, *params)
 
-    def stream(self, sql: str, *params: object) -> Iterator[SqlRow]:
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
         return self.db.stream(sql, *params)
