@@ -14459,9 +14459,9 @@ class Check:
                     return None
                 obj.turn.class_name = class_name
                 kind = "suspended" if obj.suspension else "active"
-                worker.steps.instantiate(obj)
+                worker.instances.instantiate(obj)
                 stage = "Activation"
-                worker.steps.fill_caches(obj)
+                worker.instances.fill_caches(obj)
                 refuse_unfit_work(self.program, snapshot, name)
         except BaseException as error:
             if is_ctrl_c(error):
@@ -14685,9 +14685,9 @@ def revive_object(worker: Owner, name: str, *, discard: bool, since: float | Non
 
 def _activate_again(worker: Owner, obj: LoadedObject, *, discard: bool) -> None:
     discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
-    worker.steps.instantiate(obj)
+    worker.instances.instantiate(obj)
     with Commit(worker.objects, obj) as effects:
-        worker.steps.fill_caches(obj)
+        worker.instances.fill_caches(obj)
         refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
         if isinstance(discarded, Message):
             effects.remove(discarded)

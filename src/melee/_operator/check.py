@@ -102,9 +102,9 @@ class Check:
                     return None
                 obj.turn.class_name = class_name
                 kind = "suspended" if obj.suspension else "active"
-                worker.steps.instantiate(obj)
+                worker.instances.instantiate(obj)
                 stage = "Activation"
-                worker.steps.fill_caches(obj)
+                worker.instances.fill_caches(obj)
                 refuse_unfit_work(self.program, snapshot, name)
         except BaseException as error:
             if is_ctrl_c(error):

@@ -47,9 +47,9 @@ def revive_object(worker: Owner, name: str, *, discard: bool, since: float | Non
 
 def _activate_again(worker: Owner, obj: LoadedObject, *, discard: bool) -> None:
     discarded = worker.store.jobs.suspended_on(obj.name) if discard else None
-    worker.steps.instantiate(obj)
+    worker.instances.instantiate(obj)
     with Commit(worker.objects, obj) as effects:
-        worker.steps.fill_caches(obj)
+        worker.instances.fill_caches(obj)
         refuse_unfit_work(worker.program, worker.store, obj.name, but=discarded.seq if discarded else None)
         if isinstance(discarded, Message):
             effects.remove(discarded)
