@@ -23224,8 +23224,8 @@ def _trouble_paragraph(class_name: str, id: str | None, details: list[str], caus
 # Runs the server of `melee dev`, `melee serve` and `melee worker`, until a signal or a reload stops it.
 
 _DEV_GRACE_SECONDS = 0.5
-_BOLD = 1  # as a terminal's codes
-_CLOCK_STYLE = 33
+_ADDRESS_STYLE = 1  # the terminal's code for bold
+_CLOCK_STYLE = 33  # and for yellow
 
 
 def serve_app(run: Invocation, mode: Mode) -> int:
@@ -23285,7 +23285,7 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
 
     async with server.running():
         signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
-        console.say(f"melee {server.gateway.mode} is listening on {server.url}", _BOLD)
+        console.say(f"melee {server.gateway.mode} is listening on {server.url}", _ADDRESS_STYLE)
         if reloader:
             console.say(f"The inspector is at {server.url}/_melee")
             if server.worker.clock.ahead:
