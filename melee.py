@@ -12138,7 +12138,7 @@ class Executor:
         """Runs a method of the instance. This is the only place where an object's code runs."""
         lease = obj.lease
         instance = obj.instance
-        assert instance and obj.file
+        assert instance is not None and obj.file
         step = obj.slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
@@ -12358,7 +12358,7 @@ class Instances:
 
     def activate(self, obj: LoadedObject, job: Timer | Message | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
-        if obj.instance and self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
+        if self._faults and obj.instance is not None and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
             obj.instance = None
         is_ready = obj.instance is not None and obj.built is self._host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
@@ -12701,7 +12701,7 @@ class Clients:
             member.stream.when_closed(functools.partial(self.report, member, None))
 
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
-        assert obj.built and obj.instance
+        assert obj.built and obj.instance is not None
         self._objects.calls[obj.name] = obj.arrived
         if hook in obj.built.interface.methods:
             self._executor.step(obj, "client", hook, [Client(member, obj.slot), *args])
@@ -18854,29 +18854,6 @@ class Console(logging.Handler):
                 self._writing.release()
 
 
-# ==== src/melee/_server/host_facts.py =================================================================================
-# What a host records in its data folder, from which another process judges whether it may take over.
-
-
-@functools.cache
-def melee_checksum() -> int | None:
-    """Of melee's own source, as it was when this process first asked."""
-    with contextlib.suppress(OSError):
-        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
-    return None
-
-
-def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
-    facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
-    if is_embedded:  # no process takes over from any other kind of host
-        schemas = [program.schema, *(built.schema for built in program.classes.values())]
-        facts["melee"] = melee_checksum()
-        facts["migrations"] = sorted(
-            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
-        )
-    return facts
-
-
 # ==== src/melee/_server/listening.py ==================================================================================
 # Opens the sockets that a server listens on, or takes over those of a `melee dev` that has restarted.
 
@@ -19051,6 +19028,29 @@ def receive_lines(sock: socket.socket) -> bytes:
 def shut_socket(sock: socket.socket, how: int) -> None:
     with contextlib.suppress(OSError):
         sock.shutdown(how)
+
+
+# ==== src/melee/_server/takeover.py ===================================================================================
+# What a host records in its data folder, from which another process judges whether it may take over.
+
+
+@functools.cache
+def melee_checksum() -> int | None:
+    """Of melee's own source, as it was when this process first asked."""
+    with contextlib.suppress(OSError):
+        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
+    return None
+
+
+def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
+    facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
+    if is_embedded:  # no process takes over from any other kind of host
+        schemas = [program.schema, *(built.schema for built in program.classes.values())]
+        facts["melee"] = melee_checksum()
+        facts["migrations"] = sorted(
+            migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
+        )
+    return facts
 
 
 # ==== src/melee/_server/virtual_time.py ===============================================================================

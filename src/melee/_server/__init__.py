@@ -6,8 +6,6 @@ Other packages may use the names below, and nothing else from here.
 from .console import Console as Console
 from .gateway import Gateway as Gateway
 from .gateway import Mode as Mode
-from .host_facts import host_facts as host_facts
-from .host_facts import melee_checksum as melee_checksum
 from .listening import INHERITED_SOCKETS as INHERITED_SOCKETS
 from .remote import HANDOVER_SECONDS as HANDOVER_SECONDS
 from .remote import Remote as Remote
@@ -15,4 +13,6 @@ from .rpc_protocol import ANSWER_STATUS as ANSWER_STATUS
 from .server import Server as Server
 from .server import ServerOptions as ServerOptions
 from .server import write_stubs as write_stubs
+from .takeover import host_facts as host_facts
+from .takeover import melee_checksum as melee_checksum
 from .virtual_time import VirtualTime as VirtualTime

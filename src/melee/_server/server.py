@@ -37,11 +37,11 @@ from .console import Console
 from .core import uninterrupted
 from .deadlines import Deadlines
 from .gateway import Gateway, Mode
-from .host_facts import host_facts
 from .listening import open_listeners
 from .pool import Pool
 from .reactor import Reactor
 from .stopping import Shutdown
+from .takeover import host_facts
 from .timer_loop import TimerLoop, wait_until
 from .virtual_time import VirtualTime
 

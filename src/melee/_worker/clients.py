@@ -52,7 +52,7 @@ class Clients:
             member.stream.when_closed(functools.partial(self.report, member, None))
 
     def _run_hook(self, obj: LoadedObject, hook: str, member: Member, *args: str | bytes) -> None:
-        assert obj.built and obj.instance
+        assert obj.built and obj.instance is not None
         self._objects.calls[obj.name] = obj.arrived
         if hook in obj.built.interface.methods:
             self._executor.step(obj, "client", hook, [Client(member, obj.slot), *args])

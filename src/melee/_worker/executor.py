@@ -54,7 +54,7 @@ class Executor:
         """Runs a method of the instance. This is the only place where an object's code runs."""
         lease = obj.lease
         instance = obj.instance
-        assert instance and obj.file
+        assert instance is not None and obj.file
         step = obj.slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:

@@ -35,7 +35,7 @@ class Instances:
 
     def activate(self, obj: LoadedObject, job: Timer | Message | None) -> None:
         """Has an instance ready for a step, or raises Suspended."""
-        if obj.instance and self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
+        if self._faults and obj.instance is not None and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
             obj.instance = None
         is_ready = obj.instance is not None and obj.built is self._host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
