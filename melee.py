@@ -164,7 +164,6 @@ import apsw
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 F = TypeVar("F", bound=Callable[..., Any])
-AnyDict = dict[str, Any]
 
 # A value that has been checked to be JSON. One that has not been checked is an `object`.
 Json: TypeAlias = "None | bool | int | float | str | Sequence[Json] | Mapping[str, Json]"
@@ -20934,7 +20933,7 @@ class Server(Reactor, Driver):
     def _start_successor(self, old: Owner, lease: Lease) -> None:
         """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = assemble_worker(old.folder, blank_program(), self)
+            new = assemble_worker(old.folder, Program.stand_in(), self)
             lease.host = new
         except Exception as error:
             self.close_worker()

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 F = TypeVar("F", bound=Callable[..., Any])
-AnyDict = dict[str, Any]
 
 # A value that has been checked to be JSON. One that has not been checked is an `object`.
 Json: TypeAlias = "None | bool | int | float | str | Sequence[Json] | Mapping[str, Json]"

@@ -41,7 +41,6 @@ from .program import Declarations as Declarations
 from .program import Declaring as Declaring
 from .program import Program as Program
 from .program import ProgramHost as ProgramHost
-from .program import blank_program as blank_program
 from .program import declarations_of as declarations_of
 from .routes import Route as Route
 from .sources import Importer as Importer

@@ -28,7 +28,7 @@ from .._base import (
     signal,
     trio,
 )
-from .._objects import Program, blank_program, call_limiter
+from .._objects import Program, call_limiter
 from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
 from .._worker import AdvanceReport, Driver, Interrupted, Owner, assemble_worker, start_worker
@@ -188,7 +188,7 @@ class Server(Reactor, Driver):
     def _start_successor(self, old: Owner, lease: Lease) -> None:
         """Assembles a worker on the restored data, and puts it in the old one's place."""
         try:
-            new = assemble_worker(old.folder, blank_program(), self)
+            new = assemble_worker(old.folder, Program.stand_in(), self)
             lease.host = new
         except Exception as error:
             self.close_worker()
