@@ -40,6 +40,6 @@ def test_an_empty_object_takes_calls_and_firings(sandbox):
 
 
 def test_an_empty_object_takes_clients(sandbox):
-    with sandbox.client().websocket("/basket") as socket:
-        socket.send("how many?")
-        assert socket.receive() == "0"
+    socket = sandbox.client.websocket("/basket")
+    socket.send("how many?")
+    assert socket.receive() == "0"

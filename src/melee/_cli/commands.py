@@ -11,7 +11,7 @@ import json
 
 from .._base import Error, NotFound, logger, parse_json, progress_line, shlex, with_progress
 from .._operator import Check, InternalOperator, ReviveResult, absolute_path, backup_text
-from .._server import ANSWER_STATUS, write_stubs
+from .._server import write_stubs
 from .._worker import AdvanceReport, clock_text, span_of
 from .invocation import Invocation
 from .printing import brief_row, is_confirmed, table_text
@@ -212,7 +212,7 @@ class Commands:
 
     def _answer(self, result: ReviveResult) -> int:
         text = f"{result['answer']}\n{result['cause'] or ''}".strip()
-        return self._report(result, text, ok=ANSWER_STATUS[result["answer"]] == 200)
+        return self._report(result, text, ok=result["answer"] in ("Resumed", "Discarded"))
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
         """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""

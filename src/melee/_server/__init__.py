@@ -9,7 +9,6 @@ from .gateway import Mode as Mode
 from .listening import INHERITED_SOCKETS as INHERITED_SOCKETS
 from .remote import HANDOVER_SECONDS as HANDOVER_SECONDS
 from .remote import Remote as Remote
-from .rpc_protocol import ANSWER_STATUS as ANSWER_STATUS
 from .server import Server as Server
 from .server import ServerOptions as ServerOptions
 from .server import write_stubs as write_stubs

@@ -39,7 +39,7 @@ from .._worker import as_remote, reason_of
 RPC_PATH = "/_melee/line"
 SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: melee-calls\r\n\r\n"
 GOODBYE = b"null\n"
-ANSWER_STATUS = {  # of `resume` and `discard` over HTTP
+_ANSWER_STATUS = {  # of `resume` and `discard` over HTTP
     "Resumed": 200,
     "Discarded": 200,
     "NotDiscarded": 409,
@@ -83,7 +83,7 @@ def serve_call(run: Callable[[str, dict[str, Json]], object], name: str, request
 
 def _status_of(name: str, result: object) -> int:
     if name in ("resume", "discard") and isinstance(result, dict):
-        return ANSWER_STATUS[result["answer"]]
+        return _ANSWER_STATUS[result["answer"]]
     return 404 if name == "inspect" and result is None else 200
 
 

@@ -32,7 +32,7 @@ from .._base import (
     logger,
     printable,
 )
-from .._objects import UNKNOWN, BuiltClass, reply_from
+from .._objects import UNKNOWN, reply_from
 from .._storage import FIRST, Message, Timer
 from .._turns import StoredReply
 from .executor import Executor
@@ -69,12 +69,6 @@ class Steps:
         self._host = objects.host
         self._store = objects.store
         self.suspects = Suspects(objects.store)
-
-    def instantiate(self, obj: LoadedObject) -> BuiltClass:
-        return self.instances.instantiate(obj)
-
-    def fill_caches(self, obj: LoadedObject) -> None:
-        self.instances.fill_caches(obj)
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
