@@ -8568,8 +8568,6 @@ class Method:
 #
 # What an app declares for the web, in the form that the build checks and the site serves.
 
-PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
-
 
 @dataclass(eq=False)
 class Route:
@@ -10232,14 +10230,6 @@ class ProgramHost(DataHost):
     """A host as the packages above this one know it, with all of its program."""
 
     program: Program
-
-
-def blank_program() -> Program:
-    return Program.stand_in()
-
-
-def move_python_clocks(program: Program, clock: Clock) -> None:
-    program.move_python_clocks(clock)
 
 
 # ==== src/melee/_objects/build_schemas.py =============================================================================

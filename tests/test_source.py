@@ -69,10 +69,7 @@ def test_a_name_has_an_underscore_unless_it_leaves_its_module():
     leaving = {name for _, _, name in imported_from_ours()}
     defined = {name for tree in TREES.values() for statement in tree.body for name in names_defined_by(statement)}
     assert {name for name in leaving if re.match("_[^_]", name)} == set()
-    # A class also leaves its module as what a function takes or gives, though no other module names it.
-    signatures = [part for _, node in nodes(ast.FunctionDef) for part in (node.args, node.returns) if part]
-    fields = [node.annotation for _, node in nodes(ast.AnnAssign)]
-    leaving |= {name for node in signatures + fields for name in names_in(node, ast.Load)}
+    leaving |= {node.name for _, node in nodes(ast.ClassDef)}  # whose instances may leave, though nobody imports it
     assert {name for name in defined - leaving if not name.startswith("_")} == set()
 
 

@@ -179,11 +179,3 @@ class ProgramHost(DataHost):
     """A host as the packages above this one know it, with all of its program."""
 
     program: Program
-
-
-def blank_program() -> Program:
-    return Program.stand_in()
-
-
-def move_python_clocks(program: Program, clock: Clock) -> None:
-    program.move_python_clocks(clock)

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 
 from .outlines import SourceLine
 
-PLACEHOLDER = re.compile(r":([A-Za-z_]\w*)")
-
 
 @dataclass(eq=False)
 class Route:
