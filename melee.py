@@ -9175,7 +9175,7 @@ def interface_of(cls: type[Durable]) -> Interface:
     ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
     public = {name: method for name, method in methods.items() if not name.startswith("_") and name not in ours}
     interface = Interface(cls, methods, public)
-    cls._melee_interface = interface  # noqa: SLF001
+    cls._melee_interface = interface
     return interface
 
 
@@ -9187,8 +9187,8 @@ def fingerprint_of(cls: type[Durable]) -> str:
 def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
     """An instance, which does its work through whichever step is in the slot."""
     instance = object.__new__(cls)
-    instance._melee_slot = slot  # noqa: SLF001
-    instance._melee_storage = Storage(slot)  # noqa: SLF001
+    instance._melee_slot = slot
+    instance._melee_storage = Storage(slot)
     return instance
 
 

@@ -58,8 +58,8 @@ PYTEST_DONT_REWRITE (pytest loads this as a plugin, and this spares it the work 
 
 # Beside the public names, these are the hooks that pytest looks for here, and what the annotations of public classes
 # name, which `typing.get_type_hints` looks for here.
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 from ._app import App
 from ._base import (
@@ -70,6 +70,7 @@ from ._base import (
     Destroyed,
     Error,
     NotFound,
+    Place,
     Reject,
     RemoteError,
     Suspended,
@@ -80,7 +81,6 @@ from ._cli import pytest_addoption, pytest_configure, pytest_generate_tests, pyt
 from ._objects import (
     UNKNOWN,
     Accepted,
-    Address,
     Client,
     Durable,
     Entry,
@@ -102,9 +102,8 @@ from ._objects import (
 )
 from ._operator import Operator
 from ._testing import Firing, Sandbox
-from ._turns import Stream, now
-from ._web import Fields, Joining, Request, Response, Upload, halt, join, live, redirect, render
-from ._worker import Feed
+from ._turns import now
+from ._web import Fields, Request, Response, Upload, halt, join, live, redirect, render
 
 __all__ = [
     "FOREVER",

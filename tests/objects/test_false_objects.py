@@ -42,4 +42,4 @@ def test_an_empty_object_takes_calls_and_firings(sandbox):
 def test_an_empty_object_takes_clients(sandbox):
     socket = sandbox.client.websocket("/basket")
     socket.send("how many?")
-    assert socket.receive() == "0"
+    assert socket.received() == ["0"]

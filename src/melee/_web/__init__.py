@@ -25,7 +25,6 @@ from .responses import Answer as Answer
 from .responses import Chunks as Chunks
 from .responses import FilePart as FilePart
 from .responses import Handshake as Handshake
-from .responses import Joining as Joining
 from .responses import Response as Response
 from .responses import halt as halt
 from .responses import join as join
