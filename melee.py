@@ -53,19 +53,21 @@ Only the names in `__all__` are public. The code is in these packages, and each 
 
 These words carry it:
 
-    step     one run of a method, in one transaction
-    store    the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
-    job      a row of the store, for work that an object has yet to do: a timer, a message or an operation
-    receipt  a stored reply, which makes a `melee.send` apply once
-    agenda   when each background *task* is next worth running
-    host     what a handle talks to: the worker, or its stand-in in another process
-    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
-    lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
-    cancel   to end a lease from another thread, at its deadline or at a stop, and to take its turns away
-    driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
-    chain    the steps that one request, firing or client has brought about, through calls and messages
-    stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
-    outage   a failure of the machine or of melee, as opposed to one of the app's code
+    step      one run of a method, in one transaction
+    store     the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
+    job       a row of the store, for work that an object has yet to do: a timer, a message or an operation
+    receipt   a stored reply, which makes a `melee.send` apply once
+    agenda    when each background *task* is next worth running
+    host      what a handle talks to: the worker, or its stand-in in another process
+    turn      a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
+    lease     one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    cancel    to end a lease from another thread, at its deadline or at a stop, and to take its turns away
+    driver    what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
+    chain     the steps that one request, firing or client has brought about, through calls and messages
+    stream    an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
+    outage    a failure of the machine or of melee, as opposed to one of the app's code
+    fault     a mistake that the build finds in the app. An *injected fault* is what a seed does
+    exchange  what the server keeps about one request. Its *answer* is made from the user's `Response`
 
 PYTEST_DONT_REWRITE (pytest loads this as a plugin, and this spares it the work of rewriting it)
 """
@@ -208,23 +210,28 @@ def backoff(failures: int) -> float:
 # Spans of time and moments, as users give them and as they are shown.
 
 
+def _finite_number(value: object, name: str, expected: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name}= takes {expected}, not {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}= takes a finite number, not {value}.")
+    return float(value)
+
+
 def as_seconds(span: float | timedelta, name: str) -> float:
+    """Checks a span that was given as the option `name`."""
     if isinstance(span, timedelta):
         return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, (int, float)):
-        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
-        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
-    if not math.isfinite(span):
-        raise ValueError(f"{name}= takes a finite number, not {span}.")
-    return float(span)
+    return _finite_number(span, name, "seconds or a timedelta")
 
 
 def as_instant(moment: float | datetime, name: str) -> float:
+    """Checks a moment that was given as the option `name`, and gives it as Unix time."""
     if isinstance(moment, timedelta):
         advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
         raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
     if not isinstance(moment, datetime):
-        return as_seconds(moment, name)
+        return _finite_number(moment, name, "Unix seconds or an aware datetime")
     if moment.utcoffset() is None:
         raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
     return moment.timestamp()
@@ -1197,7 +1204,7 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     return soonest
 
 
-# ==== src/melee/_sqlite/faults.py =====================================================================================
+# ==== src/melee/_sqlite/outages.py ====================================================================================
 # Turns what the disk and SQLite raise into outages that name the file.
 #
 # An outage is never the fault of the app's code. One that is *transient* may end by itself, and damage never does.
@@ -2971,6 +2978,7 @@ class Cursors:
 #
 # What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
 # format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
+# A new key needs no new number of the format, unless a melee that ignores the key would do harm.
 
 # Two special due times. `AT_ONCE` jobs run in order of arrival, after the `FIRST` job, which suspended their object.
 AT_ONCE = -(2.0**60)
@@ -2995,7 +3003,10 @@ class JobRow(NamedTuple):
 
 
 class TimerFacts(TypedDict):
-    """A timer as users see it, in `self.timers()` and `inspect`."""
+    """A timer as users see it, in `self.timers()` and `inspect`.
+
+    The inspector's object.html names the keys that it shows. A command shows a key as a time if it is `at` or `*_at`.
+    """
 
     key: str
     method: str
@@ -3035,17 +3046,17 @@ class Timer(NamedTuple):
         elif "every" in body:
             repeat = Every(body["every"], body["first"])
         return cls(
-            row.seq,
-            row.object,
-            cast(str, row.key),
-            row.due,
-            body.get("method", ON_TIMER),
-            body.get("args", ()),
-            repeat,
-            body.get("since"),
-            body.get("failures", 0),
-            row.cause,
-            body.get("due"),
+            seq=row.seq,
+            object=row.object,
+            key=cast(str, row.key),
+            due=row.due,
+            method=body.get("method", ON_TIMER),
+            args=body.get("args", ()),
+            repeat=repeat,
+            since=body.get("since"),
+            failures=body.get("failures", 0),
+            cause=row.cause,
+            real_due=body.get("due"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -3072,7 +3083,7 @@ class Timer(NamedTuple):
         return self.due if self.real_due is None else self.real_due
 
     def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
-        """The same timer for another time, after a firing or a failure."""
+        """The same timer for another time: its next firing, or the retry of one that failed."""
         return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
 
     def facts(self) -> TimerFacts:
@@ -3128,23 +3139,23 @@ class Message(NamedTuple):
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
         return cls(
-            row.seq,
-            row.object,
-            "own" if row.queue == "own" else "inbox",
-            row.due,
-            body["method"],
-            body.get("args", ()),
-            row.key,
-            row.sender,
-            row.receiver,
-            row.reply_to,
-            body.get("sender"),
-            body.get("create", False),
-            body.get("ready"),
-            receipt,
-            body.get("reply"),
-            "unknown" in body,
-            row.cause,
+            seq=row.seq,
+            object=row.object,
+            queue="own" if row.queue == "own" else "inbox",
+            due=row.due,
+            method=body["method"],
+            args=body.get("args", ()),
+            key=row.key,
+            sender=row.sender,
+            receiver=row.receiver,
+            reply_to=row.reply_to,
+            signed_by=body.get("sender"),
+            create=body.get("create", False),
+            ready=body.get("ready"),
+            receipt=receipt,
+            reply=body.get("reply"),
+            is_unknown="unknown" in body,
+            cause=row.cause,
         )
 
     def body(self) -> dict[str, Json]:
@@ -3893,9 +3904,12 @@ class DryRunFolder(Folder):
 
 # ==== src/melee/_storage/job_table.py =================================================================================
 # Every question about the stored jobs, as `store.jobs`. A step changes jobs through its `Effects`.
+#
+# In the SQL here, a `+` before a column stops SQLite from using an index for that term, so that it takes a better one.
 
 _IN_ORDER = "ORDER BY due, kind DESC, seq"
-# The first test spares an object with no timer a walk through its delayed messages.
+# A column for a query that has an object's `name`.
+# Its first test spares an object with no timer a walk through its delayed messages.
 TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
         WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
@@ -3910,11 +3924,11 @@ _SET_AHEAD = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (bo
     OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
 
 # The lists of one object's jobs that the operator and the inspector show, each as a condition and an order.
-JobList = Literal["timers", "delayed", "arrived", "started", "mailbox", "work"]
+JobList = Literal["timers", "delayed", "arrived", "started", "inspect_mailbox", "inspect_work"]
 _LISTS: dict[JobList, tuple[str, str]] = {
     "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", _IN_ORDER),
     "delayed": (f"object = ?1 AND {DELAYED}", _IN_ORDER),
-    # The messages that wait for it, whoever sent them
+    # The messages that wait for it, whoever sent them. The inspector shows these as its mailbox
     "arrived": (
         f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
         "ORDER BY due, seq",
@@ -3924,12 +3938,12 @@ _LISTS: dict[JobList, tuple[str, str]] = {
         f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
         "ORDER BY seq",
     ),
-    # For `inspect`, a message to another object is its sender's work until it is applied.
-    "mailbox": (
+    # `inspect` divides them otherwise: a message to another object is its sender's work until it is applied.
+    "inspect_mailbox": (
         f"object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL)) AND due <= {AT_ONCE}",
         "ORDER BY due, seq",
     ),
-    "work": (
+    "inspect_work": (
         f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'operation' OR ({DELAYED})))",
         "ORDER BY seq",
     ),
@@ -8427,7 +8441,8 @@ class Step(Transaction):
     ) -> None:
         """Checks the options of `Durable.timer`, and makes a `Timer` of them.
 
-        An option that counts after the first firing needs a field of `Timer`, which `_storage/jobs.py` stores.
+        An option that counts after the first firing needs a field of `Timer`, which `_storage/jobs.py` stores. The
+        worker finds each later time: `executor.py` at a firing, and `runner.py` if the clock has been set back.
         """
         due = self.due(after, at)
         now = self.host.now()
@@ -10782,9 +10797,9 @@ class FaultKind(enum.Enum):
            if self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
                obj.instance = None
 
-    3. Add a row to the table under "Seeds" in docs/testing.md, and a test to tests/testing/test_seeds.py.
-
-    Each question draws a random number, so a new one changes the run that a given seed produces.
+    3. Add a row to the table under "Seeds" in docs/testing.md, and a wrong app to tests/testing/test_seeds.py.
+       Another kind of fault may catch that app too, so also test the effect that is particular to yours.
+    4. Say in the changelog that each seed now gives another run, since each question draws a random number.
     """
 
     INSTANCE_DROPPED = "the instance of {name} was dropped"
@@ -11617,7 +11632,7 @@ class LoadedObject:
     built: BuiltClass | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
     slot: StepSlot  # of that instance
-    is_stale = False  # whether the store has changed under it, so that it is not to be visited again
+    is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed under it
     is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
     def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
@@ -11643,7 +11658,7 @@ class LoadedObject:
         return bool(self.effects.statements) or (self.file is not None and self.file.db.wrote())
 
     def drop_step(self) -> None:
-        """Undoes all that has not been committed, and drops the instance."""
+        """Undoes all that has not been committed, drops the instance, and closes the connection."""
         file, self.file = self.file, None
         self.built = None
         self.instance = None
@@ -11943,6 +11958,7 @@ class LoadedObjects:
         return list(filter(None, evicted))
 
     def unload(self, used_before: float = math.inf) -> None:
+        """Unloads idle objects. To unload one that is being visited, set its `is_stale` and end the visit."""
         with waits_lock:
             evicted = self._evict(lambda turn: turn.used < used_before)
         for obj in evicted:
@@ -12169,7 +12185,7 @@ class Executor:
         """
         with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self._objects, obj) as effects:
             if job:
-                self._use_up(effects, job)
+                self._remove_or_repeat(effects, job)
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 try:
@@ -12212,7 +12228,8 @@ class Executor:
         finally:
             self._events = None
 
-    def _use_up(self, effects: Effects, job: Timer | Message) -> None:
+    def _remove_or_repeat(self, effects: Effects, job: Timer | Message) -> None:
+        """Removes the job that a step runs, or sets a repeating timer for its next time."""
         if isinstance(job, Message):
             effects.remove(job)
         elif job.repeat:
@@ -13277,7 +13294,9 @@ class Operations:
                     self._complete(obj, stored, self._outcomes[seq])
                 del self._outcomes[seq]
                 if obj:
-                    self._steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
+                    # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
+                    # operation's key free and its result not yet applied.
+                    self._steps.catch_up(obj)
 
     def _begin(self, seq: int) -> Operation | None:
         """The operation's job, if it is to go ahead now."""
@@ -14101,7 +14120,10 @@ _OfClass = TypedDict("_OfClass", {"class": str})  # a keyword cannot be declared
 
 
 class ObjectFacts(_OfClass):
-    """A row of `objects`. `Listing` makes it from the `SelectedObject` that `_storage/selection.py` reads."""
+    """A row of `objects`. `Listing` makes it from the `SelectedObject` that `_storage/selection.py` reads.
+
+    The table of `melee objects` shows only the keys that `_cli/reports.py` lists.
+    """
 
     id: str
     created_at: float | None
@@ -14763,8 +14785,8 @@ class StoredObject:
         suspension = self._snapshot.objects.row(self._name).suspension
         return {
             "state": {"values": values, "tables": tables},
-            "mailbox": self.jobs("mailbox", limit),
-            "work": self.jobs("work", limit),
+            "mailbox": self.jobs("inspect_mailbox", limit),
+            "work": self.jobs("inspect_work", limit),
             "timer_at": self._snapshot.jobs.timer_at(self._name),
             "timers": self.timers(limit),
             "suspension": suspension_facts(self._snapshot, self._name, suspension) if suspension else None,
@@ -21746,7 +21768,7 @@ class Sandbox:
         python_clocks.update()
 
     def unload(self) -> None:
-        """Drops every instance."""
+        """Unloads every object, as a server does when one is idle: its instance and its connection."""
         self._worker.objects.unload()
         self._worker.checkpointer.flush(settle=True)
 

@@ -39,19 +39,21 @@ Only the names in `__all__` are public. The code is in these packages, and each 
 
 These words carry it:
 
-    step     one run of a method, in one transaction
-    store    the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
-    job      a row of the store, for work that an object has yet to do: a timer, a message or an operation
-    receipt  a stored reply, which makes a `melee.send` apply once
-    agenda   when each background *task* is next worth running
-    host     what a handle talks to: the worker, or its stand-in in another process
-    turn     a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
-    lease    one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
-    cancel   to end a lease from another thread, at its deadline or at a stop, and to take its turns away
-    driver   what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
-    chain    the steps that one request, firing or client has brought about, through calls and messages
-    stream   an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
-    outage   a failure of the machine or of melee, as opposed to one of the app's code
+    step      one run of a method, in one transaction
+    store     the database that takes every commit, in one order. The objects' own files follow it, by *checkpoints*
+    job       a row of the store, for work that an object has yet to do: a timer, a message or an operation
+    receipt   a stored reply, which makes a `melee.send` apply once
+    agenda    when each background *task* is next worth running
+    host      what a handle talks to: the worker, or its stand-in in another process
+    turn      a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
+    lease     one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
+    cancel    to end a lease from another thread, at its deadline or at a stop, and to take its turns away
+    driver    what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
+    chain     the steps that one request, firing or client has brought about, through calls and messages
+    stream    an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
+    outage    a failure of the machine or of melee, as opposed to one of the app's code
+    fault     a mistake that the build finds in the app. An *injected fault* is what a seed does
+    exchange  what the server keeps about one request. Its *answer* is made from the user's `Response`
 
 PYTEST_DONT_REWRITE (pytest loads this as a plugin, and this spares it the work of rewriting it)
 """

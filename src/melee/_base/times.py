@@ -7,23 +7,28 @@ import time
 from datetime import datetime, timedelta
 
 
+def _finite_number(value: object, name: str, expected: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name}= takes {expected}, not {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}= takes a finite number, not {value}.")
+    return float(value)
+
+
 def as_seconds(span: float | timedelta, name: str) -> float:
+    """Checks a span that was given as the option `name`."""
     if isinstance(span, timedelta):
         return span.total_seconds()
-    if isinstance(span, bool) or not isinstance(span, (int, float)):
-        kinds = "Unix seconds or an aware datetime" if name in ("at", "start", "to") else "seconds or a timedelta"
-        raise TypeError(f"{name}= takes {kinds}, not {span!r}.")
-    if not math.isfinite(span):
-        raise ValueError(f"{name}= takes a finite number, not {span}.")
-    return float(span)
+    return _finite_number(span, name, "seconds or a timedelta")
 
 
 def as_instant(moment: float | datetime, name: str) -> float:
+    """Checks a moment that was given as the option `name`, and gives it as Unix time."""
     if isinstance(moment, timedelta):
         advice = {"at": " Use after= for a delay.", "to": " For a span, leave to= out."}.get(name, "")
         raise TypeError(f"{name}= takes a moment, not a timedelta.{advice}")
     if not isinstance(moment, datetime):
-        return as_seconds(moment, name)
+        return _finite_number(moment, name, "Unix seconds or an aware datetime")
     if moment.utcoffset() is None:
         raise ValueError(f"{name}= got a naive datetime. Make it aware of its timezone: .astimezone().")
     return moment.timestamp()

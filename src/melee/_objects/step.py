@@ -103,7 +103,8 @@ class Step(Transaction):
     ) -> None:
         """Checks the options of `Durable.timer`, and makes a `Timer` of them.
 
-        An option that counts after the first firing needs a field of `Timer`, which `_storage/jobs.py` stores.
+        An option that counts after the first firing needs a field of `Timer`, which `_storage/jobs.py` stores. The
+        worker finds each later time: `executor.py` at a firing, and `runner.py` if the clock has been set back.
         """
         due = self.due(after, at)
         now = self.host.now()

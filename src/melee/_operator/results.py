@@ -17,7 +17,10 @@ _OfClass = TypedDict("_OfClass", {"class": str})  # a keyword cannot be declared
 
 
 class ObjectFacts(_OfClass):
-    """A row of `objects`. `Listing` makes it from the `SelectedObject` that `_storage/selection.py` reads."""
+    """A row of `objects`. `Listing` makes it from the `SelectedObject` that `_storage/selection.py` reads.
+
+    The table of `melee objects` shows only the keys that `_cli/reports.py` lists.
+    """
 
     id: str
     created_at: float | None

@@ -67,8 +67,8 @@ class StoredObject:
         suspension = self._snapshot.objects.row(self._name).suspension
         return {
             "state": {"values": values, "tables": tables},
-            "mailbox": self.jobs("mailbox", limit),
-            "work": self.jobs("work", limit),
+            "mailbox": self.jobs("inspect_mailbox", limit),
+            "work": self.jobs("inspect_work", limit),
             "timer_at": self._snapshot.jobs.timer_at(self._name),
             "timers": self.timers(limit),
             "suspension": suspension_facts(self._snapshot, self._name, suspension) if suspension else None,

@@ -11,9 +11,6 @@ from .database import empty_image as empty_image
 from .database import never_free as never_free
 from .database import rows_if_made as rows_if_made
 from .database import sql_identifier as sql_identifier
-from .faults import disk_errors as disk_errors
-from .faults import is_transient as is_transient
-from .faults import storage_error as storage_error
 from .migrations import MIGRATIONS_TABLE as MIGRATIONS_TABLE
 from .migrations import NOT_SQL as NOT_SQL
 from .migrations import BeforeMigration as BeforeMigration
@@ -32,4 +29,7 @@ from .migrations import refuse_gaps as refuse_gaps
 from .migrations import refuse_lost_parents as refuse_lost_parents
 from .migrations import unapplied_migrations as unapplied_migrations
 from .migrations import versions_of as versions_of
+from .outages import disk_errors as disk_errors
+from .outages import is_transient as is_transient
+from .outages import storage_error as storage_error
 from .wal import Wal as Wal

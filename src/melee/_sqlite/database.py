@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn, Protocol, Self, cast
 import apsw
 
 from .._base import LOCK_MILLISECONDS, Error, Outage, ctypes, seen_by_users
-from .faults import DISK_ERRORS, disk_errors, storage_error
+from .outages import DISK_ERRORS, disk_errors, storage_error
 
 _OUR_PRAGMAS = {
     *("checkpoint_fullfsync", "fullfsync", "journal_mode", "locking_mode", "query_only", "schema_version"),

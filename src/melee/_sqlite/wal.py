@@ -16,7 +16,7 @@ from typing import ClassVar
 
 from .._base import Outage, is_replaced, lock_bytes, sync_descriptor, sync_path
 from .database import Database
-from .faults import disk_errors
+from .outages import disk_errors
 
 _LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
 _WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm

@@ -1,4 +1,7 @@
-"""Every question about the stored jobs, as `store.jobs`. A step changes jobs through its `Effects`."""
+"""Every question about the stored jobs, as `store.jobs`. A step changes jobs through its `Effects`.
+
+In the SQL here, a `+` before a column stops SQLite from using an index for that term, so that it takes a better one.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from .jobs import AT_ONCE, FIRST, Job, Message, Operation, Timer, job_from
 from .schema import Arrival, StoreAccess, renumber_rows, sql_class_of
 
 _IN_ORDER = "ORDER BY due, kind DESC, seq"
-# The first test spares an object with no timer a walk through its delayed messages.
+# A column for a query that has an object's `name`.
+# Its first test spares an object with no timer a walk through its delayed messages.
 TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name, 'timer') AND key NOT NULL)
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
         WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
@@ -25,11 +29,11 @@ _SET_AHEAD = """kind <> 'message' AND due > ?1 AND body ->> 'since' > ?1 AND (bo
     OR (body ->> 'cron' NOT NULL AND body ->> 'since' > ?1 + 60))"""
 
 # The lists of one object's jobs that the operator and the inspector show, each as a condition and an order.
-JobList = Literal["timers", "delayed", "arrived", "started", "mailbox", "work"]
+JobList = Literal["timers", "delayed", "arrived", "started", "inspect_mailbox", "inspect_work"]
 _LISTS: dict[JobList, tuple[str, str]] = {
     "timers": ("(object, queue, +kind) = (?1, 'own', 'timer')", _IN_ORDER),
     "delayed": (f"object = ?1 AND {DELAYED}", _IN_ORDER),
-    # The messages that wait for it, whoever sent them
+    # The messages that wait for it, whoever sent them. The inspector shows these as its mailbox
     "arrived": (
         f"object = ?1 AND queue IN ('own', 'inbox') AND due <= {AT_ONCE} AND +kind = 'message'",
         "ORDER BY due, seq",
@@ -39,12 +43,12 @@ _LISTS: dict[JobList, tuple[str, str]] = {
         f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE (object, queue) = (?1, 'operation'))",
         "ORDER BY seq",
     ),
-    # For `inspect`, a message to another object is its sender's work until it is applied.
-    "mailbox": (
+    # `inspect` divides them otherwise: a message to another object is its sender's work until it is applied.
+    "inspect_mailbox": (
         f"object = ?1 AND (queue = 'own' OR (queue = 'inbox' AND sender IS NULL)) AND due <= {AT_ONCE}",
         "ORDER BY due, seq",
     ),
-    "work": (
+    "inspect_work": (
         f"seq IN ({_SENT} UNION ALL SELECT seq FROM jobs WHERE object = ?1 AND (queue = 'operation' OR ({DELAYED})))",
         "ORDER BY seq",
     ),

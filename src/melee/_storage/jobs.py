@@ -10,6 +10,7 @@ A message is inserted by its sender's commit and deleted by its receiver's, and 
 
 What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
 format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
+A new key needs no new number of the format, unless a melee that ignores the key would do harm.
 """
 
 from __future__ import annotations
@@ -43,7 +44,10 @@ class JobRow(NamedTuple):
 
 
 class TimerFacts(TypedDict):
-    """A timer as users see it, in `self.timers()` and `inspect`."""
+    """A timer as users see it, in `self.timers()` and `inspect`.
+
+    The inspector's object.html names the keys that it shows. A command shows a key as a time if it is `at` or `*_at`.
+    """
 
     key: str
     method: str
@@ -83,17 +87,17 @@ class Timer(NamedTuple):
         elif "every" in body:
             repeat = Every(body["every"], body["first"])
         return cls(
-            row.seq,
-            row.object,
-            cast(str, row.key),
-            row.due,
-            body.get("method", ON_TIMER),
-            body.get("args", ()),
-            repeat,
-            body.get("since"),
-            body.get("failures", 0),
-            row.cause,
-            body.get("due"),
+            seq=row.seq,
+            object=row.object,
+            key=cast(str, row.key),
+            due=row.due,
+            method=body.get("method", ON_TIMER),
+            args=body.get("args", ()),
+            repeat=repeat,
+            since=body.get("since"),
+            failures=body.get("failures", 0),
+            cause=row.cause,
+            real_due=body.get("due"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -120,7 +124,7 @@ class Timer(NamedTuple):
         return self.due if self.real_due is None else self.real_due
 
     def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
-        """The same timer for another time, after a firing or a failure."""
+        """The same timer for another time: its next firing, or the retry of one that failed."""
         return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
 
     def facts(self) -> TimerFacts:
@@ -176,23 +180,23 @@ class Message(NamedTuple):
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
         return cls(
-            row.seq,
-            row.object,
-            "own" if row.queue == "own" else "inbox",
-            row.due,
-            body["method"],
-            body.get("args", ()),
-            row.key,
-            row.sender,
-            row.receiver,
-            row.reply_to,
-            body.get("sender"),
-            body.get("create", False),
-            body.get("ready"),
-            receipt,
-            body.get("reply"),
-            "unknown" in body,
-            row.cause,
+            seq=row.seq,
+            object=row.object,
+            queue="own" if row.queue == "own" else "inbox",
+            due=row.due,
+            method=body["method"],
+            args=body.get("args", ()),
+            key=row.key,
+            sender=row.sender,
+            receiver=row.receiver,
+            reply_to=row.reply_to,
+            signed_by=body.get("sender"),
+            create=body.get("create", False),
+            ready=body.get("ready"),
+            receipt=receipt,
+            reply=body.get("reply"),
+            is_unknown="unknown" in body,
+            cause=row.cause,
         )
 
     def body(self) -> dict[str, Json]:

@@ -153,7 +153,7 @@ class Sandbox:
         python_clocks.update()
 
     def unload(self) -> None:
-        """Drops every instance."""
+        """Unloads every object, as a server does when one is idle: its instance and its connection."""
         self._worker.objects.unload()
         self._worker.checkpointer.flush(settle=True)
 

@@ -96,7 +96,7 @@ class Executor:
         """
         with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self._objects, obj) as effects:
             if job:
-                self._use_up(effects, job)
+                self._remove_or_repeat(effects, job)
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 try:
@@ -139,7 +139,8 @@ class Executor:
         finally:
             self._events = None
 
-    def _use_up(self, effects: Effects, job: Timer | Message) -> None:
+    def _remove_or_repeat(self, effects: Effects, job: Timer | Message) -> None:
+        """Removes the job that a step runs, or sets a repeating timer for its next time."""
         if isinstance(job, Message):
             effects.remove(job)
         elif job.repeat:

@@ -25,9 +25,9 @@ class FaultKind(enum.Enum):
            if self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
                obj.instance = None
 
-    3. Add a row to the table under "Seeds" in docs/testing.md, and a test to tests/testing/test_seeds.py.
-
-    Each question draws a random number, so a new one changes the run that a given seed produces.
+    3. Add a row to the table under "Seeds" in docs/testing.md, and a wrong app to tests/testing/test_seeds.py.
+       Another kind of fault may catch that app too, so also test the effect that is particular to yours.
+    4. Say in the changelog that each seed now gives another run, since each question draws a random number.
     """
 
     INSTANCE_DROPPED = "the instance of {name} was dropped"

@@ -190,6 +190,7 @@ class LoadedObjects:
         return list(filter(None, evicted))
 
     def unload(self, used_before: float = math.inf) -> None:
+        """Unloads idle objects. To unload one that is being visited, set its `is_stale` and end the visit."""
         with waits_lock:
             evicted = self._evict(lambda turn: turn.used < used_before)
         for obj in evicted:

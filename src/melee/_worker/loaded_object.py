@@ -58,7 +58,7 @@ class LoadedObject:
     built: BuiltClass | None = None  # the version of its class that the file has been migrated for
     instance: Durable | None = None
     slot: StepSlot  # of that instance
-    is_stale = False  # whether the store has changed under it, so that it is not to be visited again
+    is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed under it
     is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
     def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
@@ -84,7 +84,7 @@ class LoadedObject:
         return bool(self.effects.statements) or (self.file is not None and self.file.db.wrote())
 
     def drop_step(self) -> None:
-        """Undoes all that has not been committed, and drops the instance."""
+        """Undoes all that has not been committed, drops the instance, and closes the connection."""
         file, self.file = self.file, None
         self.built = None
         self.instance = None

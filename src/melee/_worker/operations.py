@@ -122,7 +122,9 @@ class Operations:
                     self._complete(obj, stored, self._outcomes[seq])
                 del self._outcomes[seq]
                 if obj:
-                    self._steps.catch_up(obj)  # now, or a call could see the key gone before `then` has run
+                    # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
+                    # operation's key free and its result not yet applied.
+                    self._steps.catch_up(obj)
 
     def _begin(self, seq: int) -> Operation | None:
         """The operation's job, if it is to go ahead now."""
