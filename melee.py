@@ -8957,6 +8957,10 @@ class Interface:
         forwarders = {name: _forwarder(method) for name, method in public.items()}
         self.handle_type: type[Handle] = type(f"{self.name}Handle", (Handle,), namespace | forwarders)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A deep copy of a handle stands for the same object, of the same class."""
+        return self
+
 
 class Address:
     """Which object a handle stands for. A handle keeps this out of sight, since its own names are the users'."""
@@ -11486,12 +11490,14 @@ class Trace:
 
     def _begin_chain(self, origin: _Origin | None, args: Sequence[Any]) -> None:
         if origin is None:
-            party = ("client", f"client {args[0].id}") if self.kind == "client" else ("program", "this process")
-            origin = self._timeline.begin(this_thread.lease, party)
+            origin = self._timeline.begin(this_thread.lease, ("program", "this process"))
         origin.chain = origin.chain or self._new_chain()
         self.chain = origin.chain
         self.parent = None
-        self.source = origin.party
+        if self.kind == "client" and origin.party[0] != "request":
+            self.source = ("client", f"client {args[0].id}")
+        else:
+            self.source = origin.party
 
     def __enter__(self) -> Trace:
         if not self._is_hidden:
@@ -14933,9 +14939,12 @@ class DataBrowser:
             suspension = snapshot.objects.row(name).suspension
             if suspension is None:
                 return None
+            facts = suspension_facts(snapshot, name, suspension)
             job = snapshot.jobs.suspended_on(name)
-            discardable = job if isinstance(job, Message) and job.is_inbound else None
-            return SuspendedObject(suspension_facts(snapshot, name, suspension), discardable)
+            # The message stays first in line if a resume then fails on something else, such as `on_load`.
+            if facts["on"].get("kind") == "Inbound" and isinstance(job, Message) and job.is_inbound:
+                return SuspendedObject(facts, job)
+            return SuspendedObject(facts, None)
 
     def coming(self, name: str) -> tuple[str, float] | None:
         """The kind and time of an object's next timer or delayed message, unless the object is suspended."""
@@ -20838,7 +20847,6 @@ class Server(Reactor, Driver):
         self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close the worker
-        self._stop_request = trio.Event()
         self._follows_virtual_time = False  # whether its instrument has been added to Trio
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
         self.is_stopped = False
@@ -20847,6 +20855,7 @@ class Server(Reactor, Driver):
         with contextlib.ExitStack() as undo:
             worker = start_worker(folder, program, self, timeout=options.claim_timeout)
             undo.callback(worker.close)
+            self._stop_request = trio.Event()  # only now, so that a process that cannot host does not import Trio
             hosts_calls: dict[str, Callable[[], Json]] = {}  # which another process's `app.open()` makes
             if options.on_yield:
                 hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector}
@@ -20942,8 +20951,10 @@ class Server(Reactor, Driver):
             new = assemble_worker(old.folder, Program.stand_in(), self)
             lease.host = new
         except Exception as error:
+            # It is lost before the folder is let go, or `app.open()` might try to host that again.
+            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
             self.close_worker()
-            self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
+            self._give_up(self.lost)
             raise
         self.gateway.serve_from(new)
         new.checkpointer.start()

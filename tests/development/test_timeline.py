@@ -264,6 +264,30 @@ def test_a_clients_message_names_the_client_which_its_objects_page_lists(server)
     assert facts["Step"].startswith("client") and facts["Changes"] == f'sent to the client {id} "hello there"'
 
 
+def test_a_clients_message_names_the_client_though_its_object_had_to_be_loaded_first(project):
+    source = """
+        import melee
+
+        app = melee.App()
+
+        class Room(melee.Durable):
+            def on_load(self):
+                pass
+
+            def on_message(self, client, message):
+                client.send(message)
+
+        app.get("/join")(lambda request: melee.join(Room.get("a")))
+    """
+    project.write("app.py", source)
+    server = project.start("dev")
+    with connect(f"ws://127.0.0.1:{server.port}/join", proxy=None) as socket:
+        project.json("sql", "Room", "a", "SELECT 1", "--write")  # which drops the instance
+        socket.send("hello")
+        assert socket.recv(15) == "hello"
+        assert step(server, "Room/a → on_message(")["Cause"].startswith("client ")
+
+
 def test_a_command_is_another_process_and_a_button_is_the_operator(site, server):
     site.json("call", "Till", "operated", "echo", '"by command"')
     server.post("/_melee/object?class=Till&id=operated", data={"action": "call", "method": "echo", "args": '"by hand"'})

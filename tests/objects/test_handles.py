@@ -135,6 +135,16 @@ def test_handles_to_one_object_are_equal_and_can_be_copied(sandbox):
     assert repr(handle) == "Tally.get('a')"
 
 
+def test_a_copy_of_a_handle_works_though_it_was_made_before_the_app_was_opened():
+    class Early(Durable):
+        def greet(self):
+            return "hello"
+
+    handle = copy.deepcopy(Early.get("a"))
+    with App(classes=[Early]).sandbox():
+        assert handle.greet() == "hello"
+
+
 def test_calling_the_class_points_to_get():
     with pytest.raises(TypeError, match=r"Tally\.get\("):
         Tally("a")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Self
 from urllib.parse import quote
 
 from .._base import MAX_CALL, MELEE_MODULE, Error, Json, T, checked_text, seen_by_users
@@ -24,6 +24,10 @@ class Interface:
         namespace = {"__slots__": (), "__module__": MELEE_MODULE}
         forwarders = {name: _forwarder(method) for name, method in public.items()}
         self.handle_type: type[Handle] = type(f"{self.name}Handle", (Handle,), namespace | forwarders)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A deep copy of a handle stands for the same object, of the same class."""
+        return self
 
 
 class Address:

@@ -47,9 +47,12 @@ class DataBrowser:
             suspension = snapshot.objects.row(name).suspension
             if suspension is None:
                 return None
+            facts = suspension_facts(snapshot, name, suspension)
             job = snapshot.jobs.suspended_on(name)
-            discardable = job if isinstance(job, Message) and job.is_inbound else None
-            return SuspendedObject(suspension_facts(snapshot, name, suspension), discardable)
+            # The message stays first in line if a resume then fails on something else, such as `on_load`.
+            if facts["on"].get("kind") == "Inbound" and isinstance(job, Message) and job.is_inbound:
+                return SuspendedObject(facts, job)
+            return SuspendedObject(facts, None)
 
     def coming(self, name: str) -> tuple[str, float] | None:
         """The kind and time of an object's next timer or delayed message, unless the object is suspended."""

@@ -87,7 +87,6 @@ class Server(Reactor, Driver):
         self._timers = TimerLoop(self, is_virtual=is_virtual)
         self._advancer = Advancer(self, self._timers)
         self._changing = threading.RLock()  # held to replace the program or the worker, or to close the worker
-        self._stop_request = trio.Event()
         self._follows_virtual_time = False  # whether its instrument has been added to Trio
         self._awaiting = 0  # the pool's threads that wait for an async operation. Only Trio's thread counts them
         self.is_stopped = False
@@ -96,6 +95,7 @@ class Server(Reactor, Driver):
         with contextlib.ExitStack() as undo:
             worker = start_worker(folder, program, self, timeout=options.claim_timeout)
             undo.callback(worker.close)
+            self._stop_request = trio.Event()  # only now, so that a process that cannot host does not import Trio
             hosts_calls: dict[str, Callable[[], Json]] = {}  # which another process's `app.open()` makes
             if options.on_yield:
                 hosts_calls = {"yield": options.on_yield, "inspector": self.show_inspector}
@@ -191,8 +191,10 @@ class Server(Reactor, Driver):
             new = assemble_worker(old.folder, Program.stand_in(), self)
             lease.host = new
         except Exception as error:
+            # It is lost before the folder is let go, or `app.open()` might try to host that again.
+            self.lost = f"The data could not be opened again, so the server has stopped. {error}"
             self.close_worker()
-            self._give_up(f"The data could not be opened again, so the server has stopped. {error}")
+            self._give_up(self.lost)
             raise
         self.gateway.serve_from(new)
         new.checkpointer.start()

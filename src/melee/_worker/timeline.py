@@ -201,12 +201,14 @@ class Trace:
 
     def _begin_chain(self, origin: _Origin | None, args: Sequence[Any]) -> None:
         if origin is None:
-            party = ("client", f"client {args[0].id}") if self.kind == "client" else ("program", "this process")
-            origin = self._timeline.begin(this_thread.lease, party)
+            origin = self._timeline.begin(this_thread.lease, ("program", "this process"))
         origin.chain = origin.chain or self._new_chain()
         self.chain = origin.chain
         self.parent = None
-        self.source = origin.party
+        if self.kind == "client" and origin.party[0] != "request":
+            self.source = ("client", f"client {args[0].id}")
+        else:
+            self.source = origin.party
 
     def __enter__(self) -> Trace:
         if not self._is_hidden:
