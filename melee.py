@@ -693,6 +693,7 @@ class _Travel:
     def __init__(self, time_machine: types.ModuleType) -> None:
         self._journey = time_machine.travel(time.time())
         self._traveller = self._journey.start()
+        self._uuid = vars(sys.modules["uuid"])  # which time-machine has imported
         # A travel that ends takes the last traveller off time-machine's stack, whosever that is. A user's travel that
         # began before ours would so end ours. Therefore ours fills every place, and the others' are put back later.
         self._stack = time_machine.traveller_stack
@@ -701,14 +702,13 @@ class _Travel:
 
     def move(self, moment: float, is_running: bool) -> None:
         # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
-        uuid = vars(sys.modules["uuid"])
-        last_id = uuid.get("_last_timestamp_v7")
+        last_id = self._uuid.get("_last_timestamp_v7")
         seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
         self._traveller.move_to(int(seconds), tick=is_running)
         if fraction:
             self._traveller.shift(fraction)
         if last_id is not None and last_id <= moment * 1000 + 1:
-            uuid["_last_timestamp_v7"] = last_id
+            self._uuid["_last_timestamp_v7"] = last_id
         time.time()  # a running clock starts at its first reading
 
     def end(self) -> None:
@@ -2979,6 +2979,9 @@ class Cursors:
 # What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
 # format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
 # A new key needs no new number of the format, unless a melee that ignores the key would do harm.
+#
+# Timers and messages are made by position where every firing or delivery passes, since keywords take twice as long.
+# So a new field goes at the end of its type.
 
 # Two special due times. `AT_ONCE` jobs run in order of arrival, after the `FIRST` job, which suspended their object.
 AT_ONCE = -(2.0**60)
@@ -3032,6 +3035,7 @@ class Timer(NamedTuple):
     failures: int = 0  # in a row
     cause: str | None = None  # of the last one
     real_due: float | None = None  # while `due` is `FIRST`
+    # A new field goes here, and into `from_row`, `body` and `again`.
 
     @property
     def kind(self) -> Literal["timer"]:
@@ -3046,17 +3050,17 @@ class Timer(NamedTuple):
         elif "every" in body:
             repeat = Every(body["every"], body["first"])
         return cls(
-            seq=row.seq,
-            object=row.object,
-            key=cast(str, row.key),
-            due=row.due,
-            method=body.get("method", ON_TIMER),
-            args=body.get("args", ()),
-            repeat=repeat,
-            since=body.get("since"),
-            failures=body.get("failures", 0),
-            cause=row.cause,
-            real_due=body.get("due"),
+            row.seq,
+            row.object,
+            row.key or "",
+            row.due,
+            body.get("method", ON_TIMER),
+            body.get("args", ()),
+            repeat,
+            body.get("since"),
+            body.get("failures", 0),
+            row.cause,
+            body.get("due"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -3084,7 +3088,7 @@ class Timer(NamedTuple):
 
     def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
         """The same timer for another time: its next firing, or the retry of one that failed."""
-        return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
+        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now, failures, cause)
 
     def facts(self) -> TimerFacts:
         return TimerFacts(
@@ -3139,23 +3143,23 @@ class Message(NamedTuple):
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
         return cls(
-            seq=row.seq,
-            object=row.object,
-            queue="own" if row.queue == "own" else "inbox",
-            due=row.due,
-            method=body["method"],
-            args=body.get("args", ()),
-            key=row.key,
-            sender=row.sender,
-            receiver=row.receiver,
-            reply_to=row.reply_to,
-            signed_by=body.get("sender"),
-            create=body.get("create", False),
-            ready=body.get("ready"),
-            receipt=receipt,
-            reply=body.get("reply"),
-            is_unknown="unknown" in body,
-            cause=row.cause,
+            row.seq,
+            row.object,
+            "own" if row.queue == "own" else "inbox",
+            row.due,
+            body["method"],
+            body.get("args", ()),
+            row.key,
+            row.sender,
+            row.receiver,
+            row.reply_to,
+            body.get("sender"),
+            body.get("create", False),
+            body.get("ready"),
+            receipt,
+            body.get("reply"),
+            "unknown" in body,
+            row.cause,
         )
 
     def body(self) -> dict[str, Json]:
@@ -3262,7 +3266,7 @@ _KINDS: dict[str, type[Job]] = {"timer": Timer, "message": Message, "operation":
 
 
 def job_from(columns: Sequence[object]) -> Job:
-    row = JobRow._make(columns)
+    row = tuple.__new__(JobRow, columns)
     return _KINDS[row.kind].from_row(row)
 
 
@@ -3917,6 +3921,9 @@ FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
 _LISTED = "IN (SELECT value FROM json_each(?))"
+_OWN_AND_DUE = "SELECT * FROM jobs WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ?"
+_NEXT_OWN = f"{_OWN_AND_DUE} {_IN_ORDER} LIMIT 1"
+_NEXT_TIMER = f"{_OWN_AND_DUE} AND kind = 'timer' {_IN_ORDER} LIMIT 1"
 _INBOX = "WHERE object = ? AND queue = 'inbox'"
 _SENT = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
 # A cron timer ignores a change of the clock of under a minute, since following it would only repeat its last firing.
@@ -4014,9 +4021,12 @@ class JobTable:
         self, name: str, start: float, end: float, below_seq: int, *, only_timers: bool
     ) -> Timer | Message | None:
         """The first job of its own queue that is due from `start` to `end`, and is older than a number."""
-        kinds = "AND kind = 'timer'" if only_timers else ""
-        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {_IN_ORDER} LIMIT 1"
-        return cast("Timer | Message | None", self._first(where, name, start, end, below_seq))
+        rows = self._store.run(_NEXT_TIMER if only_timers else _NEXT_OWN, name, start, end, below_seq)
+        if not rows:
+            return None
+        job = job_from(rows[0])
+        assert not isinstance(job, Operation)
+        return job
 
     def has_overdue(self, name: str, now: float) -> bool:
         """Whether it has a timer or a delayed message whose time has passed."""
@@ -4869,6 +4879,7 @@ class Effects:
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
+        self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
         self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
         self._size = 0  # of the texts that have passed through `_spooled`
@@ -4884,6 +4895,11 @@ class Effects:
                 run(sql, name, *params)
 
     def _add(self, sql: str, *params: object) -> None:
+        self.statements.append((sql, params))
+        self.may_change_own_queue = True
+
+    def _add_for_inbox(self, sql: str, *params: object) -> None:
+        """For a statement that changes nothing but an inbox."""
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
@@ -4994,7 +5010,8 @@ class Effects:
         if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
-            self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
+            add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
+            add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
     def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
         """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
@@ -5007,7 +5024,8 @@ class Effects:
         """Puts a message at the end of another object's inbox."""
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
-        self._add(sql, self._new_seq(), message.object, message.reply_to, self._spooled(encode_value(message.body())))
+        body = self._spooled(encode_value(message.body()))
+        self._add_for_inbox(sql, self._new_seq(), message.object, message.reply_to, body)
         self.tasks.append(Task("inbox", message.object))
 
     def forward(self, message: Message) -> None:
@@ -5043,6 +5061,7 @@ class Effects:
             answer = Message(None, "", "inbox", AT_ONCE, message.reply_to, [], ready=round(time, 3), reply=reply)
             params = self._new_seq(message), encode_value(answer.body()), message.seq
             self.statements.insert(0, (sql, params))  # before that row is deleted
+            self.may_change_own_queue = True
             if message.is_inbound:
                 self.tasks.append(Task("inbox", message.sender))
 
@@ -8466,9 +8485,7 @@ class Step(Transaction):
             repeat = Every(period, first=due)
         elif due is None:
             raise TypeError("timer() takes after=, at= or every=, or else cron=.")
-        timer = Timer(
-            seq=None, object=self.name, key=key, due=due, method=method, args=args, repeat=repeat, since=since
-        )
+        timer = Timer(None, self.name, key, due, method, args, repeat, since)
         self.change(self.effects.put_timer, timer)
         self.note("set the timer", key, due=due)
 
@@ -11769,7 +11786,7 @@ class Committer:
         if not obj.effects.statements:
             return obj.due
         obj.effects.apply(obj.name)
-        return store.jobs.first_due(obj.name)
+        return store.jobs.first_due(obj.name) if obj.effects.may_change_own_queue else obj.due
 
     def _plan_what_follows(self, obj: LoadedObject) -> None:
         self.plan_own_jobs(obj)
@@ -21555,15 +21572,12 @@ class SandboxDriver(Driver):
         self._is_busy = False
         self._start(program)
 
-    @property
-    def worker(self) -> Owner:
-        return self.gateway.worker
-
     def _start(self, program: Program) -> None:
         with self._busy():
             self._serve(start_worker(Folder(self._path, durable=False), program, self, timeout=10))
 
     def _serve(self, worker: Owner) -> None:
+        self.worker = worker
         self.gateway = Gateway(worker, "serve")
         self._shuffler = RowShuffler(self._injector, worker.store) if self._injector else None
         register_host(worker)

@@ -28,6 +28,7 @@ class _Travel:
     def __init__(self, time_machine: types.ModuleType) -> None:
         self._journey = time_machine.travel(time.time())
         self._traveller = self._journey.start()
+        self._uuid = vars(sys.modules["uuid"])  # which time-machine has imported
         # A travel that ends takes the last traveller off time-machine's stack, whosever that is. A user's travel that
         # began before ours would so end ours. Therefore ours fills every place, and the others' are put back later.
         self._stack = time_machine.traveller_stack
@@ -36,14 +37,13 @@ class _Travel:
 
     def move(self, moment: float, is_running: bool) -> None:
         # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
-        uuid = vars(sys.modules["uuid"])
-        last_id = uuid.get("_last_timestamp_v7")
+        last_id = self._uuid.get("_last_timestamp_v7")
         seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
         self._traveller.move_to(int(seconds), tick=is_running)
         if fraction:
             self._traveller.shift(fraction)
         if last_id is not None and last_id <= moment * 1000 + 1:
-            uuid["_last_timestamp_v7"] = last_id
+            self._uuid["_last_timestamp_v7"] = last_id
         time.time()  # a running clock starts at its first reading
 
     def end(self) -> None:

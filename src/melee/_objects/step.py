@@ -128,9 +128,7 @@ class Step(Transaction):
             repeat = Every(period, first=due)
         elif due is None:
             raise TypeError("timer() takes after=, at= or every=, or else cron=.")
-        timer = Timer(
-            seq=None, object=self.name, key=key, due=due, method=method, args=args, repeat=repeat, since=since
-        )
+        timer = Timer(None, self.name, key, due, method, args, repeat, since)
         self.change(self.effects.put_timer, timer)
         self.note("set the timer", key, due=due)
 

@@ -56,6 +56,7 @@ class Effects:
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
+        self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
         self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
         self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
         self._size = 0  # of the texts that have passed through `_spooled`
@@ -71,6 +72,11 @@ class Effects:
                 run(sql, name, *params)
 
     def _add(self, sql: str, *params: object) -> None:
+        self.statements.append((sql, params))
+        self.may_change_own_queue = True
+
+    def _add_for_inbox(self, sql: str, *params: object) -> None:
+        """For a statement that changes nothing but an inbox."""
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
@@ -181,7 +187,8 @@ class Effects:
         if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
-            self._add("DELETE FROM jobs WHERE seq = ?2", job.seq)
+            add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
+            add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
     def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
         """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
@@ -194,7 +201,8 @@ class Effects:
         """Puts a message at the end of another object's inbox."""
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
-        self._add(sql, self._new_seq(), message.object, message.reply_to, self._spooled(encode_value(message.body())))
+        body = self._spooled(encode_value(message.body()))
+        self._add_for_inbox(sql, self._new_seq(), message.object, message.reply_to, body)
         self.tasks.append(Task("inbox", message.object))
 
     def forward(self, message: Message) -> None:
@@ -230,6 +238,7 @@ class Effects:
             answer = Message(None, "", "inbox", AT_ONCE, message.reply_to, [], ready=round(time, 3), reply=reply)
             params = self._new_seq(message), encode_value(answer.body()), message.seq
             self.statements.insert(0, (sql, params))  # before that row is deleted
+            self.may_change_own_queue = True
             if message.is_inbound:
                 self.tasks.append(Task("inbox", message.sender))
 

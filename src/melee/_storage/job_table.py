@@ -22,6 +22,9 @@ FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
 _LISTED = "IN (SELECT value FROM json_each(?))"
+_OWN_AND_DUE = "SELECT * FROM jobs WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ?"
+_NEXT_OWN = f"{_OWN_AND_DUE} {_IN_ORDER} LIMIT 1"
+_NEXT_TIMER = f"{_OWN_AND_DUE} AND kind = 'timer' {_IN_ORDER} LIMIT 1"
 _INBOX = "WHERE object = ? AND queue = 'inbox'"
 _SENT = "SELECT seq FROM jobs WHERE sender = ?1 AND sender <> object"
 # A cron timer ignores a change of the clock of under a minute, since following it would only repeat its last firing.
@@ -119,9 +122,12 @@ class JobTable:
         self, name: str, start: float, end: float, below_seq: int, *, only_timers: bool
     ) -> Timer | Message | None:
         """The first job of its own queue that is due from `start` to `end`, and is older than a number."""
-        kinds = "AND kind = 'timer'" if only_timers else ""
-        where = f"WHERE object = ? AND queue = 'own' AND due BETWEEN ? AND ? AND +seq < ? {kinds} {_IN_ORDER} LIMIT 1"
-        return cast("Timer | Message | None", self._first(where, name, start, end, below_seq))
+        rows = self._store.run(_NEXT_TIMER if only_timers else _NEXT_OWN, name, start, end, below_seq)
+        if not rows:
+            return None
+        job = job_from(rows[0])
+        assert not isinstance(job, Operation)
+        return job
 
     def has_overdue(self, name: str, now: float) -> bool:
         """Whether it has a timer or a delayed message whose time has passed."""

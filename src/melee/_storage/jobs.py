@@ -11,6 +11,9 @@ A message is inserted by its sender's commit and deleted by its receiver's, and 
 What a query has to find is in the row's columns. The rest is in its `body`, as JSON, whose keys are part of the stored
 format. Each type writes its body in `body`, and reads it in `from_row`. A key may be absent from an older row.
 A new key needs no new number of the format, unless a melee that ignores the key would do harm.
+
+Timers and messages are made by position where every firing or delivery passes, since keywords take twice as long.
+So a new field goes at the end of its type.
 """
 
 from __future__ import annotations
@@ -73,6 +76,7 @@ class Timer(NamedTuple):
     failures: int = 0  # in a row
     cause: str | None = None  # of the last one
     real_due: float | None = None  # while `due` is `FIRST`
+    # A new field goes here, and into `from_row`, `body` and `again`.
 
     @property
     def kind(self) -> Literal["timer"]:
@@ -87,17 +91,17 @@ class Timer(NamedTuple):
         elif "every" in body:
             repeat = Every(body["every"], body["first"])
         return cls(
-            seq=row.seq,
-            object=row.object,
-            key=cast(str, row.key),
-            due=row.due,
-            method=body.get("method", ON_TIMER),
-            args=body.get("args", ()),
-            repeat=repeat,
-            since=body.get("since"),
-            failures=body.get("failures", 0),
-            cause=row.cause,
-            real_due=body.get("due"),
+            row.seq,
+            row.object,
+            row.key or "",
+            row.due,
+            body.get("method", ON_TIMER),
+            body.get("args", ()),
+            repeat,
+            body.get("since"),
+            body.get("failures", 0),
+            row.cause,
+            body.get("due"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -125,7 +129,7 @@ class Timer(NamedTuple):
 
     def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
         """The same timer for another time: its next firing, or the retry of one that failed."""
-        return self._replace(seq=None, due=due, since=now, failures=failures, cause=cause, real_due=None)
+        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now, failures, cause)
 
     def facts(self) -> TimerFacts:
         return TimerFacts(
@@ -180,23 +184,23 @@ class Message(NamedTuple):
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
         return cls(
-            seq=row.seq,
-            object=row.object,
-            queue="own" if row.queue == "own" else "inbox",
-            due=row.due,
-            method=body["method"],
-            args=body.get("args", ()),
-            key=row.key,
-            sender=row.sender,
-            receiver=row.receiver,
-            reply_to=row.reply_to,
-            signed_by=body.get("sender"),
-            create=body.get("create", False),
-            ready=body.get("ready"),
-            receipt=receipt,
-            reply=body.get("reply"),
-            is_unknown="unknown" in body,
-            cause=row.cause,
+            row.seq,
+            row.object,
+            "own" if row.queue == "own" else "inbox",
+            row.due,
+            body["method"],
+            body.get("args", ()),
+            row.key,
+            row.sender,
+            row.receiver,
+            row.reply_to,
+            body.get("sender"),
+            body.get("create", False),
+            body.get("ready"),
+            receipt,
+            body.get("reply"),
+            "unknown" in body,
+            row.cause,
         )
 
     def body(self) -> dict[str, Json]:
@@ -303,7 +307,7 @@ _KINDS: dict[str, type[Job]] = {"timer": Timer, "message": Message, "operation":
 
 
 def job_from(columns: Sequence[object]) -> Job:
-    row = JobRow._make(columns)
+    row = tuple.__new__(JobRow, columns)
     return _KINDS[row.kind].from_row(row)
 
 

@@ -63,15 +63,12 @@ class SandboxDriver(Driver):
         self._is_busy = False
         self._start(program)
 
-    @property
-    def worker(self) -> Owner:
-        return self.gateway.worker
-
     def _start(self, program: Program) -> None:
         with self._busy():
             self._serve(start_worker(Folder(self._path, durable=False), program, self, timeout=10))
 
     def _serve(self, worker: Owner) -> None:
+        self.worker = worker
         self.gateway = Gateway(worker, "serve")
         self._shuffler = RowShuffler(self._injector, worker.store) if self._injector else None
         register_host(worker)

@@ -107,7 +107,7 @@ class Committer:
         if not obj.effects.statements:
             return obj.due
         obj.effects.apply(obj.name)
-        return store.jobs.first_due(obj.name)
+        return store.jobs.first_due(obj.name) if obj.effects.may_change_own_queue else obj.due
 
     def _plan_what_follows(self, obj: LoadedObject) -> None:
         self.plan_own_jobs(obj)
