@@ -5758,12 +5758,17 @@ class AppStamp(NamedTuple):
 
     @classmethod
     def of_main_file(cls, path: str) -> str | None:
-        """The stamp that app.sqlite has without its log. A checkpoint that is under way can make that unreadable."""
+        """The stamp that app.sqlite has without its log, or None if that cannot be told.
+
+        A checkpoint that is under way, or that lost power has torn, can make the stamp unreadable or garble it.
+        """
         flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-        with contextlib.suppress(apsw.Error, Outage, TypeError):
+        with contextlib.suppress(apsw.Error, Outage, TypeError, UnicodeDecodeError):
             connection = apsw.Connection(f"{Path(path).as_uri()}?immutable=1", flags)
             with contextlib.closing(Database(path, connection)) as db:
-                return str(cls.of(db).stamp)
+                stamp = cls.of(db).stamp
+                if re.fullmatch(r"([0-9]{15}-[0-9a-f]{12})?", stamp):
+                    return stamp
         return None
 
     def can_follow(self, main_file: str | None) -> bool:

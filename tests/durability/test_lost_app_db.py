@@ -1,6 +1,7 @@
 """An `app.sqlite` that is gone, corrupt, without its log or of another moment is refused, and never made anew."""
 
 import contextlib
+import re
 import shutil
 import sqlite3
 
@@ -163,3 +164,13 @@ def test_a_log_that_is_removed_after_a_kill_is_refused(project):
     for _ in range(2):
         with contextlib.closing(app), storage_error(*WAYS_OUT):
             app.open(data=project.data)
+
+
+def test_a_stamp_that_a_torn_checkpoint_has_garbled_is_no_damage_while_the_log_has_its_page(project, data):
+    project.start("worker").kill()  # its new stamp is in the log alone
+    main_file = data / "app.sqlite"
+    garbled, count = re.subn(rb"[0-9]{15}-[0-9a-f]{12}", b"z" * 28, main_file.read_bytes())
+    assert count
+    main_file.write_bytes(garbled)
+    with app.open(data=data):
+        assert notes() == ["first", "second"]
