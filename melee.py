@@ -19753,20 +19753,36 @@ class _Abandoned(BaseException):
     """Raised in a thread that goes on computing after its lease was cancelled."""
 
 
-def _current_frames() -> dict[int, types.FrameType]:
-    """Pauses the collector, which in Python 3.11 can deadlock here if it frees a `threading.local`."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()  # noqa: SLF001 (it is documented)
-    finally:
-        if collecting:
-            gc.enable()
+_looking = threading.Lock()  # so that one thread does not take another's pause of the collector for the program's
 
 
-def _is_debugging(lease: Lease, frames: Mapping[int, types.FrameType]) -> bool:
-    stack = traceback.walk_stack(frames[lease.thread]) if lease.thread in frames else ()
-    return any(frame.f_code.co_name == "interaction" and "pdb" in frame.f_code.co_filename for frame, _ in stack)
+@contextlib.contextmanager
+def _current_frames() -> Iterator[Mapping[int, types.FrameType]]:
+    """Each thread's innermost frame. Follow `f_back` only inside the block, during which the collector is paused.
+
+    Python 3.11 may collect as it makes a frame's object. A finalizer can then deadlock, or let the other thread run on
+    and free the frame that is being read.
+    """
+    with _looking:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield sys._current_frames()  # noqa: SLF001 (it is documented)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def _is_any_debugging(leases: list[Lease]) -> bool:
+    with _current_frames() as frames:
+        stacks = [traceback.walk_stack(frames[lease.thread]) for lease in leases if lease.thread in frames]
+        codes = [frame.f_code for stack in stacks for frame, _ in stack]
+    return any(code.co_name == "interaction" and "pdb" in code.co_filename for code in codes)
+
+
+def _is_alive(thread: int) -> bool:
+    with _current_frames() as frames:
+        return thread in frames
 
 
 def _can_be_stopped(frame: types.FrameType | None) -> bool:
@@ -19797,17 +19813,18 @@ def _abandon(lease: Lease) -> None:
     arguments = ctypes.c_ulong(lease.thread), ctypes.py_object(_Abandoned)
     give_up = time.monotonic() + 0.05
     while time.monotonic() < give_up:
-        if _can_be_stopped(_current_frames().get(lease.thread)) and lease in lease.host.leases:
-            throw(*arguments)
-            return
+        with _current_frames() as frames:
+            if _can_be_stopped(frames.get(lease.thread)) and lease in lease.host.leases:
+                throw(*arguments)
+                return
         time.sleep(0.0005)
 
 
 def _timeout_of(lease: Lease) -> Cancellation:
     """Why an overdue lease is cancelled, with the places in users' code at which its thread is."""
-    frame = _current_frames().get(lease.thread)
-    stack = traceback.walk_stack(frame) if frame else ()
-    passed = [(each.f_code.co_filename, line, "") for each, line in stack]
+    with _current_frames() as frames:
+        stack = traceback.walk_stack(frames[lease.thread]) if lease.thread in frames else ()
+        passed = [(each.f_code.co_filename, line, "") for each, line in stack]
     stuck_at = [place for place in passed if is_users_file(place[0])][:5]
     work = "request" if lease.timeout else "step"
     seconds = lease.timeout or STEP_SECONDS
@@ -19827,15 +19844,13 @@ class Deadlines:
     def enforce(self, worker: Owner) -> None:
         leases = list(worker.leases)
         moment = time.monotonic()
-        may_be_debugging = "pdb" in sys.modules
-        frames = _current_frames() if any(lease.cancellation or may_be_debugging for lease in leases) else {}
-        if may_be_debugging and any(_is_debugging(lease, frames) for lease in leases):
+        if leases and "pdb" in sys.modules and _is_any_debugging(leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
         spent_before = self._spent
         self._spent = {}
         for lease in leases:
-            if lease.cancellation and lease.thread in frames and lease in worker.leases:
+            if lease.cancellation and _is_alive(lease.thread) and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
                     self._pool.submit(functools.partial(_abandon, lease))
