@@ -215,6 +215,27 @@ def test_a_collection_that_frees_a_thread_local_does_not_hang_the_server_at_a_de
     wait_for((project.root / "ended").exists)
 
 
+def test_no_collection_happens_while_the_watchdog_reads_another_threads_stack(project):
+    # In Python 3.11 a finalizer could then let that thread run on, and free the frame that is being read.
+    source = """
+        import gc, pdb, sys
+
+        def look(*_):
+            if sys._getframe(1).f_code.co_name == "walk_stack":
+                Path("collected").touch()
+
+        @app.post("/spin")
+        def spin(request):
+            gc.callbacks.append(look)
+            gc.set_threshold(1)
+            while True:
+                pass
+    """
+    tally_project(project.root, source)
+    assert project.start("serve", "--timeout", "1").post("/spin").status == 504
+    assert not (project.root / "collected").exists()
+
+
 def when_this_task_ends(notify):
     """Calls `notify` once this thread is back in the loop of melee's that gave it its work."""
     *_, task, _loop = (frame for frame, _ in traceback.walk_stack(None) if OUR_CODE in frame.f_code.co_filename)
