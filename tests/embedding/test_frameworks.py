@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -60,6 +61,7 @@ COMMANDS = {
     "django": "manage.py runserver 127.0.0.1:PORT",
     "flask": "-m flask --app shop:web run --debug --port PORT",
 }
+NEW_PROCESS = re.compile("started server process|watching for file changes|restarting with")  # as each reloader says
 
 
 class Site(Server):
@@ -91,6 +93,8 @@ class Site(Server):
         """Gives the new code's first answer. It saves until the reloader notices, which may not be looking yet."""
         reloads = self.output.lower().count("reloading")
         wait_for(lambda: self.output.lower().count("reloading") > reloads or edit(project, version))
+        # Django and Flask take requests until their old process is gone, which is after its exit has closed the app.
+        wait_for(lambda: NEW_PROCESS.search(self.output.lower().rpartition("reloading")[2]), timeout=30)
         return self.wait_for_answer(lambda answer: answer["version"] == version)
 
     @contextlib.contextmanager
