@@ -18937,19 +18937,24 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
 # What a host records in its data folder, from which another process judges whether it may take over.
 
 
-@functools.cache
-def melee_checksum() -> int | None:
-    """Of melee's own source, as it was when this process first asked."""
-    with contextlib.suppress(OSError):
-        return binascii.crc32(b"".join(Path(path).read_bytes() for path in our_files()))
+def file_checksum(path: str) -> int | None:
+    """None for a file that cannot be read."""
+    with contextlib.suppress(OSError), open(path, "rb", 0) as file:
+        return binascii.crc32(file.read())
     return None
+
+
+@functools.cache
+def our_checksums() -> dict[str, int | None]:
+    """Of each file of melee's own source, as it was when this process first asked."""
+    return {path: file_checksum(path) for path in our_files()}
 
 
 def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
     facts = HostFacts(classes=sorted(program.classes), is_embedded=is_embedded)
     if is_embedded:  # no process takes over from any other kind of host
         schemas = [program.schema, *(built.schema for built in program.classes.values())]
-        facts["melee"] = melee_checksum()
+        facts["melee"] = binascii.crc32(repr([*our_checksums().values()]).encode())
         facts["migrations"] = sorted(
             migration_version(schema, each.number, each.fingerprint) for schema in schemas for each in schema.migrations
         )
@@ -21857,13 +21862,14 @@ class Source:
     def __init__(self, program: Program, made_at: float) -> None:
         self._app = program.app
         self._time = made_at
-        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
+        self._checksums = {path: file_checksum(path) for path in self._listed_files()}
         # The modules that define the classes count even if they are installed, unlike other libraries.
         homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
         class_files = filter(None, (getattr(home, "__file__", None) for home in homes))
-        for path in [*our_files(), *class_files, *self._modules()]:
+        imported = {path: file_checksum(path) for path in [*class_files, *self._modules()]} | our_checksums()
+        for path, checksum in imported.items():
             # A file that was saved after it was imported gets a checksum that never matches.
-            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
+            self._checksums[path] = -1 if self._is_saved_since(path) else checksum
 
     @staticmethod
     def _modules() -> list[str]:
@@ -21879,15 +21885,9 @@ class Source:
             kinds.append(("lib", ".py"))
         return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
 
-    @staticmethod
-    def _checksum(path: str) -> int | None:
-        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-            return binascii.crc32(file.read())
-        return None
-
     def changed_file(self) -> str | None:
         """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
-        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
+        changed = (path for path, checksum in self._checksums.items() if file_checksum(path) != checksum)
         added = (path for path in self._listed_files() if path not in self._checksums)
         later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
         return next(itertools.chain(changed, added, later), None)
@@ -22090,7 +22090,6 @@ class Embedding(Remote):
 
     def __init__(self, folder: Folder, program: Program, source: Source, inspector: bool) -> None:
         super().__init__(folder, program)
-        melee_checksum()  # now, since the file may have changed by the time that this process hosts
         self._source = source
         self._inspector = inspector
         self._lock = threading.Lock()

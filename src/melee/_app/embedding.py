@@ -20,7 +20,7 @@ from typing import ClassVar
 
 from .._base import Defect, Outage, backoff, futures, headline_of, log_failure, logger, printable, trio
 from .._objects import Program
-from .._server import HANDOVER_SECONDS, Remote, Server, ServerOptions, host_facts, melee_checksum
+from .._server import HANDOVER_SECONDS, Remote, Server, ServerOptions, host_facts
 from .._storage import Folder, HostFacts, Owned, describe_owner, store_from_outside
 from .._turns import open_hosts, register_host, unregister_host
 from .._worker import Owner, refuse_unfit_work
@@ -77,7 +77,6 @@ class Embedding(Remote):
 
     def __init__(self, folder: Folder, program: Program, source: Source, inspector: bool) -> None:
         super().__init__(folder, program)
-        melee_checksum()  # now, since the file may have changed by the time that this process hosts
         self._source = source
         self._inspector = inspector
         self._lock = threading.Lock()

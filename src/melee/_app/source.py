@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import binascii
 import contextlib
 import itertools
 import os
 import sys
 from typing import cast
 
-from .._base import our_files, python_clocks
+from .._base import python_clocks
 from .._objects import Program, is_users_module, source_files
+from .._server import file_checksum, our_checksums
 
 
 class Source:
@@ -19,13 +19,14 @@ class Source:
     def __init__(self, program: Program, made_at: float) -> None:
         self._app = program.app
         self._time = made_at
-        self._checksums = {path: self._checksum(path) for path in self._listed_files()}
+        self._checksums = {path: file_checksum(path) for path in self._listed_files()}
         # The modules that define the classes count even if they are installed, unlike other libraries.
         homes = [sys.modules.get(built.type.__module__) for built in program.classes.values()]
         class_files = filter(None, (getattr(home, "__file__", None) for home in homes))
-        for path in [*our_files(), *class_files, *self._modules()]:
+        imported = {path: file_checksum(path) for path in [*class_files, *self._modules()]} | our_checksums()
+        for path, checksum in imported.items():
             # A file that was saved after it was imported gets a checksum that never matches.
-            self._checksums[path] = -1 if self._is_saved_since(path) else self._checksum(path)
+            self._checksums[path] = -1 if self._is_saved_since(path) else checksum
 
     @staticmethod
     def _modules() -> list[str]:
@@ -41,15 +42,9 @@ class Source:
             kinds.append(("lib", ".py"))
         return [str(path) for name, suffix in kinds for path in source_files(root / name, suffix, lambda error: None)]
 
-    @staticmethod
-    def _checksum(path: str) -> int | None:
-        with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-            return binascii.crc32(file.read())
-        return None
-
     def changed_file(self) -> str | None:
         """A file that has changed or been added, if any. A module imported later is judged by its time alone."""
-        changed = (path for path, checksum in self._checksums.items() if self._checksum(path) != checksum)
+        changed = (path for path, checksum in self._checksums.items() if file_checksum(path) != checksum)
         added = (path for path in self._listed_files() if path not in self._checksums)
         later = (path for path in self._modules() if path not in self._checksums and self._is_saved_since(path))
         return next(itertools.chain(changed, added, later), None)

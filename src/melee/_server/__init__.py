@@ -12,6 +12,7 @@ from .remote import Remote as Remote
 from .server import Server as Server
 from .server import ServerOptions as ServerOptions
 from .server import write_stubs as write_stubs
+from .takeover import file_checksum as file_checksum
 from .takeover import host_facts as host_facts
-from .takeover import melee_checksum as melee_checksum
+from .takeover import our_checksums as our_checksums
 from .virtual_time import VirtualTime as VirtualTime
