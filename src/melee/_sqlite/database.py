@@ -17,6 +17,7 @@ import apsw
 
 from .._base import LOCK_MILLISECONDS, Error, Outage, ctypes, seen_by_users
 from .outages import DISK_ERRORS, disk_errors, storage_error
+from .parameters import PARAMETER_ERRORS, nan_error, reword_parameter_error
 
 _OUR_PRAGMAS = {
     *("checkpoint_fullfsync", "fullfsync", "journal_mode", "locking_mode", "query_only", "schema_version"),
@@ -220,7 +221,7 @@ class Database:
         bindings = params[0] if len(params) == 1 and isinstance(params[0], (dict, tuple)) else params
         for param in bindings.values() if isinstance(bindings, dict) else bindings:
             if param != param:
-                raise ValueError("An SQL parameter is NaN, which SQLite would store as NULL.")
+                raise nan_error(bindings)
         connection = self.connection
         if connection.authorizer is None:  # not before, since it slows the preparing of our own SQL
             connection.authorizer = self._authorize
@@ -235,6 +236,9 @@ class Database:
             return self._rows(cursor, limit, names_of, several=";" in sql.rstrip("; \n"))
         except apsw.AuthError:
             raise Error(self._refusal) from None
+        except PARAMETER_ERRORS as error:
+            reword_parameter_error(error, sql, bindings)
+            raise
         except apsw.SQLError as error:
             if "cannot VACUUM" in str(error):
                 error.args = (f"{error}. {_VACUUM_ADVICE}",)
