@@ -211,7 +211,6 @@ def test_firing_it_by_hand_leaves_its_next_time(box):
         ({"cron": "61 * * * *"}, "ValueError", r"'61 \* \* \* \*' is not valid.*minute"),
         ({"cron": "0 9 * * Monday"}, "ValueError", "not valid.*day-of-week"),
         ({"cron": "0 0 9 * * *"}, "ValueError", "five fields"),
-        ({"cron": "@daily"}, "ValueError", "five fields"),
         ({"cron": "0 0 30 2 *"}, "ValueError", "never comes"),
         ({"cron": "0 0 */30 2 MON#5"}, "ValueError", "never comes"),
         ({"cron": 9}, "TypeError", "cron= is a string"),

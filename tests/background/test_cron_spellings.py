@@ -1,7 +1,8 @@
-"""What other crons take for the days is taken, or refused with the spelling that is."""
+"""What other crons take is taken, or refused with the spelling that is."""
 
 import re
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 from contract_app import Probe, inside, remote_error
@@ -63,3 +64,36 @@ def test_a_range_that_wraps_is_refused_with_a_spelling_that_works(weekdays):
     spelling = re.search(r"\bFRI-\w+,[\w,-]*\w", caught.value.message)
     assert spelling, caught.value.message
     assert days(f"0 9 * * {spelling[0]}") == [1, 5, 6, 7, 8, 12, 13, 14]
+
+
+@pytest.mark.parametrize(
+    ("cron", "first", "second"),
+    [
+        ("@hourly", "2027-03-01 02:00", "2027-03-01 03:00"),
+        ("@daily", "2027-03-02 00:00", "2027-03-03 00:00"),
+        (" @Daily\n", "2027-03-02 00:00", "2027-03-03 00:00"),
+        ("@weekly", "2027-03-07 00:00", "2027-03-14 00:00"),
+        ("@monthly", "2027-04-01 00:00", "2027-05-01 00:00"),
+        ("@yearly", "2028-01-01 00:00", "2029-01-01 00:00"),
+    ],
+)
+def test_a_nickname_fires_as_its_period_begins_in_the_zone_and_is_listed_as_given(cron, first, second):
+    zone = ZoneInfo("Europe/Berlin")
+    with App(classes=[Probe]).sandbox(MONDAY) as box:
+        inside(lambda self: self.timer(cron=cron, tz=zone))
+        box.restart()
+        moments = [datetime.fromisoformat(wall).replace(tzinfo=zone).timestamp() for wall in (first, second)]
+        assert [firing.at for firing in box.advance(to=moments[-1])] == moments
+        assert inside(lambda self: self.timers()[0]["cron"]) == cron
+
+
+def test_hourly_fires_in_both_passes_of_a_repeated_hour():
+    with App(classes=[Probe]).sandbox(datetime(2027, 10, 30, 22, tzinfo=UTC)) as box:
+        inside(lambda self: self.timer(cron="@hourly", tz="Europe/Berlin"))
+        assert len(box.advance(timedelta(hours=6))) == 6
+
+
+@pytest.mark.parametrize("cron", ["@reboot", "@annually", "@every 5m", "@daily 9 * * *", "@", "daily"])
+def test_another_nickname_is_refused_with_those_that_there_are(cron):
+    with remote_error("ValueError", f"@hourly, @daily, @weekly, @monthly or @yearly, not '{re.escape(cron)}'"):
+        days(cron)

@@ -11,6 +11,14 @@ from typing import NamedTuple, Self
 from .lazy import import_for_feature, zoneinfo
 from .values import checked_text
 
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * SUN",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
 
 class Every(NamedTuple):
     """A fixed period. It is counted from the first due time, so that rounding does not add up."""
@@ -28,7 +36,7 @@ class Every(NamedTuple):
 class Cron(NamedTuple):
     """Times on the calendar of a zone."""
 
-    expression: str
+    expression: str  # as the user wrote it
     zone: str
 
     @classmethod
@@ -37,9 +45,12 @@ class Cron(NamedTuple):
         zone = "UTC" if tz in (None, UTC) else getattr(tz, "key", tz)
         if not isinstance(zone, str):
             raise TypeError(f'tz= takes the IANA name of a zone, such as "Europe/Berlin", not {tz!r}.')
-        if len(checked_text(cron, "cron=").split()) != 5:
+        fields = _cron_fields(checked_text(cron, "cron="))
+        if len(fields) != 5 or fields[0].startswith("@"):
+            *others, last = _NICKNAMES
             raise ValueError(
-                f'cron= takes five fields (minute, hour, day, month, weekday), as in "0 9 * * MON", not {cron!r}.'
+                'cron= takes five fields (minute, hour, day, month, weekday), as in "0 9 * * MON", '
+                f"or one of {', '.join(others)} or {last}, not {cron!r}."
             )
         return cls(cron, zone)
 
@@ -47,9 +58,13 @@ class Cron(NamedTuple):
         return _next_on_calendar(self.expression, self.zone, math.floor(moment))
 
 
+def _cron_fields(cron: str) -> list[str]:
+    return _NICKNAMES.get(cron.strip().lower(), cron).upper().split()
+
+
 def _for_cronsim(cron: str) -> str:
     """Spells `?` for any day, and Sunday at the end of a range, as cronsim takes them."""
-    minute, hour, day, month, weekday = cron.upper().split()
+    minute, hour, day, month, weekday = _cron_fields(cron)
     weekday = re.sub(r"(?<!SUN)(?<!\b0)-(SUN|0)\b", "-7", weekday)
     return " ".join([minute, hour, "*" if day == "?" else day, month, "*" if weekday == "?" else weekday])
 
@@ -77,7 +92,7 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         advice = 'Use an IANA name, such as "Europe/Berlin". On a system with no zones at all, run: pip install tzdata'
         raise ValueError(f"tz={tz!r} is no time zone. {advice}") from None
-    is_fixed_time = not any(field.startswith("*") for field in cron.split()[:2])
+    is_fixed_time = not any(field.startswith("*") for field in _cron_fields(cron)[:2])
     local = datetime.fromtimestamp(second, zone)
     # During the first pass of a repeated hour, earlier times on the wall clock are still to come.
     start = local.replace(tzinfo=None) - timedelta(seconds=local.replace(fold=1).timestamp() - second)
