@@ -413,10 +413,24 @@ def report_of(seed, seconds):
 def test_a_long_report_keeps_the_last_liberties_each_with_its_time_and_counts_the_rest():
     head, *lines, tail = report_of(3, 300)
     count, shown = re.fullmatch(r"Under seed 3 .* \((\d+), of which these are the last (\d+)\):", head).groups()
-    times = [int(re.match(r"  at (\d+) s, \w", line)[1]) for line in lines]
+    spans = [re.match(r"  at (?:(\d+) min)? ?(?:(\d+) s)?, \w", line).groups("0") for line in lines]
+    times = [60 * int(minutes) + int(seconds) for minutes, seconds in spans]
     assert int(count) > int(shown) == len(times)
     assert times == sorted(times) and 10 < times[0] < times[-1] <= 300
     assert tail == "To run it again: --melee-seed 3"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(134 * 86_400, "134 d"), (5400, "1 h 30 min"), (0.5, "0.5 s"), (-7200, "-2 h")]
+)
+def test_a_report_gives_each_time_in_its_largest_units(seconds, text):
+    def test(box):
+        box.jump(seconds)
+        for _ in range(20):
+            Ant.get("a").begin()
+        raise AssertionError
+
+    assert f"  at {text}, " in failure(app_of(Ant, Hill), test, 3)
 
 
 def test_a_report_says_so_if_nothing_was_done():

@@ -36,6 +36,8 @@ def as_instant(moment: float | datetime, name: str) -> float:
 
 def span_text(seconds: float) -> str:
     """A length of time in its two largest units."""
+    if seconds < 0:
+        return f"-{span_text(-seconds)}"
     for size, unit, finer, fine_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
         count, rest = divmod(round(seconds / finer), size // finer)
         if count:

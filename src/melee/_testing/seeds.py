@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
-from .._base import Clock, T, printable, random
+from .._base import Clock, T, printable, random, span_text
 from .._storage import Store, Task
 from .._worker import FaultKind
 
@@ -70,7 +70,7 @@ class FaultInjector:
         due.rotate(-place)
 
     def report(self) -> str:
-        lines = [f"  at {seconds:g} s, {printable(what)}" for seconds, what in self._latest]
+        lines = [f"  at {span_text(seconds)}, {printable(what)}" for seconds, what in self._latest]
         if not lines:
             summary = "took no liberty."
         elif self._count > len(lines):
