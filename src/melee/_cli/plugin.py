@@ -17,6 +17,7 @@ from typing import Any
 from .._app import App, AppModule
 from .._base import Error, our_globals
 from .._testing import Sandbox, note_injected_faults
+from .post_mortem import traceback_to_debug
 
 
 def _nearest_app_folder(start: Path, top: Path) -> Path | None:
@@ -60,8 +61,17 @@ def pytest_runtest_makereport(item: Any, call: Any) -> None:
             note_injected_faults(value, call.excinfo.value)
 
 
+def _prepare_for_debugger(node: Any, call: Any) -> None:
+    """Has --pdb stop in the method that raised. The report has been made by now, so it stays as it is."""
+    error = call.excinfo.value
+    trace = traceback_to_debug(error, all_frames=node.config.getoption("fulltrace", False))
+    if trace:
+        # pytest gives pdb the error itself from Python 3.13, and before that the traceback that `excinfo` has kept.
+        call.excinfo = call.excinfo.from_exception(error.with_traceback(trace))
+
+
 def pytest_configure(config: Any) -> None:
-    """Gives pytest the fixtures `sandbox`, `melee_app` and `melee_seed`."""
+    """Gives pytest the fixtures `sandbox`, `melee_app` and `melee_seed`, and a hook to run before its debugger."""
     pytest = sys.modules["pytest"]
     top = Path(config.rootpath)
 
@@ -90,4 +100,5 @@ def pytest_configure(config: Any) -> None:
     if not config.pluginmanager.has_plugin("melee-fixtures"):
         fixtures = types.ModuleType("melee-fixtures")
         vars(fixtures).update({each.__name__: pytest.fixture(each) for each in (melee_app, melee_seed, sandbox)})
+        vars(fixtures)["pytest_exception_interact"] = pytest.hookimpl(tryfirst=True)(_prepare_for_debugger)
         config.pluginmanager.register(fixtures, "melee-fixtures")
