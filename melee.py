@@ -4261,6 +4261,99 @@ class JobTable:
         renumber_rows(self._store, "jobs", moves)
 
 
+# ==== src/melee/_storage/layer_table.py ===============================================================================
+# The pages that the objects' files may lack, as `store.layers`.
+#
+# A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
+# Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
+# another, which has no object until that step commits. A layer that no object or running step has is garbage.
+
+
+class _LayerStore(StoreAccess, Protocol):
+    db: Database  # the writing connection, which is replaced when the store is opened anew
+
+
+class Backlog:
+    """What the checkpointer needs to know of an object that has pages in the store."""
+
+    def __init__(self) -> None:
+        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
+        self.is_copied = False  # whether its file is current, though not yet synced
+        self.at = time.monotonic()  # when it was last written
+        self.retry_at = 0.0
+
+
+class StagedPages:
+    """What a step that is too large for memory has put in a layer of its own."""
+
+    def __init__(self, layer: int) -> None:
+        self.layer = layer
+        self.pages: set[int] = set()
+
+
+class LayerTable:
+    """The store's lock guards every attribute. A method that changes rows runs inside the store's `write`."""
+
+    def __init__(self, store: _LayerStore) -> None:
+        self._store = store
+        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
+        self.staging: set[int] = set()  # the layers that running steps are filling
+        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
+        self._last_layer = 0
+
+    def load(self, run: RunSql) -> None:
+        """Takes in what the disk has, each time that the store is opened."""
+        for (number,) in run("SELECT object FROM layers WHERE object NOT NULL"):
+            self.backlogs.setdefault(number, Backlog()).is_copied = False
+        self._last_layer = max(self._last_layer, run("SELECT coalesce(max(id), 0) FROM layers")[0][0])
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        """For when rows may have been lost, as in a rollback."""
+        self._top_layers.clear()
+
+    def new_layer(self, number: int | None) -> int:
+        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
+        self._store.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
+        return self._last_layer
+
+    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
+        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+        first = layer << PAGE_BITS
+        self._store.db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+
+    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
+        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
+        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
+
+    def commit_pages(self, number: int, pages: dict[int, bytes], staged: StagedPages | None) -> None:
+        """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
+        backlog = self.backlogs.pop(number, None) or Backlog()
+        self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
+        backlog.changed.update(pages, staged.pages if staged else ())
+        backlog.is_copied = False
+        backlog.at = time.monotonic()
+        if staged:
+            self._store.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
+            self._top_layers[number] = staged.layer
+        elif number not in self._top_layers:
+            [(layer,)] = self._store.run("SELECT max(id) FROM layers WHERE object = ?", number)
+            self._top_layers[number] = layer or self.new_layer(number)
+        self.put_pages(self._top_layers[number], pages)
+
+    def garbage(self) -> set[int]:
+        return {layer for (layer,) in self._store.run("SELECT id FROM layers WHERE object IS NULL")} - self.staging
+
+    def drop_layer(self, layer: int, number: int | None) -> None:
+        self._store.run("DELETE FROM layers WHERE id = ?", layer)
+        self._top_layers.pop(number or 0, None)
+
+    def forget_pages(self, number: int) -> None:
+        """For an object that has no layer any more."""
+        self.backlogs.pop(number, None)
+        self._top_layers.pop(number, None)
+
+
 # ==== src/melee/_storage/log_table.py =================================================================================
 # The two tables that the sweep keeps short: the log, as `store.log`, and the stored replies, as `store.receipts`.
 
@@ -5328,10 +5421,6 @@ class ProjectionQuery:
 # The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
 # those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
 #
-# A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
-# Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
-# another, which has no object until that step commits. A layer that no object or running step has is garbage.
-#
 # Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
 # agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 
@@ -5341,37 +5430,18 @@ _SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldo
 _SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
 
 
-class Backlog:
-    """What the checkpointer needs to know of an object that has pages in the store."""
-
-    def __init__(self) -> None:
-        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
-        self.is_copied = False  # whether its file is current, though not yet synced
-        self.at = time.monotonic()  # when it was last written
-        self.retry_at = 0.0
-
-
-class StagedPages:
-    """What a step that is too large for memory has put in a layer of its own."""
-
-    def __init__(self, layer: int) -> None:
-        self.layer = layer
-        self.pages: set[int] = set()
-
-
 class Store(StoreView):
-    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
+    """The store of a folder that this process owns. `lock` guards `db`, which writes, and every attribute."""
 
+    db: Database
     wal: Wal
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self.path = folder / "store.sqlite"
         self.stopped: str | None = None  # why it can be used no more
-        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
-        self.staging: set[int] = set()  # the layers that running steps are filling
+        self.layers = LayerTable(self)
         self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
-        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # the names of the indexes that are known to be there
         self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
@@ -5382,7 +5452,6 @@ class Store(StoreView):
         self.damage = dict(rows_if_made(self.run, "damage"))
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
         self.serial = itertools.count(self.run(sql)[0][0] + 1)
-        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
         if folder.durable:
             threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
 
@@ -5400,18 +5469,16 @@ class Store(StoreView):
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", file_of)
             db.define("current_name", lambda name: renamed(name, self.renames))
-            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
-                self.backlogs.setdefault(number, Backlog()).is_copied = False
+            self.layers.load(db.run)
             self.wal = Wal(self.path, durable=self.folder.durable)
         except BaseException:
             db.close(checkpoint=False)
             raise
-        self._db = db
+        self.db = db
         self._frames = 0  # in the log
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
-        self._top_layers.clear()
         self._indexes.clear()
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
@@ -5433,7 +5500,7 @@ class Store(StoreView):
         with self.lock:
             if self.wal.failure:
                 self._refuse()
-            return self._db.run(sql, *params)
+            return self.db.run(sql, *params)
 
     def _refuse(self) -> NoReturn:
         self.check_running()
@@ -5479,8 +5546,8 @@ class Store(StoreView):
             try:
                 result = work(*args) if autocommit else self._in_transaction(work, *args)
             except BaseException:
-                self._top_layers.clear()
-                self._db.rollback()
+                self.layers.clear_cache()
+                self.db.rollback()
                 raise
             finally:
                 self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
@@ -5493,7 +5560,7 @@ class Store(StoreView):
     def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
-            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+            self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
         self.write(put)
 
@@ -5501,12 +5568,12 @@ class Store(StoreView):
         self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
 
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
-        self._db.run("BEGIN IMMEDIATE")
+        self.db.run("BEGIN IMMEDIATE")
         result = work(*args)
-        size = self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
+        size = self.db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
         if size > self._room:
             self._make_room(size)
-        self._db.run("COMMIT")
+        self.db.run("COMMIT")
         return result
 
     def _make_room(self, size: int) -> None:
@@ -5556,12 +5623,12 @@ class Store(StoreView):
             self.run(
                 f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
             )
-            self._db.run(f"PRAGMA application_id = {application_id}", again=False)
+            self.db.run(f"PRAGMA application_id = {application_id}", again=False)
 
         return stamp if self._try_to_write(put) else None
 
     def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
-        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
+        self.db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
         if is_in_main_file:
             self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
 
@@ -5574,7 +5641,7 @@ class Store(StoreView):
         except Outage:
             return False
         finally:
-            self._db.rollback()
+            self.db.rollback()
         return True
 
     def accept_app_stamps(self, *stamps: str) -> None:
@@ -5582,7 +5649,7 @@ class Store(StoreView):
 
         def put() -> None:
             self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
-            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+            self.db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
 
         self.write(put)
 
@@ -5659,7 +5726,7 @@ class Store(StoreView):
 
     def _disconnect(self, *, checkpoint: bool) -> None:
         self._readers.close()
-        self.wal.close(self._db, checkpoint=checkpoint)
+        self.wal.close(self.db, checkpoint=checkpoint)
 
     def close(self, *, clean: bool = True) -> None:
         """Unless it is `clean`, the files are left as a dead process leaves them."""
@@ -5677,46 +5744,6 @@ class Store(StoreView):
         self.stopped = reason
         self.lock = threading.RLock()
         self.wal.forked()
-
-    # Pages. These run inside `write`.
-
-    def new_layer(self, number: int | None) -> int:
-        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
-        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
-        return self._last_layer
-
-    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
-        first = layer << PAGE_BITS
-        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
-
-    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
-        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
-        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
-
-    def commit_pages(self, number: int, pages: dict[int, bytes], staged: StagedPages | None) -> None:
-        """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
-        backlog = self.backlogs.pop(number, None) or Backlog()
-        self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
-        backlog.changed.update(pages, staged.pages if staged else ())
-        backlog.is_copied = False
-        backlog.at = time.monotonic()
-        if staged:
-            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
-            self._top_layers[number] = staged.layer
-        elif number not in self._top_layers:
-            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
-            self._top_layers[number] = layer or self.new_layer(number)
-        self.put_pages(self._top_layers[number], pages)
-
-    def drop_layer(self, layer: int, number: int | None) -> None:
-        self.run("DELETE FROM layers WHERE id = ?", layer)
-        self._top_layers.pop(number or 0, None)
-
-    def forget_pages(self, number: int) -> None:
-        """For an object that has no layer any more."""
-        self.backlogs.pop(number, None)
-        self._top_layers.pop(number, None)
 
 
 # ==== src/melee/_storage/whole.py =====================================================================================
@@ -6185,10 +6212,10 @@ class ObjectFile:
             if store.wal is not self._wal:
                 raise Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
             if not self._staged:
-                self._staged = StagedPages(store.write(store.new_layer, None, awaited=False))
+                self._staged = StagedPages(store.write(store.layers.new_layer, None, awaited=False))
             staged = self._staged
-            store.staging.add(staged.layer)
-            store.write(store.put_pages, staged.layer, self._dirty, awaited=False)
+            store.layers.staging.add(staged.layer)
+            store.write(store.layers.put_pages, staged.layer, self._dirty, awaited=False)
         staged.pages.update(self._dirty)
         self._dirty = {}
         self._recent = {}
@@ -6199,11 +6226,11 @@ class ObjectFile:
         return bool(self._dirty or self._staged)
 
     def rewrites_one_row(self, store: Store) -> bool:
-        return not self._staged and store.has_row_for(self.number, self._dirty)
+        return not self._staged and store.layers.has_row_for(self.number, self._dirty)
 
     def commit_to(self, store: Store) -> None:
         """Runs inside the store's transaction. `committed` follows if that succeeds."""
-        store.commit_pages(self.number, self._dirty, self._staged)
+        store.layers.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
         self._forget_window()
@@ -6213,7 +6240,7 @@ class ObjectFile:
     def _stop_staging(self) -> None:
         if self._staged:
             with self.store.lock:
-                cast(Store, self.store).staging.discard(self._staged.layer)
+                cast(Store, self.store).layers.staging.discard(self._staged.layer)
             self._staged = None
 
     def choose_journal(self) -> None:
@@ -6736,7 +6763,7 @@ class Checkpointer:
         """While the server is busy, it does only a little more than it must."""
         self._move_files()
         with self.store.lock:
-            backlogs = list(self.store.backlogs.items())
+            backlogs = list(self.store.layers.backlogs.items())
             moment = time.monotonic()
         ready = [(number, backlog) for number, backlog in backlogs if backlog.retry_at <= moment]
         excess = max(0, len(ready) - self._MOST_OBJECTS)
@@ -6752,7 +6779,7 @@ class Checkpointer:
         with self._attempt():
             self._move_files()
             with self.store.lock:
-                backlogs = [each for each in self.store.backlogs.items() if only(*each)]
+                backlogs = [each for each in self.store.layers.backlogs.items() if only(*each)]
             self._copy([number for number, backlog in backlogs if settle or not backlog.is_copied], settle=settle)
             if settle:
                 self._collect(spare_pages=0)
@@ -6876,16 +6903,17 @@ class Checkpointer:
         for number, layer in store.run(sql, listed):
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
-            store.forget_pages(number)
+            store.layers.forget_pages(number)
         copies = []
         for state in store.files.states(chosen, listed):
             if layers[state.number]:
-                copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
+                backlog = store.layers.backlogs[state.number]
+                copies.append(_Copy(state, before[state.number], backlog, layers[state.number]))
         return copies
 
     def _mark_behind(self, numbers: list[int], wait: float = 0) -> None:
         with self.store.lock:
-            for backlog in filter(None, map(self.store.backlogs.get, numbers)):
+            for backlog in filter(None, map(self.store.layers.backlogs.get, numbers)):
                 backlog.is_copied = False
                 backlog.retry_at = time.monotonic() + wait
 
@@ -6976,7 +7004,7 @@ class Checkpointer:
         for layer in copy.layers:
             yield from self._drop_rows(layer, copy.backlog if layer == copy.layers[-1] else Backlog(), state.number)
         if not copy.backlog.changed:
-            store.forget_pages(state.number)
+            store.layers.forget_pages(state.number)
 
     def _drop_rows(self, layer: int, backlog: Backlog, number: int | None) -> Iterator[None]:
         """Deletes a layer, but for the pages that have changed since the copy."""
@@ -6991,14 +7019,14 @@ class Checkpointer:
             start = found[-1][0] + 1
             yield
         if not backlog.changed:
-            store.drop_layer(layer, number)
+            store.layers.drop_layer(layer, number)
         yield
 
     def _collect(self, spare_pages: int) -> None:
         """Deletes the garbage layers, and gives the store's free pages back to the disk."""
         store = self.store
         with store.lock:
-            garbage = {layer for (layer,) in store.run("SELECT id FROM layers WHERE object IS NULL")} - store.staging
+            garbage = store.layers.garbage()
         if garbage:
             self._in_slices(step for layer in garbage for step in self._drop_rows(layer, Backlog(), None))
         free = store.run("PRAGMA freelist_count")[0][0] - spare_pages

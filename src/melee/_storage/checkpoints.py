@@ -22,10 +22,11 @@ import apsw
 
 from .._base import Outage, backoff, dumps, inherit_owner, lock_bytes, logger, sync_descriptor, write_at
 from .._sqlite import Database, Wal, storage_error
+from .layer_table import Backlog
 from .object_files import ON_DISK, FileState, WrongFile, with_header
 from .pages import READ_PAGES, SQLITE_LOCKS
 from .schema import LAST_PAGE, PAGE_BITS
-from .store import Backlog, Store
+from .store import Store
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
 _OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
@@ -97,7 +98,7 @@ class Checkpointer:
         """While the server is busy, it does only a little more than it must."""
         self._move_files()
         with self.store.lock:
-            backlogs = list(self.store.backlogs.items())
+            backlogs = list(self.store.layers.backlogs.items())
             moment = time.monotonic()
         ready = [(number, backlog) for number, backlog in backlogs if backlog.retry_at <= moment]
         excess = max(0, len(ready) - self._MOST_OBJECTS)
@@ -113,7 +114,7 @@ class Checkpointer:
         with self._attempt():
             self._move_files()
             with self.store.lock:
-                backlogs = [each for each in self.store.backlogs.items() if only(*each)]
+                backlogs = [each for each in self.store.layers.backlogs.items() if only(*each)]
             self._copy([number for number, backlog in backlogs if settle or not backlog.is_copied], settle=settle)
             if settle:
                 self._collect(spare_pages=0)
@@ -237,16 +238,17 @@ class Checkpointer:
         for number, layer in store.run(sql, listed):
             layers[number].append(layer)
         for number in [number for number in numbers if not layers[number]]:  # it has been destroyed
-            store.forget_pages(number)
+            store.layers.forget_pages(number)
         copies = []
         for state in store.files.states(chosen, listed):
             if layers[state.number]:
-                copies.append(_Copy(state, before[state.number], store.backlogs[state.number], layers[state.number]))
+                backlog = store.layers.backlogs[state.number]
+                copies.append(_Copy(state, before[state.number], backlog, layers[state.number]))
         return copies
 
     def _mark_behind(self, numbers: list[int], wait: float = 0) -> None:
         with self.store.lock:
-            for backlog in filter(None, map(self.store.backlogs.get, numbers)):
+            for backlog in filter(None, map(self.store.layers.backlogs.get, numbers)):
                 backlog.is_copied = False
                 backlog.retry_at = time.monotonic() + wait
 
@@ -337,7 +339,7 @@ class Checkpointer:
         for layer in copy.layers:
             yield from self._drop_rows(layer, copy.backlog if layer == copy.layers[-1] else Backlog(), state.number)
         if not copy.backlog.changed:
-            store.forget_pages(state.number)
+            store.layers.forget_pages(state.number)
 
     def _drop_rows(self, layer: int, backlog: Backlog, number: int | None) -> Iterator[None]:
         """Deletes a layer, but for the pages that have changed since the copy."""
@@ -352,14 +354,14 @@ class Checkpointer:
             start = found[-1][0] + 1
             yield
         if not backlog.changed:
-            store.drop_layer(layer, number)
+            store.layers.drop_layer(layer, number)
         yield
 
     def _collect(self, spare_pages: int) -> None:
         """Deletes the garbage layers, and gives the store's free pages back to the disk."""
         store = self.store
         with store.lock:
-            garbage = {layer for (layer,) in store.run("SELECT id FROM layers WHERE object IS NULL")} - store.staging
+            garbage = store.layers.garbage()
         if garbage:
             self._in_slices(step for layer in garbage for step in self._drop_rows(layer, Backlog(), None))
         free = store.run("PRAGMA freelist_count")[0][0] - spare_pages

@@ -23,11 +23,12 @@ import apsw
 
 from .._base import LOCK_MILLISECONDS, Outage, lock_bytes
 from .._sqlite import MIGRATIONS_TABLE, Database, disk_errors, storage_error
+from .layer_table import StagedPages
 from .layout import FORMAT
 from .object_files import FileState, WrongFile, with_header
 from .page_vfs import ObjectDatabase, page_vfs
 from .schema import LAST_PAGE, PAGE_BITS
-from .store import StagedPages, Store
+from .store import Store
 from .store_view import Snapshot, StoreView
 
 PAGE_SIZE = 2048  # of a new object. Most are small, and each table and index takes a page
@@ -228,10 +229,10 @@ class ObjectFile:
             if store.wal is not self._wal:
                 raise Outage("StorageError", f"{store.path} was opened anew during the step, after a failed sync.")
             if not self._staged:
-                self._staged = StagedPages(store.write(store.new_layer, None, awaited=False))
+                self._staged = StagedPages(store.write(store.layers.new_layer, None, awaited=False))
             staged = self._staged
-            store.staging.add(staged.layer)
-            store.write(store.put_pages, staged.layer, self._dirty, awaited=False)
+            store.layers.staging.add(staged.layer)
+            store.write(store.layers.put_pages, staged.layer, self._dirty, awaited=False)
         staged.pages.update(self._dirty)
         self._dirty = {}
         self._recent = {}
@@ -242,11 +243,11 @@ class ObjectFile:
         return bool(self._dirty or self._staged)
 
     def rewrites_one_row(self, store: Store) -> bool:
-        return not self._staged and store.has_row_for(self.number, self._dirty)
+        return not self._staged and store.layers.has_row_for(self.number, self._dirty)
 
     def commit_to(self, store: Store) -> None:
         """Runs inside the store's transaction. `committed` follows if that succeeds."""
-        store.commit_pages(self.number, self._dirty, self._staged)
+        store.layers.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
         self._forget_window()
@@ -256,7 +257,7 @@ class ObjectFile:
     def _stop_staging(self) -> None:
         if self._staged:
             with self.store.lock:
-                cast(Store, self.store).staging.discard(self._staged.layer)
+                cast(Store, self.store).layers.staging.discard(self._staged.layer)
             self._staged = None
 
     def choose_journal(self) -> None:

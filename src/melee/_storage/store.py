@@ -3,10 +3,6 @@
 The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
 those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
 
-A row of `pages` always wins over the file. So a file may be behind, or torn, and there is nothing to recover.
-Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
-another, which has no object until that step commits. A layer that no object or running step has is garbage.
-
 Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
 agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 """
@@ -29,8 +25,9 @@ from .._base import Outage, T, Ts, digest, dumps
 from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
+from .layer_table import LayerTable
 from .layout import RESERVE, file_of, renamed
-from .schema import LOST_STORE, NEEDS_LOG, PAGE_BITS, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps
+from .schema import LOST_STORE, NEEDS_LOG, STAMPS_TABLE, STORE_PAGE_SIZE, accepted_stamps
 from .store_view import Snapshot, StoreView
 
 _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into the store itself
@@ -39,37 +36,18 @@ _SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldo
 _SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
 
 
-class Backlog:
-    """What the checkpointer needs to know of an object that has pages in the store."""
-
-    def __init__(self) -> None:
-        self.changed: set[int] = set()  # the pages that were written since the last copy to its file began
-        self.is_copied = False  # whether its file is current, though not yet synced
-        self.at = time.monotonic()  # when it was last written
-        self.retry_at = 0.0
-
-
-class StagedPages:
-    """What a step that is too large for memory has put in a layer of its own."""
-
-    def __init__(self, layer: int) -> None:
-        self.layer = layer
-        self.pages: set[int] = set()
-
-
 class Store(StoreView):
-    """The store of a folder that this process owns. `lock` guards the writing connection and every attribute."""
+    """The store of a folder that this process owns. `lock` guards `db`, which writes, and every attribute."""
 
+    db: Database
     wal: Wal
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self.path = folder / "store.sqlite"
         self.stopped: str | None = None  # why it can be used no more
-        self.backlogs: dict[int, Backlog] = {}  # by the object's number, the least recently written first
-        self.staging: set[int] = set()  # the layers that running steps are filling
+        self.layers = LayerTable(self)
         self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
-        self._top_layers: dict[int, int] = {}  # a cache, by the object's number
         self._indexes: set[str] = set()  # the names of the indexes that are known to be there
         self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
@@ -80,7 +58,6 @@ class Store(StoreView):
         self.damage = dict(rows_if_made(self.run, "damage"))
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
         self.serial = itertools.count(self.run(sql)[0][0] + 1)
-        self._last_layer: int = self.run("SELECT coalesce(max(id), 0) FROM layers")[0][0]
         if folder.durable:
             threading.Thread(target=self._sync_soon, name="melee sync", daemon=True).start()
 
@@ -98,18 +75,16 @@ class Store(StoreView):
             db.connection.set_wal_hook(self._count_frames)
             db.define("file_of", file_of)
             db.define("current_name", lambda name: renamed(name, self.renames))
-            for (number,) in db.run("SELECT object FROM layers WHERE object NOT NULL"):
-                self.backlogs.setdefault(number, Backlog()).is_copied = False
+            self.layers.load(db.run)
             self.wal = Wal(self.path, durable=self.folder.durable)
         except BaseException:
             db.close(checkpoint=False)
             raise
-        self._db = db
+        self.db = db
         self._frames = 0  # in the log
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
-        self._top_layers.clear()
         self._indexes.clear()
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
@@ -131,7 +106,7 @@ class Store(StoreView):
         with self.lock:
             if self.wal.failure:
                 self._refuse()
-            return self._db.run(sql, *params)
+            return self.db.run(sql, *params)
 
     def _refuse(self) -> NoReturn:
         self.check_running()
@@ -177,8 +152,8 @@ class Store(StoreView):
             try:
                 result = work(*args) if autocommit else self._in_transaction(work, *args)
             except BaseException:
-                self._top_layers.clear()
-                self._db.rollback()
+                self.layers.clear_cache()
+                self.db.rollback()
                 raise
             finally:
                 self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
@@ -191,7 +166,7 @@ class Store(StoreView):
     def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
-            self._db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+            self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
         self.write(put)
 
@@ -199,12 +174,12 @@ class Store(StoreView):
         self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
 
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
-        self._db.run("BEGIN IMMEDIATE")
+        self.db.run("BEGIN IMMEDIATE")
         result = work(*args)
-        size = self._db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
+        size = self.db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
         if size > self._room:
             self._make_room(size)
-        self._db.run("COMMIT")
+        self.db.run("COMMIT")
         return result
 
     def _make_room(self, size: int) -> None:
@@ -254,12 +229,12 @@ class Store(StoreView):
             self.run(
                 f"INSERT INTO stamps SELECT 'store', ?, page_count * {STORE_PAGE_SIZE} FROM pragma_page_count", stamp
             )
-            self._db.run(f"PRAGMA application_id = {application_id}", again=False)
+            self.db.run(f"PRAGMA application_id = {application_id}", again=False)
 
         return stamp if self._try_to_write(put) else None
 
     def _end_stamping(self, stamp: int, is_in_main_file: bool) -> None:
-        self._db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
+        self.db.run(f"PRAGMA application_id = {stamp << 1}", again=False)
         if is_in_main_file:
             self.run("DELETE FROM stamps WHERE part = 'store' AND stamp <> ?", stamp)
 
@@ -272,7 +247,7 @@ class Store(StoreView):
         except Outage:
             return False
         finally:
-            self._db.rollback()
+            self.db.rollback()
         return True
 
     def accept_app_stamps(self, *stamps: str) -> None:
@@ -280,7 +255,7 @@ class Store(StoreView):
 
         def put() -> None:
             self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
-            self._db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+            self.db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
 
         self.write(put)
 
@@ -357,7 +332,7 @@ class Store(StoreView):
 
     def _disconnect(self, *, checkpoint: bool) -> None:
         self._readers.close()
-        self.wal.close(self._db, checkpoint=checkpoint)
+        self.wal.close(self.db, checkpoint=checkpoint)
 
     def close(self, *, clean: bool = True) -> None:
         """Unless it is `clean`, the files are left as a dead process leaves them."""
@@ -375,43 +350,3 @@ class Store(StoreView):
         self.stopped = reason
         self.lock = threading.RLock()
         self.wal.forked()
-
-    # Pages. These run inside `write`.
-
-    def new_layer(self, number: int | None) -> int:
-        self._last_layer += 1  # no id is used twice, even if its row is lost, since a step may still have it
-        self.run("INSERT INTO layers VALUES (?, ?)", self._last_layer, number)
-        return self._last_layer
-
-    def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
-        first = layer << PAGE_BITS
-        self._db.run_many(sql, [(first + page, data) for page, data in pages.items()])
-
-    def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
-        """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
-        return len(pages) == 1 and number in self._top_layers and pages.keys() <= self.backlogs[number].changed
-
-    def commit_pages(self, number: int, pages: dict[int, bytes], staged: StagedPages | None) -> None:
-        """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
-        backlog = self.backlogs.pop(number, None) or Backlog()
-        self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
-        backlog.changed.update(pages, staged.pages if staged else ())
-        backlog.is_copied = False
-        backlog.at = time.monotonic()
-        if staged:
-            self.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
-            self._top_layers[number] = staged.layer
-        elif number not in self._top_layers:
-            [(layer,)] = self.run("SELECT max(id) FROM layers WHERE object = ?", number)
-            self._top_layers[number] = layer or self.new_layer(number)
-        self.put_pages(self._top_layers[number], pages)
-
-    def drop_layer(self, layer: int, number: int | None) -> None:
-        self.run("DELETE FROM layers WHERE id = ?", layer)
-        self._top_layers.pop(number or 0, None)
-
-    def forget_pages(self, number: int) -> None:
-        """For an object that has no layer any more."""
-        self.backlogs.pop(number, None)
-        self._top_layers.pop(number, None)

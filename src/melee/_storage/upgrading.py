@@ -21,9 +21,10 @@ from .checkpoints import Checkpointer
 from .folder import Folder
 from .importing import FileImport, new_store, start_log_after
 from .jobs import AT_ONCE, FIRST, ON_TIMER, JobRow
+from .layer_table import Backlog
 from .pages import PAGE_SIZE
 from .schema import LOST_STORE, STORE_TABLES
-from .store import Backlog, Store
+from .store import Store
 from .whole import FURTHEST_CURSOR, LostStore, refuse_lost_store
 
 _UPGRADE_SHARES = 20  # in which the files get their stamps, so that progress can be shown
