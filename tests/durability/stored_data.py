@@ -1,5 +1,6 @@
 """What the tests of durability share: ways to open and judge a data folder."""
 
+import io
 import json
 import sqlite3
 import tarfile
@@ -13,6 +14,15 @@ def sandbox_on(app, folder, start=None):
         box = app.sandbox(start)
     assert box.data == folder
     return box
+
+
+def pack(fixture, files):
+    """Writes a fixture's archive from each file's name and bytes, with no time or owner in it."""
+    with tarfile.open(fixture / "data.tar.xz", "w:xz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
 
 
 def unpack(fixture, folder):

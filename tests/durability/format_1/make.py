@@ -1,15 +1,15 @@
 """Makes data.tar.xz: a data folder with a little of everything, as a dead process leaves it.
 
-Run it from the repository's root as `PYTHONPATH=. python tests/durability/format_1/make.py`, and only with a melee
-that writes format 1. A released format's archive is never made again.
+Run it from the repository's root as `PYTHONPATH=.:tests python tests/durability/format_1/make.py`, and only with a
+melee that writes format 1. A released format's archive is never made again.
 """
 
-import io
 import json
 import logging
 import os
-import tarfile
 from pathlib import Path
+
+from durability.stored_data import pack
 
 import melee
 
@@ -69,15 +69,12 @@ def fill(box, Ride, world):
 def main():
     logging.disable()
     frozen = load()
-    with frozen["app"].sandbox(START) as box, tarfile.open(HERE / "data.tar.xz", "w:xz") as archive:
+    with frozen["app"].sandbox(START) as box:
         files = {"outside.json": json.dumps(fill(box, frozen["Ride"], frozen["world"])).encode()}
         for path in sorted(box.data.rglob("*")):
             if path.is_file() and path.name != "lock" and not path.name.endswith("-shm"):
                 files[f"data/{os.path.relpath(path, box.data)}"] = path.read_bytes()
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    pack(HERE, files)
 
 
 if __name__ == "__main__":

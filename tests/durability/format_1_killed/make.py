@@ -3,19 +3,20 @@
 There a message stayed in its sender's file until the receiver had applied it and kept a receipt. Then the sender let
 it go and took the reply, and last the receipt was dropped. A publication went to the log in app.db in the same way.
 
-Run it as `python tests/durability/format_1_killed/make.py`, and only with a melee that writes format 1 on
-PYTHONPATH, whose private names it uses to stop each delivery. A released format's archive is never made again.
+Run it from the repository's root as `PYTHONPATH=.:tests python tests/durability/format_1_killed/make.py`, and only
+with a melee that writes format 1, whose private names it uses to stop each delivery. A released format's archive is
+never made again.
 """
 
-import io
 import json
 import logging
 import os
 import signal
-import tarfile
 import tempfile
 from pathlib import Path
 from unittest import mock
+
+from durability.stored_data import pack
 
 import melee
 
@@ -107,11 +108,7 @@ def main():
         files = {"outside.json": json.dumps({"now": START + 1}).encode()}
         for path in sorted(filter(Path.is_file, Path(data).rglob("*"))):
             files[f"data/{path.relative_to(data)}"] = path.read_bytes()
-    with tarfile.open(HERE / "data.tar.xz", "w:xz") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    pack(HERE, files)
 
 
 if __name__ == "__main__":

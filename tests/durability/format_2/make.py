@@ -9,15 +9,14 @@ Run it from the repository's root as
 and only with a melee that writes format 2. A released format's archive is never made again.
 """
 
-import io
 import json
 import logging
 import runpy
 import shutil
-import tarfile
 import tempfile
 from pathlib import Path
 
+from durability.stored_data import pack
 from format_1 import make as format_1
 from support import Project
 
@@ -72,11 +71,7 @@ def ahead():
 
 def main():
     logging.disable()
-    with tarfile.open(HERE / "data.tar.xz", "w:xz") as archive:
-        for name, content in (rides() | plans() | ahead()).items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    pack(HERE, rides() | plans() | ahead())
 
 
 if __name__ == "__main__":

@@ -7,17 +7,16 @@ Run it from the repository's root as
 with version 0.3.0, whose files have no read-only mark. A released version's archive is never made again.
 """
 
-import io
 import json
 import runpy
 import shutil
 import sqlite3
-import tarfile
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
+from durability.stored_data import pack
 from support import Project, stored_values, wait_for
 
 HERE = Path(__file__).resolve().parent
@@ -70,11 +69,7 @@ def main():
         for path in sorted(filter(Path.is_file, project.data.rglob("*"))):
             if path.name not in ("token", "secret"):
                 files[f"data/{path.relative_to(project.data)}"] = path.read_bytes()
-    with tarfile.open(HERE / "data.tar.xz", "w:xz") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    pack(HERE, files)
 
 
 if __name__ == "__main__":
