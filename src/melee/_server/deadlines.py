@@ -55,9 +55,9 @@ def _is_any_debugging(leases: list[Lease]) -> bool:
     return any(code.co_name == "interaction" and "pdb" in code.co_filename for code in codes)
 
 
-def _is_alive(thread: int) -> bool:
+def _living_threads() -> set[int]:
     with _current_frames() as frames:
-        return thread in frames
+        return set(frames)
 
 
 def _can_be_stopped(frame: types.FrameType | None) -> bool:
@@ -124,8 +124,9 @@ class Deadlines:
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
         spent_before = self._spent
         self._spent = {}
+        living = _living_threads() if any(lease.cancellation for lease in leases) else set()
         for lease in leases:
-            if lease.cancellation and _is_alive(lease.thread) and lease in worker.leases:
+            if lease.cancellation and lease.thread in living and lease in worker.leases:
                 self._spent[lease] = processor_time(lease.thread)
                 if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
                     self._pool.submit(functools.partial(_abandon, lease))
