@@ -1,4 +1,4 @@
-"""`Durable` and its outbox, which users' classes are written on, and the type of handle that each class gets.
+"""`Durable`, which users' classes are written on, and the type of handle that each class gets.
 
 An instance holds no state of ours but its storage. All that it does goes through the running step. A method here
 checks what the user gave and hands it to the `Step`: `Durable.timer` leads to `Step.set_timer`, and that to `Timer`.
@@ -9,19 +9,19 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic, Self, TypeGuard, cast
 
-from .._base import Defect, Json, Record, Ts, checked_text, cross, cross_each, seen_by_users, stored_form, zoneinfo
-from .._storage import AT_ONCE, ON_TIMER, Message, Operation
+from .._base import Json, Record, checked_text, cross, seen_by_users, zoneinfo
+from .._storage import ON_TIMER
 from .._turns import Question, SummaryPage, query_host
 from .clients import Client, as_outgoing, stream_of
 from .handles import Address, Interface, address_of, object_id
 from .log import Log
-from .marks import is_method, policy_of, projection_of
-from .methods import CLIENT_HOOKS, UNRESERVED, Method, bind_arguments
+from .marks import is_method, projection_of
+from .methods import CLIENT_HOOKS, UNRESERVED, Method
+from .outbox import Outbox
 from .outlines import class_fingerprint
 from .step import StepSlot
 from .storage import Storage
@@ -187,8 +187,8 @@ class Durable:
         return self._melee_storage
 
     @property
-    def outbox(self) -> _Outbox:
-        return _Outbox(self._melee_slot)
+    def outbox(self) -> Outbox:
+        return Outbox(self._melee_slot, addressee, _own_method)
 
     @property
     def log(self) -> Log:
@@ -264,123 +264,3 @@ def _timer_call(
         raise TypeError(f"timer() takes a method, uncalled, as in self.timer(self.remind, after=60), not {method!r}.")
     own = _own_method(method, name, "timer()")
     return own.name, own.arguments(args)
-
-
-@seen_by_users
-class _Outbox:
-    """`self.outbox`: what leaves the object once its step commits, and never if it rolls back."""
-
-    def __init__(self, slot: StepSlot) -> None:
-        self._slot = slot
-
-    def send(
-        self,
-        method: Callable[[*Ts], object],
-        *args: *Ts,
-        after: float | timedelta | None = None,
-        at: float | datetime | None = None,
-        key: str | None = None,
-        then: Callable[[Any], object] | None = None,
-    ) -> None:
-        """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
-        step = self._slot.step
-        address, receiver = addressee(method, "outbox.send")
-        arguments = receiver.arguments(args)
-        reply_to = self._callback(then, "then", 1)
-        is_to_other = address.name != step.name
-        if is_to_other and receiver.name not in address.interface.public:
-            raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
-        due = step.due(after, at)
-        self._free(key)
-        if step.trace:
-            step.trace.note("sent", f"{address.name} → {receiver.name}", (args,) if args else (), due)
-        message = Message(
-            seq=None,
-            object=address.name,
-            queue="inbox",
-            due=AT_ONCE,
-            method=receiver.name,
-            args=arguments,
-            sender=step.name,
-            reply_to=reply_to,
-            signed_by=step.name,
-            create=address.create,
-            ready=round(max(due or 0, step.host.now()), 3),
-        )
-        if is_to_other and due is None:
-            return step.change(step.effects.send, message)
-        # A message to this object, or a delayed one, waits in this object's own queue.
-        message = message._replace(object=step.name, queue="own", receiver=address.name if is_to_other else None)
-        if due is not None:
-            message = message._replace(due=due, key=None if key is None else checked_text(key, "A key"))
-        step.change(functools.partial(step.effects.put_message, message, is_new=True))
-
-    def start(
-        self,
-        key: str,
-        operation: Callable[[*Ts], object],
-        *args: *Ts,
-        then: Callable[..., object] | None = None,
-        failed: Callable[..., object] | None = None,
-    ) -> None:
-        """Runs an `@operation` outside any step, and then `then(result, *args)` or `failed(error, *args)`."""
-        step = self._slot.step
-        policy = policy_of(operation)
-        if policy is None:
-            raise TypeError(f"outbox.start takes a function marked with @melee.operation, not {operation!r}.")
-        if step.destroyed:
-            raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
-        bind_arguments(operation.__name__, policy.signature, args, {})
-        step.host.learn_operation(operation)
-        started = Operation(
-            seq=None,
-            object=step.name,
-            due=AT_ONCE,
-            name=operation.__name__,
-            args=cross_each(args),
-            then=self._callback(then, "then", 1 + len(args)),
-            failed=self._callback(failed, "failed", 1 + len(args)),
-            key=checked_text(key, "An operation's key"),
-            idempotency_key=os.urandom(16).hex(),
-            run_id=step.host.run_id,
-            ready=round(step.host.now(), 3),
-        )
-        self._free(started.key)
-        step.change(functools.partial(step.effects.put_operation, started, is_new=True))
-        if step.trace:
-            step.trace.note("started", operation.__name__, (args,) if args else ())
-
-    def publish(self, topic: str, value: object) -> None:
-        """Appends an entry to the app's log."""
-        step = self._slot.step
-        time = step.host.now()
-        step.change(step.effects.publish, checked_text(topic, "A topic"), stored_form(value, "value"), time)
-        if step.trace:
-            step.trace.note_entry(topic, value, time)
-
-    def cancel(self, key: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        step = self._slot.step
-        was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
-        if was_there:
-            step.note("cancelled the message under", key)
-        return was_there
-
-    def pending(self) -> list[str]:
-        """The keys of the delayed messages and the operations under way, oldest first."""
-        step = self._slot.step
-        return step.use(step.effects.keys, step.name)
-
-    def _free(self, key: str | None) -> None:
-        step = self._slot.step
-        if key is not None:
-            step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
-
-    def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
-        """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
-        if method is None:
-            return None
-        own = _own_method(method, self._slot.step.name, f"{role}=")
-        if not own.takes(count):
-            raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
-        return own.name
