@@ -188,7 +188,7 @@ MAX_QUEUE = 1024  # callers waiting for one object
 MAX_CONNECTIONS = 20_000
 MAX_UNSENT = 16 * 2**20  # bytes that a client may have yet to take
 MAX_TASKS = 128  # of the agenda's, running side by side
-MAX_OPERATIONS = 100  # running side by side
+MAX_OPERATIONS = 100  # attempts of one operation, running side by side
 MOST_LOADED = 400  # idle objects that stay in memory
 MOST_CACHED = 256 * 2**20  # bytes of their pages, at most
 BATCH = 256  # jobs or log entries that one task does before it lets others run
@@ -2794,12 +2794,16 @@ class Turn:
 open_hosts: list[Host] = []  # open in this process, the one that wins first
 
 
-class OperationRun(NamedTuple):
-    """One run of an operation."""
+class OperationRun:
+    """One run of an operation, as its function sees it."""
 
-    host: Host
-    idempotency_key: str
-    attempt: int
+    def __init__(self, host: Host, idempotency_key: str, attempt: int) -> None:
+        self.host = host
+        self.idempotency_key = idempotency_key
+        self.attempt = attempt
+
+    def is_cancelled(self) -> bool:
+        raise NotImplementedError
 
 
 running_operation: contextvars.ContextVar[OperationRun | None] = contextvars.ContextVar("melee", default=None)
@@ -3143,6 +3147,7 @@ class Timer(NamedTuple):
     failures: int = 0  # in a row
     cause: str | None = None  # of the last one
     real_due: float | None = None  # while `due` is `FIRST`
+    set_for: float | None = None  # the time of a firing that has failed, which `at` no longer gives
     # A new field goes here, and into `from_row`, `body` and `again`.
 
     @property
@@ -3169,6 +3174,7 @@ class Timer(NamedTuple):
             body.get("failures", 0),
             row.cause,
             body.get("due"),
+            body.get("set_for"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -3187,6 +3193,8 @@ class Timer(NamedTuple):
             body["failures"] = self.failures
         if self.real_due is not None:
             body["due"] = self.real_due
+        if self.set_for is not None:
+            body["set_for"] = self.set_for
         return body
 
     @property
@@ -3194,9 +3202,18 @@ class Timer(NamedTuple):
         """When it is due, even while it is kept first in line."""
         return self.due if self.real_due is None else self.real_due
 
-    def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
-        """The same timer for another time: its next firing, or the retry of one that failed."""
-        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now, failures, cause)
+    @property
+    def scheduled_at(self) -> float:
+        """The time that its coming firing was set for, before any retry."""
+        return self.at if self.set_for is None else self.set_for
+
+    def again(self, due: float, now: float) -> Timer:
+        """The same timer for its next firing."""
+        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now)
+
+    def retried(self, due: float, now: float, cause: str) -> Timer:
+        """The same timer for another try of a firing that has failed."""
+        return self.again(due, now)._replace(failures=self.failures + 1, cause=cause, set_for=self.scheduled_at)
 
     def facts(self) -> TimerFacts:
         return TimerFacts(
@@ -3219,6 +3236,28 @@ class Receipt(NamedTuple):
     fingerprint: str  # of the method and its arguments, to tell a retry from another use of the key
 
 
+class OperationFailure(NamedTuple):
+    """What `failed` is told of an error, beside its text."""
+
+    remote_class: str
+    reason: Json = None  # of a Reject
+
+    @classmethod
+    def from_body(cls, body: dict[str, Any]) -> Self | None:
+        """For the message that reports an operation.
+
+        An older row does not say whether it is for `then` or `failed`, so a text like "Class: message" is taken for an
+        error. A `then` that is given one by mistake still gets an equal string.
+        """
+        if "failure" in body:
+            return cls(*body["failure"]) if body["failure"] else None
+        text = next(iter(body.get("args", ())), None)
+        if not isinstance(text, str):
+            return None
+        name, colon, message = text.partition(": ")
+        return cls(name, message if name == "Reject" else None) if colon and name.isidentifier() else None
+
+
 class Message(NamedTuple):
     """A call that is applied once: from an outbox, from `melee.send`, or to a `then` or `failed`."""
 
@@ -3228,7 +3267,7 @@ class Message(NamedTuple):
     due: float
     method: str
     args: Sequence[Json]
-    key: str | None = None  # under which a delayed one can be cancelled
+    key: str | None = None  # under which it can be cancelled, if it is delayed or reports a cancellable operation
     sender: str | None = None  # the object that sent it, which follows a rename
     receiver: str | None = None  # of a delayed message to another object
     reply_to: str | None = None  # the sender's `then`
@@ -3239,6 +3278,7 @@ class Message(NamedTuple):
     reply: StoredReply | None = None  # which it brings to a `then`, ahead of `args`
     is_unknown: bool = False  # whether it brings UNKNOWN there instead
     cause: str | None = None  # why it is stuck
+    failure: OperationFailure | None = None  # if it is for a `failed`, whose first argument is the error's text
 
     @property
     def kind(self) -> Literal["message"]:
@@ -3250,6 +3290,7 @@ class Message(NamedTuple):
         receipt = None
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
+        is_report = not ("sender" in body or "reply" in body or "unknown" in body)
         return cls(
             row.seq,
             row.object,
@@ -3268,6 +3309,7 @@ class Message(NamedTuple):
             body.get("reply"),
             "unknown" in body,
             row.cause,
+            OperationFailure.from_body(body) if is_report else None,
         )
 
     def body(self) -> dict[str, Json]:
@@ -3275,6 +3317,8 @@ class Message(NamedTuple):
         if self.signed_by or self.receipt:  # a `then` is from nobody, and its object exists
             body["create"] = self.create
             body["sender"] = self.signed_by
+        elif not self.reply:
+            body["failure"] = self.failure and list(self.failure)
         if self.receipt:
             body["request_id"] = self.receipt.request_id
             body["keep"] = self.receipt.keep
@@ -3476,10 +3520,21 @@ def describe_owner(owner: OwnerFacts) -> str:
 
 
 class Task(NamedTuple):
-    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
+    """What the agenda hands out. Its kind says whether its subject is a name, a job's `seq`, a feed or an attempt."""
 
     kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+        "own",
+        "inbox",
+        "retry",
+        "operation",
+        "timeout",
+        "feed",
+        "topic",
+        "consumer",
+        "projections",
+        "plan",
+        "clock",
+        "sweep",
     ]
     subject: Any = None
 
@@ -4096,6 +4151,15 @@ class JobTable:
 
     def object_of(self, seq: int) -> str | None:
         rows = self._store.run("SELECT object FROM jobs WHERE seq = ?", seq)
+        return rows[0][0] if rows else None
+
+    def missing(self, seqs: Iterable[int]) -> list[int]:
+        """Those of some jobs that are no longer stored."""
+        sql = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE seq = value)"
+        return [seq for (seq,) in self._store.run(sql, dumps(list(seqs)))]
+
+    def operation_name(self, seq: int) -> str | None:
+        rows = self._store.run("SELECT body ->> 'operation' FROM jobs WHERE seq = ?", seq)
         return rows[0][0] if rows else None
 
     # Of one object
@@ -5048,12 +5112,17 @@ _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
 _PUT_MESSAGE = "REPLACE INTO jobs VALUES (?2, ?1, 'own', 'message', ?3, ?4, iif(?5, ?1, NULL), ?6, ?7, ?8, ?9)"
 _PUT_OPERATION = """REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body)
     VALUES (?2, ?1, 'operation', 'operation', ?3, ?4, ?5, ?6)"""
+# A key of the outbox is held by an operation, which is known by its name, or by a message.
+_A_MESSAGE = "a message"
+_HOLDER = f"iif(kind = 'message', '{_A_MESSAGE}', body ->> 'operation')"
+_IN_OUTBOX = "kind IN ('message', 'operation')"
 
 
-def _dropping_operation(action: str, key: str) -> Defect:
+def _dropping_operation(action: str, key: str, operation: str) -> Defect:
     return Defect(
         f"{action} would drop the operation under {key!r} before its completion. "
-        "Wait for its `then`; self.outbox.pending() says what is under way."
+        "Wait for its `then`; self.outbox.pending() says what is under way. "
+        f"Or mark {operation} with @operation(cancellable=True)."
     )
 
 
@@ -5080,9 +5149,10 @@ class Effects:
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
+        self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
         self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
-        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
-        self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
+        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its holder if any
+        self._latest: dict[str, str | None] = {}  # the last such holder for each key, in the order of the keys' use
         self._size = 0  # of the texts that have passed through `_spooled`
         self._spool = None
 
@@ -5139,34 +5209,41 @@ class Effects:
         self._on_job(seq, follows)
         return seq
 
-    def _note_key(self, place: int, key: str, kind: str | None) -> None:
-        self._keys.append((place, key, kind))
+    def _note_key(self, place: int, key: str, holder: str | None) -> None:
+        self._keys.append((place, key, holder))
         self._latest.pop(key, None)
-        self._latest[key] = kind
+        self._latest[key] = holder
 
-    def _stored_keys(self, name: str, where: str, *params: object) -> dict[str, str]:
-        sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
-        return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
+    def _stored_keys(self, column: str, name: str, where: str, *params: object) -> dict[str, str]:
+        """A column for each stored key that this step has not used."""
+        sql = (
+            f"SELECT seq, key, {column} FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
+        )
+        return {key: value for _, key, value in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
 
     def keys(self, name: str) -> list[str]:
-        """The keys of the delayed messages and operations, oldest first."""
-        return [*self._stored_keys(name, "kind IN ('message', 'operation')"), *filter(self._latest.get, self._latest)]
+        """The keys of the outbox that are held, oldest first."""
+        return [*self._stored_keys("kind", name, _IN_OUTBOX), *filter(self._latest.get, self._latest)]
 
-    def free(self, name: str, key: str, action: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        stored = self._stored_keys(name, "kind IN ('message', 'operation') AND key = ?", key)
-        kind = stored.get(key) or self._latest.get(key)
+    def free(self, name: str, key: str, action: str, is_cancellable: Callable[[str], bool]) -> str | None:
+        """Drops the message or the operation under a key, if there is one, and gives its kind."""
+        stored = self._stored_keys(_HOLDER, name, f"{_IN_OUTBOX} AND key = ?", key)
+        holder = stored.get(key) or self._latest.get(key)
+        if holder is None:
+            return None
+        kind = "message" if holder == _A_MESSAGE else "operation"
         if kind == "operation":
-            raise _dropping_operation(action, key)
-        if kind:
-            self._note_key(len(self.statements), key, None)
-            self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'message', ?2)", key)
-        return bool(kind)
+            if not is_cancellable(holder):
+                raise _dropping_operation(action, key, holder)
+            self.may_drop_operations = True
+        self._note_key(len(self.statements), key, None)
+        self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, ?3, ?2)", key, kind)
+        return kind
 
-    def refuse_dropping_operation(self, name: str, action: str) -> None:
-        for key, kind in (self._stored_keys(name, "kind = 'operation'") | self._latest).items():
-            if kind == "operation":
-                raise _dropping_operation(action, key)
+    def refuse_dropping_operation(self, name: str, action: str, is_cancellable: Callable[[str], bool]) -> None:
+        for key, holder in (self._stored_keys(_HOLDER, name, "kind = 'operation'") | self._latest).items():
+            if holder and holder != _A_MESSAGE and not is_cancellable(holder):
+                raise _dropping_operation(action, key, holder)
 
     # Each of the next three stores a job of this object's, in place of any that has its number or its key. What users
     # have just made is `is_new`, and must keep to the limit on size.
@@ -5179,14 +5256,14 @@ class Effects:
         """Puts a message in the object's own queue."""
         body = encode_value(message.body()) if is_new else dumps(message.body())
         if message.key is not None:
-            self._note_key(len(self.statements), message.key, "message")
+            self._note_key(len(self.statements), message.key, _A_MESSAGE)
         seq = message.seq or self._new_seq(follows)
         columns = message.due, message.key, bool(message.sender), message.receiver, message.reply_to, message.cause
         self._add(_PUT_MESSAGE, seq, *columns, self._spooled(body))
 
     def put_operation(self, operation: Operation, *, is_new: bool = False) -> None:
         body = encode_value(operation.body()) if is_new else dumps(operation.body())
-        self._note_key(len(self.statements), operation.key, "operation")
+        self._note_key(len(self.statements), operation.key, operation.name)
         seq = operation.seq or self._new_seq()
         self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
         if is_new:
@@ -5214,11 +5291,20 @@ class Effects:
             add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
             add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
-    def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
-        """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
-        if method:
+    def report(
+        self, operation: Operation, first: list[Json], failure: OperationFailure | None, *, keeps_key: bool
+    ) -> None:
+        """Turns an operation into a message for its `then`, or with a failure its `failed`, if it has that method.
+
+        `first` has the result or the error's text, and is empty for UNKNOWN. A message with a key can be cancelled.
+        """
+        self.remove(operation)
+        if method := operation.failed if failure else operation.then:
             args = [*first, *operation.args]
-            message = Message(None, operation.object, "own", AT_ONCE, method, args, is_unknown=is_unknown)
+            key = operation.key if keeps_key else None
+            message = Message(
+                None, operation.object, "own", AT_ONCE, method, args, key, is_unknown=not first, failure=failure
+            )
             self.put_message(message, follows=operation)
 
     def send(self, message: Message) -> None:
@@ -5240,12 +5326,13 @@ class Effects:
         """Keeps the job that the object is suspended on, ahead of all its others."""
         if isinstance(job, Timer):
             real_due = min(job.due, time) if job.real_due is None else job.real_due
-            body = dumps(job._replace(real_due=real_due).body())
+            body = dumps(job._replace(real_due=real_due, set_for=job.scheduled_at).body())
             self._add("UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3", FIRST, job.seq, body)
         elif job.seq is None:
             self.put_message(job._replace(due=FIRST))
         else:
-            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", FIRST, job.seq)
+            key = job.key if job.due <= AT_ONCE else None  # a delayed message is no longer that, and gives up its key
+            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = ?4 WHERE seq = ?3", FIRST, job.seq, key)
 
     def reply(self, message: Message, reply: StoredReply, time: float) -> None:
         """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
@@ -5295,6 +5382,7 @@ class Effects:
         self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
         self.columns = {"number": None, "suspension": None, "projection": None, "shape": ""}
         self.destroys = True
+        self.may_drop_operations = True
 
 
 # ==== src/melee/_storage/projections.py ===============================================================================
@@ -8526,6 +8614,8 @@ class StepHost(Protocol):
     def learn_operation(self, function: Callable[..., object]) -> None:
         """Takes note of an operation that the build did not find."""
 
+    def is_cancellable(self, operation: str) -> bool: ...
+
 
 class StepTrace(Protocol):
     """A step's record in the inspector's timeline."""
@@ -8578,6 +8668,13 @@ class Step(Transaction):
         """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
         if self.trace:
             self.trace.note(verb, subject, values, due)
+
+    def free_key(self, key: str, action: str) -> bool:
+        """Drops what the outbox has under a key, and says whether there was anything. `action` is for an error."""
+        kind = self.change(self.effects.free, self.name, key, action, self.host.is_cancellable)
+        if kind and self.trace:
+            self.note(f"cancelled the {kind} under", key)
+        return kind is not None
 
     def due(self, after: float | timedelta | None, at: float | datetime | None) -> float | None:
         """The moment that `after=` or `at=` gives, or None if neither is given."""
@@ -9231,6 +9328,8 @@ class RetryPolicy(NamedTuple):
 
     retries: int
     at_most_once: bool
+    cancellable: bool
+    timeout: float | None  # in seconds, for each attempt
     signature: inspect.Signature
 
 
@@ -9263,16 +9362,32 @@ def is_method(member: object) -> TypeGuard[types.FunctionType]:
 @overload
 def operation(function: F, /) -> F: ...
 @overload
-def operation(*, retries: int = 0, at_most_once: bool = False) -> Callable[[F], F]: ...
 def operation(
-    function: Callable[..., object] | None = None, /, *, retries: int = 0, at_most_once: bool = False
+    *, retries: int = 0, at_most_once: bool = False, cancellable: bool = False, timeout: float | timedelta | None = None
+) -> Callable[[F], F]: ...
+def operation(
+    function: Callable[..., object] | None = None,
+    /,
+    *,
+    retries: int = 0,
+    at_most_once: bool = False,
+    cancellable: bool = False,
+    timeout: float | timedelta | None = None,
 ) -> Callable[..., object]:
-    """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`."""
+    """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`.
+
+    Its object may drop one that is `cancellable`. An attempt that outlasts `timeout` counts as raising `TimeoutError`.
+    """
     if type(retries) is not int or retries < 0:
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
+    seconds = None if timeout is None else as_seconds(timeout, "timeout")
+    if seconds is not None and seconds <= 0:
+        raise ValueError(f"timeout= is how long an attempt may take, so it cannot be {timeout}.")
     if function is None:
-        return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, signature_of(function)))
+        return functools.partial(
+            operation, retries=retries, at_most_once=at_most_once, cancellable=cancellable, timeout=timeout
+        )
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature_of(function)))
     return function
 
 
@@ -9403,12 +9518,8 @@ class Outbox:
             step.trace.note_entry(topic, value, time)
 
     def cancel(self, key: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        step = self._slot.step
-        was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
-        if was_there:
-            step.note("cancelled the message under", key)
-        return was_there
+        """Drops the delayed message or the cancellable operation under a key, and says whether there was one."""
+        return self._slot.step.free_key(checked_text(key, "A key"), f"cancel({key!r})")
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
@@ -9416,9 +9527,8 @@ class Outbox:
         return step.use(step.effects.keys, step.name)
 
     def _free(self, key: str | None) -> None:
-        step = self._slot.step
         if key is not None:
-            step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
+            self._slot.step.free_key(checked_text(key, "A key"), f"Using the key {key!r} again")
 
     def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
         """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
@@ -9659,7 +9769,7 @@ class Durable:
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_slot.step
-        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
+        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()", step.host.is_cancellable)
         step.destroyed = True
         step.note("destroyed its object")
 
@@ -9807,13 +9917,22 @@ def send(
     return reply_from(address.ask(lambda host: host.send(address.name, message)))
 
 
+def _innermost_step() -> Step | None:
+    lease = this_thread.lease
+    steps = [each for each in lease.transactions if isinstance(each, Step)] if lease else []
+    return steps[-1] if steps else None
+
+
 def sender() -> str | None:
     """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
-    lease = this_thread.lease
-    if not lease:
-        return None
-    steps = [each for each in lease.transactions if isinstance(each, Step)]
-    return steps[-1].sender if steps else None
+    step = _innermost_step()
+    return step.sender if step else None
+
+
+def scheduled_at() -> float | None:
+    """Inside a timer's firing, the time that it was set for, however late it runs. Elsewhere it is None."""
+    step = _innermost_step()
+    return step.job.scheduled_at if step and isinstance(step.job, Timer) else None
 
 
 def _current_run(asker: str) -> OperationRun:
@@ -9830,6 +9949,32 @@ def idempotency_key() -> str:
 def attempt() -> int:
     """Inside an operation, which run this is. It counts from 1, through retries and restarts."""
     return _current_run("attempt").attempt
+
+
+def cancelled() -> bool:
+    """Inside an operation, whether this attempt has been dropped or has timed out, so that its result is ignored."""
+    return _current_run("cancelled").is_cancelled()
+
+
+class Retry(Error):
+    """Raised by an operation, it uses one of the retries, and `after` takes the place of the usual wait."""
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        super().__init__(after)
+        self.after = None if after is None else as_seconds(after, "after")
+        if self.after is not None and self.after < 0:
+            raise ValueError(f"after= is the wait until the next try, so it cannot be {after}.")
+
+    def __str__(self) -> str:
+        return "The operation asked for another try" + ("." if self.after is None else f" in {self.after:g} s.")
+
+
+@seen_by_users
+class ErrorText(str):
+    """What `failed` is given: the error as a line of text, with its class's name and the reason of a `Reject`."""
+
+    remote_class: str
+    reason: Any
 
 
 def read(handle: Durable) -> Any:
@@ -10387,6 +10532,10 @@ class Program:
         policy = policy_of(self.operations[operation])
         assert policy
         return policy
+
+    def is_cancellable(self, operation: str) -> bool:
+        """This code's mark decides, whichever code started the operation."""
+        return operation in self.operations and self.policy(operation).cancellable
 
     def move_python_clocks(self, clock: Clock) -> None:
         """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
@@ -11196,6 +11345,9 @@ class Suspects:
 # A driver is made first, and is handed to the worker and its parts as they are made. It outlives its worker: after a
 # restore it has a new one assembled, which finds everything here just as the first one did.
 
+# Is handed the function with which any thread can cancel an async operation.
+OnInterrupt = Callable[[Callable[[], None]], None]
+
 
 class AdvanceReport(TypedDict):
     """How far an advance of the clock has come."""
@@ -11228,8 +11380,8 @@ class Driver:
     def defer(self, work: Callable[[], None]) -> None:
         """Has some work run soon, and not on the caller's stack."""
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
-        """Runs an async operation under Trio, and waits for it."""
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
+        """Runs an async operation under Trio, and waits for it. It gives None if that is interrupted."""
         raise NotImplementedError
 
     def message_timeout(self) -> float | None:
@@ -11301,6 +11453,11 @@ class Agenda:
                 return
             self._enter(task, due)
         self._driver.wake(due)
+
+    def forget(self, task: Task) -> None:
+        """Takes back a plan."""
+        with self._lock:
+            self._dues.pop(task, None)
 
     def _enter(self, task: Task, due: float) -> None:
         if not due:
@@ -11383,6 +11540,194 @@ class Sweeps:
             until = earliest - self._started
             rounds = max(past // every + 1, math.ceil(until / every))
             self._agenda.plan(Task("sweep"), self._started + rounds * every)
+
+
+# ==== src/melee/_worker/attempts.py ===================================================================================
+# Keeps track of the attempts of operations that are running, limits their number, and ends them early.
+#
+# An attempt runs on the thread of its operation's task. If it times out, or is cancellable and is dropped, another
+# thread *abandons* it: the task ends without its thread, and an async function is cancelled. A plain function goes on,
+# and keeps its place in the limit, but nothing that it returns is heard.
+#
+# The store alone decides what is dropped. An attempt whose job is gone has nothing to report to, so a crash needs none
+# of what is kept here.
+
+
+@seen_by_users
+class TaskLeft(Outage):
+    """Ends the task of an abandoned attempt. That is no failure of the task."""
+
+
+class Attempt(OperationRun):
+    """One run of an operation's function. The lock of its `Attempts` guards the choice of how it ends."""
+
+    timeout: float | None = None
+    deadline = math.inf  # on the worker's clock
+    began = math.inf  # on the monotonic clock, if it has a timeout
+    is_dropped = False
+    is_timed_out = False
+    is_abandoned = False
+    interrupt: Callable[[], None] | None = None  # cancels an async function. Any thread may call it
+
+    def __init__(self, host: Host, job: Operation, lease: Lease) -> None:
+        super().__init__(host, job.idempotency_key, job.runs)
+        self.job = job
+        self._lease = lease
+
+    def is_cancelled(self) -> bool:
+        return self.is_dropped or self.is_timed_out or self.host.now() >= self.deadline
+
+    def timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"The operation {self.job.name} took over {self.timeout:g} s.")
+
+    def interrupt_with(self, interrupt: Callable[[], None]) -> None:
+        """Called as an async function begins. It may then be interrupted twice, but is never missed."""
+        self.interrupt = interrupt
+        if self.is_abandoned:
+            interrupt()
+
+    def end_task(self) -> None:
+        """Lets the agenda go on without the thread of an abandoned attempt."""
+        assert self._lease.on_cancel
+        self._lease.on_cancel(TaskLeft("WorkerError", "The attempt was abandoned."))
+
+
+class Attempts:
+    """A task `enter`s, may `begin` an attempt and `finish` it, and then `leave`s. `lock` guards all."""
+
+    def __init__(self, host: ProgramHost, store: StoreView, agenda: Agenda) -> None:
+        self._host = host
+        self._store = store
+        self._agenda = agenda
+        self.lock = threading.RLock()
+        self.threads = 0  # that have entered
+        self.tasks = 0  # those of them whose attempts are not abandoned
+        self.begun = 0  # the attempts so far
+        self._places = Counter[str]()  # the threads, by their operation's name
+        # By name: the jobs that came while MAX_OPERATIONS were running, as an ordered set.
+        self._waiting: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        # The name of each job that has been offered a place. If the job is dropped meanwhile, it passes the place on.
+        self._offered: dict[int, str] = {}
+        self._running: dict[int, Attempt] = {}  # by job, until they finish or are abandoned
+        self._abandoned: set[Attempt] = set()  # until their threads leave
+
+    def enter(self, seq: int) -> str | None:
+        """Takes a place for a job, and gives its operation's name. With None, the job is gone or has to wait."""
+        name = self._offered.get(seq) or self._store.jobs.operation_name(seq)
+        if name is None:
+            return None
+        with self.lock:
+            self._offered.pop(seq, None)
+            if self._places[name] >= MAX_OPERATIONS:
+                self._waiting[name][seq] = None
+                return None
+            self._waiting[name].pop(seq, None)
+            self._places[name] += 1
+            self.threads += 1
+            self.tasks += 1
+        return name
+
+    def begin(self, job: Operation) -> Attempt:
+        """The caller holds the object's turn, so any step that drops the job will find the attempt."""
+        lease = this_thread.lease
+        assert lease and job.seq
+        attempt = Attempt(self._host, job, lease)
+        with self.lock:
+            self._running[job.seq] = attempt
+            self.begun += 1
+        return attempt
+
+    def set_timeout(self, attempt: Attempt, seconds: float) -> None:
+        attempt.timeout = seconds
+        attempt.began = time.monotonic()
+        attempt.deadline = self._host.now() + seconds
+        self._agenda.plan(Task("timeout", attempt), attempt.deadline)
+
+    def finish(self, attempt: Attempt) -> None:
+        """Its function has ended, so it can no longer be abandoned. It may still be late, if nobody has noticed."""
+        with self.lock:
+            if self._take(attempt):
+                attempt.is_timed_out = self._host.now() >= attempt.deadline
+        if attempt.deadline < math.inf:
+            attempt.deadline = math.inf
+            self._agenda.forget(Task("timeout", attempt))
+
+    def leave(self, name: str, attempt: Attempt | None) -> None:
+        """Gives up a place, and offers it to the job that has waited longest."""
+        with self.lock:
+            if attempt:
+                self._take(attempt)
+            if attempt and attempt.is_abandoned:
+                self._abandoned.remove(attempt)
+            else:
+                self.tasks -= 1
+            self.threads -= 1
+            self._places[name] -= 1
+            if not self._waiting[name]:
+                return
+            follower, _ = self._waiting[name].popitem(last=False)
+            self._offered[follower] = name
+        self._agenda.plan(Task("operation", follower), 0)
+
+    def _take(self, attempt: Attempt) -> bool:
+        """Says whether the attempt was still running. If so, the caller decides how it ends."""
+        seq = attempt.job.seq or 0
+        is_running = self._running.get(seq) is attempt
+        if is_running:
+            del self._running[seq]
+        return is_running
+
+    def abandon(self, attempt: Attempt, *, is_timed_out: bool) -> bool:
+        """Says whether the attempt was still running. If so, the caller has to end its task."""
+        with self.lock:
+            if not self._take(attempt):
+                return False
+            attempt.is_timed_out = is_timed_out
+            attempt.is_abandoned = True
+            self._abandoned.add(attempt)
+            self.tasks -= 1
+        if attempt.interrupt:
+            attempt.interrupt()
+        return True
+
+    def running(self) -> list[Attempt]:
+        with self.lock:
+            return list(self._running.values())
+
+    def abandoned(self) -> list[Attempt]:
+        """Those whose functions have yet to return."""
+        with self.lock:
+            return list(self._abandoned)
+
+    def overdue(self) -> list[Attempt]:
+        """Those that have outlasted their timeouts in real time, whatever the worker's clock has done."""
+        moment = time.monotonic()
+        return [each for each in self.running() if each.timeout and moment >= each.began + each.timeout]
+
+    def drop_gone(self) -> None:
+        """Tells the attempts whose jobs a commit has deleted. They may act on that, so it waits for the sync."""
+        with self.lock:
+            running = self._running.copy()
+        store = self._store
+        if not running or not isinstance(store, Store):
+            return
+        with contextlib.suppress(Outage):  # the commit may be lost, and the store's next user hears of it
+            if gone := store.jobs.missing(running):
+                store.sync()
+                for seq in gone:
+                    self._drop(running[seq])
+
+    def drop_all(self) -> None:
+        """The worker has stopped, so it hears no result and enforces no timeout."""
+        for attempt in self.running():
+            self._drop(attempt, by_force=attempt.timeout is not None)
+
+    def _drop(self, attempt: Attempt, *, by_force: bool = False) -> None:
+        """An operator can drop any operation, but one that is not marked for it is left to run to its end."""
+        attempt.is_dropped = True
+        may_interrupt = by_force or self._host.program.is_cancellable(attempt.job.name)
+        if may_interrupt and self.abandon(attempt, is_timed_out=False):
+            attempt.end_task()
 
 
 # ==== src/melee/_worker/feeds.py ======================================================================================
@@ -11854,7 +12199,14 @@ class Committer:
     """Makes steps real. The caller holds the object's turn, and drops the step if a commit raises."""
 
     def __init__(
-        self, store: StoreView, agenda: Agenda, sweeps: Sweeps, rooms: Rooms, broadcaster: Broadcaster, feeds: Feeds
+        self,
+        store: StoreView,
+        agenda: Agenda,
+        sweeps: Sweeps,
+        rooms: Rooms,
+        broadcaster: Broadcaster,
+        feeds: Feeds,
+        attempts: Attempts,
     ) -> None:
         self._store = store
         self._agenda = agenda
@@ -11862,6 +12214,7 @@ class Committer:
         self._rooms = rooms
         self._broadcaster = broadcaster
         self._feeds = feeds
+        self._attempts = attempts
         self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
 
     def commit(self, obj: LoadedObject) -> None:
@@ -11943,6 +12296,8 @@ class Committer:
 
     def _plan_what_follows(self, obj: LoadedObject) -> None:
         self.plan_own_jobs(obj)
+        if obj.effects.may_drop_operations:
+            self._attempts.drop_gone()
         for task in dict.fromkeys(obj.effects.tasks):
             self._agenda.plan(task, 0)
         if obj.effects.destroys:  # messages may have been waiting while it was suspended
@@ -12045,7 +12400,8 @@ class LoadedObjects:
         self.rooms = Rooms()
         self.feeds = Feeds(agenda, self.broadcaster)
         self.sweeps = Sweeps(host, agenda)
-        self.committer = Committer(store, agenda, self.sweeps, self.rooms, self.broadcaster, self.feeds)
+        self.attempts = Attempts(host, store, agenda)
+        self.committer = Committer(store, agenda, self.sweeps, self.rooms, self.broadcaster, self.feeds, self.attempts)
         self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
@@ -12212,6 +12568,7 @@ class LoadedObjects:
             joined = store.objects.gone(self.rooms.numbers())
             self.committer.end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(Task("plan"), 0)  # for the messages that were waiting for a suspended one
+        self.attempts.drop_gone()
         return count
 
     def recover(self) -> None:
@@ -12295,6 +12652,9 @@ class StepsHost(ProgramHost):
 
     def learn_operation(self, function: Callable[..., object]) -> None:
         self.program.operations.setdefault(function.__name__, function)
+
+    def is_cancellable(self, operation: str) -> bool:
+        return self.program.is_cancellable(operation)
 
 
 class Executor:
@@ -12398,11 +12758,12 @@ class Executor:
     @contextlib.contextmanager
     def recording(self) -> Iterator[deque[Event]]:
         """Gives a queue that gets an event for each step, operation and consumer's run that ends during the block."""
+        outer = self._events  # a stub may advance the clock during an advance
         self._events = deque()
         try:
             yield self._events
         finally:
-            self._events = None
+            self._events = outer
 
     def _remove_or_repeat(self, effects: Effects, job: Timer | Message) -> None:
         """Removes the job that a step runs, or sets a repeating timer for its next time."""
@@ -12677,13 +13038,17 @@ _StepJob = TypeVar("_StepJob", bound=Timer | Message)
 
 
 def _job_arguments(job: Timer | Message) -> list[object]:
-    """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
+    """The arguments of a job's method, led by the reply, the unknown result or the error that it may report."""
     args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
     if isinstance(job, Message):
         if job.reply:
             return [reply_from(job.reply), *args]
         if job.is_unknown:
             return [UNKNOWN, *args]
+        if job.failure:
+            error = args[0] = ErrorText(args[0])
+            error.remote_class = job.failure.remote_class
+            error.reason = cross(job.failure.reason, "reason")
     return args
 
 
@@ -12817,13 +13182,12 @@ class Steps:
     def handle_failure(self, obj: LoadedObject, job: Timer | Message, error: BaseException) -> StoredReply:
         """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
         if isinstance(job, Timer) and not isinstance(error, Defect):
-            failures = job.failures + 1
             cause = explain_error(error)
             now = self._host.now()
-            wait = backoff(failures)
+            wait = backoff(job.failures + 1)
             title = f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
-                effects.put_timer(job.again(now + wait, now, failures, cause))
+                effects.put_timer(job.retried(now + wait, now, cause))
             log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
             return {"status": "Failing", "cause": cause}
         if isinstance(job, Message) and isinstance(error, Reject):
@@ -13403,6 +13767,16 @@ class _RunOutcome(NamedTuple):
     is_unknown: bool = False
 
 
+def _timeout_outcome(attempt: Attempt) -> _RunOutcome:
+    return _RunOutcome(is_unknown=True) if attempt.job.is_begun else _RunOutcome(error=attempt.timeout_error())
+
+
+def _is_asyncios_complaint(error: Exception) -> bool:
+    """Whether an error comes of awaiting something of asyncio's under Trio."""
+    complaints = ("no running event loop", "There is no current event loop", "trio.run received unrecognized yield")
+    return type(error) in (RuntimeError, TypeError) and str(error).startswith(complaints)
+
+
 def _storable_result(operation: str, result: object) -> Json:
     try:
         copy: Json = cross(result, "result")
@@ -13434,7 +13808,10 @@ class Operations:
     running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
     running  --raises anything but Reject, with retries left-->  waiting
     running  --raises otherwise, or returns what is not JSON-->  waiting, with its object suspended on it
-    begun    --the process stops-->  a message to its `then`, with UNKNOWN
+    running  --times out-->  as if it had raised TimeoutError
+    begun    --times out, or the process stops-->  a message to its `then`, with UNKNOWN
+
+    If it is cancellable, a step may delete it in any state. Its message then keeps its key, and can be deleted too.
     """
 
     def __init__(self, worker: Worker) -> None:
@@ -13442,40 +13819,57 @@ class Operations:
         self._steps = worker.steps
         self._suspects = worker.steps.suspects
         self._driver = worker.driver
-        self._lock = threading.Lock()  # guards `running` and `_waiting`
-        self.running = 0
-        self._waiting: deque[int] = deque()  # the jobs that came while MAX_OPERATIONS were running
-        self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored. Only its own task touches an entry
+        self._attempts = worker.objects.attempts
+        self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored, which is done under the object's turn
 
     def operate(self, seq: int) -> None:
         if seq not in self._outcomes:
-            with self._lock:
-                if self.running >= MAX_OPERATIONS:
-                    return self._waiting.append(seq)
-                self.running += 1
+            name = self._attempts.enter(seq)
+            if name is None:
+                return
+            attempt = None
             try:
-                job = self._begin(seq)
-                if job and seq not in self._outcomes:
+                attempt = self._begin(seq)
+                if attempt:
                     self._driver.wake(0)  # an operation does not count against the steps that may run
-                    self._run(seq, job)
+                    self._run(seq, attempt)
             finally:
-                with self._lock:
-                    self.running -= 1
-                    follower = self._waiting.popleft() if self._waiting else None
-                if follower:
-                    self._worker.agenda.plan(Task("operation", follower), 0)
+                self._attempts.leave(name, attempt)
+            if attempt and attempt.is_abandoned:
+                return
         if seq in self._outcomes:
-            with visit_for(self._worker, seq) as (obj, stored):
-                if obj and isinstance(stored, Operation):
-                    self._complete(obj, stored, self._outcomes[seq])
-                del self._outcomes[seq]
-                if obj:
-                    # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
-                    # operation's key free and its result not yet applied.
-                    self._steps.catch_up(obj)
+            self._store_outcome(seq)
 
-    def _begin(self, seq: int) -> Operation | None:
-        """The operation's job, if it is to go ahead now."""
+    def time_out(self, attempt: Attempt) -> None:
+        """Abandons an attempt, unless it has ended. The operation's next task stores the outcome."""
+        agenda = self._worker.agenda
+        seq = attempt.job.seq
+        assert seq
+        with self._attempts.lock:  # an async attempt's thread ends the task at once, but needs this lock to leave
+            if not self._attempts.abandon(attempt, is_timed_out=True):
+                return
+            self._outcomes[seq] = _timeout_outcome(attempt)
+            agenda.plan(Task("operation", seq), 0)
+        try:
+            if agenda.is_halted:  # a server that is stopping begins no next task
+                with contextlib.suppress(Outage):
+                    self._store_outcome(seq)
+        finally:
+            attempt.end_task()
+
+    def _store_outcome(self, seq: int) -> None:
+        with visit_for(self._worker, seq) as (obj, stored):
+            outcome = self._outcomes.get(seq)
+            if obj and outcome and isinstance(stored, Operation):
+                self._complete(obj, stored, outcome)
+            self._outcomes.pop(seq, None)
+            if obj:
+                # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
+                # operation's key free and its result not yet applied.
+                self._steps.catch_up(obj)
+
+    def _begin(self, seq: int) -> Attempt | None:
+        """The operation's next attempt, if it is to go ahead now."""
         worker = self._worker
         with visit_for(worker, seq, catch_up=False) as (obj, job):
             if not obj or not isinstance(job, Operation) or self._steps.is_orphan(obj):
@@ -13493,7 +13887,7 @@ class Operations:
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
-                return job
+                return None
             if verdict := self._suspects.verdict(job):
                 self._suspend(obj, job, verdict)
                 self._suspects.clear(seq)
@@ -13503,12 +13897,17 @@ class Operations:
             job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
                 effects.put_operation(job)
-            return job
+            return self._attempts.begin(job)
 
-    def _run(self, seq: int, job: Operation) -> None:
-        """Runs the operation, and notes its outcome. A seed may drop the run or the outcome, as a crash would."""
+    def _run(self, seq: int, attempt: Attempt) -> None:
+        """Runs the operation, and notes its outcome. A seed may lose the run or the outcome, as a crash would."""
+        job = attempt.job
         if not (job.is_begun and self._is_injected(FaultKind.OPERATION_NEVER_RAN, job)):
-            outcome = self._suspects.run(job, self._attempt, job)
+            outcome = self._suspects.run(job, self._attempt, attempt)
+            if attempt.is_abandoned:
+                return
+            if attempt.is_timed_out:
+                outcome = _timeout_outcome(attempt)
             loss = FaultKind.OPERATION_RESULT_LOST if job.is_begun else FaultKind.OPERATION_RUN_AGAIN
             if outcome.error is not None or not self._is_injected(loss, job):
                 self._outcomes[seq] = outcome
@@ -13519,23 +13918,30 @@ class Operations:
         faults = self._driver.faults
         return faults is not None and faults.inject(kind, operation=job.name, name=job.object)
 
-    def _attempt(self, job: Operation) -> _RunOutcome:
-        """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
+    def _attempt(self, attempt: Attempt) -> _RunOutcome:
+        """Runs the function once its step is on disk, and under no lease, so that no step's deadline holds."""
         worker = self._worker
         lease = this_thread.lease
-        name = job.name
+        job = attempt.job
         assert lease
         lease.sync()
-        function = self._driver.stubs.get(name) or worker.program.operations[name]
+        if attempt.is_abandoned:  # it was dropped during the sync
+            return _RunOutcome()
+        program = worker.program
+        function = self._driver.stubs.get(job.name) or program.operations[job.name]
+        policy = policy_of(program.operations.get(job.name))
         lease.__exit__()
-        token = running_operation.set(OperationRun(worker, job.idempotency_key, job.runs))
+        token = running_operation.set(attempt)
         try:
-            with worker.executor.observed("operation", job.object, name, job, job.args) as trace:
-                returned = function(*job.args)
-                if inspect.isawaitable(returned):
-                    awaitable = returned
-                    returned = self._driver.run_async(lambda: awaitable)
-                result = _storable_result(name, returned)
+            with worker.executor.observed("operation", job.object, job.name, job, job.args) as trace:
+                returned = self._call(function, attempt, policy.timeout if policy else None)
+                if attempt.is_timed_out:
+                    raise attempt.timeout_error()
+                if attempt.is_abandoned:
+                    if trace:
+                        trace.note("was dropped, so its result is ignored", "", ())
+                    return _RunOutcome()
+                result = _storable_result(job.name, returned)
                 if trace:
                     trace.keep_result(result)
             return _RunOutcome(result)
@@ -13546,6 +13952,27 @@ class Operations:
         finally:
             running_operation.reset(token)
             lease.__enter__()
+
+    def _call(self, function: Callable[..., object], attempt: Attempt, timeout: float | None) -> object:
+        """The only place where an operation's code runs."""
+        try:
+            if timeout:
+                self._attempts.set_timeout(attempt, timeout)
+            returned = function(*attempt.job.args)
+            return self._await(returned, attempt) if inspect.isawaitable(returned) else returned
+        finally:
+            self._attempts.finish(attempt)
+
+    def _await(self, awaitable: Awaitable[object], attempt: Attempt) -> object:
+        try:
+            return self._driver.run_async(lambda: awaitable, attempt.interrupt_with)
+        except Exception as error:
+            if not _is_asyncios_complaint(error):
+                raise
+            raise RuntimeError(
+                f"The operation {attempt.job.name} uses asyncio, but an async operation runs under Trio. "
+                "Use Trio's calls, such as trio.sleep, or make it a plain def that calls asyncio.run."
+            ).with_traceback(error.__traceback__) from None
 
     def _complete(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
@@ -13570,18 +13997,19 @@ class Operations:
             self._retry(obj, job, error)
 
     def _report(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
+        error = outcome.error
+        first: list[Json] = [] if outcome.is_unknown else [outcome.result]
+        failure = None
+        if error is not None:
+            first = [headline_of(error)]
+            remote_class = error.remote_class if isinstance(error, RemoteError) else class_name_of(error)
+            failure = OperationFailure(remote_class, reason_of(error) if isinstance(error, Reject) else None)
         with Commit(self._worker.objects, obj) as effects:
-            effects.remove(job)
-            if outcome.is_unknown:
-                effects.report(job, job.then, is_unknown=True)
-            elif outcome.error is not None:
-                effects.report(job, job.failed, headline_of(outcome.error))
-            else:
-                effects.report(job, job.then, outcome.result)
+            effects.report(job, first, failure, keeps_key=self._worker.is_cancellable(job.name))
 
     def _retry(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
         failures = job.failures + 1
-        wait = backoff(failures)
+        wait = error.after if isinstance(error, Retry) and error.after is not None else backoff(failures)
         title = f"operation {job.name} of {obj.name}"
         time = self._worker.now()
         retry = job._replace(due=time + wait, failures=failures, is_begun=False, since=time)
@@ -13659,7 +14087,8 @@ class Sweep:
 def _reschedule(effects: Effects, job: Timer | Operation, now: float) -> None:
     """Works a job's time out again, from now."""
     if isinstance(job, Operation):
-        effects.put_operation(job._replace(due=now + backoff(job.failures), since=now))
+        assert job.since is not None
+        effects.put_operation(job._replace(due=now + (job.due - job.since), since=now))  # a Retry may have set the wait
         effects.tasks.append(Task("operation", job.seq))
         return
     repeat = job.repeat._replace(first=now) if isinstance(job.repeat, Every) else job.repeat
@@ -13688,6 +14117,7 @@ class Runner:
             "inbox": (self._empty_inbox, "delivery to {}"),
             "retry": (self._retry_timer, "a timer's next try"),
             "operation": (self.operations.operate, "an operation"),
+            "timeout": (self.operations.time_out, "the timeout of an operation"),
             "feed": (self._refresh, "live {0.name} -> {0.method}"),
             "topic": (self._wake_consumers, "waking the consumers of {}"),
             "consumer": (Consumers(worker, store).consume, "consumer {}"),
@@ -13710,7 +14140,7 @@ class Runner:
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:
-            if error is None or (task.kind == "feed" and not task.subject.viewers):
+            if error is None or isinstance(error, TaskLeft) or (task.kind == "feed" and not task.subject.viewers):
                 self._failures.pop(task, None)
             elif not self._worker.closed:
                 self._back_off(task, error)
@@ -14041,6 +14471,7 @@ class Owner(Worker):
             for lease in list(self.leases):
                 lease.cancellation = lease.cancellation or Cancellation("WorkerError", self.closed)
                 self.reclaim(lease)
+            self.objects.attempts.drop_all()
             self.objects.unload()
             if clean:
                 with contextlib.suppress(Outage):
@@ -14887,7 +15318,7 @@ def destroy_object(worker: Owner, name: str) -> None:
         if obj.number is None and not (has_own_folder(worker, class_name) and worker.store.files.unknown(name)):
             raise NotFound(f"There is no {name}.")
         if not obj.suspension and not worker.steps.is_orphan(obj) and _has_readable_file(worker, obj):
-            obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
+            obj.effects.refuse_dropping_operation(name, f"Destroying {name}", worker.is_cancellable)
         with Commit(worker.objects, obj) as effects:
             effects.destroy()
         worker.store.note_damage(name, None)
@@ -19115,6 +19546,16 @@ def host_facts(program: Program, *, is_embedded: bool) -> HostFacts:
 # A MockClock jumps ahead whenever all of Trio's tasks are asleep. It knows nothing of threads, in which steps run. So an
 # instrument turns the jumping off for as long as one of the server's threads is at work.
 
+_PATIENCE_SECONDS = 2.0  # of real time, for which a plain function that has a timeout keeps the clock from jumping
+
+
+def count_stuck(attempts: Attempts) -> int:
+    """The threads in plain operations that the clock does not wait for. Otherwise none could ever time out."""
+    given_up = time.monotonic() - _PATIENCE_SECONDS
+    with attempts.lock:
+        stuck = [*attempts.abandoned(), *(each for each in attempts.running() if each.began < given_up)]
+    return sum(each.interrupt is None for each in stuck)
+
 
 class VirtualTime:
     """Gives a MockClock's time as Unix time."""
@@ -19140,9 +19581,11 @@ class VirtualTime:
         return bool(self.clock.rate)
 
     @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> Iterator[None]:
+    def watching(
+        self, is_busy: Callable[[], bool], running_step: Callable[[], int | None], has_timeouts: Callable[[], bool]
+    ) -> Iterator[None]:
         """During the block the clock does not jump while the server `is_busy`, and Python's own clocks follow it."""
-        instrument = _ClockInstrument(self, is_busy, running_step)
+        instrument = _ClockInstrument(self, is_busy, running_step, has_timeouts)
         # Trio takes any object with some of an instrument's methods. A subclass would need Trio as melee is imported.
         trio.lowlevel.add_instrument(cast("trio.abc.Instrument", instrument))
         try:
@@ -19154,12 +19597,18 @@ class VirtualTime:
 
 class _ClockInstrument:
     def __init__(
-        self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]
+        self,
+        virtual: VirtualTime,
+        is_busy: Callable[[], bool],
+        running_step: Callable[[], int | None],
+        has_timeouts: Callable[[], bool],
     ) -> None:
         self._virtual = virtual
         self._clock = virtual.clock
         self._is_busy = is_busy
         self._running_step = running_step
+        self._has_timeouts = has_timeouts
+        self._is_reminded = False  # whether a reminder is on its way
         self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
         self._threshold: float | None = None  # the clock's own `autojump_threshold`, while jumps are forbidden
         self._followed = 0.0  # the time to which Python's clocks were last moved
@@ -19175,6 +19624,8 @@ class _ClockInstrument:
     def after_task_step(self, task: object) -> None:
         if any(limiter.borrowed_tokens for limiter in self._limiters) or self._is_busy():
             self._forbid_jumps()
+            if not self._is_reminded and self._has_timeouts():
+                self._remind()
         else:
             self.allow_jumps()
 
@@ -19192,6 +19643,20 @@ class _ClockInstrument:
         if self._awaited is not None and time.monotonic() < self._hold_until:
             time.sleep(0.0002)
             trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
+
+    def _remind(self) -> None:
+        """Has Trio look again in a moment, since no event marks the end of the patience with an operation."""
+        token = trio.lowlevel.current_trio_token()
+
+        def look_again() -> None:
+            self._is_reminded = False
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(lambda: None)
+
+        self._is_reminded = True
+        reminder = threading.Timer(_PATIENCE_SECONDS / 8, look_again)
+        reminder.daemon = True
+        reminder.start()
 
     def _forbid_jumps(self) -> None:
         if self._threshold is None:
@@ -19985,7 +20450,7 @@ def _timeout_of(lease: Lease) -> Cancellation:
 
 
 class Deadlines:
-    """Cancels the leases that are overdue, and stops the threads that then keep a processor busy.
+    """Ends the leases and attempts that are overdue, and stops a lease's thread that then keeps a processor busy.
 
     Only Trio's thread uses it.
     """
@@ -20000,6 +20465,9 @@ class Deadlines:
         if leases and "pdb" in sys.modules and _is_any_debugging(leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
+        # The agenda has these too, but it starts nothing during a stop or an advance, and its clock may be set back.
+        for attempt in worker.objects.attempts.overdue():
+            self._pool.submit(functools.partial(worker.runner.operations.time_out, attempt))
         spent_before = self._spent
         self._spent = {}
         living = _living_threads() if any(lease.cancellation for lease in leases) else set()
@@ -20155,6 +20623,23 @@ def uninterrupted() -> Callable[..., Awaitable[None]]:
         await task(*args)
 
     return trio.lowlevel.enable_ki_protection(run)
+
+
+async def run_interruptibly(start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
+    """Runs an async operation that any thread may cancel. It then gives None."""
+    token = trio.lowlevel.current_trio_token()
+    thread = threading.get_ident()
+
+    def interrupt() -> None:
+        if threading.get_ident() == thread:  # in a sandbox, the operation itself makes the step or the advance
+            return scope.cancel()
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(scope.cancel)
+
+    with trio.CancelScope() as scope:
+        on_interrupt(interrupt)
+        return await start()
+    return None
 
 
 class ServerCore:
@@ -20813,9 +21298,9 @@ class TimerLoop:
         elif runner.steps.suspects.on_last_trial:  # it runs alone, so that a crash can be blamed on it
             limit = 1
         elif self._is_virtual:  # one step at a time, which keeps them in order
-            limit = 1 + runner.operations.running
+            limit = 1 + worker.objects.attempts.tasks
         else:
-            limit = MAX_TASKS + self._blocked + runner.operations.running
+            limit = MAX_TASKS + self._blocked + worker.objects.attempts.tasks
         while not (self._is_held or agenda.is_halted):
             task = agenda.take(min(worker.now(), worker.driver.horizon), limit)
             if not task:
@@ -20871,8 +21356,8 @@ class Advancer:
             after.callback(self.show_clock)
             worker.share_clock(worker.program, is_moving=True)
             wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            already_slow = worker.agenda.running.copy()
-            self._slow = already_slow.copy()
+            self._slow = worker.agenda.running.copy()
+            begun_before = worker.objects.attempts.begun
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
             is_done = advance_clock(
@@ -20880,14 +21365,13 @@ class Advancer:
             )
         if is_done:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
         return AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
             done=is_done,
             firings=counts["timer"],
-            operations=counts["operation"] + len(unfinished),
+            operations=worker.objects.attempts.begun - begun_before,
         )
 
     def _refuse_broken_code(self) -> None:
@@ -21223,7 +21707,7 @@ class Server(Reactor, Driver):
             async with trio.open_nursery() as self._nursery:
                 if self.virtual:
                     self._follows_virtual_time = True
-                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step))
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step, self._has_timeouts))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
                 self._nursery.start_soon(uninterrupted(), self._timers.run)
@@ -21255,14 +21739,17 @@ class Server(Reactor, Driver):
         self.close_worker()
 
     def _is_busy(self) -> bool:
-        return self.pool.load > self._awaiting or bool(self.worker.leases)
+        return self.pool.load > self._awaiting + count_stuck(self.worker.objects.attempts) or bool(self.worker.leases)
+
+    def _has_timeouts(self) -> bool:
+        return any(attempt.timeout for attempt in self.worker.objects.attempts.running())
 
     def _running_step(self) -> int | None:
         """A number that identifies the agenda's running step, or None if there is none.
 
         Operations and requests do not count, since they may be waiting for the test.
         """
-        others = self.worker.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        others = self.worker.objects.attempts.threads + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
@@ -21278,7 +21765,7 @@ class Server(Reactor, Driver):
         self.pool.forked()
 
     async def _watchdog(self) -> None:
-        """Ten times a second, enforces the deadlines of leases and connections, and checks the data folder."""
+        """Ten times a second, enforces the deadlines of leases, attempts and connections, and checks the folder."""
         deadlines = Deadlines(self.pool)
         for count in itertools.count(1):
             await trio.sleep(0.1)
@@ -21307,9 +21794,9 @@ class Server(Reactor, Driver):
             loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
         return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
         """Runs an async operation on Trio's thread, and waits for it on this one."""
-        outcome: futures.Future[T] = futures.Future()
+        outcome: futures.Future[T | None] = futures.Future()
 
         @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
         async def operate() -> T:
@@ -21318,7 +21805,7 @@ class Server(Reactor, Driver):
         async def run() -> None:
             self._awaiting += 1
             try:
-                outcome.set_result(await operate())
+                outcome.set_result(await run_interruptibly(operate, on_interrupt))
             except BaseException as error:
                 if self._options.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
                     outcome.set_exception(Interrupted("It was interrupted by Ctrl-C."))
@@ -21797,14 +22284,11 @@ class SandboxDriver(Driver):
     def message_timeout(self) -> float:
         return self.worker.program.app.timeout
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
         """It runs on a thread of its own, in case this one is Trio's."""
 
-        async def run() -> T:
-            return await start()
-
-        def run_trio() -> T:
-            return trio.run(run, clock=cast(trio.abc.Clock, _SteadyClock()))
+        def run_trio() -> T | None:
+            return trio.run(run_interruptibly, start, on_interrupt, clock=cast(trio.abc.Clock, _SteadyClock()))
 
         with futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(contextvars.copy_context().run, run_trio).result()
@@ -21874,6 +22358,7 @@ class Sandbox:
     ) -> None:
         program = Build(app).run()
         self._closed = False
+        self._failure: BaseException | None = None  # the last error of a step that an advance has raised
         self.operator = Operator(lambda: self._worker)
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
@@ -21930,6 +22415,8 @@ class Sandbox:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
+            if event.kind == "operation" and event.error and event.error is self._failure:  # in a stub's own advance
+                raise event.error
             if event.error:
                 self._raise_if_test_fails(event, event.error, raises)
             if event.job and event.kind == "timer":
@@ -21952,6 +22439,7 @@ class Sandbox:
                 raise error
         elif raises and (event.kind == "timer" or not isinstance(error, Reject)):
             error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
+            self._failure = error
             raise error
 
     def settle(self, *, raises: bool = True) -> list[Firing]:
@@ -23987,12 +24475,14 @@ __all__ = [
     "Reply",
     "Request",
     "Response",
+    "Retry",
     "Sandbox",
     "Suspended",
     "Unapplied",
     "Upload",
     "attempt",
     "call",
+    "cancelled",
     "halt",
     "idempotency_key",
     "join",
@@ -24003,6 +24493,7 @@ __all__ = [
     "read",
     "redirect",
     "render",
+    "scheduled_at",
     "send",
     "sender",
     "watch",

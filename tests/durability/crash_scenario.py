@@ -9,6 +9,8 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+import trio
+import trio.testing
 from support import LONG
 
 import melee
@@ -46,6 +48,27 @@ async def charge(item):
 def phone(item):
     World.ran("phone", melee.idempotency_key())
     raise ConnectionError("no answer")
+
+
+async def linger(name):
+    """Takes a day on the script's server, and no time in the sandbox that recovers from a crash."""
+    World.ran(name, melee.idempotency_key())
+    if isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
+        await trio.sleep(DAY)
+
+
+@melee.operation(cancellable=True)
+async def stream(item):
+    try:
+        await linger("stream")
+    finally:
+        if melee.cancelled():
+            World.ran("clean-up", melee.idempotency_key())
+
+
+@melee.operation(at_most_once=True, retries=1, timeout=3)
+async def stall(item):
+    await linger("stall")
 
 
 class Lined:
@@ -99,8 +122,12 @@ class Account(Lined, Durable):
         self.outbox.send(Account.get(to).write, line, after=after, key="reminder")
 
     def shop(self, how):
-        operation = {"quote": quote, "charge": charge, "phone": phone}[how]
+        operation = {"quote": quote, "charge": charge, "phone": phone, "stream": stream, "stall": stall}[how]
         self.outbox.start(how, operation, how, then=self.shopped, failed=self.gave_up)
+
+    def call_off(self, how):
+        assert self.outbox.cancel(how)
+        self.write(f"called off {how}")
 
     def shopped(self, result, how):
         self.write(f"finished {how}")
@@ -258,6 +285,9 @@ FIRST_VERSION = [
     action(lambda app, url: post(url, "/Account/ann/shop", "quote"), ["ann finished quote"], starts="quote"),
     action(lambda *_: bob.shop("charge"), ["bob finished charge"], starts="charge"),
     action(lambda *_: cy.shop("phone"), ["Cy Ó/1 gave up phone"], starts="phone", wait=5),
+    action(lambda *_: ann.shop("stream"), ["ann finished stream"], starts="stream", wait=1),
+    action(lambda *_: ann.call_off("stream"), ["-ann finished stream", "ann called off stream"], starts="clean-up"),
+    action(lambda *_: bob.shop("stall"), ["bob finished stall"], starts="stall", wait=5),
     action(lambda app, url: app.db.run("INSERT INTO lines (line) VALUES ('shared')"), ["shared"]),
     # Destroying, with a message still owed, and creating again.
     action(lambda *_: Voucher.get("v").write("issued"), ["v issued"], until=copied("Voucher/v", "issued")),

@@ -146,14 +146,16 @@ def check_recovery(app, image, events, possible=None, script=SCRIPT):
                 ordered = [line for line in each if line.startswith(kind)]
                 assert ordered == sorted(ordered), "messages or entries are out of order"
         assert len(set(runs)) == len(dict(runs)), "an operation ran again under another idempotency key"
-        assert [name for name, _ in runs].count("charge") <= 1, "an at-most-once operation ran twice"
+        for once in ("charge", "stall"):
+            assert [name for name, _ in runs].count(once) <= 1, "an at-most-once operation ran twice"
         check_listing(box)
         assert len(list(box.data.glob("objects/*/*.sqlite"))) == len(lines) - 1, "a destroyed object's file is left"
 
 
 def test_the_script_does_all_that_it_says_when_nothing_crashes(apps, record):
     assert len(notes(record, "answered")) == len(SCRIPT)
-    assert Counter(name for name, _ in notes(record, "ran")) == {"quote": 1, "charge": 1, "phone": 2}
+    runs = Counter(name for name, _ in notes(record, "ran"))
+    assert runs == {"quote": 1, "charge": 1, "phone": 2, "stream": 1, "clean-up": 1, "stall": 1}
     assert {event.kind for event in record} >= {"write", "sync", "sync_folder", "create", "mkdir", "rename", "unlink"}
     assert points_of(record, "write", OBJECTS_FILES) and points_of(record, "sync", OBJECTS_FILES)
     check_recovery(apps[1], Disk(record).after_death(), record)

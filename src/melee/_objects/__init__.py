@@ -20,13 +20,17 @@ from .marks import projection as projection
 from .messages import UNKNOWN as UNKNOWN
 from .messages import Accepted as Accepted
 from .messages import Entry as Entry
+from .messages import ErrorText as ErrorText
 from .messages import Rejected as Rejected
 from .messages import Reply as Reply
+from .messages import Retry as Retry
 from .messages import Unapplied as Unapplied
 from .messages import attempt as attempt
+from .messages import cancelled as cancelled
 from .messages import idempotency_key as idempotency_key
 from .messages import read as read
 from .messages import reply_from as reply_from
+from .messages import scheduled_at as scheduled_at
 from .messages import send as send
 from .messages import sender as sender
 from .methods import Method as Method

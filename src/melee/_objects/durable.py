@@ -249,7 +249,7 @@ class Durable:
     def destroy(self) -> None:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_slot.step
-        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()")
+        step.change(step.effects.refuse_dropping_operation, step.name, "destroy()", step.host.is_cancellable)
         step.destroyed = True
         step.note("destroyed its object")
 

@@ -10,9 +10,10 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import NamedTuple, TypeGuard, overload
 
-from .._base import F
+from .._base import F, as_seconds
 from .methods import signature_of
 
 _OPERATION_MARK = "melee_operation"
@@ -24,6 +25,8 @@ class RetryPolicy(NamedTuple):
 
     retries: int
     at_most_once: bool
+    cancellable: bool
+    timeout: float | None  # in seconds, for each attempt
     signature: inspect.Signature
 
 
@@ -56,16 +59,32 @@ def is_method(member: object) -> TypeGuard[types.FunctionType]:
 @overload
 def operation(function: F, /) -> F: ...
 @overload
-def operation(*, retries: int = 0, at_most_once: bool = False) -> Callable[[F], F]: ...
 def operation(
-    function: Callable[..., object] | None = None, /, *, retries: int = 0, at_most_once: bool = False
+    *, retries: int = 0, at_most_once: bool = False, cancellable: bool = False, timeout: float | timedelta | None = None
+) -> Callable[[F], F]: ...
+def operation(
+    function: Callable[..., object] | None = None,
+    /,
+    *,
+    retries: int = 0,
+    at_most_once: bool = False,
+    cancellable: bool = False,
+    timeout: float | timedelta | None = None,
 ) -> Callable[..., object]:
-    """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`."""
+    """Marks a function for `outbox.start`. After a crash it runs again, unless it is `at_most_once`.
+
+    Its object may drop one that is `cancellable`. An attempt that outlasts `timeout` counts as raising `TimeoutError`.
+    """
     if type(retries) is not int or retries < 0:
         raise ValueError(f"retries= is a number of further tries, not {retries!r}.")
+    seconds = None if timeout is None else as_seconds(timeout, "timeout")
+    if seconds is not None and seconds <= 0:
+        raise ValueError(f"timeout= is how long an attempt may take, so it cannot be {timeout}.")
     if function is None:
-        return functools.partial(operation, retries=retries, at_most_once=at_most_once)
-    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, signature_of(function)))
+        return functools.partial(
+            operation, retries=retries, at_most_once=at_most_once, cancellable=cancellable, timeout=timeout
+        )
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature_of(function)))
     return function
 
 

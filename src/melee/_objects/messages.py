@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, Generic, Literal
 
 from .._base import DAY, FOREVER, Error, T, Ts, as_seconds, checked_text, seen_by_users
+from .._storage import Timer
 from .._turns import OperationRun, SentMessage, StoredReply, query_host, running_operation, this_thread
 from .durable import Durable, addressee
 from .handles import address_of
@@ -81,13 +82,22 @@ def send(
     return reply_from(address.ask(lambda host: host.send(address.name, message)))
 
 
+def _innermost_step() -> Step | None:
+    lease = this_thread.lease
+    steps = [each for each in lease.transactions if isinstance(each, Step)] if lease else []
+    return steps[-1] if steps else None
+
+
 def sender() -> str | None:
     """Inside a message's step, who sent it: the `sender=` of `melee.send`, or an object as "Class/id"."""
-    lease = this_thread.lease
-    if not lease:
-        return None
-    steps = [each for each in lease.transactions if isinstance(each, Step)]
-    return steps[-1].sender if steps else None
+    step = _innermost_step()
+    return step.sender if step else None
+
+
+def scheduled_at() -> float | None:
+    """Inside a timer's firing, the time that it was set for, however late it runs. Elsewhere it is None."""
+    step = _innermost_step()
+    return step.job.scheduled_at if step and isinstance(step.job, Timer) else None
 
 
 def _current_run(asker: str) -> OperationRun:
@@ -104,6 +114,32 @@ def idempotency_key() -> str:
 def attempt() -> int:
     """Inside an operation, which run this is. It counts from 1, through retries and restarts."""
     return _current_run("attempt").attempt
+
+
+def cancelled() -> bool:
+    """Inside an operation, whether this attempt has been dropped or has timed out, so that its result is ignored."""
+    return _current_run("cancelled").is_cancelled()
+
+
+class Retry(Error):
+    """Raised by an operation, it uses one of the retries, and `after` takes the place of the usual wait."""
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        super().__init__(after)
+        self.after = None if after is None else as_seconds(after, "after")
+        if self.after is not None and self.after < 0:
+            raise ValueError(f"after= is the wait until the next try, so it cannot be {after}.")
+
+    def __str__(self) -> str:
+        return "The operation asked for another try" + ("." if self.after is None else f" in {self.after:g} s.")
+
+
+@seen_by_users
+class ErrorText(str):
+    """What `failed` is given: the error as a line of text, with its class's name and the reason of a `Reject`."""
+
+    remote_class: str
+    reason: Any
 
 
 def read(handle: Durable) -> Any:

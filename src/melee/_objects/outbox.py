@@ -117,12 +117,8 @@ class Outbox:
             step.trace.note_entry(topic, value, time)
 
     def cancel(self, key: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        step = self._slot.step
-        was_there = step.change(step.effects.free, step.name, checked_text(key, "A key"), f"cancel({key!r})")
-        if was_there:
-            step.note("cancelled the message under", key)
-        return was_there
+        """Drops the delayed message or the cancellable operation under a key, and says whether there was one."""
+        return self._slot.step.free_key(checked_text(key, "A key"), f"cancel({key!r})")
 
     def pending(self) -> list[str]:
         """The keys of the delayed messages and the operations under way, oldest first."""
@@ -130,9 +126,8 @@ class Outbox:
         return step.use(step.effects.keys, step.name)
 
     def _free(self, key: str | None) -> None:
-        step = self._slot.step
         if key is not None:
-            step.change(step.effects.free, step.name, checked_text(key, "A key"), f"Using the key {key!r} again")
+            self._slot.step.free_key(checked_text(key, "A key"), f"Using the key {key!r} again")
 
     def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
         """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""

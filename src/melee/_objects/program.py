@@ -148,6 +148,10 @@ class Program:
         assert policy
         return policy
 
+    def is_cancellable(self, operation: str) -> bool:
+        """This code's mark decides, whichever code started the operation."""
+        return operation in self.operations and self.policy(operation).cancellable
+
     def move_python_clocks(self, clock: Clock) -> None:
         """Has Python's clocks follow one of ours. Only a class that reads them makes time-machine a must."""
         try:

@@ -28,6 +28,8 @@ class StepHost(Protocol):
     def learn_operation(self, function: Callable[..., object]) -> None:
         """Takes note of an operation that the build did not find."""
 
+    def is_cancellable(self, operation: str) -> bool: ...
+
 
 class StepTrace(Protocol):
     """A step's record in the inspector's timeline."""
@@ -80,6 +82,13 @@ class Step(Transaction):
         """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
         if self.trace:
             self.trace.note(verb, subject, values, due)
+
+    def free_key(self, key: str, action: str) -> bool:
+        """Drops what the outbox has under a key, and says whether there was anything. `action` is for an error."""
+        kind = self.change(self.effects.free, self.name, key, action, self.host.is_cancellable)
+        if kind and self.trace:
+            self.note(f"cancelled the {kind} under", key)
+        return kind is not None
 
     def due(self, after: float | timedelta | None, at: float | datetime | None) -> float | None:
         """The moment that `after=` or `at=` gives, or None if neither is given."""

@@ -68,7 +68,7 @@ def destroy_object(worker: Owner, name: str) -> None:
         if obj.number is None and not (has_own_folder(worker, class_name) and worker.store.files.unknown(name)):
             raise NotFound(f"There is no {name}.")
         if not obj.suspension and not worker.steps.is_orphan(obj) and _has_readable_file(worker, obj):
-            obj.effects.refuse_dropping_operation(name, f"Destroying {name}")
+            obj.effects.refuse_dropping_operation(name, f"Destroying {name}", worker.is_cancellable)
         with Commit(worker.objects, obj) as effects:
             effects.destroy()
         worker.store.note_damage(name, None)

@@ -4,6 +4,7 @@ Other packages may use the names below, and nothing else from here.
 """
 
 from .console import Console as Console
+from .core import run_interruptibly as run_interruptibly
 from .gateway import Gateway as Gateway
 from .gateway import Mode as Mode
 from .listening import INHERITED_SOCKETS as INHERITED_SOCKETS

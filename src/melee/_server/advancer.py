@@ -43,8 +43,8 @@ class Advancer:
             after.callback(self.show_clock)
             worker.share_clock(worker.program, is_moving=True)
             wait_until(lambda: worker.agenda.running.copy() <= self._slow, _OPERATION_SECONDS)
-            already_slow = worker.agenda.running.copy()
-            self._slow = already_slow.copy()
+            self._slow = worker.agenda.running.copy()
+            begun_before = worker.objects.attempts.begun
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
             is_done = advance_clock(
@@ -52,14 +52,13 @@ class Advancer:
             )
         if is_done:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        unfinished = (self._slow - already_slow) & worker.agenda.running.copy()
         return AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
             done=is_done,
             firings=counts["timer"],
-            operations=counts["operation"] + len(unfinished),
+            operations=worker.objects.attempts.begun - begun_before,
         )
 
     def _refuse_broken_code(self) -> None:

@@ -11,8 +11,8 @@ import functools
 import threading
 from collections.abc import Awaitable, Callable
 
-from .._base import Ts, selectors, trio
-from .._worker import Owner
+from .._base import T, Ts, selectors, trio
+from .._worker import OnInterrupt, Owner
 from .console import Console
 from .gateway import Gateway
 from .pool import Pool
@@ -27,6 +27,23 @@ def uninterrupted() -> Callable[..., Awaitable[None]]:
         await task(*args)
 
     return trio.lowlevel.enable_ki_protection(run)
+
+
+async def run_interruptibly(start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
+    """Runs an async operation that any thread may cancel. It then gives None."""
+    token = trio.lowlevel.current_trio_token()
+    thread = threading.get_ident()
+
+    def interrupt() -> None:
+        if threading.get_ident() == thread:  # in a sandbox, the operation itself makes the step or the advance
+            return scope.cancel()
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(scope.cancel)
+
+    with trio.CancelScope() as scope:
+        on_interrupt(interrupt)
+        return await start()
+    return None
 
 
 class ServerCore:

@@ -107,7 +107,7 @@ def _timeout_of(lease: Lease) -> Cancellation:
 
 
 class Deadlines:
-    """Cancels the leases that are overdue, and stops the threads that then keep a processor busy.
+    """Ends the leases and attempts that are overdue, and stops a lease's thread that then keeps a processor busy.
 
     Only Trio's thread uses it.
     """
@@ -122,6 +122,9 @@ class Deadlines:
         if leases and "pdb" in sys.modules and _is_any_debugging(leases):
             for lease in leases:  # the others may be waiting for the one at the breakpoint
                 lease.deadline = max(lease.deadline, moment + (lease.timeout or STEP_SECONDS))
+        # The agenda has these too, but it starts nothing during a stop or an advance, and its clock may be set back.
+        for attempt in worker.objects.attempts.overdue():
+            self._pool.submit(functools.partial(worker.runner.operations.time_out, attempt))
         spent_before = self._spent
         self._spent = {}
         living = _living_threads() if any(lease.cancellation for lease in leases) else set()

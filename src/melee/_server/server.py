@@ -31,10 +31,10 @@ from .._base import (
 from .._objects import Program, call_limiter
 from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
-from .._worker import AdvanceReport, Driver, Interrupted, Owner, assemble_worker, start_worker
+from .._worker import AdvanceReport, Driver, Interrupted, OnInterrupt, Owner, assemble_worker, start_worker
 from .advancer import Advancer
 from .console import Console
-from .core import uninterrupted
+from .core import run_interruptibly, uninterrupted
 from .deadlines import Deadlines
 from .gateway import Gateway, Mode
 from .listening import open_listeners
@@ -43,7 +43,7 @@ from .reactor import Reactor
 from .stopping import Shutdown
 from .takeover import host_facts
 from .timer_loop import TimerLoop, wait_until
-from .virtual_time import VirtualTime
+from .virtual_time import VirtualTime, count_stuck
 
 
 def write_stubs(folder: Folder, program: Program) -> None:
@@ -272,7 +272,7 @@ class Server(Reactor, Driver):
             async with trio.open_nursery() as self._nursery:
                 if self.virtual:
                     self._follows_virtual_time = True
-                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step))
+                    cleanup.enter_context(self.virtual.watching(self._is_busy, self._running_step, self._has_timeouts))
                 else:
                     self._nursery.start_soon(uninterrupted(), self._watchdog)
                 self._nursery.start_soon(uninterrupted(), self._timers.run)
@@ -304,14 +304,17 @@ class Server(Reactor, Driver):
         self.close_worker()
 
     def _is_busy(self) -> bool:
-        return self.pool.load > self._awaiting or bool(self.worker.leases)
+        return self.pool.load > self._awaiting + count_stuck(self.worker.objects.attempts) or bool(self.worker.leases)
+
+    def _has_timeouts(self) -> bool:
+        return any(attempt.timeout for attempt in self.worker.objects.attempts.running())
 
     def _running_step(self) -> int | None:
         """A number that identifies the agenda's running step, or None if there is none.
 
         Operations and requests do not count, since they may be waiting for the test.
         """
-        others = self.worker.runner.operations.running + sum(each.state == "answering" for each in self.connections)
+        others = self.worker.objects.attempts.threads + sum(each.state == "answering" for each in self.connections)
         return self.pool.begun if self.pool.load > others else None
 
     def _hang_up(self) -> None:
@@ -327,7 +330,7 @@ class Server(Reactor, Driver):
         self.pool.forked()
 
     async def _watchdog(self) -> None:
-        """Ten times a second, enforces the deadlines of leases and connections, and checks the data folder."""
+        """Ten times a second, enforces the deadlines of leases, attempts and connections, and checks the folder."""
         deadlines = Deadlines(self.pool)
         for count in itertools.count(1):
             await trio.sleep(0.1)
@@ -356,9 +359,9 @@ class Server(Reactor, Driver):
             loss = f"Files were copied over {folder.path} while in use. Put that backup back with `melee restore`."
         return None if worker.closed else loss  # asked last, since a worker that closes blanks its lock
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
         """Runs an async operation on Trio's thread, and waits for it on this one."""
-        outcome: futures.Future[T] = futures.Future()
+        outcome: futures.Future[T | None] = futures.Future()
 
         @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can end one that never awaits
         async def operate() -> T:
@@ -367,7 +370,7 @@ class Server(Reactor, Driver):
         async def run() -> None:
             self._awaiting += 1
             try:
-                outcome.set_result(await operate())
+                outcome.set_result(await run_interruptibly(operate, on_interrupt))
             except BaseException as error:
                 if self._options.passes_ctrl_c_on and BaseExceptionGroup("", [error]).subgroup(is_ctrl_c):
                     outcome.set_exception(Interrupted("It was interrupted by Ctrl-C."))

@@ -66,9 +66,9 @@ class TimerLoop:
         elif runner.steps.suspects.on_last_trial:  # it runs alone, so that a crash can be blamed on it
             limit = 1
         elif self._is_virtual:  # one step at a time, which keeps them in order
-            limit = 1 + runner.operations.running
+            limit = 1 + worker.objects.attempts.tasks
         else:
-            limit = MAX_TASKS + self._blocked + runner.operations.running
+            limit = MAX_TASKS + self._blocked + worker.objects.attempts.tasks
         while not (self._is_held or agenda.is_halted):
             task = agenda.take(min(worker.now(), worker.driver.horizon), limit)
             if not task:

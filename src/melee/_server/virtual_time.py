@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,17 @@ from typing import ClassVar, Self, cast
 
 from .._base import python_clocks, trio
 from .._objects import call_limiter
+from .._worker import Attempts
+
+_PATIENCE_SECONDS = 2.0  # of real time, for which a plain function that has a timeout keeps the clock from jumping
+
+
+def count_stuck(attempts: Attempts) -> int:
+    """The threads in plain operations that the clock does not wait for. Otherwise none could ever time out."""
+    given_up = time.monotonic() - _PATIENCE_SECONDS
+    with attempts.lock:
+        stuck = [*attempts.abandoned(), *(each for each in attempts.running() if each.began < given_up)]
+    return sum(each.interrupt is None for each in stuck)
 
 
 class VirtualTime:
@@ -41,9 +53,11 @@ class VirtualTime:
         return bool(self.clock.rate)
 
     @contextlib.contextmanager
-    def watching(self, is_busy: Callable[[], bool], running_step: Callable[[], int | None]) -> Iterator[None]:
+    def watching(
+        self, is_busy: Callable[[], bool], running_step: Callable[[], int | None], has_timeouts: Callable[[], bool]
+    ) -> Iterator[None]:
         """During the block the clock does not jump while the server `is_busy`, and Python's own clocks follow it."""
-        instrument = _ClockInstrument(self, is_busy, running_step)
+        instrument = _ClockInstrument(self, is_busy, running_step, has_timeouts)
         # Trio takes any object with some of an instrument's methods. A subclass would need Trio as melee is imported.
         trio.lowlevel.add_instrument(cast("trio.abc.Instrument", instrument))
         try:
@@ -55,12 +69,18 @@ class VirtualTime:
 
 class _ClockInstrument:
     def __init__(
-        self, virtual: VirtualTime, is_busy: Callable[[], bool], running_step: Callable[[], int | None]
+        self,
+        virtual: VirtualTime,
+        is_busy: Callable[[], bool],
+        running_step: Callable[[], int | None],
+        has_timeouts: Callable[[], bool],
     ) -> None:
         self._virtual = virtual
         self._clock = virtual.clock
         self._is_busy = is_busy
         self._running_step = running_step
+        self._has_timeouts = has_timeouts
+        self._is_reminded = False  # whether a reminder is on its way
         self._limiters = [call_limiter(), trio.to_thread.current_default_thread_limiter()]
         self._threshold: float | None = None  # the clock's own `autojump_threshold`, while jumps are forbidden
         self._followed = 0.0  # the time to which Python's clocks were last moved
@@ -76,6 +96,8 @@ class _ClockInstrument:
     def after_task_step(self, task: object) -> None:
         if any(limiter.borrowed_tokens for limiter in self._limiters) or self._is_busy():
             self._forbid_jumps()
+            if not self._is_reminded and self._has_timeouts():
+                self._remind()
         else:
             self.allow_jumps()
 
@@ -93,6 +115,20 @@ class _ClockInstrument:
         if self._awaited is not None and time.monotonic() < self._hold_until:
             time.sleep(0.0002)
             trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
+
+    def _remind(self) -> None:
+        """Has Trio look again in a moment, since no event marks the end of the patience with an operation."""
+        token = trio.lowlevel.current_trio_token()
+
+        def look_again() -> None:
+            self._is_reminded = False
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(lambda: None)
+
+        self._is_reminded = True
+        reminder = threading.Timer(_PATIENCE_SECONDS / 8, look_again)
+        reminder.daemon = True
+        reminder.start()
 
     def _forbid_jumps(self) -> None:
         if self._threshold is None:

@@ -22,6 +22,7 @@ from .jobs import ON_TIMER as ON_TIMER
 from .jobs import Job as Job
 from .jobs import Message as Message
 from .jobs import Operation as Operation
+from .jobs import OperationFailure as OperationFailure
 from .jobs import Receipt as Receipt
 from .jobs import Timer as Timer
 from .jobs import TimerFacts as TimerFacts

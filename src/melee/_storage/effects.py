@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from .._base import Defect, Json, dumps, encode_value, tempfile
 from .._sqlite import disk_errors
 from .._turns import Close, Member, Send, StoredReply, Stream
-from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, Timer
+from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, OperationFailure, Timer
 from .object_table import forget_objects
 from .store_view import StoreView
 from .tasks import Task
@@ -24,12 +24,17 @@ _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
 _PUT_MESSAGE = "REPLACE INTO jobs VALUES (?2, ?1, 'own', 'message', ?3, ?4, iif(?5, ?1, NULL), ?6, ?7, ?8, ?9)"
 _PUT_OPERATION = """REPLACE INTO jobs (seq, object, queue, kind, due, key, cause, body)
     VALUES (?2, ?1, 'operation', 'operation', ?3, ?4, ?5, ?6)"""
+# A key of the outbox is held by an operation, which is known by its name, or by a message.
+_A_MESSAGE = "a message"
+_HOLDER = f"iif(kind = 'message', '{_A_MESSAGE}', body ->> 'operation')"
+_IN_OUTBOX = "kind IN ('message', 'operation')"
 
 
-def _dropping_operation(action: str, key: str) -> Defect:
+def _dropping_operation(action: str, key: str, operation: str) -> Defect:
     return Defect(
         f"{action} would drop the operation under {key!r} before its completion. "
-        "Wait for its `then`; self.outbox.pending() says what is under way."
+        "Wait for its `then`; self.outbox.pending() says what is under way. "
+        f"Or mark {operation} with @operation(cancellable=True)."
     )
 
 
@@ -56,9 +61,10 @@ class Effects:
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
         self.destroys = False
+        self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
         self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
-        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its job's kind if any
-        self._latest: dict[str, str | None] = {}  # the last such kind for each key, in the order of the keys' use
+        self._keys: list[tuple[int, str, str | None]] = []  # a place in `statements`, a key, and its holder if any
+        self._latest: dict[str, str | None] = {}  # the last such holder for each key, in the order of the keys' use
         self._size = 0  # of the texts that have passed through `_spooled`
         self._spool = None
 
@@ -115,34 +121,41 @@ class Effects:
         self._on_job(seq, follows)
         return seq
 
-    def _note_key(self, place: int, key: str, kind: str | None) -> None:
-        self._keys.append((place, key, kind))
+    def _note_key(self, place: int, key: str, holder: str | None) -> None:
+        self._keys.append((place, key, holder))
         self._latest.pop(key, None)
-        self._latest[key] = kind
+        self._latest[key] = holder
 
-    def _stored_keys(self, name: str, where: str, *params: object) -> dict[str, str]:
-        sql = f"SELECT seq, key, kind FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
-        return {key: kind for _, key, kind in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
+    def _stored_keys(self, column: str, name: str, where: str, *params: object) -> dict[str, str]:
+        """A column for each stored key that this step has not used."""
+        sql = (
+            f"SELECT seq, key, {column} FROM jobs INDEXED BY jobs_by_key WHERE object = ? AND key NOT NULL AND {where}"
+        )
+        return {key: value for _, key, value in sorted(self._store.run(sql, name, *params)) if key not in self._latest}
 
     def keys(self, name: str) -> list[str]:
-        """The keys of the delayed messages and operations, oldest first."""
-        return [*self._stored_keys(name, "kind IN ('message', 'operation')"), *filter(self._latest.get, self._latest)]
+        """The keys of the outbox that are held, oldest first."""
+        return [*self._stored_keys("kind", name, _IN_OUTBOX), *filter(self._latest.get, self._latest)]
 
-    def free(self, name: str, key: str, action: str) -> bool:
-        """Drops the delayed message under a key, and says whether there was one."""
-        stored = self._stored_keys(name, "kind IN ('message', 'operation') AND key = ?", key)
-        kind = stored.get(key) or self._latest.get(key)
+    def free(self, name: str, key: str, action: str, is_cancellable: Callable[[str], bool]) -> str | None:
+        """Drops the message or the operation under a key, if there is one, and gives its kind."""
+        stored = self._stored_keys(_HOLDER, name, f"{_IN_OUTBOX} AND key = ?", key)
+        holder = stored.get(key) or self._latest.get(key)
+        if holder is None:
+            return None
+        kind = "message" if holder == _A_MESSAGE else "operation"
         if kind == "operation":
-            raise _dropping_operation(action, key)
-        if kind:
-            self._note_key(len(self.statements), key, None)
-            self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, 'message', ?2)", key)
-        return bool(kind)
+            if not is_cancellable(holder):
+                raise _dropping_operation(action, key, holder)
+            self.may_drop_operations = True
+        self._note_key(len(self.statements), key, None)
+        self._add("DELETE FROM jobs WHERE (object, kind, key) = (?1, ?3, ?2)", key, kind)
+        return kind
 
-    def refuse_dropping_operation(self, name: str, action: str) -> None:
-        for key, kind in (self._stored_keys(name, "kind = 'operation'") | self._latest).items():
-            if kind == "operation":
-                raise _dropping_operation(action, key)
+    def refuse_dropping_operation(self, name: str, action: str, is_cancellable: Callable[[str], bool]) -> None:
+        for key, holder in (self._stored_keys(_HOLDER, name, "kind = 'operation'") | self._latest).items():
+            if holder and holder != _A_MESSAGE and not is_cancellable(holder):
+                raise _dropping_operation(action, key, holder)
 
     # Each of the next three stores a job of this object's, in place of any that has its number or its key. What users
     # have just made is `is_new`, and must keep to the limit on size.
@@ -155,14 +168,14 @@ class Effects:
         """Puts a message in the object's own queue."""
         body = encode_value(message.body()) if is_new else dumps(message.body())
         if message.key is not None:
-            self._note_key(len(self.statements), message.key, "message")
+            self._note_key(len(self.statements), message.key, _A_MESSAGE)
         seq = message.seq or self._new_seq(follows)
         columns = message.due, message.key, bool(message.sender), message.receiver, message.reply_to, message.cause
         self._add(_PUT_MESSAGE, seq, *columns, self._spooled(body))
 
     def put_operation(self, operation: Operation, *, is_new: bool = False) -> None:
         body = encode_value(operation.body()) if is_new else dumps(operation.body())
-        self._note_key(len(self.statements), operation.key, "operation")
+        self._note_key(len(self.statements), operation.key, operation.name)
         seq = operation.seq or self._new_seq()
         self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
         if is_new:
@@ -190,11 +203,20 @@ class Effects:
             add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
             add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
-    def report(self, operation: Operation, method: str | None, *first: Json, is_unknown: bool = False) -> None:
-        """Leaves the object a message for the `then` or `failed` of an operation, if it has that method."""
-        if method:
+    def report(
+        self, operation: Operation, first: list[Json], failure: OperationFailure | None, *, keeps_key: bool
+    ) -> None:
+        """Turns an operation into a message for its `then`, or with a failure its `failed`, if it has that method.
+
+        `first` has the result or the error's text, and is empty for UNKNOWN. A message with a key can be cancelled.
+        """
+        self.remove(operation)
+        if method := operation.failed if failure else operation.then:
             args = [*first, *operation.args]
-            message = Message(None, operation.object, "own", AT_ONCE, method, args, is_unknown=is_unknown)
+            key = operation.key if keeps_key else None
+            message = Message(
+                None, operation.object, "own", AT_ONCE, method, args, key, is_unknown=not first, failure=failure
+            )
             self.put_message(message, follows=operation)
 
     def send(self, message: Message) -> None:
@@ -216,12 +238,13 @@ class Effects:
         """Keeps the job that the object is suspended on, ahead of all its others."""
         if isinstance(job, Timer):
             real_due = min(job.due, time) if job.real_due is None else job.real_due
-            body = dumps(job._replace(real_due=real_due).body())
+            body = dumps(job._replace(real_due=real_due, set_for=job.scheduled_at).body())
             self._add("UPDATE jobs SET due = ?2, body = ?4 WHERE seq = ?3", FIRST, job.seq, body)
         elif job.seq is None:
             self.put_message(job._replace(due=FIRST))
         else:
-            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = NULL WHERE seq = ?3", FIRST, job.seq)
+            key = job.key if job.due <= AT_ONCE else None  # a delayed message is no longer that, and gives up its key
+            self._add("UPDATE jobs SET queue = 'own', due = ?2, key = ?4 WHERE seq = ?3", FIRST, job.seq, key)
 
     def reply(self, message: Message, reply: StoredReply, time: float) -> None:
         """Stores a message's reply: as a receipt for `melee.send`, and otherwise as a message to its `then`."""
@@ -271,3 +294,4 @@ class Effects:
         self._add("UPDATE jobs SET reply_to = NULL WHERE sender = ?1 AND sender <> object")
         self.columns = {"number": None, "suspension": None, "projection": None, "shape": ""}
         self.destroys = True
+        self.may_drop_operations = True

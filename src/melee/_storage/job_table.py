@@ -91,6 +91,15 @@ class JobTable:
         rows = self._store.run("SELECT object FROM jobs WHERE seq = ?", seq)
         return rows[0][0] if rows else None
 
+    def missing(self, seqs: Iterable[int]) -> list[int]:
+        """Those of some jobs that are no longer stored."""
+        sql = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE seq = value)"
+        return [seq for (seq,) in self._store.run(sql, dumps(list(seqs)))]
+
+    def operation_name(self, seq: int) -> str | None:
+        rows = self._store.run("SELECT body ->> 'operation' FROM jobs WHERE seq = ?", seq)
+        return rows[0][0] if rows else None
+
     # Of one object
 
     def listed(self, name: str, which: JobList, limit: int = -1, offset: int = 0) -> list[Job]:

@@ -76,6 +76,7 @@ class Timer(NamedTuple):
     failures: int = 0  # in a row
     cause: str | None = None  # of the last one
     real_due: float | None = None  # while `due` is `FIRST`
+    set_for: float | None = None  # the time of a firing that has failed, which `at` no longer gives
     # A new field goes here, and into `from_row`, `body` and `again`.
 
     @property
@@ -102,6 +103,7 @@ class Timer(NamedTuple):
             body.get("failures", 0),
             row.cause,
             body.get("due"),
+            body.get("set_for"),
         )
 
     def body(self) -> dict[str, Json]:
@@ -120,6 +122,8 @@ class Timer(NamedTuple):
             body["failures"] = self.failures
         if self.real_due is not None:
             body["due"] = self.real_due
+        if self.set_for is not None:
+            body["set_for"] = self.set_for
         return body
 
     @property
@@ -127,9 +131,18 @@ class Timer(NamedTuple):
         """When it is due, even while it is kept first in line."""
         return self.due if self.real_due is None else self.real_due
 
-    def again(self, due: float, now: float, failures: int = 0, cause: str | None = None) -> Timer:
-        """The same timer for another time: its next firing, or the retry of one that failed."""
-        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now, failures, cause)
+    @property
+    def scheduled_at(self) -> float:
+        """The time that its coming firing was set for, before any retry."""
+        return self.at if self.set_for is None else self.set_for
+
+    def again(self, due: float, now: float) -> Timer:
+        """The same timer for its next firing."""
+        return Timer(None, self.object, self.key, due, self.method, self.args, self.repeat, now)
+
+    def retried(self, due: float, now: float, cause: str) -> Timer:
+        """The same timer for another try of a firing that has failed."""
+        return self.again(due, now)._replace(failures=self.failures + 1, cause=cause, set_for=self.scheduled_at)
 
     def facts(self) -> TimerFacts:
         return TimerFacts(
@@ -152,6 +165,28 @@ class Receipt(NamedTuple):
     fingerprint: str  # of the method and its arguments, to tell a retry from another use of the key
 
 
+class OperationFailure(NamedTuple):
+    """What `failed` is told of an error, beside its text."""
+
+    remote_class: str
+    reason: Json = None  # of a Reject
+
+    @classmethod
+    def from_body(cls, body: dict[str, Any]) -> Self | None:
+        """For the message that reports an operation.
+
+        An older row does not say whether it is for `then` or `failed`, so a text like "Class: message" is taken for an
+        error. A `then` that is given one by mistake still gets an equal string.
+        """
+        if "failure" in body:
+            return cls(*body["failure"]) if body["failure"] else None
+        text = next(iter(body.get("args", ())), None)
+        if not isinstance(text, str):
+            return None
+        name, colon, message = text.partition(": ")
+        return cls(name, message if name == "Reject" else None) if colon and name.isidentifier() else None
+
+
 class Message(NamedTuple):
     """A call that is applied once: from an outbox, from `melee.send`, or to a `then` or `failed`."""
 
@@ -161,7 +196,7 @@ class Message(NamedTuple):
     due: float
     method: str
     args: Sequence[Json]
-    key: str | None = None  # under which a delayed one can be cancelled
+    key: str | None = None  # under which it can be cancelled, if it is delayed or reports a cancellable operation
     sender: str | None = None  # the object that sent it, which follows a rename
     receiver: str | None = None  # of a delayed message to another object
     reply_to: str | None = None  # the sender's `then`
@@ -172,6 +207,7 @@ class Message(NamedTuple):
     reply: StoredReply | None = None  # which it brings to a `then`, ahead of `args`
     is_unknown: bool = False  # whether it brings UNKNOWN there instead
     cause: str | None = None  # why it is stuck
+    failure: OperationFailure | None = None  # if it is for a `failed`, whose first argument is the error's text
 
     @property
     def kind(self) -> Literal["message"]:
@@ -183,6 +219,7 @@ class Message(NamedTuple):
         receipt = None
         if "receipt" in body:
             receipt = Receipt(body.get("request_id"), body["keep"], body["receipt"], body["fingerprint"])
+        is_report = not ("sender" in body or "reply" in body or "unknown" in body)
         return cls(
             row.seq,
             row.object,
@@ -201,6 +238,7 @@ class Message(NamedTuple):
             body.get("reply"),
             "unknown" in body,
             row.cause,
+            OperationFailure.from_body(body) if is_report else None,
         )
 
     def body(self) -> dict[str, Json]:
@@ -208,6 +246,8 @@ class Message(NamedTuple):
         if self.signed_by or self.receipt:  # a `then` is from nobody, and its object exists
             body["create"] = self.create
             body["sender"] = self.signed_by
+        elif not self.reply:
+            body["failure"] = self.failure and list(self.failure)
         if self.receipt:
             body["request_id"] = self.receipt.request_id
             body["keep"] = self.receipt.keep

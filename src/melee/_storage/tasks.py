@@ -6,9 +6,20 @@ from typing import Any, Literal, NamedTuple
 
 
 class Task(NamedTuple):
-    """What the agenda hands out. Its subject is a name, a job's `seq` or a feed, as `Runner` expects for its kind."""
+    """What the agenda hands out. Its kind says whether its subject is a name, a job's `seq`, a feed or an attempt."""
 
     kind: Literal[
-        "own", "inbox", "retry", "operation", "feed", "topic", "consumer", "projections", "plan", "clock", "sweep"
+        "own",
+        "inbox",
+        "retry",
+        "operation",
+        "timeout",
+        "feed",
+        "topic",
+        "consumer",
+        "projections",
+        "plan",
+        "clock",
+        "sweep",
     ]
     subject: Any = None

@@ -60,6 +60,7 @@ class Sandbox:
     ) -> None:
         program = Build(app).run()
         self._closed = False
+        self._failure: BaseException | None = None  # the last error of a step that an advance has raised
         self.operator = Operator(lambda: self._worker)
         with contextlib.ExitStack() as cleanup:
             self._path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="melee-"))
@@ -116,6 +117,8 @@ class Sandbox:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
+            if event.kind == "operation" and event.error and event.error is self._failure:  # in a stub's own advance
+                raise event.error
             if event.error:
                 self._raise_if_test_fails(event, event.error, raises)
             if event.job and event.kind == "timer":
@@ -138,6 +141,7 @@ class Sandbox:
                 raise error
         elif raises and (event.kind == "timer" or not isinstance(error, Reject)):
             error.add_note(f"It was raised in {event.name} -> {event.method}. To let it pass, use raises=False.")
+            self._failure = error
             raise error
 
     def settle(self, *, raises: bool = True) -> list[Firing]:

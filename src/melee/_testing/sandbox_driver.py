@@ -11,10 +11,10 @@ from typing import cast
 
 from .._base import BATCH, T, futures, python_clocks, trio
 from .._objects import Program
-from .._server import Gateway
+from .._server import Gateway, run_interruptibly
 from .._storage import Folder, Task
 from .._turns import Interruptible, Lease, open_hosts, register_host
-from .._worker import Driver, Owner, assemble_worker, start_worker
+from .._worker import Driver, OnInterrupt, Owner, assemble_worker, start_worker
 from .seeds import FaultInjector, RowShuffler
 
 
@@ -114,14 +114,11 @@ class SandboxDriver(Driver):
     def message_timeout(self) -> float:
         return self.worker.program.app.timeout
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
         """It runs on a thread of its own, in case this one is Trio's."""
 
-        async def run() -> T:
-            return await start()
-
-        def run_trio() -> T:
-            return trio.run(run, clock=cast(trio.abc.Clock, _SteadyClock()))
+        def run_trio() -> T | None:
+            return trio.run(run_interruptibly, start, on_interrupt, clock=cast(trio.abc.Clock, _SteadyClock()))
 
         with futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(contextvars.copy_context().run, run_trio).result()

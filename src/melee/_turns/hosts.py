@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import apsw
 
@@ -24,12 +23,16 @@ from .requests import QueryAnswer, Question
 open_hosts: list[Host] = []  # open in this process, the one that wins first
 
 
-class OperationRun(NamedTuple):
-    """One run of an operation."""
+class OperationRun:
+    """One run of an operation, as its function sees it."""
 
-    host: Host
-    idempotency_key: str
-    attempt: int
+    def __init__(self, host: Host, idempotency_key: str, attempt: int) -> None:
+        self.host = host
+        self.idempotency_key = idempotency_key
+        self.attempt = attempt
+
+    def is_cancelled(self) -> bool:
+        raise NotImplementedError
 
 
 running_operation: contextvars.ContextVar[OperationRun | None] = contextvars.ContextVar("melee", default=None)

@@ -7,8 +7,10 @@ from .advancing import advance_clock as advance_clock
 from .advancing import advance_destination as advance_destination
 from .advancing import clock_text as clock_text
 from .advancing import span_of as span_of
+from .attempts import Attempts as Attempts
 from .driver import AdvanceReport as AdvanceReport
 from .driver import Driver as Driver
+from .driver import OnInterrupt as OnInterrupt
 from .failures import as_remote as as_remote
 from .failures import is_codes_fault as is_codes_fault
 from .failures import reason_of as reason_of

@@ -50,6 +50,11 @@ class Agenda:
             self._enter(task, due)
         self._driver.wake(due)
 
+    def forget(self, task: Task) -> None:
+        """Takes back a plan."""
+        with self._lock:
+            self._dues.pop(task, None)
+
     def _enter(self, task: Task, due: float) -> None:
         if not due:
             self._ready.append((due, task))

@@ -14,6 +14,7 @@ from .._sqlite import Wal
 from .._storage import Store, StoreView, Task
 from .._turns import DESTROYED, Broadcaster, Rooms
 from .agenda import Agenda, Sweeps
+from .attempts import Attempts
 from .feeds import Feeds
 from .loaded_object import LoadedObject
 
@@ -22,7 +23,14 @@ class Committer:
     """Makes steps real. The caller holds the object's turn, and drops the step if a commit raises."""
 
     def __init__(
-        self, store: StoreView, agenda: Agenda, sweeps: Sweeps, rooms: Rooms, broadcaster: Broadcaster, feeds: Feeds
+        self,
+        store: StoreView,
+        agenda: Agenda,
+        sweeps: Sweeps,
+        rooms: Rooms,
+        broadcaster: Broadcaster,
+        feeds: Feeds,
+        attempts: Attempts,
     ) -> None:
         self._store = store
         self._agenda = agenda
@@ -30,6 +38,7 @@ class Committer:
         self._rooms = rooms
         self._broadcaster = broadcaster
         self._feeds = feeds
+        self._attempts = attempts
         self.has_destroyed = False  # tells a sandbox, which has no checkpoint thread, that there are files to delete
 
     def commit(self, obj: LoadedObject) -> None:
@@ -111,6 +120,8 @@ class Committer:
 
     def _plan_what_follows(self, obj: LoadedObject) -> None:
         self.plan_own_jobs(obj)
+        if obj.effects.may_drop_operations:
+            self._attempts.drop_gone()
         for task in dict.fromkeys(obj.effects.tasks):
             self._agenda.plan(task, 0)
         if obj.effects.destroys:  # messages may have been waiting while it was suspended

@@ -14,6 +14,9 @@ from typing import TypedDict
 from .._base import BATCH, BadInput, T
 from .injected_faults import Faults
 
+# Is handed the function with which any thread can cancel an async operation.
+OnInterrupt = Callable[[Callable[[], None]], None]
+
 
 class AdvanceReport(TypedDict):
     """How far an advance of the clock has come."""
@@ -46,8 +49,8 @@ class Driver:
     def defer(self, work: Callable[[], None]) -> None:
         """Has some work run soon, and not on the caller's stack."""
 
-    def run_async(self, start: Callable[[], Awaitable[T]]) -> T:
-        """Runs an async operation under Trio, and waits for it."""
+    def run_async(self, start: Callable[[], Awaitable[T]], on_interrupt: OnInterrupt) -> T | None:
+        """Runs an async operation under Trio, and waits for it. It gives None if that is interrupted."""
         raise NotImplementedError
 
     def message_timeout(self) -> float | None:

@@ -31,6 +31,9 @@ class StepsHost(ProgramHost):
     def learn_operation(self, function: Callable[..., object]) -> None:
         self.program.operations.setdefault(function.__name__, function)
 
+    def is_cancellable(self, operation: str) -> bool:
+        return self.program.is_cancellable(operation)
+
 
 class Executor:
     """Takes steps, and shows each to the timeline and to an advance of the clock."""
@@ -133,11 +136,12 @@ class Executor:
     @contextlib.contextmanager
     def recording(self) -> Iterator[deque[Event]]:
         """Gives a queue that gets an event for each step, operation and consumer's run that ends during the block."""
+        outer = self._events  # a stub may advance the clock during an advance
         self._events = deque()
         try:
             yield self._events
         finally:
-            self._events = None
+            self._events = outer
 
     def _remove_or_repeat(self, effects: Effects, job: Timer | Message) -> None:
         """Removes the job that a step runs, or sets a repeating timer for its next time."""

@@ -20,6 +20,7 @@ from .._objects import ProgramHost
 from .._storage import FIRST, Effects, ObjectFile, Store, StoreView, Task, WrongFile
 from .._turns import Broadcaster, Lease, Rooms, TurnedAway, this_thread, waits_lock
 from .agenda import Agenda, Sweeps
+from .attempts import Attempts
 from .commits import Committer
 from .driver import Driver
 from .feeds import Feeds
@@ -101,7 +102,8 @@ class LoadedObjects:
         self.rooms = Rooms()
         self.feeds = Feeds(agenda, self.broadcaster)
         self.sweeps = Sweeps(host, agenda)
-        self.committer = Committer(store, agenda, self.sweeps, self.rooms, self.broadcaster, self.feeds)
+        self.attempts = Attempts(host, store, agenda)
+        self.committer = Committer(store, agenda, self.sweeps, self.rooms, self.broadcaster, self.feeds, self.attempts)
         self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
@@ -268,6 +270,7 @@ class LoadedObjects:
             joined = store.objects.gone(self.rooms.numbers())
             self.committer.end_streams(joined, watched, store.wal, store.wal.commits)
         self.agenda.plan(Task("plan"), 0)  # for the messages that were waiting for a suspended one
+        self.attempts.drop_gone()
         return count
 
     def recover(self) -> None:

@@ -6,20 +6,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from .._base import (
-    MAX_OPERATIONS,
     BadInput,
     Defect,
     Error,
     Json,
     Outage,
     Reject,
+    RemoteError,
     backoff,
+    class_name_of,
     cross,
     encode_value,
     headline_of,
@@ -27,9 +26,11 @@ from .._base import (
     logger,
     seen_by_users,
 )
-from .._objects import policy_of
-from .._storage import Job, Operation, Task
-from .._turns import OperationRun, running_operation, this_thread
+from .._objects import Retry, policy_of
+from .._storage import Job, Operation, OperationFailure, Task
+from .._turns import running_operation, this_thread
+from .attempts import Attempt
+from .failures import reason_of
 from .injected_faults import FaultKind
 from .loaded import Commit, Visit
 from .loaded_object import LoadedObject
@@ -53,6 +54,16 @@ class _RunOutcome(NamedTuple):
     result: Json = None
     error: BaseException | None = None
     is_unknown: bool = False
+
+
+def _timeout_outcome(attempt: Attempt) -> _RunOutcome:
+    return _RunOutcome(is_unknown=True) if attempt.job.is_begun else _RunOutcome(error=attempt.timeout_error())
+
+
+def _is_asyncios_complaint(error: Exception) -> bool:
+    """Whether an error comes of awaiting something of asyncio's under Trio."""
+    complaints = ("no running event loop", "There is no current event loop", "trio.run received unrecognized yield")
+    return type(error) in (RuntimeError, TypeError) and str(error).startswith(complaints)
 
 
 def _storable_result(operation: str, result: object) -> Json:
@@ -86,7 +97,10 @@ class Operations:
     running  --returns, or raises and has `failed`-->  a message to its `then` or `failed`
     running  --raises anything but Reject, with retries left-->  waiting
     running  --raises otherwise, or returns what is not JSON-->  waiting, with its object suspended on it
-    begun    --the process stops-->  a message to its `then`, with UNKNOWN
+    running  --times out-->  as if it had raised TimeoutError
+    begun    --times out, or the process stops-->  a message to its `then`, with UNKNOWN
+
+    If it is cancellable, a step may delete it in any state. Its message then keeps its key, and can be deleted too.
     """
 
     def __init__(self, worker: Worker) -> None:
@@ -94,40 +108,57 @@ class Operations:
         self._steps = worker.steps
         self._suspects = worker.steps.suspects
         self._driver = worker.driver
-        self._lock = threading.Lock()  # guards `running` and `_waiting`
-        self.running = 0
-        self._waiting: deque[int] = deque()  # the jobs that came while MAX_OPERATIONS were running
-        self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored. Only its own task touches an entry
+        self._attempts = worker.objects.attempts
+        self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored, which is done under the object's turn
 
     def operate(self, seq: int) -> None:
         if seq not in self._outcomes:
-            with self._lock:
-                if self.running >= MAX_OPERATIONS:
-                    return self._waiting.append(seq)
-                self.running += 1
+            name = self._attempts.enter(seq)
+            if name is None:
+                return
+            attempt = None
             try:
-                job = self._begin(seq)
-                if job and seq not in self._outcomes:
+                attempt = self._begin(seq)
+                if attempt:
                     self._driver.wake(0)  # an operation does not count against the steps that may run
-                    self._run(seq, job)
+                    self._run(seq, attempt)
             finally:
-                with self._lock:
-                    self.running -= 1
-                    follower = self._waiting.popleft() if self._waiting else None
-                if follower:
-                    self._worker.agenda.plan(Task("operation", follower), 0)
+                self._attempts.leave(name, attempt)
+            if attempt and attempt.is_abandoned:
+                return
         if seq in self._outcomes:
-            with visit_for(self._worker, seq) as (obj, stored):
-                if obj and isinstance(stored, Operation):
-                    self._complete(obj, stored, self._outcomes[seq])
-                del self._outcomes[seq]
-                if obj:
-                    # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
-                    # operation's key free and its result not yet applied.
-                    self._steps.catch_up(obj)
+            self._store_outcome(seq)
 
-    def _begin(self, seq: int) -> Operation | None:
-        """The operation's job, if it is to go ahead now."""
+    def time_out(self, attempt: Attempt) -> None:
+        """Abandons an attempt, unless it has ended. The operation's next task stores the outcome."""
+        agenda = self._worker.agenda
+        seq = attempt.job.seq
+        assert seq
+        with self._attempts.lock:  # an async attempt's thread ends the task at once, but needs this lock to leave
+            if not self._attempts.abandon(attempt, is_timed_out=True):
+                return
+            self._outcomes[seq] = _timeout_outcome(attempt)
+            agenda.plan(Task("operation", seq), 0)
+        try:
+            if agenda.is_halted:  # a server that is stopping begins no next task
+                with contextlib.suppress(Outage):
+                    self._store_outcome(seq)
+        finally:
+            attempt.end_task()
+
+    def _store_outcome(self, seq: int) -> None:
+        with visit_for(self._worker, seq) as (obj, stored):
+            outcome = self._outcomes.get(seq)
+            if obj and outcome and isinstance(stored, Operation):
+                self._complete(obj, stored, outcome)
+            self._outcomes.pop(seq, None)
+            if obj:
+                # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
+                # operation's key free and its result not yet applied.
+                self._steps.catch_up(obj)
+
+    def _begin(self, seq: int) -> Attempt | None:
+        """The operation's next attempt, if it is to go ahead now."""
         worker = self._worker
         with visit_for(worker, seq, catch_up=False) as (obj, job):
             if not obj or not isinstance(job, Operation) or self._steps.is_orphan(obj):
@@ -145,7 +176,7 @@ class Operations:
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
-                return job
+                return None
             if verdict := self._suspects.verdict(job):
                 self._suspend(obj, job, verdict)
                 self._suspects.clear(seq)
@@ -155,12 +186,17 @@ class Operations:
             job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
                 effects.put_operation(job)
-            return job
+            return self._attempts.begin(job)
 
-    def _run(self, seq: int, job: Operation) -> None:
-        """Runs the operation, and notes its outcome. A seed may drop the run or the outcome, as a crash would."""
+    def _run(self, seq: int, attempt: Attempt) -> None:
+        """Runs the operation, and notes its outcome. A seed may lose the run or the outcome, as a crash would."""
+        job = attempt.job
         if not (job.is_begun and self._is_injected(FaultKind.OPERATION_NEVER_RAN, job)):
-            outcome = self._suspects.run(job, self._attempt, job)
+            outcome = self._suspects.run(job, self._attempt, attempt)
+            if attempt.is_abandoned:
+                return
+            if attempt.is_timed_out:
+                outcome = _timeout_outcome(attempt)
             loss = FaultKind.OPERATION_RESULT_LOST if job.is_begun else FaultKind.OPERATION_RUN_AGAIN
             if outcome.error is not None or not self._is_injected(loss, job):
                 self._outcomes[seq] = outcome
@@ -171,23 +207,30 @@ class Operations:
         faults = self._driver.faults
         return faults is not None and faults.inject(kind, operation=job.name, name=job.object)
 
-    def _attempt(self, job: Operation) -> _RunOutcome:
-        """Runs the function once its step is on disk, and under no lease, so that it has no deadline."""
+    def _attempt(self, attempt: Attempt) -> _RunOutcome:
+        """Runs the function once its step is on disk, and under no lease, so that no step's deadline holds."""
         worker = self._worker
         lease = this_thread.lease
-        name = job.name
+        job = attempt.job
         assert lease
         lease.sync()
-        function = self._driver.stubs.get(name) or worker.program.operations[name]
+        if attempt.is_abandoned:  # it was dropped during the sync
+            return _RunOutcome()
+        program = worker.program
+        function = self._driver.stubs.get(job.name) or program.operations[job.name]
+        policy = policy_of(program.operations.get(job.name))
         lease.__exit__()
-        token = running_operation.set(OperationRun(worker, job.idempotency_key, job.runs))
+        token = running_operation.set(attempt)
         try:
-            with worker.executor.observed("operation", job.object, name, job, job.args) as trace:
-                returned = function(*job.args)
-                if inspect.isawaitable(returned):
-                    awaitable = returned
-                    returned = self._driver.run_async(lambda: awaitable)
-                result = _storable_result(name, returned)
+            with worker.executor.observed("operation", job.object, job.name, job, job.args) as trace:
+                returned = self._call(function, attempt, policy.timeout if policy else None)
+                if attempt.is_timed_out:
+                    raise attempt.timeout_error()
+                if attempt.is_abandoned:
+                    if trace:
+                        trace.note("was dropped, so its result is ignored", "", ())
+                    return _RunOutcome()
+                result = _storable_result(job.name, returned)
                 if trace:
                     trace.keep_result(result)
             return _RunOutcome(result)
@@ -198,6 +241,27 @@ class Operations:
         finally:
             running_operation.reset(token)
             lease.__enter__()
+
+    def _call(self, function: Callable[..., object], attempt: Attempt, timeout: float | None) -> object:
+        """The only place where an operation's code runs."""
+        try:
+            if timeout:
+                self._attempts.set_timeout(attempt, timeout)
+            returned = function(*attempt.job.args)
+            return self._await(returned, attempt) if inspect.isawaitable(returned) else returned
+        finally:
+            self._attempts.finish(attempt)
+
+    def _await(self, awaitable: Awaitable[object], attempt: Attempt) -> object:
+        try:
+            return self._driver.run_async(lambda: awaitable, attempt.interrupt_with)
+        except Exception as error:
+            if not _is_asyncios_complaint(error):
+                raise
+            raise RuntimeError(
+                f"The operation {attempt.job.name} uses asyncio, but an async operation runs under Trio. "
+                "Use Trio's calls, such as trio.sleep, or make it a plain def that calls asyncio.run."
+            ).with_traceback(error.__traceback__) from None
 
     def _complete(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
         """Turns the operation's job into the message that reports it, or plans its next try."""
@@ -222,18 +286,19 @@ class Operations:
             self._retry(obj, job, error)
 
     def _report(self, obj: LoadedObject, job: Operation, outcome: _RunOutcome) -> None:
+        error = outcome.error
+        first: list[Json] = [] if outcome.is_unknown else [outcome.result]
+        failure = None
+        if error is not None:
+            first = [headline_of(error)]
+            remote_class = error.remote_class if isinstance(error, RemoteError) else class_name_of(error)
+            failure = OperationFailure(remote_class, reason_of(error) if isinstance(error, Reject) else None)
         with Commit(self._worker.objects, obj) as effects:
-            effects.remove(job)
-            if outcome.is_unknown:
-                effects.report(job, job.then, is_unknown=True)
-            elif outcome.error is not None:
-                effects.report(job, job.failed, headline_of(outcome.error))
-            else:
-                effects.report(job, job.then, outcome.result)
+            effects.report(job, first, failure, keeps_key=self._worker.is_cancellable(job.name))
 
     def _retry(self, obj: LoadedObject, job: Operation, error: BaseException) -> None:
         failures = job.failures + 1
-        wait = backoff(failures)
+        wait = error.after if isinstance(error, Retry) and error.after is not None else backoff(failures)
         title = f"operation {job.name} of {obj.name}"
         time = self._worker.now()
         retry = job._replace(due=time + wait, failures=failures, is_begun=False, since=time)

@@ -235,6 +235,7 @@ class Owner(Worker):
             for lease in list(self.leases):
                 lease.cancellation = lease.cancellation or Cancellation("WorkerError", self.closed)
                 self.reclaim(lease)
+            self.objects.attempts.drop_all()
             self.objects.unload()
             if clean:
                 with contextlib.suppress(Outage):

@@ -16,6 +16,7 @@ from typing import Any
 from .._base import Every, Outage, Suspended, backoff, explain_error, is_ctrl_c, log_failure, logger, printable
 from .._storage import Effects, Operation, Store, Task, Timer
 from .._turns import run_leased
+from .attempts import TaskLeft
 from .consumers import Consumers
 from .failures import DownstreamOutage
 from .feeds import Feed
@@ -29,7 +30,8 @@ from .worker import Worker
 def _reschedule(effects: Effects, job: Timer | Operation, now: float) -> None:
     """Works a job's time out again, from now."""
     if isinstance(job, Operation):
-        effects.put_operation(job._replace(due=now + backoff(job.failures), since=now))
+        assert job.since is not None
+        effects.put_operation(job._replace(due=now + (job.due - job.since), since=now))  # a Retry may have set the wait
         effects.tasks.append(Task("operation", job.seq))
         return
     repeat = job.repeat._replace(first=now) if isinstance(job.repeat, Every) else job.repeat
@@ -58,6 +60,7 @@ class Runner:
             "inbox": (self._empty_inbox, "delivery to {}"),
             "retry": (self._retry_timer, "a timer's next try"),
             "operation": (self.operations.operate, "an operation"),
+            "timeout": (self.operations.time_out, "the timeout of an operation"),
             "feed": (self._refresh, "live {0.name} -> {0.method}"),
             "topic": (self._wake_consumers, "waking the consumers of {}"),
             "consumer": (Consumers(worker, store).consume, "consumer {}"),
@@ -80,7 +83,7 @@ class Runner:
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:
-            if error is None or (task.kind == "feed" and not task.subject.viewers):
+            if error is None or isinstance(error, TaskLeft) or (task.kind == "feed" and not task.subject.viewers):
                 self._failures.pop(task, None)
             elif not self._worker.closed:
                 self._back_off(task, error)

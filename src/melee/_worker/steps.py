@@ -25,6 +25,7 @@ from .._base import (
     RemoteError,
     Suspended,
     backoff,
+    cross,
     cross_each,
     explain_error,
     is_ctrl_c,
@@ -32,7 +33,7 @@ from .._base import (
     logger,
     printable,
 )
-from .._objects import UNKNOWN, reply_from
+from .._objects import UNKNOWN, ErrorText, reply_from
 from .._storage import FIRST, Message, Timer
 from .._turns import StoredReply
 from .executor import Executor
@@ -49,13 +50,17 @@ _StepJob = TypeVar("_StepJob", bound=Timer | Message)
 
 
 def _job_arguments(job: Timer | Message) -> list[object]:
-    """The arguments of a job's method, led by the reply or the unknown result that it reports, if it does."""
+    """The arguments of a job's method, led by the reply, the unknown result or the error that it may report."""
     args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
     if isinstance(job, Message):
         if job.reply:
             return [reply_from(job.reply), *args]
         if job.is_unknown:
             return [UNKNOWN, *args]
+        if job.failure:
+            error = args[0] = ErrorText(args[0])
+            error.remote_class = job.failure.remote_class
+            error.reason = cross(job.failure.reason, "reason")
     return args
 
 
@@ -189,13 +194,12 @@ class Steps:
     def handle_failure(self, obj: LoadedObject, job: Timer | Message, error: BaseException) -> StoredReply:
         """Deals with a failed job. A timer is retried, a Reject becomes the reply, and anything else suspends."""
         if isinstance(job, Timer) and not isinstance(error, Defect):
-            failures = job.failures + 1
             cause = explain_error(error)
             now = self._host.now()
-            wait = backoff(failures)
+            wait = backoff(job.failures + 1)
             title = f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
-                effects.put_timer(job.again(now + wait, now, failures, cause))
+                effects.put_timer(job.retried(now + wait, now, cause))
             log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
             return {"status": "Failing", "cause": cause}
         if isinstance(job, Message) and isinstance(error, Reject):
