@@ -4158,9 +4158,10 @@ class JobTable:
         sql = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE seq = value)"
         return [seq for (seq,) in self._store.run(sql, dumps(list(seqs)))]
 
-    def operation_name(self, seq: int) -> str | None:
-        rows = self._store.run("SELECT body ->> 'operation' FROM jobs WHERE seq = ?", seq)
-        return rows[0][0] if rows else None
+    def operation_names(self, seq: int) -> tuple[str, str] | None:
+        """The names of an operation's object and function."""
+        rows = self._store.run("SELECT object, body ->> 'operation' FROM jobs WHERE seq = ?", seq)
+        return rows[0] if rows else None
 
     # Of one object
 
@@ -5169,8 +5170,8 @@ class Effects:
         self.statements.append((sql, params))
         self.may_change_own_queue = True
 
-    def _add_for_inbox(self, sql: str, *params: object) -> None:
-        """For a statement that changes nothing but an inbox."""
+    def _add_elsewhere(self, sql: str, *params: object) -> None:
+        """For a statement that leaves the own queue as it is."""
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
@@ -5265,7 +5266,7 @@ class Effects:
         body = encode_value(operation.body()) if is_new else dumps(operation.body())
         self._note_key(len(self.statements), operation.key, operation.name)
         seq = operation.seq or self._new_seq()
-        self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
+        self._add_elsewhere(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
         if is_new:
             self.tasks.append(Task("operation", seq))
 
@@ -5288,7 +5289,7 @@ class Effects:
         if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
-            add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
+            add = self._add_elsewhere if isinstance(job, Message) and job.queue == "inbox" else self._add
             add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
     def report(
@@ -5312,7 +5313,7 @@ class Effects:
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
         body = self._spooled(encode_value(message.body()))
-        self._add_for_inbox(sql, self._new_seq(), message.object, message.reply_to, body)
+        self._add_elsewhere(sql, self._new_seq(), message.object, message.reply_to, body)
         self.tasks.append(Task("inbox", message.object))
 
     def forward(self, message: Message) -> None:
@@ -11552,6 +11553,8 @@ class Sweeps:
 # The store alone decides what is dropped. An attempt whose job is gone has nothing to report to, so a crash needs none
 # of what is kept here.
 
+_Names = tuple[str, str]  # of a job's object and operation
+
 
 @seen_by_users
 class TaskLeft(Outage):
@@ -11604,28 +11607,29 @@ class Attempts:
         self.tasks = 0  # those of them whose attempts are not abandoned
         self.begun = 0  # the attempts so far
         self._places = Counter[str]()  # the threads, by their operation's name
-        # By name: the jobs that came while MAX_OPERATIONS were running, as an ordered set.
-        self._waiting: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        # The name of each job that has been offered a place. If the job is dropped meanwhile, it passes the place on.
-        self._offered: dict[int, str] = {}
+        # By name: the jobs that came while MAX_OPERATIONS were running, oldest first.
+        self._waiting: defaultdict[str, OrderedDict[int, _Names]] = defaultdict(OrderedDict)
+        # The jobs that have been offered a place. One that is gone from the store still has to pass its place on.
+        self._offered: dict[int, _Names] = {}
         self._running: dict[int, Attempt] = {}  # by job, until they finish or are abandoned
         self._abandoned: set[Attempt] = set()  # until their threads leave
 
-    def enter(self, seq: int) -> str | None:
-        """Takes a place for a job, and gives its operation's name. With None, the job is gone or has to wait."""
-        name = self._offered.get(seq) or self._store.jobs.operation_name(seq)
-        if name is None:
+    def enter(self, seq: int) -> _Names | None:
+        """Takes a place for a job. With None, the job is gone or has to wait."""
+        names = self._offered.get(seq) or self._store.jobs.operation_names(seq)
+        if names is None:
             return None
+        _, name = names
         with self.lock:
             self._offered.pop(seq, None)
             if self._places[name] >= MAX_OPERATIONS:
-                self._waiting[name][seq] = None
+                self._waiting[name][seq] = names
                 return None
             self._waiting[name].pop(seq, None)
             self._places[name] += 1
             self.threads += 1
             self.tasks += 1
-        return name
+        return names
 
     def begin(self, job: Operation) -> Attempt:
         """The caller holds the object's turn, so any step that drops the job will find the attempt."""
@@ -11665,8 +11669,8 @@ class Attempts:
             self._places[name] -= 1
             if not self._waiting[name]:
                 return
-            follower, _ = self._waiting[name].popitem(last=False)
-            self._offered[follower] = name
+            follower, names = self._waiting[name].popitem(last=False)
+            self._offered[follower] = names
         self._agenda.plan(Task("operation", follower), 0)
 
     def _take(self, attempt: Attempt) -> bool:
@@ -13787,10 +13791,15 @@ def _storable_result(operation: str, result: object) -> Json:
 
 
 @contextlib.contextmanager
-def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
-    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
+def visit_for(
+    worker: Worker, seq: int, name: str | None = None, *, catch_up: bool = True
+) -> Iterator[tuple[LoadedObject | None, Job | None]]:
+    """Visits the object of a stored job, and gives that job as it is then. It may be gone.
+
+    A caller that has lately seen the object's `name` saves a query.
+    """
     jobs = worker.objects.store.jobs
-    while name := jobs.object_of(seq):
+    while name := name or jobs.object_of(seq):
         with Visit(worker.objects, name) as obj:
             if catch_up:
                 worker.steps.catch_up(obj)
@@ -13798,6 +13807,7 @@ def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tu
             if job is None or job.object == obj.name:  # otherwise the object was renamed before the visit began
                 yield obj, job
                 return
+        name = None
     yield None, None
 
 
@@ -13823,22 +13833,22 @@ class Operations:
         self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored, which is done under the object's turn
 
     def operate(self, seq: int) -> None:
-        if seq not in self._outcomes:
-            name = self._attempts.enter(seq)
-            if name is None:
-                return
-            attempt = None
-            try:
-                attempt = self._begin(seq)
-                if attempt:
-                    self._driver.wake(0)  # an operation does not count against the steps that may run
-                    self._run(seq, attempt)
-            finally:
-                self._attempts.leave(name, attempt)
-            if attempt and attempt.is_abandoned:
-                return
         if seq in self._outcomes:
-            self._store_outcome(seq)
+            return self._store_outcome(seq)
+        names = self._attempts.enter(seq)
+        if names is None:
+            return
+        name, operation = names
+        attempt = None
+        try:
+            attempt = self._begin(seq, name)
+            if attempt:
+                self._driver.wake(0)  # an operation does not count against the steps that may run
+                self._run(seq, attempt)
+        finally:
+            self._attempts.leave(operation, attempt)
+        if seq in self._outcomes and not (attempt and attempt.is_abandoned):
+            self._store_outcome(seq, name)
 
     def time_out(self, attempt: Attempt) -> None:
         """Abandons an attempt, unless it has ended. The operation's next task stores the outcome."""
@@ -13857,8 +13867,8 @@ class Operations:
         finally:
             attempt.end_task()
 
-    def _store_outcome(self, seq: int) -> None:
-        with visit_for(self._worker, seq) as (obj, stored):
+    def _store_outcome(self, seq: int, name: str | None = None) -> None:
+        with visit_for(self._worker, seq, name) as (obj, stored):
             outcome = self._outcomes.get(seq)
             if obj and outcome and isinstance(stored, Operation):
                 self._complete(obj, stored, outcome)
@@ -13868,10 +13878,10 @@ class Operations:
                 # operation's key free and its result not yet applied.
                 self._steps.catch_up(obj)
 
-    def _begin(self, seq: int) -> Attempt | None:
+    def _begin(self, seq: int, name: str) -> Attempt | None:
         """The operation's next attempt, if it is to go ahead now."""
         worker = self._worker
-        with visit_for(worker, seq, catch_up=False) as (obj, job):
+        with visit_for(worker, seq, name, catch_up=False) as (obj, job):
             if not obj or not isinstance(job, Operation) or self._steps.is_orphan(obj):
                 return None
             if obj.suspension and job.run_id != worker.run_id:  # it waits for the resume

@@ -28,7 +28,18 @@ app = App()
 def charge(ride):
     return {"receipt": ride}
 
+@melee.operation(cancellable=True)
+def stream():
+    Ride.get("streaming").hang_up()
+    return "unheard"
+
 class Ride(Durable):
+    def listen(self):
+        self.outbox.start("call", stream)
+
+    def hang_up(self):
+        self.outbox.cancel("call")
+
     def start(self, bike):
         self.outbox.send(Bike.get(bike).reserve, self.id, then=self.reserved)
         return "started"
@@ -303,6 +314,14 @@ def test_a_steps_changes_are_listed_in_order(server):
         'put cents 250 deleted cents changed 2 rows by INSERT INTO sales VALUES (?), (?) ["tea", "bun"]'
         ' set the timer close for 1 h later sent Till/other → echo ["hello"] for 2 h later'
     )
+
+
+def test_a_cancel_shows_in_its_step_and_in_the_attempt_that_it_drops(project):
+    write_app(project)
+    server = project.start("dev")
+    call(server, "Ride", "listen", ["streaming"])
+    wait_for(lambda: listed(server, filter="hang_up") and "was dropped" in step(server, "stream()")["Changes"])
+    assert step(server, "hang_up()")["Changes"] == "cancelled the operation under call"
 
 
 def test_starting_an_operation_and_publishing_are_changes_too(rides):

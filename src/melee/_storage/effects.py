@@ -81,8 +81,8 @@ class Effects:
         self.statements.append((sql, params))
         self.may_change_own_queue = True
 
-    def _add_for_inbox(self, sql: str, *params: object) -> None:
-        """For a statement that changes nothing but an inbox."""
+    def _add_elsewhere(self, sql: str, *params: object) -> None:
+        """For a statement that leaves the own queue as it is."""
         self.statements.append((sql, params))
 
     def _spooled(self, text: str) -> str | Callable[[], str]:
@@ -177,7 +177,7 @@ class Effects:
         body = encode_value(operation.body()) if is_new else dumps(operation.body())
         self._note_key(len(self.statements), operation.key, operation.name)
         seq = operation.seq or self._new_seq()
-        self._add(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
+        self._add_elsewhere(_PUT_OPERATION, seq, operation.due, operation.key, operation.cause, self._spooled(body))
         if is_new:
             self.tasks.append(Task("operation", seq))
 
@@ -200,7 +200,7 @@ class Effects:
         if job.key is not None:
             self._note_key(len(self.statements), job.key, None)
         if job.seq is not None:
-            add = self._add_for_inbox if isinstance(job, Message) and job.queue == "inbox" else self._add
+            add = self._add_elsewhere if isinstance(job, Message) and job.queue == "inbox" else self._add
             add("DELETE FROM jobs WHERE seq = ?2", job.seq)
 
     def report(
@@ -224,7 +224,7 @@ class Effects:
         sql = f"""INSERT INTO jobs (seq, object, queue, kind, due, sender, reply_to, body)
             VALUES (?2, current_name(?3), 'inbox', 'message', {AT_ONCE}, ?1, ?4, ?5)"""
         body = self._spooled(encode_value(message.body()))
-        self._add_for_inbox(sql, self._new_seq(), message.object, message.reply_to, body)
+        self._add_elsewhere(sql, self._new_seq(), message.object, message.reply_to, body)
         self.tasks.append(Task("inbox", message.object))
 
     def forward(self, message: Message) -> None:

@@ -96,9 +96,10 @@ class JobTable:
         sql = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE seq = value)"
         return [seq for (seq,) in self._store.run(sql, dumps(list(seqs)))]
 
-    def operation_name(self, seq: int) -> str | None:
-        rows = self._store.run("SELECT body ->> 'operation' FROM jobs WHERE seq = ?", seq)
-        return rows[0][0] if rows else None
+    def operation_names(self, seq: int) -> tuple[str, str] | None:
+        """The names of an operation's object and function."""
+        rows = self._store.run("SELECT object, body ->> 'operation' FROM jobs WHERE seq = ?", seq)
+        return rows[0] if rows else None
 
     # Of one object
 

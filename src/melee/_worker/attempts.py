@@ -23,6 +23,8 @@ from .._storage import Operation, Store, StoreView, Task
 from .._turns import Host, Lease, OperationRun, this_thread
 from .agenda import Agenda
 
+_Names = tuple[str, str]  # of a job's object and operation
+
 
 @seen_by_users
 class TaskLeft(Outage):
@@ -75,28 +77,29 @@ class Attempts:
         self.tasks = 0  # those of them whose attempts are not abandoned
         self.begun = 0  # the attempts so far
         self._places = Counter[str]()  # the threads, by their operation's name
-        # By name: the jobs that came while MAX_OPERATIONS were running, as an ordered set.
-        self._waiting: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        # The name of each job that has been offered a place. If the job is dropped meanwhile, it passes the place on.
-        self._offered: dict[int, str] = {}
+        # By name: the jobs that came while MAX_OPERATIONS were running, oldest first.
+        self._waiting: defaultdict[str, OrderedDict[int, _Names]] = defaultdict(OrderedDict)
+        # The jobs that have been offered a place. One that is gone from the store still has to pass its place on.
+        self._offered: dict[int, _Names] = {}
         self._running: dict[int, Attempt] = {}  # by job, until they finish or are abandoned
         self._abandoned: set[Attempt] = set()  # until their threads leave
 
-    def enter(self, seq: int) -> str | None:
-        """Takes a place for a job, and gives its operation's name. With None, the job is gone or has to wait."""
-        name = self._offered.get(seq) or self._store.jobs.operation_name(seq)
-        if name is None:
+    def enter(self, seq: int) -> _Names | None:
+        """Takes a place for a job. With None, the job is gone or has to wait."""
+        names = self._offered.get(seq) or self._store.jobs.operation_names(seq)
+        if names is None:
             return None
+        _, name = names
         with self.lock:
             self._offered.pop(seq, None)
             if self._places[name] >= MAX_OPERATIONS:
-                self._waiting[name][seq] = None
+                self._waiting[name][seq] = names
                 return None
             self._waiting[name].pop(seq, None)
             self._places[name] += 1
             self.threads += 1
             self.tasks += 1
-        return name
+        return names
 
     def begin(self, job: Operation) -> Attempt:
         """The caller holds the object's turn, so any step that drops the job will find the attempt."""
@@ -136,8 +139,8 @@ class Attempts:
             self._places[name] -= 1
             if not self._waiting[name]:
                 return
-            follower, _ = self._waiting[name].popitem(last=False)
-            self._offered[follower] = name
+            follower, names = self._waiting[name].popitem(last=False)
+            self._offered[follower] = names
         self._agenda.plan(Task("operation", follower), 0)
 
     def _take(self, attempt: Attempt) -> bool:

@@ -76,10 +76,15 @@ def _storable_result(operation: str, result: object) -> Json:
 
 
 @contextlib.contextmanager
-def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tuple[LoadedObject | None, Job | None]]:
-    """Visits the object of a stored job, and gives that job as it is then. It may be gone."""
+def visit_for(
+    worker: Worker, seq: int, name: str | None = None, *, catch_up: bool = True
+) -> Iterator[tuple[LoadedObject | None, Job | None]]:
+    """Visits the object of a stored job, and gives that job as it is then. It may be gone.
+
+    A caller that has lately seen the object's `name` saves a query.
+    """
     jobs = worker.objects.store.jobs
-    while name := jobs.object_of(seq):
+    while name := name or jobs.object_of(seq):
         with Visit(worker.objects, name) as obj:
             if catch_up:
                 worker.steps.catch_up(obj)
@@ -87,6 +92,7 @@ def visit_for(worker: Worker, seq: int, *, catch_up: bool = True) -> Iterator[tu
             if job is None or job.object == obj.name:  # otherwise the object was renamed before the visit began
                 yield obj, job
                 return
+        name = None
     yield None, None
 
 
@@ -112,22 +118,22 @@ class Operations:
         self._outcomes: dict[int, _RunOutcome] = {}  # until they are stored, which is done under the object's turn
 
     def operate(self, seq: int) -> None:
-        if seq not in self._outcomes:
-            name = self._attempts.enter(seq)
-            if name is None:
-                return
-            attempt = None
-            try:
-                attempt = self._begin(seq)
-                if attempt:
-                    self._driver.wake(0)  # an operation does not count against the steps that may run
-                    self._run(seq, attempt)
-            finally:
-                self._attempts.leave(name, attempt)
-            if attempt and attempt.is_abandoned:
-                return
         if seq in self._outcomes:
-            self._store_outcome(seq)
+            return self._store_outcome(seq)
+        names = self._attempts.enter(seq)
+        if names is None:
+            return
+        name, operation = names
+        attempt = None
+        try:
+            attempt = self._begin(seq, name)
+            if attempt:
+                self._driver.wake(0)  # an operation does not count against the steps that may run
+                self._run(seq, attempt)
+        finally:
+            self._attempts.leave(operation, attempt)
+        if seq in self._outcomes and not (attempt and attempt.is_abandoned):
+            self._store_outcome(seq, name)
 
     def time_out(self, attempt: Attempt) -> None:
         """Abandons an attempt, unless it has ended. The operation's next task stores the outcome."""
@@ -146,8 +152,8 @@ class Operations:
         finally:
             attempt.end_task()
 
-    def _store_outcome(self, seq: int) -> None:
-        with visit_for(self._worker, seq) as (obj, stored):
+    def _store_outcome(self, seq: int, name: str | None = None) -> None:
+        with visit_for(self._worker, seq, name) as (obj, stored):
             outcome = self._outcomes.get(seq)
             if obj and outcome and isinstance(stored, Operation):
                 self._complete(obj, stored, outcome)
@@ -157,10 +163,10 @@ class Operations:
                 # operation's key free and its result not yet applied.
                 self._steps.catch_up(obj)
 
-    def _begin(self, seq: int) -> Attempt | None:
+    def _begin(self, seq: int, name: str) -> Attempt | None:
         """The operation's next attempt, if it is to go ahead now."""
         worker = self._worker
-        with visit_for(worker, seq, catch_up=False) as (obj, job):
+        with visit_for(worker, seq, name, catch_up=False) as (obj, job):
             if not obj or not isinstance(job, Operation) or self._steps.is_orphan(obj):
                 return None
             if obj.suspension and job.run_id != worker.run_id:  # it waits for the resume
