@@ -10,6 +10,7 @@
 #     "cronsim>=2.6",
 #     "time-machine>=3.0",
 #     "wsproto>=1.2",
+#     "pydantic>=2.13",
 # ]
 # ///
 """melee: durable objects and their development server.
@@ -17,23 +18,25 @@
 A durable object is a named, long-lived Python object with its own SQLite file and timers.
 Save this as app.py, and run `melee dev`, or `python melee.py` beside a copy of the one file:
 
-    from melee import App, Durable
+    from melee import App, Durable, stored
 
     app = App()
 
     class Clock(Durable):
+        ticks = stored(0)
+
         def setup(self):
             self.timer(every=5)
 
         def on_timer(self):
-            self.storage.put("ticks", self.ticks() + 1)
+            self.ticks += 1
 
-        def ticks(self):
-            return self.storage.get("ticks", 0)
+        def show(self):
+            return {"ticks": self.ticks}
 
     @app.get("/")
     def home(request):
-        return {"ticks": Clock.get("hall").ticks()}
+        return Clock.get("hall").show()
 
 Only the names in `__all__` are public. The code is in these packages, and each uses only those above it:
 
@@ -41,7 +44,7 @@ Only the names in `__all__` are public. The code is in these packages, and each 
     _sqlite     connections, logs and their syncs, migrations
     _turns      hosts, leases, turns, transactions, streams
     _storage    the data folder, the store, jobs, pages, checkpoints, app.db, backups, upgrades
-    _objects    what users write (Durable, handles, the outbox, routes, views), and the build that checks it
+    _objects    what users write (Durable, fields, typed values, handles, the outbox, routes, views), and its build
     _worker     the agenda, loaded objects, steps, clients, operations, consumers, the timeline
     _operator   listings, the check, the operator's calls
     _web        HTTP without Trio: requests, responses, live pages, events, WebSockets, error pages
@@ -62,6 +65,7 @@ These words carry it:
     turn      a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
     lease     one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
     cancel    to end a lease from another thread, at its deadline or at a stop, and to take its turns away
+    attempt   one run of an operation's function. One that times out or is dropped is *abandoned*
     driver    what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
     chain     the steps that one request, firing or client has brought about, through calls and messages
     stream    an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
@@ -104,6 +108,7 @@ import math
 import mmap
 import os
 import re
+import reprlib
 import resource
 import select
 import struct
@@ -112,6 +117,7 @@ import threading
 import time
 import traceback
 import types
+import typing
 import unicodedata
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -127,6 +133,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Set,
     Sized,
 )
 from dataclasses import dataclass, field
@@ -548,14 +555,12 @@ def printable(text: str) -> str:
 # A module takes `trio` and its kin from here. Each is a stand-in, which imports the real module at its first use.
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
-_import_lock = threading.RLock()
-os.register_at_fork(
-    before=_import_lock.acquire, after_in_parent=_import_lock.release, after_in_child=_import_lock.release
-)
+import_lock = threading.RLock()
+os.register_at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
 
 
 def import_late(name: str) -> types.ModuleType:
-    with _import_lock:
+    with import_lock:
         return importlib.import_module(name)
 
 
@@ -1007,10 +1012,13 @@ class _ValueChecker:
             "datetime": "its .timestamp() or .isoformat()",
             "tuple": "a list",
             "set": "a list",
-            "Response": "plain data, and make the response in the route",
         }
-        way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
-        raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
+        kind = type(value).__name__
+        way_out = ways_out.get(kind, "a str, int, float, bool, None, list or dict")
+        advice = f"Use {way_out}. Or annotate the parameter, result or stored field with its type"
+        if kind == "Response":
+            advice = "Use plain data, and make the response in the route"
+        raise _Unfit(f"is a {kind}, which does not cross as JSON. {advice}")
 
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
@@ -1635,7 +1643,7 @@ class Database:
             self._refusal = f"SQL cannot set PRAGMA {first}: {why}."
         elif action in (apsw.SQLITE_ATTACH, apsw.SQLITE_DETACH):
             self._refusal = "SQL cannot ATTACH another database: a transaction covers one file."
-        elif self._guard == "edit" and first == "_melee_values" and action in _ROW_CHANGES:
+        elif self._guard != "step" and first == "_melee_values" and action in _ROW_CHANGES:
             return apsw.SQLITE_OK
         elif first.startswith("_melee_") or second.startswith("_melee_"):
             self._refusal = "SQL cannot change what is named _melee_*: those tables are melee's own."
@@ -1724,6 +1732,149 @@ class ReaderPool:
 def empty_image(tables: str) -> bytes:
     with contextlib.closing(Database.in_memory(tables=tables)) as db:
         return db.image()
+
+
+# ==== src/melee/_sqlite/stored_values.py ==============================================================================
+# Guards the table `_melee_values`, whose rows a migration or an operator may change with SQL.
+
+
+def refuse_unfit_values(db: Database) -> None:
+    """Refuses a row that `put` could not have stored."""
+    for key, value in db.stream("SELECT key, value FROM _melee_values"):
+        if not isinstance(key, str):
+            raise BadInput(f"A key is text, and {key!r} is not.")
+        try:
+            check_value(loads(value)[0], "It")
+            json.loads(value)  # unlike `loads`, this refuses any text after the value
+        except (TypeError, ValueError, RecursionError):
+            advice = "Text needs its quotes: json_quote('text')."
+            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
+
+
+# ==== src/melee/_sqlite/wal.py ========================================================================================
+# The write-ahead log of a file, and its syncs.
+#
+# One sync covers every commit before it. A log whose sync has failed never reports success again.
+
+_LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
+_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
+
+
+class Wal:
+    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
+
+    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
+    open, since Linux reports a failed write only to descriptors that were open at the time.
+    """
+
+    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
+    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
+    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
+
+    def __init__(self, path: str, *, durable: bool) -> None:
+        self.path = path
+        self.commits = 1  # the first stands for all that the log held when it was opened
+        self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
+        self.failure: str | None = None  # why it can sync no more
+        self.is_replaced = False
+        self._looked_at = 0.0
+        self._syncing = threading.Lock()
+        self._files: dict[str, tuple[int, os.stat_result]] = {}  # by suffix, each with its descriptor
+        try:
+            with disk_errors(path):
+                for suffix in ("", "-wal", "-shm") if durable else ("",):
+                    descriptor = os.open(path + suffix, os.O_RDWR)
+                    self._files[suffix] = descriptor, os.fstat(descriptor)
+                    if sys.platform == "linux" and suffix in self._IN_USE:
+                        lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                if durable:
+                    sync_path(os.path.dirname(path))
+            self.sync(1)  # a dead process's commits are served, though it may never have synced them
+        except BaseException:
+            self._close_files()
+            raise
+
+    @property
+    def descriptor(self) -> int:
+        """The descriptor of the database's main file."""
+        return self._files[""][0]
+
+    def sync(self, commit: int) -> None:
+        """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
+        if self.synced < commit:
+            with self._syncing:
+                if self.synced < commit:
+                    self._sync_all()
+        if self.is_gone():  # the sync may have been long ago, if a handler went on after its write
+            self.verify()
+
+    def _sync_all(self) -> None:
+        covered = self.commits
+        try:
+            if not self.failure:  # a second fsync could report success for pages that the first one dropped
+                sync_descriptor(self._files["-wal"][0])
+        except OSError as error:
+            self.fail(f"{self.path} could not be synced: {error.strerror}")
+        self.verify()
+        self.synced = covered
+
+    def commits_by_all(self) -> bytes:
+        """SQLite's count of the commits that any process has made, from the head of the log's index."""
+        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
+
+    def confirm_writer(self, commits_at_start: bytes) -> None:
+        """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
+            if self.commits_by_all() == commits_at_start:
+                return
+        cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
+        raise Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+
+    def verify(self) -> None:
+        """Raises if it has failed, or if what is written here is no longer in the data folder."""
+        self._look_for_files()
+        if self.failure:
+            raise Outage("StorageError", self.failure)
+
+    def is_gone(self) -> bool:
+        """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._look_for_files()
+        return self.is_replaced
+
+    def _look_for_files(self) -> None:
+        self._looked_at = time.monotonic()
+        files = self._files
+        if "-wal" not in files:  # it is closed, or not durable
+            return
+        for suffix in ("", "-wal"):
+            # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
+            if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
+                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
+                self.is_replaced = True
+
+    def close(self, db: Database, *, checkpoint: bool) -> None:
+        """Closes it with its database. Whoever still waits for a sync gets an error."""
+        with self._syncing:
+            self.fail(f"{self.path} was closed before it was synced")
+            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
+                lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+            db.close(checkpoint=checkpoint)
+            self._close_files()
+
+    def _close_files(self) -> None:
+        files, self._files = self._files, {}
+        for descriptor, _ in files.values():
+            os.close(descriptor)
+
+    def forked(self) -> None:
+        self._syncing = threading.Lock()
+        self.fail(f"{self.path} belongs to the parent of this process.")
+        self._close_files()
 
 
 # ==== src/melee/_sqlite/migrations.py =================================================================================
@@ -2047,6 +2198,8 @@ def _apply_migration(db: Database, migration: Migration) -> None:
     try:
         for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
             db.execute(sql, limit=0, guard="migration")
+        if any("_melee_values" in sql.lower() for _, sql in migration.statements):
+            refuse_unfit_values(db)
         for table, _, parent, _ in db.run("SELECT * FROM pragma_foreign_key_check LIMIT 1"):
             raise Error(f"it leaves rows of {table} whose foreign key matches nothing in {parent}")
     except Outage:
@@ -2071,132 +2224,6 @@ def refuse_lost_parents(db: Database, migrations: Sequence[Migration]) -> None:
                     f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
                     "create the new one, copy the rows, drop the old one, and only then rename the new one.",
                 )
-
-
-# ==== src/melee/_sqlite/wal.py ========================================================================================
-# The write-ahead log of a file, and its syncs.
-#
-# One sync covers every commit before it. A log whose sync has failed never reports success again.
-
-_LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
-_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
-
-
-class Wal:
-    """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
-
-    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
-    open, since Linux reports a failed write only to descriptors that were open at the time.
-    """
-
-    # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
-    # and the next program to close the database would delete the log. So we hold the same locks ourselves.
-    _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
-
-    def __init__(self, path: str, *, durable: bool) -> None:
-        self.path = path
-        self.commits = 1  # the first stands for all that the log held when it was opened
-        self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
-        self.failure: str | None = None  # why it can sync no more
-        self.is_replaced = False
-        self._looked_at = 0.0
-        self._syncing = threading.Lock()
-        self._files: dict[str, tuple[int, os.stat_result]] = {}  # by suffix, each with its descriptor
-        try:
-            with disk_errors(path):
-                for suffix in ("", "-wal", "-shm") if durable else ("",):
-                    descriptor = os.open(path + suffix, os.O_RDWR)
-                    self._files[suffix] = descriptor, os.fstat(descriptor)
-                    if sys.platform == "linux" and suffix in self._IN_USE:
-                        lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
-                if durable:
-                    sync_path(os.path.dirname(path))
-            self.sync(1)  # a dead process's commits are served, though it may never have synced them
-        except BaseException:
-            self._close_files()
-            raise
-
-    @property
-    def descriptor(self) -> int:
-        """The descriptor of the database's main file."""
-        return self._files[""][0]
-
-    def sync(self, commit: int) -> None:
-        """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
-        if self.synced < commit:
-            with self._syncing:
-                if self.synced < commit:
-                    self._sync_all()
-        if self.is_gone():  # the sync may have been long ago, if a handler went on after its write
-            self.verify()
-
-    def _sync_all(self) -> None:
-        covered = self.commits
-        try:
-            if not self.failure:  # a second fsync could report success for pages that the first one dropped
-                sync_descriptor(self._files["-wal"][0])
-        except OSError as error:
-            self.fail(f"{self.path} could not be synced: {error.strerror}")
-        self.verify()
-        self.synced = covered
-
-    def commits_by_all(self) -> bytes:
-        """SQLite's count of the commits that any process has made, from the head of the log's index."""
-        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
-
-    def confirm_writer(self, commits_at_start: bytes) -> None:
-        """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
-        with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
-            if self.commits_by_all() == commits_at_start:
-                return
-        cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
-        raise Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
-
-    def fail(self, why: str) -> None:
-        self.failure = self.failure or why
-
-    def verify(self) -> None:
-        """Raises if it has failed, or if what is written here is no longer in the data folder."""
-        self._look_for_files()
-        if self.failure:
-            raise Outage("StorageError", self.failure)
-
-    def is_gone(self) -> bool:
-        """Whether its files have been deleted or replaced. It looks once a millisecond, so a batch shares a look."""
-        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
-            self._look_for_files()
-        return self.is_replaced
-
-    def _look_for_files(self) -> None:
-        self._looked_at = time.monotonic()
-        files = self._files
-        if "-wal" not in files:  # it is closed, or not durable
-            return
-        for suffix in ("", "-wal"):
-            # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
-            if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
-                self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
-                self.is_replaced = True
-
-    def close(self, db: Database, *, checkpoint: bool) -> None:
-        """Closes it with its database. Whoever still waits for a sync gets an error."""
-        with self._syncing:
-            self.fail(f"{self.path} was closed before it was synced")
-            for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
-                lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
-            db.close(checkpoint=checkpoint)
-            self._close_files()
-
-    def _close_files(self) -> None:
-        files, self._files = self._files, {}
-        for descriptor, _ in files.values():
-            os.close(descriptor)
-
-    def forked(self) -> None:
-        self._syncing = threading.Lock()
-        self.fail(f"{self.path} belongs to the parent of this process.")
-        self._close_files()
 
 
 # ==== src/melee/_turns/requests.py ====================================================================================
@@ -4129,6 +4156,12 @@ class StoredCall(NamedTuple):
     argument_count: int
 
 
+def _work_of(name: str | None) -> str:
+    """A condition for the work of the object ?1, or with no name for all work, but for the job ?2."""
+    mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
+    return f"({mine if name else 'TRUE'}) AND seq IS NOT ?2"
+
+
 class JobTable:
     def __init__(self, store: StoreAccess) -> None:
         self._store = store
@@ -4287,13 +4320,12 @@ class JobTable:
 
     def stored_calls(self, name: str | None, but: int | None) -> Iterator[StoredCall]:
         """Each distinct call that one object's work is going to make, except the job `but`, or with None all work."""
-        mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
         sql = f"""SELECT DISTINCT
             {sql_class_of("coalesce(receiver, object)")}, {sql_class_of("coalesce(sender, object)")},
             coalesce(json_array_length(body, '$.args'), 0) + (coalesce(body -> 'reply', body -> 'unknown') NOT NULL),
             body ->> 'method', body ->> 'operation', body ->> 'then', body ->> 'failed',
             iif(sender = coalesce(?1, sender), reply_to, NULL)
-            FROM jobs WHERE ({mine if name else "TRUE"}) AND seq IS NOT ?2"""
+            FROM jobs WHERE {_work_of(name)}"""
         for receiver, sender, count, method, operation, then, failed, reply_to in self._store.scan(sql, name, but):
             calls = [
                 StoredCall(receiver, "method", method, count),
@@ -4303,6 +4335,10 @@ class JobTable:
                 StoredCall(receiver, "operation", operation, count),
             ]
             yield from (call for call in calls if call.name)
+
+    def work_of(self, name: str | None, but: int | None) -> Iterator[Job]:
+        """The jobs that make the `stored_calls`."""
+        return map(job_from, self._store.scan(f"SELECT * FROM jobs WHERE {_work_of(name)}", name, but))
 
     # For the sandbox
 
@@ -8597,6 +8633,59 @@ def enclosed_values(function: types.FunctionType) -> Iterator[object]:
             yield cell.cell_contents
 
 
+# ==== src/melee/_objects/replies.py ===================================================================================
+# How a message or an operation has ended, as a `then`, a `failed` or the caller of `melee.send` is told.
+
+
+@seen_by_users
+class _Unknown:
+    def __repr__(self) -> str:
+        return "melee.UNKNOWN"
+
+
+UNKNOWN: Any = _Unknown()
+"""The result of an at-most-once operation that may or may not have run."""
+
+
+@dataclass(frozen=True)
+class Accepted(Generic[T]):
+    """The message was applied, and its method returned `value`."""
+
+    value: T
+    status: Literal["Accepted"] = "Accepted"
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """The message's method raised `Reject(reason)`."""
+
+    reason: Any
+    status: Literal["Rejected"] = "Rejected"
+
+
+@dataclass(frozen=True)
+class Unapplied:
+    """The message has no reply: its object is suspended or absent, or its request id stands for another."""
+
+    status: Literal["Suspended", "NotFound", "Reused"]
+
+
+Reply = Accepted[T] | Rejected | Unapplied
+
+
+def reply_from(stored: StoredReply) -> Reply[Any]:
+    kinds: dict[str, Callable[..., Reply[object]]] = {"Accepted": Accepted, "Rejected": Rejected}
+    return kinds.get(stored["status"], Unapplied)(**stored)
+
+
+@seen_by_users
+class ErrorText(str):
+    """What `failed` is given: the error as a line of text, with its class's name and the reason of a `Reject`."""
+
+    remote_class: str
+    reason: Any
+
+
 # ==== src/melee/_objects/step.py ======================================================================================
 # A step, as the method that runs in it sees it.
 #
@@ -8662,8 +8751,11 @@ class Step(Transaction):
     def change(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         """Like `use`, for work that writes."""
         if self.reader:
-            raise OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
+            raise self.only_reads()
         return self.use(work, *args)
+
+    def only_reads(self) -> OnlyReads:
+        return OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
 
     def note(self, verb: str, subject: str = "", *values: object, due: float | None = None) -> None:
         """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
@@ -8741,97 +8833,98 @@ class Step(Transaction):
             raise
 
 
-class StepSlot:
-    """Holds an instance's latest step. What users keep across steps, such as `self.storage`, finds the step here."""
-
-    __slots__ = ("step",)
-    step: Step
-
-
-# ==== src/melee/_objects/methods.py ===================================================================================
-# A durable class's methods, and the arguments that they take.
+# ==== src/melee/_objects/plain_types.py ===============================================================================
+# Evaluates annotations, and tells those that ask for a conversion from those of plain JSON.
 #
-# Arguments leave here as checked copies, by position. No annotation is ever evaluated.
+# Nothing here imports pydantic. An annotation that cannot be evaluated counts as absent.
 
-HOOKS = ("setup", "on_timer", "on_load")
-CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
-UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
+_JSON_CLASSES = (str, int, float, list, dict, types.NoneType)
 
 
-def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
+def annotations_of(owner: object) -> Mapping[str, object]:
+    """A function's or a class's own annotations, as written. From 3.14 an undefined name in one would raise."""
     if sys.version_info >= (3, 14):
-        as_text = import_late("annotationlib").Format.STRING
-        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=as_text)
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+        library = import_late("annotationlib")
+        return dict(library.get_annotations(owner, format=library.Format.FORWARDREF))
+    return inspect.get_annotations(typing.cast(type, owner))
 
 
-def signature_after_self(method: Callable[..., object]) -> inspect.Signature:
-    return inspect.Signature(list(signature_of(method).parameters.values())[1:])
-
-
-def takes_arguments(function: Callable[..., object], count: int) -> bool:
-    """Whether a function, or else its outermost decorator, can be called with so many positional arguments."""
+def evaluated(annotation: object, module: dict[str, object], cls: type | None = None) -> object:
+    """What an annotation means in a module, and in the body of a class. It is `object` if that cannot be told."""
+    # Of the class's names only its inner classes count, or a method called `date` would hide the type.
+    members = [] if cls is None else [pair for base in reversed(cls.__mro__) for pair in vars(base).items()]
+    inner_classes = {name: member for name, member in members if issubclass(type(member), type)}
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
     try:
-        retry_parse(lambda: signature_of(function, follow_wrapped=False)).bind(*[None] * count)
-    except TypeError:
+        return typing.get_type_hints(holder, module, inner_classes, include_extras=True)["it"]
+    except Exception:  # an annotation is the user's code, and may raise anything
+        return object
+
+
+def evaluated_in_class(cls: type, name: str) -> object:
+    """The annotation of a class's attribute, from the first of its bases that has one."""
+    for base in cls.__mro__:
+        annotations = annotations_of(base)
+        if name in annotations:
+            return evaluated(annotations[name], getattr(sys.modules.get(base.__module__), "__dict__", {}), base)
+    return object
+
+
+def is_plain(hint: object) -> bool:
+    """Whether JSON, as it is, is all that an annotation asks for."""
+    seen: list[object] = []  # an alias or a TypedDict may contain itself
+
+    def check(part: object) -> bool:
+        if part in seen:
+            return True
+        seen.append(part)
+        return _is_plain_given(part, check)
+
+    return check(hint)
+
+
+def _is_plain_given(hint: object, is_plain_part: Callable[[object], bool]) -> bool:
+    origin = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
+    if origin is typing.Literal:
+        return all(is_plain_part(type(value)) for value in arguments)
+    if origin is typing.Annotated:
+        return is_plain_part(arguments[0])
+    if isinstance(origin, typing.NewType):
+        return is_plain_part(origin.__supertype__)
+    if type(origin).__name__ == "TypeAliasType":  # from a `type` statement, or from typing_extensions
+        meaning = evaluated("alias.__value__", {"alias": origin})
+        return is_plain_part(meaning) and all(map(is_plain_part, arguments))
+    if origin is types.UnionType or origin is typing.Union or not isinstance(origin, type):
+        return all(map(is_plain_part, arguments))
+    if origin.__module__ == MELEE_MODULE or origin.__module__.startswith(f"{MELEE_MODULE}."):
+        return True
+    if origin in (type, Callable):
+        return True
+    if issubclass(origin, dict) and hasattr(origin, "__total__"):  # a TypedDict
+        arguments += tuple(_item_hint(origin, each) for each in annotations_of(origin).values())
+    elif issubclass(origin, Mapping) and arguments and not _is_text(arguments[0]):
         return False
-    return True
+    return _may_be_json(origin) and all(map(is_plain_part, arguments))
 
 
-def bind_arguments(
-    title: str, signature: inspect.Signature, args: Sequence[object], named: Mapping[str, object]
-) -> inspect.BoundArguments:
-    try:
-        return signature.bind(*args, **named)
-    except TypeError as error:
-        raise TypeError(f"{title}({', '.join(signature.parameters)}): {error}.") from None
+def _item_hint(typed_dict: type, annotation: object) -> object:
+    return evaluated(annotation, getattr(sys.modules.get(typed_dict.__module__), "__dict__", {}))
 
 
-class Method:
-    """A method of a durable class, and the arguments that it takes."""
+def _may_be_json(cls: type) -> bool:
+    """Whether a JSON value can be of a class: one of JSON's own, or an interface such as `Sequence`."""
+    if issubclass(cls, enum.Enum | Set):
+        return False
+    if cls in (object, typing.Any) or issubclass(cls, _JSON_CLASSES):
+        return True
+    return cls.__module__ in ("collections.abc", "numbers") or bool(getattr(cls, "_is_protocol", False))
 
-    def __init__(self, class_name: str, name: str, function: Callable[..., object]) -> None:
-        self.name = name
-        self.title = f"{class_name}.{name}"
-        self.function = function
-        self.has_client_hooks_name = name in CLIENT_HOOKS
-        self.signature = signature_after_self(function)
-        declared = self.signature.parameters.values()  # those of a private method may include *args
-        parameters = [each for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        self._most = math.inf if any(each.kind == each.VAR_POSITIONAL for each in declared) else len(parameters)
-        self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
-        self.required = sum(parameter.default is parameter.empty for parameter in parameters)
-        # A list or dict as a default is passed as a copy too, or every object of the class would share it.
-        mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
-        self._given = max([self.required, *mutable])  # the fewest arguments that are passed
 
-    def takes(self, count: int) -> bool:
-        return self.required <= count <= self._most
-
-    def takes_stored(self, count: int) -> bool:
-        """Whether a stored job with so many arguments can still call it."""
-        # A decorator that names its own parameters may supply some of the method's, so the decorator's count.
-        outer = signature_of(self.function, follow_wrapped=False).parameters.values()
-        if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer):
-            return self.takes(count)
-        return takes_arguments(self.function, 1 + count)
-
-    def place(self) -> SourceLine:
-        return place_of(self.function)
-
-    def arguments(
-        self, args: Sequence[object], named: Mapping[str, object] | None = None, limit: int = MAX_VALUE
-    ) -> list[Json]:
-        """Copies of the arguments, by position."""
-        if len(self.labels) < len(args) <= self._most:  # some go to *args
-            return cross_each(args)
-        if named or not self._given <= len(args) <= len(self.labels):
-            bound = bind_arguments(self.title, self.signature, args, named or {})
-            last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
-            bound.apply_defaults()
-            args = bound.args[: max(last + 1, self._given)]
-        return list(map(cross, args, self.labels, itertools.repeat(limit))) if args else []
+def _is_text(key: object) -> bool:
+    """Whether the keys of a mapping are what JSON has for keys. Numbers are not."""
+    kinds = typing.get_args(key) if typing.get_origin(key) is typing.Literal else ()
+    return key not in (int, float, bool) and all(isinstance(kind, str) for kind in kinds)
 
 
 # ==== src/melee/_objects/routes.py ====================================================================================
@@ -9071,6 +9164,372 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
     return environment.compile(_parse_view(name, path, source), name, path)
 
 
+# ==== src/melee/_objects/slot.py ======================================================================================
+# What an instance has of melee's: its running step, and what is known of the values in its `storage`.
+#
+# The table `_melee_values` is the truth, for `get`, `put` and stored fields alike. An assignment is written to it at
+# once. A change in place cannot be, since nothing reports it. So the step *holds* each mutable value that it has read,
+# and saves those that have changed before anything can look at the table.
+
+VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
+_PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+_INDIRECT_SQL = "SELECT 1 FROM sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
+
+
+class HeldValue:
+    """A field's mutable value, for as long as one step has it."""
+
+    __slots__ = ("encode", "text", "value")
+
+    def __init__(self, value: object, text: str, encode: Callable[[object], str]) -> None:
+        self.value = value
+        self.text = text  # its JSON as it was read or last saved
+        self.encode = encode
+
+
+class StepSlot:
+    """Holds an instance's latest step. What users keep across steps, such as `self.storage`, finds the step here."""
+
+    __slots__ = ("_has_indirect_reader", "cached", "held", "step")
+    step: Step
+
+    def __init__(self) -> None:
+        # The fields' immutable values, each with its text if it is stored. A step that is undone drops the instance.
+        self.cached: dict[str, tuple[object, str | None]] = {}
+        self.held: dict[str, HeldValue] = {}
+        self._has_indirect_reader: bool | None = None  # None until it has been looked up
+
+    def read(self, key: str) -> str | None:
+        """The JSON text under a key."""
+        step = self.step.alive()
+        rows = step.use(step.db.run, VALUE_SQL, key)
+        return rows[0][0] if rows else None
+
+    def write(self, key: str, text: str) -> None:
+        step = self.step.alive()
+        step.change(step.db.write, _PUT_SQL, key, text)
+
+    def write_field(self, name: str, text: str) -> None:
+        """Shows the timeline the JSON too, since that cannot abridge a typed value."""
+        self.write(name, text)
+        if self.step.trace:
+            self.step.note("put", name, loads(text)[0])
+
+    def hold(self, key: str, held: HeldValue) -> None:
+        self.held[key] = held
+        self._has_indirect_reader = None  # SQL that ran while nothing was held may have made one
+
+    def detach(self, key: str) -> None:
+        """Has a field read anew at its next use. The value that it had is no longer saved."""
+        self.cached.pop(key, None)
+        self.held.pop(key, None)
+
+    def detach_all(self) -> None:
+        self.cached.clear()
+        self.held.clear()
+
+    def save(self, key: str) -> None:
+        """Writes the value that is held under a key, if it has changed."""
+        held = self.held[key]
+        text = held.encode(held.value)
+        if text != held.text:
+            self.write_field(key, text)
+            held.text = text
+
+    def save_changes(self) -> None:
+        for key in list(self.held):
+            self.save(key)
+
+    def save_changes_before(self, sql: str) -> None:
+        """Saves only if users' SQL may read the values, since a loop of other SQL must not encode them each time."""
+        if "_melee_values" in sql.lower():
+            self._has_indirect_reader = None  # it may be making a view or a trigger
+        else:
+            if self._has_indirect_reader is None:
+                db = self.step.db
+                self._has_indirect_reader = db.has_own_state or bool(self.step.use(db.run, _INDIRECT_SQL))
+            if not self._has_indirect_reader:
+                return
+        self.save_changes()
+
+
+# ==== src/melee/_objects/conversion.py ================================================================================
+# Turns typed values into JSON and back, with pydantic. No other module knows of pydantic.
+#
+# Nothing is lost in silence. A value is written only if its JSON reads back equal to it, and JSON is read only if the
+# type has a place for all of it.
+
+_BYTES_AS_BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}  # pydantic's is the URL-safe kind
+_USERS_PARTS = ("default", "expected", "members", "metadata")  # of a schema: they hold values, and no schema
+
+
+class _Core(NamedTuple):
+    """What pydantic has compiled for one type."""
+
+    serialize: Callable[..., bytes]
+    validate: Callable[..., Any]
+    to_text: Callable[..., bytes]
+    from_text: Callable[..., Json]
+
+
+class _Misfit(Exception):
+    """A value or its JSON does not fit the type. The path leads to the part that is at fault."""
+
+    def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
+        self.problem = problem
+        self.path = "".join(f"[{dumps(key) if isinstance(key, str) else key}]" for key in path)
+
+
+class _OtherType(_Misfit):
+    """A value is not of the type at all. It may yet be the JSON of one that is."""
+
+
+def codec_for(hint: object, name: str) -> Codec | None:
+    """The codec for an evaluated annotation, or None if it is plain JSON. Errors call the value by the `name`."""
+    return None if is_plain(hint) else Codec(hint, name)
+
+
+class Codec:
+    """Converts the values of one annotated parameter, result or field. pydantic is imported for the first of them."""
+
+    def __init__(self, hint: object, name: str) -> None:
+        self._hint = hint
+        self._name = name
+        self._core: _Core | None = None
+        self._why_unknown = ""  # if pydantic cannot handle the type
+
+    def _compile(self) -> _Core | None:
+        """None for a type that pydantic cannot handle. JSON then passes as it is, as if there were no annotation."""
+        if self._why_unknown:
+            return None
+        pydantic = import_for_feature("pydantic", f"The annotation {self._type_name()}")
+        core = import_late("pydantic_core")
+        try:
+            with import_lock, _any_typed_dict():  # pydantic imports more of itself here
+                schema = _adjusted(dict(pydantic.TypeAdapter(self._hint).core_schema))
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            self._why_unknown = str(error).partition("\n")[0].partition(" Set `")[0]
+            return None
+        # Otherwise pydantic would take what it has compiled for a model already, which lacks the adjustments.
+        serializer = core.SchemaSerializer(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        validator = core.SchemaValidator(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json)
+        return self._core
+
+    def write(self, value: object, limit: int = MAX_VALUE) -> Json:
+        """The JSON of an argument or a result, which may be that JSON already."""
+        core = self._core or self._compile()
+        if core is None:
+            return self._as_json(value, limit, None)
+        try:
+            text = self._checked_text(core, value, limit)
+        except _OtherType as misfit:
+            data = self._as_json(value, limit, misfit)
+            self.read(data)
+            return data
+        data = core.from_text(text)
+        if len(text) > 2 * MAX_NESTING:  # or it cannot be nested too deeply
+            check_value(data, self._name, limit)
+        return data
+
+    def text(self, value: object) -> str:
+        """The JSON text of a field's value. One of another type passes if it comes back equal, as 0 for a Decimal."""
+        core = self._core or self._compile()
+        if core is None:
+            return encode_value(self._as_json(value, MAX_VALUE, None))
+        try:
+            return self._checked_text(core, value, MAX_VALUE).decode()
+        except _OtherType as misfit:
+            typed = self.read(self._as_json(value, MAX_VALUE, misfit))
+        if typed != value:
+            raise self._error(_difference(value, typed))
+        return self.text(typed)
+
+    def unchecked_text(self, value: object) -> str:
+        """What `text` gives for a value that `read` has just made."""
+        core = self._core or self._compile()
+        return dumps(value) if core is None else core.serialize(value, warnings=False, round_trip=True).decode()
+
+    def _checked_text(self, core: _Core, value: object, limit: int) -> bytes:
+        """A value as JSON text, which has been read back and compared."""
+        try:
+            text = core.serialize(value, warnings="error", round_trip=True)
+        except ValueError as error:
+            raise _OtherType(_serializers_complaint(error)) from None
+        if len(text) > limit:
+            raise BadInput(f"{self._name} is {len(text):,} bytes as JSON, past the limit of {limit:,}.", 413)
+        try:
+            back = _validated(core, text)
+            if value != back:
+                _refuse_difference(core, value, back, [])
+        except _Misfit as misfit:
+            raise self._error(misfit) from None
+        return text
+
+    def _as_json(self, value: object, limit: int, misfit: _Misfit | None) -> Json:
+        """A copy of a value that is not of the type, and so has to be JSON."""
+        try:
+            data: Json = cross(value, self._name, limit)
+        except TypeError:
+            unknown = TypeError(f"{self._name} cannot be converted as {self._type_name()}. {self._why_unknown}")
+            raise self._error(misfit) if misfit else unknown from None
+        return data
+
+    def read(self, data: object) -> Any:
+        """A new value of the type, from JSON."""
+        core = self._core or self._compile()
+        if core is None:
+            return data
+        try:
+            return _validated(core, _text_of(core, data))
+        except _Misfit as misfit:
+            raise self._error(misfit) from None
+
+    def write_form(self, form: Mapping[str, str]) -> Json:
+        """The JSON for a request's params. Those are all text, and some are not meant for the type."""
+        core = self._core or self._compile()
+        if core is None:
+            return dict(form)
+        try:
+            return self.write(core.validate(dumps(form), by_name=True))
+        except (ValueError, TypeError) as error:
+            raise BadInput(str(self._error(_first_complaint(error)))) from None
+
+    def _type_name(self) -> str:
+        return re.sub(r"(?:(?:\w+|<locals>)\.)+(?=\w)", "", inspect.formatannotation(self._hint))
+
+    def _error(self, misfit: _Misfit) -> TypeError:
+        return TypeError(f"{self._name}{misfit.path[:200]} does not fit {self._type_name()}: {misfit.problem}.")
+
+
+@contextlib.contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, lest it misread one that is generic. Ours are compared."""
+    names = vars(import_late("pydantic._internal._generate_schema"))
+    names["_SUPPORTS_TYPEDDICT"] = True
+    try:
+        yield
+    finally:
+        names["_SUPPORTS_TYPEDDICT"] = sys.version_info >= (3, 12)
+
+
+def _text_of(core: _Core, data: object) -> bytes:
+    try:
+        return core.to_text(data)
+    except ValueError as error:  # such as for a lone surrogate
+        raise _first_complaint(error) from None
+
+
+def _validated(core: _Core, text: bytes) -> Any:
+    """Reads JSON text as the type, with no coercion and no unknown key."""
+    try:
+        return core.validate(text, strict=True, extra="forbid", by_name=True)
+    except ValueError as error:
+        complaint = _first_complaint(error)
+    # Some types cannot be read so strictly even from their own JSON, such as a model with a "before" validator or with
+    # extra="allow". So they are read by their own rules, and writing them again shows whether all has survived.
+    with contextlib.suppress(ValueError):
+        value = core.validate(text, by_name=True)
+        if _survives(core.from_text(text), core.from_text(core.serialize(value, warnings="error", round_trip=True))):
+            return value
+    raise complaint
+
+
+def _survives(given: Json, written: Json) -> bool:
+    """Whether all of some JSON is in another, which may have more keys."""
+    if isinstance(given, dict) and isinstance(written, dict):
+        return all(key in written and _survives(item, written[key]) for key, item in given.items())
+    if isinstance(given, list) and isinstance(written, list):
+        return len(given) == len(written) and all(map(_survives, given, written))
+    return given == written and isinstance(given, bool) == isinstance(written, bool)
+
+
+def _first_complaint(error: Exception) -> _Misfit:
+    """The first thing that an error of pydantic's says, without its links and codes."""
+    if not hasattr(error, "errors"):
+        return _Misfit(str(error))
+    first = error.errors()[0]
+    is_unknown = first["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    return _Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
+
+
+def _serializers_complaint(error: Exception) -> str:
+    found = re.search(r"Expected `(.*?)`.*?\[(?:field_name='(.*?)', )?input_value=(.*), input_type=(\w+)", str(error))
+    if not found:
+        return str(error).partition("\n")[0]
+    expected, field, value, kind = found.groups()
+    holder = f"its field {field}" if field else "it"
+    return f"{holder} has the {kind} {value}, where {expected} is expected"
+
+
+def _difference(value: object, back: object, path: Iterable[object] = ()) -> _Misfit:
+    shown = [reprlib.repr(each) for each in (value, back)]
+    if type(value) is not type(back) and any("..." in text for text in shown):  # the cut may hide the difference
+        shown = [type(each).__name__ for each in (value, back)]
+    return _Misfit(f"{shown[0]} would come back as {shown[1]}, which is not equal", path)
+
+
+def _refuse_difference(core: _Core, value: Any, back: Any, path: list[object]) -> None:
+    """Raises unless two values are the same, part for part. `==` says no in some cases where they are."""
+    if value == back:
+        return
+    # Python takes a time that the clocks pass twice for unequal to any time of another zone.
+    if isinstance(value, datetime) and isinstance(back, datetime) and value.isoformat() == back.isoformat():
+        return
+    parts = _parts_of(core, value)
+    parts_back = _parts_of(core, back)
+    if type(value) is not type(back) or parts is None or parts_back is None or list(parts) != list(parts_back):
+        raise _difference(value, back, path)
+    for key, part in parts.items():
+        _refuse_difference(core, part, parts_back[key], [*path, key])
+
+
+def _parts_of(core: _Core, value: Any) -> Mapping[Any, object] | None:
+    """A container's items or an object's fields, by key. None for any other value."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=lambda item: core.to_text(item, bytes_mode="hex", fallback=repr))))
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if hasattr(value, "__pydantic_private__"):
+        return dict(value) | (value.__pydantic_private__ or {})
+    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+    return None if has_equality else getattr(value, "__dict__", None)
+
+
+def _adjusted(part: Any) -> Any:
+    """A copy of a schema of pydantic's in which, at any depth, bytes are base64 and sets are written sorted."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_adjusted, part))
+    if type(part) is not dict:
+        return part
+    kind = part.get("type")
+    if not isinstance(kind, str):  # it maps names or tags to schemas
+        return {key: _adjusted(each) for key, each in part.items()}
+    schema = {key: each if key in _USERS_PARTS else _adjusted(each) for key, each in part.items()}
+    if kind in ("model", "dataclass", "typed-dict"):
+        schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
+    if kind == "dataclass-field":
+        schema["init"] = True  # or a field with init=False would be written, and never read
+    if kind in ("set", "frozenset"):
+        schema.setdefault("serialization", {"type": "function-wrap", "function": _sorted_items})
+    return schema
+
+
+def _sorted_items(value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
+    """A set's order differs between processes, and a retried `melee.send` must have the same text."""
+    items = serialize(value)
+    if not isinstance(value, set | frozenset):  # pydantic has complained of it already
+        return items
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
+
+
 # ==== src/melee/_objects/clients.py ===================================================================================
 # A client, as its object sees it. What a step sends is copied at once, and leaves only when the step is on disk.
 
@@ -9143,6 +9602,8 @@ class Storage(Sql):
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         step = self._slot.step.alive()
+        if self._slot.held:
+            self._slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             noun = "rows" if count > 1 else "row"
@@ -9151,7 +9612,17 @@ class Storage(Sql):
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Undoes the block's part of the step if the block raises. It nests."""
-        return self._slot.step.alive().savepoint()
+        return self._block(self._slot.step.alive())
+
+    @contextlib.contextmanager
+    def _block(self, step: Step) -> Iterator[None]:
+        self._slot.save_changes()
+        with step.savepoint():
+            try:
+                yield
+            except BaseException:
+                self._slot.detach_all()
+                raise
 
     @property
     def last_id(self) -> int:
@@ -9160,25 +9631,31 @@ class Storage(Sql):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
-        step = self._slot.step.alive()
-        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
-        return loads(rows[0][0])[0] if rows else default
+        slot = self._slot
+        if self._key(key) in slot.held:
+            slot.save(key)
+        text = slot.read(key)
+        return default if text is None else loads(text)[0]
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
-        step = self._slot.step.alive()
+        slot = self._slot
         # A character takes at most four bytes, so a short key need not be encoded.
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
-        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
-        step.change(step.db.write, sql, key, stored_form(value, "value"))
-        step.note("put", key, value)
+        slot.write(key, stored_form(value, "value"))
+        slot.step.note("put", key, value)
+        if slot.cached or slot.held:
+            slot.detach(key)
         return value
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._slot.step.alive()
-        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
+        if self._key(key) in self._slot.held:
+            self._slot.save(key)
+        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", key)
+        self._slot.detach(key)
         if gone:
             step.note("deleted", key)
         return bool(gone)
@@ -9194,6 +9671,166 @@ class Storage(Sql):
         if not isinstance(key, str):
             raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
         return key
+
+
+# ==== src/melee/_objects/signature_types.py ===========================================================================
+# Applies the annotations of a method or an operation to its arguments and its result.
+#
+# Whoever calls *writes* the arguments as JSON, and they are *read* just before the function runs. The result goes the
+# other way. So all that is stored, sent to another process or shown is JSON.
+
+
+class SignatureTypes:
+    """The codecs of one function. Where its annotation is plain, a parameter or the result has None."""
+
+    def __init__(self, function: Callable[..., object], title: str, signature: inspect.Signature, cls: type | None):
+        self._title = title
+        inner = inspect.unwrap(function)
+        annotations = annotations_of(inner)
+        module = getattr(inner, "__globals__", {})
+        hints = {name: evaluated(annotation, module, cls) for name, annotation in annotations.items()}
+        self.result = codec_for(hints.get("return"), "result")
+        self._parameters: list[tuple[str, Codec | None]] = []  # each with what an error calls it
+        self._rest: Codec | None = None  # for *args
+        self._reply: Codec | None = None  # for the T of a first parameter that is a Reply[T]
+        for parameter in signature.parameters.values():
+            self._add(parameter, hints.get(parameter.name))
+        self.converts_arguments = any([self._rest, self._reply, *(codec for _, codec in self._parameters)])
+
+    def _add(self, parameter: inspect.Parameter, hint: object) -> None:
+        label = f"In the call of {self._title}, {parameter.name}"
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            self._rest = codec_for(hint, label)
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            if not self._parameters:
+                self._reply = codec_for(_accepted_type(hint), f"{label}.value")
+            if parameter.default is None and not is_plain(hint):  # as in `price: Decimal = None`
+                hint = typing.Optional[hint]  # noqa: UP045
+            self._parameters.append((label, codec_for(hint, label)))
+
+    def parameter(self, index: int) -> Codec | None:
+        return self._parameters[index][1] if index < len(self._parameters) else self._rest
+
+    def read_result(self, data: object) -> object:
+        return data if self.result is None else self.result.read(data)
+
+    def write_arguments(self, args: Sequence[object], limit: int = MAX_VALUE) -> list[Json]:
+        written = []
+        for index, arg in enumerate(args):
+            label, codec = self._parameters[index] if index < len(self._parameters) else (f"args[{index}]", self._rest)
+            written.append(codec.write(arg, limit) if codec else cross(arg, label, limit))
+        return written
+
+    def read_arguments(self, args: Sequence[object]) -> list[object]:
+        """The arguments are JSON, but for a first one that reports to a `then`: that may be a reply, or UNKNOWN."""
+        read = []
+        for index, arg in enumerate(args):
+            codec = self.parameter(index)
+            if isinstance(arg, Accepted) and self._reply:
+                arg = Accepted(self._reply.read(arg.value))
+            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied)):
+                arg = codec.read(arg)
+            read.append(arg)
+        return read
+
+
+def _accepted_type(hint: object) -> object:
+    """The T of a `Reply[T]` or an `Accepted[T]`, or else None."""
+    for member in (hint, *typing.get_args(hint)):
+        if typing.get_origin(member) is Accepted:
+            return typing.get_args(member)[0]
+    return None
+
+
+# ==== src/melee/_objects/methods.py ===================================================================================
+# A durable class's methods, and the arguments that they take.
+#
+# Arguments leave here as checked copies in JSON, by position. No annotation is evaluated before a method's first use.
+
+HOOKS = ("setup", "on_timer", "on_load")
+CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
+UNRESERVED = ("timers", "clients", "broadcast")  # names of Durable's that a class may take for a method of its own
+
+
+def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """`inspect.signature`, without evaluating annotations. From 3.14 it would, and their names may not be imported."""
+    if sys.version_info >= (3, 14):
+        as_text = import_late("annotationlib").Format.STRING
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=as_text)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def signature_after_self(method: Callable[..., object]) -> inspect.Signature:
+    return inspect.Signature(list(signature_of(method).parameters.values())[1:])
+
+
+def takes_arguments(function: Callable[..., object], count: int) -> bool:
+    """Whether a function, or else its outermost decorator, can be called with so many positional arguments."""
+    try:
+        retry_parse(lambda: signature_of(function, follow_wrapped=False)).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def bind_arguments(
+    title: str, signature: inspect.Signature, args: Sequence[object], named: Mapping[str, object]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **named)
+    except TypeError as error:
+        raise TypeError(f"{title}({', '.join(signature.parameters)}): {error}.") from None
+
+
+class Method:
+    """A method of a durable class, and the arguments that it takes."""
+
+    def __init__(self, cls: type, name: str, function: Callable[..., object]) -> None:
+        self._cls = cls
+        self.name = name
+        self.title = f"{cls.__name__}.{name}"
+        self.function = function
+        self.has_client_hooks_name = name in CLIENT_HOOKS
+        self.signature = signature_after_self(function)
+        declared = self.signature.parameters.values()  # those of a private method may include *args
+        parameters = [each for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._most = math.inf if any(each.kind == each.VAR_POSITIONAL for each in declared) else len(parameters)
+        self.labels = [f"In the call of {self.title}, {parameter.name}" for parameter in parameters]
+        self.required = sum(parameter.default is parameter.empty for parameter in parameters)
+        # A list or dict as a default is passed as a copy too, or every object of the class would share it.
+        mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
+        self._given = max([self.required, *mutable])  # the fewest arguments that are passed
+
+    @functools.cached_property
+    def types(self) -> SignatureTypes:
+        return SignatureTypes(self.function, self.title, self.signature, self._cls)
+
+    def takes(self, count: int) -> bool:
+        return self.required <= count <= self._most
+
+    def takes_stored(self, count: int) -> bool:
+        """Whether a stored job with so many arguments can still call it."""
+        # A decorator that names its own parameters may supply some of the method's, so the decorator's count.
+        outer = signature_of(self.function, follow_wrapped=False).parameters.values()
+        if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in outer):
+            return self.takes(count)
+        return takes_arguments(self.function, 1 + count)
+
+    def place(self) -> SourceLine:
+        return place_of(self.function)
+
+    def arguments(
+        self, args: Sequence[object], named: Mapping[str, object] | None = None, limit: int = MAX_VALUE
+    ) -> list[Json]:
+        """The arguments as JSON, by position."""
+        if len(self.labels) < len(args) <= self._most:  # some go to *args
+            return self.types.write_arguments(args)
+        if named or not self._given <= len(args) <= len(self.labels):
+            bound = bind_arguments(self.title, self.signature, args, named or {})
+            last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
+            bound.apply_defaults()
+            args = bound.args[: max(last + 1, self._given)]
+        return self.types.write_arguments(args, limit) if args else []
 
 
 # ==== src/melee/_objects/handles.py ===================================================================================
@@ -9296,13 +9933,14 @@ def address_of(value: object) -> Address | None:
     return value._address if isinstance(value, Handle) else None  # noqa: SLF001
 
 
-def _forwarder(method: Method) -> Callable[..., Json]:
+def _forwarder(method: Method) -> Callable[..., object]:
     """The method of a handle that calls a method of its object."""
 
-    def forward(handle: Handle, /, *args: object, **named: object) -> Json:
+    def forward(handle: Handle, /, *args: object, **named: object) -> object:
         arguments = method.arguments(args, named, MAX_CALL)
         address = handle._address  # noqa: SLF001
-        return address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
+        result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
+        return method.types.read_result(result)
 
     forward.__name__ = method.name
     forward.__doc__ = method.function.__doc__
@@ -9332,6 +9970,7 @@ class RetryPolicy(NamedTuple):
     cancellable: bool
     timeout: float | None  # in seconds, for each attempt
     signature: inspect.Signature
+    types: Callable[[], SignatureTypes]  # which waits for its first use, as an annotation may name a later class
 
 
 class _ProjectionMark(NamedTuple):
@@ -9388,7 +10027,9 @@ def operation(
         return functools.partial(
             operation, retries=retries, at_most_once=at_most_once, cancellable=cancellable, timeout=timeout
         )
-    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature_of(function)))
+    signature = signature_of(function)
+    its_types = functools.cache(functools.partial(SignatureTypes, function, function.__name__, signature, None))
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature, its_types))
     return function
 
 
@@ -9435,25 +10076,25 @@ class Outbox:
 
     def send(
         self,
-        method: Callable[[*Ts], object],
+        method: Callable[[*Ts], T],
         *args: *Ts,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
         key: str | None = None,
-        then: Callable[[Any], object] | None = None,
+        then: Callable[[Reply[T]], object] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
         step = self._slot.step
         address, receiver = self._addressee(method, "outbox.send")
         arguments = receiver.arguments(args)
-        reply_to = self._callback(then, "then", 1)
+        reply_to = self._callback(then, "then")
         is_to_other = address.name != step.name
         if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
         self._free(key)
         if step.trace:
-            step.trace.note("sent", f"{address.name} → {receiver.name}", (args,) if args else (), due)
+            step.trace.note("sent", f"{address.name} → {receiver.name}", (arguments,) if arguments else (), due)
         message = Message(
             seq=None,
             object=address.name,
@@ -9475,11 +10116,29 @@ class Outbox:
             message = message._replace(due=due, key=None if key is None else checked_text(key, "A key"))
         step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
+    @overload
     def start(
         self,
         key: str,
-        operation: Callable[[*Ts], object],
+        operation: Callable[[*Ts], Awaitable[T]],
         *args: *Ts,
+        then: Callable[[T, *Ts], object] | None = None,
+        failed: Callable[[ErrorText, *Ts], object] | None = None,
+    ) -> None: ...
+    @overload
+    def start(
+        self,
+        key: str,
+        operation: Callable[[*Ts], T],
+        *args: *Ts,
+        then: Callable[[T, *Ts], object] | None = None,
+        failed: Callable[[ErrorText, *Ts], object] | None = None,
+    ) -> None: ...
+    def start(
+        self,
+        key: str,
+        operation: Callable[..., object],
+        *args: object,
         then: Callable[..., object] | None = None,
         failed: Callable[..., object] | None = None,
     ) -> None:
@@ -9492,14 +10151,15 @@ class Outbox:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
         bind_arguments(operation.__name__, policy.signature, args, {})
         step.host.learn_operation(operation)
+        arguments = policy.types().write_arguments(args)
         started = Operation(
             seq=None,
             object=step.name,
             due=AT_ONCE,
             name=operation.__name__,
-            args=cross_each(args),
-            then=self._callback(then, "then", 1 + len(args)),
-            failed=self._callback(failed, "failed", 1 + len(args)),
+            args=arguments,
+            then=self._callback(then, "then", arguments),
+            failed=self._callback(failed, "failed", arguments),
             key=checked_text(key, "An operation's key"),
             idempotency_key=os.urandom(16).hex(),
             run_id=step.host.run_id,
@@ -9508,7 +10168,7 @@ class Outbox:
         self._free(started.key)
         step.change(functools.partial(step.effects.put_operation, started, is_new=True))
         if step.trace:
-            step.trace.note("started", operation.__name__, (args,) if args else ())
+            step.trace.note("started", operation.__name__, (arguments,) if arguments else ())
 
     def publish(self, topic: str, value: object) -> None:
         """Appends an entry to the app's log."""
@@ -9531,13 +10191,16 @@ class Outbox:
         if key is not None:
             self._slot.step.free_key(checked_text(key, "A key"), f"Using the key {key!r} again")
 
-    def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
-        """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
+    def _callback(self, method: Callable[..., object] | None, role: str, arguments: Sequence[Json] = ()) -> str | None:
+        """The name of the method that was given as `then=` or `failed=`, to get an outcome and the arguments."""
         if method is None:
             return None
         own = self._own_method(method, self._slot.step.name, f"{role}=")
+        count = 1 + len(arguments)
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
+        if arguments and own.types.converts_arguments:  # a misfit is refused now, before the operation has run
+            own.types.read_arguments([UNKNOWN, *arguments])
         return own.name
 
 
@@ -9589,7 +10252,7 @@ def interface_of(cls: type[Durable]) -> Interface:
     if interface := vars(cls).get("_melee_interface"):
         return cast(Interface, interface)
     members = members_of(cls)
-    methods = {name: Method(cls.__name__, name, member) for name, member in members.items() if is_method(member)}
+    methods = {name: Method(cls, name, member) for name, member in members.items() if is_method(member)}
     ours = vars(Durable).keys() - UNRESERVED
     # A method that cannot take a hook's arguments is the class's own, and is no hook.
     ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
@@ -9610,6 +10273,10 @@ def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
     instance._melee_slot = slot
     instance._melee_storage = Storage(slot)
     return instance
+
+
+def slot_of(instance: Durable) -> StepSlot:
+    return instance._melee_slot  # noqa: SLF001
 
 
 def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method]:
@@ -9715,6 +10382,29 @@ class Durable:
     def log(self) -> Log:
         return Log(self._melee_slot.step.name)
 
+    @overload
+    def timer(
+        self,
+        *,
+        key: str | None = None,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
+    ) -> None: ...
+    @overload
+    def timer(
+        self,
+        method: Callable[[*Ts], object],
+        *args: *Ts,
+        key: str | None = None,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
+    ) -> None: ...
     def timer(
         self,
         method: Callable[..., object] = on_timer,
@@ -9771,6 +10461,8 @@ class Durable:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_slot.step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()", step.host.is_cancellable)
+        if not step.destroyed:
+            self._melee_slot.save_changes()  # so that only a later change in place is taken for one after the end
         step.destroyed = True
         step.note("destroyed its object")
 
@@ -9848,51 +10540,115 @@ def unshare_attributes(cls: type) -> None:
                 setattr(base, name, _Unshared(name, value))
 
 
-# ==== src/melee/_objects/messages.py ==================================================================================
-# `melee.send` and `melee.read`, and what a reply, an operation and a consumer are given.
+# ==== src/melee/_objects/fields.py ====================================================================================
+# `stored`, which makes an attribute the value under its name in `storage`.
 #
-# These ask the host or the running step, and keep nothing themselves.
+# A field keeps nothing of an object's. That is in the instance's `StepSlot`.
+
+_IMMUTABLE = (int, str, float, types.NoneType, bytes, enum.Enum)
+
+
+def stored(default: T) -> T:
+    """Makes an attribute durable, as in `visits: int = stored(0)`. Its changes commit with the step."""
+    return cast(T, StoredField(default))
 
 
 @seen_by_users
-class _Unknown:
-    def __repr__(self) -> str:
-        return "melee.UNKNOWN"
+class StoredField:
+    """What `stored` leaves in a class's body."""
+
+    name = ""  # Python sets it as the class is made
+
+    def __init__(self, default: object) -> None:
+        self._default = default
+        self._default_text = ""  # until it is first needed
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner
+        self.name = name
+        self._label = f"The field {owner.__name__}.{name}"
+
+    @functools.cached_property
+    def codec(self) -> Codec | None:
+        """It waits for the first use, since the annotation may name a class that is defined further down."""
+        return codec_for(evaluated_in_class(self._owner, self.name), self._label)
+
+    def new_default(self) -> object:
+        """A private copy of the default."""
+        try:
+            self._default_text = self._default_text or self.encode(self._default)
+        except TypeError as error:
+            raise TypeError(f"{error} That is its default.") from None
+        return self.decode(self._default_text)
+
+    def __get__(self, instance: Durable | None, owner: type | None = None) -> object:
+        if instance is None:
+            return self
+        slot = slot_of(instance)
+        cached = slot.cached.get(self.name)
+        if cached is None or slot.step.destroyed or slot.step.over:
+            return self._read(slot)
+        return cached[0]
+
+    def _read(self, slot: StepSlot) -> object:
+        held = slot.held.get(self.name)
+        if held and not slot.step.destroyed:
+            return held.value
+        text = slot.read(self.name)
+        value = self.new_default() if text is None else self.decode(text)
+        if isinstance(value, _IMMUTABLE):
+            slot.cached[self.name] = value, text
+        else:
+            # The stored text cannot show a change: it may be spaced otherwise, or lack a key that the type has gained.
+            as_read = self.codec.unchecked_text(value) if self.codec else dumps(value)
+            slot.hold(self.name, HeldValue(value, as_read, self.encode))
+        return value
+
+    def __set__(self, instance: Durable, value: object) -> None:
+        slot = slot_of(instance)
+        step = slot.step.alive()
+        if step.reader:  # even if the value is the same
+            raise step.only_reads()
+        name = self.name
+        held = slot.held.get(name)
+        if held and held.value is value:  # as after `self.lines += [line]`, which is a change in place
+            return
+        text = self.encode(value)
+        cached = slot.cached.get(name)
+        if text != (cached[1] if cached and not step.over else slot.read(name)):
+            slot.write_field(name, text)
+        if type(value) in _IMMUTABLE and not held and not self.codec:
+            slot.cached[name] = value, text
+            return
+        # Any other immutable value is read again, and is then what a restart would give: a Decimal for a 0, say.
+        slot.detach(name)
+        if not isinstance(value, _IMMUTABLE):
+            slot.hold(name, HeldValue(value, text, self.encode))
+
+    def __delete__(self, instance: Durable) -> None:
+        instance.storage.delete(self.name)
+
+    def encode(self, value: object) -> str:
+        return self.codec.text(value) if self.codec else stored_form(value, self._label)
+
+    def decode(self, text: str) -> object:
+        data = loads(text)[0]
+        if self.codec is None:
+            return data
+        try:
+            return self.codec.read(data)
+        except TypeError as error:
+            raise TypeError(f"{error} That is what is stored. A migration can change it, in _melee_values.") from None
 
 
-UNKNOWN: Any = _Unknown()
-"""The result of an at-most-once operation that may or may not have run."""
+def fields_of(cls: type[Durable]) -> dict[str, StoredField]:
+    return {name: member for name, member in members_of(cls).items() if type(member) is StoredField}
 
 
-@dataclass(frozen=True)
-class Accepted(Generic[T]):
-    """The message was applied, and its method returned `value`."""
-
-    value: T
-    status: Literal["Accepted"] = "Accepted"
-
-
-@dataclass(frozen=True)
-class Rejected:
-    """The message's method raised `Reject(reason)`."""
-
-    reason: Any
-    status: Literal["Rejected"] = "Rejected"
-
-
-@dataclass(frozen=True)
-class Unapplied:
-    """The message has no reply: its object is suspended or absent, or its request id stands for another."""
-
-    status: Literal["Suspended", "NotFound", "Reused"]
-
-
-Reply = Accepted[T] | Rejected | Unapplied
-
-
-def reply_from(stored: StoredReply) -> Reply[Any]:
-    kinds: dict[str, Callable[..., Reply[object]]] = {"Accepted": Accepted, "Rejected": Rejected}
-    return kinds.get(stored["status"], Unapplied)(**stored)
+# ==== src/melee/_objects/messages.py ==================================================================================
+# `melee.send` and `melee.read`, and what a firing, an operation and a consumer may ask or are given.
+#
+# These ask the host or the running step, and keep nothing themselves.
 
 
 def send(
@@ -9915,7 +10671,10 @@ def send(
         "request_id": checked_text(request_id, "A request id"),
         "keep": None if keep == FOREVER else as_seconds(keep, "keep"),
     }
-    return reply_from(address.ask(lambda host: host.send(address.name, message)))
+    stored_reply = address.ask(lambda host: host.send(address.name, message))
+    reply = reply_from(stored_reply)
+    codec = receiver.types.result
+    return Accepted(codec.read(reply.value)) if codec and isinstance(reply, Accepted) else reply
 
 
 def _innermost_step() -> Step | None:
@@ -9968,14 +10727,6 @@ class Retry(Error):
 
     def __str__(self) -> str:
         return "The operation asked for another try" + ("." if self.after is None else f" in {self.after:g} s.")
-
-
-@seen_by_users
-class ErrorText(str):
-    """What `failed` is given: the error as a line of text, with its class's name and the reason of a `Reject`."""
-
-    remote_class: str
-    reason: Any
 
 
 def read(handle: Durable) -> Any:
@@ -10269,7 +11020,7 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, address: Address, method: str, args: list[Json]) -> None:
+    def __init__(self, address: Address, method: Method, args: list[Json]) -> None:
         self._address = address
         self._method = method
         self._args = args
@@ -10296,7 +11047,7 @@ class _Watch(Generic[T]):
             return
         host = address.host()
         try:
-            host.subscribe(subscriber, address.name, self._method, self._args, address.create and is_first)
+            host.subscribe(subscriber, address.name, self._method.name, self._args, address.create and is_first)
         except Error as error:
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
@@ -10323,6 +11074,9 @@ class _Watch(Generic[T]):
         self._shown = text or self._shown
         return is_new
 
+    def _result(self) -> T:
+        return cast(T, self._method.types.read_result(json.loads(cast(str, self._shown))))
+
     def __iter__(self) -> Self:
         return self
 
@@ -10337,7 +11091,7 @@ class _Watch(Generic[T]):
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
             else:
                 subscriber.wait()
-        return cast(T, json.loads(cast(str, self._shown)))
+        return self._result()
 
     def __aiter__(self) -> Self:
         return self
@@ -10352,7 +11106,7 @@ class _Watch(Generic[T]):
                 await call(self._subscribe)
             else:  # the app has been closed
                 raise StopAsyncIteration
-        return cast(T, json.loads(cast(str, self._shown)))
+        return self._result()
 
     def close(self) -> None:
         """Stops watching, as dropping it does too. Whoever is waiting for a result comes to the end."""
@@ -10371,7 +11125,7 @@ class _Watch(Generic[T]):
 def watch(method: Callable[[*Ts], T], *args: *Ts) -> _Watch[T]:
     """The result of `handle.method`, at once and whenever it changes, for a `for` or an `async for`."""
     address, watched = addressee(method, "melee.watch")
-    return _Watch(address, watched.name, watched.arguments(args))
+    return _Watch(address, watched, watched.arguments(args))
 
 
 # ==== src/melee/_objects/build_report.py ==============================================================================
@@ -10488,6 +11242,13 @@ class BuiltClass:
         """Whether the class gives a value to an attribute that is not written as a constant."""
         return has_attribute_defaults(self.type)
 
+    def refuse_unfit_fields(self, db: Database) -> None:
+        """Raises if an object has stored a value that its field's type cannot read."""
+        for name, stored_field in fields_of(self.type).items():
+            if stored_field.codec:
+                for (text,) in db.run(VALUE_SQL, name):
+                    stored_field.decode(text)
+
     def check_client_hooks(self) -> None:
         """A wrong hook is no fault of the build, since a class that is never joined may use these names as it likes."""
         for hook, parameters in CLIENT_HOOKS.items():
@@ -10589,7 +11350,8 @@ def _migrated_image(schema: Schema, tables: str) -> bytes:
     with contextlib.closing(Database.in_memory(tables=tables)) as db:
         apply_migrations(db, schema)
         refuse_lost_parents(db, schema.migrations)
-        seeded = any(db.run(f"SELECT 1 FROM {sql_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
+        filled = [*db.user_schema("table"), *(["_melee_values"] if "_melee_values" in tables else [])]
+        seeded = any(db.run(f"SELECT 1 FROM {sql_identifier(table)} LIMIT 1") for table in filled)
         return empty_image(tables) if seeded else db.image()  # seed rows may hold the time, or random()
 
 
@@ -10838,11 +11600,31 @@ def _check_members(report: BuildReport, cls: type, members: Mapping[str, object]
     for name, member in members.items():
         is_implicit = name == "__hash__" and member is None  # Python sets that on a class that defines __eq__
         if name in _RESERVED and not is_implicit:
-            owner = next(base for base in cls.__mro__ if name in vars(base))
+            owner = _owner_of(cls, name)
             advice = "Use setup or on_load instead." if name == "__init__" else "Choose another name."
             report.add(_class_place(owner, name), f"{owner.__name__}.{name} redefines a reserved name. {advice}")
+        elif type(member) is StoredField:
+            if problem := _field_problem(name, member):
+                report.add(_class_place(_owner_of(cls, name), name), problem)
         elif is_method(member) and not name.startswith("_") and member not in _sound_methods:
             _check_method(report, member)
+
+
+def _owner_of(cls: type, member: str) -> type:
+    return next(base for base in cls.__mro__ if member in vars(base))
+
+
+def _field_problem(name: str, field: StoredField) -> str | None:
+    if name in HOOKS or name.startswith("_melee_"):
+        return f"The field {name} has a reserved name. Choose another name."
+    if field.name != name:
+        return f"The field {name} needs a stored(...) of its own, in the body of its class."
+    try:
+        if field.codec is None:  # a typed default waits for its first use, so that the build needs no pydantic
+            field.new_default()
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def _check_method(report: BuildReport, member: types.FunctionType) -> None:
@@ -11154,7 +11936,29 @@ class InjectedCrash(Exception):
 
 
 # ==== src/melee/_worker/stored_work.py ================================================================================
-# Tells whether a program can run the jobs that are stored: for `check`, a resume and a handover.
+# The calls that stored jobs make, and whether a program can take them: for `check`, a resume and a handover.
+
+
+def job_arguments(job: Timer | Message) -> list[object]:
+    """The arguments of a job's method, led by the reply, the unknown result or the error that it may report."""
+    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
+    if isinstance(job, Message):
+        if job.reply:
+            return [reply_from(job.reply), *args]
+        if job.is_unknown:
+            return [UNKNOWN, *args]
+        if job.failure:
+            error = args[0] = ErrorText(args[0])
+            error.remote_class = job.failure.remote_class
+            error.reason = cross(job.failure.reason, "reason")
+    return args
+
+
+def unfit_data(error: Exception) -> Defect:
+    problem = str(error) if isinstance(error, TypeError) else f"{headline_of(error)}."
+    return Defect(
+        f"Stored work has an argument that cannot be read. {problem} Keep the old type until that work is done."
+    )
 
 
 def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but: int | None = None) -> None:
@@ -11162,6 +11966,7 @@ def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but:
 
     It looks at the work of one object, except the job `but`, or with None at that of all the program's classes.
     """
+    is_typed = False
     for call in store.jobs.stored_calls(name, but):
         class_name = program.current_name(call.class_name)
         if name is None and class_name not in program.classes:
@@ -11170,6 +11975,39 @@ def refuse_unfit_work(program: Program, store: StoreView, name: str | None, but:
             _refuse_unfit_call(program.class_named(class_name), call.name, call.argument_count)
         else:
             _refuse_unfit_operation(program, call.name, call.argument_count)
+        its_types = _types_of(program, class_name if call.kind == "method" else None, call.name)
+        is_typed |= its_types is not None
+    if is_typed:  # only then is each job worth reading
+        for job in store.jobs.work_of(name, but):
+            _refuse_unfit_values(program, job)
+
+
+def _types_of(program: Program, class_name: str | None, name: str | None) -> SignatureTypes | None:
+    """Of a method, or with no class an operation, if the program has that and it converts its arguments."""
+    if class_name is None:
+        its_types = program.policy(name).types() if name in program.operations else None
+    else:
+        built = program.classes.get(class_name)
+        method = built.interface.methods.get(name or "") if built else None
+        its_types = method.types if method else None
+    return its_types if its_types and its_types.converts_arguments else None
+
+
+def _refuse_unfit_values(program: Program, job: Job) -> None:
+    receiver = job.receiver if isinstance(job, Message) else None
+    class_name = program.current_name(receiver or job.object).partition("/")[0]
+    calls: list[tuple[SignatureTypes | None, Sequence[object]]]
+    if isinstance(job, Operation):
+        calls = [(_types_of(program, class_name, each), [UNKNOWN, *job.args]) for each in (job.then, job.failed)]
+        calls.append((_types_of(program, None, job.name), job.args))
+    else:
+        calls = [(_types_of(program, class_name, job.method), job_arguments(job))]
+    for its_types, args in calls:
+        try:
+            if its_types:
+                its_types.read_arguments(args)
+        except Exception as error:
+            raise unfit_data(error) from None
 
 
 def _refuse_unfit_operation(program: Program, name: str, count: int) -> None:
@@ -11572,9 +12410,11 @@ class Attempt(OperationRun):
     is_abandoned = False
     interrupt: Callable[[], None] | None = None  # cancels an async function. Any thread may call it
 
-    def __init__(self, host: Host, job: Operation, lease: Lease) -> None:
+    def __init__(self, host: Host, job: Operation, policy: RetryPolicy, args: list[object], lease: Lease) -> None:
         super().__init__(host, job.idempotency_key, job.runs)
         self.job = job
+        self.policy = policy
+        self.args = args  # the job's, as the function's annotations have them
         self._lease = lease
 
     def is_cancelled(self) -> bool:
@@ -11631,11 +12471,11 @@ class Attempts:
             self.tasks += 1
         return names
 
-    def begin(self, job: Operation) -> Attempt:
+    def begin(self, job: Operation, policy: RetryPolicy, args: list[object]) -> Attempt:
         """The caller holds the object's turn, so any step that drops the job will find the attempt."""
         lease = this_thread.lease
         assert lease and job.seq
-        attempt = Attempt(self._host, job, lease)
+        attempt = Attempt(self._host, job, policy, args, lease)
         with self.lock:
             self._running[job.seq] = attempt
             self.begun += 1
@@ -12684,7 +13524,8 @@ class Executor:
         lease = obj.lease
         instance = obj.instance
         assert instance is not None and obj.file
-        step = obj.slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
+        slot = obj.slot
+        step = slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job = job
@@ -12700,11 +13541,14 @@ class Executor:
         try:
             with step:
                 result = getattr(instance, method)(*args)
+                if slot.held:
+                    slot.save_changes()
         except Outage as outage:
             if job is None or step.broken or lease.cancellation:
                 raise
             raise DownstreamOutage(*outage.args).with_traceback(outage.__traceback__) from outage
         finally:
+            slot.held.clear()
             if outermost:
                 lease.deadline = math.inf
         if step.destroyed:
@@ -12726,18 +13570,28 @@ class Executor:
         with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self._objects, obj) as effects:
             if job:
                 self._remove_or_repeat(effects, job)
+            assert obj.built
+            known = None if kind == "client" else obj.built.interface.methods.get(method)  # a hook is never converted
+            if args and known and known.types.converts_arguments:
+                args = known.types.read_arguments(args)
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
+                limit = MAX_VALUE if job else MAX_CALL
+                codec = known.types.result if known else None
                 try:
-                    keep = trace.keep_result if trace else None
-                    result = cross(result, "result", MAX_VALUE if job else MAX_CALL, keep)
+                    if codec is None:
+                        result = cross(result, "result", limit, trace.keep_result if trace else None)
+                    else:
+                        result = codec.write(result, limit)
+                        if trace:
+                            trace.keep_result(result)
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if isinstance(job, Message):
                     effects.reply(job, {"status": "Accepted", "value": result}, self._host.now())
             elif trace and result is not None:
                 trace.keep_result(result)
-            if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
+            if (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
             if (
                 self._faults
@@ -12786,6 +13640,8 @@ class Executor:
         method = obj.built.projection
         if method:
             view = self.run(obj, method.name, reading=True)
+            if method.types.result:
+                view = method.types.result.write(view)
             if not isinstance(view, dict):
                 raise TypeError(f"{method.title} is a projection, so it returns a dict, not {view!r}.")
             text = stored_form(view, "projection")
@@ -13041,21 +13897,6 @@ class Instances:
 _StepJob = TypeVar("_StepJob", bound=Timer | Message)
 
 
-def _job_arguments(job: Timer | Message) -> list[object]:
-    """The arguments of a job's method, led by the reply, the unknown result or the error that it may report."""
-    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
-    if isinstance(job, Message):
-        if job.reply:
-            return [reply_from(job.reply), *args]
-        if job.is_unknown:
-            return [UNKNOWN, *args]
-        if job.failure:
-            error = args[0] = ErrorText(args[0])
-            error.remote_class = job.failure.remote_class
-            error.reason = cross(job.failure.reason, "reason")
-    return args
-
-
 class Steps:
     """Admits calls, and does objects' jobs. The caller of each method is visiting the object that it hands in."""
 
@@ -13164,7 +14005,7 @@ class Steps:
         # A job's writes make feeds stale, even if the job runs inside the refresh of a feed.
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
-            result = self._executor.step(obj, job.kind, job.method, _job_arguments(job), job)
+            result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
             if isinstance(job, Timer):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
@@ -13781,11 +14622,12 @@ def _is_asyncios_complaint(error: Exception) -> bool:
     return type(error) in (RuntimeError, TypeError) and str(error).startswith(complaints)
 
 
-def _storable_result(operation: str, result: object) -> Json:
+def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        copy: Json = cross(result, "result")
+        codec = policy.types().result
+        copy: Json = codec.write(result) if codec else cross(result, "result")
         encode_value(copy)  # which refuses a result past the limit
-    except (TypeError, BadInput) as error:
+    except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
     return copy
 
@@ -13893,7 +14735,8 @@ class Operations:
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once = program.policy(job.name).at_most_once
+            policy = program.policy(job.name)
+            at_most_once = policy.at_most_once
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
@@ -13904,10 +14747,15 @@ class Operations:
                 return None
             if job.is_restored and worker.sandboxed and job.name not in self._driver.stubs:
                 return None  # a test must not act on the world for real users' data
+            try:
+                args = policy.types().read_arguments(job.args)
+            except Exception as error:
+                self._suspend(obj, job, unfit_data(error))
+                return None
             job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
                 effects.put_operation(job)
-            return self._attempts.begin(job)
+            return self._attempts.begin(job, policy, args)
 
     def _run(self, seq: int, attempt: Attempt) -> None:
         """Runs the operation, and notes its outcome. A seed may lose the run or the outcome, as a crash would."""
@@ -13937,21 +14785,20 @@ class Operations:
         lease.sync()
         if attempt.is_abandoned:  # it was dropped during the sync
             return _RunOutcome()
-        program = worker.program
-        function = self._driver.stubs.get(job.name) or program.operations[job.name]
-        policy = policy_of(program.operations.get(job.name))
+        function = self._driver.stubs.get(job.name) or worker.program.operations[job.name]
+        policy = attempt.policy
         lease.__exit__()
         token = running_operation.set(attempt)
         try:
             with worker.executor.observed("operation", job.object, job.name, job, job.args) as trace:
-                returned = self._call(function, attempt, policy.timeout if policy else None)
+                returned = self._call(function, attempt, policy.timeout)
                 if attempt.is_timed_out:
                     raise attempt.timeout_error()
                 if attempt.is_abandoned:
                     if trace:
                         trace.note("was dropped, so its result is ignored", "", ())
                     return _RunOutcome()
-                result = _storable_result(job.name, returned)
+                result = _storable_result(job.name, policy, returned)
                 if trace:
                     trace.keep_result(result)
             return _RunOutcome(result)
@@ -13968,7 +14815,7 @@ class Operations:
         try:
             if timeout:
                 self._attempts.set_timeout(attempt, timeout)
-            returned = function(*attempt.job.args)
+            returned = function(*attempt.args)
             return self._await(returned, attempt) if inspect.isawaitable(returned) else returned
         finally:
             self._attempts.finish(attempt)
@@ -14948,7 +15795,8 @@ def edit_object(worker: Owner, name: str, sql: str, limit: int | None) -> list[d
                 return []
             db.begin()
             rows = select_rows(db, sql, limit, write=True)
-            _check_edited_values(db)
+            if db.wrote():
+                refuse_unfit_values(db)
             if obj.wrote() and obj.shape:
                 # A projection with no shape is rebuilt before it is next read.
                 effects.update(projection=obj.projection, shape="")
@@ -14974,21 +15822,6 @@ def _operator_sql(db: Database) -> Iterator[None]:
     finally:
         with contextlib.suppress(apsw.ConnectionClosedError):
             db.connection.set_progress_handler(None)
-
-
-def _check_edited_values(db: Database) -> None:
-    """Refuses a row that `put` could not have stored."""
-    if not db.wrote():
-        return
-    for key, value in db.stream("SELECT key, value FROM _melee_values"):
-        if not isinstance(key, str):
-            raise BadInput(f"A key is text, and {key!r} is not.")
-        try:
-            check_value(loads(value)[0], "It")
-            json.loads(value)  # unlike `loads`, this refuses any text after the value
-        except (TypeError, ValueError, RecursionError):
-            advice = "Text needs its quotes: json_quote('text')."
-            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None
 
 
 # ==== src/melee/_operator/check.py ====================================================================================
@@ -15081,7 +15914,8 @@ class Check:
                     return None
                 obj.turn.class_name = class_name
                 kind = "suspended" if obj.suspension else "active"
-                worker.instances.instantiate(obj)
+                built = worker.instances.instantiate(obj)
+                built.refuse_unfit_fields(worker.objects.open_file(obj).db)
                 stage = "Activation"
                 worker.instances.fill_caches(obj)
                 refuse_unfit_work(self.program, snapshot, name)
@@ -18024,7 +18858,10 @@ class Site:
             address = Address(program.classes[cls.__name__].interface, object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
-        args: list[Json] = [Fields(params.items())] if method.labels else []
+        args: list[Json] = []
+        if method.labels:
+            codec = method.types.parameter(0)
+            args = [codec.write_form(params) if codec else Fields(params.items())]
         if is_refresh:
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
@@ -24506,6 +25343,7 @@ __all__ = [
     "scheduled_at",
     "send",
     "sender",
+    "stored",
     "watch",
 ]
 

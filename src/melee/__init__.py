@@ -3,23 +3,25 @@
 A durable object is a named, long-lived Python object with its own SQLite file and timers.
 Save this as app.py, and run `melee dev`, or `python melee.py` beside a copy of the one file:
 
-    from melee import App, Durable
+    from melee import App, Durable, stored
 
     app = App()
 
     class Clock(Durable):
+        ticks = stored(0)
+
         def setup(self):
             self.timer(every=5)
 
         def on_timer(self):
-            self.storage.put("ticks", self.ticks() + 1)
+            self.ticks += 1
 
-        def ticks(self):
-            return self.storage.get("ticks", 0)
+        def show(self):
+            return {"ticks": self.ticks}
 
     @app.get("/")
     def home(request):
-        return {"ticks": Clock.get("hall").ticks()}
+        return Clock.get("hall").show()
 
 Only the names in `__all__` are public. The code is in these packages, and each uses only those above it:
 
@@ -27,7 +29,7 @@ Only the names in `__all__` are public. The code is in these packages, and each 
     _sqlite     connections, logs and their syncs, migrations
     _turns      hosts, leases, turns, transactions, streams
     _storage    the data folder, the store, jobs, pages, checkpoints, app.db, backups, upgrades
-    _objects    what users write (Durable, handles, the outbox, routes, views), and the build that checks it
+    _objects    what users write (Durable, fields, typed values, handles, the outbox, routes, views), and its build
     _worker     the agenda, loaded objects, steps, clients, operations, consumers, the timeline
     _operator   listings, the check, the operator's calls
     _web        HTTP without Trio: requests, responses, live pages, events, WebSockets, error pages
@@ -48,6 +50,7 @@ These words carry it:
     turn      a lock on one object, or on app.db, that serves in order of arrival. A *visit* holds an object's turn
     lease     one thread's request or task: the turns that it holds, the commits that it has seen, and its deadline
     cancel    to end a lease from another thread, at its deadline or at a stop, and to take its turns away
+    attempt   one run of an operation's function. One that times out or is dropped is *abandoned*
     driver    what runs the agenda's tasks: the server, or a sandbox. With a *seed*, a sandbox reorders and repeats work
     chain     the steps that one request, firing or client has brought about, through calls and messages
     stream    an open response that steps send to. It is a *client* of an object, or a *viewer* of a method's *feed*
@@ -103,6 +106,7 @@ from ._objects import (
     scheduled_at,
     send,
     sender,
+    stored,
     watch,
 )
 from ._operator import Operator
@@ -152,6 +156,7 @@ __all__ = [
     "scheduled_at",
     "send",
     "sender",
+    "stored",
     "watch",
 ]
 

@@ -145,7 +145,7 @@ def test_a_suspended_ride_is_found_inspected_and_resumed_by_clicks(example, page
 
 
 def test_the_example_needs_only_the_four_packages(example):
-    missing = ["cronsim", "time_machine", "wsproto", "icalendar", "recurring_ical_events"]
+    missing = ["cronsim", "time_machine", "wsproto", "pydantic", "icalendar", "recurring_ical_events"]
     code = f"import sys; sys.modules.update(dict.fromkeys({missing})); import melee; melee._main()"
     server = example.start(program=[sys.executable, "-c", code])
     display = server.get("/").headers["location"]

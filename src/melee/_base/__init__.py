@@ -52,6 +52,7 @@ from .lazy import http as http
 from .lazy import import_for_feature as import_for_feature
 from .lazy import import_for_server as import_for_server
 from .lazy import import_late as import_late
+from .lazy import import_lock as import_lock
 from .lazy import ipaddress as ipaddress
 from .lazy import jinja2 as jinja2
 from .lazy import mimetypes as mimetypes

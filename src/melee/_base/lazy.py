@@ -14,14 +14,12 @@ from typing import TYPE_CHECKING
 from .errors import Error
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
-_import_lock = threading.RLock()
-os.register_at_fork(
-    before=_import_lock.acquire, after_in_parent=_import_lock.release, after_in_child=_import_lock.release
-)
+import_lock = threading.RLock()
+os.register_at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
 
 
 def import_late(name: str) -> types.ModuleType:
-    with _import_lock:
+    with import_lock:
         return importlib.import_module(name)
 
 

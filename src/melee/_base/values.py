@@ -139,10 +139,13 @@ class _ValueChecker:
             "datetime": "its .timestamp() or .isoformat()",
             "tuple": "a list",
             "set": "a list",
-            "Response": "plain data, and make the response in the route",
         }
-        way_out = ways_out.get(type(value).__name__, "a str, int, float, bool, None, list or dict")
-        raise _Unfit(f"is a {type(value).__name__}, which does not cross as JSON. Use {way_out}")
+        kind = type(value).__name__
+        way_out = ways_out.get(kind, "a str, int, float, bool, None, list or dict")
+        advice = f"Use {way_out}. Or annotate the parameter, result or stored field with its type"
+        if kind == "Response":
+            advice = "Use plain data, and make the response in the route"
+        raise _Unfit(f"is a {kind}, which does not cross as JSON. {advice}")
 
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:

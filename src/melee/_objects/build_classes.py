@@ -14,6 +14,7 @@ from .attributes import unshare_attributes
 from .build_report import BuildReport
 from .build_schemas import SchemaBuild
 from .durable import Durable, fingerprint_of, interface_of, members_of
+from .fields import StoredField
 from .handles import Interface
 from .marks import is_method, projection_of
 from .methods import HOOKS, UNRESERVED, Method, signature_of
@@ -89,11 +90,31 @@ def _check_members(report: BuildReport, cls: type, members: Mapping[str, object]
     for name, member in members.items():
         is_implicit = name == "__hash__" and member is None  # Python sets that on a class that defines __eq__
         if name in _RESERVED and not is_implicit:
-            owner = next(base for base in cls.__mro__ if name in vars(base))
+            owner = _owner_of(cls, name)
             advice = "Use setup or on_load instead." if name == "__init__" else "Choose another name."
             report.add(_class_place(owner, name), f"{owner.__name__}.{name} redefines a reserved name. {advice}")
+        elif type(member) is StoredField:
+            if problem := _field_problem(name, member):
+                report.add(_class_place(_owner_of(cls, name), name), problem)
         elif is_method(member) and not name.startswith("_") and member not in _sound_methods:
             _check_method(report, member)
+
+
+def _owner_of(cls: type, member: str) -> type:
+    return next(base for base in cls.__mro__ if member in vars(base))
+
+
+def _field_problem(name: str, field: StoredField) -> str | None:
+    if name in HOOKS or name.startswith("_melee_"):
+        return f"The field {name} has a reserved name. Choose another name."
+    if field.name != name:
+        return f"The field {name} needs a stored(...) of its own, in the body of its class."
+    try:
+        if field.codec is None:  # a typed default waits for its first use, so that the build needs no pydantic
+            field.new_default()
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def _check_method(report: BuildReport, member: types.FunctionType) -> None:

@@ -43,7 +43,8 @@ def _migrated_image(schema: Schema, tables: str) -> bytes:
     with contextlib.closing(Database.in_memory(tables=tables)) as db:
         apply_migrations(db, schema)
         refuse_lost_parents(db, schema.migrations)
-        seeded = any(db.run(f"SELECT 1 FROM {sql_identifier(table)} LIMIT 1") for table in db.user_schema("table"))
+        filled = [*db.user_schema("table"), *(["_melee_values"] if "_melee_values" in tables else [])]
+        seeded = any(db.run(f"SELECT 1 FROM {sql_identifier(table)} LIMIT 1") for table in filled)
         return empty_image(tables) if seeded else db.image()  # seed rows may hold the time, or random()
 
 

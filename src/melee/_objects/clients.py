@@ -7,7 +7,7 @@ from typing import Any
 
 from .._base import MAX_VALUE, BadInput, loads, stored_form
 from .._turns import Close, Member, Outgoing, Stream
-from .step import StepSlot
+from .slot import StepSlot
 
 
 def as_outgoing(value: object) -> Outgoing:

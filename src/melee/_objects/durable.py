@@ -11,9 +11,9 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Generic, Self, TypeGuard, cast
+from typing import Any, ClassVar, Generic, Self, TypeGuard, cast, overload
 
-from .._base import Json, Record, checked_text, cross, seen_by_users, zoneinfo
+from .._base import Json, Record, Ts, checked_text, cross, seen_by_users, zoneinfo
 from .._storage import ON_TIMER
 from .._turns import Question, SummaryPage, query_host
 from .clients import Client, as_outgoing, stream_of
@@ -23,7 +23,7 @@ from .marks import is_method, projection_of
 from .methods import CLIENT_HOOKS, UNRESERVED, Method
 from .outbox import Outbox
 from .outlines import class_fingerprint
-from .step import StepSlot
+from .slot import StepSlot
 from .storage import Storage
 
 _HEIR_MARK = "durable_class"
@@ -68,7 +68,7 @@ def interface_of(cls: type[Durable]) -> Interface:
     if interface := vars(cls).get("_melee_interface"):
         return cast(Interface, interface)
     members = members_of(cls)
-    methods = {name: Method(cls.__name__, name, member) for name, member in members.items() if is_method(member)}
+    methods = {name: Method(cls, name, member) for name, member in members.items() if is_method(member)}
     ours = vars(Durable).keys() - UNRESERVED
     # A method that cannot take a hook's arguments is the class's own, and is no hook.
     ours |= {hook for hook, given in CLIENT_HOOKS.items() if hook in methods and methods[hook].takes(len(given))}
@@ -89,6 +89,10 @@ def new_instance(cls: type[Durable], slot: StepSlot) -> Durable:
     instance._melee_slot = slot
     instance._melee_storage = Storage(slot)
     return instance
+
+
+def slot_of(instance: Durable) -> StepSlot:
+    return instance._melee_slot  # noqa: SLF001
 
 
 def addressee(method: Callable[..., object], user: str) -> tuple[Address, Method]:
@@ -194,6 +198,29 @@ class Durable:
     def log(self) -> Log:
         return Log(self._melee_slot.step.name)
 
+    @overload
+    def timer(
+        self,
+        *,
+        key: str | None = None,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
+    ) -> None: ...
+    @overload
+    def timer(
+        self,
+        method: Callable[[*Ts], object],
+        *args: *Ts,
+        key: str | None = None,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        tz: str | zoneinfo.ZoneInfo | None = None,
+    ) -> None: ...
     def timer(
         self,
         method: Callable[..., object] = on_timer,
@@ -250,6 +277,8 @@ class Durable:
         """Deletes the object when this step commits. The next call makes a new one."""
         step = self._melee_slot.step
         step.change(step.effects.refuse_dropping_operation, step.name, "destroy()", step.host.is_cancellable)
+        if not step.destroyed:
+            self._melee_slot.save_changes()  # so that only a later change in place is taken for one after the end
         step.destroyed = True
         step.note("destroyed its object")
 

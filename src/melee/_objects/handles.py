@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn, Self
 from urllib.parse import quote
 
-from .._base import MAX_CALL, MELEE_MODULE, Error, Json, T, checked_text, seen_by_users
+from .._base import MAX_CALL, MELEE_MODULE, Error, T, checked_text, seen_by_users
 from .._turns import Host, TurnedAway, after_restore, find_host, on_trio_thread, this_thread
 from .methods import Method
 
@@ -108,13 +108,14 @@ def address_of(value: object) -> Address | None:
     return value._address if isinstance(value, Handle) else None  # noqa: SLF001
 
 
-def _forwarder(method: Method) -> Callable[..., Json]:
+def _forwarder(method: Method) -> Callable[..., object]:
     """The method of a handle that calls a method of its object."""
 
-    def forward(handle: Handle, /, *args: object, **named: object) -> Json:
+    def forward(handle: Handle, /, *args: object, **named: object) -> object:
         arguments = method.arguments(args, named, MAX_CALL)
         address = handle._address  # noqa: SLF001
-        return address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
+        result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
+        return method.types.read_result(result)
 
     forward.__name__ = method.name
     forward.__doc__ = method.function.__doc__

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeGuard, overload
 
 from .._base import F, as_seconds
 from .methods import signature_of
+from .signature_types import SignatureTypes
 
 _OPERATION_MARK = "melee_operation"
 _PROJECTION_MARK = "melee_projection"
@@ -28,6 +29,7 @@ class RetryPolicy(NamedTuple):
     cancellable: bool
     timeout: float | None  # in seconds, for each attempt
     signature: inspect.Signature
+    types: Callable[[], SignatureTypes]  # which waits for its first use, as an annotation may name a later class
 
 
 class _ProjectionMark(NamedTuple):
@@ -84,7 +86,9 @@ def operation(
         return functools.partial(
             operation, retries=retries, at_most_once=at_most_once, cancellable=cancellable, timeout=timeout
         )
-    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature_of(function)))
+    signature = signature_of(function)
+    its_types = functools.cache(functools.partial(SignatureTypes, function, function.__name__, signature, None))
+    setattr(function, _OPERATION_MARK, RetryPolicy(retries, at_most_once, cancellable, seconds, signature, its_types))
     return function
 
 

@@ -1,4 +1,4 @@
-"""`melee.send` and `melee.read`, and what a reply, an operation and a consumer are given.
+"""`melee.send` and `melee.read`, and what a firing, an operation and a consumer may ask or are given.
 
 These ask the host or the running step, and keep nothing themselves.
 """
@@ -8,55 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Generic, Literal
+from typing import Any
 
-from .._base import DAY, FOREVER, Error, T, Ts, as_seconds, checked_text, seen_by_users
+from .._base import DAY, FOREVER, Error, T, Ts, as_seconds, checked_text
 from .._storage import Timer
-from .._turns import OperationRun, SentMessage, StoredReply, query_host, running_operation, this_thread
+from .._turns import OperationRun, SentMessage, query_host, running_operation, this_thread
 from .durable import Durable, addressee
 from .handles import address_of
+from .replies import Accepted, Reply, reply_from
 from .step import Step
-
-
-@seen_by_users
-class _Unknown:
-    def __repr__(self) -> str:
-        return "melee.UNKNOWN"
-
-
-UNKNOWN: Any = _Unknown()
-"""The result of an at-most-once operation that may or may not have run."""
-
-
-@dataclass(frozen=True)
-class Accepted(Generic[T]):
-    """The message was applied, and its method returned `value`."""
-
-    value: T
-    status: Literal["Accepted"] = "Accepted"
-
-
-@dataclass(frozen=True)
-class Rejected:
-    """The message's method raised `Reject(reason)`."""
-
-    reason: Any
-    status: Literal["Rejected"] = "Rejected"
-
-
-@dataclass(frozen=True)
-class Unapplied:
-    """The message has no reply: its object is suspended or absent, or its request id stands for another."""
-
-    status: Literal["Suspended", "NotFound", "Reused"]
-
-
-Reply = Accepted[T] | Rejected | Unapplied
-
-
-def reply_from(stored: StoredReply) -> Reply[Any]:
-    kinds: dict[str, Callable[..., Reply[object]]] = {"Accepted": Accepted, "Rejected": Rejected}
-    return kinds.get(stored["status"], Unapplied)(**stored)
 
 
 def send(
@@ -79,7 +39,10 @@ def send(
         "request_id": checked_text(request_id, "A request id"),
         "keep": None if keep == FOREVER else as_seconds(keep, "keep"),
     }
-    return reply_from(address.ask(lambda host: host.send(address.name, message)))
+    stored_reply = address.ask(lambda host: host.send(address.name, message))
+    reply = reply_from(stored_reply)
+    codec = receiver.types.result
+    return Accepted(codec.read(reply.value)) if codec and isinstance(reply, Accepted) else reply
 
 
 def _innermost_step() -> Step | None:
@@ -132,14 +95,6 @@ class Retry(Error):
 
     def __str__(self) -> str:
         return "The operation asked for another try" + ("." if self.after is None else f" in {self.after:g} s.")
-
-
-@seen_by_users
-class ErrorText(str):
-    """What `failed` is given: the error as a line of text, with its class's name and the reason of a `Reject`."""
-
-    remote_class: str
-    reason: Any
 
 
 def read(handle: Durable) -> Any:

@@ -1,18 +1,19 @@
 """A durable class's methods, and the arguments that they take.
 
-Arguments leave here as checked copies, by position. No annotation is ever evaluated.
+Arguments leave here as checked copies in JSON, by position. No annotation is evaluated before a method's first use.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
-import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from .._base import MAX_VALUE, Json, cross, cross_each, import_late
+from .._base import MAX_VALUE, Json, import_late
 from .outlines import SourceLine, place_of, retry_parse
+from .signature_types import SignatureTypes
 
 HOOKS = ("setup", "on_timer", "on_load")
 CLIENT_HOOKS = {"on_connect": ["client"], "on_message": ["client", "message"], "on_disconnect": ["client"]}
@@ -52,9 +53,10 @@ def bind_arguments(
 class Method:
     """A method of a durable class, and the arguments that it takes."""
 
-    def __init__(self, class_name: str, name: str, function: Callable[..., object]) -> None:
+    def __init__(self, cls: type, name: str, function: Callable[..., object]) -> None:
+        self._cls = cls
         self.name = name
-        self.title = f"{class_name}.{name}"
+        self.title = f"{cls.__name__}.{name}"
         self.function = function
         self.has_client_hooks_name = name in CLIENT_HOOKS
         self.signature = signature_after_self(function)
@@ -66,6 +68,10 @@ class Method:
         # A list or dict as a default is passed as a copy too, or every object of the class would share it.
         mutable = [count for count, each in enumerate(parameters, 1) if isinstance(each.default, list | dict)]
         self._given = max([self.required, *mutable])  # the fewest arguments that are passed
+
+    @functools.cached_property
+    def types(self) -> SignatureTypes:
+        return SignatureTypes(self.function, self.title, self.signature, self._cls)
 
     def takes(self, count: int) -> bool:
         return self.required <= count <= self._most
@@ -84,12 +90,12 @@ class Method:
     def arguments(
         self, args: Sequence[object], named: Mapping[str, object] | None = None, limit: int = MAX_VALUE
     ) -> list[Json]:
-        """Copies of the arguments, by position."""
+        """The arguments as JSON, by position."""
         if len(self.labels) < len(args) <= self._most:  # some go to *args
-            return cross_each(args)
+            return self.types.write_arguments(args)
         if named or not self._given <= len(args) <= len(self.labels):
             bound = bind_arguments(self.title, self.signature, args, named or {})
             last = max(map(list(self.signature.parameters).index, bound.arguments), default=-1)
             bound.apply_defaults()
             args = bound.args[: max(last + 1, self._given)]
-        return list(map(cross, args, self.labels, itertools.repeat(limit))) if args else []
+        return self.types.write_arguments(args, limit) if args else []

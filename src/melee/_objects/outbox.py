@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import overload
 
-from .._base import Defect, Ts, checked_text, cross_each, seen_by_users, stored_form
+from .._base import Defect, Json, T, Ts, checked_text, seen_by_users, stored_form
 from .._storage import AT_ONCE, Message, Operation
 from .handles import Address
 from .marks import policy_of
 from .methods import Method, bind_arguments
-from .step import StepSlot
+from .replies import UNKNOWN, ErrorText, Reply
+from .slot import StepSlot
 
 
 @seen_by_users
@@ -33,25 +34,25 @@ class Outbox:
 
     def send(
         self,
-        method: Callable[[*Ts], object],
+        method: Callable[[*Ts], T],
         *args: *Ts,
         after: float | timedelta | None = None,
         at: float | datetime | None = None,
         key: str | None = None,
-        then: Callable[[Any], object] | None = None,
+        then: Callable[[Reply[T]], object] | None = None,
     ) -> None:
         """Sends a message, applied exactly once. `then` gets its reply. It replaces a delayed one under `key`."""
         step = self._slot.step
         address, receiver = self._addressee(method, "outbox.send")
         arguments = receiver.arguments(args)
-        reply_to = self._callback(then, "then", 1)
+        reply_to = self._callback(then, "then")
         is_to_other = address.name != step.name
         if is_to_other and receiver.name not in address.interface.public:
             raise TypeError(f"{receiver.title} is not public, so only that object can send to it.")
         due = step.due(after, at)
         self._free(key)
         if step.trace:
-            step.trace.note("sent", f"{address.name} → {receiver.name}", (args,) if args else (), due)
+            step.trace.note("sent", f"{address.name} → {receiver.name}", (arguments,) if arguments else (), due)
         message = Message(
             seq=None,
             object=address.name,
@@ -73,11 +74,29 @@ class Outbox:
             message = message._replace(due=due, key=None if key is None else checked_text(key, "A key"))
         step.change(functools.partial(step.effects.put_message, message, is_new=True))
 
+    @overload
     def start(
         self,
         key: str,
-        operation: Callable[[*Ts], object],
+        operation: Callable[[*Ts], Awaitable[T]],
         *args: *Ts,
+        then: Callable[[T, *Ts], object] | None = None,
+        failed: Callable[[ErrorText, *Ts], object] | None = None,
+    ) -> None: ...
+    @overload
+    def start(
+        self,
+        key: str,
+        operation: Callable[[*Ts], T],
+        *args: *Ts,
+        then: Callable[[T, *Ts], object] | None = None,
+        failed: Callable[[ErrorText, *Ts], object] | None = None,
+    ) -> None: ...
+    def start(
+        self,
+        key: str,
+        operation: Callable[..., object],
+        *args: object,
         then: Callable[..., object] | None = None,
         failed: Callable[..., object] | None = None,
     ) -> None:
@@ -90,14 +109,15 @@ class Outbox:
             raise Defect(f"The operation under {key!r} was started by an object that has been destroyed.")
         bind_arguments(operation.__name__, policy.signature, args, {})
         step.host.learn_operation(operation)
+        arguments = policy.types().write_arguments(args)
         started = Operation(
             seq=None,
             object=step.name,
             due=AT_ONCE,
             name=operation.__name__,
-            args=cross_each(args),
-            then=self._callback(then, "then", 1 + len(args)),
-            failed=self._callback(failed, "failed", 1 + len(args)),
+            args=arguments,
+            then=self._callback(then, "then", arguments),
+            failed=self._callback(failed, "failed", arguments),
             key=checked_text(key, "An operation's key"),
             idempotency_key=os.urandom(16).hex(),
             run_id=step.host.run_id,
@@ -106,7 +126,7 @@ class Outbox:
         self._free(started.key)
         step.change(functools.partial(step.effects.put_operation, started, is_new=True))
         if step.trace:
-            step.trace.note("started", operation.__name__, (args,) if args else ())
+            step.trace.note("started", operation.__name__, (arguments,) if arguments else ())
 
     def publish(self, topic: str, value: object) -> None:
         """Appends an entry to the app's log."""
@@ -129,11 +149,14 @@ class Outbox:
         if key is not None:
             self._slot.step.free_key(checked_text(key, "A key"), f"Using the key {key!r} again")
 
-    def _callback(self, method: Callable[..., object] | None, role: str, count: int) -> str | None:
-        """The name of the method that was given as `then=` or `failed=`, which will get `count` arguments."""
+    def _callback(self, method: Callable[..., object] | None, role: str, arguments: Sequence[Json] = ()) -> str | None:
+        """The name of the method that was given as `then=` or `failed=`, to get an outcome and the arguments."""
         if method is None:
             return None
         own = self._own_method(method, self._slot.step.name, f"{role}=")
+        count = 1 + len(arguments)
         if not own.takes(count):
             raise TypeError(f"{role}= will be given {count} argument(s), which {own.title}{own.signature} cannot take.")
+        if arguments and own.types.converts_arguments:  # a misfit is refused now, before the operation has run
+            own.types.read_arguments([UNKNOWN, *arguments])
         return own.name

@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base import GRACE_SECONDS, MAX_BODY, Clock, Error, file_and_line, python_clocks
-from .._sqlite import Schema
+from .._sqlite import Database, Schema
 from .._storage import DataHost, Folder, renamed
 from .attributes import has_attribute_defaults
 from .durable import Durable
+from .fields import fields_of
 from .handles import Interface
 from .marks import RetryPolicy, policy_of
 from .messages import Entry
 from .methods import CLIENT_HOOKS, Method
 from .outlines import definition_of
 from .routes import Route, Router
+from .slot import VALUE_SQL
 from .sources import clock_readings
 from .views import Views
 
@@ -101,6 +103,13 @@ class BuiltClass:
     def has_attribute_defaults(self) -> bool:
         """Whether the class gives a value to an attribute that is not written as a constant."""
         return has_attribute_defaults(self.type)
+
+    def refuse_unfit_fields(self, db: Database) -> None:
+        """Raises if an object has stored a value that its field's type cannot read."""
+        for name, stored_field in fields_of(self.type).items():
+            if stored_field.codec:
+                for (text,) in db.run(VALUE_SQL, name):
+                    stored_field.decode(text)
 
     def check_client_hooks(self) -> None:
         """A wrong hook is no fault of the build, since a class that is never joined may use these names as it likes."""

@@ -75,8 +75,11 @@ class Step(Transaction):
     def change(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         """Like `use`, for work that writes."""
         if self.reader:
-            raise OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
+            raise self.only_reads()
         return self.use(work, *args)
+
+    def only_reads(self) -> OnlyReads:
+        return OnlyReads(f"{self.reader} may only read. Write in setup or in another method.")
 
     def note(self, verb: str, subject: str = "", *values: object, due: float | None = None) -> None:
         """Tells the timeline of a change, if one is kept. A caller that has to format text asks `trace` first."""
@@ -152,10 +155,3 @@ class Step(Transaction):
             self.note("undid what it did inside a transaction")
             self.destroyed = False
             raise
-
-
-class StepSlot:
-    """Holds an instance's latest step. What users keep across steps, such as `self.storage`, finds the step here."""
-
-    __slots__ = ("step",)
-    step: Step

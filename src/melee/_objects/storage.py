@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._base import MAX_KEY, BadInput, T, loads, seen_by_users, stored_form
 from .._turns import Sql
-from .step import StepSlot
+from .slot import StepSlot
+from .step import Step
 
 
 @seen_by_users
@@ -20,6 +21,8 @@ class Storage(Sql):
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         step = self._slot.step.alive()
+        if self._slot.held:
+            self._slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             noun = "rows" if count > 1 else "row"
@@ -28,7 +31,17 @@ class Storage(Sql):
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Undoes the block's part of the step if the block raises. It nests."""
-        return self._slot.step.alive().savepoint()
+        return self._block(self._slot.step.alive())
+
+    @contextlib.contextmanager
+    def _block(self, step: Step) -> Iterator[None]:
+        self._slot.save_changes()
+        with step.savepoint():
+            try:
+                yield
+            except BaseException:
+                self._slot.detach_all()
+                raise
 
     @property
     def last_id(self) -> int:
@@ -37,25 +50,31 @@ class Storage(Sql):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
-        step = self._slot.step.alive()
-        rows = step.use(step.db.run, "SELECT value FROM _melee_values WHERE key = ?", self._key(key))
-        return loads(rows[0][0])[0] if rows else default
+        slot = self._slot
+        if self._key(key) in slot.held:
+            slot.save(key)
+        text = slot.read(key)
+        return default if text is None else loads(text)[0]
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
-        step = self._slot.step.alive()
+        slot = self._slot
         # A character takes at most four bytes, so a short key need not be encoded.
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
-        sql = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
-        step.change(step.db.write, sql, key, stored_form(value, "value"))
-        step.note("put", key, value)
+        slot.write(key, stored_form(value, "value"))
+        slot.step.note("put", key, value)
+        if slot.cached or slot.held:
+            slot.detach(key)
         return value
 
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._slot.step.alive()
-        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", self._key(key))
+        if self._key(key) in self._slot.held:
+            self._slot.save(key)
+        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", key)
+        self._slot.detach(key)
         if gone:
             step.note("deleted", key)
         return bool(gone)

@@ -20,6 +20,7 @@ from .._base import Error, Json, NotFound, Outage, T, Ts, asyncio, seen_by_users
 from .._turns import Close, Outgoing, Stream, find_host, in_trio_task, nearby_hosts
 from .durable import addressee
 from .handles import Address
+from .methods import Method
 
 _SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
 
@@ -117,7 +118,7 @@ class Subscriber(Stream):
 class _Watch(Generic[T]):
     """What `watch` gives. It subscribes at its first use, and again whenever the objects get another host."""
 
-    def __init__(self, address: Address, method: str, args: list[Json]) -> None:
+    def __init__(self, address: Address, method: Method, args: list[Json]) -> None:
         self._address = address
         self._method = method
         self._args = args
@@ -144,7 +145,7 @@ class _Watch(Generic[T]):
             return
         host = address.host()
         try:
-            host.subscribe(subscriber, address.name, self._method, self._args, address.create and is_first)
+            host.subscribe(subscriber, address.name, self._method.name, self._args, address.create and is_first)
         except Error as error:
             if is_first or not (host.closed or host.is_leaving or isinstance(error, NotFound | Outage)):
                 raise
@@ -171,6 +172,9 @@ class _Watch(Generic[T]):
         self._shown = text or self._shown
         return is_new
 
+    def _result(self) -> T:
+        return cast(T, self._method.types.read_result(json.loads(cast(str, self._shown))))
+
     def __iter__(self) -> Self:
         return self
 
@@ -185,7 +189,7 @@ class _Watch(Generic[T]):
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
             else:
                 subscriber.wait()
-        return cast(T, json.loads(cast(str, self._shown)))
+        return self._result()
 
     def __aiter__(self) -> Self:
         return self
@@ -200,7 +204,7 @@ class _Watch(Generic[T]):
                 await call(self._subscribe)
             else:  # the app has been closed
                 raise StopAsyncIteration
-        return cast(T, json.loads(cast(str, self._shown)))
+        return self._result()
 
     def close(self) -> None:
         """Stops watching, as dropping it does too. Whoever is waiting for a result comes to the end."""
@@ -219,4 +223,4 @@ class _Watch(Generic[T]):
 def watch(method: Callable[[*Ts], T], *args: *Ts) -> _Watch[T]:
     """The result of `handle.method`, at once and whenever it changes, for a `for` or an `async for`."""
     address, watched = addressee(method, "melee.watch")
-    return _Watch(address, watched.name, watched.arguments(args))
+    return _Watch(address, watched, watched.arguments(args))

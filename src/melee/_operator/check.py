@@ -102,7 +102,8 @@ class Check:
                     return None
                 obj.turn.class_name = class_name
                 kind = "suspended" if obj.suspension else "active"
-                worker.instances.instantiate(obj)
+                built = worker.instances.instantiate(obj)
+                built.refuse_unfit_fields(worker.objects.open_file(obj).db)
                 stage = "Activation"
                 worker.instances.fill_caches(obj)
                 refuse_unfit_work(self.program, snapshot, name)

@@ -7,15 +7,14 @@ object that is suspended or cannot be migrated.
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Iterator
 
 import apsw
 
-from .._base import BadInput, Error, Json, NotFound, Outage, check_value, loads
-from .._sqlite import Database, OnlyReads, is_vacuum
+from .._base import BadInput, Error, Json, NotFound, Outage
+from .._sqlite import Database, OnlyReads, is_vacuum, refuse_unfit_values
 from .._storage import Store, Task, object_snapshot
 from .._worker import Commit, Owner, Visit
 
@@ -59,7 +58,8 @@ def edit_object(worker: Owner, name: str, sql: str, limit: int | None) -> list[d
                 return []
             db.begin()
             rows = select_rows(db, sql, limit, write=True)
-            _check_edited_values(db)
+            if db.wrote():
+                refuse_unfit_values(db)
             if obj.wrote() and obj.shape:
                 # A projection with no shape is rebuilt before it is next read.
                 effects.update(projection=obj.projection, shape="")
@@ -85,18 +85,3 @@ def _operator_sql(db: Database) -> Iterator[None]:
     finally:
         with contextlib.suppress(apsw.ConnectionClosedError):
             db.connection.set_progress_handler(None)
-
-
-def _check_edited_values(db: Database) -> None:
-    """Refuses a row that `put` could not have stored."""
-    if not db.wrote():
-        return
-    for key, value in db.stream("SELECT key, value FROM _melee_values"):
-        if not isinstance(key, str):
-            raise BadInput(f"A key is text, and {key!r} is not.")
-        try:
-            check_value(loads(value)[0], "It")
-            json.loads(value)  # unlike `loads`, this refuses any text after the value
-        except (TypeError, ValueError, RecursionError):
-            advice = "Text needs its quotes: json_quote('text')."
-            raise BadInput(f"The value under {key!r} would not be JSON. {advice}") from None

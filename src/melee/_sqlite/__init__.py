@@ -32,4 +32,5 @@ from .migrations import versions_of as versions_of
 from .outages import disk_errors as disk_errors
 from .outages import is_transient as is_transient
 from .outages import storage_error as storage_error
+from .stored_values import refuse_unfit_values as refuse_unfit_values
 from .wal import Wal as Wal

@@ -299,7 +299,7 @@ class Database:
             self._refusal = f"SQL cannot set PRAGMA {first}: {why}."
         elif action in (apsw.SQLITE_ATTACH, apsw.SQLITE_DETACH):
             self._refusal = "SQL cannot ATTACH another database: a transaction covers one file."
-        elif self._guard == "edit" and first == "_melee_values" and action in _ROW_CHANGES:
+        elif self._guard != "step" and first == "_melee_values" and action in _ROW_CHANGES:
             return apsw.SQLITE_OK
         elif first.startswith("_melee_") or second.startswith("_melee_"):
             self._refusal = "SQL cannot change what is named _melee_*: those tables are melee's own."

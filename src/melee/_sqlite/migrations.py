@@ -18,6 +18,7 @@ import apsw
 
 from .._base import Error, Fault, Outage, digest
 from .database import Database
+from .stored_values import refuse_unfit_values
 
 MIGRATIONS_TABLE = "CREATE TABLE _melee_migrations (number INTEGER PRIMARY KEY, fingerprint TEXT);"
 _SQL_TOKEN = re.compile(  # a comment, or else a token of SQL, which is group 1
@@ -334,6 +335,8 @@ def _apply_migration(db: Database, migration: Migration) -> None:
     try:
         for line, sql in migration.statements:  # noqa: B007 (the handler reads it)
             db.execute(sql, limit=0, guard="migration")
+        if any("_melee_values" in sql.lower() for _, sql in migration.statements):
+            refuse_unfit_values(db)
         for table, _, parent, _ in db.run("SELECT * FROM pragma_foreign_key_check LIMIT 1"):
             raise Error(f"it leaves rows of {table} whose foreign key matches nothing in {parent}")
     except Outage:

@@ -67,6 +67,12 @@ class StoredCall(NamedTuple):
     argument_count: int
 
 
+def _work_of(name: str | None) -> str:
+    """A condition for the work of the object ?1, or with no name for all work, but for the job ?2."""
+    mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
+    return f"({mine if name else 'TRUE'}) AND seq IS NOT ?2"
+
+
 class JobTable:
     def __init__(self, store: StoreAccess) -> None:
         self._store = store
@@ -225,13 +231,12 @@ class JobTable:
 
     def stored_calls(self, name: str | None, but: int | None) -> Iterator[StoredCall]:
         """Each distinct call that one object's work is going to make, except the job `but`, or with None all work."""
-        mine = "(object = ?1 AND (queue <> 'inbox' OR sender IS NULL)) OR (sender = ?1 AND sender <> object)"
         sql = f"""SELECT DISTINCT
             {sql_class_of("coalesce(receiver, object)")}, {sql_class_of("coalesce(sender, object)")},
             coalesce(json_array_length(body, '$.args'), 0) + (coalesce(body -> 'reply', body -> 'unknown') NOT NULL),
             body ->> 'method', body ->> 'operation', body ->> 'then', body ->> 'failed',
             iif(sender = coalesce(?1, sender), reply_to, NULL)
-            FROM jobs WHERE ({mine if name else "TRUE"}) AND seq IS NOT ?2"""
+            FROM jobs WHERE {_work_of(name)}"""
         for receiver, sender, count, method, operation, then, failed, reply_to in self._store.scan(sql, name, but):
             calls = [
                 StoredCall(receiver, "method", method, count),
@@ -241,6 +246,10 @@ class JobTable:
                 StoredCall(receiver, "operation", operation, count),
             ]
             yield from (call for call in calls if call.name)
+
+    def work_of(self, name: str | None, but: int | None) -> Iterator[Job]:
+        """The jobs that make the `stored_calls`."""
+        return map(job_from, self._store.scan(f"SELECT * FROM jobs WHERE {_work_of(name)}", name, but))
 
     # For the sandbox
 

@@ -194,7 +194,10 @@ class Site:
             address = Address(program.classes[cls.__name__].interface, object_id(id), route.create)
         except BadInput as bad:
             raise NotFound(str(bad)) from None
-        args: list[Json] = [Fields(params.items())] if method.labels else []
+        args: list[Json] = []
+        if method.labels:
+            codec = method.types.parameter(0)
+            args = [codec.write_form(params) if codec else Fields(params.items())]
         if is_refresh:
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:

@@ -18,7 +18,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 
 from .._base import MAX_OPERATIONS, Outage, seen_by_users
-from .._objects import ProgramHost
+from .._objects import ProgramHost, RetryPolicy
 from .._storage import Operation, Store, StoreView, Task
 from .._turns import Host, Lease, OperationRun, this_thread
 from .agenda import Agenda
@@ -42,9 +42,11 @@ class Attempt(OperationRun):
     is_abandoned = False
     interrupt: Callable[[], None] | None = None  # cancels an async function. Any thread may call it
 
-    def __init__(self, host: Host, job: Operation, lease: Lease) -> None:
+    def __init__(self, host: Host, job: Operation, policy: RetryPolicy, args: list[object], lease: Lease) -> None:
         super().__init__(host, job.idempotency_key, job.runs)
         self.job = job
+        self.policy = policy
+        self.args = args  # the job's, as the function's annotations have them
         self._lease = lease
 
     def is_cancelled(self) -> bool:
@@ -101,11 +103,11 @@ class Attempts:
             self.tasks += 1
         return names
 
-    def begin(self, job: Operation) -> Attempt:
+    def begin(self, job: Operation, policy: RetryPolicy, args: list[object]) -> Attempt:
         """The caller holds the object's turn, so any step that drops the job will find the attempt."""
         lease = this_thread.lease
         assert lease and job.seq
-        attempt = Attempt(self._host, job, lease)
+        attempt = Attempt(self._host, job, policy, args, lease)
         with self.lock:
             self._running[job.seq] = attempt
             self.begun += 1

@@ -58,7 +58,8 @@ class Executor:
         lease = obj.lease
         instance = obj.instance
         assert instance is not None and obj.file
-        step = obj.slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
+        slot = obj.slot
+        step = slot.step = Step(obj.turn.name, lease, self._host, obj.file, obj.effects, self._objects.rooms)
         lease.see(obj.wal, obj.commit)  # the method may pass on what it reads, before the visit ends
         if job:
             step.job = job
@@ -74,11 +75,14 @@ class Executor:
         try:
             with step:
                 result = getattr(instance, method)(*args)
+                if slot.held:
+                    slot.save_changes()
         except Outage as outage:
             if job is None or step.broken or lease.cancellation:
                 raise
             raise DownstreamOutage(*outage.args).with_traceback(outage.__traceback__) from outage
         finally:
+            slot.held.clear()
             if outermost:
                 lease.deadline = math.inf
         if step.destroyed:
@@ -100,18 +104,28 @@ class Executor:
         with self.observed(kind, obj.turn.name, method, job, args) as trace, Commit(self._objects, obj) as effects:
             if job:
                 self._remove_or_repeat(effects, job)
+            assert obj.built
+            known = None if kind == "client" else obj.built.interface.methods.get(method)  # a hook is never converted
+            if args and known and known.types.converts_arguments:
+                args = known.types.read_arguments(args)
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
+                limit = MAX_VALUE if job else MAX_CALL
+                codec = known.types.result if known else None
                 try:
-                    keep = trace.keep_result if trace else None
-                    result = cross(result, "result", MAX_VALUE if job else MAX_CALL, keep)
+                    if codec is None:
+                        result = cross(result, "result", limit, trace.keep_result if trace else None)
+                    else:
+                        result = codec.write(result, limit)
+                        if trace:
+                            trace.keep_result(result)
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if isinstance(job, Message):
                     effects.reply(job, {"status": "Accepted", "value": result}, self._host.now())
             elif trace and result is not None:
                 trace.keep_result(result)
-            if obj.built and (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
+            if (obj.built.projection or obj.shape) and not effects.destroys and obj.wrote():
                 self.project(obj)
             if (
                 self._faults
@@ -160,6 +174,8 @@ class Executor:
         method = obj.built.projection
         if method:
             view = self.run(obj, method.name, reading=True)
+            if method.types.result:
+                view = method.types.result.write(view)
             if not isinstance(view, dict):
                 raise TypeError(f"{method.title} is a projection, so it returns a dict, not {view!r}.")
             text = stored_form(view, "projection")

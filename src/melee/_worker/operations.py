@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from .._base import (
-    BadInput,
     Defect,
     Error,
     Json,
@@ -26,7 +25,7 @@ from .._base import (
     logger,
     seen_by_users,
 )
-from .._objects import Retry, policy_of
+from .._objects import Retry, RetryPolicy, policy_of
 from .._storage import Job, Operation, OperationFailure, Task
 from .._turns import running_operation, this_thread
 from .attempts import Attempt
@@ -34,6 +33,7 @@ from .failures import reason_of
 from .injected_faults import FaultKind
 from .loaded import Commit, Visit
 from .loaded_object import LoadedObject
+from .stored_work import unfit_data
 from .suspensions import suspend_object
 from .worker import Worker
 
@@ -66,11 +66,12 @@ def _is_asyncios_complaint(error: Exception) -> bool:
     return type(error) in (RuntimeError, TypeError) and str(error).startswith(complaints)
 
 
-def _storable_result(operation: str, result: object) -> Json:
+def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        copy: Json = cross(result, "result")
+        codec = policy.types().result
+        copy: Json = codec.write(result) if codec else cross(result, "result")
         encode_value(copy)  # which refuses a result past the limit
-    except (TypeError, BadInput) as error:
+    except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
     return copy
 
@@ -178,7 +179,8 @@ class Operations:
             if job.due > worker.now():
                 worker.agenda.plan(Task("operation", seq), job.due)
                 return None
-            at_most_once = program.policy(job.name).at_most_once
+            policy = program.policy(job.name)
+            at_most_once = policy.at_most_once
             if job.is_begun or (at_most_once and job.is_restored):
                 self._outcomes[seq] = _RunOutcome(is_unknown=True)
                 self._suspects.clear(seq)
@@ -189,10 +191,15 @@ class Operations:
                 return None
             if job.is_restored and worker.sandboxed and job.name not in self._driver.stubs:
                 return None  # a test must not act on the world for real users' data
+            try:
+                args = policy.types().read_arguments(job.args)
+            except Exception as error:
+                self._suspend(obj, job, unfit_data(error))
+                return None
             job = job._replace(is_begun=at_most_once, run_id=worker.run_id, runs=job.runs + 1)
             with Commit(worker.objects, obj) as effects:
                 effects.put_operation(job)
-            return self._attempts.begin(job)
+            return self._attempts.begin(job, policy, args)
 
     def _run(self, seq: int, attempt: Attempt) -> None:
         """Runs the operation, and notes its outcome. A seed may lose the run or the outcome, as a crash would."""
@@ -222,21 +229,20 @@ class Operations:
         lease.sync()
         if attempt.is_abandoned:  # it was dropped during the sync
             return _RunOutcome()
-        program = worker.program
-        function = self._driver.stubs.get(job.name) or program.operations[job.name]
-        policy = policy_of(program.operations.get(job.name))
+        function = self._driver.stubs.get(job.name) or worker.program.operations[job.name]
+        policy = attempt.policy
         lease.__exit__()
         token = running_operation.set(attempt)
         try:
             with worker.executor.observed("operation", job.object, job.name, job, job.args) as trace:
-                returned = self._call(function, attempt, policy.timeout if policy else None)
+                returned = self._call(function, attempt, policy.timeout)
                 if attempt.is_timed_out:
                     raise attempt.timeout_error()
                 if attempt.is_abandoned:
                     if trace:
                         trace.note("was dropped, so its result is ignored", "", ())
                     return _RunOutcome()
-                result = _storable_result(job.name, returned)
+                result = _storable_result(job.name, policy, returned)
                 if trace:
                     trace.keep_result(result)
             return _RunOutcome(result)
@@ -253,7 +259,7 @@ class Operations:
         try:
             if timeout:
                 self._attempts.set_timeout(attempt, timeout)
-            returned = function(*attempt.job.args)
+            returned = function(*attempt.args)
             return self._await(returned, attempt) if inspect.isawaitable(returned) else returned
         finally:
             self._attempts.finish(attempt)

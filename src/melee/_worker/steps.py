@@ -25,15 +25,12 @@ from .._base import (
     RemoteError,
     Suspended,
     backoff,
-    cross,
-    cross_each,
     explain_error,
     is_ctrl_c,
     log_failure,
     logger,
     printable,
 )
-from .._objects import UNKNOWN, ErrorText, reply_from
 from .._storage import FIRST, Message, Timer
 from .._turns import StoredReply
 from .executor import Executor
@@ -43,25 +40,11 @@ from .injected_faults import InjectedCrash
 from .instances import Instances
 from .loaded import Commit, LoadedObjects
 from .loaded_object import LoadedObject
+from .stored_work import job_arguments
 from .suspects import Suspects
 from .suspensions import message_facts, suspend_object
 
 _StepJob = TypeVar("_StepJob", bound=Timer | Message)
-
-
-def _job_arguments(job: Timer | Message) -> list[object]:
-    """The arguments of a job's method, led by the reply, the unknown result or the error that it may report."""
-    args: list[object] = [*cross_each(job.args)] if job.args else []  # a copy, since a job that fails is stored
-    if isinstance(job, Message):
-        if job.reply:
-            return [reply_from(job.reply), *args]
-        if job.is_unknown:
-            return [UNKNOWN, *args]
-        if job.failure:
-            error = args[0] = ErrorText(args[0])
-            error.remote_class = job.failure.remote_class
-            error.reason = cross(job.failure.reason, "reason")
-    return args
 
 
 class Steps:
@@ -172,7 +155,7 @@ class Steps:
         # A job's writes make feeds stale, even if the job runs inside the refresh of a feed.
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
-            result = self._executor.step(obj, job.kind, job.method, _job_arguments(job), job)
+            result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
             if isinstance(job, Timer):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}

@@ -1,0 +1,303 @@
+"""Turns typed values into JSON and back, with pydantic. No other module knows of pydantic.
+
+Nothing is lost in silence. A value is written only if its JSON reads back equal to it, and JSON is read only if the
+type has a place for all of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import reprlib
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from .._base import (
+    MAX_NESTING,
+    MAX_VALUE,
+    BadInput,
+    Json,
+    check_value,
+    cross,
+    dumps,
+    encode_value,
+    import_for_feature,
+    import_late,
+    import_lock,
+)
+from .plain_types import is_plain
+
+_BYTES_AS_BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}  # pydantic's is the URL-safe kind
+_USERS_PARTS = ("default", "expected", "members", "metadata")  # of a schema: they hold values, and no schema
+
+
+class _Core(NamedTuple):
+    """What pydantic has compiled for one type."""
+
+    serialize: Callable[..., bytes]
+    validate: Callable[..., Any]
+    to_text: Callable[..., bytes]
+    from_text: Callable[..., Json]
+
+
+class _Misfit(Exception):
+    """A value or its JSON does not fit the type. The path leads to the part that is at fault."""
+
+    def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
+        self.problem = problem
+        self.path = "".join(f"[{dumps(key) if isinstance(key, str) else key}]" for key in path)
+
+
+class _OtherType(_Misfit):
+    """A value is not of the type at all. It may yet be the JSON of one that is."""
+
+
+def codec_for(hint: object, name: str) -> Codec | None:
+    """The codec for an evaluated annotation, or None if it is plain JSON. Errors call the value by the `name`."""
+    return None if is_plain(hint) else Codec(hint, name)
+
+
+class Codec:
+    """Converts the values of one annotated parameter, result or field. pydantic is imported for the first of them."""
+
+    def __init__(self, hint: object, name: str) -> None:
+        self._hint = hint
+        self._name = name
+        self._core: _Core | None = None
+        self._why_unknown = ""  # if pydantic cannot handle the type
+
+    def _compile(self) -> _Core | None:
+        """None for a type that pydantic cannot handle. JSON then passes as it is, as if there were no annotation."""
+        if self._why_unknown:
+            return None
+        pydantic = import_for_feature("pydantic", f"The annotation {self._type_name()}")
+        core = import_late("pydantic_core")
+        try:
+            with import_lock, _any_typed_dict():  # pydantic imports more of itself here
+                schema = _adjusted(dict(pydantic.TypeAdapter(self._hint).core_schema))
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            self._why_unknown = str(error).partition("\n")[0].partition(" Set `")[0]
+            return None
+        # Otherwise pydantic would take what it has compiled for a model already, which lacks the adjustments.
+        serializer = core.SchemaSerializer(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        validator = core.SchemaValidator(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json)
+        return self._core
+
+    def write(self, value: object, limit: int = MAX_VALUE) -> Json:
+        """The JSON of an argument or a result, which may be that JSON already."""
+        core = self._core or self._compile()
+        if core is None:
+            return self._as_json(value, limit, None)
+        try:
+            text = self._checked_text(core, value, limit)
+        except _OtherType as misfit:
+            data = self._as_json(value, limit, misfit)
+            self.read(data)
+            return data
+        data = core.from_text(text)
+        if len(text) > 2 * MAX_NESTING:  # or it cannot be nested too deeply
+            check_value(data, self._name, limit)
+        return data
+
+    def text(self, value: object) -> str:
+        """The JSON text of a field's value. One of another type passes if it comes back equal, as 0 for a Decimal."""
+        core = self._core or self._compile()
+        if core is None:
+            return encode_value(self._as_json(value, MAX_VALUE, None))
+        try:
+            return self._checked_text(core, value, MAX_VALUE).decode()
+        except _OtherType as misfit:
+            typed = self.read(self._as_json(value, MAX_VALUE, misfit))
+        if typed != value:
+            raise self._error(_difference(value, typed))
+        return self.text(typed)
+
+    def unchecked_text(self, value: object) -> str:
+        """What `text` gives for a value that `read` has just made."""
+        core = self._core or self._compile()
+        return dumps(value) if core is None else core.serialize(value, warnings=False, round_trip=True).decode()
+
+    def _checked_text(self, core: _Core, value: object, limit: int) -> bytes:
+        """A value as JSON text, which has been read back and compared."""
+        try:
+            text = core.serialize(value, warnings="error", round_trip=True)
+        except ValueError as error:
+            raise _OtherType(_serializers_complaint(error)) from None
+        if len(text) > limit:
+            raise BadInput(f"{self._name} is {len(text):,} bytes as JSON, past the limit of {limit:,}.", 413)
+        try:
+            back = _validated(core, text)
+            if value != back:
+                _refuse_difference(core, value, back, [])
+        except _Misfit as misfit:
+            raise self._error(misfit) from None
+        return text
+
+    def _as_json(self, value: object, limit: int, misfit: _Misfit | None) -> Json:
+        """A copy of a value that is not of the type, and so has to be JSON."""
+        try:
+            data: Json = cross(value, self._name, limit)
+        except TypeError:
+            unknown = TypeError(f"{self._name} cannot be converted as {self._type_name()}. {self._why_unknown}")
+            raise self._error(misfit) if misfit else unknown from None
+        return data
+
+    def read(self, data: object) -> Any:
+        """A new value of the type, from JSON."""
+        core = self._core or self._compile()
+        if core is None:
+            return data
+        try:
+            return _validated(core, _text_of(core, data))
+        except _Misfit as misfit:
+            raise self._error(misfit) from None
+
+    def write_form(self, form: Mapping[str, str]) -> Json:
+        """The JSON for a request's params. Those are all text, and some are not meant for the type."""
+        core = self._core or self._compile()
+        if core is None:
+            return dict(form)
+        try:
+            return self.write(core.validate(dumps(form), by_name=True))
+        except (ValueError, TypeError) as error:
+            raise BadInput(str(self._error(_first_complaint(error)))) from None
+
+    def _type_name(self) -> str:
+        return re.sub(r"(?:(?:\w+|<locals>)\.)+(?=\w)", "", inspect.formatannotation(self._hint))
+
+    def _error(self, misfit: _Misfit) -> TypeError:
+        return TypeError(f"{self._name}{misfit.path[:200]} does not fit {self._type_name()}: {misfit.problem}.")
+
+
+@contextlib.contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, lest it misread one that is generic. Ours are compared."""
+    names = vars(import_late("pydantic._internal._generate_schema"))
+    names["_SUPPORTS_TYPEDDICT"] = True
+    try:
+        yield
+    finally:
+        names["_SUPPORTS_TYPEDDICT"] = sys.version_info >= (3, 12)
+
+
+def _text_of(core: _Core, data: object) -> bytes:
+    try:
+        return core.to_text(data)
+    except ValueError as error:  # such as for a lone surrogate
+        raise _first_complaint(error) from None
+
+
+def _validated(core: _Core, text: bytes) -> Any:
+    """Reads JSON text as the type, with no coercion and no unknown key."""
+    try:
+        return core.validate(text, strict=True, extra="forbid", by_name=True)
+    except ValueError as error:
+        complaint = _first_complaint(error)
+    # Some types cannot be read so strictly even from their own JSON, such as a model with a "before" validator or with
+    # extra="allow". So they are read by their own rules, and writing them again shows whether all has survived.
+    with contextlib.suppress(ValueError):
+        value = core.validate(text, by_name=True)
+        if _survives(core.from_text(text), core.from_text(core.serialize(value, warnings="error", round_trip=True))):
+            return value
+    raise complaint
+
+
+def _survives(given: Json, written: Json) -> bool:
+    """Whether all of some JSON is in another, which may have more keys."""
+    if isinstance(given, dict) and isinstance(written, dict):
+        return all(key in written and _survives(item, written[key]) for key, item in given.items())
+    if isinstance(given, list) and isinstance(written, list):
+        return len(given) == len(written) and all(map(_survives, given, written))
+    return given == written and isinstance(given, bool) == isinstance(written, bool)
+
+
+def _first_complaint(error: Exception) -> _Misfit:
+    """The first thing that an error of pydantic's says, without its links and codes."""
+    if not hasattr(error, "errors"):
+        return _Misfit(str(error))
+    first = error.errors()[0]
+    is_unknown = first["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    return _Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
+
+
+def _serializers_complaint(error: Exception) -> str:
+    found = re.search(r"Expected `(.*?)`.*?\[(?:field_name='(.*?)', )?input_value=(.*), input_type=(\w+)", str(error))
+    if not found:
+        return str(error).partition("\n")[0]
+    expected, field, value, kind = found.groups()
+    holder = f"its field {field}" if field else "it"
+    return f"{holder} has the {kind} {value}, where {expected} is expected"
+
+
+def _difference(value: object, back: object, path: Iterable[object] = ()) -> _Misfit:
+    shown = [reprlib.repr(each) for each in (value, back)]
+    if type(value) is not type(back) and any("..." in text for text in shown):  # the cut may hide the difference
+        shown = [type(each).__name__ for each in (value, back)]
+    return _Misfit(f"{shown[0]} would come back as {shown[1]}, which is not equal", path)
+
+
+def _refuse_difference(core: _Core, value: Any, back: Any, path: list[object]) -> None:
+    """Raises unless two values are the same, part for part. `==` says no in some cases where they are."""
+    if value == back:
+        return
+    # Python takes a time that the clocks pass twice for unequal to any time of another zone.
+    if isinstance(value, datetime) and isinstance(back, datetime) and value.isoformat() == back.isoformat():
+        return
+    parts = _parts_of(core, value)
+    parts_back = _parts_of(core, back)
+    if type(value) is not type(back) or parts is None or parts_back is None or list(parts) != list(parts_back):
+        raise _difference(value, back, path)
+    for key, part in parts.items():
+        _refuse_difference(core, part, parts_back[key], [*path, key])
+
+
+def _parts_of(core: _Core, value: Any) -> Mapping[Any, object] | None:
+    """A container's items or an object's fields, by key. None for any other value."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=lambda item: core.to_text(item, bytes_mode="hex", fallback=repr))))
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if hasattr(value, "__pydantic_private__"):
+        return dict(value) | (value.__pydantic_private__ or {})
+    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+    return None if has_equality else getattr(value, "__dict__", None)
+
+
+def _adjusted(part: Any) -> Any:
+    """A copy of a schema of pydantic's in which, at any depth, bytes are base64 and sets are written sorted."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_adjusted, part))
+    if type(part) is not dict:
+        return part
+    kind = part.get("type")
+    if not isinstance(kind, str):  # it maps names or tags to schemas
+        return {key: _adjusted(each) for key, each in part.items()}
+    schema = {key: each if key in _USERS_PARTS else _adjusted(each) for key, each in part.items()}
+    if kind in ("model", "dataclass", "typed-dict"):
+        schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
+    if kind == "dataclass-field":
+        schema["init"] = True  # or a field with init=False would be written, and never read
+    if kind in ("set", "frozenset"):
+        schema.setdefault("serialization", {"type": "function-wrap", "function": _sorted_items})
+    return schema
+
+
+def _sorted_items(value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
+    """A set's order differs between processes, and a retried `melee.send` must have the same text."""
+    items = serialize(value)
+    if not isinstance(value, set | frozenset):  # pydantic has complained of it already
+        return items
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
