@@ -891,9 +891,6 @@ def processor_time(thread: int) -> float:
 #
 # What crosses into or out of an object is a copy that strict JSON would give back equal to itself.
 
-FOREVER = math.inf
-"""As `keep=`, a reply that never expires."""
-
 _SCALARS = frozenset({str, int, bool, type(None)})
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -1059,11 +1056,6 @@ def _plain_copy(value: object) -> object:
     return list(map(_plain_copy, value)) if isinstance(value, list) else loads(dumps(value))[0]
 
 
-def cross_each(args: Sequence[object]) -> list[Json]:
-    """Copies of arguments, each of which may be nested as deeply as any value."""
-    return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
-
-
 def stored_form(value: object, name: str) -> str:
     if type(value) not in _SCALARS:
         check_value(value, name)
@@ -1111,17 +1103,6 @@ def checked_text(value: object, name: str) -> str:
     if not 0 < size <= MAX_ID:
         raise BadInput(f"{name} must not be empty or over {MAX_ID:,} bytes, and this has {size:,}.")
     return str.__str__(value)  # an enum's own text would be its name
-
-
-@seen_by_users
-class Record(dict[str, Any]):
-    """A dict whose keys read as attributes too."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
 
 
 # ==== src/melee/_base/schedules.py ====================================================================================
@@ -2894,11 +2875,6 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: Question) -> QueryAnswer:
-    with as_guest(lambda: find_host(class_name)) as host:
-        return host.query(class_name, question)
-
-
 def register_host(host: Host) -> None:
     open_hosts.insert(0 if host.sandboxed else sum(other.sandboxed for other in open_hosts), host)
 
@@ -2925,35 +2901,12 @@ def on_trio_thread() -> bool:
     return lowlevel is not None and hasattr(lowlevel, "in_trio_run") and bool(lowlevel.in_trio_run())
 
 
-def in_trio_task() -> bool:
-    """Unlike `on_trio_thread`, this is false in a task of an asyncio loop that has Trio as its guest."""
-    return on_trio_thread() and trio.lowlevel.in_trio_task()
-
-
 def now() -> float:
     """The time in Unix seconds. In a sandbox, and under Trio's MockClock, it is the test's time."""
     if lease := this_thread.lease:
         return lease.host.now()
     hosts = nearby_hosts()
     return hosts[0].now() if hosts else time.time()
-
-
-_UNIX_EPOCH = 210_866_760_000_000  # in milliseconds since Julian day 0, which is how SQLite counts
-
-
-class ClockVfs(apsw.VFS):
-    """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
-
-    def __init__(self, base: str = "") -> None:
-        self.name = f"melee-{id(self)}"
-        super().__init__(self.name, base)
-
-    def xCurrentTimeInt64(self) -> int:
-        return math.floor(now() * 1000 + 0.001) + _UNIX_EPOCH
-
-    def xSleep(self, microseconds: int) -> int:
-        time.sleep(microseconds / 1e6)  # SQLite's own sleep would keep the GIL, and so hold up a lock's holder
-        return microseconds
 
 
 # ==== src/melee/_turns/transactions.py ================================================================================
@@ -3564,6 +3517,27 @@ class Task(NamedTuple):
         "sweep",
     ]
     subject: Any = None
+
+
+# ==== src/melee/_storage/clock_vfs.py =================================================================================
+# Gives SQL the app's clock, which a test or `melee advance` may have moved.
+
+_UNIX_EPOCH = 210_866_760_000_000  # in milliseconds since Julian day 0, which is how SQLite counts
+
+
+class ClockVfs(apsw.VFS):
+    """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
+
+    def __init__(self, base: str = "") -> None:
+        self.name = f"melee-{id(self)}"
+        super().__init__(self.name, base)
+
+    def xCurrentTimeInt64(self) -> int:
+        return math.floor(now() * 1000 + 0.001) + _UNIX_EPOCH
+
+    def xSleep(self, microseconds: int) -> int:
+        time.sleep(microseconds / 1e6)  # SQLite's own sleep would keep the GIL, and so hold up a lock's holder
+        return microseconds
 
 
 # ==== src/melee/_storage/directory.py =================================================================================
@@ -9947,6 +9921,11 @@ def _forwarder(method: Method) -> Callable[..., object]:
     return forward
 
 
+def query_host(class_name: str, question: Question) -> QueryAnswer:
+    with as_guest(lambda: find_host(class_name)) as host:
+        return host.query(class_name, question)
+
+
 def object_id(id: str | tuple[str, ...]) -> str:
     if isinstance(id, tuple):
         id = "/".join(quote(checked_text(part, "A part of an id"), safe="") for part in id)
@@ -10301,6 +10280,17 @@ def _own_method(method: Callable[..., object], name: str, user: str) -> Method:
 
 
 @seen_by_users
+class Record(dict[str, Any]):
+    """A dict whose keys read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
+
+
+@seen_by_users
 class _Page(list[Record]):
     """Rows from `list()`. Its `cursor` leads to the next page, and is None on the last."""
 
@@ -10650,6 +10640,9 @@ def fields_of(cls: type[Durable]) -> dict[str, StoredField]:
 #
 # These ask the host or the running step, and keep nothing themselves.
 
+FOREVER = math.inf
+"""As `keep=`, a reply that never expires."""
+
 
 def send(
     method: Callable[[*Ts], T],
@@ -10927,11 +10920,16 @@ def import_fault(error: BaseException, root: Path, path: Path) -> Fault:
 _SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
 
 
+def _in_trio_task() -> bool:
+    """Unlike `on_trio_thread`, this is false in a task of an asyncio loop that has Trio as its guest."""
+    return on_trio_thread() and trio.lowlevel.in_trio_task()
+
+
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
     """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
     event: trio.Event | asyncio.Event
     soon: Callable[[Callable[[], None]], object]
-    if in_trio_task():
+    if _in_trio_task():
         event = trio.Event()
         soon = trio.lowlevel.current_trio_token().run_sync_soon
     else:
@@ -10949,9 +10947,9 @@ async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
 async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
     """Calls `handle.method`, or any function that uses handles, from Trio or asyncio."""
     if find_host().sandboxed:
-        await (trio.lowlevel.checkpoint() if in_trio_task() else asyncio.sleep(0))
+        await (trio.lowlevel.checkpoint() if _in_trio_task() else asyncio.sleep(0))
         return method(*args)
-    if in_trio_task():
+    if _in_trio_task():
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=call_limiter())
     context = contextvars.copy_context()
     outcomes: list[Any] = []  # of the package `outcome`, which only Trio imports
@@ -11937,6 +11935,11 @@ class InjectedCrash(Exception):
 
 # ==== src/melee/_worker/stored_work.py ================================================================================
 # The calls that stored jobs make, and whether a program can take them: for `check`, a resume and a handover.
+
+
+def cross_each(args: Sequence[object]) -> list[Json]:
+    """Copies of arguments, each of which may be nested as deeply as any value."""
+    return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
 
 
 def job_arguments(job: Timer | Message) -> list[object]:

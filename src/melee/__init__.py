@@ -68,7 +68,6 @@ from typing import Any, ClassVar, Literal
 
 from ._app import App
 from ._base import (
-    FOREVER,
     MELEE_MODULE,
     BuildError,
     Defect,
@@ -84,6 +83,7 @@ from ._base import (
 from ._base import __version__ as __version__
 from ._cli import pytest_addoption, pytest_configure, pytest_generate_tests, pytest_runtest_makereport, run_command_line
 from ._objects import (
+    FOREVER,
     UNKNOWN,
     Accepted,
     Client,

@@ -120,12 +120,9 @@ from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
 from .times import span_text as span_text
 from .times import time_text as time_text
-from .values import FOREVER as FOREVER
-from .values import Record as Record
 from .values import check_value as check_value
 from .values import checked_text as checked_text
 from .values import cross as cross
-from .values import cross_each as cross_each
 from .values import digest as digest
 from .values import dumps as dumps
 from .values import encode_value as encode_value

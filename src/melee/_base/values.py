@@ -9,17 +9,12 @@ import itertools
 import json
 import marshal
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from .errors import BadInput
-from .hints import Json
 from .lazy import hashlib
 from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
-from .origin import seen_by_users
-
-FOREVER = math.inf
-"""As `keep=`, a reply that never expires."""
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
@@ -186,11 +181,6 @@ def _plain_copy(value: object) -> object:
     return list(map(_plain_copy, value)) if isinstance(value, list) else loads(dumps(value))[0]
 
 
-def cross_each(args: Sequence[object]) -> list[Json]:
-    """Copies of arguments, each of which may be nested as deeply as any value."""
-    return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
-
-
 def stored_form(value: object, name: str) -> str:
     if type(value) not in _SCALARS:
         check_value(value, name)
@@ -238,14 +228,3 @@ def checked_text(value: object, name: str) -> str:
     if not 0 < size <= MAX_ID:
         raise BadInput(f"{name} must not be empty or over {MAX_ID:,} bytes, and this has {size:,}.")
     return str.__str__(value)  # an enum's own text would be its name
-
-
-@seen_by_users
-class Record(dict[str, Any]):
-    """A dict whose keys read as attributes too."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None

@@ -19,6 +19,7 @@ from .marks import RetryPolicy as RetryPolicy
 from .marks import operation as operation
 from .marks import policy_of as policy_of
 from .marks import projection as projection
+from .messages import FOREVER as FOREVER
 from .messages import Entry as Entry
 from .messages import Retry as Retry
 from .messages import attempt as attempt

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic, Self, TypeGuard, cast, overload
 
-from .._base import Json, Record, Ts, checked_text, cross, seen_by_users, zoneinfo
+from .._base import Json, Ts, checked_text, cross, seen_by_users, zoneinfo
 from .._storage import ON_TIMER
-from .._turns import Question, SummaryPage, query_host
+from .._turns import Question, SummaryPage
 from .clients import Client, as_outgoing, stream_of
-from .handles import Address, Interface, address_of, object_id
+from .handles import Address, Interface, address_of, object_id, query_host
 from .log import Log
 from .marks import is_method, projection_of
 from .methods import CLIENT_HOOKS, UNRESERVED, Method
@@ -114,6 +114,17 @@ def _own_method(method: Callable[..., object], name: str, user: str) -> Method:
     if inspect.iscoroutinefunction(own.function) or inspect.isgeneratorfunction(own.function):
         raise TypeError(f"{user} takes a plain def, and {own.title} is async or uses yield.")
     return own
+
+
+@seen_by_users
+class Record(dict[str, Any]):
+    """A dict whose keys read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"There is no {name!r} here, only {', '.join(self)}.") from None
 
 
 @seen_by_users

@@ -8,7 +8,17 @@ from typing import NoReturn, Self
 from urllib.parse import quote
 
 from .._base import MAX_CALL, MELEE_MODULE, Error, T, checked_text, seen_by_users
-from .._turns import Host, TurnedAway, after_restore, find_host, on_trio_thread, this_thread
+from .._turns import (
+    Host,
+    QueryAnswer,
+    Question,
+    TurnedAway,
+    after_restore,
+    as_guest,
+    find_host,
+    on_trio_thread,
+    this_thread,
+)
 from .methods import Method
 
 
@@ -120,6 +130,11 @@ def _forwarder(method: Method) -> Callable[..., object]:
     forward.__name__ = method.name
     forward.__doc__ = method.function.__doc__
     return forward
+
+
+def query_host(class_name: str, question: Question) -> QueryAnswer:
+    with as_guest(lambda: find_host(class_name)) as host:
+        return host.query(class_name, question)
 
 
 def object_id(id: str | tuple[str, ...]) -> str:

@@ -5,18 +5,22 @@ These ask the host or the running step, and keep nothing themselves.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from .._base import DAY, FOREVER, Error, T, Ts, as_seconds, checked_text
+from .._base import DAY, Error, T, Ts, as_seconds, checked_text
 from .._storage import Timer
-from .._turns import OperationRun, SentMessage, query_host, running_operation, this_thread
+from .._turns import OperationRun, SentMessage, running_operation, this_thread
 from .durable import Durable, addressee
-from .handles import address_of
+from .handles import address_of, query_host
 from .replies import Accepted, Reply, reply_from
 from .step import Step
+
+FOREVER = math.inf
+"""As `keep=`, a reply that never expires."""
 
 
 def send(

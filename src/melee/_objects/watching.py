@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, cast
 
 from .._base import Error, Json, NotFound, Outage, T, Ts, asyncio, seen_by_users, trio
-from .._turns import Close, Outgoing, Stream, find_host, in_trio_task, nearby_hosts
+from .._turns import Close, Outgoing, Stream, find_host, nearby_hosts, on_trio_thread
 from .durable import addressee
 from .handles import Address
 from .methods import Method
@@ -25,11 +25,16 @@ from .methods import Method
 _SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
 
 
+def _in_trio_task() -> bool:
+    """Unlike `on_trio_thread`, this is false in a task of an asyncio loop that has Trio as its guest."""
+    return on_trio_thread() and trio.lowlevel.in_trio_task()
+
+
 async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
     """Waits, under Trio or asyncio, until some thread calls the function that `arrange` is given."""
     event: trio.Event | asyncio.Event
     soon: Callable[[Callable[[], None]], object]
-    if in_trio_task():
+    if _in_trio_task():
         event = trio.Event()
         soon = trio.lowlevel.current_trio_token().run_sync_soon
     else:
@@ -47,9 +52,9 @@ async def _signalled(arrange: Callable[[Callable[[], None]], object]) -> None:
 async def call(method: Callable[[*Ts], T], *args: *Ts) -> T:
     """Calls `handle.method`, or any function that uses handles, from Trio or asyncio."""
     if find_host().sandboxed:
-        await (trio.lowlevel.checkpoint() if in_trio_task() else asyncio.sleep(0))
+        await (trio.lowlevel.checkpoint() if _in_trio_task() else asyncio.sleep(0))
         return method(*args)
-    if in_trio_task():
+    if _in_trio_task():
         return await trio.to_thread.run_sync(method, *args, abandon_on_cancel=True, limiter=call_limiter())
     context = contextvars.copy_context()
     outcomes: list[Any] = []  # of the package `outcome`, which only Trio imports

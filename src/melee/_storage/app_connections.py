@@ -16,7 +16,8 @@ from typing import ClassVar
 
 from .._base import LOCK_MILLISECONDS, Error, Outage, sync_descriptor
 from .._sqlite import MIGRATIONS_TABLE, Database, ReaderPool, Schema, Wal, disk_errors, empty_image, never_free
-from .._turns import ClockVfs, Host, Lease, Turn, this_thread
+from .._turns import Host, Lease, Turn, this_thread
+from .clock_vfs import ClockVfs
 from .folder import Folder
 from .other_sqlite import guard_against_sqlite3
 from .store import Store

@@ -20,7 +20,7 @@ import apsw
 
 from .._base import Error, Outage, dumps, inherit_owner, is_replaced, open_descriptor
 from .._sqlite import Database, disk_errors, is_transient
-from .._turns import ClockVfs
+from .clock_vfs import ClockVfs
 from .directory import Directory, size_of
 from .layout import BACKUP_MARK, FORMAT, OWN_NAMES, RESERVE, file_of, is_own_name, refuse_newer
 from .owners import Announcement, HostFacts, Owned, OwnerFacts, describe_owner

@@ -12,7 +12,7 @@ from typing import Any, cast
 import apsw
 
 from .._sqlite import Database, storage_error
-from .._turns import ClockVfs
+from .clock_vfs import ClockVfs
 from .object_files import LOST_FILE
 
 

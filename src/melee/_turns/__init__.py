@@ -3,17 +3,14 @@
 Other packages may use the names below, and nothing else from here.
 """
 
-from .hosts import ClockVfs as ClockVfs
 from .hosts import OperationRun as OperationRun
 from .hosts import after_restore as after_restore
 from .hosts import as_guest as as_guest
 from .hosts import find_host as find_host
-from .hosts import in_trio_task as in_trio_task
 from .hosts import nearby_hosts as nearby_hosts
 from .hosts import now as now
 from .hosts import on_trio_thread as on_trio_thread
 from .hosts import open_hosts as open_hosts
-from .hosts import query_host as query_host
 from .hosts import register_host as register_host
 from .hosts import running_operation as running_operation
 from .hosts import unregister_host as unregister_host

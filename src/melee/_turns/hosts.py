@@ -7,18 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-import apsw
-
-from .._base import Error, trio
+from .._base import Error
 from .leases import Host, this_thread, waits_lock
-from .requests import QueryAnswer, Question
 
 open_hosts: list[Host] = []  # open in this process, the one that wins first
 
@@ -96,11 +92,6 @@ def as_guest(find: Callable[[], Host]) -> Iterator[Host]:
         host.guests.discard(guest)
 
 
-def query_host(class_name: str, question: Question) -> QueryAnswer:
-    with as_guest(lambda: find_host(class_name)) as host:
-        return host.query(class_name, question)
-
-
 def register_host(host: Host) -> None:
     open_hosts.insert(0 if host.sandboxed else sum(other.sandboxed for other in open_hosts), host)
 
@@ -127,32 +118,9 @@ def on_trio_thread() -> bool:
     return lowlevel is not None and hasattr(lowlevel, "in_trio_run") and bool(lowlevel.in_trio_run())
 
 
-def in_trio_task() -> bool:
-    """Unlike `on_trio_thread`, this is false in a task of an asyncio loop that has Trio as its guest."""
-    return on_trio_thread() and trio.lowlevel.in_trio_task()
-
-
 def now() -> float:
     """The time in Unix seconds. In a sandbox, and under Trio's MockClock, it is the test's time."""
     if lease := this_thread.lease:
         return lease.host.now()
     hosts = nearby_hosts()
     return hosts[0].now() if hosts else time.time()
-
-
-_UNIX_EPOCH = 210_866_760_000_000  # in milliseconds since Julian day 0, which is how SQLite counts
-
-
-class ClockVfs(apsw.VFS):
-    """Another VFS's files, with `now()` as the clock of SQL's 'now' and CURRENT_TIMESTAMP."""
-
-    def __init__(self, base: str = "") -> None:
-        self.name = f"melee-{id(self)}"
-        super().__init__(self.name, base)
-
-    def xCurrentTimeInt64(self) -> int:
-        return math.floor(now() * 1000 + 0.001) + _UNIX_EPOCH
-
-    def xSleep(self, microseconds: int) -> int:
-        time.sleep(microseconds / 1e6)  # SQLite's own sleep would keep the GIL, and so hold up a lock's holder
-        return microseconds

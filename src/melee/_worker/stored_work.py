@@ -5,9 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 
-from .._base import Defect, cross, cross_each, headline_of
+from .._base import Defect, Json, cross, headline_of
 from .._objects import UNKNOWN, BuiltClass, ErrorText, Program, SignatureTypes, reply_from
 from .._storage import ON_TIMER, Job, Message, Operation, StoreView, Timer
+
+
+def cross_each(args: Sequence[object]) -> list[Json]:
+    """Copies of arguments, each of which may be nested as deeply as any value."""
+    return [cross(arg, f"args[{index}]") for index, arg in enumerate(args)]
 
 
 def job_arguments(job: Timer | Message) -> list[object]:

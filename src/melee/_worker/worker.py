@@ -12,19 +12,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._base import (
-    MAX_VALUE,
-    Fault,
-    Json,
-    NotFound,
-    Outage,
-    cross_each,
-    dumps,
-    encode_value,
-    explain_error,
-    hashlib,
-    shlex,
-)
+from .._base import MAX_VALUE, Fault, Json, NotFound, Outage, dumps, encode_value, explain_error, hashlib, shlex
 from .._objects import Program
 from .._sqlite import MigrationFailed
 from .._storage import AT_ONCE, AppDatabase, BackupFolder, Cursors, Message, Receipt, Store, StoreView, Task
@@ -50,6 +38,7 @@ from .loaded import LoadedObjects, Visit
 from .loaded_object import LoadedObject
 from .read_model import ReadModel, Reloaded
 from .steps import Steps
+from .stored_work import cross_each
 from .timeline import Timeline
 
 
