@@ -11,6 +11,7 @@
 #     "time-machine>=3.0",
 #     "wsproto>=1.2",
 #     "pydantic>=2.13",
+#     "tzdata; sys_platform == 'win32'",
 # ]
 # ///
 """melee: durable objects and their development server.
@@ -78,6 +79,7 @@ PYTEST_DONT_REWRITE (pytest loads this as a plugin, and this spares it the work 
 
 from __future__ import annotations
 
+import abc
 import ast
 import atexit
 import binascii
@@ -89,7 +91,6 @@ import dataclasses
 import encodings.aliases
 import enum
 import errno
-import fcntl
 import fnmatch
 import functools
 import gc
@@ -109,8 +110,8 @@ import mmap
 import os
 import re
 import reprlib
-import resource
 import select
+import stat
 import struct
 import sys
 import threading
@@ -141,6 +142,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import (
+    IO,
     TYPE_CHECKING,
     Any,
     BinaryIO,
@@ -211,6 +213,20 @@ DAY = 86_400.0
 def backoff(failures: int) -> float:
     """Seconds until the next try: 2, doubling up to ten minutes."""
     return min(2.0 ** min(failures, 10), 600.0)
+
+
+# ==== src/melee/_base/system_forks.py =================================================================================
+# Hooks for a fork, on the systems that have one.
+
+
+def at_fork(
+    *,
+    after_in_child: Callable[[], object],
+    before: Callable[[], object] = lambda: None,
+    after_in_parent: Callable[[], object] = lambda: None,
+) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_parent=after_in_parent, after_in_child=after_in_child)
 
 
 # ==== src/melee/_base/times.py ========================================================================================
@@ -438,8 +454,13 @@ class BadInput(Error, ValueError):
         self.status = status
 
 
+def short_path(path: str) -> str:
+    """From the working folder, if it is inside that. On Windows there is no relative path to another drive."""
+    return os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path
+
+
 def file_and_line(path: str, line: int) -> str:
-    return f"{os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path}:{line}"
+    return f"{short_path(path)}:{line}"
 
 
 @seen_by_users
@@ -556,7 +577,7 @@ def printable(text: str) -> str:
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
 import_lock = threading.RLock()
-os.register_at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
+at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
 
 
 def import_late(name: str) -> types.ModuleType:
@@ -644,41 +665,6 @@ def import_for_feature(name: str, feature: str) -> types.ModuleType:
     except ImportError as error:
         package = name.replace("_", "-")
         raise Error(f"{feature} needs the package {package} ({error}). Run: pip install {package}") from None
-
-
-# ==== src/melee/_base/progress.py =====================================================================================
-# Shows how far long work has come. Quick work shows nothing.
-
-
-@contextlib.contextmanager
-def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
-    """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    label = f"{what}: " if what else ""
-    shown = time.monotonic()
-
-    def show(share: float) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > (0.2 if on_terminal else 2):
-            shown = time.monotonic()
-            line = f"{label}{int(100 * share)}% done"
-            if on_terminal:
-                print(f"\r{line}", end="", file=sys.stderr, flush=True)
-            elif what:
-                logger.warning("%s", line)
-
-    try:
-        yield show
-    finally:
-        if on_terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-
-def with_progress(items: list[T], what: str = "") -> Iterator[T]:
-    with progress_line(what) as show:
-        for count, item in enumerate(items):
-            show(count / len(items))
-            yield item
 
 
 # ==== src/melee/_base/clocks.py =======================================================================================
@@ -774,116 +760,184 @@ class _PythonClocks:
 python_clocks = _PythonClocks()
 
 
-# ==== src/melee/_base/system.py =======================================================================================
-# Calls on files, sockets and threads that differ between operating systems.
+# ==== src/melee/_base/system_interface.py =============================================================================
+# What melee needs of an operating system. Each kind of system has a subclass, and no other module asks which it is.
 #
-# They raise OSError as it comes, and their callers say which file it was.
+# The calls raise OSError as it comes, and their callers say which file it was. A method that has a body here does
+# nothing that a system must do, and is for those that can do better.
+
+LockKind = Literal["shared", "exclusive", "none"]
 
 
-def is_out_of_descriptors(error: OSError) -> bool:
-    return error.errno in (errno.EMFILE, errno.ENFILE)
+class System(abc.ABC):
+    sqlite_vfs: str  # the name of SQLite's own
+    open_files_stay_put = False  # whether a file that is open can be neither deleted nor renamed
 
+    # Files
 
-def sync_descriptor(descriptor: int) -> None:
-    """Puts a file's data, or a folder's entries, on disk."""
-    if sys.platform != "darwin":
-        return os.fdatasync(descriptor)
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # since fsync stops at the drive's cache there
-    except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
-            raise
-        os.fsync(descriptor)
+    @abc.abstractmethod
+    def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+        """A descriptor for a file's bytes."""
 
+    @abc.abstractmethod
+    def read_at(self, descriptor: int, size: int, offset: int) -> bytes:
+        """Several threads may share the descriptor. Its own position is not to be relied on afterwards."""
 
-@contextlib.contextmanager
-def open_descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Iterator[int]:
-    descriptor = os.open(path, flags, mode)
-    try:
-        if flags & os.O_CREAT:
-            inherit_owner(path)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    @abc.abstractmethod
+    def read_into(self, descriptor: int, buffer: bytearray, offset: int) -> int: ...
 
+    @abc.abstractmethod
+    def write_at(self, descriptor: int, data: bytes, offset: int) -> None: ...
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data = data[written:]
-        offset += written
+    @abc.abstractmethod
+    def rename(self, old: str, new: str) -> None:
+        """Takes the place of a file, or of an empty folder, that has the new name."""
 
+    @abc.abstractmethod
+    def delete(self, path: str, *, waits: bool = True) -> None:
+        """It `waits` a moment for a program that has the file open, where that is an obstacle."""
 
-def sync_path(path: str) -> None:
-    with open_descriptor(path) as descriptor:
-        sync_descriptor(descriptor)
+    def is_in_use(self, error: OSError) -> bool:
+        """Whether a rename or a deletion may have failed only because a file is open."""
+        return self.open_files_stay_put and isinstance(error, PermissionError)
 
+    @abc.abstractmethod
+    def is_replaced(self, path: str, opened: os.stat_result) -> bool:
+        """Whether a file that is open has been deleted, or another has taken its name."""
 
-def is_replaced(path: str, opened: os.stat_result) -> bool:
-    """Whether a file that is open has been deleted, or another has taken its name."""
-    try:
-        return not os.path.samestat(opened, os.stat(path))
-    except OSError as error:  # a file that cannot be looked at just now is taken to be still there
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    @abc.abstractmethod
+    def is_file_name(self, text: str) -> bool:
+        """Whether a text can only stand for the entry of that very name in a folder."""
 
-
-def lock_bytes(descriptor: int, kind: int, start: int, length: int) -> bool:
-    """Takes or drops a lock that SQLite's own locks respect, and says whether it was free.
-
-    It belongs to this descriptor. SQLite's belong to the process, which loses them if it closes the file anywhere.
-    """
-    try:
-        if sys.platform == "linux":
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
-        else:  # on macOS and the BSDs, this counts as a lock on all of its bytes
-            how = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}[kind]
-            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    def allocate(self, descriptor: int, start: int, length: int) -> bool:
+        """Claims room on the disk for a part of a file, and says whether this system can."""
         return False
-    return True
 
+    @abc.abstractmethod
+    def free_bytes(self, folder: str) -> int: ...
 
-def inherit_owner(path: str) -> None:
-    """Gives what root has made to the owner of the folder that it is in, who could not use it otherwise."""
-    if os.geteuid() == 0:
-        with contextlib.suppress(OSError):  # some file systems have no owners
-            folder = os.stat(os.path.dirname(path))
-            if folder.st_uid != 0:
-                os.lchown(path, folder.st_uid, folder.st_gid)
+    def inherit_owner(self, path: str) -> None:
+        """Gives what root has made to the owner of the folder that it is in, who could not use it otherwise."""
+        return
 
+    # Syncs
 
-def make_folder(path: str, mode: int = 0o777) -> None:
-    os.mkdir(path, mode)
-    inherit_owner(path)
+    @property
+    def sqlite_sync_pragmas(self) -> str:
+        """What a connection needs to be told, for its own syncs to reach the disk."""
+        return ""
 
+    @abc.abstractmethod
+    def sync(self, descriptor: int) -> None:
+        """Puts a file's data on disk."""
 
-def sync_file_system(path: str) -> bool:
-    """Syncs the whole file system that has a path, and says whether it could. Only Linux can."""
-    if sys.platform != "linux":
+    @abc.abstractmethod
+    def sync_path(self, path: str, *, in_batch: bool = False) -> None:
+        """Puts a file's data, or a folder's entries, on disk. `in_batch` is as for `sync_in_batch`."""
+
+    def sync_in_batch(self, descriptor: int) -> None:
+        """Like `sync`, but the data is sure to be on disk only after `end_batch`."""
+        self.sync(descriptor)
+
+    def end_batch(self, folder: str) -> None:
+        """Ends a batch of syncs on the disk that has a folder."""
+        return
+
+    def sync_file_system(self, path: str) -> bool:
+        """Syncs the whole file system that has a path, and says whether this system can."""
         return False
-    with open_descriptor(path) as descriptor:
-        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return True
 
+    # Locks. Each belongs to its descriptor, and the system frees it when the process dies.
 
-def is_readable(sock: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(sock, select.POLLIN)
-    return bool(poll.poll(0))
+    @abc.abstractmethod
+    def lock_file(self, descriptor: int, kind: LockKind) -> bool:
+        """Takes or drops a lock that leaves a file readable, and says whether it was free."""
 
+    @abc.abstractmethod
+    def locked_folder(self, folder: str, lock_file: str) -> contextlib.AbstractContextManager[None]:
+        """Waits for a lock on a folder. A system that cannot lock one uses the file, apart from `lock_file`'s lock."""
 
-def descriptor_limit() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 2**20 if limit == resource.RLIM_INFINITY else limit
+    @abc.abstractmethod
+    def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
+        """Takes or drops a lock that SQLite's own locks respect, and says whether it was free."""
 
+    def copy_sqlites_lock(self, descriptor: int, kind: LockKind, start: int, length: int) -> None:
+        """Holds a lock beside SQLite's, where the process loses that as it closes the file anywhere."""
+        return
 
-def processor_time(thread: int) -> float:
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # it has just ended
-            return time.clock_gettime(time.pthread_getcpuclockid(thread))
-        return 0.0
-    return time.process_time()
+    def regain_sqlites_lock(self, descriptor: int, start: int, length: int) -> bool:
+        """Takes an exclusive lock of SQLite's again, where it can be lost so. Says whether this process has it now."""
+        return True
+
+    # The process
+
+    @property
+    @abc.abstractmethod
+    def stop_signals(self) -> Sequence[int]:
+        """Those that ask a process to end, beside Ctrl-C."""
+
+    def block_signals(self, numbers: Iterable[int]) -> Callable[[], object]:
+        """Holds signals back from this thread during a fork, and gives what lets them through again."""
+        return lambda: None
+
+    def tune_process(self) -> None:
+        """Lets the process have many descriptors, and has its threads share their memory."""
+        return
+
+    def trim_memory(self) -> None:
+        """Gives free memory back to the system."""
+        return
+
+    @abc.abstractmethod
+    def descriptor_limit(self) -> int: ...
+
+    def processor_time(self, thread: int) -> float:
+        """What a thread has used, or else the whole process."""
+        return time.process_time()
+
+    @abc.abstractmethod
+    def steady_time(self) -> float:
+        """Like `time.monotonic`, but by a call that freezegun leaves alone."""
+
+    @abc.abstractmethod
+    def replace_process(
+        self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
+    ) -> NoReturn:
+        """Goes on as another Python program, in which the `kept` sockets have the numbers that they have here."""
+
+    # Sockets
+
+    def refuse_shared_port(self, family: socket.AddressFamily, port: int) -> None:
+        """Raises if another program listens on a port, at the loopback address or at every address.
+
+        Windows ("Using SO_REUSEADDR and SO_EXCLUSIVEADDRUSE") and the BSDs refuse only the very same address, so a
+        server could listen beside that program, and take its clients.
+        """
+        for address in ("::", "::1") if family == socket.AF_INET6 else ("0.0.0.0", "127.0.0.1"):
+            with self._trial_socket(family) as trial:
+                if family == socket.AF_INET6:  # or it would meet our own listener for IPv4
+                    trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                try:
+                    trial.bind((address, port))
+                except OSError as error:
+                    if error.errno == errno.EADDRINUSE:
+                        raise
+
+    def _trial_socket(self, family: socket.AddressFamily) -> socket.socket:
+        return socket.socket(family)
+
+    @abc.abstractmethod
+    def is_readable(self, sock: socket.socket) -> bool: ...
+
+    # The terminal
+
+    @abc.abstractmethod
+    def is_terminal(self, stream: TextIO) -> bool:
+        """Whether output goes to a terminal, which then takes the usual codes for colours."""
+
+    @abc.abstractmethod
+    def command_line(self, *words: str) -> str:
+        """A command as a user would type it."""
 
 
 # ==== src/melee/_base/values.py =======================================================================================
@@ -1105,6 +1159,478 @@ def checked_text(value: object, name: str) -> str:
     return str.__str__(value)  # an enum's own text would be its name
 
 
+# ==== src/melee/_base/system_posix.py =================================================================================
+# The system calls of Linux and macOS. Other POSIX systems get what those two have in common.
+
+_M_ARENA_MAX = -8  # glibc's
+_MACOS_F_OFD_SETLK = 90  # from its sys/fcntl.h. Python has the name only if it was built against a recent one
+
+if sys.platform == "win32":
+    PosixSystem = System
+else:
+    import fcntl
+    import resource
+
+    _BYTE_LOCKS = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "none": fcntl.F_UNLCK}
+    _FILE_LOCKS = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "none": fcntl.LOCK_UN}
+
+    class PosixSystem(System):
+        sqlite_vfs = "unix"
+
+        def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+            return os.open(path, flags, mode)
+
+        def read_at(self, descriptor: int, size: int, offset: int) -> bytes:
+            return os.pread(descriptor, size, offset)
+
+        def read_into(self, descriptor: int, buffer: bytearray, offset: int) -> int:
+            return os.preadv(descriptor, [buffer], offset)
+
+        def write_at(self, descriptor: int, data: bytes, offset: int) -> None:
+            while data:
+                written = os.pwrite(descriptor, data, offset)
+                data = data[written:]
+                offset += written
+
+        def rename(self, old: str, new: str) -> None:
+            os.rename(old, new)
+
+        def delete(self, path: str, *, waits: bool = True) -> None:
+            os.unlink(path)
+
+        def is_replaced(self, path: str, opened: os.stat_result) -> bool:
+            try:
+                return not os.path.samestat(opened, os.stat(path))
+            except OSError as error:  # a file that cannot be looked at just now is taken to be still there
+                return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+        def is_file_name(self, text: str) -> bool:
+            return text not in ("", ".", "..") and "/" not in text and "\0" not in text
+
+        def allocate(self, descriptor: int, start: int, length: int) -> bool:
+            if sys.platform != "linux":
+                return False
+            os.posix_fallocate(descriptor, start, length)
+            return True
+
+        def free_bytes(self, folder: str) -> int:
+            disk = os.statvfs(folder)
+            return disk.f_bavail * disk.f_frsize
+
+        def inherit_owner(self, path: str) -> None:
+            if os.geteuid() == 0:
+                with contextlib.suppress(OSError):  # some file systems have no owners
+                    folder = os.stat(os.path.dirname(path))
+                    if folder.st_uid != 0:
+                        os.lchown(path, folder.st_uid, folder.st_gid)
+
+        # By macOS's fsync(2) and fcntl(2), fsync stops at the drive's cache. F_FULLFSYNC has the drive write out all
+        # of that cache, with whatever earlier fsyncs have put there, and takes milliseconds.
+
+        @property
+        def sqlite_sync_pragmas(self) -> str:
+            return "PRAGMA fullfsync = ON" if sys.platform == "darwin" else ""
+
+        def sync(self, descriptor: int) -> None:
+            if sys.platform != "darwin":
+                return os.fdatasync(descriptor)
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                    raise
+                os.fsync(descriptor)
+
+        def sync_in_batch(self, descriptor: int) -> None:
+            if sys.platform == "darwin":
+                os.fsync(descriptor)
+            else:
+                self.sync(descriptor)
+
+        def end_batch(self, folder: str) -> None:
+            if sys.platform == "darwin":
+                self.sync_path(folder)
+
+        def sync_path(self, path: str, *, in_batch: bool = False) -> None:
+            with self._opened(path) as descriptor:
+                if in_batch:
+                    self.sync_in_batch(descriptor)
+                else:
+                    self.sync(descriptor)
+
+        def sync_file_system(self, path: str) -> bool:
+            if sys.platform != "linux":
+                return False
+            with self._opened(path) as descriptor:
+                if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return True
+
+        @contextlib.contextmanager
+        def _opened(self, path: str) -> Iterator[int]:
+            descriptor = self.open(path)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+        def lock_file(self, descriptor: int, kind: LockKind) -> bool:
+            try:
+                fcntl.flock(descriptor, _FILE_LOCKS[kind] | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            return True
+
+        @contextlib.contextmanager
+        def locked_folder(self, folder: str, lock_file: str) -> Iterator[None]:
+            with self._opened(folder) as descriptor:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                    yield
+                finally:
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+
+        # SQLite's locks belong to the process, which loses them if it closes the file anywhere. Ours are "open file
+        # description" locks, which conflict with SQLite's even within one process.
+
+        def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
+            is_free = self._lock_description(descriptor, kind, start, length)
+            if is_free is None:  # on the BSDs, a lock on a whole file counts as a lock on all of its bytes
+                return self.lock_file(descriptor, kind)
+            return is_free
+
+        def copy_sqlites_lock(self, descriptor: int, kind: LockKind, start: int, length: int) -> None:
+            self._lock_description(descriptor, kind, start, length)
+
+        def _lock_description(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool | None:
+            """None if the system has no such locks."""
+            if sys.platform == "linux":
+                command = fcntl.F_OFD_SETLK
+                request = struct.pack("hhqqi4x", _BYTE_LOCKS[kind], os.SEEK_SET, start, length, 0)
+            elif sys.platform == "darwin":
+                command = _MACOS_F_OFD_SETLK
+                request = struct.pack("qqihh", start, length, 0, _BYTE_LOCKS[kind], os.SEEK_SET)
+            else:
+                return None
+            try:
+                fcntl.fcntl(descriptor, command, request)
+            except (BlockingIOError, PermissionError):
+                return False
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+                    raise
+                return None
+            return True
+
+        def regain_sqlites_lock(self, descriptor: int, start: int, length: int) -> bool:
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+            except (BlockingIOError, PermissionError):
+                return False
+            return True
+
+        @property
+        def stop_signals(self) -> Sequence[int]:
+            return [signal.SIGTERM]
+
+        def block_signals(self, numbers: Iterable[int]) -> Callable[[], object]:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            return lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+        def tune_process(self) -> None:
+            if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
+                with contextlib.suppress(AttributeError):
+                    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            for wanted in (2**15, 10_240):  # macOS may refuse the first
+                with contextlib.suppress(ValueError, OSError):
+                    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+                    return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+        def trim_memory(self) -> None:
+            with contextlib.suppress(AttributeError):  # only glibc has it
+                ctypes.CDLL(None).malloc_trim(0)
+
+        def descriptor_limit(self) -> int:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            return 2**20 if limit == resource.RLIM_INFINITY else limit
+
+        def processor_time(self, thread: int) -> float:
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):  # it has just ended
+                    return time.clock_gettime(time.pthread_getcpuclockid(thread))
+                return 0.0
+            return super().processor_time(thread)
+
+        def steady_time(self) -> float:
+            return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+        def replace_process(
+            self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
+        ) -> NoReturn:
+            for sock in kept:
+                sock.set_inheritable(True)
+            os.execve(command[0], command, environment)
+
+        def refuse_shared_port(self, family: socket.AddressFamily, port: int) -> None:
+            if sys.platform != "linux":  # which refuses by itself
+                super().refuse_shared_port(family, port)
+
+        def _trial_socket(self, family: socket.AddressFamily) -> socket.socket:
+            trial = socket.socket(family)
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or an earlier server's connections count
+            return trial
+
+        def is_readable(self, sock: socket.socket) -> bool:
+            poll = select.poll()  # since select takes no descriptor above 1,023
+            poll.register(sock, select.POLLIN)
+            return bool(poll.poll(0))
+
+        def is_terminal(self, stream: TextIO) -> bool:
+            return stream.isatty()
+
+        def command_line(self, *words: str) -> str:
+            return shlex.join(words)
+
+
+# ==== src/melee/_base/system_windows.py ===============================================================================
+# The system calls of Windows. Each assumption names the page of Microsoft's that it rests on.
+#
+# Two things differ from POSIX throughout:
+#
+#     An open file stays put.   Python and SQLite open files without FILE_SHARE_DELETE (CreateFileW), so one that is open
+#                               can be neither deleted nor renamed, and nor can its folder. A virus scanner or an indexer
+#                               opens each new file for a moment, so those calls are tried again, as SQLite's are.
+#     Locks are mandatory.      Nobody can read bytes on which another handle has an exclusive lock (LockFileEx). So ours
+#                               lie where no data does.
+
+_IN_USE_SECONDS = 1.5  # for a file that is in use. SQLite's os_win.c waits about as long
+_FILE_LOCK_AT = 2**40  # past the end of any lock file, which LockFileEx allows
+_FOLDER_LOCK_AT = _FILE_LOCK_AT + 1
+_MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
+# "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
+_NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
+
+_ERROR_INVALID_FUNCTION = 1
+_ERROR_LOCK_VIOLATION = 33
+_ERROR_HANDLE_EOF = 38
+_ERROR_NOT_SUPPORTED = 50
+_GENERIC_WRITE = 0x40000000
+_SHARE_ALL = 7
+_OPEN_EXISTING = 3
+_FILE_FLAG_BACKUP_SEMANTICS = 0x02000000
+_LOCKFILE_FAIL_IMMEDIATELY = 1
+_LOCKFILE_EXCLUSIVE_LOCK = 2
+_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
+_JOB_OBJECT_EXTENDED_LIMIT_INFORMATION = 9
+_JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
+
+
+def _patiently(work: Callable[[*Ts], T], *args: *Ts) -> T:
+    """Python raises PermissionError for a file that is open elsewhere, is locked, or is about to be deleted."""
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return work(*args)
+        time.sleep(0.02)
+    return work(*args)
+
+
+if sys.platform != "win32":
+    WindowsSystem = System
+else:
+    import msvcrt
+
+    @functools.cache
+    def _kernel32() -> ctypes.WinDLL:
+        library = ctypes.WinDLL("kernel32", use_last_error=True)
+        library.CreateFileW.restype = ctypes.c_ssize_t
+        library.CreateJobObjectW.restype = ctypes.c_ssize_t
+        return library
+
+    def _call_kernel(function: str, handle: int, *args: object) -> None:
+        if not getattr(_kernel32(), function)(ctypes.c_void_p(handle), *args):
+            raise ctypes.WinError(ctypes.get_last_error())
+
+    def _overlapped(offset: int) -> object:
+        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts."""
+        return ctypes.create_string_buffer(struct.pack("PPQP", 0, 0, offset, 0))
+
+    def _transfer(function: str, descriptor: int, buffer: object, size: int, offset: int) -> int:
+        """ReadFile or WriteFile. Gives the number of bytes."""
+        count = ctypes.c_ulong()
+        handle = msvcrt.get_osfhandle(descriptor)
+        try:
+            _call_kernel(function, handle, buffer, min(size, _MOST_AT_ONCE), ctypes.byref(count), _overlapped(offset))
+        except OSError as error:
+            if error.winerror != _ERROR_HANDLE_EOF:
+                raise
+        return count.value
+
+    class WindowsSystem(System):
+        sqlite_vfs = "win32"
+        open_files_stay_put = True
+
+        def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+            return _patiently(os.open, path, flags | os.O_BINARY, mode)
+
+        def read_at(self, descriptor: int, size: int, offset: int) -> bytes:
+            buffer = bytearray(size)
+            return bytes(buffer[: self.read_into(descriptor, buffer, offset)])
+
+        def read_into(self, descriptor: int, buffer: bytearray, offset: int) -> int:
+            # A read past 1 GiB crosses SQLite's lock bytes, on which a checkpoint may have a lock for a moment.
+            view = (ctypes.c_char * len(buffer)).from_buffer(buffer)
+            return _patiently(_transfer, "ReadFile", descriptor, view, len(buffer), offset)
+
+        def write_at(self, descriptor: int, data: bytes, offset: int) -> None:
+            while data:
+                written = _transfer("WriteFile", descriptor, bytes(data), len(data), offset)
+                data = data[written:]
+                offset += written
+
+        def rename(self, old: str, new: str) -> None:
+            if os.path.isdir(new) and not os.path.samefile(old, new):  # MoveFileExW replaces no folder
+                _patiently(os.rmdir, new)
+            _patiently(os.replace, old, new)
+
+        def delete(self, path: str, *, waits: bool = True) -> None:
+            if waits:
+                _patiently(os.unlink, path)
+            else:
+                os.unlink(path)
+
+        def is_replaced(self, path: str, opened: os.stat_result) -> bool:
+            return False  # an open file stays put
+
+        def is_file_name(self, text: str) -> bool:
+            return not re.fullmatch(_NO_FILE_NAME, text)
+
+        def free_bytes(self, folder: str) -> int:
+            return shutil.disk_usage(folder).free
+
+        def sync(self, descriptor: int) -> None:
+            """FlushFileBuffers covers all of a file, whichever handle wrote it, and also empties the drive's cache.
+
+            It needs a handle that may write. See that page, and the normal case of NtFlushBuffersFileEx.
+            """
+            _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
+
+        def sync_path(self, path: str, *, in_batch: bool = False) -> None:
+            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW), which NtFlushBuffersFileEx can flush."""
+            try:
+                handle = _patiently(self._open_to_flush, path)
+                try:
+                    _call_kernel("FlushFileBuffers", handle)
+                finally:
+                    _call_kernel("CloseHandle", handle)
+            except OSError as error:
+                # Some file systems flush no folder. SQLite never asks for that on Windows.
+                if error.winerror not in (_ERROR_INVALID_FUNCTION, _ERROR_NOT_SUPPORTED) or not os.path.isdir(path):
+                    raise
+
+        def _open_to_flush(self, path: str) -> int:
+            how = _GENERIC_WRITE, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
+            handle: int = _kernel32().CreateFileW(path, *how)
+            if handle == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            return handle
+
+        def lock_file(self, descriptor: int, kind: LockKind) -> bool:
+            return self.lock_bytes(descriptor, kind, _FILE_LOCK_AT, 1)
+
+        @contextlib.contextmanager
+        def locked_folder(self, folder: str, lock_file: str) -> Iterator[None]:
+            descriptor = self.open(lock_file, os.O_RDWR | os.O_CREAT)
+            try:
+                while not self.lock_bytes(descriptor, "exclusive", _FOLDER_LOCK_AT, 1):
+                    time.sleep(0.01)
+                yield
+            finally:
+                self.lock_bytes(descriptor, "none", _FOLDER_LOCK_AT, 1)
+                os.close(descriptor)
+
+        def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
+            """SQLite's os_win.c locks the same bytes as on POSIX, with LockFileEx, and so for one handle alone.
+
+            That page says that a close frees a lock only in time, so callers drop theirs first.
+            """
+            handle = msvcrt.get_osfhandle(descriptor)
+            if kind == "none":
+                with contextlib.suppress(OSError):  # it was not locked
+                    _call_kernel("UnlockFileEx", handle, 0, length, 0, _overlapped(start))
+                return True
+            flags = _LOCKFILE_FAIL_IMMEDIATELY | (_LOCKFILE_EXCLUSIVE_LOCK if kind == "exclusive" else 0)
+            try:
+                _call_kernel("LockFileEx", handle, flags, 0, length, 0, _overlapped(start))
+            except OSError as error:
+                if error.winerror != _ERROR_LOCK_VIOLATION:
+                    raise
+                return False
+            return True
+
+        @property
+        def stop_signals(self) -> Sequence[int]:
+            return [signal.SIGTERM, signal.SIGBREAK]
+
+        def descriptor_limit(self) -> int:
+            return 2**15  # a socket is no descriptor of the C library's, and has no limit of its own
+
+        def steady_time(self) -> float:
+            count = ctypes.c_int64()
+            rate = ctypes.c_int64()
+            _kernel32().QueryPerformanceCounter(ctypes.byref(count))
+            _kernel32().QueryPerformanceFrequency(ctypes.byref(rate))
+            return count.value / rate.value
+
+        def replace_process(
+            self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
+        ) -> NoReturn:
+            """There is no exec, so this process stays, for the shell to wait for. Ctrl-C reaches both (console)."""
+            for sock in kept:
+                sock.set_inheritable(True)
+            self._end_children_with_us()
+            child = subprocess.Popen(command, env=environment, close_fds=False)
+            for sock in kept:
+                sock.close()
+            for number in (signal.SIGINT, signal.SIGBREAK):
+                signal.signal(number, signal.SIG_IGN)
+            os._exit(child.wait())
+
+        def _end_children_with_us(self) -> None:
+            """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
+            job = _kernel32().CreateJobObjectW(None, None)
+            limits = struct.pack("qqINNINII6Q4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
+            with contextlib.suppress(OSError):  # the child then outlives a kill of this process
+                _call_kernel(
+                    "SetInformationJobObject", job, _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION, limits, len(limits)
+                )
+                _call_kernel("AssignProcessToJobObject", job, ctypes.c_void_p(-1))  # which stands for this process
+
+        def is_readable(self, sock: socket.socket) -> bool:
+            return bool(select.select([sock], [], [], 0)[0])
+
+        def is_terminal(self, stream: TextIO) -> bool:
+            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode)."""
+            mode = ctypes.c_ulong()
+            try:
+                handle = msvcrt.get_osfhandle(stream.fileno())
+                _call_kernel("GetConsoleMode", handle, ctypes.byref(mode))
+                _call_kernel("SetConsoleMode", handle, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+            except (OSError, ValueError):
+                return False
+            return True
+
+        def command_line(self, *words: str) -> str:
+            return " ".join(word if re.fullmatch(r"[\w.:/\\=+-]+", word) else _in_quotes(word) for word in words)
+
+
+def _in_quotes(word: str) -> str:
+    """As the C library reads a command line. The quotes also keep a shell from acting on & and |."""
+    escaped = re.sub(r'(\\*)("|\Z)', lambda found: 2 * found[1] + found[2] * 2, word)
+    return f'"{escaped}"'
+
+
 # ==== src/melee/_base/schedules.py ====================================================================================
 # When a repeating timer is next due, however many times it has missed.
 
@@ -1208,6 +1734,65 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     if soonest == math.inf:
         raise ValueError(f"cron={cron!r} never comes.")
     return soonest
+
+
+# ==== src/melee/_base/system.py =======================================================================================
+# The operating system that melee is running on, and the few calls on files that are the same on each.
+
+if sys.platform == "win32":
+    system: System = WindowsSystem()
+else:
+    system: System = PosixSystem()
+
+
+def is_out_of_descriptors(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+@contextlib.contextmanager
+def open_descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Iterator[int]:
+    descriptor = system.open(path, flags, mode)
+    try:
+        if flags & os.O_CREAT:
+            system.inherit_owner(path)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+# ==== src/melee/_base/progress.py =====================================================================================
+# Shows how far long work has come. Quick work shows nothing.
+
+
+@contextlib.contextmanager
+def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
+    """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
+    on_terminal = sys.stderr is not None and system.is_terminal(sys.stderr)
+    label = f"{what}: " if what else ""
+    shown = time.monotonic()
+
+    def show(share: float) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > (0.2 if on_terminal else 2):
+            shown = time.monotonic()
+            line = f"{label}{int(100 * share)}% done"
+            if on_terminal:
+                print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            elif what:
+                logger.warning("%s", line)
+
+    try:
+        yield show
+    finally:
+        if on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def with_progress(items: list[T], what: str = "") -> Iterator[T]:
+    with progress_line(what) as show:
+        for count, item in enumerate(items):
+            show(count / len(items))
+            yield item
 
 
 # ==== src/melee/_sqlite/outages.py ====================================================================================
@@ -1413,9 +1998,7 @@ class Database:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
                 raise Outage("StorageError", f"{path}: the file is read-only")
             db.connection.set_busy_timeout(LOCK_MILLISECONDS)
-            db.run(f"PRAGMA synchronous = {synchronous}", again=False)
-            if sys.platform == "darwin":
-                db.run("PRAGMA fullfsync = ON")
+            db.run(f"PRAGMA synchronous = {synchronous}; {system.sqlite_sync_pragmas}", again=False)
         except BaseException:
             db.close(checkpoint=False)
             raise
@@ -1738,7 +2321,7 @@ def refuse_unfit_values(db: Database) -> None:
 # One sync covers every commit before it. A log whose sync has failed never reports success again.
 
 _LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
-_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
+_WRITE_LOCK = (120, 1)  # the offset and length of SQLite's write lock in the log's index, the -shm
 
 
 class Wal:
@@ -1764,12 +2347,12 @@ class Wal:
         try:
             with disk_errors(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
-                    descriptor = os.open(path + suffix, os.O_RDWR)
+                    descriptor = system.open(path + suffix, os.O_RDWR)
                     self._files[suffix] = descriptor, os.fstat(descriptor)
-                    if sys.platform == "linux" and suffix in self._IN_USE:
-                        lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                    if suffix in self._IN_USE:
+                        system.copy_sqlites_lock(descriptor, "shared", *self._IN_USE[suffix])
                 if durable:
-                    sync_path(os.path.dirname(path))
+                    system.sync_path(os.path.dirname(path))
             self.sync(1)  # a dead process's commits are served, though it may never have synced them
         except BaseException:
             self._close_files()
@@ -1793,7 +2376,7 @@ class Wal:
         covered = self.commits
         try:
             if not self.failure:  # a second fsync could report success for pages that the first one dropped
-                sync_descriptor(self._files["-wal"][0])
+                system.sync(self._files["-wal"][0])
         except OSError as error:
             self.fail(f"{self.path} could not be synced: {error.strerror}")
         self.verify()
@@ -1801,14 +2384,13 @@ class Wal:
 
     def commits_by_all(self) -> bytes:
         """SQLite's count of the commits that any process has made, from the head of the log's index."""
-        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
+        return system.read_at(self._files["-shm"][0], 4, 8)  # its length and offset
 
     def confirm_writer(self, commits_at_start: bytes) -> None:
         """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
-        with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
-            if self.commits_by_all() == commits_at_start:
-                return
+        has_lock = system.regain_sqlites_lock(self._files["-shm"][0], *_WRITE_LOCK)
+        if has_lock and self.commits_by_all() == commits_at_start:
+            return
         cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
         raise Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
 
@@ -1834,7 +2416,7 @@ class Wal:
             return
         for suffix in ("", "-wal"):
             # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
-            if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
+            if system.is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
                 self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
                 self.is_replaced = True
 
@@ -1843,7 +2425,9 @@ class Wal:
         with self._syncing:
             self.fail(f"{self.path} was closed before it was synced")
             for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
-                lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+                system.copy_sqlites_lock(self._files[suffix][0], "none", *self._IN_USE[suffix])
+            if system.open_files_stay_put:  # SQLite could not delete the log, and here a close drops no lock of its
+                self._close_files()
             db.close(checkpoint=checkpoint)
             self._close_files()
 
@@ -2892,7 +3476,7 @@ def _after_fork() -> None:
         host.forked()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 
 
 def on_trio_thread() -> bool:
@@ -3591,9 +4175,9 @@ class Directory:
             self.make_folder(os.path.dirname(path))
             try:
                 with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
-                    write_at(descriptor, data, 0)
+                    system.write_at(descriptor, data, 0)
                 self._sync(path + ".new")
-                os.rename(path + ".new", path)
+                system.rename(path + ".new", path)
             except OSError:
                 Path(path + ".new").unlink(missing_ok=True)
                 raise
@@ -3604,11 +4188,12 @@ class Directory:
         """Deletes a database. The main file goes first, since without its log it would be an older state.
 
         The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
+        Without `settle`, the caller syncs the folder, and tries again later if the file is in use.
         """
         with disk_errors(path):
             for suffix in ("", "-shm", "-wal", "-journal", ".new"):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path + suffix)
+                    system.delete(path + suffix, waits=settle)
                     if settle and suffix in ("", "-wal"):
                         self._sync(os.path.dirname(path))
 
@@ -3620,7 +4205,51 @@ class Directory:
             if os.path.lexists(new) and not os.path.samefile(old, new):
                 raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
             self.make_folder(os.path.dirname(new))
-            os.rename(old, new)
+            system.rename(old, new)
+
+    def move_tree(self, old: str, new: str) -> None:
+        """Like `move`, for a folder of files that other programs may have open, where that keeps a file in its place.
+
+        Such a file is copied and then emptied, or is written over. After a crash, the same call finishes the job.
+        """
+        with disk_errors(new):
+            if os.path.lexists(old):
+                self.make_folder(os.path.dirname(new))
+                self._merge(old, new)
+
+    def _merge(self, old: str, new: str) -> None:
+        is_folder = os.path.isdir(old)
+        is_emptied = not is_folder and os.path.lexists(new) and not os.path.getsize(old)
+        if is_emptied:
+            return
+        if not (is_folder and os.path.lexists(new)):
+            try:
+                return system.rename(old, new)
+            except OSError as error:
+                if not system.is_in_use(error):
+                    raise
+        if is_folder:
+            self._merge_entries(old, new)
+        else:
+            self._move_contents(old, new)
+
+    def _merge_entries(self, old: str, new: str) -> None:
+        self.make_folder(new)
+        for name in os.listdir(old):
+            self._merge(f"{old}/{name}", f"{new}/{name}")
+        self._sync(new)
+        self._sync(old)
+        with contextlib.suppress(OSError):  # an emptied file is left in it
+            os.rmdir(old)
+
+    def _move_contents(self, old: str, new: str) -> None:
+        shutil.copyfile(old, new)
+        self._sync(new)
+        self._sync(os.path.dirname(new))
+        os.truncate(old, 0)
+        self._sync(old)
+        with contextlib.suppress(OSError):
+            system.delete(old, waits=False)
 
     def make_folder(self, path: str) -> None:
         """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
@@ -3628,7 +4257,7 @@ class Directory:
             self.make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
             if path.startswith(self / ""):
-                inherit_owner(path)
+                system.inherit_owner(path)
             with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
                 self._sync(os.path.dirname(path))
             self._settled.add(path)
@@ -3641,12 +4270,11 @@ class Directory:
 
     def _sync(self, path: str) -> None:
         if self.durable:
-            sync_path(path)
+            system.sync_path(path)
 
     def free_bytes(self) -> int:
         with disk_errors(self.path):
-            disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
+            return system.free_bytes(self.path)
 
 
 # ==== src/melee/_storage/schema.py ====================================================================================
@@ -3853,10 +4481,7 @@ class Folder(Directory):
     def locked(self) -> Iterator[None]:
         """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
-        with disk_errors(self.path), contextlib.ExitStack() as cleanup:
-            descriptor = cleanup.enter_context(open_descriptor(self.path))
-            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with disk_errors(self.path), system.locked_folder(self.path, self / "lock"):
             yield
 
     def data_bytes(self) -> int:
@@ -3871,10 +4496,8 @@ class Folder(Directory):
         with contextlib.suppress(OSError, Outage):
             if self.free_bytes() > 2 * RESERVE:
                 with open(self / "reserve", "ab") as file:
-                    inherit_owner(file.name)
-                    if sys.platform == "linux":
-                        os.posix_fallocate(file.fileno(), 0, RESERVE)
-                    else:
+                    system.inherit_owner(file.name)
+                    if not system.allocate(file.fileno(), 0, RESERVE):
                         file.write(bytes(max(0, RESERVE - file.tell())))
 
     def use_reserve(self, wanted: int = RESERVE) -> bool:
@@ -3931,7 +4554,7 @@ class Folder(Directory):
         else:
             return
         path.write_bytes(rules)
-        inherit_owner(str(path))
+        system.inherit_owner(str(path))
         self._sync(str(path))
         self._sync(self.path)  # before anything else is there
 
@@ -3939,10 +4562,10 @@ class Folder(Directory):
         """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
         self.prepare()
         with disk_errors(self / "lock"):
-            descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
-        inherit_owner(self / "lock")
+            descriptor = system.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+        system.inherit_owner(self / "lock")
         started = time.monotonic()
-        while not self._try_lock(descriptor, fcntl.LOCK_EX):
+        while not system.lock_file(descriptor, "exclusive"):
             owner = self._read_owner()
             patience = min(0.2, timeout) if "port" in owner else timeout
             if time.monotonic() - started >= patience:
@@ -3968,7 +4591,7 @@ class Folder(Directory):
         if token:
             Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with disk_errors(self / "lock"):
-            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
+            system.write_at(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
 
     def record_host(self, facts: HostFacts) -> None:
         """The record outlasts the host, since it decides who may take over."""
@@ -3987,7 +4610,7 @@ class Folder(Directory):
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
-            return self._lock is not None and is_replaced(self / "lock", os.fstat(self._lock))
+            return self._lock is not None and system.is_replaced(self / "lock", os.fstat(self._lock))
         return False
 
     def is_overwritten(self) -> bool:
@@ -3996,27 +4619,28 @@ class Folder(Directory):
             if (lock := self._lock) is not None:
                 if os.path.exists(self / BACKUP_MARK):
                     return True
-                return b'"pid": %d' % os.getpid() not in os.pread(lock, _ANNOUNCEMENT_BYTES, 0)
+                return b'"pid": %d' % os.getpid() not in system.read_at(lock, _ANNOUNCEMENT_BYTES, 0)
         return False
 
     def release(self) -> None:
         if self._lock is not None:
             if self._owner["pid"] == os.getpid():  # blank it, or readers would briefly take us for the next owner
                 with contextlib.suppress(OSError):
-                    os.pwrite(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
+                    system.write_at(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
+                system.lock_file(self._lock, "none")
             os.close(self._lock)
             self._lock = None
 
     def owner(self) -> OwnerFacts | None:
         """What the live owner announced, with its token if it listens, or None."""
         with disk_errors(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
-            if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
+            if not system.lock_file(lock.fileno(), "shared"):
                 owner = self._read_owner()
                 if "port" in owner:
                     with disk_errors(self / "token"):
                         owner["token"] = Path(self / "token").read_text()
                 return owner
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            system.lock_file(lock.fileno(), "none")  # a forked child may share the descriptor
         return None
 
     def announcement(self) -> bytes:
@@ -4028,14 +4652,6 @@ class Folder(Directory):
         with contextlib.suppress(ValueError):
             return cast(OwnerFacts, dict(json.loads(self.announcement())))
         return {}
-
-    @staticmethod
-    def _try_lock(descriptor: int, kind: int) -> bool:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
 
     def secret(self) -> bytes:
         """The key that signs this folder's sessions."""
@@ -4650,7 +5266,7 @@ class FileState(NamedTuple):
         return (first + copy * _STAMP_STRIDE) % 2**32
 
     def verify(self, path: str, descriptor: int | None) -> None:
-        header = os.pread(descriptor, 100, 0) if descriptor is not None else b""
+        header = system.read_at(descriptor, 100, 0) if descriptor is not None else b""
         if self.stamp is None and not any(header):  # a crash may have come before its first copy was whole
             return
         if descriptor is None:
@@ -4670,6 +5286,13 @@ def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CON
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
+def _has_bytes(path: str) -> bool:
+    """An empty file holds no object. A restore leaves one where another program has an object's file open."""
+    with disk_errors(path), contextlib.suppress(FileNotFoundError):
+        return os.path.getsize(path) > 0
+    return False
+
+
 class ObjectFiles:
     """Every question about the objects' files, as `store.files`."""
 
@@ -4687,7 +5310,7 @@ class ObjectFiles:
         former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
         for place in [*(place for (place,) in former), own]:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return self._folder / place, os.open(self._folder / place, os.O_RDONLY)
+                return self._folder / place, system.open(self._folder / place, os.O_RDONLY)
         return self._folder / own, None
 
     def verify(self, state: FileState) -> None:
@@ -4717,7 +5340,7 @@ class ObjectFiles:
         path = folder.object_path(name)
         sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
         # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and _has_bytes(path):
             return WrongFile(path, "is a file that the store does not know")
         return None
 
@@ -4977,7 +5600,9 @@ class _ScratchFile(apsw.VFSFile):
 
     def __init__(self) -> None:
         how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
-        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+        super().__init__(
+            system.sqlite_vfs, None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0]
+        )
 
     def xWrite(self, data: Any, offset: int) -> None:
         try:
@@ -5013,7 +5638,7 @@ class _PageVfs(ClockVfs):
         pass
 
 
-page_vfs = functools.cache(lambda: _PageVfs("unix"))
+page_vfs = functools.cache(lambda: _PageVfs(system.sqlite_vfs))
 
 
 class ObjectDatabase(Database):
@@ -5146,7 +5771,7 @@ class Effects:
     def __init__(self, store: StoreView, on_job: Callable[[int, Job | None], None]) -> None:
         self._store = store
         self._on_job = on_job  # hears of each new job's number, and of the job that it follows
-        self._spool: BinaryIO | None = None
+        self._spool: IO[bytes] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -5192,10 +5817,9 @@ class Effects:
         with disk_errors(self._store.folder.path):
             spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
             size = len(text)
-            start = spool.tell()
-            spool.write(text.encode())
-            spool.flush()
-        return lambda: os.pread(spool.fileno(), size, start).decode()
+            start = os.fstat(spool.fileno()).st_size
+            system.write_at(spool.fileno(), text.encode(), start)
+        return lambda: system.read_at(spool.fileno(), size, start).decode()
 
     def mark(self) -> tuple[int, int, int]:
         return len(self.statements), len(self.sends), len(self.closed)
@@ -5679,9 +6303,9 @@ class Store(StoreView):
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
         is_in_real_use = self._frames > 32
         spare = _SPARE_BYTES if is_in_real_use else 0
-        for room in (size + spare, size) if sys.platform == "linux" else ():
+        for room in (size + spare, size):
             try:
-                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
+                system.allocate(self.wal.descriptor, self._room, room - self._room)
             except OSError as error:
                 if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
                     full = apsw.FullError("database or disk is full")
@@ -5921,7 +6545,7 @@ class _StoreHeader(NamedTuple):
 
 def store_header(path: str) -> _StoreHeader:
     with disk_errors(path), open_descriptor(path) as descriptor:
-        header = os.pread(descriptor, 100, 0)
+        header = system.read_at(descriptor, 100, 0)
     if not header.startswith(b"SQLite format 3\0"):
         return _StoreHeader(0, 0)
     return _StoreHeader(int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE)
@@ -5930,7 +6554,7 @@ def store_header(path: str) -> _StoreHeader:
 def _is_used_log(path: str) -> bool:
     """Whether a file starts as a log does, and has room for a commit. No crash takes that from a synced log."""
     with disk_errors(path), contextlib.suppress(FileNotFoundError), open_descriptor(path) as descriptor:
-        return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
+        return system.read_at(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
     return False
 
 
@@ -6264,6 +6888,8 @@ class ObjectFile:
     def _close_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
+            if self._is_snapshot:
+                system.lock_bytes(descriptor, "none", *SQLITE_LOCKS)
             os.close(descriptor)
 
     def _forget_window(self) -> None:
@@ -6293,7 +6919,7 @@ class ObjectFile:
         window = bytearray(count * size)
         if self._descriptor is not None and len(rows) < count:
             try:
-                os.preadv(self._descriptor, [window], first * size)
+                system.read_into(self._descriptor, window, first * size)
             except OSError as error:
                 raise storage_error(self.path, error) from error
         for number in [number for number in rows if number < first + count]:
@@ -6417,7 +7043,7 @@ class ObjectFile:
 
 def _wait_for_lock(descriptor: int, path: str) -> None:
     deadline = time.monotonic() + LOCK_MILLISECONDS / 1000
-    while not lock_bytes(descriptor, fcntl.F_RDLCK, *SQLITE_LOCKS):
+    while not system.lock_bytes(descriptor, "shared", *SQLITE_LOCKS):
         if time.monotonic() > deadline:
             raise Outage("StorageError", f"{path} is locked by another process, or by a long checkpoint.")
         time.sleep(0.002)
@@ -6775,7 +7401,7 @@ class AppConnections:
             if self.wal:
                 # A process that died in a checkpoint may have left the main file ahead of what is on disk.
                 with disk_errors(self.path):
-                    sync_descriptor(self.wal.descriptor)
+                    system.sync(self.wal.descriptor)
             store.accept_app_stamps(old.stamp, new.stamp)
             store.sync()
             new.write_to(db)
@@ -6973,6 +7599,9 @@ class Checkpointer:
             new = [each.state.name for each, _ in settled if each.state.stamp is None]
             self.folder.sync_folders(map(self.folder.object_path, new))
             if settled:
+                if self.folder.durable:
+                    with disk_errors(self.folder.path):
+                        system.end_batch(self.folder.path)
                 self._in_slices((step for each, size in settled for step in self._drop_settled(each, size)), wal)
 
     def _with_right_files(self, numbers: list[int]) -> list[int]:
@@ -7033,7 +7662,7 @@ class Checkpointer:
                     self._shrink(copy.state, descriptor, size)
                 if settle or max(count, copy.state.copies) > self._MOST_PAGES:
                     if self.folder.durable:
-                        sync_descriptor(descriptor)
+                        system.sync_in_batch(descriptor)
                     return os.fstat(descriptor).st_size
         except BlockingIOError:  # another process is reading it
             self._mark_behind([copy.state.number], wait=0.3)
@@ -7055,27 +7684,27 @@ class Checkpointer:
             _undo_unfinished_edit(path)
         flags = os.O_RDWR | os.O_CREAT if state.stamp is None else os.O_RDWR
         try:
-            descriptor = os.open(path, flags, 0o644)
+            descriptor = system.open(path, flags, 0o644)
         except FileNotFoundError:
             raise WrongFile(path, "is missing") from None
         try:
-            if not lock_bytes(descriptor, fcntl.F_WRLCK, *SQLITE_LOCKS):
+            if not system.lock_bytes(descriptor, "exclusive", *SQLITE_LOCKS):
                 raise BlockingIOError
             state.verify(path, descriptor)
             if state.stamp is None:
-                inherit_owner(path)
+                system.inherit_owner(path)
             yield descriptor
         finally:
-            lock_bytes(descriptor, fcntl.F_UNLCK, *SQLITE_LOCKS)  # a forked child may share the descriptor
+            system.lock_bytes(descriptor, "none", *SQLITE_LOCKS)  # a forked child may share the descriptor
             os.close(descriptor)
 
     def _write_pages(self, db: Database, state: FileState, descriptor: int) -> tuple[int, int]:
         """Copies an object's rows, and gives their number and the size of its database. The new stamp goes first."""
         stamp = state.stamp_of(state.copies).to_bytes(4)
         size = state.page_size
-        header = os.pread(descriptor, 100, 0)
+        header = system.read_at(descriptor, 100, 0)
         if state.stamp is not None:
-            write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
+            system.write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
         for _, latest in db.run(READ_PAGES, state.number, 0, 0):
             header = latest
         pages = int.from_bytes(header[28:32])  # rows beyond these are left from what was undone or vacuumed
@@ -7084,14 +7713,14 @@ class Checkpointer:
         count = 0
         for page, data in db.stream(READ_PAGES, state.number, 0, pages - 1):
             if page != first + len(run) or len(run) == _PAGES_PER_WRITE:
-                write_at(descriptor, b"".join(run), first * size)
+                system.write_at(descriptor, b"".join(run), first * size)
                 first = page
                 run = []
             run.append(data if page else with_header(data, stamp, ON_DISK))
             count += 1
             if count * size % SYNC_BYTES == 0 and self.folder.durable:
-                sync_descriptor(descriptor)
-        write_at(descriptor, b"".join(run), first * size)
+                system.sync(descriptor)
+        system.write_at(descriptor, b"".join(run), first * size)
         return count, pages * size
 
     def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:
@@ -7527,7 +8156,7 @@ def start_upgrade(folder: Folder) -> None:
     with new_store(folder) as db:
         _Format1Import(folder, db).run(files)
     Path(folder / "registry.sqlite").touch()  # which stays until `finish_upgrade` is done
-    inherit_owner(folder / "registry.sqlite")
+    system.inherit_owner(folder / "registry.sqlite")
 
 
 class _Format1Import(FileImport):
@@ -7579,7 +8208,7 @@ class _Format1Import(FileImport):
             raise LostStore(f"{self.folder / 'store.sqlite'} is missing, and {file.path} needs it. {LOST_STORE}")
         [(created_at, suspension)] = file.run("SELECT created_at, suspension FROM _melee_object")
         if name is None or created_at is None:  # it was kept only for what it still owed
-            self.db.run("INSERT INTO moves VALUES (?, NULL)", os.path.relpath(file.path, self.folder.path))
+            self.db.run("INSERT INTO moves VALUES (?, NULL)", Path(file.path).relative_to(self.folder.path).as_posix())
             self.db.run("DELETE FROM objects WHERE name = ?", name)
         else:
             self.add_object(file, name)
@@ -7676,30 +8305,31 @@ APP_FILES = ("app.sqlite-wal", "app.sqlite")
 def copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
     """Copies a file or a folder, if it is there. With `sync`, it is synced in parts, and the caller syncs the last."""
     try:
-        names = os.listdir(source)
+        facts = os.stat(source)
     except FileNotFoundError:
         return
-    except NotADirectoryError:
-        return _copy_file(source, target, check, sync)
-    make_folder(target)
-    for count, name in enumerate(names, 1):
-        try:
-            _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
-        except IsADirectoryError:
-            copy_files(f"{source}/{name}", f"{target}/{name}", check, sync=sync)
+    if not stat.S_ISDIR(facts.st_mode):
+        return _copy_file(source, target, check, sync=sync)
+    os.mkdir(target)
+    system.inherit_owner(target)
+    for count, entry in enumerate(list(os.scandir(source)), 1):
+        copy = copy_files if entry.is_dir() else _copy_file
+        copy(f"{source}/{entry.name}", f"{target}/{entry.name}", check, sync=sync)
         if sync and count % (3 * _MANY_FILES) == 0:
-            sync_file_system(target)
+            system.sync_file_system(target)
 
 
-def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
+def _copy_file(source: str, target: str, check: Callable[[], None], *, sync: bool) -> None:
     with open(source, "rb", 0) as old:
         facts = os.fstat(old.fileno())
         with open_descriptor(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600) as new:
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
-                write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
+                system.write_at(
+                    new, system.read_at(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset
+                )
                 if sync and (offset + _COPY_CHUNK) % SYNC_BYTES == 0:
-                    sync_descriptor(new)
+                    system.sync(new)
 
 
 def copy_data(source: Folder, target: Folder, names: Sequence[str] = (*STORE_FILES, *APP_FILES), *, sync: bool) -> None:
@@ -7714,7 +8344,7 @@ def copy_database(source: Database, path: str) -> None:
     """Copies a database as its open transaction sees it. The caller syncs the copy."""
     with disk_errors(path):
         copy = Database(path, apsw.Connection(path))
-    inherit_owner(path)
+    system.inherit_owner(path)
     with contextlib.closing(copy):
         copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
         copy.overwrite(source)
@@ -7722,9 +8352,10 @@ def copy_database(source: Database, path: str) -> None:
 
 def sync_tree(top: str) -> None:
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in [*names, ""]]
-    if len(paths) < _MANY_FILES or not sync_file_system(top):
+    if len(paths) < _MANY_FILES or not system.sync_file_system(top):
         for path in paths:
-            sync_path(path)
+            system.sync_path(path, in_batch=True)
+        system.end_batch(top)
 
 
 def mark_as_backup(backup: Folder) -> None:
@@ -7736,8 +8367,8 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
     """A new folder with the small files of a backup, and no more open to other users than the data is."""
     backup = Folder(path, durable=False)
     os.mkdir(path, os.stat(folder.path).st_mode & mode | 0o700)
-    if path.startswith((folder / "", os.path.realpath(folder.path) + "/")):
-        inherit_owner(path)
+    if path.startswith((folder / "", os.path.realpath(folder.path) + os.sep)):
+        system.inherit_owner(path)
     backup.hide_from_git()
     for name in ("format", "secret"):
         copy_files(folder / name, backup / name, sync=False)
@@ -7807,7 +8438,7 @@ class BackupFolder:
                 fill(start_backup(self.folder, draft, mode))
                 if self.folder.durable:
                     sync_tree(draft)
-                os.rename(draft, target)
+                system.rename(draft, target)
                 self.folder.sync_folders([target])
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -7821,7 +8452,7 @@ class BackupFolder:
                 raise BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
         if os.path.ismount(target):
             raise BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
-        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
+        if Path(target).is_relative_to(home) and Path(target).parent != Path(home, "backups"):
             raise BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
         return target
 
@@ -7843,7 +8474,7 @@ class BackupFolder:
                 doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
-                os.rename(self / name, self / f".{name}.partial")
+                system.rename(self / name, self / f".{name}.partial")
             self.folder.sync_folders([self / ""])
             for name in self.folder.names_in("backups"):
                 if name.startswith(".") and name.endswith(".partial"):
@@ -7921,7 +8552,7 @@ class Backups:
         path = self.keep_way_back("migration", new) if new else None
         if path:
             self.unused |= new
-            logger.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
+            logger.info("The data is backed up in %s, before %s runs.", path, short_path(migrations[-1].path))
         return lambda: self.unused.difference_update(versions)
 
     def forget(self, is_void: Callable[[str], bool]) -> None:
@@ -8001,7 +8632,7 @@ def rebuild_store(folder: Folder) -> RebuildResult:
     else:
         with contextlib.closing(folder.connect(path, "FULL")) as db:
             db.run("VACUUM INTO ?", aside)
-            inherit_owner(aside)
+            system.inherit_owner(aside)
             importer = FileImport(folder, db)
             lost += _accept_files(importer, wrong)
     lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]
@@ -8244,7 +8875,9 @@ class Restore:
             traces_of_data = (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
             if any(folder.exists(folder / each) for each in traces_of_data):
                 start_backup(folder, self._old.path)
+        self._refuse_open_database("store.sqlite")
         if not has_whole_app_db or not self._can_write_app_db():
+            self._refuse_open_database("app.sqlite")
             self._write_plan(name, in_place=False)
             return self.finish()
         if not folder.exists(self.new / "app.sqlite"):
@@ -8263,12 +8896,21 @@ class Restore:
         moved = self.backup_folder / ".trial.partial"
         os.mkdir(trial)
         try:
-            os.rename(trial, moved)
+            system.rename(trial, moved)
         except OSError as error:
             raise BadInput(
                 f"The present data cannot be moved into {self.backup_folder.path}: {error.strerror}."
             ) from None
         os.rmdir(moved)
+
+    def _refuse_open_database(self, name: str) -> None:
+        """Where an open file stays in its place, renaming it to itself shows whether it is open."""
+        path = self.folder / name
+        if system.open_files_stay_put and self.folder.exists(path):
+            try:
+                system.rename(path, path)
+            except PermissionError:
+                raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409) from None
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
@@ -8321,7 +8963,8 @@ class Restore:
                     with disk_errors(old / name):
                         Path(old / index).unlink(missing_ok=True)
                 self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
-            self.folder.move(old / name, new / name)
+            move = self.folder.move_tree if name == "objects" else self.folder.move
+            move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])
 
 
@@ -8447,7 +9090,7 @@ def cached_by_file(function: F) -> F:
 
 
 def is_users_file(path: str) -> bool:
-    is_installed = "/site-packages" in path or "/dist-packages" in path
+    is_installed = f"{os.sep}site-packages" in path or f"{os.sep}dist-packages" in path
     return not is_our_file(path) and not is_installed and not path.startswith(os.path.dirname(os.__file__))
 
 
@@ -10896,7 +11539,7 @@ class Importer:
         if spec is not None and set(spec.submodule_search_locations or ()) != {str(self.root / name)}:
             return False
         if name not in self._compiled:
-            self._compiled[name] = any((self.root / name).rglob("*.so"))
+            self._compiled[name] = any((self.root / name).rglob(f"*{importlib.machinery.EXTENSION_SUFFIXES[-1]}"))
         return not self._compiled[name]
 
 
@@ -12092,7 +12735,7 @@ class Suspects:
     def _map(self, path: str) -> memoryview | None:
         """None on a full disk, which must not keep the data from opening."""
         with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
-            inherit_owner(path)
+            system.inherit_owner(path)
             file.write(bytes(max(0, 8 * _SLOT_COUNT - file.tell())))
             return memoryview(mmap.mmap(file.fileno(), 8 * _SLOT_COUNT)).cast("q")
         return None
@@ -13740,7 +14383,7 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
 
 def _command_for(command: str, obj: LoadedObject) -> str:
     end_of_options = "-- " if obj.id.startswith("--") else ""
-    return f"melee {command} {obj.turn.class_name} {end_of_options}{shlex.quote(obj.id)}"
+    return f"melee {command} {obj.turn.class_name} {end_of_options}{system.command_line(obj.id)}"
 
 
 # ==== src/melee/_worker/instances.py ==================================================================================
@@ -14331,7 +14974,7 @@ def why_waiting(topic: str, gone: str) -> str:
     return (
         f"It is new and {gone} is gone, so it may be a rename. To go on where {gone} stopped, mark it "
         f"@app.consumer({dumps(topic)}, name={dumps(gone)}). To start from the oldest entry, "
-        f"type: melee forget {shlex.quote(gone)}"
+        f"type: melee forget {system.command_line(gone)}"
     )
 
 
@@ -14368,7 +15011,7 @@ class Worker(StepsHost):
         words = ["melee", "restore", backup_folder / name]
         if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
             words += ["--data", self.folder.path]
-        command = shlex.join(words)
+        command = system.command_line(*words)
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
@@ -15167,7 +15810,9 @@ def refuse_ahead(path: str, ahead: float, *, is_backup: bool = False) -> None:
             "or to the real time alone with `melee rewind --keep-data`."
         )
         if is_backup:
-            ways_out = f"First give it the real time with `melee rewind --keep-data --data {shlex.quote(path)}`."
+            ways_out = (
+                f"First give it the real time with `melee rewind --keep-data --data {system.command_line(path)}`."
+            )
         raise BadInput(f"{cause} {ways_out}", 409)
 
 
@@ -18447,17 +19092,21 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
 def static_file(public: Path, exchange: Exchange, data: Folder) -> Answer | None:
     *folders, name = exchange.context.segments
     parts = [*folders, name or "index.html"]
-    if _is_hidden(parts) or any(not part or "/" in part or "\0" in part for part in parts):
+    if _is_hidden(parts) or not all(map(system.is_file_name, parts)):
         return None
     try:
         root = os.path.realpath(public)
         path = os.path.realpath(os.path.join(root, *parts))
-        if not path.startswith(root + "/") or _is_hidden(path[len(root) + 1 :].split("/")) or not os.path.isfile(path):
+        if (
+            not path.startswith(root + os.sep)
+            or _is_hidden(path[len(root) + 1 :].split(os.sep))
+            or not os.path.isfile(path)
+        ):
             return None  # checked again, since a symbolic link may lead out of public/
         if _is_misspelt(root, parts):
             return None
-        data_path = os.path.realpath(data.path) + "/"
-        if data_path.startswith(root + "/") and path.startswith(data_path):
+        data_path = os.path.realpath(data.path) + os.sep
+        if data_path.startswith(root + os.sep) and path.startswith(data_path):
             return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):
@@ -20254,10 +20903,11 @@ class Console(logging.Handler):
 
     def __init__(self, stream: TextIO, *, is_log: bool = False) -> None:
         super().__init__()
-        self._is_dated = is_log and not stream.isatty()
+        is_terminal = system.is_terminal(stream)
+        self._is_dated = is_log and not is_terminal
         self._is_bypassed = False  # whether the app's own handlers take the lines
         self._descriptor = stream.fileno()
-        self._coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+        self._coloured = is_terminal and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
         self._pending = threading.Event()
         self._writing = threading.Lock()
@@ -20354,6 +21004,8 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
         for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
             try:
                 where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
+                if port and family not in {each.family for each in listeners}:
+                    system.refuse_shared_port(family, port)
                 listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
             except OSError as error:  # one address is enough on a machine that lacks the others, as with no IPv6
                 if not listeners or (error.errno == errno.EADDRINUSE and port):
@@ -20650,6 +21302,120 @@ def receive_lines(sock: socket.socket) -> bytes:
 def shut_socket(sock: socket.socket, how: int) -> None:
     with contextlib.suppress(OSError):
         sock.shutdown(how)
+
+
+# ==== src/melee/_server/polling.py ====================================================================================
+# Tells the reactor which connections have bytes to read.
+#
+# Where the system has a selector that can itself be waited for, as epoll and kqueue can, one task watches them all,
+# which costs half of what a task for each would. Elsewhere each socket has a task of Trio's.
+
+_Receive = Callable[[], None]
+
+
+class Poller(Protocol):
+    """Only the thread that is reading uses it. That is Trio's, unless `has_arrivals` lets another take over."""
+
+    def register(self, sock: socket.socket, receive: _Receive) -> None: ...
+
+    def unregister(self, sock: socket.socket) -> None: ...
+
+    async def wait(self) -> None:
+        """Returns once a socket may be readable."""
+
+    def receive_ready(self) -> bool:
+        """Calls the function of each socket that is readable, and says whether there was any."""
+
+    def has_arrivals(self, milliseconds: int) -> bool:
+        """For a thread other than Trio's: whether a socket is readable, and there is no connection to accept."""
+
+    def close(self) -> None: ...
+
+
+def open_poller(listeners: Iterable[socket.socket]) -> Poller:
+    is_waitable = hasattr(selectors.DefaultSelector, "fileno")
+    return _SelectorPoller(listeners) if is_waitable else _TaskPoller()
+
+
+class _SelectorPoller:
+    def __init__(self, listeners: Iterable[socket.socket]) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._number = cast(Any, self._selector).fileno()
+        self._readable = vars(select)["POLLIN"]  # a system that has such a selector has `poll` too
+        self._arrivals = vars(select)["poll"]()
+        for source in (self._number, *listeners):  # a new connection is for Trio to accept
+            self._arrivals.register(source, self._readable)
+
+    def register(self, sock: socket.socket, receive: _Receive) -> None:
+        self._selector.register(sock, selectors.EVENT_READ, receive)
+
+    def unregister(self, sock: socket.socket) -> None:
+        self._selector.unregister(sock)
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._number)
+
+    def receive_ready(self) -> bool:
+        ready = self._selector.select(0)
+        for key, _ in ready:
+            key.data()
+        return bool(ready)
+
+    def has_arrivals(self, milliseconds: int) -> bool:
+        return bool(self._arrivals.poll(milliseconds) == [(self._number, self._readable)])
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+class _TaskPoller:
+    """A registered socket is either watched by a task, or ready. It is watched again once it has been read."""
+
+    def __init__(self) -> None:
+        self._receivers: dict[socket.socket, _Receive] = {}
+        self._watched: dict[socket.socket, trio.CancelScope] = {}
+        self._ready: dict[socket.socket, None] = {}
+        self._news = trio.Event()
+
+    def register(self, sock: socket.socket, receive: _Receive) -> None:
+        self._receivers[sock] = receive
+        scope = self._watched[sock] = trio.CancelScope()
+        trio.lowlevel.spawn_system_task(self._watch, sock, scope)
+
+    async def _watch(self, sock: socket.socket, scope: trio.CancelScope) -> None:
+        with scope:
+            if not scope.cancel_called:  # or the socket may be closed by now
+                await trio.lowlevel.wait_readable(sock)
+        if self._watched.get(sock) is scope:
+            del self._watched[sock]
+            self._ready[sock] = None
+            self._news.set()
+
+    def unregister(self, sock: socket.socket) -> None:
+        del self._receivers[sock]
+        self._ready.pop(sock, None)
+        if scope := self._watched.pop(sock, None):
+            scope.cancel()  # Trio stops watching at once, so the caller may close the socket
+
+    async def wait(self) -> None:
+        await self._news.wait()
+        self._news = trio.Event()
+
+    def receive_ready(self) -> bool:
+        ready, self._ready = self._ready, {}
+        for sock in ready:
+            if receive := self._receivers.get(sock):
+                receive()
+            if sock in self._receivers and sock not in self._watched:
+                self.register(sock, self._receivers[sock])
+        return bool(ready)
+
+    def has_arrivals(self, milliseconds: int) -> bool:
+        return False
+
+    def close(self) -> None:
+        for sock in list(self._receivers):
+            self.unregister(sock)
 
 
 # ==== src/melee/_server/pool.py =======================================================================================
@@ -21050,7 +21816,7 @@ class Remote(ProgramHost):
     @staticmethod
     def _room_for_calls() -> threading.Semaphore:
         """Each call under way takes a descriptor at both ends, so further callers wait."""
-        return threading.Semaphore(descriptor_limit() // 4)
+        return threading.Semaphore(system.descriptor_limit() // 4)
 
     def _ahead(self) -> float:
         """How far `melee dev` has moved its clock."""
@@ -21122,7 +21888,7 @@ class Remote(ProgramHost):
                 kept = self._idle.pop()
             except IndexError:
                 return self._connect(started, waits)
-            if not is_readable(kept.sock):
+            if not system.is_readable(kept.sock):
                 return kept
             kept.sock.close()  # an idle connection is readable only if its host has closed it
 
@@ -21323,7 +22089,7 @@ class Deadlines:
         living = _living_threads() if any(lease.cancellation for lease in leases) else set()
         for lease in leases:
             if lease.cancellation and lease.thread in living and lease in worker.leases:
-                self._spent[lease] = processor_time(lease.thread)
+                self._spent[lease] = system.processor_time(lease.thread)
                 if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
                     self._pool.submit(functools.partial(_abandon, lease))
             elif not lease.cancellation and lease.deadline < moment:
@@ -21418,7 +22184,7 @@ class _RpcConnection:
         """Passes a watched method's results on, until either end leaves."""
         self._group.watching.add(self)
         try:
-            while not is_readable(self.sock):
+            while not system.is_readable(self.sock):
                 viewer.wait(1)
                 result, close = viewer.take()
                 if result or close:
@@ -21496,7 +22262,7 @@ class ServerCore:
     """The base of the server, and all that a connection knows of it. `Server` sets the attributes declared here."""
 
     pool: Pool
-    selector: selectors.BaseSelector
+    poller: Poller
     timeout: float  # seconds for a request to be answered
     read_timeout: float  # and for each part of it to arrive
     _nursery: trio.Nursery
@@ -21820,12 +22586,12 @@ class Connection:
         self.reader = RequestReader(server.gateway.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.read_timeout
-        self.paused = False  # whether its socket has been taken out of the selector
+        self.paused = False  # whether its socket has been taken out of the poller
         self._hung_up = False
         self._transport: StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
         self.lease: Lease | None = None  # and that request's lease
-        server.selector.register(sock, selectors.EVENT_READ, self)
+        server.poller.register(sock, self.receive)
 
     @property
     def owes_response(self) -> bool:
@@ -21889,14 +22655,14 @@ class Connection:
         return self.state in ("reading", "closing")
 
     def _pause(self) -> None:
-        self.server.selector.unregister(self.sock)
+        self.server.poller.unregister(self.sock)
         self.paused = True
         self.resume()  # the answer may have ended just before `paused` was set, and then nobody else would resume
 
     def resume(self) -> None:
         if self.paused and self._wants_bytes() and self in self._group:
             self.paused = False
-            self.server.selector.register(self.sock, selectors.EVENT_READ, self)
+            self.server.poller.register(self.sock, self.receive)
             if self.state == "reading":
                 self._read(b"")
                 self.server.pool.kick()
@@ -21904,7 +22670,7 @@ class Connection:
     def _release(self) -> socket.socket:
         self._group.remove(self)
         if not self.paused:
-            self.server.selector.unregister(self.sock)
+            self.server.poller.unregister(self.sock)
         return self.sock
 
     def close(self) -> None:
@@ -22036,7 +22802,7 @@ class Reactor(ServerCore):
             listener.close()
 
     async def _accept(self, listener: socket.socket) -> None:
-        most = min(MAX_CONNECTIONS, descriptor_limit() * 3 // 4 - 32)
+        most = min(MAX_CONNECTIONS, system.descriptor_limit() * 3 // 4 - 32)
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
@@ -22059,13 +22825,8 @@ class Reactor(ServerCore):
             sock.recv(2**16)  # closing with the request unread would reset the connection
 
     async def _read(self) -> None:
-        """One task reads every connection, which costs half of what a task for each would."""
-        self._arrivals = select.poll()
-        self._selector_number = cast(Any, self.selector).fileno()  # epoll's and kqueue's have one
-        for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
-            self._arrivals.register(source, select.POLLIN)
         while True:
-            await trio.lowlevel.wait_readable(self._selector_number)
+            await self.poller.wait()
             self._has_errands = False
             until = time.monotonic() + _READING_SECONDS
             self._read_ready()
@@ -22073,10 +22834,7 @@ class Reactor(ServerCore):
 
     def _read_ready(self) -> bool:
         self.pool.is_gathering = True
-        ready = self.selector.select(0)
-        for key, _ in ready:
-            key.data.receive()
-        return bool(ready)
+        return self.poller.receive_ready()
 
     def _read_more(self, until: float) -> bool:
         """Runs on a thread of the pool, while Trio's waits. Two changes of thread take as long as a small request.
@@ -22087,7 +22845,7 @@ class Reactor(ServerCore):
         if self._has_errands or time.monotonic() > until:
             return False
         wait = 1 if self.console and not self.pool.tasks else 0  # in milliseconds
-        return self._arrivals.poll(wait) == [(self._selector_number, select.POLLIN)] and self._read_ready()
+        return self.poller.has_arrivals(wait) and self._read_ready()
 
 
 # ==== src/melee/_server/timer_loop.py =================================================================================
@@ -22334,7 +23092,7 @@ class Shutdown:
 def write_stubs(folder: Folder, program: Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
         Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
-        inherit_owner(folder / "objects.pyi")
+        system.inherit_owner(folder / "objects.pyi")
 
 
 class ServerOptions(NamedTuple):
@@ -22387,7 +23145,8 @@ class Server(Reactor, Driver):
             super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
             self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
-            self.selector = undo.enter_context(selectors.DefaultSelector())
+            self.poller = open_poller(self.listeners)
+            undo.callback(self.poller.close)
             self._adopt(program)
             self._announce()
             undo.pop_all()
@@ -22551,7 +23310,7 @@ class Server(Reactor, Driver):
 
     async def _serve(self, stop: trio.Event) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(self.selector)
+            cleanup.callback(self.poller.close)
             for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:
@@ -23059,7 +23818,7 @@ class _SteadyClock:
         pass
 
     def current_time(self) -> float:
-        return time.clock_gettime(time.CLOCK_MONOTONIC)
+        return system.steady_time()
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         return deadline - self.current_time()
@@ -23423,7 +24182,7 @@ class Drafts:
             is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
             if is_new and not migration.is_finished:
                 is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
+                logger.warning("%s waits until its last statement ends with a semicolon (;).", short_path(path))
             if is_held and (is_new or not earlier):
                 self.waiting.add(path)
                 if earlier:
@@ -23552,7 +24311,7 @@ class _BackgroundServer:
         except BaseException as error:
             if self._ready.done():
                 raise
-            for undo in (server.selector.close, server.close_listeners, server.close_worker, server.pool.close):
+            for undo in (server.poller.close, server.close_listeners, server.close_worker, server.pool.close):
                 undo()
             self._ready.set_exception(error)
         finally:
@@ -24163,7 +24922,7 @@ class Reloader:
         self.drafts = Drafts(self.root)
         self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
-        self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
+        self._listeners: list[socket.socket] = []  # kept open through a restart, so that no client is refused
 
     @staticmethod
     def _resume_loads(worker: Owner) -> None:
@@ -24190,7 +24949,7 @@ class Reloader:
                 elif count % 16 == 0 and self._public.changed():
                     public = self.root / "public"
                     server.gateway.edition.change_files(
-                        f"/{os.path.relpath(path, public)}" for path in self._public.saved
+                        f"/{Path(path).relative_to(public).as_posix()}" for path in self._public.saved
                     )
             except OSError:  # a watcher that could not list its files does so at its next look
                 time.sleep(0.1)
@@ -24237,7 +24996,8 @@ class Reloader:
 
     def _faults_in_fresh_process(self, error: BuildError, server: Server) -> list[Fault]:
         """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
-        if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
+        if re.search(rf"\[(Errno|WinError) {errno.EADDRINUSE}\]|address already in use", str(error), re.IGNORECASE):
+            # A trial would find the port taken by us.
             return []
         command = [*our_command(), "build", "--data", server.worker.folder.path]
         folder = self._module.folder
@@ -24264,7 +25024,7 @@ class Reloader:
     def _stop_for_restart(self, server: Server, error: BuildError) -> None:
         logger.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
         server.finish_background_work()
-        self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
+        self._listeners = [listener.dup() for listener in server.listeners]
         server.shutdown.is_restart = True
         self._retry_at = math.inf
         server.request_stop()
@@ -24273,11 +25033,10 @@ class Reloader:
 
     def restart(self) -> None:
         """Replaces this process with the command that started it."""
-        for descriptor in self._listeners:
-            os.set_inheritable(descriptor, True)
         os.chdir(self._module.folder)
-        environment = self._environment | {INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
+        numbers = " ".join(str(listener.fileno()) for listener in self._listeners)
+        environment = self._environment | {INHERITED_SOCKETS: numbers} | self.drafts.environment()
+        system.replace_process([sys.executable, *sys.orig_argv[1:]], environment, self._listeners)
 
     def _import(self) -> Program:
         warning = f"{self._module.path.name} is still being imported. If it never ends, restart the server."
@@ -24363,7 +25122,7 @@ class _Signals:
 
     def handle(self, handler: _SignalHandler, *numbers: int) -> None:
         if not self._ours:
-            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
+            at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
         for number in numbers:
             self._ours[number] = handler
             signal.signal(number, handler)
@@ -24385,10 +25144,10 @@ class _Signals:
 
     def _block(self) -> None:
         """A signal that reached the child before its handlers were dropped would be lost."""
-        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
+        self._forking.unblock = system.block_signals(self._ours)
 
     def _unblock(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+        self._forking.unblock()
 
     def _drop(self) -> None:
         for number, handler in self._ours.items():
@@ -24864,7 +25623,7 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
         server.request_stop()
 
     async with server.running():
-        signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
+        signal_handlers.handle(on_signal, signal.SIGINT, *system.stop_signals)
         console.say(f"melee {server.gateway.mode} is listening on {server.url}", _ADDRESS_STYLE)
         if reloader:
             console.say(f"The inspector is at {server.url}/_melee")
@@ -24872,12 +25631,11 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
                 console.say(clock_text(server.worker.now(), server.worker.clock.ahead), _CLOCK_STYLE)
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
-        with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
-            ctypes.CDLL(None).malloc_trim(0)
+        system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
     signal_handlers.handle(
-        signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
+        signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, *system.stop_signals
     )
 
 
@@ -24913,7 +25671,7 @@ class Commands:
         """Write a small working app into DIR. Nothing is overwritten."""
         files, command = write_starter_app(dir)
         return self._report(
-            {"files": files}, f"Made an app in {dir}. Start it with: cd {shlex.quote(dir)} && {command}"
+            {"files": files}, f"Made an app in {dir}. Start it with: cd {system.command_line(dir)} && {command}"
         )
 
     def build(self) -> int:
@@ -25158,7 +25916,6 @@ def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceRepor
 _COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 _OPTIONS_WITH_VALUES = ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit")
-_M_ARENA_MAX = -8  # glibc's
 
 
 def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
@@ -25236,23 +25993,16 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
-    signal_handlers.handle(signal.default_int_handler, signal.SIGTERM)
+    signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.0005)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
-    if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    system.tune_process()
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
         apsw.initialize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (2**15, 10_240):  # macOS may refuse the first
-        with contextlib.suppress(ValueError, OSError):
-            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _run_command(invocation: Invocation) -> int:
@@ -25284,7 +26034,7 @@ def run_command_line() -> int:
     except KeyboardInterrupt:
         code = 0 if serving else INTERRUPTED_STATUS
     except BrokenPipeError:  # as with `melee objects | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(system.open(os.devnull, os.O_WRONLY), 1)
         code = 1
     except (Error, OSError) as error:
         prefix = "Rejected: " if isinstance(error, Reject) else ""

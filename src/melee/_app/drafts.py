@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from .._base import BuildError, dumps, logger
+from .._base import BuildError, dumps, logger, short_path
 from .._objects import read_text, source_files
 from .._sqlite import Migration, MigrationFailed, parse_migration
 
@@ -46,7 +46,7 @@ class Drafts:
             is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
             if is_new and not migration.is_finished:
                 is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", os.path.relpath(path))
+                logger.warning("%s waits until its last statement ends with a semicolon (;).", short_path(path))
             if is_held and (is_new or not earlier):
                 self.waiting.add(path)
                 if earlier:

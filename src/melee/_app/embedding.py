@@ -52,7 +52,7 @@ class _BackgroundServer:
         except BaseException as error:
             if self._ready.done():
                 raise
-            for undo in (server.selector.close, server.close_listeners, server.close_worker, server.pool.close):
+            for undo in (server.poller.close, server.close_listeners, server.close_worker, server.pool.close):
                 undo()
             self._ready.set_exception(error)
         finally:

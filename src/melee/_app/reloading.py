@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 import time
+from pathlib import Path
 
 from .._base import (
     BuildError,
@@ -22,7 +23,9 @@ from .._base import (
     logger,
     our_command,
     printable,
+    socket,
     subprocess,
+    system,
 )
 from .._objects import Program
 from .._operator import Operator
@@ -57,7 +60,7 @@ class Reloader:
         self.drafts = Drafts(self.root)
         self._begun = 0  # the pool's count of tasks at the last look
         self._environment = dict(os.environ)  # as it is before the app has changed it
-        self._listeners: list[int] = []  # kept open through a restart, so that no client is refused
+        self._listeners: list[socket.socket] = []  # kept open through a restart, so that no client is refused
 
     @staticmethod
     def _resume_loads(worker: Owner) -> None:
@@ -84,7 +87,7 @@ class Reloader:
                 elif count % 16 == 0 and self._public.changed():
                     public = self.root / "public"
                     server.gateway.edition.change_files(
-                        f"/{os.path.relpath(path, public)}" for path in self._public.saved
+                        f"/{Path(path).relative_to(public).as_posix()}" for path in self._public.saved
                     )
             except OSError:  # a watcher that could not list its files does so at its next look
                 time.sleep(0.1)
@@ -131,7 +134,8 @@ class Reloader:
 
     def _faults_in_fresh_process(self, error: BuildError, server: Server) -> list[Fault]:
         """Some code can be imported once only, as when it registers a metric with a library, or binds a port."""
-        if os.strerror(errno.EADDRINUSE).lower() in str(error).lower():  # a trial would find the port taken by us
+        if re.search(rf"\[(Errno|WinError) {errno.EADDRINUSE}\]|address already in use", str(error), re.IGNORECASE):
+            # A trial would find the port taken by us.
             return []
         command = [*our_command(), "build", "--data", server.worker.folder.path]
         folder = self._module.folder
@@ -158,7 +162,7 @@ class Reloader:
     def _stop_for_restart(self, server: Server, error: BuildError) -> None:
         logger.warning("The app loads only in a new process, so melee restarts once running work has ended.\n%s", error)
         server.finish_background_work()
-        self._listeners = [os.dup(listener.fileno()) for listener in server.listeners]
+        self._listeners = [listener.dup() for listener in server.listeners]
         server.shutdown.is_restart = True
         self._retry_at = math.inf
         server.request_stop()
@@ -167,11 +171,10 @@ class Reloader:
 
     def restart(self) -> None:
         """Replaces this process with the command that started it."""
-        for descriptor in self._listeners:
-            os.set_inheritable(descriptor, True)
         os.chdir(self._module.folder)
-        environment = self._environment | {INHERITED_SOCKETS: " ".join(map(str, self._listeners))}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | self.drafts.environment())
+        numbers = " ".join(str(listener.fileno()) for listener in self._listeners)
+        environment = self._environment | {INHERITED_SOCKETS: numbers} | self.drafts.environment()
+        system.replace_process([sys.executable, *sys.orig_argv[1:]], environment, self._listeners)
 
     def _import(self) -> Program:
         warning = f"{self._module.path.name} is still being imported. If it never ends, restart the server."

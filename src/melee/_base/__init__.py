@@ -34,6 +34,7 @@ from .errors import log_failure as log_failure
 from .errors import logger as logger
 from .errors import message_of as message_of
 from .errors import printable as printable
+from .errors import short_path as short_path
 from .errors import unfold_error as unfold_error
 from .errors import user_frames as user_frames
 from .hints import F as F
@@ -58,7 +59,6 @@ from .lazy import jinja2 as jinja2
 from .lazy import mimetypes as mimetypes
 from .lazy import random as random
 from .lazy import selectors as selectors
-from .lazy import shlex as shlex
 from .lazy import shutil as shutil
 from .lazy import signal as signal
 from .lazy import socket as socket
@@ -103,19 +103,10 @@ from .progress import progress_line as progress_line
 from .progress import with_progress as with_progress
 from .schedules import Cron as Cron
 from .schedules import Every as Every
-from .system import descriptor_limit as descriptor_limit
-from .system import inherit_owner as inherit_owner
 from .system import is_out_of_descriptors as is_out_of_descriptors
-from .system import is_readable as is_readable
-from .system import is_replaced as is_replaced
-from .system import lock_bytes as lock_bytes
-from .system import make_folder as make_folder
 from .system import open_descriptor as open_descriptor
-from .system import processor_time as processor_time
-from .system import sync_descriptor as sync_descriptor
-from .system import sync_file_system as sync_file_system
-from .system import sync_path as sync_path
-from .system import write_at as write_at
+from .system import system as system
+from .system_forks import at_fork as at_fork
 from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
 from .times import span_text as span_text

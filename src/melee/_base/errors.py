@@ -108,8 +108,13 @@ class BadInput(Error, ValueError):
         self.status = status
 
 
+def short_path(path: str) -> str:
+    """From the working folder, if it is inside that. On Windows there is no relative path to another drive."""
+    return os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path
+
+
 def file_and_line(path: str, line: int) -> str:
-    return f"{os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path}:{line}"
+    return f"{short_path(path)}:{line}"
 
 
 @seen_by_users

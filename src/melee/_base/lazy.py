@@ -6,16 +6,16 @@ A module takes `trio` and its kin from here. Each is a stand-in, which imports t
 from __future__ import annotations
 
 import importlib
-import os
 import threading
 import types
 from typing import TYPE_CHECKING
 
 from .errors import Error
+from .system_forks import at_fork
 
 # A fork waits for an import on another thread. The child would otherwise get half a module, locked for ever.
 import_lock = threading.RLock()
-os.register_at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
+at_fork(before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release)
 
 
 def import_late(name: str) -> types.ModuleType:

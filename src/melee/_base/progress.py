@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 
 from .errors import logger
 from .hints import T
+from .system import system
 
 
 @contextlib.contextmanager
 def progress_line(what: str = "") -> Iterator[Callable[[float], None]]:
     """Shows what share of long work is done: in place on a terminal, and otherwise, if it has a name, in the log."""
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    on_terminal = sys.stderr is not None and system.is_terminal(sys.stderr)
     label = f"{what}: " if what else ""
     shown = time.monotonic()
 

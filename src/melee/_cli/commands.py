@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 
-from .._base import Error, NotFound, logger, parse_json, progress_line, shlex, with_progress
+from .._base import Error, NotFound, logger, parse_json, progress_line, system, with_progress
 from .._operator import Check, InternalOperator, ReviveResult, absolute_path, backup_text
 from .._server import write_stubs
 from .._worker import AdvanceReport, clock_text, span_of
@@ -56,7 +56,7 @@ class Commands:
         """Write a small working app into DIR. Nothing is overwritten."""
         files, command = write_starter_app(dir)
         return self._report(
-            {"files": files}, f"Made an app in {dir}. Start it with: cd {shlex.quote(dir)} && {command}"
+            {"files": files}, f"Made an app in {dir}. Start it with: cd {system.command_line(dir)} && {command}"
         )
 
     def build(self) -> int:

@@ -9,13 +9,12 @@ import inspect
 import io
 import os
 import re
-import resource
 import sys
 import threading
 
 import apsw
 
-from .._base import Error, Reject, RemoteError, __version__, argparse, ctypes, signal
+from .._base import Error, Reject, RemoteError, __version__, argparse, signal, system
 from .._objects import signature_after_self
 from .commands import Commands
 from .invocation import SERVERS, Invocation
@@ -25,7 +24,6 @@ from .signals import INTERRUPTED_STATUS, signal_handlers
 _COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 _OPTIONS_WITH_VALUES = ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit")
-_M_ARENA_MAX = -8  # glibc's
 
 
 def _seconds_option(text: str, *, may_be_zero: bool = False) -> float:
@@ -103,23 +101,16 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
-    signal_handlers.handle(signal.default_int_handler, signal.SIGTERM)
+    signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.0005)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
-    if sys.platform == "linux":  # or each thread keeps, for itself, the memory that it has freed
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    system.tune_process()
     if not apsw.connections():
         apsw.shutdown()
         apsw.config(apsw.SQLITE_CONFIG_LOOKASIDE, 0, 0)  # SQLite's pool is most of an idle object's memory
         apsw.initialize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (2**15, 10_240):  # macOS may refuse the first
-        with contextlib.suppress(ValueError, OSError):
-            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _run_command(invocation: Invocation) -> int:
@@ -151,7 +142,7 @@ def run_command_line() -> int:
     except KeyboardInterrupt:
         code = 0 if serving else INTERRUPTED_STATUS
     except BrokenPipeError:  # as with `melee objects | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(system.open(os.devnull, os.O_WRONLY), 1)
         code = 1
     except (Error, OSError) as error:
         prefix = "Rejected: " if isinstance(error, Reject) else ""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import threading
 
 from .._app import Reloader
-from .._base import BuildError, Error, ctypes, import_late, signal, trio
+from .._base import BuildError, Error, import_late, signal, system, trio
 from .._objects import Importer, Program
 from .._operator import DataFolder
 from .._server import Console, Mode, Server, ServerOptions
@@ -76,7 +75,7 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
         server.request_stop()
 
     async with server.running():
-        signal_handlers.handle(on_signal, signal.SIGINT, signal.SIGTERM)
+        signal_handlers.handle(on_signal, signal.SIGINT, *system.stop_signals)
         console.say(f"melee {server.gateway.mode} is listening on {server.url}", _ADDRESS_STYLE)
         if reloader:
             console.say(f"The inspector is at {server.url}/_melee")
@@ -84,10 +83,9 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
                 console.say(clock_text(server.worker.now(), server.worker.clock.ahead), _CLOCK_STYLE)
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
-        with contextlib.suppress(AttributeError):  # compiling melee has left free memory, which glibc keeps
-            ctypes.CDLL(None).malloc_trim(0)
+        system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
     signal_handlers.handle(
-        signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, signal.SIGTERM
+        signal.SIG_DFL if server.shutdown.is_restart else signal.SIG_IGN, signal.SIGINT, *system.stop_signals
     )

@@ -6,12 +6,11 @@ Only a command handles signals, since an embedded app's process is not ours.
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from .._base import signal
+from .._base import at_fork, signal, system
 
 INTERRUPTED_STATUS = 130  # the exit status after a Ctrl-C, as shells have it
 
@@ -27,7 +26,7 @@ class _Signals:
 
     def handle(self, handler: _SignalHandler, *numbers: int) -> None:
         if not self._ours:
-            os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
+            at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._drop)
         for number in numbers:
             self._ours[number] = handler
             signal.signal(number, handler)
@@ -49,10 +48,10 @@ class _Signals:
 
     def _block(self) -> None:
         """A signal that reached the child before its handlers were dropped would be lost."""
-        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ours)
+        self._forking.unblock = system.block_signals(self._ours)
 
     def _unblock(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+        self._forking.unblock()
 
     def _drop(self) -> None:
         for number, handler in self._ours.items():

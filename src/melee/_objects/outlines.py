@@ -43,7 +43,7 @@ def cached_by_file(function: F) -> F:
 
 
 def is_users_file(path: str) -> bool:
-    is_installed = "/site-packages" in path or "/dist-packages" in path
+    is_installed = f"{os.sep}site-packages" in path or f"{os.sep}dist-packages" in path
     return not is_our_file(path) and not is_installed and not path.startswith(os.path.dirname(os.__file__))
 
 

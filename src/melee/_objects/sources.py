@@ -174,7 +174,7 @@ class Importer:
         if spec is not None and set(spec.submodule_search_locations or ()) != {str(self.root / name)}:
             return False
         if name not in self._compiled:
-            self._compiled[name] = any((self.root / name).rglob("*.so"))
+            self._compiled[name] = any((self.root / name).rglob(f"*{importlib.machinery.EXTENSION_SUFFIXES[-1]}"))
         return not self._compiled[name]
 
 

@@ -14,7 +14,7 @@ import functools
 import time
 from typing import Literal
 
-from .._base import CHUNK, KEEP_ALIVE_SECONDS, BadInput, selectors, socket, trio
+from .._base import CHUNK, KEEP_ALIVE_SECONDS, BadInput, socket, trio
 from .._objects import call_limiter
 from .._turns import Lease
 from .._web import Answer, Chunks, Exchange, FilePart, Handshake, RequestReader, plain_response, serialize
@@ -43,12 +43,12 @@ class Connection:
         self.reader = RequestReader(server.gateway.max_body)
         self.state: Literal["reading", "answering", "writing", "streaming", "closing"] = "reading"
         self.deadline = time.monotonic() + server.read_timeout
-        self.paused = False  # whether its socket has been taken out of the selector
+        self.paused = False  # whether its socket has been taken out of the poller
         self._hung_up = False
         self._transport: StreamTransport | None = None  # once it is streaming
         self.asked = ""  # the method and path of its latest request
         self.lease: Lease | None = None  # and that request's lease
-        server.selector.register(sock, selectors.EVENT_READ, self)
+        server.poller.register(sock, self.receive)
 
     @property
     def owes_response(self) -> bool:
@@ -112,14 +112,14 @@ class Connection:
         return self.state in ("reading", "closing")
 
     def _pause(self) -> None:
-        self.server.selector.unregister(self.sock)
+        self.server.poller.unregister(self.sock)
         self.paused = True
         self.resume()  # the answer may have ended just before `paused` was set, and then nobody else would resume
 
     def resume(self) -> None:
         if self.paused and self._wants_bytes() and self in self._group:
             self.paused = False
-            self.server.selector.register(self.sock, selectors.EVENT_READ, self)
+            self.server.poller.register(self.sock, self.receive)
             if self.state == "reading":
                 self._read(b"")
                 self.server.pool.kick()
@@ -127,7 +127,7 @@ class Connection:
     def _release(self) -> socket.socket:
         self._group.remove(self)
         if not self.paused:
-            self.server.selector.unregister(self.sock)
+            self.server.poller.unregister(self.sock)
         return self.sock
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from typing import TextIO
 
-from .._base import app_logger, logger, printable
+from .._base import app_logger, logger, printable, system
 from .._web import Request
 
 # The terminal's codes for colours.
@@ -35,10 +35,11 @@ class Console(logging.Handler):
 
     def __init__(self, stream: TextIO, *, is_log: bool = False) -> None:
         super().__init__()
-        self._is_dated = is_log and not stream.isatty()
+        is_terminal = system.is_terminal(stream)
+        self._is_dated = is_log and not is_terminal
         self._is_bypassed = False  # whether the app's own handlers take the lines
         self._descriptor = stream.fileno()
-        self._coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+        self._coloured = is_terminal and not os.environ.get("NO_COLOR")
         self._lines: deque[str] = deque(maxlen=100_000)  # any thread appends, and the holder of `_writing` pops
         self._pending = threading.Event()
         self._writing = threading.Lock()

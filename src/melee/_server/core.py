@@ -11,10 +11,11 @@ import functools
 import threading
 from collections.abc import Awaitable, Callable
 
-from .._base import T, Ts, selectors, trio
+from .._base import T, Ts, trio
 from .._worker import OnInterrupt, Owner
 from .console import Console
 from .gateway import Gateway
+from .polling import Poller
 from .pool import Pool
 from .rpc import RpcConnections
 
@@ -50,7 +51,7 @@ class ServerCore:
     """The base of the server, and all that a connection knows of it. `Server` sets the attributes declared here."""
 
     pool: Pool
-    selector: selectors.BaseSelector
+    poller: Poller
     timeout: float  # seconds for a request to be answered
     read_timeout: float  # and for each part of it to arrive
     _nursery: trio.Nursery

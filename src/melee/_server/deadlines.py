@@ -16,7 +16,7 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 
-from .._base import STEP_SECONDS, ctypes, is_our_file, processor_time, seen_by_users
+from .._base import STEP_SECONDS, ctypes, is_our_file, seen_by_users, system
 from .._objects import is_users_file
 from .._turns import Cancellation, Lease
 from .._worker import Owner
@@ -130,7 +130,7 @@ class Deadlines:
         living = _living_threads() if any(lease.cancellation for lease in leases) else set()
         for lease in leases:
             if lease.cancellation and lease.thread in living and lease in worker.leases:
-                self._spent[lease] = processor_time(lease.thread)
+                self._spent[lease] = system.processor_time(lease.thread)
                 if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
                     self._pool.submit(functools.partial(_abandon, lease))
             elif not lease.cancellation and lease.deadline < moment:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 
-from .._base import Error, socket
+from .._base import Error, socket, system
 
 INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a `melee dev` that has restarted itself
 
@@ -40,6 +40,8 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
         for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
             try:
                 where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
+                if port and family not in {each.family for each in listeners}:
+                    system.refuse_shared_port(family, port)
                 listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
             except OSError as error:  # one address is enough on a machine that lacks the others, as with no IPv6
                 if not listeners or (error.errno == errno.EADDRINUSE and port):

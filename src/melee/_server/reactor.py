@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import select
 import time
-from typing import Any, cast
 
-from .._base import MAX_CONNECTIONS, descriptor_limit, socket, trio
+from .._base import MAX_CONNECTIONS, socket, system, trio
 from .._web import Answer, plain_response, serialize
 from .connections import Connection
 from .console import Console
@@ -36,7 +34,7 @@ class Reactor(ServerCore):
             listener.close()
 
     async def _accept(self, listener: socket.socket) -> None:
-        most = min(MAX_CONNECTIONS, descriptor_limit() * 3 // 4 - 32)
+        most = min(MAX_CONNECTIONS, system.descriptor_limit() * 3 // 4 - 32)
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
@@ -59,13 +57,8 @@ class Reactor(ServerCore):
             sock.recv(2**16)  # closing with the request unread would reset the connection
 
     async def _read(self) -> None:
-        """One task reads every connection, which costs half of what a task for each would."""
-        self._arrivals = select.poll()
-        self._selector_number = cast(Any, self.selector).fileno()  # epoll's and kqueue's have one
-        for source in (self._selector_number, *self.listeners):  # a new connection is for Trio to accept
-            self._arrivals.register(source, select.POLLIN)
         while True:
-            await trio.lowlevel.wait_readable(self._selector_number)
+            await self.poller.wait()
             self._has_errands = False
             until = time.monotonic() + _READING_SECONDS
             self._read_ready()
@@ -73,10 +66,7 @@ class Reactor(ServerCore):
 
     def _read_ready(self) -> bool:
         self.pool.is_gathering = True
-        ready = self.selector.select(0)
-        for key, _ in ready:
-            key.data.receive()
-        return bool(ready)
+        return self.poller.receive_ready()
 
     def _read_more(self, until: float) -> bool:
         """Runs on a thread of the pool, while Trio's waits. Two changes of thread take as long as a small request.
@@ -87,4 +77,4 @@ class Reactor(ServerCore):
         if self._has_errands or time.monotonic() > until:
             return False
         wait = 1 if self.console and not self.pool.tasks else 0  # in milliseconds
-        return self._arrivals.poll(wait) == [(self._selector_number, select.POLLIN)] and self._read_ready()
+        return self.poller.has_arrivals(wait) and self._read_ready()

@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
-from .._base import Json, Outage, descriptor_limit, encode_value, is_readable, loads, python_clocks, socket
+from .._base import Json, Outage, encode_value, loads, python_clocks, socket, system
 from .._objects import Program, ProgramHost
 from .._operator import is_timed_call
 from .._storage import AppDatabase, Folder, OwnerFacts, describe_owner
@@ -52,7 +52,7 @@ class Remote(ProgramHost):
     @staticmethod
     def _room_for_calls() -> threading.Semaphore:
         """Each call under way takes a descriptor at both ends, so further callers wait."""
-        return threading.Semaphore(descriptor_limit() // 4)
+        return threading.Semaphore(system.descriptor_limit() // 4)
 
     def _ahead(self) -> float:
         """How far `melee dev` has moved its clock."""
@@ -124,7 +124,7 @@ class Remote(ProgramHost):
                 kept = self._idle.pop()
             except IndexError:
                 return self._connect(started, waits)
-            if not is_readable(kept.sock):
+            if not system.is_readable(kept.sock):
                 return kept
             kept.sock.close()  # an idle connection is readable only if its host has closed it
 

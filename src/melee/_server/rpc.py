@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import TypedDict, cast
 
-from .._base import Json, Outage, dumps, is_readable, loads, socket
+from .._base import Json, Outage, dumps, loads, socket, system
 from .._objects import Subscriber
 from .._operator import is_timed_call
 from .._turns import Lease
@@ -101,7 +101,7 @@ class _RpcConnection:
         """Passes a watched method's results on, until either end leaves."""
         self._group.watching.add(self)
         try:
-            while not is_readable(self.sock):
+            while not system.is_readable(self.sock):
                 viewer.wait(1)
                 result, close = viewer.take()
                 if result or close:

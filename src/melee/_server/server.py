@@ -14,20 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from pathlib import Path
 from typing import NamedTuple
 
-from .._base import (
-    Error,
-    Json,
-    T,
-    as_build_error,
-    futures,
-    import_for_server,
-    inherit_owner,
-    is_ctrl_c,
-    logger,
-    selectors,
-    signal,
-    trio,
-)
+from .._base import Error, Json, T, as_build_error, futures, import_for_server, is_ctrl_c, logger, signal, system, trio
 from .._objects import Program, call_limiter
 from .._storage import Folder
 from .._turns import Lease, open_hosts, register_host
@@ -38,6 +25,7 @@ from .core import run_interruptibly, uninterrupted
 from .deadlines import Deadlines
 from .gateway import Gateway, Mode
 from .listening import open_listeners
+from .polling import open_poller
 from .pool import Pool
 from .reactor import Reactor
 from .stopping import Shutdown
@@ -49,7 +37,7 @@ from .virtual_time import VirtualTime, count_stuck
 def write_stubs(folder: Folder, program: Program) -> None:
     with contextlib.suppress(OSError):  # it is only there to be read
         Path(folder / "objects.pyi").write_text(program.stubs(), "utf-8")
-        inherit_owner(folder / "objects.pyi")
+        system.inherit_owner(folder / "objects.pyi")
 
 
 class ServerOptions(NamedTuple):
@@ -102,7 +90,8 @@ class Server(Reactor, Driver):
             super().__init__(Gateway(worker, options.mode, options.allow_hosts, hosts_calls), options.console)
             self.listeners = open_listeners(options.host, options.port)
             undo.callback(self.close_listeners)
-            self.selector = undo.enter_context(selectors.DefaultSelector())
+            self.poller = open_poller(self.listeners)
+            undo.callback(self.poller.close)
             self._adopt(program)
             self._announce()
             undo.pop_all()
@@ -266,7 +255,7 @@ class Server(Reactor, Driver):
 
     async def _serve(self, stop: trio.Event) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(self.selector)
+            cleanup.callback(self.poller.close)
             for close in (self._hang_up, self.pool.close, self.close_worker, self.close_listeners):
                 cleanup.callback(close)
             async with trio.open_nursery() as self._nursery:

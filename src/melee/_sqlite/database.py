@@ -8,14 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, Protocol, Self, cast
 
 import apsw
 
-from .._base import LOCK_MILLISECONDS, Error, Outage, ctypes, seen_by_users
+from .._base import LOCK_MILLISECONDS, Error, Outage, ctypes, seen_by_users, system
 from .outages import DISK_ERRORS, disk_errors, storage_error
 from .parameters import PARAMETER_ERRORS, nan_error, reword_parameter_error
 
@@ -88,9 +87,7 @@ class Database:
             if db.connection.readonly("main"):  # SQLite would go on, and make a -wal that is read-only too
                 raise Outage("StorageError", f"{path}: the file is read-only")
             db.connection.set_busy_timeout(LOCK_MILLISECONDS)
-            db.run(f"PRAGMA synchronous = {synchronous}", again=False)
-            if sys.platform == "darwin":
-                db.run("PRAGMA fullfsync = ON")
+            db.run(f"PRAGMA synchronous = {synchronous}; {system.sqlite_sync_pragmas}", again=False)
         except BaseException:
             db.close(checkpoint=False)
             raise

@@ -5,21 +5,18 @@ One sync covers every commit before it. A log whose sync has failed never report
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import math
 import os
-import sys
 import threading
 import time
 from typing import ClassVar
 
-from .._base import Outage, is_replaced, lock_bytes, sync_descriptor, sync_path
+from .._base import Outage, system
 from .database import Database
 from .outages import disk_errors
 
 _LOOK_SECONDS = 0.001  # between two looks at whether the files are still in their place
-_WRITE_LOCK = (1, 120)  # the length and offset of SQLite's write lock in the log's index, the -shm
+_WRITE_LOCK = (120, 1)  # the offset and length of SQLite's write lock in the log's index, the -shm
 
 
 class Wal:
@@ -45,12 +42,12 @@ class Wal:
         try:
             with disk_errors(path):
                 for suffix in ("", "-wal", "-shm") if durable else ("",):
-                    descriptor = os.open(path + suffix, os.O_RDWR)
+                    descriptor = system.open(path + suffix, os.O_RDWR)
                     self._files[suffix] = descriptor, os.fstat(descriptor)
-                    if sys.platform == "linux" and suffix in self._IN_USE:
-                        lock_bytes(descriptor, fcntl.F_RDLCK, *self._IN_USE[suffix])
+                    if suffix in self._IN_USE:
+                        system.copy_sqlites_lock(descriptor, "shared", *self._IN_USE[suffix])
                 if durable:
-                    sync_path(os.path.dirname(path))
+                    system.sync_path(os.path.dirname(path))
             self.sync(1)  # a dead process's commits are served, though it may never have synced them
         except BaseException:
             self._close_files()
@@ -74,7 +71,7 @@ class Wal:
         covered = self.commits
         try:
             if not self.failure:  # a second fsync could report success for pages that the first one dropped
-                sync_descriptor(self._files["-wal"][0])
+                system.sync(self._files["-wal"][0])
         except OSError as error:
             self.fail(f"{self.path} could not be synced: {error.strerror}")
         self.verify()
@@ -82,14 +79,13 @@ class Wal:
 
     def commits_by_all(self) -> bytes:
         """SQLite's count of the commits that any process has made, from the head of the log's index."""
-        return os.pread(self._files["-shm"][0], 4, 8)  # its length and offset
+        return system.read_at(self._files["-shm"][0], 4, 8)  # its length and offset
 
     def confirm_writer(self, commits_at_start: bytes) -> None:
         """Takes SQLite's write lock again, in case users' code has dropped it, and raises if another writer got in."""
-        with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._files["-shm"][0], fcntl.LOCK_EX | fcntl.LOCK_NB, *_WRITE_LOCK)
-            if self.commits_by_all() == commits_at_start:
-                return
+        has_lock = system.regain_sqlites_lock(self._files["-shm"][0], *_WRITE_LOCK)
+        if has_lock and self.commits_by_all() == commits_at_start:
+            return
         cause = "Its lock was dropped, as happens when this process opens and closes the file by other means"
         raise Outage("StorageError", f"{self.path} was written by another process during a transaction. {cause}.")
 
@@ -115,7 +111,7 @@ class Wal:
             return
         for suffix in ("", "-wal"):
             # Closing deletes the log, and another thread may be doing that. That thread sets `failure` first.
-            if is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
+            if system.is_replaced(self.path + suffix, files[suffix][1]) and not self.failure:
                 self.fail(f"{self.path}{suffix} was deleted or replaced while in use.")
                 self.is_replaced = True
 
@@ -124,7 +120,9 @@ class Wal:
         with self._syncing:
             self.fail(f"{self.path} was closed before it was synced")
             for suffix in self._IN_USE.keys() & self._files.keys():  # or SQLite could not clear its log away
-                lock_bytes(self._files[suffix][0], fcntl.F_UNLCK, *self._IN_USE[suffix])
+                system.copy_sqlites_lock(self._files[suffix][0], "none", *self._IN_USE[suffix])
+            if system.open_files_stay_put:  # SQLite could not delete the log, and here a close drops no lock of its
+                self._close_files()
             db.close(checkpoint=checkpoint)
             self._close_files()
 

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import ClassVar
 
-from .._base import LOCK_MILLISECONDS, Error, Outage, sync_descriptor
+from .._base import LOCK_MILLISECONDS, Error, Outage, system
 from .._sqlite import MIGRATIONS_TABLE, Database, ReaderPool, Schema, Wal, disk_errors, empty_image, never_free
 from .._turns import Host, Lease, Turn, this_thread
 from .clock_vfs import ClockVfs
@@ -210,7 +210,7 @@ class AppConnections:
             if self.wal:
                 # A process that died in a checkpoint may have left the main file ahead of what is on disk.
                 with disk_errors(self.path):
-                    sync_descriptor(self.wal.descriptor)
+                    system.sync(self.wal.descriptor)
             store.accept_app_stamps(old.stamp, new.stamp)
             store.sync()
             new.write_to(db)

@@ -13,28 +13,14 @@ import functools
 import itertools
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import apsw
 
-from .._base import (
-    BadInput,
-    Error,
-    Outage,
-    digest,
-    inherit_owner,
-    logger,
-    make_folder,
-    open_descriptor,
-    python_clocks,
-    shutil,
-    sync_descriptor,
-    sync_file_system,
-    sync_path,
-    write_at,
-)
+from .._base import BadInput, Error, Outage, digest, logger, open_descriptor, python_clocks, short_path, shutil, system
 from .._sqlite import Database, Migration, Schema, disk_errors, migration_version
 from .checkpoints import SYNC_BYTES, Checkpointer
 from .directory import size_of
@@ -57,30 +43,31 @@ APP_FILES = ("app.sqlite-wal", "app.sqlite")
 def copy_files(source: str, target: str, check: Callable[[], None] = lambda: None, *, sync: bool) -> None:
     """Copies a file or a folder, if it is there. With `sync`, it is synced in parts, and the caller syncs the last."""
     try:
-        names = os.listdir(source)
+        facts = os.stat(source)
     except FileNotFoundError:
         return
-    except NotADirectoryError:
-        return _copy_file(source, target, check, sync)
-    make_folder(target)
-    for count, name in enumerate(names, 1):
-        try:
-            _copy_file(f"{source}/{name}", f"{target}/{name}", check, sync)
-        except IsADirectoryError:
-            copy_files(f"{source}/{name}", f"{target}/{name}", check, sync=sync)
+    if not stat.S_ISDIR(facts.st_mode):
+        return _copy_file(source, target, check, sync=sync)
+    os.mkdir(target)
+    system.inherit_owner(target)
+    for count, entry in enumerate(list(os.scandir(source)), 1):
+        copy = copy_files if entry.is_dir() else _copy_file
+        copy(f"{source}/{entry.name}", f"{target}/{entry.name}", check, sync=sync)
         if sync and count % (3 * _MANY_FILES) == 0:
-            sync_file_system(target)
+            system.sync_file_system(target)
 
 
-def _copy_file(source: str, target: str, check: Callable[[], None], sync: bool) -> None:
+def _copy_file(source: str, target: str, check: Callable[[], None], *, sync: bool) -> None:
     with open(source, "rb", 0) as old:
         facts = os.fstat(old.fileno())
         with open_descriptor(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777 | 0o600) as new:
             for offset in range(0, facts.st_size, _COPY_CHUNK):
                 check()
-                write_at(new, os.pread(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset)
+                system.write_at(
+                    new, system.read_at(old.fileno(), min(_COPY_CHUNK, facts.st_size - offset), offset), offset
+                )
                 if sync and (offset + _COPY_CHUNK) % SYNC_BYTES == 0:
-                    sync_descriptor(new)
+                    system.sync(new)
 
 
 def copy_data(source: Folder, target: Folder, names: Sequence[str] = (*STORE_FILES, *APP_FILES), *, sync: bool) -> None:
@@ -95,7 +82,7 @@ def copy_database(source: Database, path: str) -> None:
     """Copies a database as its open transaction sees it. The caller syncs the copy."""
     with disk_errors(path):
         copy = Database(path, apsw.Connection(path))
-    inherit_owner(path)
+    system.inherit_owner(path)
     with contextlib.closing(copy):
         copy.run("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
         copy.overwrite(source)
@@ -103,9 +90,10 @@ def copy_database(source: Database, path: str) -> None:
 
 def sync_tree(top: str) -> None:
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in [*names, ""]]
-    if len(paths) < _MANY_FILES or not sync_file_system(top):
+    if len(paths) < _MANY_FILES or not system.sync_file_system(top):
         for path in paths:
-            sync_path(path)
+            system.sync_path(path, in_batch=True)
+        system.end_batch(top)
 
 
 def mark_as_backup(backup: Folder) -> None:
@@ -117,8 +105,8 @@ def start_backup(folder: Folder, path: str, mode: int = 0o777) -> Folder:
     """A new folder with the small files of a backup, and no more open to other users than the data is."""
     backup = Folder(path, durable=False)
     os.mkdir(path, os.stat(folder.path).st_mode & mode | 0o700)
-    if path.startswith((folder / "", os.path.realpath(folder.path) + "/")):
-        inherit_owner(path)
+    if path.startswith((folder / "", os.path.realpath(folder.path) + os.sep)):
+        system.inherit_owner(path)
     backup.hide_from_git()
     for name in ("format", "secret"):
         copy_files(folder / name, backup / name, sync=False)
@@ -188,7 +176,7 @@ class BackupFolder:
                 fill(start_backup(self.folder, draft, mode))
                 if self.folder.durable:
                     sync_tree(draft)
-                os.rename(draft, target)
+                system.rename(draft, target)
                 self.folder.sync_folders([target])
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -202,7 +190,7 @@ class BackupFolder:
                 raise BadInput(f"{path} is not an empty folder, so nothing was written. Choose another.", 409)
         if os.path.ismount(target):
             raise BadInput(f"{path} is a mount point, which a backup cannot replace. Choose a folder inside it.")
-        if Path(target).is_relative_to(home) and os.path.dirname(target) != f"{home}/backups":
+        if Path(target).is_relative_to(home) and Path(target).parent != Path(home, "backups"):
             raise BadInput(f"{path} is inside the data folder. Choose one outside it, or one under its backups/.")
         return target
 
@@ -224,7 +212,7 @@ class BackupFolder:
                 doomed.discard(stored_settings(Folder(self / name)).rewind or "")
         with contextlib.suppress(OSError, Outage):  # the next pruning tries again
             for name in [name for name in doomed if not Folder(self / name).owner()]:
-                os.rename(self / name, self / f".{name}.partial")
+                system.rename(self / name, self / f".{name}.partial")
             self.folder.sync_folders([self / ""])
             for name in self.folder.names_in("backups"):
                 if name.startswith(".") and name.endswith(".partial"):
@@ -302,7 +290,7 @@ class Backups:
         path = self.keep_way_back("migration", new) if new else None
         if path:
             self.unused |= new
-            logger.info("The data is backed up in %s, before %s runs.", path, os.path.relpath(migrations[-1].path))
+            logger.info("The data is backed up in %s, before %s runs.", path, short_path(migrations[-1].path))
         return lambda: self.unused.difference_update(versions)
 
     def forget(self, is_void: Callable[[str], bool]) -> None:

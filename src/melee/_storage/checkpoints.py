@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import math
 import os
 import threading
@@ -20,8 +19,8 @@ from typing import NamedTuple
 
 import apsw
 
-from .._base import Outage, backoff, dumps, inherit_owner, lock_bytes, logger, sync_descriptor, write_at
-from .._sqlite import Database, Wal, storage_error
+from .._base import Outage, backoff, dumps, logger, system
+from .._sqlite import Database, Wal, disk_errors, storage_error
 from .layer_table import Backlog
 from .object_files import ON_DISK, FileState, WrongFile, with_header
 from .pages import READ_PAGES, SQLITE_LOCKS
@@ -209,6 +208,9 @@ class Checkpointer:
             new = [each.state.name for each, _ in settled if each.state.stamp is None]
             self.folder.sync_folders(map(self.folder.object_path, new))
             if settled:
+                if self.folder.durable:
+                    with disk_errors(self.folder.path):
+                        system.end_batch(self.folder.path)
                 self._in_slices((step for each, size in settled for step in self._drop_settled(each, size)), wal)
 
     def _with_right_files(self, numbers: list[int]) -> list[int]:
@@ -269,7 +271,7 @@ class Checkpointer:
                     self._shrink(copy.state, descriptor, size)
                 if settle or max(count, copy.state.copies) > self._MOST_PAGES:
                     if self.folder.durable:
-                        sync_descriptor(descriptor)
+                        system.sync_in_batch(descriptor)
                     return os.fstat(descriptor).st_size
         except BlockingIOError:  # another process is reading it
             self._mark_behind([copy.state.number], wait=0.3)
@@ -291,27 +293,27 @@ class Checkpointer:
             _undo_unfinished_edit(path)
         flags = os.O_RDWR | os.O_CREAT if state.stamp is None else os.O_RDWR
         try:
-            descriptor = os.open(path, flags, 0o644)
+            descriptor = system.open(path, flags, 0o644)
         except FileNotFoundError:
             raise WrongFile(path, "is missing") from None
         try:
-            if not lock_bytes(descriptor, fcntl.F_WRLCK, *SQLITE_LOCKS):
+            if not system.lock_bytes(descriptor, "exclusive", *SQLITE_LOCKS):
                 raise BlockingIOError
             state.verify(path, descriptor)
             if state.stamp is None:
-                inherit_owner(path)
+                system.inherit_owner(path)
             yield descriptor
         finally:
-            lock_bytes(descriptor, fcntl.F_UNLCK, *SQLITE_LOCKS)  # a forked child may share the descriptor
+            system.lock_bytes(descriptor, "none", *SQLITE_LOCKS)  # a forked child may share the descriptor
             os.close(descriptor)
 
     def _write_pages(self, db: Database, state: FileState, descriptor: int) -> tuple[int, int]:
         """Copies an object's rows, and gives their number and the size of its database. The new stamp goes first."""
         stamp = state.stamp_of(state.copies).to_bytes(4)
         size = state.page_size
-        header = os.pread(descriptor, 100, 0)
+        header = system.read_at(descriptor, 100, 0)
         if state.stamp is not None:
-            write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
+            system.write_at(descriptor, with_header(header, stamp, ON_DISK), 0)
         for _, latest in db.run(READ_PAGES, state.number, 0, 0):
             header = latest
         pages = int.from_bytes(header[28:32])  # rows beyond these are left from what was undone or vacuumed
@@ -320,14 +322,14 @@ class Checkpointer:
         count = 0
         for page, data in db.stream(READ_PAGES, state.number, 0, pages - 1):
             if page != first + len(run) or len(run) == _PAGES_PER_WRITE:
-                write_at(descriptor, b"".join(run), first * size)
+                system.write_at(descriptor, b"".join(run), first * size)
                 first = page
                 run = []
             run.append(data if page else with_header(data, stamp, ON_DISK))
             count += 1
             if count * size % SYNC_BYTES == 0 and self.folder.durable:
-                sync_descriptor(descriptor)
-        write_at(descriptor, b"".join(run), first * size)
+                system.sync(descriptor)
+        system.write_at(descriptor, b"".join(run), first * size)
         return count, pages * size
 
     def _drop_settled(self, copy: _Copy, size: int) -> Iterator[None]:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._base import inherit_owner, open_descriptor, sync_path, write_at
+from .._base import open_descriptor, shutil, system
 from .._sqlite import disk_errors, storage_error
 
 
@@ -60,9 +60,9 @@ class Directory:
             self.make_folder(os.path.dirname(path))
             try:
                 with open_descriptor(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode) as descriptor:
-                    write_at(descriptor, data, 0)
+                    system.write_at(descriptor, data, 0)
                 self._sync(path + ".new")
-                os.rename(path + ".new", path)
+                system.rename(path + ".new", path)
             except OSError:
                 Path(path + ".new").unlink(missing_ok=True)
                 raise
@@ -73,11 +73,12 @@ class Directory:
         """Deletes a database. The main file goes first, since without its log it would be an older state.
 
         The -shm goes before the -wal, since a -shm that is left alone is the sign of a lost log.
+        Without `settle`, the caller syncs the folder, and tries again later if the file is in use.
         """
         with disk_errors(path):
             for suffix in ("", "-shm", "-wal", "-journal", ".new"):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path + suffix)
+                    system.delete(path + suffix, waits=settle)
                     if settle and suffix in ("", "-wal"):
                         self._sync(os.path.dirname(path))
 
@@ -89,7 +90,51 @@ class Directory:
             if os.path.lexists(new) and not os.path.samefile(old, new):
                 raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
             self.make_folder(os.path.dirname(new))
-            os.rename(old, new)
+            system.rename(old, new)
+
+    def move_tree(self, old: str, new: str) -> None:
+        """Like `move`, for a folder of files that other programs may have open, where that keeps a file in its place.
+
+        Such a file is copied and then emptied, or is written over. After a crash, the same call finishes the job.
+        """
+        with disk_errors(new):
+            if os.path.lexists(old):
+                self.make_folder(os.path.dirname(new))
+                self._merge(old, new)
+
+    def _merge(self, old: str, new: str) -> None:
+        is_folder = os.path.isdir(old)
+        is_emptied = not is_folder and os.path.lexists(new) and not os.path.getsize(old)
+        if is_emptied:
+            return
+        if not (is_folder and os.path.lexists(new)):
+            try:
+                return system.rename(old, new)
+            except OSError as error:
+                if not system.is_in_use(error):
+                    raise
+        if is_folder:
+            self._merge_entries(old, new)
+        else:
+            self._move_contents(old, new)
+
+    def _merge_entries(self, old: str, new: str) -> None:
+        self.make_folder(new)
+        for name in os.listdir(old):
+            self._merge(f"{old}/{name}", f"{new}/{name}")
+        self._sync(new)
+        self._sync(old)
+        with contextlib.suppress(OSError):  # an emptied file is left in it
+            os.rmdir(old)
+
+    def _move_contents(self, old: str, new: str) -> None:
+        shutil.copyfile(old, new)
+        self._sync(new)
+        self._sync(os.path.dirname(new))
+        os.truncate(old, 0)
+        self._sync(old)
+        with contextlib.suppress(OSError):
+            system.delete(old, waits=False)
 
     def make_folder(self, path: str) -> None:
         """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
@@ -97,7 +142,7 @@ class Directory:
             self.make_folder(os.path.dirname(path))
             Path(path).mkdir(exist_ok=True)
             if path.startswith(self / ""):
-                inherit_owner(path)
+                system.inherit_owner(path)
             with contextlib.suppress(PermissionError):  # the data folder's parent need not be readable
                 self._sync(os.path.dirname(path))
             self._settled.add(path)
@@ -110,9 +155,8 @@ class Directory:
 
     def _sync(self, path: str) -> None:
         if self.durable:
-            sync_path(path)
+            system.sync_path(path)
 
     def free_bytes(self) -> int:
         with disk_errors(self.path):
-            disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize
+            return system.free_bytes(self.path)

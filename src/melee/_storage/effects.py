@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import IO, Any
 
-from .._base import Defect, Json, dumps, encode_value, tempfile
+from .._base import Defect, Json, dumps, encode_value, system, tempfile
 from .._sqlite import disk_errors
 from .._turns import Close, Member, Send, StoredReply, Stream
 from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, OperationFailure, Timer
@@ -47,7 +47,7 @@ class Effects:
     def __init__(self, store: StoreView, on_job: Callable[[int, Job | None], None]) -> None:
         self._store = store
         self._on_job = on_job  # hears of each new job's number, and of the job that it follows
-        self._spool: BinaryIO | None = None
+        self._spool: IO[bytes] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -93,10 +93,9 @@ class Effects:
         with disk_errors(self._store.folder.path):
             spool = self._spool = self._spool or tempfile.TemporaryFile(dir=self._store.folder.path)
             size = len(text)
-            start = spool.tell()
-            spool.write(text.encode())
-            spool.flush()
-        return lambda: os.pread(spool.fileno(), size, start).decode()
+            start = os.fstat(spool.fileno()).st_size
+            system.write_at(spool.fileno(), text.encode(), start)
+        return lambda: system.read_at(spool.fileno(), size, start).decode()
 
     def mark(self) -> tuple[int, int, int]:
         return len(self.statements), len(self.sends), len(self.closed)

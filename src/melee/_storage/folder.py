@@ -6,10 +6,8 @@ One process holds the lock, and is the folder's *owner*. The lock file says who 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ from typing import Unpack, cast
 
 import apsw
 
-from .._base import Error, Outage, dumps, inherit_owner, is_replaced, open_descriptor
+from .._base import Error, Outage, dumps, open_descriptor, system
 from .._sqlite import Database, disk_errors, is_transient
 from .clock_vfs import ClockVfs
 from .directory import Directory, size_of
@@ -101,10 +99,7 @@ class Folder(Directory):
     def locked(self) -> Iterator[None]:
         """Locks the folder against other processes, for making a file that they may be making at the same time."""
         self.prepare()
-        with disk_errors(self.path), contextlib.ExitStack() as cleanup:
-            descriptor = cleanup.enter_context(open_descriptor(self.path))
-            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with disk_errors(self.path), system.locked_folder(self.path, self / "lock"):
             yield
 
     def data_bytes(self) -> int:
@@ -119,10 +114,8 @@ class Folder(Directory):
         with contextlib.suppress(OSError, Outage):
             if self.free_bytes() > 2 * RESERVE:
                 with open(self / "reserve", "ab") as file:
-                    inherit_owner(file.name)
-                    if sys.platform == "linux":
-                        os.posix_fallocate(file.fileno(), 0, RESERVE)
-                    else:
+                    system.inherit_owner(file.name)
+                    if not system.allocate(file.fileno(), 0, RESERVE):
                         file.write(bytes(max(0, RESERVE - file.tell())))
 
     def use_reserve(self, wanted: int = RESERVE) -> bool:
@@ -179,7 +172,7 @@ class Folder(Directory):
         else:
             return
         path.write_bytes(rules)
-        inherit_owner(str(path))
+        system.inherit_owner(str(path))
         self._sync(str(path))
         self._sync(self.path)  # before anything else is there
 
@@ -187,10 +180,10 @@ class Folder(Directory):
         """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
         self.prepare()
         with disk_errors(self / "lock"):
-            descriptor = os.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
-        inherit_owner(self / "lock")
+            descriptor = system.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+        system.inherit_owner(self / "lock")
         started = time.monotonic()
-        while not self._try_lock(descriptor, fcntl.LOCK_EX):
+        while not system.lock_file(descriptor, "exclusive"):
             owner = self._read_owner()
             patience = min(0.2, timeout) if "port" in owner else timeout
             if time.monotonic() - started >= patience:
@@ -216,7 +209,7 @@ class Folder(Directory):
         if token:
             Folder(self.path, durable=False).write(self / "token", token.encode(), mode=0o600)
         with disk_errors(self / "lock"):
-            os.pwrite(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
+            system.write_at(self._lock, json.dumps(self._owner).encode().ljust(_ANNOUNCEMENT_BYTES), 0)
 
     def record_host(self, facts: HostFacts) -> None:
         """The record outlasts the host, since it decides who may take over."""
@@ -235,7 +228,7 @@ class Folder(Directory):
     def is_lost(self) -> bool:
         """Whether the folder has been deleted or swapped under its owner, so that another could claim it."""
         with contextlib.suppress(OSError):  # another thread may be releasing it
-            return self._lock is not None and is_replaced(self / "lock", os.fstat(self._lock))
+            return self._lock is not None and system.is_replaced(self / "lock", os.fstat(self._lock))
         return False
 
     def is_overwritten(self) -> bool:
@@ -244,27 +237,28 @@ class Folder(Directory):
             if (lock := self._lock) is not None:
                 if os.path.exists(self / BACKUP_MARK):
                     return True
-                return b'"pid": %d' % os.getpid() not in os.pread(lock, _ANNOUNCEMENT_BYTES, 0)
+                return b'"pid": %d' % os.getpid() not in system.read_at(lock, _ANNOUNCEMENT_BYTES, 0)
         return False
 
     def release(self) -> None:
         if self._lock is not None:
             if self._owner["pid"] == os.getpid():  # blank it, or readers would briefly take us for the next owner
                 with contextlib.suppress(OSError):
-                    os.pwrite(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
+                    system.write_at(self._lock, b" " * _ANNOUNCEMENT_BYTES, 0)
+                system.lock_file(self._lock, "none")
             os.close(self._lock)
             self._lock = None
 
     def owner(self) -> OwnerFacts | None:
         """What the live owner announced, with its token if it listens, or None."""
         with disk_errors(self.path), contextlib.suppress(FileNotFoundError), open(self / "lock") as lock:
-            if not self._try_lock(lock.fileno(), fcntl.LOCK_SH):
+            if not system.lock_file(lock.fileno(), "shared"):
                 owner = self._read_owner()
                 if "port" in owner:
                     with disk_errors(self / "token"):
                         owner["token"] = Path(self / "token").read_text()
                 return owner
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            system.lock_file(lock.fileno(), "none")  # a forked child may share the descriptor
         return None
 
     def announcement(self) -> bytes:
@@ -276,14 +270,6 @@ class Folder(Directory):
         with contextlib.suppress(ValueError):
             return cast(OwnerFacts, dict(json.loads(self.announcement())))
         return {}
-
-    @staticmethod
-    def _try_lock(descriptor: int, kind: int) -> bool:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
 
     def secret(self) -> bytes:
         """The key that signs this folder's sessions."""

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import apsw
 
-from .._base import Damaged, Outage, seen_by_users
+from .._base import Damaged, Outage, seen_by_users, system
+from .._sqlite import disk_errors
 from .folder import Folder
 from .layout import file_of
 from .schema import StoreAccess
@@ -52,7 +53,7 @@ class FileState(NamedTuple):
         return (first + copy * _STAMP_STRIDE) % 2**32
 
     def verify(self, path: str, descriptor: int | None) -> None:
-        header = os.pread(descriptor, 100, 0) if descriptor is not None else b""
+        header = system.read_at(descriptor, 100, 0) if descriptor is not None else b""
         if self.stamp is None and not any(header):  # a crash may have come before its first copy was whole
             return
         if descriptor is None:
@@ -72,6 +73,13 @@ def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CON
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
+def _has_bytes(path: str) -> bool:
+    """An empty file holds no object. A restore leaves one where another program has an object's file open."""
+    with disk_errors(path), contextlib.suppress(FileNotFoundError):
+        return os.path.getsize(path) > 0
+    return False
+
+
 class ObjectFiles:
     """Every question about the objects' files, as `store.files`."""
 
@@ -89,7 +97,7 @@ class ObjectFiles:
         former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
         for place in [*(place for (place,) in former), own]:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return self._folder / place, os.open(self._folder / place, os.O_RDONLY)
+                return self._folder / place, system.open(self._folder / place, os.O_RDONLY)
         return self._folder / own, None
 
     def verify(self, state: FileState) -> None:
@@ -119,7 +127,7 @@ class ObjectFiles:
         path = folder.object_path(name)
         sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
         # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and _has_bytes(path):
             return WrongFile(path, "is a file that the store does not know")
         return None
 

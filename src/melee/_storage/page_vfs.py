@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import apsw
 
+from .._base import system
 from .._sqlite import Database, storage_error
 from .clock_vfs import ClockVfs
 from .object_files import LOST_FILE
@@ -21,7 +22,9 @@ class _ScratchFile(apsw.VFSFile):
 
     def __init__(self) -> None:
         how = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_EXCLUSIVE
-        super().__init__("unix", None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0])
+        super().__init__(
+            system.sqlite_vfs, None, [how | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_TEMP_JOURNAL, 0]
+        )
 
     def xWrite(self, data: Any, offset: int) -> None:
         try:
@@ -57,7 +60,7 @@ class _PageVfs(ClockVfs):
         pass
 
 
-page_vfs = functools.cache(lambda: _PageVfs("unix"))
+page_vfs = functools.cache(lambda: _PageVfs(system.sqlite_vfs))
 
 
 class ObjectDatabase(Database):

@@ -12,7 +12,6 @@ A file's header has a write version that SQLite does not know, so every other pr
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import os
 import time
@@ -21,7 +20,7 @@ from typing import cast
 
 import apsw
 
-from .._base import LOCK_MILLISECONDS, Outage, lock_bytes
+from .._base import LOCK_MILLISECONDS, Outage, system
 from .._sqlite import MIGRATIONS_TABLE, Database, disk_errors, storage_error
 from .layer_table import StagedPages
 from .layout import FORMAT
@@ -182,6 +181,8 @@ class ObjectFile:
     def _close_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
+            if self._is_snapshot:
+                system.lock_bytes(descriptor, "none", *SQLITE_LOCKS)
             os.close(descriptor)
 
     def _forget_window(self) -> None:
@@ -211,7 +212,7 @@ class ObjectFile:
         window = bytearray(count * size)
         if self._descriptor is not None and len(rows) < count:
             try:
-                os.preadv(self._descriptor, [window], first * size)
+                system.read_into(self._descriptor, window, first * size)
             except OSError as error:
                 raise storage_error(self.path, error) from error
         for number in [number for number in rows if number < first + count]:
@@ -335,7 +336,7 @@ class ObjectFile:
 
 def _wait_for_lock(descriptor: int, path: str) -> None:
     deadline = time.monotonic() + LOCK_MILLISECONDS / 1000
-    while not lock_bytes(descriptor, fcntl.F_RDLCK, *SQLITE_LOCKS):
+    while not system.lock_bytes(descriptor, "shared", *SQLITE_LOCKS):
         if time.monotonic() > deadline:
             raise Outage("StorageError", f"{path} is locked by another process, or by a long checkpoint.")
         time.sleep(0.002)

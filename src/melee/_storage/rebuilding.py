@@ -14,7 +14,7 @@ from typing import TypedDict
 
 import apsw
 
-from .._base import Outage, inherit_owner
+from .._base import Outage, system
 from .._sqlite import disk_errors
 from .checkpoints import Checkpointer
 from .folder import Folder
@@ -61,7 +61,7 @@ def rebuild_store(folder: Folder) -> RebuildResult:
     else:
         with contextlib.closing(folder.connect(path, "FULL")) as db:
             db.run("VACUUM INTO ?", aside)
-            inherit_owner(aside)
+            system.inherit_owner(aside)
             importer = FileImport(folder, db)
             lost += _accept_files(importer, wrong)
     lost += [f"{path}: it cannot be read, and is left as it is." for path in importer.skipped]

@@ -18,7 +18,7 @@ from typing import TypedDict
 
 import apsw
 
-from .._base import BadInput, Error, Outage, dumps, logger, shutil
+from .._base import BadInput, Error, Outage, dumps, logger, shutil, system
 from .._sqlite import disk_errors, empty_image, is_transient
 from .app_connections import APP_TABLES
 from .backups import (
@@ -188,7 +188,9 @@ class Restore:
             traces_of_data = (*STORE_FILES, *APP_FILES, "store.sqlite-shm", "app.sqlite-shm")
             if any(folder.exists(folder / each) for each in traces_of_data):
                 start_backup(folder, self._old.path)
+        self._refuse_open_database("store.sqlite")
         if not has_whole_app_db or not self._can_write_app_db():
+            self._refuse_open_database("app.sqlite")
             self._write_plan(name, in_place=False)
             return self.finish()
         if not folder.exists(self.new / "app.sqlite"):
@@ -207,12 +209,21 @@ class Restore:
         moved = self.backup_folder / ".trial.partial"
         os.mkdir(trial)
         try:
-            os.rename(trial, moved)
+            system.rename(trial, moved)
         except OSError as error:
             raise BadInput(
                 f"The present data cannot be moved into {self.backup_folder.path}: {error.strerror}."
             ) from None
         os.rmdir(moved)
+
+    def _refuse_open_database(self, name: str) -> None:
+        """Where an open file stays in its place, renaming it to itself shows whether it is open."""
+        path = self.folder / name
+        if system.open_files_stay_put and self.folder.exists(path):
+            try:
+                system.rename(path, path)
+            except PermissionError:
+                raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409) from None
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
@@ -265,5 +276,6 @@ class Restore:
                     with disk_errors(old / name):
                         Path(old / index).unlink(missing_ok=True)
                 self.folder.move(old / index, new / index)  # a -shm that is alone shows that the log was lost
-            self.folder.move(old / name, new / name)
+            move = self.folder.move_tree if name == "objects" else self.folder.move
+            move(old / name, new / name)
         self.folder.sync_folders([new / "", old / ""])

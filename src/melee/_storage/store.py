@@ -13,7 +13,6 @@ import contextlib
 import errno
 import itertools
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +20,7 @@ from typing import Any, NoReturn, cast
 
 import apsw
 
-from .._base import Outage, T, Ts, digest, dumps
+from .._base import Outage, T, Ts, digest, dumps, system
 from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
@@ -186,9 +185,9 @@ class Store(StoreView):
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
         is_in_real_use = self._frames > 32
         spare = _SPARE_BYTES if is_in_real_use else 0
-        for room in (size + spare, size) if sys.platform == "linux" else ():
+        for room in (size + spare, size):
             try:
-                os.posix_fallocate(self.wal.descriptor, self._room, room - self._room)
+                system.allocate(self.wal.descriptor, self._room, room - self._room)
             except OSError as error:
                 if room == size and error.errno in (errno.ENOSPC, errno.EDQUOT):
                     full = apsw.FullError("database or disk is full")

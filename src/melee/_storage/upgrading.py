@@ -10,12 +10,11 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 from pathlib import Path
 
 import apsw
 
-from .._base import Error, Outage, dumps, inherit_owner, with_progress
+from .._base import Error, Outage, dumps, system, with_progress
 from .._sqlite import Database, empty_image, is_transient
 from .checkpoints import Checkpointer
 from .folder import Folder
@@ -39,7 +38,7 @@ def start_upgrade(folder: Folder) -> None:
     with new_store(folder) as db:
         _Format1Import(folder, db).run(files)
     Path(folder / "registry.sqlite").touch()  # which stays until `finish_upgrade` is done
-    inherit_owner(folder / "registry.sqlite")
+    system.inherit_owner(folder / "registry.sqlite")
 
 
 class _Format1Import(FileImport):
@@ -91,7 +90,7 @@ class _Format1Import(FileImport):
             raise LostStore(f"{self.folder / 'store.sqlite'} is missing, and {file.path} needs it. {LOST_STORE}")
         [(created_at, suspension)] = file.run("SELECT created_at, suspension FROM _melee_object")
         if name is None or created_at is None:  # it was kept only for what it still owed
-            self.db.run("INSERT INTO moves VALUES (?, NULL)", os.path.relpath(file.path, self.folder.path))
+            self.db.run("INSERT INTO moves VALUES (?, NULL)", Path(file.path).relative_to(self.folder.path).as_posix())
             self.db.run("DELETE FROM objects WHERE name = ?", name)
         else:
             self.add_object(file, name)

@@ -22,7 +22,7 @@ from typing import NamedTuple, Self
 
 import apsw
 
-from .._base import Damaged, Error, Outage, open_descriptor, seen_by_users
+from .._base import Damaged, Error, Outage, open_descriptor, seen_by_users, system
 from .._sqlite import Database, RunSql, disk_errors, is_transient, rows_if_made
 from .folder import Folder
 from .layout import FORMAT, RESTORE_PLAN, refuse_newer
@@ -93,7 +93,7 @@ class _StoreHeader(NamedTuple):
 
 def store_header(path: str) -> _StoreHeader:
     with disk_errors(path), open_descriptor(path) as descriptor:
-        header = os.pread(descriptor, 100, 0)
+        header = system.read_at(descriptor, 100, 0)
     if not header.startswith(b"SQLite format 3\0"):
         return _StoreHeader(0, 0)
     return _StoreHeader(int.from_bytes(header[68:72]), int.from_bytes(header[28:32]) * STORE_PAGE_SIZE)
@@ -102,7 +102,7 @@ def store_header(path: str) -> _StoreHeader:
 def _is_used_log(path: str) -> bool:
     """Whether a file starts as a log does, and has room for a commit. No crash takes that from a synced log."""
     with disk_errors(path), contextlib.suppress(FileNotFoundError), open_descriptor(path) as descriptor:
-        return os.pread(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
+        return system.read_at(descriptor, 3, 0) == b"\x37\x7f\x06" and os.fstat(descriptor).st_size > STORE_PAGE_SIZE
     return False
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
-from .._base import BATCH, T, futures, python_clocks, trio
+from .._base import BATCH, T, futures, python_clocks, system, trio
 from .._objects import Program
 from .._server import Gateway, run_interruptibly
 from .._storage import Folder, Task
@@ -39,7 +38,7 @@ class _SteadyClock:
         pass
 
     def current_time(self) -> float:
-        return time.clock_gettime(time.CLOCK_MONOTONIC)
+        return system.steady_time()
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         return deadline - self.current_time()

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-from .._base import Error
+from .._base import Error, at_fork
 from .leases import Host, this_thread, waits_lock
 
 open_hosts: list[Host] = []  # open in this process, the one that wins first
@@ -109,7 +108,7 @@ def _after_fork() -> None:
         host.forked()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 
 
 def on_trio_thread() -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from .._base import CHUNK
+from .._base import CHUNK, system
 from .._storage import Folder
 from .requests import Exchange, Request
 from .responses import Answer, FilePart, Response, content_type_of, plain_response
@@ -46,17 +46,21 @@ def _is_misspelt(root: str, parts: Sequence[str]) -> bool:
 def static_file(public: Path, exchange: Exchange, data: Folder) -> Answer | None:
     *folders, name = exchange.context.segments
     parts = [*folders, name or "index.html"]
-    if _is_hidden(parts) or any(not part or "/" in part or "\0" in part for part in parts):
+    if _is_hidden(parts) or not all(map(system.is_file_name, parts)):
         return None
     try:
         root = os.path.realpath(public)
         path = os.path.realpath(os.path.join(root, *parts))
-        if not path.startswith(root + "/") or _is_hidden(path[len(root) + 1 :].split("/")) or not os.path.isfile(path):
+        if (
+            not path.startswith(root + os.sep)
+            or _is_hidden(path[len(root) + 1 :].split(os.sep))
+            or not os.path.isfile(path)
+        ):
             return None  # checked again, since a symbolic link may lead out of public/
         if _is_misspelt(root, parts):
             return None
-        data_path = os.path.realpath(data.path) + "/"
-        if data_path.startswith(root + "/") and path.startswith(data_path):
+        data_path = os.path.realpath(data.path) + os.sep
+        if data_path.startswith(root + os.sep) and path.startswith(data_path):
             return None  # the data folder has been put in public/
         file = open(path, "rb", buffering=0)  # noqa: SIM115 (whoever sends it closes it)
     except (FileNotFoundError, PermissionError):

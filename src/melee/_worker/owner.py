@@ -9,7 +9,7 @@ import contextlib
 import os
 import time
 
-from .._base import IDLE_SECONDS, BadInput, Error, Outage, RemoteError, logger, python_clocks, shlex, span_text
+from .._base import IDLE_SECONDS, BadInput, Error, Outage, RemoteError, logger, python_clocks, span_text, system
 from .._objects import Program, Step
 from .._sqlite import never_free
 from .._storage import (
@@ -71,7 +71,9 @@ def refuse_ahead(path: str, ahead: float, *, is_backup: bool = False) -> None:
             "or to the real time alone with `melee rewind --keep-data`."
         )
         if is_backup:
-            ways_out = f"First give it the real time with `melee rewind --keep-data --data {shlex.quote(path)}`."
+            ways_out = (
+                f"First give it the real time with `melee rewind --keep-data --data {system.command_line(path)}`."
+            )
         raise BadInput(f"{cause} {ways_out}", 409)
 
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from .._base import Defect, T, Ts, inherit_owner
+from .._base import Defect, T, Ts, system
 from .._storage import Job, Operation, StoreView, describe_job
 from .._turns import Lease, this_thread, waits_lock
 
@@ -64,7 +64,7 @@ class Suspects:
     def _map(self, path: str) -> memoryview | None:
         """None on a full disk, which must not keep the data from opening."""
         with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
-            inherit_owner(path)
+            system.inherit_owner(path)
             file.write(bytes(max(0, 8 * _SLOT_COUNT - file.tell())))
             return memoryview(mmap.mmap(file.fileno(), 8 * _SLOT_COUNT)).cast("q")
         return None

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Literal, TypeAlias, TypedDict
 
-from .._base import Suspended, blame, dumps, explain_error, log_failure, shlex
+from .._base import Suspended, blame, dumps, explain_error, log_failure, system
 from .._objects import is_users_file
 from .._storage import AT_ONCE, Job, Message, Operation, Timer
 from .loaded import Commit, LoadedObjects
@@ -98,4 +98,4 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
 
 def _command_for(command: str, obj: LoadedObject) -> str:
     end_of_options = "-- " if obj.id.startswith("--") else ""
-    return f"melee {command} {obj.turn.class_name} {end_of_options}{shlex.quote(obj.id)}"
+    return f"melee {command} {obj.turn.class_name} {end_of_options}{system.command_line(obj.id)}"

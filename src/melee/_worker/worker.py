@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._base import MAX_VALUE, Fault, Json, NotFound, Outage, dumps, encode_value, explain_error, hashlib, shlex
+from .._base import MAX_VALUE, Fault, Json, NotFound, Outage, dumps, encode_value, explain_error, hashlib, system
 from .._objects import Program
 from .._sqlite import MigrationFailed
 from .._storage import AT_ONCE, AppDatabase, BackupFolder, Cursors, Message, Receipt, Store, StoreView, Task
@@ -63,7 +63,7 @@ def why_waiting(topic: str, gone: str) -> str:
     return (
         f"It is new and {gone} is gone, so it may be a rename. To go on where {gone} stopped, mark it "
         f"@app.consumer({dumps(topic)}, name={dumps(gone)}). To start from the oldest entry, "
-        f"type: melee forget {shlex.quote(gone)}"
+        f"type: melee forget {system.command_line(gone)}"
     )
 
 
@@ -100,7 +100,7 @@ class Worker(StepsHost):
         words = ["melee", "restore", backup_folder / name]
         if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
             words += ["--data", self.folder.path]
-        command = shlex.join(words)
+        command = system.command_line(*words)
         way_back = f"To go back to the data as it was before that ran, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 

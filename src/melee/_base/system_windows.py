@@ -1,0 +1,253 @@
+"""The system calls of Windows. Each assumption names the page of Microsoft's that it rests on.
+
+Two things differ from POSIX throughout:
+
+    An open file stays put.   Python and SQLite open files without FILE_SHARE_DELETE (CreateFileW), so one that is open
+                              can be neither deleted nor renamed, and nor can its folder. A virus scanner or an indexer
+                              opens each new file for a moment, so those calls are tried again, as SQLite's are.
+    Locks are mandatory.      Nobody can read bytes on which another handle has an exclusive lock (LockFileEx). So ours
+                              lie where no data does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import select
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn, TextIO
+
+from .hints import T, Ts
+from .lazy import ctypes, shutil, signal, socket, subprocess
+from .system_interface import LockKind, System
+
+_IN_USE_SECONDS = 1.5  # for a file that is in use. SQLite's os_win.c waits about as long
+_FILE_LOCK_AT = 2**40  # past the end of any lock file, which LockFileEx allows
+_FOLDER_LOCK_AT = _FILE_LOCK_AT + 1
+_MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
+# "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
+_NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
+
+_ERROR_INVALID_FUNCTION = 1
+_ERROR_LOCK_VIOLATION = 33
+_ERROR_HANDLE_EOF = 38
+_ERROR_NOT_SUPPORTED = 50
+_GENERIC_WRITE = 0x40000000
+_SHARE_ALL = 7
+_OPEN_EXISTING = 3
+_FILE_FLAG_BACKUP_SEMANTICS = 0x02000000
+_LOCKFILE_FAIL_IMMEDIATELY = 1
+_LOCKFILE_EXCLUSIVE_LOCK = 2
+_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
+_JOB_OBJECT_EXTENDED_LIMIT_INFORMATION = 9
+_JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
+
+
+def _patiently(work: Callable[[*Ts], T], *args: *Ts) -> T:
+    """Python raises PermissionError for a file that is open elsewhere, is locked, or is about to be deleted."""
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return work(*args)
+        time.sleep(0.02)
+    return work(*args)
+
+
+if sys.platform != "win32":
+    WindowsSystem = System
+else:
+    import msvcrt
+
+    @functools.cache
+    def _kernel32() -> ctypes.WinDLL:
+        library = ctypes.WinDLL("kernel32", use_last_error=True)
+        library.CreateFileW.restype = ctypes.c_ssize_t
+        library.CreateJobObjectW.restype = ctypes.c_ssize_t
+        return library
+
+    def _call_kernel(function: str, handle: int, *args: object) -> None:
+        if not getattr(_kernel32(), function)(ctypes.c_void_p(handle), *args):
+            raise ctypes.WinError(ctypes.get_last_error())
+
+    def _overlapped(offset: int) -> object:
+        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts."""
+        return ctypes.create_string_buffer(struct.pack("PPQP", 0, 0, offset, 0))
+
+    def _transfer(function: str, descriptor: int, buffer: object, size: int, offset: int) -> int:
+        """ReadFile or WriteFile. Gives the number of bytes."""
+        count = ctypes.c_ulong()
+        handle = msvcrt.get_osfhandle(descriptor)
+        try:
+            _call_kernel(function, handle, buffer, min(size, _MOST_AT_ONCE), ctypes.byref(count), _overlapped(offset))
+        except OSError as error:
+            if error.winerror != _ERROR_HANDLE_EOF:
+                raise
+        return count.value
+
+    class WindowsSystem(System):
+        sqlite_vfs = "win32"
+        open_files_stay_put = True
+
+        def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+            return _patiently(os.open, path, flags | os.O_BINARY, mode)
+
+        def read_at(self, descriptor: int, size: int, offset: int) -> bytes:
+            buffer = bytearray(size)
+            return bytes(buffer[: self.read_into(descriptor, buffer, offset)])
+
+        def read_into(self, descriptor: int, buffer: bytearray, offset: int) -> int:
+            # A read past 1 GiB crosses SQLite's lock bytes, on which a checkpoint may have a lock for a moment.
+            view = (ctypes.c_char * len(buffer)).from_buffer(buffer)
+            return _patiently(_transfer, "ReadFile", descriptor, view, len(buffer), offset)
+
+        def write_at(self, descriptor: int, data: bytes, offset: int) -> None:
+            while data:
+                written = _transfer("WriteFile", descriptor, bytes(data), len(data), offset)
+                data = data[written:]
+                offset += written
+
+        def rename(self, old: str, new: str) -> None:
+            if os.path.isdir(new) and not os.path.samefile(old, new):  # MoveFileExW replaces no folder
+                _patiently(os.rmdir, new)
+            _patiently(os.replace, old, new)
+
+        def delete(self, path: str, *, waits: bool = True) -> None:
+            if waits:
+                _patiently(os.unlink, path)
+            else:
+                os.unlink(path)
+
+        def is_replaced(self, path: str, opened: os.stat_result) -> bool:
+            return False  # an open file stays put
+
+        def is_file_name(self, text: str) -> bool:
+            return not re.fullmatch(_NO_FILE_NAME, text)
+
+        def free_bytes(self, folder: str) -> int:
+            return shutil.disk_usage(folder).free
+
+        def sync(self, descriptor: int) -> None:
+            """FlushFileBuffers covers all of a file, whichever handle wrote it, and also empties the drive's cache.
+
+            It needs a handle that may write. See that page, and the normal case of NtFlushBuffersFileEx.
+            """
+            _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
+
+        def sync_path(self, path: str, *, in_batch: bool = False) -> None:
+            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW), which NtFlushBuffersFileEx can flush."""
+            try:
+                handle = _patiently(self._open_to_flush, path)
+                try:
+                    _call_kernel("FlushFileBuffers", handle)
+                finally:
+                    _call_kernel("CloseHandle", handle)
+            except OSError as error:
+                # Some file systems flush no folder. SQLite never asks for that on Windows.
+                if error.winerror not in (_ERROR_INVALID_FUNCTION, _ERROR_NOT_SUPPORTED) or not os.path.isdir(path):
+                    raise
+
+        def _open_to_flush(self, path: str) -> int:
+            how = _GENERIC_WRITE, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
+            handle: int = _kernel32().CreateFileW(path, *how)
+            if handle == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            return handle
+
+        def lock_file(self, descriptor: int, kind: LockKind) -> bool:
+            return self.lock_bytes(descriptor, kind, _FILE_LOCK_AT, 1)
+
+        @contextlib.contextmanager
+        def locked_folder(self, folder: str, lock_file: str) -> Iterator[None]:
+            descriptor = self.open(lock_file, os.O_RDWR | os.O_CREAT)
+            try:
+                while not self.lock_bytes(descriptor, "exclusive", _FOLDER_LOCK_AT, 1):
+                    time.sleep(0.01)
+                yield
+            finally:
+                self.lock_bytes(descriptor, "none", _FOLDER_LOCK_AT, 1)
+                os.close(descriptor)
+
+        def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
+            """SQLite's os_win.c locks the same bytes as on POSIX, with LockFileEx, and so for one handle alone.
+
+            That page says that a close frees a lock only in time, so callers drop theirs first.
+            """
+            handle = msvcrt.get_osfhandle(descriptor)
+            if kind == "none":
+                with contextlib.suppress(OSError):  # it was not locked
+                    _call_kernel("UnlockFileEx", handle, 0, length, 0, _overlapped(start))
+                return True
+            flags = _LOCKFILE_FAIL_IMMEDIATELY | (_LOCKFILE_EXCLUSIVE_LOCK if kind == "exclusive" else 0)
+            try:
+                _call_kernel("LockFileEx", handle, flags, 0, length, 0, _overlapped(start))
+            except OSError as error:
+                if error.winerror != _ERROR_LOCK_VIOLATION:
+                    raise
+                return False
+            return True
+
+        @property
+        def stop_signals(self) -> Sequence[int]:
+            return [signal.SIGTERM, signal.SIGBREAK]
+
+        def descriptor_limit(self) -> int:
+            return 2**15  # a socket is no descriptor of the C library's, and has no limit of its own
+
+        def steady_time(self) -> float:
+            count = ctypes.c_int64()
+            rate = ctypes.c_int64()
+            _kernel32().QueryPerformanceCounter(ctypes.byref(count))
+            _kernel32().QueryPerformanceFrequency(ctypes.byref(rate))
+            return count.value / rate.value
+
+        def replace_process(
+            self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
+        ) -> NoReturn:
+            """There is no exec, so this process stays, for the shell to wait for. Ctrl-C reaches both (console)."""
+            for sock in kept:
+                sock.set_inheritable(True)
+            self._end_children_with_us()
+            child = subprocess.Popen(command, env=environment, close_fds=False)
+            for sock in kept:
+                sock.close()
+            for number in (signal.SIGINT, signal.SIGBREAK):
+                signal.signal(number, signal.SIG_IGN)
+            os._exit(child.wait())
+
+        def _end_children_with_us(self) -> None:
+            """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
+            job = _kernel32().CreateJobObjectW(None, None)
+            limits = struct.pack("qqINNINII6Q4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
+            with contextlib.suppress(OSError):  # the child then outlives a kill of this process
+                _call_kernel(
+                    "SetInformationJobObject", job, _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION, limits, len(limits)
+                )
+                _call_kernel("AssignProcessToJobObject", job, ctypes.c_void_p(-1))  # which stands for this process
+
+        def is_readable(self, sock: socket.socket) -> bool:
+            return bool(select.select([sock], [], [], 0)[0])
+
+        def is_terminal(self, stream: TextIO) -> bool:
+            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode)."""
+            mode = ctypes.c_ulong()
+            try:
+                handle = msvcrt.get_osfhandle(stream.fileno())
+                _call_kernel("GetConsoleMode", handle, ctypes.byref(mode))
+                _call_kernel("SetConsoleMode", handle, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+            except (OSError, ValueError):
+                return False
+            return True
+
+        def command_line(self, *words: str) -> str:
+            return " ".join(word if re.fullmatch(r"[\w.:/\\=+-]+", word) else _in_quotes(word) for word in words)
+
+
+def _in_quotes(word: str) -> str:
+    """As the C library reads a command line. The quotes also keep a shell from acting on & and |."""
+    escaped = re.sub(r'(\\*)("|\Z)', lambda found: 2 * found[1] + found[2] * 2, word)
+    return f'"{escaped}"'
