@@ -45,6 +45,12 @@ def squeezed(text):
     return " ".join(text.split())
 
 
+def files_of(page):
+    """The text of each file that a page gives whole, by its name."""
+    blocks = [block[2] for block in FENCE.finditer(page.read_text("utf-8"))]
+    return {named[1]: block for block in blocks if (named := FILE_NAME.match(block)) and not named[2]}
+
+
 def tries():
     """Yields until patience runs out."""
     deadline = time.monotonic() + PATIENCE
