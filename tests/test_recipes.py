@@ -83,6 +83,7 @@ def shown(messages):
         elif answers:
             assert answers[-1][2] is None, f"{message} came after the end"
             if "word" in message:
+                assert message["word"].startswith(answers[-1][0]), f"{message} belongs to another answer"
                 answers[-1][1][message["at"] :] = [message["word"]]
             else:
                 answers[-1][2] = message["end"]

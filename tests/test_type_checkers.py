@@ -21,7 +21,7 @@ PYRIGHT = REPO / ".ci/pyright/node_modules/.bin/pyright"
 CALLS = """\
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, assert_type
+from typing import Any, TypedDict, assert_type
 
 import melee
 from melee import Durable, Reply, stored
@@ -30,6 +30,10 @@ from melee import Durable, Reply, stored
 @dataclass
 class Line:
     price: Decimal
+
+
+class Options(TypedDict):
+    times: int
 
 
 @melee.operation
@@ -67,6 +71,7 @@ class Account(Durable):
         return cents
 
     def remind(self, text: str = "Hello", times: int = 1) -> None: ...
+    def configure(self, options: Options) -> None: ...
     def takes_nothing(self) -> None: ...
     def takes_text(self, text: str) -> None: ...
     def takes_numbers(self, first: int, second: int) -> None: ...
@@ -110,6 +115,7 @@ class Account(Durable):
         self.timer(self.remind, after=5)
         self.timer(self.remind, "Hi", every=5)
         self.timer(self.remind, "Hi", 2, cron="@daily")
+        self.timer(self.configure, Options(times=2), after=5)
         self.timer(method=self.takes_nothing, after=5)
         self.timer(self.add, "5", after=5)  # wrong
         self.timer(self.add, after=5)  # wrong
