@@ -10,7 +10,7 @@ lost and that is run again, and UNKNOWN from an at-most-once operation with no c
 from collections import Counter
 from dataclasses import dataclass, field
 
-from model_app import World
+from model_app import READ_ALL, World, json_of
 
 
 @dataclass(eq=False)
@@ -51,10 +51,76 @@ class Operation:
 class Object:
     created_at: float
     lines: list = field(default_factory=list)
+    values: dict = field(default_factory=dict)  # the JSON of each field that is stored
     timer: Timer | None = None
     operations: dict = field(default_factory=dict)
     suspended: str | None = None  # on "Inbound", "Internal" or "Operation"
     fatal: Message | None = None
+
+
+class Edits:
+    """What one step's edits leave of an object's values, and what they are shown. Here every change is stored at once."""
+
+    def __init__(self, values, edits):
+        self.values = dict(values)
+        self.shown = []
+        self.attached = set()  # the fields whose kept value is still the field's own
+        self.run(edits)
+
+    def run(self, edits):
+        for verb, *args in edits:
+            getattr(self, verb)(*args)
+
+    def value(self, name):
+        return self.values.get(name, 0 if name == "tally" else [])
+
+    def block(self, edits, undone):
+        before = dict(self.values)
+        self.run(edits)
+        if undone:
+            self.values = before
+            self.attached.clear()
+
+    def read(self, name, number):
+        self.shown.append(self.value(name))
+        self.attached.add(name)
+
+    def assign(self, name, number):
+        self.values[name] = json_of(name, number)
+        self.attached.discard(name)
+
+    def assign_and_keep(self, name, number):
+        self.assign(name, number)
+        self.attached.add(name)
+
+    def add(self, name, number):
+        self.values[name] = self.value(name) + json_of(name, number)
+
+    def append(self, name, number):
+        self.add(name, number)
+        self.attached.add(name)
+
+    def append_to_kept(self, name, number):
+        if name in self.attached:
+            self.add(name, number)
+
+    def raise_worth(self, name, number):
+        if coins := self.value(name):
+            self.values[name] = [{"worth": str(int(coin["worth"]) + number)} for coin in coins]
+
+    def reset(self, name, number):
+        self.values.pop(name, None)
+        self.attached.discard(name)
+
+    def delete(self, name, number):
+        self.shown.append(name in self.values)
+        self.reset(name, number)
+
+    def get(self, name, number):
+        self.shown.append(self.values.get(name))
+
+    put = assign
+    select = get
 
 
 class Model:
@@ -81,6 +147,8 @@ class Model:
             assert not obj.suspended, f"{entry} ran on a suspended object"
             assert (entry.saw["lines"], entry.saw["upgrades"]) == (obj.lines, self.upgrades)
             self._check_pending(obj, entry)
+            if entry.kind != "act":
+                assert entry.saw["fields"] == Edits(obj.values, READ_ALL).shown
             if entry.kind == "setup":
                 obj.lines.append("setup")
             elif entry.kind == "timer":
@@ -186,7 +254,9 @@ class Model:
         return lost
 
     def _apply(self, obj, message, entry):
-        plan = message.plan or {"actions": [], "ending": "return"}
+        plan = message.plan or {"edits": READ_ALL, "actions": [], "ending": "return"}
+        edits = Edits(obj.values, plan["edits"])
+        assert entry.saw["fields"] == edits.shown, f"{plan['edits']} began with {obj.values}"
         operating = any(key.startswith("#") for key in entry.saw["pending"])
         operating |= any(verb == "start" for verb, *_ in plan["actions"])
         if World.broken and (plan["ending"] == "fragile" or (plan["ending"] == "destroy" and operating)):
@@ -202,6 +272,7 @@ class Model:
             self.receipts[entry.id][message.receipt] = stored
         if message.outcome == "Accepted":
             obj.lines.append(message.line)
+            obj.values = edits.values
             for verb, *args in plan["actions"]:
                 getattr(self, f"_{verb}")(entry.id, entry.at, *args)
             if plan["ending"] == "destroy" and not operating:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import random
 import sys
 import tempfile
 from collections import Counter
@@ -19,7 +20,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from model_app import OPERATIONS, Cell, World, add_migration, make_app
+from model_app import FIELDS, OPERATIONS, Cell, World, add_migration, make_app
 from plain_model import Message, Model
 from support import LONG
 
@@ -29,6 +30,29 @@ IDS = ("a", "B b", "c/ü")
 DAY = 86_400
 
 ids, keys, delays = st.sampled_from(IDS), st.sampled_from(["k", "l"]), st.sampled_from([1, 5, 90, 2 * DAY])
+
+
+VERBS = ("read", "get", "select", "assign", "add", "reset", "put", "delete")
+LIST_VERBS = (*VERBS, "assign_and_keep", "append", "append", "append_to_kept", "append_to_kept")
+FIELD_VERBS = {"tally": VERBS, "numbers": LIST_VERBS, "coins": (*LIST_VERBS, "raise_worth")}
+
+
+def random_edits(chance, names, depth=2):
+    """The numbers are few, so that a field is often given its default, or the value that it has."""
+    edits = []
+    for _ in range(chance.randint(1, 4 + 2 * depth)):
+        if depth and chance.random() < 0.2:
+            edits.append(["block", random_edits(chance, names, depth - 1), chance.random() < 0.5])
+        else:
+            name = chance.choice(names)
+            edits.append([chance.choice(FIELD_VERBS[name]), name, chance.randrange(3)])
+    return edits
+
+
+def edits_from(number):
+    """Hypothesis draws only this number, since drawing each edit would take longer than all the rest of the test."""
+    chance = random.Random(number)
+    return random_edits(chance, chance.sample(FIELDS, chance.randint(1, 3))) if number else []
 
 
 def plans(depth):
@@ -43,7 +67,7 @@ def plans(depth):
             actions.append(st.tuples(st.just("send"), ids, plans(depth - 1), after, key, st.booleans()))
     endings = st.sampled_from(["return"] * 5 + ["reject", "fragile", "destroy"])
     return st.fixed_dictionaries(
-        {"tag": st.just("#"), "actions": st.lists(st.one_of(actions), max_size=1 + depth), "ending": endings}
+        {"tag": st.just("#"), "edits": st.integers(0, 10**6).map(edits_from), "actions": st.lists(st.one_of(actions), max_size=1 + depth), "ending": endings}
     )
 
 
@@ -191,7 +215,9 @@ class Histories(RuleBasedStateMachine):
         for id, obj in self.model.objects.items():
             row, stored = listed[id], self.box.operator.inspect(Cell, id)
             assert [each["line"] for each in stored["state"]["tables"]["lines"]] == obj.lines
-            assert row.projection == melee.read(Cell.get(id)) == {"count": len(obj.lines)}
+            assert {name: value for name, value in stored["state"]["values"].items() if name in FIELDS} == obj.values
+            summary = {"count": len(obj.lines), "coins": len(obj.values.get("coins", []))}
+            assert row.projection == melee.read(Cell.get(id)) == summary
             assert row.timer_at == stored["timer_at"] == (obj.timer and obj.timer.due)
             status = "suspended" if obj.suspended else "failing" if obj.timer and obj.timer.failures else "ok"
             assert (row.status, row.created_at) == (status, obj.created_at)
@@ -259,7 +285,8 @@ def test_every_history_agrees_with_the_model(caplog, machine, wanted, reached):
     )
     for number in itertools.count():
         run_state_machine_as_test(seed(number)(machine), settings=options)
-        if counts["steps"] >= wanted:
+        # Some kinds are rare, so a run that has missed one goes on for a while.
+        if counts["steps"] >= (wanted if all(counts[kind] for kind in reached) else 4 * wanted):
             break
     print(f"\n{counts['steps']:,} model steps: {dict(counts)}")
     assert [kind for kind in reached if not counts[kind]] == []
