@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import melee
-from melee import Accepted, Durable, Reject, Reply, now
+from melee import Accepted, Durable, Reject, Reply, now, stored
 
 BIKES = [f"bike-{number}" for number in range(1, 9)]
 RUNNING = ["Unlocking", "Riding"]
@@ -21,19 +21,22 @@ class Fleet(Durable):
 
 
 class Bike(Durable):
+    out: bool = stored(False)
+    rides: int = stored(0)
+
     def unlock(self) -> None:
-        if self.storage.get("out"):
+        if self.out:
             raise Reject("Someone else has this bike.")
-        self.storage.put("out", True)
+        self.out = True
 
     def dock(self, ridden: bool) -> None:
-        self.storage.put("out", False)
-        self.storage.put("rides", self.storage.get("rides", 0) + ridden)
+        self.out = False
+        self.rides += ridden
         self.outbox.send(Fleet.get("fleet").changed)
 
     @melee.projection
     def summary(self) -> dict[str, Any]:
-        return {"status": "Out" if self.storage.get("out") else "Docked", "rides": self.storage.get("rides", 0)}
+        return {"status": "Out" if self.out else "Docked", "rides": self.rides}
 
 
 @melee.operation(at_most_once=True)  # after a crash, no email is better than two
@@ -43,55 +46,64 @@ def send_email(address: str, text: str) -> None:
 
 
 class Ride(Durable):
+    status: str | None = stored(None)
+    bike: str = stored("")
+    address: str = stored("")
+    started_at: float = stored(0.0)
+    free: bool = stored(False)  # whether it can still be cancelled
+    email: str | None = stored(None)  # "Sending", "Sent" or "Unsure"
+    cents: int | None = stored(None)
+
     def start(self, bike: str, address: str) -> None:
         self._expect(None)
-        self.storage.put("status", "Unlocking")
-        self.storage.put("bike", bike)
-        self.storage.put("address", address)
+        self.status = "Unlocking"
+        self.bike = bike
+        self.address = address
         self.outbox.send(Bike.get(bike).unlock, then=self._unlocked)
 
     def _unlocked(self, reply: Reply[None]) -> None:
         self.outbox.send(Fleet.get("fleet").changed)
         if not isinstance(reply, Accepted):
-            self.storage.put("status", "Refused")
+            self.status = "Refused"
             return
-        self.storage.put("status", "Riding")
-        self.storage.put("started_at", now())
-        self.storage.put("free", True)
+        self.status = "Riding"
+        self.started_at = now()
+        self.free = True
         self.outbox.send(self._end_free_cancellation, after=120, key="cancellation")
-        self.storage.put("email", "Sending")
-        self.outbox.start("email", send_email, self.storage.get("address"), "Your ride has begun.", then=self._emailed)
+        self.email = "Sending"
+        self.outbox.start("email", send_email, self.address, "Your ride has begun.", then=self._emailed)
 
     def _emailed(self, result: None, address: str, text: str) -> None:
-        self.storage.put("email", "Unsure" if result is melee.UNKNOWN else "Sent")
+        self.email = "Unsure" if result is melee.UNKNOWN else "Sent"
 
     def _end_free_cancellation(self) -> None:
-        self.storage.put("free", False)
+        self.free = False
 
     def cancel(self) -> None:
         self._expect("Riding")
-        if not self.storage.get("free"):
+        if not self.free:
             raise Reject("A ride can be cancelled only in its first two minutes.")
         self._finish("Cancelled")
 
     def end(self) -> None:
         self._expect("Riding")
-        minutes = math.ceil((now() - self.storage.get("started_at")) / 60)
-        self.outbox.publish("fares", self.storage.put("cents", UNLOCK_CENTS + minutes * MINUTE_CENTS))
+        minutes = math.ceil((now() - self.started_at) / 60)
+        self.cents = UNLOCK_CENTS + minutes * MINUTE_CENTS
+        self.outbox.publish("fares", self.cents)
         self._finish("Ended")
 
     def _finish(self, status: str) -> None:
-        self.storage.put("status", status)
+        self.status = status
         self.outbox.cancel("cancellation")
-        self.outbox.send(Bike.get(self.storage.get("bike")).dock, status == "Ended")
+        self.outbox.send(Bike.get(self.bike).dock, status == "Ended")
 
     def _expect(self, status: str | None) -> None:
-        if (actual := self.storage.get("status")) != status:
-            raise Reject(f"This ride is {(actual or 'not started').lower()}.")
+        if self.status != status:
+            raise Reject(f"This ride is {(self.status or 'not started').lower()}.")
 
     @melee.projection(index=("status",))
     def summary(self) -> dict[str, Any]:
-        return {key: self.storage.get(key) for key in ("status", "bike", "free", "email", "cents")}
+        return {"status": self.status, "bike": self.bike, "free": self.free, "email": self.email, "cents": self.cents}
 
     def page(self) -> dict[str, Any]:
         return {"id": self.id, "ride": self.summary()}

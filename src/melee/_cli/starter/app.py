@@ -1,4 +1,4 @@
-from melee import App, Durable
+from melee import App, Durable, stored
 
 app = App()
 
@@ -6,18 +6,20 @@ app = App()
 class Guestbook(Durable):
     """Counts the time that passes, and keeps what visitors write."""
 
+    ticks: int = stored(0)
+
     def setup(self) -> None:
         self.timer(every=10)
 
     def on_timer(self) -> None:
-        self.storage.put("ticks", self.storage.get("ticks", 0) + 1)
+        self.ticks += 1
 
     def sign(self, params: dict[str, str]) -> None:
         self.storage.run("INSERT INTO notes (text) VALUES (?)", params.get("text", ""))
 
     def page(self) -> dict[str, object]:
         notes = self.storage.query("SELECT text FROM notes ORDER BY id DESC")
-        return {"ticks": self.storage.get("ticks", 0), "notes": notes}
+        return {"ticks": self.ticks, "notes": notes}
 
 
 app.get("/", to=Guestbook.page, view="guestbook", id="main", create=True, live=True)
