@@ -34,9 +34,8 @@ def main():
     options, complete = parser.parse_args(), True
     with harness.prepared(options.melee), tempfile.TemporaryDirectory(prefix="melee-bench-") as scratch:
         # Only now is it settled which melee these import.
-        figures, *_ = map(
-            importlib.import_module, ("figures", "calls", "web", "background", "wide", "large", "backups", "inspector")
-        )
+        modules = ("figures", "calls", "web", "values", "background", "wide", "large", "backups", "inspector")
+        figures, *_ = map(importlib.import_module, modules)
         if options.list:
             return print(*figures.BENCHMARKS)
         if unknown := set(options.names) - set(figures.BENCHMARKS):
