@@ -9450,12 +9450,81 @@ class Step(Transaction):
             raise
 
 
+# ==== src/melee/_objects/comparison.py ================================================================================
+# Tells whether a typed value has come back from its JSON as it was, and if not, where it differs.
+#
+# `==` is not the last word. It says no for a class with no equality, and yes for one whose equality skips a field.
+
+
+class Misfit(Exception):
+    """A value or its JSON does not fit the type. The path leads to the part that is at fault."""
+
+    def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
+        self.problem = problem
+        self.path = "".join(f"[{dumps(key) if isinstance(key, str) else key}]" for key in path)
+
+
+def has_partial_equality(cls: type) -> bool:
+    """Whether `==` of a dataclass or a model may overlook a field. What dataclasses write has no file."""
+    if dataclasses.is_dataclass(cls) and not all(field.compare for field in dataclasses.fields(cls)):
+        return True
+    equality = getattr(cls, "__eq__", None)
+    if not inspect.isfunction(equality):
+        return False
+    return not equality.__code__.co_filename.startswith("<string>") and not equality.__module__.startswith("pydantic.")
+
+
+def difference(value: object, back: object, path: Iterable[object] = ()) -> Misfit:
+    shown = [reprlib.repr(each) for each in (value, back)]
+    if type(value) is not type(back) and any("..." in text for text in shown):  # the cut may hide the difference
+        shown = [type(each).__name__ for each in (value, back)]
+    return Misfit(f"{shown[0]} would come back as {shown[1]}, which is not equal", path)
+
+
+def refuse_difference(value: Any, back: Any, path: list[object]) -> None:
+    """Raises unless two values are the same, part for part."""
+    parts = _parts_of(value)
+    parts_back = _parts_of(back)
+    if parts is None or parts_back is None:
+        # Python takes a time that the clocks pass twice for unequal to any time of another zone.
+        is_time = isinstance(value, datetime) and isinstance(back, datetime)
+        if value != back and not (is_time and value.isoformat() == back.isoformat()):
+            raise difference(value, back, path)
+    elif (type(value) is not type(back) and value != back) or parts.keys() != parts_back.keys():
+        raise difference(value, back, path)
+    else:
+        for key, part in parts.items():
+            refuse_difference(part, parts_back[key], [*path, key])
+
+
+def _parts_of(value: Any) -> Mapping[Any, object] | None:
+    """A container's items or an object's fields, by key. None for any other value."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=_sort_key)))
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if hasattr(value, "__pydantic_private__"):
+        return dict(value) | (value.__pydantic_private__ or {})
+    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+    return None if has_equality or isinstance(value, enum.Enum) else getattr(value, "__dict__", None)
+
+
+def _sort_key(item: object) -> str:
+    """A text that an item of a set shares with its copy."""
+    parts = _parts_of(item)
+    return str(item) if parts is None else str([_sort_key(part) for part in parts.values()])
+
+
 # ==== src/melee/_objects/plain_types.py ===============================================================================
 # Evaluates annotations, and tells those that ask for a conversion from those of plain JSON.
 #
 # Nothing here imports pydantic. An annotation that cannot be evaluated counts as absent.
 
-_JSON_CLASSES = (str, int, float, list, dict, types.NoneType)
+_MODULES_OF_VALUES = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 
 
 def annotations_of(owner: object) -> Mapping[str, object]:
@@ -9466,16 +9535,42 @@ def annotations_of(owner: object) -> Mapping[str, object]:
     return inspect.get_annotations(typing.cast(type, owner))
 
 
+class _Unresolved:
+    """Stands for an annotation that cannot be evaluated."""
+
+    def __init__(self, error: Exception) -> None:
+        self.reason = message_of(error)
+
+
 def evaluated(annotation: object, module: dict[str, object], cls: type | None = None) -> object:
-    """What an annotation means in a module, and in the body of a class. It is `object` if that cannot be told."""
-    # Of the class's names only its inner classes count, or a method called `date` would hide the type.
+    """What an annotation means in a module, and in the body of a class."""
     members = [] if cls is None else [pair for base in reversed(cls.__mro__) for pair in vars(base).items()]
+    # Of the class's names only its inner classes count, or a method or a field called `date` would hide the type.
     inner_classes = {name: member for name, member in members if issubclass(type(member), type)}
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    for name, member in members:
+        if member is annotation and hasattr(type(member), "__get__"):  # Python itself has taken that name
+            annotation = name
+    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
     try:
-        return typing.get_type_hints(holder, module, inner_classes, include_extras=True)["it"]
-    except Exception:  # an annotation is the user's code, and may raise anything
-        return object
+        hint = typing.get_type_hints(holder, module, inner_classes, include_extras=True)["it"]
+    except Exception as error:  # an annotation is the user's code, and may raise anything
+        return _Unresolved(error)
+    return typing.get_args(hint)[0] if typing.get_origin(hint) in (typing.Final, typing.ClassVar) else hint
+
+
+def label_for(name: str, hint: object) -> str:
+    """What an error calls a value. It would otherwise advise an annotation that is there already."""
+    return f"{name}, whose annotation cannot be evaluated ({hint.reason})," if isinstance(hint, _Unresolved) else name
+
+
+def or_none(hint: object) -> object:
+    """For a default of None, as in `price: Decimal = None`."""
+    return hint if is_plain(hint) else typing.Optional[hint]  # noqa: UP045
+
+
+def without_alias(hint: object) -> object:
+    """What the name from a `type` statement stands for. typing_extensions has its own class for that."""
+    return evaluated("alias.__value__", {"alias": hint}) if type(hint).__name__ == "TypeAliasType" else hint
 
 
 def evaluated_in_class(cls: type, name: str) -> object:
@@ -9509,8 +9604,10 @@ def _is_plain_given(hint: object, is_plain_part: Callable[[object], bool]) -> bo
         return is_plain_part(arguments[0])
     if isinstance(origin, typing.NewType):
         return is_plain_part(origin.__supertype__)
-    if type(origin).__name__ == "TypeAliasType":  # from a `type` statement, or from typing_extensions
-        meaning = evaluated("alias.__value__", {"alias": origin})
+    if isinstance(origin, typing.TypeVar):
+        return is_plain_part(origin.__bound__)
+    meaning = without_alias(origin)
+    if meaning is not origin:
         return is_plain_part(meaning) and all(map(is_plain_part, arguments))
     if origin is types.UnionType or origin is typing.Union or not isinstance(origin, type):
         return all(map(is_plain_part, arguments))
@@ -9522,26 +9619,32 @@ def _is_plain_given(hint: object, is_plain_part: Callable[[object], bool]) -> bo
         arguments += tuple(_item_hint(origin, each) for each in annotations_of(origin).values())
     elif issubclass(origin, Mapping) and arguments and not _is_text(arguments[0]):
         return False
-    return _may_be_json(origin) and all(map(is_plain_part, arguments))
+    return not _is_converted(origin) and all(map(is_plain_part, arguments))
 
 
 def _item_hint(typed_dict: type, annotation: object) -> object:
     return evaluated(annotation, getattr(sys.modules.get(typed_dict.__module__), "__dict__", {}))
 
 
-def _may_be_json(cls: type) -> bool:
-    """Whether a JSON value can be of a class: one of JSON's own, or an interface such as `Sequence`."""
-    if issubclass(cls, enum.Enum | Set):
-        return False
-    if cls in (object, typing.Any) or issubclass(cls, _JSON_CLASSES):
+def _is_converted(cls: type) -> bool:
+    """Any other class is taken for an interface, or a subclass, that JSON's own values fit."""
+    if dataclasses.is_dataclass(cls) or hasattr(cls, "__get_pydantic_core_schema__"):
         return True
-    return cls.__module__ in ("collections.abc", "numbers") or bool(getattr(cls, "_is_protocol", False))
+    if issubclass(cls, enum.Enum | Set | tuple | bytes | deque):
+        return True
+    return any(base.__module__.partition(".")[0] in _MODULES_OF_VALUES for base in cls.__mro__)
 
 
 def _is_text(key: object) -> bool:
     """Whether the keys of a mapping are what JSON has for keys. Numbers are not."""
-    kinds = typing.get_args(key) if typing.get_origin(key) is typing.Literal else ()
-    return key not in (int, float, bool) and all(isinstance(kind, str) for kind in kinds)
+    key = without_alias(key)
+    if isinstance(key, typing.NewType):
+        return _is_text(key.__supertype__)
+    if typing.get_origin(key) is typing.Literal:
+        return all(isinstance(value, str) for value in typing.get_args(key))
+    if typing.get_origin(key) is typing.Annotated:
+        return _is_text(typing.get_args(key)[0])
+    return key not in (int, float, bool)
 
 
 # ==== src/melee/_objects/routes.py ====================================================================================
@@ -9790,7 +9893,7 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 
 VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
 _PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
-_INDIRECT_SQL = "SELECT 1 FROM sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
+_INDIRECT_SQL = "SELECT 1 FROM {}.sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
 
 
 class HeldValue:
@@ -9864,14 +9967,15 @@ class StepSlot:
         else:
             if self._has_indirect_reader is None:
                 db = self.step.db
-                self._has_indirect_reader = db.has_own_state or bool(self.step.use(db.run, _INDIRECT_SQL))
+                schemas = ["main", "temp"] if db.has_own_state else ["main"]  # a look would make a temp schema
+                self._has_indirect_reader = any(self.step.use(db.run, _INDIRECT_SQL.format(each)) for each in schemas)
             if not self._has_indirect_reader:
                 return
         self.save_changes()
 
 
 # ==== src/melee/_objects/conversion.py ================================================================================
-# Turns typed values into JSON and back, with pydantic. No other module knows of pydantic.
+# Turns typed values into JSON and back, with pydantic. No other module calls pydantic.
 #
 # Nothing is lost in silence. A value is written only if its JSON reads back equal to it, and JSON is read only if the
 # type has a place for all of it.
@@ -9887,18 +9991,19 @@ class _Core(NamedTuple):
     validate: Callable[..., Any]
     to_text: Callable[..., bytes]
     from_text: Callable[..., Json]
+    facts: _Adjuster
 
 
-class _Misfit(Exception):
-    """A value or its JSON does not fit the type. The path leads to the part that is at fault."""
-
-    def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
-        self.problem = problem
-        self.path = "".join(f"[{dumps(key) if isinstance(key, str) else key}]" for key in path)
-
-
-class _OtherType(_Misfit):
+class _OtherType(Misfit):
     """A value is not of the type at all. It may yet be the JSON of one that is."""
+
+
+def _concrete(hint: object) -> object:
+    """pydantic knows no `Collection`, and would write anything for a type variable."""
+    if isinstance(hint, typing.TypeVar):
+        return hint.__bound__
+    is_collection = typing.get_origin(hint) is Collection
+    return types.GenericAlias(list, typing.get_args(hint)) if is_collection else hint
 
 
 def codec_for(hint: object, name: str) -> Codec | None:
@@ -9923,14 +10028,14 @@ class Codec:
         core = import_late("pydantic_core")
         try:
             with import_lock, _any_typed_dict():  # pydantic imports more of itself here
-                schema = _adjusted(dict(pydantic.TypeAdapter(self._hint).core_schema))
+                adjuster = _Adjuster(dict(pydantic.TypeAdapter(_concrete(self._hint)).core_schema))
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             self._why_unknown = str(error).partition("\n")[0].partition(" Set `")[0]
             return None
         # Otherwise pydantic would take what it has compiled for a model already, which lacks the adjustments.
-        serializer = core.SchemaSerializer(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
-        validator = core.SchemaValidator(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
-        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json)
+        serializer = core.SchemaSerializer(adjuster.schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        validator = core.SchemaValidator(adjuster.schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json, adjuster)
         return self._core
 
     def write(self, value: object, limit: int = MAX_VALUE) -> Json:
@@ -9949,6 +10054,20 @@ class Codec:
             check_value(data, self._name, limit)
         return data
 
+    def write_argument(self, value: object, limit: int) -> Json:
+        """Leaves out a model's fields that were never set, where it can, so that `exclude_unset` still works on it."""
+        data = self.write(value, limit)
+        core = self._core
+        if core and core.facts.has_model and not core.facts.invents_values:
+            with contextlib.suppress(Misfit, TypeError):  # as for a default that has been changed in place
+                return core.from_text(self._checked_text(core, value, limit, exclude_unset=True))
+        return data
+
+    @property
+    def invents_values(self) -> bool:
+        """Whether two reads of one JSON may differ. It is known once something has been read."""
+        return bool(self._core and self._core.facts.invents_values)
+
     def text(self, value: object) -> str:
         """The JSON text of a field's value. One of another type passes if it comes back equal, as 0 for a Decimal."""
         core = self._core or self._compile()
@@ -9959,7 +10078,7 @@ class Codec:
         except _OtherType as misfit:
             typed = self.read(self._as_json(value, MAX_VALUE, misfit))
         if typed != value:
-            raise self._error(_difference(value, typed))
+            raise self._error(difference(value, typed))
         return self.text(typed)
 
     def unchecked_text(self, value: object) -> str:
@@ -9967,23 +10086,23 @@ class Codec:
         core = self._core or self._compile()
         return dumps(value) if core is None else core.serialize(value, warnings=False, round_trip=True).decode()
 
-    def _checked_text(self, core: _Core, value: object, limit: int) -> bytes:
+    def _checked_text(self, core: _Core, value: object, limit: int, *, exclude_unset: bool = False) -> bytes:
         """A value as JSON text, which has been read back and compared."""
         try:
-            text = core.serialize(value, warnings="error", round_trip=True)
+            text = core.serialize(value, warnings="error", round_trip=True, exclude_unset=exclude_unset)
         except ValueError as error:
             raise _OtherType(_serializers_complaint(error)) from None
         if len(text) > limit:
             raise BadInput(f"{self._name} is {len(text):,} bytes as JSON, past the limit of {limit:,}.", 413)
         try:
             back = _validated(core, text)
-            if value != back:
-                _refuse_difference(core, value, back, [])
-        except _Misfit as misfit:
+            if core.facts.has_partial_equality or value != back:
+                refuse_difference(value, back, [])
+        except Misfit as misfit:
             raise self._error(misfit) from None
         return text
 
-    def _as_json(self, value: object, limit: int, misfit: _Misfit | None) -> Json:
+    def _as_json(self, value: object, limit: int, misfit: Misfit | None) -> Json:
         """A copy of a value that is not of the type, and so has to be JSON."""
         try:
             data: Json = cross(value, self._name, limit)
@@ -9999,7 +10118,7 @@ class Codec:
             return data
         try:
             return _validated(core, _text_of(core, data))
-        except _Misfit as misfit:
+        except Misfit as misfit:
             raise self._error(misfit) from None
 
     def write_form(self, form: Mapping[str, str]) -> Json:
@@ -10007,15 +10126,17 @@ class Codec:
         core = self._core or self._compile()
         if core is None:
             return dict(form)
-        try:
+        with contextlib.suppress(ValueError, TypeError):  # a browser sends an input that was left empty as ""
             return self.write(core.validate(dumps(form), by_name=True))
+        try:
+            return self.write(core.validate(dumps({key: text for key, text in form.items() if text}), by_name=True))
         except (ValueError, TypeError) as error:
             raise BadInput(str(self._error(_first_complaint(error)))) from None
 
     def _type_name(self) -> str:
         return re.sub(r"(?:(?:\w+|<locals>)\.)+(?=\w)", "", inspect.formatannotation(self._hint))
 
-    def _error(self, misfit: _Misfit) -> TypeError:
+    def _error(self, misfit: Misfit) -> TypeError:
         return TypeError(f"{self._name}{misfit.path[:200]} does not fit {self._type_name()}: {misfit.problem}.")
 
 
@@ -10061,13 +10182,13 @@ def _survives(given: Json, written: Json) -> bool:
     return given == written and isinstance(given, bool) == isinstance(written, bool)
 
 
-def _first_complaint(error: Exception) -> _Misfit:
+def _first_complaint(error: Exception) -> Misfit:
     """The first thing that an error of pydantic's says, without its links and codes."""
     if not hasattr(error, "errors"):
-        return _Misfit(str(error))
+        return Misfit(str(error))
     first = error.errors()[0]
     is_unknown = first["type"] in ("extra_forbidden", "unexpected_keyword_argument")
-    return _Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
+    return Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
 
 
 def _serializers_complaint(error: Exception) -> str:
@@ -10079,68 +10200,61 @@ def _serializers_complaint(error: Exception) -> str:
     return f"{holder} has the {kind} {value}, where {expected} is expected"
 
 
-def _difference(value: object, back: object, path: Iterable[object] = ()) -> _Misfit:
-    shown = [reprlib.repr(each) for each in (value, back)]
-    if type(value) is not type(back) and any("..." in text for text in shown):  # the cut may hide the difference
-        shown = [type(each).__name__ for each in (value, back)]
-    return _Misfit(f"{shown[0]} would come back as {shown[1]}, which is not equal", path)
+class _Adjuster:
+    """Copies a schema of pydantic's with our changes, which hold at any depth, and notes what it finds on the way."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.has_model = False
+        self.has_partial_equality = False  # whether `==` may overlook a field of some class
+        self.invents_values = False  # whether a missing key may be filled in with another value each time
+        self._enums = {each["ref"] for each in schema.get("definitions", ()) if each["type"] == "enum"}
+        self.schema = self._copy(schema)
+
+    def _copy(self, part: Any) -> Any:
+        if type(part) in (list, tuple):
+            return type(part)(map(self._copy, part))
+        if type(part) is not dict:
+            return part
+        if not isinstance(part.get("type"), str):  # it maps names or tags to schemas
+            return {key: self._copy(each) for key, each in part.items()}
+        schema = {key: each if key in _USERS_PARTS else self._copy(each) for key, each in part.items()}
+        self._note(schema)
+        self._adjust(schema)
+        return schema
+
+    def _note(self, schema: dict[str, Any]) -> None:
+        self.has_model |= schema["type"] == "model"
+        self.invents_values |= schema.get("default_factory", list) not in (list, dict, set)
+        if schema["type"] in ("model", "dataclass"):
+            self.has_partial_equality |= has_partial_equality(schema["cls"])
+
+    def _adjust(self, schema: dict[str, Any]) -> None:
+        kind = schema["type"]
+        if kind in ("model", "dataclass", "typed-dict"):
+            schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
+        elif kind == "dataclass-field":
+            schema["init"] = True  # or a field with init=False would be written, and never read
+        elif kind == "generator":  # for an Iterable, which could then be gone through only once
+            schema["type"] = "list"
+        elif kind in ("set", "frozenset"):
+            write = functools.partial(_sorted_items, set if kind == "set" else frozenset)
+            schema.setdefault("serialization", {"type": "function-wrap", "function": write})
+        elif kind == "union":  # in `Status | str` the plain member would win, and a Status be equal to what came back
+            enums = [each for each in schema["choices"] if self._is_enum(each)]
+            others = [each for each in schema["choices"] if not self._is_enum(each)]
+            if enums and others:
+                schema["choices"] = [*enums, {"type": "union", "choices": others, "mode": schema.get("mode", "smart")}]
+                schema["mode"] = "left_to_right"
+
+    def _is_enum(self, choice: Any) -> bool:
+        return type(choice) is dict and (choice["type"] == "enum" or choice.get("schema_ref") in self._enums)
 
 
-def _refuse_difference(core: _Core, value: Any, back: Any, path: list[object]) -> None:
-    """Raises unless two values are the same, part for part. `==` says no in some cases where they are."""
-    if value == back:
-        return
-    # Python takes a time that the clocks pass twice for unequal to any time of another zone.
-    if isinstance(value, datetime) and isinstance(back, datetime) and value.isoformat() == back.isoformat():
-        return
-    parts = _parts_of(core, value)
-    parts_back = _parts_of(core, back)
-    if type(value) is not type(back) or parts is None or parts_back is None or list(parts) != list(parts_back):
-        raise _difference(value, back, path)
-    for key, part in parts.items():
-        _refuse_difference(core, part, parts_back[key], [*path, key])
-
-
-def _parts_of(core: _Core, value: Any) -> Mapping[Any, object] | None:
-    """A container's items or an object's fields, by key. None for any other value."""
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, set | frozenset):
-        return dict(enumerate(sorted(value, key=lambda item: core.to_text(item, bytes_mode="hex", fallback=repr))))
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if hasattr(value, "__pydantic_private__"):
-        return dict(value) | (value.__pydantic_private__ or {})
-    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
-    return None if has_equality else getattr(value, "__dict__", None)
-
-
-def _adjusted(part: Any) -> Any:
-    """A copy of a schema of pydantic's in which, at any depth, bytes are base64 and sets are written sorted."""
-    if type(part) in (list, tuple):
-        return type(part)(map(_adjusted, part))
-    if type(part) is not dict:
-        return part
-    kind = part.get("type")
-    if not isinstance(kind, str):  # it maps names or tags to schemas
-        return {key: _adjusted(each) for key, each in part.items()}
-    schema = {key: each if key in _USERS_PARTS else _adjusted(each) for key, each in part.items()}
-    if kind in ("model", "dataclass", "typed-dict"):
-        schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
-    if kind == "dataclass-field":
-        schema["init"] = True  # or a field with init=False would be written, and never read
-    if kind in ("set", "frozenset"):
-        schema.setdefault("serialization", {"type": "function-wrap", "function": _sorted_items})
-    return schema
-
-
-def _sorted_items(value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
+def _sorted_items(kind: type, value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
     """A set's order differs between processes, and a retried `melee.send` must have the same text."""
-    items = serialize(value)
-    if not isinstance(value, set | frozenset):  # pydantic has complained of it already
-        return items
+    if not isinstance(value, set | frozenset):
+        return serialize(value)  # which complains
+    items = serialize(kind(value))  # a set is equal to a frozenset, so either will do for the other
     try:
         return sorted(items)
     except TypeError:
@@ -10306,7 +10420,8 @@ class SignatureTypes:
         annotations = annotations_of(inner)
         module = getattr(inner, "__globals__", {})
         hints = {name: evaluated(annotation, module, cls) for name, annotation in annotations.items()}
-        self.result = codec_for(hints.get("return"), "result")
+        self.result_label = label_for("result", hints.get("return"))
+        self.result = codec_for(hints.get("return"), self.result_label)
         self._parameters: list[tuple[str, Codec | None]] = []  # each with what an error calls it
         self._rest: Codec | None = None  # for *args
         self._reply: Codec | None = None  # for the T of a first parameter that is a Reply[T]
@@ -10315,14 +10430,14 @@ class SignatureTypes:
         self.converts_arguments = any([self._rest, self._reply, *(codec for _, codec in self._parameters)])
 
     def _add(self, parameter: inspect.Parameter, hint: object) -> None:
-        label = f"In the call of {self._title}, {parameter.name}"
+        label = label_for(f"In the call of {self._title}, {parameter.name}", hint)
         if parameter.kind == parameter.VAR_POSITIONAL:
             self._rest = codec_for(hint, label)
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             if not self._parameters:
                 self._reply = codec_for(_accepted_type(hint), f"{label}.value")
-            if parameter.default is None and not is_plain(hint):  # as in `price: Decimal = None`
-                hint = typing.Optional[hint]  # noqa: UP045
+            if parameter.default is None:
+                hint = or_none(hint)
             self._parameters.append((label, codec_for(hint, label)))
 
     def parameter(self, index: int) -> Codec | None:
@@ -10335,17 +10450,17 @@ class SignatureTypes:
         written = []
         for index, arg in enumerate(args):
             label, codec = self._parameters[index] if index < len(self._parameters) else (f"args[{index}]", self._rest)
-            written.append(codec.write(arg, limit) if codec else cross(arg, label, limit))
+            written.append(codec.write_argument(arg, limit) if codec else cross(arg, label, limit))
         return written
 
     def read_arguments(self, args: Sequence[object]) -> list[object]:
-        """The arguments are JSON, but for a first one that reports to a `then`: that may be a reply, or UNKNOWN."""
+        """The arguments are JSON, but for a first one that reports to a `then`: a reply, an error or UNKNOWN."""
         read = []
         for index, arg in enumerate(args):
             codec = self.parameter(index)
             if isinstance(arg, Accepted) and self._reply:
                 arg = Accepted(self._reply.read(arg.value))
-            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied)):
+            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied, ErrorText)):
                 arg = codec.read(arg)
             read.append(arg)
         return read
@@ -10353,6 +10468,7 @@ class SignatureTypes:
 
 def _accepted_type(hint: object) -> object:
     """The T of a `Reply[T]` or an `Accepted[T]`, or else None."""
+    hint = without_alias(hint)
     for member in (hint, *typing.get_args(hint)):
         if typing.get_origin(member) is Accepted:
             return typing.get_args(member)[0]
@@ -11181,6 +11297,10 @@ def unshare_attributes(cls: type) -> None:
 _IMMUTABLE = (int, str, float, types.NoneType, bytes, enum.Enum)
 
 
+def _behaviour_of(container: object) -> tuple[object, ...]:
+    return type(container), getattr(container, "maxlen", None), getattr(container, "default_factory", None)
+
+
 def stored(default: T) -> T:
     """Makes an attribute durable, as in `visits: int = stored(0)`. Its changes commit with the step."""
     return cast(T, StoredField(default))
@@ -11204,15 +11324,28 @@ class StoredField:
     @functools.cached_property
     def codec(self) -> Codec | None:
         """It waits for the first use, since the annotation may name a class that is defined further down."""
-        return codec_for(evaluated_in_class(self._owner, self.name), self._label)
+        hint = evaluated_in_class(self._owner, self.name)
+        self._label = label_for(self._label, hint)
+        return codec_for(or_none(hint) if self._default is None else hint, self._label)
 
     def new_default(self) -> object:
         """A private copy of the default."""
+        self._default_text = self._default_text or self._checked_default()
+        return self.decode(self._default_text)
+
+    def _checked_default(self) -> str:
+        """A container's behaviour, such as a Counter's zeros or a deque's limit, is no part of its equality."""
+        default = self._default
         try:
-            self._default_text = self._default_text or self.encode(self._default)
+            text = self.encode(default)
         except TypeError as error:
             raise TypeError(f"{error} That is its default.") from None
-        return self.decode(self._default_text)
+        if isinstance(default, dict | list | deque) and _behaviour_of(default) != _behaviour_of(self.decode(text)):
+            kind = type(default).__name__
+            raise TypeError(
+                f"{self._label} would not behave as its {kind} once it is stored. Use a plain dict or list."
+            )
+        return text
 
     def __get__(self, instance: Durable | None, owner: type | None = None) -> object:
         if instance is None:
@@ -11234,6 +11367,8 @@ class StoredField:
         else:
             # The stored text cannot show a change: it may be spaced otherwise, or lack a key that the type has gained.
             as_read = self.codec.unchecked_text(value) if self.codec else dumps(value)
+            if self.codec and self.codec.invents_values and text not in (None, as_read) and not slot.step.reader:
+                slot.write_field(self.name, as_read)  # or a new key with a default_factory would differ at each read
             slot.hold(self.name, HeldValue(value, as_read, self.encode))
         return value
 
@@ -12304,7 +12439,9 @@ def _method_problems(function: types.FunctionType) -> list[str]:
 
 def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
     node = definition_of(function) if function.__defaults__ else None
-    for default in node.args.defaults if node else ():
+    for default, value in zip(node.args.defaults if node else (), function.__defaults__ or (), strict=False):
+        if isinstance(value, enum.Enum) or type(value).__name__ == "Decimal":  # which have no literals
+            continue
         try:
             ast.literal_eval(default)
         except (ValueError, TypeError):
@@ -14226,7 +14363,8 @@ class Executor:
                 codec = known.types.result if known else None
                 try:
                     if codec is None:
-                        result = cross(result, "result", limit, trace.keep_result if trace else None)
+                        label = known.types.result_label if known else "result"
+                        result = cross(result, label, limit, trace.keep_result if trace else None)
                     else:
                         result = codec.write(result, limit)
                         if trace:
@@ -15270,8 +15408,8 @@ def _is_asyncios_complaint(error: Exception) -> bool:
 
 def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        codec = policy.types().result
-        copy: Json = codec.write(result) if codec else cross(result, "result")
+        its_types = policy.types()
+        copy: Json = its_types.result.write(result) if its_types.result else cross(result, its_types.result_label)
         encode_value(copy)  # which refuses a result past the limit
     except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None

@@ -34,7 +34,9 @@ def fields_http(bench):
         for title, method in METHODS:
             for cls in classes:
                 expect(server.call(cls, "add", "one") == server.call(cls, "value", "one"), "the read missed a write")
-            loads = [partial(server.load, "POST", f"/call/{cls}/{method}/one", seconds=bench.seconds) for cls in classes]
+            loads = [
+                partial(server.load, "POST", f"/call/{cls}/{method}/one", seconds=bench.seconds) for cls in classes
+            ]
             field, key = compared_rates(*loads)
             beside = f"{show(key, '/s')} with `get` and `put`"
             yield Figure(f"{title} of a stored field over HTTP, 32 at once", field, "/s", beside=beside)

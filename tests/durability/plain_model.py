@@ -59,7 +59,7 @@ class Object:
 
 
 class Edits:
-    """What one step's edits leave of an object's values, and what they are shown. Here every change is stored at once."""
+    """What one step's edits leave of an object's values, and what they are shown. Each change is stored at once."""
 
     def __init__(self, values, edits):
         self.values = dict(values)

@@ -58,7 +58,10 @@ def test_a_plain_and_a_typed_field_read_old_values_and_change_them_in_place(old)
         box.crash()
         changed = VALUE | {"empty": {"filled": 1}}
         assert ride.read() == (["setup", "changed"], Value(**changed))
-        assert box.operator.inspect(Ride, "full")["state"]["values"] == {"notes": ["setup", "changed"], "value": changed}
+        assert box.operator.inspect(Ride, "full")["state"]["values"] == {
+            "notes": ["setup", "changed"],
+            "value": changed,
+        }
 
 
 def test_old_timers_append_to_a_field_and_an_old_backup_takes_it_back(old):

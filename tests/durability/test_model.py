@@ -67,7 +67,12 @@ def plans(depth):
             actions.append(st.tuples(st.just("send"), ids, plans(depth - 1), after, key, st.booleans()))
     endings = st.sampled_from(["return"] * 5 + ["reject", "fragile", "destroy"])
     return st.fixed_dictionaries(
-        {"tag": st.just("#"), "edits": st.integers(0, 10**6).map(edits_from), "actions": st.lists(st.one_of(actions), max_size=1 + depth), "ending": endings}
+        {
+            "tag": st.just("#"),
+            "edits": st.integers(0, 10**6).map(edits_from),
+            "actions": st.lists(st.one_of(actions), max_size=1 + depth),
+            "ending": endings,
+        }
     )
 
 

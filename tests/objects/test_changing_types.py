@@ -13,6 +13,7 @@ from melee import App, Durable, stored
 Old = dataclasses.make_dataclass("Line", [("name", str), ("price", Decimal)])
 Narrower = dataclasses.make_dataclass("Line", [("name", str)])
 Wider = dataclasses.make_dataclass("Line", [("id", UUID, dataclasses.field(default_factory=uuid4))], bases=(Old,))
+Noted = dataclasses.make_dataclass("Line", [("note", str, "none")], bases=(Old,))
 PLACES = ["field", "timer", "message", "reply", "operation", "then"]
 
 
@@ -43,6 +44,9 @@ def version(changed=None, kind=Old, root=None):
 
         def names(self):
             return [line.name for line in self.lines]
+
+        def ids(self):
+            return [str(line.id) for line in self.lines]
 
         def give(self) -> Old:
             return Old("tea", Decimal(3))
@@ -97,10 +101,21 @@ def test_a_type_that_gains_a_field_reads_old_data_and_writes_nothing():
     with app.sandbox() as box:
         cls.get("eager").fill()
         before = box.operator.sql(cls, "eager", "SELECT * FROM _melee_values")
-        wider, cls = version("field", Wider)
+        wider, cls = version("field", Noted)
         box.restart(wider)
         assert cls.get("eager").names() == ["tea"]
         assert box.operator.sql(cls, "eager", "SELECT * FROM _melee_values") == before
+
+
+def test_what_a_factory_makes_for_a_new_field_stays_the_same_from_its_first_step():
+    app, cls = version()
+    with app.sandbox() as box:
+        cls.get("eager").fill()
+        wider, cls = version("field", Wider)
+        box.restart(wider)
+        first = cls.get("eager").ids()
+        box.restart()
+        assert cls.get("eager").ids() == first
 
 
 def test_a_migration_mends_a_field_that_has_lost_a_key(project):

@@ -3,7 +3,10 @@
 import dataclasses
 import enum
 import json
+from collections import Counter, deque
+from datetime import date
 from decimal import Decimal
+from typing import Final
 
 import pytest
 
@@ -303,6 +306,26 @@ def test_a_field_is_not_on_the_handle():
         cart.visits = 1
 
 
+def test_a_field_may_be_final_share_its_types_name_or_start_as_none():
+    class Entry(Durable):
+        date: date = stored(date.min)
+        lines: "Final[list[Line]]" = stored([])
+        price: Decimal = stored(None)
+        latest: deque[int] = stored(deque(maxlen=2))
+
+        def fill(self):
+            self.lines.append(Line("tea", Decimal(1)))
+            return repr([self.date, self.price])
+
+        def note(self):
+            self.latest.append(1)
+
+    with App(classes=[Entry]).sandbox():
+        assert Entry.get("e").fill() == repr([date.min, None])
+        with pytest.raises(melee.RemoteError, match="would not behave as its deque"):
+            Entry.get("e").note()
+
+
 def test_a_subclass_and_a_mixin_bring_their_fields_and_annotations():
     class Priced:
         price: Decimal = stored(Decimal(1))
@@ -323,6 +346,7 @@ def test_a_subclass_and_a_mixin_bring_their_fields_and_annotations():
     ("members", "message"),
     [
         *(({name: stored(0)}, "reserved name") for name in ("id", "count", "storage", "timer", "setup", "on_timer")),
+        ({"votes": stored(Counter())}, "would not behave as its Counter"),
         (dict.fromkeys("ab", stored(0)), "field a needs a stored"),
         ({"price": stored(Decimal(1))}, r"field Faulty\.price is a Decimal.*annotate.*its default"),
     ],

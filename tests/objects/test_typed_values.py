@@ -96,6 +96,31 @@ class Foreign:
     pass
 
 
+@dataclasses.dataclass
+class HasForeign:
+    foreign: Foreign
+
+
+@dataclasses.dataclass
+class Ranked:
+    rank: int
+    item: Any = dataclasses.field(compare=False)
+
+
+class Account(pydantic.BaseModel):
+    id: int
+    password: pydantic.SecretStr
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+
+class Patch(pydantic.BaseModel):
+    name: str | None = None
+    email: str | None = None
+    tags: list[str] = []
+
+
 def with_private():
     hiding = Hiding()
     hiding._private = 1
@@ -138,6 +163,13 @@ def echo():
         ),
         (set[str | None], {"b", None, "a"}, ["a", "b", None]),
         (set[int] | list[str], ["b", "a"], ["b", "a"]),
+        (Status | str, Status.PAID, "paid"),
+        (tuple[Status | str, Status | int], (Status.PAID, 1), ["paid", 1]),
+        (typing.Iterable[Line], [Line("a")], [{"name": "a", "price": "0"}]),
+        (typing.Collection[Line], [Line("a")], [{"name": "a", "price": "0"}]),
+        (dict[NewType("Id", int), str], {1: "a"}, {"1": "a"}),
+        (typing.TypeVar("L", bound=Line), Line("a"), {"name": "a", "price": "0"}),
+        (Ranked, Ranked(1, {"a": [1]}), {"rank": 1, "item": {"a": [1]}}),
         (dict[int, str], {1: "a"}, {"1": "a"}),
         (Literal[Status.PAID], Status.PAID, "paid"),
         (NewType("Money", Decimal), Decimal(1), "1"),
@@ -153,6 +185,14 @@ def test_the_receiver_gets_the_type_and_the_operator_its_json(echo, hint, value,
     assert call(value) == call(as_json) == value
     assert call_as_operator(as_json) == as_json
     assert [(each, type(each)) for each in received] == [(value, type(value))] * 3
+
+
+def test_a_model_as_an_argument_keeps_which_of_its_fields_were_set(echo):
+    call, _, received = echo(Patch)
+    call(Patch(name="Bo"))
+    assert received[0].model_dump(exclude_unset=True) == {"name": "Bo"}
+    (changed := Patch()).tags.append("in place")
+    assert call(changed).tags == ["in place"]
 
 
 def test_the_receiver_gets_a_copy(echo):
@@ -183,7 +223,14 @@ def test_the_receiver_gets_a_copy(echo):
         (Login, Login(password="hunter2"), r"(?!.*hunter2).*would come back"),
         (Hiding, Hiding(hidden=1), r'value\["hidden"\]'),
         (Hiding, with_private(), r'value\["_private"\]'),
-        (Foreign, Foreign(), "cannot be converted as Foreign. Unable to generate"),
+        (HasForeign, HasForeign(Foreign()), "cannot be converted as HasForeign. Unable to generate"),
+        (Ranked, Ranked(1, float("nan")), r'value\["item"\].*nan would come back as None'),
+        (Account, Account(id=1, password="hunter2"), r'value\["password"\]'),
+        (
+            "Missing",
+            Decimal(1),
+            r"whose annotation cannot be evaluated \(name 'Missing' is not defined\), is a Decimal",
+        ),
     ],
 )
 def test_what_would_not_come_back_is_refused_before_the_object_is_touched(echo, hint, value, message):
@@ -290,6 +337,9 @@ class Till(Durable):
     def datetime(self, at: "datetime" = None, coin: "Coin" = None, line: Line = None):
         return repr([at, coin, line])
 
+    def defaults(self, status: Status = Status.PAID, price: Decimal = Decimal("0.5"), note=None):
+        return repr([status, price])
+
     def old_style(self) -> tuple[Status, int]:
         return ["paid", 1]
 
@@ -366,6 +416,10 @@ def test_a_name_in_an_annotation_is_an_inner_class_or_a_global_and_a_default_of_
     assert till.datetime(line=Line("a")) == repr([None, None, Line("a")])
 
 
+def test_an_enums_member_and_a_decimal_may_be_defaults(sandbox):
+    assert till.defaults() == till.defaults(note="later") == repr([Status.PAID, Decimal("0.5")])
+
+
 def test_a_method_may_return_the_json_form_and_a_projection_is_stored_as_json(sandbox):
     assert repr(till.old_style()) == repr((Status.PAID, 1))
     assert melee.read(till) == {"float": "0.10"}
@@ -382,6 +436,8 @@ def test_an_object_route_makes_the_type_of_its_params_or_answers_400(client, hea
     refused = client.post("/tills/t", data={"name": "tea", "price": "a lot"})
     assert (refused.status, heard) == (400, [Line("tea", Decimal("1.50"))])
     assert "price" in refused.text
+    assert client.post("/tills/t", data={"name": "free", "price": ""}).status == 303
+    assert heard[-1] == Line("free")
 
 
 PROGRAM = """
@@ -404,6 +460,7 @@ PROGRAM = """
         def add_nothing(self) -> None: ...
         def hear(self, reply: melee.Reply[None]) -> None: ...
         def on_message(self, client: melee.Client, message: str | bytes) -> None: ...
+        def failed(self, error: Exception, other: Plain = None) -> None: ...
         def typed(self, price: Decimal) -> None: ...
 
     app = melee.App(classes=[Plain])
@@ -412,6 +469,7 @@ PROGRAM = """
         sys.modules["pydantic"] = None
     with app.sandbox() as box:
         Plain.get("p").add("a", "a")
+        Plain.get("p").failed("text", "id")
         box.client.websocket("/").send(b"bytes")
         box.settle()
         print(bool(sys.modules.get("pydantic")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import inspect
 import sys
 import types
@@ -153,7 +154,9 @@ def _method_problems(function: types.FunctionType) -> list[str]:
 
 def _computed_defaults(function: types.FunctionType) -> Iterator[str]:
     node = definition_of(function) if function.__defaults__ else None
-    for default in node.args.defaults if node else ():
+    for default, value in zip(node.args.defaults if node else (), function.__defaults__ or (), strict=False):
+        if isinstance(value, enum.Enum) or type(value).__name__ == "Decimal":  # which have no literals
+            continue
         try:
             ast.literal_eval(default)
         except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Turns typed values into JSON and back, with pydantic. No other module knows of pydantic.
+"""Turns typed values into JSON and back, with pydantic. No other module calls pydantic.
 
 Nothing is lost in silence. A value is written only if its JSON reads back equal to it, and JSON is read only if the
 type has a place for all of it.
@@ -7,14 +7,13 @@ type has a place for all of it.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import inspect
 import re
-import reprlib
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
+import types
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._base import (
@@ -30,6 +29,7 @@ from .._base import (
     import_late,
     import_lock,
 )
+from .comparison import Misfit, difference, has_partial_equality, refuse_difference
 from .plain_types import is_plain
 
 _BYTES_AS_BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}  # pydantic's is the URL-safe kind
@@ -43,18 +43,19 @@ class _Core(NamedTuple):
     validate: Callable[..., Any]
     to_text: Callable[..., bytes]
     from_text: Callable[..., Json]
+    facts: _Adjuster
 
 
-class _Misfit(Exception):
-    """A value or its JSON does not fit the type. The path leads to the part that is at fault."""
-
-    def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
-        self.problem = problem
-        self.path = "".join(f"[{dumps(key) if isinstance(key, str) else key}]" for key in path)
-
-
-class _OtherType(_Misfit):
+class _OtherType(Misfit):
     """A value is not of the type at all. It may yet be the JSON of one that is."""
+
+
+def _concrete(hint: object) -> object:
+    """pydantic knows no `Collection`, and would write anything for a type variable."""
+    if isinstance(hint, typing.TypeVar):
+        return hint.__bound__
+    is_collection = typing.get_origin(hint) is Collection
+    return types.GenericAlias(list, typing.get_args(hint)) if is_collection else hint
 
 
 def codec_for(hint: object, name: str) -> Codec | None:
@@ -79,14 +80,14 @@ class Codec:
         core = import_late("pydantic_core")
         try:
             with import_lock, _any_typed_dict():  # pydantic imports more of itself here
-                schema = _adjusted(dict(pydantic.TypeAdapter(self._hint).core_schema))
+                adjuster = _Adjuster(dict(pydantic.TypeAdapter(_concrete(self._hint)).core_schema))
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             self._why_unknown = str(error).partition("\n")[0].partition(" Set `")[0]
             return None
         # Otherwise pydantic would take what it has compiled for a model already, which lacks the adjustments.
-        serializer = core.SchemaSerializer(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
-        validator = core.SchemaValidator(schema, _BYTES_AS_BASE64, _use_prebuilt=False)
-        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json)
+        serializer = core.SchemaSerializer(adjuster.schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        validator = core.SchemaValidator(adjuster.schema, _BYTES_AS_BASE64, _use_prebuilt=False)
+        self._core = _Core(serializer.to_json, validator.validate_json, core.to_json, core.from_json, adjuster)
         return self._core
 
     def write(self, value: object, limit: int = MAX_VALUE) -> Json:
@@ -105,6 +106,20 @@ class Codec:
             check_value(data, self._name, limit)
         return data
 
+    def write_argument(self, value: object, limit: int) -> Json:
+        """Leaves out a model's fields that were never set, where it can, so that `exclude_unset` still works on it."""
+        data = self.write(value, limit)
+        core = self._core
+        if core and core.facts.has_model and not core.facts.invents_values:
+            with contextlib.suppress(Misfit, TypeError):  # as for a default that has been changed in place
+                return core.from_text(self._checked_text(core, value, limit, exclude_unset=True))
+        return data
+
+    @property
+    def invents_values(self) -> bool:
+        """Whether two reads of one JSON may differ. It is known once something has been read."""
+        return bool(self._core and self._core.facts.invents_values)
+
     def text(self, value: object) -> str:
         """The JSON text of a field's value. One of another type passes if it comes back equal, as 0 for a Decimal."""
         core = self._core or self._compile()
@@ -115,7 +130,7 @@ class Codec:
         except _OtherType as misfit:
             typed = self.read(self._as_json(value, MAX_VALUE, misfit))
         if typed != value:
-            raise self._error(_difference(value, typed))
+            raise self._error(difference(value, typed))
         return self.text(typed)
 
     def unchecked_text(self, value: object) -> str:
@@ -123,23 +138,23 @@ class Codec:
         core = self._core or self._compile()
         return dumps(value) if core is None else core.serialize(value, warnings=False, round_trip=True).decode()
 
-    def _checked_text(self, core: _Core, value: object, limit: int) -> bytes:
+    def _checked_text(self, core: _Core, value: object, limit: int, *, exclude_unset: bool = False) -> bytes:
         """A value as JSON text, which has been read back and compared."""
         try:
-            text = core.serialize(value, warnings="error", round_trip=True)
+            text = core.serialize(value, warnings="error", round_trip=True, exclude_unset=exclude_unset)
         except ValueError as error:
             raise _OtherType(_serializers_complaint(error)) from None
         if len(text) > limit:
             raise BadInput(f"{self._name} is {len(text):,} bytes as JSON, past the limit of {limit:,}.", 413)
         try:
             back = _validated(core, text)
-            if value != back:
-                _refuse_difference(core, value, back, [])
-        except _Misfit as misfit:
+            if core.facts.has_partial_equality or value != back:
+                refuse_difference(value, back, [])
+        except Misfit as misfit:
             raise self._error(misfit) from None
         return text
 
-    def _as_json(self, value: object, limit: int, misfit: _Misfit | None) -> Json:
+    def _as_json(self, value: object, limit: int, misfit: Misfit | None) -> Json:
         """A copy of a value that is not of the type, and so has to be JSON."""
         try:
             data: Json = cross(value, self._name, limit)
@@ -155,7 +170,7 @@ class Codec:
             return data
         try:
             return _validated(core, _text_of(core, data))
-        except _Misfit as misfit:
+        except Misfit as misfit:
             raise self._error(misfit) from None
 
     def write_form(self, form: Mapping[str, str]) -> Json:
@@ -163,15 +178,17 @@ class Codec:
         core = self._core or self._compile()
         if core is None:
             return dict(form)
-        try:
+        with contextlib.suppress(ValueError, TypeError):  # a browser sends an input that was left empty as ""
             return self.write(core.validate(dumps(form), by_name=True))
+        try:
+            return self.write(core.validate(dumps({key: text for key, text in form.items() if text}), by_name=True))
         except (ValueError, TypeError) as error:
             raise BadInput(str(self._error(_first_complaint(error)))) from None
 
     def _type_name(self) -> str:
         return re.sub(r"(?:(?:\w+|<locals>)\.)+(?=\w)", "", inspect.formatannotation(self._hint))
 
-    def _error(self, misfit: _Misfit) -> TypeError:
+    def _error(self, misfit: Misfit) -> TypeError:
         return TypeError(f"{self._name}{misfit.path[:200]} does not fit {self._type_name()}: {misfit.problem}.")
 
 
@@ -217,13 +234,13 @@ def _survives(given: Json, written: Json) -> bool:
     return given == written and isinstance(given, bool) == isinstance(written, bool)
 
 
-def _first_complaint(error: Exception) -> _Misfit:
+def _first_complaint(error: Exception) -> Misfit:
     """The first thing that an error of pydantic's says, without its links and codes."""
     if not hasattr(error, "errors"):
-        return _Misfit(str(error))
+        return Misfit(str(error))
     first = error.errors()[0]
     is_unknown = first["type"] in ("extra_forbidden", "unexpected_keyword_argument")
-    return _Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
+    return Misfit("the type has no such key" if is_unknown else first["msg"], first["loc"])
 
 
 def _serializers_complaint(error: Exception) -> str:
@@ -235,68 +252,61 @@ def _serializers_complaint(error: Exception) -> str:
     return f"{holder} has the {kind} {value}, where {expected} is expected"
 
 
-def _difference(value: object, back: object, path: Iterable[object] = ()) -> _Misfit:
-    shown = [reprlib.repr(each) for each in (value, back)]
-    if type(value) is not type(back) and any("..." in text for text in shown):  # the cut may hide the difference
-        shown = [type(each).__name__ for each in (value, back)]
-    return _Misfit(f"{shown[0]} would come back as {shown[1]}, which is not equal", path)
+class _Adjuster:
+    """Copies a schema of pydantic's with our changes, which hold at any depth, and notes what it finds on the way."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.has_model = False
+        self.has_partial_equality = False  # whether `==` may overlook a field of some class
+        self.invents_values = False  # whether a missing key may be filled in with another value each time
+        self._enums = {each["ref"] for each in schema.get("definitions", ()) if each["type"] == "enum"}
+        self.schema = self._copy(schema)
+
+    def _copy(self, part: Any) -> Any:
+        if type(part) in (list, tuple):
+            return type(part)(map(self._copy, part))
+        if type(part) is not dict:
+            return part
+        if not isinstance(part.get("type"), str):  # it maps names or tags to schemas
+            return {key: self._copy(each) for key, each in part.items()}
+        schema = {key: each if key in _USERS_PARTS else self._copy(each) for key, each in part.items()}
+        self._note(schema)
+        self._adjust(schema)
+        return schema
+
+    def _note(self, schema: dict[str, Any]) -> None:
+        self.has_model |= schema["type"] == "model"
+        self.invents_values |= schema.get("default_factory", list) not in (list, dict, set)
+        if schema["type"] in ("model", "dataclass"):
+            self.has_partial_equality |= has_partial_equality(schema["cls"])
+
+    def _adjust(self, schema: dict[str, Any]) -> None:
+        kind = schema["type"]
+        if kind in ("model", "dataclass", "typed-dict"):
+            schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
+        elif kind == "dataclass-field":
+            schema["init"] = True  # or a field with init=False would be written, and never read
+        elif kind == "generator":  # for an Iterable, which could then be gone through only once
+            schema["type"] = "list"
+        elif kind in ("set", "frozenset"):
+            write = functools.partial(_sorted_items, set if kind == "set" else frozenset)
+            schema.setdefault("serialization", {"type": "function-wrap", "function": write})
+        elif kind == "union":  # in `Status | str` the plain member would win, and a Status be equal to what came back
+            enums = [each for each in schema["choices"] if self._is_enum(each)]
+            others = [each for each in schema["choices"] if not self._is_enum(each)]
+            if enums and others:
+                schema["choices"] = [*enums, {"type": "union", "choices": others, "mode": schema.get("mode", "smart")}]
+                schema["mode"] = "left_to_right"
+
+    def _is_enum(self, choice: Any) -> bool:
+        return type(choice) is dict and (choice["type"] == "enum" or choice.get("schema_ref") in self._enums)
 
 
-def _refuse_difference(core: _Core, value: Any, back: Any, path: list[object]) -> None:
-    """Raises unless two values are the same, part for part. `==` says no in some cases where they are."""
-    if value == back:
-        return
-    # Python takes a time that the clocks pass twice for unequal to any time of another zone.
-    if isinstance(value, datetime) and isinstance(back, datetime) and value.isoformat() == back.isoformat():
-        return
-    parts = _parts_of(core, value)
-    parts_back = _parts_of(core, back)
-    if type(value) is not type(back) or parts is None or parts_back is None or list(parts) != list(parts_back):
-        raise _difference(value, back, path)
-    for key, part in parts.items():
-        _refuse_difference(core, part, parts_back[key], [*path, key])
-
-
-def _parts_of(core: _Core, value: Any) -> Mapping[Any, object] | None:
-    """A container's items or an object's fields, by key. None for any other value."""
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, set | frozenset):
-        return dict(enumerate(sorted(value, key=lambda item: core.to_text(item, bytes_mode="hex", fallback=repr))))
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if hasattr(value, "__pydantic_private__"):
-        return dict(value) | (value.__pydantic_private__ or {})
-    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
-    return None if has_equality else getattr(value, "__dict__", None)
-
-
-def _adjusted(part: Any) -> Any:
-    """A copy of a schema of pydantic's in which, at any depth, bytes are base64 and sets are written sorted."""
-    if type(part) in (list, tuple):
-        return type(part)(map(_adjusted, part))
-    if type(part) is not dict:
-        return part
-    kind = part.get("type")
-    if not isinstance(kind, str):  # it maps names or tags to schemas
-        return {key: _adjusted(each) for key, each in part.items()}
-    schema = {key: each if key in _USERS_PARTS else _adjusted(each) for key, each in part.items()}
-    if kind in ("model", "dataclass", "typed-dict"):
-        schema["config"] = _BYTES_AS_BASE64 | schema.get("config", {})
-    if kind == "dataclass-field":
-        schema["init"] = True  # or a field with init=False would be written, and never read
-    if kind in ("set", "frozenset"):
-        schema.setdefault("serialization", {"type": "function-wrap", "function": _sorted_items})
-    return schema
-
-
-def _sorted_items(value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
+def _sorted_items(kind: type, value: object, serialize: Callable[[object], list[Any]]) -> list[Json]:
     """A set's order differs between processes, and a retried `melee.send` must have the same text."""
-    items = serialize(value)
-    if not isinstance(value, set | frozenset):  # pydantic has complained of it already
-        return items
+    if not isinstance(value, set | frozenset):
+        return serialize(value)  # which complains
+    items = serialize(kind(value))  # a set is equal to a frozenset, so either will do for the other
     try:
         return sorted(items)
     except TypeError:

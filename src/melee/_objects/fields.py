@@ -8,15 +8,20 @@ from __future__ import annotations
 import enum
 import functools
 import types
+from collections import deque
 from typing import cast
 
 from .._base import T, dumps, loads, seen_by_users, stored_form
 from .conversion import Codec, codec_for
 from .durable import Durable, members_of, slot_of
-from .plain_types import evaluated_in_class
+from .plain_types import evaluated_in_class, label_for, or_none
 from .slot import HeldValue, StepSlot
 
 _IMMUTABLE = (int, str, float, types.NoneType, bytes, enum.Enum)
+
+
+def _behaviour_of(container: object) -> tuple[object, ...]:
+    return type(container), getattr(container, "maxlen", None), getattr(container, "default_factory", None)
 
 
 def stored(default: T) -> T:
@@ -42,15 +47,28 @@ class StoredField:
     @functools.cached_property
     def codec(self) -> Codec | None:
         """It waits for the first use, since the annotation may name a class that is defined further down."""
-        return codec_for(evaluated_in_class(self._owner, self.name), self._label)
+        hint = evaluated_in_class(self._owner, self.name)
+        self._label = label_for(self._label, hint)
+        return codec_for(or_none(hint) if self._default is None else hint, self._label)
 
     def new_default(self) -> object:
         """A private copy of the default."""
+        self._default_text = self._default_text or self._checked_default()
+        return self.decode(self._default_text)
+
+    def _checked_default(self) -> str:
+        """A container's behaviour, such as a Counter's zeros or a deque's limit, is no part of its equality."""
+        default = self._default
         try:
-            self._default_text = self._default_text or self.encode(self._default)
+            text = self.encode(default)
         except TypeError as error:
             raise TypeError(f"{error} That is its default.") from None
-        return self.decode(self._default_text)
+        if isinstance(default, dict | list | deque) and _behaviour_of(default) != _behaviour_of(self.decode(text)):
+            kind = type(default).__name__
+            raise TypeError(
+                f"{self._label} would not behave as its {kind} once it is stored. Use a plain dict or list."
+            )
+        return text
 
     def __get__(self, instance: Durable | None, owner: type | None = None) -> object:
         if instance is None:
@@ -72,6 +90,8 @@ class StoredField:
         else:
             # The stored text cannot show a change: it may be spaced otherwise, or lack a key that the type has gained.
             as_read = self.codec.unchecked_text(value) if self.codec else dumps(value)
+            if self.codec and self.codec.invents_values and text not in (None, as_read) and not slot.step.reader:
+                slot.write_field(self.name, as_read)  # or a new key with a default_factory would differ at each read
             slot.hold(self.name, HeldValue(value, as_read, self.encode))
         return value
 

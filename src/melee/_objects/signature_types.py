@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 from .._base import MAX_VALUE, Json, cross
 from .conversion import Codec, codec_for
-from .plain_types import annotations_of, evaluated, is_plain
-from .replies import UNKNOWN, Accepted, Rejected, Unapplied
+from .plain_types import annotations_of, evaluated, label_for, or_none, without_alias
+from .replies import UNKNOWN, Accepted, ErrorText, Rejected, Unapplied
 
 
 class SignatureTypes:
@@ -25,7 +25,8 @@ class SignatureTypes:
         annotations = annotations_of(inner)
         module = getattr(inner, "__globals__", {})
         hints = {name: evaluated(annotation, module, cls) for name, annotation in annotations.items()}
-        self.result = codec_for(hints.get("return"), "result")
+        self.result_label = label_for("result", hints.get("return"))
+        self.result = codec_for(hints.get("return"), self.result_label)
         self._parameters: list[tuple[str, Codec | None]] = []  # each with what an error calls it
         self._rest: Codec | None = None  # for *args
         self._reply: Codec | None = None  # for the T of a first parameter that is a Reply[T]
@@ -34,14 +35,14 @@ class SignatureTypes:
         self.converts_arguments = any([self._rest, self._reply, *(codec for _, codec in self._parameters)])
 
     def _add(self, parameter: inspect.Parameter, hint: object) -> None:
-        label = f"In the call of {self._title}, {parameter.name}"
+        label = label_for(f"In the call of {self._title}, {parameter.name}", hint)
         if parameter.kind == parameter.VAR_POSITIONAL:
             self._rest = codec_for(hint, label)
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             if not self._parameters:
                 self._reply = codec_for(_accepted_type(hint), f"{label}.value")
-            if parameter.default is None and not is_plain(hint):  # as in `price: Decimal = None`
-                hint = typing.Optional[hint]  # noqa: UP045
+            if parameter.default is None:
+                hint = or_none(hint)
             self._parameters.append((label, codec_for(hint, label)))
 
     def parameter(self, index: int) -> Codec | None:
@@ -54,17 +55,17 @@ class SignatureTypes:
         written = []
         for index, arg in enumerate(args):
             label, codec = self._parameters[index] if index < len(self._parameters) else (f"args[{index}]", self._rest)
-            written.append(codec.write(arg, limit) if codec else cross(arg, label, limit))
+            written.append(codec.write_argument(arg, limit) if codec else cross(arg, label, limit))
         return written
 
     def read_arguments(self, args: Sequence[object]) -> list[object]:
-        """The arguments are JSON, but for a first one that reports to a `then`: that may be a reply, or UNKNOWN."""
+        """The arguments are JSON, but for a first one that reports to a `then`: a reply, an error or UNKNOWN."""
         read = []
         for index, arg in enumerate(args):
             codec = self.parameter(index)
             if isinstance(arg, Accepted) and self._reply:
                 arg = Accepted(self._reply.read(arg.value))
-            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied)):
+            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied, ErrorText)):
                 arg = codec.read(arg)
             read.append(arg)
         return read
@@ -72,6 +73,7 @@ class SignatureTypes:
 
 def _accepted_type(hint: object) -> object:
     """The T of a `Reply[T]` or an `Accepted[T]`, or else None."""
+    hint = without_alias(hint)
     for member in (hint, *typing.get_args(hint)):
         if typing.get_origin(member) is Accepted:
             return typing.get_args(member)[0]

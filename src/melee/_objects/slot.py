@@ -14,7 +14,7 @@ from .step import Step
 
 VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
 _PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
-_INDIRECT_SQL = "SELECT 1 FROM sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
+_INDIRECT_SQL = "SELECT 1 FROM {}.sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
 
 
 class HeldValue:
@@ -88,7 +88,8 @@ class StepSlot:
         else:
             if self._has_indirect_reader is None:
                 db = self.step.db
-                self._has_indirect_reader = db.has_own_state or bool(self.step.use(db.run, _INDIRECT_SQL))
+                schemas = ["main", "temp"] if db.has_own_state else ["main"]  # a look would make a temp schema
+                self._has_indirect_reader = any(self.step.use(db.run, _INDIRECT_SQL.format(each)) for each in schemas)
             if not self._has_indirect_reader:
                 return
         self.save_changes()

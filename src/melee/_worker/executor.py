@@ -114,7 +114,8 @@ class Executor:
                 codec = known.types.result if known else None
                 try:
                     if codec is None:
-                        result = cross(result, "result", limit, trace.keep_result if trace else None)
+                        label = known.types.result_label if known else "result"
+                        result = cross(result, label, limit, trace.keep_result if trace else None)
                     else:
                         result = codec.write(result, limit)
                         if trace:

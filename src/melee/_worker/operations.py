@@ -68,8 +68,8 @@ def _is_asyncios_complaint(error: Exception) -> bool:
 
 def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        codec = policy.types().result
-        copy: Json = codec.write(result) if codec else cross(result, "result")
+        its_types = policy.types()
+        copy: Json = its_types.result.write(result) if its_types.result else cross(result, its_types.result_label)
         encode_value(copy)  # which refuses a result past the limit
     except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
