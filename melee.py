@@ -947,7 +947,16 @@ class System(abc.ABC):
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
+# not look for cycles, which the check of a value does.
+_encode_in_c = vars(json.encoder)["c_make_encoder"](
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
+)
+
+
+def dumps(value: object) -> str:
+    """Compact JSON, in ASCII."""
+    return "".join(_encode_in_c(value, 0))
 
 
 class _Unfit(Exception):
@@ -6745,6 +6754,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
@@ -6894,7 +6904,7 @@ class ObjectFile:
 
     def _forget_window(self) -> None:
         """The *window* is the stored pages that were read last. They lie from `_start` to `_end` in the database."""
-        self._window = memoryview(b"")
+        self._window = _NO_WINDOW
         self._start = self._end = 0
 
     def _read(self, offset: int) -> None:
@@ -10375,7 +10385,8 @@ class Storage(Sql):
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         slot.write(key, stored_form(value, "value"))
-        slot.step.note("put", key, value)
+        if slot.step.trace:
+            slot.step.note("put", key, value)
         if slot.cached or slot.held:
             slot.detach(key)
         return value
@@ -15848,9 +15859,11 @@ class Runner:
 
     def _do_own_jobs(self, name: str) -> None:
         with Visit(self._worker.objects, name) as obj:
+            due = obj.due
             if stuck := self.steps.catch_up(obj, self._batch):
                 raise stuck
-            if not self.steps.is_orphan(obj):  # an orphan's jobs are planned again by a reload
+            # A commit that changes the due time plans the next task. An orphan's jobs are planned again by a reload.
+            if obj.due == due and not self.steps.is_orphan(obj):
                 self._worker.objects.committer.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:

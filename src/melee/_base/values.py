@@ -18,7 +18,16 @@ from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
+# not look for cycles, which the check of a value does.
+_encode_in_c = vars(json.encoder)["c_make_encoder"](
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
+)
+
+
+def dumps(value: object) -> str:
+    """Compact JSON, in ASCII."""
+    return "".join(_encode_in_c(value, 0))
 
 
 class _Unfit(Exception):

@@ -63,7 +63,8 @@ class Storage(Sql):
         if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         slot.write(key, stored_form(value, "value"))
-        slot.step.note("put", key, value)
+        if slot.step.trace:
+            slot.step.note("put", key, value)
         if slot.cached or slot.held:
             slot.detach(key)
         return value

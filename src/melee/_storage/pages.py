@@ -38,6 +38,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
@@ -187,7 +188,7 @@ class ObjectFile:
 
     def _forget_window(self) -> None:
         """The *window* is the stored pages that were read last. They lie from `_start` to `_end` in the database."""
-        self._window = memoryview(b"")
+        self._window = _NO_WINDOW
         self._start = self._end = 0
 
     def _read(self, offset: int) -> None:

@@ -150,9 +150,11 @@ class Runner:
 
     def _do_own_jobs(self, name: str) -> None:
         with Visit(self._worker.objects, name) as obj:
+            due = obj.due
             if stuck := self.steps.catch_up(obj, self._batch):
                 raise stuck
-            if not self.steps.is_orphan(obj):  # an orphan's jobs are planned again by a reload
+            # A commit that changes the due time plans the next task. An orphan's jobs are planned again by a reload.
+            if obj.due == due and not self.steps.is_orphan(obj):
                 self._worker.objects.committer.plan_own_jobs(obj)
 
     def _empty_inbox(self, name: str) -> None:
