@@ -101,6 +101,12 @@ def test_only_storage_has_sql_on_the_stores_tables():
     assert users == {"_storage"}
 
 
+def test_only_the_modules_of_the_system_ask_which_it_is():
+    asking = re.compile(r"\b(sys\.platform|os\.name|platform\.system|import (fcntl|msvcrt|resource))\b")
+    users = {name for name, text in TEXTS.items() if asking.search(text)}
+    assert users and all(name.startswith("_base/system") for name in users)
+
+
 def test_any_stands_on_few_lines_and_has_no_alias():
     assert len({(name, node.lineno) for name, node in nodes(ast.Name) if node.id == "Any"}) <= 150
     for name, tree in TREES.items():
