@@ -4138,6 +4138,8 @@ class ClockVfs(apsw.VFS):
 #
 # A file appears whole or not at all. What the disk raises becomes an outage that names the file.
 
+_SCANNER_SECONDS = 60
+
 
 def size_of(folder: str, but: str = "") -> int:
     """The bytes of all the files under a folder, except for the entry named `but`."""
@@ -4148,6 +4150,16 @@ def size_of(folder: str, but: str = "") -> int:
                 if entry.name != but:
                     size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
     return size
+
+
+def is_vacated(path: str) -> bool:
+    """Whether a file only holds its place, which an open file may have to. It then has one zero byte.
+
+    An empty file will not do for that, since it may be one that has lost its data.
+    """
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"\0"
+    return False
 
 
 class Directory:
@@ -4211,16 +4223,28 @@ class Directory:
         with disk_errors(new):
             if not os.path.lexists(old):
                 return
-            if os.path.lexists(new) and not os.path.samefile(old, new):
+            if os.path.lexists(new) and not os.path.samefile(old, new) and not is_vacated(new):
                 raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
             self.make_folder(os.path.dirname(new))
             system.rename(old, new)
 
+    def rename_new_folder(self, old: str, new: str) -> None:
+        """A virus scanner may take long over new files, and their folder stays put until it has closed them."""
+        deadline = time.monotonic() + _SCANNER_SECONDS
+        while True:
+            try:
+                return system.rename(old, new)
+            except OSError as error:
+                if not system.is_in_use(error) or time.monotonic() > deadline:
+                    raise
+
     def move_tree(self, old: str, new: str) -> None:
         """Like `move`, for a folder of files that other programs may have open, where that keeps a file in its place.
 
-        Such a file is copied and then emptied, or is written over. After a crash, the same call finishes the job.
+        Such a file is copied and then vacated, or is written over. After a crash, the same call finishes the job.
         """
+        if not system.open_files_stay_put:
+            return self.move(old, new)
         with disk_errors(new):
             if os.path.lexists(old):
                 self.make_folder(os.path.dirname(new))
@@ -4228,9 +4252,8 @@ class Directory:
 
     def _merge(self, old: str, new: str) -> None:
         is_folder = os.path.isdir(old)
-        is_emptied = not is_folder and os.path.lexists(new) and not os.path.getsize(old)
-        if is_emptied:
-            return
+        if not is_folder and os.path.lexists(new) and os.path.getsize(old) <= 1:  # it was being vacated at a crash
+            return self._vacate(old)
         if not (is_folder and os.path.lexists(new)):
             try:
                 return system.rename(old, new)
@@ -4248,17 +4271,21 @@ class Directory:
             self._merge(f"{old}/{name}", f"{new}/{name}")
         self._sync(new)
         self._sync(old)
-        with contextlib.suppress(OSError):  # an emptied file is left in it
+        with contextlib.suppress(OSError):  # a vacated file is left in it
             os.rmdir(old)
 
     def _move_contents(self, old: str, new: str) -> None:
         shutil.copyfile(old, new)
         self._sync(new)
         self._sync(os.path.dirname(new))
-        os.truncate(old, 0)
-        self._sync(old)
+        self._vacate(old)
+
+    def _vacate(self, path: str) -> None:
+        for size in (0, 1):
+            os.truncate(path, size)
+        self._sync(path)
         with contextlib.suppress(OSError):
-            system.delete(old, waits=False)
+            system.delete(path, waits=False)
 
     def make_folder(self, path: str) -> None:
         """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""
@@ -5295,13 +5322,6 @@ def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CON
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
-def _has_bytes(path: str) -> bool:
-    """An empty file holds no object. A restore leaves one where another program has an object's file open."""
-    with disk_errors(path), contextlib.suppress(FileNotFoundError):
-        return os.path.getsize(path) > 0
-    return False
-
-
 class ObjectFiles:
     """Every question about the objects' files, as `store.files`."""
 
@@ -5349,8 +5369,8 @@ class ObjectFiles:
         path = folder.object_path(name)
         sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
         # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and _has_bytes(path):
-            return WrongFile(path, "is a file that the store does not know")
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+            return None if is_vacated(path) else WrongFile(path, "is a file that the store does not know")
         return None
 
     def unknown_names(self) -> list[str]:
@@ -6514,6 +6534,8 @@ class LostLog(LostStore):
 
 def has_lone_shm(folder: Folder, path: str) -> bool:
     """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
+    if system.open_files_stay_put:  # a virus scanner can keep the -shm in its place, at a clean close too
+        return False
     log = f"{path}-wal"
     index = f"{path}-shm"
     # Another process may be opening the database just now, so the log is looked for again.
@@ -8448,7 +8470,7 @@ class BackupFolder:
                 fill(start_backup(self.folder, draft, mode))
                 if self.folder.durable:
                     sync_tree(draft)
-                system.rename(draft, target)
+                self.folder.rename_new_folder(draft, target)
                 self.folder.sync_folders([target])
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -8957,7 +8979,9 @@ class Restore:
             names = STORE_FILES if plan["in_place"] else (*STORE_FILES, *APP_FILES)
             if folder.exists(self._old.path):
                 self._move(names, folder, self._old)
-                folder.move(self._old.path, self.backup_folder / plan["kept"])
+                with disk_errors(self.backup_folder.path):
+                    folder.make_folder(self.backup_folder.path)
+                    folder.rename_new_folder(self._old.path, self.backup_folder / plan["kept"])
                 folder.sync_folders([self._old.path, self.backup_folder / plan["kept"]])
             secret = [] if folder.exists(folder / "secret") else ["secret"]
             self._move([*names, *secret], self.new, folder)
@@ -11706,6 +11730,7 @@ def import_fault(error: BaseException, root: Path, path: Path) -> Fault:
 #
 # For programs of other frameworks: a call from Trio or asyncio, and a method's results as they change.
 
+_CTRL_C_SECONDS = 0.5  # the longest wait, since on Windows a wait for a lock does not end at Ctrl-C
 _SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
 
 
@@ -11877,7 +11902,7 @@ class _Watch(Generic[T]):
             elif self._is_sandboxed and threading.current_thread() is threading.main_thread():
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
             else:
-                subscriber.wait()
+                subscriber.wait(_CTRL_C_SECONDS)
         return self._result()
 
     def __aiter__(self) -> Self:
@@ -17796,7 +17821,19 @@ def _split_multipart(body: bytes, content_type: str) -> Iterator[tuple[dict[str,
 # A `Response` is the user's. A handler may return the same one to many requests, so melee never changes it. Each request
 # gets an `Answer` of its own, which melee adds to, sends and closes.
 
-_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
+# Python lacks some of these, and on Windows it takes them from the registry, where any program may have changed them.
+_WEB_TYPES = {
+    "css": "text/css",
+    "csv": "text/csv",
+    "html": "text/html",
+    "js": "text/javascript",
+    "json": "application/json",
+    "mjs": "text/javascript",
+    "svg": "image/svg+xml",
+    "wasm": "application/wasm",
+    "webp": "image/webp",
+    "woff2": "font/woff2",
+}
 _SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
 _response_json = json.JSONEncoder(allow_nan=False).encode
 
@@ -18017,7 +18054,7 @@ def render(view: str, /, **locals: object) -> Response:
 
 def content_type_of(name: str, unknown: str = "application/octet-stream") -> str:
     kind, packing = mimetypes.guess_type(name)
-    kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
+    kind = _WEB_TYPES.get(os.path.splitext(name)[1][1:].lower(), kind)
     if packing or not kind:
         kind = unknown
     return f"{kind}; charset=utf-8" if kind.startswith("text/") else kind

@@ -8,7 +8,8 @@ import pytest
 from support import MELEE, REPO
 
 DEPENDENCIES = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
-MINIMUMS = dict(dependency.split(">=") for dependency in DEPENDENCIES)  # `.ci/run` pins each, so each must have one
+# `.ci/run` pins each, so each must have one, but for those of other systems.
+MINIMUMS = dict(dependency.split(">=") for dependency in DEPENDENCIES if ";" not in dependency)
 # An interpreter of another version, with melee's dependencies.
 OTHER_PYTHON = os.environ.get("MELEE_TEST_OTHER_PYTHON")
 

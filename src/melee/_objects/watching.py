@@ -22,6 +22,7 @@ from .durable import addressee
 from .handles import Address
 from .methods import Method
 
+_CTRL_C_SECONDS = 0.5  # the longest wait, since on Windows a wait for a lock does not end at Ctrl-C
 _SUCCESSOR_SECONDS = 0.02  # the pause before a watch looks again for a host
 
 
@@ -193,7 +194,7 @@ class _Watch(Generic[T]):
             elif self._is_sandboxed and threading.current_thread() is threading.main_thread():
                 raise Error("The watched result has not changed, and nothing runs in a sandbox while this waits.")
             else:
-                subscriber.wait()
+                subscriber.wait(_CTRL_C_SECONDS)
         return self._result()
 
     def __aiter__(self) -> Self:

@@ -176,7 +176,7 @@ class BackupFolder:
                 fill(start_backup(self.folder, draft, mode))
                 if self.folder.durable:
                     sync_tree(draft)
-                system.rename(draft, target)
+                self.folder.rename_new_folder(draft, target)
                 self.folder.sync_folders([target])
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -8,11 +8,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
 from .._base import open_descriptor, shutil, system
 from .._sqlite import disk_errors, storage_error
+
+_SCANNER_SECONDS = 60
 
 
 def size_of(folder: str, but: str = "") -> int:
@@ -24,6 +27,16 @@ def size_of(folder: str, but: str = "") -> int:
                 if entry.name != but:
                     size += size_of(entry.path) if entry.is_dir() else entry.stat().st_size
     return size
+
+
+def is_vacated(path: str) -> bool:
+    """Whether a file only holds its place, which an open file may have to. It then has one zero byte.
+
+    An empty file will not do for that, since it may be one that has lost its data.
+    """
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"\0"
+    return False
 
 
 class Directory:
@@ -87,16 +100,28 @@ class Directory:
         with disk_errors(new):
             if not os.path.lexists(old):
                 return
-            if os.path.lexists(new) and not os.path.samefile(old, new):
+            if os.path.lexists(new) and not os.path.samefile(old, new) and not is_vacated(new):
                 raise FileExistsError(errno.EEXIST, f"it is in the way of {old}")
             self.make_folder(os.path.dirname(new))
             system.rename(old, new)
 
+    def rename_new_folder(self, old: str, new: str) -> None:
+        """A virus scanner may take long over new files, and their folder stays put until it has closed them."""
+        deadline = time.monotonic() + _SCANNER_SECONDS
+        while True:
+            try:
+                return system.rename(old, new)
+            except OSError as error:
+                if not system.is_in_use(error) or time.monotonic() > deadline:
+                    raise
+
     def move_tree(self, old: str, new: str) -> None:
         """Like `move`, for a folder of files that other programs may have open, where that keeps a file in its place.
 
-        Such a file is copied and then emptied, or is written over. After a crash, the same call finishes the job.
+        Such a file is copied and then vacated, or is written over. After a crash, the same call finishes the job.
         """
+        if not system.open_files_stay_put:
+            return self.move(old, new)
         with disk_errors(new):
             if os.path.lexists(old):
                 self.make_folder(os.path.dirname(new))
@@ -104,9 +129,8 @@ class Directory:
 
     def _merge(self, old: str, new: str) -> None:
         is_folder = os.path.isdir(old)
-        is_emptied = not is_folder and os.path.lexists(new) and not os.path.getsize(old)
-        if is_emptied:
-            return
+        if not is_folder and os.path.lexists(new) and os.path.getsize(old) <= 1:  # it was being vacated at a crash
+            return self._vacate(old)
         if not (is_folder and os.path.lexists(new)):
             try:
                 return system.rename(old, new)
@@ -124,17 +148,21 @@ class Directory:
             self._merge(f"{old}/{name}", f"{new}/{name}")
         self._sync(new)
         self._sync(old)
-        with contextlib.suppress(OSError):  # an emptied file is left in it
+        with contextlib.suppress(OSError):  # a vacated file is left in it
             os.rmdir(old)
 
     def _move_contents(self, old: str, new: str) -> None:
         shutil.copyfile(old, new)
         self._sync(new)
         self._sync(os.path.dirname(new))
-        os.truncate(old, 0)
-        self._sync(old)
+        self._vacate(old)
+
+    def _vacate(self, path: str) -> None:
+        for size in (0, 1):
+            os.truncate(path, size)
+        self._sync(path)
         with contextlib.suppress(OSError):
-            system.delete(old, waits=False)
+            system.delete(path, waits=False)
 
     def make_folder(self, path: str) -> None:
         """Makes a folder and syncs its parent. An existing folder gets one sync too, as its maker may have died."""

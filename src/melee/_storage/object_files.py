@@ -13,7 +13,7 @@ from typing import NamedTuple
 import apsw
 
 from .._base import Damaged, Outage, seen_by_users, system
-from .._sqlite import disk_errors
+from .directory import is_vacated
 from .folder import Folder
 from .layout import file_of
 from .schema import StoreAccess
@@ -73,13 +73,6 @@ def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CON
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
 
 
-def _has_bytes(path: str) -> bool:
-    """An empty file holds no object. A restore leaves one where another program has an object's file open."""
-    with disk_errors(path), contextlib.suppress(FileNotFoundError):
-        return os.path.getsize(path) > 0
-    return False
-
-
 class ObjectFiles:
     """Every question about the objects' files, as `store.files`."""
 
@@ -127,8 +120,8 @@ class ObjectFiles:
         path = folder.object_path(name)
         sql = "SELECT 1 FROM moves WHERE path = ? UNION ALL SELECT 1 FROM objects WHERE name = ?"
         # The checkpointer deletes a file and then its row in `moves`. It may do both in between, so we look again.
-        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and _has_bytes(path):
-            return WrongFile(path, "is a file that the store does not know")
+        if folder.exists(path) and not self._store.run(sql, file_of(name), name) and folder.exists(path):
+            return None if is_vacated(path) else WrongFile(path, "is a file that the store does not know")
         return None
 
     def unknown_names(self) -> list[str]:

@@ -260,7 +260,9 @@ class Restore:
             names = STORE_FILES if plan["in_place"] else (*STORE_FILES, *APP_FILES)
             if folder.exists(self._old.path):
                 self._move(names, folder, self._old)
-                folder.move(self._old.path, self.backup_folder / plan["kept"])
+                with disk_errors(self.backup_folder.path):
+                    folder.make_folder(self.backup_folder.path)
+                    folder.rename_new_folder(self._old.path, self.backup_folder / plan["kept"])
                 folder.sync_folders([self._old.path, self.backup_folder / plan["kept"]])
             secret = [] if folder.exists(folder / "secret") else ["secret"]
             self._move([*names, *secret], self.new, folder)

@@ -53,6 +53,8 @@ class LostLog(LostStore):
 
 def has_lone_shm(folder: Folder, path: str) -> bool:
     """Whether a database's log has been deleted. SQLite makes the -shm after the -wal, and deletes it before."""
+    if system.open_files_stay_put:  # a virus scanner can keep the -shm in its place, at a clean close too
+        return False
     log = f"{path}-wal"
     index = f"{path}-shm"
     # Another process may be opening the database just now, so the log is looked for again.

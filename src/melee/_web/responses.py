@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import BinaryIO, NamedTuple, NoReturn, TypeAlias, cast
@@ -31,7 +32,19 @@ from .._turns import find_host
 from .._worker import Feed, Worker
 from .forms import HEADER_TOKEN, Headers
 
-_WEB_TYPES = {"js": "text/javascript", "mjs": "text/javascript", "webp": "image/webp", "woff2": "font/woff2"}
+# Python lacks some of these, and on Windows it takes them from the registry, where any program may have changed them.
+_WEB_TYPES = {
+    "css": "text/css",
+    "csv": "text/csv",
+    "html": "text/html",
+    "js": "text/javascript",
+    "json": "application/json",
+    "mjs": "text/javascript",
+    "svg": "image/svg+xml",
+    "wasm": "application/wasm",
+    "webp": "image/webp",
+    "woff2": "font/woff2",
+}
 _SINGLE_HEADERS = {"content-type", "content-disposition", "etag", "expires", "last-modified", "location"}
 _response_json = json.JSONEncoder(allow_nan=False).encode
 
@@ -252,7 +265,7 @@ def render(view: str, /, **locals: object) -> Response:
 
 def content_type_of(name: str, unknown: str = "application/octet-stream") -> str:
     kind, packing = mimetypes.guess_type(name)
-    kind = _WEB_TYPES.get(name.rpartition(".")[2], kind)
+    kind = _WEB_TYPES.get(os.path.splitext(name)[1][1:].lower(), kind)
     if packing or not kind:
         kind = unknown
     return f"{kind}; charset=utf-8" if kind.startswith("text/") else kind
