@@ -1,0 +1,1 @@
+"""What differs on Windows. `.ci/windows` runs these under Wine, without the rest of tests/."""
