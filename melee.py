@@ -22307,21 +22307,42 @@ class _RpcConnection:
     def __init__(self, group: RpcConnections, sock: socket.socket) -> None:
         self._group = group
         self.sock = sock
+        # Its thread holds this, except while it waits for a question.
+        self._busy = threading.Lock()
+        self._busy.acquire()
 
     def serve(self) -> None:
         with self.sock, contextlib.suppress(OSError):
             try:
                 self.sock.setblocking(True)
                 self.sock.sendall(SWITCHED)
-                while question := receive_lines(self.sock):
+                while question := self._next_question():
                     self._group.is_open.wait()
                     if self._group.is_closing:
                         break
                     if not self._answer(*loads(question.decode())[0]):
                         return
-                self.sock.sendall(GOODBYE)
+                if self in self._group.open:  # or it has been dismissed
+                    self.sock.sendall(GOODBYE)
             finally:
                 self._group.open.discard(self)
+
+    def _next_question(self) -> bytes:
+        self._busy.release()
+        try:
+            return b"" if self._group.is_closing else receive_lines(self.sock)
+        finally:
+            self._busy.acquire()
+
+    def dismiss_if_idle(self) -> None:
+        """Says goodbye in its thread's place. On Windows, shutting a socket does not wake a thread that reads it."""
+        if self._busy.acquire(blocking=False):
+            self._group.open.discard(self)
+            with contextlib.suppress(OSError):
+                self.sock.setblocking(False)
+                self.sock.send(GOODBYE)
+            shut_socket(self.sock, socket.SHUT_RDWR)
+            self._busy.release()
 
     def _answer(self, name: str, arguments: dict[str, Json]) -> bool:
         """Says whether the connection is fit for another question."""
@@ -22372,7 +22393,7 @@ class _RpcConnection:
         """Passes a watched method's results on, until either end leaves."""
         self._group.watching.add(self)
         try:
-            while not system.is_readable(self.sock):
+            while not self._group.is_closing and not system.is_readable(self.sock):
                 viewer.wait(1)
                 result, close = viewer.take()
                 if result or close:
@@ -22410,7 +22431,7 @@ class RpcConnections:
         """Has each connection say goodbye, after the answer that it is working on."""
         self.is_closing = True
         for connection in self.open.copy():
-            shut_socket(connection.sock, socket.SHUT_RD)
+            connection.dismiss_if_idle()
 
 
 # ==== src/melee/_server/core.py =======================================================================================
