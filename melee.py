@@ -767,6 +767,7 @@ python_clocks = _PythonClocks()
 # nothing that a system must do, and is for those that can do better.
 
 LockKind = Literal["shared", "exclusive", "none"]
+INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a process that has replaced another
 
 
 class System(abc.ABC):
@@ -899,11 +900,15 @@ class System(abc.ABC):
     def steady_time(self) -> float:
         """Like `time.monotonic`, but by a call that freezegun leaves alone."""
 
+    def allow_replacement(self) -> None:
+        """Comes before `replace_process`, and before all other work, since the command may start again from here."""
+        return
+
     @abc.abstractmethod
     def replace_process(
         self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
     ) -> NoReturn:
-        """Goes on as another Python program, in which the `kept` sockets have the numbers that they have here."""
+        """Goes on as another Python program, which finds the `kept` sockets through INHERITED_SOCKETS."""
 
     # Sockets
 
@@ -934,6 +939,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def is_terminal(self, stream: TextIO) -> bool:
         """Whether output goes to a terminal, which then takes the usual codes for colours."""
+
+    def is_broken_pipe(self, error: OSError) -> bool:
+        """Whether a write to a standard stream failed because its reader has gone."""
+        return isinstance(error, BrokenPipeError)
 
     @abc.abstractmethod
     def command_line(self, *words: str) -> str:
@@ -1379,7 +1388,8 @@ else:
         ) -> NoReturn:
             for sock in kept:
                 sock.set_inheritable(True)
-            os.execve(command[0], command, environment)
+            numbers = " ".join(str(sock.fileno()) for sock in kept)
+            os.execve(command[0], command, {**environment, INHERITED_SOCKETS: numbers})
 
         def refuse_shared_port(self, family: socket.AddressFamily, port: int) -> None:
             if sys.platform != "linux":  # which refuses by itself
@@ -1416,6 +1426,7 @@ else:
 _IN_USE_SECONDS = 1.5  # for a file that is in use. SQLite's os_win.c waits about as long
 _FILE_LOCK_AT = 2**40  # past the end of any lock file, which LockFileEx allows
 _FOLDER_LOCK_AT = _FILE_LOCK_AT + 1
+_SUPERVISOR = "MELEE_SUPERVISOR"  # in its child's environment: its pid, and the handles of two pipes
 _MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
 # "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
 _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
@@ -1475,6 +1486,16 @@ else:
             if error.winerror != _ERROR_HANDLE_EOF:
                 raise
         return count.value
+
+    def _share_sockets(sockets: list[socket.socket], pid: int) -> list[str]:
+        """Gives sockets away to a process, which passes the result to `_shared_sockets`."""
+        shares = [sock.share(pid).hex() for sock in sockets]
+        for sock in sockets:
+            sock.close()
+        return shares
+
+    def _shared_sockets(shares: list[str]) -> list[socket.socket]:
+        return [socket.fromshare(bytes.fromhex(share)) for share in shares]
 
     class WindowsSystem(System):
         sqlite_vfs = "win32"
@@ -1592,19 +1613,62 @@ else:
             _kernel32().QueryPerformanceFrequency(ctypes.byref(rate))
             return count.value / rate.value
 
+        # There is no exec. A process that has run the app must end, to free its ports and stop its threads, and yet the
+        # shell must have one to wait for. So the first process is only a supervisor, and its child does the work.
+        # A socket passes between them by WSADuplicateSocketW, which needs the receiver's pid. The child has to tell its
+        # own, since the python.exe of a virtual environment is a launcher.
+
+        def allow_replacement(self) -> None:
+            given = os.environ.pop(_SUPERVISOR, "")
+            if not given:
+                self._supervise([sys.executable, *sys.orig_argv[1:]], dict(os.environ))
+            self._supervisor, *handles = map(int, given.split())
+            for handle in handles:
+                os.set_handle_inheritable(handle, False)
+            reading, self._to_supervisor = (msvcrt.open_osfhandle(handle, os.O_NOINHERIT) for handle in handles)
+            os.write(self._to_supervisor, b"%d\n" % os.getpid())
+            with open(reading, "rb") as pipe:
+                kept = _shared_sockets(json.load(pipe))
+            os.environ[INHERITED_SOCKETS] = " ".join(str(sock.detach()) for sock in kept)
+
         def replace_process(
             self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
         ) -> NoReturn:
-            """There is no exec, so this process stays, for the shell to wait for. Ctrl-C reaches both (console)."""
-            for sock in kept:
-                sock.set_inheritable(True)
+            with open(self._to_supervisor, "w") as pipe:
+                json.dump([command, dict(environment), _share_sockets(kept, self._supervisor)], pipe)
+            os._exit(0)
+
+        def _supervise(self, command: list[str], environment: dict[str, str]) -> NoReturn:
+            """Ctrl-C reaches the child too, as it does all of a console ("CTRL+C and CTRL+BREAK Signals")."""
             self._end_children_with_us()
-            child = subprocess.Popen(command, env=environment, close_fds=False)
-            for sock in kept:
-                sock.close()
             for number in (signal.SIGINT, signal.SIGBREAK):
                 signal.signal(number, signal.SIG_IGN)
-            os._exit(child.wait())
+            shares: list[str] = []
+            while True:
+                status, successor = self._run_child(command, environment, _shared_sockets(shares))
+                if status or not successor:
+                    os._exit(ctypes.c_int(status).value)  # a crash's status has all 32 bits
+                command, environment, shares = json.loads(successor)
+
+        def _run_child(
+            self, command: list[str], environment: dict[str, str], kept: list[socket.socket]
+        ) -> tuple[int, str]:
+            """Gives its exit status, and what it wrote in `replace_process`."""
+            childs_input, writing = os.pipe()
+            reading, childs_output = os.pipe()
+            handles = [msvcrt.get_osfhandle(each) for each in (childs_input, childs_output)]
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            ours = {_SUPERVISOR: " ".join(map(str, [os.getpid(), *handles]))}
+            child = subprocess.Popen(command, env=environment | ours, close_fds=False)
+            os.close(childs_input)
+            os.close(childs_output)
+            with open(reading) as from_child:
+                with open(writing, "w") as to_child:
+                    if pid := from_child.readline():
+                        json.dump(_share_sockets(kept, int(pid)), to_child)
+                successor = from_child.read()
+            return child.wait(), successor
 
         def _end_children_with_us(self) -> None:
             """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
@@ -1629,6 +1693,9 @@ else:
             except (OSError, ValueError):
                 return False
             return True
+
+        def is_broken_pipe(self, error: OSError) -> bool:
+            return error.errno in (errno.EPIPE, errno.EINVAL)  # the C library has no errno for ERROR_NO_DATA
 
         def command_line(self, *words: str) -> str:
             return " ".join(word if re.fullmatch(r"[\w.:/\\=+-]+", word) else _in_quotes(word) for word in words)
@@ -21157,51 +21224,6 @@ class Console(logging.Handler):
                 self._writing.release()
 
 
-# ==== src/melee/_server/listening.py ==================================================================================
-# Opens the sockets that a server listens on, or takes over those of a `melee dev` that has restarted.
-
-INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a `melee dev` that has restarted itself
-
-
-def open_listeners(host: str, port: int) -> list[socket.socket]:
-    """Listens on one port at each address of a host, since a client may try any of them."""
-    if inherited := os.environ.pop(INHERITED_SOCKETS, ""):
-        listeners = [socket.socket(fileno=int(descriptor)) for descriptor in inherited.split()]
-    else:
-        try:
-            listeners = _bind_all(host, port)
-        except (OSError, OverflowError, UnicodeError) as error:
-            if getattr(error, "errno", None) == errno.EADDRINUSE:
-                cause = f"Port {port} is already in use. Stop what is using it, or choose another with --port."
-            else:
-                cause = f"Cannot listen on {host} port {port}: {error}. Choose another with --host or --port."
-            raise Error(cause) from None
-    for listener in listeners:
-        listener.set_inheritable(False)
-        listener.setblocking(False)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
-    return listeners
-
-
-def _bind_all(host: str, port: int) -> list[socket.socket]:
-    # Browsers take localhost for both loopback addresses, whatever /etc/hosts says (RFC 6761).
-    names = ["127.0.0.1", "::1"] if host.lower() == "localhost" else [host.strip("[]") or "0.0.0.0"]
-    found = [each for name in names for each in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
-    listeners: list[socket.socket] = []
-    with contextlib.ExitStack() as undo:
-        for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
-            try:
-                where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
-                if port and family not in {each.family for each in listeners}:
-                    system.refuse_shared_port(family, port)
-                listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
-            except OSError as error:  # one address is enough on a machine that lacks the others, as with no IPv6
-                if not listeners or (error.errno == errno.EADDRINUSE and port):
-                    raise
-        undo.pop_all()
-    return listeners
-
-
 # ==== src/melee/_server/takeover.py ===================================================================================
 # What a host records in its data folder, from which another process judges whether it may take over.
 
@@ -21842,6 +21864,49 @@ class _Handover:
                 else:
                     self._state = "over"
                     self._wakeup.release()
+
+
+# ==== src/melee/_server/listening.py ==================================================================================
+# Opens the sockets that a server listens on, or takes over those of a `melee dev` that has restarted.
+
+
+def open_listeners(host: str, port: int) -> list[socket.socket]:
+    """Listens on one port at each address of a host, since a client may try any of them."""
+    if inherited := os.environ.pop(INHERITED_SOCKETS, ""):
+        listeners = [socket.socket(fileno=int(descriptor)) for descriptor in inherited.split()]
+    else:
+        try:
+            listeners = _bind_all(host, port)
+        except (OSError, OverflowError, UnicodeError) as error:
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                cause = f"Port {port} is already in use. Stop what is using it, or choose another with --port."
+            else:
+                cause = f"Cannot listen on {host} port {port}: {error}. Choose another with --host or --port."
+            raise Error(cause) from None
+    for listener in listeners:
+        listener.set_inheritable(False)
+        listener.setblocking(False)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
+    return listeners
+
+
+def _bind_all(host: str, port: int) -> list[socket.socket]:
+    # Browsers take localhost for both loopback addresses, whatever /etc/hosts says (RFC 6761).
+    names = ["127.0.0.1", "::1"] if host.lower() == "localhost" else [host.strip("[]") or "0.0.0.0"]
+    found = [each for name in names for each in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    listeners: list[socket.socket] = []
+    with contextlib.ExitStack() as undo:
+        for family, (address, _, *scope) in sorted({(each[0], each[4]) for each in found}):
+            try:
+                where = (address, listeners[0].getsockname()[1] if listeners else port, *scope)
+                if port and family not in {each.family for each in listeners}:
+                    system.refuse_shared_port(family, port)
+                listeners.append(undo.enter_context(socket.create_server(where, family=family, backlog=4096)))
+            except OSError as error:  # one address is enough on a machine that lacks the others, as with no IPv6
+                if not listeners or (error.errno == errno.EADDRINUSE and port):
+                    raise
+        undo.pop_all()
+    return listeners
 
 
 # ==== src/melee/_server/gateway.py ====================================================================================
@@ -25243,8 +25308,7 @@ class Reloader:
     def restart(self) -> None:
         """Replaces this process with the command that started it."""
         os.chdir(self._module.folder)
-        numbers = " ".join(str(listener.fileno()) for listener in self._listeners)
-        environment = self._environment | {INHERITED_SOCKETS: numbers} | self.drafts.environment()
+        environment = self._environment | self.drafts.environment()
         system.replace_process([sys.executable, *sys.orig_argv[1:]], environment, self._listeners)
 
     def _import(self) -> Program:
@@ -25275,7 +25339,12 @@ class Reloader:
 
 
 def print_safely(text: str, file: TextIO) -> None:
-    print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
+    try:
+        print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
+    except OSError as error:
+        if system.is_broken_pipe(error):
+            raise BrokenPipeError from error
+        raise
 
 
 def table_text(rows: Sequence[Mapping[str, object]], if_empty: str) -> str:
@@ -25780,6 +25849,8 @@ _CLOCK_STYLE = 33  # and for yellow
 
 def serve_app(run: Invocation, mode: Mode) -> int:
     options = run.options
+    if mode == "dev":
+        system.allow_replacement()
     gc.disable()  # the collector would look through Trio again and again as Trio is imported
     import_late("trio")
     gc.freeze()

@@ -29,7 +29,7 @@ from .._base import (
 )
 from .._objects import Program
 from .._operator import Operator
-from .._server import INHERITED_SOCKETS, Gateway, Server
+from .._server import Gateway, Server
 from .._sqlite import Migration
 from .._worker import Owner
 from .drafts import Drafts
@@ -172,8 +172,7 @@ class Reloader:
     def restart(self) -> None:
         """Replaces this process with the command that started it."""
         os.chdir(self._module.folder)
-        numbers = " ".join(str(listener.fileno()) for listener in self._listeners)
-        environment = self._environment | {INHERITED_SOCKETS: numbers} | self.drafts.environment()
+        environment = self._environment | self.drafts.environment()
         system.replace_process([sys.executable, *sys.orig_argv[1:]], environment, self._listeners)
 
     def _import(self) -> Program:

@@ -107,6 +107,7 @@ from .system import is_out_of_descriptors as is_out_of_descriptors
 from .system import open_descriptor as open_descriptor
 from .system import system as system
 from .system_forks import at_fork as at_fork
+from .system_interface import INHERITED_SOCKETS as INHERITED_SOCKETS
 from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
 from .times import span_text as span_text

@@ -17,6 +17,7 @@ from typing import Literal, NoReturn, TextIO
 from .lazy import socket
 
 LockKind = Literal["shared", "exclusive", "none"]
+INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a process that has replaced another
 
 
 class System(abc.ABC):
@@ -149,11 +150,15 @@ class System(abc.ABC):
     def steady_time(self) -> float:
         """Like `time.monotonic`, but by a call that freezegun leaves alone."""
 
+    def allow_replacement(self) -> None:
+        """Comes before `replace_process`, and before all other work, since the command may start again from here."""
+        return
+
     @abc.abstractmethod
     def replace_process(
         self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
     ) -> NoReturn:
-        """Goes on as another Python program, in which the `kept` sockets have the numbers that they have here."""
+        """Goes on as another Python program, which finds the `kept` sockets through INHERITED_SOCKETS."""
 
     # Sockets
 
@@ -184,6 +189,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def is_terminal(self, stream: TextIO) -> bool:
         """Whether output goes to a terminal, which then takes the usual codes for colours."""
+
+    def is_broken_pipe(self, error: OSError) -> bool:
+        """Whether a write to a standard stream failed because its reader has gone."""
+        return isinstance(error, BrokenPipeError)
 
     @abc.abstractmethod
     def command_line(self, *words: str) -> str:

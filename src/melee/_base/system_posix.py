@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn, TextIO
 
 from .lazy import ctypes, shlex, signal, socket
-from .system_interface import LockKind, System
+from .system_interface import INHERITED_SOCKETS, LockKind, System
 
 _M_ARENA_MAX = -8  # glibc's
 _MACOS_F_OFD_SETLK = 90  # from its sys/fcntl.h. Python has the name only if it was built against a recent one
@@ -223,7 +223,8 @@ else:
         ) -> NoReturn:
             for sock in kept:
                 sock.set_inheritable(True)
-            os.execve(command[0], command, environment)
+            numbers = " ".join(str(sock.fileno()) for sock in kept)
+            os.execve(command[0], command, {**environment, INHERITED_SOCKETS: numbers})
 
         def refuse_shared_port(self, family: socket.AddressFamily, port: int) -> None:
             if sys.platform != "linux":  # which refuses by itself

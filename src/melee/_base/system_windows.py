@@ -12,7 +12,9 @@ Two things differ from POSIX throughout:
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import json
 import os
 import re
 import select
@@ -24,11 +26,12 @@ from typing import NoReturn, TextIO
 
 from .hints import T, Ts
 from .lazy import ctypes, shutil, signal, socket, subprocess
-from .system_interface import LockKind, System
+from .system_interface import INHERITED_SOCKETS, LockKind, System
 
 _IN_USE_SECONDS = 1.5  # for a file that is in use. SQLite's os_win.c waits about as long
 _FILE_LOCK_AT = 2**40  # past the end of any lock file, which LockFileEx allows
 _FOLDER_LOCK_AT = _FILE_LOCK_AT + 1
+_SUPERVISOR = "MELEE_SUPERVISOR"  # in its child's environment: its pid, and the handles of two pipes
 _MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
 # "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
 _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
@@ -88,6 +91,16 @@ else:
             if error.winerror != _ERROR_HANDLE_EOF:
                 raise
         return count.value
+
+    def _share_sockets(sockets: list[socket.socket], pid: int) -> list[str]:
+        """Gives sockets away to a process, which passes the result to `_shared_sockets`."""
+        shares = [sock.share(pid).hex() for sock in sockets]
+        for sock in sockets:
+            sock.close()
+        return shares
+
+    def _shared_sockets(shares: list[str]) -> list[socket.socket]:
+        return [socket.fromshare(bytes.fromhex(share)) for share in shares]
 
     class WindowsSystem(System):
         sqlite_vfs = "win32"
@@ -205,19 +218,62 @@ else:
             _kernel32().QueryPerformanceFrequency(ctypes.byref(rate))
             return count.value / rate.value
 
+        # There is no exec. A process that has run the app must end, to free its ports and stop its threads, and yet the
+        # shell must have one to wait for. So the first process is only a supervisor, and its child does the work.
+        # A socket passes between them by WSADuplicateSocketW, which needs the receiver's pid. The child has to tell its
+        # own, since the python.exe of a virtual environment is a launcher.
+
+        def allow_replacement(self) -> None:
+            given = os.environ.pop(_SUPERVISOR, "")
+            if not given:
+                self._supervise([sys.executable, *sys.orig_argv[1:]], dict(os.environ))
+            self._supervisor, *handles = map(int, given.split())
+            for handle in handles:
+                os.set_handle_inheritable(handle, False)
+            reading, self._to_supervisor = (msvcrt.open_osfhandle(handle, os.O_NOINHERIT) for handle in handles)
+            os.write(self._to_supervisor, b"%d\n" % os.getpid())
+            with open(reading, "rb") as pipe:
+                kept = _shared_sockets(json.load(pipe))
+            os.environ[INHERITED_SOCKETS] = " ".join(str(sock.detach()) for sock in kept)
+
         def replace_process(
             self, command: list[str], environment: Mapping[str, str], kept: list[socket.socket]
         ) -> NoReturn:
-            """There is no exec, so this process stays, for the shell to wait for. Ctrl-C reaches both (console)."""
-            for sock in kept:
-                sock.set_inheritable(True)
+            with open(self._to_supervisor, "w") as pipe:
+                json.dump([command, dict(environment), _share_sockets(kept, self._supervisor)], pipe)
+            os._exit(0)
+
+        def _supervise(self, command: list[str], environment: dict[str, str]) -> NoReturn:
+            """Ctrl-C reaches the child too, as it does all of a console ("CTRL+C and CTRL+BREAK Signals")."""
             self._end_children_with_us()
-            child = subprocess.Popen(command, env=environment, close_fds=False)
-            for sock in kept:
-                sock.close()
             for number in (signal.SIGINT, signal.SIGBREAK):
                 signal.signal(number, signal.SIG_IGN)
-            os._exit(child.wait())
+            shares: list[str] = []
+            while True:
+                status, successor = self._run_child(command, environment, _shared_sockets(shares))
+                if status or not successor:
+                    os._exit(ctypes.c_int(status).value)  # a crash's status has all 32 bits
+                command, environment, shares = json.loads(successor)
+
+        def _run_child(
+            self, command: list[str], environment: dict[str, str], kept: list[socket.socket]
+        ) -> tuple[int, str]:
+            """Gives its exit status, and what it wrote in `replace_process`."""
+            childs_input, writing = os.pipe()
+            reading, childs_output = os.pipe()
+            handles = [msvcrt.get_osfhandle(each) for each in (childs_input, childs_output)]
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            ours = {_SUPERVISOR: " ".join(map(str, [os.getpid(), *handles]))}
+            child = subprocess.Popen(command, env=environment | ours, close_fds=False)
+            os.close(childs_input)
+            os.close(childs_output)
+            with open(reading) as from_child:
+                with open(writing, "w") as to_child:
+                    if pid := from_child.readline():
+                        json.dump(_share_sockets(kept, int(pid)), to_child)
+                successor = from_child.read()
+            return child.wait(), successor
 
         def _end_children_with_us(self) -> None:
             """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
@@ -242,6 +298,9 @@ else:
             except (OSError, ValueError):
                 return False
             return True
+
+        def is_broken_pipe(self, error: OSError) -> bool:
+            return error.errno in (errno.EPIPE, errno.EINVAL)  # the C library has no errno for ERROR_NO_DATA
 
         def command_line(self, *words: str) -> str:
             return " ".join(word if re.fullmatch(r"[\w.:/\\=+-]+", word) else _in_quotes(word) for word in words)

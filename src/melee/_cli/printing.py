@@ -8,11 +8,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
-from .._base import printable, time_text
+from .._base import printable, system, time_text
 
 
 def print_safely(text: str, file: TextIO) -> None:
-    print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
+    try:
+        print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
+    except OSError as error:
+        if system.is_broken_pipe(error):
+            raise BrokenPipeError from error
+        raise
 
 
 def table_text(rows: Sequence[Mapping[str, object]], if_empty: str) -> str:

@@ -21,6 +21,8 @@ _CLOCK_STYLE = 33  # and for yellow
 
 def serve_app(run: Invocation, mode: Mode) -> int:
     options = run.options
+    if mode == "dev":
+        system.allow_replacement()
     gc.disable()  # the collector would look through Trio again and again as Trio is imported
     import_late("trio")
     gc.freeze()

@@ -7,7 +7,6 @@ from .console import Console as Console
 from .core import run_interruptibly as run_interruptibly
 from .gateway import Gateway as Gateway
 from .gateway import Mode as Mode
-from .listening import INHERITED_SOCKETS as INHERITED_SOCKETS
 from .remote import HANDOVER_SECONDS as HANDOVER_SECONDS
 from .remote import Remote as Remote
 from .server import Server as Server

@@ -6,9 +6,7 @@ import contextlib
 import errno
 import os
 
-from .._base import Error, socket, system
-
-INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a `melee dev` that has restarted itself
+from .._base import INHERITED_SOCKETS, Error, socket, system
 
 
 def open_listeners(host: str, port: int) -> list[socket.socket]:
