@@ -136,10 +136,11 @@ class Home:
         assert "Traceback" not in process.output
         return process
 
-    def serve(self, command, port=0, **environment):
-        process = self.python(*MELEE, command, f"--port={port}", f"--timeout={PATIENCE}", **environment)
+    def serve(self, command, port=0, timeout=PATIENCE, **environment):
+        process = self.python(*MELEE, command, f"--port={port}", f"--timeout={timeout}", **environment)
         return Server(process, self.data)
 
     def close(self):
         for process in self._processes:
             process.kill()
+            print(process.output.encode("ascii", "backslashreplace").decode())  # which pytest shows after a failure

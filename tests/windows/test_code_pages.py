@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 import pytest
 
+from windows.programs import MELEE
+
 pytestmark = pytest.mark.slow
 
 ID = "é€雪🙂"  # cp437 has the first of these, and cp1252 the first two
@@ -29,3 +31,15 @@ def test_tables_errors_and_json_have_any_id(pulse, dev):
     error = pulse.run("objects", "Monitor", f"{ID} absent", status=1, PYTHONIOENCODING="cp437").raw
     assert r"There is no Monitor/é\u20ac\u96ea\U0001f642 absent" in error.decode("cp437")
     assert f"{ID} listed" in [row["id"] for row in json.loads(pulse.run("objects", "--json").raw)]
+
+
+@pytest.mark.thorough
+def test_a_command_whose_reader_has_gone_ends_in_silence(pulse, dev):
+    script = """if True:
+        import os, subprocess, sys
+        reading, writing = os.pipe()
+        os.close(reading)
+        sys.exit(subprocess.call([sys.executable, *sys.argv[1:]], stdout=writing))
+    """
+    command = pulse.python("-c", script, *MELEE, "objects")
+    assert (command.wait(), command.output) == (1, "")

@@ -1,6 +1,7 @@
 """Windows neither deletes nor renames a file that is open. Here the test's own process has the server's files open."""
 
 import contextlib
+import os
 import sqlite3
 from pathlib import Path
 
@@ -93,3 +94,21 @@ def test_a_restore_is_refused_and_changes_nothing_while_the_store_is_open(dev):
         assert dev.call("Monitor", "stays", "ping") == 3
     assert sorted((dev.data / "backups").iterdir()) == backups
     assert_whole(dev)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not IS_WINDOWS, reason="elsewhere an open file can be deleted")
+def test_a_download_that_has_stalled_lets_go_of_its_file(home):
+    def is_deleted():
+        with contextlib.suppress(PermissionError):
+            large.unlink()
+        return not large.exists()
+
+    home.write("app.py", "import melee\napp = melee.App()")
+    home.write("public/large.bin", "")
+    large = home.root / "public/large.bin"
+    os.truncate(large, 2**28)
+    server = home.serve("serve", timeout=5)
+    with contextlib.ExitStack() as downloads:
+        wait_for(lambda: downloads.enter_context(server.response("GET", "/large.bin")).status == 200)
+        wait_for(is_deleted)

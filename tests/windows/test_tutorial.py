@@ -71,7 +71,7 @@ def test_the_commands_back_up_and_restore_beside_the_server(pulse, dev, tmp_path
 
 @pytest.mark.thorough
 def test_the_clock_is_advanced_and_rewound(pulse, dev):
-    dev.operator("destroy", cls="Guestbook", id="main")  # which would fire every ten seconds of the way
+    dev.operator("reset", cls="Guestbook")  # which would fire every ten seconds of the way
     dev.call("Monitor", "advanced", "ping")
     assert "is 2 h ahead" in pulse.run("advance", "2h").output
     assert is_late(dev, "advanced")

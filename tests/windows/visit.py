@@ -63,9 +63,9 @@ def check(app, visits):
 
 
 def main(root, visit):
-    if visit == 0:
-        (root / "db/migrations").mkdir(parents=True)
-        (root / "db/migrations/001_visits.sql").write_text("CREATE TABLE visits (\n  visit INTEGER, text TEXT\n);\n")
+    (root / "db/migrations").mkdir(parents=True, exist_ok=True)
+    # It gets this system's line endings, as it may from git.
+    (root / "db/migrations/001_visits.sql").write_text("CREATE TABLE visits (\n  visit INTEGER, text TEXT\n);\n")
     app = melee.App(classes=[Place], root=root, timeout=300, grace=300)
     with app.open():
         check(app, visit)
