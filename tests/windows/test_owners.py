@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from windows.programs import IS_WINDOWS, PATIENCE, wait_for
+from windows.programs import IS_WINDOWS, MELEE, PATIENCE, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,21 @@ SCRIPT = """
         for line in sys.stdin:
             counter = Counter.get("a")
             print(counter.add(), "from", counter.host(), flush=True)
+"""
+# It runs a command, and gives a Ctrl-C to all of their console once that has printed a line.
+CONSOLE = """
+    import os, signal, subprocess, sys
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    command = subprocess.Popen([sys.executable, *sys.argv[1:]], stdout=subprocess.PIPE)
+    command.stdout.readline()
+    os.kill(0, signal.CTRL_C_EVENT)
+    sys.exit(command.wait(60))
+"""
+IN_NEW_CONSOLE = """
+    import subprocess, sys
+
+    sys.exit(subprocess.call([sys.executable, *sys.argv[1:]], creationflags=subprocess.CREATE_NO_WINDOW))
 """
 
 
@@ -138,3 +153,13 @@ def test_the_signal_of_ctrl_break_stops_a_server_once_its_running_step_is_answer
     assert answer.result() == 1
     assert server.process.wait() == 0
     assert not (home.data / "store.sqlite-wal").exists()
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not IS_WINDOWS, reason="it needs a console of Windows'")
+def test_ctrl_c_stops_melee_dev_and_its_supervisor_in_good_order(home):
+    home.write("app.py", APP)
+    home.write("console.py", CONSOLE)
+    home.write("in_new_console.py", IN_NEW_CONSOLE)
+    assert home.python("in_new_console.py", "console.py", *MELEE, "dev", "--port=0").wait() == 0
+    assert [path.name for path in home.data.glob("store.*")] == ["store.sqlite"]
