@@ -455,8 +455,10 @@ class BadInput(Error, ValueError):
 
 
 def short_path(path: str) -> str:
-    """From the working folder, if it is inside that. On Windows there is no relative path to another drive."""
-    return os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path
+    """A path for a message: from the working folder if it is inside that, and with slashes on every system."""
+    if Path(path).is_relative_to(os.getcwd()):  # on Windows there is no relative path to another drive
+        path = os.path.relpath(path)
+    return path.replace(os.sep, "/")
 
 
 def file_and_line(path: str, line: int) -> str:
@@ -12305,7 +12307,8 @@ class SchemaBuild:
                 )
                 strays.setdefault("name", []).append((path, problem))
             elif number in files:
-                problem = f"{files[number].relative_to(folder)} has the same number. Renumber or remove one."
+                other = files[number].relative_to(folder).as_posix()
+                problem = f"{other} has the same number. Renumber or remove one."
                 strays.setdefault("number", []).append((path, problem))
             else:
                 files[number] = path

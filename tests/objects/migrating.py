@@ -25,4 +25,4 @@ def fault(project, files, folder="db/migrations"):
     """The text of the build's error, without the project's path, which has the test's name in it."""
     with pytest.raises(BuildError) as caught:
         build(project, files, folder).sandbox().close()
-    return str(caught.value).replace(str(project.root), "")
+    return str(caught.value).replace(project.root.as_posix(), "")

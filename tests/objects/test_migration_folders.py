@@ -241,7 +241,7 @@ def test_a_file_that_would_be_skipped_is_one_fault_that_names_it(project, names,
 @pytest.mark.parametrize("name", ["V1.{}__step.sql", "R__view_{}.sql", "sqlite/{}_step.sql", "{}_step.go"])
 def test_many_files_with_one_fault_are_reported_once_with_a_count(project, name):
     (fault,) = faults(project, {name.format(n): CREATE for n in range(100, 186)})
-    message = fault.replace(str(project.root), "")
+    message = fault.replace(project.root.as_posix(), "")
     assert re.search(r"\b85\b", message) and len(message) < 400
 
 

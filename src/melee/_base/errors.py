@@ -109,8 +109,10 @@ class BadInput(Error, ValueError):
 
 
 def short_path(path: str) -> str:
-    """From the working folder, if it is inside that. On Windows there is no relative path to another drive."""
-    return os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path
+    """A path for a message: from the working folder if it is inside that, and with slashes on every system."""
+    if Path(path).is_relative_to(os.getcwd()):  # on Windows there is no relative path to another drive
+        path = os.path.relpath(path)
+    return path.replace(os.sep, "/")
 
 
 def file_and_line(path: str, line: int) -> str:

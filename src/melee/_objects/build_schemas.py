@@ -119,7 +119,8 @@ class SchemaBuild:
                 )
                 strays.setdefault("name", []).append((path, problem))
             elif number in files:
-                problem = f"{files[number].relative_to(folder)} has the same number. Renumber or remove one."
+                other = files[number].relative_to(folder).as_posix()
+                problem = f"{other} has the same number. Renumber or remove one."
                 strays.setdefault("number", []).append((path, problem))
             else:
                 files[number] = path
