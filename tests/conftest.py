@@ -6,11 +6,11 @@ import signal
 
 import pytest
 from form import FORM, HOME, MELEE_FILE
-from support import Project
+from support import EMULATED, POSIX, Project
 
 import melee
 
-pytest_plugins = ["melee"]
+pytest_plugins = ["melee", "without_pydantic"]
 pytest.register_assert_rewrite("development", "embedding", "operating", "web")  # for their helper modules
 
 # A shell's background job ignores Ctrl-C, and so would the processes that these tests send it to.
@@ -25,13 +25,26 @@ def pytest_sessionstart(session):
             compileall.compile_file(path, quiet=1)
 
 
+def _is_slow(item):
+    """Those that are marked so, and those in a browser but for the few of test_browser.py."""
+    has_browser = {"browser", "firefox", "tab"} & set(item.fixturenames) and item.path.name != "test_browser.py"
+    return has_browser or item.get_closest_marker("slow")
+
+
+def _reason_to_skip(item):
+    if not POSIX and (mark := item.get_closest_marker("posix")):
+        return f"it needs POSIX: {mark.args[0]}"
+    if "1" not in (os.environ.get("MELEE_CI"), os.environ.get("MELEE_LONG")) and _is_slow(item):
+        return "it is slow, and runs with MELEE_CI=1"
+    if EMULATED and item.get_closest_marker("heavy"):
+        return "it is heavy, and MELEE_EMULATED=1 leaves it out"
+    return None
+
+
 def pytest_collection_modifyitems(items):
-    """Leaves to CI the tests that are marked slow, and those in a browser but for the few of test_browser.py."""
-    if "1" not in (os.environ.get("MELEE_CI"), os.environ.get("MELEE_LONG")):
-        for item in items:
-            has_browser = {"browser", "firefox", "tab"} & set(item.fixturenames) and item.path.name != "test_browser.py"
-            if has_browser or item.get_closest_marker("slow"):
-                item.add_marker(pytest.mark.skip(reason="it is slow, and runs with MELEE_CI=1"))
+    for item in items:
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture

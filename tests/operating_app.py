@@ -3,13 +3,12 @@
 from support import MELEE, Server, wait_for
 
 APP = """
-import ctypes, json, os, resource, time
+import faulthandler, json, os, time
 from pathlib import Path
 
 import melee
 from melee import App, Durable
 
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 app = App(**json.loads(os.environ.get("APP_OPTIONS", "{}")))
 
 def work(name):
@@ -18,7 +17,7 @@ def work(name):
     while Path(f"hold-{name}").exists():
         time.sleep(0.005)
     if Path(f"fatal-{name}").exists():
-        ctypes.string_at(0)
+        faulthandler._sigsegv()  # which leaves no core file
     if Path(f"fail-{name}").exists():
         raise ValueError(f"{name} is broken")
     return name

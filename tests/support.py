@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import locale
 import os
 import re
 import shutil
@@ -27,6 +28,17 @@ REPO = Path(__file__).resolve().parent.parent
 # Imported rather than run as a script, so that each process starts from cached bytecode.
 MELEE = [sys.executable, "-c", "import sys, melee; sys.exit(melee._main())"]
 LONG = os.environ.get("MELEE_LONG") == "1"
+POSIX = os.name == "posix"
+# The exit codes of a process that has called `os.kill(os.getpid(), 9)`, and of one that has had SIGSEGV.
+KILLED, SEGFAULT = (-9, -signal.SIGSEGV) if POSIX else (9, 3)
+EMULATED = os.environ.get("MELEE_EMULATED") == "1"  # as under Wine and qemu, where melee takes many seconds to start
+
+
+def _skip_if_emulated():
+    if EMULATED:
+        import pytest  # only here, since the processes that tests start import this module too
+
+        pytest.skip("it starts a process, and MELEE_EMULATED=1 leaves it out")
 
 
 def with_prelude(code):
@@ -86,6 +98,9 @@ class Server:
     """A running `melee dev`, `serve` or `worker`. `output` is what it has printed so far."""
 
     def __init__(self, command, **options):
+        _skip_if_emulated()
+        if not POSIX:  # so that Ctrl-Break can be sent to it alone
+            options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
         self.lines = []
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -94,7 +109,7 @@ class Server:
     def _read(self):
         with self.process.stdout as stream:
             for line in stream:
-                self.lines.append(line.decode())
+                self.lines.append(line.decode(locale.getpreferredencoding(False)).replace(os.linesep, "\n"))
 
     @property
     def output(self):
@@ -133,13 +148,20 @@ class Server:
 
     def stop(self, how=signal.SIGTERM):
         """Sends a signal, and gives the exit code."""
-        self.process.send_signal(how)
+        if how == signal.SIGTERM and not POSIX:  # there it would be a kill
+            how = signal.CTRL_BREAK_EVENT
+        if self.process.poll() is None:
+            self.process.send_signal(how)
+        return self._exit_code()
+
+    def kill(self):
+        self.process.kill()
+        self._exit_code()
+
+    def _exit_code(self):
         code = self.process.wait(15)
         self._reader.join(5)
         return code
-
-    def kill(self):
-        self.stop(signal.SIGKILL)
 
 
 class Project:
@@ -159,6 +181,7 @@ class Project:
         return path
 
     def run(self, *command, **options):
+        _skip_if_emulated()
         options = {"cwd": self.root, "env": self.env, "stdin": subprocess.DEVNULL, "timeout": 60} | options
         return subprocess.run(command, capture_output=True, text=True, **options)
 

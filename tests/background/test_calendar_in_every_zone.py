@@ -108,6 +108,9 @@ def an_endless_search_fails():
     def give_up(*_):
         raise TimeoutError("the search for the next time does not end")
 
+    if not hasattr(signal, "setitimer"):  # Windows has no such alarm, so there an endless search would hang
+        yield
+        return
     former = signal.signal(signal.SIGVTALRM, give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, 10, 1)
     yield
@@ -116,6 +119,7 @@ def an_endless_search_fails():
 
 
 @pytest.mark.parametrize(("tz", "change"), distinct_changes())
+@pytest.mark.heavy
 def test_timers_fire_as_the_reference_says_through_a_change_and_when_they_are_set_near_it(tz, change):
     start, end = change - 7 * HOUR, change + 7 * HOUR
     expected = reference(tz, start, end + 8 * DAY)

@@ -2,13 +2,13 @@
 
 import json
 import os
-import signal
 import sys
 import threading
 
 import pytest
+from internals import internals
 from operating_app import APP, Site
-from support import wait_for
+from support import POSIX, SEGFAULT, Server, wait_for
 
 from melee import App, Durable
 
@@ -28,7 +28,7 @@ def leave(site, *jobs):
 
 def die(site):
     server = site.launch()
-    assert server.process.wait(30) == -signal.SIGSEGV, server.output
+    assert server.process.wait(30) == SEGFAULT, server.output
 
 
 def supervise(site, is_over=lambda server: SUSPENDED in server.output):
@@ -39,7 +39,7 @@ def supervise(site, is_over=lambda server: SUSPENDED in server.output):
         if server.process.poll() is None:
             server.wait_until_listening()
             return server, deaths
-        assert server.process.returncode == -signal.SIGSEGV, server.output
+        assert server.process.returncode == SEGFAULT, server.output
     raise AssertionError("every start dies")
 
 
@@ -115,7 +115,7 @@ def test_a_job_whose_trial_another_cut_short_has_its_last_one_alone_and_is_clear
     server = site.launch()
     site.wait_until_begun("innocent", times=2)
     site.unmark("hold", "killer")
-    assert server.process.wait(30) == -signal.SIGSEGV
+    assert server.process.wait(30) == SEGFAULT
 
     server = site.project.start("serve")
     site.wait_until_begun("innocent", times=3)
@@ -152,7 +152,7 @@ class Killer(Durable):
         time.sleep(PAUSE)
         Busy.get("b").ask()
         is_firing.wait(0.3)
-        ctypes.string_at(0)
+        faulthandler._sigsegv()
 """
 
 
@@ -171,10 +171,10 @@ def test_a_fatal_job_that_calls_an_object_which_is_busy_at_every_death_is_still_
 def test_a_clean_stop_that_cuts_a_job_short_is_no_death(site):
     site.mark("hold", "a")
     leave(site, ("timer", "a"))
-    for times, how in enumerate([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM], 1):
+    for times, end in enumerate([Server.kill, Server.kill, Server.stop], 1):
         server = site.project.start("serve", "--grace", "0")
         site.wait_until_begun("a", times=times)
-        server.stop(how)
+        end(server)
     site.unmark("hold", "a")
     server = site.project.start("serve")
     wait_for(lambda: site.done(server, "a") or suspended(site, server))
@@ -306,7 +306,7 @@ def test_a_fatal_job_ends_three_of_the_processes_that_take_over_from_each_other_
         program.wait_for_output("open")
     site.unmark("hold", "a")
     wait_for(lambda: any(SUSPENDED in program.output for program in programs), timeout=40)
-    assert sorted(program.process.poll() or 0 for program in programs) == [-signal.SIGSEGV] * 3 + [0]
+    assert sorted(program.process.poll() or 0 for program in programs) == [SEGFAULT] * 3 + [0]
     assert [each["id"] for each in site.project.json("suspended")] == ["a"]
 
 
@@ -315,7 +315,7 @@ def test_a_fatal_job_ends_only_three_runs_of_a_short_script(site):
     site.mark("fatal", "a")
     leave(site, ("mail", "a"))
     runs = [site.project.run(sys.executable, "-c", "from app import *\napp.open()") for _ in range(4)]
-    assert [run.returncode for run in runs] == [-signal.SIGSEGV] * 3 + [0]
+    assert [run.returncode for run in runs] == [SEGFAULT] * 3 + [0]
     assert [each["id"] for each in site.project.json("suspended")] == ["a"]
 
 
@@ -331,7 +331,7 @@ def test_the_deaths_still_count_when_the_class_is_renamed_between_them(site, kin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("death", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("death", ["os._exit(0)", "faulthandler._sigabrt()", "os.kill(os.getpid(), 9)"])
 def test_any_sudden_end_is_a_death_even_in_the_method_that_gets_an_operations_result(site, death):
     site.project.write("app.py", APP.replace('self._note("unknown" if result is melee.UNKNOWN else result)', death))
     leave(site, ("mail", "a"))
@@ -373,6 +373,8 @@ def test_keeping_track_of_running_jobs_syncs_nothing(tmp_path, monkeypatch):
 
     for name in {"fsync", "fdatasync"} & set(vars(os)):
         monkeypatch.setattr(os, name, noting(getattr(os, name)))
+    if not POSIX:  # where melee calls the system itself
+        monkeypatch.setattr(internals.system, "sync", noting(internals.system.sync))
     with App(classes=[Ticker], data=tmp_path).open():
         Ticker.get("a").start(200)
         assert Ticker.ended.wait(30)

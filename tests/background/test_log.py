@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import crash_at_every_commit, wait_for
+from support import KILLED, crash_at_every_commit, wait_for
 
 import melee
 from melee import App, Durable, Entry, RemoteError
@@ -418,7 +418,7 @@ def test_a_consumer_that_calls_an_object_before_it_writes_makes_no_cycle_with_th
 def test_a_server_killed_inside_a_consumer_repeats_none_of_its_writes(project):
     project.write("db/migrations/001_seen.sql", "CREATE TABLE seen (value);")
     code = """
-        import os, signal, melee
+        import os, melee
 
         app = melee.App()
 
@@ -432,7 +432,7 @@ def test_a_server_killed_inside_a_consumer_repeats_none_of_its_writes(project):
             app.db.run("INSERT INTO seen VALUES (?)", entry.value)
             if entry.value == 300 and not os.path.exists("killed"):
                 open("killed", "w").close()
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
 
         @app.get("/")
         def seen(request):
@@ -440,7 +440,7 @@ def test_a_server_killed_inside_a_consumer_repeats_none_of_its_writes(project):
     """
     project.write("app.py", code)
     project.json("call", "Ride", "r", "publish")
-    assert project.melee("serve", "--port", "0").returncode == -9
+    assert project.melee("serve", "--port", "0").returncode == KILLED
     server = project.start("serve")
     wait_for(lambda: 399 in server.get("/").json())
     assert server.get("/").json() == list(range(400))

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import resource
 import shutil
 import tempfile
 import time
@@ -367,7 +366,10 @@ def quick_folder():
 
 
 @pytest.mark.slow
+@pytest.mark.posix("it limits a process's descriptors")
 def test_two_thousand_timers_due_at_once_fire_once_each_on_256_descriptors(quick_folder, project):
+    import resource
+
     with APP.sandbox(start=time.time() - 60) as box:  # which makes the files without waiting for the disk
         for number in range(2000):
             Tally.get(str(number)).arm(30)

@@ -245,6 +245,7 @@ def test_a_first_app_gone_wrong_gets_a_sentence(project, source, phrases):
 
 
 @pytest.mark.parametrize("folder", ["lib", "views", "db/migrations", "db/objects"])
+@pytest.mark.posix("it makes a symbolic link, which on Windows takes a privilege")
 def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(project, folder):
     project.write("app.py", "import melee\napp = melee.App()")
     (project.root / "db").mkdir()

@@ -87,6 +87,7 @@ VALUES = {
 STORED = ["put", "message", "message to self", "send", "publish", "projection"]
 STORED += ["operation's argument", "operation's result", "message's reason"]
 PASSED = ["call's argument", "call's result", "call's reason"]
+LIMITS_MEMORY = pytest.mark.posix("it limits a process's memory")
 
 
 @pytest.fixture
@@ -105,16 +106,19 @@ def assert_cheap(project, value, places, outcome):
 
 @pytest.mark.parametrize("value", VALUES)
 @pytest.mark.slow
+@LIMITS_MEMORY
 def test_a_huge_value_is_refused_everywhere_at_little_cost(project, value):
     assert_cheap(project, VALUES[value], [*STORED, *PASSED], "limit")
 
 
 @pytest.mark.parametrize("value", ["[chr(0x1F642) * 10**6] * 60", "[[1.2345678901234567e100] * 10**6] * 30"])
 @pytest.mark.slow
+@LIMITS_MEMORY
 def test_so_is_one_whose_parts_are_many_times_as_long_in_json(project, value):
     assert_cheap(project, value, ["put"], "limit")
 
 
+@LIMITS_MEMORY
 def test_a_call_does_not_copy_strings(project):
     assert_cheap(project, '["x" * 10**6] * 900', ["call's argument", "call's result"], "accepted")
 

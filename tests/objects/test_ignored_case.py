@@ -4,24 +4,35 @@ import pytest
 
 from melee import App, Durable, Error, halt
 
+MAKES_A_LINK = pytest.mark.posix("it makes a symbolic link, which on Windows takes a privilege")
+
 
 def also_spell(path, name):
     if not path.with_name(name).exists():  # else this disk really does ignore case
         path.with_name(name).symlink_to(path.name)
 
 
-@pytest.mark.parametrize("path", ["/ADMIN/r.txt", "/%41DMIN/r.txt", "/ADMIN/", "/docs/PAID.txt", "/cafe\u0301/r.txt"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/ADMIN/r.txt", "/%41DMIN/r.txt", "/ADMIN/", "/docs/PAID.txt"),
+        pytest.param("/cafe\u0301/r.txt", marks=MAKES_A_LINK),  # Windows ignores case, but not how an accent is spelt
+    ],
+)
 def test_a_file_cannot_be_had_past_a_filter_by_another_spelling(project, path):
     for name in ("admin/r.txt", "admin/index.html", "docs/paid.txt", "caf\u00e9/r.txt", "docs/Free.txt"):
         project.write(f"public/{name}", "text")
-    for name, other in {"admin": "ADMIN", "docs/paid.txt": "PAID.txt", "caf\u00e9": "cafe\u0301"}.items():
+    for name, other in {"admin": "ADMIN", "docs/paid.txt": "PAID.txt"}.items():
         also_spell(project.root / "public" / name, other)
+    if not path.isascii():
+        also_spell(project.root / "public/caf\u00e9", "cafe\u0301")
     app = App(classes=[], root=project.root)
     app.before(lambda request: halt(401) if request.path.startswith(("/admin", "/docs/paid", "/caf\u00e9")) else None)
     with app.sandbox() as box:
         assert [box.client.get(each).status for each in ("/admin/r.txt", "/docs/Free.txt", path)] == [401, 200, 404]
 
 
+@MAKES_A_LINK
 def test_a_link_under_a_name_of_its_own_is_still_served(project):
     project.write("public/v2/a.txt", "text")
     (project.root / "public/latest").symlink_to("v2")

@@ -1,7 +1,6 @@
 """An object's file follows its data by itself. Other programs can read it at any time, and delay nobody."""
 
 import contextlib
-import os
 import sqlite3
 import threading
 import time
@@ -120,7 +119,8 @@ def test_a_reader_keeps_its_view_while_sql_and_inspect_are_current_and_then_the_
 def test_a_lock_on_one_file_holds_up_no_call_no_listing_no_other_file_and_no_stop(project, server, lock):
     ids = list(map(str, range(300)))
     with open(project.data / "objects/Tally/a.sqlite", "r+b") as file:  # a file of version 0.3 can be locked to write
-        os.pwrite(file.fileno(), b"\1", 18)
+        file.seek(18)
+        file.write(b"\1")
     with reader(project) as db:
         db.execute(lock).execute(TOTAL).fetchall()
         assert Tally.get("a").add() == 2

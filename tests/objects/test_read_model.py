@@ -3,7 +3,6 @@
 import itertools
 import operator
 import os
-import pty
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -318,6 +317,7 @@ def test_a_projection_that_cannot_be_rebuilt_refuses_questions_and_reindex_names
     assert ids(order_by="fare") == "abdc"
 
 
+@pytest.mark.heavy
 def test_a_question_waits_for_the_rebuild_however_many_objects_there_are(sandbox):
     for n in range(1001):
         Ride.get(str(n)).set({"status": "riding"})
@@ -325,6 +325,7 @@ def test_a_question_waits_for_the_rebuild_however_many_objects_there_are(sandbox
     assert Ride.count(where={"status": "RIDING"}) == 1001
 
 
+@pytest.mark.posix("it opens a pseudo-terminal")
 def test_reindex_shows_its_progress_on_a_terminal_and_not_in_a_pipe(project):
     project.write("app.py", SERVED_APP)
     project.json("call", "Ride", "a", "add")
@@ -332,7 +333,7 @@ def test_reindex_shows_its_progress_on_a_terminal_and_not_in_a_pipe(project):
     piped = project.melee("reindex")
     assert (piped.stdout, piped.stderr) == ("Objects reindexed: 1. Failed: 0.\n", "")
 
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb", buffering=0) as screen:
         assert project.melee("reindex", preexec_fn=lambda: os.dup2(theirs, 2)).stdout == piped.stdout
         screen.write(b"$")

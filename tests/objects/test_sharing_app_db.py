@@ -10,7 +10,7 @@ from melee import App, Error
 
 # Each process is held just before it would put its new file in place, until the other is there too or must be waiting.
 FIRST_USE = """
-    import os, sys, time
+    import os, subprocess, sys, time
     from pathlib import Path
     import melee
 
@@ -22,10 +22,13 @@ FIRST_USE = """
                 time.sleep(0.005)
 
     sys.addaudithook(hold)
-    child = os.fork()
+    children = [] if sys.argv[1:] else [subprocess.Popen([sys.executable, __file__, "child"])]
+    Path(f"{os.getpid()}.started").touch()
+    while len(list(Path().glob("*.started"))) < 2:
+        time.sleep(0.005)
     with melee.App(classes=[]).connect("data") as app:
         app.db.exec("CREATE TABLE IF NOT EXISTS t (x); INSERT INTO t VALUES (1)")
-    sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    sys.exit(any(child.wait() for child in children))
 """
 
 
@@ -47,6 +50,7 @@ def test_two_processes_that_first_use_it_at_once_both_keep_their_rows_out_of_git
     ],
     ids=["a host that used it", "a host that never did", "a connected process that used it"],
 )
+@pytest.mark.posix("it forks")
 def test_a_forked_child_is_refused_the_file_if_its_parent_hosted_or_had_it_open(project, start, parent, child):
     script = f"""
         import os, melee

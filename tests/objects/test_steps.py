@@ -1,7 +1,6 @@
 """A step is one transaction, objects take turns apart, and nothing leaves before it is on disk."""
 
 import os
-import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -212,8 +211,12 @@ def test_a_failed_sync_fails_the_call_and_suspends_nothing(disk):
     assert Tally.list()[0]["status"] == "ok"
 
 
-@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="another process's limits cannot be set here")
+@pytest.mark.posix("it limits the size of a process's files")
 def test_a_full_disk_fails_the_call_and_loses_nothing(project):
+    import resource
+
+    if not hasattr(resource, "prlimit"):
+        pytest.skip("another process's limits cannot be set here")
     tally_project(project.root)
     limit = project.start("worker").process.pid, resource.RLIMIT_FSIZE
     with APP.connect(data=project.data):

@@ -1,5 +1,6 @@
 """The pytest fixtures `sandbox`, `melee_app` and `melee_seed`, in a user's own project."""
 
+import os
 import re
 import shutil
 import sys
@@ -54,7 +55,7 @@ def alone(tmp_path_factory):
 def run_pytest(request, project, alone):
     """Runs pytest in the project, with melee installed, or copied and named in conftest.py, or both."""
     site, options = project.root / ".site", ["-W", "error", "-p", "no:cacheprovider"]
-    project.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": f"{alone}:{site}"}
+    project.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": f"{alone}{os.pathsep}{site}"}
     if request.param != "pytest_plugins":
         project.write(".site/melee_objects-0.dist-info/METADATA", "Name: melee-objects\nVersion: 0\n")
         project.write(".site/melee_objects-0.dist-info/entry_points.txt", "[pytest11]\nmelee = melee\n")

@@ -1,5 +1,6 @@
 """The sandbox: temporary data, a stopped clock, and nothing running until the test says so."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -10,6 +11,7 @@ import traceback
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from support import POSIX
 
 import melee
 from melee import App, Durable, Reject, live, now, redirect
@@ -277,18 +279,27 @@ def test_a_closed_sandbox_says_so_and_does_not_pretend_that_time_passed():
     assert not box.data.exists()
 
 
+def count_descriptors():
+    if POSIX:
+        return len(os.listdir("/dev/fd"))
+    count, this_process = ctypes.c_ulong(), ctypes.c_void_p(-1)
+    assert ctypes.windll.kernel32.GetProcessHandleCount(this_process, ctypes.byref(count))
+    return count.value
+
+
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_thousand_sandboxes_leave_no_data_thread_descriptor_or_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     gc.collect()
-    threads, descriptors, boxes = set(threading.enumerate()), set(os.listdir("/dev/fd")), []
+    threads, descriptors, boxes = set(threading.enumerate()), count_descriptors(), []
     for _ in range(1000):
         with app.sandbox() as box:
             boxes.append(box)  # so that it is closing that frees things, and not the collector
             assert Clock.count() == 0
             clock.arm({"after": 1})
     assert set(threading.enumerate()) <= threads
-    assert len(os.listdir("/dev/fd")) <= len(descriptors)
+    assert count_descriptors() <= descriptors
     assert list(tmp_path.iterdir()) == []
 
 
