@@ -112,11 +112,22 @@ def advance_destination(when: str | float, now: float) -> float:
         except (ValueError, OverflowError):
             forms = "a span such as 90s, 10m, 3h, 2d or 1w, an ISO time such as 2031-01-31T09:00, or next"
             raise BadInput(f"advance goes forward by {forms}, and {str(when)[:60]!r} is none of these.") from None
+        except OSError:
+            raise _off_the_calendar(when) from None
     if not moment >= now:
         raise BadInput(f"{when} is in the past, as it is now {time_text(now)}. To go back, use `melee rewind`.")
     if moment > python_clocks.real_time() + _FURTHEST:
         raise BadInput(f"{when} would put the clock more than 1,000 years ahead.")
+    try:
+        time.localtime(moment)
+    except OSError:
+        raise _off_the_calendar(when) from None
     return moment
+
+
+def _off_the_calendar(when: str | float) -> BadInput:
+    """On Windows, Python can tell the date of no moment before 1970 or after the year 3000."""
+    return BadInput(f"{when} lies outside the years that this system's calendar has.")
 
 
 def clock_text(now: float, ahead: float) -> str:
