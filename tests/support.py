@@ -21,6 +21,7 @@ from urllib.parse import urlencode
 
 import apsw
 from form import PYTHONPATH
+from internals import internals
 
 import melee
 
@@ -239,9 +240,23 @@ def crash_at_every_commit(app, scenario, verify):
     assert len(moments) > 1, "the scenario committed nothing"
     for moment, files in moments:
         with app.sandbox(start=moment) as box:
-            shutil.rmtree(box.data)
-            for name, content in files.items():
-                (box.data / name).parent.mkdir(parents=True, exist_ok=True)
-                (box.data / name).write_bytes(content)
-            box.crash()
+            _crash_leaving(box, files)
             verify(box)
+
+
+def _crash_leaving(box, files):
+    """The files change between the death and the next start, since Windows deletes none that is open."""
+    folder, start_worker = box.data, internals.start_worker
+
+    def start_on_files(*args, **options):
+        shutil.rmtree(folder)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return start_worker(*args, **options)
+
+    internals.start_worker = start_on_files
+    try:
+        box.crash()
+    finally:
+        internals.start_worker = start_worker
