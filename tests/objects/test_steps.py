@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract_app import Probe, Tally, inside, remote_error, tally_project
+from internals import internals
 from support import wait_for
 
 import melee
@@ -163,10 +164,10 @@ def test_a_step_can_use_its_storage_from_threads_of_its_own(threads):
 
 
 class Disk:
-    """Stands between melee and fdatasync, to hold it up or fail it."""
+    """Stands between melee and the system's sync, to hold it up or fail it."""
 
-    def __init__(self):
-        self.real, self.count, self.error, self.free = os.fdatasync, 0, None, threading.Event()
+    def __init__(self, real):
+        self.real, self.count, self.error, self.free = real, 0, None, threading.Event()
 
     def sync(self, descriptor):
         self.count += 1
@@ -179,12 +180,11 @@ class Disk:
 
 @pytest.fixture
 def disk(threads, monkeypatch):
-    if not hasattr(os, "fdatasync"):
-        pytest.skip("this system syncs in another way")
+    owner, name = (os, "fdatasync") if hasattr(os, "fdatasync") else (internals.system, "sync")
     Tally.get("a").add()
     inside(lambda self: None)
-    disk = Disk()
-    monkeypatch.setattr(os, "fdatasync", disk.sync)
+    disk = Disk(getattr(owner, name))
+    monkeypatch.setattr(owner, name, disk.sync)
     yield disk
     disk.free.set()
 

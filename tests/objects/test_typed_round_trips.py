@@ -13,6 +13,8 @@ import melee
 
 from .generated_types import module_source
 
+pytest.importorskip("pydantic")
+
 COUNT = 24
 ROUTES = {"timer", "own message", "reply", "result", "argument of then"}
 SECOND_PROCESS = """
