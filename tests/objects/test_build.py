@@ -196,7 +196,7 @@ def test_classes_and_routes_are_found_in_app_py_and_all_of_lib(good):
 
 
 def test_the_callable_methods_are_written_as_a_stub_file(good):
-    stubs = ast.parse((good[0].data / "objects.pyi").read_text())
+    stubs = ast.parse((good[0].data / "objects.pyi").read_text("utf-8"))
     classes = {node.name: node.body for node in stubs.body if isinstance(node, ast.ClassDef)}
     methods = {
         name: [each.name for each in body if isinstance(each, ast.FunctionDef)] for name, body in classes.items()

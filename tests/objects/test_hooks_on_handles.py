@@ -99,6 +99,6 @@ def test_the_command_refuses_one(project):
 def test_the_list_of_what_handles_have_leaves_them_out(project):
     project.write("app.py", SOURCE)
     assert project.melee("build").returncode == 0
-    stubs = ast.parse((project.data / "objects.pyi").read_text())
+    stubs = ast.parse((project.data / "objects.pyi").read_text("utf-8"))
     names = {node.name for node in ast.walk(stubs) if isinstance(node, ast.FunctionDef)}
     assert names & {*HOOKS, "on_sale"} == {"on_sale"}

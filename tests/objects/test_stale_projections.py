@@ -63,7 +63,7 @@ class Depot:
             project.write(name, source)
 
     def edit(self, name, old, new):
-        source = (self.project.root / name).read_text()
+        source = (self.project.root / name).read_text("utf-8")
         assert old in source
         self.project.write(name, source.replace(old, new).encode())
 
