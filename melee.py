@@ -775,6 +775,7 @@ INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a process that ha
 class System(abc.ABC):
     sqlite_vfs: str  # the name of SQLite's own
     open_files_stay_put = False  # whether a file that is open can be neither deleted nor renamed
+    has_fine_clocks = True  # whether waits and processor time go by less than a millisecond
 
     # Files
 
@@ -1337,8 +1338,8 @@ else:
             except (BlockingIOError, PermissionError):
                 return False
             except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
-                    raise
+                if sys.platform == "linux" or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+                    raise  # on Linux a lock on the whole file would not meet SQLite's
                 return None
             return True
 
@@ -1420,8 +1421,8 @@ else:
 # Two things differ from POSIX throughout:
 #
 #     An open file stays put.   Python and SQLite open files without FILE_SHARE_DELETE (CreateFileW), so one that is open
-#                               can be neither deleted nor renamed, and nor can its folder. A virus scanner or an indexer
-#                               opens each new file for a moment, so those calls are tried again, as SQLite's are.
+#                               can be neither deleted nor renamed, and nor can its folder (FILE_RENAME_INFORMATION).
+#                               A virus scanner opens each new file for a moment, so those calls are tried again.
 #     Locks are mandatory.      Nobody can read bytes on which another handle has an exclusive lock (LockFileEx). So ours
 #                               lie where no data does.
 
@@ -1433,10 +1434,9 @@ _MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
 # "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
 _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
 
-_ERROR_INVALID_FUNCTION = 1
+_NO_FLUSH_OF_FOLDER = (1, 5, 50)  # ERROR_INVALID_FUNCTION, ERROR_ACCESS_DENIED and ERROR_NOT_SUPPORTED
 _ERROR_LOCK_VIOLATION = 33
 _ERROR_HANDLE_EOF = 38
-_ERROR_NOT_SUPPORTED = 50
 _GENERIC_WRITE = 0x40000000
 _SHARE_ALL = 7
 _OPEN_EXISTING = 3
@@ -1502,6 +1502,7 @@ else:
     class WindowsSystem(System):
         sqlite_vfs = "win32"
         open_files_stay_put = True
+        has_fine_clocks = False  # a thread's time steps by 15.6 ms, and CPython rounds its waits down to milliseconds
 
         def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
             return _patiently(os.open, path, flags | os.O_BINARY, mode)
@@ -1549,7 +1550,10 @@ else:
             _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
 
         def sync_path(self, path: str, *, in_batch: bool = False) -> None:
-            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW), which NtFlushBuffersFileEx can flush."""
+            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW).
+
+            NtFlushBuffersFileEx implies that a folder can be flushed, but no page says that a rename is then on disk.
+            """
             try:
                 handle = _patiently(self._open_to_flush, path)
                 try:
@@ -1557,8 +1561,8 @@ else:
                 finally:
                     _call_kernel("CloseHandle", handle)
             except OSError as error:
-                # Some file systems flush no folder. SQLite never asks for that on Windows.
-                if error.winerror not in (_ERROR_INVALID_FUNCTION, _ERROR_NOT_SUPPORTED) or not os.path.isdir(path):
+                # Some file systems flush no folder, and a user may not write to C:\. SQLite flushes none on Windows.
+                if error.winerror not in _NO_FLUSH_OF_FOLDER or not os.path.isdir(path):
                     raise
 
         def _open_to_flush(self, path: str) -> int:
@@ -21783,7 +21787,8 @@ class Pool:
             elif self._leader or self.tasks:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
-                if on_time and time.process_time() - spent < self._TICK / 3:
+                is_idle = time.process_time() - spent < self._TICK / 3
+                if on_time and is_idle and (system.has_fine_clocks or self.begun == begun):
                     self._replace_leader(max(8, len(self._threads)))
                 elif self.begun == begun:
                     self._replace_leader(1)
@@ -26291,7 +26296,7 @@ def _tune_process() -> None:
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
     signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0005 if system.has_fine_clocks else 0.001)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     system.tune_process()

@@ -179,7 +179,7 @@ def test_once_installed_mypy_accepts_right_calls_and_refuses_wrong_names_and_arg
     checked = outside.run(python, "-m", "mypy", "--strict", "typed.py")
     refused = {f"typed.py:{n}": line.split()[-1] for n, line in enumerate(lines, 1) if "# refused" in line}
     errors = re.findall(r"(?m)^(\S+): error: .*\[(.*)\]$", checked.stdout)
-    assert errors == list(refused.items()), checked.stdout + checked.stderr
+    assert dict(errors) == refused, checked.stdout + checked.stderr
 
 
 def test_a_projects_own_app_wins_over_the_example_of_a_checkout_on_the_path(outside):

@@ -23,6 +23,7 @@ INHERITED_SOCKETS = "MELEE_LISTENERS"  # in the environment of a process that ha
 class System(abc.ABC):
     sqlite_vfs: str  # the name of SQLite's own
     open_files_stay_put = False  # whether a file that is open can be neither deleted nor renamed
+    has_fine_clocks = True  # whether waits and processor time go by less than a millisecond
 
     # Files
 

@@ -170,8 +170,8 @@ else:
             except (BlockingIOError, PermissionError):
                 return False
             except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
-                    raise
+                if sys.platform == "linux" or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+                    raise  # on Linux a lock on the whole file would not meet SQLite's
                 return None
             return True
 

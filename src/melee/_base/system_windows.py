@@ -3,8 +3,8 @@
 Two things differ from POSIX throughout:
 
     An open file stays put.   Python and SQLite open files without FILE_SHARE_DELETE (CreateFileW), so one that is open
-                              can be neither deleted nor renamed, and nor can its folder. A virus scanner or an indexer
-                              opens each new file for a moment, so those calls are tried again, as SQLite's are.
+                              can be neither deleted nor renamed, and nor can its folder (FILE_RENAME_INFORMATION).
+                              A virus scanner opens each new file for a moment, so those calls are tried again.
     Locks are mandatory.      Nobody can read bytes on which another handle has an exclusive lock (LockFileEx). So ours
                               lie where no data does.
 """
@@ -36,10 +36,9 @@ _MOST_AT_ONCE = 2**30  # bytes in one read or write, whose count has 32 bits
 # "Naming Files, Paths, and Namespaces": these are no part of a name, or stand for a stream, or for a device.
 _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?|'
 
-_ERROR_INVALID_FUNCTION = 1
+_NO_FLUSH_OF_FOLDER = (1, 5, 50)  # ERROR_INVALID_FUNCTION, ERROR_ACCESS_DENIED and ERROR_NOT_SUPPORTED
 _ERROR_LOCK_VIOLATION = 33
 _ERROR_HANDLE_EOF = 38
-_ERROR_NOT_SUPPORTED = 50
 _GENERIC_WRITE = 0x40000000
 _SHARE_ALL = 7
 _OPEN_EXISTING = 3
@@ -105,6 +104,7 @@ else:
     class WindowsSystem(System):
         sqlite_vfs = "win32"
         open_files_stay_put = True
+        has_fine_clocks = False  # a thread's time steps by 15.6 ms, and CPython rounds its waits down to milliseconds
 
         def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
             return _patiently(os.open, path, flags | os.O_BINARY, mode)
@@ -152,7 +152,10 @@ else:
             _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
 
         def sync_path(self, path: str, *, in_batch: bool = False) -> None:
-            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW), which NtFlushBuffersFileEx can flush."""
+            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW).
+
+            NtFlushBuffersFileEx implies that a folder can be flushed, but no page says that a rename is then on disk.
+            """
             try:
                 handle = _patiently(self._open_to_flush, path)
                 try:
@@ -160,8 +163,8 @@ else:
                 finally:
                     _call_kernel("CloseHandle", handle)
             except OSError as error:
-                # Some file systems flush no folder. SQLite never asks for that on Windows.
-                if error.winerror not in (_ERROR_INVALID_FUNCTION, _ERROR_NOT_SUPPORTED) or not os.path.isdir(path):
+                # Some file systems flush no folder, and a user may not write to C:\. SQLite flushes none on Windows.
+                if error.winerror not in _NO_FLUSH_OF_FOLDER or not os.path.isdir(path):
                     raise
 
         def _open_to_flush(self, path: str) -> int:

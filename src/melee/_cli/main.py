@@ -103,7 +103,7 @@ def _tune_process() -> None:
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
     signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0005 if system.has_fine_clocks else 0.001)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     system.tune_process()

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
-from .._base import logger
+from .._base import logger, system
 from .._turns import this_thread
 
 
@@ -150,7 +150,8 @@ class Pool:
             elif self._leader or self.tasks:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
-                if on_time and time.process_time() - spent < self._TICK / 3:
+                is_idle = time.process_time() - spent < self._TICK / 3
+                if on_time and is_idle and (system.has_fine_clocks or self.begun == begun):
                     self._replace_leader(max(8, len(self._threads)))
                 elif self.begun == begun:
                     self._replace_leader(1)
