@@ -5752,14 +5752,16 @@ class ObjectDatabase(Database):
     def forget_changes(self) -> None:
         """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
         connection = self.connection
-        if connection.changes():
-            self.run("DELETE FROM _melee_values WHERE 0")
         if self._earlier_changes is None:  # only once, since it has every statement prepared anew
             connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
+            connection.create_scalar_function("changes", cast("apsw.ScalarProtocol", self._latest_changes), 0)
         self._earlier_changes = connection.total_changes()
 
     def _own_changes(self) -> int:
         return self.connection.total_changes() - (self._earlier_changes or 0)
+
+    def _latest_changes(self) -> int:
+        return self.connection.changes() if self._own_changes() else 0
 
     def _is_at_own_limit(self) -> bool:
         return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
@@ -10224,9 +10226,11 @@ class Codec:
         if core is None:
             return data
         try:
-            return _validated(core, _text_of(core, data))
+            return _validated(core, core.to_text(data))
         except Misfit as misfit:
             raise self._error(misfit) from None
+        except ValueError as error:  # such as for a lone surrogate
+            raise self._error(_first_complaint(error)) from None
 
     def write_form(self, form: Mapping[str, str]) -> Json:
         """The JSON for a request's params. Those are all text, and some are not meant for the type."""
@@ -10256,13 +10260,6 @@ def _any_typed_dict() -> Iterator[None]:
         yield
     finally:
         names["_SUPPORTS_TYPEDDICT"] = sys.version_info >= (3, 12)
-
-
-def _text_of(core: _Core, data: object) -> bytes:
-    try:
-        return core.to_text(data)
-    except ValueError as error:  # such as for a lone surrogate
-        raise _first_complaint(error) from None
 
 
 def _validated(core: _Core, text: bytes) -> Any:
@@ -10518,6 +10515,8 @@ class Storage(Sql):
 # Whoever calls *writes* the arguments as JSON, and they are *read* just before the function runs. The result goes the
 # other way. So all that is stored, sent to another process or shown is JSON.
 
+_OUTCOMES = (Accepted, Rejected, Unapplied, ErrorText)
+
 
 class SignatureTypes:
     """The codecs of one function. Where its annotation is plain, a parameter or the result has None."""
@@ -10566,9 +10565,9 @@ class SignatureTypes:
         read = []
         for index, arg in enumerate(args):
             codec = self.parameter(index)
-            if isinstance(arg, Accepted) and self._reply:
+            if self._reply and isinstance(arg, Accepted):
                 arg = Accepted(self._reply.read(arg.value))
-            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied, ErrorText)):
+            elif codec and arg is not UNKNOWN and not isinstance(arg, _OUTCOMES):
                 arg = codec.read(arg)
             read.append(arg)
         return read
@@ -10781,7 +10780,8 @@ def _forwarder(method: Method) -> Callable[..., object]:
         arguments = method.arguments(args, named, MAX_CALL)
         address = handle._address  # noqa: SLF001
         result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
-        return method.types.read_result(result)
+        codec = method.types.result
+        return codec.read(result) if codec else result
 
     forward.__name__ = method.name
     forward.__doc__ = method.function.__doc__

@@ -169,9 +169,11 @@ class Codec:
         if core is None:
             return data
         try:
-            return _validated(core, _text_of(core, data))
+            return _validated(core, core.to_text(data))
         except Misfit as misfit:
             raise self._error(misfit) from None
+        except ValueError as error:  # such as for a lone surrogate
+            raise self._error(_first_complaint(error)) from None
 
     def write_form(self, form: Mapping[str, str]) -> Json:
         """The JSON for a request's params. Those are all text, and some are not meant for the type."""
@@ -201,13 +203,6 @@ def _any_typed_dict() -> Iterator[None]:
         yield
     finally:
         names["_SUPPORTS_TYPEDDICT"] = sys.version_info >= (3, 12)
-
-
-def _text_of(core: _Core, data: object) -> bytes:
-    try:
-        return core.to_text(data)
-    except ValueError as error:  # such as for a lone surrogate
-        raise _first_complaint(error) from None
 
 
 def _validated(core: _Core, text: bytes) -> Any:

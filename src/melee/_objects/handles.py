@@ -125,7 +125,8 @@ def _forwarder(method: Method) -> Callable[..., object]:
         arguments = method.arguments(args, named, MAX_CALL)
         address = handle._address  # noqa: SLF001
         result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
-        return method.types.read_result(result)
+        codec = method.types.result
+        return codec.read(result) if codec else result
 
     forward.__name__ = method.name
     forward.__doc__ = method.function.__doc__

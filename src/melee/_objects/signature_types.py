@@ -15,6 +15,8 @@ from .conversion import Codec, codec_for
 from .plain_types import annotations_of, evaluated, label_for, or_none, without_alias
 from .replies import UNKNOWN, Accepted, ErrorText, Rejected, Unapplied
 
+_OUTCOMES = (Accepted, Rejected, Unapplied, ErrorText)
+
 
 class SignatureTypes:
     """The codecs of one function. Where its annotation is plain, a parameter or the result has None."""
@@ -63,9 +65,9 @@ class SignatureTypes:
         read = []
         for index, arg in enumerate(args):
             codec = self.parameter(index)
-            if isinstance(arg, Accepted) and self._reply:
+            if self._reply and isinstance(arg, Accepted):
                 arg = Accepted(self._reply.read(arg.value))
-            elif codec and arg is not UNKNOWN and not isinstance(arg, (Accepted, Rejected, Unapplied, ErrorText)):
+            elif codec and arg is not UNKNOWN and not isinstance(arg, _OUTCOMES):
                 arg = codec.read(arg)
             read.append(arg)
         return read

@@ -72,14 +72,16 @@ class ObjectDatabase(Database):
     def forget_changes(self) -> None:
         """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
         connection = self.connection
-        if connection.changes():
-            self.run("DELETE FROM _melee_values WHERE 0")
         if self._earlier_changes is None:  # only once, since it has every statement prepared anew
             connection.create_scalar_function("total_changes", cast("apsw.ScalarProtocol", self._own_changes), 0)
+            connection.create_scalar_function("changes", cast("apsw.ScalarProtocol", self._latest_changes), 0)
         self._earlier_changes = connection.total_changes()
 
     def _own_changes(self) -> int:
         return self.connection.total_changes() - (self._earlier_changes or 0)
+
+    def _latest_changes(self) -> int:
+        return self.connection.changes() if self._own_changes() else 0
 
     def _is_at_own_limit(self) -> bool:
         return True  # a full disk reaches this connection as an outage, from the store or from `_ScratchFile`
