@@ -49,9 +49,13 @@ def typed(bench):
     with app.open(data=bench.folder()):
         till, line = Till.get("one"), Line("Tea", 350)
         expect(till.typed(line) == line and till.plain(vars(line)) == vars(line), "the value came back changed")
-        converted, plain = bench.costs(partial(till.typed, line), partial(till.plain, vars(line)))
-    beside = f"{show(1 / plain, '/s')} with a dict"
-    yield Figure("calls that take and return a small dataclass", 1 / converted, "/s", beside=beside)
+        for title, methods in (
+            ("take", (till.take_typed, till.take_plain)),
+            ("take and return", (till.typed, till.plain)),
+        ):
+            converted, plain = bench.costs(*map(partial, methods, (line, vars(line))))
+            beside = f"{show(plain, 's')} with a dict"
+            yield Figure(f"calls that {title} a small dataclass", converted, "s", beside=beside)
 
 
 @benchmark

@@ -40,6 +40,12 @@ class Till(Durable):
     def typed(self, line: Line) -> Line:
         return line
 
+    def take_typed(self, line: Line):
+        return line.cents
+
+    def take_plain(self, line):
+        return line["cents"]
+
     def plain(self, line):
         return line
 
