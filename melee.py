@@ -1818,7 +1818,7 @@ def _next_on_calendar(cron: str, tz: str, second: int) -> float:
     return soonest
 
 
-# ==== src/melee/_base/system.py =======================================================================================
+# ==== src/melee/_base/system_current.py ===============================================================================
 # The operating system that melee is running on, and the few calls on files that are the same on each.
 
 if sys.platform == "win32":

@@ -103,9 +103,9 @@ from .progress import progress_line as progress_line
 from .progress import with_progress as with_progress
 from .schedules import Cron as Cron
 from .schedules import Every as Every
-from .system import is_out_of_descriptors as is_out_of_descriptors
-from .system import open_descriptor as open_descriptor
-from .system import system as system
+from .system_current import is_out_of_descriptors as is_out_of_descriptors
+from .system_current import open_descriptor as open_descriptor
+from .system_current import system as system
 from .system_forks import at_fork as at_fork
 from .system_interface import INHERITED_SOCKETS as INHERITED_SOCKETS
 from .times import as_instant as as_instant

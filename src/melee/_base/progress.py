@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from .errors import logger
 from .hints import T
-from .system import system
+from .system_current import system
 
 
 @contextlib.contextmanager
