@@ -164,6 +164,7 @@ def test_the_wheel_holds_the_package_its_types_and_nothing_else(wheel):
     assert "melee/py.typed" in files
 
 
+@pytest.mark.slow
 def test_an_install_has_the_command_and_the_pytest_fixture(outside, installed):
     scripts = installed
     assert outside.run(scripts / "melee", "call", "Counter", "home", "hit").stdout == "1\n"
@@ -200,6 +201,7 @@ def test_an_install_serves_the_example_with_its_inspector(outside, installed):
     assert all(part in inspector for part in ("melee inspector", "Board", "--timer:", "--page:", "function morph"))
 
 
+@pytest.mark.slow
 def test_an_install_makes_a_new_app_that_passes_its_tests(outside, installed):
     assert "cd shop && melee dev" in outside.run(installed / "melee", "new", "shop").stdout
     tested = outside.run(installed / "python", "-P", "-m", "pytest", cwd=outside.root / "shop")
@@ -214,6 +216,7 @@ def test_an_install_makes_a_new_app_that_passes_its_tests(outside, installed):
         ("shop/_vendor/durable.py", ["-m", "shop._vendor.durable"], "from ._vendor import durable as melee"),
     ],
 )
+@pytest.mark.slow
 def test_the_file_works_under_another_name_and_inside_a_package(project, path, command, imports):
     project.env = {name: value for name, value in project.env.items() if not name.startswith("PYTHONPATH")}
     python = new_environment(project.root / ".venv") / "python"

@@ -14,6 +14,8 @@ from support import REPO
 
 import melee
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(1, 51)
 
 

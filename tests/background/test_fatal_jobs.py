@@ -168,6 +168,7 @@ def test_a_fatal_job_that_calls_an_object_which_is_busy_at_every_death_is_still_
     assert server.output.count(SUSPENDED) == 1
 
 
+@pytest.mark.slow
 def test_a_clean_stop_that_cuts_a_job_short_is_no_death(site):
     site.mark("hold", "a")
     leave(site, ("timer", "a"))

@@ -158,6 +158,7 @@ def test_it_follows_trios_mock_clock(gate, is_async):
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
+@pytest.mark.slow
 def test_melee_advance_times_out_each_attempt_on_its_way(project):
     project.write(
         "app.py",

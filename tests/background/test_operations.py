@@ -238,6 +238,7 @@ def test_a_retry_that_succeeds_goes_to_then(sandbox):
     assert job.results() == [["up", 1]]
 
 
+@pytest.mark.slow
 def test_a_result_at_the_size_limit_is_delivered(sandbox):
     size = 64 * 2**20 - len('""')
     sandbox.stub(fetch, lambda value: "x" * size)

@@ -81,6 +81,7 @@ def test_a_reset_of_its_sender_takes_it_off_the_list(sandbox):
     assert troubled(sandbox) == []
 
 
+@pytest.mark.slow
 def test_melee_objects_and_the_inspector_show_it(project):
     source = """
         class Fussy(Durable):

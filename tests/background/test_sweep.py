@@ -150,6 +150,7 @@ def test_the_sweep_keeps_what_makes_a_delivery_once_however_long_its_sender_is_a
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_under_steady_traffic_for_a_week_the_data_stops_growing():
     sizes = []
     with version().sandbox() as box:

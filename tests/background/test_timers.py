@@ -279,6 +279,7 @@ def test_a_clock_that_is_set_back_fires_nothing_early(box):
     assert times(box.advance(3600 + 60)) == [120]
 
 
+@pytest.mark.slow
 def test_the_timer_loop_follows_a_wall_clock_that_steps(tmp_path, monkeypatch):
     real, offset, readings = time.time, [0], []
     monkeypatch.setattr(time, "time", lambda: readings.append(1) or real() + offset[0])

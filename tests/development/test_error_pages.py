@@ -157,6 +157,7 @@ def test_melee_serve_shows_the_detail_in_the_terminal_alone(shop):
     server.wait_for_output("LookupError: out of tea", count=2)
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_a_route_or_a_method_is_held_past_the_deadline(project):
     project.write(
         "app.py",

@@ -234,6 +234,7 @@ def test_a_broken_helper_is_shown_timers_wait_and_fixing_it_alone_heals(project,
     assert version(server) == 2
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_is_shown_at_its_line_and_healed_by_the_next_good_save(project, server):
     last = APP.count("\n") + 1
     faults = [

@@ -85,6 +85,7 @@ def test_reading_the_databases_with_sqlite3_in_the_servers_process_does_no_harm(
 
 
 @pytest.mark.parametrize("command", [["call", "Tally", "a", "make", "300"], ["backup"]], ids=["a stop", "a backup"])
+@pytest.mark.slow
 def test_many_files_get_a_plain_sync_each_and_a_full_one_follows(project, command):
     if command == ["backup"]:
         assert project.melee("call", "Tally", "a", "make", "300").returncode == 0

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import LONG, wait_for
 
 CLIENTS, ACCOUNTS, OPENING = 6, [f"a{number}" for number in range(12)], 1000
@@ -95,6 +96,7 @@ def check(app, Account, path, least, most):
     return bool(was_moving)
 
 
+@pytest.mark.slow
 def test_each_backup_restores_to_the_right_total_and_the_right_sums_in_app_db(project):
     (app, Account), server = make_bank(project), project.start("serve")
     asked, answered, lock, stop, backups = Counter(), Counter(), threading.Lock(), threading.Event(), []

@@ -221,6 +221,7 @@ def record(tmp_path_factory):
 
 
 @pytest.mark.parametrize("crash", CRASHES)
+@pytest.mark.slow
 def test_no_client_has_received_what_is_lost_after(crash, record):
     points = some_points(record, 6)
     if crash == "lost power":  # it costs most just after something has left

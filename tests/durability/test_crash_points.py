@@ -237,6 +237,7 @@ def test_what_is_served_after_a_dead_process_survives_lost_power(apps, record, t
     print(f"\n{len(set(points)):,} crash points for a dead process, a restart and then lost power")
 
 
+@pytest.mark.slow
 def test_no_caller_among_many_is_told_of_a_write_that_lost_power_would_undo(apps, tmp_path):
     """Steps share syncs, and readers see writes that are not theirs."""
     app, ann = apps[0], Account.get("ann")
@@ -295,6 +296,7 @@ def test_a_consumers_place_and_writes_are_on_disk_before_its_entries_are_pruned(
         pytest.param("sync_folder", "data/objects", "is missing|disagree", id="the sync of a new folder"),
     ],
 )
+@pytest.mark.slow
 def test_the_check_fails_without(kind, pattern, complaint, apps, record):
     dropped = set(points_of(record, kind, pattern))
     kept = [event for point, event in enumerate(record, 1) if point not in dropped]

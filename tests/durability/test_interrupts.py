@@ -62,6 +62,7 @@ WAYS = {
     "restart", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["going on", "after a restart"]
 )
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_the_timer_that_was_stored_is_the_one_that_fires(way, restart):
     for place in itertools.count(step=1 if LONG or way == "call" else 3):
         with app.sandbox() as box:

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import LONG, wait_for
 
 ROUNDS, CLIENTS = 1000 if LONG else 20, 6
@@ -166,6 +167,7 @@ class Clients:
         return len(accepted)
 
 
+@pytest.mark.slow
 def test_money_is_neither_lost_nor_made_when_the_server_is_killed_under_load(project):
     project.write("app.py", APP)
     for folder in ("migrations", "objects/account"):

@@ -229,6 +229,7 @@ def descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@pytest.mark.slow
 def test_1024_callers_may_wait_for_an_object_and_the_rest_get_503_at_once(server, descriptors):
     if descriptors < 4 * QUEUE:
         pytest.skip("too few descriptors are allowed here")

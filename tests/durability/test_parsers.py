@@ -260,6 +260,7 @@ ids = st.lists(st.sampled_from(ID_PARTS) | st.characters(codec="utf-8"), min_siz
 @seeded
 @given(st.sets(ids, min_size=1, max_size=4))
 @example({"a", "a\n", "A", "a.sqlite", "a.sqlite-wal", "a\0b", "a\0c"})
+@pytest.mark.slow
 def test_each_id_has_a_file_of_its_own_on_any_disk_and_is_found_again_after_a_restart(chosen):
     chosen = chosen | {id.swapcase() for id in chosen}
     with app.sandbox() as box:

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import LONG
 
 # In a process of its own, since the fault that this guards against is a SIGBUS.
@@ -45,6 +46,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_looking_at_an_object_while_it_is_destroyed_and_made_again_harms_neither_side(project):
     project.write("script.py", SCRIPT)
     done = project.run(sys.executable, "script.py", "2000" if LONG else "60", timeout=600)

@@ -33,6 +33,7 @@ def read_only(*paths):
             path.chmod(mode)
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_or_file_fails_no_call_and_is_brought_up_to_date_once_it_can_be(served):
     assert served.json("call", "Counter", "old", "add") == 1
     server, folder = served.start("serve", preexec_fn=obeying_permissions), served.data / "objects/Counter"

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import LONG, REPO
 
 # In a process of its own, since it lowers the descriptor limit and hooks every thread.
@@ -108,6 +109,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_nothing_fails_and_all_that_is_owed_is_paid_once(project):
     project.write("script.py", SCRIPT)
     project.env["PYTHONPATH"] += f":{REPO / 'tests'}"

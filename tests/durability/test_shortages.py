@@ -41,6 +41,7 @@ app.get("/mark")(lambda request: None)
     wait_for(lambda: version(server) == 2)
 
 
+@pytest.mark.slow
 def test_a_reload_whose_migration_found_no_room_is_tried_again_with_no_save(project):
     project.write("app.py", APP + "app.get('/rows')(lambda request: app.db.query('SELECT count(*) AS n FROM t'))")
     project.write("db/migrations/001.sql", "CREATE TABLE t (x);")

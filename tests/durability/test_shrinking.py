@@ -58,6 +58,7 @@ def fill_and_drop():
 
 
 @pytest.mark.parametrize("serving", [False, True], ids=["stopped", "serving"])
+@pytest.mark.slow
 def test_vacuum_by_hand_shrinks_an_objects_file(project, serving):
     project.write("app.py", SOURCE)
     with app.open(data=project.data):

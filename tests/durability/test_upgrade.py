@@ -171,6 +171,7 @@ def test_the_folder_opens_whole_when_its_upgrade_ends_in(crash, record):
     print(f"\n{count:,} crash points in the upgrade for {crash}")
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_goes_on_after_a_dead_process_survives_lost_power(record, tmp_path):
     """The second process finds writes and names that the first never synced, and must not take them for safe."""
     events, start = record

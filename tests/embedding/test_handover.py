@@ -71,6 +71,7 @@ def test_a_host_that_lacks_a_class_is_named_and_a_process_that_lacks_one_does_no
         first("counter.add()")
 
 
+@pytest.mark.slow
 def test_a_host_whose_source_has_changed_ends_its_work_yields_and_comes_back_when_no_host_is_left(project, start):
     [old] = opened(start())
     old("(held := threads.submit(counter.hold))")

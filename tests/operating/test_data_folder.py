@@ -153,6 +153,7 @@ def test_a_token_that_was_deleted_under_a_server_is_named(project):
     assert_refused(project.melee("call", "Tally", "a", "add"), str(project.data / "token"))
 
 
+@pytest.mark.slow
 def test_a_second_owner_is_refused_and_told_of_the_first(project):
     server = project.start()
     owner = ["melee dev", f"pid {server.process.pid}", server.url]

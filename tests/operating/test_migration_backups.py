@@ -58,6 +58,7 @@ def test_only_the_newest_are_kept_with_those_that_were_asked_for_and_the_last_is
     assert "melee restore" not in wait_for(lambda: "gone" in str(steps()) and str(steps()))
 
 
+@pytest.mark.slow
 def test_status_counts_the_backups_and_their_size_apart_from_the_data(club):
     club.json("call", "Club", "a", "steps")
     status = club.json("status")

@@ -32,6 +32,7 @@ def test_a_new_app_serves_a_page_keeps_a_note_has_a_timer_and_passes_its_tests(p
     assert row["timer_at"] > row["created_at"]
 
 
+@pytest.mark.slow
 def test_a_copied_melee_py_comes_along_and_is_all_that_the_app_needs(project):
     shutil.copy(REPO / "melee.py", project.root)
     app = Project(project.root / "shop")

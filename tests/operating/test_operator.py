@@ -342,6 +342,7 @@ def test_malformed_arguments_are_the_callers_fault(server, call, body):
     assert reply.status in (400, 404), reply.text
 
 
+@pytest.mark.slow
 def test_with_no_server_the_commands_act_on_the_files_and_fire_nothing(project):
     local = load(project)
     with local.app.open():

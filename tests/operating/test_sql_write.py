@@ -69,6 +69,7 @@ def set_label(value):
 
 
 @pytest.mark.parametrize("serving", [True, False], ids=["server up", "server down"])
+@pytest.mark.slow
 def test_the_command_writes_only_when_it_is_told_to(project, serving):
     tally_project(project.root)
     project.json("call", "Tally", "a", "add")

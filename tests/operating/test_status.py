@@ -195,6 +195,7 @@ def test_the_size_follows_the_data_and_leaves_out_the_backups(sandbox):
     assert sandbox.operator.status()["bytes"] < size + 3_000_000
 
 
+@pytest.mark.slow
 def test_the_command_exits_1_for_trouble_with_a_server_or_without_and_running_work_is_not_late(project):
     site = Site(project)
     site.mark("hold", "a", "b", "c")

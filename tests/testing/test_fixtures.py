@@ -9,6 +9,8 @@ import pytest
 from form import FORM, HOME
 from support import REPO
 
+pytestmark = pytest.mark.slow
+
 APP = """
     import melee
 
@@ -98,7 +100,6 @@ def test_the_sandbox_runs_app_py_unless_a_folder_or_module_has_its_own_app(proje
     assert not project.data.exists()
 
 
-@pytest.mark.slow
 def test_the_top_conftests_own_app_wins(project, run_pytest):
     project.write("app.py", APP)
     project.write("conftest.py", OWN_APP.format(name="the conftest's"))
@@ -179,7 +180,6 @@ SEEDED = """
     ],
     indirect=["run_pytest"],
 )
-@pytest.mark.slow
 def test_the_options_run_each_test_that_has_a_sandbox_under_their_seeds(project, run_pytest, options, seeds):
     project.write("app.py", APP)
     project.write("tests/test_a.py", SEEDED)
@@ -189,7 +189,6 @@ def test_the_options_run_each_test_that_has_a_sandbox_under_their_seeds(project,
 
 
 @pytest.mark.parametrize("run_pytest", ["pytest_plugins"], indirect=True)
-@pytest.mark.slow
 def test_with_a_copied_file_a_failure_shows_its_seed_and_liberties_and_that_seed_repeats_it(project, run_pytest):
     shutil.copy(REPO / "melee.py", project.root)
     del project.env["PYTHONPATH"]

@@ -3,6 +3,10 @@
 import re
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 APP = """
     import melee
 

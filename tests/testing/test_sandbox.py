@@ -303,6 +303,7 @@ def test_a_thousand_sandboxes_leave_no_data_thread_descriptor_or_file(tmp_path, 
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_same_test_takes_the_same_steps_whatever_the_hash_seed(project):
     script = """
         import melee

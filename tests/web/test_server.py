@@ -380,6 +380,7 @@ def test_a_busy_port_is_one_line_and_no_timer_runs(project, server):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+@pytest.mark.slow
 def test_one_signal_stops_a_busy_server_and_the_firing_commits_once_after_a_restart(project, connect, how):
     server = project.start()
     idle, stuck = connect(server), connect(server)
@@ -416,6 +417,7 @@ def test_impatient_ctrl_cs_bring_no_traceback(project):
     assert "Traceback" not in server.output and "KeyboardInterrupt" not in server.output
 
 
+@pytest.mark.slow
 def test_a_thread_that_the_app_left_running_does_not_hold_up_ctrl_c(project):
     source = """
         from concurrent.futures import ThreadPoolExecutor
