@@ -10,7 +10,7 @@
 #     "cronsim>=2.6",
 #     "time-machine>=3.0",
 #     "wsproto>=1.2",
-#     "pydantic>=2.13",
+#     "pydantic>=2.14",
 #     "tzdata; sys_platform == 'win32'",
 # ]
 # ///
