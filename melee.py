@@ -688,6 +688,7 @@ class _Travel:
     def __init__(self, time_machine: types.ModuleType) -> None:
         self._journey = time_machine.travel(time.time())
         self._traveller = self._journey.start()
+        self._stopped_at = math.nan  # unless it is running
         self._uuid = vars(sys.modules["uuid"])  # which time-machine has imported
         # A travel that ends takes the last traveller off time-machine's stack, whosever that is. A user's travel that
         # began before ours would so end ours. Therefore ours fills every place, and the others' are put back later.
@@ -696,6 +697,11 @@ class _Travel:
         self._stack[:-1] = [self._traveller] * len(self._covered)
 
     def move(self, moment: float, is_running: bool) -> None:
+        gap = moment - self._stopped_at
+        self._stopped_at = math.nan if is_running else moment
+        if gap > 0 and gap % 1 == 0 and not is_running:  # as at most firings. It is exact, and far quicker
+            self._traveller.shift(int(gap))
+            return
         # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
         last_id = self._uuid.get("_last_timestamp_v7")
         seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact
@@ -958,6 +964,8 @@ class System(abc.ABC):
 # What crosses into or out of an object is a copy that strict JSON would give back equal to itself.
 
 _SCALARS = frozenset({str, int, bool, type(None)})
+_SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
+_MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 # `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
 # not look for cycles, which the check of a value does.
@@ -977,6 +985,28 @@ class _Unfit(Exception):
     def __init__(self, problem: str) -> None:
         self.problem = problem
         self.path = ""
+
+
+def _size_of_rows(rows: list[Any]) -> float:
+    """Estimates the size of a list of flat dicts, such as a query gives. It is infinite for any other list."""
+    size = 0
+    for row in rows:
+        if type(row) is not dict or size > _SMALL_ROWS:
+            return math.inf
+        row_size = 2 + 2 * len(row)  # which, as it stays small, Python need not allocate
+        for key, cell in row.items():
+            if type(key) is not str:
+                return math.inf
+            row_size += len(key)
+            kind = type(cell)
+            if kind is str:
+                row_size += len(cell)
+            elif kind is int:
+                row_size += cell.bit_length() >> 2
+            elif not (cell is None or kind is bool or (kind is float and math.isfinite(cell))):
+                return math.inf
+        size += row_size
+    return size
 
 
 def _quick_size(values: list[Any], levels: int = 8) -> float:
@@ -1034,6 +1064,10 @@ class _ValueChecker:
         if depth >= MAX_NESTING:
             raise _Unfit(f"is nested more than {MAX_NESTING} levels deep, or contains itself")
         size = 2 * len(value)
+        if quick and 0 < depth < MAX_NESTING - 1 and not is_dict and (rest := _size_of_rows(value)) < math.inf:
+            if rest > 64:
+                self._seen[id(value)] = int(rest), depth, value
+            return int(rest)
         if len(value) > 8 and self._is_plain and not is_dict and depth < MAX_NESTING - 10:
             rest = 0.0
             for start in range(0, len(value), 1000):
@@ -1110,7 +1144,10 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
 def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
-    if type(value) not in _SCALARS:
+    if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:
+        packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
+        value = list(map(dict.copy, value))
+    elif type(value) not in _SCALARS:
         if check_value(value, name, limit):
             try:  # the quickest deep copy. Version 2 has no back references, so a repeated list becomes two lists
                 packed = marshal.dumps(value, 2)
@@ -2409,17 +2446,20 @@ _WRITE_LOCK = (120, 1)  # the offset and length of SQLite's write lock in the lo
 class Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
 
-    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
-    open, since Linux reports a failed write only to descriptors that were open at the time.
+    Only the database's writer changes `commits` and `written`, and `_syncing` guards `synced`. The descriptor that it
+    syncs stays open, since Linux reports a failed write only to descriptors that were open at the time.
     """
 
     # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
     # and the next program to close the database would delete the log. So we hold the same locks ourselves.
     _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
 
-    def __init__(self, path: str, *, durable: bool) -> None:
+    def __init__(self, path: str, *, durable: bool, write_out: Callable[[], None] = lambda: None) -> None:
+        """`write_out` has the writer bring `written` up to `commits`, or else `fail`."""
         self.path = path
         self.commits = 1  # the first stands for all that the log held when it was opened
+        self.written = 1  # the last commit that is in the log. Any later ones are in a transaction that is still open
+        self._write_out = write_out
         self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
         self.failure: str | None = None  # why it can sync no more
         self.is_replaced = False
@@ -2448,6 +2488,8 @@ class Wal:
     def sync(self, commit: int) -> None:
         """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
         if self.synced < commit:
+            if self.written < commit:
+                self._write_out()
             with self._syncing:
                 if self.synced < commit:
                     self._sync_all()
@@ -2455,7 +2497,7 @@ class Wal:
             self.verify()
 
     def _sync_all(self) -> None:
-        covered = self.commits
+        covered = self.written
         try:
             if not self.failure:  # a second fsync could report success for pages that the first one dropped
                 system.sync(self._files["-wal"][0])
@@ -3137,7 +3179,7 @@ class Room:
 
     def __init__(self, number: int, name: str) -> None:
         self.number = number
-        self.name = name  # the thread that serves the room looks the name up again at each event
+        self.name = name  # after a rename, the thread that serves the room looks the new one up
         self.members: dict[Stream, Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()
@@ -3278,6 +3320,7 @@ class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
+    shares_commits = False  # whether its steps may leave their commits open for the next, as `Store` explains
 
     def __init__(
         self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None
@@ -3336,7 +3379,12 @@ class Lease:
 
 
 def run_leased(
-    host: Host, timeout: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
+    host: Host,
+    timeout: float | None,
+    work: Callable[[], None],
+    finish: Callable[[BaseException | None], None],
+    *,
+    shares_commits: bool,
 ) -> None:
     """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cancels it."""
     once = threading.Lock()
@@ -3345,7 +3393,8 @@ def run_leased(
         if once.acquire(False):
             finish(error)
 
-    with Lease(host, timeout, end):
+    with Lease(host, timeout, end) as lease:
+        lease.shares_commits = shares_commits
         try:
             work()
         except BaseException as error:
@@ -3630,10 +3679,12 @@ class Transaction:
         return self.use(self._execute, sql, params, limit)
 
     def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        self.db.begin()
-        connection = self.db.connection
+        db = self.db
+        if db.begun or not sql.startswith("SELECT") or ";" in sql:  # a lone SELECT needs no transaction of SQLite's
+            db.begin()
+        connection = db.connection
         before = connection.total_changes()
-        rows = self.db.execute(sql, params, limit=limit, reader=self.reader)
+        rows = db.execute(sql, params, limit=limit, reader=self.reader)
         return rows, connection.changes() if connection.total_changes() != before else 0
 
     @contextlib.contextmanager
@@ -4807,6 +4858,7 @@ TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
         WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
 FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
+_FIRST_OWN = f"SELECT due, seq FROM jobs WHERE object = ? AND queue = 'own' {_IN_ORDER} LIMIT 1"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
 _LISTED = "IN (SELECT value FROM json_each(?))"
@@ -4917,10 +4969,10 @@ class JobTable:
         moment: float | None = self._store.run(f"SELECT {TIMER_AT} FROM (SELECT ? AS name)", name)[0][0]
         return moment
 
-    def first_due(self, name: str) -> float | None:
-        """When the first job of its own queue is due."""
-        moment: float | None = self._store.run(FIRST_DUE, name)[0][0]
-        return moment
+    def first_own(self, name: str) -> tuple[float, int] | tuple[None, None]:
+        """The due time and the number of the first job in its own queue."""
+        rows = self._store.run(_FIRST_OWN, name)
+        return rows[0] if rows else (None, None)
 
     def next_own(
         self, name: str, start: float, end: float, below_seq: int, *, only_timers: bool
@@ -5068,6 +5120,8 @@ class JobTable:
 # Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
 # another, which has no object until that step commits. A layer that no object or running step has is garbage.
 
+_PUT_PAGE = f"INSERT INTO pages VALUES ((?3 << {PAGE_BITS}) + ?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+
 
 class _LayerStore(StoreAccess, Protocol):
     db: Database  # the writing connection, which is replaced when the store is opened anew
@@ -5118,9 +5172,7 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
-        first = layer << PAGE_BITS
-        self._store.db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+        self._store.db.run_many(_PUT_PAGE, zip(pages, pages.values(), itertools.repeat(layer)))
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
@@ -5130,10 +5182,11 @@ class LayerTable:
         """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
         backlog = self.backlogs.pop(number, None) or Backlog()
         self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
-        backlog.changed.update(pages, staged.pages if staged else ())
+        backlog.changed.update(pages)
         backlog.is_copied = False
         backlog.at = time.monotonic()
         if staged:
+            backlog.changed.update(staged.pages)
             self._store.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
             self._top_layers[number] = staged.layer
         elif number not in self._top_layers:
@@ -5696,6 +5749,11 @@ def _reset_class(store: StoreAccess, class_name: str | None, files: list[str]) -
 #
 # Such a connection opens nothing in the data folder. Its journals are temporary files, which no crash needs.
 
+VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
+_PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+_MOST_REMEMBERED = 32  # values of one object
+_LONGEST_REMEMBERED = 256  # characters of a key and its value
+
 
 class _ScratchFile(apsw.VFSFile):
     """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
@@ -5744,10 +5802,52 @@ page_vfs = functools.cache(lambda: _PageVfs(system.sqlite_vfs))
 
 
 class ObjectDatabase(Database):
-    """An object's connection."""
+    """An object's connection, which also remembers some small rows of `_melee_values`.
+
+    A step's SQL cannot change those rows. Whoever changes them in another way than through here calls `forget_values`.
+    """
 
     if_corrupt = LOST_FILE
     _earlier_changes: int | None = None  # the rows that it changed for other objects
+
+    def __init__(self, path: str, connection: apsw.Connection) -> None:
+        super().__init__(path, connection)
+        self.has_put = False  # in this step
+        self._values: dict[str, str] = {}
+
+    def value(self, key: str) -> str | None:
+        """The JSON text under a key."""
+        text = self._values.get(key)
+        if text is None:
+            for (text,) in self.run(VALUE_SQL, key):
+                self._remember(key, text)
+        return text
+
+    def put_value(self, key: str, text: str) -> None:
+        """A step's first write needs no transaction, since only the store's commit makes it real."""
+        if self.has_put or self.begun:
+            self.begin()
+        self.has_put = True
+        self.run(_PUT_SQL, key, text)
+        self._remember(key, text)
+
+    def delete_value(self, key: str) -> bool:
+        self._values.pop(key, None)
+        return bool(self.write("DELETE FROM _melee_values WHERE key = ? RETURNING 1", key))
+
+    def _remember(self, key: str, text: str) -> None:
+        if len(self._values) > _MOST_REMEMBERED:
+            self._values.clear()
+        if len(key) + len(text) <= _LONGEST_REMEMBERED:
+            self._values[key] = text
+        else:
+            self._values.pop(key, None)
+
+    def forget_values(self) -> None:
+        self._values.clear()
+
+    def wrote(self) -> bool:
+        return super().wrote() or self.has_put
 
     def forget_changes(self) -> None:
         """Has SQL's changes() and total_changes() start from 0, as on a new connection."""
@@ -5808,6 +5908,12 @@ class StoreView:
         """Runs work in one transaction. Only a `Store` can."""
         raise NotImplementedError
 
+    def commit_shared(self) -> None:
+        """Has every step so far survive the process."""
+
+    def commit_job(self, seq: int) -> None:
+        """Has one job survive the process."""
+
     def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)
@@ -5846,6 +5952,7 @@ class Snapshot(StoreView):
 # Nothing here changes the store before the step commits, so dropping the effects undoes them all.
 
 _SPOOL_FROM = 2**23  # characters of bodies and entries, past which a step keeps them in a temporary file
+_SMALL_BODY = 1024  # characters, up to which a loaded object may keep its next timer
 _SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
     VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
 _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
@@ -5888,6 +5995,8 @@ class Effects:
         self.closed: list[Stream] = []  # the clients that those sends close
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
+        self.first_job = math.inf  # the number of the first job that it adds
+        self.timer: Timer | None = None  # the last that it sets, with its number, if that is small
         self.destroys = False
         self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
         self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
@@ -5896,9 +6005,9 @@ class Effects:
         self._size = 0  # of the texts that have passed through `_spooled`
         self._spool = None
 
-    def apply(self, name: str) -> None:
-        """Runs inside the store's transaction."""
-        run = self._store.run
+    def apply(self, db: Database, name: str) -> None:
+        """Runs inside the store's transaction, on its connection."""
+        run = db.run
         for sql, params in self.statements:
             if self._spool:
                 run(sql, name, *[each() if callable(each) else each for each in params])
@@ -5931,6 +6040,7 @@ class Effects:
     def undo_to(self, mark: tuple[int, int, int]) -> None:
         """Takes back all that came after a mark. A task that is left over does no harm."""
         count, sends, closed = mark
+        self.timer = None
         del self.statements[count:]
         del self.sends[sends:]
         del self.closed[closed:]
@@ -5945,6 +6055,8 @@ class Effects:
     def _new_seq(self, follows: Job | None = None) -> int:
         """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
         seq = next(self._store.serial)
+        if seq < self.first_job:
+            self.first_job = seq
         self._on_job(seq, follows)
         return seq
 
@@ -5988,8 +6100,10 @@ class Effects:
     # have just made is `is_new`, and must keep to the limit on size.
 
     def put_timer(self, timer: Timer) -> None:
-        body = self._spooled(encode_value(timer.body()))
-        self._add(_SET_TIMER, timer.seq or self._new_seq(), timer.key, timer.due, timer.cause, body)
+        body = encode_value(timer.body())
+        seq = timer.seq or self._new_seq()
+        self.timer = tuple.__new__(Timer, (seq, *timer[1:])) if len(body) < _SMALL_BODY else None
+        self._add(_SET_TIMER, seq, timer.key, timer.due, timer.cause, self._spooled(body))
 
     def put_message(self, message: Message, *, is_new: bool = False, follows: Job | None = None) -> None:
         """Puts a message in the object's own queue."""
@@ -6248,6 +6362,11 @@ class ProjectionQuery:
 # The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
 # those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
 #
+# Steps that could simply run again may *share* a commit: each leaves SQLite's transaction open for the next. The store's
+# own connection sees those steps at once, and they are numbered like any commit. `commit_shared` ends the transaction,
+# before any other write, any read by another connection, and any sync. If the transaction is lost, the log counts as
+# failed, just as after a failed sync: nothing that has seen those steps leaves, and every object is loaded anew.
+#
 # Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
 # agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 
@@ -6255,6 +6374,8 @@ _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into
 _FRAMES_PER_LOOK = 16  # by which the log grows between two looks at whether to empty it
 _SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldom has to ask
 _SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
+_MOST_SHARING = 1000  # steps in one commit
+_ROOM_TO_SHARE = 2**26  # bytes. On a fuller disk each step commits alone, so that a failure is that step's own
 
 
 class Store(StoreView):
@@ -6275,6 +6396,7 @@ class Store(StoreView):
         self._copy_has_ended = threading.Event()
         self._copy_has_ended.set()
         self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
+        self._may_share = folder.free_bytes() > _ROOM_TO_SHARE
         self._open()
         self.damage = dict(rows_if_made(self.run, "damage"))
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
@@ -6297,7 +6419,7 @@ class Store(StoreView):
             db.define("file_of", file_of)
             db.define("current_name", lambda name: renamed(name, self.renames))
             self.layers.load(db.run)
-            self.wal = Wal(self.path, durable=self.folder.durable)
+            self.wal = Wal(self.path, durable=self.folder.durable, write_out=self.commit_shared)
         except BaseException:
             db.close(checkpoint=False)
             raise
@@ -6306,6 +6428,7 @@ class Store(StoreView):
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
+        self._first_shared_job = math.inf  # the lowest number of a job that only the open transaction has
         self._indexes.clear()
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
@@ -6320,7 +6443,9 @@ class Store(StoreView):
         self._wal_has_grown = False
         waiting = self._frames - self._copied_frames
         with contextlib.suppress(Outage):
-            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
+            free = self.folder.free_bytes()
+            self._may_share = free > _ROOM_TO_SHARE
+            if waiting > _WAL_FRAMES or free < waiting * STORE_PAGE_SIZE + RESERVE:
                 self.empty_wal()
 
     def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
@@ -6337,20 +6462,22 @@ class Store(StoreView):
         if self.stopped:
             raise Outage("WorkerError", self.stopped)
 
+    def _reader(self) -> contextlib.AbstractContextManager[Database]:
+        self.check_running()
+        self.commit_shared()
+        return self._readers.one()
+
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             yield Snapshot(self.folder, db)
 
     def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             return db.run(sql, *params)
 
     def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             yield from db.stream(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
@@ -6370,6 +6497,9 @@ class Store(StoreView):
         with self.lock:
             if self.wal.failure:
                 self._refuse()
+            wal = self.wal
+            if wal.written < wal.commits:
+                self.commit_shared()
             try:
                 result = work(*args) if autocommit else self._in_transaction(work, *args)
             except BaseException:
@@ -6377,12 +6507,67 @@ class Store(StoreView):
                 self.db.rollback()
                 raise
             finally:
-                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
+                wal.written = wal.commits = wal.commits + awaited  # also after a Ctrl-C just after the commit
             if self._wal_has_grown:
                 self._maybe_checkpoint_wal()
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
+
+    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_job: float = math.inf) -> T:
+        """Like `write`, but leaves the transaction open. `first_job` is the lowest number of a job that work adds."""
+        with self.lock:
+            wal = self.wal
+            if wal.failure or not self._may_share:
+                return self.write(work, *args)
+            sharing = wal.commits - wal.written
+            try:
+                if not sharing:
+                    self.db.run("BEGIN IMMEDIATE")
+                result = work(*args)
+                if first_job < self._first_shared_job:
+                    self._first_shared_job = first_job
+                wal.commits += 1
+            except BaseException as error:
+                self._lose_shared(error)
+                raise
+            if sharing >= _MOST_SHARING:
+                self.commit_shared()
+        if not sharing and not self._unsynced.is_set():
+            self._unsynced.set()
+        return result
+
+    def commit_shared(self) -> None:
+        """Commits the steps that share the open transaction, if there are any. They then survive the process."""
+        if self.wal.written == self.wal.commits:
+            return
+        with self.lock:
+            wal = self.wal
+            if wal.written == wal.commits:
+                return
+            if wal.failure:
+                self._refuse()
+            try:
+                self._commit()
+                wal.written = wal.commits
+            except BaseException as error:
+                self._lose_shared(error)
+                raise
+            self._first_shared_job = math.inf
+            if self._wal_has_grown:
+                self._maybe_checkpoint_wal()
+
+    def commit_job(self, seq: int) -> None:
+        """Has a job survive the process before it runs, since it could not otherwise be blamed for a death."""
+        if seq >= self._first_shared_job and self.folder.durable:
+            self.commit_shared()
+
+    def _lose_shared(self, error: BaseException) -> None:
+        if self.wal.written < self.wal.commits:
+            self.wal.fail(error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted.")
+        self._may_share = False  # until the log has grown again
+        self.layers.clear_cache()
+        self.db.rollback()
 
     def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
@@ -6397,11 +6582,14 @@ class Store(StoreView):
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self.db.run("BEGIN IMMEDIATE")
         result = work(*args)
+        self._commit()
+        return result
+
+    def _commit(self) -> None:
         size = self.db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
         if size > self._room:
             self._make_room(size)
         self.db.run("COMMIT")
-        return result
 
     def _make_room(self, size: int) -> None:
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
@@ -6464,6 +6652,7 @@ class Store(StoreView):
         if self.wal.failure:
             return False
         try:
+            self.commit_shared()
             self._in_transaction(work, *args)
         except Outage:
             return False
@@ -6518,6 +6707,7 @@ class Store(StoreView):
 
     def sync(self) -> None:
         with self.lock:
+            self.commit_shared()  # which a log that is never synced would not ask for
             wal = self.wal
             commit = wal.commits
         wal.sync(commit)
@@ -6560,6 +6750,8 @@ class Store(StoreView):
         with self.lock:
             if not self.stopped:
                 try:
+                    with contextlib.suppress(Outage):
+                        self.commit_shared()
                     clean = clean and self._stamp(needs_log=False) is not None
                 finally:
                     self.stopped = "The worker has stopped."
@@ -6855,9 +7047,12 @@ _NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
+_SETTINGS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF"
 # SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
 # small object's memory. So the first page is read under a limit of 2, and the cache then grows a page at a time.
-_START_CACHE = "PRAGMA cache_size = 2; PRAGMA shrink_memory; PRAGMA schema_version; PRAGMA cache_size = -2000"
+_SMALL_CACHE = "PRAGMA cache_size = 2"
+_FULL_CACHE = "PRAGMA cache_size = -2000"
+_START_CACHE = f"{_SMALL_CACHE}; PRAGMA shrink_memory; PRAGMA schema_version; {_FULL_CACHE}"
 READ_PAGES = f"""SELECT at & {LAST_PAGE}, data FROM layers CROSS JOIN pages
     ON at BETWEEN (layers.id << {PAGE_BITS}) + ?2 AND (layers.id << {PAGE_BITS}) + ?3
     WHERE layers.object = ?1 ORDER BY layers.id"""
@@ -6878,8 +7073,8 @@ class ObjectFile:
         try:
             self._point_at(name, number, image)
             self.db = ObjectDatabase(self.path, page_vfs().connect(self))
-            self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
-            self.choose_journal()
+            self.db.run(f"{_SETTINGS}; {_START_CACHE}", again=False)
+            self._choose_journal()
         except BaseException:
             self.close()
             raise
@@ -6895,8 +7090,10 @@ class ObjectFile:
         if self.db.has_own_state or self._is_large:
             return False
         self.db.forget_changes()
+        self.db.forget_values()
         self.db.run("PRAGMA locking_mode = NORMAL", again=False)
         self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
+        self.db.run(_SMALL_CACHE, again=False)
         self.end_visit()
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
@@ -6910,8 +7107,9 @@ class ObjectFile:
             self.db.path = self.path
             self.db.last_id = 0
             if self.page_size == page_size and self.size <= _LARGE_FILE:
-                self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
+                self.db.run("PRAGMA locking_mode = EXCLUSIVE", again=False)
                 fits = self._schema() == self._former_schema
+                self.db.run(_FULL_CACHE, again=False)
         finally:
             if not fits:
                 self.close()
@@ -7053,8 +7251,12 @@ class ObjectFile:
         self._recent = {}
         self._forget_window()
 
-    @property
-    def has_writes(self) -> bool:
+    def end_step(self) -> bool:
+        """Has SQLite write out its transaction, and says whether there are pages for the store to take."""
+        db = self.db
+        if db.begun:
+            db.commit()
+        db.has_put = False
         return bool(self._dirty or self._staged)
 
     def rewrites_one_row(self, store: Store) -> bool:
@@ -7065,9 +7267,13 @@ class ObjectFile:
         store.layers.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
-        self._forget_window()
+        if self._end:
+            self._forget_window()
         self._recent, self._dirty = self._dirty, {}
-        self._stop_staging()
+        if self._staged:
+            self._stop_staging()
+        if self.size > _LARGE_FILE:
+            self._choose_journal()
 
     def _stop_staging(self) -> None:
         if self._staged:
@@ -7075,16 +7281,17 @@ class ObjectFile:
                 cast(Store, self.store).layers.staging.discard(self._staged.layer)
             self._staged = None
 
-    def choose_journal(self) -> None:
+    def _choose_journal(self) -> None:
         """The undo journal has each page that a step changes, so for a large object it is kept on disk."""
         if self.size > _LARGE_FILE and not self._is_large:
-            self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
+            self.db.run("PRAGMA journal_mode = TRUNCATE")
             self._is_large = True
 
     def end_visit(self) -> None:
         """Drops what is kept only during a visit: the pages that were read, and the file's descriptor."""
-        if self._end or self._recent:
+        if self._recent:
             self._recent = {}
+        if self._end:
             self._forget_window()
         if self._descriptor is not None and not self._is_snapshot:
             self._close_file()
@@ -7365,6 +7572,11 @@ class AppConnections:
             return True
         terms = self._terms()
         return bool(terms and terms.stamps)
+
+    def commit_shared_steps(self) -> None:
+        """Steps that the death of the process took back would run again, and make their writes to app.db twice."""
+        if self._store:
+            self._store.commit_shared()
 
     def _terms(self) -> AppDbTerms | None:
         return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
@@ -8065,6 +8277,7 @@ class AppTransaction(Transaction):
         return self.use(lambda: self.db.write(sql, *params))
 
     def commit(self) -> None:
+        self.app_db.commit_shared_steps()
         self.lease.sync()  # what is written here may come from an object's commit
         if self.app_db.wal and self.db.wrote():
             self.app_db.wal.confirm_writer(self._commits_at_start)
@@ -9444,6 +9657,7 @@ class StepTrace(Protocol):
 class Step(Transaction):
     """One run of a method, as the object sees it."""
 
+    db: ObjectDatabase
     sender: str | None = None
     destroyed = False
     trace: StepTrace | None = None  # if a timeline is kept
@@ -9553,6 +9767,7 @@ class Step(Transaction):
             with super().savepoint():
                 yield
         except BaseException:
+            self.db.forget_values()
             self.use(self.effects.undo_to, mark)
             self.note("undid what it did inside a transaction")
             self.destroyed = False
@@ -9891,7 +10106,9 @@ class Views:
         """The key in `sources` of the view with a name, which may lack its ".html"."""
         if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
             self.sources[name] = str(self.others[name]), read_text(self.others[name])
-        return next((file for file in (f"{name}.html", name) if file in self.sources), None)
+        if f"{name}.html" in self.sources:
+            return f"{name}.html"
+        return name if name in self.sources else None
 
     def declared(self, name: str) -> list[str]:
         """The locals that a view and the layouts around it must be given."""
@@ -9935,8 +10152,7 @@ class Views:
         if name not in self._templates:
             self._templates[name] = self.environment.get_template(name), self.declared(name)
         template, declared = self._templates[name]
-        missing = [local for local in declared if local not in values]
-        if missing:
+        if declared and (missing := [local for local in declared if local not in values]):
             raise Error(f"{giver} gave no {', '.join(map(repr, missing))}, which views/{self.find(name)} declares.")
         try:
             return template.render(values)
@@ -9984,9 +10200,16 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
             super().visit_Call(node, frame, **options)
 
         def visit_Getattr(self, node: jinja2.nodes.Getattr, frame: jinja2.compiler.Frame) -> None:
-            self.write("environment.getattr(" if node is self.called else "environment.getitem(")
+            key = repr(node.attr)
+            is_key = node is not self.called
+            if is_key and isinstance(node.node, jinja2.nodes.Name):  # a dict's key is read with no call
+                name = frame.symbols.ref(node.node.name)
+                self.write(f"({name}[{key}] if type({name}) is dict and {key} in {name} else ")
+            else:
+                self.write("(")
+            self.write("environment.getitem(" if is_key else "environment.getattr(")
             self.visit(node.node, frame)
-            self.write(f", {node.attr!r})")
+            self.write(f", {key}))")
 
     environment = _view_environment()
     environment.code_generator_class = KeysFirst
@@ -10000,8 +10223,6 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
 # once. A change in place cannot be, since nothing reports it. So the step *holds* each mutable value that it has read,
 # and saves those that have changed before anything can look at the table.
 
-VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
-_PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
 _INDIRECT_SQL = "SELECT 1 FROM {}.sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
 
 
@@ -10031,12 +10252,11 @@ class StepSlot:
     def read(self, key: str) -> str | None:
         """The JSON text under a key."""
         step = self.step.alive()
-        rows = step.use(step.db.run, VALUE_SQL, key)
-        return rows[0][0] if rows else None
+        return step.use(step.db.value, key)
 
     def write(self, key: str, text: str) -> None:
         step = self.step.alive()
-        step.change(step.db.write, _PUT_SQL, key, text)
+        step.change(step.db.put_value, key, text)
 
     def write_field(self, name: str, text: str) -> None:
         """Shows the timeline the JSON too, since that cannot abridge a typed value."""
@@ -10466,17 +10686,21 @@ class Storage(Sql):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
+        if not isinstance(key, str):
+            raise _not_a_key(key)
         slot = self._slot
-        if self._key(key) in slot.held:
+        if key in slot.held:
             slot.save(key)
         text = slot.read(key)
         return default if text is None else loads(text)[0]
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
+        if not isinstance(key, str):
+            raise _not_a_key(key)
         slot = self._slot
         # A character takes at most four bytes, so a short key need not be encoded.
-        if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
+        if len(key) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         slot.write(key, stored_form(value, "value"))
         if slot.step.trace:
@@ -10488,13 +10712,15 @@ class Storage(Sql):
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._slot.step.alive()
-        if self._key(key) in self._slot.held:
+        if not isinstance(key, str):
+            raise _not_a_key(key)
+        if key in self._slot.held:
             self._slot.save(key)
-        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", key)
+        gone = step.change(step.db.delete_value, key)
         self._slot.detach(key)
         if gone:
             step.note("deleted", key)
-        return bool(gone)
+        return gone
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
@@ -10502,11 +10728,9 @@ class Storage(Sql):
             offered = "get, put, delete, query, first, run, exec, transaction and last_id"
             raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
 
-    @staticmethod
-    def _key(key: str) -> str:
-        if not isinstance(key, str):
-            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
-        return key
+
+def _not_a_key(key: object) -> TypeError:
+    return TypeError(f"A key is a string, not {key!r}. Use str() on it.")
 
 
 # ==== src/melee/_objects/signature_types.py ===========================================================================
@@ -10777,7 +11001,7 @@ def _forwarder(method: Method) -> Callable[..., object]:
     """The method of a handle that calls a method of its object."""
 
     def forward(handle: Handle, /, *args: object, **named: object) -> object:
-        arguments = method.arguments(args, named, MAX_CALL)
+        arguments = method.arguments(args, named, MAX_CALL) if args or named or method.labels else []
         address = handle._address  # noqa: SLF001
         result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
         codec = method.types.result
@@ -13164,7 +13388,7 @@ class Agenda:
         self._dues: dict[Task, float] = {}
         # An entry of the next two counts only if `_dues` has the same time for its task. Others are skipped.
         self._later: list[tuple[float, int, Task]] = []  # a heap
-        self._ready: deque[tuple[float, Task]] = deque()
+        self.ready: deque[tuple[float, Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
 
@@ -13193,7 +13417,7 @@ class Agenda:
 
     def _enter(self, task: Task, due: float) -> None:
         if not due:
-            self._ready.append((due, task))
+            self.ready.append((due, task))
             return
         if len(self._later) > 2 * len(self._dues) + 1000:  # most of the heap no longer counts
             self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
@@ -13208,11 +13432,11 @@ class Agenda:
             self._latest = time
             while self._later and self._later[0][0] <= time:
                 due, _, task = heapq.heappop(self._later)
-                self._ready.append((due, task))
+                self.ready.append((due, task))
             if self._driver.faults:
-                self._driver.faults.reorder_tasks(self._ready)
-            while self._ready and len(self.running) < limit:
-                due, task = self._ready.popleft()
+                self._driver.faults.reorder_tasks(self.ready)
+            while self.ready and len(self.running) < limit:
+                due, task = self.ready.popleft()
                 if self._dues.get(task) == due and task not in self.running:
                     del self._dues[task]
                     self.running.add(task)
@@ -13526,9 +13750,11 @@ class Feeds:
         self._lock = threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
         self._groups = weakref.WeakValueDictionary()
+        self.is_used = False  # whether there has ever been a feed, which is far quicker to ask than `_groups`
 
     def feed(self, name: str, method: str, args: list[Json], view: str | None) -> Feed:
         with self._lock:
+            self.is_used = True
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
             feed = Feed(name, method, args, view, group, self._broadcaster)
             return group.setdefault(dumps([method, args, view]), feed)
@@ -13540,7 +13766,7 @@ class Feeds:
             return [feed for group in self._groups.values() for feed in group.values()]
 
     def invalidate(self, name: str) -> None:
-        if self._groups and name in self._groups:
+        if name in self._groups:
             with self._lock:
                 feeds = list(self._groups.get(name, {}).values())
             for feed in feeds:
@@ -13555,7 +13781,7 @@ class Feeds:
             feed.show(DESTROYED, wal, commit)
 
     def note_write(self, name: str) -> None:
-        if self._groups and not refreshing.is_active:
+        if self.is_used and not refreshing.is_active:
             self.invalidate(name)
 
 
@@ -13860,8 +14086,9 @@ class _TurnTable(Protocol):
 class ObjectTurn(Turn):
     """An object's turn, and what is loaded of it. `waits_lock` guards every attribute."""
 
-    def __init__(self, table: _TurnTable, name: str) -> None:
+    def __init__(self, table: _TurnTable, name: str, *, is_passing: bool) -> None:
         super().__init__(name)
+        self.is_passing = is_passing  # whether it was loaded for a firing or a message, and nothing more is expected
         self.table = table
         self.class_name = name.partition("/")[0]
         self.object: LoadedObject | None = None
@@ -13884,14 +14111,7 @@ class LoadedObject:
     """
 
     lease: Lease  # its visitor's
-    arrived = 0.0  # when that visitor came, which may be long before its turn
-    visited = math.inf  # when the previous visitor came
-    file: ObjectFile | None = None  # opened when it is first needed
-    built: BuiltClass | None = None  # the version of its class that the file has been migrated for
-    instance: Durable | None = None
-    slot: StepSlot  # of that instance
-    is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed under it
-    is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
+    slot: StepSlot  # of its instance
 
     def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
         self.turn = turn
@@ -13899,6 +14119,14 @@ class LoadedObject:
         self.effects = Effects(store, timeline.on_job)
         self.commit = store.wal.commits if store.wal else 0  # the last commit that may have changed the object
         self.number, self.suspension, self.projection, self.shape, self.due = store.objects.row(turn.name)
+        self.first_timer: Timer | None = None  # the first job of its own queue, if that is a timer that it has just set
+        self.arrived = 0.0  # when its visitor came, which may be long before its turn
+        self.visited = math.inf  # when the previous visitor came
+        self.file: ObjectFile | None = None  # opened when it is first needed
+        self.built: BuiltClass | None = None  # the version of its class that the file has been migrated for
+        self.instance: Durable | None = None
+        self.is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed
+        self.is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
     @property
     def name(self) -> str:
@@ -13932,6 +14160,18 @@ class LoadedObject:
 # same lock, so clients get them in the order of the commits. A lease that has been cancelled commits nothing.
 
 
+def _apply_step(
+    store: Store, obj: LoadedObject, written: ObjectFile | None
+) -> tuple[float, int] | tuple[None, None] | None:
+    """Runs inside the store's transaction. Gives the object's first own job, unless that cannot have changed."""
+    if written:
+        written.commit_to(store)
+    effects = obj.effects
+    if effects.statements:
+        effects.apply(store.db, obj.turn.name)
+    return store.jobs.first_own(obj.turn.name) if effects.may_change_own_queue else None
+
+
 class Committer:
     """Makes steps real. The caller holds the object's turn, and drops the step if a commit raises."""
 
@@ -13958,90 +14198,99 @@ class Committer:
         """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
         file = obj.file
         effects = obj.effects
-        store = self._store
-        if file and file.db.begun:
-            file.db.commit()
-        has_writes = bool(effects.statements or (file and file.has_writes))
-        if not has_writes and not effects.sends and not effects.joined:
-            return
-        # This step may have read from another app's store, and that must be on disk before this commit can be.
-        own_logs = 1 if obj.wal in obj.lease.seen else 0
-        if len(obj.lease.seen) > own_logs:
-            obj.lease.sync(but=obj.wal)
-        if isinstance(store, Store):
-            self._write(store, obj, has_writes)
-        vars(obj).update(effects.columns)
-        if effects.statements:
-            self._plan_what_follows(obj)
-        if effects.destroys:
-            obj.drop_step()
-        elif effects.statements or effects.sends or effects.joined:
-            effects.clear()
-        if has_writes:
+        written = file if file and file.end_step() and not effects.destroys else None
+        if written or effects.statements:
+            self._write(obj, written, has_writes=True)
+            if written:
+                written.committed()
+            if effects.statements:
+                self._follow_up(obj)
             self._feeds.note_write(obj.turn.name)
-        if obj.file:
-            obj.file.choose_journal()
+        elif effects.sends or effects.joined:
+            self._write(obj, None, has_writes=False)
+        if effects.sends or effects.joined:
+            effects.clear()
 
-    def _write(self, store: Store, obj: LoadedObject, has_writes: bool) -> None:
+    def _write(self, obj: LoadedObject, written: ObjectFile | None, *, has_writes: bool) -> None:
+        """`written` is the object's file, if that has pages to store."""
+        store = self._store
+        lease = obj.lease
+        effects = obj.effects
+        # This step may have read from another app's store, and that must be on disk before this commit can be.
+        if lease.seen and len(lease.seen) > (1 if obj.wal in lease.seen else 0):
+            lease.sync(but=obj.wal)
+        if not isinstance(store, Store):
+            return
         with store.lock:
-            obj.lease.check()  # the fence: whoever cancels a lease takes this lock before passing its turns on
+            lease.check()  # the fence: whoever cancels a lease takes this lock before passing its turns on
             if obj.wal is not store.wal:  # a sync has failed since the object was loaded, and the store was reopened
                 raise Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
             if has_writes and not obj.is_void:
-                self._store_step(store, obj)
-            number = obj.number or 0  # an object that is only now being made has no clients
-            if obj.effects.joined:
-                self._rooms.add(number, obj.name, obj.effects.joined)
-            if obj.is_void:
-                obj.due = None
-                obj.commit = store.wal.commits
-                return self.end_streams([number], [obj.name], obj.wal, obj.commit)
-            if obj.effects.sends:
-                self._rooms.remove(number, obj.effects.closed)
-                self._broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
-            if obj.effects.destroys:
-                self.end_streams([number], [obj.name], obj.wal, obj.commit)
-        if has_writes and obj.file and not obj.effects.destroys:
-            obj.file.committed()
+                self._store_step(store, obj, written)
+            if obj.is_void or effects.sends or effects.joined or effects.destroys:
+                self._tell_clients(store, obj)
 
-    def _store_step(self, store: Store, obj: LoadedObject) -> None:
-        if store.damage and obj.file and not obj.effects.destroys:
+    def _store_step(self, store: Store, obj: LoadedObject, written: ObjectFile | None) -> None:
+        effects = obj.effects
+        if store.damage and obj.file and not effects.destroys:
             damage = store.damage.get(obj.name)
             if damage:  # it was found during the step
                 raise Damaged(damage)
         try:
-            autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
-            obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
+            # A new object is stored at once, so that there is one to suspend if its first job kills the process.
+            if obj.lease.shares_commits and obj.number is not None:
+                first = store.write_shared(_apply_step, store, obj, written, first_job=effects.first_job)
+            else:
+                autocommit = not effects.statements and written is not None and written.rewrites_one_row(store)
+                first = store.write(_apply_step, store, obj, written, autocommit=autocommit)
         except Outage as outage:
             cause = outage.message.removeprefix(f"{store.path}: ")
             message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
             if not store.folder.is_full():  # `status` sees a full disk for itself, and for only as long as it lasts
                 store.write_failure = message
             raise Outage(outage.remote_class, message) from outage.__cause__
+        if first:
+            obj.due, seq = first
+            timer = effects.timer
+            obj.first_timer = timer if timer and timer.seq == seq else None
         obj.commit = store.wal.commits
         store.write_failure = None
 
-    @staticmethod
-    def _apply(store: Store, obj: LoadedObject) -> float | None:
-        """Runs inside the store's transaction. Gives the time at which the object's first own job is then due."""
-        if obj.file and obj.file.has_writes and not obj.effects.destroys:
-            obj.file.commit_to(store)
-        if not obj.effects.statements:
-            return obj.due
-        obj.effects.apply(obj.name)
-        return store.jobs.first_due(obj.name) if obj.effects.may_change_own_queue else obj.due
+    def _tell_clients(self, store: Store, obj: LoadedObject) -> None:
+        effects = obj.effects
+        number = obj.number or 0  # an object that is only now being made has no clients
+        if effects.joined:
+            self._rooms.add(number, obj.name, effects.joined)
+        if obj.is_void:
+            obj.due = None
+            obj.commit = store.wal.commits
+        elif effects.sends:
+            if effects.closed:
+                self._rooms.remove(number, effects.closed)
+            self._broadcaster.send(effects.sends, obj.wal, obj.last_seen())
+        if obj.is_void or effects.destroys:
+            self.end_streams([number], [obj.name], obj.wal, obj.commit)
 
-    def _plan_what_follows(self, obj: LoadedObject) -> None:
+    def _follow_up(self, obj: LoadedObject) -> None:
+        """Brings the object up to date with its committed effects, plans what they lead to, and clears them."""
+        effects = obj.effects
+        for column, value in effects.columns.items():
+            setattr(obj, column, value)
         self.plan_own_jobs(obj)
-        if obj.effects.may_drop_operations:
+        if effects.may_drop_operations:
             self._attempts.drop_gone()
-        for task in dict.fromkeys(obj.effects.tasks):
-            self._agenda.plan(task, 0)
-        if obj.effects.destroys:  # messages may have been waiting while it was suspended
+        if effects.tasks:
+            obj.turn.is_passing = False  # an operation or a reply may soon need it again
+            for task in dict.fromkeys(effects.tasks):
+                self._agenda.plan(task, 0)
+        if effects.expires is not None:
+            self._sweeps.plan(effects.expires)
+        if effects.destroys:  # messages may have been waiting while it was suspended
             self.has_destroyed = True
             self._agenda.plan(Task("inbox", obj.name), 0)
-        if obj.effects.expires is not None:
-            self._sweeps.plan(obj.effects.expires)
+            obj.drop_step()
+        else:
+            effects.clear()
 
     def plan_own_jobs(self, obj: LoadedObject) -> None:
         if obj.due is not None and not obj.suspension:
@@ -14063,6 +14312,7 @@ class Committer:
 # and the next visitor loads it anew. A thread that is stuck keeps its dropped object, and can commit it nowhere.
 
 _PAGE_CACHE_BYTES = 2**21  # about the most that SQLite caches for one connection
+_PASSING_PER_KEPT = 32
 
 
 class Visit:
@@ -14097,6 +14347,8 @@ class Visit:
         try:
             self.objects.leave(self.obj, keep=error is None)
             lease = self.lease
+            if self.answers:  # a call that has returned survives the process, and so does all that it has seen
+                self.objects.store.commit_shared()
             if lease.seen and (self.owns_lease or (self.answers and not lease.is_request and not lease.turns)):
                 lease.sync()
         finally:
@@ -14142,6 +14394,7 @@ class LoadedObjects:
         self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
+        self._passed = itertools.count()
         self._weight = 0  # of the idle turns, together
         # For each class, the connection of an evicted object. This needs no lock: a thread owns what it has popped.
         self._spares: dict[str, ObjectFile] = {}
@@ -14158,16 +14411,22 @@ class LoadedObjects:
             lease.check()
             turn = self._visited.get(name)
             if turn is None:
-                turn = self._visited[name] = self._idle.pop(name) if name in self._idle else ObjectTurn(self, name)
+                turn = self._idle.pop(name, None)
+                if turn is None:
+                    turn = ObjectTurn(self, name, is_passing=lease.shares_commits and not lease.is_request)
+                self._visited[name] = turn
                 self._weight -= turn.weight
             must_wait = turn.join(lease)
+            obj = turn.object
         if must_wait:
             turn.wait(lease)
-        try:
-            obj = self.load(turn, lease)
-        except BaseException:
-            turn.release(lease)
-            raise
+        if must_wait or obj is None or obj.is_stale or self.store.damage:
+            try:
+                obj = self.load(turn, lease)
+            except BaseException:
+                turn.release(lease)
+                raise
+        obj.lease = lease
         obj.arrived = arrived
         # In real time, an object that was idle for so long has been unloaded. A moved clock must do the same.
         if arrived - obj.visited >= IDLE_SECONDS:
@@ -14210,11 +14469,17 @@ class LoadedObjects:
         if obj is None or obj.is_stale:
             return ()
         turn.used = time.monotonic()
-        turn.weight = min(obj.file.size, _PAGE_CACHE_BYTES) if obj.file else 0
+        size = obj.file.size if obj.file else 0
+        turn.weight = size if size < _PAGE_CACHE_BYTES else _PAGE_CACHE_BYTES
         self._idle[turn.name] = turn
         self._weight += turn.weight
+        is_passing, turn.is_passing = turn.is_passing, False
         if len(self._idle) <= MOST_LOADED and self._weight <= MOST_CACHED:
             return ()
+        # Timers that go round more objects than fit would otherwise push out each one just before its next use. So
+        # an object that is passing goes first. A few stay, or one that is always busy would never get in.
+        if is_passing and next(self._passed) % _PASSING_PER_KEPT:
+            self._idle.move_to_end(turn.name, last=False)
         return self._evict(lambda _: len(self._idle) > MOST_LOADED or self._weight > MOST_CACHED)
 
     def _evict(self, goes: Callable[[ObjectTurn], bool]) -> list[LoadedObject]:
@@ -14660,7 +14925,8 @@ class Instances:
         is_ready = obj.instance is not None and obj.built is self._host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
             built = self.instantiate(obj)
-            if error := failure_of(self._load, obj, built, job):
+            has_hooks = built.loads or built.projection
+            if has_hooks and (error := failure_of(self._load, obj, built, job)):
                 suspend_object(self._objects, obj, {"type": "Activation"}, error)
         if obj.suspension:
             raise suspended_error(obj, parse_suspension(obj.suspension))
@@ -14687,6 +14953,7 @@ class Instances:
         if obj.built is not built:
             file = self._objects.open_file(obj, built.image)
             obj.instance = None
+            file.db.forget_values()  # which a migration may change
             try:
                 if obj.number is None:  # a new object's migrations commit with its setup
                     if built not in self._compared:
@@ -14846,7 +15113,9 @@ class Steps:
         newest = next(self._store.serial)
         start = FIRST
         while obj.due is not None and obj.due <= time and not obj.suspension:
-            job = self._store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
+            job: Timer | Message | None = obj.first_timer
+            if job is None or job.due < start or (job.seq or 0) > newest:
+                job = self._store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
             if job is None:
                 return
             yield job
@@ -14868,11 +15137,13 @@ class Steps:
         """Performs or delivers a stored job, unless that is known to kill the process."""
         verdict = self.suspects.verdict(job) if job.seq in self.suspects.deaths else None
         if verdict is None:
+            self._store.commit_job(job.seq or 0)
             self.suspects.run(job, how, obj, job)
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
         else:
             self.handle_failure(obj, job, verdict)
+            self._store.commit_shared()  # before its deaths are forgotten
             self.suspects.clear(job.seq)
 
     def deliver(self, obj: LoadedObject, job: Message) -> StoredReply:
@@ -14900,7 +15171,7 @@ class Steps:
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
             result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
-            if isinstance(job, Timer):
+            if isinstance(job, Timer) and logger.isEnabledFor(logging.INFO):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
         except InjectedCrash:
@@ -15025,27 +15296,27 @@ class Clients:
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
-        run_leased(self._host, timeout, functools.partial(self._hear, member, message), finish)
+        hear = functools.partial(self._hear, member, message)
+        run_leased(self._host, timeout, hear, finish, shares_commits=True)  # what a hook sends waits for the sync
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:
         room = member.room
         hook = "on_disconnect" if message is None else "on_message"
-        store = self._objects.store
         if message is None:
             self._rooms.remove(room.number, [member.stream])
             self._objects.feeds.invalidate(room.name)  # a watched method may list the clients
-        self._objects.recover()
-        while name := store.objects.name_of(room.number):
+        name: str | None = room.name
+        while name:
             room.name = name
-            class_name = name.partition("/")[0]
-            built = self._host.program.classes.get(class_name)
+            built = self._host.program.classes.get(name.partition("/")[0])
             if built and hook not in built.interface.methods:
                 return
-            with Visit(self._objects, room.name) as obj:
+            with Visit(self._objects, name) as obj:
                 self._steps.catch_up(obj)
-                if obj.number == room.number:  # otherwise it was destroyed or renamed before the visit began
+                if obj.number == room.number:
                     return self._tell(obj, member, message)
+            name = self._objects.store.objects.name_of(room.number)  # it has been destroyed or renamed
 
     def _tell(self, obj: LoadedObject, member: Member, message: str | bytes | None) -> None:
         """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""
@@ -15887,7 +16158,8 @@ class Runner:
                 then()
 
         work, _ = self._kinds[task.kind]
-        run_leased(self._worker, None, functools.partial(work, task.subject), finish)
+        can_run_again = task.kind in ("own", "inbox")
+        run_leased(self._worker, None, functools.partial(work, task.subject), finish, shares_commits=can_run_again)
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:
@@ -16303,7 +16575,11 @@ class _LivelockGuard:
     _MOST_RUNS = 120_000  # of one object's jobs of one kind
 
     def __init__(self, store: Store) -> None:
-        self._newest = next(store.serial)  # jobs with lower numbers were stored before this instant
+        self._serial = store.serial
+        self.begin_instant()
+
+    def begin_instant(self) -> None:
+        self._newest = next(self._serial)  # jobs with lower numbers were stored before this instant
         self._runs: dict[tuple[str | None, ...], int] = {}
 
     def count(self, event: Event) -> None:
@@ -16335,24 +16611,23 @@ def advance_clock(
     """
     agenda = worker.agenda
     guard = _LivelockGuard(worker.store)
+    last = end + _ROUNDING
     with worker.executor.recording() as events:
-        while True:
-            while (task := agenda.take(min(clock.now(), end + _ROUNDING))) is not None:
-                run(task)
-                while events:
-                    event = events.popleft()
-                    if not isinstance(event.error, InjectedCrash):
-                        hear(event)
-                        guard.count(event)
-                if time.monotonic() > pause_at + _INSTANT_SECONDS:
-                    return False
-            due = agenda.next_due()
-            if due > end + _ROUNDING:
-                break
-            if time.monotonic() > pause_at:
+        while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
+            now = clock.now()
+            if time.monotonic() > (pause_at if due > now else pause_at + _INSTANT_SECONDS):
                 return False
-            clock.move_to(due)
-            guard = _LivelockGuard(worker.store)
+            if due > now:
+                clock.move_to(due)
+                guard.begin_instant()
+                now = clock.now()
+            if task := agenda.take(now if now < last else last):
+                run(task)
+            while events:
+                event = events.popleft()
+                if not isinstance(event.error, InjectedCrash):
+                    hear(event)
+                    guard.count(event)
     clock.move_to(max(clock.now(), end))
     return True
 
@@ -16698,6 +16973,7 @@ def edit_object(worker: Owner, name: str, sql: str, limit: int | None) -> list[d
             raise NotFound(f"There is no {name}.")
         db = worker.objects.open_file(obj).db
         obj.instance = None  # its caches would not show the edit
+        db.forget_values()
         with _operator_sql(db), Commit(worker.objects, obj) as effects:
             if is_vacuum(sql):
                 db.vacuum()
@@ -19442,9 +19718,53 @@ def _file_answer(file: BinaryIO, name: str, request: Request) -> Answer:
 # ==== src/melee/_web/wire.py ==========================================================================================
 # HTTP/1.1 as it is on the wire.
 #
-# Bytes to requests, and answers to bytes, with no I/O. h11 reads every request.
+# Bytes to requests, and answers to bytes, with no I/O.
+#
+# h11 judges every distinct block of headers. A client sends the same block again and again, and parsing it would be a
+# quarter of a small request's cost, so the verdicts on the latest blocks are kept. A request that can use one has its
+# line read by one strict pattern. h11 reads every other request whole, and makes every refusal of a malformed one.
 
 _FRAMING = {"content-length", "transfer-encoding", "connection"}
+_PLAIN_LINE = re.compile(rb"(GET|POST|PUT|PATCH|DELETE|HEAD) (/[!-~]*) HTTP/1\.1(?=\r\n)")
+_NEVER_REUSED = {"transfer-encoding", "expect", "upgrade"}
+_LONGEST_REUSED = 8192  # bytes of a request's line and headers
+
+
+class _Head(NamedTuple):
+    """What a request's headers say."""
+
+    headers: Headers
+    closes: bool  # whether the client asks to close the connection afterwards
+    length: int  # of the body, unless that is chunked
+
+    @classmethod
+    def of(cls, event: h11.Request) -> Self:
+        headers = Headers.received(event.headers.raw_items())
+        if _FRAMING.isdisjoint(headers):
+            return cls(headers, False, 0)
+        length = int(headers.get("content-length", "0").partition(",")[0])
+        return cls(headers, "close" in headers.get("connection", "").lower(), length)
+
+    def begin(self, method: bytes, target: bytes, is_http_11: bool) -> Exchange:
+        exchange = Exchange(Request(method.decode(), target, Headers(self.headers)), is_http_11)
+        if self.closes:
+            exchange.keep_alive = False
+        return exchange
+
+
+@functools.lru_cache(maxsize=256)
+def _reusable_head(block: bytes) -> _Head | None:
+    """What h11 makes of all that follows a plain request line, or None if such a request must go through h11 itself."""
+    parser = h11.Connection(h11.SERVER, MAX_HEAD)
+    parser.receive_data(b"GET / HTTP/1.1" + block)
+    try:
+        event = parser.next_event()
+    except h11.RemoteProtocolError:
+        return None
+    if type(event) is not h11.Request or parser.trailing_data[0]:  # h11 also ends a head at two bare newlines
+        return None
+    head = _Head.of(event)
+    return head if _NEVER_REUSED.isdisjoint(head.headers) else None
 
 
 class RequestReader:
@@ -19467,6 +19787,8 @@ class RequestReader:
         if self._parser is None:
             data = (self.unread + data).lstrip(b"\r\n")
             self.unread = b""
+            if exchange := self._read_plain(data):
+                return exchange
         self.progressed = bool(data) and (self._parser is None or self.exchange is not None)
         if not data:
             return None
@@ -19481,6 +19803,22 @@ class RequestReader:
             if error.error_status_hint == 431:
                 raise self._head_too_large() from None
             raise BadInput(f"The request is malformed: {str(error)[:200]}.", error.error_status_hint) from None
+
+    def _read_plain(self, data: bytes) -> Exchange | None:
+        """Reads a request that has come whole, has a plain line, and needs no refusal. It leaves any other to h11."""
+        line = _PLAIN_LINE.match(data)
+        start = data.find(b"\r\n\r\n", 0, _LONGEST_REUSED) + 4  # of the body
+        head = _reusable_head(data[line.end() : start]) if line and start > 3 else None
+        if not line or not head or len(data) < start + head.length:
+            return None
+        exchange = head.begin(line[1], line[2], True)
+        end = start + head.length
+        if end > start:
+            if head.length > self._max_body(exchange.request):
+                return None
+            exchange.request.body = data[start:end]
+        self.unread = data[end:]
+        return exchange
 
     def _parse(self, parser: h11.Connection) -> Exchange | None:
         while (event := parser.next_event()) is not h11.NEED_DATA:
@@ -19506,22 +19844,16 @@ class RequestReader:
         """Takes in the head, and says whether a body follows."""
         if self._size > MAX_HEAD and self._size - len(parser.trailing_data[0]) > MAX_HEAD:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
-        headers = Headers.received(event.headers.raw_items())
-        request = Request(event.method.decode(), event.target, headers)
-        exchange = self.exchange = Exchange(request, event.http_version == b"1.1")
-        if _FRAMING.isdisjoint(headers):
+        head = _Head.of(event)
+        self.exchange = head.begin(event.method, event.target, event.http_version == b"1.1")
+        is_chunked = "transfer-encoding" in head.headers
+        if not head.length and not is_chunked:
             return False
-        if "close" in headers.get("connection", "").lower():
-            exchange.keep_alive = False
-        length = headers.get("content-length", "0")
-        chunked = headers.get("transfer-encoding")
-        if length == "0" and not chunked:
-            return False
-        if chunked and "content-length" in headers:
+        if is_chunked and "content-length" in head.headers:
             raise BadInput("The request has both Content-Length and Transfer-Encoding.")
         self._body = io.BytesIO()
-        self._limit = self._max_body(request)
-        self._refuse_body(int(length.partition(",")[0]))
+        self._limit = self._max_body(self.exchange.request)
+        self._refuse_body(head.length)
         self.owes_continue = parser.they_are_waiting_for_100_continue
         return True
 
@@ -19635,8 +19967,8 @@ def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
     """Guards against CSRF. A request that names no origin is not a browser's, and so carries no victim's cookies."""
     if request.method in _SAFE_VERBS and not even_safe:
         return
-    site = request.headers.get("sec-fetch-site")
-    origin = request.headers.get("origin")
+    site = dict.get(request.headers, "sec-fetch-site")
+    origin = dict.get(request.headers, "origin")
     if site is not None:
         allowed = site in ("same-origin", "none")
     else:
@@ -19859,15 +20191,16 @@ def _refusal(request: Request, error: Error) -> Answer:
 def _check_head(answer: Answer) -> None:
     if not isinstance(answer.status, int) or not 200 <= answer.status <= 599:
         raise ValueError(f"A response's status is a number from 200 to 599, not {answer.status!r}.")
-    for name, value in [*answer.headers.items(), *zip(itertools.repeat("set-cookie"), answer.cookies)]:
-        if not _is_sound_header(name, str(value)):
-            problem = "has a newline or another character that a header cannot hold"
-            raise BadInput(f"The response's header {name!r} {problem}.")
+    for name, value in answer.headers.items():
+        _check_header(name, str(value))
+    for cookie in answer.cookies:
+        _check_header("set-cookie", str(cookie))
 
 
 @functools.lru_cache(maxsize=256)
-def _is_sound_header(name: str, value: str) -> bool:
-    return bool(HEADER_TOKEN.fullmatch(name)) and not CONTROL_CHARACTER.search(value)
+def _check_header(name: str, value: str) -> None:
+    if not HEADER_TOKEN.fullmatch(name) or CONTROL_CHARACTER.search(value):
+        raise BadInput(f"The response's header {name!r} has a newline or another character that a header cannot hold.")
 
 
 # ==== src/melee/_inspector/pages.py ===================================================================================
@@ -21681,7 +22014,7 @@ class Pool:
 
     def submit(self, task: Callable[[], object]) -> None:
         self.tasks.append(task)
-        if not self.is_gathering:
+        if self._leader is None and not self.is_gathering:
             self.kick()
 
     def kick(self) -> None:
@@ -21730,15 +22063,17 @@ class Pool:
                 pass
             else:
                 self.begun += 1
-                started = time.monotonic()
-                spent = time.thread_time()
-                this_thread.queued = False
+                is_helper = self._leader is not wakeup
+                if is_helper:  # the leader is not timed, since a thread's clock takes a system call
+                    started = time.monotonic()
+                    spent = time.thread_time()
+                    this_thread.queued = False
                 try:
                     task()
                 except BaseException:
                     logger.exception("A task of melee's own failed.")
                 del task
-                if self._leader is wakeup or self._is_worth_its_thread(started, spent):
+                if self._leader is wakeup or (is_helper and self._is_worth_its_thread(started, spent)):
                     continue
             if not self._lead_or_sleep(wakeup):
                 return
@@ -21947,6 +22282,14 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
     return "allowed" if name and name in allowed else None
 
 
+@functools.lru_cache(maxsize=64)
+def _is_direct(client: str, host: str, *header_names: str) -> bool:
+    """Whether a request is from this machine, and not through a tunnel or a proxy."""
+    names = f"[{client}]" if ":" in client else client, host
+    is_local = all(_host_kind(name, frozenset()) == "loopback" for name in names)
+    return is_local and not any(map(_FORWARDING.fullmatch, header_names))
+
+
 Mode = Literal["dev", "serve", "worker"]
 
 
@@ -21978,18 +22321,13 @@ class Gateway:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
 
     def has_token(self, request: Request) -> bool:
-        given = request.headers.get("authorization")
+        given = dict.get(request.headers, "authorization")
         return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
 
     def _is_developer(self, request: Request) -> bool:
         """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
-        peer = f"[{request.client}]" if ":" in request.client else request.client
-        return (
-            self.worker.timeline.is_kept
-            and _host_kind(peer, self.allowed) == "loopback"
-            and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
-            and not any(map(_FORWARDING.fullmatch, request.headers))
-        )
+        headers = request.headers
+        return self.worker.timeline.is_kept and _is_direct(request.client, dict.get(headers, "host", ""), *headers)
 
     def run_call(self, name: str, arguments: Mapping[str, Json]) -> object:
         """One of the operator's calls, for a bearer of the token."""
@@ -22624,9 +22962,10 @@ class Handling:
         request = self._exchange.request
         path = request.path
         is_timed = not path.startswith("/_melee/") or is_timed_call(path.removeprefix("/_melee/"))
-        self._lease = lease = Lease(server.worker, server.timeout if is_timed else None, self._fail)
+        worker = server.gateway.worker
+        self._lease = lease = Lease(worker, server.timeout if is_timed else None, self._fail)
         self._connection.lease = lease
-        timeline = server.worker.timeline
+        timeline = worker.timeline
         if timeline.is_kept:
             timeline.begin_request(lease, request.method, path)
         try:
@@ -24154,10 +24493,9 @@ class SandboxDriver(Driver):
             self._is_busy = False
 
     def run_task(self, task: Task) -> None:
-        with Interruptible(self.worker):
-            if self._shuffler and task.kind in ("inbox", "consumer"):
-                self._shuffler.shuffle_new_rows()
-            self.worker.runner.run(task)
+        if self._shuffler and task.kind in ("inbox", "consumer"):
+            self._shuffler.shuffle_new_rows()
+        self.worker.runner.run(task)
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
@@ -24200,7 +24538,8 @@ class SandboxDriver(Driver):
         if self._is_busy:
             return
         worker = self.worker
-        if not worker.closed and (self._deferred or worker.objects.feeds.all()):
+        feeds = worker.objects.feeds
+        if (self._deferred or (feeds.is_used and feeds.all())) and not worker.closed:
             with self._busy():
                 self._update_streams(worker)
         if worker.objects.committer.has_destroyed:
@@ -24225,7 +24564,7 @@ class SandboxDriver(Driver):
 # The server's own worker, runner and gateway, under a stopped clock, and driven by a plain loop.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Firing:
     """A timer's firing in a sandbox. As a string, it is the line that the server prints."""
 
@@ -24234,6 +24573,11 @@ class Firing:
     error: BaseException | None = None
     key: str = ON_TIMER
     method: str = ON_TIMER
+
+    def __init__(
+        self, name: str, at: float, error: BaseException | None = None, key: str = ON_TIMER, method: str = ON_TIMER
+    ) -> None:
+        vars(self).update(name=name, at=at, error=error, key=key, method=method)  # a frozen class's own is slow
 
     def __str__(self) -> str:
         return f"timer {self.name} -> {self.method}"
@@ -24317,18 +24661,21 @@ class Sandbox:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
-            if event.kind == "operation" and event.error and event.error is self._failure:  # in a stub's own advance
-                raise event.error
-            if event.error:
-                self._raise_if_test_fails(event, event.error, raises)
-            if event.job and event.kind == "timer":
-                firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
+            kind, name, method, job, at, _, error = event
+            if error:
+                if kind == "operation" and error is self._failure:  # in a stub's own advance
+                    raise error
+                self._raise_if_test_fails(event, error, raises)
+            if kind == "timer" and isinstance(job, Timer):
+                firings.append(Firing(name, at, error, job.key, method))
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
+            with Interruptible(self._worker):
+                advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
         finally:
             python_clocks.update()
+        self._worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ class _Travel:
     def __init__(self, time_machine: types.ModuleType) -> None:
         self._journey = time_machine.travel(time.time())
         self._traveller = self._journey.start()
+        self._stopped_at = math.nan  # unless it is running
         self._uuid = vars(sys.modules["uuid"])  # which time-machine has imported
         # A travel that ends takes the last traveller off time-machine's stack, whosever that is. A user's travel that
         # began before ours would so end ours. Therefore ours fills every place, and the others' are put back later.
@@ -36,6 +38,11 @@ class _Travel:
         self._stack[:-1] = [self._traveller] * len(self._covered)
 
     def move(self, moment: float, is_running: bool) -> None:
+        gap = moment - self._stopped_at
+        self._stopped_at = math.nan if is_running else moment
+        if gap > 0 and gap % 1 == 0 and not is_running:  # as at most firings. It is exact, and far quicker
+            self._traveller.shift(int(gap))
+            return
         # At each move time-machine has uuid forget its last id, and the next in that millisecond could sort before it.
         last_id = self._uuid.get("_last_timestamp_v7")
         seconds, fraction = divmod(moment, 1)  # apart, so that the conversion to nanoseconds is exact

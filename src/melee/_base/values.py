@@ -17,6 +17,8 @@ from .lazy import hashlib
 from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 
 _SCALARS = frozenset({str, int, bool, type(None)})
+_SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
+_MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 # `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
 # not look for cycles, which the check of a value does.
@@ -36,6 +38,28 @@ class _Unfit(Exception):
     def __init__(self, problem: str) -> None:
         self.problem = problem
         self.path = ""
+
+
+def _size_of_rows(rows: list[Any]) -> float:
+    """Estimates the size of a list of flat dicts, such as a query gives. It is infinite for any other list."""
+    size = 0
+    for row in rows:
+        if type(row) is not dict or size > _SMALL_ROWS:
+            return math.inf
+        row_size = 2 + 2 * len(row)  # which, as it stays small, Python need not allocate
+        for key, cell in row.items():
+            if type(key) is not str:
+                return math.inf
+            row_size += len(key)
+            kind = type(cell)
+            if kind is str:
+                row_size += len(cell)
+            elif kind is int:
+                row_size += cell.bit_length() >> 2
+            elif not (cell is None or kind is bool or (kind is float and math.isfinite(cell))):
+                return math.inf
+        size += row_size
+    return size
 
 
 def _quick_size(values: list[Any], levels: int = 8) -> float:
@@ -93,6 +117,10 @@ class _ValueChecker:
         if depth >= MAX_NESTING:
             raise _Unfit(f"is nested more than {MAX_NESTING} levels deep, or contains itself")
         size = 2 * len(value)
+        if quick and 0 < depth < MAX_NESTING - 1 and not is_dict and (rest := _size_of_rows(value)) < math.inf:
+            if rest > 64:
+                self._seen[id(value)] = int(rest), depth, value
+            return int(rest)
         if len(value) > 8 and self._is_plain and not is_dict and depth < MAX_NESTING - 10:
             rest = 0.0
             for start in range(0, len(value), 1000):
@@ -169,7 +197,10 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
 def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
-    if type(value) not in _SCALARS:
+    if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:
+        packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
+        value = list(map(dict.copy, value))
+    elif type(value) not in _SCALARS:
         if check_value(value, name, limit):
             try:  # the quickest deep copy. Version 2 has no back references, so a repeated list becomes two lists
                 packed = marshal.dumps(value, 2)

@@ -122,7 +122,7 @@ def _forwarder(method: Method) -> Callable[..., object]:
     """The method of a handle that calls a method of its object."""
 
     def forward(handle: Handle, /, *args: object, **named: object) -> object:
-        arguments = method.arguments(args, named, MAX_CALL)
+        arguments = method.arguments(args, named, MAX_CALL) if args or named or method.labels else []
         address = handle._address  # noqa: SLF001
         result = address.ask(lambda host: host.call(address.name, method.name, arguments, address.create))
         codec = method.types.result

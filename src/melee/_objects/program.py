@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from .._base import GRACE_SECONDS, MAX_BODY, Clock, Error, file_and_line, python_clocks
 from .._sqlite import Database, Schema
-from .._storage import DataHost, Folder, renamed
+from .._storage import VALUE_SQL, DataHost, Folder, renamed
 from .attributes import has_attribute_defaults
 from .durable import Durable
 from .fields import fields_of
@@ -25,7 +25,6 @@ from .messages import Entry
 from .methods import CLIENT_HOOKS, Method
 from .outlines import definition_of
 from .routes import Route, Router
-from .slot import VALUE_SQL
 from .sources import clock_readings
 from .views import Views
 

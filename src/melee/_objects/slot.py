@@ -12,8 +12,6 @@ from collections.abc import Callable
 from .._base import loads
 from .step import Step
 
-VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
-_PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
 _INDIRECT_SQL = "SELECT 1 FROM {}.sqlite_schema WHERE name <> '_melee_values' AND sql LIKE '%_melee_values%'"
 
 
@@ -43,12 +41,11 @@ class StepSlot:
     def read(self, key: str) -> str | None:
         """The JSON text under a key."""
         step = self.step.alive()
-        rows = step.use(step.db.run, VALUE_SQL, key)
-        return rows[0][0] if rows else None
+        return step.use(step.db.value, key)
 
     def write(self, key: str, text: str) -> None:
         step = self.step.alive()
-        step.change(step.db.write, _PUT_SQL, key, text)
+        step.change(step.db.put_value, key, text)
 
     def write_field(self, name: str, text: str) -> None:
         """Shows the timeline the JSON too, since that cannot abridge a typed value."""

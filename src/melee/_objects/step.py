@@ -13,7 +13,7 @@ from typing import Protocol, Self
 
 from .._base import Cron, Destroyed, Every, Json, T, Ts, as_instant, as_seconds, zoneinfo
 from .._sqlite import OnlyReads
-from .._storage import Effects, Message, ObjectFile, Timer
+from .._storage import Effects, Message, ObjectDatabase, ObjectFile, Timer
 from .._turns import Lease, Member, Rooms, Stream, Transaction
 
 _SHORTEST_PERIOD = 0.001  # of a timer, in seconds
@@ -42,6 +42,7 @@ class StepTrace(Protocol):
 class Step(Transaction):
     """One run of a method, as the object sees it."""
 
+    db: ObjectDatabase
     sender: str | None = None
     destroyed = False
     trace: StepTrace | None = None  # if a timeline is kept
@@ -151,6 +152,7 @@ class Step(Transaction):
             with super().savepoint():
                 yield
         except BaseException:
+            self.db.forget_values()
             self.use(self.effects.undo_to, mark)
             self.note("undid what it did inside a transaction")
             self.destroyed = False

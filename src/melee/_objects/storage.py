@@ -50,17 +50,21 @@ class Storage(Sql):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value under a key."""
+        if not isinstance(key, str):
+            raise _not_a_key(key)
         slot = self._slot
-        if self._key(key) in slot.held:
+        if key in slot.held:
             slot.save(key)
         text = slot.read(key)
         return default if text is None else loads(text)[0]
 
     def put(self, key: str, value: T) -> T:
         """Stores a value under a key, and gives it back."""
+        if not isinstance(key, str):
+            raise _not_a_key(key)
         slot = self._slot
         # A character takes at most four bytes, so a short key need not be encoded.
-        if len(self._key(key)) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
+        if len(key) > MAX_KEY // 4 and len(key[: MAX_KEY + 1].encode()) > MAX_KEY:
             raise BadInput(f"The key is past the limit of {MAX_KEY:,} bytes.", 413)
         slot.write(key, stored_form(value, "value"))
         if slot.step.trace:
@@ -72,13 +76,15 @@ class Storage(Sql):
     def delete(self, key: str) -> bool:
         """Removes a key, and says whether it was there."""
         step = self._slot.step.alive()
-        if self._key(key) in self._slot.held:
+        if not isinstance(key, str):
+            raise _not_a_key(key)
+        if key in self._slot.held:
             self._slot.save(key)
-        gone = step.change(step.db.write, "DELETE FROM _melee_values WHERE key = ? RETURNING 1", key)
+        gone = step.change(step.db.delete_value, key)
         self._slot.detach(key)
         if gone:
             step.note("deleted", key)
-        return bool(gone)
+        return gone
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
@@ -86,8 +92,6 @@ class Storage(Sql):
             offered = "get, put, delete, query, first, run, exec, transaction and last_id"
             raise AttributeError(f"self.storage has no {name!r}. It has {offered}.")
 
-    @staticmethod
-    def _key(key: str) -> str:
-        if not isinstance(key, str):
-            raise TypeError(f"A key is a string, not {key!r}. Use str() on it.")
-        return key
+
+def _not_a_key(key: object) -> TypeError:
+    return TypeError(f"A key is a string, not {key!r}. Use str() on it.")

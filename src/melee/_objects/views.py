@@ -64,7 +64,9 @@ class Views:
         """The key in `sources` of the view with a name, which may lack its ".html"."""
         if name in self.others and name not in self.sources and f"{name}.html" not in self.sources:
             self.sources[name] = str(self.others[name]), read_text(self.others[name])
-        return next((file for file in (f"{name}.html", name) if file in self.sources), None)
+        if f"{name}.html" in self.sources:
+            return f"{name}.html"
+        return name if name in self.sources else None
 
     def declared(self, name: str) -> list[str]:
         """The locals that a view and the layouts around it must be given."""
@@ -108,8 +110,7 @@ class Views:
         if name not in self._templates:
             self._templates[name] = self.environment.get_template(name), self.declared(name)
         template, declared = self._templates[name]
-        missing = [local for local in declared if local not in values]
-        if missing:
+        if declared and (missing := [local for local in declared if local not in values]):
             raise Error(f"{giver} gave no {', '.join(map(repr, missing))}, which views/{self.find(name)} declares.")
         try:
             return template.render(values)
@@ -157,9 +158,16 @@ def _compile_view(name: str, path: str, source: str) -> types.CodeType:
             super().visit_Call(node, frame, **options)
 
         def visit_Getattr(self, node: jinja2.nodes.Getattr, frame: jinja2.compiler.Frame) -> None:
-            self.write("environment.getattr(" if node is self.called else "environment.getitem(")
+            key = repr(node.attr)
+            is_key = node is not self.called
+            if is_key and isinstance(node.node, jinja2.nodes.Name):  # a dict's key is read with no call
+                name = frame.symbols.ref(node.node.name)
+                self.write(f"({name}[{key}] if type({name}) is dict and {key} in {name} else ")
+            else:
+                self.write("(")
+            self.write("environment.getitem(" if is_key else "environment.getattr(")
             self.visit(node.node, frame)
-            self.write(f", {node.attr!r})")
+            self.write(f", {key}))")
 
     environment = _view_environment()
     environment.code_generator_class = KeysFirst

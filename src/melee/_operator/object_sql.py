@@ -52,6 +52,7 @@ def edit_object(worker: Owner, name: str, sql: str, limit: int | None) -> list[d
             raise NotFound(f"There is no {name}.")
         db = worker.objects.open_file(obj).db
         obj.instance = None  # its caches would not show the edit
+        db.forget_values()
         with _operator_sql(db), Commit(worker.objects, obj) as effects:
             if is_vacuum(sql):
                 db.vacuum()

@@ -43,6 +43,14 @@ def _host_kind(host: str, allowed: frozenset[str]) -> Literal["loopback", "allow
     return "allowed" if name and name in allowed else None
 
 
+@functools.lru_cache(maxsize=64)
+def _is_direct(client: str, host: str, *header_names: str) -> bool:
+    """Whether a request is from this machine, and not through a tunnel or a proxy."""
+    names = f"[{client}]" if ":" in client else client, host
+    is_local = all(_host_kind(name, frozenset()) == "loopback" for name in names)
+    return is_local and not any(map(_FORWARDING.fullmatch, header_names))
+
+
 Mode = Literal["dev", "serve", "worker"]
 
 
@@ -74,18 +82,13 @@ class Gateway:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body
 
     def has_token(self, request: Request) -> bool:
-        given = request.headers.get("authorization")
+        given = dict.get(request.headers, "authorization")
         return given is not None and hmac.compare_digest(given.encode(), f"Bearer {self.token}".encode())
 
     def _is_developer(self, request: Request) -> bool:
         """Whether there is an inspector, and the request is from this machine and not through a tunnel or proxy."""
-        peer = f"[{request.client}]" if ":" in request.client else request.client
-        return (
-            self.worker.timeline.is_kept
-            and _host_kind(peer, self.allowed) == "loopback"
-            and _host_kind(request.headers.get("host", ""), self.allowed) == "loopback"
-            and not any(map(_FORWARDING.fullmatch, request.headers))
-        )
+        headers = request.headers
+        return self.worker.timeline.is_kept and _is_direct(request.client, dict.get(headers, "host", ""), *headers)
 
     def run_call(self, name: str, arguments: Mapping[str, Json]) -> object:
         """One of the operator's calls, for a bearer of the token."""

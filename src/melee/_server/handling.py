@@ -46,9 +46,10 @@ class Handling:
         request = self._exchange.request
         path = request.path
         is_timed = not path.startswith("/_melee/") or is_timed_call(path.removeprefix("/_melee/"))
-        self._lease = lease = Lease(server.worker, server.timeout if is_timed else None, self._fail)
+        worker = server.gateway.worker
+        self._lease = lease = Lease(worker, server.timeout if is_timed else None, self._fail)
         self._connection.lease = lease
-        timeline = server.worker.timeline
+        timeline = worker.timeline
         if timeline.is_kept:
             timeline.begin_request(lease, request.method, path)
         try:

@@ -44,7 +44,7 @@ class Pool:
 
     def submit(self, task: Callable[[], object]) -> None:
         self.tasks.append(task)
-        if not self.is_gathering:
+        if self._leader is None and not self.is_gathering:
             self.kick()
 
     def kick(self) -> None:
@@ -93,15 +93,17 @@ class Pool:
                 pass
             else:
                 self.begun += 1
-                started = time.monotonic()
-                spent = time.thread_time()
-                this_thread.queued = False
+                is_helper = self._leader is not wakeup
+                if is_helper:  # the leader is not timed, since a thread's clock takes a system call
+                    started = time.monotonic()
+                    spent = time.thread_time()
+                    this_thread.queued = False
                 try:
                     task()
                 except BaseException:
                     logger.exception("A task of melee's own failed.")
                 del task
-                if self._leader is wakeup or self._is_worth_its_thread(started, spent):
+                if self._leader is wakeup or (is_helper and self._is_worth_its_thread(started, spent)):
                     continue
             if not self._lead_or_sleep(wakeup):
                 return

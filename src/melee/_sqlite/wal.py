@@ -9,6 +9,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import ClassVar
 
 from .._base import Outage, system
@@ -22,17 +23,20 @@ _WRITE_LOCK = (120, 1)  # the offset and length of SQLite's write lock in the lo
 class Wal:
     """The write-ahead log of an open database. A commit only reaches the system's cache, and `sync` puts it on disk.
 
-    Only the database's writer changes `commits`, and `_syncing` guards `synced`. The descriptor that it syncs stays
-    open, since Linux reports a failed write only to descriptors that were open at the time.
+    Only the database's writer changes `commits` and `written`, and `_syncing` guards `synced`. The descriptor that it
+    syncs stays open, since Linux reports a failed write only to descriptors that were open at the time.
     """
 
     # The bytes that SQLite locks to say "in use". If users' code opens and closes these files, SQLite's locks are gone,
     # and the next program to close the database would delete the log. So we hold the same locks ourselves.
     _IN_USE: ClassVar = {"": (2**30 + 2, 510), "-shm": (128, 1)}
 
-    def __init__(self, path: str, *, durable: bool) -> None:
+    def __init__(self, path: str, *, durable: bool, write_out: Callable[[], None] = lambda: None) -> None:
+        """`write_out` has the writer bring `written` up to `commits`, or else `fail`."""
         self.path = path
         self.commits = 1  # the first stands for all that the log held when it was opened
+        self.written = 1  # the last commit that is in the log. Any later ones are in a transaction that is still open
+        self._write_out = write_out
         self.synced = 0 if durable else math.inf  # the last commit that is known to be on disk
         self.failure: str | None = None  # why it can sync no more
         self.is_replaced = False
@@ -61,6 +65,8 @@ class Wal:
     def sync(self, commit: int) -> None:
         """Returns once that commit is on disk. It raises if the sync fails, or if the files have been replaced."""
         if self.synced < commit:
+            if self.written < commit:
+                self._write_out()
             with self._syncing:
                 if self.synced < commit:
                     self._sync_all()
@@ -68,7 +74,7 @@ class Wal:
             self.verify()
 
     def _sync_all(self) -> None:
-        covered = self.commits
+        covered = self.written
         try:
             if not self.failure:  # a second fsync could report success for pages that the first one dropped
                 system.sync(self._files["-wal"][0])

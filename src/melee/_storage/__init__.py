@@ -36,6 +36,8 @@ from .owners import HostFacts as HostFacts
 from .owners import Owned as Owned
 from .owners import OwnerFacts as OwnerFacts
 from .owners import describe_owner as describe_owner
+from .page_vfs import VALUE_SQL as VALUE_SQL
+from .page_vfs import ObjectDatabase as ObjectDatabase
 from .pages import OBJECT_TABLES as OBJECT_TABLES
 from .pages import ObjectFile as ObjectFile
 from .pages import object_snapshot as object_snapshot

@@ -68,6 +68,11 @@ class AppConnections:
         terms = self._terms()
         return bool(terms and terms.stamps)
 
+    def commit_shared_steps(self) -> None:
+        """Steps that the death of the process took back would run again, and make their writes to app.db twice."""
+        if self._store:
+            self._store.commit_shared()
+
     def _terms(self) -> AppDbTerms | None:
         return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
 

@@ -111,6 +111,7 @@ class AppTransaction(Transaction):
         return self.use(lambda: self.db.write(sql, *params))
 
     def commit(self) -> None:
+        self.app_db.commit_shared_steps()
         self.lease.sync()  # what is written here may come from an object's commit
         if self.app_db.wal and self.db.wrote():
             self.app_db.wal.confirm_writer(self._commits_at_start)

@@ -5,12 +5,13 @@ Nothing here changes the store before the step commits, so dropping the effects 
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from typing import IO, Any
 
 from .._base import Defect, Json, dumps, encode_value, system, tempfile
-from .._sqlite import disk_errors
+from .._sqlite import Database, disk_errors
 from .._turns import Close, Member, Send, StoredReply, Stream
 from .jobs import AT_ONCE, FIRST, Job, JobRow, Message, Operation, OperationFailure, Timer
 from .object_table import forget_objects
@@ -18,6 +19,7 @@ from .store_view import StoreView
 from .tasks import Task
 
 _SPOOL_FROM = 2**23  # characters of bodies and entries, past which a step keeps them in a temporary file
+_SMALL_BODY = 1024  # characters, up to which a loaded object may keep its next timer
 _SET_TIMER = """REPLACE INTO jobs (seq, object, queue, kind, key, due, cause, body)
     VALUES (?2, ?1, 'own', 'timer', ?3, ?4, ?5, ?6)"""
 _CANCEL_TIMER = "DELETE FROM jobs WHERE (object, kind, key) = (?1, 'timer', ?2)"
@@ -60,6 +62,8 @@ class Effects:
         self.closed: list[Stream] = []  # the clients that those sends close
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
+        self.first_job = math.inf  # the number of the first job that it adds
+        self.timer: Timer | None = None  # the last that it sets, with its number, if that is small
         self.destroys = False
         self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
         self.may_change_own_queue = False  # if not, the commit need not ask when that queue is next due
@@ -68,9 +72,9 @@ class Effects:
         self._size = 0  # of the texts that have passed through `_spooled`
         self._spool = None
 
-    def apply(self, name: str) -> None:
-        """Runs inside the store's transaction."""
-        run = self._store.run
+    def apply(self, db: Database, name: str) -> None:
+        """Runs inside the store's transaction, on its connection."""
+        run = db.run
         for sql, params in self.statements:
             if self._spool:
                 run(sql, name, *[each() if callable(each) else each for each in params])
@@ -103,6 +107,7 @@ class Effects:
     def undo_to(self, mark: tuple[int, int, int]) -> None:
         """Takes back all that came after a mark. A task that is left over does no harm."""
         count, sends, closed = mark
+        self.timer = None
         del self.statements[count:]
         del self.sends[sends:]
         del self.closed[closed:]
@@ -117,6 +122,8 @@ class Effects:
     def _new_seq(self, follows: Job | None = None) -> int:
         """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
         seq = next(self._store.serial)
+        if seq < self.first_job:
+            self.first_job = seq
         self._on_job(seq, follows)
         return seq
 
@@ -160,8 +167,10 @@ class Effects:
     # have just made is `is_new`, and must keep to the limit on size.
 
     def put_timer(self, timer: Timer) -> None:
-        body = self._spooled(encode_value(timer.body()))
-        self._add(_SET_TIMER, timer.seq or self._new_seq(), timer.key, timer.due, timer.cause, body)
+        body = encode_value(timer.body())
+        seq = timer.seq or self._new_seq()
+        self.timer = tuple.__new__(Timer, (seq, *timer[1:])) if len(body) < _SMALL_BODY else None
+        self._add(_SET_TIMER, seq, timer.key, timer.due, timer.cause, self._spooled(body))
 
     def put_message(self, message: Message, *, is_new: bool = False, follows: Job | None = None) -> None:
         """Puts a message in the object's own queue."""

@@ -19,6 +19,7 @@ TIMER_AT = f"""CASE WHEN EXISTS (SELECT 1 FROM jobs WHERE (object, kind) = (name
     THEN (SELECT coalesce(body ->> 'due', due) FROM jobs
         WHERE (object, queue, +kind) = (name, 'own', 'timer') {_IN_ORDER} LIMIT 1) END"""
 FIRST_DUE = "SELECT min(due) FROM jobs WHERE object = ?1 AND queue = 'own'"
+_FIRST_OWN = f"SELECT due, seq FROM jobs WHERE object = ? AND queue = 'own' {_IN_ORDER} LIMIT 1"
 FAILING_TIMERS = "jobs INDEXED BY jobs_failing WHERE cause NOT NULL AND kind = 'timer'"
 DELAYED = f"queue = 'own' AND +kind = 'message' AND due > {AT_ONCE}"
 _LISTED = "IN (SELECT value FROM json_each(?))"
@@ -129,10 +130,10 @@ class JobTable:
         moment: float | None = self._store.run(f"SELECT {TIMER_AT} FROM (SELECT ? AS name)", name)[0][0]
         return moment
 
-    def first_due(self, name: str) -> float | None:
-        """When the first job of its own queue is due."""
-        moment: float | None = self._store.run(FIRST_DUE, name)[0][0]
-        return moment
+    def first_own(self, name: str) -> tuple[float, int] | tuple[None, None]:
+        """The due time and the number of the first job in its own queue."""
+        rows = self._store.run(_FIRST_OWN, name)
+        return rows[0] if rows else (None, None)
 
     def next_own(
         self, name: str, start: float, end: float, below_seq: int, *, only_timers: bool

@@ -7,11 +7,14 @@ another, which has no object until that step commits. A layer that no object or 
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import Protocol
 
 from .._sqlite import Database, RunSql
 from .schema import PAGE_BITS, StoreAccess
+
+_PUT_PAGE = f"INSERT INTO pages VALUES ((?3 << {PAGE_BITS}) + ?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
 
 
 class _LayerStore(StoreAccess, Protocol):
@@ -63,9 +66,7 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        sql = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
-        first = layer << PAGE_BITS
-        self._store.db.run_many(sql, [(first + page, data) for page, data in pages.items()])
+        self._store.db.run_many(_PUT_PAGE, zip(pages, pages.values(), itertools.repeat(layer)))
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
@@ -75,10 +76,11 @@ class LayerTable:
         """Makes these an object's pages, along with the pages that its step has `staged` in a layer of its own."""
         backlog = self.backlogs.pop(number, None) or Backlog()
         self.backlogs[number] = backlog  # so that the backlogs stay in the order of their last write
-        backlog.changed.update(pages, staged.pages if staged else ())
+        backlog.changed.update(pages)
         backlog.is_copied = False
         backlog.at = time.monotonic()
         if staged:
+            backlog.changed.update(staged.pages)
             self._store.run("UPDATE layers SET object = ? WHERE id = ?", number, staged.layer)
             self._top_layers[number] = staged.layer
         elif number not in self._top_layers:

@@ -16,6 +16,11 @@ from .._sqlite import Database, storage_error
 from .clock_vfs import ClockVfs
 from .object_files import LOST_FILE
 
+VALUE_SQL = "SELECT value FROM _melee_values WHERE key = ?"
+_PUT_SQL = "INSERT INTO _melee_values VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2"
+_MOST_REMEMBERED = 32  # values of one object
+_LONGEST_REMEMBERED = 256  # characters of a key and its value
+
 
 class _ScratchFile(apsw.VFSFile):
     """A temporary file of an object's connection, such as the journal that undoes a savepoint."""
@@ -64,10 +69,52 @@ page_vfs = functools.cache(lambda: _PageVfs(system.sqlite_vfs))
 
 
 class ObjectDatabase(Database):
-    """An object's connection."""
+    """An object's connection, which also remembers some small rows of `_melee_values`.
+
+    A step's SQL cannot change those rows. Whoever changes them in another way than through here calls `forget_values`.
+    """
 
     if_corrupt = LOST_FILE
     _earlier_changes: int | None = None  # the rows that it changed for other objects
+
+    def __init__(self, path: str, connection: apsw.Connection) -> None:
+        super().__init__(path, connection)
+        self.has_put = False  # in this step
+        self._values: dict[str, str] = {}
+
+    def value(self, key: str) -> str | None:
+        """The JSON text under a key."""
+        text = self._values.get(key)
+        if text is None:
+            for (text,) in self.run(VALUE_SQL, key):
+                self._remember(key, text)
+        return text
+
+    def put_value(self, key: str, text: str) -> None:
+        """A step's first write needs no transaction, since only the store's commit makes it real."""
+        if self.has_put or self.begun:
+            self.begin()
+        self.has_put = True
+        self.run(_PUT_SQL, key, text)
+        self._remember(key, text)
+
+    def delete_value(self, key: str) -> bool:
+        self._values.pop(key, None)
+        return bool(self.write("DELETE FROM _melee_values WHERE key = ? RETURNING 1", key))
+
+    def _remember(self, key: str, text: str) -> None:
+        if len(self._values) > _MOST_REMEMBERED:
+            self._values.clear()
+        if len(key) + len(text) <= _LONGEST_REMEMBERED:
+            self._values[key] = text
+        else:
+            self._values.pop(key, None)
+
+    def forget_values(self) -> None:
+        self._values.clear()
+
+    def wrote(self) -> bool:
+        return super().wrote() or self.has_put
 
     def forget_changes(self) -> None:
         """Has SQL's changes() and total_changes() start from 0, as on a new connection."""

@@ -42,9 +42,12 @@ _NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
 SQLITE_LOCKS = (2**30, 512)  # the bytes that SQLite's readers and writers lock
+_SETTINGS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF"
 # SQLite gives an empty page cache room for 20 pages at once, unless its limit is under 3. That would be over half of a
 # small object's memory. So the first page is read under a limit of 2, and the cache then grows a page at a time.
-_START_CACHE = "PRAGMA cache_size = 2; PRAGMA shrink_memory; PRAGMA schema_version; PRAGMA cache_size = -2000"
+_SMALL_CACHE = "PRAGMA cache_size = 2"
+_FULL_CACHE = "PRAGMA cache_size = -2000"
+_START_CACHE = f"{_SMALL_CACHE}; PRAGMA shrink_memory; PRAGMA schema_version; {_FULL_CACHE}"
 READ_PAGES = f"""SELECT at & {LAST_PAGE}, data FROM layers CROSS JOIN pages
     ON at BETWEEN (layers.id << {PAGE_BITS}) + ?2 AND (layers.id << {PAGE_BITS}) + ?3
     WHERE layers.object = ?1 ORDER BY layers.id"""
@@ -65,8 +68,8 @@ class ObjectFile:
         try:
             self._point_at(name, number, image)
             self.db = ObjectDatabase(self.path, page_vfs().connect(self))
-            self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY; {_START_CACHE}", again=False)
-            self.choose_journal()
+            self.db.run(f"{_SETTINGS}; {_START_CACHE}", again=False)
+            self._choose_journal()
         except BaseException:
             self.close()
             raise
@@ -82,8 +85,10 @@ class ObjectFile:
         if self.db.has_own_state or self._is_large:
             return False
         self.db.forget_changes()
+        self.db.forget_values()
         self.db.run("PRAGMA locking_mode = NORMAL", again=False)
         self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
+        self.db.run(_SMALL_CACHE, again=False)
         self.end_visit()
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
@@ -97,8 +102,9 @@ class ObjectFile:
             self.db.path = self.path
             self.db.last_id = 0
             if self.page_size == page_size and self.size <= _LARGE_FILE:
-                self.db.run(f"PRAGMA locking_mode = EXCLUSIVE; {_START_CACHE}", again=False)
+                self.db.run("PRAGMA locking_mode = EXCLUSIVE", again=False)
                 fits = self._schema() == self._former_schema
+                self.db.run(_FULL_CACHE, again=False)
         finally:
             if not fits:
                 self.close()
@@ -240,8 +246,12 @@ class ObjectFile:
         self._recent = {}
         self._forget_window()
 
-    @property
-    def has_writes(self) -> bool:
+    def end_step(self) -> bool:
+        """Has SQLite write out its transaction, and says whether there are pages for the store to take."""
+        db = self.db
+        if db.begun:
+            db.commit()
+        db.has_put = False
         return bool(self._dirty or self._staged)
 
     def rewrites_one_row(self, store: Store) -> bool:
@@ -252,9 +262,13 @@ class ObjectFile:
         store.layers.commit_pages(self.number, self._dirty, self._staged)
 
     def committed(self) -> None:
-        self._forget_window()
+        if self._end:
+            self._forget_window()
         self._recent, self._dirty = self._dirty, {}
-        self._stop_staging()
+        if self._staged:
+            self._stop_staging()
+        if self.size > _LARGE_FILE:
+            self._choose_journal()
 
     def _stop_staging(self) -> None:
         if self._staged:
@@ -262,16 +276,17 @@ class ObjectFile:
                 cast(Store, self.store).layers.staging.discard(self._staged.layer)
             self._staged = None
 
-    def choose_journal(self) -> None:
+    def _choose_journal(self) -> None:
         """The undo journal has each page that a step changes, so for a large object it is kept on disk."""
         if self.size > _LARGE_FILE and not self._is_large:
-            self.db.run("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF")
+            self.db.run("PRAGMA journal_mode = TRUNCATE")
             self._is_large = True
 
     def end_visit(self) -> None:
         """Drops what is kept only during a visit: the pages that were read, and the file's descriptor."""
-        if self._end or self._recent:
+        if self._recent:
             self._recent = {}
+        if self._end:
             self._forget_window()
         if self._descriptor is not None and not self._is_snapshot:
             self._close_file()

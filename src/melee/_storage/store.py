@@ -3,6 +3,11 @@
 The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
 those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
 
+Steps that could simply run again may *share* a commit: each leaves SQLite's transaction open for the next. The store's
+own connection sees those steps at once, and they are numbered like any commit. `commit_shared` ends the transaction,
+before any other write, any read by another connection, and any sync. If the transaction is lost, the log counts as
+failed, just as after a failed sync: nothing that has seen those steps leaves, and every object is loaded anew.
+
 Locks are taken in this order: turns, the checkpointer's lock, the store's lock, then any one of `waits_lock`, the
 agenda's lock and a log's sync. Nothing waits for a turn or runs users' code while it has one of the others.
 """
@@ -12,6 +17,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
+import math
 import os
 import threading
 import time
@@ -33,6 +39,8 @@ _WAL_FRAMES = 512  # that the store's log may hold until SQLite copies them into
 _FRAMES_PER_LOOK = 16  # by which the log grows between two looks at whether to empty it
 _SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldom has to ask
 _SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
+_MOST_SHARING = 1000  # steps in one commit
+_ROOM_TO_SHARE = 2**26  # bytes. On a fuller disk each step commits alone, so that a failure is that step's own
 
 
 class Store(StoreView):
@@ -53,6 +61,7 @@ class Store(StoreView):
         self._copy_has_ended = threading.Event()
         self._copy_has_ended.set()
         self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
+        self._may_share = folder.free_bytes() > _ROOM_TO_SHARE
         self._open()
         self.damage = dict(rows_if_made(self.run, "damage"))
         sql = "SELECT max(coalesce((SELECT max(seq) FROM jobs), 0), coalesce((SELECT max(number) FROM objects), 0))"
@@ -75,7 +84,7 @@ class Store(StoreView):
             db.define("file_of", file_of)
             db.define("current_name", lambda name: renamed(name, self.renames))
             self.layers.load(db.run)
-            self.wal = Wal(self.path, durable=self.folder.durable)
+            self.wal = Wal(self.path, durable=self.folder.durable, write_out=self.commit_shared)
         except BaseException:
             db.close(checkpoint=False)
             raise
@@ -84,6 +93,7 @@ class Store(StoreView):
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
+        self._first_shared_job = math.inf  # the lowest number of a job that only the open transaction has
         self._indexes.clear()
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
@@ -98,7 +108,9 @@ class Store(StoreView):
         self._wal_has_grown = False
         waiting = self._frames - self._copied_frames
         with contextlib.suppress(Outage):
-            if waiting > _WAL_FRAMES or self.folder.free_bytes() < waiting * STORE_PAGE_SIZE + RESERVE:
+            free = self.folder.free_bytes()
+            self._may_share = free > _ROOM_TO_SHARE
+            if waiting > _WAL_FRAMES or free < waiting * STORE_PAGE_SIZE + RESERVE:
                 self.empty_wal()
 
     def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
@@ -115,20 +127,22 @@ class Store(StoreView):
         if self.stopped:
             raise Outage("WorkerError", self.stopped)
 
+    def _reader(self) -> contextlib.AbstractContextManager[Database]:
+        self.check_running()
+        self.commit_shared()
+        return self._readers.one()
+
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             yield Snapshot(self.folder, db)
 
     def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             return db.run(sql, *params)
 
     def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
-        self.check_running()
-        with self._readers.one() as db:
+        with self._reader() as db:
             yield from db.stream(sql, *params)
 
     def indexed_by(self, columns: str, where: str) -> str:
@@ -148,6 +162,9 @@ class Store(StoreView):
         with self.lock:
             if self.wal.failure:
                 self._refuse()
+            wal = self.wal
+            if wal.written < wal.commits:
+                self.commit_shared()
             try:
                 result = work(*args) if autocommit else self._in_transaction(work, *args)
             except BaseException:
@@ -155,12 +172,67 @@ class Store(StoreView):
                 self.db.rollback()
                 raise
             finally:
-                self.wal.commits += awaited  # also after a Ctrl-C, which may have come just after the commit
+                wal.written = wal.commits = wal.commits + awaited  # also after a Ctrl-C just after the commit
             if self._wal_has_grown:
                 self._maybe_checkpoint_wal()
         if awaited and not self._unsynced.is_set():
             self._unsynced.set()
         return result
+
+    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_job: float = math.inf) -> T:
+        """Like `write`, but leaves the transaction open. `first_job` is the lowest number of a job that work adds."""
+        with self.lock:
+            wal = self.wal
+            if wal.failure or not self._may_share:
+                return self.write(work, *args)
+            sharing = wal.commits - wal.written
+            try:
+                if not sharing:
+                    self.db.run("BEGIN IMMEDIATE")
+                result = work(*args)
+                if first_job < self._first_shared_job:
+                    self._first_shared_job = first_job
+                wal.commits += 1
+            except BaseException as error:
+                self._lose_shared(error)
+                raise
+            if sharing >= _MOST_SHARING:
+                self.commit_shared()
+        if not sharing and not self._unsynced.is_set():
+            self._unsynced.set()
+        return result
+
+    def commit_shared(self) -> None:
+        """Commits the steps that share the open transaction, if there are any. They then survive the process."""
+        if self.wal.written == self.wal.commits:
+            return
+        with self.lock:
+            wal = self.wal
+            if wal.written == wal.commits:
+                return
+            if wal.failure:
+                self._refuse()
+            try:
+                self._commit()
+                wal.written = wal.commits
+            except BaseException as error:
+                self._lose_shared(error)
+                raise
+            self._first_shared_job = math.inf
+            if self._wal_has_grown:
+                self._maybe_checkpoint_wal()
+
+    def commit_job(self, seq: int) -> None:
+        """Has a job survive the process before it runs, since it could not otherwise be blamed for a death."""
+        if seq >= self._first_shared_job and self.folder.durable:
+            self.commit_shared()
+
+    def _lose_shared(self, error: BaseException) -> None:
+        if self.wal.written < self.wal.commits:
+            self.wal.fail(error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted.")
+        self._may_share = False  # until the log has grown again
+        self.layers.clear_cache()
+        self.db.rollback()
 
     def put_settings(self, settings: Mapping[str, str | float]) -> None:
         def put() -> None:
@@ -175,11 +247,14 @@ class Store(StoreView):
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self.db.run("BEGIN IMMEDIATE")
         result = work(*args)
+        self._commit()
+        return result
+
+    def _commit(self) -> None:
         size = self.db.run("PRAGMA page_count")[0][0] * STORE_PAGE_SIZE
         if size > self._room:
             self._make_room(size)
         self.db.run("COMMIT")
-        return result
 
     def _make_room(self, size: int) -> None:
         """Claims the disk that a checkpoint will need. A log that can never be emptied would block even a deletion."""
@@ -242,6 +317,7 @@ class Store(StoreView):
         if self.wal.failure:
             return False
         try:
+            self.commit_shared()
             self._in_transaction(work, *args)
         except Outage:
             return False
@@ -296,6 +372,7 @@ class Store(StoreView):
 
     def sync(self) -> None:
         with self.lock:
+            self.commit_shared()  # which a log that is never synced would not ask for
             wal = self.wal
             commit = wal.commits
         wal.sync(commit)
@@ -338,6 +415,8 @@ class Store(StoreView):
         with self.lock:
             if not self.stopped:
                 try:
+                    with contextlib.suppress(Outage):
+                        self.commit_shared()
                     clean = clean and self._stamp(needs_log=False) is not None
                 finally:
                     self.stopped = "The worker has stopped."

@@ -55,6 +55,12 @@ class StoreView:
         """Runs work in one transaction. Only a `Store` can."""
         raise NotImplementedError
 
+    def commit_shared(self) -> None:
+        """Has every step so far survive the process."""
+
+    def commit_job(self, seq: int) -> None:
+        """Has one job survive the process."""
+
     def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""
         return self.write(lambda: self.run(sql, *params), awaited=awaited)

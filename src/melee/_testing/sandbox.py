@@ -18,14 +18,15 @@ from typing import Self, cast
 from .._base import Error, Reject, as_instant, as_seconds, logger, python_clocks, tempfile
 from .._objects import Build, Declarations, Declaring, declarations_of, policy_of
 from .._operator import Check, CheckReport, ClassArg, Operator, absolute_path
-from .._storage import ON_TIMER, Folder, Settings, Task, damage_text, unpack_backup
+from .._storage import ON_TIMER, Folder, Settings, Task, Timer, damage_text, unpack_backup
+from .._turns import Interruptible
 from .._worker import Event, Owner, UnfitOutcome, advance_clock
 from .client import TestClient
 from .sandbox_driver import SandboxDriver, StoppedClock
 from .seeds import FaultInjector
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Firing:
     """A timer's firing in a sandbox. As a string, it is the line that the server prints."""
 
@@ -34,6 +35,11 @@ class Firing:
     error: BaseException | None = None
     key: str = ON_TIMER
     method: str = ON_TIMER
+
+    def __init__(
+        self, name: str, at: float, error: BaseException | None = None, key: str = ON_TIMER, method: str = ON_TIMER
+    ) -> None:
+        vars(self).update(name=name, at=at, error=error, key=key, method=method)  # a frozen class's own is slow
 
     def __str__(self) -> str:
         return f"timer {self.name} -> {self.method}"
@@ -117,18 +123,21 @@ class Sandbox:
             raise ValueError("advance() goes forward. To set the clock back, use jump().")
 
         def hear(event: Event) -> None:
-            if event.kind == "operation" and event.error and event.error is self._failure:  # in a stub's own advance
-                raise event.error
-            if event.error:
-                self._raise_if_test_fails(event, event.error, raises)
-            if event.job and event.kind == "timer":
-                firings.append(Firing(event.name, event.at, event.error, cast(str, event.job.key), event.method))
+            kind, name, method, job, at, _, error = event
+            if error:
+                if kind == "operation" and error is self._failure:  # in a stub's own advance
+                    raise error
+                self._raise_if_test_fails(event, error, raises)
+            if kind == "timer" and isinstance(job, Timer):
+                firings.append(Firing(name, at, error, job.key, method))
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
+            with Interruptible(self._worker):
+                advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
         finally:
             python_clocks.update()
+        self._worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 

@@ -12,7 +12,7 @@ from .._base import BATCH, T, futures, python_clocks, system, trio
 from .._objects import Program
 from .._server import Gateway, run_interruptibly
 from .._storage import Folder, Task
-from .._turns import Interruptible, Lease, open_hosts, register_host
+from .._turns import Lease, open_hosts, register_host
 from .._worker import Driver, OnInterrupt, Owner, assemble_worker, start_worker
 from .seeds import FaultInjector, RowShuffler
 
@@ -81,10 +81,9 @@ class SandboxDriver(Driver):
             self._is_busy = False
 
     def run_task(self, task: Task) -> None:
-        with Interruptible(self.worker):
-            if self._shuffler and task.kind in ("inbox", "consumer"):
-                self._shuffler.shuffle_new_rows()
-            self.worker.runner.run(task)
+        if self._shuffler and task.kind in ("inbox", "consumer"):
+            self._shuffler.shuffle_new_rows()
+        self.worker.runner.run(task)
 
     def start_again(self, program: Program, *, clean: bool) -> None:
         """Restarts. A waiting at-most-once operation is marked as begun, since a server would have begun it."""
@@ -127,7 +126,8 @@ class SandboxDriver(Driver):
         if self._is_busy:
             return
         worker = self.worker
-        if not worker.closed and (self._deferred or worker.objects.feeds.all()):
+        feeds = worker.objects.feeds
+        if (self._deferred or (feeds.is_used and feeds.all())) and not worker.closed:
             with self._busy():
                 self._update_streams(worker)
         if worker.objects.committer.has_destroyed:

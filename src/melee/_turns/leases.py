@@ -108,6 +108,7 @@ class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
+    shares_commits = False  # whether its steps may leave their commits open for the next, as `Store` explains
 
     def __init__(
         self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None
@@ -166,7 +167,12 @@ class Lease:
 
 
 def run_leased(
-    host: Host, timeout: float | None, work: Callable[[], None], finish: Callable[[BaseException | None], None]
+    host: Host,
+    timeout: float | None,
+    work: Callable[[], None],
+    finish: Callable[[BaseException | None], None],
+    *,
+    shares_commits: bool,
 ) -> None:
     """Runs work under a lease. `finish` hears once how it ended: from this thread, or from the one that cancels it."""
     once = threading.Lock()
@@ -175,7 +181,8 @@ def run_leased(
         if once.acquire(False):
             finish(error)
 
-    with Lease(host, timeout, end):
+    with Lease(host, timeout, end) as lease:
+        lease.shares_commits = shares_commits
         try:
             work()
         except BaseException as error:

@@ -218,7 +218,7 @@ class Room:
 
     def __init__(self, number: int, name: str) -> None:
         self.number = number
-        self.name = name  # the thread that serves the room looks the name up again at each event
+        self.name = name  # after a rename, the thread that serves the room looks the new one up
         self.members: dict[Stream, Member] = {}
         # Each is a client, its message (None for a disconnect), and what to call once that has been handled.
         self.events: deque[tuple[Member, str | bytes | None, Callable[[], None] | None]] = deque()

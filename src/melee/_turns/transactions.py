@@ -64,10 +64,12 @@ class Transaction:
         return self.use(self._execute, sql, params, limit)
 
     def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        self.db.begin()
-        connection = self.db.connection
+        db = self.db
+        if db.begun or not sql.startswith("SELECT") or ";" in sql:  # a lone SELECT needs no transaction of SQLite's
+            db.begin()
+        connection = db.connection
         before = connection.total_changes()
-        rows = self.db.execute(sql, params, limit=limit, reader=self.reader)
+        rows = db.execute(sql, params, limit=limit, reader=self.reader)
         return rows, connection.changes() if connection.total_changes() != before else 0
 
     @contextlib.contextmanager

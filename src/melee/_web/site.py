@@ -7,7 +7,6 @@ its text add headers of its own.
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -46,8 +45,8 @@ def refuse_cross_origin(request: Request, *, even_safe: bool = False) -> None:
     """Guards against CSRF. A request that names no origin is not a browser's, and so carries no victim's cookies."""
     if request.method in _SAFE_VERBS and not even_safe:
         return
-    site = request.headers.get("sec-fetch-site")
-    origin = request.headers.get("origin")
+    site = dict.get(request.headers, "sec-fetch-site")
+    origin = dict.get(request.headers, "origin")
     if site is not None:
         allowed = site in ("same-origin", "none")
     else:
@@ -270,12 +269,13 @@ def _refusal(request: Request, error: Error) -> Answer:
 def _check_head(answer: Answer) -> None:
     if not isinstance(answer.status, int) or not 200 <= answer.status <= 599:
         raise ValueError(f"A response's status is a number from 200 to 599, not {answer.status!r}.")
-    for name, value in [*answer.headers.items(), *zip(itertools.repeat("set-cookie"), answer.cookies)]:
-        if not _is_sound_header(name, str(value)):
-            problem = "has a newline or another character that a header cannot hold"
-            raise BadInput(f"The response's header {name!r} {problem}.")
+    for name, value in answer.headers.items():
+        _check_header(name, str(value))
+    for cookie in answer.cookies:
+        _check_header("set-cookie", str(cookie))
 
 
 @functools.lru_cache(maxsize=256)
-def _is_sound_header(name: str, value: str) -> bool:
-    return bool(HEADER_TOKEN.fullmatch(name)) and not CONTROL_CHARACTER.search(value)
+def _check_header(name: str, value: str) -> None:
+    if not HEADER_TOKEN.fullmatch(name) or CONTROL_CHARACTER.search(value):
+        raise BadInput(f"The response's header {name!r} has a newline or another character that a header cannot hold.")

@@ -1,14 +1,20 @@
 """HTTP/1.1 as it is on the wire.
 
-Bytes to requests, and answers to bytes, with no I/O. h11 reads every request.
+Bytes to requests, and answers to bytes, with no I/O.
+
+h11 judges every distinct block of headers. A client sends the same block again and again, and parsing it would be a
+quarter of a small request's cost, so the verdicts on the latest blocks are kept. A request that can use one has its
+line read by one strict pattern. h11 reads every other request whole, and makes every refusal of a malformed one.
 """
 
 from __future__ import annotations
 
 import functools
 import io
+import re
 import time
 from collections.abc import Callable, Generator, Mapping
+from typing import NamedTuple, Self
 
 from .._base import MAX_HEAD, BadInput, h11, python_clocks
 from .._turns import this_thread
@@ -17,6 +23,46 @@ from .requests import Exchange, Request
 from .responses import Answer, Chunks, FilePart, Handshake, status_phrase
 
 _FRAMING = {"content-length", "transfer-encoding", "connection"}
+_PLAIN_LINE = re.compile(rb"(GET|POST|PUT|PATCH|DELETE|HEAD) (/[!-~]*) HTTP/1\.1(?=\r\n)")
+_NEVER_REUSED = {"transfer-encoding", "expect", "upgrade"}
+_LONGEST_REUSED = 8192  # bytes of a request's line and headers
+
+
+class _Head(NamedTuple):
+    """What a request's headers say."""
+
+    headers: Headers
+    closes: bool  # whether the client asks to close the connection afterwards
+    length: int  # of the body, unless that is chunked
+
+    @classmethod
+    def of(cls, event: h11.Request) -> Self:
+        headers = Headers.received(event.headers.raw_items())
+        if _FRAMING.isdisjoint(headers):
+            return cls(headers, False, 0)
+        length = int(headers.get("content-length", "0").partition(",")[0])
+        return cls(headers, "close" in headers.get("connection", "").lower(), length)
+
+    def begin(self, method: bytes, target: bytes, is_http_11: bool) -> Exchange:
+        exchange = Exchange(Request(method.decode(), target, Headers(self.headers)), is_http_11)
+        if self.closes:
+            exchange.keep_alive = False
+        return exchange
+
+
+@functools.lru_cache(maxsize=256)
+def _reusable_head(block: bytes) -> _Head | None:
+    """What h11 makes of all that follows a plain request line, or None if such a request must go through h11 itself."""
+    parser = h11.Connection(h11.SERVER, MAX_HEAD)
+    parser.receive_data(b"GET / HTTP/1.1" + block)
+    try:
+        event = parser.next_event()
+    except h11.RemoteProtocolError:
+        return None
+    if type(event) is not h11.Request or parser.trailing_data[0]:  # h11 also ends a head at two bare newlines
+        return None
+    head = _Head.of(event)
+    return head if _NEVER_REUSED.isdisjoint(head.headers) else None
 
 
 class RequestReader:
@@ -39,6 +85,8 @@ class RequestReader:
         if self._parser is None:
             data = (self.unread + data).lstrip(b"\r\n")
             self.unread = b""
+            if exchange := self._read_plain(data):
+                return exchange
         self.progressed = bool(data) and (self._parser is None or self.exchange is not None)
         if not data:
             return None
@@ -53,6 +101,22 @@ class RequestReader:
             if error.error_status_hint == 431:
                 raise self._head_too_large() from None
             raise BadInput(f"The request is malformed: {str(error)[:200]}.", error.error_status_hint) from None
+
+    def _read_plain(self, data: bytes) -> Exchange | None:
+        """Reads a request that has come whole, has a plain line, and needs no refusal. It leaves any other to h11."""
+        line = _PLAIN_LINE.match(data)
+        start = data.find(b"\r\n\r\n", 0, _LONGEST_REUSED) + 4  # of the body
+        head = _reusable_head(data[line.end() : start]) if line and start > 3 else None
+        if not line or not head or len(data) < start + head.length:
+            return None
+        exchange = head.begin(line[1], line[2], True)
+        end = start + head.length
+        if end > start:
+            if head.length > self._max_body(exchange.request):
+                return None
+            exchange.request.body = data[start:end]
+        self.unread = data[end:]
+        return exchange
 
     def _parse(self, parser: h11.Connection) -> Exchange | None:
         while (event := parser.next_event()) is not h11.NEED_DATA:
@@ -78,22 +142,16 @@ class RequestReader:
         """Takes in the head, and says whether a body follows."""
         if self._size > MAX_HEAD and self._size - len(parser.trailing_data[0]) > MAX_HEAD:
             raise self._head_too_large()  # h11 measures only a head that is incomplete
-        headers = Headers.received(event.headers.raw_items())
-        request = Request(event.method.decode(), event.target, headers)
-        exchange = self.exchange = Exchange(request, event.http_version == b"1.1")
-        if _FRAMING.isdisjoint(headers):
+        head = _Head.of(event)
+        self.exchange = head.begin(event.method, event.target, event.http_version == b"1.1")
+        is_chunked = "transfer-encoding" in head.headers
+        if not head.length and not is_chunked:
             return False
-        if "close" in headers.get("connection", "").lower():
-            exchange.keep_alive = False
-        length = headers.get("content-length", "0")
-        chunked = headers.get("transfer-encoding")
-        if length == "0" and not chunked:
-            return False
-        if chunked and "content-length" in headers:
+        if is_chunked and "content-length" in head.headers:
             raise BadInput("The request has both Content-Length and Transfer-Encoding.")
         self._body = io.BytesIO()
-        self._limit = self._max_body(request)
-        self._refuse_body(int(length.partition(",")[0]))
+        self._limit = self._max_body(self.exchange.request)
+        self._refuse_body(head.length)
         self.owes_continue = parser.they_are_waiting_for_100_continue
         return True
 

@@ -33,7 +33,11 @@ class _LivelockGuard:
     _MOST_RUNS = 120_000  # of one object's jobs of one kind
 
     def __init__(self, store: Store) -> None:
-        self._newest = next(store.serial)  # jobs with lower numbers were stored before this instant
+        self._serial = store.serial
+        self.begin_instant()
+
+    def begin_instant(self) -> None:
+        self._newest = next(self._serial)  # jobs with lower numbers were stored before this instant
         self._runs: dict[tuple[str | None, ...], int] = {}
 
     def count(self, event: Event) -> None:
@@ -65,24 +69,23 @@ def advance_clock(
     """
     agenda = worker.agenda
     guard = _LivelockGuard(worker.store)
+    last = end + _ROUNDING
     with worker.executor.recording() as events:
-        while True:
-            while (task := agenda.take(min(clock.now(), end + _ROUNDING))) is not None:
-                run(task)
-                while events:
-                    event = events.popleft()
-                    if not isinstance(event.error, InjectedCrash):
-                        hear(event)
-                        guard.count(event)
-                if time.monotonic() > pause_at + _INSTANT_SECONDS:
-                    return False
-            due = agenda.next_due()
-            if due > end + _ROUNDING:
-                break
-            if time.monotonic() > pause_at:
+        while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
+            now = clock.now()
+            if time.monotonic() > (pause_at if due > now else pause_at + _INSTANT_SECONDS):
                 return False
-            clock.move_to(due)
-            guard = _LivelockGuard(worker.store)
+            if due > now:
+                clock.move_to(due)
+                guard.begin_instant()
+                now = clock.now()
+            if task := agenda.take(now if now < last else last):
+                run(task)
+            while events:
+                event = events.popleft()
+                if not isinstance(event.error, InjectedCrash):
+                    hear(event)
+                    guard.count(event)
     clock.move_to(max(clock.now(), end))
     return True
 

@@ -28,7 +28,7 @@ class Agenda:
         self._dues: dict[Task, float] = {}
         # An entry of the next two counts only if `_dues` has the same time for its task. Others are skipped.
         self._later: list[tuple[float, int, Task]] = []  # a heap
-        self._ready: deque[tuple[float, Task]] = deque()
+        self.ready: deque[tuple[float, Task]] = deque()
         self._order = itertools.count()
         self._lock = threading.Lock()
 
@@ -57,7 +57,7 @@ class Agenda:
 
     def _enter(self, task: Task, due: float) -> None:
         if not due:
-            self._ready.append((due, task))
+            self.ready.append((due, task))
             return
         if len(self._later) > 2 * len(self._dues) + 1000:  # most of the heap no longer counts
             self._later = sorted(entry for entry in self._later if self._dues.get(entry[2]) == entry[0])
@@ -72,11 +72,11 @@ class Agenda:
             self._latest = time
             while self._later and self._later[0][0] <= time:
                 due, _, task = heapq.heappop(self._later)
-                self._ready.append((due, task))
+                self.ready.append((due, task))
             if self._driver.faults:
-                self._driver.faults.reorder_tasks(self._ready)
-            while self._ready and len(self.running) < limit:
-                due, task = self._ready.popleft()
+                self._driver.faults.reorder_tasks(self.ready)
+            while self.ready and len(self.running) < limit:
+                due, task = self.ready.popleft()
                 if self._dues.get(task) == due and task not in self.running:
                     del self._dues[task]
                     self.running.add(task)

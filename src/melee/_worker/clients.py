@@ -97,27 +97,27 @@ class Clients:
 
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
-        run_leased(self._host, timeout, functools.partial(self._hear, member, message), finish)
+        hear = functools.partial(self._hear, member, message)
+        run_leased(self._host, timeout, hear, finish, shares_commits=True)  # what a hook sends waits for the sync
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:
         room = member.room
         hook = "on_disconnect" if message is None else "on_message"
-        store = self._objects.store
         if message is None:
             self._rooms.remove(room.number, [member.stream])
             self._objects.feeds.invalidate(room.name)  # a watched method may list the clients
-        self._objects.recover()
-        while name := store.objects.name_of(room.number):
+        name: str | None = room.name
+        while name:
             room.name = name
-            class_name = name.partition("/")[0]
-            built = self._host.program.classes.get(class_name)
+            built = self._host.program.classes.get(name.partition("/")[0])
             if built and hook not in built.interface.methods:
                 return
-            with Visit(self._objects, room.name) as obj:
+            with Visit(self._objects, name) as obj:
                 self._steps.catch_up(obj)
-                if obj.number == room.number:  # otherwise it was destroyed or renamed before the visit began
+                if obj.number == room.number:
                     return self._tell(obj, member, message)
+            name = self._objects.store.objects.name_of(room.number)  # it has been destroyed or renamed
 
     def _tell(self, obj: LoadedObject, member: Member, message: str | bytes | None) -> None:
         """A message that the object cannot take raises, which closes its sender. A disconnect waits for a resume."""

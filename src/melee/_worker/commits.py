@@ -11,12 +11,24 @@ from typing import cast
 
 from .._base import Damaged, Outage
 from .._sqlite import Wal
-from .._storage import Store, StoreView, Task
+from .._storage import ObjectFile, Store, StoreView, Task
 from .._turns import DESTROYED, Broadcaster, Rooms
 from .agenda import Agenda, Sweeps
 from .attempts import Attempts
 from .feeds import Feeds
 from .loaded_object import LoadedObject
+
+
+def _apply_step(
+    store: Store, obj: LoadedObject, written: ObjectFile | None
+) -> tuple[float, int] | tuple[None, None] | None:
+    """Runs inside the store's transaction. Gives the object's first own job, unless that cannot have changed."""
+    if written:
+        written.commit_to(store)
+    effects = obj.effects
+    if effects.statements:
+        effects.apply(store.db, obj.turn.name)
+    return store.jobs.first_own(obj.turn.name) if effects.may_change_own_queue else None
 
 
 class Committer:
@@ -45,90 +57,99 @@ class Committer:
         """The one place where a step becomes real: its pages and its effects enter the store in one transaction."""
         file = obj.file
         effects = obj.effects
-        store = self._store
-        if file and file.db.begun:
-            file.db.commit()
-        has_writes = bool(effects.statements or (file and file.has_writes))
-        if not has_writes and not effects.sends and not effects.joined:
-            return
-        # This step may have read from another app's store, and that must be on disk before this commit can be.
-        own_logs = 1 if obj.wal in obj.lease.seen else 0
-        if len(obj.lease.seen) > own_logs:
-            obj.lease.sync(but=obj.wal)
-        if isinstance(store, Store):
-            self._write(store, obj, has_writes)
-        vars(obj).update(effects.columns)
-        if effects.statements:
-            self._plan_what_follows(obj)
-        if effects.destroys:
-            obj.drop_step()
-        elif effects.statements or effects.sends or effects.joined:
-            effects.clear()
-        if has_writes:
+        written = file if file and file.end_step() and not effects.destroys else None
+        if written or effects.statements:
+            self._write(obj, written, has_writes=True)
+            if written:
+                written.committed()
+            if effects.statements:
+                self._follow_up(obj)
             self._feeds.note_write(obj.turn.name)
-        if obj.file:
-            obj.file.choose_journal()
+        elif effects.sends or effects.joined:
+            self._write(obj, None, has_writes=False)
+        if effects.sends or effects.joined:
+            effects.clear()
 
-    def _write(self, store: Store, obj: LoadedObject, has_writes: bool) -> None:
+    def _write(self, obj: LoadedObject, written: ObjectFile | None, *, has_writes: bool) -> None:
+        """`written` is the object's file, if that has pages to store."""
+        store = self._store
+        lease = obj.lease
+        effects = obj.effects
+        # This step may have read from another app's store, and that must be on disk before this commit can be.
+        if lease.seen and len(lease.seen) > (1 if obj.wal in lease.seen else 0):
+            lease.sync(but=obj.wal)
+        if not isinstance(store, Store):
+            return
         with store.lock:
-            obj.lease.check()  # the fence: whoever cancels a lease takes this lock before passing its turns on
+            lease.check()  # the fence: whoever cancels a lease takes this lock before passing its turns on
             if obj.wal is not store.wal:  # a sync has failed since the object was loaded, and the store was reopened
                 raise Outage("StorageError", cast(str, obj.wal and obj.wal.failure))
             if has_writes and not obj.is_void:
-                self._store_step(store, obj)
-            number = obj.number or 0  # an object that is only now being made has no clients
-            if obj.effects.joined:
-                self._rooms.add(number, obj.name, obj.effects.joined)
-            if obj.is_void:
-                obj.due = None
-                obj.commit = store.wal.commits
-                return self.end_streams([number], [obj.name], obj.wal, obj.commit)
-            if obj.effects.sends:
-                self._rooms.remove(number, obj.effects.closed)
-                self._broadcaster.send(obj.effects.sends, obj.wal, obj.last_seen())
-            if obj.effects.destroys:
-                self.end_streams([number], [obj.name], obj.wal, obj.commit)
-        if has_writes and obj.file and not obj.effects.destroys:
-            obj.file.committed()
+                self._store_step(store, obj, written)
+            if obj.is_void or effects.sends or effects.joined or effects.destroys:
+                self._tell_clients(store, obj)
 
-    def _store_step(self, store: Store, obj: LoadedObject) -> None:
-        if store.damage and obj.file and not obj.effects.destroys:
+    def _store_step(self, store: Store, obj: LoadedObject, written: ObjectFile | None) -> None:
+        effects = obj.effects
+        if store.damage and obj.file and not effects.destroys:
             damage = store.damage.get(obj.name)
             if damage:  # it was found during the step
                 raise Damaged(damage)
         try:
-            autocommit = not obj.effects.statements and obj.file is not None and obj.file.rewrites_one_row(store)
-            obj.due = store.write(self._apply, store, obj, autocommit=autocommit)
+            # A new object is stored at once, so that there is one to suspend if its first job kills the process.
+            if obj.lease.shares_commits and obj.number is not None:
+                first = store.write_shared(_apply_step, store, obj, written, first_job=effects.first_job)
+            else:
+                autocommit = not effects.statements and written is not None and written.rewrites_one_row(store)
+                first = store.write(_apply_step, store, obj, written, autocommit=autocommit)
         except Outage as outage:
             cause = outage.message.removeprefix(f"{store.path}: ")
             message = f"{store.folder.object_path(obj.name)}: {cause} (as its step went into {store.path})"
             if not store.folder.is_full():  # `status` sees a full disk for itself, and for only as long as it lasts
                 store.write_failure = message
             raise Outage(outage.remote_class, message) from outage.__cause__
+        if first:
+            obj.due, seq = first
+            timer = effects.timer
+            obj.first_timer = timer if timer and timer.seq == seq else None
         obj.commit = store.wal.commits
         store.write_failure = None
 
-    @staticmethod
-    def _apply(store: Store, obj: LoadedObject) -> float | None:
-        """Runs inside the store's transaction. Gives the time at which the object's first own job is then due."""
-        if obj.file and obj.file.has_writes and not obj.effects.destroys:
-            obj.file.commit_to(store)
-        if not obj.effects.statements:
-            return obj.due
-        obj.effects.apply(obj.name)
-        return store.jobs.first_due(obj.name) if obj.effects.may_change_own_queue else obj.due
+    def _tell_clients(self, store: Store, obj: LoadedObject) -> None:
+        effects = obj.effects
+        number = obj.number or 0  # an object that is only now being made has no clients
+        if effects.joined:
+            self._rooms.add(number, obj.name, effects.joined)
+        if obj.is_void:
+            obj.due = None
+            obj.commit = store.wal.commits
+        elif effects.sends:
+            if effects.closed:
+                self._rooms.remove(number, effects.closed)
+            self._broadcaster.send(effects.sends, obj.wal, obj.last_seen())
+        if obj.is_void or effects.destroys:
+            self.end_streams([number], [obj.name], obj.wal, obj.commit)
 
-    def _plan_what_follows(self, obj: LoadedObject) -> None:
+    def _follow_up(self, obj: LoadedObject) -> None:
+        """Brings the object up to date with its committed effects, plans what they lead to, and clears them."""
+        effects = obj.effects
+        for column, value in effects.columns.items():
+            setattr(obj, column, value)
         self.plan_own_jobs(obj)
-        if obj.effects.may_drop_operations:
+        if effects.may_drop_operations:
             self._attempts.drop_gone()
-        for task in dict.fromkeys(obj.effects.tasks):
-            self._agenda.plan(task, 0)
-        if obj.effects.destroys:  # messages may have been waiting while it was suspended
+        if effects.tasks:
+            obj.turn.is_passing = False  # an operation or a reply may soon need it again
+            for task in dict.fromkeys(effects.tasks):
+                self._agenda.plan(task, 0)
+        if effects.expires is not None:
+            self._sweeps.plan(effects.expires)
+        if effects.destroys:  # messages may have been waiting while it was suspended
             self.has_destroyed = True
             self._agenda.plan(Task("inbox", obj.name), 0)
-        if obj.effects.expires is not None:
-            self._sweeps.plan(obj.effects.expires)
+            obj.drop_step()
+        else:
+            effects.clear()
 
     def plan_own_jobs(self, obj: LoadedObject) -> None:
         if obj.due is not None and not obj.suspension:

@@ -68,9 +68,11 @@ class Feeds:
         self._lock = threading.Lock()
         self._groups: weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[str, Feed]]
         self._groups = weakref.WeakValueDictionary()
+        self.is_used = False  # whether there has ever been a feed, which is far quicker to ask than `_groups`
 
     def feed(self, name: str, method: str, args: list[Json], view: str | None) -> Feed:
         with self._lock:
+            self.is_used = True
             group = self._groups.setdefault(name, weakref.WeakValueDictionary())
             feed = Feed(name, method, args, view, group, self._broadcaster)
             return group.setdefault(dumps([method, args, view]), feed)
@@ -82,7 +84,7 @@ class Feeds:
             return [feed for group in self._groups.values() for feed in group.values()]
 
     def invalidate(self, name: str) -> None:
-        if self._groups and name in self._groups:
+        if name in self._groups:
             with self._lock:
                 feeds = list(self._groups.get(name, {}).values())
             for feed in feeds:
@@ -97,5 +99,5 @@ class Feeds:
             feed.show(DESTROYED, wal, commit)
 
     def note_write(self, name: str) -> None:
-        if self._groups and not refreshing.is_active:
+        if self.is_used and not refreshing.is_active:
             self.invalidate(name)

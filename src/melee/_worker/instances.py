@@ -40,7 +40,8 @@ class Instances:
         is_ready = obj.instance is not None and obj.built is self._host.program.classes.get(obj.turn.class_name)
         if not obj.suspension and not is_ready:
             built = self.instantiate(obj)
-            if error := failure_of(self._load, obj, built, job):
+            has_hooks = built.loads or built.projection
+            if has_hooks and (error := failure_of(self._load, obj, built, job)):
                 suspend_object(self._objects, obj, {"type": "Activation"}, error)
         if obj.suspension:
             raise suspended_error(obj, parse_suspension(obj.suspension))
@@ -67,6 +68,7 @@ class Instances:
         if obj.built is not built:
             file = self._objects.open_file(obj, built.image)
             obj.instance = None
+            file.db.forget_values()  # which a migration may change
             try:
                 if obj.number is None:  # a new object's migrations commit with its setup
                     if built not in self._compared:

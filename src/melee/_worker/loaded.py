@@ -8,6 +8,7 @@ and the next visitor loads it anew. A thread that is stuck keeps its dropped obj
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections import OrderedDict
@@ -28,6 +29,7 @@ from .loaded_object import LoadedObject, ObjectTurn
 from .timeline import Timeline
 
 _PAGE_CACHE_BYTES = 2**21  # about the most that SQLite caches for one connection
+_PASSING_PER_KEPT = 32
 
 
 class Visit:
@@ -62,6 +64,8 @@ class Visit:
         try:
             self.objects.leave(self.obj, keep=error is None)
             lease = self.lease
+            if self.answers:  # a call that has returned survives the process, and so does all that it has seen
+                self.objects.store.commit_shared()
             if lease.seen and (self.owns_lease or (self.answers and not lease.is_request and not lease.turns)):
                 lease.sync()
         finally:
@@ -107,6 +111,7 @@ class LoadedObjects:
         self._timeline = timeline
         self._visited: dict[str, ObjectTurn] = {}
         self._idle: OrderedDict[str, ObjectTurn] = OrderedDict()  # the least recently used first
+        self._passed = itertools.count()
         self._weight = 0  # of the idle turns, together
         # For each class, the connection of an evicted object. This needs no lock: a thread owns what it has popped.
         self._spares: dict[str, ObjectFile] = {}
@@ -123,16 +128,22 @@ class LoadedObjects:
             lease.check()
             turn = self._visited.get(name)
             if turn is None:
-                turn = self._visited[name] = self._idle.pop(name) if name in self._idle else ObjectTurn(self, name)
+                turn = self._idle.pop(name, None)
+                if turn is None:
+                    turn = ObjectTurn(self, name, is_passing=lease.shares_commits and not lease.is_request)
+                self._visited[name] = turn
                 self._weight -= turn.weight
             must_wait = turn.join(lease)
+            obj = turn.object
         if must_wait:
             turn.wait(lease)
-        try:
-            obj = self.load(turn, lease)
-        except BaseException:
-            turn.release(lease)
-            raise
+        if must_wait or obj is None or obj.is_stale or self.store.damage:
+            try:
+                obj = self.load(turn, lease)
+            except BaseException:
+                turn.release(lease)
+                raise
+        obj.lease = lease
         obj.arrived = arrived
         # In real time, an object that was idle for so long has been unloaded. A moved clock must do the same.
         if arrived - obj.visited >= IDLE_SECONDS:
@@ -175,11 +186,17 @@ class LoadedObjects:
         if obj is None or obj.is_stale:
             return ()
         turn.used = time.monotonic()
-        turn.weight = min(obj.file.size, _PAGE_CACHE_BYTES) if obj.file else 0
+        size = obj.file.size if obj.file else 0
+        turn.weight = size if size < _PAGE_CACHE_BYTES else _PAGE_CACHE_BYTES
         self._idle[turn.name] = turn
         self._weight += turn.weight
+        is_passing, turn.is_passing = turn.is_passing, False
         if len(self._idle) <= MOST_LOADED and self._weight <= MOST_CACHED:
             return ()
+        # Timers that go round more objects than fit would otherwise push out each one just before its next use. So
+        # an object that is passing goes first. A few stay, or one that is always busy would never get in.
+        if is_passing and next(self._passed) % _PASSING_PER_KEPT:
+            self._idle.move_to_end(turn.name, last=False)
         return self._evict(lambda _: len(self._idle) > MOST_LOADED or self._weight > MOST_CACHED)
 
     def _evict(self, goes: Callable[[ObjectTurn], bool]) -> list[LoadedObject]:

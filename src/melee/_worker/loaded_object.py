@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from .._objects import BuiltClass, Durable, StepSlot
-from .._storage import Effects, ObjectFile, StoreView
+from .._storage import Effects, ObjectFile, StoreView, Timer
 from .._turns import Lease, Turn, waits_lock
 from .timeline import Timeline
 
@@ -28,8 +28,9 @@ class _TurnTable(Protocol):
 class ObjectTurn(Turn):
     """An object's turn, and what is loaded of it. `waits_lock` guards every attribute."""
 
-    def __init__(self, table: _TurnTable, name: str) -> None:
+    def __init__(self, table: _TurnTable, name: str, *, is_passing: bool) -> None:
         super().__init__(name)
+        self.is_passing = is_passing  # whether it was loaded for a firing or a message, and nothing more is expected
         self.table = table
         self.class_name = name.partition("/")[0]
         self.object: LoadedObject | None = None
@@ -52,14 +53,7 @@ class LoadedObject:
     """
 
     lease: Lease  # its visitor's
-    arrived = 0.0  # when that visitor came, which may be long before its turn
-    visited = math.inf  # when the previous visitor came
-    file: ObjectFile | None = None  # opened when it is first needed
-    built: BuiltClass | None = None  # the version of its class that the file has been migrated for
-    instance: Durable | None = None
-    slot: StepSlot  # of that instance
-    is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed under it
-    is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
+    slot: StepSlot  # of its instance
 
     def __init__(self, turn: ObjectTurn, store: StoreView, timeline: Timeline) -> None:
         self.turn = turn
@@ -67,6 +61,14 @@ class LoadedObject:
         self.effects = Effects(store, timeline.on_job)
         self.commit = store.wal.commits if store.wal else 0  # the last commit that may have changed the object
         self.number, self.suspension, self.projection, self.shape, self.due = store.objects.row(turn.name)
+        self.first_timer: Timer | None = None  # the first job of its own queue, if that is a timer that it has just set
+        self.arrived = 0.0  # when its visitor came, which may be long before its turn
+        self.visited = math.inf  # when the previous visitor came
+        self.file: ObjectFile | None = None  # opened when it is first needed
+        self.built: BuiltClass | None = None  # the version of its class that the file has been migrated for
+        self.instance: Durable | None = None
+        self.is_stale = False  # whether it is to be loaded anew for its next visit, as when the store has changed
+        self.is_void = False  # whether a reset deleted it during this visit, so that its commits are discarded
 
     @property
     def name(self) -> str:

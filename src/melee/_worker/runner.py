@@ -79,7 +79,8 @@ class Runner:
                 then()
 
         work, _ = self._kinds[task.kind]
-        run_leased(self._worker, None, functools.partial(work, task.subject), finish)
+        can_run_again = task.kind in ("own", "inbox")
+        run_leased(self._worker, None, functools.partial(work, task.subject), finish, shares_commits=can_run_again)
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         try:

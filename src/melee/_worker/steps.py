@@ -13,6 +13,7 @@ A setup is a commit of its own, in `Instances.create`. What a job's failure lead
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
@@ -102,7 +103,9 @@ class Steps:
         newest = next(self._store.serial)
         start = FIRST
         while obj.due is not None and obj.due <= time and not obj.suspension:
-            job = self._store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
+            job: Timer | Message | None = obj.first_timer
+            if job is None or job.due < start or (job.seq or 0) > newest:
+                job = self._store.jobs.next_own(obj.name, start, time, newest, only_timers=only_timers)
             if job is None:
                 return
             yield job
@@ -124,11 +127,13 @@ class Steps:
         """Performs or delivers a stored job, unless that is known to kill the process."""
         verdict = self.suspects.verdict(job) if job.seq in self.suspects.deaths else None
         if verdict is None:
+            self._store.commit_job(job.seq or 0)
             self.suspects.run(job, how, obj, job)
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
         else:
             self.handle_failure(obj, job, verdict)
+            self._store.commit_shared()  # before its deaths are forgotten
             self.suspects.clear(job.seq)
 
     def deliver(self, obj: LoadedObject, job: Message) -> StoredReply:
@@ -156,7 +161,7 @@ class Steps:
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
             result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
-            if isinstance(job, Timer):
+            if isinstance(job, Timer) and logger.isEnabledFor(logging.INFO):
                 logger.info("timer %s -> %s", printable(obj.name), job.method)
             return {"status": "Accepted", "value": result}
         except InjectedCrash:
