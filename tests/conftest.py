@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from form import FORM, HOME, MELEE_FILE
-from support import EMULATED, POSIX, Project
+from support import POSIX, Project
 
 import melee
 
@@ -36,8 +36,6 @@ def _reason_to_skip(item):
         return f"it needs POSIX: {mark.args[0]}"
     if "1" not in (os.environ.get("MELEE_CI"), os.environ.get("MELEE_LONG")) and _is_slow(item):
         return "it is slow, and runs with MELEE_CI=1"
-    if EMULATED and item.get_closest_marker("heavy"):
-        return "it is heavy, and MELEE_EMULATED=1 leaves it out"
     return None
 
 

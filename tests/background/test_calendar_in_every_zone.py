@@ -119,7 +119,6 @@ def an_endless_search_fails():
 
 
 @pytest.mark.parametrize(("tz", "change"), distinct_changes())
-@pytest.mark.heavy
 def test_timers_fire_as_the_reference_says_through_a_change_and_when_they_are_set_near_it(tz, change):
     start, end = change - 7 * HOUR, change + 7 * HOUR
     expected = reference(tz, start, end + 8 * DAY)

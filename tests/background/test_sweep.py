@@ -149,7 +149,6 @@ def test_the_sweep_keeps_what_makes_a_delivery_once_however_long_its_sender_is_a
     crash_at_every_commit(app, lambda box: (Absent.get("a").send(), box.settle()), verify)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_under_steady_traffic_for_a_week_the_data_stops_growing():
     sizes = []

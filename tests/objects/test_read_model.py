@@ -317,7 +317,6 @@ def test_a_projection_that_cannot_be_rebuilt_refuses_questions_and_reindex_names
     assert ids(order_by="fare") == "abdc"
 
 
-@pytest.mark.heavy
 def test_a_question_waits_for_the_rebuild_however_many_objects_there_are(sandbox):
     for n in range(1001):
         Ride.get(str(n)).set({"status": "riding"})

@@ -34,7 +34,6 @@ def melee_app():
     return APP
 
 
-@pytest.mark.heavy
 def test_any_json_value_survives_a_call_and_storage(sandbox):
     @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(st.recursive(scalars, lambda each: st.lists(each) | st.dictionaries(st.text(), each), max_leaves=8))

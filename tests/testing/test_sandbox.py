@@ -288,7 +288,6 @@ def count_descriptors():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_a_thousand_sandboxes_leave_no_data_thread_descriptor_or_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     gc.collect()

@@ -264,7 +264,6 @@ def test_a_wrong_app_passes_with_no_seed_and_is_caught_within_fifty_by_a_report_
 
 
 @pytest.mark.parametrize("liberty", WRONG_APPS)
-@pytest.mark.heavy
 def test_the_mended_app_passes_under_many_seeds(liberty):
     app, test = WRONG_APPS[liberty](mended=True)
     assert [report for seed in SEEDS[:15] if (report := failure(app, test, seed))] == []
