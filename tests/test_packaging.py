@@ -203,7 +203,7 @@ def test_an_install_serves_the_example_with_its_inspector(outside, installed):
 
 @pytest.mark.slow
 def test_an_install_makes_a_new_app_that_passes_its_tests(outside, installed):
-    assert "cd shop && melee dev" in outside.run(installed / "melee", "new", "shop").stdout
+    assert "cd shop\n  melee dev" in outside.run(installed / "melee", "new", "shop").stdout
     tested = outside.run(installed / "python", "-P", "-m", "pytest", cwd=outside.root / "shop")
     assert "2 passed in" in tested.stdout, tested.stdout + tested.stderr
 

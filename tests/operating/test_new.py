@@ -18,7 +18,7 @@ def assert_its_tests_pass(app):
 
 def test_a_new_app_serves_a_page_keeps_a_note_has_a_timer_and_passes_its_tests(project):
     done = project.melee("new", "my shop")
-    assert done.returncode == 0 and "cd 'my shop' && melee dev" in done.stdout
+    assert done.returncode == 0 and "cd 'my shop'\n  melee dev" in done.stdout
     app = Project(project.root / "my shop")
     assert {name.rpartition(".")[2] for name in files(app.root)} >= {"py", "sql", "html"}
     assert not (app.root / "melee.py").exists()
@@ -38,7 +38,7 @@ def test_a_copied_melee_py_comes_along_and_is_all_that_the_app_needs(project):
     app = Project(project.root / "shop")
     del project.env["PYTHONPATH"], app.env["PYTHONPATH"]
     done = project.run(sys.executable, "melee.py", "new", "shop")
-    assert "cd shop && python melee.py" in done.stdout
+    assert "cd shop\n  python melee.py" in done.stdout
     assert (app.root / "melee.py").read_bytes() == (project.root / "melee.py").read_bytes()
     assert_its_tests_pass(app)
 

@@ -55,9 +55,8 @@ class Commands:
     def new(self, dir: str) -> int:
         """Write a small working app into DIR. Nothing is overwritten."""
         files, command = write_starter_app(dir)
-        return self._report(
-            {"files": files}, f"Made an app in {dir}. Start it with: cd {system.command_line(dir)} && {command}"
-        )
+        steps = f"  cd {system.command_line(dir)}\n  {command}"  # on two lines, since PowerShell 5 has no &&
+        return self._report({"files": files}, f"Made an app in {dir}. Start it with:\n{steps}")
 
     def build(self) -> int:
         """Report every fault in the app, and write the callable methods to objects.pyi."""
