@@ -21872,10 +21872,14 @@ def shut_socket(sock: socket.socket, how: int) -> None:
 # which costs half of what a task for each would. Elsewhere each socket has a task of Trio's.
 
 _Receive = Callable[[], None]
+_SEND_AGAIN_SECONDS = 1
 
 
 class Poller(Protocol):
-    """Only the thread that is reading uses it. That is Trio's, unless `has_arrivals` lets another take over."""
+    """Only the thread that is reading uses it. That is Trio's, unless `has_arrivals` lets another take over.
+
+    `wait_to_send` is for any task of Trio's.
+    """
 
     def register(self, sock: socket.socket, receive: _Receive) -> None: ...
 
@@ -21889,6 +21893,9 @@ class Poller(Protocol):
 
     def has_arrivals(self, milliseconds: int) -> bool:
         """For a thread other than Trio's: whether a socket is readable, and there is no connection to accept."""
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        """Returns once a send is worth trying again. It may then take nothing, or find that the socket is shut."""
 
     def close(self) -> None: ...
 
@@ -21924,6 +21931,9 @@ class _SelectorPoller:
 
     def has_arrivals(self, milliseconds: int) -> bool:
         return bool(self._arrivals.poll(milliseconds) == [(self._number, self._readable)])
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        await trio.lowlevel.wait_writable(sock)
 
     def close(self) -> None:
         self._selector.close()
@@ -21973,6 +21983,11 @@ class _TaskPoller:
 
     def has_arrivals(self, milliseconds: int) -> bool:
         return False
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        """Winsock's shutdown only refuses later sends. It is not said to end a wait, which could so last for ever."""
+        with trio.move_on_after(_SEND_AGAIN_SECONDS):
+            await trio.lowlevel.wait_writable(sock)
 
     def close(self) -> None:
         for sock in list(self._receivers):
@@ -23087,7 +23102,7 @@ class StreamTransport:
 
     async def _drain(self, backlog: deque[bytes | memoryview]) -> None:
         while self._send_some(backlog):
-            await trio.lowlevel.wait_writable(self._connection.sock)
+            await self._server.poller.wait_to_send(self._connection.sock)
         self.stream.drained()
 
     def _send_some(self, backlog: deque[bytes | memoryview]) -> bool:
@@ -23379,14 +23394,14 @@ class Connection:
     async def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            self.deadline = time.monotonic() + self.server.timeout
-            self.state = "writing"
             sent = self.try_send(rest)
             if sent is None:
                 raise BrokenPipeError
+            if sent:
+                self.deadline = time.monotonic() + self.server.timeout
             rest = rest[sent:]
             if rest:
-                await trio.lowlevel.wait_writable(self.sock)
+                await self.server.poller.wait_to_send(self.sock)
 
     async def _send_file(self, part: FilePart) -> None:
         size = part.size

@@ -204,14 +204,14 @@ class Connection:
     async def _send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            self.deadline = time.monotonic() + self.server.timeout
-            self.state = "writing"
             sent = self.try_send(rest)
             if sent is None:
                 raise BrokenPipeError
+            if sent:
+                self.deadline = time.monotonic() + self.server.timeout
             rest = rest[sent:]
             if rest:
-                await trio.lowlevel.wait_writable(self.sock)
+                await self.server.poller.wait_to_send(self.sock)
 
     async def _send_file(self, part: FilePart) -> None:
         size = part.size

@@ -13,10 +13,14 @@ from typing import Any, Protocol, cast
 from .._base import selectors, socket, trio
 
 _Receive = Callable[[], None]
+_SEND_AGAIN_SECONDS = 1
 
 
 class Poller(Protocol):
-    """Only the thread that is reading uses it. That is Trio's, unless `has_arrivals` lets another take over."""
+    """Only the thread that is reading uses it. That is Trio's, unless `has_arrivals` lets another take over.
+
+    `wait_to_send` is for any task of Trio's.
+    """
 
     def register(self, sock: socket.socket, receive: _Receive) -> None: ...
 
@@ -30,6 +34,9 @@ class Poller(Protocol):
 
     def has_arrivals(self, milliseconds: int) -> bool:
         """For a thread other than Trio's: whether a socket is readable, and there is no connection to accept."""
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        """Returns once a send is worth trying again. It may then take nothing, or find that the socket is shut."""
 
     def close(self) -> None: ...
 
@@ -65,6 +72,9 @@ class _SelectorPoller:
 
     def has_arrivals(self, milliseconds: int) -> bool:
         return bool(self._arrivals.poll(milliseconds) == [(self._number, self._readable)])
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        await trio.lowlevel.wait_writable(sock)
 
     def close(self) -> None:
         self._selector.close()
@@ -114,6 +124,11 @@ class _TaskPoller:
 
     def has_arrivals(self, milliseconds: int) -> bool:
         return False
+
+    async def wait_to_send(self, sock: socket.socket) -> None:
+        """Winsock's shutdown only refuses later sends. It is not said to end a wait, which could so last for ever."""
+        with trio.move_on_after(_SEND_AGAIN_SECONDS):
+            await trio.lowlevel.wait_writable(sock)
 
     def close(self) -> None:
         for sock in list(self._receivers):

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from typing import Protocol
 
-from .._base import KEEP_ALIVE_SECONDS, MAX_UNSENT, log_failure, socket, trio
+from .._base import KEEP_ALIVE_SECONDS, MAX_UNSENT, log_failure, socket
 from .._turns import Close, Lease, Outgoing, Stream
 from .._web import Answer, Request, pull_chunks
 from .._worker import Owner
@@ -76,7 +76,7 @@ class StreamTransport:
 
     async def _drain(self, backlog: deque[bytes | memoryview]) -> None:
         while self._send_some(backlog):
-            await trio.lowlevel.wait_writable(self._connection.sock)
+            await self._server.poller.wait_to_send(self._connection.sock)
         self.stream.drained()
 
     def _send_some(self, backlog: deque[bytes | memoryview]) -> bool:
