@@ -782,6 +782,7 @@ class System(abc.ABC):
     sqlite_vfs: str  # the name of SQLite's own
     open_files_stay_put = False  # whether a file that is open can be neither deleted nor renamed
     has_fine_clocks = True  # whether waits and processor time go by less than a millisecond
+    lock_lingers_seconds = 0.2  # how long the lock of a process that has been killed is waited for
 
     # Files
 
@@ -806,6 +807,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def delete(self, path: str, *, waits: bool = True) -> None:
         """It `waits` a moment for a program that has the file open, where that is an obstacle."""
+
+    def is_held(self, path: str) -> bool:
+        """Whether a file could not be renamed now, because a program has it open."""
+        return False
 
     def is_in_use(self, error: OSError) -> bool:
         """Whether a rename or a deletion may have failed only because a file is open."""
@@ -1251,7 +1256,7 @@ else:
                 offset += written
 
         def rename(self, old: str, new: str) -> None:
-            os.rename(old, new)
+            os.rename(old, new)  # by macOS's rename(2) too, `new` always exists, even if the system crashes meanwhile
 
         def delete(self, path: str, *, waits: bool = True) -> None:
             os.unlink(path)
@@ -1297,7 +1302,7 @@ else:
             except OSError as error:
                 if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
                     raise
-                os.fsync(descriptor)
+                os.fsync(descriptor)  # as SQLite's os_unix.c does, for a file system that has no full sync
 
         def sync_in_batch(self, descriptor: int) -> None:
             if sys.platform == "darwin":
@@ -1332,6 +1337,9 @@ else:
             finally:
                 os.close(descriptor)
 
+        # By macOS's flock(2), as on Linux, such a lock belongs to an open file, and a forked child shares it.
+        # Its sys_flock, in kern_descrip.c, takes a folder too, and does not ask that the file be open for writing.
+
         def lock_file(self, descriptor: int, kind: LockKind) -> bool:
             try:
                 fcntl.flock(descriptor, _FILE_LOCKS[kind] | fcntl.LOCK_NB)
@@ -1349,11 +1357,13 @@ else:
                     fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
 
         # SQLite's locks belong to the process, which loses them if it closes the file anywhere. Ours are "open file
-        # description" locks, which conflict with SQLite's even within one process.
+        # description" locks, which conflict with SQLite's even within one process. macOS's fcntl(2) describes both
+        # kinds, and gives the order of the fields in its struct flock. Its kern_lockf.c overlooks only the locks of the
+        # same holder, and a process and an open file are two holders.
 
         def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
             is_free = self._lock_description(descriptor, kind, start, length)
-            if is_free is None:  # on the BSDs, a lock on a whole file counts as a lock on all of its bytes
+            if is_free is None:  # on the BSDs, flock's lock blocks a lock on any bytes (F_GETLK in macOS's fcntl(2))
                 return self.lock_file(descriptor, kind)
             return is_free
 
@@ -1474,13 +1484,14 @@ _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|
 _NO_FLUSH_OF_FOLDER = (1, 5, 50)  # ERROR_INVALID_FUNCTION, ERROR_ACCESS_DENIED and ERROR_NOT_SUPPORTED
 _ERROR_LOCK_VIOLATION = 33
 _ERROR_HANDLE_EOF = 38
+_DELETE = 0x10000
 _GENERIC_WRITE = 0x40000000
 _SHARE_ALL = 7
 _OPEN_EXISTING = 3
 _FILE_FLAG_BACKUP_SEMANTICS = 0x02000000
 _LOCKFILE_FAIL_IMMEDIATELY = 1
 _LOCKFILE_EXCLUSIVE_LOCK = 2
-_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
+_TAKES_CODES = 1 | 4  # ENABLE_PROCESSED_OUTPUT and ENABLE_VIRTUAL_TERMINAL_PROCESSING
 _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION = 9
 _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
 
@@ -1512,8 +1523,29 @@ else:
             raise ctypes.WinError(ctypes.get_last_error())
 
     def _overlapped(offset: int) -> object:
-        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts."""
+        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts (ReadFile).
+
+        Its page lists Internal and InternalHigh, the two halves of the offset with the lower first, and hEvent. Those
+        that are not used must be zero.
+        """
         return ctypes.create_string_buffer(struct.pack("PPQP", 0, 0, offset, 0))
+
+    @contextlib.contextmanager
+    def _opened_handle(path: str, access: int) -> Iterator[int]:
+        """A handle that is in nobody's way. Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW)."""
+
+        def create() -> int:
+            how = access, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
+            handle: int = _kernel32().CreateFileW(path, *how)
+            if handle == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            return handle
+
+        handle = _patiently(create)
+        try:
+            yield handle
+        finally:
+            _call_kernel("CloseHandle", handle)
 
     def _transfer(function: str, descriptor: int, buffer: object, size: int, offset: int) -> int:
         """ReadFile or WriteFile. Gives the number of bytes."""
@@ -1540,6 +1572,9 @@ else:
         sqlite_vfs = "win32"
         open_files_stay_put = True
         has_fine_clocks = False  # a thread's time steps by 15.6 ms, and CPython rounds its waits down to milliseconds
+        # A kill only starts a process's end (TerminateProcess), and its locks are then freed as "available system
+        # resources" allow (LockFileEx). Neither page gives a time. Its pid is no guide, since it looks alive at first.
+        lock_lingers_seconds = 3.0
 
         def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
             return _patiently(os.open, path, flags | os.O_BINARY, mode)
@@ -1560,7 +1595,8 @@ else:
                 offset += written
 
         def rename(self, old: str, new: str) -> None:
-            if os.path.isdir(new) and not os.path.samefile(old, new):  # MoveFileExW replaces no folder
+            """`os.replace` is MoveFileExW, which replaces a file but no folder (FILE_RENAME_INFORMATION)."""
+            if os.path.isdir(new) and not os.path.samefile(old, new):
                 _patiently(os.rmdir, new)
             _patiently(os.replace, old, new)
 
@@ -1569,6 +1605,15 @@ else:
                 _patiently(os.unlink, path)
             else:
                 os.unlink(path)
+
+        def is_held(self, path: str) -> bool:
+            """A rename needs DELETE access (FILE_RENAME_INFORMATION).
+
+            That is refused while any handle of the file lacks FILE_SHARE_DELETE (CreateFileW).
+            """
+            with contextlib.suppress(PermissionError), _opened_handle(path, _DELETE):
+                return False
+            return True
 
         def is_replaced(self, path: str, opened: os.stat_result) -> bool:
             return False  # an open file stays put
@@ -1587,27 +1632,14 @@ else:
             _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
 
         def sync_path(self, path: str, *, in_batch: bool = False) -> None:
-            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW).
-
-            NtFlushBuffersFileEx implies that a folder can be flushed, but no page says that a rename is then on disk.
-            """
+            """NtFlushBuffersFileEx implies that a folder can be flushed. No page says that a rename is then on disk."""
             try:
-                handle = _patiently(self._open_to_flush, path)
-                try:
+                with _opened_handle(path, _GENERIC_WRITE) as handle:
                     _call_kernel("FlushFileBuffers", handle)
-                finally:
-                    _call_kernel("CloseHandle", handle)
             except OSError as error:
                 # Some file systems flush no folder, and a user may not write to C:\. SQLite flushes none on Windows.
                 if error.winerror not in _NO_FLUSH_OF_FOLDER or not os.path.isdir(path):
                     raise
-
-        def _open_to_flush(self, path: str) -> int:
-            how = _GENERIC_WRITE, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
-            handle: int = _kernel32().CreateFileW(path, *how)
-            if handle == -1:
-                raise ctypes.WinError(ctypes.get_last_error())
-            return handle
 
         def lock_file(self, descriptor: int, kind: LockKind) -> bool:
             return self.lock_bytes(descriptor, kind, _FILE_LOCK_AT, 1)
@@ -1716,7 +1748,9 @@ else:
         def _end_children_with_us(self) -> None:
             """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
             job = _kernel32().CreateJobObjectW(None, None)
-            limits = struct.pack("qqINNINII6Q4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
+            # That flag needs a JOBOBJECT_EXTENDED_LIMIT_INFORMATION. It has the nine basic limits, six counters of I/O
+            # and four sizes of memory. LimitFlags is the third field, and says which of the others count.
+            limits = struct.pack("qqINNINII 6Q 4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
             with contextlib.suppress(OSError):  # the child then outlives a kill of this process
                 _call_kernel(
                     "SetInformationJobObject", job, _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION, limits, len(limits)
@@ -1727,12 +1761,15 @@ else:
             return bool(select.select([sock], [], [], 0)[0])
 
         def is_terminal(self, stream: TextIO) -> bool:
-            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode)."""
+            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode).
+
+            The modes are those of a screen buffer. On an input handle the same bits mean other things.
+            """
             mode = ctypes.c_ulong()
             try:
                 handle = msvcrt.get_osfhandle(stream.fileno())
                 _call_kernel("GetConsoleMode", handle, ctypes.byref(mode))
-                _call_kernel("SetConsoleMode", handle, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+                _call_kernel("SetConsoleMode", handle, mode.value | _TAKES_CODES)
             except (OSError, ValueError):
                 return False
             return True
@@ -4719,7 +4756,7 @@ class Folder(Directory):
         self._sync(self.path)  # before anything else is there
 
     def claim(self, role: str, timeout: float = 10.0) -> None:
-        """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
+        """Becomes the owner. It waits up to `timeout` for a command, but for a server only in case it has died."""
         self.prepare()
         with disk_errors(self / "lock"):
             descriptor = system.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
@@ -4727,7 +4764,7 @@ class Folder(Directory):
         started = time.monotonic()
         while not system.lock_file(descriptor, "exclusive"):
             owner = self._read_owner()
-            patience = min(0.2, timeout) if "port" in owner else timeout
+            patience = min(system.lock_lingers_seconds, timeout) if "port" in owner else timeout
             if time.monotonic() - started >= patience:
                 os.close(descriptor)
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""
@@ -9224,13 +9261,9 @@ class Restore:
         os.rmdir(moved)
 
     def _refuse_open_database(self, name: str) -> None:
-        """Where an open file stays in its place, renaming it to itself shows whether it is open."""
         path = self.folder / name
-        if system.open_files_stay_put and self.folder.exists(path):
-            try:
-                system.rename(path, path)
-            except PermissionError:
-                raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409) from None
+        if self.folder.exists(path) and system.is_held(path):
+            raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409)
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""

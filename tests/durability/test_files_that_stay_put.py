@@ -26,6 +26,7 @@ RULES = """
         return call
 
     internals.system.open_files_stay_put = True
+    internals.system.is_held = lambda path: os.path.abspath(path) in HELD
     os.rename, os.unlink = ruled(os.rename, True), ruled(os.unlink, True)
     os.truncate, shutil.copyfile = ruled(os.truncate, False), ruled(shutil.copyfile, False)
 """

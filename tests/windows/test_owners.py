@@ -50,6 +50,19 @@ SCRIPT = """
             counter = Counter.get("a")
             print(counter.add(), "from", counter.host(), flush=True)
 """
+# It kills the folder's owner a moment after it has begun to ask for the lock, as if that lock were freed late.
+LATE_KILL = """
+    import json, sys
+
+    with open(".melee/lock") as lock:
+        kill = threading.Timer(0.7, os.kill, [json.load(lock)["pid"], 9])
+
+    def on_event(event, args):
+        if event == "open" and str(args[0]).endswith("lock") and args[2] & os.O_CREAT and not kill.ident:
+            kill.start()
+
+    sys.addaudithook(on_event)
+"""
 # It runs a command, and gives a Ctrl-C to all of their console once that has printed a line.
 CONSOLE = """
     import os, signal, subprocess, sys
@@ -86,6 +99,15 @@ def test_a_killed_server_loses_no_answered_write_and_no_timer(home):
     second = home.serve("serve", first.port, HOST="second")
     second.process.wait_for_output("sleeper has woken")
     assert [second.call("Counter", id, "add") for id in "ab"] == [6, 6]
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not IS_WINDOWS, reason="elsewhere a lock goes with its process")
+def test_a_server_starts_though_a_killed_one_is_slow_to_lose_its_lock(home):
+    home.write("app.py", APP)
+    assert home.serve("serve").call("Counter", "a", "add") == 1
+    home.write("app.py", APP + LATE_KILL)
+    assert home.serve("serve").call("Counter", "a", "add") == 2
 
 
 def test_a_second_server_on_the_same_data_is_refused(pulse, dev):

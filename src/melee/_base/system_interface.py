@@ -24,6 +24,7 @@ class System(abc.ABC):
     sqlite_vfs: str  # the name of SQLite's own
     open_files_stay_put = False  # whether a file that is open can be neither deleted nor renamed
     has_fine_clocks = True  # whether waits and processor time go by less than a millisecond
+    lock_lingers_seconds = 0.2  # how long the lock of a process that has been killed is waited for
 
     # Files
 
@@ -48,6 +49,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def delete(self, path: str, *, waits: bool = True) -> None:
         """It `waits` a moment for a program that has the file open, where that is an obstacle."""
+
+    def is_held(self, path: str) -> bool:
+        """Whether a file could not be renamed now, because a program has it open."""
+        return False
 
     def is_in_use(self, error: OSError) -> bool:
         """Whether a rename or a deletion may have failed only because a file is open."""

@@ -46,7 +46,7 @@ else:
                 offset += written
 
         def rename(self, old: str, new: str) -> None:
-            os.rename(old, new)
+            os.rename(old, new)  # by macOS's rename(2) too, `new` always exists, even if the system crashes meanwhile
 
         def delete(self, path: str, *, waits: bool = True) -> None:
             os.unlink(path)
@@ -92,7 +92,7 @@ else:
             except OSError as error:
                 if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
                     raise
-                os.fsync(descriptor)
+                os.fsync(descriptor)  # as SQLite's os_unix.c does, for a file system that has no full sync
 
         def sync_in_batch(self, descriptor: int) -> None:
             if sys.platform == "darwin":
@@ -127,6 +127,9 @@ else:
             finally:
                 os.close(descriptor)
 
+        # By macOS's flock(2), as on Linux, such a lock belongs to an open file, and a forked child shares it.
+        # Its sys_flock, in kern_descrip.c, takes a folder too, and does not ask that the file be open for writing.
+
         def lock_file(self, descriptor: int, kind: LockKind) -> bool:
             try:
                 fcntl.flock(descriptor, _FILE_LOCKS[kind] | fcntl.LOCK_NB)
@@ -144,11 +147,13 @@ else:
                     fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
 
         # SQLite's locks belong to the process, which loses them if it closes the file anywhere. Ours are "open file
-        # description" locks, which conflict with SQLite's even within one process.
+        # description" locks, which conflict with SQLite's even within one process. macOS's fcntl(2) describes both
+        # kinds, and gives the order of the fields in its struct flock. Its kern_lockf.c overlooks only the locks of the
+        # same holder, and a process and an open file are two holders.
 
         def lock_bytes(self, descriptor: int, kind: LockKind, start: int, length: int) -> bool:
             is_free = self._lock_description(descriptor, kind, start, length)
-            if is_free is None:  # on the BSDs, a lock on a whole file counts as a lock on all of its bytes
+            if is_free is None:  # on the BSDs, flock's lock blocks a lock on any bytes (F_GETLK in macOS's fcntl(2))
                 return self.lock_file(descriptor, kind)
             return is_free
 

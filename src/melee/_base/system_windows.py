@@ -39,13 +39,14 @@ _NO_FILE_NAME = r'(?is).*[\0-\x1f<>:"/\\|?*].*|.*[. ]|(con|conin\$|conout\$|prn|
 _NO_FLUSH_OF_FOLDER = (1, 5, 50)  # ERROR_INVALID_FUNCTION, ERROR_ACCESS_DENIED and ERROR_NOT_SUPPORTED
 _ERROR_LOCK_VIOLATION = 33
 _ERROR_HANDLE_EOF = 38
+_DELETE = 0x10000
 _GENERIC_WRITE = 0x40000000
 _SHARE_ALL = 7
 _OPEN_EXISTING = 3
 _FILE_FLAG_BACKUP_SEMANTICS = 0x02000000
 _LOCKFILE_FAIL_IMMEDIATELY = 1
 _LOCKFILE_EXCLUSIVE_LOCK = 2
-_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
+_TAKES_CODES = 1 | 4  # ENABLE_PROCESSED_OUTPUT and ENABLE_VIRTUAL_TERMINAL_PROCESSING
 _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION = 9
 _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
 
@@ -77,8 +78,29 @@ else:
             raise ctypes.WinError(ctypes.get_last_error())
 
     def _overlapped(offset: int) -> object:
-        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts."""
+        """An OVERLAPPED, which on a synchronous handle only says where a read, a write or a lock starts (ReadFile).
+
+        Its page lists Internal and InternalHigh, the two halves of the offset with the lower first, and hEvent. Those
+        that are not used must be zero.
+        """
         return ctypes.create_string_buffer(struct.pack("PPQP", 0, 0, offset, 0))
+
+    @contextlib.contextmanager
+    def _opened_handle(path: str, access: int) -> Iterator[int]:
+        """A handle that is in nobody's way. Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW)."""
+
+        def create() -> int:
+            how = access, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
+            handle: int = _kernel32().CreateFileW(path, *how)
+            if handle == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            return handle
+
+        handle = _patiently(create)
+        try:
+            yield handle
+        finally:
+            _call_kernel("CloseHandle", handle)
 
     def _transfer(function: str, descriptor: int, buffer: object, size: int, offset: int) -> int:
         """ReadFile or WriteFile. Gives the number of bytes."""
@@ -105,6 +127,9 @@ else:
         sqlite_vfs = "win32"
         open_files_stay_put = True
         has_fine_clocks = False  # a thread's time steps by 15.6 ms, and CPython rounds its waits down to milliseconds
+        # A kill only starts a process's end (TerminateProcess), and its locks are then freed as "available system
+        # resources" allow (LockFileEx). Neither page gives a time. Its pid is no guide, since it looks alive at first.
+        lock_lingers_seconds = 3.0
 
         def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
             return _patiently(os.open, path, flags | os.O_BINARY, mode)
@@ -125,7 +150,8 @@ else:
                 offset += written
 
         def rename(self, old: str, new: str) -> None:
-            if os.path.isdir(new) and not os.path.samefile(old, new):  # MoveFileExW replaces no folder
+            """`os.replace` is MoveFileExW, which replaces a file but no folder (FILE_RENAME_INFORMATION)."""
+            if os.path.isdir(new) and not os.path.samefile(old, new):
                 _patiently(os.rmdir, new)
             _patiently(os.replace, old, new)
 
@@ -134,6 +160,15 @@ else:
                 _patiently(os.unlink, path)
             else:
                 os.unlink(path)
+
+        def is_held(self, path: str) -> bool:
+            """A rename needs DELETE access (FILE_RENAME_INFORMATION).
+
+            That is refused while any handle of the file lacks FILE_SHARE_DELETE (CreateFileW).
+            """
+            with contextlib.suppress(PermissionError), _opened_handle(path, _DELETE):
+                return False
+            return True
 
         def is_replaced(self, path: str, opened: os.stat_result) -> bool:
             return False  # an open file stays put
@@ -152,27 +187,14 @@ else:
             _call_kernel("FlushFileBuffers", msvcrt.get_osfhandle(descriptor))
 
         def sync_path(self, path: str, *, in_batch: bool = False) -> None:
-            """Only FILE_FLAG_BACKUP_SEMANTICS opens a folder (CreateFileW).
-
-            NtFlushBuffersFileEx implies that a folder can be flushed, but no page says that a rename is then on disk.
-            """
+            """NtFlushBuffersFileEx implies that a folder can be flushed. No page says that a rename is then on disk."""
             try:
-                handle = _patiently(self._open_to_flush, path)
-                try:
+                with _opened_handle(path, _GENERIC_WRITE) as handle:
                     _call_kernel("FlushFileBuffers", handle)
-                finally:
-                    _call_kernel("CloseHandle", handle)
             except OSError as error:
                 # Some file systems flush no folder, and a user may not write to C:\. SQLite flushes none on Windows.
                 if error.winerror not in _NO_FLUSH_OF_FOLDER or not os.path.isdir(path):
                     raise
-
-        def _open_to_flush(self, path: str) -> int:
-            how = _GENERIC_WRITE, _SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
-            handle: int = _kernel32().CreateFileW(path, *how)
-            if handle == -1:
-                raise ctypes.WinError(ctypes.get_last_error())
-            return handle
 
         def lock_file(self, descriptor: int, kind: LockKind) -> bool:
             return self.lock_bytes(descriptor, kind, _FILE_LOCK_AT, 1)
@@ -281,7 +303,9 @@ else:
         def _end_children_with_us(self) -> None:
             """Children join their parent's job, which ends them as its last handle closes ("Job Objects")."""
             job = _kernel32().CreateJobObjectW(None, None)
-            limits = struct.pack("qqINNINII6Q4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
+            # That flag needs a JOBOBJECT_EXTENDED_LIMIT_INFORMATION. It has the nine basic limits, six counters of I/O
+            # and four sizes of memory. LimitFlags is the third field, and says which of the others count.
+            limits = struct.pack("qqINNINII 6Q 4N", 0, 0, _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE, *[0] * 16)
             with contextlib.suppress(OSError):  # the child then outlives a kill of this process
                 _call_kernel(
                     "SetInformationJobObject", job, _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION, limits, len(limits)
@@ -292,12 +316,15 @@ else:
             return bool(select.select([sock], [], [], 0)[0])
 
         def is_terminal(self, stream: TextIO) -> bool:
-            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode)."""
+            """`isatty` is true of NUL too. A console takes codes once it is told to (SetConsoleMode).
+
+            The modes are those of a screen buffer. On an input handle the same bits mean other things.
+            """
             mode = ctypes.c_ulong()
             try:
                 handle = msvcrt.get_osfhandle(stream.fileno())
                 _call_kernel("GetConsoleMode", handle, ctypes.byref(mode))
-                _call_kernel("SetConsoleMode", handle, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+                _call_kernel("SetConsoleMode", handle, mode.value | _TAKES_CODES)
             except (OSError, ValueError):
                 return False
             return True

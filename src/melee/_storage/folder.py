@@ -177,7 +177,7 @@ class Folder(Directory):
         self._sync(self.path)  # before anything else is there
 
     def claim(self, role: str, timeout: float = 10.0) -> None:
-        """Becomes the owner. It waits up to `timeout` for a command to let go, but hardly at all for a server."""
+        """Becomes the owner. It waits up to `timeout` for a command, but for a server only in case it has died."""
         self.prepare()
         with disk_errors(self / "lock"):
             descriptor = system.open(self / "lock", os.O_RDWR | os.O_CREAT, 0o644)
@@ -185,7 +185,7 @@ class Folder(Directory):
         started = time.monotonic()
         while not system.lock_file(descriptor, "exclusive"):
             owner = self._read_owner()
-            patience = min(0.2, timeout) if "port" in owner else timeout
+            patience = min(system.lock_lingers_seconds, timeout) if "port" in owner else timeout
             if time.monotonic() - started >= patience:
                 os.close(descriptor)
                 where = f" at http://{owner['host']}:{owner['port']}" if "port" in owner else ""

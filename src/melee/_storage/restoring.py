@@ -217,13 +217,9 @@ class Restore:
         os.rmdir(moved)
 
     def _refuse_open_database(self, name: str) -> None:
-        """Where an open file stays in its place, renaming it to itself shows whether it is open."""
         path = self.folder / name
-        if system.open_files_stay_put and self.folder.exists(path):
-            try:
-                system.rename(path, path)
-            except PermissionError:
-                raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409) from None
+        if self.folder.exists(path) and system.is_held(path):
+            raise BadInput(f"{path} is open in another program, so nothing was restored. Close it.", 409)
 
     def _can_write_app_db(self) -> bool:
         """Others may have app.db open, so it is written into if it can be, and otherwise replaced."""
