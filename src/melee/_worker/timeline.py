@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._base import Reject, headline_of, unfold_error
 from .._objects import UNKNOWN, Accepted, Client, Rejected, Unapplied
-from .._storage import Job, Message
+from .._storage import Job, Message, Timer
 from .._turns import Lease, this_thread
 from .feeds import refreshing
 
@@ -101,6 +101,22 @@ def _request_party(method: str, path: str) -> _Party:
     return "request", "the operator" if path.startswith("/_melee") else f"{method} {path}"
 
 
+def _forgotten_party(job: Job) -> _Party:
+    """Where a message or an operation comes from, as far as its own row says."""
+    if not isinstance(job, Message):
+        return "object", job.object
+    if job.sender:
+        return "object", job.sender
+    if job.receipt:
+        return "program", "an earlier melee.send"
+    return "program", "an earlier message's receiver" if job.reply else "an earlier operation"
+
+
+def _failed_send(name: str) -> tuple[str, str]:
+    """The key in `causes` of the `melee.send` that suspended an object. Its message had no number as it ran."""
+    return "failed send", name
+
+
 class _Origin:
     """Who has asked for the steps that one lease begins. They are all of one chain."""
 
@@ -151,8 +167,10 @@ class Trace:
         origin = timeline.origin()
         # A live page's refresh shows only if it fails. So do the calls of filters as that page connects again.
         self._is_hidden = refreshing.is_active or (not job and origin is not None and origin.is_hidden)
-        if self.seq or self.kind == "consumer":
-            self._follow_job(job, args)
+        if job and self.seq:
+            self._follow_job(job)
+        elif self.kind == "consumer":
+            self._follow_entry(args[0])
         elif caller := tracing.get():
             self._follow(caller)
         else:
@@ -173,31 +191,41 @@ class Trace:
         self.parent = cause.number
         self.source = cause.party
 
-    def _follow_job(self, job: Job | None, args: Sequence[Any]) -> None:
-        causes = self._timeline.causes
-        if job is None:  # a consumer's entry
-            name = f"{args[0].class_name}/{args[0].id}"
+    def _follow_job(self, job: Job) -> None:
+        cause = self._timeline.causes.get(self.seq)
+        if cause is None and isinstance(job, Message) and job.receipt:
+            cause = self._timeline.causes.pop(_failed_send(self.name), None)
+            is_retry = True
         else:
-            name = job.sender if isinstance(job, Message) and job.sender else job.object
-        cause = causes.get(self.seq or (name, self.method, args[0].at))
-        if job and job.kind == "timer":  # a firing starts a chain, or a repeating timer's would never end
-            self.chain = self._new_chain()
-            self.source = ("timer", "timer")
-            self.parent = cause.number if cause else None
-        elif cause and self.seq and cause.seq == self.seq:  # an earlier try, or the setup that it needed
-            self.chain = cause.chain
+            is_retry = cause is not None and cause.seq == self.seq  # the setup that this job needed counts as a try
+        if cause and is_retry:
+            self.chain = cause.chain or self._new_chain()
             self.parent = cause.parent
             self.source = cause.source
+        elif isinstance(job, Timer):  # a firing starts a chain, or a repeating timer's would never end
+            self.chain = self._new_chain()
+            self.source = ("timer", "timer")
+            # A firing that failed is set again by melee, perhaps during the call of another object's step.
+            self.parent = cause.number if cause and cause.name == self.name else None
         elif cause:
             self._follow(cause)
         else:
-            self.chain = self._new_chain()
-            self.parent = None
-            self.source = ("object", name)
-        if job:
-            self._timeline.remember(self.seq, self)  # as the cause of its reply
+            self._follow_forgotten(_forgotten_party(job))
+        self._timeline.remember(self.seq, self)  # as the cause of its reply
+
+    def _follow_entry(self, entry: Any) -> None:
+        name = f"{entry.class_name}/{entry.id}"
+        if cause := self._timeline.causes.get((name, self.method, entry.at)):
+            self._follow(cause)
         else:
-            self.args = [abridged(args[0].value)]
+            self._follow_forgotten(("object", name))
+        self.args = [abridged(entry.value)]
+
+    def _follow_forgotten(self, source: _Party) -> None:
+        """Begins a chain for a step whose cause the timeline does not have, as after a restart."""
+        self.chain = self._new_chain()
+        self.parent = None
+        self.source = source
 
     def _begin_chain(self, origin: _Origin | None, args: Sequence[Any]) -> None:
         if origin is None:
@@ -227,6 +255,8 @@ class Trace:
             self.is_refusal = isinstance(error, Reject)
             where = "".join(traceback.format_list([] if self.is_refusal else unfold_error(error)[0][-5:]))
             self.error = f"{abridged(headline_of(error), 500)}\n{where[-1500:]}".strip()
+            if self.kind == "message" and self.seq is None and not self.is_refusal:
+                self._timeline.remember(_failed_send(self.name), self)
             if self._is_hidden:
                 self.chain = self.chain or next(self._timeline.chains)
                 self._timeline.steps.append(self)
