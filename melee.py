@@ -165,7 +165,7 @@ from typing import (
     get_args,
     overload,
 )
-from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlencode, urlsplit
 
 import apsw
 
@@ -17195,6 +17195,11 @@ _TROUBLE_TEXTS = {
 }
 
 
+class Trouble(NamedTuple):
+    sentence: str
+    cause: str | None = None
+
+
 def list_consumers(worker: Owner) -> list[ConsumerFacts]:
     """Those that the code declares, and those that have left a cursor in app.db."""
     program = worker.program
@@ -17253,18 +17258,27 @@ def _trouble_sentences(worker: Owner, status: AppStatus, counts: Counter[str]) -
         if counts[kind]:
             yield text.format(counts[kind])
     yield from status["damage"][:3]
+    yield from (sentence for sentence, _ in _other_troubles(worker, status["late"], status["consumers"]))
+
+
+def _other_troubles(worker: Owner, late: float, consumers: list[ConsumerFacts]) -> Iterator[Trouble]:
     if worker.folder.is_full():
-        yield f"The disk of {worker.folder.path} is full, so steps that write fail."
+        yield Trouble(f"The disk of {worker.folder.path} is full, so steps that write fail.")
     elif failure := worker.store.write_failure:
-        yield f"The latest step that wrote has failed on the disk: {failure}"
-    if status["late"] > _LATE_SECONDS:
-        yield f"Due work has waited for {span_text(status['late'])}."
-    for consumer in status["consumers"]:
+        yield Trouble(f"The latest step that wrote has failed on the disk: {failure}")
+    if late > _LATE_SECONDS:
+        yield Trouble(f"Due work has waited for {span_text(late)}.")
+    for consumer in consumers:
         oldest = consumer["oldest_unread_at"]
         if consumer["status"] in ("failing", "waiting"):
-            yield f"The consumer {consumer['name']} is {consumer['status']}."
+            yield Trouble(f"The consumer {consumer['name']} is {consumer['status']}.", consumer["cause"])
         elif consumer["status"] == "ok" and oldest is not None and worker.now() - oldest > _LATE_SECONDS:
-            yield f"The consumer {consumer['name']} is late."
+            yield Trouble(f"The consumer {consumer['name']} is late.")
+
+
+def troubles_beyond_objects(worker: Owner, consumers: list[ConsumerFacts]) -> list[Trouble]:
+    """The sentences of `status` that are about no one object. Unlike `status`, this looks at no object's file."""
+    return list(_other_troubles(worker, _lateness(worker), consumers))
 
 
 def _trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:
@@ -17366,25 +17380,63 @@ def fire_one_timer(worker: Owner, name: str, key: str | None) -> FiredTimer:
         return {"method": timer.method, "cause": cause}
 
 
-def revive_object(worker: Owner, name: str, *, discard: bool, since: float | None = None) -> ReviveResult:
-    """Resumes a suspended object, perhaps discarding its message. `since` limits a discard to one suspension."""
+def revive_object(worker: Owner, name: str, *, discard: bool) -> ReviveResult:
+    """Resumes a suspended object, perhaps discarding its message. The agenda then runs its waiting work."""
     with Visit(worker.objects, name) as obj:
-        if not obj.suspension:
-            return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
-        suspension = parse_suspension(obj.suspension)
-        is_discardable = suspension["on"].get("kind") == "Inbound" and since in (None, suspension["since"])
-        if discard and not is_discardable:
-            return {"answer": "NotDiscarded", "cause": suspension["cause"]}
-        try:
-            _activate_again(worker, obj, discard=discard)
-        except BaseException as error:
-            if not is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
-                raise
-            with Commit(worker.objects, obj) as effects:
-                effects.update(suspension=dumps({**suspension, "cause": explain_error(error)}))
-            return {"answer": "StillSuspended", "cause": explain_error(error)}
-        worker.clients.report_departed(obj)
-        return {"answer": "Discarded" if discard else "Resumed", "cause": None}
+        return _revive(worker, obj, discard=discard, since=None)
+
+
+class Revival(NamedTuple):
+    """What came of the inspector's Resume or Discard."""
+
+    result: ReviveResult
+    on: SuspendedOn | None = None  # what the object was suspended on
+    job: Timer | Message | None = None  # the timer or message that was first in line
+    reply: StoredReply | None = None  # how that job ended, if it was tried again
+
+
+def revive_and_retry(worker: Owner, name: str, *, discard: bool, since: float | None) -> Revival:
+    """Is `revive_object`, but a resume keeps the turn and tries the job at once, in order to say how that ended.
+
+    `since` limits a discard to the suspension that a page showed.
+    """
+    with Visit(worker.objects, name) as obj:
+        on = parse_suspension(obj.suspension)["on"] if obj.suspension else None
+        job = worker.store.jobs.suspended_on(obj.name)
+        result = _revive(worker, obj, discard=discard, since=since)
+        reply = _retry(worker, obj, job) if job and result["answer"] == "Resumed" else None
+        return Revival(result, on, job, reply)
+
+
+def _retry(worker: Owner, obj: LoadedObject, job: Timer | Message) -> StoredReply:
+    """A job that has suspended the object again, or that is to be tried again later, has a `cause` in its reply."""
+    replies: list[StoredReply] = []
+    try:
+        worker.steps.run_stored(lambda obj, job: replies.append(worker.steps.perform(obj, job)), obj, job)
+    except Outage as outage:
+        return {"status": "Failing", "cause": explain_error(outage)}
+    if obj.suspension:
+        return {"status": "Suspended", "cause": parse_suspension(obj.suspension)["cause"]}
+    return replies[0]
+
+
+def _revive(worker: Owner, obj: LoadedObject, *, discard: bool, since: float | None) -> ReviveResult:
+    if not obj.suspension:
+        return {"answer": "NotFound" if obj.number is None else "NotSuspended", "cause": None}
+    suspension = parse_suspension(obj.suspension)
+    is_discardable = suspension["on"].get("kind") == "Inbound" and since in (None, suspension["since"])
+    if discard and not is_discardable:
+        return {"answer": "NotDiscarded", "cause": suspension["cause"]}
+    try:
+        _activate_again(worker, obj, discard=discard)
+    except BaseException as error:
+        if not is_codes_fault(error) and getattr(error, "remote_class", "") != "MigrationError":
+            raise
+        with Commit(worker.objects, obj) as effects:
+            effects.update(suspension=dumps({**suspension, "cause": explain_error(error)}))
+        return {"answer": "StillSuspended", "cause": explain_error(error)}
+    worker.clients.report_departed(obj)
+    return {"answer": "Discarded" if discard else "Resumed", "cause": None}
 
 
 def _activate_again(worker: Owner, obj: LoadedObject, *, discard: bool) -> None:
@@ -17623,6 +17675,21 @@ class DataBrowser:
 
     def troubled(self) -> Listing:
         return Listing(self._worker, ObjectQuery("troubled"))
+
+    def health(self) -> tuple[list[ConsumerFacts], list[Trouble]]:
+        """The consumers, and whatever is in trouble beside the objects."""
+        try:
+            consumers = list_consumers(self._worker)
+        except Outage as outage:
+            return [], [Trouble("app.db cannot be read.", str(outage)), *troubles_beyond_objects(self._worker, [])]
+        return consumers, troubles_beyond_objects(self._worker, consumers)
+
+    def damage(self, name: str) -> str | None:
+        """What is known to be wrong with an object's file, even in a part that its page does not read."""
+        return self._worker.store.damage.get(name)
+
+    def is_suspended(self, name: str) -> bool:
+        return self._worker.store.objects.row(name).suspension is not None
 
     def stored(self, name: str) -> contextlib.AbstractContextManager[StoredObject | None]:
         return read_stored(self._worker.store, name)
@@ -17924,18 +17991,9 @@ class InternalOperator(Operator):
         with time_travelling(worker):
             return worker.driver.advance_data_clock(when, to, _STRETCH_SECONDS)
 
-    def revive(self, name: str, *, discard: bool, since: float | None) -> ReviveResult:
-        """Resumes or discards, and then runs the object's waiting work, so that the inspector's next page shows it.
-
-        `since` limits a discard to the suspension that the page showed. This is not in `CALLS`, so only the owner's
-        process can use it.
-        """
-        worker = self._worker
-        result = revive_object(worker, name, discard=discard, since=since)
-        if result["answer"] in ("Resumed", "Discarded"):
-            with Visit(worker.objects, name) as obj:
-                worker.steps.catch_up(obj)
-        return result
+    def revive(self, name: str, *, discard: bool, since: float | None) -> Revival:
+        """Resumes or discards for the inspector. This is not in `CALLS`, so only the owner's process can use it."""
+        return revive_and_retry(self._worker, name, discard=discard, since=since)
 
 
 # ==== src/melee/_operator/data_folder.py ==============================================================================
@@ -20289,11 +20347,13 @@ _INSPECTOR_STYLE = """\
 .client { color: var(--client) }
 .ok, .operation, .consumer { color: var(--ok) }
 .setup, .load, .orphaned, .gone, .refusal { color: var(--dim) }
-.failing, .suspended, .waiting, .failure, .damaged { color: var(--bad) }
+.failing, .stuck, .suspended, .waiting, .failure, .damaged { color: var(--bad) }
 .pill { padding: 0 .6em; border: 1px solid; border-radius: 1em; font-size: .85em; white-space: nowrap }
 .danger { color: var(--bad); border-color: var(--bad) }
 input { flex: 1; min-width: 6rem }
 #methods button { min-width: 9em; text-align: left; color: var(--link); font-family: ui-monospace, monospace }
+time { white-space: nowrap }
+#outcome h2:last-child { margin: 0 }
 #outcome { border: 2px solid var(--ok) }
 #outcome.bad { border-color: var(--bad) }
 
@@ -20322,7 +20382,13 @@ dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
 #clock, #clock div { display: flex; flex-wrap: wrap; gap: .4rem; align-items: center; justify-content: space-between }
 #clock form { margin: 0 }
 #clock.ahead { outline: 2px solid var(--timer); background: color-mix(in srgb, var(--timer) 16%, var(--card)) }
-#offline { position: fixed; inset: auto 1rem 0; z-index: 3; font-weight: 600 }
+#offline, #working { position: fixed; inset: auto 1rem 0; z-index: 3; font-weight: 600 }
+#working { border: 2px solid var(--link); animation: appear .3s step-end }  /* a quick answer shows nothing */
+@keyframes appear { from { opacity: 0 } }
+[data-working] button { cursor: progress }
+[data-working] button:not([aria-busy]) { opacity: .45 }
+button[aria-busy] { outline: 3px solid var(--link); animation: pulse .7s infinite alternate }
+@keyframes pulse { to { outline-color: transparent } }
 [data-stale] [data-live] { opacity: .45 }
 [data-stale] .pill.ok { display: none }
 
@@ -20368,27 +20434,51 @@ dd, dd pre { margin: 0; min-width: 0; overflow-wrap: anywhere }
   #clock form { gap: .3rem }
   #clock button { padding: .3rem .4rem; font-size: .9em }
   .diagram { grid-template-columns: repeat(var(--columns), minmax(3.6em, 1fr)); font-size: .85em }
+  #methods button { min-width: 0 }
   .wide { display: none }
+  .cause { display: block; overflow-wrap: anywhere }
   [name=filter] { flex-basis: 100% }
 }
 """
 INSPECTOR_SCRIPT = """\
-// An action is asked about if its form says so, and is sent once however often its button is pressed.
+// From a press until its answer replaces the page, the button shows that it is working, and no form can be sent.
 let isLeaving = false;
-addEventListener("pageshow", () => isLeaving = false);
-document.addEventListener("submit", event => {
-  const question = event.target.dataset.confirm;
-  if (isLeaving || (question && !confirm(question))) return event.preventDefault();
-  isLeaving = true;
-  setTimeout(() => isLeaving = false, 2000);
-  // A form that asks for the address on show would only scroll to its anchor, and a query would not be run again.
-  const asked = "?" + new URLSearchParams(new FormData(event.target, event.submitter));
-  if (event.target.method == "get" && asked == location.search) {
-    event.preventDefault();
-    location.hash = new URL(event.target.action).hash;
-    location.reload();
-  }
+function setLeaving(leaving, button) {
+  isLeaving = leaving;
+  document.documentElement.toggleAttribute("data-working", leaving);
+  document.getElementById("working").hidden = !leaving;
+  document.querySelector("[aria-busy]")?.removeAttribute("aria-busy");
+  button?.setAttribute("aria-busy", "true");
+}
+
+// The wait also ends if the browser comes back to this page, or is told to stop loading the next one.
+addEventListener("pageshow", event => event.persisted && setLeaving(false));
+window.navigation?.addEventListener("navigate", event => {
+  if (isLeaving && !event.destination.sameDocument) event.signal.onabort = () => setLeaving(false);
 });
+
+// A form that only looks adds its fields to its action's query, which the browser would drop. Hidden fields could not
+// carry that query, since the browser would change the line ends in an id.
+function look(form, button) {
+  const url = new URL(form.action);
+  for (const [name, value] of new FormData(form, button)) url.searchParams.set(name, value);
+  if (url.search != location.search) return location.assign(url);
+  location.hash = url.hash;
+  location.reload();  // going to the address on show would only scroll, and a query would not be run again
+}
+
+document.addEventListener("submit", event => {
+  const form = event.target, question = form.dataset.confirm;
+  if (isLeaving || (question && !confirm(question))) return event.preventDefault();
+  setLeaving(true, event.submitter);
+  if (form.getAttribute("method") == "post") return;
+  event.preventDefault();
+  look(form, event.submitter);
+});
+
+// A step's address that was typed has no run. With one, the page stays on that step after a restart.
+const canonical = document.querySelector("link[rel=canonical]");
+if (canonical) history.replaceState(null, "", canonical.href + location.hash);
 
 // The page is fetched anew twice a second, or more seldom if that is slow. A query is not run again.
 async function follow() {
@@ -20433,31 +20523,54 @@ _INSPECTOR_PARTS = """\
 
 {% macro pill(status) %}<span class="pill {{ status }}">{{ status }}</span>{% endmacro %}
 
+{% macro paused() %}
+  {% if view.is_paused %}<span class="pill timer">paused at {{ exact(view.until) }}</span>{% endif %}
+{% endmacro %}
+
 {% macro chain(step) -%}
-  <a class="chain" style="--hue: {{ step.chain * 137.5 % 360 }}" href="/_melee/step?number={{ step.number }}"
+  <a class="chain" style="--hue: {{ step.chain * 137.5 % 360 }}" href="{{ view.step_url(step.number) }}"
      title="Steps of one colour and number have one first cause">#{{ step.chain }}</a>
 {%- endmacro %}
 
-{% macro fields(values) %}
-  {% for name, value in values.items() %}<input type="hidden" name="{{ name }}" value="{{ value }}">{% endfor %}
+{# How long ago a moment is, or how far ahead. Pointing at it gives the exact time. #}
+{% macro relative(moment) -%}
+  {%- if moment is none %}-{% else %}<time title="{{ exact(moment) }}">{{ when(moment) }}</time>{% endif %}
+{%- endmacro %}
+
+{# The same with the exact time written out, since a phone cannot point. #}
+{% macro moment(moment) -%}
+  {{ when(moment) }}, at <time>{{ exact(moment) }}</time>
+{%- endmacro %}
+
+{# A form that acts, and then leads back here. Its id keeps the focus and what is typed on it as the page changes. #}
+{% macro action(id, url, question="") %}
+  <form id="form-{{ id|urlencode }}" method="post" action="{{ url }}" data-confirm="{{ question }}">
+    {% for name, value in kwargs.items() %}<input type="hidden" name="{{ name }}" value="{{ value }}">{% endfor %}
+    {{ caller() }}
+  </form>
 {% endmacro %}
 
-{# A form that acts, and then leads back here. #}
-{% macro action(url, question="") %}
-  <form method="post" action="{{ url }}" data-confirm="{{ question }}">{{ fields(kwargs) }}{{ caller() }}</form>
+{% macro report(outcome) %}
+  <section id="outcome" role="status" class="{{ 'bad' if outcome.has_failed else '' }}">
+    <h2 class="{{ 'bad' if outcome.has_failed else '' }}">{{ outcome.heading }}</h2>
+    {% if outcome.text %}
+      <pre>{{ outcome.text if outcome.has_failed else clip(outcome.text, "outcome") }}</pre>
+    {% endif %}
+  </section>
 {% endmacro %}
 
-{% macro travel(question="", anchor="") %}
+{% macro travel(id, question="", anchor="") %}
   {% set content = caller() %}
   {% set question = question and question ~ " The present data is kept as a backup." %}
-  {% call action("/_melee/time", question, back=view.url(anchor, outcome=none)) %}{{ content }}{% endcall %}
+  {% call action(id, "/_melee/time", question, back=view.url(anchor, outcome=none)) %}{{ content }}{% endcall %}
 {% endmacro %}
 
 {% macro rows(list) %}
   {% if list.rows %}
     <table class="data">
-      <tr>{% for name in list.rows[0] %}<th>{{ name }}</th>{% endfor %}</tr>
       {% for row in list.rows %}
+        {# Each statement of a query has its own columns. #}
+        {% if loop.changed(row|list) %}<tr>{% for name in row %}<th>{{ name }}</th>{% endfor %}</tr>{% endif %}
         <tr>
           {% for name in row %}
             {% if row[name] is none %}<td><i class="dim">NULL</i></td>
@@ -20478,20 +20591,20 @@ _INSPECTOR_PARTS = """\
   <table>
     <tr><th>Object</th><th>Status</th><th>Due</th><th class="wide">Last call</th></tr>
     {% for row in list.rows %}
-      <tr id="{{ list.id }} {{ row.class }}/{{ row.id }}">
+      <tr id="{{ list.id }}-{{ row.class }}/{{ row.id|urlencode }}">
         <td>
           {{ link(row.class ~ "/" ~ row.id) }}
-          {% if "cause" in row %}<span class="dim wide">{{ brief(row.cause.splitlines()[-1]) }}</span>{% endif %}
+          {% if "cause" in row %}<span class="dim cause">{{ brief(row.cause.splitlines()[-1]) }}</span>{% endif %}
         </td>
         <td class="short">{{ pill(row.status) }}</td>
         {% if row.status == "suspended" %}
           <td class="short dim">{{ "disarmed" if row.timer_at or "message_at" in row else "-" }}</td>
         {% elif "message_at" in row and (not row.timer_at or row.message_at < row.timer_at) %}
-          <td class="short message">message {{ when(row.message_at) }}</td>
+          <td class="short message">message {{ relative(row.message_at) }}</td>
         {% else %}
-          <td class="short {{ 'timer' if row.timer_at else 'dim' }}">{{ when(row.timer_at) }}</td>
+          <td class="short {{ 'timer' if row.timer_at else 'dim' }}">{{ relative(row.timer_at) }}</td>
         {% endif %}
-        <td class="short dim wide">{{ when(row.last_call_at) }}</td>
+        <td class="short dim wide">{{ relative(row.last_call_at) }}</td>
       </tr>
     {% endfor %}
   </table>
@@ -20523,26 +20636,30 @@ _INSPECTOR_PARTS = """\
           <td class="short wide {{ step.kind }}">{{ step.kind }}</td>
           <td>
             {{ link(step.name) }} →
-            <a href="/_melee/step?number={{ step.number }}">
+            <a href="{{ view.step_url(step.number) }}">
               <code>{{ brief(call_text(step.method, step.args)) }}</code>
             </a>
             {{ ending(step) }}
           </td>
           <td class="wide dim">{{ brief(step.source[1]) }}</td>
           <td class="short wide">{{ took(step) }}</td>
-          <td class="short dim">{{ when(step.at) }}</td>
+          <td class="short dim">{{ relative(step.at) }}</td>
         </tr>
       {% endfor %}
     </table>
     {{ pager(list) }}
+  {% elif view.has_lost_steps %}
+    <p class="dim">The steps from before the pause are gone, after a restart or a restore.</p>
   {% else %}
-    <p class="dim">No steps{{ " match" if view.is_filtered else " yet" }}.</p>
+    <p class="dim">{{ "No steps match." if view.is_filtered else "The timeline has no steps to show here." }}</p>
+  {% endif %}
+  {% if restored_at and "Next" not in list.links %}
+    <p class="dim">A backup was put back at <time>{{ exact(restored_at) }}</time>, which emptied the timeline.</p>
   {% endif %}
 {% endmacro %}
 
 {% macro controls(anchor) %}
-  <form action="#{{ anchor }}">
-    {{ fields(view.query("filter", "kind", "paused", "steps", "lanes")) }}
+  <form id="form-filter" action="{{ view.url(anchor, filter=none, kind=none, paused=none, steps=none, lanes=none) }}">
     <input name="filter" value="{{ view.get('filter') }}" aria-label="Filter" placeholder="Any text">
     <select name="kind" aria-label="Kind of step" onchange="this.nextElementSibling.click()">
       <option value="">All kinds</option>
@@ -20577,13 +20694,13 @@ _INSPECTOR_FRAME = """\
     {% if can_advance %}
       <div id="moves">
         {% if ahead %}
-          {% call parts.travel("Go back to the real time, and the data of then?") %}
+          {% call parts.travel("rewind", "Go back to the real time, and the data of then?") %}
             <button id="rewind" class="danger" name="rewind" value="yes">Rewind</button>
           {% endcall %}
         {% endif %}
-        {% call parts.travel() %}
+        {% call parts.travel("advance") %}
           {% for when, label in [("1m", "+1 minute"), ("1h", "+1 hour"), ("1d", "+1 day"), ("next", "→ next")] %}
-            <button name="advance" value="{{ when }}">{{ label }}</button>
+            <button id="advance-{{ when }}" name="advance" value="{{ when }}">{{ label }}</button>
           {% endfor %}
         {% endcall %}
       </div>
@@ -20594,7 +20711,9 @@ _INSPECTOR_FRAME = """\
       <section class="bad"><h2>The app does not build, so its timers wait</h2><pre>{{ fault }}</pre></section>
     {% endif %}
   </div>
+  {% block outcome %}{% if outcome %}{{ parts.report(outcome) }}{% endif %}{% endblock %}
   {% block content %}{% endblock %}
+  <section id="working" aria-live="polite" hidden>Waiting for the answer…</section>
   <section id="offline" class="bad" role="alert" hidden>
     The server has stopped, or does not answer. This page is out of date, and goes on when the server is back.
   </section>
@@ -20605,19 +20724,28 @@ _OVERVIEW_PAGE = """\
 {% block head %}<h1>melee inspector</h1> {% if can_advance %}<a href="/">Open the app</a>{% endif %}{% endblock %}
 {% block content %}
   <div id="troubled" data-live>
-    {% if troubled.rows %}
-      <section class="bad"><h2>Failing and suspended</h2>{{ parts.objects(troubled) }}</section>
+    {% if troubled.rows or troubles %}
+      <section class="bad">
+        <h2>In trouble</h2>
+        {% for sentence, cause in troubles %}
+          <p>
+            <span class="bad">{{ sentence }}</span>
+            {% if cause %}<span class="dim cause">{{ parts.clip(cause.splitlines()[-1], "troubled") }}</span>{% endif %}
+          </p>
+        {% endfor %}
+        {% if troubled.rows %}{{ parts.objects(troubled) }}{% endif %}
+      </section>
     {% endif %}
   </div>
 
   <section id="timeline">
     <div class="title">
-      <h2>Timeline {% if view.is_paused %}<span class="pill timer">paused</span>{% endif %}</h2>
+      <h2>Timeline {{ parts.paused() }}</h2>
       {{ parts.controls("timeline") }}
     </div>
     <div id="lanes" data-live>
       {% for name, marks in lanes.rows %}
-        <div class="lane" id="lane {{ name }}" title="{{ name }}">
+        <div class="lane" id="lane-{{ name|urlencode }}" title="{{ name }}">
           {{ parts.link(name) }}
           <svg role="img" aria-label="The steps of {{ name }}">
             <rect class="future" x="75%" width="25%" height="100%"/>
@@ -20639,13 +20767,16 @@ _OVERVIEW_PAGE = """\
           </svg>
         </div>
       {% else %}
-        <p class="dim">No step {{ "that matches" if view.is_filtered else "" }} has run in the last minute.</p>
+        <p class="dim">
+          The timeline has no step {{ "that matches" if view.is_filtered else "" }}
+          from the {{ "minute before the pause" if view.is_paused else "last minute" }}.
+        </p>
       {% endfor %}
       <div class="lane dim">
         <span></span>
         <svg aria-hidden="true">
-          <text y="70%">1 min ago</text>
-          <text x="75%" y="70%" text-anchor="middle">now</text>
+          <text y="70%">1 min {{ "before" if view.is_paused else "ago" }}</text>
+          <text x="75%" y="70%" text-anchor="middle">{{ "the pause" if view.is_paused else "now" }}</text>
           <text class="wide" x="100%" y="70%" text-anchor="end">later</text>
         </svg>
       </div>
@@ -20661,8 +20792,8 @@ _OVERVIEW_PAGE = """\
 
   <section id="steps" data-live>
     <div class="title">
-      <h2>Latest steps</h2>
-      <a href="/_melee/steps?{{ view.query('steps')|urlencode }}">A longer list</a>
+      <h2>{{ "Steps before the pause" if view.is_paused else "Latest steps" }}</h2>
+      <a href="/_melee/steps?{{ view.query('steps', 'outcome')|urlencode }}">A longer list</a>
     </div>
     {{ parts.steps(steps) }}
   </section>
@@ -20671,13 +20802,24 @@ _OVERVIEW_PAGE = """\
     <section id="search">
       <h2>Objects {% if view.get("class") %}of {{ view.get("class") }}
         <a class="dim" href="{{ view.url('search', class=none, objects=none) }}">(show all classes)</a>{% endif %}</h2>
-      <form action="#search">
-        {{ parts.fields(view.query("q", "objects")) }}
+      <form id="form-search" action="{{ view.url('search', q=none, objects=none) }}">
         <input type="search" name="q" value="{{ view.get('q') }}" aria-label="Search" placeholder="Class or id">
         <button>Search</button>
       </form>
       <div id="objects" data-live>
-        {% if objects.rows %}{{ parts.objects(objects) }}{% else %}<p class="dim">No objects.</p>{% endif %}
+        {% if objects.rows %}
+          {{ parts.objects(objects) }}
+        {% else %}
+          <p class="dim">
+            No objects{{ " of " ~ view.get("class") if view.get("class") else "" }}
+            {{- " match “" ~ view.get("q")|trim ~ "”" if view.get("q")|trim else "" }}.
+            {% if in_other_classes %}
+              <a href="{{ view.url('search', class=none, objects=none) }}">
+                Other classes have {{ number(in_other_classes) }} that {{ "does" if in_other_classes == 1 else "do" }}.
+              </a>
+            {% endif %}
+          </p>
+        {% endif %}
       </div>
     </section>
     <section id="classes" data-live>
@@ -20685,7 +20827,7 @@ _OVERVIEW_PAGE = """\
       <table>
         <tr><th>Class</th><th>Objects</th><th>Methods</th></tr>
         {% for name, count in classes.rows %}
-          <tr>
+          <tr id="class-{{ name }}">
             <td class="short"><a href="{{ view.url('search', class=name, q=none, objects=none) }}">{{ name }}</a></td>
             <td class="short">{{ number(count) }}</td>
             <td class="methods">
@@ -20740,17 +20882,19 @@ _OVERVIEW_PAGE = """\
       </div>
       <section id="backups" data-live>
         <h2>Backups</h2>
-        {% call parts.travel(anchor="backups") %}<button name="backup" value="yes">Save a backup</button>{% endcall %}
+        {% call parts.travel("backup", anchor="backups") %}
+          <button name="backup" value="yes">Save a backup</button>
+        {% endcall %}
         <table>
           {% for name in backups.rows %}
-            <tr id="backup-{{ name }}">
+            <tr id="backup-{{ name|urlencode }}">
               <td>
                 {{ describe_backup(name) }}
                 {% if name == rewinds_to %}<span class="pill timer">where Rewind goes</span>{% endif %}<br>
                 <small class="dim"><code>backups/{{ name }}</code></small>
               </td>
               <td class="short">
-                {% call parts.travel("Go back to this backup?") %}
+                {% call parts.travel("restore-" ~ name, "Go back to this backup?") %}
                   <button name="restore" value="{{ name }}">Go back to it</button>
                 {% endcall %}
               </td>
@@ -20776,36 +20920,48 @@ _STEPS_PAGE = """\
 _STEP_PAGE = """\
 {% extends "frame" %}
 {% block content %}
+  {% if not view.get("run") %}<link rel="canonical" href="{{ view.url('', run=view.run) }}">{% endif %}
   <section id="step" data-live>
-    {% if not step %}
+    {% if not step and not is_of_this_run %}
+      This step is gone. Since it ran, the server has restarted or a backup was put back, which empties the timeline.
+    {% elif not step %}
       This step is not in the timeline, which has the last {{ number(kept) }} since the start or the last restore.
     {% else %}
       <dl>
         <dt>Step</dt>
         <dd>
-          {{ parts.pill(step.kind) }} {{ parts.link(step.name) }} → <code>{{ call_text(step.method, step.args) }}</code>
+          {{ parts.pill(step.kind) }} {{ parts.link(step.name) }} →
+          <code>{{ call_text(step.method, step.args) }}</code>
         </dd>
         <dt>Cause</dt>
         <dd>
           {{ parts.party(*step.source) }}
           {%- if step.parent %}, {{ "set by" if step.source[0] == "timer" else "in" }}
-            <a href="?number={{ step.parent }}">step {{ step.parent }}</a>
+            <a href="{{ view.step_url(step.parent) }}">step {{ step.parent }}</a>
           {% endif %}
         </dd>
         <dt>When</dt>
         <dd>
-          {{ time_text(step.at) }}, {{ when(step.at) }}.
-          {{ "It took " ~ took(step) if step.seconds else "It is still running" }}.
+          {{ exact(step.at) }}, {{ when(step.at) }}.
+          {{ "It is still running" if step.seconds is none else "It took " ~ took(step) }}.
         </dd>
         <dt>{{ "Error" if step.error else "Result" }}</dt>
-        <dd><pre class="{{ 'bad' if step.error else '' }}">{{ step.error or json(step.result) }}</pre></dd>
+        <dd>
+          {% if step.seconds is none %}<span class="dim">None yet.</span>
+          {% else %}<pre class="{{ 'bad' if step.error else '' }}">{{ step.error or json(step.result) }}</pre>
+          {% endif %}
+        </dd>
         <dt>{{ "Rolled back" if step.error and step.changes else "Changes" }}</dt>
         <dd>
           {% for verb, subject, values, due in step.changes %}
             <div>
               <span class="dim">{{ verb }}</span> <code>{{ subject }}</code>
               {% for value in values %}<code class="ok">{{ json(value) }}</code>{% endfor %}
-              {% if due %}<span class="timer">for {{ span([due - step.at, 0]|max) }} later</span>{% endif %}
+              {% if due %}
+                <span class="timer" title="{{ exact([due, step.at]|max) }}">
+                  for {{ span([due - step.at, 0]|max) }} later
+                </span>
+              {% endif %}
             </div>
           {% else %}
             <span class="dim">{{ "Not recorded." if step.kind in ("operation", "consumer") else "None." }}</span>
@@ -20828,7 +20984,7 @@ _STEP_PAGE = """\
         {% endfor %}
         {% for each in chain.rows %}
           {% set start, end = 2 * parties.index(each.source) + 2, 2 * parties.index(each.party) + 2 %}
-          <a id="arrow-{{ each.number }}" href="?number={{ each.number }}"
+          <a id="arrow-{{ each.number }}" href="{{ view.step_url(each.number) }}"
              {{ "aria-current=step" if each == step else "" }}
              class="arrow {{ each.kind }} {{ 'self' if start == end else 'right' if start < end else 'left' }}"
              style="grid-row: {{ loop.index + 1 }}; grid-column: {{ start }} / {{ end + 2 if start == end else end }}">
@@ -20847,16 +21003,15 @@ _STEP_PAGE = """\
 """
 _OBJECT_PAGE = """\
 {% extends "frame" %}
-{% block head %}{{ super() }} {{ parts.pill("damaged" if damage else row.status if row else "gone") }}{% endblock %}
+{% set callable = methods(title.partition("/")[0]) if stored else {} %}
+{% block head %}
+  {{ super() }}
+  {{ parts.pill("damaged" if damage else "failing" if failure else row.status if row else "gone") }}
+{% endblock %}
+{# What a method answered is shown beside its button. #}
+{% block outcome %}{% if outcome and outcome.form.get("method") not in callable %}{{ super() }}{% endif %}{% endblock %}
 {% block content %}
   {% set here = object_url(title) %}
-
-  {% macro report() %}
-    <section id="outcome" role="status" class="{{ 'bad' if outcome.has_failed else '' }}" data-live>
-      <h2 class="{{ 'bad' if outcome.has_failed else '' }}">{{ outcome.heading }}</h2>
-      <pre>{{ outcome.text if outcome.has_failed else parts.clip(outcome.text, "outcome") }}</pre>
-    </section>
-  {% endmacro %}
 
   {% macro jobs(list, heading) %}
     <h3 id="{{ list.id }}">{{ heading }}</h3>
@@ -20865,20 +21020,21 @@ _OBJECT_PAGE = """\
         <span class="pill {{ job.type|lower }}">{{ job.type|lower }}</span>
         <code>{{ parts.clip(call_text(job.method|default(job.operation), job.args), list.id) }}</code>
         <span class="dim">
-          {% if job.key %}under “{{ job.key }}”{% endif %}
-          {% if job.to|default %}to {{ parts.link(job.to) }}{% endif %}
+          {% if job.key %}under “{{ printable(job.key) }}”{% endif %}
+          {% if job.to|default %}
+            to {{ parts.link(job.to) }} {{ parts.pill("suspended") if is_suspended(job.to) else "" }}
+          {% endif %}
           {% if job.request_id|default %}request {{ job.request_id }}{% endif %}
         </span>
-        {% if job.at %}<span class="timer">{{ when(job.at) }}</span>{% endif %}
+        {% if job.at %}<span class="timer">{{ parts.moment(job.at) }}</span>{% endif %}
+        {{ parts.pill("stuck") if "cause" in job else "" }}
       </p>
+      {% if "cause" in job and job.cause != failure %}<pre class="bad">{{ job.cause }}</pre>{% endif %}
     {% else %}
       <p class="dim">Nothing.</p>
     {% endfor %}
     {{ parts.pager(list) }}
   {% endmacro %}
-
-  {% set callable = methods(title.partition("/")[0]) if stored else {} %}
-  {% if outcome and outcome.form.get("method") not in callable %}{{ report() }}{% endif %}
 
   <div id="trouble" data-live>
     {% if damage %}
@@ -20888,20 +21044,24 @@ _OBJECT_PAGE = """\
     {% endif %}
     {% if suspension %}
       <section class="bad">
-        <h2>Suspended {{ when(suspension.since) }}, on {{ describe_on(suspension.on) }}</h2>
+        <h2>
+          Suspended on {{ describe_on(suspension.on) }} <span class="dim">{{ parts.moment(suspension.since) }}</span>
+        </h2>
         <pre>{{ suspension.cause }}</pre>
         {% if suspension.waiting %}
           <p>Waiting for it: {{ parts.clip(suspension.waiting|join(", "), "trouble") }}</p>
         {% endif %}
-        {% call parts.action(here) %}<button class="primary" name="action" value="resume">Resume</button>{% endcall %}
+        {% call parts.action("resume", here) %}
+          <button class="primary" name="action" value="resume">Resume</button>
+        {% endcall %}
         {% if fatal %}
           {% set question = "Discard the message " ~ fatal ~ "? It will never be applied." %}
-          {% call parts.action(here, question, since=suspension.since, message=fatal) %}
+          {% call parts.action("discard", here, question, since=suspension.since) %}
             <button class="danger" name="action" value="discard">Discard</button> <code>{{ fatal }}</code>
           {% endcall %}
         {% endif %}
       </section>
-    {% elif failure %}
+    {% elif failure and not damage %}
       <section class="bad">
         <h2>{{ "A timer is failing" if row and row.status == "failing" else "A message to it is stuck" }}</h2>
         <pre>{{ failure }}</pre>
@@ -20915,10 +21075,9 @@ _OBJECT_PAGE = """\
       <table class="data">
         {% for key, value in stored.values.rows %}
           <tr><td>{{ parts.clip(key, "values") }}</td><td><code>{{ parts.clip(value, "values") }}</code></td></tr>
-        {% else %}
-          <tr><th>None.</th></tr>
         {% endfor %}
       </table>
+      {% if not stored.values.rows %}<p class="dim">None.</p>{% endif %}
       {{ parts.pager(stored.values) }}
       {% for name, list in stored.tables.items() %}
         <h3 id="{{ list.id }}">Table {{ name }}</h3>
@@ -20932,29 +21091,29 @@ _OBJECT_PAGE = """\
         {% if suspension and stored.timers.rows %}<p class="dim">Disarmed until it is resumed.</p>{% endif %}
         <table>
           {% for timer in stored.timers.rows %}
-            <tr id="timer {{ timer.key }}">
+            <tr id="timer-{{ timer.key|urlencode }}">
               <td>
                 <code>{{ parts.clip(call_text(timer.method, timer.args), "timers") }}</code>
-                {{ parts.pill("failing") if "cause" in timer else "" }}<br>
+                {{ parts.pill("failing") if "cause" in timer else "" }}
                 <span class="dim">
-                  {% if timer.key != timer.method %}under “{{ timer.key }}”{% endif %}
+                  {% if timer.key != timer.method %}under “{{ printable(timer.key) }}”{% endif %}
                   {% if timer.every %}every {{ span(timer.every) }}{% endif %}
                   {% if timer.cron %}at <code>{{ timer.cron }}</code> in {{ timer.tz }}{% endif %}
                 </span>
+                {% if not suspension %}<div class="timer">{{ parts.moment(timer.at) }}</div>{% endif %}
+                {% if "cause" in timer and timer.cause != failure %}<pre class="bad">{{ timer.cause }}</pre>{% endif %}
               </td>
               {% if not suspension %}
-                <td class="short timer">{{ when(timer.at) }}</td>
                 <td class="short">
-                  {% call parts.action(here, key=timer.key) %}
+                  {% call parts.action("fire-" ~ timer.key, here, key=timer.key|urlencode) %}
                     <button name="action" value="fire">Fire now</button>
                   {% endcall %}
                 </td>
               {% endif %}
             </tr>
-          {% else %}
-            <tr><th>Not set.</th></tr>
           {% endfor %}
         </table>
+        {% if not stored.timers.rows %}<p class="dim">Not set.</p>{% endif %}
         {{ parts.pager(stored.timers) }}
         {{ jobs(stored.delayed, "Delayed messages") }}
         {{ jobs(stored.mailbox, "Mailbox") }}
@@ -20967,18 +21126,18 @@ _OBJECT_PAGE = """\
         {% endfor %}
         {{ parts.pager(clients) }}
       </section>
-      <section id="methods">
+      <section id="methods" data-live>
         <h2>Call a method</h2>
         {% for method, parameters in callable.items() %}
           {% set was_called = outcome and outcome.form.get("method") == method %}
-          {% call parts.action(here, method=method) %}
+          {% call parts.action("call-" ~ method, here, method=method) %}
             <button name="action" value="call">{{ method }}</button>
             {% if parameters %}
               <input name="args" value="{{ outcome.form.get('args', '') if was_called else '' }}"
                      aria-label="Arguments of {{ method }}" placeholder="{{ parameters }} (as JSON)">
             {% endif %}
           {% endcall %}
-          {% if was_called %}{{ report() }}{% endif %}
+          {% if was_called %}{{ parts.report(outcome) }}{% endif %}
         {% endfor %}
       </section>
     </div>
@@ -20986,7 +21145,7 @@ _OBJECT_PAGE = """\
 
   <section id="steps" data-live>
     <div class="title">
-      <h2>History {% if view.is_paused %}<span class="pill timer">paused</span>{% endif %}</h2>
+      <h2>History {{ parts.paused() }}</h2>
       {% if view.is_paused %}<a href="{{ view.url('steps', paused=none, steps=none) }}">Go on</a>{% endif %}
     </div>
     {{ parts.steps(steps) }}
@@ -20995,8 +21154,7 @@ _OBJECT_PAGE = """\
   {% if stored %}
     <section id="rows">
       <h2>SQL <span class="dim">(read-only)</span></h2>
-      <form action="#rows">
-        {{ parts.fields(view.query("sql", "rows", "outcome")) }}
+      <form id="form-sql" action="{{ view.url('rows', sql=none, rows=none, outcome=none) }}">
         <input name="sql" value="{{ view.get('sql') }}" aria-label="SQL" placeholder="SELECT …">
         <button>Run</button>
       </form>
@@ -21007,10 +21165,12 @@ _OBJECT_PAGE = """\
   {% endif %}
 
   {% if stored or damage %}
-    <section>
+    <section id="file" data-live>
       <h2>File</h2>
       <pre>{{ path }}</pre>
-      {% call parts.action(here, "Destroy " ~ title ~ " and all its data? There is no undo.") %}
+      {% if row and row.created_at %}<p class="dim">Made {{ parts.moment(row.created_at) }}.</p>{% endif %}
+      {% if row and row.last_call_at %}<p class="dim">Last called {{ parts.moment(row.last_call_at) }}.</p>{% endif %}
+      {% call parts.action("destroy", here, "Destroy " ~ title ~ " and all its data? There is no undo.") %}
         <button class="danger" name="action" value="destroy">Destroy</button>
       {% endcall %}
     </section>
@@ -21036,6 +21196,13 @@ def relative_time(now: float, moment: float | None) -> str:
     units = [(size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * size]
     size, unit = units[0] if units else (1, "s")
     return f"in {seconds // size} {unit}" if moment > now else f"{seconds // size} {unit} ago"
+
+
+def exact_time(moment: float) -> str:
+    try:
+        return time_text(moment)
+    except (OverflowError, OSError, ValueError):
+        return "a time beyond the calendar"
 
 
 def describe_backup(name: str) -> str:
@@ -21080,16 +21247,37 @@ class PagedList(NamedTuple, Generic[T]):
 
 
 class PageView:
-    """What one request asks to see."""
+    """What one request asks to see.
 
-    def __init__(self, request: Request, now: float) -> None:
+    Steps are numbered from 1 at each start and each restore, so an address that names a step names the `run` too.
+    A pause has a run, its last step so far, and the time. A time alone would not do, since the clock can go back.
+    """
+
+    def __init__(self, request: Request, worker: Owner) -> None:
         self._path = request.path
         self._query = {name: value for name, value in request.query.items() if value}
-        self.now = now
+        self.run = worker.run_id[:6]
         self.is_filtered = bool(self.get("filter") or self.get("kind"))
-        paused_at = self.get("paused")
-        self.is_paused = bool(paused_at)
-        self.until = float(paused_at) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", paused_at) else now
+        self._steps = list(worker.timeline.steps)
+        self.until = worker.now()  # the moment that the timeline shows
+        self.has_lost_steps = False  # whether it was paused in an earlier run
+        pause = re.fullmatch(r"(\w+)-([0-9]{1,12})-([0-9]{1,12}\.[0-9]+)", self.get("paused"))
+        self.is_paused = bool(pause)
+        if pause:
+            self.has_lost_steps = pause[1] != self.run
+            last = 0 if self.has_lost_steps else int(pause[2])
+            self._steps = [step for step in self._steps if step.number <= last]
+            self.until = float(pause[3])
+
+    @functools.cached_property
+    def pause(self) -> str:
+        """The value of `paused` that holds the timeline as this view shows it."""
+        if self.is_paused:
+            return self.get("paused")
+        return f"{self.run}-{max((step.number for step in self._steps), default=0)}-{self.until:.3f}"
+
+    def step_url(self, number: int) -> str:
+        return f"/_melee/step?number={number}&run={self.run}"
 
     def get(self, name: str) -> str:
         return self._query.get(name, "")
@@ -21144,7 +21332,7 @@ class PageView:
             "Next": page + 1 if page < last else None,
             "Last": last if page + 1 < last and not is_capped else None,
         }
-        changes = {"paused": f"{self.until:.6f}"} if pauses else {}
+        changes = {"paused": self.pause} if pauses else {}
         links = {label: self.url(id, **{id: to}, **changes) for label, to in leads.items() if to is not None}
         return PagedList(id, fetch(size, page * size), page * size, min(total, most), is_capped, links)
 
@@ -21165,11 +21353,11 @@ class PageView:
 
         return self.paged(id, lambda _: len(items), fetch, size=size, start=start, ahead=ahead, pauses=pauses)
 
-    def steps(self, timeline: Timeline) -> list[Trace]:
+    def steps(self) -> list[Trace]:
         """The steps that pass the filter, the latest first."""
         text = self.get("filter").strip().casefold()
         kind = self.get("kind")
-        steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
+        steps = self._steps[::-1]
         if kind:
             steps = [step for step in steps if kind in (step.kind, style_of(step))]
         if re.fullmatch("#[0-9]+", text):
@@ -21195,15 +21383,24 @@ def style_of(step: Trace) -> str:
 # Each is a POST that goes through the operator and then redirects, so that reloading the next page does nothing twice.
 
 _WHY_NOT_REVIVED = {
-    "NotFound": "There is no such object",
+    "NotFound": "There was no such object",
     "NotSuspended": "It was no longer suspended, so nothing was done",
-    "NotDiscarded": "It is now suspended on something else, so nothing was discarded",
-    "StillSuspended": "That failed, and it is still suspended",
+    "NotDiscarded": "It was by then suspended on something else, so nothing was discarded",
+    "StillSuspended": "That failed, and it stayed suspended",
+}
+
+
+# How the timer or message that had suspended an object ended when Resume tried it again, and whether that is a failure.
+_RETRY_HEADINGS = {
+    "Accepted": ("Resumed, and {} was applied", False),
+    "Rejected": ("Resumed, but {} was rejected, and so was not applied", True),
+    "Suspended": ("{} failed again and was not applied, so the object was suspended again", True),
+    "Failing": ("Resumed, but {} failed and was left to be tried again", True),
 }
 
 
 class _Outcome(NamedTuple):
-    """What a button of an object's page did."""
+    """What a button did. It is worded once and in the past tense, so that it stays true whatever happens next."""
 
     heading: str
     text: str = ""
@@ -21211,37 +21408,45 @@ class _Outcome(NamedTuple):
     form: Mapping[str, str] = {}  # what was posted
 
 
+# What the latest buttons did, each under a token in the redirect. Any thread appends, so a reader copies it.
+Outcomes = deque[tuple[str, _Outcome]]
+
+
 class Buttons:
-    def __init__(self, operator: InternalOperator, data: DataBrowser) -> None:
+    def __init__(self, operator: InternalOperator, data: DataBrowser, outcomes: Outcomes) -> None:
         self._operator = operator
         self._data = data
-        # What the latest buttons did, each under a token in the redirect. Any thread appends, so a reader copies it.
-        self._outcomes: deque[tuple[str, _Outcome]] = deque(maxlen=20)
+        self._outcomes = outcomes
 
-    def outcome(self, token: str, suspension: SuspensionFacts | None) -> _Outcome | None:
-        """What a button did. A resume is shown as failed if the object has been suspended again since."""
-        outcome = dict(self._outcomes.copy()).get(token)
-        if outcome and outcome.heading == "Resumed" and suspension:
-            heading = "It was tried, and the object is suspended again"
-            return _Outcome(heading, suspension["cause"], has_failed=True, form=outcome.form)
-        return outcome
+    def outcome(self, token: str) -> _Outcome | None:
+        return dict(self._outcomes.copy()).get(token)
+
+    def _show(self, outcome: _Outcome, page: str) -> Response:
+        """Keeps an outcome, and sends the browser to see it on one of the inspector's pages."""
+        token = os.urandom(4).hex()
+        self._outcomes.append((token, outcome._replace(text=abridged(outcome.text, 10**6))))
+        address = page.partition("#")[0]
+        return redirect(f"{address}{'&' if '?' in address else '?'}outcome={token}#outcome")
 
     def travel(self, form: Fields[str]) -> Response:
         """Does what a button of the clock or the backups asks for, and goes back to the page that has the button."""
+        back = local_path(form.get("back", ""), "/_melee")
+        outcome = None  # an advance shows in the clock, and a new backup in the list
         try:
             if "advance" in form:
                 self._operator.advance(form["advance"])
             elif "rewind" in form:
-                self._operator.rewind()
+                outcome = _restored("Rewound to the real time", **self._operator.rewind())
             elif "backup" in form:
                 self._operator.backup()
             elif form["restore"] in self._data.backups():
-                self._operator.restore(self._data.backup_path(form["restore"]))
+                path = self._data.backup_path(form["restore"])
+                outcome = _restored("Went back to a backup", **self._operator.restore(path))
             else:
                 raise BadInput(f"There is no backup named {form['restore']}.", 404)
         except Error as error:
             return plain_response(error.status, str(error))
-        return redirect(local_path(form.get("back", ""), "/_melee"))
+        return self._show(outcome, back) if outcome and back.startswith("/_melee") else redirect(back)
 
     def act(self, view: PageView, form: Fields[str], fault: BuildError | None) -> Response:
         """Does what a button of an object's page asks for, and goes back to that page, which shows the outcome."""
@@ -21261,9 +21466,7 @@ class Buttons:
                 outcome = needing_code[action](cls, id, form)
         except Error as error:
             outcome = _Outcome(f"{form.get('method', action)} failed", explain_error(error), has_failed=True)
-        token = os.urandom(4).hex()
-        self._outcomes.append((token, outcome._replace(text=abridged(outcome.text, 10**6), form=dict(form))))
-        return redirect(view.url("outcome", outcome=token))
+        return self._show(outcome._replace(form=dict(form)), view.url("", outcome=None))
 
     def _call(self, cls: str, id: str, form: Fields[str]) -> _Outcome:
         args = parse_json(f"[{form.get('args', '')}]", 'The list of arguments (text needs "quotes")')
@@ -21271,9 +21474,10 @@ class Buttons:
         return _Outcome(f"{form['method']} answered", json.dumps(result, indent=2, ensure_ascii=False))
 
     def _fire(self, cls: str, id: str, form: Fields[str]) -> _Outcome:
-        fired = self._operator.fire_timer(cls, id, form.get("key"))
+        key = form.get("key")  # it is percent-encoded, since a browser changes the line ends in what it posts
+        fired = self._operator.fire_timer(cls, id, key and unquote(key))
         if not fired["method"]:
-            return _Outcome("Nothing was fired", "That timer is no longer set.", has_failed=True)
+            return _Outcome("Nothing was fired", "That timer was no longer set.", has_failed=True)
         if fired["cause"]:
             return _Outcome(f"{fired['method']} failed", fired["cause"], has_failed=True)
         return _Outcome(f"{fired['method']} has fired")
@@ -21282,10 +21486,27 @@ class Buttons:
         name = f"{cls}/{checked_text(id, 'An id')}"
         discard = form["action"] == "discard"
         since = parse_json(form["since"], "since") if discard else None
-        result = self._operator.revive(name, discard=discard, since=since)
+        result, on, job, reply = self._operator.revive(name, discard=discard, since=since)
         if result["answer"] in _WHY_NOT_REVIVED:
             return _Outcome(_WHY_NOT_REVIVED[result["answer"]], result["cause"] or "", has_failed=True)
-        return _Outcome(result["answer"], form.get("message", ""))
+        if job is None:
+            if on and on["type"] == "Operation":
+                return _Outcome(f"Resumed, and {describe_on(on)} was queued to run again")
+            return _Outcome(result["answer"])
+        call = call_text(job.method, abridged(job.args, 200))
+        if reply is None:
+            return _Outcome(f"Discarded {call}, which was not applied")
+        heading, has_failed = _RETRY_HEADINGS[reply["status"]]
+        text = readable_json(reply["reason"]) if "reason" in reply else reply.get("cause", "")
+        return _Outcome(heading.format(call), text, has_failed)
+
+
+def _restored(heading: str, *, restored: str | None, kept: str | None) -> _Outcome:
+    name = os.path.basename(restored or "")
+    lines = [f"The data was replaced by this backup: {describe_backup(name)}."]
+    if kept:
+        lines.append(f"What it replaced was kept as backups/{os.path.basename(kept)}.")
+    return _Outcome(heading, "\n".join(lines))
 
 
 # ==== src/melee/_inspector/lanes.py ===================================================================================
@@ -21315,9 +21536,12 @@ class Lanes:
 
     def __init__(self, worker: Owner, view: PageView, steps: list[Trace]) -> None:
         self._data = DataBrowser(worker)
+        self._view = view
         self._now = view.until
         self._steps: dict[str, list[Trace]] = {}
         for step in steps:
+            if step.at > self._now + 1:  # the clock has been set back since
+                continue
             if step.seconds is None or step.at + step.seconds > self._now - _PAST_SECONDS:
                 self._steps.setdefault(step.name, []).append(step)
         self._shows_future = not view.is_paused and not view.is_filtered
@@ -21346,7 +21570,7 @@ class Lanes:
             yield _LaneMark(
                 style,
                 title,
-                f"/_melee/step?number={step.number}",
+                self._view.step_url(step.number),
                 x=self._x(step.at),
                 y=_Y_OF_STYLE.get(style, _MIDDLE_Y),
                 width=round(self._x(min(end, self._now)) - self._x(step.at), 1),
@@ -21358,9 +21582,8 @@ class Lanes:
             return []
         kind, due = coming
         label = relative_time(self._now, due)
-        return [
-            _LaneMark(f"coming {kind}", f"{kind} {label}", object_url(name), x=max(_NOW_X, self._x(due)), label=label)
-        ]
+        title = f"{kind} {label}, at {exact_time(due)}"
+        return [_LaneMark(f"coming {kind}", title, object_url(name), x=max(_NOW_X, self._x(due)), label=label)]
 
 
 # ==== src/melee/_inspector/inspector.py ===============================================================================
@@ -21382,27 +21605,31 @@ class _InspectorPage(NamedTuple):
 class Inspector:
     """The pages under /_melee."""
 
-    def __init__(self, worker: Owner) -> None:
+    def __init__(self, worker: Owner, earlier: Inspector | None = None) -> None:
+        """`earlier` is the inspector of the worker that a restore has replaced."""
         self._worker = worker
         self._operator = InternalOperator(lambda: worker)
         self._data = DataBrowser(worker)
-        self._buttons = Buttons(self._operator, self._data)
+        # The outcome of a restore is added by the earlier inspector's buttons, after this one has been made.
+        self.outcomes: Outcomes = earlier.outcomes if earlier else Outcomes(maxlen=50)
+        self._buttons = Buttons(self._operator, self._data, self.outcomes)
+        self._restored_at = worker.now() if earlier else None
 
     def respond(self, request: Request, fault: BuildError | None) -> Response:
         refuse_cross_origin(request, even_safe="sql" in request.query)
         name = request.path.removeprefix("/_melee").strip("/")
-        view = PageView(request, self._worker.now())
+        view = PageView(request, self._worker)
         if request.method == "POST" and name == "time":
             return self._buttons.travel(request.form)
         if request.method == "POST" and name == "object":
             return self._buttons.act(view, request.form, fault)
         if view.get("paused") == "now":
-            return redirect(view.url("", paused=f"{view.now:.6f}"))
+            return redirect(view.url("", paused=view.pause))
         look = {"": self._overview, "steps": self._steps, "step": self._step, "object": self._object}.get(name)
         if look is None:
             return plain_response(404)
-        frame = self._frame(view, fault)
         page = look(view)
+        frame = self._frame(view, fault)  # it reads the clock last, so that nothing on the page seems yet to happen
         response = Response(
             inspector_views().render(name or "overview", frame | page.values), page.status, PAGE_HEADERS
         )
@@ -21412,26 +21639,31 @@ class Inspector:
     def _frame(self, view: PageView, fault: BuildError | None) -> dict[str, object]:
         """What every template is given."""
         worker = self._worker
+        now = worker.now()
         return {
             "view": view,
             "fault": fault,
             "kept": Timeline.SIZE,
             "program": worker.program,
-            "time": time_text(view.now),
+            "time": time_text(now),
+            "outcome": self._buttons.outcome(view.get("outcome")),
+            "restored_at": self._restored_at,
             "ahead": worker.clock.ahead,
             "can_advance": worker.driver.may_be_ahead,
             # The functions that the templates call
-            "when": functools.partial(relative_time, view.until),
+            "when": functools.partial(relative_time, now),
             "span": span_text,
-            "time_text": time_text,
+            "exact": exact_time,
             "number": "{:,}".format,
             "took": duration_text,
             "json": readable_json,
+            "printable": printable,
             "call_text": call_text,
             "object_url": object_url,
             "describe_on": describe_on,
             "describe_backup": describe_backup,
             "methods": self._methods,
+            "is_suspended": self._data.is_suspended,
         }
 
     def _methods(self, class_name: str) -> dict[str, str]:
@@ -21443,9 +21675,13 @@ class Inspector:
 
     def _overview(self, view: PageView) -> _InspectorPage:
         program = self._worker.program
-        steps = view.steps(self._worker.timeline)
-        objects = self._data.search(view.get("class") or None, view.get("q").strip())
+        steps = view.steps()
+        text = view.get("q").strip()
+        found = self._data.search(view.get("class") or None, text)
+        objects = view.paged("objects", lambda _: found.count(), found.rows)
+        may_be_elsewhere = text and view.get("class") and not objects.rows
         troubled = self._data.troubled()
+        consumers, troubles = self._data.health()
         lanes = Lanes(self._worker, view, steps)
         titles = {route: target.method.title for route, target in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
@@ -21454,24 +21690,27 @@ class Inspector:
             "troubled": view.paged("troubled", lambda _: troubled.count(), troubled.rows, size=10),
             "lanes": view.paged("lanes", lambda _: len(lanes.names), lanes.rows, size=16),
             "steps": view.history(steps, 10),
-            "objects": view.paged("objects", lambda _: objects.count(), objects.rows),
+            "troubles": troubles,
+            "objects": objects,
+            "in_other_classes": self._data.search(None, text).count() if may_be_elsewhere else 0,
             "classes": view.slice("classes", list(self._operator.classes().items())),
             "routes": view.slice("routes", routes),
-            "consumers": view.slice("consumers", self._operator.consumers()),
+            "consumers": view.slice("consumers", consumers),
             "rewinds_to": self._data.rewinds_to(),
             "backups": view.slice("backups", self._data.backups(), size=10),
         }
         return _InspectorPage(values)
 
     def _steps(self, view: PageView) -> _InspectorPage:
-        return _InspectorPage({"title": "Steps", "steps": view.history(view.steps(self._worker.timeline), 100)})
+        return _InspectorPage({"title": "Steps", "steps": view.history(view.steps(), 100)})
 
     def _step(self, view: PageView) -> _InspectorPage:
-        steps = view.steps(self._worker.timeline)
+        is_of_this_run = view.get("run") in ("", view.run)
+        steps = view.steps() if is_of_this_run else []
         number = view.number("number")
         step = next((step for step in steps if step.number == number), None)
         if step is None:
-            return _InspectorPage({"title": f"Step {number}", "step": None}, 404)
+            return _InspectorPage({"title": f"Step {number}", "step": None, "is_of_this_run": is_of_this_run}, 404)
         members = sorted((each for each in steps if each.chain == step.chain), key=lambda each: each.number)
         chain = view.slice("chain", members, size=40, start=members.index(step))
         parties = list(dict.fromkeys(party for each in chain.rows for party in (each.source, each.party)))
@@ -21483,13 +21722,12 @@ class Inspector:
         name = f"{cls}/{id}"
         rows = self._operator.objects(cls, id)
         failing = self._operator.objects(cls, id, only="failing")
-        steps = [step for step in view.steps(self._worker.timeline) if step.name == name]
+        steps = [step for step in view.steps() if step.name == name]
         clients = self._data.clients(name)
         suspended = self._data.suspended(name)
-        suspension = suspended.facts if suspended else None
         fatal = suspended.discardable if suspended else None
         contents = None
-        damage = None
+        damage = self._data.damage(name)
         try:
             with self._data.stored(name) as stored:
                 if stored:
@@ -21499,7 +21737,7 @@ class Inspector:
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             damage = f"A stored text is malformed: {error}"
         query = self._query(view, cls, id) if contents and view.get("sql") else None
-        outcome = self._buttons.outcome(view.get("outcome"), suspension)
+        outcome = self._buttons.outcome(view.get("outcome"))
         values: dict[str, object] = {
             "title": name,
             "row": rows[0] if rows else None,
@@ -21507,12 +21745,11 @@ class Inspector:
             "path": self._data.object_path(name),
             "steps": view.history(steps, 10),
             "clients": view.slice("clients", clients),
-            "suspension": suspension,
+            "suspension": suspended.facts if suspended else None,
             "fatal": call_text(fatal.method, abridged(fatal.args, 200)) if fatal else None,
             "stored": contents,
             "damage": damage,
             "query": query,
-            "outcome": outcome,
         }
         return _InspectorPage(values, 200 if rows or outcome or damage else 404)
 
@@ -22384,16 +22621,19 @@ class Gateway:
         self.mode = mode
         self.token = os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
-        self.serve_from(worker)
+        self.worker = worker
+        self.site = Site(worker, self._is_developer)
+        self._inspector = Inspector(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.edition = Edition()
         self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: Owner) -> None:
+        """Goes on with the worker that a restore has made."""
         self.worker = worker
         self.site = Site(worker, self._is_developer)
-        self._inspector = Inspector(worker)
+        self._inspector = Inspector(worker, self._inspector)
 
     def max_body(self, request: Request) -> int:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body

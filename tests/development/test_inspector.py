@@ -252,12 +252,12 @@ def test_each_timer_is_shown_with_its_own_button_and_a_delayed_message_counts_as
     for part in ('note("<i>")', '"monthly"', "every", "0 9 1 1 *", "Europe/Berlin"):
         assert part in shown
     keys = [html.unescape(key) for key in re.findall(r'name="key" value="(.*?)"', reply.text)]
-    assert (sorted(keys), shown.count("Fire now")) == (['"monthly"', "note", "yearly"], 3)
+    assert (sorted(keys), shown.count("Fire now")) == (["%22monthly%22", "note", "yearly"], 3)
 
     server.post(address("r"), data={"action": "fire", "key": "note"})
     assert 'note "last"' in words(server.get(address("r")), "state")
     assert re.search(r"Ride/s ok message in \d+ min", words(server.get("/_melee"), "objects"))
-    assert any(re.fullmatch(r"message in \d+ min", mark) for mark in marks(server))
+    assert any(re.match(r"message in \d+ min, at ", mark) for mark in marks(server))
     assert "e+06" not in shown, "a period of a month is unreadable"
 
 

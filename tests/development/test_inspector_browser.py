@@ -450,7 +450,7 @@ def test_discard_names_its_message_asks_first_and_drops_only_that_one(server, pa
     assert 'charge("first")' in questions[0]
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Discard")
-    assert page.inner_text("#outcome").split() == ["Discarded", 'charge("first")']
+    assert page.inner_text("#outcome") == 'Discarded charge("first"), which was not applied'
     see(page, 'charge("second")', "#trouble")
     page.reload()
 
@@ -570,7 +570,7 @@ def test_choosing_a_kind_does_not_end_a_pause(server, page):
     page.goto(f"{server.url}/_melee?paused=now")
     with page.expect_navigation():
         page.get_by_label("Kind of step").select_option("timer")
-    assert "kind=timer" in page.url and page.inner_text("#timeline h2") == "Timeline paused"
+    assert "kind=timer" in page.url and page.inner_text("#timeline h2").startswith("Timeline paused")
 
 
 def test_paging_an_objects_history_pauses_it_and_offers_to_go_on(server, page):

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import apsw
 
-from .._base import BuildError, Error, Json, Outage, checked_text, span_text, time_text
+from .._base import BuildError, Error, Json, Outage, checked_text, printable, span_text, time_text
 from .._operator import DataBrowser, InternalOperator, JobFacts, StoredObject
 from .._web import (
     MORPH_SCRIPT,
@@ -25,13 +25,14 @@ from .._web import (
     refuse_cross_origin,
 )
 from .._worker import Owner, Timeline, abridged, describe_on
-from .buttons import Buttons
+from .buttons import Buttons, Outcomes
 from .lanes import Lanes
 from .pages import (
     INSPECTOR_SCRIPT,
     call_text,
     describe_backup,
     duration_text,
+    exact_time,
     inspector_views,
     object_url,
     readable_json,
@@ -52,27 +53,31 @@ class _InspectorPage(NamedTuple):
 class Inspector:
     """The pages under /_melee."""
 
-    def __init__(self, worker: Owner) -> None:
+    def __init__(self, worker: Owner, earlier: Inspector | None = None) -> None:
+        """`earlier` is the inspector of the worker that a restore has replaced."""
         self._worker = worker
         self._operator = InternalOperator(lambda: worker)
         self._data = DataBrowser(worker)
-        self._buttons = Buttons(self._operator, self._data)
+        # The outcome of a restore is added by the earlier inspector's buttons, after this one has been made.
+        self.outcomes: Outcomes = earlier.outcomes if earlier else Outcomes(maxlen=50)
+        self._buttons = Buttons(self._operator, self._data, self.outcomes)
+        self._restored_at = worker.now() if earlier else None
 
     def respond(self, request: Request, fault: BuildError | None) -> Response:
         refuse_cross_origin(request, even_safe="sql" in request.query)
         name = request.path.removeprefix("/_melee").strip("/")
-        view = PageView(request, self._worker.now())
+        view = PageView(request, self._worker)
         if request.method == "POST" and name == "time":
             return self._buttons.travel(request.form)
         if request.method == "POST" and name == "object":
             return self._buttons.act(view, request.form, fault)
         if view.get("paused") == "now":
-            return redirect(view.url("", paused=f"{view.now:.6f}"))
+            return redirect(view.url("", paused=view.pause))
         look = {"": self._overview, "steps": self._steps, "step": self._step, "object": self._object}.get(name)
         if look is None:
             return plain_response(404)
-        frame = self._frame(view, fault)
         page = look(view)
+        frame = self._frame(view, fault)  # it reads the clock last, so that nothing on the page seems yet to happen
         response = Response(
             inspector_views().render(name or "overview", frame | page.values), page.status, PAGE_HEADERS
         )
@@ -82,26 +87,31 @@ class Inspector:
     def _frame(self, view: PageView, fault: BuildError | None) -> dict[str, object]:
         """What every template is given."""
         worker = self._worker
+        now = worker.now()
         return {
             "view": view,
             "fault": fault,
             "kept": Timeline.SIZE,
             "program": worker.program,
-            "time": time_text(view.now),
+            "time": time_text(now),
+            "outcome": self._buttons.outcome(view.get("outcome")),
+            "restored_at": self._restored_at,
             "ahead": worker.clock.ahead,
             "can_advance": worker.driver.may_be_ahead,
             # The functions that the templates call
-            "when": functools.partial(relative_time, view.until),
+            "when": functools.partial(relative_time, now),
             "span": span_text,
-            "time_text": time_text,
+            "exact": exact_time,
             "number": "{:,}".format,
             "took": duration_text,
             "json": readable_json,
+            "printable": printable,
             "call_text": call_text,
             "object_url": object_url,
             "describe_on": describe_on,
             "describe_backup": describe_backup,
             "methods": self._methods,
+            "is_suspended": self._data.is_suspended,
         }
 
     def _methods(self, class_name: str) -> dict[str, str]:
@@ -113,9 +123,13 @@ class Inspector:
 
     def _overview(self, view: PageView) -> _InspectorPage:
         program = self._worker.program
-        steps = view.steps(self._worker.timeline)
-        objects = self._data.search(view.get("class") or None, view.get("q").strip())
+        steps = view.steps()
+        text = view.get("q").strip()
+        found = self._data.search(view.get("class") or None, text)
+        objects = view.paged("objects", lambda _: found.count(), found.rows)
+        may_be_elsewhere = text and view.get("class") and not objects.rows
         troubled = self._data.troubled()
+        consumers, troubles = self._data.health()
         lanes = Lanes(self._worker, view, steps)
         titles = {route: target.method.title for route, target in program.targets.items()}
         routes = [(route, titles.get(route) or getattr(route.handler, "__name__", "")) for route in program.app.routes]
@@ -124,24 +138,27 @@ class Inspector:
             "troubled": view.paged("troubled", lambda _: troubled.count(), troubled.rows, size=10),
             "lanes": view.paged("lanes", lambda _: len(lanes.names), lanes.rows, size=16),
             "steps": view.history(steps, 10),
-            "objects": view.paged("objects", lambda _: objects.count(), objects.rows),
+            "troubles": troubles,
+            "objects": objects,
+            "in_other_classes": self._data.search(None, text).count() if may_be_elsewhere else 0,
             "classes": view.slice("classes", list(self._operator.classes().items())),
             "routes": view.slice("routes", routes),
-            "consumers": view.slice("consumers", self._operator.consumers()),
+            "consumers": view.slice("consumers", consumers),
             "rewinds_to": self._data.rewinds_to(),
             "backups": view.slice("backups", self._data.backups(), size=10),
         }
         return _InspectorPage(values)
 
     def _steps(self, view: PageView) -> _InspectorPage:
-        return _InspectorPage({"title": "Steps", "steps": view.history(view.steps(self._worker.timeline), 100)})
+        return _InspectorPage({"title": "Steps", "steps": view.history(view.steps(), 100)})
 
     def _step(self, view: PageView) -> _InspectorPage:
-        steps = view.steps(self._worker.timeline)
+        is_of_this_run = view.get("run") in ("", view.run)
+        steps = view.steps() if is_of_this_run else []
         number = view.number("number")
         step = next((step for step in steps if step.number == number), None)
         if step is None:
-            return _InspectorPage({"title": f"Step {number}", "step": None}, 404)
+            return _InspectorPage({"title": f"Step {number}", "step": None, "is_of_this_run": is_of_this_run}, 404)
         members = sorted((each for each in steps if each.chain == step.chain), key=lambda each: each.number)
         chain = view.slice("chain", members, size=40, start=members.index(step))
         parties = list(dict.fromkeys(party for each in chain.rows for party in (each.source, each.party)))
@@ -153,13 +170,12 @@ class Inspector:
         name = f"{cls}/{id}"
         rows = self._operator.objects(cls, id)
         failing = self._operator.objects(cls, id, only="failing")
-        steps = [step for step in view.steps(self._worker.timeline) if step.name == name]
+        steps = [step for step in view.steps() if step.name == name]
         clients = self._data.clients(name)
         suspended = self._data.suspended(name)
-        suspension = suspended.facts if suspended else None
         fatal = suspended.discardable if suspended else None
         contents = None
-        damage = None
+        damage = self._data.damage(name)
         try:
             with self._data.stored(name) as stored:
                 if stored:
@@ -169,7 +185,7 @@ class Inspector:
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             damage = f"A stored text is malformed: {error}"
         query = self._query(view, cls, id) if contents and view.get("sql") else None
-        outcome = self._buttons.outcome(view.get("outcome"), suspension)
+        outcome = self._buttons.outcome(view.get("outcome"))
         values: dict[str, object] = {
             "title": name,
             "row": rows[0] if rows else None,
@@ -177,12 +193,11 @@ class Inspector:
             "path": self._data.object_path(name),
             "steps": view.history(steps, 10),
             "clients": view.slice("clients", clients),
-            "suspension": suspension,
+            "suspension": suspended.facts if suspended else None,
             "fatal": call_text(fatal.method, abridged(fatal.args, 200)) if fatal else None,
             "stored": contents,
             "damage": damage,
             "query": query,
-            "outcome": outcome,
         }
         return _InspectorPage(values, 200 if rows or outcome or damage else 404)
 

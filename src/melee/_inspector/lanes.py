@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._operator import DataBrowser
 from .._worker import Owner, Trace
-from .pages import duration_text, object_url, relative_time
+from .pages import duration_text, exact_time, object_url, relative_time
 from .paging import PageView, style_of
 
 _PAST_SECONDS = 60
@@ -35,9 +35,12 @@ class Lanes:
 
     def __init__(self, worker: Owner, view: PageView, steps: list[Trace]) -> None:
         self._data = DataBrowser(worker)
+        self._view = view
         self._now = view.until
         self._steps: dict[str, list[Trace]] = {}
         for step in steps:
+            if step.at > self._now + 1:  # the clock has been set back since
+                continue
             if step.seconds is None or step.at + step.seconds > self._now - _PAST_SECONDS:
                 self._steps.setdefault(step.name, []).append(step)
         self._shows_future = not view.is_paused and not view.is_filtered
@@ -66,7 +69,7 @@ class Lanes:
             yield _LaneMark(
                 style,
                 title,
-                f"/_melee/step?number={step.number}",
+                self._view.step_url(step.number),
                 x=self._x(step.at),
                 y=_Y_OF_STYLE.get(style, _MIDDLE_Y),
                 width=round(self._x(min(end, self._now)) - self._x(step.at), 1),
@@ -78,6 +81,5 @@ class Lanes:
             return []
         kind, due = coming
         label = relative_time(self._now, due)
-        return [
-            _LaneMark(f"coming {kind}", f"{kind} {label}", object_url(name), x=max(_NOW_X, self._x(due)), label=label)
-        ]
+        title = f"{kind} {label}, at {exact_time(due)}"
+        return [_LaneMark(f"coming {kind}", title, object_url(name), x=max(_NOW_X, self._x(due)), label=label)]

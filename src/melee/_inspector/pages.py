@@ -48,6 +48,13 @@ def relative_time(now: float, moment: float | None) -> str:
     return f"in {seconds // size} {unit}" if moment > now else f"{seconds // size} {unit} ago"
 
 
+def exact_time(moment: float) -> str:
+    try:
+        return time_text(moment)
+    except (OverflowError, OSError, ValueError):
+        return "a time beyond the calendar"
+
+
 def describe_backup(name: str) -> str:
     taken_at, before = backup_origin(name)
     if taken_at:

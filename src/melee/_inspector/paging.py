@@ -6,6 +6,7 @@ The address holds all of that, so every view can be linked to and reloaded.
 from __future__ import annotations
 
 import binascii
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
@@ -13,7 +14,7 @@ from urllib.parse import urlencode
 
 from .._base import T
 from .._web import Request
-from .._worker import Timeline, Trace
+from .._worker import Owner, Trace
 
 _PAGE_SIZE = 25
 _COUNT_ALL = 2**40  # as `ahead`: more rows than any list has
@@ -31,16 +32,37 @@ class PagedList(NamedTuple, Generic[T]):
 
 
 class PageView:
-    """What one request asks to see."""
+    """What one request asks to see.
 
-    def __init__(self, request: Request, now: float) -> None:
+    Steps are numbered from 1 at each start and each restore, so an address that names a step names the `run` too.
+    A pause has a run, its last step so far, and the time. A time alone would not do, since the clock can go back.
+    """
+
+    def __init__(self, request: Request, worker: Owner) -> None:
         self._path = request.path
         self._query = {name: value for name, value in request.query.items() if value}
-        self.now = now
+        self.run = worker.run_id[:6]
         self.is_filtered = bool(self.get("filter") or self.get("kind"))
-        paused_at = self.get("paused")
-        self.is_paused = bool(paused_at)
-        self.until = float(paused_at) if re.fullmatch(r"[0-9]{1,12}\.[0-9]+", paused_at) else now
+        self._steps = list(worker.timeline.steps)
+        self.until = worker.now()  # the moment that the timeline shows
+        self.has_lost_steps = False  # whether it was paused in an earlier run
+        pause = re.fullmatch(r"(\w+)-([0-9]{1,12})-([0-9]{1,12}\.[0-9]+)", self.get("paused"))
+        self.is_paused = bool(pause)
+        if pause:
+            self.has_lost_steps = pause[1] != self.run
+            last = 0 if self.has_lost_steps else int(pause[2])
+            self._steps = [step for step in self._steps if step.number <= last]
+            self.until = float(pause[3])
+
+    @functools.cached_property
+    def pause(self) -> str:
+        """The value of `paused` that holds the timeline as this view shows it."""
+        if self.is_paused:
+            return self.get("paused")
+        return f"{self.run}-{max((step.number for step in self._steps), default=0)}-{self.until:.3f}"
+
+    def step_url(self, number: int) -> str:
+        return f"/_melee/step?number={number}&run={self.run}"
 
     def get(self, name: str) -> str:
         return self._query.get(name, "")
@@ -95,7 +117,7 @@ class PageView:
             "Next": page + 1 if page < last else None,
             "Last": last if page + 1 < last and not is_capped else None,
         }
-        changes = {"paused": f"{self.until:.6f}"} if pauses else {}
+        changes = {"paused": self.pause} if pauses else {}
         links = {label: self.url(id, **{id: to}, **changes) for label, to in leads.items() if to is not None}
         return PagedList(id, fetch(size, page * size), page * size, min(total, most), is_capped, links)
 
@@ -116,11 +138,11 @@ class PageView:
 
         return self.paged(id, lambda _: len(items), fetch, size=size, start=start, ahead=ahead, pauses=pauses)
 
-    def steps(self, timeline: Timeline) -> list[Trace]:
+    def steps(self) -> list[Trace]:
         """The steps that pass the filter, the latest first."""
         text = self.get("filter").strip().casefold()
         kind = self.get("kind")
-        steps = [step for step in reversed(list(timeline.steps)) if step.at <= self.until]
+        steps = self._steps[::-1]
         if kind:
             steps = [step for step in steps if kind in (step.kind, style_of(step))]
         if re.fullmatch("#[0-9]+", text):

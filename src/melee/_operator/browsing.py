@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from .._base import Outage
 from .._storage import AUTOMATIC_BACKUP, BackupFolder, Message, ObjectQuery
 from .._worker import Owner
+from .health import Trouble, list_consumers, troubles_beyond_objects
 from .listings import Listing, suspension_facts
-from .results import SuspensionFacts
+from .results import ConsumerFacts, SuspensionFacts
 from .stored_object import StoredObject, read_stored
 
 
@@ -38,6 +40,21 @@ class DataBrowser:
 
     def troubled(self) -> Listing:
         return Listing(self._worker, ObjectQuery("troubled"))
+
+    def health(self) -> tuple[list[ConsumerFacts], list[Trouble]]:
+        """The consumers, and whatever is in trouble beside the objects."""
+        try:
+            consumers = list_consumers(self._worker)
+        except Outage as outage:
+            return [], [Trouble("app.db cannot be read.", str(outage)), *troubles_beyond_objects(self._worker, [])]
+        return consumers, troubles_beyond_objects(self._worker, consumers)
+
+    def damage(self, name: str) -> str | None:
+        """What is known to be wrong with an object's file, even in a part that its page does not read."""
+        return self._worker.store.damage.get(name)
+
+    def is_suspended(self, name: str) -> bool:
+        return self._worker.store.objects.row(name).suspension is not None
 
     def stored(self, name: str) -> contextlib.AbstractContextManager[StoredObject | None]:
         return read_stored(self._worker.store, name)

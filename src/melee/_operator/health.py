@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from .._base import span_text
 from .._storage import APP_DB, Cursors, Store
@@ -20,6 +21,11 @@ _TROUBLE_TEXTS = {
     "suspended": "Suspended objects: {:,}. See `melee suspended`.",
     "stuck": "Objects with a stuck message: {:,}. See `melee objects`.",
 }
+
+
+class Trouble(NamedTuple):
+    sentence: str
+    cause: str | None = None
 
 
 def list_consumers(worker: Owner) -> list[ConsumerFacts]:
@@ -80,18 +86,27 @@ def _trouble_sentences(worker: Owner, status: AppStatus, counts: Counter[str]) -
         if counts[kind]:
             yield text.format(counts[kind])
     yield from status["damage"][:3]
+    yield from (sentence for sentence, _ in _other_troubles(worker, status["late"], status["consumers"]))
+
+
+def _other_troubles(worker: Owner, late: float, consumers: list[ConsumerFacts]) -> Iterator[Trouble]:
     if worker.folder.is_full():
-        yield f"The disk of {worker.folder.path} is full, so steps that write fail."
+        yield Trouble(f"The disk of {worker.folder.path} is full, so steps that write fail.")
     elif failure := worker.store.write_failure:
-        yield f"The latest step that wrote has failed on the disk: {failure}"
-    if status["late"] > _LATE_SECONDS:
-        yield f"Due work has waited for {span_text(status['late'])}."
-    for consumer in status["consumers"]:
+        yield Trouble(f"The latest step that wrote has failed on the disk: {failure}")
+    if late > _LATE_SECONDS:
+        yield Trouble(f"Due work has waited for {span_text(late)}.")
+    for consumer in consumers:
         oldest = consumer["oldest_unread_at"]
         if consumer["status"] in ("failing", "waiting"):
-            yield f"The consumer {consumer['name']} is {consumer['status']}."
+            yield Trouble(f"The consumer {consumer['name']} is {consumer['status']}.", consumer["cause"])
         elif consumer["status"] == "ok" and oldest is not None and worker.now() - oldest > _LATE_SECONDS:
-            yield f"The consumer {consumer['name']} is late."
+            yield Trouble(f"The consumer {consumer['name']} is late.")
+
+
+def troubles_beyond_objects(worker: Owner, consumers: list[ConsumerFacts]) -> list[Trouble]:
+    """The sentences of `status` that are about no one object. Unlike `status`, this looks at no object's file."""
+    return list(_other_troubles(worker, _lateness(worker), consumers))
 
 
 def _trouble_counts(store: Store, damaged: Collection[str]) -> Counter[str]:

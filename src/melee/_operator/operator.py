@@ -21,14 +21,14 @@ from .._base import MAX_CALL, BadInput, Error, F, Json
 from .._objects import object_id, signature_after_self
 from .._storage import ObjectQuery, RestoreResult
 from .._turns import Host, Interruptible, QueryAnswer, Question, SentMessage, StoredReply, as_guest
-from .._worker import AdvanceReport, Owner, Visit
+from .._worker import AdvanceReport, Owner
 from .calls import CALLS, BadArguments, Call, ClassArg, operator_arguments
 from .check import Check
 from .health import app_status, list_consumers
 from .housekeeping import forget_consumer, reindex_share, reset_everything, reset_one_class
 from .listings import list_objects, list_suspended
 from .object_sql import edit_object, query_object
-from .repairs import destroy_object, fire_one_timer, revive_object
+from .repairs import Revival, destroy_object, fire_one_timer, revive_and_retry, revive_object
 from .results import (
     AppStatus,
     BackupResult,
@@ -298,15 +298,6 @@ class InternalOperator(Operator):
         with time_travelling(worker):
             return worker.driver.advance_data_clock(when, to, _STRETCH_SECONDS)
 
-    def revive(self, name: str, *, discard: bool, since: float | None) -> ReviveResult:
-        """Resumes or discards, and then runs the object's waiting work, so that the inspector's next page shows it.
-
-        `since` limits a discard to the suspension that the page showed. This is not in `CALLS`, so only the owner's
-        process can use it.
-        """
-        worker = self._worker
-        result = revive_object(worker, name, discard=discard, since=since)
-        if result["answer"] in ("Resumed", "Discarded"):
-            with Visit(worker.objects, name) as obj:
-                worker.steps.catch_up(obj)
-        return result
+    def revive(self, name: str, *, discard: bool, since: float | None) -> Revival:
+        """Resumes or discards for the inspector. This is not in `CALLS`, so only the owner's process can use it."""
+        return revive_and_retry(self._worker, name, discard=discard, since=since)

@@ -67,16 +67,19 @@ class Gateway:
         self.mode = mode
         self.token = os.urandom(24).hex()
         self.allowed = frozenset(re.sub(r":\d+$", "", host.lower()) for host in allow_hosts)
-        self.serve_from(worker)
+        self.worker = worker
+        self.site = Site(worker, self._is_developer)
+        self._inspector = Inspector(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
         self.edition = Edition()
         self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
 
     def serve_from(self, worker: Owner) -> None:
+        """Goes on with the worker that a restore has made."""
         self.worker = worker
         self.site = Site(worker, self._is_developer)
-        self._inspector = Inspector(worker)
+        self._inspector = Inspector(worker, self._inspector)
 
     def max_body(self, request: Request) -> int:
         return 2 * MAX_VALUE if self.has_token(request) else self.worker.program.app.max_body

@@ -1,19 +1,41 @@
-// An action is asked about if its form says so, and is sent once however often its button is pressed.
+// From a press until its answer replaces the page, the button shows that it is working, and no form can be sent.
 let isLeaving = false;
-addEventListener("pageshow", () => isLeaving = false);
-document.addEventListener("submit", event => {
-  const question = event.target.dataset.confirm;
-  if (isLeaving || (question && !confirm(question))) return event.preventDefault();
-  isLeaving = true;
-  setTimeout(() => isLeaving = false, 2000);
-  // A form that asks for the address on show would only scroll to its anchor, and a query would not be run again.
-  const asked = "?" + new URLSearchParams(new FormData(event.target, event.submitter));
-  if (event.target.method == "get" && asked == location.search) {
-    event.preventDefault();
-    location.hash = new URL(event.target.action).hash;
-    location.reload();
-  }
+function setLeaving(leaving, button) {
+  isLeaving = leaving;
+  document.documentElement.toggleAttribute("data-working", leaving);
+  document.getElementById("working").hidden = !leaving;
+  document.querySelector("[aria-busy]")?.removeAttribute("aria-busy");
+  button?.setAttribute("aria-busy", "true");
+}
+
+// The wait also ends if the browser comes back to this page, or is told to stop loading the next one.
+addEventListener("pageshow", event => event.persisted && setLeaving(false));
+window.navigation?.addEventListener("navigate", event => {
+  if (isLeaving && !event.destination.sameDocument) event.signal.onabort = () => setLeaving(false);
 });
+
+// A form that only looks adds its fields to its action's query, which the browser would drop. Hidden fields could not
+// carry that query, since the browser would change the line ends in an id.
+function look(form, button) {
+  const url = new URL(form.action);
+  for (const [name, value] of new FormData(form, button)) url.searchParams.set(name, value);
+  if (url.search != location.search) return location.assign(url);
+  location.hash = url.hash;
+  location.reload();  // going to the address on show would only scroll, and a query would not be run again
+}
+
+document.addEventListener("submit", event => {
+  const form = event.target, question = form.dataset.confirm;
+  if (isLeaving || (question && !confirm(question))) return event.preventDefault();
+  setLeaving(true, event.submitter);
+  if (form.getAttribute("method") == "post") return;
+  event.preventDefault();
+  look(form, event.submitter);
+});
+
+// A step's address that was typed has no run. With one, the page stays on that step after a restart.
+const canonical = document.querySelector("link[rel=canonical]");
+if (canonical) history.replaceState(null, "", canonical.href + location.hash);
 
 // The page is fetched anew twice a second, or more seldom if that is slow. A query is not run again.
 async function follow() {
