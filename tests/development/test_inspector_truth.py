@@ -232,7 +232,7 @@ def test_a_firing_names_the_step_that_set_it_though_its_object_had_to_be_loaded_
     site.write("app.py", f"{APP}# A save has each object loaded anew.\n")
     server.wait_for_output("reloaded", reloads + 1)
     visit(page, server, "loaded", "Alarm")
-    press(page, "Fire now")
+    press(page, "+1 hour")
     follow(page, "on_timer()", "#steps")
     follow(page, "step", "#step")
     assert fact(page, "Step") == "call Alarm/loaded → set()"
@@ -257,8 +257,9 @@ def test_times_follow_the_clock_on_a_later_page_of_the_history_and_each_can_be_r
 def test_steps_stay_listed_when_the_clock_is_set_back_behind_them(site, server, page):
     site.ask(server, "advance", when="1h")
     call(server, "Ride", "note", *[["early", ""]] * 12)
-    site.ask(server, "rewind", keep_data=True)
+    assert site.ask(server, "rewind", keep_data=True).status == 200
     visit(page, server, "early")
+    see(page, "real time", "#clock")
     follow(page, "Next", "#steps")
     assert "11–12 of 12" in page.inner_text("#steps")
 
