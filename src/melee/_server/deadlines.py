@@ -16,7 +16,7 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 
-from .._base import STEP_SECONDS, ctypes, is_our_file, seen_by_users, system
+from .._base import STEP_SECONDS, Place, ctypes, is_our_file, seen_by_users, system
 from .._objects import is_users_file
 from .._turns import Cancellation, Lease
 from .._worker import Owner
@@ -95,12 +95,23 @@ def _abandon(lease: Lease) -> None:
         time.sleep(0.0005)
 
 
-def _timeout_of(lease: Lease) -> Cancellation:
-    """Why an overdue lease is cancelled, with the places in users' code at which its thread is."""
+def _places_of(lease: Lease, note: str) -> list[Place]:
+    """The lines of users' code that a lease's thread is in. The innermost comes first, and has the note."""
     with _current_frames() as frames:
         stack = traceback.walk_stack(frames[lease.thread]) if lease.thread in frames else ()
-        passed = [(each.f_code.co_filename, line, "") for each, line in stack]
-    stuck_at = [place for place in passed if is_users_file(place[0])][:5]
+        # The jump at the end of a loop may have no line.
+        passed = [(each.f_code.co_filename, line or each.f_code.co_firstlineno) for each, line in stack]
+    own = [(path, line) for path, line in passed if is_users_file(path) and not path.startswith("<")]
+    return [(path, line, "" if depth else note) for depth, (path, line) in enumerate(own[:5])]
+
+
+def _timeout_of(lease: Lease) -> Cancellation:
+    """Why an overdue lease is cancelled, and where. If it waits for a turn, what holds that turn is the cause."""
+    stuck_at = _places_of(lease, "")
+    waiters = [lease]
+    while (turn := waiters[-1].awaits) and (holder := turn.holder) and holder not in waiters:
+        stuck_at = _places_of(holder, f"This was holding {turn.name}, so the request had to wait.") + stuck_at
+        waiters.append(holder)
     work = "request" if lease.timeout else "step"
     seconds = lease.timeout or STEP_SECONDS
     return Cancellation("Timeout", f"The {work} took over {seconds:g} s, so it was cut off and rolled back.", stuck_at)
@@ -128,11 +139,13 @@ class Deadlines:
         spent_before = self._spent
         self._spent = {}
         living = _living_threads() if any(lease.cancellation for lease in leases) else set()
+        # Every cause is found before any lease is cancelled, which would pass its turns on.
+        timeouts = {lease: _timeout_of(lease) for lease in leases if not lease.cancellation and lease.deadline < moment}
         for lease in leases:
             if lease.cancellation and lease.thread in living and lease in worker.leases:
                 self._spent[lease] = system.processor_time(lease.thread)
                 if self._spent[lease] - spent_before.get(lease, math.inf) > 0.01:
                     self._pool.submit(functools.partial(_abandon, lease))
-            elif not lease.cancellation and lease.deadline < moment:
-                lease.cancellation = _timeout_of(lease)
+            elif not lease.cancellation and lease in timeouts:
+                lease.cancellation = timeouts[lease]
                 self._pool.submit(functools.partial(worker.reclaim, lease))
