@@ -395,6 +395,10 @@ class Suspended(Error):
     """The object is suspended, and waits for an operator."""
 
     status = 409
+    # For the error page, which offers to resume the object. They are set only in the process that hosts it.
+    object_name = ""
+    since = 0.0
+    is_on_load = False
 
 
 class Destroyed(Error):
@@ -2639,6 +2643,13 @@ class Migration(NamedTuple):
     whole_fingerprint: str  # with the down migration too, which is what version 0.2 stored
     retired: bool  # it stands in for a file that was removed on purpose
     is_finished: bool  # whether its last statement has its semicolon
+    held_by: Fault | None = None  # if the file has a newer text, why that has yet to take the place of this one
+
+    def failure(self, line: int, cause: str, applied: str | None = None) -> MigrationFailed:
+        """What is wrong with a text that is no longer in the file would only mislead, so that is not told."""
+        if self.held_by:
+            return MigrationFailed(self.held_by.path, self.held_by.line, self.held_by.message)
+        return MigrationFailed(self.path, line, cause, applied)
 
 
 class Schema(NamedTuple):
@@ -2889,11 +2900,11 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
                 ways_out = f"Restore it and put the change in a new migration, {last_resort}"
                 cause = f"this file has changed since it was applied. {ways_out}"
                 version = migration_version(schema, migration.number, applied[migration.number])
-                raise MigrationFailed(migration.path, 1, cause, version)
+                raise migration.failure(1, cause, version)
         elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
             if migration.fingerprint in retired:
                 cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
-                raise MigrationFailed(migration.path, 1, f"{cause} Give it that number again, {last_resort}")
+                raise migration.failure(1, f"{cause} Give it that number again, {last_resort}")
             lacking.append(migration)
     return lacking
 
@@ -2931,7 +2942,9 @@ def _apply_migration(db: Database, migration: Migration) -> None:
     except Outage:
         raise
     except (apsw.Error, Error, ValueError) as error:
-        raise MigrationFailed(migration.path, line, f"{error}{_advice_on_statement(sql, str(error))}") from None
+        offset = max(0, getattr(error, "error_offset", 0))  # in bytes. It is -1 if SQLite blames no one token
+        line += sql.encode()[:offset].count(b"\n")
+        raise migration.failure(line, f"{error}{_advice_on_statement(sql, str(error))}") from None
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
 
 
@@ -2944,8 +2957,7 @@ def refuse_lost_parents(db: Database, migrations: Sequence[Migration]) -> None:
         renaming = re.compile(rf"\bRENAME\s+TO\W+{re.escape(parent)}(?!\w)", re.IGNORECASE)
         for migration in reversed(migrations):
             for line in [line for line, sql in migration.statements if renaming.search(sql)]:
-                raise MigrationFailed(
-                    migration.path,
+                raise migration.failure(
                     line,
                     f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
                     "create the new one, copy the rows, drop the old one, and only then rename the new one.",
@@ -14952,6 +14964,9 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
     """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
     trace, _, cause = suspension["cause"].rpartition("\n")
     error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+    error.object_name = obj.name
+    error.since = suspension["since"]
+    error.is_on_load = suspension["on"]["type"] == "Activation"
     frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
     blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
     return error
@@ -15594,7 +15609,7 @@ class Worker(StepsHost):
         if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
             words += ["--data", self.folder.path]
         command = system.command_line(*words)
-        way_back = f"To go back to the data as it was before that ran, type: {command}"
+        way_back = f"To take all the data back to before that ran, with every later write undone, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
     def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:
@@ -18178,6 +18193,26 @@ class Upload:
     data: bytes = field(repr=False)
 
 
+FormPart = tuple[str, str | Upload | None]  # None stands for a file input that was left empty
+
+
+@seen_by_users
+class Files(Fields[Upload]):
+    """The files of a form. It is given all the form's parts, so that it can say why a name has no file."""
+
+    def __init__(self, parts: Sequence[FormPart] = ()) -> None:
+        super().__init__((name, value) for name, value in parts if isinstance(value, Upload))
+        self._parts = dict(parts)
+
+    def __missing__(self, name: str) -> NoReturn:
+        if name not in self._parts:
+            super().__missing__(name)
+        if not self._parts[name]:
+            raise MissingField(f"No file was chosen for {name!r}.")
+        advice = 'A form sends files only with enctype="multipart/form-data".'
+        raise MissingField(f"The field {name!r} holds text, and no file. {advice}")
+
+
 def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
     try:
         return data.decode(charset)
@@ -18237,7 +18272,7 @@ def _header_options(value: str) -> dict[str, str]:
     return options
 
 
-def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
+def parse_multipart(body: bytes, content_type: str) -> Iterator[FormPart]:
     """The fields and files of a form, as RFC 7578 has them."""
     parts = list(_split_multipart(body, content_type))
     fields = []
@@ -18251,10 +18286,12 @@ def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str |
         if "filename" not in options:
             charset = _header_options(kind or "").get("charset") or default[:100] or "utf-8"
             yield options["name"], _decode_field(data, charset)
-        elif options["filename"] or data:  # else it is a file input that was left empty
+        elif options["filename"] or data:
             filename = CONTROL_CHARACTER.sub("", re.split(r"[/\\]", options["filename"])[-1])
             filename = filename if filename.strip(".") else "upload"
             yield options["name"], Upload(filename, kind or "application/octet-stream", data)
+        else:
+            yield options["name"], None
 
 
 def _undo_transfer_encoding(headers: dict[str, str], data: bytes) -> bytes:
@@ -18589,329 +18626,6 @@ def status_phrase(status: int) -> str:
     return next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")
 
 
-# ==== src/melee/_web/live_pages.py ====================================================================================
-# The scripts that keep the elements marked data-live current.
-#
-# Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft must stay with its own
-# row, and is dropped where that row cannot be told for sure.
-
-_ROWS_SCRIPT = """\
-// A form's fields hide its own properties, so these are reached through the prototypes.
-const attribute = (node, name) => node.nodeType == 1 && Element.prototype.getAttribute.call(node, name) || "";
-const childrenOf = node => [...Reflect.get(Node.prototype, "childNodes", node)];
-const parentOf = node => Reflect.get(Node.prototype, "parentNode", node);
-const within = node => [node, ...childrenOf(node).flatMap(within)];
-const isBox = node => /^(checkbox|radio)$/.test(node.type);
-const withoutNumbers = text => text.replace(/\\d+/g, "#");
-
-const used = new WeakSet();  // a list shows its first option though nobody has chosen it
-for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
-const isEdited = node =>
-  node.nodeName == "OPTION" ? node.selected != node.defaultSelected && used.has(node.closest("select")) :
-  isBox(node) ? node.checked != node.defaultChecked :
-  /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue;
-const isTouched = node => node == document.activeElement || node.open === true || isEdited(node);
-
-function reset(node) {
-  if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
-  else if (isBox(node)) node.checked = node.defaultChecked;
-  else if (isEdited(node)) node.value = node.defaultValue;
-}
-
-// What tells one row from another: its text, its keys, which are what it would submit or lead to, and its address.
-const textsOf = nodes => nodes.filter(node => node.nodeType == 3 && parentOf(node).nodeName != "TEXTAREA")
-  .map(node => node.nodeValue.trim()).filter(Boolean);
-const keysOf = nodes => nodes.flatMap(node => {
-  const isTyped = node.nodeName == "INPUT" && !/^(hidden|radio|checkbox|submit)$/.test(node.type);
-  return ["action", "formaction", "href", "src", "name", ...isTyped ? [] : ["value"]]
-    .filter(name => attribute(node, name)).map(name => `${name} ${attribute(node, "name")}=${attribute(node, name)}`);
-});
-const isChoice = node => isBox(node) || node.nodeName == "OPTION";
-const kindOf = node => [node.nodeName, node.type, withoutNumbers(attribute(node, "name"))].join();
-const hiddenIdsIn = node => [...Element.prototype.querySelectorAll.call(node, "input[type=hidden]")]
-  .filter(each => /^(?!request|version).*(id|pk|key|slug)$/i.test(each.name));
-
-// A field's address is what tells the server which row it is for, as far as that is inside `row`.
-function addressOf(field, row) {
-  const control = field.closest("select") ?? field;
-  const names = ["name", "id"].map(name => attribute(control, name)).filter(name => /\\d/.test(name));
-  let node = field, ids = [];
-  for (; node != row && node.nodeName != "FORM"; node = parentOf(node))
-    if (!ids.length) ids = hiddenIdsIn(parentOf(node));
-  return [...names, isChoice(field) && attribute(field, "value"), attribute(node, "action"),
-    ...ids.map(each => each.value)].filter(Boolean).join(" ");
-}
-
-// Rows with no element around each have their text beside them. What lies between two of them is split at a line's
-// end, or else goes to the box before it or the field after it, whichever fits what is around the first and the last.
-function besideRows(lists) {
-  const beside = (row, way, rows) => {
-    const found = [];
-    for (let next = row[way]; next && !rows.has(next); next = next[way])
-      if (next.nodeType == 1 || next.nodeValue.trim()) found.push(next);
-    return found;
-  };
-  const all = new Set(lists.flat()), rows = lists.find(rows => rows[1]) ?? [];
-  const [above, below] = ["previousSibling", "nextSibling"].map(way => row => beside(row, way, all));
-  const gap = rows[1] && parentOf(rows[0]) == parentOf(rows[1]) ? below(rows[0]).map(node => node.nodeName) : [];
-  const starts = (nodes, names) => names.every((name, at) => nodes[at]?.nodeName == name);
-  const splits = [...gap.flatMap((name, at) => /^[BH]R$/.test(name) ? [at + 1] : []),
-    ...gap.length && isBox(rows[0]) ? [gap.length, 0] : [0, gap.length]];
-  const split = !gap.length ? 0 : splits.find(at =>
-    starts(below(rows.at(-1)), gap.slice(0, at)) && starts(above(rows[0]), gap.slice(at).reverse())) ?? splits[0];
-  return row => [...above(row).slice(0, gap.length - split).reverse(), row, ...below(row).slice(0, split)];
-}
-
-// Given a text for each old and each new row, gives what blanks the numbers in it that only count the rows.
-function positionBlanker(lists) {
-  const offsets = lists.flatMap(texts => texts.map((text, at) => text.match(/\\d+/g)?.map(each => each - at) ?? []));
-  const counts = offsets[0].map((offset, at) => offset >> 1 == 0 && offsets.every(each => each[at] == offset));
-  return (text, at = 0) => text.replace(/\\d+/g, number => counts[at++] ? "#" : number);
-}
-
-// For each mark, the one row that has it, or null if several do.
-function ownersOf(rows) {
-  const owners = new Map();
-  for (const row of rows) for (const mark of row.marks) owners.set(mark, owners.has(mark) ? null : row);
-  return owners;
-}
-
-// Gives what finds the new row for an old one and its field. Only a mark that is in one row on each side can tell.
-function rowFinder(olds, news, kind) {
-  const around = besideRows([olds, news]), sides = [olds, news].map(rows => rows.map(node => {
-    const nodes = around(node).flatMap(within), fields = within(node).filter(each => kindOf(each) == kind);
-    return {node, texts: textsOf(nodes), keys: keysOf(nodes), addresses: fields.map(each => addressOf(each, node))};
-  }));
-  const [blankAddress, blankText] = [row => row.addresses[0], row => row.texts.join()]
-    .map(text => positionBlanker(sides.map(rows => rows.map(text))));
-  for (const row of sides.flat()) {
-    row.text = blankText(row.texts.join()), row.addresses = row.addresses.map(each => blankAddress(each));
-    row.wholes = [`text ${row.text}`, `wording ${withoutNumbers(row.text)}`, `all ${row.text} ${row.keys}`];
-    row.parts = [...new Set(row.texts.map(withoutNumbers))];
-    row.marks = new Set([...row.addresses.map(each => `at ${each}`), ...row.wholes, ...row.parts]);
-  }
-  const [before, after] = sides, [had, has] = sides.map(ownersOf), rows = new Map(before.map(row => [row.node, row]));
-  const isStill = olds.length == news.length &&
-    before.every((row, at) => `${[...row.marks]}` == `${[...after[at].marks]}`);
-  return (node, field) => {
-    const old = rows.get(node), address = blankAddress(addressOf(field, node));
-    const follow = mark => had.get(mark) == old && has.get(mark), size = parts => parts.join("").length;
-    if (isStill) return after[before.indexOf(old)].node;
-    // If its words have changed too, then more of its own must have stayed than gone, and all of its keys.
-    const own = old.parts.filter(part => had.get(part) == old && has.get(part) !== null);
-    const hasMost = row => row && 2 * size(own.filter(part => follow(part) == row)) > size(own) &&
-      old.keys.every(key => row.keys.includes(key) || (address.includes("#") && /\\d/.test(key)));
-    const isNamed = address.includes("#") ? /\\d/.test(address) : address;  // by more than its position
-    const fresh = [isNamed && `at ${address}`, ...old.wholes].map(follow).find(Boolean) ??
-      own.map(follow).find(hasMost);
-    if (fresh && (fresh.addresses.includes(address) || (fresh.text == old.text && !isChoice(field)))) return fresh.node;
-  };
-}
-
-// The nearest texts above the end of a chain of nodes.
-const headingOf = chain => chain.toReversed().map(node => {
-  const earlier = childrenOf(parentOf(node)), above = earlier.slice(0, earlier.indexOf(node));
-  return textsOf(above.filter(each => !/^(LABEL|BUTTON|SELECT)$/.test(each.nodeName)).flatMap(within));
-}).find(texts => texts.length) ?? [];
-
-// Whether the form around two chains is still about the same thing, and has not gone on to the next question.
-function isSameForm(chain, twins) {
-  const forms = [chain, twins].map(nodes => parentOf(nodes.at(-1)).closest("form"));
-  if (forms.includes(null)) return true;
-  const [had, has] = forms.map(form => Map.groupBy(hiddenIdsIn(form), node => node.name));
-  const isSameId = ([name, [old, ...more]]) => more[0] || has.get(name)?.length != 1 || /\\d/.test(name) ||
-    has.get(name)[0].value == old.value;
-  if ([...had].every(isSameId) && attribute(forms[0], "action") == attribute(forms[1], "action")) return true;
-  const [above, now] = [chain, twins].map(headingOf);
-  return above.filter(text => !now.includes(text)).length <= above.length / 4;
-}
-
-// Whether a field with no others like it is still the same one. In a list it is a row like any other. Elsewhere it is,
-// unless both what it submits and the text above it have changed.
-function isSameLoneField(chain, twins) {
-  const [field, twin] = [chain.at(-1), twins.at(-1)], depth = chain.findLastIndex(node =>
-    /^(LI|TR|DL)$/.test(node.nodeName) || (field.type == "radio" && node.textContent.trim()));
-  if (depth >= 0) return rowFinder([chain[depth]], [twins[depth]], kindOf(field))(chain[depth], field);
-  const keys = nodes => keysOf(within(nodes.findLast(node => node.nodeName == "FORM") ?? nodes.at(-1))
-    .filter(node => node.nodeName != "OPTION")).join();
-  const [above, now] = [chain, twins].map(nodes => headingOf(nodes).map(withoutNumbers));
-  if ((isChoice(field) && field.value != twin.value) || !isSameForm(chain, twins)) return false;
-  return keys(chain) == keys(twins) || !above.length || now.some(text => above.includes(text)) ||
-    (field.id && field.id == twin.id);
-}
-
-// The new nodes for a chain of old ones, which leads from one of `olds` down to a field.
-function twinsOf(chain, olds, news, finders) {
-  const field = chain.at(-1), kind = kindOf(field), twins = [];
-  const leads = (node, depth) => node.nodeName == chain[depth].nodeName &&
-    (depth == chain.length - 1 ? kindOf(node) == kind : childrenOf(node).some(child => leads(child, depth + 1)));
-  let isKnown = false;  // whether its row has been told from others
-  for (const [depth, node] of chain.entries()) {
-    [olds, news] = [olds, news].map(nodes => nodes.filter(each => leads(each, depth)));
-    // A field's own id is often its position, for its label's sake. An id that several rows have tells nothing.
-    const isLone = olds.length < 2 && news.length < 2, id = "form" in node ? "" : attribute(node, "id");
-    const [namesakes, named] = [olds, news].map(nodes => nodes.filter(each => attribute(each, "id") == id));
-    const hasId = id && namesakes.length < 2 && named.length < 2, path = [kind, ...chain.map(each => each.nodeName)];
-    if (!news.length) return;
-    if (!hasId && !isLone && finders.get(olds[0])?.path != `${path}`)  // many fields may ask about the same rows
-      finders.set(olds[0], {path: `${path}`, find: rowFinder(olds, news, kind)});
-    const twin = hasId ? named[0] : isLone ? news[0] : finders.get(olds[0]).find(node, field);
-    if (!twin) return;
-    if (!isKnown && !isLone && node.nodeName != "OPTION") {
-      if (!isSameForm([...chain.slice(0, depth), olds[0]], [...twins, news[0]])) return;
-      isKnown = true;
-    }
-    isKnown ||= hasId && /^(LI|TR|ARTICLE|P)$/.test(node.nodeName);
-    twins.push(twin);
-    [olds, news] = [childrenOf(node), childrenOf(twin)];
-  }
-  return isKnown || isSameLoneField(chain, twins) ? twins : undefined;
-}
-
-// Ties each touched field, and the nodes around it, to their new versions. It also gives the fields that have none.
-function tie(olds, news) {
-  const ties = new Map(), lost = [], finders = new Map();
-  const isFree = (one, other) => (ties.get(one) ?? other) == other;
-  for (const root of olds)
-    for (const field of within(root).filter(node => node.nodeType == 1 && node != document.body && isTouched(node))) {
-      const chain = [field];
-      while (chain[0] != root) chain.unshift(parentOf(chain[0]));
-      const twins = twinsOf(chain, olds, news, finders);
-      if (twins?.every((twin, depth) => isFree(twin, chain[depth]) && isFree(chain[depth], twin)))
-        twins.forEach((twin, depth) => ties.set(twin, chain[depth]).set(chain[depth], twin));
-      else lost.push(field);
-    }
-  return [ties, lost];
-}
-"""
-MORPH_SCRIPT = _ROWS_SCRIPT + """\
-function morph(old, fresh, ties) {
-  if (!ties.has(old) && old.isEqualNode(fresh)) return;
-  if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
-  for (const name of old.getAttributeNames())
-    if (!fresh.hasAttribute(name) && !(name == "open" && ties.has(old))) old.removeAttribute(name);
-  for (const name of fresh.getAttributeNames())
-    if (old.getAttribute(name) != fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
-  const olds = childrenOf(old), news = childrenOf(fresh);
-  const pairs = news.map(node => ties.get(node)), kept = new Set(pairs);
-  // The others pair up if they are equal, and then by their kind. A field has a value of its own, so it is made anew.
-  const isField = node => /^(INPUT|TEXTAREA|SELECT|OPTION)$/.test(node.nodeName);
-  for (const key of [node => node.outerHTML ?? node.nodeName + node.nodeValue,
-                     node => isField(node) ? node : node.nodeName + attribute(node, "id")]) {
-    const free = Map.groupBy(olds.filter(node => !kept.has(node)).reverse(), key);
-    news.forEach((node, index) => kept.add(pairs[index] ??= free.get(key(node))?.pop()));
-  }
-  for (const node of olds) if (!kept.has(node)) old.removeChild(node);
-  let at = old.firstChild;
-  news.forEach((child, index) => {
-    const node = pairs[index];  // moving what is focused would undo that, so the rest moves around it
-    if (node && (node == at || Node.prototype.contains.call(node, document.activeElement))) at = node.nextSibling;
-    else old.insertBefore(node ?? child.cloneNode(true), at);
-    if (node) morph(node, child, ties);
-  });
-}
-function show(html) {
-  const top = page => [...page.querySelectorAll("[data-live]:not([data-live] *)")];
-  const page = new DOMParser().parseFromString(html, "text/html");
-  let olds = top(document), news = top(page), [ties, lost] = tie(olds, news);
-  let matches = olds.map((old, index) => {
-    const id = attribute(old, "id");
-    return id ? news.find(node => attribute(node, "id") == id) : news[index];
-  });
-  // If live elements have come, gone or moved, only the whole page can say where they belong.
-  const hasMoved = (match, index) => !match || (ties.get(olds[index]) ?? match) != match;
-  if (olds.length != news.length || matches.some(hasMoved)) {
-    olds = [document.body], matches = [page.body];
-    [ties, lost] = tie(olds, matches);
-  }
-  for (const field of lost) field.blur(), reset(field);
-  // A browser keeps what was once entered, even after it has been saved and the server has changed it again.
-  const unedited = [...ties.keys()].filter(node => node.nodeName != "OPTION" && !isEdited(node));
-  // Boxes and options untick each other as they are renamed and moved.
-  const chosen = [...ties.keys()].filter(node => document.contains(node) && isEdited(node)).flatMap(node =>
-    node.checked === true ? [[node, "checked"]] : node.selected === true ? [[node, "selected"]] : []);
-  olds.forEach((old, index) => morph(old, matches[index], ties));
-  unedited.forEach(reset);
-  for (const [node, property] of chosen) node[property] = true;
-}
-"""
-# A browser has only six connections to a host. So a hidden page lets go of its stream, and of the visible ones only the
-# three oldest keep theirs. Any others connect just long enough for one event, twice a second.
-LIVE_SCRIPT = MORPH_SCRIPT + """\
-const flag = (name, isOn) => document.documentElement.toggleAttribute(name, isOn);
-const me = Date.now() + Math.random(), others = new Map(), channel = new BroadcastChannel("melee live pages");
-let source, timer, shown, isEnded, isCurrent, failures = 0;
-const announce = (isHere, isNew) => channel.postMessage({page: me, isHere, isNew});
-const mayStay = () => [...others].filter(([page, at]) => page < me && at > Date.now() - 10000).length < 3;
-channel.onmessage = ({data}) => {
-  data.isHere ? others.set(data.page, Date.now()) : others.delete(data.page);
-  if (data.isNew && !document.hidden && !isEnded) announce(true);
-  if (source && isCurrent && !mayStay()) connectIn(500);
-};
-setInterval(() => !document.hidden && !isEnded && announce(true), 3000);
-
-function report(isStale, error) {
-  flag("data-stale", isStale);
-  document.getElementById("melee-error")?.remove();
-  if (!error) return;
-  const box = Object.assign(document.createElement("pre"), {id: "melee-error", role: "alert", textContent: error});
-  box.style = "position: fixed; inset: auto 0 0; z-index: 2147483647; margin: 0; padding: 1em; max-height: 50vh;" +
-    "overflow: auto; white-space: pre-wrap; font: 14px/1.4 monospace; color: #fff; background: #8b1a1a";
-  document.documentElement.append(box);
-}
-function connectIn(milliseconds) {
-  source?.close(), source = null, clearTimeout(timer);
-  if (!document.hidden && !isEnded) timer = setTimeout(connect, milliseconds);
-}
-function heard() {
-  isCurrent = true, failures = 0, flag("data-ended", false), clearTimeout(timer);
-  timer = setTimeout(lose, 40000);  // the server sends a pulse every 15 s, so the network has gone
-  if (!mayStay()) connectIn(500);
-}
-function lose() {
-  report(true), connectIn(1000 * Math.min(++failures, 3));
-}
-function connect() {
-  isCurrent = false, timer = setTimeout(lose, 40000);
-  const url = location.href.split("#")[0], mine = source = new EventSource(url);
-  mine.onmessage = ({data}) => {
-    if (data != "null" && data != shown) show(JSON.parse(shown = data));
-    report(data == "null"), heard();  // the method has returned None, so there is no such page now
-  };
-  mine.addEventListener("failed", ({data}) => (report(true, JSON.parse(data)), heard()));
-  mine.addEventListener("pulse", heard);
-  mine.addEventListener("ended", () => (isEnded = true, flag("data-ended", true), announce(false), connectIn(0)));
-  mine.onerror = () => {
-    if (mine.readyState == mine.CLOSED && !failures)  // it was refused, and EventSource does not say how
-      fetch(url, {method: "HEAD", headers: {accept: "text/event-stream"}})
-        .then(reply => reply.status == 404 && flag("data-ended", true), () => {});
-    lose();
-  };
-}
-function follow() {
-  announce(!document.hidden && !isEnded, true), connectIn(0);
-}
-document.addEventListener("visibilitychange", follow);
-follow();
-addEventListener("pagehide", () => (announce(false), source?.close(), source = null));  // or it would seem refused
-addEventListener("pageshow", event => event.persisted && follow());
-"""
-
-
-def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
-    """Adds a script to a page, with `facts` as a variable. They are not escaped, so they must hold no user's text."""
-    at = page.body.rfind(b"</body>")
-    if at < 0:
-        at = len(page.body)
-    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), dumps(facts).encode())
-    page.body = b"".join([page.body[:at], tag, page.body[at:]])
-
-
-@functools.lru_cache(maxsize=16)
-def _compact(script: str) -> bytes:
-    return re.sub(r"(?m)^ +|(^ *|  )// .*", "", script).encode()
-
-
 # ==== src/melee/_web/sessions.py ======================================================================================
 # Sessions, which are kept in a signed cookie.
 #
@@ -19124,10 +18838,10 @@ class Request:
 
     @functools.cached_property
     def files(self) -> Fields[Upload]:
-        return Fields((name, value) for name, value in self._parts if isinstance(value, Upload))
+        return Files(self._parts)
 
     @functools.cached_property
-    def _parts(self) -> list[tuple[str, str | Upload]]:
+    def _parts(self) -> list[FormPart]:
         content_type = self.headers.get("content-type", "")
         kind = content_type.partition(";")[0].strip().lower()
         if kind == "application/x-www-form-urlencoded":
@@ -19176,302 +18890,380 @@ class Exchange:
         self.stream: Stream | None = None  # once the site has opened one for it
 
 
-# ==== src/melee/_web/notices.py =======================================================================================
-# Notices and error pages.
+# ==== src/melee/_web/live_pages.py ====================================================================================
+# The scripts that keep the elements marked data-live current.
 #
-# The one page for each answer of melee's own that a browser gets: a refusal, a 404, an error. A visitor sees what it
-# says and a way back. A developer also sees its cause, in the source, and the page follows the next save.
+# Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft stays with the nearest
+# element around it that has an id. In a row with no id, it stays only while that row is unchanged.
 
-_STYLE = """\
-:root {
-  color-scheme: light dark;
-  --page: light-dark(#f5f4f0, #14161a);
-  --card: light-dark(#fff, #1d2026);
-  --ink: light-dark(#1c2026, #e9e9e6);
-  --dim: light-dark(#5d6470, #a0a6b1);
-  --line: light-dark(#e0ded7, #32363f);
-  --link: light-dark(#2360c4, #7fb0ff);
-  --bad: light-dark(#c22a2a, #ff8580);
+ROWS_SCRIPT = """\
+// Gives each field its keys, by which its draft is found again after an update or a reload.
+//
+// A field belongs to the nearest element around it that has an id. If it is in a row that has no id, its keys also
+// hold all that the row shows and submits, so any change to that row drops the draft. Keys match exactly or not at
+// all: no draft goes to a row for being similar.
+
+// A form's fields hide its own properties, so these are reached through the prototypes.
+const attribute = (node, name) => node.nodeType == 1 && Element.prototype.getAttribute.call(node, name) || "";
+const childrenOf = node => [...Reflect.get(Node.prototype, "childNodes", node)];
+const parentOf = node => Reflect.get(Node.prototype, "parentNode", node);
+const within = node => [node, ...childrenOf(node).flatMap(within)];
+const controlOf = node => node.nodeName == "OPTION" && node.closest("select") || node;
+const isField = node => /^(INPUT|TEXTAREA|SELECT|OPTION)$/.test(node.nodeName);
+const isBox = node => node.nodeName == "INPUT" && /^(checkbox|radio)$/.test(node.type);
+const isHidden = node => node.nodeName == "INPUT" && node.type == "hidden";
+const isToken = node => /^(request|version)|token/.test(attribute(node, "name"));  // which differs at each render
+
+// The value or the link that the server gave a node, as opposed to what a visitor types.
+function fixedValue(node) {
+  if (isBox(node) || node.nodeName == "OPTION" || node.type == "submit") return node.value;
+  return isHidden(node) && !isToken(node) ? node.value : attribute(node, "href");
 }
-* { box-sizing: border-box }
-:focus-visible { outline: 3px solid var(--link); outline-offset: 2px }
-body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink) }
-body { font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
-header { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; margin: .3rem 0 1rem }
-section { margin-bottom: 1rem; padding: 1rem; min-width: 0; overflow-x: auto }
-section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem }
-h1 { margin: 0; font-size: 1.5em }
-h2 { margin: 0 0 .6rem; font-size: 1.05em }
-h3 { margin: 1rem 0 .3rem; font-size: .95em }
-p, pre, form { margin: .4rem 0 }
-h1, h2, p, pre { overflow-wrap: anywhere }
-code, pre { font: .88em/1.5 ui-monospace, monospace }
-pre { white-space: pre-wrap }
-a { color: var(--link); text-decoration: none }
-a:hover { text-decoration: underline }
-form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center }
-input, select, button, .button { padding: .3rem .8rem; font: inherit; color: inherit }
-input, select, button, .button { background: var(--page); border: 1px solid var(--line); border-radius: .4rem }
-button { cursor: pointer; white-space: nowrap }
-button:hover { border-color: var(--link) }
-.primary { background: var(--link); color: var(--card) }
-.dim, ::placeholder { color: var(--dim); font-weight: 400 }
-.bad { color: var(--bad) }
-section.bad { border-color: var(--bad); color: inherit }
-@media (max-width: 36rem) {
-  body, section { padding: .7rem }
+
+// Fields of one kind may be the same field of different rows. A number or a lone letter may be a row's position.
+function kindOf(node) {
+  const words = [attribute(controlOf(node), "name"), fixedValue(node)].map(text => text.replace(/\\d+|^.$/g, "#"));
+  return JSON.stringify([node.nodeName, attribute(node, "type"), ...words]);
 }
-"""
-_LAYOUT = """\
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,">
-<title>{% block title %}{% endblock %}</title>
-<style>{% include "base" %}
-{% block style %}{% endblock %}</style>
-<body>{% block body %}{% endblock %}</body>
-</html>
-"""
-_NOTICE_PAGE = """\
-{% extends "layout" %}
-{% block title %}{{ title }}{% endblock %}
-{% block style %}
-  {% if not is_explained %}body { max-width: 36em; padding-top: 12vh }{% endif %}
-  .reason { font-size: 1.2em; white-space: pre-wrap; overflow-wrap: anywhere }
-  .source { width: max-content; min-width: 100%; white-space: pre }
-  .button { display: inline-block; padding: .6rem 1.2rem }
-  mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
-{% endblock %}
-{% block body %}
-  <header>
-    <h1 class="bad">{{ title }}</h1>
-    <span class="dim">{{ subject }}</span>
-  </header>
-  {% if message %}<section class="bad reason" role="alert">{{ message }}</section>{% endif %}
-  {% for place in places %}
-    <section>
-      <h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
-      {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
-      <pre class="source">
-        {%- for number, text in place.lines -%}
-          {%- if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>
-          {%- else %}<span class="dim">{{ "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}
-          {%- endif -%}
-        {%- endfor -%}
-      </pre>
-    </section>
-  {% endfor %}
-  {% if backup %}
-    <section>
-      <h2>The data from before this migration is in a backup</h2>
-      <form method="post" action="/_melee/time" onsubmit="return confirm('Go back to that backup?')">
-        <input type="hidden" name="back" value="{{ here }}">
-        <button name="restore" value="{{ backup }}">Go back to it</button>
-        <span class="dim">The present data is kept as a backup too.</span>
-      </form>
-    </section>
-  {% endif %}
-  {# The browser's own way back keeps what was typed into the form. #}
-  <p>
-    <a id="back" class="button primary" href="{{ back }}"
-       onclick="if (document.referrer && history.length > 1) return history.back(), false">← Back</a>
-  </p>
-  {% if is_explained %}
-    <p class="dim">Save a fix, and it takes effect at once. <a href="/_melee">The inspector</a> has more.</p>
-  {% endif %}
-{% endblock %}
-"""
-REFRESH_SCRIPT = """\
-// What is typed outlasts a reload. A field is known by its form, its row and its place among those that are just alike.
-const draftKey = `melee draft ${location.pathname}`;
-function fields() {
-  const all = document.querySelectorAll("textarea, option, input:not([type=password], [type=file], [type=hidden])");
-  const alike = Map.groupBy(all, field => {
-    const control = controlOf(field), hidden = control.form?.querySelectorAll("[type=hidden]") ?? [];
-    const ids = [...hidden].filter(each => !/^(request|version)|token/.test(each.name)).map(each => each.value);
-    const choice = stateOf(field) == "value" ? "" : field.value, row = field.closest("li, tr")?.textContent;
-    return [control.form?.getAttribute("action"), control.name, control.type, choice, row, ...ids].join();
-  });
-  return [...alike].flatMap(([key, group]) => group.map((field, at) => [`${key} ${at}/${group.length}`, field]));
+
+// All that some nodes show, submit and lead to.
+function contentOf(nodes) {
+  return nodes.flatMap(within).flatMap(node => {
+    if (node.nodeType == 3) return /^(TEXTAREA|SCRIPT)$/.test(parentOf(node).nodeName) ? [] : node.nodeValue.trim();
+    return [fixedValue(node), ...["action", "formaction", "src"].map(name => attribute(node, name))];
+  }).filter(Boolean).join("\\n");
 }
-const stateOf = field =>
-  field.nodeName == "OPTION" ? "selected" : /checkbox|radio/.test(field.type) ? "checked" : "value";
-const defaults = {selected: "defaultSelected", checked: "defaultChecked", value: "defaultValue"};
-// Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
-const touched = new WeakSet(), controlOf = field => field.closest("select") ?? field;
-addEventListener("input", event => touched.add(event.target), true);
-// After Back the browser fills the form in again, with no event.
-const isRefilled = performance.getEntriesByType("navigation")[0]?.type == "back_forward";
-function saveDraft() {
-  const differs = field => field[stateOf(field)] != field[defaults[stateOf(field)]];
-  const isEdited = field => (isRefilled || touched.has(controlOf(field))) && differs(field);
-  const edits = fields().filter(([, field]) => isEdited(field)).map(([key, field]) => [key, field[stateOf(field)]]);
-  const focus = fields().find(([, field]) => field == document.activeElement)?.[0];
-  sessionStorage.setItem(draftKey, JSON.stringify({edits, focus}));
+
+// Gives what finds the element that a node belongs to. An id that several elements have tells nothing, and a field's
+// own id is often its position, for its label's sake.
+function ownerFinder(body, nodes) {
+  const byId = Map.groupBy(nodes, node => attribute(node, "id"));
+  const isOwner = node => attribute(node, "id") && byId.get(attribute(node, "id")).length == 1 &&
+    !/^(INPUT|TEXTAREA|SELECT|BUTTON)$/.test(node.nodeName);
+  const ownerOf = node => node == body || isOwner(node) ? node : ownerOf(parentOf(node));
+  return ownerOf;
 }
-function restoreDraft() {
-  const {edits, focus} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {edits: []}, byKey = new Map(fields());
-  sessionStorage.removeItem(draftKey);
-  for (const [key, state] of edits.filter(([key]) => byKey.has(key))) {
-    const field = byKey.get(key);
-    field[stateOf(field)] = state;
-    touched.add(controlOf(field));
+
+// Tells apart the children of an element that each hold a field of one kind. It gives a text for each.
+function rowTexts(parent, rows) {
+  // Rows that have text between them have no element around each, so any of the list's text may be theirs.
+  const children = childrenOf(parent), rowSet = new Set(rows);
+  const isLoose = node => !rowSet.has(node) && !attribute(node, "for");
+  const between = children.slice(children.indexOf(rows[0]), children.indexOf(rows.at(-1))).filter(isLoose);
+  const isFlat = contentOf(between) || rows[0]?.nodeName == "DD";
+  const shared = isFlat ? contentOf(children.filter(isLoose)) : "";
+  const texts = rows.map(row => contentOf([row, ...isField(row) && row.labels || []]));
+  const twins = Map.groupBy(rows, (row, at) => texts[at]);
+  return texts.map((text, at) => [shared, text, twins.get(text).indexOf(rows[at]), twins.get(text).length].join());
+}
+
+// For fields of one kind and one owner, gives the elements that lead down to each: its text, and whether it is a row.
+function pathsTo(fields, owner) {
+  const holders = new Set(), paths = new Map();
+  for (const field of fields) for (let node = field; node != owner; node = parentOf(node)) holders.add(node);
+  (function descend(node, path) {
+    paths.set(node, path);
+    const rows = childrenOf(node).filter(child => holders.has(child));
+    rowTexts(node, rows).forEach((text, at) => {
+      const isRow = rows.length > 1 || /^(LI|TR|DD)$/.test(rows[at].nodeName);
+      descend(rows[at], [...path, {text: `${path.length} ${text}`, isRow}]);
+    });
+  })(owner, []);
+  return paths;
+}
+
+// Where a field's entry would be sent. Its owner may be a whole list, whose only row another can replace.
+function addressOf(field, owner, ownerOf) {
+  const id = attribute(owner, "id"), control = controlOf(field);
+  if (/^(LI|TR)$/.test(owner.nodeName)) return [];  // these are never a list
+  const form = control.form ?? control;
+  const namesRow = node => !id || /(^|[^a-z])(id|pk|key|slug)$|Id$/.test(node.name);
+  const hidden = within(form).filter(node => isHidden(node) && ownerOf(node) == owner && namesRow(node));
+  // In a row that is numbered by its id, a number in the field's name or value may be the row's position.
+  const own = /\\d/.test(id) ? [] : [attribute(control, "name"), fixedValue(field)];
+  return [attribute(form, "action"), ...own, ...hidden.map(fixedValue)].filter(Boolean);
+}
+
+// A field with no id and no row around it is that of a plain form, unless it has no form or is numbered like a row.
+function textBeside(field) {
+  const control = controlOf(field), isNumbered = /\\d/.test(attribute(control, "name") + fixedValue(field));
+  return isField(field) && (isNumbered || !(control.form || control.id)) ? contentOf([parentOf(field)]) : "";
+}
+
+// Gives the keys of each of a page's elements that is of one of these kinds. The first is its key now. The others are
+// those that it would have if an element around it, which may be a list's only row, had other rows beside it.
+function keysIn(body, kinds) {
+  const keys = new Map(), nodes = kinds.length ? within(body).filter(node => node.nodeType == 1) : [];
+  const ownerOf = ownerFinder(body, nodes), byKind = Map.groupBy(nodes, kindOf);
+  for (const kind of new Set(kinds)) {
+    for (const [owner, fields] of Map.groupBy(byKind.get(kind) ?? [], ownerOf)) {
+      const id = attribute(owner, "id"), paths = pathsTo(fields, owner);
+      for (const field of fields) {
+        const path = paths.get(field), address = addressOf(field, owner, ownerOf);
+        keys.set(field, [null, ...path.filter(step => !step.isRow)].map(supposed => {
+          const rows = path.filter(step => step.isRow || step == supposed).map(step => step.text);
+          return JSON.stringify([kind, id, address, id || rows.length ? rows : textBeside(field)]);
+        }));
+      }
+    }
   }
-  byKey.get(focus)?.focus();
+  return keys;
 }
-function reload() {
-  clearInterval(timer);
-  if (!facts.isGet) return document.getElementById("back").click();
-  if (!facts.isNotice) addEventListener("pagehide", saveDraft);
+
+// Gives what finds a page's element by the keys that it had before.
+function finderIn(body, kinds) {
+  const all = [...keysIn(body, kinds)], byFirst = new Map(all.map(([node, keys]) => [keys[0], node]));
+  const byAny = new Map(all.flatMap(([node, keys]) => keys.map(key => [key, node])));
+  return keys => byAny.get(keys[0]) ?? keys.map(key => byFirst.get(key)).find(Boolean);
+}
+
+// The property that holds what a visitor has entered in a node.
+function stateOf(node) {
+  if (!isField(node)) return "open";
+  return node.nodeName == "OPTION" ? "selected" : isBox(node) ? "checked" : node.type == "file" ? "files" : "value";
+}
+
+// Whether a field differs from its markup.
+function differs(node) {
+  if (node.nodeName == "OPTION") return node.selected != node.defaultSelected;
+  if (isBox(node)) return node.checked != node.defaultChecked;
+  return /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue;
+}
+"""
+NOTES_SCRIPT = """\
+// What melee tells a developer on a page of the app. It is outside the body, which an update may replace.
+function styled(name, style, ...children) {
+  const node = document.createElement(name);
+  node.style = `all: revert; font: inherit; color: inherit; ${style}`;  // so that the app's styles do not reach it
+  node.append(...children);
+  return node;
+}
+
+// Puts the children in the note with that id. With none, it removes the note.
+function showNote(id, role, children) {
+  document.getElementById(id)?.remove();
+  const panel = document.getElementById("melee-notes") ?? styled("aside", "position: sticky; bottom: 0;" +
+    "z-index: 2147483647; max-height: 45vh; overflow: auto; overflow-wrap: anywhere;" +
+    "font: 13px/1.45 ui-monospace, monospace; color: #fff; background: #8b1a1a");
+  panel.id = "melee-notes";
+  if (children.length) panel.append(Object.assign(styled("div", "padding: .8em 1em", ...children), {id, role}));
+  if (!panel.firstChild) panel.remove();
+  else if (!panel.isConnected) document.documentElement.append(panel);
+}
+"""
+MORPH_SCRIPT = ROWS_SCRIPT + """\
+const used = new WeakSet();  // a list shows its first option though nobody has chosen it
+for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
+const isEdited = node => differs(node) && (node.nodeName != "OPTION" || used.has(controlOf(node)));
+const isTouched = node => node == document.activeElement || node.open === true || isEdited(node);
+
+function reset(node) {
+  if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
+  else if (isBox(node)) node.checked = node.defaultChecked;
+  else if (isEdited(node)) node.value = node.defaultValue;
+}
+
+// Gives each node in `olds` that the visitor has touched, with its new version in `page` if it has one.
+function findTwins(olds, page) {
+  const touched = olds.flatMap(within).filter(node => node.nodeType == 1 && node != document.body && isTouched(node));
+  const kinds = touched.map(kindOf), keys = keysIn(document.body, kinds), find = finderIn(page.body, kinds);
+  return new Map(touched.map(node => [node, find(keys.get(node))]));
+}
+
+// Ties touched nodes, and those around them, to their new versions, so that `morph` keeps them. That leaves out any
+// whose surroundings have another shape now.
+function tie(twins, olds, news) {
+  const ties = new Map(), roots = new Map(olds.map((old, index) => [old, news[index]]));
+  const isFree = (one, other) => (ties.get(one) ?? other) == other;
+  function tieUpwards(node, twin) {
+    if (node.nodeName != twin?.nodeName || !isFree(node, twin) || !isFree(twin, node)) return false;
+    const fits = roots.has(node) ? roots.get(node) == twin : tieUpwards(parentOf(node), parentOf(twin));
+    if (fits) ties.set(node, twin).set(twin, node);
+    return fits;
+  }
+  for (const [node, twin] of twins) tieUpwards(node, twin);
+  return ties;
+}
+
+// Gives what enters a node's draft into another node, even after the first has been reset.
+function carry(node) {
+  const state = stateOf(node), hasDraft = node.open === true || isEdited(node);
+  const hasFocus = node == document.activeElement, caret = [node.selectionStart, node.selectionEnd];
+  const entry = state == "files" ? node.cloneNode().files : node[state];
+  return heir => {
+    if (hasDraft) heir[state] = entry, used.add(controlOf(heir));
+    if (hasFocus) heir.focus({preventScroll: true});
+    if (hasFocus && typeof caret[0] == "number") heir.setSelectionRange(...caret);
+  };
+}
+
+function morph(old, fresh, ties) {
+  if (!ties.has(old) && old.isEqualNode(fresh)) return;
+  if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
+  for (const name of old.getAttributeNames())
+    if (!fresh.hasAttribute(name) && !(name == "open" && ties.has(old))) old.removeAttribute(name);
+  for (const name of fresh.getAttributeNames())
+    if (old.getAttribute(name) != fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+  const olds = childrenOf(old), news = childrenOf(fresh);
+  const pairs = news.map(node => ties.get(node)), kept = new Set(pairs);
+  // The others pair up if they are equal, and then by their kind. A field has a value of its own, so it is made anew.
+  for (const key of [node => node.outerHTML ?? node.nodeName + node.nodeValue,
+                     node => isField(node) ? node : node.nodeName + attribute(node, "id")]) {
+    const free = Map.groupBy(olds.filter(node => !kept.has(node)).reverse(), key);
+    news.forEach((node, index) => kept.add(pairs[index] ??= free.get(key(node))?.pop()));
+  }
+  for (const node of olds) if (!kept.has(node)) old.removeChild(node);
+  let at = old.firstChild;
+  news.forEach((child, index) => {
+    const node = pairs[index];  // moving what is focused would undo that, so the rest moves around it
+    if (node && (node == at || Node.prototype.contains.call(node, document.activeElement))) at = node.nextSibling;
+    else old.insertBefore(node ?? child.cloneNode(true), at);
+    if (node) morph(node, child, ties);
+  });
+}
+
+// The old elements that an update changes, and the new version of each.
+function liveParts(page) {
+  const [olds, news] = [document, page].map(each => [...each.querySelectorAll("[data-live]:not([data-live] *)")]);
+  const matches = olds.map((old, index) => {
+    const id = attribute(old, "id");
+    return id ? news.find(node => attribute(node, "id") == id) : news[index];
+  });
+  // If live elements have come, gone or moved, only the whole page can say where they belong.
+  const isStill = olds.length == news.length && matches.every((match, index) => match == news[index]);
+  return isStill ? [olds, news] : [[document.body], [page.body]];
+}
+
+function show(html) {
+  const page = new DOMParser().parseFromString(html, "text/html"), [olds, news] = liveParts(page);
+  const twins = findTwins(olds, page), ties = tie(twins, olds, news);
+  const untied = [...twins].filter(([node, twin]) => !twin || ties.get(node) != twin);
+  const carried = untied.filter(([, twin]) => twin).map(([node, twin]) => [carry(node), twin]);
+  for (const [node] of untied) node.blur(), reset(node);
+  // A browser keeps what was once entered, even after it has been saved and the server has changed it again.
+  const unedited = [...ties.keys()].filter(node => node.nodeName != "OPTION" && !isEdited(node));
+  // Boxes and options untick each other as they are renamed and moved.
+  const chosen = [...twins.keys()].filter(node => isEdited(node) && node[stateOf(node)] === true);
+  olds.forEach((old, index) => morph(old, news[index], ties));
+  unedited.forEach(reset);
+  for (const node of chosen) node[stateOf(node)] = true;
+  // The old elements now have the shape of the new, so a node is at the same place in both.
+  const [shown, wanted] = [olds, news].map(roots => carried.length ? roots.flatMap(within) : []);
+  for (const [enter, twin] of carried) if (wanted.includes(twin)) enter(shown[wanted.indexOf(twin)]);
+}
+"""
+# A browser has only six connections to a host. So a hidden page lets go of its stream, and of the visible ones only the
+# three oldest keep theirs. Any others connect just long enough for one event, twice a second.
+LIVE_SCRIPT = MORPH_SCRIPT + NOTES_SCRIPT + """\
+const flag = (name, isOn) => document.documentElement.toggleAttribute(name, isOn);
+const me = Date.now() + Math.random(), others = new Map(), channel = new BroadcastChannel("melee live pages");
+let source, timer, shown, isEnded, isCurrent, failures = 0, stamp = facts.stamp;
+const announce = (isHere, isNew) => channel.postMessage({page: me, isHere, isNew});
+const mayStay = () => [...others].filter(([page, at]) => page < me && at > Date.now() - 10000).length < 3;
+channel.onmessage = ({data}) => {
+  data.isHere ? others.set(data.page, Date.now()) : others.delete(data.page);
+  if (data.isNew && !document.hidden && !isEnded) announce(true);
+  if (source && isCurrent && !mayStay()) connectIn(500);
+};
+setInterval(() => !document.hidden && !isEnded && announce(true), 3000);
+
+function report(isStale, error) {
+  flag("data-stale", isStale);
+  const boxes = error ? [styled("pre", "margin: 0; white-space: pre-wrap", error)] : [];
+  showNote("melee-error", "alert", boxes);
+}
+// The server now makes this page for someone else, as after a sign-in. Nothing of the last visitor's may stay.
+function startAgain() {
+  const wasJustReloaded = !shown && performance.getEntriesByType("navigation")[0]?.type == "reload";
+  if (wasJustReloaded) return stamp = "", connectIn(0);  // its filters differ at each request, so this would never end
+  source.close(), clearTimeout(timer), report(true);
+  within(document.body).forEach(reset);  // Firefox would fill the fields in again
   location.reload();
 }
-
-// A file of public/ matters only if this page uses it, and a style sheet is swapped in place.
-function followFiles(paths) {
-  // decodeURIComponent would throw at a bare %.
-  const decode = path => new URLSearchParams(`p=${path.replace(/[+&]/g, encodeURIComponent)}`).get("p");
-  const pathOf = url => decode(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
-  const isSaved = url => paths.includes(pathOf(url)) || paths.includes("*");
-  const sheets = [...document.querySelectorAll("link[rel=stylesheet]")].filter(link => isSaved(link.href));
-  const loaded = performance.getEntriesByType("resource").filter(each => !/fetch|xml/.test(each.initiatorType));
-  const others = [location.href, ...loaded.map(each => each.name)]
-    .filter(url => !sheets.some(link => pathOf(link.href) == pathOf(url)));
-  if (others.some(isSaved)) return reload();
-  for (const link of sheets) {
-    const url = new URL(link.href);
-    url.searchParams.set("_melee", Date.now());  // a new address, so that the browser fetches it again
-    link.href = url;
-  }
+function connectIn(milliseconds) {
+  source?.close(), source = null, clearTimeout(timer);
+  if (!document.hidden && !isEnded) timer = setTimeout(connect, milliseconds);
 }
-
-let [code, clock, files] = facts.edition.split(".");
-async function look() {
-  const reply = !document.hidden && await fetch("/_melee/version").catch(() => {});
-  const news = reply?.ok && await reply.json().catch(() => {});
-  if (!news) return;
-  const [newCode, newClock, newFiles] = news.edition.split(".");
-  const followsClock = document.querySelector("[data-live]") || !facts.isGet;  // a live page does that by itself
-  if (newCode != code || (newClock != clock && !followsClock)) return reload();
-  const saved = Object.keys(news.files).filter(path => news.files[path] > files);
-  files = newFiles;
-  if (saved.length) followFiles(saved);
+function heard() {
+  isCurrent = true, failures = 0, flag("data-ended", false), clearTimeout(timer);
+  timer = setTimeout(lose, 40000);  // the server sends a pulse every 15 s, so the network has gone
+  if (!mayStay()) connectIn(500);
 }
-const timer = setInterval(look, 250);
-if (!facts.isNotice) addEventListener("DOMContentLoaded", restoreDraft);
+function lose() {
+  report(true), connectIn(1000 * Math.min(++failures, 3));
+}
+function connect() {
+  isCurrent = false, timer = setTimeout(lose, 40000);
+  const url = `${location.origin}${location.pathname}${location.search || "?"}&_melee_page=${stamp}`;
+  const mine = source = new EventSource(url);
+  mine.onmessage = ({data}) => {
+    if (data != "null" && data != shown) show(JSON.parse(shown = data));
+    report(data == "null"), heard();  // the method has returned None, so there is no such page now
+  };
+  mine.addEventListener("failed", ({data}) => (report(true, JSON.parse(data)), heard()));
+  mine.addEventListener("pulse", heard);
+  mine.addEventListener("changed", startAgain);
+  mine.addEventListener("ended", () => (isEnded = true, flag("data-ended", true), announce(false), connectIn(0)));
+  mine.onerror = () => {
+    if (mine.readyState == mine.CLOSED && !failures)  // it was refused, and EventSource does not say how
+      fetch(url, {method: "HEAD", headers: {accept: "text/event-stream"}})
+        .then(reply => reply.status == 404 && flag("data-ended", true), () => {});
+    lose();
+  };
+}
+function follow() {
+  announce(!document.hidden && !isEnded, true), connectIn(0);
+}
+document.addEventListener("visibilitychange", follow);
+addEventListener("focus", follow);  // a first sign-in in another window closes no stream, since there was no session
+follow();
+addEventListener("pagehide", () => (announce(false), source?.close(), source = null));  // or it would seem refused
+addEventListener("pageshow", event => event.persisted && follow());
 """
 
 
-class Edition:
-    """The versions of the code, the clock and public/, which a developer's pages poll to know when to reload."""
-
-    _VERSIONS_KEPT = 20  # of public/, for which the saved files are remembered
-    _MOST_NAMED = 100  # a save of this many files counts as one of them all
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()  # guards `_code` and `_counts`. `current` and `_files` are replaced whole
-        self._code = os.urandom(4).hex()  # random, so that it also differs after a restart
-        self._counts = {"clock": 0, "files": 0}
-        self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
-        self.change("clock")
-
-    def change(self, part: Literal["code", "clock", "files"]) -> None:
-        with self._lock:
-            if part == "code":
-                self._code = os.urandom(4).hex()
-            else:
-                self._counts[part] += 1
-            self.current = f"{self._code}.{self._counts['clock']}.{self._counts['files']}"
-
-    def change_files(self, paths: Iterable[str]) -> None:
-        """Only the reloader calls this."""
-        last = self._counts["files"]
-        saved = dict.fromkeys(paths, last + 1)
-        recent = {path: version for path, version in self._files.items() if version > last - self._VERSIONS_KEPT}
-        self._files = recent | saved if len(saved) < self._MOST_NAMED else {"*": last + 1}
-        self.change("files")
-
-    def news(self) -> dict[str, Json]:
-        return {"edition": self.current, "files": self._files}
+def page_stamp(request: Request, name: str, args: list[Json]) -> str:
+    """Says whose page a live page is: what its browser showed of itself, and the call that the filters made of that."""
+    credentials = f"{request.headers.get('cookie')} {request.headers.get('authorization')}"
+    return f"{_short_hash(credentials)}.{_short_hash(f'{name} {args}')}"
 
 
-PAGE_HEADERS = {
-    "x-frame-options": "DENY",
-    "content-security-policy": "frame-ancestors 'none'",
-    "cache-control": "no-store",
-}
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=4).hexdigest()
 
 
-def own_views(**pages: str) -> Views:
-    pages |= {"layout": _LAYOUT, "base": _STYLE}
-    return Views({name: (f"<melee {name}>", source) for name, source in pages.items()})
+def take_page_stamp(context: RequestContext) -> str:
+    """Takes out of a query the stamp that an open page has added, so that the app never sees it."""
+    query, marker, stamp = context.query.rpartition(b"&_melee_page=")
+    if not marker:
+        return ""
+    context.query = query
+    return stamp.decode("latin-1")
 
 
-_notice_views = functools.cache(lambda: own_views(notice=_NOTICE_PAGE))
+def refuse_anothers_page(shown: str, stamp: str) -> None:
+    """Has an open page reload if it was made for someone else, since an update would change only parts of it.
+
+    Both halves must differ. Most cookies have no bearing on a page, and a filter may add the time to every call.
+    """
+    if shown and not set(shown.split(".")) & set(stamp.split(".")):
+        headers = {"content-type": "text/event-stream", "cache-control": "no-store"}
+        raise Halt(Response("event: changed\ndata\n\n", headers=headers))
 
 
-def local_path(text: str, otherwise: str) -> str:
-    """The text, if it is a path of this site and so safe to send a browser to."""
-    return text if re.fullmatch(r"/(?![/\\])[!-~]*", text) else otherwise
+def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
+    """Adds a script to a page, with `facts` as a variable."""
+    at = page.body.rfind(b"</body>")
+    if at < 0:
+        at = len(page.body)
+    argument = json.dumps(facts).replace("<", "\\u003c")  # so that no text in the facts can end the script
+    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), argument.encode())
+    page.body = b"".join([page.body[:at], tag, page.body[at:]])
 
 
-def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseException | None) -> None:
-    """Turns an answer of melee's own into a page. Only a developer is given its `cause`."""
-    request = exchange.request
-    origin, _, path = request.headers.get("referer", "").partition("://")[2].partition("/")
-    back = local_path(f"/{path}", "/") if origin == request.headers.get("host") else "/"
-    is_refusal = answer.status == 422 or (answer.status == 409 and text)
-    facts: dict[str, object] = {
-        "title": "Not done" if is_refusal else status_phrase(answer.status),
-        "subject": "",
-        "message": text,
-        "places": [],
-        "backup": None,
-        "is_explained": False,
-        "back": back,
-        "here": exchange.context.target if request.method == "GET" else back,
-    }
-    if cause is not None and not isinstance(cause, Reject):  # a rejection is meant, and so is no fault
-        facts |= _explanation(exchange, cause, answer.status)
-        answer.headers.update(PAGE_HEADERS)
-    answer.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
-    answer.headers["content-type"] = "text/html; charset=utf-8"
-
-
-class _Excerpt:
-    """A line of the users' source, with those around it."""
-
-    def __init__(self, path: str, line: int, note: str = "", function: str = "") -> None:
-        self.where = file_and_line(path, line)
-        self.line = line
-        self.note = note
-        self.function = function
-        numbered = []
-        with contextlib.suppress(OSError):
-            numbered = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
-        self.lines = numbered[max(0, line - 4) : line + 2]
-
-
-def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[str, object]:
-    """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
-    frames, cause = unfold_error(error)
-    places = [_Excerpt(*place) for place in blamed_places(cause)]
-    offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
-    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": offer[1] if offer else None}
-    if isinstance(error, BuildError):
-        return facts | {"title": "The app does not build"}
-    frames = [frame for frame in frames if is_users_file(frame.filename)][-20:]
-    places += [_Excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
-    earlier = earlier_error(cause)
-    if earlier and (passed := user_frames(earlier)):
-        places.append(_Excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
-    if not places and exchange.context.route:
-        places.append(_Excerpt(*exchange.context.route.place, function="the route"))
-    name, _, message = headline_of(cause).partition(": ")
-    title = name if status == 500 else f"{status} {status_phrase(status)}"
-    subject = f"{exchange.request.method} {exchange.request.path}"
-    return facts | {"title": title, "subject": subject, "message": message}
+@functools.lru_cache(maxsize=16)
+def _compact(script: str) -> bytes:
+    return re.sub(r"(?m)^ +|(^ *|  )// .*", "", script).encode()
 
 
 # ==== src/melee/_web/protocols.py =====================================================================================
@@ -20074,6 +19866,409 @@ class ClientExchange:
         return False
 
 
+# ==== src/melee/_web/notices.py =======================================================================================
+# Notices and error pages.
+#
+# The one page for each answer of melee's own that a browser gets: a refusal, a 404, an error. A visitor sees what it
+# says and a way back. A developer also sees its cause, in the source, and the page follows the next save.
+
+_STYLE = """\
+:root {
+  color-scheme: light dark;
+  --page: light-dark(#f5f4f0, #14161a);
+  --card: light-dark(#fff, #1d2026);
+  --ink: light-dark(#1c2026, #e9e9e6);
+  --dim: light-dark(#5d6470, #a0a6b1);
+  --line: light-dark(#e0ded7, #32363f);
+  --link: light-dark(#2360c4, #7fb0ff);
+  --bad: light-dark(#c22a2a, #ff8580);
+}
+* { box-sizing: border-box }
+:focus-visible { outline: 3px solid var(--link); outline-offset: 2px }
+body { margin: 0 auto; padding: 1rem; max-width: 78em; background: var(--page); color: var(--ink) }
+body { font: clamp(15px, 1.3vw, 24px)/1.45 Inter, system-ui, sans-serif }
+header { display: flex; flex-wrap: wrap; gap: .3rem 1rem; align-items: baseline; margin: .3rem 0 1rem }
+section { margin-bottom: 1rem; padding: 1rem; min-width: 0; overflow-x: auto }
+section { background: var(--card); border: 1px solid var(--line); border-radius: .6rem }
+h1 { margin: 0; font-size: 1.5em }
+h2 { margin: 0 0 .6rem; font-size: 1.05em }
+h3 { margin: 1rem 0 .3rem; font-size: .95em }
+p, pre, form { margin: .4rem 0 }
+h1, h2, p, pre { overflow-wrap: anywhere }
+code, pre { font: .88em/1.5 ui-monospace, monospace }
+pre { white-space: pre-wrap }
+a { color: var(--link); text-decoration: none }
+a:hover { text-decoration: underline }
+form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center }
+input, select, button, .button { padding: .3rem .8rem; font: inherit; color: inherit }
+input, select, button, .button { background: var(--page); border: 1px solid var(--line); border-radius: .4rem }
+button { cursor: pointer; white-space: nowrap }
+button:hover { border-color: var(--link) }
+.primary { background: var(--link); color: var(--card) }
+.dim, ::placeholder { color: var(--dim); font-weight: 400 }
+.bad { color: var(--bad) }
+section.bad { border-color: var(--bad); color: inherit }
+@media (max-width: 36rem) {
+  body, section { padding: .7rem }
+}
+"""
+_LAYOUT = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{% block title %}{% endblock %}</title>
+<style>{% include "base" %}
+{% block style %}{% endblock %}</style>
+<body>{% block body %}{% endblock %}</body>
+</html>
+"""
+_NOTICE_PAGE = """\
+{% extends "layout" %}
+{% block title %}{{ title }}{% endblock %}
+{% block style %}
+  {% if not is_explained %}body { max-width: 36em; padding-top: 12vh }{% endif %}
+  .reason { font-size: 1.2em; white-space: pre-wrap; overflow-wrap: anywhere }
+  .source { width: max-content; min-width: 100%; white-space: pre }
+  .button { display: inline-block; padding: .6rem 1.2rem }
+  time { white-space: nowrap }
+  mark { display: block; color: inherit; background: color-mix(in srgb, var(--bad) 18%, transparent) }
+{% endblock %}
+{% block body %}
+  <header>
+    <h1 class="bad">{{ title }}</h1>
+    <span class="dim">{{ subject }}</span>
+  </header>
+  {% if message %}<section class="bad reason" role="alert">{{ message }}</section>{% endif %}
+  {% if suspended %}
+    <section>
+      <h2>It has been suspended since <time>{{ time_text(suspended.since) }}</time></h2>
+      {% if suspended.is_on_load %}
+        <p>Its <code>on_load</code> is tried again at each save. If the cause is elsewhere, mend it and resume.</p>
+      {% else %}
+        <p>A save does not resume it. Save the fix, and then resume it, which runs the work that failed again.</p>
+      {% endif %}
+      <p class="dim">The error above is from the last try. The lines below are as their files are now.</p>
+      <button id="resume" class="button primary">Resume</button>
+    </section>
+  {% endif %}
+  {% if backup %}
+    <section>
+      <h2>The data from before this migration is in a backup of <time>{{ backup.time }}</time></h2>
+      <p>Going back to it undoes every write since then, in the objects of every class and in <code>app.db</code>.</p>
+      <form method="post" action="/_melee/time"
+            onsubmit="return confirm('Take all the data back to {{ backup.time }}, and undo every later write?')">
+        <input type="hidden" name="back" value="{{ here }}">
+        <button name="restore" value="{{ backup.name }}">Go back to it</button>
+        <span class="dim">The present data is kept as a backup too.</span>
+      </form>
+    </section>
+  {% endif %}
+  {% for place in places %}
+    <section>
+      <h2>{{ place.where }} <span class="dim">{{ place.function }}</span></h2>
+      {% if place.note %}<p class="bad">{{ place.note }}</p>{% endif %}
+      <pre class="source">
+        {%- for number, text in place.lines -%}
+          {%- if number == place.line %}<mark>{{ "%4d"|format(number) }}  {{ text }}</mark>
+          {%- else %}<span class="dim">{{ "%4d"|format(number) }}</span>  {{ text }}{{ "\\n" }}
+          {%- endif -%}
+        {%- endfor -%}
+      </pre>
+    </section>
+  {% endfor %}
+  {# The browser's own way back keeps what was typed into the form. #}
+  <p>
+    <a id="back" class="button {{ '' if suspended else 'primary' }}" href="{{ back }}"
+       onclick="if (document.referrer && history.length > 1) return history.back(), false">← Back</a>
+  </p>
+  {% if is_explained %}
+    <p class="dim">
+      {% if not suspended %}Save a fix, and it takes effect at once.{% endif %}
+      <a href="/_melee">The inspector</a> has more.
+    </p>
+  {% endif %}
+{% endblock %}
+"""
+_FOLLOWING_SCRIPT = """\
+// What is typed outlasts a reload, under the keys that it has on a live page.
+const draftKey = `melee draft ${location.pathname}${location.search}`;
+// Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
+const touched = new WeakSet();
+addEventListener("input", event => touched.add(event.target), true);
+// After Back the browser fills the form in again, with no event.
+const isRefilled = performance.getEntriesByType("navigation")[0]?.type == "back_forward";
+function saveDraft() {
+  const isDraft = field => (isRefilled || touched.has(controlOf(field))) && differs(field);
+  const fields = [...document.querySelectorAll("textarea, option, input")]
+    .filter(field => !/^(password|file|hidden)$/.test(field.type));
+  const edited = fields.filter(isDraft), focused = fields.find(field => field == document.activeElement);
+  const kinds = [...edited, ...focused ? [focused] : []].map(kindOf), keys = keysIn(document.body, kinds);
+  const edits = edited.map(field => [keys.get(field), field[stateOf(field)]]);
+  sessionStorage.setItem(draftKey, JSON.stringify({kinds, edits, focus: keys.get(focused)}));
+}
+function restoreDraft() {
+  const {kinds = [], edits = [], focus = []} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {};
+  const find = finderIn(document.body, kinds);
+  sessionStorage.removeItem(draftKey);
+  for (const [keys, state] of edits) {
+    const field = find(keys);
+    if (!field) continue;
+    field[stateOf(field)] = state;
+    touched.add(controlOf(field));
+  }
+  find(focus)?.focus();
+}
+
+// Reloading a page that answered a form would post the form again. A notice can go back to the form instead.
+const mayReload = facts.isGet || facts.isNotice;
+let isLeaving = false;
+addEventListener("pageshow", () => isLeaving = false);
+function reload() {
+  if (isLeaving) return;
+  isLeaving = true;
+  if (!facts.isGet) return document.getElementById("back").click();
+  if (!facts.isNotice) addEventListener("pagehide", saveDraft);
+  location.reload();
+}
+
+// A file of public/ matters only if this page uses it, and a style sheet is swapped in place.
+function followFiles(paths) {
+  // decodeURIComponent would throw at a bare %.
+  const decode = path => new URLSearchParams(`p=${path.replace(/[+&]/g, encodeURIComponent)}`).get("p");
+  const pathOf = url => decode(new URL(url, location).pathname).replace(/\\/$/, "/index.html");
+  const isSaved = url => paths.includes(pathOf(url)) || paths.includes("*");
+  const sheets = [...document.querySelectorAll("link[rel=stylesheet]")].filter(link => isSaved(link.href));
+  const loaded = performance.getEntriesByType("resource").filter(each => !/fetch|xml/.test(each.initiatorType));
+  const others = [location.href, ...loaded.map(each => each.name)]
+    .filter(url => !sheets.some(link => pathOf(link.href) == pathOf(url)));
+  if (mayReload && others.some(isSaved)) return reload();
+  for (const link of sheets) {
+    const url = new URL(link.href);
+    url.searchParams.set("_melee", Date.now());  // a new address, so that the browser fetches it again
+    link.href = url;
+  }
+}
+
+async function ask(path) {
+  const reply = !document.hidden && !isLeaving && await fetch(path).catch(() => {});
+  return reply?.ok && await reply.json().catch(() => {});
+}
+
+let [code, clock, files] = facts.edition.split(".");
+async function look() {
+  const news = await ask("/_melee/version");
+  if (!news) return;
+  const [newCode, newClock, newFiles] = news.edition.split(".");
+  const followsClock = document.querySelector("[data-live]") || !facts.isGet;  // a live page does that by itself
+  if (mayReload && (newCode != code || (newClock != clock && !followsClock))) return reload();
+  // After a restart the versions of the files are counted anew, so any file may have been saved.
+  const saved = newCode != code ? ["*"] : Object.keys(news.files).filter(path => news.files[path] > files);
+  [code, files] = [newCode, newFiles];
+  if (saved.length) followFiles(saved);
+}
+setInterval(look, 250);
+if (facts.isGet && !facts.isNotice) addEventListener("DOMContentLoaded", restoreDraft);
+"""
+_TROUBLES_SCRIPT = """\
+// Shows a developer the work that fails in the background, which no request would report.
+const troubleUrl = `/_melee/trouble?${new URLSearchParams({object: facts.suspended?.name ?? ""})}`;
+const hiddenKey = "melee hidden troubles";
+let shownTroubles = "[]";
+
+function button(label, onclick) {
+  const style = "margin-left: 1em; padding: .2em .8em; border: 1px solid; border-radius: .3em; background: none";
+  return Object.assign(styled("button", `${style}; cursor: pointer`, label), {onclick});
+}
+
+// The button stays disabled until the page shows what came of it.
+async function resume(pressed, name) {
+  Object.assign(pressed, {disabled: true, textContent: "Resuming…"});
+  const reply = await fetch("/_melee/trouble", {method: "POST", body: JSON.stringify(name)}).catch(() => {});
+  if (reply?.ok) return mayReload ? reload() : (shownTroubles = "", lookForTrouble());
+  Object.assign(pressed, {disabled: false, textContent: "Resume"});
+  alert(await reply?.text() ?? "The server does not answer.");
+}
+
+function troubleBox({title, cause, url, resumes}) {
+  const heading = styled("b", "font-weight: bold", title), box = styled("div", "margin-bottom: .6em", heading);
+  if (url) box.append(" ", Object.assign(styled("a", "white-space: nowrap", "Inspect"), {href: url}));
+  if (resumes) box.append(button("Resume", event => resume(event.target, resumes)));
+  if (cause) box.append(styled("pre", "margin: .3em 0 0; white-space: pre-wrap", cause));
+  return box;
+}
+
+function showTroubles(all) {
+  const hidden = JSON.parse(sessionStorage.getItem(hiddenKey)) ?? [];
+  const mark = trouble => trouble.title + trouble.cause;
+  const isSaid = trouble => facts.isNotice && document.body.innerText.includes(trouble.title);
+  const troubles = all.filter(trouble => !hidden.includes(mark(trouble)) && !isSaid(trouble));
+  sessionStorage.setItem(hiddenKey, JSON.stringify(all.map(mark).filter(each => hidden.includes(each))));
+  if (JSON.stringify(troubles) == shownTroubles) return;
+  shownTroubles = JSON.stringify(troubles);
+  const hide = button("Hide", () => {
+    sessionStorage.setItem(hiddenKey, JSON.stringify(all.map(mark)));
+    showTroubles(all);
+  });
+  hide.style.float = "right";
+  showNote("melee-troubles", "status", troubles.length ? [hide, ...troubles.map(troubleBox)] : []);
+}
+
+async function lookForTrouble() {
+  const news = await ask(troubleUrl);
+  if (!news) return;
+  if (facts.suspended && news.since != facts.suspended.since) return reload();
+  showTroubles(news.troubles);
+}
+
+async function watchForTrouble() {
+  await lookForTrouble();
+  setTimeout(watchForTrouble, 1000);
+}
+addEventListener("DOMContentLoaded", watchForTrouble);
+if (facts.suspended) document.getElementById("resume").onclick = event => resume(event.target, facts.suspended.name);
+"""
+_DEVELOPERS_SCRIPT = ROWS_SCRIPT + NOTES_SCRIPT + _FOLLOWING_SCRIPT + _TROUBLES_SCRIPT
+
+
+class Edition:
+    """The versions of the code, the clock and public/, which a developer's pages poll to know when to reload."""
+
+    _VERSIONS_KEPT = 20  # of public/, for which the saved files are remembered
+    _MOST_NAMED = 100  # a save of this many files counts as one of them all
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards `_code` and `_counts`. `current` and `_files` are replaced whole
+        self._code = os.urandom(4).hex()  # random, so that it also differs after a restart
+        self._counts = {"clock": 0, "files": 0}
+        self._files: dict[str, int] = {}  # the latest that were saved, each with its version. "*" stands for any
+        self.change("clock")
+
+    def change(self, part: Literal["code", "clock", "files"]) -> None:
+        with self._lock:
+            if part == "code":
+                self._code = os.urandom(4).hex()
+            else:
+                self._counts[part] += 1
+            self.current = f"{self._code}.{self._counts['clock']}.{self._counts['files']}"
+
+    def change_files(self, paths: Iterable[str]) -> None:
+        """Only the reloader calls this."""
+        last = self._counts["files"]
+        saved = dict.fromkeys(paths, last + 1)
+        recent = {path: version for path, version in self._files.items() if version > last - self._VERSIONS_KEPT}
+        self._files = recent | saved if len(saved) < self._MOST_NAMED else {"*": last + 1}
+        self.change("files")
+
+    def news(self) -> dict[str, Json]:
+        return {"edition": self.current, "files": self._files}
+
+
+PAGE_HEADERS = {
+    "x-frame-options": "DENY",
+    "content-security-policy": "frame-ancestors 'none'",
+    "cache-control": "no-store",
+}
+
+
+def own_views(**pages: str) -> Views:
+    pages |= {"layout": _LAYOUT, "base": _STYLE}
+    return Views({name: (f"<melee {name}>", source) for name, source in pages.items()})
+
+
+_notice_views = functools.cache(lambda: own_views(notice=_NOTICE_PAGE))
+
+
+def local_path(text: str, otherwise: str) -> str:
+    """The text, if it is a path of this site and so safe to send a browser to."""
+    return text if re.fullmatch(r"/(?![/\\])[!-~]*", text) else otherwise
+
+
+def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseException | None) -> None:
+    """Turns an answer of melee's own into a page. Only a developer is given its `cause`."""
+    request = exchange.request
+    origin, _, path = request.headers.get("referer", "").partition("://")[2].partition("/")
+    back = local_path(f"/{path}", "/") if origin == request.headers.get("host") else "/"
+    is_refusal = answer.status == 422 or (answer.status == 409 and text)
+    facts: dict[str, object] = {
+        "title": "Not done" if is_refusal else status_phrase(answer.status),
+        "subject": "",
+        "message": text,
+        "places": [],
+        "backup": None,
+        "suspended": None,
+        "is_explained": False,
+        "back": back,
+        "here": exchange.context.target if request.method == "GET" else back,
+    }
+    if cause is not None and not isinstance(cause, Reject):  # a rejection is meant, and so is no fault
+        facts |= _explanation(exchange, cause, answer.status)
+        answer.headers.update(PAGE_HEADERS)
+    answer.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
+    answer.headers["content-type"] = "text/html; charset=utf-8"
+
+
+def add_developers_script(request: Request, answer: Answer, edition: str) -> None:
+    """Makes a page follow saves, and tell of the work that fails in the background."""
+    cause = answer.notice and answer.notice.cause
+    suspended = _suspension_behind(cause) if cause else None
+    facts: dict[str, Json] = {"edition": edition, "isNotice": bool(answer.notice), "isGet": request.method == "GET"}
+    add_script(answer, _DEVELOPERS_SCRIPT, facts | {"suspended": suspended})
+    if request.method == "GET" or answer.notice:  # without its copy, Back to a form's answer would have to post again
+        answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+
+
+def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
+    """The suspension that an error comes from, if it does."""
+    _, cause = unfold_error(error)
+    if not isinstance(cause, Suspended) or not cause.object_name:
+        return None
+    return {"name": cause.object_name, "since": cause.since, "is_on_load": cause.is_on_load}
+
+
+def _offered_backup(error: BaseException) -> dict[str, str] | None:
+    """The backup that an error about a migration says to go back to."""
+    offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
+    moment = BackupFolder.moment_of(offer[1]) if offer else None
+    return {"name": offer[1], "time": time_text(moment.timestamp())} if offer and moment else None
+
+
+class _Excerpt:
+    """A line of the users' source, with those around it."""
+
+    def __init__(self, path: str, line: int, note: str = "", function: str = "") -> None:
+        self.where = file_and_line(path, line)
+        self.line = line
+        self.note = note
+        self.function = function
+        numbered = []
+        with contextlib.suppress(OSError):
+            numbered = list(enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), 1))
+        self.lines = numbered[max(0, line - 4) : line + 2]
+
+
+def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[str, object]:
+    """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
+    frames, cause = unfold_error(error)
+    places = [_Excerpt(*place) for place in blamed_places(cause)]
+    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": _offered_backup(error)}
+    if isinstance(error, BuildError):
+        return facts | {"title": "The app does not build"}
+    frames = [frame for frame in frames if is_users_file(frame.filename)][-20:]
+    places += [_Excerpt(frame.filename, frame.lineno or 1, function=f"in {frame.name}") for frame in frames[::-1]]
+    earlier = earlier_error(cause)
+    if earlier and (passed := user_frames(earlier)):
+        places.append(_Excerpt(passed[-1].filename, passed[-1].lineno or 1, f"Caused by {headline_of(earlier)}"))
+    if not places and exchange.context.route:
+        places.append(_Excerpt(*exchange.context.route.place, function="the route"))
+    name, _, message = headline_of(cause).partition(": ")
+    title = name if status == 500 else f"{status} {status_phrase(status)}"
+    subject = f"{exchange.request.method} {exchange.request.path}"
+    facts |= {"suspended": _suspension_behind(error), "time_text": time_text}
+    return facts | {"title": title, "subject": subject, "message": message}
+
+
 # ==== src/melee/_web/site.py ==========================================================================================
 # Answers a request from a program: the cross-origin check, filters, then a route or a static file.
 #
@@ -20198,8 +20393,10 @@ class Site:
         context.values = values
         # A live page that is already open asks for its stream at its own address.
         is_refresh = route is not None and route.live and request.headers.get("accept") == "text/event-stream"
+        shown = None
         if is_refresh:
             self.worker.timeline.hide_calls()
+            shown = take_page_stamp(context)
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
@@ -20220,9 +20417,10 @@ class Site:
         has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED` in protocols.py
         if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
-        return route.handler(request) if route.handler else self._object_route(program, route, request, is_refresh)
+        return route.handler(request) if route.handler else self._object_route(program, route, request, shown)
 
-    def _object_route(self, program: Program, route: Route, request: Request, is_refresh: bool) -> Response:
+    def _object_route(self, program: Program, route: Route, request: Request, shown: str | None) -> Response:
+        """`shown` is the stamp of the open page that asks for its stream, if that is what the request is."""
         cls, method = program.targets[route]
         params = request.params
         if request.body and request.files:
@@ -20240,7 +20438,9 @@ class Site:
         if method.labels:
             codec = method.types.parameter(0)
             args = [codec.write_form(params) if codec else Fields(params.items())]
-        if is_refresh:
+        stamp = page_stamp(request, address.name, args) if route.live else ""
+        if shown is not None:
+            refuse_anothers_page(shown, stamp)
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
             result = self.worker.call(address.name, method.name, args, route.create)
@@ -20256,7 +20456,7 @@ class Site:
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
         response = Response(program.views.render(route.view or "", result, method.title))
         if route.live:
-            add_script(response, LIVE_SCRIPT)
+            add_script(response, LIVE_SCRIPT, {"stamp": stamp})
         return response
 
     @staticmethod
@@ -20322,6 +20522,65 @@ def _check_head(answer: Answer) -> None:
 def _check_header(name: str, value: str) -> None:
     if not HEADER_TOKEN.fullmatch(name) or CONTROL_CHARACTER.search(value):
         raise BadInput(f"The response's header {name!r} has a newline or another character that a header cannot hold.")
+
+
+# ==== src/melee/_web/troubles.py ======================================================================================
+# Tells a developer's open pages of the work that fails in the background, and resumes an object for them.
+#
+# The pages ask every second. Looking takes no turn, and runs none of the app's code.
+
+_MOST_TROUBLES = 3  # objects that a page names
+_LONGEST_CAUSE = 500  # characters. The inspector has the rest
+
+
+def answer_about_trouble(
+    request: Request, operator: Operator, fault: BuildError | None, drafts: Sequence[Fault]
+) -> Response:
+    """Answers /_melee/trouble. A GET lists what is wrong, and a POST resumes the object that its body names."""
+    try:
+        refuse_cross_origin(request)
+        if request.method == "POST":
+            if fault:
+                raise BuildError(fault.faults)
+            class_name, _, id = str(request.json()).partition("/")
+            return Response(dict(operator.resume(class_name, id)))
+        troubles = [*(_trouble(str(draft)) for draft in drafts), *_failing_work(operator)]
+        since = _suspended_since(operator, request.query.get("object", ""))
+    except Error as error:
+        return plain_response(error.status, str(error))
+    return Response({"troubles": troubles, "since": since}, headers={"cache-control": "no-store"})
+
+
+def _suspended_since(operator: Operator, name: str) -> float | None:
+    class_name, _, id = name.partition("/")
+    suspensions = operator.suspended(class_name) if name else []
+    return next((each["since"] for each in suspensions if each["id"] == id), None)
+
+
+def _failing_work(operator: Operator) -> Iterator[dict[str, Json]]:
+    objects = operator.objects(only="troubled", limit=_MOST_TROUBLES + 1)
+    for facts in objects[:_MOST_TROUBLES]:
+        name = f"{facts['class']}/{facts['id']}"
+        url = f"/_melee/object?{urlencode({'class': facts['class'], 'id': facts['id']})}"
+        cause = facts.get("cause", "")
+        if facts["status"] == "suspended":
+            yield _trouble(f"{name} is suspended", cause, url) | {"resumes": name}
+        else:
+            yield _trouble(f"{name} is {facts['status']}", cause, url)
+    if len(objects) > _MOST_TROUBLES:
+        yield _trouble("More objects are in trouble", url="/_melee")
+    for consumer in operator.consumers():
+        if consumer["status"] == "failing":
+            yield _trouble(f"The consumer {consumer['name']} is failing", consumer["cause"] or "", "/_melee")
+
+
+def _trouble(title: str, cause: str = "", url: str = "") -> dict[str, Json]:
+    """Of a traceback it keeps the innermost place, and the error after that."""
+    frames = list(re.finditer(r'(?m)^  File "(.+)", line (\d+), in (.+)\n(?:    .*\n)*', cause))
+    if frames:
+        frame = frames[-1]
+        cause = f"{file_and_line(frame[1], int(frame[2]))}, in {frame[3]}: {cause[frame.end() :]}"
+    return {"title": title, "cause": cause[:_LONGEST_CAUSE], "url": url}
 
 
 # ==== src/melee/_inspector/pages.py ===================================================================================
@@ -22625,6 +22884,7 @@ class Gateway:
         self.site = Site(worker, self._is_developer)
         self._inspector = Inspector(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
+        self.drafts: list[Fault] = []  # the migrations that wait for their semicolon
         self.edition = Edition()
         self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
@@ -22684,11 +22944,9 @@ class Gateway:
         if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
             show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
         is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
-        is_apps_page = request.method == "GET" and exchange.context.segments[0] != "_melee"
+        is_apps_page = exchange.context.segments[0] != "_melee"
         if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
-            facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
-            add_script(answer, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
-            answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+            add_developers_script(request, answer, edition or self.edition.current)
 
     def _own(self, request: Request, name: str) -> Response:
         """The response for /_melee/NAME."""
@@ -22701,6 +22959,8 @@ class Gateway:
             return plain_response(404)
         if name == "version":
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
+        if name == "trouble":
+            return answer_about_trouble(request, self._operator, self.fault, self.drafts)
         try:
             return self._inspector.respond(request, self.fault)
         except BadInput as bad:
@@ -25118,6 +25378,8 @@ class Source:
 # ==== src/melee/_app/drafts.py ========================================================================================
 # Holds back a migration that is being typed. An editor may save `DELETE FROM users ` before its WHERE is there.
 
+_WAITS = "waits until its last statement ends with a semicolon (;)."
+
 
 class Drafts:
     """A migration is *finished* once its last statement ends with a semicolon. Until then it is a draft."""
@@ -25127,6 +25389,7 @@ class Drafts:
     def __init__(self, root: Path) -> None:
         self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
         self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
+        self._unfinished: dict[str, Fault] = {}  # by path: the drafts that are held back, each with its last line
         self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
         for path in source_files(root / "db", ".sql", lambda error: None):
             with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
@@ -25135,6 +25398,10 @@ class Drafts:
 
     def environment(self) -> dict[str, str]:
         return {self._INHERITED: dumps(sorted(self.waiting))}
+
+    def faults(self) -> list[Fault]:
+        """Says of each draft that it waits."""
+        return [fault for path, fault in sorted(self._unfinished.items()) if os.path.exists(path)]
 
     def sift(self, migrations: list[Migration]) -> list[Migration]:
         """The migrations of one folder that may run now.
@@ -25146,18 +25413,21 @@ class Drafts:
             if not gone.is_finished:  # it may come back under another name
                 self._moved.add(gone.fingerprint)
         sifted = []
-        is_held = False
+        held_by = None
         for migration in migrations:
             path = migration.path
             earlier = self._accepted.get(path)
             is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
+            self._unfinished.pop(path, None)
             if is_new and not migration.is_finished:
-                is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", short_path(path))
-            if is_held and (is_new or not earlier):
+                line, sql = migration.statements[-1]
+                held_by = Fault(path, line + sql.rstrip().count("\n"), f"this file {_WAITS}")
+                self._unfinished[path] = held_by
+                logger.warning("%s %s", short_path(path), _WAITS)
+            if held_by and (is_new or not earlier):
                 self.waiting.add(path)
                 if earlier:
-                    sifted.append(earlier._replace(number=migration.number))
+                    sifted.append(earlier._replace(number=migration.number, held_by=held_by))
             else:
                 self.waiting.discard(path)
                 self._accepted[path] = migration if migration.is_finished else earlier or migration
@@ -25910,12 +26180,14 @@ class Reloader:
 
     def watch(self, server: Server) -> None:
         self._resume_loads(server.worker)
+        server.gateway.drafts = self.drafts.faults()
         for count in itertools.count():
             if server.is_stopped:
                 return
             try:
                 if self._is_due(server):
                     self._reload(server)
+                    server.gateway.drafts = self.drafts.faults()
                     server.gateway.edition.change("code")
                 elif count % 16 == 0 and self._public.changed():
                     public = self.root / "public"

@@ -336,7 +336,7 @@ def test_a_class_has_its_own_folder_named_in_snake_case(project, name, folder):
     "sql, fault",
     [
         ("CREATE TABLE a (x);\n\n-- next\nCREATE TABEL b (x);", "001.sql:4: .*syntax error"),
-        ("CREATE TABLE a (x)\nCREATE TABLE b (x)", "001.sql:1: .*syntax error"),
+        ("CREATE TABLE a (x)\nCREATE TABLE b (x)", "001.sql:2: .*syntax error"),
         ("CREATE TABLE a (x);\nINSERT INTO a VALUES ('open", "001.sql:2: .*unrecognized token"),
         ("CREATE TABLE a (x);\nINSERT INTO a VALUES (?);", "001.sql:2: .*bindings"),
         ("CREATE TABLE a (x);\nROLLBACK;", "001.sql:2: .*ROLLBACK"),

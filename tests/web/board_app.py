@@ -95,25 +95,56 @@ LAYOUTS = {
     ),
     "definitions": each("<dt>{{ row.title }}<dd>" + REPLY, "<dl data-live>%s</dl>"),
     "rows_that_are_each_live": each("<div data-live>{{ row.title }}: {{ row.votes }} " + REPLY + "</div>", "%s"),
-    "rows_with_ids": each('<li id="row{{ row.id }}">{{ row.title }}' + REPLY, LIST),
     "details": each('<details class="field"><summary>{{ row.title }}</summary>{{ row.votes }} votes</details>'),
 }
 # With one row, these are just a field under a text that changes, which must keep what is typed.
 LIKE_A_PLAIN_FORM = {"fields_named_by_position", "rows_that_are_each_live", "details"}
-VIEWS = LAYOUTS | {
-    "threads": "<ul data-live>{% for row in rows recursive %}<li>{{ row.title }}<form>"
+# In these each row is one element, and submits the same wherever it is in the list.
+SELF_CONTAINED = {
+    "radios_in_labels",
+    "options",
+    "ratings",
+    "forms_with_a_version",
+    "forms_with_an_author",
+    "rows_that_are_each_live",
+    "details",
+}
+ID = 'id="row{{ row.id }}"'
+TEXT = "{{ loop.index }}. {{ row.title }} ({{ row.votes }}, {{ row.state }})"
+TOKEN = '<input type="hidden" name="stamp" value="{{ revision }}">'
+WITH_IDS = {
+    "items_with_ids": each(f"<li {ID}>{TEXT}{REPLY}", LIST),
+    "articles_with_ids": each(f"<article {ID}><p>{TEXT}</p><form>{HIDDEN}{VERSION}{TOKEN}{REPLY}</form></article>"),
+    "named_with_words": each(f'<div id="{{{{ "abcdefgh"[row.id] }}}}">{TEXT}<form>{HIDDEN}{TOKEN}{REPLY}</form></div>'),
+    "live_rows_with_ids": each(f"<div {ID} data-live>{TEXT}{REPLY}</div>", "%s"),
+    "labels_with_ids": each(f"<label {ID}>{RADIO.replace('row.id', 'loop.index')}{TEXT}</label>", FORM),
+    "options_with_ids": LAYOUTS["options"].replace('<option class="field"', f'<option {ID} class="field"'),
+    "selects_with_ids": LAYOUTS["selects_in_a_table"].replace("<tr><td>", f"<tr {ID}><td>"),
+    "ratings_with_ids": LAYOUTS["ratings"].replace("<fieldset>", f"<fieldset {ID}>"),
+    "details_with_ids": LAYOUTS["details"].replace("<details", f"<details {ID}"),
+    "wrapped_when_voted": each(f"<li {ID}>{TEXT}{{% if row.votes %}}<b>{{% endif %}}<i>{REPLY}</i></b>", LIST),
+}
+# An id around the whole list tells no row from another.
+IN_A_NAMED_LIST = {
+    f"{name}_in_a_named_list": source.replace("data-live", 'data-live id="list"')
+    for name, source in LAYOUTS.items()
+    if name != "rows_that_are_each_live"
+}
+VIEWS = LAYOUTS | WITH_IDS | IN_A_NAMED_LIST
+VIEWS |= {
+    "threads": "<ul data-live>{% for row in rows recursive %}<li id='row{{ row.id }}'>{{ row.title }}<form>"
     + (HIDDEN + REPLY + "</form><ul>{{ loop(row.replies) }}</ul></li>{% endfor %}</ul>"),
     "columns": "<div data-live>{% for column in rows %}<section><h2>{{ column.title }}</h2>"
-    + ("{% for row in column.replies %}<form>{{ row.title }}" + HIDDEN + REPLY + "</form>{% endfor %}")
+    + ("{% for row in column.replies %}<form " + ID + ">{{ row.title }}" + HIDDEN + REPLY + "</form>{% endfor %}")
     + "</section>{% endfor %}</div>",
     "groups": FORM
     % (
         "{% for group in rows %}<fieldset><legend>{{ group.title }}</legend>"
-        + ("{% for row in group.replies %}<p>{{ row.title }}" + HIDDEN + REPLY + "</p>{% endfor %}")
+        + ("{% for row in group.replies %}<p " + ID + ">{{ row.title }}" + HIDDEN + REPLY + "</p>{% endfor %}")
         + "</fieldset>{% endfor %}"
     ),
     "saved": each(
-        '<p>{{ row.title }}<input class="field" type="checkbox" {{ "checked" if row.votes }}>'
+        '<p id="row{{ row.id }}">{{ row.title }}<input class="field" type="checkbox" {{ "checked" if row.votes }}>'
         '<input name="count" value="{{ row.votes }}">'
     ),
     "quiz": each(
@@ -121,14 +152,11 @@ VIEWS = LAYOUTS | {
         '</label><p><label><input class="field" type="radio" name="answer" value="no">No</label>',
         FORM,
     ),
-    "tokens": each(
-        '<li>{{ row.title }}: {{ row.votes }}<form><input type="hidden" name="request_id" value="{{ revision }}">'
-        + (VERSION + REPLY + "</form>"),
-        LIST,
-    ),
     "chat": each(
         "<p>{{ row.title }}</p>",
-        "<main data-live>%s<form>" + HIDDEN.replace("row.id", "rows|length") + REPLY + "</form></main>",
+        '<main data-live>%s<form><input type="hidden" name="request_id" value="{{ revision }}">'
+        + REPLY
+        + "</form></main>",
     ),
     "buttons": each("<form>{{ row.title }}" + HIDDEN + "<button>Delete</button></form>"),
 }

@@ -9,7 +9,25 @@ import random
 import pytest
 from support import LONG
 
-from web.board_app import LAYOUTS, LIKE_A_PLAIN_FORM, WORDS, A, B, C, D, E, in_both_browsers, row, run, visit, write_app
+from web.board_app import (
+    IN_A_NAMED_LIST,
+    LAYOUTS,
+    LIKE_A_PLAIN_FORM,
+    SELF_CONTAINED,
+    VIEWS,
+    WITH_IDS,
+    WORDS,
+    A,
+    B,
+    C,
+    D,
+    E,
+    in_both_browsers,
+    row,
+    run,
+    visit,
+    write_app,
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +70,8 @@ CHANGES = {
     "two are swapped": ([A, B], [B, A]),
     "it is voted to the top": ([A, B, C], [B | {"votes": 1}, A, C]),
     "it swaps its votes with another": ([A | {"votes": 1}, B], [B | {"votes": 1}, A]),
+    "it is reworded": ([A, B, C], [B | {"title": "something else", "state": "late"}, A, C]),
+    "it trades its title with another": ([A, B], [A | {"title": B["title"]}, B | {"title": A["title"]}]),
     "it gets company": ([B], [A, B]),
     "it is left alone": ([A, B, C], [B]),
     "it goes": ([A, B, C], [A, C]),
@@ -66,23 +86,43 @@ CHANGES = {
 }
 
 
+def is_like_a_plain_form(layout):
+    """Whether a list of one row is just a field, which submits the same whichever row that is."""
+    return (
+        layout.removesuffix("_in_a_named_list") in LIKE_A_PLAIN_FORM or layout == "radios_by_position_in_a_named_list"
+    )
+
+
+def outcomes(tab, changes):
+    """For each change, the rows that hold B's entry afterwards, and what they would be if it had stayed with B."""
+    for number, (name, (before, after)) in enumerate(changes.items()):
+        found = follow(tab, before, 1, after, keeps_focus=number % 2)
+        yield name, found, [row["id"] for row in after if row["id"] == 1]
+    assert not run(tab, "differsFromAFreshLoad")
+
+
 @pytest.mark.parametrize(
     ("tab", "layout"),
-    [("chromium", layout) for layout in LAYOUTS]
-    + [("firefox", layout) for layout in (LAYOUTS if LONG else ["radios_in_labels", "options"])],
+    [("chromium", layout) for layout in WITH_IDS]
+    + [("firefox", layout) for layout in (WITH_IDS if LONG else ["labels_with_ids", "options_with_ids"])],
     indirect=["tab"],
 )
-def test_an_entry_stays_with_its_row_or_goes_with_it(server, tab, layout):
+def test_an_entry_stays_with_the_row_that_has_its_id_or_goes_with_it(server, tab, layout):
     visit(tab, server, layout)
-    wrong = {}
-    for number, (name, (before, after)) in enumerate(CHANGES.items()):
-        if len(before) == len(after) == 1 and layout in LIKE_A_PLAIN_FORM:
-            continue
-        found = follow(tab, before, 1, after, keeps_focus=number % 2)
-        if found != [row["id"] for row in after if row["id"] == 1]:
-            wrong[name] = found
-    assert not wrong, str(wrong)
-    assert not run(tab, "differsFromAFreshLoad")
+    assert not [(name, found) for name, found, wanted in outcomes(tab, CHANGES) if found != wanted]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS | IN_A_NAMED_LIST)
+def test_with_no_id_an_entry_stays_while_its_row_is_unchanged_and_never_reaches_another(server, tab, layout):
+    visit(tab, server, layout)
+    changes = dict(CHANGES)
+    del changes["it trades its title with another"]  # which nothing but an id tells from a swap of two rows
+    if is_like_a_plain_form(layout):
+        del changes["another takes the place of the only one"]
+    is_self_contained = layout.removesuffix("_in_a_named_list") in SELF_CONTAINED
+    for name, found, wanted in outcomes(tab, changes):
+        must_stay = is_self_contained and B in changes[name][0] and B in changes[name][1]
+        assert found == wanted or (not found and not must_stay), name
 
 
 SEEDS = 90 if LONG else 6  # for each layout
@@ -116,17 +156,17 @@ def shuffled_history(chance, title):
     return before, after
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS | WITH_IDS | (IN_A_NAMED_LIST if LONG else {}))
 def test_no_random_change_moves_an_entry_to_another_row(server, chromium, layout):
     visit(chromium, server, layout)
     # Rows that read alike can be told apart only by an id that they would submit.
-    kinds = list(TITLES) if "row.id" in LAYOUTS[layout] else ["words", "numbers"]
+    kinds = list(TITLES) if "row.id" in VIEWS[layout] else ["words", "numbers"]
     wrong, tried = [], 0
     for seed in range(SEEDS):
         chance, kind = random.Random(f"{layout} {seed}"), kinds[seed % len(kinds)]
         before, after = shuffled_history(chance, TITLES[kind])
         chosen = chance.choice(before)["id"]
-        if len(before) == len(after) == 1 and (layout in LIKE_A_PLAIN_FORM or kind != "words"):
+        if len(before) == len(after) == 1 and (is_like_a_plain_form(layout) or kind != "words"):
             continue
         wanted = [row["id"] for row in after if row["id"] == chosen]
         arrivals = {row["id"] for row in after} - {row["id"] for row in before}
@@ -134,7 +174,7 @@ def test_no_random_change_moves_an_entry_to_another_row(server, chromium, layout
             continue  # a twin in its place is just how a change to a hidden field looks
         tried += 1
         found = follow(chromium, before, chosen, after, keeps_focus=chance.random() < 0.5)
-        if found != wanted and (found or kind == "words"):  # rows that are hard to tell apart may lose an entry
+        if found != wanted and (found or layout in WITH_IDS):  # a row with no id may lose its entry
             rows = [[f"{row['id']} {row['title']} {row['votes']}" for row in rows] for rows in (before, after)]
             wrong.append(f"seed {seed}: from {rows[0]} to {rows[1]}, the entry in {chosen} is now in {found}")
     assert tried >= SEEDS // 2
@@ -142,16 +182,16 @@ def test_no_random_change_moves_an_entry_to_another_row(server, chromium, layout
 
 
 def test_a_vote_that_is_clicked_is_submitted_for_the_row_that_was_clicked(server, page):
-    visit(page, server, "radios_by_position")
+    visit(page, server, "labels_with_ids")
     run(page, "change", [A, B, C])
     page.get_by_label("bread").click()
     run(page, "change", [D, C, A, B])
     with page.expect_response("**/submit") as submitted:
         page.get_by_role("button").click()
-    assert submitted.value.json() == {"choice": "3"}
+    assert submitted.value.json() == {"choice": "4"}
 
 
-@pytest.mark.parametrize("layout", ["forms_with_a_version", "forms_under_headings", "fields_named_by_position"])
+@pytest.mark.parametrize("layout", ["articles_with_ids", "live_rows_with_ids", "wrapped_when_voted"])
 def test_typing_goes_on_at_the_caret_as_the_rows_move(server, page, layout):
     visit(page, server, layout)
     run(page, "change", [A, B, C])
@@ -186,7 +226,7 @@ def test_many_drafts_each_follow_their_own_row(server, tab):
     assert run(tab, "entered") == [f"draft {row['id']}" if row["id"] < 50 else "" for row in rows]
 
 
-@pytest.mark.parametrize("layout", ["radios_in_labels", "boxes_in_a_table", "forms_with_an_author", "options"])
+@pytest.mark.parametrize("layout", ["radios_in_labels", "forms_with_an_author", "options"])
 def test_rows_that_read_alike_are_told_apart_by_what_they_submit(server, tab, layout):
     visit(tab, server, layout)
     w, x, y, z = (row(id, "same") for id in (40, 17, 23, 5))
@@ -203,26 +243,15 @@ def test_rows_that_nothing_tells_apart_keep_an_entry_only_until_one_comes_or_goe
     assert follow(tab, [x, y], 1, [z, x, y]) == follow(tab, [x, y, z], 1, [x, z]) == []
 
 
-@pytest.mark.parametrize(
-    "layout", ["radios_in_labels", "forms_with_an_author", "forms_under_headings", "rows_with_ids"]
-)
-def test_an_entry_stays_when_its_row_is_reworded(server, tab, layout):
-    visit(tab, server, layout)
-    x, y, z = row(7), row(4), row(9)
-    edited = y | {"title": "something else", "state": "late", "votes": 1}
-    assert follow(tab, [x, y, z], 4, [edited, x, z]) == follow(tab, [y], 4, [edited]) == [4]
-
-
-@pytest.mark.parametrize("view", ["forms_with_a_version", "tokens"])
-def test_a_draft_stays_when_a_hidden_field_of_its_row_changes(server, tab, view):
-    visit(tab, server, view)
+def test_a_draft_stays_when_a_token_in_its_row_changes(server, tab):
+    visit(tab, server, "forms_with_a_version")
     newer = B | {"votes": 5}
     for before, after in [([A, B, C], [A, newer, C]), ([A, B], [D, newer, A | {"votes": 1}]), ([B], [newer])]:
         assert follow(tab, before, 1, after) == [1]
         assert not run(tab, "differsFromAFreshLoad")
 
 
-def test_a_draft_under_a_list_stays_though_its_form_counts_the_rows(server, tab):
+def test_a_draft_under_a_list_stays_though_its_form_has_a_new_token(server, tab):
     visit(tab, server, "chat")
     run(tab, "change", [])
     run(tab, "fill", 0, "mine")

@@ -60,7 +60,7 @@ def test_a_guarded_page_stops_at_a_sign_out_and_goes_on_at_a_sign_in(server, tab
 def test_a_page_says_that_it_is_stale_while_its_server_is_down_and_keeps_its_draft(project, tab):
     write_app(project)
     server = project.start("serve")
-    visit(tab, server, "definitions")
+    visit(tab, server, "items_with_ids")
     run(tab, "change", [A, B])
     run(tab, "fill", 1, "mine")
     assert not run(tab, "has", "data-stale")
@@ -68,7 +68,7 @@ def test_a_page_says_that_it_is_stale_while_its_server_is_down_and_keeps_its_dra
     until(tab, "has('data-stale')")
     project.start("serve", "--port", str(server.port))
     until(tab, "!has('data-stale')")
-    run(tab, "change", [B, C])
+    run(tab, "change", [B | {"title": "reworded"}, C])
     assert run(tab, "entered") == ["mine", ""]
     tab.goto("about:blank")  # so that it does not go on asking a port that is free again
 

@@ -7,9 +7,11 @@ import json
 import os
 from pathlib import Path
 
-from .._base import BuildError, dumps, logger, short_path
+from .._base import BuildError, Fault, dumps, logger, short_path
 from .._objects import read_text, source_files
 from .._sqlite import Migration, MigrationFailed, parse_migration
+
+_WAITS = "waits until its last statement ends with a semicolon (;)."
 
 
 class Drafts:
@@ -20,6 +22,7 @@ class Drafts:
     def __init__(self, root: Path) -> None:
         self._accepted: dict[str, Migration] = {}  # by path: as it was at the start, or as it was last finished
         self._moved: set[str] = set()  # the fingerprints of those that were accepted unfinished, and have gone
+        self._unfinished: dict[str, Fault] = {}  # by path: the drafts that are held back, each with its last line
         self.waiting: set[str] = set(json.loads(os.environ.pop(self._INHERITED, "[]")))
         for path in source_files(root / "db", ".sql", lambda error: None):
             with contextlib.suppress(BuildError, MigrationFailed):  # the build reports it
@@ -28,6 +31,10 @@ class Drafts:
 
     def environment(self) -> dict[str, str]:
         return {self._INHERITED: dumps(sorted(self.waiting))}
+
+    def faults(self) -> list[Fault]:
+        """Says of each draft that it waits."""
+        return [fault for path, fault in sorted(self._unfinished.items()) if os.path.exists(path)]
 
     def sift(self, migrations: list[Migration]) -> list[Migration]:
         """The migrations of one folder that may run now.
@@ -39,18 +46,21 @@ class Drafts:
             if not gone.is_finished:  # it may come back under another name
                 self._moved.add(gone.fingerprint)
         sifted = []
-        is_held = False
+        held_by = None
         for migration in migrations:
             path = migration.path
             earlier = self._accepted.get(path)
             is_new = migration.fingerprint not in (earlier and earlier.fingerprint, *self._moved)
+            self._unfinished.pop(path, None)
             if is_new and not migration.is_finished:
-                is_held = True
-                logger.warning("%s waits until its last statement ends with a semicolon (;).", short_path(path))
-            if is_held and (is_new or not earlier):
+                line, sql = migration.statements[-1]
+                held_by = Fault(path, line + sql.rstrip().count("\n"), f"this file {_WAITS}")
+                self._unfinished[path] = held_by
+                logger.warning("%s %s", short_path(path), _WAITS)
+            if held_by and (is_new or not earlier):
                 self.waiting.add(path)
                 if earlier:
-                    sifted.append(earlier._replace(number=migration.number))
+                    sifted.append(earlier._replace(number=migration.number, held_by=held_by))
             else:
                 self.waiting.discard(path)
                 self._accepted[path] = migration if migration.is_finished else earlier or migration

@@ -77,12 +77,14 @@ class Reloader:
 
     def watch(self, server: Server) -> None:
         self._resume_loads(server.worker)
+        server.gateway.drafts = self.drafts.faults()
         for count in itertools.count():
             if server.is_stopped:
                 return
             try:
                 if self._is_due(server):
                     self._reload(server)
+                    server.gateway.drafts = self.drafts.faults()
                     server.gateway.edition.change("code")
                 elif count % 16 == 0 and self._public.changed():
                     public = self.root / "public"

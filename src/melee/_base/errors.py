@@ -49,6 +49,10 @@ class Suspended(Error):
     """The object is suspended, and waits for an operator."""
 
     status = 409
+    # For the error page, which offers to resume the object. They are set only in the process that hosts it.
+    object_name = ""
+    since = 0.0
+    is_on_load = False
 
 
 class Destroyed(Error):

@@ -9,18 +9,18 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
-from .._base import MAX_VALUE, BadInput, BuildError, Json, hmac, ipaddress
+from .._base import MAX_VALUE, BadInput, BuildError, Fault, Json, hmac, ipaddress
 from .._inspector import Inspector
 from .._operator import CALLS, Operator
 from .._web import (
-    REFRESH_SCRIPT,
     Answer,
     Edition,
     Exchange,
     Request,
     Response,
     Site,
-    add_script,
+    add_developers_script,
+    answer_about_trouble,
     plain_response,
     show_as_page,
 )
@@ -71,6 +71,7 @@ class Gateway:
         self.site = Site(worker, self._is_developer)
         self._inspector = Inspector(worker)
         self.fault: BuildError | None = None  # while the code on disk is broken
+        self.drafts: list[Fault] = []  # the migrations that wait for their semicolon
         self.edition = Edition()
         self._hosts_calls = hosts_calls or {}  # further calls, by which `app.open()` hands over
         self._operator = Operator(lambda: self.worker)
@@ -130,11 +131,9 @@ class Gateway:
         if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
             show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
         is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
-        is_apps_page = request.method == "GET" and exchange.context.segments[0] != "_melee"
+        is_apps_page = exchange.context.segments[0] != "_melee"
         if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
-            facts = {"isNotice": bool(notice), "isGet": request.method == "GET"}
-            add_script(answer, REFRESH_SCRIPT, {"edition": edition or self.edition.current, **facts})
-            answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+            add_developers_script(request, answer, edition or self.edition.current)
 
     def _own(self, request: Request, name: str) -> Response:
         """The response for /_melee/NAME."""
@@ -147,6 +146,8 @@ class Gateway:
             return plain_response(404)
         if name == "version":
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
+        if name == "trouble":
+            return answer_about_trouble(request, self._operator, self.fault, self.drafts)
         try:
             return self._inspector.respond(request, self.fault)
         except BadInput as bad:

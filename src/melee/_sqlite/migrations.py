@@ -50,6 +50,13 @@ class Migration(NamedTuple):
     whole_fingerprint: str  # with the down migration too, which is what version 0.2 stored
     retired: bool  # it stands in for a file that was removed on purpose
     is_finished: bool  # whether its last statement has its semicolon
+    held_by: Fault | None = None  # if the file has a newer text, why that has yet to take the place of this one
+
+    def failure(self, line: int, cause: str, applied: str | None = None) -> MigrationFailed:
+        """What is wrong with a text that is no longer in the file would only mislead, so that is not told."""
+        if self.held_by:
+            return MigrationFailed(self.held_by.path, self.held_by.line, self.held_by.message)
+        return MigrationFailed(self.path, line, cause, applied)
 
 
 class Schema(NamedTuple):
@@ -300,11 +307,11 @@ def unapplied_migrations(db: Database, schema: Schema) -> list[Migration]:
                 ways_out = f"Restore it and put the change in a new migration, {last_resort}"
                 cause = f"this file has changed since it was applied. {ways_out}"
                 version = migration_version(schema, migration.number, applied[migration.number])
-                raise MigrationFailed(migration.path, 1, cause, version)
+                raise migration.failure(1, cause, version)
         elif migration.statements:  # a file that is still empty must not count, or filling it in would be a change
             if migration.fingerprint in retired:
                 cause = f"this SQL was applied as migration {retired[migration.fingerprint]}, and would run twice."
-                raise MigrationFailed(migration.path, 1, f"{cause} Give it that number again, {last_resort}")
+                raise migration.failure(1, f"{cause} Give it that number again, {last_resort}")
             lacking.append(migration)
     return lacking
 
@@ -342,7 +349,9 @@ def _apply_migration(db: Database, migration: Migration) -> None:
     except Outage:
         raise
     except (apsw.Error, Error, ValueError) as error:
-        raise MigrationFailed(migration.path, line, f"{error}{_advice_on_statement(sql, str(error))}") from None
+        offset = max(0, getattr(error, "error_offset", 0))  # in bytes. It is -1 if SQLite blames no one token
+        line += sql.encode()[:offset].count(b"\n")
+        raise migration.failure(line, f"{error}{_advice_on_statement(sql, str(error))}") from None
     db.write("INSERT INTO _melee_migrations VALUES (?, ?)", migration.number, migration.fingerprint)
 
 
@@ -355,8 +364,7 @@ def refuse_lost_parents(db: Database, migrations: Sequence[Migration]) -> None:
         renaming = re.compile(rf"\bRENAME\s+TO\W+{re.escape(parent)}(?!\w)", re.IGNORECASE)
         for migration in reversed(migrations):
             for line in [line for line, sql in migration.statements if renaming.search(sql)]:
-                raise MigrationFailed(
-                    migration.path,
+                raise migration.failure(
                     line,
                     f"this makes a foreign key of {child} name {parent}, which is later dropped. To rebuild a table, "
                     "create the new one, copy the rows, drop the old one, and only then rename the new one.",

@@ -9,8 +9,8 @@ from .forms import Upload as Upload
 from .live_pages import MORPH_SCRIPT as MORPH_SCRIPT
 from .live_pages import add_script as add_script
 from .notices import PAGE_HEADERS as PAGE_HEADERS
-from .notices import REFRESH_SCRIPT as REFRESH_SCRIPT
 from .notices import Edition as Edition
+from .notices import add_developers_script as add_developers_script
 from .notices import local_path as local_path
 from .notices import own_views as own_views
 from .notices import show_as_page as show_as_page
@@ -34,6 +34,7 @@ from .responses import redirect as redirect
 from .responses import render as render
 from .site import Site as Site
 from .site import refuse_cross_origin as refuse_cross_origin
+from .troubles import answer_about_trouble as answer_about_trouble
 from .wire import ClientExchange as ClientExchange
 from .wire import RequestReader as RequestReader
 from .wire import pull_chunks as pull_chunks

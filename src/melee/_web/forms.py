@@ -9,7 +9,7 @@ import binascii
 import contextlib
 import encodings.aliases
 import re
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 from urllib.parse import unquote_to_bytes
@@ -94,6 +94,26 @@ class Upload:
     data: bytes = field(repr=False)
 
 
+FormPart = tuple[str, str | Upload | None]  # None stands for a file input that was left empty
+
+
+@seen_by_users
+class Files(Fields[Upload]):
+    """The files of a form. It is given all the form's parts, so that it can say why a name has no file."""
+
+    def __init__(self, parts: Sequence[FormPart] = ()) -> None:
+        super().__init__((name, value) for name, value in parts if isinstance(value, Upload))
+        self._parts = dict(parts)
+
+    def __missing__(self, name: str) -> NoReturn:
+        if name not in self._parts:
+            super().__missing__(name)
+        if not self._parts[name]:
+            raise MissingField(f"No file was chosen for {name!r}.")
+        advice = 'A form sends files only with enctype="multipart/form-data".'
+        raise MissingField(f"The field {name!r} holds text, and no file. {advice}")
+
+
 def _decode(data: bytes, where: str, charset: str = "UTF-8") -> str:
     try:
         return data.decode(charset)
@@ -153,7 +173,7 @@ def _header_options(value: str) -> dict[str, str]:
     return options
 
 
-def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str | Upload]]:
+def parse_multipart(body: bytes, content_type: str) -> Iterator[FormPart]:
     """The fields and files of a form, as RFC 7578 has them."""
     parts = list(_split_multipart(body, content_type))
     fields = []
@@ -167,10 +187,12 @@ def parse_multipart(body: bytes, content_type: str) -> Iterator[tuple[str, str |
         if "filename" not in options:
             charset = _header_options(kind or "").get("charset") or default[:100] or "utf-8"
             yield options["name"], _decode_field(data, charset)
-        elif options["filename"] or data:  # else it is a file input that was left empty
+        elif options["filename"] or data:
             filename = CONTROL_CHARACTER.sub("", re.split(r"[/\\]", options["filename"])[-1])
             filename = filename if filename.strip(".") else "upload"
             yield options["name"], Upload(filename, kind or "application/octet-stream", data)
+        else:
+            yield options["name"], None
 
 
 def _undo_transfer_encoding(headers: dict[str, str], data: bytes) -> bytes:

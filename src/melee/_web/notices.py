@@ -19,24 +19,29 @@ from .._base import (
     BuildError,
     Json,
     Reject,
+    Suspended,
     blamed_places,
     earlier_error,
     file_and_line,
     headline_of,
     message_of,
     read_asset,
+    time_text,
     unfold_error,
     user_frames,
 )
 from .._objects import Views, is_users_file
-from .._storage import AUTOMATIC_BACKUP
-from .requests import Exchange
+from .._storage import AUTOMATIC_BACKUP, BackupFolder
+from .live_pages import NOTES_SCRIPT, ROWS_SCRIPT, add_script
+from .requests import Exchange, Request
 from .responses import Answer, status_phrase
 
 _STYLE = read_asset(__file__, "templates/base.css")
 _LAYOUT = read_asset(__file__, "templates/layout.html")
 _NOTICE_PAGE = read_asset(__file__, "templates/notice.html")
-REFRESH_SCRIPT = read_asset(__file__, "scripts/refresh.js")
+_FOLLOWING_SCRIPT = read_asset(__file__, "scripts/refresh.js")
+_TROUBLES_SCRIPT = read_asset(__file__, "scripts/troubles.js")
+_DEVELOPERS_SCRIPT = ROWS_SCRIPT + NOTES_SCRIPT + _FOLLOWING_SCRIPT + _TROUBLES_SCRIPT
 
 
 class Edition:
@@ -104,6 +109,7 @@ def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseExcep
         "message": text,
         "places": [],
         "backup": None,
+        "suspended": None,
         "is_explained": False,
         "back": back,
         "here": exchange.context.target if request.method == "GET" else back,
@@ -113,6 +119,31 @@ def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseExcep
         answer.headers.update(PAGE_HEADERS)
     answer.body = _notice_views().render("notice", facts).encode("utf-8", "replace")
     answer.headers["content-type"] = "text/html; charset=utf-8"
+
+
+def add_developers_script(request: Request, answer: Answer, edition: str) -> None:
+    """Makes a page follow saves, and tell of the work that fails in the background."""
+    cause = answer.notice and answer.notice.cause
+    suspended = _suspension_behind(cause) if cause else None
+    facts: dict[str, Json] = {"edition": edition, "isNotice": bool(answer.notice), "isGet": request.method == "GET"}
+    add_script(answer, _DEVELOPERS_SCRIPT, facts | {"suspended": suspended})
+    if request.method == "GET" or answer.notice:  # without its copy, Back to a form's answer would have to post again
+        answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+
+
+def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
+    """The suspension that an error comes from, if it does."""
+    _, cause = unfold_error(error)
+    if not isinstance(cause, Suspended) or not cause.object_name:
+        return None
+    return {"name": cause.object_name, "since": cause.since, "is_on_load": cause.is_on_load}
+
+
+def _offered_backup(error: BaseException) -> dict[str, str] | None:
+    """The backup that an error about a migration says to go back to."""
+    offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
+    moment = BackupFolder.moment_of(offer[1]) if offer else None
+    return {"name": offer[1], "time": time_text(moment.timestamp())} if offer and moment else None
 
 
 class _Excerpt:
@@ -133,8 +164,7 @@ def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[
     """What went wrong, and the places in the users' source that had to do with it, the nearest first."""
     frames, cause = unfold_error(error)
     places = [_Excerpt(*place) for place in blamed_places(cause)]
-    offer = re.search(rf"type: melee restore .*/backups/({AUTOMATIC_BACKUP.pattern})", message_of(error))
-    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": offer[1] if offer else None}
+    facts: dict[str, object] = {"is_explained": True, "places": places, "backup": _offered_backup(error)}
     if isinstance(error, BuildError):
         return facts | {"title": "The app does not build"}
     frames = [frame for frame in frames if is_users_file(frame.filename)][-20:]
@@ -147,4 +177,5 @@ def _explanation(exchange: Exchange, error: BaseException, status: int) -> dict[
     name, _, message = headline_of(cause).partition(": ")
     title = name if status == 500 else f"{status} {status_phrase(status)}"
     subject = f"{exchange.request.method} {exchange.request.path}"
+    facts |= {"suspended": _suspension_behind(error), "time_text": time_text}
     return facts | {"title": title, "subject": subject, "message": message}

@@ -21,7 +21,7 @@ from .._base import BadInput, parse_json
 from .._objects import Log, Route
 from .._storage import Folder
 from .._turns import Stream
-from .forms import Fields, Headers, Upload, parse_cookies, parse_multipart, parse_urlencoded, unescape
+from .forms import Fields, Files, FormPart, Headers, Upload, parse_cookies, parse_multipart, parse_urlencoded, unescape
 from .sessions import SessionCookie
 
 
@@ -85,10 +85,10 @@ class Request:
 
     @functools.cached_property
     def files(self) -> Fields[Upload]:
-        return Fields((name, value) for name, value in self._parts if isinstance(value, Upload))
+        return Files(self._parts)
 
     @functools.cached_property
-    def _parts(self) -> list[tuple[str, str | Upload]]:
+    def _parts(self) -> list[FormPart]:
         content_type = self.headers.get("content-type", "")
         kind = content_type.partition(";")[0].strip().lower()
         if kind == "application/x-www-form-urlencoded":

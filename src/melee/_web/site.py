@@ -30,7 +30,7 @@ from .._objects import Address, Method, Program, Route, object_id, takes_argumen
 from .._turns import Member, Stream
 from .._worker import Feed, Worker, reason_of
 from .forms import CONTROL_CHARACTER, HEADER_TOKEN, Fields, Headers, MissingField
-from .live_pages import LIVE_SCRIPT, add_script
+from .live_pages import LIVE_SCRIPT, add_script, page_stamp, refuse_anothers_page, take_page_stamp
 from .protocols import EventStream, PageViewer, Viewer, WebSocket, accept_websocket, header_list
 from .requests import Exchange, Request
 from .responses import Answer, Halt, Joining, Notice, Response, hosting_worker, plain_response, redirect, watch_response
@@ -155,8 +155,10 @@ class Site:
         context.values = values
         # A live page that is already open asks for its stream at its own address.
         is_refresh = route is not None and route.live and request.headers.get("accept") == "text/event-stream"
+        shown = None
         if is_refresh:
             self.worker.timeline.hide_calls()
+            shown = take_page_stamp(context)
         if verb != "GET" and (route is None or route.csrf):
             refuse_cross_origin(request)
         for before in program.app.filters:
@@ -177,9 +179,10 @@ class Site:
         has_ended = dict.get(request.headers, "last-event-id") == "ended"  # see `_ENDED` in protocols.py
         if has_ended and "event-stream" in request.headers.get("accept", ""):
             return None
-        return route.handler(request) if route.handler else self._object_route(program, route, request, is_refresh)
+        return route.handler(request) if route.handler else self._object_route(program, route, request, shown)
 
-    def _object_route(self, program: Program, route: Route, request: Request, is_refresh: bool) -> Response:
+    def _object_route(self, program: Program, route: Route, request: Request, shown: str | None) -> Response:
+        """`shown` is the stamp of the open page that asks for its stream, if that is what the request is."""
         cls, method = program.targets[route]
         params = request.params
         if request.body and request.files:
@@ -197,7 +200,9 @@ class Site:
         if method.labels:
             codec = method.types.parameter(0)
             args = [codec.write_form(params) if codec else Fields(params.items())]
-        if is_refresh:
+        stamp = page_stamp(request, address.name, args) if route.live else ""
+        if shown is not None:
+            refuse_anothers_page(shown, stamp)
             return watch_response(Address(address.interface, address.id, create=False), method.name, args, route.view)
         try:
             result = self.worker.call(address.name, method.name, args, route.create)
@@ -213,7 +218,7 @@ class Site:
             raise Error(f"{method.title} answers a view= route, so it returns a dict or None, not {result!r}.")
         response = Response(program.views.render(route.view or "", result, method.title))
         if route.live:
-            add_script(response, LIVE_SCRIPT)
+            add_script(response, LIVE_SCRIPT, {"stamp": stamp})
         return response
 
     @staticmethod

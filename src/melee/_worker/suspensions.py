@@ -91,6 +91,9 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
     """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
     trace, _, cause = suspension["cause"].rpartition("\n")
     error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
+    error.object_name = obj.name
+    error.since = suspension["since"]
+    error.is_on_load = suspension["on"]["type"] == "Activation"
     frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
     blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
     return error

@@ -101,7 +101,7 @@ class Worker(StepsHost):
         if self.folder.path != os.path.join(self.program.app.root or os.getcwd(), ".melee"):
             words += ["--data", self.folder.path]
         command = system.command_line(*words)
-        way_back = f"To go back to the data as it was before that ran, type: {command}"
+        way_back = f"To take all the data back to before that ran, with every later write undone, type: {command}"
         return failed.fault._replace(message=f"{failed.fault.message} {way_back}")
 
     def call(self, name: str, method: str, args: list[Json], create: bool) -> Json:

@@ -1,6 +1,6 @@
 const flag = (name, isOn) => document.documentElement.toggleAttribute(name, isOn);
 const me = Date.now() + Math.random(), others = new Map(), channel = new BroadcastChannel("melee live pages");
-let source, timer, shown, isEnded, isCurrent, failures = 0;
+let source, timer, shown, isEnded, isCurrent, failures = 0, stamp = facts.stamp;
 const announce = (isHere, isNew) => channel.postMessage({page: me, isHere, isNew});
 const mayStay = () => [...others].filter(([page, at]) => page < me && at > Date.now() - 10000).length < 3;
 channel.onmessage = ({data}) => {
@@ -12,12 +12,16 @@ setInterval(() => !document.hidden && !isEnded && announce(true), 3000);
 
 function report(isStale, error) {
   flag("data-stale", isStale);
-  document.getElementById("melee-error")?.remove();
-  if (!error) return;
-  const box = Object.assign(document.createElement("pre"), {id: "melee-error", role: "alert", textContent: error});
-  box.style = "position: fixed; inset: auto 0 0; z-index: 2147483647; margin: 0; padding: 1em; max-height: 50vh;" +
-    "overflow: auto; white-space: pre-wrap; font: 14px/1.4 monospace; color: #fff; background: #8b1a1a";
-  document.documentElement.append(box);
+  const boxes = error ? [styled("pre", "margin: 0; white-space: pre-wrap", error)] : [];
+  showNote("melee-error", "alert", boxes);
+}
+// The server now makes this page for someone else, as after a sign-in. Nothing of the last visitor's may stay.
+function startAgain() {
+  const wasJustReloaded = !shown && performance.getEntriesByType("navigation")[0]?.type == "reload";
+  if (wasJustReloaded) return stamp = "", connectIn(0);  // its filters differ at each request, so this would never end
+  source.close(), clearTimeout(timer), report(true);
+  within(document.body).forEach(reset);  // Firefox would fill the fields in again
+  location.reload();
 }
 function connectIn(milliseconds) {
   source?.close(), source = null, clearTimeout(timer);
@@ -33,13 +37,15 @@ function lose() {
 }
 function connect() {
   isCurrent = false, timer = setTimeout(lose, 40000);
-  const url = location.href.split("#")[0], mine = source = new EventSource(url);
+  const url = `${location.origin}${location.pathname}${location.search || "?"}&_melee_page=${stamp}`;
+  const mine = source = new EventSource(url);
   mine.onmessage = ({data}) => {
     if (data != "null" && data != shown) show(JSON.parse(shown = data));
     report(data == "null"), heard();  // the method has returned None, so there is no such page now
   };
   mine.addEventListener("failed", ({data}) => (report(true, JSON.parse(data)), heard()));
   mine.addEventListener("pulse", heard);
+  mine.addEventListener("changed", startAgain);
   mine.addEventListener("ended", () => (isEnded = true, flag("data-ended", true), announce(false), connectIn(0)));
   mine.onerror = () => {
     if (mine.readyState == mine.CLOSED && !failures)  // it was refused, and EventSource does not say how
@@ -52,6 +58,7 @@ function follow() {
   announce(!document.hidden && !isEnded, true), connectIn(0);
 }
 document.addEventListener("visibilitychange", follow);
+addEventListener("focus", follow);  // a first sign-in in another window closes no stream, since there was no session
 follow();
 addEventListener("pagehide", () => (announce(false), source?.close(), source = null));  // or it would seem refused
 addEventListener("pageshow", event => event.persisted && follow());

@@ -1,3 +1,48 @@
+const used = new WeakSet();  // a list shows its first option though nobody has chosen it
+for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
+const isEdited = node => differs(node) && (node.nodeName != "OPTION" || used.has(controlOf(node)));
+const isTouched = node => node == document.activeElement || node.open === true || isEdited(node);
+
+function reset(node) {
+  if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
+  else if (isBox(node)) node.checked = node.defaultChecked;
+  else if (isEdited(node)) node.value = node.defaultValue;
+}
+
+// Gives each node in `olds` that the visitor has touched, with its new version in `page` if it has one.
+function findTwins(olds, page) {
+  const touched = olds.flatMap(within).filter(node => node.nodeType == 1 && node != document.body && isTouched(node));
+  const kinds = touched.map(kindOf), keys = keysIn(document.body, kinds), find = finderIn(page.body, kinds);
+  return new Map(touched.map(node => [node, find(keys.get(node))]));
+}
+
+// Ties touched nodes, and those around them, to their new versions, so that `morph` keeps them. That leaves out any
+// whose surroundings have another shape now.
+function tie(twins, olds, news) {
+  const ties = new Map(), roots = new Map(olds.map((old, index) => [old, news[index]]));
+  const isFree = (one, other) => (ties.get(one) ?? other) == other;
+  function tieUpwards(node, twin) {
+    if (node.nodeName != twin?.nodeName || !isFree(node, twin) || !isFree(twin, node)) return false;
+    const fits = roots.has(node) ? roots.get(node) == twin : tieUpwards(parentOf(node), parentOf(twin));
+    if (fits) ties.set(node, twin).set(twin, node);
+    return fits;
+  }
+  for (const [node, twin] of twins) tieUpwards(node, twin);
+  return ties;
+}
+
+// Gives what enters a node's draft into another node, even after the first has been reset.
+function carry(node) {
+  const state = stateOf(node), hasDraft = node.open === true || isEdited(node);
+  const hasFocus = node == document.activeElement, caret = [node.selectionStart, node.selectionEnd];
+  const entry = state == "files" ? node.cloneNode().files : node[state];
+  return heir => {
+    if (hasDraft) heir[state] = entry, used.add(controlOf(heir));
+    if (hasFocus) heir.focus({preventScroll: true});
+    if (hasFocus && typeof caret[0] == "number") heir.setSelectionRange(...caret);
+  };
+}
+
 function morph(old, fresh, ties) {
   if (!ties.has(old) && old.isEqualNode(fresh)) return;
   if (old.nodeType != 1) return void (old.nodeValue = fresh.nodeValue);
@@ -8,7 +53,6 @@ function morph(old, fresh, ties) {
   const olds = childrenOf(old), news = childrenOf(fresh);
   const pairs = news.map(node => ties.get(node)), kept = new Set(pairs);
   // The others pair up if they are equal, and then by their kind. A field has a value of its own, so it is made anew.
-  const isField = node => /^(INPUT|TEXTAREA|SELECT|OPTION)$/.test(node.nodeName);
   for (const key of [node => node.outerHTML ?? node.nodeName + node.nodeValue,
                      node => isField(node) ? node : node.nodeName + attribute(node, "id")]) {
     const free = Map.groupBy(olds.filter(node => !kept.has(node)).reverse(), key);
@@ -23,27 +67,33 @@ function morph(old, fresh, ties) {
     if (node) morph(node, child, ties);
   });
 }
-function show(html) {
-  const top = page => [...page.querySelectorAll("[data-live]:not([data-live] *)")];
-  const page = new DOMParser().parseFromString(html, "text/html");
-  let olds = top(document), news = top(page), [ties, lost] = tie(olds, news);
-  let matches = olds.map((old, index) => {
+
+// The old elements that an update changes, and the new version of each.
+function liveParts(page) {
+  const [olds, news] = [document, page].map(each => [...each.querySelectorAll("[data-live]:not([data-live] *)")]);
+  const matches = olds.map((old, index) => {
     const id = attribute(old, "id");
     return id ? news.find(node => attribute(node, "id") == id) : news[index];
   });
   // If live elements have come, gone or moved, only the whole page can say where they belong.
-  const hasMoved = (match, index) => !match || (ties.get(olds[index]) ?? match) != match;
-  if (olds.length != news.length || matches.some(hasMoved)) {
-    olds = [document.body], matches = [page.body];
-    [ties, lost] = tie(olds, matches);
-  }
-  for (const field of lost) field.blur(), reset(field);
+  const isStill = olds.length == news.length && matches.every((match, index) => match == news[index]);
+  return isStill ? [olds, news] : [[document.body], [page.body]];
+}
+
+function show(html) {
+  const page = new DOMParser().parseFromString(html, "text/html"), [olds, news] = liveParts(page);
+  const twins = findTwins(olds, page), ties = tie(twins, olds, news);
+  const untied = [...twins].filter(([node, twin]) => !twin || ties.get(node) != twin);
+  const carried = untied.filter(([, twin]) => twin).map(([node, twin]) => [carry(node), twin]);
+  for (const [node] of untied) node.blur(), reset(node);
   // A browser keeps what was once entered, even after it has been saved and the server has changed it again.
   const unedited = [...ties.keys()].filter(node => node.nodeName != "OPTION" && !isEdited(node));
   // Boxes and options untick each other as they are renamed and moved.
-  const chosen = [...ties.keys()].filter(node => document.contains(node) && isEdited(node)).flatMap(node =>
-    node.checked === true ? [[node, "checked"]] : node.selected === true ? [[node, "selected"]] : []);
-  olds.forEach((old, index) => morph(old, matches[index], ties));
+  const chosen = [...twins.keys()].filter(node => isEdited(node) && node[stateOf(node)] === true);
+  olds.forEach((old, index) => morph(old, news[index], ties));
   unedited.forEach(reset);
-  for (const [node, property] of chosen) node[property] = true;
+  for (const node of chosen) node[stateOf(node)] = true;
+  // The old elements now have the shape of the new, so a node is at the same place in both.
+  const [shown, wanted] = [olds, news].map(roots => carried.length ? roots.flatMap(within) : []);
+  for (const [enter, twin] of carried) if (wanted.includes(twin)) enter(shown[wanted.indexOf(twin)]);
 }

@@ -1,187 +1,132 @@
+// Gives each field its keys, by which its draft is found again after an update or a reload.
+//
+// A field belongs to the nearest element around it that has an id. If it is in a row that has no id, its keys also
+// hold all that the row shows and submits, so any change to that row drops the draft. Keys match exactly or not at
+// all: no draft goes to a row for being similar.
+
 // A form's fields hide its own properties, so these are reached through the prototypes.
 const attribute = (node, name) => node.nodeType == 1 && Element.prototype.getAttribute.call(node, name) || "";
 const childrenOf = node => [...Reflect.get(Node.prototype, "childNodes", node)];
 const parentOf = node => Reflect.get(Node.prototype, "parentNode", node);
 const within = node => [node, ...childrenOf(node).flatMap(within)];
-const isBox = node => /^(checkbox|radio)$/.test(node.type);
-const withoutNumbers = text => text.replace(/\d+/g, "#");
+const controlOf = node => node.nodeName == "OPTION" && node.closest("select") || node;
+const isField = node => /^(INPUT|TEXTAREA|SELECT|OPTION)$/.test(node.nodeName);
+const isBox = node => node.nodeName == "INPUT" && /^(checkbox|radio)$/.test(node.type);
+const isHidden = node => node.nodeName == "INPUT" && node.type == "hidden";
+const isToken = node => /^(request|version)|token/.test(attribute(node, "name"));  // which differs at each render
 
-const used = new WeakSet();  // a list shows its first option though nobody has chosen it
-for (const type of ["change", "focusin"]) document.addEventListener(type, event => used.add(event.target), true);
-const isEdited = node =>
-  node.nodeName == "OPTION" ? node.selected != node.defaultSelected && used.has(node.closest("select")) :
-  isBox(node) ? node.checked != node.defaultChecked :
-  /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue;
-const isTouched = node => node == document.activeElement || node.open === true || isEdited(node);
-
-function reset(node) {
-  if (node.nodeName == "OPTION") node.selected = node.defaultSelected;
-  else if (isBox(node)) node.checked = node.defaultChecked;
-  else if (isEdited(node)) node.value = node.defaultValue;
+// The value or the link that the server gave a node, as opposed to what a visitor types.
+function fixedValue(node) {
+  if (isBox(node) || node.nodeName == "OPTION" || node.type == "submit") return node.value;
+  return isHidden(node) && !isToken(node) ? node.value : attribute(node, "href");
 }
 
-// What tells one row from another: its text, its keys, which are what it would submit or lead to, and its address.
-const textsOf = nodes => nodes.filter(node => node.nodeType == 3 && parentOf(node).nodeName != "TEXTAREA")
-  .map(node => node.nodeValue.trim()).filter(Boolean);
-const keysOf = nodes => nodes.flatMap(node => {
-  const isTyped = node.nodeName == "INPUT" && !/^(hidden|radio|checkbox|submit)$/.test(node.type);
-  return ["action", "formaction", "href", "src", "name", ...isTyped ? [] : ["value"]]
-    .filter(name => attribute(node, name)).map(name => `${name} ${attribute(node, "name")}=${attribute(node, name)}`);
-});
-const isChoice = node => isBox(node) || node.nodeName == "OPTION";
-const kindOf = node => [node.nodeName, node.type, withoutNumbers(attribute(node, "name"))].join();
-const hiddenIdsIn = node => [...Element.prototype.querySelectorAll.call(node, "input[type=hidden]")]
-  .filter(each => /^(?!request|version).*(id|pk|key|slug)$/i.test(each.name));
-
-// A field's address is what tells the server which row it is for, as far as that is inside `row`.
-function addressOf(field, row) {
-  const control = field.closest("select") ?? field;
-  const names = ["name", "id"].map(name => attribute(control, name)).filter(name => /\d/.test(name));
-  let node = field, ids = [];
-  for (; node != row && node.nodeName != "FORM"; node = parentOf(node))
-    if (!ids.length) ids = hiddenIdsIn(parentOf(node));
-  return [...names, isChoice(field) && attribute(field, "value"), attribute(node, "action"),
-    ...ids.map(each => each.value)].filter(Boolean).join(" ");
+// Fields of one kind may be the same field of different rows. A number or a lone letter may be a row's position.
+function kindOf(node) {
+  const words = [attribute(controlOf(node), "name"), fixedValue(node)].map(text => text.replace(/\d+|^.$/g, "#"));
+  return JSON.stringify([node.nodeName, attribute(node, "type"), ...words]);
 }
 
-// Rows with no element around each have their text beside them. What lies between two of them is split at a line's
-// end, or else goes to the box before it or the field after it, whichever fits what is around the first and the last.
-function besideRows(lists) {
-  const beside = (row, way, rows) => {
-    const found = [];
-    for (let next = row[way]; next && !rows.has(next); next = next[way])
-      if (next.nodeType == 1 || next.nodeValue.trim()) found.push(next);
-    return found;
-  };
-  const all = new Set(lists.flat()), rows = lists.find(rows => rows[1]) ?? [];
-  const [above, below] = ["previousSibling", "nextSibling"].map(way => row => beside(row, way, all));
-  const gap = rows[1] && parentOf(rows[0]) == parentOf(rows[1]) ? below(rows[0]).map(node => node.nodeName) : [];
-  const starts = (nodes, names) => names.every((name, at) => nodes[at]?.nodeName == name);
-  const splits = [...gap.flatMap((name, at) => /^[BH]R$/.test(name) ? [at + 1] : []),
-    ...gap.length && isBox(rows[0]) ? [gap.length, 0] : [0, gap.length]];
-  const split = !gap.length ? 0 : splits.find(at =>
-    starts(below(rows.at(-1)), gap.slice(0, at)) && starts(above(rows[0]), gap.slice(at).reverse())) ?? splits[0];
-  return row => [...above(row).slice(0, gap.length - split).reverse(), row, ...below(row).slice(0, split)];
+// All that some nodes show, submit and lead to.
+function contentOf(nodes) {
+  return nodes.flatMap(within).flatMap(node => {
+    if (node.nodeType == 3) return /^(TEXTAREA|SCRIPT)$/.test(parentOf(node).nodeName) ? [] : node.nodeValue.trim();
+    return [fixedValue(node), ...["action", "formaction", "src"].map(name => attribute(node, name))];
+  }).filter(Boolean).join("\n");
 }
 
-// Given a text for each old and each new row, gives what blanks the numbers in it that only count the rows.
-function positionBlanker(lists) {
-  const offsets = lists.flatMap(texts => texts.map((text, at) => text.match(/\d+/g)?.map(each => each - at) ?? []));
-  const counts = offsets[0].map((offset, at) => offset >> 1 == 0 && offsets.every(each => each[at] == offset));
-  return (text, at = 0) => text.replace(/\d+/g, number => counts[at++] ? "#" : number);
+// Gives what finds the element that a node belongs to. An id that several elements have tells nothing, and a field's
+// own id is often its position, for its label's sake.
+function ownerFinder(body, nodes) {
+  const byId = Map.groupBy(nodes, node => attribute(node, "id"));
+  const isOwner = node => attribute(node, "id") && byId.get(attribute(node, "id")).length == 1 &&
+    !/^(INPUT|TEXTAREA|SELECT|BUTTON)$/.test(node.nodeName);
+  const ownerOf = node => node == body || isOwner(node) ? node : ownerOf(parentOf(node));
+  return ownerOf;
 }
 
-// For each mark, the one row that has it, or null if several do.
-function ownersOf(rows) {
-  const owners = new Map();
-  for (const row of rows) for (const mark of row.marks) owners.set(mark, owners.has(mark) ? null : row);
-  return owners;
+// Tells apart the children of an element that each hold a field of one kind. It gives a text for each.
+function rowTexts(parent, rows) {
+  // Rows that have text between them have no element around each, so any of the list's text may be theirs.
+  const children = childrenOf(parent), rowSet = new Set(rows);
+  const isLoose = node => !rowSet.has(node) && !attribute(node, "for");
+  const between = children.slice(children.indexOf(rows[0]), children.indexOf(rows.at(-1))).filter(isLoose);
+  const isFlat = contentOf(between) || rows[0]?.nodeName == "DD";
+  const shared = isFlat ? contentOf(children.filter(isLoose)) : "";
+  const texts = rows.map(row => contentOf([row, ...isField(row) && row.labels || []]));
+  const twins = Map.groupBy(rows, (row, at) => texts[at]);
+  return texts.map((text, at) => [shared, text, twins.get(text).indexOf(rows[at]), twins.get(text).length].join());
 }
 
-// Gives what finds the new row for an old one and its field. Only a mark that is in one row on each side can tell.
-function rowFinder(olds, news, kind) {
-  const around = besideRows([olds, news]), sides = [olds, news].map(rows => rows.map(node => {
-    const nodes = around(node).flatMap(within), fields = within(node).filter(each => kindOf(each) == kind);
-    return {node, texts: textsOf(nodes), keys: keysOf(nodes), addresses: fields.map(each => addressOf(each, node))};
-  }));
-  const [blankAddress, blankText] = [row => row.addresses[0], row => row.texts.join()]
-    .map(text => positionBlanker(sides.map(rows => rows.map(text))));
-  for (const row of sides.flat()) {
-    row.text = blankText(row.texts.join()), row.addresses = row.addresses.map(each => blankAddress(each));
-    row.wholes = [`text ${row.text}`, `wording ${withoutNumbers(row.text)}`, `all ${row.text} ${row.keys}`];
-    row.parts = [...new Set(row.texts.map(withoutNumbers))];
-    row.marks = new Set([...row.addresses.map(each => `at ${each}`), ...row.wholes, ...row.parts]);
-  }
-  const [before, after] = sides, [had, has] = sides.map(ownersOf), rows = new Map(before.map(row => [row.node, row]));
-  const isStill = olds.length == news.length &&
-    before.every((row, at) => `${[...row.marks]}` == `${[...after[at].marks]}`);
-  return (node, field) => {
-    const old = rows.get(node), address = blankAddress(addressOf(field, node));
-    const follow = mark => had.get(mark) == old && has.get(mark), size = parts => parts.join("").length;
-    if (isStill) return after[before.indexOf(old)].node;
-    // If its words have changed too, then more of its own must have stayed than gone, and all of its keys.
-    const own = old.parts.filter(part => had.get(part) == old && has.get(part) !== null);
-    const hasMost = row => row && 2 * size(own.filter(part => follow(part) == row)) > size(own) &&
-      old.keys.every(key => row.keys.includes(key) || (address.includes("#") && /\d/.test(key)));
-    const isNamed = address.includes("#") ? /\d/.test(address) : address;  // by more than its position
-    const fresh = [isNamed && `at ${address}`, ...old.wholes].map(follow).find(Boolean) ??
-      own.map(follow).find(hasMost);
-    if (fresh && (fresh.addresses.includes(address) || (fresh.text == old.text && !isChoice(field)))) return fresh.node;
-  };
+// For fields of one kind and one owner, gives the elements that lead down to each: its text, and whether it is a row.
+function pathsTo(fields, owner) {
+  const holders = new Set(), paths = new Map();
+  for (const field of fields) for (let node = field; node != owner; node = parentOf(node)) holders.add(node);
+  (function descend(node, path) {
+    paths.set(node, path);
+    const rows = childrenOf(node).filter(child => holders.has(child));
+    rowTexts(node, rows).forEach((text, at) => {
+      const isRow = rows.length > 1 || /^(LI|TR|DD)$/.test(rows[at].nodeName);
+      descend(rows[at], [...path, {text: `${path.length} ${text}`, isRow}]);
+    });
+  })(owner, []);
+  return paths;
 }
 
-// The nearest texts above the end of a chain of nodes.
-const headingOf = chain => chain.toReversed().map(node => {
-  const earlier = childrenOf(parentOf(node)), above = earlier.slice(0, earlier.indexOf(node));
-  return textsOf(above.filter(each => !/^(LABEL|BUTTON|SELECT)$/.test(each.nodeName)).flatMap(within));
-}).find(texts => texts.length) ?? [];
-
-// Whether the form around two chains is still about the same thing, and has not gone on to the next question.
-function isSameForm(chain, twins) {
-  const forms = [chain, twins].map(nodes => parentOf(nodes.at(-1)).closest("form"));
-  if (forms.includes(null)) return true;
-  const [had, has] = forms.map(form => Map.groupBy(hiddenIdsIn(form), node => node.name));
-  const isSameId = ([name, [old, ...more]]) => more[0] || has.get(name)?.length != 1 || /\d/.test(name) ||
-    has.get(name)[0].value == old.value;
-  if ([...had].every(isSameId) && attribute(forms[0], "action") == attribute(forms[1], "action")) return true;
-  const [above, now] = [chain, twins].map(headingOf);
-  return above.filter(text => !now.includes(text)).length <= above.length / 4;
+// Where a field's entry would be sent. Its owner may be a whole list, whose only row another can replace.
+function addressOf(field, owner, ownerOf) {
+  const id = attribute(owner, "id"), control = controlOf(field);
+  if (/^(LI|TR)$/.test(owner.nodeName)) return [];  // these are never a list
+  const form = control.form ?? control;
+  const namesRow = node => !id || /(^|[^a-z])(id|pk|key|slug)$|Id$/.test(node.name);
+  const hidden = within(form).filter(node => isHidden(node) && ownerOf(node) == owner && namesRow(node));
+  // In a row that is numbered by its id, a number in the field's name or value may be the row's position.
+  const own = /\d/.test(id) ? [] : [attribute(control, "name"), fixedValue(field)];
+  return [attribute(form, "action"), ...own, ...hidden.map(fixedValue)].filter(Boolean);
 }
 
-// Whether a field with no others like it is still the same one. In a list it is a row like any other. Elsewhere it is,
-// unless both what it submits and the text above it have changed.
-function isSameLoneField(chain, twins) {
-  const [field, twin] = [chain.at(-1), twins.at(-1)], depth = chain.findLastIndex(node =>
-    /^(LI|TR|DL)$/.test(node.nodeName) || (field.type == "radio" && node.textContent.trim()));
-  if (depth >= 0) return rowFinder([chain[depth]], [twins[depth]], kindOf(field))(chain[depth], field);
-  const keys = nodes => keysOf(within(nodes.findLast(node => node.nodeName == "FORM") ?? nodes.at(-1))
-    .filter(node => node.nodeName != "OPTION")).join();
-  const [above, now] = [chain, twins].map(nodes => headingOf(nodes).map(withoutNumbers));
-  if ((isChoice(field) && field.value != twin.value) || !isSameForm(chain, twins)) return false;
-  return keys(chain) == keys(twins) || !above.length || now.some(text => above.includes(text)) ||
-    (field.id && field.id == twin.id);
+// A field with no id and no row around it is that of a plain form, unless it has no form or is numbered like a row.
+function textBeside(field) {
+  const control = controlOf(field), isNumbered = /\d/.test(attribute(control, "name") + fixedValue(field));
+  return isField(field) && (isNumbered || !(control.form || control.id)) ? contentOf([parentOf(field)]) : "";
 }
 
-// The new nodes for a chain of old ones, which leads from one of `olds` down to a field.
-function twinsOf(chain, olds, news, finders) {
-  const field = chain.at(-1), kind = kindOf(field), twins = [];
-  const leads = (node, depth) => node.nodeName == chain[depth].nodeName &&
-    (depth == chain.length - 1 ? kindOf(node) == kind : childrenOf(node).some(child => leads(child, depth + 1)));
-  let isKnown = false;  // whether its row has been told from others
-  for (const [depth, node] of chain.entries()) {
-    [olds, news] = [olds, news].map(nodes => nodes.filter(each => leads(each, depth)));
-    // A field's own id is often its position, for its label's sake. An id that several rows have tells nothing.
-    const isLone = olds.length < 2 && news.length < 2, id = "form" in node ? "" : attribute(node, "id");
-    const [namesakes, named] = [olds, news].map(nodes => nodes.filter(each => attribute(each, "id") == id));
-    const hasId = id && namesakes.length < 2 && named.length < 2, path = [kind, ...chain.map(each => each.nodeName)];
-    if (!news.length) return;
-    if (!hasId && !isLone && finders.get(olds[0])?.path != `${path}`)  // many fields may ask about the same rows
-      finders.set(olds[0], {path: `${path}`, find: rowFinder(olds, news, kind)});
-    const twin = hasId ? named[0] : isLone ? news[0] : finders.get(olds[0]).find(node, field);
-    if (!twin) return;
-    if (!isKnown && !isLone && node.nodeName != "OPTION") {
-      if (!isSameForm([...chain.slice(0, depth), olds[0]], [...twins, news[0]])) return;
-      isKnown = true;
+// Gives the keys of each of a page's elements that is of one of these kinds. The first is its key now. The others are
+// those that it would have if an element around it, which may be a list's only row, had other rows beside it.
+function keysIn(body, kinds) {
+  const keys = new Map(), nodes = kinds.length ? within(body).filter(node => node.nodeType == 1) : [];
+  const ownerOf = ownerFinder(body, nodes), byKind = Map.groupBy(nodes, kindOf);
+  for (const kind of new Set(kinds)) {
+    for (const [owner, fields] of Map.groupBy(byKind.get(kind) ?? [], ownerOf)) {
+      const id = attribute(owner, "id"), paths = pathsTo(fields, owner);
+      for (const field of fields) {
+        const path = paths.get(field), address = addressOf(field, owner, ownerOf);
+        keys.set(field, [null, ...path.filter(step => !step.isRow)].map(supposed => {
+          const rows = path.filter(step => step.isRow || step == supposed).map(step => step.text);
+          return JSON.stringify([kind, id, address, id || rows.length ? rows : textBeside(field)]);
+        }));
+      }
     }
-    isKnown ||= hasId && /^(LI|TR|ARTICLE|P)$/.test(node.nodeName);
-    twins.push(twin);
-    [olds, news] = [childrenOf(node), childrenOf(twin)];
   }
-  return isKnown || isSameLoneField(chain, twins) ? twins : undefined;
+  return keys;
 }
 
-// Ties each touched field, and the nodes around it, to their new versions. It also gives the fields that have none.
-function tie(olds, news) {
-  const ties = new Map(), lost = [], finders = new Map();
-  const isFree = (one, other) => (ties.get(one) ?? other) == other;
-  for (const root of olds)
-    for (const field of within(root).filter(node => node.nodeType == 1 && node != document.body && isTouched(node))) {
-      const chain = [field];
-      while (chain[0] != root) chain.unshift(parentOf(chain[0]));
-      const twins = twinsOf(chain, olds, news, finders);
-      if (twins?.every((twin, depth) => isFree(twin, chain[depth]) && isFree(chain[depth], twin)))
-        twins.forEach((twin, depth) => ties.set(twin, chain[depth]).set(chain[depth], twin));
-      else lost.push(field);
-    }
-  return [ties, lost];
+// Gives what finds a page's element by the keys that it had before.
+function finderIn(body, kinds) {
+  const all = [...keysIn(body, kinds)], byFirst = new Map(all.map(([node, keys]) => [keys[0], node]));
+  const byAny = new Map(all.flatMap(([node, keys]) => keys.map(key => [key, node])));
+  return keys => byAny.get(keys[0]) ?? keys.map(key => byFirst.get(key)).find(Boolean);
+}
+
+// The property that holds what a visitor has entered in a node.
+function stateOf(node) {
+  if (!isField(node)) return "open";
+  return node.nodeName == "OPTION" ? "selected" : isBox(node) ? "checked" : node.type == "file" ? "files" : "value";
+}
+
+// Whether a field differs from its markup.
+function differs(node) {
+  if (node.nodeName == "OPTION") return node.selected != node.defaultSelected;
+  if (isBox(node)) return node.checked != node.defaultChecked;
+  return /^(INPUT|TEXTAREA)$/.test(node.nodeName) && node.value != node.defaultValue;
 }
