@@ -1,6 +1,8 @@
 """A tour of melee in six parts. The routes are here, and the objects behind them are in lib/."""
 
-from datetime import date
+import re
+from datetime import date, timedelta
+from hashlib import sha256
 from secrets import compare_digest, token_hex
 from typing import Any
 
@@ -20,10 +22,20 @@ app = App()
 
 @app.before
 def know_visitor(request: Request) -> None:
-    """Gives each browser an id in its session. Objects get it among the params, over any that the browser sent."""
+    """Gives each browser a secret id in its session. Objects get it among the params, over any that was sent."""
+    if re.fullmatch("[0-9a-f]{16}", request.cookies.get("visitor", "")):
+        request.session.setdefault("visitor", request.cookies["visitor"])
     if request.method == "GET":
         request.session.setdefault("visitor", token_hex(8))
     request.params["visitor"] = request.session.get("visitor", "")  # empty for a client that keeps no cookies
+
+
+@app.get("/remember")
+def remember_visitor(request: Request) -> Response:
+    """A session ends when its browser is closed. So each page fetches this, for a cookie that lasts."""
+    response = Response(status=204)
+    response.set_cookie("visitor", request.session["visitor"], max_age=timedelta(days=365))
+    return response
 
 
 @app.not_found
@@ -99,11 +111,12 @@ def pin(request: Request) -> Response:
 
 @app.before
 def enter_poll(request: Request) -> None:
-    if request.method == "GET" and request.path == "/poll":
+    """curl has no cookies, and so never runs the poll. A new browser has one as soon as its page asks for news."""
+    if request.path == "/poll" and request.cookies:
         Poll.get("class").enter(request.params)
 
 
-app.get("/poll", to=Poll.results, id="class", view="poll", live=True)
+app.get("/poll", to=Poll.results, id="class", create=True, view="poll", live=True)
 
 
 @app.post("/poll")
@@ -125,18 +138,20 @@ def vote(request: Request) -> Response:
 # The chat: WebSockets.
 
 
-def chat_name(request: Request) -> str:
-    return str(request.session.get("name") or f"Guest {request.params['visitor'][:4]}")
+def chatter(request: Request) -> dict[str, str]:
+    """Names are shared and changed, so a person has an id too. The whole room sees it, so it is not the secret one."""
+    person = sha256(request.session["visitor"].encode()).hexdigest()[:16]
+    return {"person": person, "name": request.session.get("name") or f"Guest {person[:4]}"}
 
 
 @app.get("/chat")
 def chat(request: Request) -> Response:
-    return render("chat", name=chat_name(request))
+    return render("chat", **chatter(request))
 
 
 @app.get("/chat/socket")
 def join_chat(request: Request) -> Response:
-    return melee.join(Room.get("lobby"), {"name": chat_name(request)})
+    return melee.join(Room.get("lobby"), chatter(request))
 
 
 @app.post("/chat/name")
@@ -155,7 +170,7 @@ def overview() -> dict[str, Any]:
         "bikes": {bike: melee.read(Bike.get(bike)) for bike in BIKES},
         "counts": {status: Ride.count(where={"status": status}) for status in STATUSES},
         "running": Ride.list(where={"status": RUNNING}),
-        "latest": Ride.list(where={"status": over}, order_by="-created_at", limit=8),
+        "latest": Ride.list(where={"status": over}, order_by="-finished_at", limit=8),
         "takings": app.db.query("SELECT * FROM takings ORDER BY day DESC LIMIT 7"),
     }
 
@@ -178,7 +193,7 @@ def start_ride(request: Request) -> Response:
     with refusal_shown(request, "/rides", "rental", overview):
         if bike not in BIKES or "@" not in address:  # checked first, so that no ride is made for nothing
             raise Reject("A ride needs one of these bikes, and an email address.")
-        send_once(request, ride.start, bike, address)
+        send_once(request, ride.start, bike, address, request.params["visitor"])
     return redirect(f"/rides/{ride.id}")
 
 
@@ -190,8 +205,8 @@ app.get("/rides/:ride", to=Ride.page, view="ride", live=True)
 def finish_ride(request: Request) -> Response:
     ride = Ride.get(request.params["ride"], create=False)
     action = {"end": ride.end, "cancel": ride.cancel}.get(request.params["action"]) or halt(404)
-    with refusal_shown(request, f"/rides/{ride.id}", "ride", ride.page):
-        send_once(request, action)
+    with refusal_shown(request, f"/rides/{ride.id}", "ride", lambda: ride.page(request.params)):
+        send_once(request, action, request.params["visitor"])
     return redirect(f"/rides/{ride.id}")
 
 

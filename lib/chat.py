@@ -1,17 +1,19 @@
 """A chat room. Each browser is a client on a WebSocket, and what a step broadcasts leaves only if the step commits."""
 
 import json
+import re
 import time
 from typing import Any
 
 from melee import Client, Durable, Reject, operation
 
 WORD_SECONDS = 0.08
+MENTION = re.compile(r"(?<![\w/])@bot\b(?![.@-]\w)", re.IGNORECASE)  # by itself, and not in an address or a longer name
 
 
 class Room(Durable):
     def on_connect(self, client: Client) -> None:
-        latest = self.storage.query("SELECT id, who, text FROM posts ORDER BY rowid DESC LIMIT 50")
+        latest = self.storage.query("SELECT id, who, text, person FROM posts ORDER BY rowid DESC LIMIT 50")
         client.send({"history": latest[::-1]})
         self._say_who_is_here()
 
@@ -19,22 +21,25 @@ class Room(Durable):
         self._say_who_is_here()
 
     def _say_who_is_here(self) -> None:
-        self.broadcast({"here": sorted({client.state["name"] for client in self.clients()})})
+        names = {client.state["person"]: client.state["name"] for client in self.clients()}  # two tabs are one person
+        self.broadcast({"here": sorted(names.values())})
 
     def on_message(self, client: Client, message: str | bytes) -> None:
+        name, person = client.state["name"], client.state["person"]
         match parse(message):
             case {"typing": True}:  # this stores nothing, so it never waits for the disk
-                self.broadcast({"typing": client.state["name"]}, skip=client)
+                self.broadcast({"typing": name, "person": person}, skip=client)
             case {"id": str(id), "text": str(text)} if id.isalnum() and len(id) <= 40 and 0 < len(text) <= 500:
-                self._post(id, client.state["name"], text.encode(errors="replace").decode())  # as valid UTF-8
+                self._post(id, name, text.encode(errors="replace").decode(), person)  # as valid UTF-8
+                client.send({"stored": id})
             case _:
                 raise Reject("A post needs an id, and a text of up to 500 characters.")  # this closes the client
 
-    def _post(self, id: str, who: str, text: str) -> None:
+    def _post(self, id: str, who: str, text: str, person: str | None = None) -> None:
         # After a lost connection a browser sends its post again, under the same id.
-        if self.storage.run("INSERT OR IGNORE INTO posts VALUES (?, ?, ?)", id, who, text):
-            self.broadcast({"post": {"id": id, "who": who, "text": text}})
-            if "@bot" in text.lower():
+        if self.storage.run("INSERT OR IGNORE INTO posts VALUES (?, ?, ?, ?)", id, who, text, person):
+            self.broadcast({"post": {"id": id, "who": who, "text": text, "person": person}})
+            if MENTION.search(text):
                 self._post(f"{id}-answer", "Bot", "…")
                 self.outbox.start(id, answer, self.id, f"{id}-answer", text, then=self._answered, failed=self._failed)
 

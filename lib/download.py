@@ -5,9 +5,10 @@ import ssl
 import string
 import threading
 import time
+from base64 import b64encode
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection, InvalidURL
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from melee import Reject
 
@@ -51,20 +52,37 @@ def get(url: str, deadline: float, redirects: int = 5) -> bytes:
         watchdog.start()
         try:
             target = (address.path or "/") + (f"?{address.query}" if address.query else "")
-            connection.request("GET", quote(target, safe=string.punctuation), headers={"User-Agent": "melee-example"})
+            connection.request("GET", quote(target, safe=string.punctuation), headers=headers_for(address))
             with connection.getresponse() as response:
                 body = response.read(MAX_BYTES + 1)
         finally:
             watchdog.cancel()
             seconds_until(deadline)  # if the watchdog hung up, that is the error
     if 300 <= response.status < 400 and (location := response.getheader("Location")):
-        return get(urljoin(url, quote(location, string.punctuation, "latin-1")), deadline, redirects - 1)
+        return get(redirected(address, location), deadline, redirects - 1)
     if response.status != 200:
         cause = {401: "This feed is private", 403: "This feed is private", 404: "There is no feed at this address"}
         raise Reject(f"{cause.get(response.status, 'The server could not give the feed')} ({response.status}).")
     if len(body) > MAX_BYTES:
         raise Reject(f"The feed is larger than {MAX_BYTES:,} bytes.")
     return body
+
+
+def headers_for(address: SplitResult) -> dict[str, str]:
+    headers = {"User-Agent": "melee-example"}
+    if address.username or address.password:  # as in https://name:password@example.com/
+        login = unquote_to_bytes(f"{address.username}:{address.password or ''}")
+        headers["Authorization"] = f"Basic {b64encode(login).decode()}"
+    return headers
+
+
+def redirected(address: SplitResult, location: str) -> str:
+    """Where a redirect leads. A login goes along only to the same host and port, and never from https to http."""
+    target = urlsplit(urljoin(address.geturl(), quote(location, string.punctuation, "latin-1")))
+    is_same_server = (target.hostname, target.port) == (address.hostname, address.port)
+    if is_same_server and target.scheme in (address.scheme, "https") and not target.username:
+        target = target._replace(netloc=address.netloc)
+    return target.geturl()
 
 
 def seconds_until(deadline: float) -> float:

@@ -14,7 +14,7 @@ MAX_EVENTS = 5000
 
 @operation
 def fetch_feed(feed: dict[str, Any]) -> list[list[str]]:
-    """The local day, the time and the title of each event. A feed with no address is the sample."""
+    """Each event's local day, time and title, and from a calendar its end. A feed with no address is the sample."""
     body = download(feed["url"]) if feed["url"] else json.dumps(sample_events()).encode()
     is_calendar = body.lstrip(b"\xef\xbb\xbf \r\n")[:15].upper() == b"BEGIN:VCALENDAR"
     events = read_calendar(body) if is_calendar else read_json(body)
@@ -50,15 +50,23 @@ def is_usable(event: Any) -> bool:
 
 
 def rows_of(event: Any, days: list[date]) -> list[list[str]]:
-    """A row for the day on which the event starts, and one with no time for each day that it fills."""
+    """A row for each day that the event reaches into. Only the first has its time, and only the last its end."""
     start, end, title = local(event.start), local(event.end), str(event.get("SUMMARY") or "Busy")
-    time = f"{start:%H:%M}" if isinstance(event.start, datetime) else ""
-    rows = [[str(day), time, title] for day in days if day == start.date()]
-    return rows + [[str(day), "", title] for day in days if start.date() < day < end.date()]
+    has_times = isinstance(event.start, datetime)
+    rows = []
+    for day in days:
+        if day == start.date() or start < local(day) < end:
+            time = f"{start:%H:%M}" if has_times and day == start.date() else ""
+            until = f"{end:%H:%M}" if has_times and day == end.date() else "24:00"
+            rows.append([str(day), time, title, until])
+    return rows
 
 
 def local(moment: date) -> datetime:
-    return moment.astimezone() if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
+    """In the local zone. A date stands for the midnight that begins it."""
+    if not isinstance(moment, datetime):
+        moment = datetime(moment.year, moment.month, moment.day)
+    return moment.astimezone()
 
 
 def read_json(body: bytes) -> list[list[str]]:

@@ -32,8 +32,9 @@ class Household(Durable):
         if not self.storage.run("UPDATE feeds SET fetched_at = ?, error = NULL WHERE id = ?", now(), feed["id"]):
             return  # it was removed meanwhile
         self.storage.run("DELETE FROM events WHERE feed = ?", feed["id"])
-        for day, time, title in events:
-            self.storage.run("INSERT INTO events VALUES (?, ?, ?, ?)", feed["id"], day, time, title)
+        for day, time, title, *end in events:
+            until = end[0] if end else time or "24:00"  # with no end, it is over once it has begun, or with its day
+            self.storage.run("INSERT INTO events VALUES (?, ?, ?, ?, ?)", feed["id"], day, time, title, until)
 
     def _failed(self, error: str, feed: dict[str, Any]) -> None:
         self.storage.run("UPDATE feeds SET error = ? WHERE id = ?", error.removeprefix("Reject: "), feed["id"])
@@ -44,8 +45,8 @@ class Household(Durable):
         return str(self.storage.get("token"))
 
     def events_for(self, day: str) -> list[dict[str, Any]]:
-        """An event that lasts all day has an empty time, and so comes first."""
-        return self.storage.query("SELECT feed, time, title FROM events WHERE day = ? ORDER BY time, feed", day)
+        """An event that lasts all day, or began on an earlier one, has an empty time, and so comes first."""
+        return self.storage.query("SELECT feed, time, until, title FROM events WHERE day = ? ORDER BY time, feed", day)
 
     def stale(self) -> bool:
         """Whether some feed's events are more than an hour old."""

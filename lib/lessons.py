@@ -21,7 +21,8 @@ class Lesson(Durable):
 
     def complete(self, params: dict[str, str]) -> dict[str, Any] | None:
         """Gives the :id of the route's redirect."""
-        self.storage.run("INSERT OR IGNORE INTO done VALUES (?)", params.get("visitor", ""))
+        if visitor := params.get("visitor"):  # with no cookie, there is nobody to remember it for
+            self.storage.run("INSERT OR IGNORE INTO done VALUES (?)", visitor)
         return self.storage.first("SELECT following AS id FROM lesson")
 
 

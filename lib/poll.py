@@ -16,14 +16,15 @@ class Poll(Durable):
     open_until: str | None = stored(None)
 
     def setup(self) -> None:
-        self.ask({"question": "Tabs or spaces?", "choices": "Tabs, Spaces, Whatever the formatter says"})
+        self.ask({"question": "Tabs or spaces?", "choices": "Tabs\nSpaces\nWhatever the formatter says"})
 
     def enter(self, params: dict[str, str]) -> None:
         """The first visitor runs the poll, until another comes with a link from `invite`."""
         invited = self.key and secrets.compare_digest(self.key.encode(), params.get("key", "").encode())
-        if invited or not self.host:
+        if params["visitor"] and (invited or not self.host):
             self.host = params["visitor"]
             del self.key
+            self.log.info("a browser now runs the poll. For a link that takes over: melee call Poll class invite")
 
     def invite(self) -> str:
         """No route leads here. It is for whoever has the terminal: melee call Poll class invite"""
@@ -33,10 +34,10 @@ class Poll(Durable):
     def ask(self, params: dict[str, str]) -> None:
         if "visitor" in params and params["visitor"] != self.host:  # a request always has a visitor
             raise Reject("Only whoever runs the poll can ask a question.")
-        choices = [choice.strip() for choice in params.get("choices", "").split(",") if choice.strip()]
+        choices = [choice.strip() for choice in params.get("choices", "").splitlines() if choice.strip()]
         question, seconds = params.get("question", "").strip(), params.get("seconds", "60")
         if not question or len(set(choices)) < 2 or not seconds.isdecimal() or len(seconds) > 4:
-            raise Reject("A poll needs a question, two choices or more, and up to 9999 seconds.")
+            raise Reject("A poll needs a question, two choices or more on a line each, and up to 9999 seconds.")
         self.number += 1
         self.question = question
         self.votes = dict.fromkeys(choices, 0)
@@ -74,7 +75,8 @@ class Poll(Durable):
             "question": self.question,
             "votes": self.votes,
             "open_until": self.open_until,
+            "seconds_left": next((timer["at"] - now() for timer in self.timers()), 0),
             "number": self.number,
             "mine": self._choice_of(visitor),
-            "is_host": visitor == self.host,
+            "is_host": self.host in (visitor, None),  # if nobody is yet, this visitor is about to be
         }

@@ -49,22 +49,26 @@ class Ride(Durable):
     status: str | None = stored(None)
     bike: str = stored("")
     address: str = stored("")
+    rider: str = stored("")  # the visitor who started it. Empty if a script did, and then anyone may finish it
     started_at: float = stored(0.0)
+    finished_at: float | None = stored(None)
     free: bool = stored(False)  # whether it can still be cancelled
     email: str | None = stored(None)  # "Sending", "Sent" or "Unsure"
     cents: int | None = stored(None)
 
-    def start(self, bike: str, address: str) -> None:
+    def start(self, bike: str, address: str, rider: str = "") -> None:
         self._expect(None)
         self.status = "Unlocking"
         self.bike = bike
         self.address = address
+        self.rider = rider
         self.outbox.send(Bike.get(bike).unlock, then=self._unlocked)
 
     def _unlocked(self, reply: Reply[None]) -> None:
         self.outbox.send(Fleet.get("fleet").changed)
         if not isinstance(reply, Accepted):
             self.status = "Refused"
+            self.finished_at = now()
             return
         self.status = "Riding"
         self.started_at = now()
@@ -79,13 +83,15 @@ class Ride(Durable):
     def _end_free_cancellation(self) -> None:
         self.free = False
 
-    def cancel(self) -> None:
+    def cancel(self, visitor: str | None = None) -> None:
+        self._expect_rider(visitor)
         self._expect("Riding")
         if not self.free:
             raise Reject("A ride can be cancelled only in its first two minutes.")
         self._finish("Cancelled")
 
-    def end(self) -> None:
+    def end(self, visitor: str | None = None) -> None:
+        self._expect_rider(visitor)
         self._expect("Riding")
         minutes = math.ceil((now() - self.started_at) / 60)
         self.cents = UNLOCK_CENTS + minutes * MINUTE_CENTS
@@ -94,6 +100,7 @@ class Ride(Durable):
 
     def _finish(self, status: str) -> None:
         self.status = status
+        self.finished_at = now()
         self.outbox.cancel("cancellation")
         self.outbox.send(Bike.get(self.bike).dock, status == "Ended")
 
@@ -101,9 +108,24 @@ class Ride(Durable):
         if self.status != status:
             raise Reject(f"This ride is {(self.status or 'not started').lower()}.")
 
-    @melee.projection(index=("status",))
-    def summary(self) -> dict[str, Any]:
-        return {"status": self.status, "bike": self.bike, "free": self.free, "email": self.email, "cents": self.cents}
+    def _expect_rider(self, visitor: str | None) -> None:
+        if not self._belongs_to(visitor):
+            raise Reject("Only its rider can end or cancel a ride.")
 
-    def page(self) -> dict[str, Any]:
-        return {"id": self.id, "ride": self.summary()}
+    def _belongs_to(self, visitor: str | None) -> bool:
+        """A request always has a visitor. None is whoever has the terminal: melee call Ride ID end"""
+        return visitor is None or self.rider in (visitor, "")
+
+    @melee.projection(index=("status", "finished_at"))
+    def summary(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "bike": self.bike,
+            "free": self.free,
+            "email": self.email,
+            "cents": self.cents,
+            "finished_at": self.finished_at,
+        }
+
+    def page(self, params: dict[str, str] | None = None) -> dict[str, Any]:
+        return {"id": self.id, "ride": self.summary(), "is_mine": self._belongs_to((params or {}).get("visitor"))}

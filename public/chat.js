@@ -1,8 +1,9 @@
 // The browser's end of lib/chat.py.
 
 const [posts, here, typing, form] = ["posts", "here", "typing", "say"].map(id => document.getElementById(id));
-const unconfirmed = new Map();  // our posts that the room has not sent back yet, by id
-const typists = new Map();  // the time at which each name last typed
+const me = posts.dataset.person;
+const unconfirmed = new Map(JSON.parse(sessionStorage.unconfirmed ?? "[]"));  // our posts that may not be stored, by id
+const typists = new Map();  // each person's name, and the time at which they last typed
 let socket, failures = 0, typedAt = 0;
 
 function connect() {
@@ -25,32 +26,53 @@ function receive(message) {
     message.history.forEach(confirmed);
     unconfirmed.forEach(submit);
   }
-  if (message.post) confirmed(message.post), typists.delete(message.post.who);
+  if (message.post) {
+    confirmed(message.post);
+    typists.delete(message.post.person);
+  }
+  if (message.stored) forget(message.stored);  // even if it is too old for the history
   if (message.here) here.textContent = `${message.here.length} here: ${message.here.join(", ")}`;
-  if (message.typing) typists.set(message.typing, Date.now()), setTimeout(showTypists, 3100);
+  if (message.typing && message.person != me) {
+    typists.set(message.person, {name: message.typing, at: Date.now()});
+    setTimeout(showTypists, 3100);
+  }
   showTypists();
 }
 
 function confirmed(post) {
-  if (unconfirmed.delete(post.id)) document.getElementById(`post-${post.id}`)?.remove();  // the room decides the order
+  forget(post.id);  // our own copy goes, since the room decides the order
   show(post);
 }
 
+function forget(id) {
+  if (!unconfirmed.delete(id)) return;
+  saveUnconfirmed();
+  document.getElementById(`post-${id}`)?.remove();
+}
+
+// The page may be loaded anew before the room has a post, as when `melee dev` restarts.
+function saveUnconfirmed() {
+  sessionStorage.unconfirmed = JSON.stringify([...unconfirmed]);
+}
+
 function submit(post) {
-  show({...post, who: "Sending…"});
+  show({...post, who: "Sending…", person: me});
   send(post);
 }
 
 // A post that is there already is replaced, which is how the bot's answer grows.
-function show({id, who, text}) {
+function show({id, who, text, person}) {
   const item = document.getElementById(`post-${id}`) ?? posts.appendChild(document.createElement("li"));
   item.id = `post-${id}`;
-  item.className = id.endsWith("-answer") ? "bot" : who == posts.dataset.name || unconfirmed.has(id) ? "mine" : "";
-  item.replaceChildren(Object.assign(document.createElement("b"), {textContent: who}), " ", text);  // never as HTML
+  item.className = id.endsWith("-answer") ? "bot" : person == me ? "mine" : "";
+  const name = Object.assign(document.createElement("b"), {textContent: who});
+  const tag = person?.slice(0, 4);  // tells two people of one name apart. A guest's name has it already
+  if (tag && person != me && who != `Guest ${tag}`) name.dataset.tag = tag;
+  item.replaceChildren(name, " ", text);  // never as HTML
 }
 
 function showTypists() {
-  const names = [...typists.keys()].filter(name => Date.now() - typists.get(name) < 3000);
+  const names = [...typists.values()].filter(({at}) => Date.now() - at < 3000).map(({name}) => name);
   typing.textContent = names.length ? `${names.join(", ")} ${names.length > 1 ? "are" : "is"} typing…` : "";
 }
 
@@ -63,9 +85,11 @@ form.onsubmit = event => {
   const post = {id: crypto.getRandomValues(new Uint32Array(3)).join("x"), text: form.elements.text.value.trim()};
   if (!post.text) return;
   unconfirmed.set(post.id, post);
+  saveUnconfirmed();
   submit(post);
   form.reset();
   typedAt = posts.parentNode.scrollTop = 0;
 };
 
 connect();
+unconfirmed.forEach(submit);

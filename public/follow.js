@@ -11,6 +11,8 @@
     if (stale(!reply.ok)) return;
     const fresh = parts(new DOMParser().parseFromString(await reply.text(), "text/html"));
     parts(document).forEach((part, index) => part.isEqualNode(fresh[index]) || part.replaceWith(fresh[index]));
+    const refusal = document.querySelector(".refusal");
+    if (refusal?.dataset.about && !document.getElementById(refusal.dataset.about)) refusal.remove();
   }
 
   function refresh() {

@@ -34,8 +34,60 @@ def test_everyone_hears_each_post_once_and_in_order(enter):
     say(ann, "b", "Hello")
     say(bob, "a", "Hi")
     say(ann, "b", "Hello")
-    posts = [{"id": "b", "who": "Ann", "text": "Hello"}, {"id": "a", "who": "Bob", "text": "Hi"}]
-    assert heard(ann, "post") == heard(bob, "post") == posts
+    posts = heard(ann, "post")
+    assert posts == heard(bob, "post")
+    assert [(post["id"], post["who"], post["text"]) for post in posts] == [("b", "Ann", "Hello"), ("a", "Bob", "Hi")]
+
+
+def test_a_post_that_is_sent_again_is_confirmed_again_to_its_sender(enter):
+    ann, bob = enter("Ann"), enter("Bob")
+    say(ann, "a", "Hello")
+    say(ann, "a", "Hello")
+    assert (heard(ann, "stored"), heard(bob, "stored")) == (["a", "a"], [])
+
+
+def test_two_people_of_one_name_are_two_and_one_who_is_renamed_is_the_same(sandbox, enter):
+    first, second = enter("Sam"), enter("Sam")
+    assert heard(first, "here")[-1] == ["Sam", "Sam"]
+    say(first, "a", "One")
+    say(second, "b", "Two")
+    sandbox.client.post("/chat/name", data={"name": "Samuel"})
+    say(sandbox.client.websocket("/chat/socket"), "c", "Three")
+    one, two, three = (post["person"] for post in heard(first, "post"))
+    assert one != two == three
+
+
+def test_the_room_never_hears_the_id_that_a_visitors_cookie_holds(sandbox):
+    sandbox.client.get("/remember")
+    socket = sandbox.client.websocket("/chat/socket")
+    say(socket, "a", "Hello")
+    assert sandbox.client.cookies["visitor"] not in "".join(socket.received())
+
+
+@pytest.mark.parametrize(
+    ("texts", "answers"),
+    [
+        (
+            [
+                "bob@bottle.org",
+                "bob@bot.org",
+                "bob@bot",
+                "@bottle",
+                "@bot-fan",
+                "@bot_",
+                "example.com/@bot",
+                "@bot@x.org",
+            ],
+            0,
+        ),
+        (["@bot", "Hello, @BOT.", "(@bot)", "@bot: hi", "so,@bot?"], 5),
+    ],
+)
+def test_the_bot_answers_only_to_its_own_name(enter, texts, answers):
+    ann = enter("Ann")
+    for number, text in enumerate(texts):
+        say(ann, str(number), text)
+    assert len({post["id"] for post in heard(ann, "post") if post["who"] == "Bot"}) == answers
 
 
 def test_a_newcomer_gets_the_last_fifty_posts_even_after_a_crash(sandbox, enter):

@@ -4,17 +4,15 @@ import json
 import re
 import socket
 import sys
-import threading
 import time
 import tomllib
-from contextlib import suppress
+from base64 import b64encode
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import REPO
 
-from example.visitor import Visitor, words
+from example.visitor import Page, Visitor, calendar, words
 from lib.household import Household
 
 
@@ -27,39 +25,6 @@ def sandbox(melee_app, melee_seed):
         with melee_app.sandbox(start=datetime(2030, 5, 17, 9).timestamp(), seed=melee_seed) as box:
             yield box
     time.tzset()
-
-
-@pytest.fixture
-def feed():
-    """A server that gives each request its `status`, `headers` and `body`, or else `trickle` and more without end."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.paths.add(self.path)
-            if server.trickle:
-                with suppress(OSError):
-                    self.wfile.write(server.trickle)
-                    while not done.wait(0.01):
-                        self.wfile.write(b" ")
-                return
-            self.send_response(200 if self.path.startswith("/moved") else server.status)
-            for header in server.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(server.body)
-
-        def log_message(self, *args):
-            pass
-
-    done = threading.Event()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.status, server.headers = f"http://127.0.0.1:{server.server_port}/", 200, {}
-        server.body = json.dumps([{"title": "Sports <day>", "starts_at": "2030-05-17T14:00"}]).encode()
-        server.paths, server.trickle = set(), None
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        done.set()
-        server.shutdown()
 
 
 @pytest.fixture
@@ -78,14 +43,6 @@ def follow(sandbox, display):
         return words(sandbox, display)
 
     return follow
-
-
-def calendar(*events):
-    """Each event is its properties, with a | between them."""
-    lines = [
-        f"BEGIN:VEVENT|{'' if 'UID' in event else f'UID:{n}|'}{event}|END:VEVENT" for n, event in enumerate(events)
-    ]
-    return "|".join(["BEGIN:VCALENDAR", "VERSION:2.0", *lines, "END:VCALENDAR", ""]).replace("|", "\r\n").encode()
 
 
 def test_the_display_shows_the_sample_with_no_network(sandbox, display):
@@ -212,9 +169,8 @@ def test_a_familys_calendar_shows_its_repeating_moved_and_all_day_events_in_loca
     )
     page = follow(feed.url.replace("http", scheme))
     assert "Today All day Zoë, 7 16:30 Swim 22:00 Party Feeds Family fetched" in page
-    assert (
-        "Tomorrow All day Camp 00:30 Night train Sunday All day Camp 18:00 Late swim Monday 08:00 Busy 16:30 Swim"
-    ) in page
+    assert "Tomorrow All day Camp Until 01:00 Party 00:30 Night train Sunday" in page
+    assert "Sunday All day Camp 18:00 Late swim Monday 08:00 Busy 16:30 Swim" in page
 
 
 @pytest.mark.parametrize(
@@ -308,3 +264,66 @@ def test_a_crowded_day_shows_what_is_next_and_folds_the_rest_away(sandbox, follo
     page = follow(feed.url)
     assert shown in re.sub(r"(?<=earlier 06:00).*?(?= All day)", "", page)
     assert all(start[-5:] in page for start in starts)
+
+
+@pytest.mark.parametrize(
+    ("end", "later"),
+    [
+        ("DTEND:20300517T220000Z", "Tomorrow Nothing planned Sunday Nothing planned"),
+        ("DTEND:20300518T150000Z", "Tomorrow Until 17:00 Trip Sunday Nothing planned"),
+        ("DTEND:20300518T223000Z", "Tomorrow All day Trip Sunday Until 00:30 Trip"),
+        ("DTEND:20300518T220000Z", "Tomorrow All day Trip Sunday Nothing planned"),
+        ("DURATION:PT36H", "Tomorrow All day Trip Sunday Until 10:00 Trip Monday Nothing planned"),
+    ],
+)
+def test_an_event_is_shown_on_each_day_that_it_reaches_into(follow, feed, end, later):
+    feed.body = calendar(f"SUMMARY:Trip|DTSTART;TZID=Europe/Berlin:20300517T220000|{end}")
+    page = follow(feed.url)
+    assert "Today 22:00 Trip Feeds" in page and later in page
+
+
+@pytest.mark.parametrize(
+    ("times", "shown"),
+    [
+        ("DTSTART:20300517T050000|DTEND:20300517T170000", "05:00 Fair"),
+        ("DTSTART:20300517T050000|DTEND:20300518T060000", "05:00 Fair"),
+        ("DTSTART:20300501T220000|DTEND:20300517T170000", "Until 17:00 Fair"),
+        ("DTSTART:20300517T050000|DTEND:20300517T085900", None),
+        ("DTSTART:20300516T220000|DTEND:20300517T060000", None),
+    ],
+)
+def test_a_crowded_day_folds_an_event_away_only_once_it_has_ended(sandbox, display, follow, feed, times, shown):
+    feed.body = calendar(f"SUMMARY:Fair|{times}", *(f"DTSTART:20300517T07{minute}000" for minute in range(6)))
+    assert "Today 1 earlier" in follow(feed.url)
+    folded, _, rest = sandbox.client.get(display).text.partition("</details>")
+    assert ("Fair" in folded) == (shown is None)
+    assert shown is None or Page(display, 200, rest).words.startswith(shown)
+
+
+def basic(login):
+    return f"Basic {b64encode(login.encode()).decode()}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "login"),
+    [
+        ("ann:s3cret", "ann:s3cret"),
+        ("ann%40home:a%2Fb", "ann@home:a/b"),
+        ("zoë@home:a:b", "zoë@home:a:b"),
+        ("key", "key:"),
+    ],
+)
+def test_a_login_in_a_feeds_address_is_used_and_not_shown(follow, feed, typed, login):
+    page = follow(feed.url.replace("://", f"://{typed}@"))
+    assert feed.logins == {"/": basic(login)}
+    assert "Sports" in page and typed not in page
+
+
+@pytest.mark.parametrize(
+    ("location", "login"),
+    [("/moved", basic("ann:a")), ("http://127.0.0.1:{port}/moved", basic("ann:a")), ("//localhost:{port}/moved", None)],
+)
+def test_a_login_follows_a_redirect_only_to_the_same_server(follow, feed, location, login):
+    feed.status, feed.headers = 302, {"Location": location.format(port=feed.server_port)}
+    assert "Sports" in follow(feed.url.replace("://", "://ann:a@"))
+    assert feed.logins["/moved"] == login

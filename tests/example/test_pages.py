@@ -42,6 +42,7 @@ def test_a_lesson_is_completed_and_leads_to_the_next(sandbox):
 
 
 def test_the_last_lesson_leads_to_an_end_that_knows_what_is_left(ann):
+    ann.get("/c/melee")
     assert "The end of the course You have 2 lessons left" in ann.post("/c/melee/l/routes/done").words
     ann.post("/c/melee/l/intro/done")
     ann.post("/c/melee/l/steps/done")
@@ -57,6 +58,14 @@ def test_each_visitor_does_the_lessons_for_themselves(ann, bob):
     ann.post("/c/melee/l/intro/done")
     assert "Done" in ann.get("/c/melee").words
     assert "Done" not in bob.get("/c/melee").words
+
+
+@pytest.mark.parametrize("cookies", [{}, {"visitor": ""}, {"visitor": "x" * 5000}])
+def test_a_lesson_that_is_completed_with_no_id_is_done_for_nobody(ann, bob, cookies):
+    ann.get("/c/melee")
+    bob.cookies |= cookies
+    assert "A step is a transaction" in bob.post("/c/melee/l/intro/done", {"visitor": ""}).words
+    assert "Done" not in ann.get("/c/melee").words
 
 
 def test_a_typed_address_makes_no_lesson(sandbox):
@@ -94,7 +103,7 @@ def vote(visitor, choice, form=None):
 
 
 def ask(visitor, **fields):
-    return visitor.post("/poll", {"question": "Which?", "choices": "Tabs, Both"} | fields)
+    return visitor.post("/poll", {"question": "Which?", "choices": "Tabs\nBoth"} | fields)
 
 
 def test_each_browser_has_one_vote_which_it_sees_and_can_change(ann, bob):
@@ -130,11 +139,25 @@ def test_a_late_vote_gets_the_poll_with_the_reason(sandbox, ann):
 
 
 def test_only_whoever_runs_the_poll_can_ask(sandbox, ann, bob):
-    assert "Ask a new question" in ann.get("/poll").words
+    assert "Ask a new question" in ann.open("/poll").words
     assert "Ask a new question" not in vote(bob, "Tabs").words
     for other in (bob, Visitor(sandbox)):
         assert re.search(r"Only whoever runs the poll .* Tabs or spaces\? .* 1 vote", ask(other).words)
     assert "Which?" in ask(ann).words
+
+
+def test_a_client_that_keeps_no_cookies_neither_takes_the_poll_nor_asks(sandbox, ann):
+    Visitor(sandbox).get("/poll")
+    assert ask(Visitor(sandbox)).status == 422
+    ann.open("/poll")
+    ann.close_browser()
+    assert "Which?" in ask(ann).words
+
+
+def test_each_line_is_a_choice_whatever_is_in_it(ann):
+    ann.open("/poll")
+    ask(ann, choices="100\r\n\r\n 1,000 \r\nYes, please\r\n")
+    assert list(Poll.get("class").results()["votes"]) == ["100", "1,000", "Yes, please"]
 
 
 def test_a_question_that_is_sent_again_wipes_no_votes(ann, bob):
@@ -144,16 +167,18 @@ def test_a_question_that_is_sent_again_wipes_no_votes(ann, bob):
     assert "1 vote Yes 1" in ann.post("/poll", form).words
 
 
-def test_a_link_from_the_terminal_hands_the_poll_over_once(ann, bob):
-    ann.get("/poll")
+def test_a_link_from_the_terminal_hands_the_poll_over_once(sandbox, ann, bob):
+    ann.open("/poll")
     link = Poll.get("class").invite()
     assert "You run this poll" not in bob.get("/poll?key=wröng").words
+    assert "You run this poll" not in Visitor(sandbox).get(link).words  # as when a chat program previews it
     assert "You run this poll" in bob.get(link).words
     assert "You run this poll" not in ann.get(link).words
 
 
 @pytest.mark.parametrize(
-    "fault", [{"question": " "}, {"choices": "Yes, Yes"}, {"seconds": "-1"}, {"seconds": "9" * 20}]
+    "fault",
+    [{"question": " "}, {"choices": "Yes\nYes"}, {"choices": "100, 1,000"}, {"seconds": "-1"}, {"seconds": "9" * 20}],
 )
 def test_a_faulty_question_is_shown_as_typed_and_leaves_the_poll_as_it_was(ann, fault):
     ann.get("/poll")
@@ -237,6 +262,38 @@ def test_a_faulty_start_is_shown_on_the_dashboard_and_makes_no_ride(ann, fault):
     page = ann.post("/rides", ann.form("/rides", "/rides") | {"bike": "bike-1"} | fault)
     assert (page.status, Ride.count()) == (422, 0)
     assert "an email address. Bike rental" in page.words
+
+
+@pytest.mark.parametrize("action", ["end", "cancel"])
+def test_only_its_rider_finishes_a_ride_even_after_closing_the_browser(sandbox, ann, bob, action):
+    ann.open("/rides")
+    ride = take(ann, "bike-1").path
+    form = ann.form(ride, f"{ride}/end")
+    assert "someone else's ride" in bob.open(ride).words
+    for other in (bob, Visitor(sandbox)):
+        refused = other.post(f"{ride}/{action}", form)
+        assert refused.status == 422 and "Only its rider" in refused.words and "End the ride" not in refused.words
+    ann.close_browser()
+    assert re.search("bike-1 (Ended|Cancelled)", ann.post(f"{ride}/{action}", form).words)
+
+
+def test_whoever_has_the_terminal_can_end_anyones_ride(ann):
+    ride = take(ann, "bike-1").path
+    Ride.get(ride.removeprefix("/rides/")).end()
+    assert "bike-1 Ended" in ann.get(ride).words
+
+
+def test_the_latest_finished_rides_are_in_the_order_of_their_ends_however_they_ended(sandbox, ann):
+    first, second = take(ann, "bike-1").path, take(ann, "bike-2").path
+    take(ann, "bike-3")
+    for path, form in [
+        (f"{second}/end", {}),
+        ("/rides", {"bike": "bike-3", "address": "a@b"}),
+        (f"{first}/cancel", {}),
+    ]:
+        sandbox.advance(1)
+        ann.post(path, form)
+    assert "Latest finished bike-1 Cancelled bike-3 Refused bike-2 Ended" in ann.get("/rides").words
 
 
 def test_open_dashboards_hear_of_each_start_and_end(sandbox, ann):

@@ -1,7 +1,6 @@
 """A copy of the example under a real `melee dev`, and in a real browser."""
 
 import re
-import shutil
 import socket
 import sys
 import time
@@ -11,21 +10,10 @@ from browsing import press
 from playwright.sync_api import expect
 from support import REPO, Project, wait_for
 
+from example.visitor import edit
+
 FIRING = "timer Household/home -> on_timer"
 CATCH_SUBMIT = "addEventListener('submit', event => (window.sent = true, event.preventDefault()))"
-
-
-@pytest.fixture
-def example(project):
-    shutil.copy(REPO / "app.py", project.root)
-    for folder in ("lib", "db", "views", "public"):
-        shutil.copytree(REPO / folder, project.root / folder)
-    return project
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def test_a_newcomer_sees_the_timer_fire_kills_the_server_and_loses_nothing(example):
@@ -99,6 +87,7 @@ def test_a_vote_and_then_the_timers_close_appear_in_another_tab(example, page):
 def test_five_taps_are_one_vote_and_a_page_that_fell_behind_is_refused_on_the_poll(example, page):
     server = example.start("serve")
     page.goto(f"{server.url}/poll")
+    wait_for(lambda: "You run this poll" not in server.get("/poll").text)  # since that page's browser does
     with page.context.browser.new_context() as context:
         student = context.new_page()
         student.add_init_script("window.EventSource = class { addEventListener() {} close() {} }")  # it hears no news
@@ -112,7 +101,7 @@ def test_five_taps_are_one_vote_and_a_page_that_fell_behind_is_refused_on_the_po
 
         page.get_by_text("Ask a new question").click()
         page.get_by_label("Question").fill("And in YAML?")
-        page.get_by_label("Choices").fill("Tabs, Spaces")
+        page.get_by_label("Choices").fill("Tabs\nSpaces")
         press(page, "Ask")
         press(student, "Tabs")
         assert "earlier question" in student.get_by_role("alert").inner_text()

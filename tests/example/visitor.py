@@ -19,6 +19,7 @@ class Page:
         """The fields of the form that posts to `action`."""
         form = re.search(rf'action="{re.escape(action)}".*?</form>', self.text, re.DOTALL)[0]
         fields = re.findall(r'<input[^>]* name="(\w+)"[^>]* value="([^"]*)"', form)
+        fields += re.findall(r'<textarea name="(\w+)"[^>]*>(.*?)</textarea>', form, re.DOTALL)
         return {name: html.unescape(value) for name, value in fields}
 
 
@@ -43,6 +44,15 @@ class Visitor:
     def form(self, path, action):
         return self.get(path).form(action)
 
+    def open(self, path):
+        """As a browser opens a page: that sends requests of its own, which bring its cookie back."""
+        self.get(path)
+        self.get("/remember")
+        return self.get(path)
+
+    def close_browser(self):
+        self.cookies = {"visitor": self.cookies["visitor"]}  # the only one that has a Max-Age
+
     def _follow(self, path, reply):
         return self.get(reply.headers["location"]) if reply.status == 303 else Page(path, reply.status, reply.text)
 
@@ -53,3 +63,16 @@ def words(sandbox, path):
     reply = sandbox.client.get(path)
     assert reply.status == 200, reply
     return Page(path, reply.status, reply.text).words
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def calendar(*events):
+    """Each event is its properties, with a | between them."""
+    lines = [
+        f"BEGIN:VEVENT|{'' if 'UID' in event else f'UID:{n}|'}{event}|END:VEVENT" for n, event in enumerate(events)
+    ]
+    return "|".join(["BEGIN:VCALENDAR", "VERSION:2.0", *lines, "END:VCALENDAR", ""]).replace("|", "\r\n").encode()
