@@ -11,11 +11,12 @@ from support import REPO
 
 import melee
 
-PAGES = {path.name: path.read_text("utf-8") for path in sorted((REPO / "docs").glob("*.md"))}
+DOCS = REPO / "docs"
+PAGES = {path.relative_to(DOCS).as_posix(): path.read_text("utf-8") for path in sorted(DOCS.rglob("*.md"))}
 MANUAL = "\n".join(PAGES.values())
 # The commands in performance.md are the benchmark, which is too long for a test.
 RUNNABLE = [
-    name
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("reference/") else [])
     for name, text in PAGES.items()
     if name != "performance.md" and {block[1] for block in FENCE.finditer(text)} - {"sh", "text"}
 ]
@@ -99,7 +100,7 @@ def test_links_lead_to_a_page_and_a_heading():
 
     links = [
         (page, *link)
-        for page in [*REPO.glob("README.md"), *(REPO / "docs").glob("*.md")]
+        for page in [*REPO.glob("README.md"), *DOCS.rglob("*.md")]
         for link in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text("utf-8")))
     ]
     assert links

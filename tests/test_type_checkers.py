@@ -169,7 +169,7 @@ CALLS += STARTS.format(charge="charge_async", charge_in="charge_in_async")
 
 EXAMPLES = {name: text for name, text in files_of(REPO / "docs/recipes.md").items() if name.endswith(".py")}
 EXAMPLES["values/app.py"] = files_of(REPO / "docs/values.md")["app.py"]
-PROGRAMS = EXAMPLES | {"calls.py": CALLS}
+PROGRAMS = EXAMPLES | {"calls.py": CALLS, "wallet.py": files_of(REPO / "docs/debugging.md")["wallet.py"]}
 
 
 def run(folder, *command):
@@ -213,10 +213,8 @@ def complaints(request, tmp_path_factory):
 
 def test_the_examples_pass_and_just_the_wrong_calls_are_refused(complaints):
     assert len(EXAMPLES) == 5
-    assert [complaint for complaint in complaints if complaint[0] != "calls.py"] == []
-
-    lines = dict(enumerate(CALLS.splitlines(), 1))
-    wrong = {number for number, line in lines.items() if line.endswith("# wrong")}
-    refused = {number: text for _, number, text in complaints}
-    mistaken = [f"{lines[number].strip()}: {refused.get(number, 'passed')}" for number in sorted(wrong ^ set(refused))]
+    lines = {(name, number): line for name in PROGRAMS for number, line in enumerate(PROGRAMS[name].splitlines(), 1)}
+    wrong = {place for place, line in lines.items() if line.endswith("# wrong")}
+    refused = {(name, number): text for name, number, text in complaints}
+    mistaken = [f"{place} {lines.get(place)}: {refused.get(place, 'passed')}" for place in sorted(wrong ^ set(refused))]
     assert not mistaken, "\n".join(mistaken)
