@@ -25,7 +25,7 @@ class FaultKind(enum.Enum):
            if self._faults and self._faults.inject(FaultKind.INSTANCE_DROPPED, name=obj.name):
                obj.instance = None
 
-    3. Add a row to the table under "Seeds" in docs/testing.md, and a wrong app to tests/testing/test_seeds.py.
+    3. Add a row to "Seeds" in docs/reference/testing.md, and a wrong app to tests/testing/test_seeds.py.
        Another kind of fault may catch that app too, so also test the effect that is particular to yours.
     4. Say in the changelog that each seed now gives another run, since each question draws a random number.
     """
