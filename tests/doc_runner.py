@@ -7,8 +7,13 @@ A fenced block is dealt with by its language:
     pycon               Run by doctest. A page's blocks share their variables.
     console             Each `$` line is run by bash, and must print what follows it and exit 0.
                         A command may end in `&` (a server), `# exits N`, or `# a moment later` (it is polled).
+                        A bare `melee dev` is a server in a terminal of its own. `Rejected:` goes with exit 1.
     log                 What the latest server must go on to print.
+    page                What the browser's latest tab must come to show, without being reloaded.
     sh, text            Not run.
+
+A reader who is given a browser also does what the prose says. Each <http://127.0.0.1:...> is opened in a tab, which
+stays open, and "press **Name**" presses that button in the latest tab.
 
 In what is expected, `...` stands for anything and spacing does not count. A server gets a free port, which
 then stands for the port that the page shows.
@@ -27,12 +32,14 @@ import threading
 import time
 from pathlib import Path
 
+from browsing import press
 from form import FORM, PYTHONPATH
 from support import MELEE, REPO
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"(?:#|--|\{#) ([\w/.]+\.\w+)(, continued)?(?: #\})?\n")
 ADDRESS = re.compile(r"127\.0\.0\.1:(\d+)")
+INSTRUCTION = re.compile(r"<(?P<url>http://127\.0\.0\.1:[^>]+)>|[Pp]ress\s+\*\*(?P<button>.+?)\*\*")
 PATIENCE = 30
 
 
@@ -90,7 +97,9 @@ class Terminal:
 class Reader:
     """Starts in an empty folder, beside a checkout named melee, with the `melee` command on the PATH."""
 
-    def __init__(self, home):
+    def __init__(self, home, tab=None):
+        """`tab` is a blank tab of a browser, for a page that says to open one."""
+        self.tab = tab
         self.home, self.folder = home, home / "project"
         self.folder.mkdir()
         (home / "melee").symlink_to(REPO)
@@ -117,13 +126,40 @@ class Reader:
         text = page.read_text("utf-8")
         ways = dict.fromkeys(["python", "sql", "html"], self.save) | dict.fromkeys(["sh", "text"], len)
         ways |= {"diff": self.patch, "pycon": self.doctest, "console": self.transcript, "log": self.await_log}
+        ways["page"] = self.await_page
+        prose_start = 0
         for block in FENCE.finditer(text):
             try:
+                self.browse(text[prose_start : block.start()])
                 ways[block[1]](block[2])
             except Exception as error:
                 line = text.count("\n", 0, block.start()) + 1
-                error.add_note(f"In the block at {page.name}:{line}")
+                error.add_note(f"In the block at {page.name}:{line}, or just before it")
                 raise
+            prose_start = block.end()
+        self.browse(text[prose_start:])
+
+    def browse(self, prose):
+        if self.tab is None:
+            return
+        for instruction in INSTRUCTION.finditer(prose):
+            if instruction["button"]:
+                press(self.tab, instruction["button"])
+            else:
+                self.tab = self.tab.context.new_page()
+                response = self.tab.goto(self.with_real_ports(instruction["url"]))
+                assert response.ok, f"{instruction['url']} answers {response.status}."
+
+    def await_page(self, expected):
+        for _ in tries():
+            shown = self.tab.inner_text("body")
+            if pattern(expected).search(squeezed(shown)):
+                return
+        raise AssertionError(f"The page should show:\n{expected}\nbut shows:\n{shown}")
+
+    def with_real_ports(self, text):
+        """Fails on a port that no server of this page has shown, so that only our own servers are reached."""
+        return ADDRESS.sub(lambda shown: f"127.0.0.1:{self.ports[shown[1]]}", text)
 
     def save(self, block):
         named = FILE_NAME.match(block)
@@ -154,7 +190,10 @@ class Reader:
         before, *entries = re.split(r"^\$ ((?:.*\\\n)*.*)\n", block, flags=re.MULTILINE)
         assert not before, "A transcript starts with a command."
         for command, expected in zip(entries[::2], entries[1::2], strict=True):
-            self.start(command[:-2], expected) if command.endswith(" &") else self.run(command, expected)
+            if command.endswith(" &") or command == "melee dev":
+                self.start(command.removesuffix(" &"), expected)
+            else:
+                self.run(command, expected)
 
     def bash(self, script):
         output, facts = self.shell.ask(f"""{script}\nprintf '\\0%s|%s|%s\\n' $? "$(jobs -p | xargs)" "$PWD" """)
@@ -163,8 +202,10 @@ class Reader:
         return output, int(code)
 
     def run(self, command, expected):
-        command = ADDRESS.sub(lambda shown: f"127.0.0.1:{self.ports[shown[1]]}", command)  # only our own servers
-        wanted = int(exits[1]) if (exits := re.search(r"# exits (\d+)$", command)) else 0
+        command = self.with_real_ports(command)
+        wanted = 1 if expected.startswith("Rejected:") else 0
+        if exits := re.search(r"# exits (\d+)$", command):
+            wanted = int(exits[1])
         for _ in tries():
             output, code = self.bash(f"{{ {command}\n}} </dev/null 2>&1")
             if code == wanted and pattern(expected).fullmatch(squeezed(output)):

@@ -14,16 +14,17 @@ import melee
 DOCS = REPO / "docs"
 PAGES = {path.relative_to(DOCS).as_posix(): path.read_text("utf-8") for path in sorted(DOCS.rglob("*.md"))}
 MANUAL = "\n".join(PAGES.values())
+BROWSED = [name for name, text in PAGES.items() if "```page\n" in text]
 # The commands in performance.md are the benchmark, which is too long for a test.
 RUNNABLE = [
     pytest.param(name, marks=[pytest.mark.slow] if name.startswith("reference/") else [])
     for name, text in PAGES.items()
-    if name != "performance.md" and {block[1] for block in FENCE.finditer(text)} - {"sh", "text"}
+    if name not in ["performance.md", *BROWSED] and {block[1] for block in FENCE.finditer(text)} - {"sh", "text"}
 ]
 
 
-def follow(page, home):
-    with contextlib.closing(Reader(home)) as reader:
+def follow(page, home, tab=None):
+    with contextlib.closing(Reader(home, tab)) as reader:
         reader.follow(page)
 
 
@@ -34,7 +35,20 @@ def code_words(text):
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_a_page_can_be_followed_from_top_to_bottom(name, tmp_path):
-    follow(REPO / "docs" / name, tmp_path)
+    follow(DOCS / name, tmp_path)
+
+
+@pytest.mark.parametrize("name", BROWSED)
+def test_a_page_can_be_followed_with_a_browser_open(name, tmp_path, page):
+    follow(DOCS / name, tmp_path, page)
+
+
+def test_a_page_that_is_untrue_of_the_browser_fails(tmp_path, page, monkeypatch):
+    monkeypatch.setattr("doc_runner.tries", lambda: range(1))
+    page.set_content("<p>one")
+    (tmp_path / "page.md").write_text("```page\ntwo\n```\n")
+    with pytest.raises(AssertionError, match="but shows:\none"):
+        follow(tmp_path / "page.md", tmp_path, page)
 
 
 @pytest.mark.parametrize(
@@ -78,11 +92,13 @@ def test_every_public_member_of_a_public_class_is_documented():
     assert not {(cls, name) for cls, name in members if not name.startswith("_") and name not in words}
 
 
-def test_the_table_of_commands_is_the_command_line(project):
-    commands = re.findall(r"^    (\w+)\b", project.melee("--help").stdout, re.MULTILINE)
-    rows = dict(re.findall(r"^\| `melee (\w+)([^`]*)`", PAGES["commands.md"], re.MULTILINE))
-    assert "dev" in commands
-    assert sorted(rows) == sorted(commands)
+def test_help_groups_the_commands_as_the_manual_does_with_the_everyday_ones_first(project):
+    shown = project.melee("--help").stdout
+    in_help = re.findall(r"^([A-Z].*):$|^  (\w+) +\w", shown, re.MULTILINE)
+    in_manual = re.findall(r"^### (.*)|^\| `melee (\w+)", PAGES["commands.md"], re.MULTILINE)
+    assert in_help[:3] == [("Write an app", ""), ("", "new"), ("", "dev")]
+    assert in_help == in_manual
+    assert [line for line in shown.splitlines() if len(line) >= 80] == []
 
 
 def test_every_limit_is_in_the_guarantees():

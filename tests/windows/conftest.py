@@ -57,7 +57,7 @@ def home(tmp_path):
 
 @pytest.fixture(scope="package")
 def pulse(tmp_path_factory):
-    """The tutorial's app, made by `melee new`, in a folder whose name is neither one word nor ASCII."""
+    """The app of `melee new` and a heartbeat monitor, in a folder whose name is neither one word nor ASCII."""
     with contextlib.closing(Home(tmp_path_factory.mktemp("pulse é 雪"))) as home:
         assert "Made an app" in home.run("new", ".").output
         home.write("db/objects/monitor/001_outages.sql", "CREATE TABLE outages (began REAL NOT NULL, ended REAL);")

@@ -1,4 +1,4 @@
-"""The tutorial's path. Each test has a monitor of its own."""
+"""What a newcomer does first. Each test has a monitor of its own."""
 
 import json
 

@@ -29,11 +29,23 @@ from .serving import serve_app
 from .signals import INTERRUPTED_STATUS, signal_handlers
 from .starter_app import write_starter_app
 
+# Every command, as `melee --help` lists them: by what one is doing, with the everyday ones first.
+COMMAND_GROUPS = {
+    "Write an app": ("new", "dev", "build"),
+    "Try its objects": ("call", "objects", "inspect", "sql", "reset"),
+    "Move time": ("advance", "rewind"),
+    "Deploy": ("serve", "worker", "check", "backup", "restore"),
+    "Find and mend trouble": ("status", "suspended", "resume", "discard"),
+    "Look after the data": ("reindex", "consumers", "forget", "prune", "expire"),
+}
 _REINDEX_PARTS = 20  # each is one call, so that the progress can be shown
 
 
 class Commands:
-    """Each public method is a command. Its docstring is its help, and its parameters are its arguments."""
+    """Each method that COMMAND_GROUPS names is a command, and its parameters are its arguments.
+
+    Its docstring is its help. `melee --help` shows only the first line, which must fit in 80 columns beside the name.
+    """
 
     def __init__(self, invocation: Invocation) -> None:
         self._run = invocation
@@ -41,7 +53,10 @@ class Commands:
         self._report = invocation.report
 
     def dev(self) -> int:
-        """Serve the app with reloading, error pages and the inspector (the default)."""
+        """Serve the app with reloading and the inspector (the default).
+
+        It also shows an error in the app as a page.
+        """
         return serve_app(self._run, "dev")
 
     def serve(self) -> int:
@@ -49,17 +64,26 @@ class Commands:
         return serve_app(self._run, "serve")
 
     def worker(self) -> int:
-        """Host the objects and timers for other processes, which use app.connect()."""
+        """Host the objects and timers for other processes.
+
+        Those reach it with app.connect().
+        """
         return serve_app(self._run, "worker")
 
     def new(self, dir: str) -> int:
-        """Write a small working app into DIR. Nothing is overwritten."""
+        """Write a small working app into a folder.
+
+        Nothing is overwritten.
+        """
         files, command = write_starter_app(dir)
         steps = f"  cd {system.command_line(dir)}\n  {command}"  # on two lines, since PowerShell 5 has no &&
         return self._report({"files": files}, f"Made an app in {dir}. Start it with:\n{steps}")
 
     def build(self) -> int:
-        """Report every fault in the app, and write the callable methods to objects.pyi."""
+        """Report every fault in the app.
+
+        It also writes the callable methods to objects.pyi.
+        """
         program = self._run.module.load()
         folder = self._run.folder_of(program).files
         folder.prepare()
@@ -72,7 +96,10 @@ class Commands:
         return self._report(result, f"No faults. Classes: {', '.join(program.classes) or 'none'}.")
 
     def reset(self, cls: str | None = None, *, yes: bool = False) -> int:
-        """Delete the objects of one class, or all objects and app.db. --yes skips the question."""
+        """Delete the objects of one class, or all objects and app.db.
+
+        --yes skips the question.
+        """
         operator = self._operator(looking=True)
         _refuse_unknown_class(operator, cls)
         what = f"every {cls} object" if cls else "every object and app.db"
@@ -82,7 +109,10 @@ class Commands:
         return self._report(result, f"Deleted {what}. Objects: {result['deleted']:,}.")
 
     def backup(self, dir: str | None = None) -> int:
-        """Copy all the data as of one moment, while any server goes on. Without DIR it goes under backups/."""
+        """Copy all the data as of one moment, while any server goes on.
+
+        Without DIR the copy goes under backups/.
+        """
         path = None if dir is None else absolute_path(dir)
         folder = self._run.folder()
         if not folder.has_data():
@@ -91,11 +121,17 @@ class Commands:
         return self._report(result, backup_text(result), ok=not result.get("damage"))
 
     def restore(self, dir: str, *, yes: bool = False, damaged: bool = False) -> int:
-        """Put a backup back, and keep what it replaces as a backup. --damaged takes one that is not whole."""
+        """Put a backup back, and keep what it replaces as a backup.
+
+        --damaged takes one that is not whole.
+        """
         return self._put_back(absolute_path(dir), f"Replace the data with the backup {dir}", yes, damaged)
 
     def rewind(self, *, yes: bool = False, keep_data: bool = False, damaged: bool = False) -> int:
-        """Go back to the real time, and to the data as it was before `melee advance`, unless it is to --keep-data."""
+        """Go back to the time and the data from before `melee advance`.
+
+        --keep-data goes back to the real time, and leaves the data as it is.
+        """
         if keep_data:
             result = self._operator(looking=True).rewind(keep_data=True)
             return self._report(result, "Back at the real time, with the data as it is.")
@@ -123,7 +159,10 @@ class Commands:
         return self._report(result, text)
 
     def advance(self, when: str) -> int:
-        """Move the clock of a running `melee dev`: by 90s, 10m, 3h, 2d or 1w, to an ISO time, or to what is `next`."""
+        """Move the clock of a running `melee dev`, and fire its timers.
+
+        WHEN is a span such as 90s, 10m, 3h, 2d or 1w, an ISO time, or `next` for whatever is due soonest.
+        """
         folder = self._run.folder()
         if not folder.is_served():
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
@@ -142,7 +181,10 @@ class Commands:
         destroy: bool = False,
         fire: bool = False,
     ) -> int:
-        """List the objects, oldest first. Given one, --destroy deletes it, and --fire fires its next timer or KEY."""
+        """List the objects, oldest first.
+
+        Given one object, --destroy deletes it, and --fire fires its next timer, or the timer under KEY.
+        """
         if destroy or fire or key is not None:
             if cls is None or id is None or destroy == fire or (destroy and key is not None):
                 example = "melee objects CLASS ID --fire [KEY]"
@@ -172,18 +214,27 @@ class Commands:
         return self._report(result, f"{text}\n{cause or ''}".strip(), ok=bool(method) and not cause)
 
     def call(self, cls: str, id: str, method: str, *json_: str) -> int:
-        """Call a method, and print its result. Each argument is JSON, so text needs quotes: '"like this"'."""
+        """Call a method, and print its result.
+
+        Each argument is JSON, so text needs quotes: '"like this"'.
+        """
         args = [parse_json(text, f"The argument {text[:40]} (text needs quotes, as in '\"text\"')") for text in json_]
         result = self._operator().call(cls, id, method, args)
         return self._report(result, json.dumps(result, indent=2, ensure_ascii=False))
 
     def sql(self, cls: str, id: str, sql: str, *, write: bool = False) -> int:
-        """Run SQL on one object's database. It only reads, unless --write makes it a step of that object."""
+        """Run SQL on one object's database.
+
+        It only reads, unless --write makes it a step of that object.
+        """
         rows = self._operator(looking=not write).sql(cls, id, sql, write=write)
         return self._report(rows, table_text(rows, "Done." if write else "No rows."))
 
     def status(self) -> int:
-        """Say how the app is doing, and exit with 1 if anything is in trouble."""
+        """Say how the app is doing.
+
+        It exits with 1 if anything is in trouble.
+        """
         found = self._operator(looking=True).status()
         return self._report(found, status_text(found), ok=not found["trouble"])
 
@@ -202,11 +253,17 @@ class Commands:
         return self._report(stored, inspection_text(f"{cls}/{id}", stored))
 
     def resume(self, cls: str, id: str) -> int:
-        """Activate a suspended object again. The message that it died on is handled next."""
+        """Activate a suspended object again.
+
+        The message that it died on is handled next.
+        """
         return self._answer(self._operator().resume(cls, id))
 
     def discard(self, cls: str, id: str) -> int:
-        """Drop the inbound message that an object died on, and activate it again."""
+        """Drop the message that suspended an object, and activate it.
+
+        Only an inbound message can be dropped.
+        """
         return self._answer(self._operator().discard(cls, id))
 
     def _answer(self, result: ReviveResult) -> int:
@@ -214,7 +271,10 @@ class Commands:
         return self._report(result, text, ok=result["answer"] in ("Resumed", "Discarded"))
 
     def check(self, cls: str | None = None, *, limit: int = 10) -> int:
-        """Try the code on disk on a copy of each stored object. --limit is how many failures to show."""
+        """Try the code on disk on a copy of each stored object.
+
+        --limit is how many failures to show.
+        """
         program = self._run.module.load()
         check = Check(program)
         folder = self._run.folder_of(program)
@@ -228,7 +288,10 @@ class Commands:
         return self._report(report, text, ok=not any(tally["failing"] for tally in report.values()))
 
     def reindex(self, cls: str | None = None, *, from_files: bool = False) -> int:
-        """Store each projection again. --from-files first rebuilds the store around the objects' files as they are."""
+        """Store each object's projection again.
+
+        --from-files first rebuilds the store around the objects' files as they are.
+        """
         rebuilt = self._run.folder_of(self._run.load_objects()).rebuild() if from_files else None
         operator = self._operator()
         parts = with_progress(list(range(_REINDEX_PARTS)))
@@ -260,7 +323,10 @@ class Commands:
         return self._report(found, table_text(list(map(brief_row, found)), "No consumers."))
 
     def forget(self, name: str) -> int:
-        """Forget a consumer that is gone from the code, so that it no longer holds back pruning."""
+        """Forget a consumer that is gone from the code.
+
+        It then no longer holds back pruning.
+        """
         result = self._operator().forget(name)
         text = f"Forgot {name}." if result["forgotten"] else f"There is no consumer {name}. See `melee consumers`."
         return self._report(result, text, ok=result["forgotten"])

@@ -16,12 +16,12 @@ import apsw
 
 from .._base import Error, Reject, RemoteError, __version__, argparse, signal, system
 from .._objects import signature_after_self
-from .commands import Commands
+from .commands import COMMAND_GROUPS, Commands
 from .invocation import SERVERS, Invocation
 from .printing import print_safely
 from .signals import INTERRUPTED_STATUS, signal_handlers
 
-_COMMANDS = {name: method for name, method in vars(Commands).items() if not name.startswith("_")}
+_COMMANDS = {name: getattr(Commands, name) for names in COMMAND_GROUPS.values() for name in names}
 _AS_TEXT = "\0"  # marks an argument that only looks like an option; no real argument can hold it
 _OPTIONS_WITH_VALUES = ("--data", "--app", "--host", "--port", "--timeout", "--grace", "--allow-host", "--limit")
 
@@ -48,16 +48,33 @@ def _add_argument(command: argparse.ArgumentParser, parameter: inspect.Parameter
         command.add_argument(name, metavar=metavar, nargs=count, type=lambda text: text.removeprefix(_AS_TEXT))
 
 
+def _overview() -> str:
+    """The body of `melee --help`. argparse can list commands only in one run, with no headings."""
+    lines = ["Durable objects and their development server. Run it in an app's folder."]
+    for heading, names in COMMAND_GROUPS.items():
+        lines += ["", f"{heading}:"]
+        for name in names:
+            summary = (_COMMANDS[name].__doc__ or "").partition("\n")[0]  # python -OO drops docstrings
+            lines.append(f"  {name:<11}{summary}")
+    return "\n".join(lines)
+
+
 def _parser(first_word: str) -> argparse.ArgumentParser:
     """If the first word is a command, the parser has only that one. Adding them all takes several milliseconds."""
     parser = argparse.ArgumentParser(
-        prog="melee", description="Durable objects and their development server. Run it in an app's folder."
+        prog="melee",
+        usage="%(prog)s [COMMAND] ...",
+        description=_overview(),
+        epilog="`melee COMMAND --help` gives a command's arguments and options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"melee {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        prog="melee", dest="command", metavar="COMMAND", required=True, help=argparse.SUPPRESS
+    )
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
         method = _COMMANDS[name]
-        command = commands.add_parser(name, help=method.__doc__, description=method.__doc__, allow_abbrev=False)
+        command = commands.add_parser(name, description=method.__doc__, allow_abbrev=False)
         add = command.add_argument
         for parameter in signature_after_self(method).parameters.values():
             _add_argument(command, parameter)
