@@ -15,14 +15,18 @@ from support import REPO, Server
 
 README = (REPO / "README.md").read_text()
 A_USERS_TEST = """
-    from app import Counter
+    from app import Ticker
 
-    def test_it_starts_over_after_a_quiet_minute(sandbox):
+    def test_it_counts_visits_and_minutes(sandbox):
         assert [sandbox.client.get("/").json() for _ in range(2)] == [{"hits": 1}, {"hits": 2}]
-        sandbox.advance(59)
-        assert Counter.get("home").hit() == 3
+        assert Ticker.get("a").hit() == 1
         sandbox.advance(60)
-        assert Counter.get("home").hit() == 1
+        assert Ticker.get("a").hit() == 3
+"""
+A_TIMER = """
+class Ticker(Counter):
+    def setup(self):
+        self.timer(self.hit, every=60)
 """
 A_VENDORING_APP = """
     IMPORTS
@@ -87,8 +91,8 @@ A_TYPED_PROGRAM = """
 
 @pytest.fixture
 def outside(project):
-    """A folder with the README's app and a test of it, which cannot see the checkout."""
-    project.write("app.py", re.search(r"```python\n(.*?)```", README, re.DOTALL)[1])
+    """A folder with the README's app, a timer and a test of both, which cannot see the checkout."""
+    project.write("app.py", re.search(r"```python\n(.*?)```", README, re.DOTALL)[1] + A_TIMER)
     project.write("tests/test_counter.py", A_USERS_TEST)
     project.env = {name: value for name, value in project.env.items() if not name.startswith(("PYTHONPATH", "PYTEST"))}
     return project
