@@ -6618,12 +6618,13 @@ class Store(StoreView):
         self.layers.clear_cache()
         self.db.rollback()
 
-    def put_settings(self, settings: Mapping[str, str | float]) -> None:
+    def put_settings(self, settings: Mapping[str, str | float], *, shared: bool = False) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
-        self.write(put)
+        write = self.write_shared if shared else self.write
+        write(put)
 
     def drop_settings(self, keys: list[str]) -> None:
         self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
@@ -13198,6 +13199,43 @@ def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> De
     )
 
 
+# ==== src/melee/_worker/firing_log.py =================================================================================
+# The log's line for each firing. An advance of the clock may fire thousands a second, so there most are counted.
+
+_MOST_NAMED = 8  # kinds of firing in one summary
+
+
+class FiringLog:
+    """It has no lock, since a count that is off by one does no harm."""
+
+    def __init__(self) -> None:
+        self.lines_left = math.inf
+        self._unlisted = Counter[tuple[str, str]]()  # by class and method
+
+    def note(self, name: str, method: str) -> None:
+        if self.lines_left <= 0:
+            self._unlisted[name.partition("/")[0], method] += 1
+        elif logger.isEnabledFor(logging.INFO):
+            self.lines_left -= 1
+            logger.info("timer %s -> %s", printable(name), method)
+
+    @contextlib.contextmanager
+    def limited(self, lines: float, now: Callable[[], float]) -> Iterator[None]:
+        """Lists only so many of the block's firings, and sums up the others as it ends."""
+        self.lines_left = lines
+        try:
+            yield
+        finally:
+            self.lines_left = math.inf
+            unlisted, self._unlisted = self._unlisted, Counter()
+            if unlisted:
+                named = unlisted.most_common(_MOST_NAMED)
+                parts = [f"{count:,} of {class_name}.{method}" for (class_name, method), count in named]
+                if others := unlisted.total() - sum(count for _, count in named):
+                    parts.append(f"{others:,} of other methods")
+                logger.info("More timers fired, until %s: %s.", time_text(now()), ", ".join(parts))
+
+
 # ==== src/melee/_worker/suspects.py ===================================================================================
 # Finds the job that kills the process, as by a segfault, so that it costs one object and not every start.
 #
@@ -15146,6 +15184,7 @@ class Steps:
         self._host = objects.host
         self._store = objects.store
         self.suspects = Suspects(objects.store)
+        self.firing_log = FiringLog()
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
@@ -15249,8 +15288,8 @@ class Steps:
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
             result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
-            if isinstance(job, Timer) and logger.isEnabledFor(logging.INFO):
-                logger.info("timer %s -> %s", printable(obj.name), job.method)
+            if isinstance(job, Timer):
+                self.firing_log.note(obj.turn.name, job.method)
             return {"status": "Accepted", "value": result}
         except InjectedCrash:
             return self.perform(obj, job)
@@ -16227,14 +16266,9 @@ class Runner:
             "sweep": (lambda _: sweep.run(), "the sweep"),
         }
 
-    def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
-        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cancelled."""
-
-        def finish(error: BaseException | None) -> None:
-            self._finish(task, error)
-            if then:
-                then()
-
+    def run(self, task: Task) -> None:
+        """Runs a task that was taken from the agenda. If it is cancelled, it is done there before this returns."""
+        finish = functools.partial(self._finish, task)
         work, _ = self._kinds[task.kind]
         can_run_again = task.kind in ("own", "inbox")
         run_leased(self._worker, None, functools.partial(work, task.subject), finish, shares_commits=can_run_again)
@@ -16390,7 +16424,7 @@ class _DataClock:
     def move_to(self, moment: float) -> None:
         gap = moment - self.now()
         if gap > 0:
-            self._store.put_settings({"ahead": self.ahead + gap})
+            self._store.put_settings({"ahead": self.ahead + gap}, shared=True)
             self.ahead += gap
             python_clocks.update()
 
@@ -16675,39 +16709,41 @@ class _LivelockGuard:
         return count
 
 
-def advance_clock(
-    worker: Owner,
-    clock: _MovableClock,
-    end: float,
-    run: Callable[[Task], None],
-    hear: Callable[[Event], None],
-    pause_at: float = math.inf,
-) -> bool:
-    """Runs all that falls due until `end`, each task at its own time, and says whether it got there.
+class Advance:
+    """A stretch of time that ends at `end`, or sooner if the monotonic clock passes `pause_at`."""
 
-    It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
-    """
-    agenda = worker.agenda
-    guard = _LivelockGuard(worker.store)
-    last = end + _ROUNDING
-    with worker.executor.recording() as events:
-        while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
-            now = clock.now()
-            if time.monotonic() > (pause_at if due > now else pause_at + _INSTANT_SECONDS):
-                return False
-            if due > now:
-                clock.move_to(due)
-                guard.begin_instant()
+    def __init__(self, worker: Owner, clock: _MovableClock, end: float, pause_at: float = math.inf) -> None:
+        self._worker = worker
+        self._clock = clock
+        self._end = end
+        self._pause_at = pause_at
+        self.has_arrived = False
+
+    def tasks(self, hear: Callable[[Event], None]) -> Generator[Task, None, None]:
+        """Moves the clock from one due time to the next, and gives each task to be run. It stops if `hear` raises."""
+        clock = self._clock
+        agenda = self._worker.agenda
+        guard = _LivelockGuard(self._worker.store)
+        last = self._end + _ROUNDING
+        with self._worker.executor.recording() as events:
+            while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
                 now = clock.now()
-            if task := agenda.take(now if now < last else last):
-                run(task)
-            while events:
-                event = events.popleft()
-                if not isinstance(event.error, InjectedCrash):
-                    hear(event)
-                    guard.count(event)
-    clock.move_to(max(clock.now(), end))
-    return True
+                if time.monotonic() > self._pause_at + (0 if due > now else _INSTANT_SECONDS):
+                    return
+                if due > now:
+                    clock.move_to(due)
+                    guard.begin_instant()
+                    now = clock.now()
+                if task := agenda.take(now if now < last else last):
+                    yield task
+                while events:
+                    event = events.popleft()
+                    if not isinstance(event.error, InjectedCrash):
+                        hear(event)
+                        guard.count(event)
+        clock.move_to(max(clock.now(), self._end))
+        self._worker.store.commit_shared()
+        self.has_arrived = True
 
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -24157,8 +24193,56 @@ class TimerLoop:
 
 # ==== src/melee/_server/advancer.py ===================================================================================
 # Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time.
+#
+# Handing each task to another thread would take longer than most tasks do. So one thread runs them all, while the caller
+# watches. If a task keeps that thread, because it is stuck or is a slow operation, a new thread takes the rest.
 
 _OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+_LISTED_FIRINGS = 30  # of one advance, in the terminal
+_WATCH_SECONDS = 0.01  # between the caller's looks at the running task
+
+
+class _Leg:
+    """One thread's share of an advance's tasks. `_lock` guards `_running` and `_is_relieved`."""
+
+    def __init__(self, worker: Owner, tasks: Iterator[Task]) -> None:
+        self._worker = worker
+        self._tasks = tasks
+        self._lock = threading.Lock()
+        self._running: tuple[Task, float] | None = None  # with the time at which it began
+        self._is_relieved = False
+        self._failure: BaseException | None = None
+
+    def run(self) -> Task | None:
+        """Waits until the tasks have run out, or else gives the task that has kept the thread."""
+        thread = threading.Thread(target=self._work, name="melee advance", daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(_WATCH_SECONDS)
+            with self._lock:
+                if self._running and self._is_kept_by(*self._running):
+                    self._is_relieved = True
+                    return self._running[0]
+        if self._failure:
+            raise self._failure
+        return None
+
+    def _is_kept_by(self, task: Task, began: float) -> bool:
+        seconds = time.monotonic() - began
+        was_cancelled = task not in self._worker.agenda.running and seconds > _WATCH_SECONDS
+        return was_cancelled or (task.kind == "operation" and seconds > _OPERATION_SECONDS)
+
+    def _work(self) -> None:
+        try:
+            for task in self._tasks:
+                self._running = task, time.monotonic()
+                self._worker.runner.run(task)
+                with self._lock:
+                    self._running = None
+                    if self._is_relieved:
+                        return
+        except BaseException as error:
+            self._failure = error
 
 
 class Advancer:
@@ -24169,6 +24253,8 @@ class Advancer:
         self._timers = timers
         self._hour = 0.0  # in which the time was last logged
         self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
+        self._paused_at = -math.inf  # when the last stretch ended, if that was short of its goal
+        self._lines_left: float = _LISTED_FIRINGS  # and how many more firings it could have listed
 
     def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
@@ -24191,16 +24277,15 @@ class Advancer:
             begun_before = worker.objects.attempts.begun
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = advance_clock(
-                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
-            )
-        if is_done:
+            advance = Advance(worker, worker.clock, end, time.monotonic() + real_seconds)
+            self._run(worker, advance, hear)
+        if advance.has_arrived:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
         return AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
-            done=is_done,
+            done=advance.has_arrived,
             firings=counts["timer"],
             operations=worker.objects.attempts.begun - begun_before,
         )
@@ -24211,19 +24296,32 @@ class Advancer:
                 f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
             )
 
-    def _run_and_wait(self, task: Task) -> None:
-        worker = self._server.worker
-        now = worker.now()
-        if worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
-            self._hour = now // 3600
-            logger.info("It is now %s.", time_text(now))
-        ended = threading.Event()
-        self._server.pool.submit(functools.partial(worker.runner.run, task, ended.set))
-        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
-            self._slow.add(task)
-            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
-        self._server.worker.store.check_running()
-        self._refuse_broken_code()
+    def _run(self, worker: Owner, advance: Advance, hear: Callable[[Event], None]) -> None:
+        log = worker.steps.firing_log
+        goes_on = time.monotonic() < self._paused_at + 1  # a command asks for a long advance in stretches
+        lines = self._lines_left if goes_on else _LISTED_FIRINGS
+        with log.limited(lines, worker.now), contextlib.closing(advance.tasks(hear)) as tasks:
+            attended = self._attended(worker, tasks)
+            while task := _Leg(worker, attended).run():
+                if task in worker.agenda.running:
+                    self._slow.add(task)
+                    logger.warning(
+                        "An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS
+                    )
+            self._lines_left = log.lines_left
+        self._paused_at = -math.inf if advance.has_arrived else time.monotonic()
+        worker.store.commit_shared()
+
+    def _attended(self, worker: Owner, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Has the terminal show the time passing, and stops if the data or the code can no longer be used."""
+        for task in tasks:
+            now = worker.now()
+            if worker.clock.ahead and now // 3600 != self._hour and worker.steps.firing_log.lines_left > 0:
+                self._hour = now // 3600
+                logger.info("It is now %s.", time_text(now))
+            yield task
+            worker.store.check_running()
+            self._refuse_broken_code()
 
     def show_clock(self) -> None:
         """Has connected processes and open pages follow, even those whose objects have not changed."""
@@ -25262,11 +25360,12 @@ class Sandbox:
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            with Interruptible(self._worker):
-                advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
+            advance = Advance(self._worker, self._clock, round(end, 6))
+            with Interruptible(self._worker), contextlib.closing(advance.tasks(hear)) as tasks:
+                for task in tasks:
+                    self._driver.run_task(task)
         finally:
             python_clocks.update()
-        self._worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 

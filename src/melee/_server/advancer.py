@@ -1,20 +1,70 @@
-"""Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time."""
+"""Moves the clock of `melee dev`, and runs what falls due on the way, one task at a time.
+
+Handing each task to another thread would take longer than most tasks do. So one thread runs them all, while the caller
+watches. If a task keeps that thread, because it is stuck or is a slow operation, a new thread takes the rest.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import math
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 from .._base import BadInput, logger, time_text
 from .._storage import Task
-from .._worker import AdvanceReport, Event, advance_clock, advance_destination, clock_text
+from .._worker import Advance, AdvanceReport, Event, Owner, advance_destination, clock_text
 from .reactor import Reactor
 from .timer_loop import TimerLoop, wait_until
 
 _OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
+_LISTED_FIRINGS = 30  # of one advance, in the terminal
+_WATCH_SECONDS = 0.01  # between the caller's looks at the running task
+
+
+class _Leg:
+    """One thread's share of an advance's tasks. `_lock` guards `_running` and `_is_relieved`."""
+
+    def __init__(self, worker: Owner, tasks: Iterator[Task]) -> None:
+        self._worker = worker
+        self._tasks = tasks
+        self._lock = threading.Lock()
+        self._running: tuple[Task, float] | None = None  # with the time at which it began
+        self._is_relieved = False
+        self._failure: BaseException | None = None
+
+    def run(self) -> Task | None:
+        """Waits until the tasks have run out, or else gives the task that has kept the thread."""
+        thread = threading.Thread(target=self._work, name="melee advance", daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(_WATCH_SECONDS)
+            with self._lock:
+                if self._running and self._is_kept_by(*self._running):
+                    self._is_relieved = True
+                    return self._running[0]
+        if self._failure:
+            raise self._failure
+        return None
+
+    def _is_kept_by(self, task: Task, began: float) -> bool:
+        seconds = time.monotonic() - began
+        was_cancelled = task not in self._worker.agenda.running and seconds > _WATCH_SECONDS
+        return was_cancelled or (task.kind == "operation" and seconds > _OPERATION_SECONDS)
+
+    def _work(self) -> None:
+        try:
+            for task in self._tasks:
+                self._running = task, time.monotonic()
+                self._worker.runner.run(task)
+                with self._lock:
+                    self._running = None
+                    if self._is_relieved:
+                        return
+        except BaseException as error:
+            self._failure = error
 
 
 class Advancer:
@@ -25,6 +75,8 @@ class Advancer:
         self._timers = timers
         self._hour = 0.0  # in which the time was last logged
         self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
+        self._paused_at = -math.inf  # when the last stretch ended, if that was short of its goal
+        self._lines_left: float = _LISTED_FIRINGS  # and how many more firings it could have listed
 
     def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
@@ -47,16 +99,15 @@ class Advancer:
             begun_before = worker.objects.attempts.begun
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
-            is_done = advance_clock(
-                worker, worker.clock, end, self._run_and_wait, hear, time.monotonic() + real_seconds
-            )
-        if is_done:
+            advance = Advance(worker, worker.clock, end, time.monotonic() + real_seconds)
+            self._run(worker, advance, hear)
+        if advance.has_arrived:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
         return AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
-            done=is_done,
+            done=advance.has_arrived,
             firings=counts["timer"],
             operations=worker.objects.attempts.begun - begun_before,
         )
@@ -67,19 +118,32 @@ class Advancer:
                 f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
             )
 
-    def _run_and_wait(self, task: Task) -> None:
-        worker = self._server.worker
-        now = worker.now()
-        if worker.clock.ahead and now // 3600 != self._hour:  # so that the terminal shows the time passing
-            self._hour = now // 3600
-            logger.info("It is now %s.", time_text(now))
-        ended = threading.Event()
-        self._server.pool.submit(functools.partial(worker.runner.run, task, ended.set))
-        if not ended.wait(_OPERATION_SECONDS if task.kind == "operation" else None):
-            self._slow.add(task)
-            logger.warning("An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS)
-        self._server.worker.store.check_running()
-        self._refuse_broken_code()
+    def _run(self, worker: Owner, advance: Advance, hear: Callable[[Event], None]) -> None:
+        log = worker.steps.firing_log
+        goes_on = time.monotonic() < self._paused_at + 1  # a command asks for a long advance in stretches
+        lines = self._lines_left if goes_on else _LISTED_FIRINGS
+        with log.limited(lines, worker.now), contextlib.closing(advance.tasks(hear)) as tasks:
+            attended = self._attended(worker, tasks)
+            while task := _Leg(worker, attended).run():
+                if task in worker.agenda.running:
+                    self._slow.add(task)
+                    logger.warning(
+                        "An operation is still running after %g s, and the clock goes on.", _OPERATION_SECONDS
+                    )
+            self._lines_left = log.lines_left
+        self._paused_at = -math.inf if advance.has_arrived else time.monotonic()
+        worker.store.commit_shared()
+
+    def _attended(self, worker: Owner, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Has the terminal show the time passing, and stops if the data or the code can no longer be used."""
+        for task in tasks:
+            now = worker.now()
+            if worker.clock.ahead and now // 3600 != self._hour and worker.steps.firing_log.lines_left > 0:
+                self._hour = now // 3600
+                logger.info("It is now %s.", time_text(now))
+            yield task
+            worker.store.check_running()
+            self._refuse_broken_code()
 
     def show_clock(self) -> None:
         """Has connected processes and open pages follow, even those whose objects have not changed."""

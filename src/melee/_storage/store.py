@@ -234,12 +234,13 @@ class Store(StoreView):
         self.layers.clear_cache()
         self.db.rollback()
 
-    def put_settings(self, settings: Mapping[str, str | float]) -> None:
+    def put_settings(self, settings: Mapping[str, str | float], *, shared: bool = False) -> None:
         def put() -> None:
             self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
             self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
 
-        self.write(put)
+        write = self.write_shared if shared else self.write
+        write(put)
 
     def drop_settings(self, keys: list[str]) -> None:
         self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))

@@ -20,7 +20,7 @@ from .._objects import Build, Declarations, Declaring, declarations_of, policy_o
 from .._operator import Check, CheckReport, ClassArg, Operator, absolute_path
 from .._storage import ON_TIMER, Folder, Settings, Task, Timer, damage_text, unpack_backup
 from .._turns import Interruptible
-from .._worker import Event, Owner, UnfitOutcome, advance_clock
+from .._worker import Advance, Event, Owner, UnfitOutcome
 from .client import TestClient
 from .sandbox_driver import SandboxDriver, StoppedClock
 from .seeds import FaultInjector
@@ -133,11 +133,12 @@ class Sandbox:
 
         try:
             self._clock.move_to(now)  # which has Python's clocks follow it, even if a later sandbox is open
-            with Interruptible(self._worker):
-                advance_clock(self._worker, self._clock, round(end, 6), self._driver.run_task, hear)
+            advance = Advance(self._worker, self._clock, round(end, 6))
+            with Interruptible(self._worker), contextlib.closing(advance.tasks(hear)) as tasks:
+                for task in tasks:
+                    self._driver.run_task(task)
         finally:
             python_clocks.update()
-        self._worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 

@@ -3,7 +3,7 @@
 Other packages may use the names below, and nothing else from here.
 """
 
-from .advancing import advance_clock as advance_clock
+from .advancing import Advance as Advance
 from .advancing import advance_destination as advance_destination
 from .advancing import clock_text as clock_text
 from .advancing import span_of as span_of

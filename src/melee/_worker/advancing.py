@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from datetime import datetime
 from typing import Protocol
 
@@ -55,39 +55,41 @@ class _LivelockGuard:
         return count
 
 
-def advance_clock(
-    worker: Owner,
-    clock: _MovableClock,
-    end: float,
-    run: Callable[[Task], None],
-    hear: Callable[[Event], None],
-    pause_at: float = math.inf,
-) -> bool:
-    """Runs all that falls due until `end`, each task at its own time, and says whether it got there.
+class Advance:
+    """A stretch of time that ends at `end`, or sooner if the monotonic clock passes `pause_at`."""
 
-    It stops where it is if `hear` raises, or when the monotonic clock passes `pause_at`.
-    """
-    agenda = worker.agenda
-    guard = _LivelockGuard(worker.store)
-    last = end + _ROUNDING
-    with worker.executor.recording() as events:
-        while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
-            now = clock.now()
-            if time.monotonic() > (pause_at if due > now else pause_at + _INSTANT_SECONDS):
-                return False
-            if due > now:
-                clock.move_to(due)
-                guard.begin_instant()
+    def __init__(self, worker: Owner, clock: _MovableClock, end: float, pause_at: float = math.inf) -> None:
+        self._worker = worker
+        self._clock = clock
+        self._end = end
+        self._pause_at = pause_at
+        self.has_arrived = False
+
+    def tasks(self, hear: Callable[[Event], None]) -> Generator[Task, None, None]:
+        """Moves the clock from one due time to the next, and gives each task to be run. It stops if `hear` raises."""
+        clock = self._clock
+        agenda = self._worker.agenda
+        guard = _LivelockGuard(self._worker.store)
+        last = self._end + _ROUNDING
+        with self._worker.executor.recording() as events:
+            while (due := -math.inf if agenda.ready else agenda.next_due()) <= last:
                 now = clock.now()
-            if task := agenda.take(now if now < last else last):
-                run(task)
-            while events:
-                event = events.popleft()
-                if not isinstance(event.error, InjectedCrash):
-                    hear(event)
-                    guard.count(event)
-    clock.move_to(max(clock.now(), end))
-    return True
+                if time.monotonic() > self._pause_at + (0 if due > now else _INSTANT_SECONDS):
+                    return
+                if due > now:
+                    clock.move_to(due)
+                    guard.begin_instant()
+                    now = clock.now()
+                if task := agenda.take(now if now < last else last):
+                    yield task
+                while events:
+                    event = events.popleft()
+                    if not isinstance(event.error, InjectedCrash):
+                        hear(event)
+                        guard.count(event)
+        clock.move_to(max(clock.now(), self._end))
+        self._worker.store.commit_shared()
+        self.has_arrived = True
 
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}

@@ -51,7 +51,7 @@ class _DataClock:
     def move_to(self, moment: float) -> None:
         gap = moment - self.now()
         if gap > 0:
-            self._store.put_settings({"ahead": self.ahead + gap})
+            self._store.put_settings({"ahead": self.ahead + gap}, shared=True)
             self.ahead += gap
             python_clocks.update()
 

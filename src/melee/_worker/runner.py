@@ -70,14 +70,9 @@ class Runner:
             "sweep": (lambda _: sweep.run(), "the sweep"),
         }
 
-    def run(self, task: Task, then: Callable[[], None] | None = None) -> None:
-        """Runs a task that was taken from the agenda. `then` is called when it ends, or is cancelled."""
-
-        def finish(error: BaseException | None) -> None:
-            self._finish(task, error)
-            if then:
-                then()
-
+    def run(self, task: Task) -> None:
+        """Runs a task that was taken from the agenda. If it is cancelled, it is done there before this returns."""
+        finish = functools.partial(self._finish, task)
         work, _ = self._kinds[task.kind]
         can_run_again = task.kind in ("own", "inbox")
         run_leased(self._worker, None, functools.partial(work, task.subject), finish, shares_commits=can_run_again)

@@ -13,7 +13,6 @@ A setup is a commit of its own, in `Instances.create`. What a job's failure lead
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
@@ -29,14 +28,13 @@ from .._base import (
     explain_error,
     is_ctrl_c,
     log_failure,
-    logger,
-    printable,
 )
 from .._storage import FIRST, Message, Timer
 from .._turns import StoredReply
 from .executor import Executor
 from .failures import DownstreamOutage, reason_of, warn_unheard
 from .feeds import refreshing
+from .firing_log import FiringLog
 from .injected_faults import InjectedCrash
 from .instances import Instances
 from .loaded import Commit, LoadedObjects
@@ -58,6 +56,7 @@ class Steps:
         self._host = objects.host
         self._store = objects.store
         self.suspects = Suspects(objects.store)
+        self.firing_log = FiringLog()
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
@@ -161,8 +160,8 @@ class Steps:
         was_refreshing, refreshing.is_active = refreshing.is_active, False
         try:
             result = self._executor.step(obj, job.kind, job.method, job_arguments(job), job)
-            if isinstance(job, Timer) and logger.isEnabledFor(logging.INFO):
-                logger.info("timer %s -> %s", printable(obj.name), job.method)
+            if isinstance(job, Timer):
+                self.firing_log.note(obj.turn.name, job.method)
             return {"status": "Accepted", "value": result}
         except InjectedCrash:
             return self.perform(obj, job)
