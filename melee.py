@@ -1138,6 +1138,8 @@ class _ValueChecker:
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
+    if type(value) is dict and _size_of_rows([value]) < _SMALL_ROWS:
+        return True
     checker = _ValueChecker()
     try:
         size = 0 if type(value) in _SCALARS else checker.size(value, 0)
@@ -3049,6 +3051,7 @@ class Close(NamedTuple):
 
 
 DESTROYED = Close(1001, "The object was destroyed.", is_final=True)
+UNSAVED = Close(1011, "The data could not be saved.")
 Send = tuple[Sequence["Stream"], Outgoing | Close]
 
 
@@ -3196,7 +3199,7 @@ class Broadcaster:
                     if wal:
                         wal.sync(commit)
                 except Outage:  # the step may or may not be lost, and a client must never miss a message unawares
-                    sends = [(streams, Close(1011, "The data could not be saved.")) for streams, _ in sends]
+                    sends = [(streams, UNSAVED) for streams, _ in sends]
                 for streams, item in sends:
                     for stream in streams:
                         shares[stream].append(item)
@@ -3263,9 +3266,14 @@ class Rooms:
                     del self._rooms[number]
 
     def empty(self, numbers: Iterable[int]) -> list[Stream]:
-        """Takes all the clients from objects that are gone."""
+        """Takes all the clients out of some objects' rooms."""
+        streams: list[Stream] = []
         with self.lock:
-            return [stream for each in numbers if each in self._rooms for stream in self._rooms.pop(each).members]
+            for number in numbers:
+                if room := self._rooms.pop(number, None):
+                    streams += room.members
+                    room.members.clear()
+        return streams
 
     def numbers(self) -> list[int]:
         with self.lock:
@@ -3684,15 +3692,15 @@ class Transaction:
     """Open to users' code from `__enter__` to `__exit__`. Whoever made it then commits or rolls back."""
 
     db: Database
-    over = False
-    reader: str | None = None  # who is running, while that may only read
-    broken: Outage | None = None
     is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
         self.name = name
         self.lease = lease
         self.lock = threading.Lock()
+        self.over = False
+        self.reader: str | None = None  # who is running, while that may only read
+        self.broken: Outage | None = None
 
     def __enter__(self) -> Self:
         self.lease.transactions.append(self)
@@ -3703,8 +3711,10 @@ class Transaction:
     def __exit__(self, *_: object) -> None:
         with self.lock:
             self.over = True
-            self.lease.transactions.remove(self)
-            self.lease.check()
+            lease = self.lease
+            lease.transactions.remove(self)
+            if lease.cancellation:
+                raise lease.cancellation.error()
         if self.broken:  # an outage fails the transaction even if users' code has caught it
             raise self.broken
 
@@ -5169,7 +5179,7 @@ class JobTable:
 # Pages are grouped in *layers*, and a later layer wins. An object usually has one. A step too large for memory fills
 # another, which has no object until that step commits. A layer that no object or running step has is garbage.
 
-_PUT_PAGE = f"INSERT INTO pages VALUES ((?3 << {PAGE_BITS}) + ?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+_PUT_PAGE = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
 
 
 class _LayerStore(StoreAccess, Protocol):
@@ -5221,7 +5231,10 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        self._store.db.run_many(_PUT_PAGE, zip(pages, pages.values(), itertools.repeat(layer)))
+        run = self._store.db.run
+        first = layer << PAGE_BITS
+        for page, data in pages.items():
+            run(_PUT_PAGE, first + page, data)
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
@@ -5492,6 +5505,9 @@ class FileState(NamedTuple):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
+_STATES = f"SELECT {', '.join(FileState._fields)} FROM objects"
+
+
 def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
     """A file's first page with a stamp."""
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
@@ -5505,17 +5521,19 @@ class ObjectFiles:
         self._folder = folder
 
     def states(self, where: str, *params: object) -> list[FileState]:
-        sql = f"SELECT {', '.join(FileState._fields)} FROM objects {where}"
-        return list(map(FileState._make, self._store.run(sql, *params)))
+        return [tuple.__new__(FileState, row) for row in self._store.run(f"{_STATES} {where}", *params)]
 
     def find(self, name: str) -> tuple[str, int | None]:
         """An object's file: its path, and a descriptor if it is there. In a rename it may be at its former place."""
         own = file_of(name)
         former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
-        for place in [*(place for (place,) in former), own]:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return self._folder / place, system.open(self._folder / place, os.O_RDONLY)
-        return self._folder / own, None
+        for (place,) in [*former, (own,)]:
+            path = self._folder / place
+            try:
+                return path, system.open(path, os.O_RDONLY)
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+        return path, None
 
     def verify(self, state: FileState) -> None:
         """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""
@@ -7167,7 +7185,7 @@ class ObjectFile:
 
     def name_object(self, id: str, created_at: float) -> None:
         """Writes in a new object's file whose it is."""
-        self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
+        self.db.run("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at, again=False)
 
     def check(self, *, deep: bool = False) -> None:
         """Raises unless the database is this object's. With `deep`, SQLite checks every page.
@@ -7277,8 +7295,10 @@ class ObjectFile:
                 system.read_into(self._descriptor, window, first * size)
             except OSError as error:
                 raise storage_error(self.path, error) from error
-        for number in [number for number in rows if number < first + count]:
-            window[(number - first) * size : (number - first + 1) * size] = rows[number]
+        for number, page in rows.items():
+            start = (number - first) * size
+            if start < len(window):
+                window[start : start + size] = page
         if first == 0:
             window[:size] = with_header(window[:size], self._counter)
         self._window = memoryview(window)
@@ -7789,6 +7809,7 @@ class AppConnections:
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
 _OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
+_OBJECTS_PER_LOOK = 64  # that a quiet round copies before it looks whether the server is still quiet
 _PAGES_PER_WRITE = 512
 _ROWS_PER_DELETE = 256
 _SLICE_SECONDS = 0.004  # for which one transaction of the checkpointer's may hold up the others
@@ -7864,9 +7885,22 @@ class Checkpointer:
         behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
         idle = [number for number, backlog in ready[excess:] if backlog.is_copied and backlog.at < moment - self._IDLE]
         large = [number for number, backlog in ready[excess:] if len(backlog.changed) > self._MOST_PAGES]
-        self._copy(list({*large, *behind[:16]}) if is_busy else behind, settle=False)
-        self._copy([number for number, _ in ready[:excess]] + idle[: 8 if is_busy else 512], settle=True)
+        if is_busy:
+            self._copy(list({*large, *behind[:16]}), settle=False)
+            self._copy(idle[:8], settle=True)
+        elif self._copy_while_quiet(behind, settle=False):
+            self._copy_while_quiet(idle[:512], settle=True)
+        self._copy([number for number, _ in ready[:excess]], settle=True)
         self._collect(spare_pages=2048)
+
+    def _copy_while_quiet(self, numbers: list[int], *, settle: bool) -> bool:
+        """Gives way if the server gets busy, since the two would slow each other. Says whether it got through."""
+        for start in range(0, len(numbers), _OBJECTS_PER_LOOK):
+            commits = self.store.wal.commits
+            self._copy(numbers[start : start + _OBJECTS_PER_LOOK], settle=settle)
+            if self.store.wal.commits - commits > _OBJECTS_PER_LOOK // 2:
+                return False
+        return True
 
     def flush(self, *, settle: bool = False, only: Callable[[int, Backlog], bool] = lambda *_: True) -> None:
         """Brings the files up to date now."""
@@ -9704,20 +9738,23 @@ class Step(Transaction):
     """One run of a method, as the object sees it."""
 
     db: ObjectDatabase
-    sender: str | None = None
-    destroyed = False
-    trace: StepTrace | None = None  # if a timeline is kept
-    job: Timer | Message | None = None  # which is blamed if the step passes its deadline
 
     def __init__(
         self, name: str, lease: Lease, host: StepHost, file: ObjectFile, effects: Effects, rooms: Rooms
     ) -> None:
-        super().__init__(name, lease)
+        Transaction.__init__(self, name, lease)
+        self.destroyed = False
+        self.trace: StepTrace | None = None  # if a timeline is kept
+        self.job: Timer | Message | None = None  # which is blamed if the step passes its deadline
         self.db = file.db
         self.effects = effects
         self.host = host
         self._rooms = rooms
         self._number = file.number
+
+    @property
+    def sender(self) -> str | None:
+        return self.job.signed_by if isinstance(self.job, Message) else None
 
     def members(self) -> dict[Stream, Member]:
         """The object's clients, with the one that this step lets in, and without those that it has closed."""
@@ -13912,33 +13949,55 @@ class Observation:
 UNOBSERVED = contextlib.nullcontext()
 
 
+_ROOM = 1500  # characters
 _ROOM_PER_ITEM = 60  # the fewest characters that an item of a list or dict is abridged to
 
 
-def abridged(value: Any, room: int = 1500) -> Any:
+def abridged(value: Any, room: int = _ROOM) -> Any:
     """A copy of the start of a value, in about that many characters. Each cut is stated."""
-    if isinstance(value, str):
-        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
     kind = type(value)
+    if kind is str or isinstance(value, str):
+        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
     if (kind is int and value.bit_length() < 999) or value is None or kind is bool or kind is float:
         return value
+    if kind is Client or value is UNKNOWN:
+        return repr(value)
     if isinstance(value, (list, tuple)):
-        most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
-        count = min(len(value), most, room // _ROOM_PER_ITEM)
-        items = []
-        for item in value[:count]:  # a comprehension would make every call of this slower
-            items.append(abridged(item, room // count))
-        return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
+        return _abridged_list(value, room)
     if isinstance(value, dict):
-        count = min(len(value), room // _ROOM_PER_ITEM)
-        pairs: dict[str, object] = {}
-        for key, item in itertools.islice(value.items(), count):
-            is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
-            pairs[key if is_short else f"{abridged(key, 60)} #{len(pairs) + 1}"] = abridged(item, room // count)
-        return pairs if count == len(value) else pairs | {"…": f"{len(value) - count:,} more"}
+        return _abridged_dict(value, room)
     if kind in (Accepted, Rejected, Unapplied):
         return {value.status: abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
-    return repr(value) if value is UNKNOWN or kind is Client else f"<{kind.__name__}>"
+    return f"<{kind.__name__}>"
+
+
+# These two spare a short string its call, and a small value its cut, since every step passes through here.
+
+
+def _abridged_list(value: Sequence[Any], room: int) -> list[object]:
+    count = len(value)
+    rest = 0
+    if count > 8 or count * _ROOM_PER_ITEM > room:
+        most = 2 if count > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
+        count = min(count, most, room // _ROOM_PER_ITEM)
+        rest = len(value) - count
+        value = value[:count]
+    items = []
+    for item in value:
+        items.append(item if type(item) is str and len(item) <= _ROOM_PER_ITEM else abridged(item, room // count))
+    return [*items, f"… {rest:,} more"] if rest else items
+
+
+def _abridged_dict(value: dict[Any, Any], room: int) -> dict[str, object]:
+    count = len(value) if len(value) * _ROOM_PER_ITEM <= room else room // _ROOM_PER_ITEM
+    pairs: dict[str, object] = {}
+    for key, item in value.items():
+        if len(pairs) == count:
+            return pairs | {"…": f"{len(value) - count:,} more"}
+        if type(key) is not str or len(key) > 60:
+            key = f"{abridged(key, 60)} #{len(pairs) + 1}"  # a cut key is numbered, so that it hides no other
+        pairs[key] = item if type(item) is str and len(item) <= _ROOM_PER_ITEM else abridged(item, room // count)
+    return pairs
 
 
 # Where a step runs or comes from: an object, operation, consumer, request, timer, client or program, and its name.
@@ -14005,7 +14064,7 @@ class Trace:
         self._start = start
         self.number = next(timeline.numbers)
         self.kind, self.name, self.method, job, self.at = start
-        self.args: Sequence[object] = abridged(args) if args else ()
+        self.args: Sequence[object] = _abridged_list(args, _ROOM) if args else ()
         self.seq = job.seq if job else None
         self.seconds: float | None = None  # until it ends
         self.error: str | None = None
@@ -14689,12 +14748,16 @@ class LoadedObjects:
     def recover(self) -> None:
         """If a sync has failed, reopens the store and has every object loaded anew, since commits may be lost."""
         self.host.check_open()
-        if not (self.store.wal and self.store.wal.failure):
+        wal = self.store.wal
+        if not (wal and wal.failure):
             return
         with self.store.lock:
+            wal = self.store.wal or wal
             reopened = isinstance(self.store, Store) and self.store.reopen()
             if reopened:
                 self.invalidate(lambda turn: True)
+            if reopened and wal.written < wal.commits:  # a client's message may be among the steps that were lost
+                self.broadcaster.send([(self.rooms.empty(self.rooms.numbers()), UNSAVED)])
         if reopened:
             self.agenda.plan(Task("plan"), 0)
 
@@ -14801,7 +14864,6 @@ class Executor:
         if job:
             step.job = job
             step.is_stored_job = job.seq is not None
-            step.sender = job.signed_by if isinstance(job, Message) else None
         if self._timeline.is_kept:
             step.trace = tracing.get()
         if reading:
@@ -15414,7 +15476,8 @@ class Clients:
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
         hear = functools.partial(self._hear, member, message)
-        run_leased(self._host, timeout, hear, finish, shares_commits=True)  # what a hook sends waits for the sync
+        # If a shared commit is lost, the clients are closed, which a client that has left would not notice.
+        run_leased(self._host, timeout, hear, finish, shares_commits=message is not None)
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:
@@ -16742,7 +16805,6 @@ class Advance:
                         hear(event)
                         guard.count(event)
         clock.move_to(max(clock.now(), self._end))
-        self._worker.store.commit_shared()
         self.has_arrived = True
 
 
@@ -25241,6 +25303,7 @@ class SandboxDriver(Driver):
             with Lease(worker), contextlib.suppress(Exception):  # the agenda has it too, and reports errors
                 worker.refresh(feed)
         self._run_deferred()
+        worker.store.commit_shared()  # which on a server the next sync does
 
     def _run_deferred(self) -> None:
         while self._deferred:
@@ -25366,6 +25429,7 @@ class Sandbox:
                     self._driver.run_task(task)
         finally:
             python_clocks.update()
+            self._driver.worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 
@@ -26919,10 +26983,8 @@ def serve_app(run: Invocation, mode: Mode) -> int:
     options = run.options
     if mode == "dev":
         system.allow_replacement()
-    gc.disable()  # the collector would look through Trio again and again as Trio is imported
+    gc.disable()  # until the start is over. The collector would look through the libraries again and again as they load
     import_late("trio")
-    gc.freeze()
-    gc.enable()
     reloader = Reloader(run.module, run.data) if mode == "dev" else None
 
     def start(folder: DataFolder, program: Program) -> Server:
@@ -26981,6 +27043,7 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
                 console.say(clock_text(server.worker.now(), server.worker.clock.ahead), _CLOCK_STYLE)
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
+        gc.enable()
         system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.

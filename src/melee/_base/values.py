@@ -182,6 +182,8 @@ class _ValueChecker:
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
+    if type(value) is dict and _size_of_rows([value]) < _SMALL_ROWS:
+        return True
     checker = _ValueChecker()
     try:
         size = 0 if type(value) in _SCALARS else checker.size(value, 0)

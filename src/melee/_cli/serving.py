@@ -23,10 +23,8 @@ def serve_app(run: Invocation, mode: Mode) -> int:
     options = run.options
     if mode == "dev":
         system.allow_replacement()
-    gc.disable()  # the collector would look through Trio again and again as Trio is imported
+    gc.disable()  # until the start is over. The collector would look through the libraries again and again as they load
     import_late("trio")
-    gc.freeze()
-    gc.enable()
     reloader = Reloader(run.module, run.data) if mode == "dev" else None
 
     def start(folder: DataFolder, program: Program) -> Server:
@@ -85,6 +83,7 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
                 console.say(clock_text(server.worker.now(), server.worker.clock.ahead), _CLOCK_STYLE)
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
+        gc.enable()
         system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.

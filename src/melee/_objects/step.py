@@ -43,20 +43,23 @@ class Step(Transaction):
     """One run of a method, as the object sees it."""
 
     db: ObjectDatabase
-    sender: str | None = None
-    destroyed = False
-    trace: StepTrace | None = None  # if a timeline is kept
-    job: Timer | Message | None = None  # which is blamed if the step passes its deadline
 
     def __init__(
         self, name: str, lease: Lease, host: StepHost, file: ObjectFile, effects: Effects, rooms: Rooms
     ) -> None:
-        super().__init__(name, lease)
+        Transaction.__init__(self, name, lease)
+        self.destroyed = False
+        self.trace: StepTrace | None = None  # if a timeline is kept
+        self.job: Timer | Message | None = None  # which is blamed if the step passes its deadline
         self.db = file.db
         self.effects = effects
         self.host = host
         self._rooms = rooms
         self._number = file.number
+
+    @property
+    def sender(self) -> str | None:
+        return self.job.signed_by if isinstance(self.job, Message) else None
 
     def members(self) -> dict[Stream, Member]:
         """The object's clients, with the one that this step lets in, and without those that it has closed."""

@@ -29,6 +29,7 @@ from .store import Store
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
 _OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
+_OBJECTS_PER_LOOK = 64  # that a quiet round copies before it looks whether the server is still quiet
 _PAGES_PER_WRITE = 512
 _ROWS_PER_DELETE = 256
 _SLICE_SECONDS = 0.004  # for which one transaction of the checkpointer's may hold up the others
@@ -104,9 +105,22 @@ class Checkpointer:
         behind = [number for number, backlog in ready[excess:] if not backlog.is_copied]
         idle = [number for number, backlog in ready[excess:] if backlog.is_copied and backlog.at < moment - self._IDLE]
         large = [number for number, backlog in ready[excess:] if len(backlog.changed) > self._MOST_PAGES]
-        self._copy(list({*large, *behind[:16]}) if is_busy else behind, settle=False)
-        self._copy([number for number, _ in ready[:excess]] + idle[: 8 if is_busy else 512], settle=True)
+        if is_busy:
+            self._copy(list({*large, *behind[:16]}), settle=False)
+            self._copy(idle[:8], settle=True)
+        elif self._copy_while_quiet(behind, settle=False):
+            self._copy_while_quiet(idle[:512], settle=True)
+        self._copy([number for number, _ in ready[:excess]], settle=True)
         self._collect(spare_pages=2048)
+
+    def _copy_while_quiet(self, numbers: list[int], *, settle: bool) -> bool:
+        """Gives way if the server gets busy, since the two would slow each other. Says whether it got through."""
+        for start in range(0, len(numbers), _OBJECTS_PER_LOOK):
+            commits = self.store.wal.commits
+            self._copy(numbers[start : start + _OBJECTS_PER_LOOK], settle=settle)
+            if self.store.wal.commits - commits > _OBJECTS_PER_LOOK // 2:
+                return False
+        return True
 
     def flush(self, *, settle: bool = False, only: Callable[[int, Backlog], bool] = lambda *_: True) -> None:
         """Brings the files up to date now."""

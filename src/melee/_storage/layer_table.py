@@ -7,14 +7,13 @@ another, which has no object until that step commits. A layer that no object or 
 
 from __future__ import annotations
 
-import itertools
 import time
 from typing import Protocol
 
 from .._sqlite import Database, RunSql
 from .schema import PAGE_BITS, StoreAccess
 
-_PUT_PAGE = f"INSERT INTO pages VALUES ((?3 << {PAGE_BITS}) + ?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
+_PUT_PAGE = "INSERT INTO pages VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2"
 
 
 class _LayerStore(StoreAccess, Protocol):
@@ -66,7 +65,10 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        self._store.db.run_many(_PUT_PAGE, zip(pages, pages.values(), itertools.repeat(layer)))
+        run = self._store.db.run
+        first = layer << PAGE_BITS
+        for page, data in pages.items():
+            run(_PUT_PAGE, first + page, data)
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""

@@ -68,6 +68,9 @@ class FileState(NamedTuple):
             raise WrongFile(path, "is not as melee left it: it is older, newer, edited or damaged")
 
 
+_STATES = f"SELECT {', '.join(FileState._fields)} FROM objects"
+
+
 def with_header(page: bytes | bytearray, stamp: bytes, versions: bytes = _IN_CONNECTION) -> bytes:
     """A file's first page with a stamp."""
     return b"".join([page[:18], versions, page[20:24], stamp, page[28:92], stamp, page[96:]])
@@ -81,17 +84,19 @@ class ObjectFiles:
         self._folder = folder
 
     def states(self, where: str, *params: object) -> list[FileState]:
-        sql = f"SELECT {', '.join(FileState._fields)} FROM objects {where}"
-        return list(map(FileState._make, self._store.run(sql, *params)))
+        return [tuple.__new__(FileState, row) for row in self._store.run(f"{_STATES} {where}", *params)]
 
     def find(self, name: str) -> tuple[str, int | None]:
         """An object's file: its path, and a descriptor if it is there. In a rename it may be at its former place."""
         own = file_of(name)
         former = self._store.run("SELECT path FROM moves WHERE target = ?", own)
-        for place in [*(place for (place,) in former), own]:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return self._folder / place, system.open(self._folder / place, os.O_RDONLY)
-        return self._folder / own, None
+        for (place,) in [*former, (own,)]:
+            path = self._folder / place
+            try:
+                return path, system.open(path, os.O_RDONLY)
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+        return path, None
 
     def verify(self, state: FileState) -> None:
         """Raises `WrongFile` unless an object's file has a stamp and a size that the store accepts."""

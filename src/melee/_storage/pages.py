@@ -112,7 +112,7 @@ class ObjectFile:
 
     def name_object(self, id: str, created_at: float) -> None:
         """Writes in a new object's file whose it is."""
-        self.db.write("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at)
+        self.db.run("INSERT INTO _melee_object VALUES (?, ?, ?)", FORMAT, id, created_at, again=False)
 
     def check(self, *, deep: bool = False) -> None:
         """Raises unless the database is this object's. With `deep`, SQLite checks every page.
@@ -222,8 +222,10 @@ class ObjectFile:
                 system.read_into(self._descriptor, window, first * size)
             except OSError as error:
                 raise storage_error(self.path, error) from error
-        for number in [number for number in rows if number < first + count]:
-            window[(number - first) * size : (number - first + 1) * size] = rows[number]
+        for number, page in rows.items():
+            start = (number - first) * size
+            if start < len(window):
+                window[start : start + size] = page
         if first == 0:
             window[:size] = with_header(window[:size], self._counter)
         self._window = memoryview(window)

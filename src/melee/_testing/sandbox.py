@@ -139,6 +139,7 @@ class Sandbox:
                     self._driver.run_task(task)
         finally:
             python_clocks.update()
+            self._driver.worker.store.commit_shared()
         self._worker.checkpointer.flush()
         return firings
 

@@ -140,6 +140,7 @@ class SandboxDriver(Driver):
             with Lease(worker), contextlib.suppress(Exception):  # the agenda has it too, and reports errors
                 worker.refresh(feed)
         self._run_deferred()
+        worker.store.commit_shared()  # which on a server the next sync does
 
     def _run_deferred(self) -> None:
         while self._deferred:

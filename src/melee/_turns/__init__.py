@@ -30,6 +30,7 @@ from .requests import SentMessage as SentMessage
 from .requests import StoredReply as StoredReply
 from .requests import SummaryPage as SummaryPage
 from .streams import DESTROYED as DESTROYED
+from .streams import UNSAVED as UNSAVED
 from .streams import Broadcaster as Broadcaster
 from .streams import Close as Close
 from .streams import Link as Link

@@ -39,6 +39,7 @@ class Close(NamedTuple):
 
 
 DESTROYED = Close(1001, "The object was destroyed.", is_final=True)
+UNSAVED = Close(1011, "The data could not be saved.")
 Send = tuple[Sequence["Stream"], Outgoing | Close]
 
 
@@ -186,7 +187,7 @@ class Broadcaster:
                     if wal:
                         wal.sync(commit)
                 except Outage:  # the step may or may not be lost, and a client must never miss a message unawares
-                    sends = [(streams, Close(1011, "The data could not be saved.")) for streams, _ in sends]
+                    sends = [(streams, UNSAVED) for streams, _ in sends]
                 for streams, item in sends:
                     for stream in streams:
                         shares[stream].append(item)
@@ -253,9 +254,14 @@ class Rooms:
                     del self._rooms[number]
 
     def empty(self, numbers: Iterable[int]) -> list[Stream]:
-        """Takes all the clients from objects that are gone."""
+        """Takes all the clients out of some objects' rooms."""
+        streams: list[Stream] = []
         with self.lock:
-            return [stream for each in numbers if each in self._rooms for stream in self._rooms.pop(each).members]
+            for number in numbers:
+                if room := self._rooms.pop(number, None):
+                    streams += room.members
+                    room.members.clear()
+        return streams
 
     def numbers(self) -> list[int]:
         with self.lock:

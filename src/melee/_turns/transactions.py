@@ -20,15 +20,15 @@ class Transaction:
     """Open to users' code from `__enter__` to `__exit__`. Whoever made it then commits or rolls back."""
 
     db: Database
-    over = False
-    reader: str | None = None  # who is running, while that may only read
-    broken: Outage | None = None
     is_stored_job = False
 
     def __init__(self, name: str, lease: Lease) -> None:
         self.name = name
         self.lease = lease
         self.lock = threading.Lock()
+        self.over = False
+        self.reader: str | None = None  # who is running, while that may only read
+        self.broken: Outage | None = None
 
     def __enter__(self) -> Self:
         self.lease.transactions.append(self)
@@ -39,8 +39,10 @@ class Transaction:
     def __exit__(self, *_: object) -> None:
         with self.lock:
             self.over = True
-            self.lease.transactions.remove(self)
-            self.lease.check()
+            lease = self.lease
+            lease.transactions.remove(self)
+            if lease.cancellation:
+                raise lease.cancellation.error()
         if self.broken:  # an outage fails the transaction even if users' code has caught it
             raise self.broken
 

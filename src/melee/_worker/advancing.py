@@ -88,7 +88,6 @@ class Advance:
                         hear(event)
                         guard.count(event)
         clock.move_to(max(clock.now(), self._end))
-        self._worker.store.commit_shared()
         self.has_arrived = True
 
 

@@ -98,7 +98,8 @@ class Clients:
         # Nobody waits for a disconnect, and nobody would try it again, so it waits for its turn as a timer does.
         timeout = None if message is None else self._driver.message_timeout()
         hear = functools.partial(self._hear, member, message)
-        run_leased(self._host, timeout, hear, finish, shares_commits=True)  # what a hook sends waits for the sync
+        # If a shared commit is lost, the clients are closed, which a client that has left would not notice.
+        run_leased(self._host, timeout, hear, finish, shares_commits=message is not None)
         return bool(succeeded)
 
     def _hear(self, member: Member, message: str | bytes | None) -> None:

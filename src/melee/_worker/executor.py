@@ -64,7 +64,6 @@ class Executor:
         if job:
             step.job = job
             step.is_stored_job = job.seq is not None
-            step.sender = job.signed_by if isinstance(job, Message) else None
         if self._timeline.is_kept:
             step.trace = tracing.get()
         if reading:

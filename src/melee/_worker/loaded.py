@@ -19,7 +19,7 @@ import apsw
 from .._base import IDLE_SECONDS, MOST_CACHED, MOST_LOADED, Outage
 from .._objects import ProgramHost
 from .._storage import FIRST, Effects, ObjectFile, Store, StoreView, Task, WrongFile
-from .._turns import Broadcaster, Lease, Rooms, TurnedAway, this_thread, waits_lock
+from .._turns import UNSAVED, Broadcaster, Lease, Rooms, TurnedAway, this_thread, waits_lock
 from .agenda import Agenda, Sweeps
 from .attempts import Attempts
 from .commits import Committer
@@ -293,12 +293,16 @@ class LoadedObjects:
     def recover(self) -> None:
         """If a sync has failed, reopens the store and has every object loaded anew, since commits may be lost."""
         self.host.check_open()
-        if not (self.store.wal and self.store.wal.failure):
+        wal = self.store.wal
+        if not (wal and wal.failure):
             return
         with self.store.lock:
+            wal = self.store.wal or wal
             reopened = isinstance(self.store, Store) and self.store.reopen()
             if reopened:
                 self.invalidate(lambda turn: True)
+            if reopened and wal.written < wal.commits:  # a client's message may be among the steps that were lost
+                self.broadcaster.send([(self.rooms.empty(self.rooms.numbers()), UNSAVED)])
         if reopened:
             self.agenda.plan(Task("plan"), 0)
 

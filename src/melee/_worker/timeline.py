@@ -62,33 +62,55 @@ class Observation:
 UNOBSERVED = contextlib.nullcontext()
 
 
+_ROOM = 1500  # characters
 _ROOM_PER_ITEM = 60  # the fewest characters that an item of a list or dict is abridged to
 
 
-def abridged(value: Any, room: int = 1500) -> Any:
+def abridged(value: Any, room: int = _ROOM) -> Any:
     """A copy of the start of a value, in about that many characters. Each cut is stated."""
-    if isinstance(value, str):
-        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
     kind = type(value)
+    if kind is str or isinstance(value, str):
+        return value if len(value) <= room else f"{value[:room]}… ({len(value):,} characters)"
     if (kind is int and value.bit_length() < 999) or value is None or kind is bool or kind is float:
         return value
+    if kind is Client or value is UNKNOWN:
+        return repr(value)
     if isinstance(value, (list, tuple)):
-        most = 2 if len(value) > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
-        count = min(len(value), most, room // _ROOM_PER_ITEM)
-        items = []
-        for item in value[:count]:  # a comprehension would make every call of this slower
-            items.append(abridged(item, room // count))
-        return items if count == len(value) else [*items, f"… {len(value) - count:,} more"]
+        return _abridged_list(value, room)
     if isinstance(value, dict):
-        count = min(len(value), room // _ROOM_PER_ITEM)
-        pairs: dict[str, object] = {}
-        for key, item in itertools.islice(value.items(), count):
-            is_short = type(key) is str and len(key) <= 60  # a cut key is numbered, so that it hides no other
-            pairs[key if is_short else f"{abridged(key, 60)} #{len(pairs) + 1}"] = abridged(item, room // count)
-        return pairs if count == len(value) else pairs | {"…": f"{len(value) - count:,} more"}
+        return _abridged_dict(value, room)
     if kind in (Accepted, Rejected, Unapplied):
         return {value.status: abridged(getattr(value, "value", getattr(value, "reason", None)), room)}
-    return repr(value) if value is UNKNOWN or kind is Client else f"<{kind.__name__}>"
+    return f"<{kind.__name__}>"
+
+
+# These two spare a short string its call, and a small value its cut, since every step passes through here.
+
+
+def _abridged_list(value: Sequence[Any], room: int) -> list[object]:
+    count = len(value)
+    rest = 0
+    if count > 8 or count * _ROOM_PER_ITEM > room:
+        most = 2 if count > 8 and isinstance(value[0], (dict, list)) else 10  # records are much alike
+        count = min(count, most, room // _ROOM_PER_ITEM)
+        rest = len(value) - count
+        value = value[:count]
+    items = []
+    for item in value:
+        items.append(item if type(item) is str and len(item) <= _ROOM_PER_ITEM else abridged(item, room // count))
+    return [*items, f"… {rest:,} more"] if rest else items
+
+
+def _abridged_dict(value: dict[Any, Any], room: int) -> dict[str, object]:
+    count = len(value) if len(value) * _ROOM_PER_ITEM <= room else room // _ROOM_PER_ITEM
+    pairs: dict[str, object] = {}
+    for key, item in value.items():
+        if len(pairs) == count:
+            return pairs | {"…": f"{len(value) - count:,} more"}
+        if type(key) is not str or len(key) > 60:
+            key = f"{abridged(key, 60)} #{len(pairs) + 1}"  # a cut key is numbered, so that it hides no other
+        pairs[key] = item if type(item) is str and len(item) <= _ROOM_PER_ITEM else abridged(item, room // count)
+    return pairs
 
 
 # Where a step runs or comes from: an object, operation, consumer, request, timer, client or program, and its name.
@@ -155,7 +177,7 @@ class Trace:
         self._start = start
         self.number = next(timeline.numbers)
         self.kind, self.name, self.method, job, self.at = start
-        self.args: Sequence[object] = abridged(args) if args else ()
+        self.args: Sequence[object] = _abridged_list(args, _ROOM) if args else ()
         self.seq = job.seq if job else None
         self.seconds: float | None = None  # until it ends
         self.error: str | None = None
