@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import harness
-from figures import Figure, benchmark, command, serving
+from figures import Figure, benchmark, command, serving, serving_example
 from full_app.app import Ride, Shelf, app
 from harness import expect, show, timed
 
@@ -75,17 +75,7 @@ def crowded_backup(bench):
 
 @benchmark
 def rewind(bench):
-    """With the example, after a visit to each of its parts."""
-    example = bench.folder()
-    shutil.copy(harness.HERE.parent.parent / "app.py", example)
-    for folder in ("lib", "db", "views", "public"):
-        shutil.copytree(harness.HERE.parent.parent / folder, example / folder)
-    with harness.melee_server(example) as server:
-        server.start("/board")
-        for path in ("/", "/c/melee", "/poll", "/rides"):
-            with server.connection() as connection:
-                connection.request("GET", path)
-                expect(connection.getresponse().status < 400, f"the example has no {path}")
+    with serving_example(bench) as server:
         with melee.App(classes=[]).connect(data=server.root / ".melee") as connected:
             operator = connected.operator
             ways = {

@@ -85,6 +85,21 @@ def sandbox(bench):
 
 
 @benchmark
+def firing(bench):
+    """600 objects are more than stay loaded."""
+    for objects in (1, bench.scaled(600)):
+        firings = max(1, bench.scaled(3000) // objects)
+        with app.sandbox() as box:
+            counters = [Counter.get(str(n)) for n in range(objects)]
+            for counter in counters:
+                counter.repeat(600)
+            seconds = statistics.median(timed(box.advance, 600 * firings) for _ in range(5))
+            expect({counter.value() for counter in counters} == {5 * firings}, "a firing was missed")
+        title = f"a firing in a sandbox with {objects:,} object{'s' * (objects > 1)}"
+        yield Figure(title, seconds / firings / objects, "s")
+
+
+@benchmark
 def many_timers(bench):
     def cost_of_each(count):
         with app.sandbox() as box:

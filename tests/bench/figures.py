@@ -1,6 +1,7 @@
 """What run.py's benchmarks are made from. A benchmark is a generator of figures, named after its function."""
 
 import contextlib
+import shutil
 import statistics
 import tempfile
 import time
@@ -21,6 +22,15 @@ def benchmark(function):
     return function
 
 
+def benchmark_since(version):
+    """For a benchmark of what that version added. It is left out when an older melee is timed."""
+
+    def numbers(text):
+        return [int(part) for part in text.split(".")[:2]]
+
+    return benchmark if numbers(melee.__version__) >= numbers(version) else lambda function: function
+
+
 class Figure(NamedTuple):
     title: str
     value: float
@@ -33,7 +43,8 @@ class Figure(NamedTuple):
 class Bench:
     """One run's options, and the data that its benchmarks share."""
 
-    def __init__(self, size, seconds, scratch):
+    def __init__(self, size, seconds, scratch, melee):
+        self.melee = melee  # the path of the package or melee.py that is timed
         self.size, self.seconds, self.scratch = size, seconds, scratch
         self._crowds = {}
 
@@ -76,9 +87,26 @@ def median_cost(function, times=9):
 
 
 @contextlib.contextmanager
-def serving(command="dev", **env):
-    with harness.melee_server("full_app", command, env) as server:
+def serving(command="dev", folder="full_app", **env):
+    with harness.melee_server(folder, command, env) as server:
         server.start("/version" if command != "worker" else None)
+        yield server
+
+
+@contextlib.contextmanager
+def serving_example(bench):
+    """The example that came with the melee that is timed, or else ours, after a visit to each of its parts."""
+    homes = [*bench.melee.parents[:2], harness.HERE.parent.parent]
+    home, example = next(each for each in homes if (each / "lib/household.py").exists()), bench.folder()
+    shutil.copy(home / "app.py", example)
+    for folder in ("lib", "db", "views", "public"):
+        shutil.copytree(home / folder, example / folder)
+    with harness.melee_server(example) as server:
+        server.start("/board")
+        for path in ("/", "/c/melee", "/poll", "/rides"):
+            with server.connection() as connection:
+                connection.request("GET", path)
+                expect(connection.getresponse().status < 400, f"the example has no {path}")
         yield server
 
 

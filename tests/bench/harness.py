@@ -23,6 +23,23 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 MELEE = [sys.executable, "-c", "import sys, melee; sys.exit(melee._main())"]  # what the installed command runs
+BROWSER = {
+    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0 Safari/537.36",
+    "Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,*/*;q=0.8",
+    "Accept-Encoding": "gzip, deflate, br, zstd",
+    "Accept-Language": "en-GB,en;q=0.9",
+    "Cache-Control": "max-age=0",
+    "Referer": "http://127.0.0.1/",
+    "Sec-Ch-Ua": '"Chromium";v="140", "Not=A?Brand";v="24"',
+    "Sec-Ch-Ua-Mobile": "?0",
+    "Sec-Ch-Ua-Platform": '"Linux"',
+    "Sec-Fetch-Dest": "document",
+    "Sec-Fetch-Mode": "navigate",
+    "Sec-Fetch-Site": "same-origin",
+    "Sec-Fetch-User": "?1",
+    "Upgrade-Insecure-Requests": "1",
+    "Cookie": "; ".join(f"cookie{n}={'0123456789abcdef' * 4}" for n in range(12)),
+}
 
 
 class Wrong(Exception):
@@ -55,19 +72,33 @@ def add_melee_option(parser):
     parser.add_argument("--melee", type=Path, default=default, metavar="PATH", help="the package or melee.py to time")
 
 
+def add_peers_option(parser):
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "melee-peers")
+    parser.add_argument(
+        "--peers", type=Path, default=default, metavar="DIR", help="for installs (default: %(default)s)"
+    )
+
+
 @contextlib.contextmanager
-def prepared(melee):
-    """Makes a compiled copy of melee the one that is imported, here and in children, so edits cannot skew a run."""
-    expect(shutil.which("wrk"), "wrk is not on PATH. On Debian: apt-get install wrk")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+def installed(melee):
+    """Gives a folder for PYTHONPATH with a compiled copy of a package or melee.py, so edits cannot skew a run."""
     with tempfile.TemporaryDirectory(prefix="melee-bench-") as folder:
         if Path(melee).is_dir():
             shutil.copytree(melee, Path(folder, "melee"), ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(melee, Path(folder, "melee.py"))
         expect(compileall.compile_dir(folder, quiet=1), f"{melee} does not compile")
+        yield folder
+
+
+@contextlib.contextmanager
+def prepared(melee):
+    """Makes a copy of melee the one that is imported, here and in children."""
+    expect(shutil.which("wrk"), "wrk is not on PATH. On Debian: apt-get install wrk")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+    with installed(melee) as folder:
         sys.path.insert(0, folder)
         os.environ["PYTHONPATH"] = folder
         os.environ.pop("MELEE_DATA", None)
@@ -153,8 +184,8 @@ class Server:
         return text
 
     def call(self, cls, method, id, *args, connection=None):
-        """Calls a method through full_app's route for that."""
-        body = json.dumps(args).encode() if args else None
+        """Calls a method through the app's route for that. A dataclass is sent as a dict."""
+        body = json.dumps(args, default=vars).encode() if args else None
         return json.loads(self.ask("POST", f"/call/{cls}/{method}/{id}", body, connection=connection))[0]
 
     def ask_all(self, method, paths):
@@ -168,11 +199,11 @@ class Server:
         with contextlib.suppress(OSError, http.client.HTTPException, Wrong):
             return self.ask("GET", path)
 
-    def load(self, method, path, *, seconds, connections=32, ids=0, first=0, headers=None):
+    def load(self, method, path, *, seconds, connections=32, ids=0, first=0, headers=None, body=""):
         """Runs wrk. With `ids`, the path ends in each of that many numbers in turn, from `first`."""
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", HERE / "load.lua"]
         command += [f"-H{name}: {value}" for name, value in (headers or {}).items()]
-        command += [f"http://127.0.0.1:{self.port}{path}", "--", method, str(ids), str(first)]
+        command += [f"http://127.0.0.1:{self.port}{path}", "--", method, str(ids), str(first), body]
         summary = json.loads(output(*command).splitlines()[-1])
         expect(summary["requests"] and not summary["refused"] and not summary["broken"], f"{path}: {summary}")
         return Load(summary["requests"], summary["requests"] / summary["seconds"], summary["p99"])
@@ -198,12 +229,14 @@ def output(*command, **options):
 
 
 def show(value, unit):
-    """A figure as text. Its unit is "/s", "s", "B", "x" or "%"."""
+    """A figure as text. Its unit is "/s", "s", "B", "x", "%" or "lines"."""
     if unit == "/s":
         return f"{value:,.0f}/s" if value >= 100 else f"{value:.3g}/s"
     if unit == "s":
         scale, name = (1, "s") if value >= 0.9995 else (1e3, "ms") if abs(value) >= 0.9995e-3 else (1e6, "µs")
         return f"{value * scale:.3g} {name}"
+    if unit == "lines":
+        return f"{value:,.0f} lines"
     if unit == "B":
         return f"{value / 1e6:,.0f} MB"
     return f"{value:.1f}%" if unit == "%" else f"{value:,.0f}x" if value >= 100 else f"{value:.3g}x"

@@ -31,7 +31,7 @@ def inspector_objects(bench):
         ("the last page", f"?objects={LAST}", f"Counter/{last}<"),
         ("the last page of a class", f"?class=Counter&objects={LAST}", f"Counter/{last}<"),
         ("a search that finds one", "?q=c0", "Counter/c0<"),
-        ("a search that finds none", "?q=nobody", "No objects match"),
+        ("a search that finds none", "?q=nobody", "No objects"),
         ("a search that finds all", "?q=counter", "Counter/c0<"),
         ("the last page of that search", f"?q=counter&objects={LAST}", f"Counter/{last}<"),
         ("a search beyond ASCII that finds half", "?q=%C3%89", "Counter/é1<"),

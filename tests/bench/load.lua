@@ -1,10 +1,10 @@
--- For wrk. Arguments: the method, how many ids to go round, and the first of them.
+-- For wrk. Arguments: the method, how many ids to go round, the first of them, and a POST's body.
 -- With any ids, each request's path ends in the next one. The summary is a line of JSON.
 
 function init(args)
   wrk.method = args[1]
   local count, first, sent = tonumber(args[2]), tonumber(args[3]), 0
-  if wrk.method == "POST" then wrk.body = "" end -- which gives it a Content-Length
+  if wrk.method == "POST" then wrk.body = args[4] end -- even an empty body gives it a Content-Length
   if count > 0 then
     local before, after = wrk.format(nil, wrk.path .. "\0"):match("^(.-)%z(.*)$")
     request = function()

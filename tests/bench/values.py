@@ -6,14 +6,14 @@ Each benchmark imports its app itself, so that the other modules can still time 
 import statistics
 from functools import partial
 
-from figures import Figure, benchmark
+from figures import Figure, benchmark_since
 from harness import expect, melee_server, show, timed
 from web import compared_rates
 
 METHODS = (("reads", "value"), ("durable writes", "add"))
 
 
-@benchmark
+@benchmark_since("0.4")
 def fields(bench):
     from values_app.app import FieldCounter, KeyCounter, app
 
@@ -26,7 +26,7 @@ def fields(bench):
             yield Figure(f"{title} of a stored field through a handle, one thread", 1 / field, "/s", beside=beside)
 
 
-@benchmark
+@benchmark_since("0.4")
 def fields_http(bench):
     classes = ("FieldCounter", "KeyCounter")
     with melee_server("values_app") as server:
@@ -42,7 +42,7 @@ def fields_http(bench):
             yield Figure(f"{title} of a stored field over HTTP, 32 at once", field, "/s", beside=beside)
 
 
-@benchmark
+@benchmark_since("0.4")
 def typed(bench):
     from values_app.app import Line, Till, app
 
@@ -58,7 +58,7 @@ def typed(bench):
             yield Figure(f"calls that {title} a small dataclass", converted, "s", beside=beside)
 
 
-@benchmark
+@benchmark_since("0.4")
 def untouched(bench):
     from values_app.app import FieldCounter, TypedCart, app
 
@@ -74,7 +74,7 @@ def untouched(bench):
             yield Figure(title, large / none, "x", beside=show(1 / large, "/s"))
 
 
-@benchmark
+@benchmark_since("0.4")
 def appending(bench):
     from values_app.app import KeyCart, PlainCart, TypedCart, app
 
@@ -93,7 +93,7 @@ def appending(bench):
         yield Figure(f"appending to a stored field of {count:,} {items}", cost, "s", beside=beside)
 
 
-@benchmark
+@benchmark_since("0.4")
 def cancelling(bench):
     from values_app.app import Starter, app
 

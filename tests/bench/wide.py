@@ -8,69 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from bare import Bare
+from entrances import can_take, entrances
 from figures import Figure, benchmark, command, median_cost, serving
 from full_app.app import Counter, Shelf, app
-from harness import expect, show, timed
-
-BROWSER = {
-    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0 Safari/537.36",
-    "Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,*/*;q=0.8",
-    "Accept-Encoding": "gzip, deflate, br, zstd",
-    "Accept-Language": "en-GB,en;q=0.9",
-    "Cache-Control": "max-age=0",
-    "Referer": "http://127.0.0.1/",
-    "Sec-Ch-Ua": '"Chromium";v="140", "Not=A?Brand";v="24"',
-    "Sec-Ch-Ua-Mobile": "?0",
-    "Sec-Ch-Ua-Platform": '"Linux"',
-    "Sec-Fetch-Dest": "document",
-    "Sec-Fetch-Mode": "navigate",
-    "Sec-Fetch-Site": "same-origin",
-    "Sec-Fetch-User": "?1",
-    "Upgrade-Insecure-Requests": "1",
-    "Cookie": "; ".join(f"cookie{n}={'0123456789abcdef' * 4}" for n in range(12)),
-}
-LONGEST_ARGUMENT = 100_000  # Linux refuses a command with one of over 128 KiB
+from harness import BROWSER, expect, show, timed
 
 
 def records(size):
     """A list of small dicts that is about that many bytes as JSON."""
     return [{"id": n, "title": f"Item {n:06}", "done": False} for n in range(size // 48)]
-
-
-@contextlib.contextmanager
-def through_handles(opened):
-    with opened:
-        yield lambda cls, method, *args: getattr(cls.get("one"), method)(*args)
-
-
-@contextlib.contextmanager
-def through_connection():
-    with serving("worker") as worker, through_handles(app.connect(data=worker.root / ".melee")) as call:
-        yield call
-
-
-@contextlib.contextmanager
-def through_http():
-    with serving() as server, server.connection() as connection:
-        yield lambda cls, method, *args: server.call(cls.__name__, method, "one", *args, connection=connection)
-
-
-@contextlib.contextmanager
-def through_client():
-    with app.sandbox() as box:
-        yield lambda cls, method, *args: box.client.post(f"/call/{cls.__name__}/{method}/one", json=args).json()[0]
-
-
-@contextlib.contextmanager
-def through_commands():
-    def call(cls, method, *args):
-        words = [json.dumps(arg) for arg in args]
-        if sum(map(len, words)) > LONGEST_ARGUMENT:
-            return server.call(cls.__name__, method, "one", *args)
-        return json.loads(command(server, "call", "--json", cls.__name__, "one", method, *words))
-
-    with serving() as server:
-        yield call
 
 
 @benchmark
@@ -88,19 +34,11 @@ def ways(bench):
         (f"insert {rows:,} rows", Shelf, "fill", [(rows,)]),
         (f"read {rows:,} rows", Shelf, "items", [()]),
     ]
-    entrances = {
-        "handle": lambda: through_handles(app.open(data=bench.folder())),
-        "connected": through_connection,
-        "HTTP": through_http,
-        "command": through_commands,
-        "sandbox": lambda: through_handles(app.sandbox()),
-        "sandbox's client": through_client,
-    }
-    for way, entrance in entrances.items():
+    for way, entrance in entrances(bench, app, "full_app").items():
         with entrance() as call, contextlib.closing(Bare(bench.folder())) as bare:
             for title, cls, method, arguments in work:
                 sides = partial(call, cls, method), getattr(bare, method)
-                if not (way == "command" and len(json.dumps(arguments[0])) > LONGEST_ARGUMENT):
+                if can_take(way, arguments[0]):
                     ours, floor = bench.costs(*(in_turn(side, arguments) for side in sides))
                     yield Figure(f"{way}: {title}", ours, "s", beside=f"{show(ours / floor, 'x')} bare apsw")
                 answers = [side(*arguments[0]) for side in sides]

@@ -13,8 +13,8 @@ class Counter(Durable):
     def value(self):
         return self.storage.get("n", 0)
 
-    def add(self):
-        return self.storage.put("n", self.value() + 1)
+    def add(self, amount=1):
+        return self.storage.put("n", self.value() + amount)
 
     def arm(self, at):
         self.timer(at=at)
@@ -51,6 +51,11 @@ def read(request):
 @app.post("/write/:id")
 def write(request):
     return str(Counter.get(request.params["id"]).add())
+
+
+@app.post("/add/:id")
+def add(request):
+    return str(Counter.get(request.params["id"]).add(request.json()["amount"]))
 
 
 @app.post("/arm/:id/:at")

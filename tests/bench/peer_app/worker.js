@@ -19,8 +19,8 @@ export class Counter {
     return this.storage.kv.get("n") ?? 0;
   }
 
-  add() {
-    const value = this.value() + 1;
+  add(amount = 1) {
+    const value = this.value() + amount;
     this.storage.kv.put("n", value);
     return value;
   }
@@ -28,6 +28,7 @@ export class Counter {
   async fetch(request) {
     const [, , , action, , at] = request.url.split("/");
     if (action === "write") return html(this.add());
+    if (action === "add") return html(this.add((await request.json()).amount));
     if (action === "arm") await this.storage.setAlarm(Number(at) * 1000);
     return html(this.value());
   }
@@ -84,6 +85,7 @@ export default {
     switch (action) {
       case "read":
       case "write":
+      case "add":
       case "arm":
         return env.COUNTER.getByName(id).fetch(request);
       case "page":
