@@ -465,3 +465,22 @@ def test_a_new_server_repeats_an_operation_under_its_key_or_reports_it_unknown(p
     first, second = (attempt.rpartition(":") for attempt in attempts(project, "fetch"))
     assert (first[0], first[2], second[2]) == (second[0], "1", "2")
     assert len(attempts(project, "email")) == 1
+
+
+def test_a_then_that_raises_reject_is_rolled_back_with_a_warning_that_says_so(caplog):
+    class Picky(Durable):
+        def start(self):
+            self.outbox.start("k", fetch, 1, then=self._done)
+
+        def result(self):
+            return self.storage.get("result")
+
+        def _done(self, result, value):
+            self.storage.put("result", result)
+            raise melee.Reject("too small")
+
+    with App(classes=[Picky]).sandbox() as box:
+        Picky.get("a").start()
+        box.settle()
+        assert Picky.get("a").result() is None
+    assert "Picky/a -> _done raised Reject (too small). It was rolled back" in caplog.text

@@ -324,3 +324,16 @@ def test_without_time_machine_only_a_class_that_reads_pythons_clock_keeps_the_cl
     assert server.get("/").status == 500
     assert project.ask(server, "rewind").status == 200
     wait_for(lambda: server.get("/").status == 404)
+
+
+def test_the_terminal_lists_the_first_firings_of_a_long_advance_and_counts_the_rest(dev):
+    dev.call("tick", 60)
+    fired = dev.advance("1d")["firings"]
+    dev.server.wait_for_output("The clock says")
+    output = dev.server.output
+    counted = re.findall(r"More timers fired, until .*: ([\d,]+) of Diary\.\w+\.$", output, re.MULTILINE)
+    assert output.count("timer Diary/a -> ") == 30
+    assert 30 + sum(int(count.replace(",", "")) for count in counted) == fired >= 1440
+
+    dev.advance("2m")
+    dev.server.wait_for_output("timer Diary/a -> ", 32)

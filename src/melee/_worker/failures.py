@@ -80,7 +80,12 @@ class DownstreamOutage(Outage):
 
 def warn_unheard(job: Message, reply: StoredReply) -> None:
     """Says that a message came to nothing, when it has no `then` to hear that."""
-    if not job.wants_reply:
+    if job.wants_reply:
+        return
+    if job.signed_by is None and "reason" in reply:  # it is itself a `then` or a `failed`
+        what = f"{job.object} -> {job.method} raised Reject ({str(reply['reason'])[:200]})"
+        logger.warning("%s. It was rolled back, and the outcome that it was given is dropped.", printable(what))
+    else:
         outcome = f"was rejected ({str(reply['reason'])[:200]})" if "reason" in reply else "found no such object"
         what = f"The message {job.method} from {job.sender or job.object} to {job.object} {outcome}"
         logger.warning("%s, and has no then= to hear of it.", printable(what))
