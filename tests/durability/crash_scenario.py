@@ -121,6 +121,10 @@ class Account(Lined, Durable):
     def remind(self, to, line, after):
         self.outbox.send(Account.get(to).write, line, after=after, key="reminder")
 
+    def chant(self, to, times):
+        for _ in range(times):
+            self.outbox.send(Account.get(to).write, "chanted")
+
     def shop(self, how):
         operation = {"quote": quote, "charge": charge, "phone": phone, "stream": stream, "stall": stall}[how]
         self.outbox.start(how, operation, how, then=self.shopped, failed=self.gave_up)
@@ -280,6 +284,7 @@ FIRST_VERSION = [
     action(lambda *_: bob.arm(2), ["bob rang", "bob rang"], wait=15),
     ENROL := action(lambda *_: cy.enrol(), ["Cy Ó/1 opened"], ["members saw that Cy Ó/1 opened"]),
     action(lambda app, url: post(url, "/Book/members/write", "posted"), ["members posted"]),
+    action(lambda *_: ann.chant("bob", 12), ["bob chanted"] * 12, wait=1),  # these deliveries share commits
     action(lambda *_: ann.remind("ann", "too late", DAY), ["ann too late"]),
     action(lambda *_: ann.remind("bob", "reminded", 5), ["-ann too late", "bob reminded"], wait=10),
     action(lambda app, url: post(url, "/Account/ann/shop", "quote"), ["ann finished quote"], starts="quote"),

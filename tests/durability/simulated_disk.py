@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import apsw
+from internals import internals
 from stored_data import sandbox_on
 from support import LONG
 
@@ -214,7 +215,21 @@ class Recorder:
             self._undo.enter_context(mock.patch.object(os, name, self._sync, create=True))
         self._open, self._pwrite = os.open, os.pwrite
         self._undo.enter_context(mock.patch.multiple(os, open=self._recorded_open, pwrite=self._recorded_pwrite))
+        self._undo.enter_context(mock.patch.object(internals.Store, "_commit", self._noting(internals.Store._commit)))
         return self
+
+    def _noting(self, commit):
+        """Notes where a commit that several steps share begins and ends, for `points_in_shared_commits`."""
+
+        def noted(store):
+            is_shared = store.wal.commits - store.wal.written > 1
+            if is_shared:
+                self.note("sharing")
+            commit(store)
+            if is_shared:
+                self.note("shared")
+
+        return noted
 
     def __exit__(self, kind, *_):
         self._undo.close()
@@ -366,6 +381,14 @@ def points_of(events, kind, pattern="*"):
     """The points just after melee itself, and not SQLite, has done that to such a path."""
     chosen = ((point, event) for point, event in enumerate(events, 1) if (event.kind, event.by) == (kind, "melee"))
     return [point for point, event in chosen if Path("/", event.path).match(pattern)]
+
+
+def points_in_shared_commits(events):
+    """The points from just before to just after each commit that several steps share."""
+    spans = zip(points_after(events, "sharing"), points_after(events, "shared"), strict=True)
+    points = [point for start, end in spans for point in range(start, end + 1)]
+    assert points, "no steps shared a commit"
+    return points
 
 
 def some_points(events, count, after=0):

@@ -15,7 +15,16 @@ from unittest import mock
 import pytest
 import trio
 from internals import internals
-from simulated_disk import CRASHES, Recorder, crash_at, notes, points_after, restarted, some_points
+from simulated_disk import (
+    CRASHES,
+    Recorder,
+    crash_at,
+    notes,
+    points_after,
+    points_in_shared_commits,
+    restarted,
+    some_points,
+)
 from support import LONG, wait_for
 
 import melee
@@ -161,6 +170,7 @@ def saying(*messages, room="lobby"):
 WAYS = {  # in which a word comes to a client
     "message": saying("post {}"),
     "crowd": crowd,
+    "steps_that_share_a_commit": saying(*["write {}-quietly"] * 12, "post {}"),
     "call": lambda audience, word: Room.get("lobby").post(word),
     "timer": saying("later {}"),
     "outbox": saying("relay {}", room="attic"),
@@ -223,7 +233,8 @@ def record(tmp_path_factory):
 @pytest.mark.parametrize("crash", CRASHES)
 @pytest.mark.slow
 def test_no_client_has_received_what_is_lost_after(crash, record):
-    points = some_points(record, 6)
+    shared = points_in_shared_commits(record)
+    points = some_points(record, 6) + shared[:: len(shared) // 3 + 1]
     if crash == "lost power":  # it costs most just after something has left
         points += points_after(record, "received")
         assert len(points) >= len(WAYS) * ROUNDS

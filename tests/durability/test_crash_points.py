@@ -25,7 +25,18 @@ from crash_scenario import (
     outcomes,
     post,
 )
-from simulated_disk import CRASHES, Disk, Recorder, crash_at, notes, points_after, points_of, restarted, some_points
+from simulated_disk import (
+    CRASHES,
+    Disk,
+    Recorder,
+    crash_at,
+    notes,
+    points_after,
+    points_in_shared_commits,
+    points_of,
+    restarted,
+    some_points,
+)
 from stored_data import read_files
 from support import LONG, wait_for
 
@@ -163,7 +174,8 @@ def test_the_script_does_all_that_it_says_when_nothing_crashes(apps, record):
 
 @pytest.mark.parametrize("crash", CRASHES)
 def test_nothing_is_lost_or_applied_twice_after(crash, apps, record):
-    points = some_points(record, 30)
+    shared = points_in_shared_commits(record)
+    points = some_points(record, 30) + shared[:: len(shared) // 5 + 1]
     if crash == "a dead process":  # between the steps of removing or moving an object's files
         points += points_of(record, "unlink") + points_of(record, "rename")
     if crash == "lost power with torn writes":  # in the middle of a checkpoint

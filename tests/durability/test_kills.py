@@ -8,11 +8,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import LONG, wait_for
+from support import LONG, wait_for, with_prelude
 
 ROUNDS, CLIENTS = 1000 if LONG else 20, 6
 ACCOUNTS = [f"account-{number}" for number in range(8)]
 OPENING = 1000
+# The server says when it is about to make a commit that several steps share.
+SHARING = "steps share a commit"
+TELLING = with_prelude(
+    "commit = internals.Store._commit; internals.Store._commit = lambda store: "
+    f"(store.wal.commits - store.wal.written > 1 and print({SHARING!r}, flush=True), commit(store))"
+)
 
 APP = f"""
     import melee
@@ -172,16 +178,20 @@ def test_money_is_neither_lost_nor_made_when_the_server_is_killed_under_load(pro
     project.write("app.py", APP)
     for folder in ("migrations", "objects/account"):
         project.write(f"db/{folder}/001_entries.sql", "CREATE TABLE entries (name, amount);")
-    clients, choose, server = Clients(), random.Random(0), project.start("serve")
+    clients, choose, server = Clients(), random.Random(0), project.start("serve", program=TELLING)
+    shared = 0
     for number in range(1, ROUNDS + 1):
         clients.load_and_kill(server, choose.randint(1, 60))
         assert "Traceback" not in server.output and "failed" not in server.output, server.output
+        shared += server.output.count(SHARING)
         project.servers.clear()
-        server = project.start("serve")
+        server = project.start("serve", program=TELLING)
         assert server.get("/troubled").json() == [], "a job was blamed for the kills"
         if number % (50 if LONG else 10) == 0:
             accepted = clients.audit(server)
     assert accepted > ROUNDS
+    assert shared, "no steps shared a commit"
     assert project.json("suspended") == []
     assert project.json("status")["trouble"] == []
     print(f"\n{ROUNDS:,} kills, {accepted:,} transfers accepted, {clients.retried:,} retried after a kill")
+    print(f"{shared:,} commits were shared by several steps")
