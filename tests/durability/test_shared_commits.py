@@ -106,7 +106,7 @@ APP = """
             "nothing": lambda: None,
             "a call that reads": lambda: Cell.get("a").marks(),
             "a call that writes": lambda: Cell.get("other").mark("called"),
-            "a write to app.db": lambda: app.db.run("CREATE TABLE rows (n)"),
+            "a write to app.db": lambda: app.db.run("INSERT INTO rows VALUES (1)"),
         }[request.params["what"]]()
         die()
 """
@@ -115,6 +115,7 @@ APP = """
 @pytest.fixture
 def project(project):
     project.write("app.py", APP)
+    project.write("db/migrations/001_rows.sql", "CREATE TABLE rows (n);")  # making app.db later would itself commit
     return project
 
 
