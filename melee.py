@@ -3739,7 +3739,8 @@ class Transaction:
 
     def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         db = self.db
-        if db.begun or not sql.startswith("SELECT") or ";" in sql:  # a lone SELECT needs no transaction of SQLite's
+        is_lone_select = type(sql) is str and sql.startswith("SELECT") and ";" not in sql
+        if db.begun or not is_lone_select:  # which needs no transaction of SQLite's
             db.begin()
         connection = db.connection
         before = connection.total_changes()
@@ -6631,7 +6632,9 @@ class Store(StoreView):
 
     def _lose_shared(self, error: BaseException) -> None:
         if self.wal.written < self.wal.commits:
-            self.wal.fail(error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted.")
+            cause = error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted."
+            self.wal.fail(cause)
+            logger.error("Steps that shared a commit were undone: %d. %s", self.wal.commits - self.wal.written, cause)
         self._may_share = False  # until the log has grown again
         self.layers.clear_cache()
         self.db.rollback()
@@ -6767,6 +6770,14 @@ class Store(StoreView):
         """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
         if self._frames > 4 * _WAL_FRAMES:
             self._copy_has_ended.wait(1)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wraps reads and the wait for their sync. It raises if a failed commit may have taken back what they saw."""
+        wal = self.wal
+        yield
+        if wal is not self.wal:
+            wal.verify()
 
     def see_all(self, lease: Lease) -> None:
         """Notes that a lease may have read any commit so far."""
@@ -13798,10 +13809,11 @@ class Attempts:
         if not running or not isinstance(store, Store):
             return
         with contextlib.suppress(Outage):  # the commit may be lost, and the store's next user hears of it
-            if gone := store.jobs.missing(running):
-                store.sync()
-                for seq in gone:
-                    self._drop(running[seq])
+            with store.reading():
+                if gone := store.jobs.missing(running):
+                    store.sync()
+            for seq in gone:
+                self._drop(running[seq])
 
     def drop_all(self) -> None:
         """The worker has stopped, so it hears no result and enforces no timeout."""
@@ -14694,15 +14706,19 @@ class LoadedObjects:
     def reading(self) -> Iterator[None]:
         """Wraps a query of the store. Its answer may reflect any commit so far, and so must wait for their sync."""
         self.recover()
-        try:
+        store = self.store
+        if not isinstance(store, Store):
             yield
-        finally:
-            if isinstance(self.store, Store):
+            return
+        with store.reading():
+            try:
+                yield
+            finally:
                 lease = this_thread.lease
                 if lease and lease.is_request:  # a request syncs as it ends
-                    self.store.see_all(lease)
+                    store.see_all(lease)
                 else:
-                    self.store.sync()
+                    store.sync()
 
     def store_calls(self) -> None:
         """Stores the times in `calls`, which are otherwise only in memory."""
@@ -15319,7 +15335,10 @@ class Steps:
 
     def run_stored(self, how: Callable[[LoadedObject, _StepJob], object], obj: LoadedObject, job: _StepJob) -> None:
         """Performs or delivers a stored job, unless that is known to kill the process."""
-        verdict = self.suspects.verdict(job) if job.seq in self.suspects.deaths else None
+        verdict = None
+        if job.seq in self.suspects.deaths:
+            self._store.commit_shared()  # so that another death takes no finished step with it
+            verdict = self.suspects.verdict(job)
         if verdict is None:
             self._store.commit_job(job.seq or 0)
             self.suspects.run(job, how, obj, job)
@@ -15931,11 +15950,12 @@ class Consumers:
             if name in enrol_consumers(cursors, program):
                 return entries
             position = cursors.position(name, topic)
-        for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
-            class_name, _, id = stored.publisher.partition("/")
-            entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
-        if entries:
-            self._store.sync()
+        with self._store.reading():
+            for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
+                class_name, _, id = stored.publisher.partition("/")
+                entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
+            if entries:
+                self._store.sync()
         return entries
 
 

@@ -26,7 +26,7 @@ from typing import Any, NoReturn, cast
 
 import apsw
 
-from .._base import Outage, T, Ts, digest, dumps, system
+from .._base import Outage, T, Ts, digest, dumps, logger, system
 from .._sqlite import Database, ReaderPool, Wal, rows_if_made, storage_error
 from .._turns import Lease
 from .folder import Folder
@@ -229,7 +229,9 @@ class Store(StoreView):
 
     def _lose_shared(self, error: BaseException) -> None:
         if self.wal.written < self.wal.commits:
-            self.wal.fail(error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted.")
+            cause = error.message if isinstance(error, Outage) else f"{self.path}: a commit was interrupted."
+            self.wal.fail(cause)
+            logger.error("Steps that shared a commit were undone: %d. %s", self.wal.commits - self.wal.written, cause)
         self._may_share = False  # until the log has grown again
         self.layers.clear_cache()
         self.db.rollback()
@@ -365,6 +367,14 @@ class Store(StoreView):
         """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
         if self._frames > 4 * _WAL_FRAMES:
             self._copy_has_ended.wait(1)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wraps reads and the wait for their sync. It raises if a failed commit may have taken back what they saw."""
+        wal = self.wal
+        yield
+        if wal is not self.wal:
+            wal.verify()
 
     def see_all(self, lease: Lease) -> None:
         """Notes that a lease may have read any commit so far."""

@@ -188,10 +188,11 @@ class Attempts:
         if not running or not isinstance(store, Store):
             return
         with contextlib.suppress(Outage):  # the commit may be lost, and the store's next user hears of it
-            if gone := store.jobs.missing(running):
-                store.sync()
-                for seq in gone:
-                    self._drop(running[seq])
+            with store.reading():
+                if gone := store.jobs.missing(running):
+                    store.sync()
+            for seq in gone:
+                self._drop(running[seq])
 
     def drop_all(self) -> None:
         """The worker has stopped, so it hears no result and enforces no timeout."""

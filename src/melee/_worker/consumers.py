@@ -137,9 +137,10 @@ class Consumers:
             if name in enrol_consumers(cursors, program):
                 return entries
             position = cursors.position(name, topic)
-        for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
-            class_name, _, id = stored.publisher.partition("/")
-            entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
-        if entries:
-            self._store.sync()
+        with self._store.reading():
+            for stored in self._store.log.unread(topic, position, 1 if self._singly.get(name) else self._batch):
+                class_name, _, id = stored.publisher.partition("/")
+                entries.append((stored.position, Entry(topic, json.loads(stored.value), class_name, id, stored.at)))
+            if entries:
+                self._store.sync()
         return entries

@@ -234,15 +234,19 @@ class LoadedObjects:
     def reading(self) -> Iterator[None]:
         """Wraps a query of the store. Its answer may reflect any commit so far, and so must wait for their sync."""
         self.recover()
-        try:
+        store = self.store
+        if not isinstance(store, Store):
             yield
-        finally:
-            if isinstance(self.store, Store):
+            return
+        with store.reading():
+            try:
+                yield
+            finally:
                 lease = this_thread.lease
                 if lease and lease.is_request:  # a request syncs as it ends
-                    self.store.see_all(lease)
+                    store.see_all(lease)
                 else:
-                    self.store.sync()
+                    store.sync()
 
     def store_calls(self) -> None:
         """Stores the times in `calls`, which are otherwise only in memory."""

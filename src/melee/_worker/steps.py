@@ -124,7 +124,10 @@ class Steps:
 
     def run_stored(self, how: Callable[[LoadedObject, _StepJob], object], obj: LoadedObject, job: _StepJob) -> None:
         """Performs or delivers a stored job, unless that is known to kill the process."""
-        verdict = self.suspects.verdict(job) if job.seq in self.suspects.deaths else None
+        verdict = None
+        if job.seq in self.suspects.deaths:
+            self._store.commit_shared()  # so that another death takes no finished step with it
+            verdict = self.suspects.verdict(job)
         if verdict is None:
             self._store.commit_job(job.seq or 0)
             self.suspects.run(job, how, obj, job)
