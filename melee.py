@@ -391,14 +391,19 @@ class NotFound(Error):
     status = 404
 
 
+class SuspensionOrigin(NamedTuple):
+    """Which suspension an error comes from."""
+
+    name: str  # of the object
+    since: float
+    is_on_load: bool
+
+
 class Suspended(Error):
     """The object is suspended, and waits for an operator."""
 
     status = 409
-    # For the error page, which offers to resume the object. They are set only in the process that hosts it.
-    object_name = ""
-    since = 0.0
-    is_on_load = False
+    _origin: SuspensionOrigin | None = None  # it is known only in the process that hosts the object
 
 
 class Destroyed(Error):
@@ -502,6 +507,15 @@ def blame(error: Error, places: Sequence[Place]) -> None:
 
 def blamed_places(error: BaseException) -> Sequence[Place]:
     return error._places if isinstance(error, Error) else ()  # noqa: SLF001
+
+
+def blame_suspension(error: Suspended, origin: SuspensionOrigin) -> None:
+    """Lets the error page offer to resume the object."""
+    error._origin = origin  # noqa: SLF001
+
+
+def blamed_suspension(error: BaseException) -> SuspensionOrigin | None:
+    return error._origin if isinstance(error, Suspended) else None  # noqa: SLF001
 
 
 def is_ctrl_c(error: BaseException) -> bool:
@@ -15085,9 +15099,8 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
     """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
     trace, _, cause = suspension["cause"].rpartition("\n")
     error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
-    error.object_name = obj.name
-    error.since = suspension["since"]
-    error.is_on_load = suspension["on"]["type"] == "Activation"
+    is_on_load = suspension["on"]["type"] == "Activation"
+    blame_suspension(error, SuspensionOrigin(obj.name, suspension["since"], is_on_load))
     frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
     blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
     return error
@@ -20345,9 +20358,8 @@ def add_developers_script(request: Request, answer: Answer, edition: str) -> Non
 def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
     """The suspension that an error comes from, if it does."""
     _, cause = unfold_error(error)
-    if not isinstance(cause, Suspended) or not cause.object_name:
-        return None
-    return {"name": cause.object_name, "since": cause.since, "is_on_load": cause.is_on_load}
+    origin = blamed_suspension(cause)
+    return origin._asdict() if origin else None
 
 
 def _offered_backup(error: BaseException) -> dict[str, str] | None:

@@ -19,11 +19,14 @@ from .errors import Place as Place
 from .errors import Reject as Reject
 from .errors import RemoteError as RemoteError
 from .errors import Suspended as Suspended
+from .errors import SuspensionOrigin as SuspensionOrigin
 from .errors import UnfitResult as UnfitResult
 from .errors import app_logger as app_logger
 from .errors import as_build_error as as_build_error
 from .errors import blame as blame
+from .errors import blame_suspension as blame_suspension
 from .errors import blamed_places as blamed_places
+from .errors import blamed_suspension as blamed_suspension
 from .errors import class_name_of as class_name_of
 from .errors import earlier_error as earlier_error
 from .errors import explain_error as explain_error

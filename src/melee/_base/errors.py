@@ -45,14 +45,19 @@ class NotFound(Error):
     status = 404
 
 
+class SuspensionOrigin(NamedTuple):
+    """Which suspension an error comes from."""
+
+    name: str  # of the object
+    since: float
+    is_on_load: bool
+
+
 class Suspended(Error):
     """The object is suspended, and waits for an operator."""
 
     status = 409
-    # For the error page, which offers to resume the object. They are set only in the process that hosts it.
-    object_name = ""
-    since = 0.0
-    is_on_load = False
+    _origin: SuspensionOrigin | None = None  # it is known only in the process that hosts the object
 
 
 class Destroyed(Error):
@@ -156,6 +161,15 @@ def blame(error: Error, places: Sequence[Place]) -> None:
 
 def blamed_places(error: BaseException) -> Sequence[Place]:
     return error._places if isinstance(error, Error) else ()  # noqa: SLF001
+
+
+def blame_suspension(error: Suspended, origin: SuspensionOrigin) -> None:
+    """Lets the error page offer to resume the object."""
+    error._origin = origin  # noqa: SLF001
+
+
+def blamed_suspension(error: BaseException) -> SuspensionOrigin | None:
+    return error._origin if isinstance(error, Suspended) else None  # noqa: SLF001
 
 
 def is_ctrl_c(error: BaseException) -> bool:

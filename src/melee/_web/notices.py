@@ -19,8 +19,8 @@ from .._base import (
     BuildError,
     Json,
     Reject,
-    Suspended,
     blamed_places,
+    blamed_suspension,
     earlier_error,
     file_and_line,
     headline_of,
@@ -134,9 +134,8 @@ def add_developers_script(request: Request, answer: Answer, edition: str) -> Non
 def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
     """The suspension that an error comes from, if it does."""
     _, cause = unfold_error(error)
-    if not isinstance(cause, Suspended) or not cause.object_name:
-        return None
-    return {"name": cause.object_name, "since": cause.since, "is_on_load": cause.is_on_load}
+    origin = blamed_suspension(cause)
+    return origin._asdict() if origin else None
 
 
 def _offered_backup(error: BaseException) -> dict[str, str] | None:

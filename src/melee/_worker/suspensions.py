@@ -9,7 +9,7 @@ import json
 import re
 from typing import Literal, TypeAlias, TypedDict
 
-from .._base import Suspended, blame, dumps, explain_error, log_failure, system
+from .._base import Suspended, SuspensionOrigin, blame, blame_suspension, dumps, explain_error, log_failure, system
 from .._objects import is_users_file
 from .._storage import AT_ONCE, Job, Message, Operation, Timer
 from .loaded import Commit, LoadedObjects
@@ -91,9 +91,8 @@ def suspended_error(obj: LoadedObject, suspension: Suspension) -> Suspended:
     """What the caller of a suspended object gets. It points at the users' lines in the stored traceback."""
     trace, _, cause = suspension["cause"].rpartition("\n")
     error = Suspended(f"{obj.name} is suspended ({cause}). See `{_command_for('inspect', obj)}`.")
-    error.object_name = obj.name
-    error.since = suspension["since"]
-    error.is_on_load = suspension["on"]["type"] == "Activation"
+    is_on_load = suspension["on"]["type"] == "Activation"
+    blame_suspension(error, SuspensionOrigin(obj.name, suspension["since"], is_on_load))
     frames = re.findall(r'^  File "(.+)", line (\d+)', trace, re.MULTILINE)[-5:]
     blame(error, [(path, int(line), "") for path, line in reversed(frames) if is_users_file(path)])
     return error
