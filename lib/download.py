@@ -20,7 +20,8 @@ MAX_BYTES = 5_000_000
 def download(url: str) -> bytes:
     deadline = time.monotonic() + SECONDS
     try:
-        if url.lower().startswith("webcal:"):  # this may stand for https, or for http
+        # A webcal address may stand for https or for http, but http would show its login to anyone on the way.
+        if url.lower().startswith("webcal:") and "@" not in urlsplit(url).netloc:
             try:
                 return get(url, deadline)
             except ssl.SSLCertVerificationError:

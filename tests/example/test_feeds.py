@@ -327,3 +327,9 @@ def test_a_login_follows_a_redirect_only_to_the_same_server(follow, feed, locati
     feed.status, feed.headers = 302, {"Location": location.format(port=feed.server_port)}
     assert "Sports" in follow(feed.url.replace("://", "://ann:a@"))
     assert feed.logins["/moved"] == login
+
+
+@pytest.mark.parametrize("start", ["webcal://ann:a@", "WEBCAL://ann@", "webcal://:a@"])
+def test_a_webcal_address_with_a_login_never_falls_back_to_plain_http(follow, feed, start):
+    assert "Family No secure connection" in follow(feed.url.replace("http://", start))
+    assert feed.logins == {}
