@@ -40,6 +40,25 @@ class Till(Durable):
     def page(self, params):
         return Shop.get(params["id"]).page()
 
+    def order(self):
+        self.outbox.send(Depot.get("a").ship)
+
+    def announce(self):
+        self.outbox.publish("sales", 1)
+
+class Depot(Durable):
+    def setup(self):
+        undefined_amount
+
+    def ship(self):
+        pass
+
+@app.consumer("sales")
+def takings(entry):
+    undefined_count
+
+app.post("/order")(lambda request: Till.get("a").order())
+app.post("/announce")(lambda request: Till.get("a").announce())
 app.get("/shop")(lambda request: render("page", **Shop.get(request.params["id"]).page()))
 app.get("/till", to=Till.page, id="a", create=True, view="page")
 app.get("/live/:id", to=Shop.page, create=True, view="page", live=True)
@@ -139,6 +158,38 @@ def test_an_open_page_tells_of_a_failing_timer_until_that_is_hidden_or_mended(pr
     project.write("app.py", MENDED)
     see(page, "Stock: 7")
     page.get_by_role("status").wait_for(state="detached")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "title", "cause"),
+    [
+        ("/order", "Depot/a is failing", "in setup: NameError: name 'undefined_amount'"),
+        ("/announce", "The consumer takings is failing", "in takings: NameError: name 'undefined_count'"),
+    ],
+    ids=["a stuck message", "a failing consumer"],
+)
+def test_an_open_page_tells_of_other_work_that_fails_until_that_is_mended(project, page, path, title, cause):
+    server = project.start("dev")
+    page.goto(f"{server.url}/live/a")
+    server.post(path)
+    see(page, title, "[role=status]")
+    assert cause in page.get_by_role("status").inner_text()
+    save(project, page, "app.py", MENDED)
+    project.ask(server, "advance", when="1m")
+    page.wait_for_event("response", lambda reply: "/_melee/trouble" in reply.url and not reply.json()["troubles"])
+    page.get_by_role("status").wait_for(state="detached")
+
+
+@pytest.mark.slow
+@pytest.mark.posix("Windows deletes no file that is open")
+def test_an_open_page_tells_of_a_lost_app_db_beside_its_other_troubles(project, page):
+    server = project.start("dev")
+    page.goto(f"{server.url}/live/a")
+    server.post("/deliver", data={"id": "b"})
+    (project.data / "app.sqlite").unlink()
+    see(page, "app.db cannot be read", "[role=status]")
+    assert "Shop/b is suspended" in page.get_by_role("status").inner_text()
 
 
 @pytest.mark.slow

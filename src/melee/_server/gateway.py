@@ -11,7 +11,7 @@ from typing import Literal
 
 from .._base import MAX_VALUE, BadInput, BuildError, Fault, Json, hmac, ipaddress
 from .._inspector import Inspector
-from .._operator import CALLS, Operator
+from .._operator import CALLS, DataBrowser, Operator
 from .._web import (
     Answer,
     Edition,
@@ -147,7 +147,7 @@ class Gateway:
         if name == "version":
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
         if name == "trouble":
-            return answer_about_trouble(request, self._operator, self.fault, self.drafts)
+            return answer_about_trouble(request, self._operator, DataBrowser(self.worker), self.fault, self.drafts)
         try:
             return self._inspector.respond(request, self.fault)
         except BadInput as bad:
