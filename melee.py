@@ -19029,15 +19029,14 @@ class Exchange:
 # ==== src/melee/_web/live_pages.py ====================================================================================
 # The scripts that keep the elements marked data-live current.
 #
-# Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft stays with the nearest
-# element around it that has an id. In a row with no id, it stays only while that row is unchanged.
+# Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft stays with the row
+# that has its id. In a row with no id, it stays only while that row is unchanged. rows.js has the rule.
 
 ROWS_SCRIPT = """\
-// Gives each field its keys, by which its draft is found again after an update or a reload.
+// Finds a field again after an update or a reload, so that its draft stays with it.
 //
-// A field belongs to the nearest element around it that has an id. If it is in a row that has no id, its keys also
-// hold all that the row shows and submits, so any change to that row drops the draft. Keys match exactly or not at
-// all: no draft goes to a row for being similar.
+// A field belongs to the nearest element around it that has an id, its owner. Any row between the two has no id, and
+// so must be unchanged. Nothing is matched for being similar.
 
 // A form's fields hide its own properties, so these are reached through the prototypes.
 const attribute = (node, name) => node.nodeType == 1 && Element.prototype.getAttribute.call(node, name) || "";
@@ -19057,8 +19056,9 @@ function fixedValue(node) {
 }
 
 // Fields of one kind may be the same field of different rows. A number or a lone letter may be a row's position.
+const wordsOf = node => [attribute(controlOf(node), "name"), fixedValue(node)];
 function kindOf(node) {
-  const words = [attribute(controlOf(node), "name"), fixedValue(node)].map(text => text.replace(/\\d+|^.$/g, "#"));
+  const words = wordsOf(node).map(text => text.replace(/\\d+|^.$/g, "#"));
   return JSON.stringify([node.nodeName, attribute(node, "type"), ...words]);
 }
 
@@ -19093,64 +19093,61 @@ function rowTexts(parent, rows) {
   return texts.map((text, at) => [shared, text, twins.get(text).indexOf(rows[at]), twins.get(text).length].join());
 }
 
-// For fields of one kind and one owner, gives the elements that lead down to each: its text, and whether it is a row.
-function pathsTo(fields, owner) {
-  const holders = new Set(), paths = new Map();
+// Pairs each field with its place: a key, the texts of all the elements that lead down to it, and those of the rows.
+function pathsTo(fields, owner, loneRow, keyOf) {
+  const holders = new Set();
   for (const field of fields) for (let node = field; node != owner; node = parentOf(node)) holders.add(node);
-  (function descend(node, path) {
-    paths.set(node, path);
-    const rows = childrenOf(node).filter(child => holders.has(child));
-    rowTexts(node, rows).forEach((text, at) => {
-      const isRow = rows.length > 1 || /^(LI|TR|DD)$/.test(rows[at].nodeName);
-      descend(rows[at], [...path, {text: `${path.length} ${text}`, isRow}]);
+  const paths = new Map([[owner, {all: [], rows: []}]]);
+  for (const [node, {all, rows}] of paths) {  // which goes on to those that it adds
+    const children = childrenOf(node).filter(child => holders.has(child));
+    rowTexts(node, children).map(text => `${all.length} ${text}`).forEach((text, at) => {
+      const isRow = children.length > 1 || /^(LI|TR|DD)$/.test(children[at].nodeName) || loneRow.includes(children[at]);
+      paths.set(children[at], {all: [...all, text], rows: isRow ? [...rows, text] : rows});
     });
-  })(owner, []);
-  return paths;
-}
-
-// Where a field's entry would be sent. Its owner may be a whole list, whose only row another can replace.
-function addressOf(field, owner, ownerOf) {
-  const id = attribute(owner, "id"), control = controlOf(field);
-  if (/^(LI|TR)$/.test(owner.nodeName)) return [];  // these are never a list
-  const form = control.form ?? control;
-  const namesRow = node => !id || /(^|[^a-z])(id|pk|key|slug)$|Id$/.test(node.name);
-  const hidden = within(form).filter(node => isHidden(node) && ownerOf(node) == owner && namesRow(node));
-  // In a row that is numbered by its id, a number in the field's name or value may be the row's position.
-  const own = /\\d/.test(id) ? [] : [attribute(control, "name"), fixedValue(field)];
-  return [attribute(form, "action"), ...own, ...hidden.map(fixedValue)].filter(Boolean);
-}
-
-// A field with no id and no row around it is that of a plain form, unless it has no form or is numbered like a row.
-function textBeside(field) {
-  const control = controlOf(field), isNumbered = /\\d/.test(attribute(control, "name") + fixedValue(field));
-  return isField(field) && (isNumbered || !(control.form || control.id)) ? contentOf([parentOf(field)]) : "";
-}
-
-// Gives the keys of each of a page's elements that is of one of these kinds. The first is its key now. The others are
-// those that it would have if an element around it, which may be a list's only row, had other rows beside it.
-function keysIn(body, kinds) {
-  const keys = new Map(), nodes = kinds.length ? within(body).filter(node => node.nodeType == 1) : [];
-  const ownerOf = ownerFinder(body, nodes), byKind = Map.groupBy(nodes, kindOf);
-  for (const kind of new Set(kinds)) {
-    for (const [owner, fields] of Map.groupBy(byKind.get(kind) ?? [], ownerOf)) {
-      const id = attribute(owner, "id"), paths = pathsTo(fields, owner);
-      for (const field of fields) {
-        const path = paths.get(field), address = addressOf(field, owner, ownerOf);
-        keys.set(field, [null, ...path.filter(step => !step.isRow)].map(supposed => {
-          const rows = path.filter(step => step.isRow || step == supposed).map(step => step.text);
-          return JSON.stringify([kind, id, address, id || rows.length ? rows : textBeside(field)]);
-        }));
-      }
-    }
   }
-  return keys;
+  return fields.map(field => [field, {key: JSON.stringify([kindOf(field), keyOf(field)]), ...paths.get(field)}]);
 }
 
-// Gives what finds a page's element by the keys that it had before.
+// Where a field's entry would be sent. An id with a digit is most likely a row's, whose other values may change.
+function addressOf(field, owner, ownerOf) {
+  const form = controlOf(field).form ?? field, isNumbered = /\\d/.test(attribute(owner, "id"));
+  const counts = node => !isNumbered || /(^|[^a-z])(id|pk|key|slug)$|Id$/.test(node.name);
+  const hidden = within(form).filter(node => isHidden(node) && ownerOf(node) == owner && counts(node));
+  return [attribute(form, "action"), ...isNumbered ? [] : wordsOf(field), ...hidden.map(fixedValue)].filter(Boolean);
+}
+
+// A list of one row looks like a plain form. So a lone field that is numbered, or has no form and no lasting id, is
+// taken for such a row, along with what stands beside it. This gives the elements of that row.
+function loneRowOf(field) {
+  const control = controlOf(field), isPlain = control.form || /^\\D+$/.test(control.id);
+  if (!("form" in control) || isPlain && !/\\d/.test(wordsOf(field))) return [];
+  return field == control ? [field, parentOf(field)] : [field];
+}
+
+// Gives the places of the fields that have one kind and one owner.
+function placesUnder(owner, fields, ownerOf) {
+  const id = attribute(owner, "id");
+  if (/^(LI|TR)$/.test(owner.nodeName)) {  // this is surely one row, so in it a field's name is enough
+    const nameOf = (field, at) => fields.length > 1 && JSON.stringify([wordsOf(field), field.nodeName == "A" && at]);
+    return [...Map.groupBy(fields, nameOf)].flatMap(([name, twins]) => pathsTo(twins, owner, [], () => [id, name]));
+  }
+  const loneRow = fields.length == 1 && !/\\d/.test(id) ? loneRowOf(fields[0]) : [];
+  return pathsTo(fields, owner, loneRow, field => [id, addressOf(field, owner, ownerOf)]);
+}
+
+// Gives the place of each of a page's elements that is of one of these kinds.
+function placesIn(body, kinds) {
+  const nodes = kinds.length ? within(body).filter(node => node.nodeType == 1) : [];
+  const ownerOf = ownerFinder(body, nodes), byKind = Map.groupBy(nodes, kindOf);
+  const groups = [...new Set(kinds)].flatMap(kind => [...Map.groupBy(byKind.get(kind) ?? [], ownerOf)]);
+  return new Map(groups.flatMap(([owner, fields]) => placesUnder(owner, fields, ownerOf)));
+}
+
+// Gives what finds a page's element by the place that it had before. What is a row in either page must be in both.
 function finderIn(body, kinds) {
-  const all = [...keysIn(body, kinds)], byFirst = new Map(all.map(([node, keys]) => [keys[0], node]));
-  const byAny = new Map(all.flatMap(([node, keys]) => keys.map(key => [key, node])));
-  return keys => byAny.get(keys[0]) ?? keys.map(key => byFirst.get(key)).find(Boolean);
+  const byKey = Map.groupBy(placesIn(body, kinds), ([, place]) => place.key);
+  const fits = (one, other) => one.rows.every(text => other.all.includes(text));
+  return old => byKey.get(old?.key)?.find(([, place]) => fits(old, place) && fits(place, old))?.[0];
 }
 
 // The property that holds what a visitor has entered in a node.
@@ -19202,8 +19199,8 @@ function reset(node) {
 // Gives each node in `olds` that the visitor has touched, with its new version in `page` if it has one.
 function findTwins(olds, page) {
   const touched = olds.flatMap(within).filter(node => node.nodeType == 1 && node != document.body && isTouched(node));
-  const kinds = touched.map(kindOf), keys = keysIn(document.body, kinds), find = finderIn(page.body, kinds);
-  return new Map(touched.map(node => [node, find(keys.get(node))]));
+  const kinds = touched.map(kindOf), places = placesIn(document.body, kinds), find = finderIn(page.body, kinds);
+  return new Map(touched.map(node => [node, find(places.get(node))]));
 }
 
 // Ties touched nodes, and those around them, to their new versions, so that `morph` keeps them. That leaves out any
@@ -20128,7 +20125,7 @@ _NOTICE_PAGE = """\
 {% endblock %}
 """
 _FOLLOWING_SCRIPT = """\
-// What is typed outlasts a reload, under the keys that it has on a live page.
+// What is typed outlasts a reload, by the same rule as on a live page.
 const draftKey = `melee draft ${location.pathname}${location.search}`;
 // Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
 const touched = new WeakSet();
@@ -20140,16 +20137,16 @@ function saveDraft() {
   const fields = [...document.querySelectorAll("textarea, option, input")]
     .filter(field => !/^(password|file|hidden)$/.test(field.type));
   const edited = fields.filter(isDraft), focused = fields.find(field => field == document.activeElement);
-  const kinds = [...edited, ...focused ? [focused] : []].map(kindOf), keys = keysIn(document.body, kinds);
-  const edits = edited.map(field => [keys.get(field), field[stateOf(field)]]);
-  sessionStorage.setItem(draftKey, JSON.stringify({kinds, edits, focus: keys.get(focused)}));
+  const kinds = [...edited, ...focused ? [focused] : []].map(kindOf), places = placesIn(document.body, kinds);
+  const edits = edited.map(field => [places.get(field), field[stateOf(field)]]);
+  sessionStorage.setItem(draftKey, JSON.stringify({kinds, edits, focus: places.get(focused)}));
 }
 function restoreDraft() {
-  const {kinds = [], edits = [], focus = []} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {};
+  const {kinds = [], edits = [], focus} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {};
   const find = finderIn(document.body, kinds);
   sessionStorage.removeItem(draftKey);
-  for (const [keys, state] of edits) {
-    const field = find(keys);
+  for (const [place, state] of edits) {
+    const field = find(place);
     if (!field) continue;
     field[stateOf(field)] = state;
     touched.add(controlOf(field));

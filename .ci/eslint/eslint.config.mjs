@@ -2,7 +2,7 @@ import js from "@eslint/js";
 import globals from "globals";
 
 const given = names => Object.fromEntries(names.split(" ").map(name => [name, "readonly"]));
-const fromRows = "attribute childrenOf controlOf differs finderIn isBox isField keysIn kindOf parentOf stateOf within";
+const fromRows = "attribute childrenOf controlOf differs finderIn isBox isField kindOf parentOf placesIn stateOf within";
 
 export default [
   js.configs.recommended,

@@ -93,12 +93,17 @@ LAYOUTS = {
         '<p>{{ row.title }} <input class="field" name="form-{{ loop.index0 }}-count" id="count{{ loop.index0 }}"></p>',
         FORM,
     ),
+    "forms_that_name_their_row_otherwise": each(
+        "<div>{{ row.title }}<form>" + HIDDEN.replace('"id"', '"note"') + REPLY + "</form></div>"
+    ),
+    "fields_with_no_form": each("<div>{{ row.title }} " + REPLY + "</div>"),
+    "fields_with_their_own_ids": each('<div>{{ row.title }} <input class="field" id="reply{{ row.id }}"></div>'),
     "definitions": each("<dt>{{ row.title }}<dd>" + REPLY, "<dl data-live>%s</dl>"),
     "rows_that_are_each_live": each("<div data-live>{{ row.title }}: {{ row.votes }} " + REPLY + "</div>", "%s"),
     "details": each('<details class="field"><summary>{{ row.title }}</summary>{{ row.votes }} votes</details>'),
 }
-# With one row, these are just a field under a text that changes, which must keep what is typed.
-LIKE_A_PLAIN_FORM = {"fields_named_by_position", "rows_that_are_each_live", "details"}
+# With one row, these are a plain form whose text changes. They submit the same whichever row that is.
+LIKE_A_PLAIN_FORM = {"details"}
 # In these each row is one element, and submits the same wherever it is in the list.
 SELF_CONTAINED = {
     "radios_in_labels",
@@ -115,7 +120,15 @@ TOKEN = '<input type="hidden" name="stamp" value="{{ revision }}">'
 WITH_IDS = {
     "items_with_ids": each(f"<li {ID}>{TEXT}{REPLY}", LIST),
     "articles_with_ids": each(f"<article {ID}><p>{TEXT}</p><form>{HIDDEN}{VERSION}{TOKEN}{REPLY}</form></article>"),
-    "named_with_words": each(f'<div id="{{{{ "abcdefgh"[row.id] }}}}">{TEXT}<form>{HIDDEN}{TOKEN}{REPLY}</form></div>'),
+    "named_with_words": each(
+        f'<div id="{{{{ "abcdefgh"[row.id] }}}}">{TEXT}<form>{HIDDEN}{VERSION}{REPLY}</form></div>'
+    ),
+    "numbered_fields": each(f'<li {ID}>{TEXT} <input name="line1"> and <input class="field" name="line2">', LIST),
+    "numbered_radios": each(
+        f'<tr {ID}><td><input type="radio" name="mark{{{{ row.id }}}}" value="1"><td>{TEXT}'
+        '<input class="field" type="radio" name="mark{{ row.id }}" value="2">',
+        TABLE,
+    ),
     "live_rows_with_ids": each(f"<div {ID} data-live>{TEXT}{REPLY}</div>", "%s"),
     "labels_with_ids": each(f"<label {ID}>{RADIO.replace('row.id', 'loop.index')}{TEXT}</label>", FORM),
     "options_with_ids": LAYOUTS["options"].replace('<option class="field"', f'<option {ID} class="field"'),
@@ -158,6 +171,7 @@ VIEWS |= {
         + REPLY
         + "</form></main>",
     ),
+    "links": each(f'<tr {ID}><td><a href="#1">One</a><td>{TEXT}<td><a href="#2">Two</a> <a href="#1">Again</a>', TABLE),
     "buttons": each("<form>{{ row.title }}" + HIDDEN + "<button>Delete</button></form>"),
 }
 # What the tests call in a page. A visitor fills a field in as the browser would, with its focus and its events.

@@ -88,9 +88,7 @@ CHANGES = {
 
 def is_like_a_plain_form(layout):
     """Whether a list of one row is just a field, which submits the same whichever row that is."""
-    return (
-        layout.removesuffix("_in_a_named_list") in LIKE_A_PLAIN_FORM or layout == "radios_by_position_in_a_named_list"
-    )
+    return layout.removesuffix("_in_a_named_list") in LIKE_A_PLAIN_FORM
 
 
 def outcomes(tab, changes):
@@ -213,6 +211,15 @@ def test_a_key_meant_for_a_rows_button_never_presses_another_rows(server, page):
     assert page.evaluate(focused) == "breadDelete"
     run(page, "change", [D, A, E, C])
     assert page.evaluate(focused) is None
+
+
+@pytest.mark.parametrize("name", ["One", "Two", "Again"])
+def test_a_link_keeps_the_focus_in_a_row_with_an_id_whose_other_cells_change(server, page, name):
+    visit(page, server, "links")
+    run(page, "change", [A, B])
+    page.locator("#row1").get_by_role("link", name=name).focus()
+    run(page, "change", [B | {"votes": 1}, C])
+    assert page.locator("#row1 :focus").all_inner_texts() == [name]
 
 
 @in_both_browsers

@@ -1,7 +1,7 @@
 """The scripts that keep the elements marked data-live current.
 
-Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft stays with the nearest
-element around it that has an id. In a row with no id, it stays only while that row is unchanged.
+Nodes are changed in place, so what a visitor has typed, ticked or focused stays. Such a draft stays with the row
+that has its id. In a row with no id, it stays only while that row is unchanged. rows.js has the rule.
 """
 
 from __future__ import annotations

@@ -12,8 +12,8 @@ function reset(node) {
 // Gives each node in `olds` that the visitor has touched, with its new version in `page` if it has one.
 function findTwins(olds, page) {
   const touched = olds.flatMap(within).filter(node => node.nodeType == 1 && node != document.body && isTouched(node));
-  const kinds = touched.map(kindOf), keys = keysIn(document.body, kinds), find = finderIn(page.body, kinds);
-  return new Map(touched.map(node => [node, find(keys.get(node))]));
+  const kinds = touched.map(kindOf), places = placesIn(document.body, kinds), find = finderIn(page.body, kinds);
+  return new Map(touched.map(node => [node, find(places.get(node))]));
 }
 
 // Ties touched nodes, and those around them, to their new versions, so that `morph` keeps them. That leaves out any

@@ -1,4 +1,4 @@
-// What is typed outlasts a reload, under the keys that it has on a live page.
+// What is typed outlasts a reload, by the same rule as on a live page.
 const draftKey = `melee draft ${location.pathname}${location.search}`;
 // Only what the visitor changed is kept. An untouched menu or slider differs from its markup too, and must follow it.
 const touched = new WeakSet();
@@ -10,16 +10,16 @@ function saveDraft() {
   const fields = [...document.querySelectorAll("textarea, option, input")]
     .filter(field => !/^(password|file|hidden)$/.test(field.type));
   const edited = fields.filter(isDraft), focused = fields.find(field => field == document.activeElement);
-  const kinds = [...edited, ...focused ? [focused] : []].map(kindOf), keys = keysIn(document.body, kinds);
-  const edits = edited.map(field => [keys.get(field), field[stateOf(field)]]);
-  sessionStorage.setItem(draftKey, JSON.stringify({kinds, edits, focus: keys.get(focused)}));
+  const kinds = [...edited, ...focused ? [focused] : []].map(kindOf), places = placesIn(document.body, kinds);
+  const edits = edited.map(field => [places.get(field), field[stateOf(field)]]);
+  sessionStorage.setItem(draftKey, JSON.stringify({kinds, edits, focus: places.get(focused)}));
 }
 function restoreDraft() {
-  const {kinds = [], edits = [], focus = []} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {};
+  const {kinds = [], edits = [], focus} = JSON.parse(sessionStorage.getItem(draftKey)) ?? {};
   const find = finderIn(document.body, kinds);
   sessionStorage.removeItem(draftKey);
-  for (const [keys, state] of edits) {
-    const field = find(keys);
+  for (const [place, state] of edits) {
+    const field = find(place);
     if (!field) continue;
     field[stateOf(field)] = state;
     touched.add(controlOf(field));
