@@ -21016,9 +21016,9 @@ _INSPECTOR_PARTS = """\
       </tr>
       {% for step in list.rows %}
         <tr id="step-{{ step.number }}">
-          <td id="chain-of-{{ step.number }}" class="short">{{ chain(step) }}</td>
+          <td class="short">{{ chain(step) }}</td>
           <td class="short wide {{ step.kind }}">{{ step.kind }}</td>
-          <td id="call-of-{{ step.number }}">
+          <td>
             {{ link(step.name) }} →
             <a href="{{ view.step_url(step.number) }}">
               <code>{{ brief(call_text(step.method, step.args)) }}</code>
