@@ -20676,7 +20676,11 @@ def answer_about_trouble(
                 raise BuildError(fault.faults)
             class_name, _, id = str(request.json()).partition("/")
             return Response(dict(operator.resume(class_name, id)))
-        troubles = [*(_trouble(str(draft)) for draft in drafts), *_failing_work(data)]
+        troubles = [
+            *(_trouble(str(draft)) for draft in drafts),
+            *_troubled_objects(data),
+            *_failing_consumers(operator),
+        ]
         suspended = data.suspended(request.query.get("object", ""))
         since = suspended.facts["since"] if suspended else None
     except Error as error:
@@ -20684,7 +20688,7 @@ def answer_about_trouble(
     return Response({"troubles": troubles, "since": since}, headers={"cache-control": "no-store"})
 
 
-def _failing_work(data: DataBrowser) -> Iterator[dict[str, Json]]:
+def _troubled_objects(data: DataBrowser) -> Iterator[dict[str, Json]]:
     objects = data.troubled().rows(_MOST_TROUBLES + 1, 0)
     for facts in objects[:_MOST_TROUBLES]:
         name = f"{facts['class']}/{facts['id']}"
@@ -20693,10 +20697,15 @@ def _failing_work(data: DataBrowser) -> Iterator[dict[str, Json]]:
         yield trouble | {"resumes": name} if facts["status"] == "suspended" else trouble
     if len(objects) > _MOST_TROUBLES:
         yield _trouble("More objects are in trouble", url="/_melee")
-    _, others = data.health()
-    for sentence, cause in others:
-        if cause:  # work that is only late has none
-            yield _trouble(sentence.removesuffix("."), cause, "/_melee")
+
+
+def _failing_consumers(operator: Operator) -> list[dict[str, Json]]:
+    """The inspector's own look at the app's health would not do here, since it reads every job."""
+    try:
+        failing = [each for each in operator.consumers() if each["status"] == "failing"]
+    except Outage as outage:
+        return [_trouble("app.db cannot be read", str(outage), "/_melee")]
+    return [_trouble(f"The consumer {each['name']} is failing", each["cause"] or "", "/_melee") for each in failing]
 
 
 def _trouble(title: str, cause: str = "", url: str = "") -> dict[str, Json]:
