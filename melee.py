@@ -7136,6 +7136,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_SCHEMA_VERSION = slice(40, 44)  # in a database's header
 _NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
@@ -7163,6 +7164,7 @@ class ObjectFile:
         self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
         self._is_closed = False
         self._is_large = False
+        self._schema_version = b""  # at which `_former_schema` was last seen to hold
         try:
             self._point_at(name, number, image)
             self.db = ObjectDatabase(self.path, page_vfs().connect(self))
@@ -7184,9 +7186,10 @@ class ObjectFile:
             return False
         self.db.forget_changes()
         self.db.forget_values()
-        self.db.run("PRAGMA locking_mode = NORMAL", again=False)
-        self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
-        self.db.run(_SMALL_CACHE, again=False)
+        if self._first[_SCHEMA_VERSION] != self._schema_version:
+            self._former_schema = self._schema()
+        # SQLite drops its exclusive lock only at the end of a read.
+        self.db.run(f"PRAGMA locking_mode = NORMAL; PRAGMA schema_version; {_SMALL_CACHE}", again=False)
         self.end_visit()
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
@@ -7202,6 +7205,7 @@ class ObjectFile:
             if self.page_size == page_size and self.size <= _LARGE_FILE:
                 self.db.run("PRAGMA locking_mode = EXCLUSIVE", again=False)
                 fits = self._schema() == self._former_schema
+                self._schema_version = self._first[_SCHEMA_VERSION]
                 self.db.run(_FULL_CACHE, again=False)
         finally:
             if not fits:
@@ -22829,10 +22833,11 @@ class Pool:
                     self._busy.set()
             elif self._leader or self.tasks:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
+                # They double at each tick, since a crowd that is woken for one slow sync would fight over the GIL.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 is_idle = time.process_time() - spent < self._TICK / 3
                 if on_time and is_idle and (system.has_fine_clocks or self.begun == begun):
-                    self._replace_leader(max(8, len(self._threads)))
+                    self._replace_leader(max(4, len(self._threads) - len(self._idle)))
                 elif self.begun == begun:
                     self._replace_leader(1)
 

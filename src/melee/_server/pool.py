@@ -151,10 +151,11 @@ class Pool:
                     self._busy.set()
             elif self._leader or self.tasks:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
+                # They double at each tick, since a crowd that is woken for one slow sync would fight over the GIL.
                 on_time = time.monotonic() - started < 1.5 * self._TICK
                 is_idle = time.process_time() - spent < self._TICK / 3
                 if on_time and is_idle and (system.has_fine_clocks or self.begun == begun):
-                    self._replace_leader(max(8, len(self._threads)))
+                    self._replace_leader(max(4, len(self._threads) - len(self._idle)))
                 elif self.begun == begun:
                     self._replace_leader(1)
 

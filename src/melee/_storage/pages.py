@@ -38,6 +38,7 @@ CREATE TABLE _melee_values (key TEXT PRIMARY KEY, value TEXT);
 """
 _STAGED_PAGES = 512  # that a step may hold in memory
 _LARGE_FILE = 2**23  # bytes, from which a step's undo journal is kept on disk
+_SCHEMA_VERSION = slice(40, 44)  # in a database's header
 _NO_WINDOW = memoryview(b"")
 _MOST_AHEAD = 64  # pages that are read at once
 
@@ -65,6 +66,7 @@ class ObjectFile:
         self._descriptor: int | None = None  # it lasts for one visit, so loaded objects take no descriptors
         self._is_closed = False
         self._is_large = False
+        self._schema_version = b""  # at which `_former_schema` was last seen to hold
         try:
             self._point_at(name, number, image)
             self.db = ObjectDatabase(self.path, page_vfs().connect(self))
@@ -86,9 +88,10 @@ class ObjectFile:
             return False
         self.db.forget_changes()
         self.db.forget_values()
-        self.db.run("PRAGMA locking_mode = NORMAL", again=False)
-        self._former_schema = self._schema()  # SQLite drops its exclusive lock only at the end of a read
-        self.db.run(_SMALL_CACHE, again=False)
+        if self._first[_SCHEMA_VERSION] != self._schema_version:
+            self._former_schema = self._schema()
+        # SQLite drops its exclusive lock only at the end of a read.
+        self.db.run(f"PRAGMA locking_mode = NORMAL; PRAGMA schema_version; {_SMALL_CACHE}", again=False)
         self.end_visit()
         return "VIRTUAL" not in self._former_schema and "sqlite_stat" not in self._former_schema
 
@@ -104,6 +107,7 @@ class ObjectFile:
             if self.page_size == page_size and self.size <= _LARGE_FILE:
                 self.db.run("PRAGMA locking_mode = EXCLUSIVE", again=False)
                 fits = self._schema() == self._former_schema
+                self._schema_version = self._first[_SCHEMA_VERSION]
                 self.db.run(_FULL_CACHE, again=False)
         finally:
             if not fits:
