@@ -10206,7 +10206,7 @@ class Views:
                 raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
             code = _compile_view(file, *self.sources[file])
             template = environment.template_class.from_code(environment, code, dict(names or {}))
-            template.root_render_func.__globals__["escape"] = _escape
+            template.root_render_func.__globals__["escape"] = escape_html
             return template
 
         environment = _view_environment()
@@ -10275,7 +10275,7 @@ class Views:
             raise
 
 
-def _escape(value: object) -> str:
+def escape_html(value: object) -> str:
     """What a template writes for a value. Jinja's `escape` makes a Markup object, at a third of a page's cost."""
     if type(value) is str:
         text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -19390,12 +19390,17 @@ def refuse_anothers_page(shown: str, stamp: str) -> None:
 
 def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
     """Adds a script to a page, with `facts` as a variable."""
-    at = page.body.rfind(b"</body>")
-    if at < 0:
-        at = len(page.body)
     argument = json.dumps(facts).replace("<", "\\u003c")  # so that no text in the facts can end the script
-    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), argument.encode())
-    page.body = b"".join([page.body[:at], tag, page.body[at:]])
+    add_to_body(page, b"<script>%s</script>" % script_with_facts(script, argument))
+
+
+def add_to_body(page: Response | Answer, markup: bytes) -> None:
+    at = page.body.rfind(b"</body>")
+    page.body = page.body + markup if at < 0 else b"".join([page.body[:at], markup, page.body[at:]])
+
+
+def script_with_facts(script: str, expression: str) -> bytes:
+    return b"".join([b"(facts => {", _compact(script), b"})(", expression.encode(), b")"])
 
 
 @functools.lru_cache(maxsize=16)
@@ -20349,11 +20354,25 @@ def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseExcep
 def add_developers_script(request: Request, answer: Answer, edition: str) -> None:
     """Makes a page follow saves, and tell of the work that fails in the background."""
     cause = answer.notice and answer.notice.cause
-    suspended = _suspension_behind(cause) if cause else None
-    facts: dict[str, Json] = {"edition": edition, "isNotice": bool(answer.notice), "isGet": request.method == "GET"}
-    add_script(answer, _DEVELOPERS_SCRIPT, facts | {"suspended": suspended})
+    suspended = dumps(_suspension_behind(cause)) if cause else "null"
+    add_to_body(answer, _script_tag(edition, bool(answer.notice), request.method == "GET", suspended))
     if request.method == "GET" or answer.notice:  # without its copy, Back to a form's answer would have to post again
         answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+
+
+@functools.lru_cache(maxsize=8)
+def _script_tag(edition: str, is_notice: bool, is_get: bool, suspended: str) -> bytes:
+    """The script is a file that the browser keeps, since it is larger than most pages."""
+    facts = dumps({"edition": edition, "isNotice": is_notice, "isGet": is_get, "suspended": loads(suspended)[0]})
+    source = f"/_melee/page.js?{binascii.crc32(_DEVELOPERS_SCRIPT.encode())}"
+    return f'<script src="{source}" data-facts="{escape_html(facts)}"></script>'.encode()
+
+
+def developers_script() -> Response:
+    """Answers /_melee/page.js."""
+    script = script_with_facts(_DEVELOPERS_SCRIPT, "JSON.parse(document.currentScript.dataset.facts)")
+    headers = {"content-type": "text/javascript; charset=utf-8", "cache-control": "private, max-age=86400, immutable"}
+    return Response(script, headers=headers)
 
 
 def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
@@ -23082,7 +23101,7 @@ class Gateway:
         is_developer = self._is_developer(request)
         if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
             show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
-        is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
+        is_whole_page = dict.get(answer.headers, "content-type", "").startswith("text/html") and answer.content is None
         is_apps_page = exchange.context.segments[0] != "_melee"
         if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
             add_developers_script(request, answer, edition or self.edition.current)
@@ -23098,6 +23117,8 @@ class Gateway:
             return plain_response(404)
         if name == "version":
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
+        if name == "page.js":
+            return developers_script()
         if name == "trouble":
             return answer_about_trouble(request, self._operator, DataBrowser(self.worker), self.fault, self.drafts)
         try:

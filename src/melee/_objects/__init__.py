@@ -58,6 +58,7 @@ from .sources import source_files as source_files
 from .step import Step as Step
 from .storage import Storage as Storage
 from .views import Views as Views
+from .views import escape_html as escape_html
 from .views import read_text as read_text
 from .watching import Subscriber as Subscriber
 from .watching import call as call

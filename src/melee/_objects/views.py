@@ -52,7 +52,7 @@ class Views:
                 raise jinja2.TemplateNotFound(name, f"There is no view {name!r}: views/{name}.html is missing.")
             code = _compile_view(file, *self.sources[file])
             template = environment.template_class.from_code(environment, code, dict(names or {}))
-            template.root_render_func.__globals__["escape"] = _escape
+            template.root_render_func.__globals__["escape"] = escape_html
             return template
 
         environment = _view_environment()
@@ -121,7 +121,7 @@ class Views:
             raise
 
 
-def _escape(value: object) -> str:
+def escape_html(value: object) -> str:
     """What a template writes for a value. Jinja's `escape` makes a Markup object, at a third of a page's cost."""
     if type(value) is str:
         text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -21,6 +21,7 @@ from .._web import (
     Site,
     add_developers_script,
     answer_about_trouble,
+    developers_script,
     plain_response,
     show_as_page,
 )
@@ -130,7 +131,7 @@ class Gateway:
         is_developer = self._is_developer(request)
         if notice and ("text/html" in request.headers.get("accept", "") or (is_developer and answer.status == 500)):
             show_as_page(exchange, answer, notice.text, notice.cause if is_developer else None)
-        is_whole_page = answer.headers.get("content-type", "").startswith("text/html") and answer.content is None
+        is_whole_page = dict.get(answer.headers, "content-type", "").startswith("text/html") and answer.content is None
         is_apps_page = exchange.context.segments[0] != "_melee"
         if opens_page and is_developer and is_whole_page and (notice or is_apps_page):
             add_developers_script(request, answer, edition or self.edition.current)
@@ -146,6 +147,8 @@ class Gateway:
             return plain_response(404)
         if name == "version":
             return Response(self.edition.news(), headers={"cache-control": "no-store"})
+        if name == "page.js":
+            return developers_script()
         if name == "trouble":
             return answer_about_trouble(request, self._operator, DataBrowser(self.worker), self.fault, self.drafts)
         try:

@@ -11,6 +11,7 @@ from .live_pages import add_script as add_script
 from .notices import PAGE_HEADERS as PAGE_HEADERS
 from .notices import Edition as Edition
 from .notices import add_developers_script as add_developers_script
+from .notices import developers_script as developers_script
 from .notices import local_path as local_path
 from .notices import own_views as own_views
 from .notices import show_as_page as show_as_page

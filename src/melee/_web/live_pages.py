@@ -54,12 +54,17 @@ def refuse_anothers_page(shown: str, stamp: str) -> None:
 
 def add_script(page: Response | Answer, script: str, facts: Mapping[str, Json] | None = None) -> None:
     """Adds a script to a page, with `facts` as a variable."""
-    at = page.body.rfind(b"</body>")
-    if at < 0:
-        at = len(page.body)
     argument = json.dumps(facts).replace("<", "\\u003c")  # so that no text in the facts can end the script
-    tag = b"<script>(facts => {%s})(%s)</script>" % (_compact(script), argument.encode())
-    page.body = b"".join([page.body[:at], tag, page.body[at:]])
+    add_to_body(page, b"<script>%s</script>" % script_with_facts(script, argument))
+
+
+def add_to_body(page: Response | Answer, markup: bytes) -> None:
+    at = page.body.rfind(b"</body>")
+    page.body = page.body + markup if at < 0 else b"".join([page.body[:at], markup, page.body[at:]])
+
+
+def script_with_facts(script: str, expression: str) -> bytes:
+    return b"".join([b"(facts => {", _compact(script), b"})(", expression.encode(), b")"])
 
 
 @functools.lru_cache(maxsize=16)

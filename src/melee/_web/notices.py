@@ -6,6 +6,7 @@ says and a way back. A developer also sees its cause, in the source, and the pag
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import functools
 import os
@@ -21,20 +22,22 @@ from .._base import (
     Reject,
     blamed_places,
     blamed_suspension,
+    dumps,
     earlier_error,
     file_and_line,
     headline_of,
+    loads,
     message_of,
     read_asset,
     time_text,
     unfold_error,
     user_frames,
 )
-from .._objects import Views, is_users_file
+from .._objects import Views, escape_html, is_users_file
 from .._storage import AUTOMATIC_BACKUP, BackupFolder
-from .live_pages import NOTES_SCRIPT, ROWS_SCRIPT, add_script
+from .live_pages import NOTES_SCRIPT, ROWS_SCRIPT, add_to_body, script_with_facts
 from .requests import Exchange, Request
-from .responses import Answer, status_phrase
+from .responses import Answer, Response, status_phrase
 
 _STYLE = read_asset(__file__, "templates/base.css")
 _LAYOUT = read_asset(__file__, "templates/layout.html")
@@ -124,11 +127,25 @@ def show_as_page(exchange: Exchange, answer: Answer, text: str, cause: BaseExcep
 def add_developers_script(request: Request, answer: Answer, edition: str) -> None:
     """Makes a page follow saves, and tell of the work that fails in the background."""
     cause = answer.notice and answer.notice.cause
-    suspended = _suspension_behind(cause) if cause else None
-    facts: dict[str, Json] = {"edition": edition, "isNotice": bool(answer.notice), "isGet": request.method == "GET"}
-    add_script(answer, _DEVELOPERS_SCRIPT, facts | {"suspended": suspended})
+    suspended = dumps(_suspension_behind(cause)) if cause else "null"
+    add_to_body(answer, _script_tag(edition, bool(answer.notice), request.method == "GET", suspended))
     if request.method == "GET" or answer.notice:  # without its copy, Back to a form's answer would have to post again
         answer.headers["cache-control"] = "no-store"  # a kept copy would bring back an old version
+
+
+@functools.lru_cache(maxsize=8)
+def _script_tag(edition: str, is_notice: bool, is_get: bool, suspended: str) -> bytes:
+    """The script is a file that the browser keeps, since it is larger than most pages."""
+    facts = dumps({"edition": edition, "isNotice": is_notice, "isGet": is_get, "suspended": loads(suspended)[0]})
+    source = f"/_melee/page.js?{binascii.crc32(_DEVELOPERS_SCRIPT.encode())}"
+    return f'<script src="{source}" data-facts="{escape_html(facts)}"></script>'.encode()
+
+
+def developers_script() -> Response:
+    """Answers /_melee/page.js."""
+    script = script_with_facts(_DEVELOPERS_SCRIPT, "JSON.parse(document.currentScript.dataset.facts)")
+    headers = {"content-type": "text/javascript; charset=utf-8", "cache-control": "private, max-age=86400, immutable"}
+    return Response(script, headers=headers)
 
 
 def _suspension_behind(error: BaseException) -> dict[str, Json] | None:
