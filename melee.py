@@ -107,6 +107,7 @@ import logging
 import marshal
 import math
 import mmap
+import operator
 import os
 import re
 import reprlib
@@ -986,6 +987,7 @@ class System(abc.ABC):
 #
 # What crosses into or out of an object is a copy that strict JSON would give back equal to itself.
 
+KeepValue = Callable[[Any, bytes], None]
 _SCALARS = frozenset({str, int, bool, type(None)})
 _SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
 _MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
@@ -1166,7 +1168,7 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     return size < 2**22 and not checker.has_subclass
 
 
-def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
+def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
     if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:
@@ -2116,6 +2118,7 @@ _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
 
+_NAME_OF_COLUMN = operator.itemgetter(0)
 _KEPT_READERS = 4  # idle connections in a pool
 _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
@@ -2134,7 +2137,7 @@ class OnlyReads(Error):
 
 
 def _columns(cursor: apsw.Cursor) -> list[str]:
-    return [column[0] for column in cursor.get_description()]
+    return list(map(_NAME_OF_COLUMN, cursor.get_description()))
 
 
 def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
@@ -2352,10 +2355,15 @@ class Database:
             names = names_of(cursor)
         except apsw.ExecutionCompleteError:
             return []
-        if not several and cursor.is_readonly:
-            return list(map(dict, map(zip, itertools.repeat(names), itertools.islice(cursor, limit))))
-        rows = [dict(zip(names_of(cursor), row, strict=True)) for row in itertools.islice(cursor, limit)]
-        deque(cursor, maxlen=0)  # the statements after one that gives rows run only once those are read
+        must_finish = several or not cursor.is_readonly
+        wanted = cursor if limit is None else itertools.islice(cursor, limit)
+        if several:
+            rows = [dict(zip(names_of(cursor), row, strict=True)) for row in wanted]
+        else:
+            rows = list(map(dict, map(zip, itertools.repeat(names), wanted)))
+        if must_finish:  # a write ends, and the statements after it run, only once its rows are read
+            for _ in cursor:
+                pass
         return rows
 
     @staticmethod
@@ -3125,7 +3133,7 @@ class Stream:
         frames: list[bytes] = []
         kind = type(self)
         for item in items:
-            if isinstance(item, Close):
+            if not isinstance(item, Outgoing):
                 link.write([*frames, self._encode(item)])
                 return self.drop()
             if kind not in item.encoded:
@@ -3391,7 +3399,7 @@ class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
-    shares_commits = False  # whether its steps may leave their commits open for the next, as `Store` explains
+    shares_commits = False  # whether its steps may leave their commits open for the next, as `StoreWriter` does
 
     def __init__(
         self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None
@@ -6438,11 +6446,10 @@ class ProjectionQuery:
         raise BadInput("That is not a cursor of this query. Pass the .cursor of the page before.")
 
 
-# ==== src/melee/_storage/store.py =====================================================================================
-# The store, `store.sqlite`: its commits and its snapshots.
+# ==== src/melee/_storage/store_writer.py ==============================================================================
+# Commits to the store, and looks after its write-ahead log: its syncs, its length and its stamps.
 #
-# The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
-# those pages of each object's database that its file lacks. All commits have one order, so one fsync serves all.
+# All commits have one order, so one fsync serves all.
 #
 # Steps that could simply run again may *share* a commit: each leaves SQLite's transaction open for the next. The store's
 # own connection sees those steps at once, and they are numbered like any commit. `commit_shared` ends the transaction,
@@ -6460,8 +6467,8 @@ _MOST_SHARING = 1000  # steps in one commit
 _ROOM_TO_SHARE = 2**26  # bytes. On a fuller disk each step commits alone, so that a failure is that step's own
 
 
-class Store(StoreView):
-    """The store of a folder that this process owns. `lock` guards `db`, which writes, and every attribute."""
+class StoreWriter(StoreView):
+    """The part of a `Store` that writes. `lock` guards `db`, which writes, and every attribute."""
 
     db: Database
     wal: Wal
@@ -6472,11 +6479,7 @@ class Store(StoreView):
         self.stopped: str | None = None  # why it can be used no more
         self.layers = LayerTable(self)
         self.renames: Mapping[str, str] = {}  # the new names of classes, for the receivers of messages
-        self._indexes: set[str] = set()  # the names of the indexes that are known to be there
-        self._readers = ReaderPool(self._connect)
         self._unsynced = threading.Event()
-        self._copy_has_ended = threading.Event()
-        self._copy_has_ended.set()
         self.write_failure: str | None = None  # why the latest step could not be stored, if the disk was not full
         self._may_share = folder.free_bytes() > _ROOM_TO_SHARE
         self._open()
@@ -6511,7 +6514,10 @@ class Store(StoreView):
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
         self._first_shared_job = math.inf  # the lowest number of a job that only the open transaction has
-        self._indexes.clear()
+
+    @property
+    def has_long_log(self) -> bool:
+        return self._frames > 4 * _WAL_FRAMES
 
     def _count_frames(self, connection: object, name: str, frames: int) -> int:
         if frames < self._frames:  # the log has started over
@@ -6543,33 +6549,6 @@ class Store(StoreView):
     def check_running(self) -> None:
         if self.stopped:
             raise Outage("WorkerError", self.stopped)
-
-    def _reader(self) -> contextlib.AbstractContextManager[Database]:
-        self.check_running()
-        self.commit_shared()
-        return self._readers.one()
-
-    @contextlib.contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
-        with self._reader() as db:
-            yield Snapshot(self.folder, db)
-
-    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
-        with self._reader() as db:
-            return db.run(sql, *params)
-
-    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
-        with self._reader() as db:
-            yield from db.stream(sql, *params)
-
-    def indexed_by(self, columns: str, where: str) -> str:
-        name = f"query_{digest(columns, where)}"
-        if name not in self._indexes:
-            with self.lock:
-                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
-                self.change(sql, awaited=False)
-                self._indexes.add(name)
-        return f"INDEXED BY {name}"
 
     def write(self, work: Callable[[*Ts], T], *args: *Ts, awaited: bool = True, autocommit: bool = False) -> T:
         """Runs work in one transaction. Unless it is `awaited`, no answer waits for it to be on disk.
@@ -6653,17 +6632,6 @@ class Store(StoreView):
         self.layers.clear_cache()
         self.db.rollback()
 
-    def put_settings(self, settings: Mapping[str, str | float], *, shared: bool = False) -> None:
-        def put() -> None:
-            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
-            self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
-
-        write = self.write_shared if shared else self.write
-        write(put)
-
-    def drop_settings(self, keys: list[str]) -> None:
-        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
-
     def _in_transaction(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         self.db.run("BEGIN IMMEDIATE")
         result = work(*args)
@@ -6745,59 +6713,6 @@ class Store(StoreView):
             self.db.rollback()
         return True
 
-    def accept_app_stamps(self, *stamps: str) -> None:
-        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
-
-        def put() -> None:
-            self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
-            self.db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
-
-        self.write(put)
-
-    def note_damage(self, name: str, cause: str | None) -> None:
-        """The damage is stored too, since a start would not find by itself what lies deep in a file."""
-
-        def put() -> None:
-            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
-            self.run("DELETE FROM damage WHERE name = ?", name)
-            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
-
-        if self.damage.get(name) != cause:
-            with self.lock, contextlib.suppress(Outage):
-                if cause:
-                    self.damage[name] = cause
-                else:
-                    self.damage.pop(name, None)
-                self.write(put, awaited=False)
-
-    @contextlib.contextmanager
-    def snapshot_for_copy(self) -> Iterator[Snapshot]:
-        """A snapshot for the checkpointer. The log cannot start over while it lasts."""
-        try:
-            self._copy_has_ended.clear()
-            with self.snapshot() as snapshot:
-                yield snapshot
-        finally:
-            self._copy_has_ended.set()
-
-    def throttle(self) -> None:
-        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
-        if self._frames > 4 * _WAL_FRAMES:
-            self._copy_has_ended.wait(1)
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Wraps reads and the wait for their sync. It raises if a failed commit may have taken back what they saw."""
-        wal = self.wal
-        yield
-        if wal is not self.wal:
-            wal.verify()
-
-    def see_all(self, lease: Lease) -> None:
-        """Notes that a lease may have read any commit so far."""
-        with self.lock:
-            lease.see(self.wal, self.wal.commits)
-
     def sync(self) -> None:
         with self.lock:
             self.commit_shared()  # which a log that is never synced would not ask for
@@ -6835,7 +6750,6 @@ class Store(StoreView):
             return True
 
     def _disconnect(self, *, checkpoint: bool) -> None:
-        self._readers.close()
         self.wal.close(self.db, checkpoint=checkpoint)
 
     def close(self, *, clean: bool = True) -> None:
@@ -7115,6 +7029,328 @@ def damage_text(causes: Sequence[str]) -> str:
     if len(causes) > _SHOWN_CAUSES:
         lines.append(f"and {len(causes) - _SHOWN_CAUSES:,} more.")
     return "\n  ".join(lines)
+
+
+# ==== src/melee/_storage/store.py =====================================================================================
+# The store, `store.sqlite`: its snapshots and its small tables. `store_writer.py` has its commits.
+#
+# The one place where a step becomes durable. It holds the objects' rows, their jobs and receipts, the log, and
+# those pages of each object's database that its file lacks.
+
+
+class Store(StoreWriter):
+    """The store of a folder that this process owns."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._indexes: set[str] = set()  # the names of the indexes that are known to be there
+        self._readers = ReaderPool(self._connect)
+        self._copy_has_ended = threading.Event()
+        self._copy_has_ended.set()
+        super().__init__(folder)
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        self._indexes.clear()
+        self._readers.close()
+        super()._disconnect(checkpoint=checkpoint)
+
+    def _reader(self) -> contextlib.AbstractContextManager[Database]:
+        self.check_running()
+        self.commit_shared()
+        return self._readers.one()
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        with self._reader() as db:
+            yield Snapshot(self.folder, db)
+
+    def scan(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        with self._reader() as db:
+            return db.run(sql, *params)
+
+    def stream(self, sql: str, *params: object) -> Iterator[tuple[Any, ...]]:
+        with self._reader() as db:
+            yield from db.stream(sql, *params)
+
+    def indexed_by(self, columns: str, where: str) -> str:
+        name = f"query_{digest(columns, where)}"
+        if name not in self._indexes:
+            with self.lock:
+                sql = f"CREATE INDEX IF NOT EXISTS {name} ON objects ({columns}) WHERE {where}"
+                self.change(sql, awaited=False)
+                self._indexes.add(name)
+        return f"INDEXED BY {name}"
+
+    def put_settings(self, settings: Mapping[str, str | float], *, shared: bool = False) -> None:
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value) WITHOUT ROWID")
+            self.db.run_many("REPLACE INTO settings VALUES (?, ?)", settings.items())
+
+        write = self.write_shared if shared else self.write
+        write(put)
+
+    def drop_settings(self, keys: list[str]) -> None:
+        self.change("DELETE FROM settings WHERE key IN (SELECT value FROM json_each(?))", dumps(keys))
+
+    def accept_app_stamps(self, *stamps: str) -> None:
+        """Lets app.db have these stamps and no other. With none, the store knows of no app.db."""
+
+        def put() -> None:
+            self.run(f"{STAMPS_TABLE}; DELETE FROM stamps WHERE part = 'app'")
+            self.db.run_many("INSERT INTO stamps VALUES ('app', ?, 0)", [(stamp,) for stamp in stamps])
+
+        self.write(put)
+
+    def note_damage(self, name: str, cause: str | None) -> None:
+        """The damage is stored too, since a start would not find by itself what lies deep in a file."""
+
+        def put() -> None:
+            self.run("CREATE TABLE IF NOT EXISTS damage (name TEXT PRIMARY KEY, cause) WITHOUT ROWID")
+            self.run("DELETE FROM damage WHERE name = ?", name)
+            self.run("INSERT INTO damage SELECT ?1, ?2 WHERE ?2 NOT NULL", name, cause)
+
+        if self.damage.get(name) != cause:
+            with self.lock, contextlib.suppress(Outage):
+                if cause:
+                    self.damage[name] = cause
+                else:
+                    self.damage.pop(name, None)
+                self.write(put, awaited=False)
+
+    @contextlib.contextmanager
+    def snapshot_for_copy(self) -> Iterator[Snapshot]:
+        """A snapshot for the checkpointer. The log cannot start over while it lasts."""
+        try:
+            self._copy_has_ended.clear()
+            with self.snapshot() as snapshot:
+                yield snapshot
+        finally:
+            self._copy_has_ended.set()
+
+    def throttle(self) -> None:
+        """Has a huge step wait for a copy to end, since emptying a log that has grown long would delay every commit."""
+        if self.has_long_log:
+            self._copy_has_ended.wait(1)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wraps reads and the wait for their sync. It raises if a failed commit may have taken back what they saw."""
+        wal = self.wal
+        yield
+        if wal is not self.wal:
+            wal.verify()
+
+    def see_all(self, lease: Lease) -> None:
+        """Notes that a lease may have read any commit so far."""
+        with self.lock:
+            lease.see(self.wal, self.wal.commits)
+
+
+# ==== src/melee/_storage/app_connections.py ===========================================================================
+# Opens app.db's connections, opens them anew after a failure, and keeps its stamp.
+#
+# The writer is opened only if app.db is whole, and whoever uses the writer holds `turn`.
+#
+# Soon after app.db has changed, the folder's owner gives it a new stamp. The store first accepts the new stamp beside the
+# old, and afterwards alone. So whenever a crash comes they agree, and an app.db of another moment is refused.
+
+APP_TABLES = f"""{MIGRATIONS_TABLE}
+CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
+"""
+
+
+class AppConnections:
+    """This process's writer and readers of app.db."""
+
+    _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
+
+    def __init__(self, host: Host, folder: Folder, store: Store | None, is_off_real_time: Callable[[], bool]) -> None:
+        self.host = host
+        self.folder = folder
+        self.path = folder / "app.sqlite"
+        self.turn = Turn("app.db")
+        self.wal: Wal | None = None
+        self._store = store  # if this process owns the folder
+        self._is_off_real_time = is_off_real_time
+        self._writer: Database | None = None
+        self._migrated: Schema | None = None  # the schema that has been applied since the writer was opened
+        self._readers = ReaderPool(self._open)
+        self._vfs: ClockVfs | None = None  # it is written in Python and costs time, so real time does without
+        self._is_corrupt = False
+        self._commits_at_stamp: bytes | None = None
+        self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
+
+    def _has_right_clock(self) -> bool:
+        return self._is_off_real_time() == (self._vfs is not None)
+
+    def _open(self) -> Database:
+        db = self.folder.connect(self.path, "FULL", self._vfs)
+        db.if_corrupt = LOST_APP_DB
+        return db
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def exists(self) -> bool:
+        """Whether there is an app.db, or ought to be."""
+        if self.is_open or any(self.folder.exists(self.path + suffix) for suffix in ("", "-wal", "-shm")):
+            return True
+        terms = self._terms()
+        return bool(terms and terms.stamps)
+
+    def commit_shared_steps(self) -> None:
+        """Steps that the death of the process took back would run again, and make their writes to app.db twice."""
+        if self._store:
+            self._store.commit_shared()
+
+    def _terms(self) -> AppDbTerms | None:
+        return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
+
+    def refuse_damage(self, *, deep: bool = False) -> None:
+        refuse_lost_app_db(self.folder, self._terms, deep=deep)
+        if self._store:
+            self._store.note_damage(APP_DB, None)
+
+    def _note_corruption(self, db: Database) -> None:
+        """What one connection has met stops the others too, since the writer is opened anew only if all is sound."""
+        if db.corruption:
+            self._is_corrupt = True
+            if self._store:
+                self._store.note_damage(APP_DB, db.corruption)
+
+    def _check_usable(self) -> None:
+        self.host.check_open()
+        if self._inherited and os.path.realpath(self.path) in self._inherited:
+            reason = "This is a fork of a process that hosted the objects or used app.db. SQLite cannot follow a fork."
+            raise Outage("WorkerError", reason)
+
+    def _connected(self) -> Database:
+        self._check_usable()
+        try:
+            if self.wal:
+                self.wal.verify()
+        except Outage:  # the files that are there now are used only if they are whole
+            self._disconnect(checkpoint=False)
+        if self._writer and (self._writer.suspect or self._is_corrupt):
+            self._disconnect(checkpoint=not self._is_corrupt)
+        if not self._has_right_clock():
+            self._disconnect(checkpoint=True)
+            self._vfs = None if self._vfs else ClockVfs()
+        if not self._writer:
+            self._writer = self._connect()
+            self._commits_at_stamp = None
+            self._stamp(self._writer)
+        return self._writer
+
+    def _connect(self) -> Database:
+        if self.folder.is_lost():
+            raise Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
+        self.refuse_damage(deep=self._is_corrupt)
+        self._is_corrupt = False
+        guard_against_sqlite3()
+        db = None
+        if not self.folder.exists(self.path):
+            with self.folder.locked():
+                if not self.folder.exists(self.path):
+                    db = self.folder.create(self.path, empty_image(APP_TABLES), "FULL", self._vfs)
+        db = db or self._open()
+        try:
+            if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
+                self.wal = Wal(self.path, durable=True)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _disconnect(self, *, checkpoint: bool) -> None:
+        self._readers.close()
+        writer, self._writer = self._writer, None
+        wal, self.wal = self.wal, None
+        self._migrated = None
+        if writer and wal:
+            wal.close(writer, checkpoint=checkpoint)
+        elif writer:
+            writer.close(checkpoint=checkpoint)
+
+    def close(self, *, clean: bool = True) -> None:
+        with Lease(self.host) as lease:
+            self.turn.take(lease)
+            try:
+                clean = clean and not self.folder.is_lost() and not (self.wal and self.wal.is_gone())
+                if clean and self._writer:
+                    self._stamp(self._writer)
+                self._disconnect(checkpoint=clean)
+            finally:
+                self.turn.release(lease)
+
+    def forked(self, *, from_host: bool = False) -> None:
+        # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
+        if self.is_open or from_host:
+            self._inherited.add(os.path.realpath(self.path))
+            never_free((self._writer, self._readers))
+            self._readers = ReaderPool(self._open)
+        if self.wal:
+            self.wal.forked()
+        self._writer = None
+        self.wal = None
+        self.turn = Turn("app.db")
+
+    # The stamp
+
+    def needs_stamp(self) -> bool:
+        """Whether app.db may have changed since it was last stamped, by this process or another."""
+        if not self.is_open:
+            return os.path.exists(self.path)
+        with contextlib.suppress(OSError, KeyError):  # another thread is closing it
+            wal = self.wal
+            return not wal or wal.commits_by_all() != self._commits_at_stamp
+        return False
+
+    def renew_stamp(self) -> None:
+        """For the owner. If this fails then the old stamp is still good, and the next user hears of any damage."""
+        with (
+            contextlib.suppress(Error),
+            contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease,
+        ):
+            self.turn.take(lease)
+            try:
+                self._stamp(self._connected())
+            finally:
+                self.turn.release(lease)
+
+    def renew_stamp_if_free(self) -> None:
+        """Does nothing if another thread is already waiting to renew the stamp."""
+        if self._stamping.acquire(blocking=False):
+            try:
+                self.renew_stamp()
+            finally:
+                self._stamping.release()
+
+    def _stamp(self, db: Database) -> None:
+        if self._store and self.needs_stamp():
+            db.connection.set_busy_timeout(50)  # whoever else is writing must not hold up a start or a stop
+            try:
+                with contextlib.suppress(Outage):
+                    self._write_stamp(db, self._store)
+            finally:
+                db.connection.set_busy_timeout(LOCK_MILLISECONDS)
+
+    def _write_stamp(self, db: Database, store: Store) -> None:
+        with db.transaction():
+            old = AppStamp.of(db)
+            if not AppDbTerms.of(store.run).accepts(old):
+                db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
+                return
+            new = old.next(AppStamp.of_main_file(self.path))
+            if self.wal:
+                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
+                with disk_errors(self.path):
+                    system.sync(self.wal.descriptor)
+            store.accept_app_stamps(old.stamp, new.stamp)
+            store.sync()
+            new.write_to(db)
+        self._commits_at_stamp = self.wal.commits_by_all() if self.wal else None
+        store.accept_app_stamps(new.stamp)
 
 
 # ==== src/melee/_storage/pages.py =====================================================================================
@@ -7619,212 +7855,271 @@ def _glob_for_any_case(char: str) -> str:
     return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
 
 
-# ==== src/melee/_storage/app_connections.py ===========================================================================
-# Opens app.db's connections, opens them anew after a failure, and keeps its stamp.
+# ==== src/melee/_storage/app_db.py ====================================================================================
+# `app.db`, the app's own database.
 #
-# The writer is opened only if app.db is whole, and whoever uses the writer holds `turn`.
-#
-# Soon after app.db has changed, the folder's owner gives it a new stamp. The store first accepts the new stamp beside the
-# old, and afterwards alone. So whenever a crash comes they agree, and an app.db of another moment is refused.
+# One ordinary file for the whole app, which also holds the consumers' places in the log. Other processes may use
+# it too, so each commit is synced before it can be seen. Readers never wait for the writer.
 
-APP_TABLES = f"""{MIGRATIONS_TABLE}
-CREATE TABLE _melee_cursors (name, topic, position, cause, PRIMARY KEY (name, topic));
-"""
+# The transactions that this async task is in. Tasks share their thread's lease, so the lease cannot tell them apart.
+_within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
 
 
-class AppConnections:
-    """This process's writer and readers of app.db."""
+class DataHost(Host):
+    """A host with its data folder. Each process opens app.db for itself, whichever of them runs the objects."""
 
-    _inherited: ClassVar[set[str]] = set()  # paths whose locks, since a fork, SQLite may wrongly think are held
+    folder: Folder
+    app_db: AppDatabase
+    before_migration: BeforeMigration | None = None  # of stored data
 
-    def __init__(self, host: Host, folder: Folder, store: Store | None, is_off_real_time: Callable[[], bool]) -> None:
-        self.host = host
-        self.folder = folder
-        self.path = folder / "app.sqlite"
-        self.turn = Turn("app.db")
-        self.wal: Wal | None = None
-        self._store = store  # if this process owns the folder
-        self._is_off_real_time = is_off_real_time
-        self._writer: Database | None = None
-        self._migrated: Schema | None = None  # the schema that has been applied since the writer was opened
-        self._readers = ReaderPool(self._open)
-        self._vfs: ClockVfs | None = None  # it is written in Python and costs time, so real time does without
-        self._is_corrupt = False
-        self._commits_at_stamp: bytes | None = None
-        self._stamping = threading.Lock()  # held by the one thread that waits to renew the stamp
-
-    def _has_right_clock(self) -> bool:
-        return self._is_off_real_time() == (self._vfs is not None)
-
-    def _open(self) -> Database:
-        db = self.folder.connect(self.path, "FULL", self._vfs)
-        db.if_corrupt = LOST_APP_DB
-        return db
-
-    @property
-    def is_open(self) -> bool:
-        return self._writer is not None
-
-    def exists(self) -> bool:
-        """Whether there is an app.db, or ought to be."""
-        if self.is_open or any(self.folder.exists(self.path + suffix) for suffix in ("", "-wal", "-shm")):
-            return True
-        terms = self._terms()
-        return bool(terms and terms.stamps)
-
-    def commit_shared_steps(self) -> None:
-        """Steps that the death of the process took back would run again, and make their writes to app.db twice."""
-        if self._store:
-            self._store.commit_shared()
-
-    def _terms(self) -> AppDbTerms | None:
-        return AppDbTerms.of(self._store.run) if self._store else AppDbTerms.of_folder(self.folder)
-
-    def refuse_damage(self, *, deep: bool = False) -> None:
-        refuse_lost_app_db(self.folder, self._terms, deep=deep)
-        if self._store:
-            self._store.note_damage(APP_DB, None)
-
-    def _note_corruption(self, db: Database) -> None:
-        """What one connection has met stops the others too, since the writer is opened anew only if all is sound."""
-        if db.corruption:
-            self._is_corrupt = True
-            if self._store:
-                self._store.note_damage(APP_DB, db.corruption)
-
-    def _check_usable(self) -> None:
-        self.host.check_open()
-        if self._inherited and os.path.realpath(self.path) in self._inherited:
-            reason = "This is a fork of a process that hosted the objects or used app.db. SQLite cannot follow a fork."
-            raise Outage("WorkerError", reason)
-
-    def _connected(self) -> Database:
-        self._check_usable()
-        try:
-            if self.wal:
-                self.wal.verify()
-        except Outage:  # the files that are there now are used only if they are whole
-            self._disconnect(checkpoint=False)
-        if self._writer and (self._writer.suspect or self._is_corrupt):
-            self._disconnect(checkpoint=not self._is_corrupt)
-        if not self._has_right_clock():
-            self._disconnect(checkpoint=True)
-            self._vfs = None if self._vfs else ClockVfs()
-        if not self._writer:
-            self._writer = self._connect()
-            self._commits_at_stamp = None
-            self._stamp(self._writer)
-        return self._writer
-
-    def _connect(self) -> Database:
-        if self.folder.is_lost():
-            raise Outage("StorageError", f"{self.folder.path} was deleted or replaced while in use.")
-        self.refuse_damage(deep=self._is_corrupt)
-        self._is_corrupt = False
-        guard_against_sqlite3()
-        db = None
-        if not self.folder.exists(self.path):
-            with self.folder.locked():
-                if not self.folder.exists(self.path):
-                    db = self.folder.create(self.path, empty_image(APP_TABLES), "FULL", self._vfs)
-        db = db or self._open()
-        try:
-            if self.folder.durable and db.run("PRAGMA journal_mode") == [("wal",)]:  # a copy put back may have no log
-                self.wal = Wal(self.path, durable=True)
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-    def _disconnect(self, *, checkpoint: bool) -> None:
-        self._readers.close()
-        writer, self._writer = self._writer, None
-        wal, self.wal = self.wal, None
-        self._migrated = None
-        if writer and wal:
-            wal.close(writer, checkpoint=checkpoint)
-        elif writer:
-            writer.close(checkpoint=checkpoint)
-
-    def close(self, *, clean: bool = True) -> None:
-        with Lease(self.host) as lease:
-            self.turn.take(lease)
-            try:
-                clean = clean and not self.folder.is_lost() and not (self.wal and self.wal.is_gone())
-                if clean and self._writer:
-                    self._stamp(self._writer)
-                self._disconnect(checkpoint=clean)
-            finally:
-                self.turn.release(lease)
-
-    def forked(self, *, from_host: bool = False) -> None:
-        # In a host, any thread may have held one of SQLite's process-wide locks, such as its allocator's.
-        if self.is_open or from_host:
-            self._inherited.add(os.path.realpath(self.path))
-            never_free((self._writer, self._readers))
-            self._readers = ReaderPool(self._open)
-        if self.wal:
-            self.wal.forked()
-        self._writer = None
-        self.wal = None
-        self.turn = Turn("app.db")
-
-    # The stamp
-
-    def needs_stamp(self) -> bool:
-        """Whether app.db may have changed since it was last stamped, by this process or another."""
-        if not self.is_open:
-            return os.path.exists(self.path)
-        with contextlib.suppress(OSError, KeyError):  # another thread is closing it
-            wal = self.wal
-            return not wal or wal.commits_by_all() != self._commits_at_stamp
+    def is_off_real_time(self) -> bool:
         return False
 
-    def renew_stamp(self) -> None:
-        """For the owner. If this fails then the old stamp is still good, and the next user hears of any damage."""
-        with (
-            contextlib.suppress(Error),
-            contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease,
-        ):
-            self.turn.take(lease)
-            try:
-                self._stamp(self._connected())
-            finally:
-                self.turn.release(lease)
+    def explain(self, failed: MigrationFailed) -> Fault:
+        return failed.fault
 
-    def renew_stamp_if_free(self) -> None:
-        """Does nothing if another thread is already waiting to renew the stamp."""
-        if self._stamping.acquire(blocking=False):
-            try:
-                self.renew_stamp()
-            finally:
-                self._stamping.release()
 
-    def _stamp(self, db: Database) -> None:
-        if self._store and self.needs_stamp():
-            db.connection.set_busy_timeout(50)  # whoever else is writing must not hold up a start or a stop
-            try:
-                with contextlib.suppress(Outage):
-                    self._write_stamp(db, self._store)
-            finally:
-                db.connection.set_busy_timeout(LOCK_MILLISECONDS)
+class AppTransaction(Transaction):
+    """A transaction on app.db. It takes the writer's turn only when it is first used."""
 
-    def _write_stamp(self, db: Database, store: Store) -> None:
-        with db.transaction():
-            old = AppStamp.of(db)
-            if not AppDbTerms.of(store.run).accepts(old):
-                db.suspect = True  # it has been overwritten, so its next user opens it anew and is refused
-                return
-            new = old.next(AppStamp.of_main_file(self.path))
-            if self.wal:
-                # A process that died in a checkpoint may have left the main file ahead of what is on disk.
-                with disk_errors(self.path):
-                    system.sync(self.wal.descriptor)
-            store.accept_app_stamps(old.stamp, new.stamp)
-            store.sync()
-            new.write_to(db)
-        self._commits_at_stamp = self.wal.commits_by_all() if self.wal else None
-        store.accept_app_stamps(new.stamp)
+    _hand_back: Callable[[], None] | None = None
+
+    def __init__(self, app_db: AppDatabase, lease: Lease) -> None:
+        super().__init__("app.db", lease)
+        self.app_db = app_db
+        self.turn = app_db.turn
+        self._begun = False
+
+    @property
+    def started(self) -> bool:
+        return self._begun and self.turn.holder is self.lease
+
+    def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+        self.start()
+        return super().use(work, *args)
+
+    def offer_to_hand_back(self, hand_back: Callable[[], None]) -> None:
+        """Until it is next used, a call to an object first runs this, which is to commit and give the turn up."""
+        self._hand_back = hand_back
+
+    def before_visit(self) -> None:
+        if self._hand_back:
+            self._hand_back()
+
+    def start(self) -> None:
+        """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
+        self._hand_back = None
+        if not self.started and not self.over:
+            self.turn.take(self.lease)
+            self._begun = True
+            super().use(self._begin)
+
+    def _begin(self) -> None:
+        self.db = self.app_db.writer()
+        self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
+        self._commits_at_start = self.app_db.wal.commits_by_all() if self.app_db.wal else b""
+
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
+        self.db.last_id = self.app_db.last_id
+        try:
+            return super()._execute(sql, params, limit)
+        finally:
+            self.app_db.thread.last_id = self.db.last_id
+
+    def vacuum(self) -> None:
+        """Takes the place of the transaction. The file shrinks once no reader needs its old pages."""
+        self.db.rollback()
+        self.db.vacuum()
+        self.db.run("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def restart(self) -> None:
+        self.db.rollback()
+        self._begin()
+
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        """Runs SQL of ours."""
+        return self.use(lambda: self.db.write(sql, *params))
+
+    def commit(self) -> None:
+        self.app_db.commit_shared_steps()
+        self.lease.sync()  # what is written here may come from an object's commit
+        if self.app_db.wal and self.db.wrote():
+            self.app_db.wal.confirm_writer(self._commits_at_start)
+        self.db.commit()
+        if wal := self.app_db.wal:
+            wal.verify()
+            self.lease.seen[wal] = 0  # SQLite has synced it, but the file must still be there as the answer leaves
+
+    def seize(self, new_holder: Lease) -> bool:
+        """Takes the turn from a lease that was cancelled, unless its thread is already on the way out."""
+        while not self.lock.acquire(timeout=0.002):
+            with waits_lock, contextlib.suppress(apsw.Error, AttributeError):
+                if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
+                    self.db.connection.interrupt()
+        try:
+            with waits_lock:
+                if self.over or self.turn.holder is not self.lease:
+                    return False
+                self.over = True
+                self.turn.hand_to(new_holder)
+                return True
+        finally:
+            self.lock.release()
+
+
+class AppDatabase(AppConnections):
+    """app.db in this process: its migrations, transactions and statements."""
+
+    host: DataHost
+
+    def __init__(
+        self, host: DataHost, folder: Folder, store: Store | None = None, schema: Schema | None = None
+    ) -> None:
+        super().__init__(host, folder, store, host.is_off_real_time)
+        self.thread = threading.local()
+        self.schema = Schema() if schema is None else schema
+
+    @property
+    def last_id(self) -> int:
+        return getattr(self.thread, "last_id", 0)
+
+    def writer(self) -> Database:
+        """The writing connection, opened and migrated. The caller holds the turn."""
+        db = self._connected()
+        schema = self.schema  # which a reload may replace meanwhile
+        if self._migrated is not schema:
+            try:
+                apply_migrations(db, schema, self._before_migration)
+            except MigrationFailed as failed:
+                raise BuildError([self.host.explain(failed)]) from None
+            self._migrated = schema
+        return db
+
+    def _before_migration(self, schema: Schema, lacking: list[Migration]) -> Callable[[], None] | None:
+        if self.host.before_migration and self._writer and self._writer.user_schema("table"):  # or it has no data
+            return self.host.before_migration(schema, lacking)
+        return None
+
+    def current(self) -> AppTransaction | None:
+        """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
+        for transaction in reversed(this_thread.lease.transactions) if this_thread.lease else ():
+            if isinstance(transaction, AppTransaction) and transaction.turn is self.turn:
+                if transaction not in _within.get():
+                    raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
+                return transaction
+            if transaction.is_stored_job:
+                break
+        return None
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[AppTransaction]:
+        if current := self.current():
+            with current.savepoint():
+                yield current
+            return
+        with contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease:
+            transaction = AppTransaction(self, lease)
+            outer = _within.get()
+            try:
+                _within.set((*outer, transaction))
+                with transaction:
+                    yield transaction
+                if transaction.started:
+                    transaction.commit()
+            finally:
+                _within.set(outer)
+                if transaction.started:
+                    self.give_up(lease)
+
+    def give_up(self, lease: Lease) -> None:
+        """Drops whatever is not committed, and passes the turn on."""
+        try:
+            if self._writer:
+                self._note_corruption(self._writer)
+                self._writer.rollback()
+        finally:
+            self.turn.release(lease)
+
+    def mend_interrupt(self) -> None:
+        holder = self.turn.holder
+        if holder and holder.is_mine:
+            self.give_up(holder)
+
+    def execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
+        if current := self.current():
+            return current.execute(sql, params, limit)
+        if is_vacuum(sql):
+            with self.transaction() as transaction:
+                transaction.use(transaction.vacuum)
+            return [], 0
+        if limit != 0 and self._can_use_reader():
+            with contextlib.suppress(OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
+                return self._read(sql, params, limit), 0
+        with self.transaction() as transaction:
+            return transaction.execute(sql, params, limit)
+
+    def _can_use_reader(self) -> bool:
+        """Only the writer opens the file anew, or migrates it."""
+        wal = self.wal
+        is_damaged = self._is_corrupt or (wal is not None and wal.is_gone())
+        return self._migrated is self.schema and not is_damaged and not self.host.is_dry_run and self._has_right_clock()
+
+    def _read(self, sql: str, params: Sequence[object], limit: int | None) -> list[dict[str, Any]]:
+        self._check_usable()
+        with self._readers.one() as db:
+            db.last_id = self.last_id
+            try:
+                return db.execute(sql, params, limit=limit, reader="A reader")
+            finally:
+                self._note_corruption(db)
+
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        """Runs SQL of ours, in a transaction of its own."""
+        with self.transaction() as transaction:
+            return transaction.run(sql, *params)
+
+    def empty(self, *, migrate: bool) -> None:
+        """Starts anew. The file stays if it can, since other processes may have it open."""
+        schema, self.schema = self.schema, Schema()
+        try:
+            with self.transaction() as transaction:
+                transaction.run("DELETE FROM _melee_cursors")
+                transaction.use(transaction.db.drop_user_schema)
+        except (Outage, apsw.Error) as error:
+            if is_transient(error):
+                raise
+            self.close(clean=False)
+            self.folder.remove(self.path)
+            if self._store:
+                self._store.accept_app_stamps()
+        finally:
+            self.schema = schema
+        if migrate:
+            with self.transaction() as transaction:
+                transaction.start()
+
+
+@seen_by_users
+class AppDb(Sql):
+    """`app.db`. A statement outside `transaction()` commits by itself."""
+
+    def __init__(self, find: Callable[[], Host]) -> None:
+        self._find = find
+
+    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
+        with as_guest(self._find) as host, Interruptible(host):
+            return cast(DataHost, host).app_db.execute(sql, params, limit)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commits the block's statements together, or none if it raises. It nests."""
+        with as_guest(self._find) as host, Interruptible(host), cast(DataHost, host).app_db.transaction():
+            yield
+
+    @property
+    def last_id(self) -> int:
+        """The row id of this thread's last insert."""
+        return cast(DataHost, self._find()).app_db.last_id
 
 
 # ==== src/melee/_storage/checkpoints.py ===============================================================================
@@ -8302,273 +8597,6 @@ class Survey:
         self.look(count)
         self._examine_app_db(deep=deep)
         return dict(sorted(self._store.damage.copy().items(), key=lambda part: part[0] != APP_DB))
-
-
-# ==== src/melee/_storage/app_db.py ====================================================================================
-# `app.db`, the app's own database.
-#
-# One ordinary file for the whole app, which also holds the consumers' places in the log. Other processes may use
-# it too, so each commit is synced before it can be seen. Readers never wait for the writer.
-
-# The transactions that this async task is in. Tasks share their thread's lease, so the lease cannot tell them apart.
-_within: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("melee app.db", default=())
-
-
-class DataHost(Host):
-    """A host with its data folder. Each process opens app.db for itself, whichever of them runs the objects."""
-
-    folder: Folder
-    app_db: AppDatabase
-    before_migration: BeforeMigration | None = None  # of stored data
-
-    def is_off_real_time(self) -> bool:
-        return False
-
-    def explain(self, failed: MigrationFailed) -> Fault:
-        return failed.fault
-
-
-class AppTransaction(Transaction):
-    """A transaction on app.db. It takes the writer's turn only when it is first used."""
-
-    _hand_back: Callable[[], None] | None = None
-
-    def __init__(self, app_db: AppDatabase, lease: Lease) -> None:
-        super().__init__("app.db", lease)
-        self.app_db = app_db
-        self.turn = app_db.turn
-        self._begun = False
-
-    @property
-    def started(self) -> bool:
-        return self._begun and self.turn.holder is self.lease
-
-    def use(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
-        self.start()
-        return super().use(work, *args)
-
-    def offer_to_hand_back(self, hand_back: Callable[[], None]) -> None:
-        """Until it is next used, a call to an object first runs this, which is to commit and give the turn up."""
-        self._hand_back = hand_back
-
-    def before_visit(self) -> None:
-        if self._hand_back:
-            self._hand_back()
-
-    def start(self) -> None:
-        """Takes the writer's turn, and opens and migrates the file, unless that has been done."""
-        self._hand_back = None
-        if not self.started and not self.over:
-            self.turn.take(self.lease)
-            self._begun = True
-            super().use(self._begin)
-
-    def _begin(self) -> None:
-        self.db = self.app_db.writer()
-        self.db.begin("BEGIN IMMEDIATE")  # a later upgrade would fail at once if another process had written
-        self._commits_at_start = self.app_db.wal.commits_by_all() if self.app_db.wal else b""
-
-    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        self.db.last_id = self.app_db.last_id
-        try:
-            return super()._execute(sql, params, limit)
-        finally:
-            self.app_db.thread.last_id = self.db.last_id
-
-    def vacuum(self) -> None:
-        """Takes the place of the transaction. The file shrinks once no reader needs its old pages."""
-        self.db.rollback()
-        self.db.vacuum()
-        self.db.run("PRAGMA wal_checkpoint(TRUNCATE)")
-
-    def restart(self) -> None:
-        self.db.rollback()
-        self._begin()
-
-    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
-        """Runs SQL of ours."""
-        return self.use(lambda: self.db.write(sql, *params))
-
-    def commit(self) -> None:
-        self.app_db.commit_shared_steps()
-        self.lease.sync()  # what is written here may come from an object's commit
-        if self.app_db.wal and self.db.wrote():
-            self.app_db.wal.confirm_writer(self._commits_at_start)
-        self.db.commit()
-        if wal := self.app_db.wal:
-            wal.verify()
-            self.lease.seen[wal] = 0  # SQLite has synced it, but the file must still be there as the answer leaves
-
-    def seize(self, new_holder: Lease) -> bool:
-        """Takes the turn from a lease that was cancelled, unless its thread is already on the way out."""
-        while not self.lock.acquire(timeout=0.002):
-            with waits_lock, contextlib.suppress(apsw.Error, AttributeError):
-                if not self.over and self.turn.holder is self.lease:  # or it would hit the next caller's SQL
-                    self.db.connection.interrupt()
-        try:
-            with waits_lock:
-                if self.over or self.turn.holder is not self.lease:
-                    return False
-                self.over = True
-                self.turn.hand_to(new_holder)
-                return True
-        finally:
-            self.lock.release()
-
-
-class AppDatabase(AppConnections):
-    """app.db in this process: its migrations, transactions and statements."""
-
-    host: DataHost
-
-    def __init__(
-        self, host: DataHost, folder: Folder, store: Store | None = None, schema: Schema | None = None
-    ) -> None:
-        super().__init__(host, folder, store, host.is_off_real_time)
-        self.thread = threading.local()
-        self.schema = Schema() if schema is None else schema
-
-    @property
-    def last_id(self) -> int:
-        return getattr(self.thread, "last_id", 0)
-
-    def writer(self) -> Database:
-        """The writing connection, opened and migrated. The caller holds the turn."""
-        db = self._connected()
-        schema = self.schema  # which a reload may replace meanwhile
-        if self._migrated is not schema:
-            try:
-                apply_migrations(db, schema, self._before_migration)
-            except MigrationFailed as failed:
-                raise BuildError([self.host.explain(failed)]) from None
-            self._migrated = schema
-        return db
-
-    def _before_migration(self, schema: Schema, lacking: list[Migration]) -> Callable[[], None] | None:
-        if self.host.before_migration and self._writer and self._writer.user_schema("table"):  # or it has no data
-            return self.host.before_migration(schema, lacking)
-        return None
-
-    def current(self) -> AppTransaction | None:
-        """The transaction that this thread is in. An overdue job that runs before a call does not join the caller's."""
-        for transaction in reversed(this_thread.lease.transactions) if this_thread.lease else ():
-            if isinstance(transaction, AppTransaction) and transaction.turn is self.turn:
-                if transaction not in _within.get():
-                    raise Error("Another task awaits inside app.db.transaction(). Run that block with melee.call.")
-                return transaction
-            if transaction.is_stored_job:
-                break
-        return None
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[AppTransaction]:
-        if current := self.current():
-            with current.savepoint():
-                yield current
-            return
-        with contextlib.nullcontext(this_thread.lease) if this_thread.lease else Lease(self.host) as lease:
-            transaction = AppTransaction(self, lease)
-            outer = _within.get()
-            try:
-                _within.set((*outer, transaction))
-                with transaction:
-                    yield transaction
-                if transaction.started:
-                    transaction.commit()
-            finally:
-                _within.set(outer)
-                if transaction.started:
-                    self.give_up(lease)
-
-    def give_up(self, lease: Lease) -> None:
-        """Drops whatever is not committed, and passes the turn on."""
-        try:
-            if self._writer:
-                self._note_corruption(self._writer)
-                self._writer.rollback()
-        finally:
-            self.turn.release(lease)
-
-    def mend_interrupt(self) -> None:
-        holder = self.turn.holder
-        if holder and holder.is_mine:
-            self.give_up(holder)
-
-    def execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        if current := self.current():
-            return current.execute(sql, params, limit)
-        if is_vacuum(sql):
-            with self.transaction() as transaction:
-                transaction.use(transaction.vacuum)
-            return [], 0
-        if limit != 0 and self._can_use_reader():
-            with contextlib.suppress(OnlyReads, apsw.SQLError):  # the writer alone has the temporary tables
-                return self._read(sql, params, limit), 0
-        with self.transaction() as transaction:
-            return transaction.execute(sql, params, limit)
-
-    def _can_use_reader(self) -> bool:
-        """Only the writer opens the file anew, or migrates it."""
-        wal = self.wal
-        is_damaged = self._is_corrupt or (wal is not None and wal.is_gone())
-        return self._migrated is self.schema and not is_damaged and not self.host.is_dry_run and self._has_right_clock()
-
-    def _read(self, sql: str, params: Sequence[object], limit: int | None) -> list[dict[str, Any]]:
-        self._check_usable()
-        with self._readers.one() as db:
-            db.last_id = self.last_id
-            try:
-                return db.execute(sql, params, limit=limit, reader="A reader")
-            finally:
-                self._note_corruption(db)
-
-    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
-        """Runs SQL of ours, in a transaction of its own."""
-        with self.transaction() as transaction:
-            return transaction.run(sql, *params)
-
-    def empty(self, *, migrate: bool) -> None:
-        """Starts anew. The file stays if it can, since other processes may have it open."""
-        schema, self.schema = self.schema, Schema()
-        try:
-            with self.transaction() as transaction:
-                transaction.run("DELETE FROM _melee_cursors")
-                transaction.use(transaction.db.drop_user_schema)
-        except (Outage, apsw.Error) as error:
-            if is_transient(error):
-                raise
-            self.close(clean=False)
-            self.folder.remove(self.path)
-            if self._store:
-                self._store.accept_app_stamps()
-        finally:
-            self.schema = schema
-        if migrate:
-            with self.transaction() as transaction:
-                transaction.start()
-
-
-@seen_by_users
-class AppDb(Sql):
-    """`app.db`. A statement outside `transaction()` commits by itself."""
-
-    def __init__(self, find: Callable[[], Host]) -> None:
-        self._find = find
-
-    def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        with as_guest(self._find) as host, Interruptible(host):
-            return cast(DataHost, host).app_db.execute(sql, params, limit)
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Commits the block's statements together, or none if it raises. It nests."""
-        with as_guest(self._find) as host, Interruptible(host), cast(DataHost, host).app_db.transaction():
-            yield
-
-    @property
-    def last_id(self) -> int:
-        """The row id of this thread's last insert."""
-        return cast(DataHost, self._find()).app_db.last_id
 
 
 # ==== src/melee/_storage/upgrading.py =================================================================================
@@ -10749,7 +10777,7 @@ class Client:
         return hash(self.id)
 
     def __repr__(self) -> str:
-        return f"<Client {self.id}>"
+        return f"<Client {self._member.id}>"
 
 
 def stream_of(client: Client) -> Stream:
@@ -10773,8 +10801,8 @@ class Storage(Sql):
             self._slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
-            noun = "rows" if count > 1 else "row"
-            step.trace.note(f"changed {count:,} {noun} by", sql, (params,) if params else ())
+            verb = f"changed {count:,} rows by" if count > 1 else "changed 1 row by"
+            step.trace.note(verb, sql, (params,) if params else ())
         return rows, count
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
@@ -10885,6 +10913,16 @@ class SignatureTypes:
 
     def parameter(self, index: int) -> Codec | None:
         return self._parameters[index][1] if index < len(self._parameters) else self._rest
+
+    def write_result(self, result: object, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Json:
+        """A checked copy of a result, as JSON. `keep` is shown that."""
+        if self.result is None:
+            plain: Json = cross(result, self.result_label, limit, keep)
+            return plain
+        data = self.result.write(result, limit)
+        if keep:
+            keep(data, b"")
+        return data
 
     def read_result(self, data: object) -> object:
         return data if self.result is None else self.result.read(data)
@@ -14949,15 +14987,11 @@ class Executor:
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 limit = MAX_VALUE if job else MAX_CALL
-                codec = known.types.result if known else None
+                keep = trace.keep_result if trace else None
                 try:
-                    if codec is None:
-                        label = known.types.result_label if known else "result"
-                        result = cross(result, label, limit, trace.keep_result if trace else None)
-                    else:
-                        result = codec.write(result, limit)
-                        if trace:
-                            trace.keep_result(result)
+                    result = (
+                        known.types.write_result(result, limit, keep) if known else cross(result, "result", limit, keep)
+                    )
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if isinstance(job, Message):
@@ -15490,14 +15524,14 @@ class Clients:
         """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
         until = time.monotonic() + _ROOM_SECONDS
         while not self._host.closed:
-            with self._rooms.lock:
-                room.is_served = bool(room.events)
-                event = room.events.popleft() if room.events and time.monotonic() < until else None
-                if not room.is_served:
-                    return
-            if event is None:
+            if not room.events:  # only this thread takes any, so it needs the lock only to stop
+                with self._rooms.lock:
+                    if not room.events:
+                        room.is_served = False
+                        return
+            if time.monotonic() > until:
                 return self._driver.defer(functools.partial(self._serve, room))
-            if not self._handle(*event):
+            if not self._handle(*room.events.popleft()):
                 return
 
     def _handle(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:
@@ -16011,8 +16045,7 @@ def _is_asyncios_complaint(error: Exception) -> bool:
 
 def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        its_types = policy.types()
-        copy: Json = its_types.result.write(result) if its_types.result else cross(result, its_types.result_label)
+        copy = policy.types().write_result(result)
         encode_value(copy)  # which refuses a result past the limit
     except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
@@ -23821,8 +23854,9 @@ class StreamTransport:
         with self._lock:
             if self._is_ending:
                 return
-            for frame in filter(None, frames):
-                self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
+            for frame in frames:
+                if frame:
+                    self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
 
     def _push(self, data: bytes | memoryview) -> None:
         if self._backlog is None:

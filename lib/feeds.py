@@ -80,8 +80,8 @@ def parse_event(event: object) -> list[str]:
     match event:
         case {"title": str(title), "starts_at": str(starts_at)}:
             start = datetime.fromisoformat(starts_at).astimezone()
-            time = f"{start:%H:%M}" if len(starts_at) > len("2030-05-17") else ""
-            return [f"{start:%Y-%m-%d}", time, title.encode().decode()]  # JSON can hold what UTF-8 cannot
+            time = start.time().isoformat("minutes") if len(starts_at) > len("2030-05-17") else ""
+            return [str(start.date()), time, title.encode().decode()]  # JSON can hold what UTF-8 cannot
     raise ValueError(event)
 
 

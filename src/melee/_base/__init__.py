@@ -115,6 +115,7 @@ from .times import as_instant as as_instant
 from .times import as_seconds as as_seconds
 from .times import span_text as span_text
 from .times import time_text as time_text
+from .values import KeepValue as KeepValue
 from .values import check_value as check_value
 from .values import checked_text as checked_text
 from .values import cross as cross

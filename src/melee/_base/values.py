@@ -16,6 +16,7 @@ from .errors import BadInput
 from .lazy import hashlib
 from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 
+KeepValue = Callable[[Any, bytes], None]
 _SCALARS = frozenset({str, int, bool, type(None)})
 _SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
 _MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
@@ -196,7 +197,7 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     return size < 2**22 and not checker.has_subclass
 
 
-def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: Callable[[Any, bytes], None] | None = None) -> Any:
+def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
     if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:

@@ -58,7 +58,7 @@ class Client:
         return hash(self.id)
 
     def __repr__(self) -> str:
-        return f"<Client {self.id}>"
+        return f"<Client {self._member.id}>"
 
 
 def stream_of(client: Client) -> Stream:

@@ -10,7 +10,7 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 
-from .._base import MAX_VALUE, Json, cross
+from .._base import MAX_VALUE, Json, KeepValue, cross
 from .conversion import Codec, codec_for
 from .plain_types import annotations_of, evaluated, label_for, or_none, without_alias
 from .replies import UNKNOWN, Accepted, ErrorText, Rejected, Unapplied
@@ -49,6 +49,16 @@ class SignatureTypes:
 
     def parameter(self, index: int) -> Codec | None:
         return self._parameters[index][1] if index < len(self._parameters) else self._rest
+
+    def write_result(self, result: object, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Json:
+        """A checked copy of a result, as JSON. `keep` is shown that."""
+        if self.result is None:
+            plain: Json = cross(result, self.result_label, limit, keep)
+            return plain
+        data = self.result.write(result, limit)
+        if keep:
+            keep(data, b"")
+        return data
 
     def read_result(self, data: object) -> object:
         return data if self.result is None else self.result.read(data)

@@ -25,8 +25,8 @@ class Storage(Sql):
             self._slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
-            noun = "rows" if count > 1 else "row"
-            step.trace.note(f"changed {count:,} {noun} by", sql, (params,) if params else ())
+            verb = f"changed {count:,} rows by" if count > 1 else "changed 1 row by"
+            step.trace.note(verb, sql, (params,) if params else ())
         return rows, count
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:

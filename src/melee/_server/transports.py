@@ -59,8 +59,9 @@ class StreamTransport:
         with self._lock:
             if self._is_ending:
                 return
-            for frame in filter(None, frames):
-                self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
+            for frame in frames:
+                if frame:
+                    self._push(b"%x\r\n%s\r\n" % (len(frame), frame) if self._is_chunked and not raw else frame)
 
     def _push(self, data: bytes | memoryview) -> None:
         if self._backlog is None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, Protocol, Self, cast
@@ -29,6 +30,7 @@ _ROW_CHANGES = {apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE}
 _USERS_FLAG = apsw.SQLITE_PREPARE_PERSISTENT
 
 
+_NAME_OF_COLUMN = operator.itemgetter(0)
 _KEPT_READERS = 4  # idle connections in a pool
 _VACUUM_ADVICE = 'Run it by itself, as `melee sql --write CLASS ID VACUUM` or app.db.run("VACUUM").'
 
@@ -47,7 +49,7 @@ class OnlyReads(Error):
 
 
 def _columns(cursor: apsw.Cursor) -> list[str]:
-    return [column[0] for column in cursor.get_description()]
+    return list(map(_NAME_OF_COLUMN, cursor.get_description()))
 
 
 def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
@@ -265,10 +267,15 @@ class Database:
             names = names_of(cursor)
         except apsw.ExecutionCompleteError:
             return []
-        if not several and cursor.is_readonly:
-            return list(map(dict, map(zip, itertools.repeat(names), itertools.islice(cursor, limit))))
-        rows = [dict(zip(names_of(cursor), row, strict=True)) for row in itertools.islice(cursor, limit)]
-        deque(cursor, maxlen=0)  # the statements after one that gives rows run only once those are read
+        must_finish = several or not cursor.is_readonly
+        wanted = cursor if limit is None else itertools.islice(cursor, limit)
+        if several:
+            rows = [dict(zip(names_of(cursor), row, strict=True)) for row in wanted]
+        else:
+            rows = list(map(dict, map(zip, itertools.repeat(names), wanted)))
+        if must_finish:  # a write ends, and the statements after it run, only once its rows are read
+            for _ in cursor:
+                pass
         return rows
 
     @staticmethod

@@ -108,7 +108,7 @@ class Lease:
     """One thread's piece of work, such as a request or a job: what it holds, and what it has seen."""
 
     wakeup: threading.Lock  # what it sleeps on while it awaits a turn
-    shares_commits = False  # whether its steps may leave their commits open for the next, as `Store` explains
+    shares_commits = False  # whether its steps may leave their commits open for the next, as `StoreWriter` does
 
     def __init__(
         self, host: Host, timeout: float | None = None, on_cancel: Callable[[Outage], None] | None = None

@@ -99,7 +99,7 @@ class Stream:
         frames: list[bytes] = []
         kind = type(self)
         for item in items:
-            if isinstance(item, Close):
+            if not isinstance(item, Outgoing):
                 link.write([*frames, self._encode(item)])
                 return self.drop()
             if kind not in item.encoded:

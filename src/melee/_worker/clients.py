@@ -71,14 +71,14 @@ class Clients:
         """Handles a room's events for a moment, so that their sends share one sync. Then other work goes first."""
         until = time.monotonic() + _ROOM_SECONDS
         while not self._host.closed:
-            with self._rooms.lock:
-                room.is_served = bool(room.events)
-                event = room.events.popleft() if room.events and time.monotonic() < until else None
-                if not room.is_served:
-                    return
-            if event is None:
+            if not room.events:  # only this thread takes any, so it needs the lock only to stop
+                with self._rooms.lock:
+                    if not room.events:
+                        room.is_served = False
+                        return
+            if time.monotonic() > until:
                 return self._driver.defer(functools.partial(self._serve, room))
-            if not self._handle(*event):
+            if not self._handle(*room.events.popleft()):
                 return
 
     def _handle(self, member: Member, message: str | bytes | None, then: Callable[[], None] | None) -> bool:

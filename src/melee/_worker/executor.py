@@ -110,15 +110,11 @@ class Executor:
             result: Json = self.run(obj, method, args, job)
             if kind == "call" or (isinstance(job, Message) and job.wants_reply):
                 limit = MAX_VALUE if job else MAX_CALL
-                codec = known.types.result if known else None
+                keep = trace.keep_result if trace else None
                 try:
-                    if codec is None:
-                        label = known.types.result_label if known else "result"
-                        result = cross(result, label, limit, trace.keep_result if trace else None)
-                    else:
-                        result = codec.write(result, limit)
-                        if trace:
-                            trace.keep_result(result)
+                    result = (
+                        known.types.write_result(result, limit, keep) if known else cross(result, "result", limit, keep)
+                    )
                 except TypeError as error:
                     raise UnfitResult("TypeError", f"From {obj.turn.class_name}.{method}, {error}") from None
                 if isinstance(job, Message):

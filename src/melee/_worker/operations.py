@@ -18,7 +18,6 @@ from .._base import (
     RemoteError,
     backoff,
     class_name_of,
-    cross,
     encode_value,
     headline_of,
     is_ctrl_c,
@@ -68,8 +67,7 @@ def _is_asyncios_complaint(error: Exception) -> bool:
 
 def _storable_result(operation: str, policy: RetryPolicy, result: object) -> Json:
     try:
-        its_types = policy.types()
-        copy: Json = its_types.result.write(result) if its_types.result else cross(result, its_types.result_label)
+        copy = policy.types().write_result(result)
         encode_value(copy)  # which refuses a result past the limit
     except Exception as error:  # a type's own validator may raise anything
         raise UnfitOutcome(f"The operation {operation} has run, but its result cannot be stored: {error}") from None
