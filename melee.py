@@ -13311,6 +13311,7 @@ def _unfit_arguments(title: str, signature: inspect.Signature, count: int) -> De
 # ==== src/melee/_worker/firing_log.py =================================================================================
 # The log's line for each firing. An advance of the clock may fire thousands a second, so there most are counted.
 
+_LINES_PER_FAILURE = 6  # about what a traceback takes
 _MOST_NAMED = 8  # kinds of firing in one summary
 
 
@@ -13319,29 +13320,42 @@ class FiringLog:
 
     def __init__(self) -> None:
         self.lines_left = math.inf
-        self._unlisted = Counter[tuple[str, str]]()  # by class and method
+        self._unlisted = Counter[str]()  # by what a summary calls them
+        self._explained: set[tuple[str, str]] = set()  # the classes and methods whose failure this block has shown
 
     def note(self, name: str, method: str) -> None:
         if self.lines_left <= 0:
-            self._unlisted[name.partition("/")[0], method] += 1
+            self._unlisted[f"of {name.partition('/')[0]}.{method}"] += 1
         elif logger.isEnabledFor(logging.INFO):
             self.lines_left -= 1
             logger.info("timer %s -> %s", printable(name), method)
 
+    def note_failure(self, name: str, method: str, error: BaseException, wait: float) -> None:
+        """Even past the limit, each method's first failure in a block is shown."""
+        class_name = name.partition("/")[0]
+        if self.lines_left <= 0 and (class_name, method) in self._explained:
+            self._unlisted[f"of {class_name}.{method} that failed"] += 1
+            return
+        if self.lines_left < math.inf:
+            self.lines_left -= _LINES_PER_FAILURE
+            self._explained.add((class_name, method))
+        log_failure(error, f"timer {name} -> {method} failed, and is tried again in {wait:g} s")
+
     @contextlib.contextmanager
     def limited(self, lines: float, now: Callable[[], float]) -> Iterator[None]:
-        """Lists only so many of the block's firings, and sums up the others as it ends."""
+        """Gives the block's firings only so many lines, and sums up the others as it ends."""
         self.lines_left = lines
         try:
             yield
         finally:
             self.lines_left = math.inf
+            self._explained.clear()
             unlisted, self._unlisted = self._unlisted, Counter()
             if unlisted:
                 named = unlisted.most_common(_MOST_NAMED)
-                parts = [f"{count:,} of {class_name}.{method}" for (class_name, method), count in named]
+                parts = [f"{count:,} {which}" for which, count in named]
                 if others := unlisted.total() - sum(count for _, count in named):
-                    parts.append(f"{others:,} of other methods")
+                    parts.append(f"{others:,} others")
                 logger.info("More timers fired, until %s: %s.", time_text(now()), ", ".join(parts))
 
 
@@ -13506,6 +13520,7 @@ class AdvanceReport(TypedDict):
     done: bool  # whether it has reached `to`
     firings: int
     operations: int
+    failures: NotRequired[int]  # of firings, messages, operations and consumers, if there were any
 
 
 class Driver:
@@ -15449,10 +15464,9 @@ class Steps:
             cause = explain_error(error)
             now = self._host.now()
             wait = backoff(job.failures + 1)
-            title = f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
                 effects.put_timer(job.retried(now + wait, now, cause))
-            log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
+            self.firing_log.note_failure(obj.name, job.method, error, wait)
             return {"status": "Failing", "cause": cause}
         if isinstance(job, Message) and isinstance(error, Reject):
             return self._refuse(obj, job, {"status": "Rejected", "reason": reason_of(error)})
@@ -24360,6 +24374,15 @@ _LISTED_FIRINGS = 30  # of one advance, in the terminal
 _WATCH_SECONDS = 0.01  # between the caller's looks at the running task
 
 
+def _has_failed(event: Event) -> bool:
+    """A Reject is an answer, except from a timer or a consumer, which nobody has asked."""
+    if event.error is None:
+        return False
+    if event.kind in ("message", "operation"):
+        return not isinstance(event.error, Reject)
+    return event.kind in ("timer", "consumer")
+
+
 class _Leg:
     """One thread's share of an advance's tasks. `_lock` guards `_running` and `_is_relieved`."""
 
@@ -24426,6 +24449,7 @@ class Advancer:
 
         def hear(event: Event) -> None:
             counts[event.kind] += 1
+            counts["failed"] += _has_failed(event)
 
         with self._timers.held(), contextlib.ExitStack() as after:
             after.callback(self.show_clock)
@@ -24439,7 +24463,7 @@ class Advancer:
             self._run(worker, advance, hear)
         if advance.has_arrived:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        return AdvanceReport(
+        report = AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
@@ -24447,6 +24471,9 @@ class Advancer:
             firings=counts["timer"],
             operations=worker.objects.attempts.begun - begun_before,
         )
+        if counts["failed"]:
+            report["failures"] = counts["failed"]
+        return report
 
     def _refuse_broken_code(self) -> None:
         if self._server.gateway.fault:
@@ -27292,6 +27319,8 @@ class Commands:
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
         result = _advance_in_stretches(self._run.operator_of(folder), when)
         ran = f"Timers fired: {result['firings']:,}. Operations, which really ran: {result['operations']:,}."
+        if failures := result.get("failures"):
+            ran += f"\nTries that failed: {failures:,}. The server's terminal says why."
         stopped = "" if result["done"] else "Stopped on the way. "
         self._report(result, f"{stopped}{ran}\n{clock_text(result['now'], result['ahead'])}")
         return 0 if result["done"] else INTERRUPTED_STATUS
@@ -27467,13 +27496,16 @@ def _refuse_unknown_class(operator: InternalOperator, cls: str | None) -> None:
 def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceReport:
     """Short stretches let the command show its progress, and end soon after a Ctrl-C. The counts are of them all."""
     start = operator.clock()["now"]
-    firings = operations = 0
+    firings = operations = failures = 0
     next_stretch = functools.partial(operator.advance_a_stretch, when=when)
     with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
         while True:
             result = next_stretch()
             firings += result["firings"]
             operations += result["operations"]
+            failures += result.get("failures", 0)
+            if failures:
+                result["failures"] = failures
             if result["done"] or interrupts:
                 return {**result, "firings": firings, "operations": operations}
             show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))

@@ -337,3 +337,13 @@ def test_the_terminal_lists_the_first_firings_of_a_long_advance_and_counts_the_r
 
     dev.advance("2m")
     dev.server.wait_for_output("timer Diary/a -> ", 32)
+
+
+def test_an_advance_says_how_many_tries_failed_and_the_terminal_has_only_a_few_tracebacks(dev):
+    assert "failures" not in dev.advance("1s")
+    dev.call("fail_later", 60)
+    done = dev.project.melee("advance", "1d")
+    dev.server.wait_for_output(r"that failed")
+    fired, failed = re.match(r"Timers fired: (\d+)\..*\nTries that failed: (\d+)\.", done.stdout).groups()
+    assert done.returncode == 0 and int(fired) == int(failed) > 140
+    assert 0 < dev.server.output.count("OSError: the pen is dry") < 50

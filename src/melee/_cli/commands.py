@@ -168,6 +168,8 @@ class Commands:
             raise Error("Only a running `melee dev` can move its clock. Start that first, in another terminal.")
         result = _advance_in_stretches(self._run.operator_of(folder), when)
         ran = f"Timers fired: {result['firings']:,}. Operations, which really ran: {result['operations']:,}."
+        if failures := result.get("failures"):
+            ran += f"\nTries that failed: {failures:,}. The server's terminal says why."
         stopped = "" if result["done"] else "Stopped on the way. "
         self._report(result, f"{stopped}{ran}\n{clock_text(result['now'], result['ahead'])}")
         return 0 if result["done"] else INTERRUPTED_STATUS
@@ -343,13 +345,16 @@ def _refuse_unknown_class(operator: InternalOperator, cls: str | None) -> None:
 def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceReport:
     """Short stretches let the command show its progress, and end soon after a Ctrl-C. The counts are of them all."""
     start = operator.clock()["now"]
-    firings = operations = 0
+    firings = operations = failures = 0
     next_stretch = functools.partial(operator.advance_a_stretch, when=when)
     with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
         while True:
             result = next_stretch()
             firings += result["firings"]
             operations += result["operations"]
+            failures += result.get("failures", 0)
+            if failures:
+                result["failures"] = failures
             if result["done"] or interrupts:
                 return {**result, "firings": firings, "operations": operations}
             show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))

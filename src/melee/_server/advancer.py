@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .._base import BadInput, logger, time_text
+from .._base import BadInput, Reject, logger, time_text
 from .._storage import Task
 from .._worker import Advance, AdvanceReport, Event, Owner, advance_destination, clock_text
 from .reactor import Reactor
@@ -22,6 +22,15 @@ from .timer_loop import TimerLoop, wait_until
 _OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
 _LISTED_FIRINGS = 30  # of one advance, in the terminal
 _WATCH_SECONDS = 0.01  # between the caller's looks at the running task
+
+
+def _has_failed(event: Event) -> bool:
+    """A Reject is an answer, except from a timer or a consumer, which nobody has asked."""
+    if event.error is None:
+        return False
+    if event.kind in ("message", "operation"):
+        return not isinstance(event.error, Reject)
+    return event.kind in ("timer", "consumer")
 
 
 class _Leg:
@@ -90,6 +99,7 @@ class Advancer:
 
         def hear(event: Event) -> None:
             counts[event.kind] += 1
+            counts["failed"] += _has_failed(event)
 
         with self._timers.held(), contextlib.ExitStack() as after:
             after.callback(self.show_clock)
@@ -103,7 +113,7 @@ class Advancer:
             self._run(worker, advance, hear)
         if advance.has_arrived:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
-        return AdvanceReport(
+        report = AdvanceReport(
             now=worker.now(),
             ahead=worker.clock.ahead,
             to=end,
@@ -111,6 +121,9 @@ class Advancer:
             firings=counts["timer"],
             operations=worker.objects.attempts.begun - begun_before,
         )
+        if counts["failed"]:
+            report["failures"] = counts["failed"]
+        return report
 
     def _refuse_broken_code(self) -> None:
         if self._server.gateway.fault:

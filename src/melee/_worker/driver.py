@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from .._base import BATCH, BadInput, T
 from .injected_faults import Faults
@@ -27,6 +27,7 @@ class AdvanceReport(TypedDict):
     done: bool  # whether it has reached `to`
     firings: int
     operations: int
+    failures: NotRequired[int]  # of firings, messages, operations and consumers, if there were any
 
 
 class Driver:

@@ -8,8 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .._base import logger, printable, time_text
+from .._base import log_failure, logger, printable, time_text
 
+_LINES_PER_FAILURE = 6  # about what a traceback takes
 _MOST_NAMED = 8  # kinds of firing in one summary
 
 
@@ -18,27 +19,40 @@ class FiringLog:
 
     def __init__(self) -> None:
         self.lines_left = math.inf
-        self._unlisted = Counter[tuple[str, str]]()  # by class and method
+        self._unlisted = Counter[str]()  # by what a summary calls them
+        self._explained: set[tuple[str, str]] = set()  # the classes and methods whose failure this block has shown
 
     def note(self, name: str, method: str) -> None:
         if self.lines_left <= 0:
-            self._unlisted[name.partition("/")[0], method] += 1
+            self._unlisted[f"of {name.partition('/')[0]}.{method}"] += 1
         elif logger.isEnabledFor(logging.INFO):
             self.lines_left -= 1
             logger.info("timer %s -> %s", printable(name), method)
 
+    def note_failure(self, name: str, method: str, error: BaseException, wait: float) -> None:
+        """Even past the limit, each method's first failure in a block is shown."""
+        class_name = name.partition("/")[0]
+        if self.lines_left <= 0 and (class_name, method) in self._explained:
+            self._unlisted[f"of {class_name}.{method} that failed"] += 1
+            return
+        if self.lines_left < math.inf:
+            self.lines_left -= _LINES_PER_FAILURE
+            self._explained.add((class_name, method))
+        log_failure(error, f"timer {name} -> {method} failed, and is tried again in {wait:g} s")
+
     @contextlib.contextmanager
     def limited(self, lines: float, now: Callable[[], float]) -> Iterator[None]:
-        """Lists only so many of the block's firings, and sums up the others as it ends."""
+        """Gives the block's firings only so many lines, and sums up the others as it ends."""
         self.lines_left = lines
         try:
             yield
         finally:
             self.lines_left = math.inf
+            self._explained.clear()
             unlisted, self._unlisted = self._unlisted, Counter()
             if unlisted:
                 named = unlisted.most_common(_MOST_NAMED)
-                parts = [f"{count:,} of {class_name}.{method}" for (class_name, method), count in named]
+                parts = [f"{count:,} {which}" for which, count in named]
                 if others := unlisted.total() - sum(count for _, count in named):
-                    parts.append(f"{others:,} of other methods")
+                    parts.append(f"{others:,} others")
                 logger.info("More timers fired, until %s: %s.", time_text(now()), ", ".join(parts))

@@ -16,19 +16,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from .._base import (
-    BATCH,
-    Defect,
-    NotFound,
-    Outage,
-    Reject,
-    RemoteError,
-    Suspended,
-    backoff,
-    explain_error,
-    is_ctrl_c,
-    log_failure,
-)
+from .._base import BATCH, Defect, NotFound, Outage, Reject, RemoteError, Suspended, backoff, explain_error, is_ctrl_c
 from .._storage import FIRST, Message, Timer
 from .._turns import StoredReply
 from .executor import Executor
@@ -187,10 +175,9 @@ class Steps:
             cause = explain_error(error)
             now = self._host.now()
             wait = backoff(job.failures + 1)
-            title = f"timer {obj.name} -> {job.method}"
             with Commit(self.objects, obj) as effects:
                 effects.put_timer(job.retried(now + wait, now, cause))
-            log_failure(error, f"{title} failed, and is tried again in {wait:g} s")
+            self.firing_log.note_failure(obj.name, job.method, error, wait)
             return {"status": "Failing", "cause": cause}
         if isinstance(job, Message) and isinstance(error, Reject):
             return self._refuse(obj, job, {"status": "Rejected", "reason": reason_of(error)})
