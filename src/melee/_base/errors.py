@@ -57,7 +57,7 @@ class Suspended(Error):
     """The object is suspended, and waits for an operator."""
 
     status = 409
-    _origin: SuspensionOrigin | None = None  # it is known only in the process that hosts the object
+    _origin: object = None  # a `SuspensionOrigin`, but only in the process that hosts the object
 
 
 class Destroyed(Error):
@@ -169,7 +169,8 @@ def blame_suspension(error: Suspended, origin: SuspensionOrigin) -> None:
 
 
 def blamed_suspension(error: BaseException) -> SuspensionOrigin | None:
-    return error._origin if isinstance(error, Suspended) else None  # noqa: SLF001
+    origin = error._origin if isinstance(error, Suspended) else None  # noqa: SLF001
+    return origin if isinstance(origin, SuspensionOrigin) else None
 
 
 def is_ctrl_c(error: BaseException) -> bool:

@@ -13,14 +13,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .._base import BadInput, Reject, logger, time_text
+from .._base import DAY, BadInput, Reject, logger, time_text
 from .._storage import Task
 from .._worker import Advance, AdvanceReport, Event, Owner, advance_destination, clock_text
 from .reactor import Reactor
 from .timer_loop import TimerLoop, wait_until
 
 _OPERATION_SECONDS = 5.0  # that an advance waits for each operation on its way
-_LISTED_FIRINGS = 30  # of one advance, in the terminal
+# The firings that the terminal lists. People watch a short advance, and want only the outcome of a long one.
+_LISTED_IF_SHORT = 250
+_LISTED_IF_LONG = 30  # of a day or more
 _WATCH_SECONDS = 0.01  # between the caller's looks at the running task
 
 
@@ -85,7 +87,7 @@ class Advancer:
         self._hour = 0.0  # in which the time was last logged
         self._slow: set[Task] = set()  # the running tasks that it has given up waiting for
         self._paused_at = -math.inf  # when the last stretch ended, if that was short of its goal
-        self._lines_left: float = _LISTED_FIRINGS  # and how many more firings it could have listed
+        self._lines_left = 0.0  # and how many more firings it could have listed
 
     def advance(self, when: str | float, end: float | None, real_seconds: float) -> AdvanceReport:
         """Advances to `end`, or if that is None to `when`. It stops short after `real_seconds`."""
@@ -96,6 +98,8 @@ class Advancer:
             end = worker.runner.next_due() if when == "next" else advance_destination(when, worker.now())
         if end is None:
             raise BadInput("No timer, delayed message or retry is waiting, so the clock stays as it is.", 409)
+
+        is_long = end - worker.now() > DAY - 1  # a day's span began a moment ago
 
         def hear(event: Event) -> None:
             counts[event.kind] += 1
@@ -110,7 +114,7 @@ class Advancer:
             if worker.backups.keep_way_back("advance", ["rewind"], anew=not worker.clock.ahead):
                 logger.info("The clock is moving. The data is backed up first, for `melee rewind`.")
             advance = Advance(worker, worker.clock, end, time.monotonic() + real_seconds)
-            self._run(worker, advance, hear)
+            self._run(worker, advance, hear, is_long=is_long)
         if advance.has_arrived:
             logger.info("%s", clock_text(worker.now(), worker.clock.ahead))
         report = AdvanceReport(
@@ -131,11 +135,12 @@ class Advancer:
                 f"The app does not build, so the clock stays where it is.\n{self._server.gateway.fault}", 409
             )
 
-    def _run(self, worker: Owner, advance: Advance, hear: Callable[[Event], None]) -> None:
+    def _run(self, worker: Owner, advance: Advance, hear: Callable[[Event], None], *, is_long: bool) -> None:
         log = worker.steps.firing_log
         goes_on = time.monotonic() < self._paused_at + 1  # a command asks for a long advance in stretches
-        lines = self._lines_left if goes_on else _LISTED_FIRINGS
-        with log.limited(lines, worker.now), contextlib.closing(advance.tasks(hear)) as tasks:
+        if not goes_on:
+            self._lines_left = _LISTED_IF_LONG if is_long else _LISTED_IF_SHORT
+        with log.limited(self._lines_left, worker.now), contextlib.closing(advance.tasks(hear)) as tasks:
             attended = self._attended(worker, tasks)
             while task := _Leg(worker, attended).run():
                 if task in worker.agenda.running:
