@@ -29,7 +29,7 @@ from .store import Store
 
 SYNC_BYTES = 2**25  # a long copy is synced in parts of this size, or a step's own sync would wait for all of it
 _OBJECTS_PER_COPY = 128  # that share one snapshot and one sync of the store
-_OBJECTS_PER_LOOK = 64  # that a quiet round copies before it looks whether the server is still quiet
+_OBJECTS_PER_LOOK = 32  # that a quiet round copies before it looks whether the server is still quiet
 _PAGES_PER_WRITE = 512
 _ROWS_PER_DELETE = 256
 _SLICE_SECONDS = 0.004  # for which one transaction of the checkpointer's may hold up the others
@@ -106,8 +106,8 @@ class Checkpointer:
         idle = [number for number, backlog in ready[excess:] if backlog.is_copied and backlog.at < moment - self._IDLE]
         large = [number for number, backlog in ready[excess:] if len(backlog.changed) > self._MOST_PAGES]
         if is_busy:
-            self._copy(list({*large, *behind[:16]}), settle=False)
-            self._copy(idle[:8], settle=True)
+            self._copy(list({*large, *behind[:4]}), settle=False)
+            self._copy(idle[:2], settle=True)
         elif self._copy_while_quiet(behind, settle=False):
             self._copy_while_quiet(idle[:512], settle=True)
         self._copy([number for number, _ in ready[:excess]], settle=True)
