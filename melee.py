@@ -13319,7 +13319,8 @@ _MOST_NAMED = 8  # kinds of firing in one summary
 class FiringLog:
     """It has no lock, since a count that is off by one does no harm."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
         self.lines_left = math.inf
         self._unlisted = Counter[str]()  # by what a summary calls them
         self._explained: set[tuple[str, str]] = set()  # the classes and methods whose failure this block has shown
@@ -13329,7 +13330,7 @@ class FiringLog:
             self._unlisted[f"of {name.partition('/')[0]}.{method}"] += 1
         elif logger.isEnabledFor(logging.INFO):
             self.lines_left -= 1
-            logger.info("timer %s -> %s", printable(name), method)
+            self._say(f"timer {printable(name)} -> {method}")
 
     def note_failure(self, name: str, method: str, error: BaseException, wait: float) -> None:
         """Even past the limit, each method's first failure in a block is shown."""
@@ -13551,6 +13552,9 @@ class Driver:
     def message_timeout(self) -> float | None:
         """The seconds that the hook of a client's message may take."""
         return None
+
+    def log_firing(self, line: str) -> None:
+        logger.info("%s", line)
 
     def after_lease(self) -> None:
         """A thread has ended a piece of work."""
@@ -15327,14 +15331,14 @@ _StepJob = TypeVar("_StepJob", bound=Timer | Message)
 class Steps:
     """Admits calls, and does objects' jobs. The caller of each method is visiting the object that it hands in."""
 
-    def __init__(self, executor: Executor, instances: Instances, objects: LoadedObjects) -> None:
+    def __init__(self, executor: Executor, instances: Instances, objects: LoadedObjects, firing_log: FiringLog) -> None:
         self._executor = executor
         self.instances = instances
         self.objects = objects
         self._host = objects.host
         self._store = objects.store
         self.suspects = Suspects(objects.store)
-        self.firing_log = FiringLog()
+        self.firing_log = firing_log
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""
@@ -15782,7 +15786,7 @@ class Worker(StepsHost):
         self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
         self.executor = Executor(self, self.objects, self.timeline, driver.faults)
         self.instances = Instances(self.executor, self.objects, driver.faults)
-        self.steps = Steps(self.executor, self.instances, self.objects)
+        self.steps = Steps(self.executor, self.instances, self.objects, FiringLog(driver.log_firing))
         self.clients = Clients(self.steps, self.executor, self.objects, driver)
         self.app_db = AppDatabase(
             self, store.folder, store if isinstance(store, Store) else None, schema=program.schema
@@ -22311,6 +22315,13 @@ class Console(logging.Handler):
         else:
             self.say(line, _YELLOW if status < 500 else _RED)
 
+    def try_firing(self, line: str) -> bool:
+        """Shows a firing with no log record, which would cost a tenth of it, unless anyone else may want the record."""
+        is_alone = logger.handlers == [self] and not (logger.filters or logger.propagate)
+        if is_alone:
+            self.say(line, _CYAN)
+        return is_alone
+
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record) if record.exc_info else record.getMessage()
         first, *rest = text.split("\n")
@@ -24703,6 +24714,10 @@ class Server(Reactor, Driver):
 
     def message_timeout(self) -> float:
         return self.timeout
+
+    def log_firing(self, line: str) -> None:
+        if not (self.console and self.console.try_firing(line)):
+            super().log_firing(line)
 
     def after_lease(self) -> None:
         if self._follows_virtual_time:  # which may jump once all threads are idle, so Trio has to look again

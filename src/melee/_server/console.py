@@ -73,6 +73,13 @@ class Console(logging.Handler):
         else:
             self.say(line, _YELLOW if status < 500 else _RED)
 
+    def try_firing(self, line: str) -> bool:
+        """Shows a firing with no log record, which would cost a tenth of it, unless anyone else may want the record."""
+        is_alone = logger.handlers == [self] and not (logger.filters or logger.propagate)
+        if is_alone:
+            self.say(line, _CYAN)
+        return is_alone
+
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record) if record.exc_info else record.getMessage()
         first, *rest = text.split("\n")

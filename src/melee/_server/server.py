@@ -137,6 +137,10 @@ class Server(Reactor, Driver):
     def message_timeout(self) -> float:
         return self.timeout
 
+    def log_firing(self, line: str) -> None:
+        if not (self.console and self.console.try_firing(line)):
+            super().log_firing(line)
+
     def after_lease(self) -> None:
         if self._follows_virtual_time:  # which may jump once all threads are idle, so Trio has to look again
             self.soon(lambda: None)

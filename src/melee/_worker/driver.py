@@ -11,7 +11,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NotRequired, TypedDict
 
-from .._base import BATCH, BadInput, T
+from .._base import BATCH, BadInput, T, logger
 from .injected_faults import Faults
 
 # Is handed the function with which any thread can cancel an async operation.
@@ -57,6 +57,9 @@ class Driver:
     def message_timeout(self) -> float | None:
         """The seconds that the hook of a client's message may take."""
         return None
+
+    def log_firing(self, line: str) -> None:
+        logger.info("%s", line)
 
     def after_lease(self) -> None:
         """A thread has ended a piece of work."""

@@ -17,7 +17,8 @@ _MOST_NAMED = 8  # kinds of firing in one summary
 class FiringLog:
     """It has no lock, since a count that is off by one does no harm."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
         self.lines_left = math.inf
         self._unlisted = Counter[str]()  # by what a summary calls them
         self._explained: set[tuple[str, str]] = set()  # the classes and methods whose failure this block has shown
@@ -27,7 +28,7 @@ class FiringLog:
             self._unlisted[f"of {name.partition('/')[0]}.{method}"] += 1
         elif logger.isEnabledFor(logging.INFO):
             self.lines_left -= 1
-            logger.info("timer %s -> %s", printable(name), method)
+            self._say(f"timer {printable(name)} -> {method}")
 
     def note_failure(self, name: str, method: str, error: BaseException, wait: float) -> None:
         """Even past the limit, each method's first failure in a block is shown."""

@@ -37,14 +37,14 @@ _StepJob = TypeVar("_StepJob", bound=Timer | Message)
 class Steps:
     """Admits calls, and does objects' jobs. The caller of each method is visiting the object that it hands in."""
 
-    def __init__(self, executor: Executor, instances: Instances, objects: LoadedObjects) -> None:
+    def __init__(self, executor: Executor, instances: Instances, objects: LoadedObjects, firing_log: FiringLog) -> None:
         self._executor = executor
         self.instances = instances
         self.objects = objects
         self._host = objects.host
         self._store = objects.store
         self.suspects = Suspects(objects.store)
-        self.firing_log = FiringLog()
+        self.firing_log = firing_log
 
     def admit(self, obj: LoadedObject, create: bool, job: Timer | Message | None = None) -> None:
         """Creates the object if need be, and activates it for a call or a message. The caller has run `catch_up`."""

@@ -33,6 +33,7 @@ from .driver import Driver
 from .executor import Executor, StepsHost
 from .failures import as_remote
 from .feeds import Feed, refreshing
+from .firing_log import FiringLog
 from .instances import Instances
 from .loaded import LoadedObjects, Visit
 from .loaded_object import LoadedObject
@@ -82,7 +83,7 @@ class Worker(StepsHost):
         self.objects = LoadedObjects(self, store, self.agenda, self.timeline, driver)
         self.executor = Executor(self, self.objects, self.timeline, driver.faults)
         self.instances = Instances(self.executor, self.objects, driver.faults)
-        self.steps = Steps(self.executor, self.instances, self.objects)
+        self.steps = Steps(self.executor, self.instances, self.objects, FiringLog(driver.log_firing))
         self.clients = Clients(self.steps, self.executor, self.objects, driver)
         self.app_db = AppDatabase(
             self, store.folder, store if isinstance(store, Store) else None, schema=program.schema
