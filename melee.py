@@ -14466,8 +14466,6 @@ class Committer:
         written = file if file and file.end_step() and not effects.destroys else None
         if written or effects.statements:
             self._write(obj, written, has_writes=True)
-            if written:
-                written.committed()
             if effects.statements:
                 self._follow_up(obj)
             self._feeds.note_write(obj.turn.name)
@@ -14494,6 +14492,9 @@ class Committer:
                 self._store_step(store, obj, written)
             if obj.is_void or effects.sends or effects.joined or effects.destroys:
                 self._tell_clients(store, obj)
+        # In a dry run, and after a reset, the store has not taken the pages, so the file must keep them.
+        if written and not obj.is_void:
+            written.committed()
 
     def _store_step(self, store: Store, obj: LoadedObject, written: ObjectFile | None) -> None:
         effects = obj.effects

@@ -137,6 +137,21 @@ def test_a_migration_that_one_objects_rows_violate_fails_on_load_and_is_applied_
     Ride.get("once").stop_at("park")
 
 
+def test_on_load_sees_all_that_a_migration_has_written_though_it_is_more_than_sqlite_caches(sandbox, project):
+    project.write("db/objects/ride/001_stops.sql", "CREATE TABLE stops (place);")
+    sandbox.restart(version(project.root)[0])
+    Ride.get("a").stop_at("park")
+    numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 5000)"
+    project.write("db/objects/ride/002_fill.sql", f"{numbers} INSERT INTO stops SELECT zeroblob(1000) FROM n;")
+    counts = []
+
+    def on_load(self):
+        counts.extend(self.storage.first("SELECT count(place) AS n FROM stops")["n"] for _ in range(2))
+
+    report = sandbox.check(version(project.root, on_load=on_load)[0])["active"]
+    assert (failures(report), counts) == ([], [5001, 5001])
+
+
 @pytest.mark.parametrize("folder, name", [("db/objects/ride", "Ride"), ("db/migrations", "app.db")])
 @pytest.mark.parametrize(
     "changes, words",
