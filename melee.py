@@ -290,6 +290,8 @@ __version__ = "0.4.0"
 
 MELEE_MODULE = __name__.removesuffix("._base.origin")  # "melee", unless it has another name or is run as a script
 _IS_PACKAGE = __name__ != MELEE_MODULE
+if MELEE_MODULE == "__main__":
+    gc.disable()  # until the command begins. The collector would only look through our definitions as they are made
 
 
 def _top_of(file: str) -> str:
@@ -990,7 +992,7 @@ class System(abc.ABC):
 
 KeepValue = Callable[[Any, bytes], None]
 _SCALARS = frozenset({str, int, bool, type(None)})
-_SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
+_MOST_ESCAPED = 16  # times its estimate that a value can be as JSON
 _MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 # `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
@@ -1013,11 +1015,15 @@ class _Unfit(Exception):
         self.path = ""
 
 
-def _size_of_rows(rows: list[Any]) -> float:
-    """Estimates the size of a list of flat dicts, such as a query gives. It is infinite for any other list."""
+def _size_of_rows(rows: list[Any], limit: int) -> float:
+    """Estimates the size of a list of flat dicts, such as a query gives.
+
+    It is infinite for any other list, and for one that may be near the limit.
+    """
     size = 0
+    most = limit // _MOST_ESCAPED
     for row in rows:
-        if type(row) is not dict or size > _SMALL_ROWS:
+        if type(row) is not dict:
             return math.inf
         row_size = 2 + 2 * len(row)  # which, as it stays small, Python need not allocate
         for key, cell in row.items():
@@ -1032,6 +1038,8 @@ def _size_of_rows(rows: list[Any]) -> float:
             elif not (cell is None or kind is bool or (kind is float and math.isfinite(cell))):
                 return math.inf
         size += row_size
+        if size > most:
+            return math.inf
     return size
 
 
@@ -1090,7 +1098,12 @@ class _ValueChecker:
         if depth >= MAX_NESTING:
             raise _Unfit(f"is nested more than {MAX_NESTING} levels deep, or contains itself")
         size = 2 * len(value)
-        if quick and 0 < depth < MAX_NESTING - 1 and not is_dict and (rest := _size_of_rows(value)) < math.inf:
+        if (
+            quick
+            and 0 < depth < MAX_NESTING - 1
+            and not is_dict
+            and (rest := _size_of_rows(value, MAX_VALUE)) < math.inf
+        ):
             if rest > 64:
                 self._seen[id(value)] = int(rest), depth, value
             return int(rest)
@@ -1155,7 +1168,7 @@ class _ValueChecker:
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
-    if type(value) is dict and _size_of_rows([value]) < _SMALL_ROWS:
+    if type(value) is dict and _size_of_rows([value], MAX_VALUE) < math.inf:
         return True
     checker = _ValueChecker()
     try:
@@ -1172,7 +1185,7 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
 def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
-    if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:
+    if type(value) is list and (size := _size_of_rows(value, limit)) < math.inf:
         packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
         value = list(map(dict.copy, value))
     elif type(value) not in _SCALARS:
@@ -3762,8 +3775,8 @@ class Transaction:
 
     def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         db = self.db
-        is_lone_select = type(sql) is str and sql.startswith("SELECT") and ";" not in sql
-        if db.begun or not is_lone_select:  # which needs no transaction of SQLite's
+        # A lone SELECT needs no transaction of SQLite's.
+        if db.begun or not (type(sql) is str and sql.startswith("SELECT") and ";" not in sql):
             db.begin()
         connection = db.connection
         before = connection.total_changes()
@@ -5255,10 +5268,11 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        run = self._store.db.run
         first = layer << PAGE_BITS
+        if len(pages) > 4:  # for fewer, a cursor of its own would cost more than it saves
+            return self._store.db.run_many(_PUT_PAGE, [(first + page, data) for page, data in pages.items()])
         for page, data in pages.items():
-            run(_PUT_PAGE, first + page, data)
+            self._store.db.run(_PUT_PAGE, first + page, data)
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""
@@ -10797,9 +10811,10 @@ class Storage(Sql):
         self._slot = slot
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        step = self._slot.step.alive()
-        if self._slot.held:
-            self._slot.save_changes_before(sql)
+        slot = self._slot
+        step = slot.step.alive()
+        if slot.held:
+            slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             verb = f"changed {count:,} rows by" if count > 1 else "changed 1 row by"
@@ -27119,6 +27134,7 @@ def pytest_configure(config: Any) -> None:
 # ==== src/melee/_cli/serving.py =======================================================================================
 # Runs the server of `melee dev`, `melee serve` and `melee worker`, until a signal or a reload stops it.
 
+_TRIM_DELAY = 0.05  # seconds, so that the first request goes first
 _DEV_GRACE_SECONDS = 0.5
 _ADDRESS_STYLE = 1  # the terminal's code for bold
 _CLOCK_STYLE = 33  # and for yellow
@@ -27189,6 +27205,8 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
         gc.enable()
+        with trio.move_on_after(_TRIM_DELAY):
+            await server.wait_for_stop_request()
         system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.
@@ -27638,6 +27656,7 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
+    gc.enable()
     signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.0005 if system.has_fine_clocks else 0.001)

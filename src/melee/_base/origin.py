@@ -6,6 +6,7 @@ may draw conclusions from `__file__`, `__name__` or `globals()`.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -13,6 +14,8 @@ from .hints import T
 
 MELEE_MODULE = __name__.removesuffix("._base.origin")  # "melee", unless it has another name or is run as a script
 _IS_PACKAGE = __name__ != MELEE_MODULE
+if MELEE_MODULE == "__main__":
+    gc.disable()  # until the command begins. The collector would only look through our definitions as they are made
 
 
 def _top_of(file: str) -> str:

@@ -18,7 +18,7 @@ from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 
 KeepValue = Callable[[Any, bytes], None]
 _SCALARS = frozenset({str, int, bool, type(None)})
-_SMALL_ROWS = MAX_VALUE // 16  # a size at which rows are within any limit, however their text is escaped
+_MOST_ESCAPED = 16  # times its estimate that a value can be as JSON
 _MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them
 loads = json.JSONDecoder().raw_decode  # for text of our own, which has no space around it
 # `json.dumps` makes this encoder anew at each call, which is half the cost of a small value. It takes no NaN, and does
@@ -41,11 +41,15 @@ class _Unfit(Exception):
         self.path = ""
 
 
-def _size_of_rows(rows: list[Any]) -> float:
-    """Estimates the size of a list of flat dicts, such as a query gives. It is infinite for any other list."""
+def _size_of_rows(rows: list[Any], limit: int) -> float:
+    """Estimates the size of a list of flat dicts, such as a query gives.
+
+    It is infinite for any other list, and for one that may be near the limit.
+    """
     size = 0
+    most = limit // _MOST_ESCAPED
     for row in rows:
-        if type(row) is not dict or size > _SMALL_ROWS:
+        if type(row) is not dict:
             return math.inf
         row_size = 2 + 2 * len(row)  # which, as it stays small, Python need not allocate
         for key, cell in row.items():
@@ -60,6 +64,8 @@ def _size_of_rows(rows: list[Any]) -> float:
             elif not (cell is None or kind is bool or (kind is float and math.isfinite(cell))):
                 return math.inf
         size += row_size
+        if size > most:
+            return math.inf
     return size
 
 
@@ -118,7 +124,12 @@ class _ValueChecker:
         if depth >= MAX_NESTING:
             raise _Unfit(f"is nested more than {MAX_NESTING} levels deep, or contains itself")
         size = 2 * len(value)
-        if quick and 0 < depth < MAX_NESTING - 1 and not is_dict and (rest := _size_of_rows(value)) < math.inf:
+        if (
+            quick
+            and 0 < depth < MAX_NESTING - 1
+            and not is_dict
+            and (rest := _size_of_rows(value, MAX_VALUE)) < math.inf
+        ):
             if rest > 64:
                 self._seen[id(value)] = int(rest), depth, value
             return int(rest)
@@ -183,7 +194,7 @@ class _ValueChecker:
 
 def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
     """Raises if a part of a value is not JSON, or if it is too large. Says whether it is small and of plain types."""
-    if type(value) is dict and _size_of_rows([value]) < _SMALL_ROWS:
+    if type(value) is dict and _size_of_rows([value], MAX_VALUE) < math.inf:
         return True
     checker = _ValueChecker()
     try:
@@ -200,7 +211,7 @@ def check_value(value: object, name: str, limit: int = MAX_VALUE) -> bool:
 def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None = None) -> Any:
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
-    if type(value) is list and (size := _size_of_rows(value)) < _SMALL_ROWS:
+    if type(value) is list and (size := _size_of_rows(value, limit)) < math.inf:
         packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
         value = list(map(dict.copy, value))
     elif type(value) not in _SCALARS:

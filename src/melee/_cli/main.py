@@ -118,6 +118,7 @@ def _arrange(words: list[str]) -> list[str]:
 def _tune_process() -> None:
     """Tunes the whole process. Only a command does this, since an embedded app's process is not ours."""
     gc.freeze()  # what has been imported is no garbage, so the collector need not look through it, even at the exit
+    gc.enable()
     signal_handlers.handle(signal.default_int_handler, *system.stop_signals)
     # Beside a method that computes, a request waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.0005 if system.has_fine_clocks else 0.001)

@@ -14,6 +14,7 @@ from .._worker import clock_text
 from .invocation import Invocation
 from .signals import signal_handlers
 
+_TRIM_DELAY = 0.05  # seconds, so that the first request goes first
 _DEV_GRACE_SECONDS = 0.5
 _ADDRESS_STYLE = 1  # the terminal's code for bold
 _CLOCK_STYLE = 33  # and for yellow
@@ -84,6 +85,8 @@ async def _serve_until_signalled(console: Console, server: Server, reloader: Rel
             threading.Thread(target=reloader.watch, args=(server,), name="melee reloader", daemon=True).start()
         gc.freeze()  # the collector need not look at the libraries again
         gc.enable()
+        with trio.move_on_after(_TRIM_DELAY):
+            await server.wait_for_stop_request()
         system.trim_memory()  # compiling melee has left much
         await server.wait_for_stop_request()
     # A second Ctrl-C is ignored during the exit, except before a restart, whose process would go on ignoring it.

@@ -20,9 +20,10 @@ class Storage(Sql):
         self._slot = slot
 
     def _execute(self, sql: str, params: Sequence[Any], limit: int | None) -> tuple[list[dict[str, Any]], int]:
-        step = self._slot.step.alive()
-        if self._slot.held:
-            self._slot.save_changes_before(sql)
+        slot = self._slot
+        step = slot.step.alive()
+        if slot.held:
+            slot.save_changes_before(sql)
         rows, count = step.execute(sql, params, limit)
         if count and step.trace:
             verb = f"changed {count:,} rows by" if count > 1 else "changed 1 row by"

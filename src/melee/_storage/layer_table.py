@@ -65,10 +65,11 @@ class LayerTable:
         return self._last_layer
 
     def put_pages(self, layer: int, pages: dict[int, bytes]) -> None:
-        run = self._store.db.run
         first = layer << PAGE_BITS
+        if len(pages) > 4:  # for fewer, a cursor of its own would cost more than it saves
+            return self._store.db.run_many(_PUT_PAGE, [(first + page, data) for page, data in pages.items()])
         for page, data in pages.items():
-            run(_PUT_PAGE, first + page, data)
+            self._store.db.run(_PUT_PAGE, first + page, data)
 
     def has_row_for(self, number: int, pages: dict[int, bytes]) -> bool:
         """Whether `pages` is a single page that already has a row, so that writing it needs no new room."""

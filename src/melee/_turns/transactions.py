@@ -67,8 +67,8 @@ class Transaction:
 
     def _execute(self, sql: str, params: Sequence[object], limit: int | None) -> tuple[list[dict[str, Any]], int]:
         db = self.db
-        is_lone_select = type(sql) is str and sql.startswith("SELECT") and ";" not in sql
-        if db.begun or not is_lone_select:  # which needs no transaction of SQLite's
+        # A lone SELECT needs no transaction of SQLite's.
+        if db.begun or not (type(sql) is str and sql.startswith("SELECT") and ";" not in sql):
             db.begin()
         connection = db.connection
         before = connection.total_changes()
