@@ -1226,9 +1226,21 @@ def encode_value(value: object) -> str:
     return text
 
 
+def _finite_float(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        _ValueChecker().size(value, 0)  # which refuses it
+    return value
+
+
+_decode_finite = json.JSONDecoder(parse_float=_finite_float, parse_constant=_finite_float).decode
+
+
 def parse_json(text: str | bytes, name: str, nesting: int = MAX_NESTING) -> Any:
     """Reads JSON that came from outside."""
     try:
+        if isinstance(text, bytes) and len(text) <= 2 * nesting:  # too short to be too deep, so it needs no walk
+            return _decode_finite(text.decode(json.detect_encoding(text), "surrogatepass"))
         value = json.loads(text)
         if type(value) not in _SCALARS:
             _ValueChecker().size(value, MAX_NESTING - nesting)
@@ -6016,8 +6028,8 @@ class StoreView:
     def commit_shared(self) -> None:
         """Has every step so far survive the process."""
 
-    def commit_job(self, seq: int) -> None:
-        """Has one job survive the process."""
+    def commit_row(self, serial: int) -> None:
+        """Has one job or object survive the process."""
 
     def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""
@@ -6100,7 +6112,7 @@ class Effects:
         self.closed: list[Stream] = []  # the clients that those sends close
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
-        self.first_job = math.inf  # the number of the first job that it adds
+        self.first_serial = math.inf  # the lowest number of a job or an object that it adds
         self.timer: Timer | None = None  # the last that it sets, with its number, if that is small
         self.destroys = False
         self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
@@ -6160,8 +6172,8 @@ class Effects:
     def _new_seq(self, follows: Job | None = None) -> int:
         """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
         seq = next(self._store.serial)
-        if seq < self.first_job:
-            self.first_job = seq
+        if seq < self.first_serial:
+            self.first_serial = seq
         self._on_job(seq, follows)
         return seq
 
@@ -6325,6 +6337,7 @@ class Effects:
         sql = "INSERT INTO objects (number, name, class, created_at, page_size)"
         self._add(f"{sql} VALUES (?2, ?1, substr(?1, 1, instr(?1, '/') - 1), ?3, ?4)", number, time, page_size)
         self.columns["number"] = number
+        self.first_serial = min(self.first_serial, number)
 
     def update(self, **columns: str | None) -> None:
         settings = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))
@@ -6528,7 +6541,7 @@ class StoreWriter(StoreView):
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
-        self._first_shared_job = math.inf  # the lowest number of a job that only the open transaction has
+        self._first_shared_serial = math.inf  # the lowest number of a job or object that only the open transaction has
 
     @property
     def has_long_log(self) -> bool:
@@ -6590,8 +6603,8 @@ class StoreWriter(StoreView):
             self._unsynced.set()
         return result
 
-    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_job: float = math.inf) -> T:
-        """Like `write`, but leaves the transaction open. `first_job` is the lowest number of a job that work adds."""
+    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_serial: float = math.inf) -> T:
+        """Like `write`, but leaves the transaction open. `first_serial` is the lowest `serial` that work stores."""
         with self.lock:
             wal = self.wal
             if wal.failure or not self._may_share:
@@ -6601,8 +6614,8 @@ class StoreWriter(StoreView):
                 if not sharing:
                     self.db.run("BEGIN IMMEDIATE")
                 result = work(*args)
-                if first_job < self._first_shared_job:
-                    self._first_shared_job = first_job
+                if first_serial < self._first_shared_serial:
+                    self._first_shared_serial = first_serial
                 wal.commits += 1
             except BaseException as error:
                 self._lose_shared(error)
@@ -6629,13 +6642,13 @@ class StoreWriter(StoreView):
             except BaseException as error:
                 self._lose_shared(error)
                 raise
-            self._first_shared_job = math.inf
+            self._first_shared_serial = math.inf
             if self._wal_has_grown:
                 self._maybe_checkpoint_wal()
 
-    def commit_job(self, seq: int) -> None:
-        """Has a job survive the process before it runs, since it could not otherwise be blamed for a death."""
-        if seq >= self._first_shared_job and self.folder.durable:
+    def commit_row(self, serial: int) -> None:
+        """A job that kills the process can be blamed only if it was stored before it ran, and its object too."""
+        if serial >= self._first_shared_serial and self.folder.durable:
             self.commit_shared()
 
     def _lose_shared(self, error: BaseException) -> None:
@@ -14518,9 +14531,11 @@ class Committer:
             if damage:  # it was found during the step
                 raise Damaged(damage)
         try:
-            # A new object is stored at once, so that there is one to suspend if its first job kills the process.
-            if obj.lease.shares_commits and obj.number is not None:
-                first = store.write_shared(_apply_step, store, obj, written, first_job=effects.first_job)
+            shares = obj.lease.shares_commits or obj.number is None  # a creation shares the commit of the first step
+            if shares or store.wal.written < store.wal.commits:
+                first = store.write_shared(_apply_step, store, obj, written, first_serial=effects.first_serial)
+                if not shares:
+                    store.commit_shared()
             else:
                 autocommit = not effects.statements and written is not None and written.rewrites_one_row(store)
                 first = store.write(_apply_step, store, obj, written, autocommit=autocommit)
@@ -15427,7 +15442,7 @@ class Steps:
             self._store.commit_shared()  # so that another death takes no finished step with it
             verdict = self.suspects.verdict(job)
         if verdict is None:
-            self._store.commit_job(job.seq or 0)
+            self._store.commit_row(job.seq or 0)
             self.suspects.run(job, how, obj, job)
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
@@ -15447,6 +15462,8 @@ class Steps:
             if isinstance(refusal, Reject):
                 reply = {"status": "Rejected", "reason": reason_of(refusal)}
             return reply if job.seq is None else self._refuse(obj, job, reply)
+        if job.seq is not None:
+            self._store.commit_row(obj.number or 0)
         if job.is_inbound:
             self.objects.calls[obj.name] = self._host.now()
         return self.perform(obj, job)
@@ -19063,7 +19080,8 @@ class Request:
             context = self._context
             path = zip(context.route.names, context.values) if context.route else ()  # noqa: B905 (slower)
             query = self.query.pairs if context.query else ()
-            form = self.form.pairs if self.body else ()
+            may_be_form = self.body and dict.get(self.headers, "content-type") != "application/json"
+            form = self.form.pairs if may_be_form else ()
             self._params = Fields([*path, *query, *form])
         return self._params
 

@@ -62,7 +62,7 @@ class Effects:
         self.closed: list[Stream] = []  # the clients that those sends close
         self.joined: Member | None = None  # the client that it lets in
         self.expires: float | None = None  # of the receipt that it stores
-        self.first_job = math.inf  # the number of the first job that it adds
+        self.first_serial = math.inf  # the lowest number of a job or an object that it adds
         self.timer: Timer | None = None  # the last that it sets, with its number, if that is small
         self.destroys = False
         self.may_drop_operations = False  # if so, the running attempts are looked up after the commit
@@ -122,8 +122,8 @@ class Effects:
     def _new_seq(self, follows: Job | None = None) -> int:
         """The number of a new job. Its cause is the job that it `follows`, or else the running step."""
         seq = next(self._store.serial)
-        if seq < self.first_job:
-            self.first_job = seq
+        if seq < self.first_serial:
+            self.first_serial = seq
         self._on_job(seq, follows)
         return seq
 
@@ -287,6 +287,7 @@ class Effects:
         sql = "INSERT INTO objects (number, name, class, created_at, page_size)"
         self._add(f"{sql} VALUES (?2, ?1, substr(?1, 1, instr(?1, '/') - 1), ?3, ?4)", number, time, page_size)
         self.columns["number"] = number
+        self.first_serial = min(self.first_serial, number)
 
     def update(self, **columns: str | None) -> None:
         settings = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))

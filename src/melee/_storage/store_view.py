@@ -58,8 +58,8 @@ class StoreView:
     def commit_shared(self) -> None:
         """Has every step so far survive the process."""
 
-    def commit_job(self, seq: int) -> None:
-        """Has one job survive the process."""
+    def commit_row(self, serial: int) -> None:
+        """Has one job or object survive the process."""
 
     def change(self, sql: str, *params: object, awaited: bool = True) -> list[tuple[Any, ...]]:
         """Runs one statement as a `write`."""

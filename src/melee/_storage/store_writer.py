@@ -87,7 +87,7 @@ class StoreWriter(StoreView):
         self._copied_frames = 0  # that the log had at SQLite's last checkpoint
         self._wal_has_grown = False  # whether the log has grown enough for `_maybe_checkpoint_wal`
         self._room = 0  # the bytes of disk that the store's own file is known to have
-        self._first_shared_job = math.inf  # the lowest number of a job that only the open transaction has
+        self._first_shared_serial = math.inf  # the lowest number of a job or object that only the open transaction has
 
     @property
     def has_long_log(self) -> bool:
@@ -149,8 +149,8 @@ class StoreWriter(StoreView):
             self._unsynced.set()
         return result
 
-    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_job: float = math.inf) -> T:
-        """Like `write`, but leaves the transaction open. `first_job` is the lowest number of a job that work adds."""
+    def write_shared(self, work: Callable[[*Ts], T], *args: *Ts, first_serial: float = math.inf) -> T:
+        """Like `write`, but leaves the transaction open. `first_serial` is the lowest `serial` that work stores."""
         with self.lock:
             wal = self.wal
             if wal.failure or not self._may_share:
@@ -160,8 +160,8 @@ class StoreWriter(StoreView):
                 if not sharing:
                     self.db.run("BEGIN IMMEDIATE")
                 result = work(*args)
-                if first_job < self._first_shared_job:
-                    self._first_shared_job = first_job
+                if first_serial < self._first_shared_serial:
+                    self._first_shared_serial = first_serial
                 wal.commits += 1
             except BaseException as error:
                 self._lose_shared(error)
@@ -188,13 +188,13 @@ class StoreWriter(StoreView):
             except BaseException as error:
                 self._lose_shared(error)
                 raise
-            self._first_shared_job = math.inf
+            self._first_shared_serial = math.inf
             if self._wal_has_grown:
                 self._maybe_checkpoint_wal()
 
-    def commit_job(self, seq: int) -> None:
-        """Has a job survive the process before it runs, since it could not otherwise be blamed for a death."""
-        if seq >= self._first_shared_job and self.folder.durable:
+    def commit_row(self, serial: int) -> None:
+        """A job that kills the process can be blamed only if it was stored before it ran, and its object too."""
+        if serial >= self._first_shared_serial and self.folder.durable:
             self.commit_shared()
 
     def _lose_shared(self, error: BaseException) -> None:

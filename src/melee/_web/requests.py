@@ -102,7 +102,8 @@ class Request:
             context = self._context
             path = zip(context.route.names, context.values) if context.route else ()  # noqa: B905 (slower)
             query = self.query.pairs if context.query else ()
-            form = self.form.pairs if self.body else ()
+            may_be_form = self.body and dict.get(self.headers, "content-type") != "application/json"
+            form = self.form.pairs if may_be_form else ()
             self._params = Fields([*path, *query, *form])
         return self._params
 

@@ -97,9 +97,11 @@ class Committer:
             if damage:  # it was found during the step
                 raise Damaged(damage)
         try:
-            # A new object is stored at once, so that there is one to suspend if its first job kills the process.
-            if obj.lease.shares_commits and obj.number is not None:
-                first = store.write_shared(_apply_step, store, obj, written, first_job=effects.first_job)
+            shares = obj.lease.shares_commits or obj.number is None  # a creation shares the commit of the first step
+            if shares or store.wal.written < store.wal.commits:
+                first = store.write_shared(_apply_step, store, obj, written, first_serial=effects.first_serial)
+                if not shares:
+                    store.commit_shared()
             else:
                 autocommit = not effects.statements and written is not None and written.rewrites_one_row(store)
                 first = store.write(_apply_step, store, obj, written, autocommit=autocommit)

@@ -117,7 +117,7 @@ class Steps:
             self._store.commit_shared()  # so that another death takes no finished step with it
             verdict = self.suspects.verdict(job)
         if verdict is None:
-            self._store.commit_job(job.seq or 0)
+            self._store.commit_row(job.seq or 0)
             self.suspects.run(job, how, obj, job)
         elif obj.number is None:  # there is no object to suspend, so the message is stuck
             raise verdict
@@ -137,6 +137,8 @@ class Steps:
             if isinstance(refusal, Reject):
                 reply = {"status": "Rejected", "reason": reason_of(refusal)}
             return reply if job.seq is None else self._refuse(obj, job, reply)
+        if job.seq is not None:
+            self._store.commit_row(obj.number or 0)
         if job.is_inbound:
             self.objects.calls[obj.name] = self._host.now()
         return self.perform(obj, job)
