@@ -1186,7 +1186,7 @@ def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None 
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
     if type(value) is list and (size := _size_of_rows(value, limit)) < math.inf:
-        packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
+        packed = marshal.dumps(value) if keep and size < _MOST_KEPT else b""
         value = list(map(dict.copy, value))
     elif type(value) not in _SCALARS:
         if check_value(value, name, limit):
@@ -2175,6 +2175,19 @@ def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
     return list(names)
 
 
+@functools.lru_cache(maxsize=64)
+def _dict_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
+    """A function that is given rows of that width and their columns' names, and gives the rows as dicts.
+
+    A dict literal is over twice as fast as `dict(zip(...))`. The code holds only the columns' numbers.
+    """
+    names = "".join(f"name{n}, " for n in range(width))
+    cells = "".join(f"cell{n}, " for n in range(width))
+    pairs = "".join(f"name{n}: cell{n}, " for n in range(width))
+    maker: Callable[..., list[dict[str, Any]]] = eval(f"lambda rows, {names}: [{{{pairs}}} for ({cells}) in rows]")
+    return maker
+
+
 class Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
@@ -2386,7 +2399,7 @@ class Database:
         if several:
             rows = [dict(zip(names_of(cursor), row, strict=True)) for row in wanted]
         else:
-            rows = list(map(dict, map(zip, itertools.repeat(names), wanted)))
+            rows = _dict_maker(len(names))(wanted, *names)
         if must_finish:  # a write ends, and the statements after it run, only once its rows are read
             for _ in cursor:
                 pass

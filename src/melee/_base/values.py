@@ -212,7 +212,7 @@ def cross(value: Any, name: str, limit: int = MAX_VALUE, keep: KeepValue | None 
     """A checked copy of a value. `keep` is shown it, and its marshalled form if it has one."""
     packed = b""
     if type(value) is list and (size := _size_of_rows(value, limit)) < math.inf:
-        packed = marshal.dumps(value, 2) if keep and size < _MOST_KEPT else b""
+        packed = marshal.dumps(value) if keep and size < _MOST_KEPT else b""
         value = list(map(dict.copy, value))
     elif type(value) not in _SCALARS:
         if check_value(value, name, limit):
