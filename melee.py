@@ -26515,7 +26515,7 @@ class Reloader:
         self._resets = 0  # the server's count of resets at the last reload
         self._retry_at = math.inf  # when to reload even if nothing has been saved
         self.drafts = Drafts(self.root)
-        self._begun = 0  # the pool's count of tasks at the last look
+        self._is_busy = False  # whether the process was at work for most of the last pause
         self._environment = dict(os.environ)  # as it is before the app has changed it
         self._listeners: list[socket.socket] = []  # kept open through a restart, so that no client is refused
 
@@ -26558,10 +26558,11 @@ class Reloader:
         if changed:
             self._retry_at = 0
         # Looking slows requests, so it is done less often on a busy server, and takes a twentieth of the time at most.
-        is_busy = server.pool.begun - self._begun > 100
-        self._begun = server.pool.begun
-        pause = max(0.1 if is_busy else 0.015, 20 * (time.thread_time() - started))
-        time.sleep(0.002 if changed else min(1.0, pause))
+        pause = max(0.1 if self._is_busy else 0.015, 20 * (time.thread_time() - started))
+        pause = 0.002 if changed else min(1.0, pause)
+        spent = time.process_time()
+        time.sleep(pause)
+        self._is_busy = time.process_time() - spent > pause / 2
         deadline = time.monotonic() + 0.25  # a save may empty the file first, and then take several writes
         while changed and (self.code.changed() or (self.code.emptied and time.monotonic() < deadline)):
             time.sleep(0.002)
