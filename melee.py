@@ -16203,6 +16203,7 @@ class Operations:
             if obj:
                 # `then` runs in this same visit. A call that is waiting for the turn could otherwise find the
                 # operation's key free and its result not yet applied.
+                obj.lease.shares_commits = True  # what follows is stored, and so can run again
                 self._steps.catch_up(obj)
 
     def _begin(self, seq: int, name: str) -> Attempt | None:

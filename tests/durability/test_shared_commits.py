@@ -28,6 +28,10 @@ APP = """
     def die():
         os.kill(os.getpid(), 9)
 
+    @melee.operation(at_most_once=True)
+    def process_id():
+        return os.getpid()
+
     class Cell(melee.Durable):
         def marks(self):
             return self.storage.get("marks", [])
@@ -40,6 +44,12 @@ APP = """
                 self.timer(getattr(self, method), after=0)
             else:
                 Cell.get("post office").forward(self.id, method)
+
+        def operate(self):
+            self.outbox.start("key", process_id, then=self.report)
+
+        def report(self, result):
+            self.mark([result, os.getpid()])
 
         def forward(self, id, method):
             self.outbox.send(getattr(Cell.get(id), method))
@@ -168,6 +178,15 @@ def test_shared_steps_that_a_death_takes_back_run_again_and_commit_once(project,
     die_after(start_sharing(project, kind), "nothing")
     server = restart(project)
     assert marks_of_all(server) == [[server.process.pid]] * 3
+
+
+def test_a_death_that_takes_back_a_then_keeps_the_result_of_its_operation(project):
+    first = project.start("serve", program=HOLDING)
+    call(first, "a", "operate")
+    wait_until_sharing(first, 1)
+    die_after(first, "nothing")
+    second = restart(project)
+    assert call(second, "a", "marks") == [[first.process.pid, second.process.pid]]
 
 
 @pytest.mark.parametrize("what", ["a call that reads", "a call that writes", "a write to app.db"])
