@@ -27719,9 +27719,9 @@ def _run_command(invocation: Invocation) -> int:
 
 
 def run_command_line() -> int:
+    _tune_process()
     words = _arrange(sys.argv[1:])
     options = _parser(words[0]).parse_args(words)
-    _tune_process()
     invocation = Invocation(options)
     serving = options.command in SERVERS
     try:
