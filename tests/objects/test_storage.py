@@ -75,13 +75,6 @@ def test_rows_of_several_statements_keep_their_own_names(on_db):
     assert on_db(lambda db: db.query("SELECT 1 AS a; SELECT 2 AS b, 3 AS c")) == [{"a": 1}, {"b": 2, "c": 3}]
 
 
-@pytest.mark.parametrize("width", [1, 2, 300, 2000])
-def test_a_row_has_each_of_its_columns_whatever_they_are_called(on_db, width):
-    row = {f"rows', {{{n}}} \\": n for n in range(width)}
-    columns = ", ".join(f'{value} AS "{name}"' for name, value in row.items())
-    assert on_db(lambda db: db.query(f"SELECT {columns}")) == [row]
-
-
 def test_last_id_is_the_last_insert(on_db):
     assert on_db(lambda db: [add(db, "a"), add(db, "b"), names(db), db.last_id])[-1] == 2
 

@@ -16,7 +16,7 @@ from .errors import BadInput
 from .lazy import hashlib
 from .limits import MAX_CALL, MAX_ID, MAX_NESTING, MAX_VALUE
 
-KeepValue = Callable[[Any, bytes], None]
+KeepValue = Callable[[object, bytes], None]
 _SCALARS = frozenset({str, int, bool, type(None)})
 _MOST_ESCAPED = 16  # times its estimate that a value can be as JSON
 _MOST_KEPT = 4096  # the size up to which rows are marshalled for whoever keeps them

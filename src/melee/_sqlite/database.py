@@ -61,19 +61,6 @@ def _distinct_columns(cursor: apsw.Cursor) -> list[str]:
     return list(names)
 
 
-@functools.lru_cache(maxsize=64)
-def _dict_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
-    """A function that is given rows of that width and their columns' names, and gives the rows as dicts.
-
-    A dict literal is over twice as fast as `dict(zip(...))`. The code holds only the columns' numbers.
-    """
-    names = "".join(f"name{n}, " for n in range(width))
-    cells = "".join(f"cell{n}, " for n in range(width))
-    pairs = "".join(f"name{n}: cell{n}, " for n in range(width))
-    maker: Callable[..., list[dict[str, Any]]] = eval(f"lambda rows, {names}: [{{{pairs}}} for ({cells}) in rows]")
-    return maker
-
-
 class Database:
     """A connection, used by one thread at a time. Only its `interrupt` may come from another."""
 
@@ -285,7 +272,7 @@ class Database:
         if several:
             rows = [dict(zip(names_of(cursor), row, strict=True)) for row in wanted]
         else:
-            rows = _dict_maker(len(names))(wanted, *names)
+            rows = list(map(dict, map(zip, itertools.repeat(names), wanted)))
         if must_finish:  # a write ends, and the statements after it run, only once its rows are read
             for _ in cursor:
                 pass
