@@ -94,10 +94,14 @@ def test_endless_recursion_is_an_error_like_any_other(sandbox):
     assert inside(lambda self: self.storage.get("k")) is None
 
 
-def test_an_endless_chain_of_calls_leaves_every_object_usable(sandbox):
+@pytest.mark.parametrize("depth", range(8))
+def test_an_endless_chain_of_calls_leaves_every_object_usable(sandbox, depth):
+    def descend(levels):  # which moves the point at which the stack runs out
+        return descend(levels - 1) if levels else Tally.get("first").ask(ids, "add", [])
+
     ids = [str(number) for number in range(400)]
     with remote_error("RecursionError"):
-        Tally.get("first").ask(ids, "add", [])
+        descend(depth)
     assert {Tally.get(row["id"]).add() for row in Tally.list()} == {1}
 
 

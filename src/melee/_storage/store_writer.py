@@ -39,6 +39,16 @@ _SPARE_BYTES = 2**18  # of disk, claimed ahead so that a store in real use seldo
 _SYNC_DELAY = 0.004  # seconds until a commit that nobody has synced is synced in the background
 _MOST_SHARING = 1000  # steps in one commit
 _ROOM_TO_SHARE = 2**26  # bytes. On a fuller disk each step commits alone, so that a failure is that step's own
+_FRAMES_TO_COMMIT = 10  # of Python's stack, with some to spare
+
+
+def _require_stack(frames: int) -> None:
+    """Raises RecursionError now, if there is no room for that many frames.
+
+    A step that has recursed too far so fails alone. In the midst of a shared commit it would undo the others too.
+    """
+    if frames:
+        _require_stack(frames - 1)
 
 
 class StoreWriter(StoreView):
@@ -155,6 +165,7 @@ class StoreWriter(StoreView):
             wal = self.wal
             if wal.failure or not self._may_share:
                 return self.write(work, *args)
+            _require_stack(2 * _FRAMES_TO_COMMIT)  # so that a commit just after the work has room too
             sharing = wal.commits - wal.written
             try:
                 if not sharing:
@@ -182,6 +193,7 @@ class StoreWriter(StoreView):
                 return
             if wal.failure:
                 self._refuse()
+            _require_stack(_FRAMES_TO_COMMIT)
             try:
                 self._commit()
                 wal.written = wal.commits
