@@ -113,9 +113,12 @@ def test_a_read_never_gives_what_a_failed_commit_took_back_just_after_it_was_rea
     for owner, method in [("Store", "_sync_soon"), ("Checkpointer", "start"), ("Owner", "tidy")]:
         monkeypatch.setattr(getattr(internals, owner), method, lambda self: None)  # each would commit shared steps
     with app.open(data=tmp_path):
+        agenda = internals.open_hosts[0].agenda
+        wait_for(lambda: not agenda.ready and not agenda.running)  # so would the tasks of the start
         Room.get("r").arm()
         gate.set()
-        wait_for(lambda: logs and logs[0].written < logs[0].commits)
+        [log] = wait_for(lambda: logs)
+        wait_for(lambda: log.written < log.commits)
         monkeypatch.setattr(internals.ObjectTable, "projection", read_and_then_fail)
         with pytest.raises(RemoteError, match="I/O error"):
             melee.read(Room.get("r"))
