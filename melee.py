@@ -6767,8 +6767,9 @@ class StoreWriter(StoreView):
             wal = self.wal
             commit = wal.commits
             time.sleep(_SYNC_DELAY)
-            with contextlib.suppress(Outage):  # the store's next user hears of it
-                wal.sync(commit)
+            if wal.synced < commit:
+                with contextlib.suppress(Outage):  # the store's next user hears of it
+                    wal.sync(commit)
 
     def reopen(self) -> bool:
         """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
@@ -22385,7 +22386,7 @@ class Console(logging.Handler):
         while self._pending.wait():
             self._pending.clear()
             self.flush()
-            time.sleep(0.01)
+            time.sleep(0.05)  # each write takes the GIL from the requests, and nobody reads faster
 
     def flush(self) -> None:
         if self._lines and self._writing.acquire(timeout=1):
@@ -22827,6 +22828,8 @@ class Pool:
     """A thread pool. `_lock` guards `_leader`, `_idle` and `_threads`. `tasks` is a deque, and needs no lock."""
 
     _TICK = 0.002
+    _TICK_GROWTH = 0.0001
+    _LONGEST_TICK = 0.01
     _MOST_THREADS = 4096
 
     def __init__(self, after_task: Callable[[], None] | None = None) -> None:
@@ -22944,14 +22947,23 @@ class Pool:
             return False
 
     def _watch(self) -> None:
-        """While there is work, looks at each tick whether the leader needs help."""
+        """While there is work, looks at each tick whether the leader needs help.
+
+        Each look takes the GIL from the leader, and at the shortest tick that costs a busy server 8%. So the tick grows
+        for as long as tasks keep beginning with no help. It grows slowly, since it is also how long help takes to come.
+        """
         quiet = 0  # ticks in a row with no work
+        tick = self._TICK
         while self._busy.wait() and not self._closed:
             begun = self.begun
             started = time.monotonic()
             spent = time.process_time()
-            time.sleep(self._TICK)
-            quiet = 0 if self._leader or self.begun != begun else quiet + 1
+            time.sleep(tick)
+            is_stalled = self.begun == begun
+            on_time = time.monotonic() - started < 1.5 * tick
+            is_idle = time.process_time() - spent < tick / 3
+            tick = self._TICK if is_stalled or is_idle else min(tick + self._TICK_GROWTH, self._LONGEST_TICK)
+            quiet = quiet + 1 if is_stalled and not self._leader else 0
             if quiet > 10:
                 self._busy.clear()
                 if self._leader or self.tasks or self._closed:
@@ -22959,11 +22971,9 @@ class Pool:
             elif self._leader or self.tasks:
                 # If the process was idle, its threads are blocked, and many more help. If it was busy, one is enough.
                 # They double at each tick, since a crowd that is woken for one slow sync would fight over the GIL.
-                on_time = time.monotonic() - started < 1.5 * self._TICK
-                is_idle = time.process_time() - spent < self._TICK / 3
-                if on_time and is_idle and (system.has_fine_clocks or self.begun == begun):
+                if on_time and is_idle and (system.has_fine_clocks or is_stalled):
                     self._replace_leader(max(4, len(self._threads) - len(self._idle)))
-                elif self.begun == begun:
+                elif is_stalled:
                     self._replace_leader(1)
 
     def _replace_leader(self, most: int) -> None:

@@ -96,7 +96,7 @@ class Console(logging.Handler):
         while self._pending.wait():
             self._pending.clear()
             self.flush()
-            time.sleep(0.01)
+            time.sleep(0.05)  # each write takes the GIL from the requests, and nobody reads faster
 
     def flush(self) -> None:
         if self._lines and self._writing.acquire(timeout=1):

@@ -313,8 +313,9 @@ class StoreWriter(StoreView):
             wal = self.wal
             commit = wal.commits
             time.sleep(_SYNC_DELAY)
-            with contextlib.suppress(Outage):  # the store's next user hears of it
-                wal.sync(commit)
+            if wal.synced < commit:
+                with contextlib.suppress(Outage):  # the store's next user hears of it
+                    wal.sync(commit)
 
     def reopen(self) -> bool:
         """Reopens the store from what the disk has, after a failed sync. Gives False if there is no failure to mend."""
