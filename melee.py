@@ -1229,18 +1229,24 @@ def encode_value(value: object) -> str:
 def _finite_float(text: str) -> float:
     value = float(text)
     if not math.isfinite(value):
-        _ValueChecker().size(value, 0)  # which refuses it
+        raise ValueError
     return value
 
 
-_decode_finite = json.JSONDecoder(parse_float=_finite_float, parse_constant=_finite_float).decode
+_loads_finite = json.JSONDecoder(parse_float=_finite_float, parse_constant=_finite_float).raw_decode
 
 
 def parse_json(text: str | bytes, name: str, nesting: int = MAX_NESTING) -> Any:
     """Reads JSON that came from outside."""
+    if isinstance(text, bytes) and len(text) <= 2 * nesting:  # too short to be too deep, so it needs no walk
+        try:
+            plain = text.decode()
+            value, end = _loads_finite(plain)
+            if end == len(plain):
+                return value
+        except (ValueError, RecursionError):
+            pass  # every refusal is made below
     try:
-        if isinstance(text, bytes) and len(text) <= 2 * nesting:  # too short to be too deep, so it needs no walk
-            return _decode_finite(text.decode(json.detect_encoding(text), "surrogatepass"))
         value = json.loads(text)
         if type(value) not in _SCALARS:
             _ValueChecker().size(value, MAX_NESTING - nesting)
@@ -27578,7 +27584,9 @@ def _refuse_unknown_class(operator: InternalOperator, cls: str | None) -> None:
 def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceReport:
     """Short stretches let the command show its progress, and end soon after a Ctrl-C. The counts are of them all."""
     start = operator.clock()["now"]
-    firings = operations = failures = 0
+    firings = 0
+    operations = 0
+    failures = 0
     next_stretch = functools.partial(operator.advance_a_stretch, when=when)
     with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
         while True:
@@ -27586,10 +27594,11 @@ def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceRepor
             firings += result["firings"]
             operations += result["operations"]
             failures += result.get("failures", 0)
-            if failures:
-                result["failures"] = failures
             if result["done"] or interrupts:
-                return {**result, "firings": firings, "operations": operations}
+                result.update({"firings": firings, "operations": operations})
+                if failures:
+                    result["failures"] = failures
+                return result
             show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
             if span_of(when) is None:
                 next_stretch = functools.partial(operator.advance_a_stretch, to=result["to"])

@@ -255,18 +255,24 @@ def encode_value(value: object) -> str:
 def _finite_float(text: str) -> float:
     value = float(text)
     if not math.isfinite(value):
-        _ValueChecker().size(value, 0)  # which refuses it
+        raise ValueError
     return value
 
 
-_decode_finite = json.JSONDecoder(parse_float=_finite_float, parse_constant=_finite_float).decode
+_loads_finite = json.JSONDecoder(parse_float=_finite_float, parse_constant=_finite_float).raw_decode
 
 
 def parse_json(text: str | bytes, name: str, nesting: int = MAX_NESTING) -> Any:
     """Reads JSON that came from outside."""
+    if isinstance(text, bytes) and len(text) <= 2 * nesting:  # too short to be too deep, so it needs no walk
+        try:
+            plain = text.decode()
+            value, end = _loads_finite(plain)
+            if end == len(plain):
+                return value
+        except (ValueError, RecursionError):
+            pass  # every refusal is made below
     try:
-        if isinstance(text, bytes) and len(text) <= 2 * nesting:  # too short to be too deep, so it needs no walk
-            return _decode_finite(text.decode(json.detect_encoding(text), "surrogatepass"))
         value = json.loads(text)
         if type(value) not in _SCALARS:
             _ValueChecker().size(value, MAX_NESTING - nesting)

@@ -345,7 +345,9 @@ def _refuse_unknown_class(operator: InternalOperator, cls: str | None) -> None:
 def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceReport:
     """Short stretches let the command show its progress, and end soon after a Ctrl-C. The counts are of them all."""
     start = operator.clock()["now"]
-    firings = operations = failures = 0
+    firings = 0
+    operations = 0
+    failures = 0
     next_stretch = functools.partial(operator.advance_a_stretch, when=when)
     with progress_line("Advancing") as show, signal_handlers.noting_interrupt() as interrupts:
         while True:
@@ -353,10 +355,11 @@ def _advance_in_stretches(operator: InternalOperator, when: str) -> AdvanceRepor
             firings += result["firings"]
             operations += result["operations"]
             failures += result.get("failures", 0)
-            if failures:
-                result["failures"] = failures
             if result["done"] or interrupts:
-                return {**result, "firings": firings, "operations": operations}
+                result.update({"firings": firings, "operations": operations})
+                if failures:
+                    result["failures"] = failures
+                return result
             show(min(1, (result["now"] - start) / max(1e-6, result["to"] - start)))
             if span_of(when) is None:
                 next_stretch = functools.partial(operator.advance_a_stretch, to=result["to"])
