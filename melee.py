@@ -4697,12 +4697,15 @@ class Folder(Directory):
         return self / file_of(name)
 
     def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
-        """The class and path of each object's file."""
+        """The class and path of each object's file.
+
+        They are in no order, since Python holds the GIL throughout a sort, and 100,000 paths take over 0.1 s.
+        """
         classes = [class_name] if class_name else filter(str.isidentifier, self.names_in("objects"))
         files = (
             (name, file) for name in classes for file in self.names_in(f"objects/{name}") if file.endswith(".sqlite")
         )
-        return sorted((name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith("."))
+        return [(name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith(".")]
 
     def share_a_folder(self, first: str, second: str) -> bool:
         """Whether two classes have one folder, as they do on a disk that ignores case if they differ only in that."""
@@ -5162,7 +5165,8 @@ class JobTable:
 
     def waiting_since(self, now: float, running: list[int], classes: Iterable[str] | None) -> float | None:
         """When the oldest job fell due that is neither running nor for a suspended object, nor of another class."""
-        sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
+        sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready'))
+            FROM jobs INDEXED BY jobs_in_order LEFT JOIN objects ON name = object
             WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
             AND (?3 IS NULL OR {sql_class_of("object")} IN (SELECT value FROM json_each(?3)))"""
         listed = None if classes is None else dumps(list(classes))
@@ -5468,7 +5472,7 @@ class FileImport:
 
     def each_file(self, files: list[tuple[str, str]], take: Callable[[Database, str | None, int], None]) -> None:
         """Has `take` enter each file. A damaged file is skipped, with a warning."""
-        for class_name, path in with_progress(files, f"Reading the files of {self.folder.path}"):
+        for class_name, path in with_progress(sorted(files), f"Reading the files of {self.folder.path}"):
             self.db.run("SAVEPOINT file")
             try:
                 with self._opened(class_name, path) as (file, name, version):
@@ -5636,7 +5640,7 @@ class ObjectFiles:
                     [(id,)] = file.run("SELECT id FROM _melee_object")
             if id and self.unknown(f"{class_name}/{id}"):
                 names.append(f"{class_name}/{id}")
-        return names
+        return sorted(names)
 
 
 # ==== src/melee/_storage/other_sqlite.py ==============================================================================

@@ -41,12 +41,15 @@ class Folder(Directory):
         return self / file_of(name)
 
     def object_paths(self, class_name: str | None = None) -> list[tuple[str, str]]:
-        """The class and path of each object's file."""
+        """The class and path of each object's file.
+
+        They are in no order, since Python holds the GIL throughout a sort, and 100,000 paths take over 0.1 s.
+        """
         classes = [class_name] if class_name else filter(str.isidentifier, self.names_in("objects"))
         files = (
             (name, file) for name in classes for file in self.names_in(f"objects/{name}") if file.endswith(".sqlite")
         )
-        return sorted((name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith("."))
+        return [(name, self / f"objects/{name}/{file}") for name, file in files if not file.startswith(".")]
 
     def share_a_folder(self, first: str, second: str) -> bool:
         """Whether two classes have one folder, as they do on a disk that ignores case if they differ only in that."""

@@ -64,7 +64,7 @@ class FileImport:
 
     def each_file(self, files: list[tuple[str, str]], take: Callable[[Database, str | None, int], None]) -> None:
         """Has `take` enter each file. A damaged file is skipped, with a warning."""
-        for class_name, path in with_progress(files, f"Reading the files of {self.folder.path}"):
+        for class_name, path in with_progress(sorted(files), f"Reading the files of {self.folder.path}"):
             self.db.run("SAVEPOINT file")
             try:
                 with self._opened(class_name, path) as (file, name, version):

@@ -209,7 +209,8 @@ class JobTable:
 
     def waiting_since(self, now: float, running: list[int], classes: Iterable[str] | None) -> float | None:
         """When the oldest job fell due that is neither running nor for a suspended object, nor of another class."""
-        sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready')) FROM jobs LEFT JOIN objects ON name = object
+        sql = f"""SELECT min(iif(due > {AT_ONCE}, due, body ->> 'ready'))
+            FROM jobs INDEXED BY jobs_in_order LEFT JOIN objects ON name = object
             WHERE due <= ?1 AND suspension IS NULL AND seq NOT IN (SELECT value FROM json_each(?2))
             AND (?3 IS NULL OR {sql_class_of("object")} IN (SELECT value FROM json_each(?3)))"""
         listed = None if classes is None else dumps(list(classes))

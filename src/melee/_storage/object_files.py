@@ -143,4 +143,4 @@ class ObjectFiles:
                     [(id,)] = file.run("SELECT id FROM _melee_object")
             if id and self.unknown(f"{class_name}/{id}"):
                 names.append(f"{class_name}/{id}")
-        return names
+        return sorted(names)
