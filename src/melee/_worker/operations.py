@@ -131,11 +131,12 @@ class Operations:
                 self._run(seq, attempt)
         finally:
             self._attempts.leave(operation, attempt)
-        if seq in self._outcomes and not (attempt and attempt.is_abandoned):
+        # This goes for a timeout's outcome too. A stop waits for this task, and not for the thread that timed it out.
+        if seq in self._outcomes:
             self._store_outcome(seq, name)
 
     def time_out(self, attempt: Attempt) -> None:
-        """Abandons an attempt, unless it has ended. The operation's next task stores the outcome."""
+        """Abandons an attempt, unless it has ended. Its own thread stores the outcome, or else the next task does."""
         agenda = self._worker.agenda
         seq = attempt.job.seq
         assert seq
